@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NETCONV := $(BIN)/netconv
+DEMO := build/demo
+
+.PHONY: demo test test-slow lint benchmarks driver
+
+demo: driver
+	$(BIN)/python examples/vovnet.py $(DEMO)/vovnet.onnx
+	$(NETCONV) convert $(DEMO)/vovnet.onnx
+	$(NETCONV) validate $(DEMO)/vovnet.json
+	$(NETCONV) bench $(DEMO)/vovnet.json --per-layer
+	$(NETCONV) convert $(DEMO)/vovnet.onnx --disable-fusing OSA_10_Concat -o $(DEMO)/vovnet-copy.json
+	$(NETCONV) inspect $(DEMO)/vovnet-copy.json --layer 'OSA_*_Concat'
+	$(NETCONV) validate $(DEMO)/vovnet-copy.json
+	$(NETCONV) bench $(DEMO)/vovnet-copy.json --per-layer
+
+test: driver $(VENV)/.with-tests
+	$(BIN)/pytest -q -n auto
+
+test-slow: driver $(VENV)/.with-tests
+	$(BIN)/pytest -q -m slow
+
+lint: $(VENV)/.with-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: driver $(VENV)/.with-tests
+	$(BIN)/python -m benchmarks.compare
+
+# A driver that is already there, else the `cpu` extra on x86-64, else Debian's PoCL.
+driver: $(VENV)/.installed
+	@$(NETCONV) devices >/dev/null 2>&1 || [ "$$(uname -m)" != x86_64 ] || $(BIN)/pip install -q -e '.[cpu]' || true
+	@$(NETCONV) devices >/dev/null 2>&1 || { \
+		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq pocl-opencl-icd; }
+	$(NETCONV) devices
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.with-tests: $(VENV)/.installed
+	$(BIN)/pip install -q -e '.[test]'
+	@touch $@

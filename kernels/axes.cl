@@ -1,0 +1,17 @@
+{# Helpers for kernels of any rank. Axis k has the index `ik` and the extent `EXTENT_k`. #}
+
+{% macro unravel(flat, axes) -%}
+  int rest_of_{{ flat }} = {{ flat }};
+  {% for axis in axes | reverse %}
+    {% if loop.last %}
+  const int i{{ axis }} = rest_of_{{ flat }};
+    {% else %}
+  const int i{{ axis }} = rest_of_{{ flat }} % EXTENT_{{ axis }};
+  rest_of_{{ flat }} /= EXTENT_{{ axis }};
+    {% endif %}
+  {% endfor %}
+{%- endmacro %}
+
+{% macro indices(axes) %}{% for axis in axes %}i{{ axis }}, {% endfor %}{% endmacro %}
+
+{% macro offset(tensor, axes) %}(0{% for axis in axes %} + i{{ axis }} * {{ tensor }}_{{ axis }}{% endfor %}){% endmacro %}

@@ -1,0 +1,35 @@
+"""A 1x1 convolution as the matrix product that it is."""
+
+from collections.abc import Mapping
+
+from netconv.kernels.gemm_tiled import TiledGemm
+from netconv.kernels.launch import Launch
+from netconv.kernels.problems import Conv, MatMul
+from netconv.kernels.sliding import packing_refusal
+from netconv.kernels.target import Target
+from netconv.kernels.variant import Tile, Variant
+
+
+class PointwiseConv(Variant[Conv]):
+    name = "conv_pointwise"
+    solves = Conv
+    family = "cpu"
+
+    def refusal(self, problem: Conv, target: Target) -> str | None:
+        window = problem.window
+        keeps_pixels = problem.x.shape[:-1] == problem.output.shape[:-1] and not any(window.pads_before)
+        if {*window.size, *window.strides, problem.groups} != {1} or not keeps_pixels:
+            return "it takes 1x1 filters at stride 1, without padding or groups"
+        return packing_refusal(problem)
+
+    def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
+        products = _products(problem)
+        return {tile: cost * len(products) for tile, cost in TiledGemm().costs(products[0], target).items()}
+
+    def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
+        return [launch for each in _products(problem) for launch in TiledGemm().launches(each, target, tile)]
+
+
+def _products(problem: Conv) -> list[MatMul]:
+    w = problem.w.reshape((problem.w.shape[0], problem.w.shape[-1]))
+    return MatMul.batched(problem.output, problem.x, w.permute((1, 0)))

@@ -1,0 +1,96 @@
+"""The elementwise operators, as one table of OpenCL C.
+
+{0}, {1} and {2} are the inputs, followed by the attributes that a row names. A row with fewer
+placeholders than inputs is applied from left to right, as Sum and Max need. Comparisons are
+written so that NaN passes through, as it does in PyTorch.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Row:
+    code: str
+    attributes: tuple[str, ...] = ()
+    integer_code: str | None = None  # where integers need other code than floats
+
+
+# Division by zero, and of the lowest integer by -1, traps on CPU devices and would end the process.
+_MINUS_ONE = "({1} < 0 && {1} == -1)"
+_REMAINDER = f"{{1}} == 0 || {_MINUS_ONE} ? 0 : {{0}} % {{1}}"
+_SIGMOID = "1.0f / (1.0f + exp(-{0}))"
+_SOFTPLUS = "(fmax({0}, 0.0f) + log1p(exp(-fabs({0}))))"
+
+# A key with a slash is a form of the operator that one of its attributes selects.
+EXPRESSIONS = {
+    "Abs": Row("fabs({0})", integer_code="abs({0})"),
+    "Acos": Row("acos({0})"),
+    "Acosh": Row("acosh({0})"),
+    "Add": Row("{0} + {1}"),
+    "And": Row("{0} && {1}"),
+    "Asin": Row("asin({0})"),
+    "Asinh": Row("asinh({0})"),
+    "Atan": Row("atan({0})"),
+    "Atanh": Row("atanh({0})"),
+    "BitShift/LEFT": Row("{1} < 0 || {1} >= 8 * sizeof({0}) ? 0 : {0} << {1}"),
+    "BitShift/RIGHT": Row("{1} < 0 || {1} >= 8 * sizeof({0}) ? -({0} < 0) : {0} >> {1}"),
+    "BitwiseAnd": Row("{0} & {1}"),
+    "BitwiseNot": Row("~{0}"),
+    "BitwiseOr": Row("{0} | {1}"),
+    "BitwiseXor": Row("{0} ^ {1}"),
+    "Ceil": Row("ceil({0})"),
+    "Celu": Row("{0} > 0.0f ? {0} : {1} * expm1({0} / {1})", ("alpha",)),
+    "Cos": Row("cos({0})"),
+    "Cosh": Row("cosh({0})"),
+    "Div": Row("{0} / {1}", integer_code=f"{{1}} == 0 ? 0 : {_MINUS_ONE} ? -{{0}} : {{0}} / {{1}}"),
+    "Elu": Row("{0} > 0.0f ? {0} : {1} * expm1({0})", ("alpha",)),
+    "Equal": Row("{0} == {1}"),
+    "Erf": Row("erf({0})"),
+    "Exp": Row("exp({0})"),
+    "Floor": Row("floor({0})"),
+    "Gelu/none": Row("0.5f * {0} * (1.0f + erf({0} * M_SQRT1_2_F))"),
+    "Gelu/tanh": Row("{0} / (1.0f + exp(-1.5957691216f * ({0} + 0.044715f * {0} * {0} * {0})))"),
+    "Greater": Row("{0} > {1}"),
+    "GreaterOrEqual": Row("{0} >= {1}"),
+    "HardSigmoid": Row("UNIT_CLAMP({1} * {0} + {2})", ("alpha", "beta")),
+    "HardSwish": Row("{0} * UNIT_CLAMP({0} * (1.0f / 6.0f) + 0.5f)"),
+    "IsInf": Row("isinf({0}) && ({0} < 0.0f ? {1} : {2}) != 0.0f", ("detect_negative", "detect_positive")),
+    "IsNaN": Row("isnan({0})"),
+    "LeakyRelu": Row("{0} < 0.0f ? {0} * {1} : {0}", ("alpha",)),
+    "Less": Row("{0} < {1}"),
+    "LessOrEqual": Row("{0} <= {1}"),
+    "Log": Row("log({0})"),
+    "Max": Row("{0} > {1} || {0} != {0} ? {0} : {1}"),
+    "Min": Row("{0} < {1} || {0} != {0} ? {0} : {1}"),
+    "Mish": Row(f"{{0}} * tanh{_SOFTPLUS}"),
+    "Mod/0": Row("floored_fmod({0}, {1})", integer_code=f"FLOORED(({_REMAINDER}), {{1}})"),
+    "Mod/1": Row("fmod({0}, {1})", integer_code=_REMAINDER),
+    "Mul": Row("{0} * {1}"),
+    "Neg": Row("-{0}"),
+    "Not": Row("!{0}"),
+    "Or": Row("{0} || {1}"),
+    "PRelu": Row("{0} < 0 ? {0} * {1} : {0}"),
+    "Pow": Row("pow({0}, {1})", integer_code="integer_power({0}, {1})"),
+    "Reciprocal": Row("1.0f / {0}"),
+    "Relu": Row("{0} < 0.0f ? 0.0f : {0}", integer_code="{0} < 0 ? 0 : {0}"),
+    "Round": Row("rint({0})"),
+    "Selu": Row("{2} * ({0} > 0.0f ? {0} : {1} * expm1({0}))", ("alpha", "gamma")),
+    "Shrink": Row("{0} < -{1} ? {0} + {2} : {0} > {1} ? {0} - {2} : 0.0f", ("lambd", "bias")),
+    "Sigmoid": Row(_SIGMOID),
+    "Sign": Row("{0} != {0} ? {0} : sign({0})", integer_code="({0} > 0) - ({0} < 0)"),
+    "Sin": Row("sin({0})"),
+    "Sinh": Row("sinh({0})"),
+    "Softplus": Row(f"{{0}} != {{0}} ? {{0}} : {_SOFTPLUS}"),
+    "Softsign": Row("{0} / (1.0f + fabs({0}))"),
+    "Sqrt": Row("sqrt({0})"),
+    "Sub": Row("{0} - {1}"),
+    "Sum": Row("{0} + {1}"),
+    "Swish": Row("{0} / (1.0f + exp(-{1} * {0}))", ("alpha",)),
+    "Tan": Row("tan({0})"),
+    "Tanh": Row("tanh({0})"),
+    "ThresholdedRelu": Row("{0} > {1} ? {0} : 0.0f", ("alpha",)),
+    "Where": Row("{0} ? {1} : {2}"),
+    "Xor": Row("!{0} != !{1}"),
+}
+
+SELECTING_ATTRIBUTES = {"BitShift": "direction", "Gelu": "approximate", "Mod": "fmod"}

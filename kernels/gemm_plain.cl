@@ -1,0 +1,12 @@
+// A work-item computes one element.
+KERNEL void gemm_plain(PARAMETERS) {
+  APPLY_OFFSETS
+  const int column = get_global_id(0), row = get_global_id(1), batch = get_global_id(2);
+  if (column >= COLUMNS || row >= ROWS || batch >= BATCHES) return;
+  const int outer = batch / INNER, inner = batch % INNER;
+  const int a_start = outer * a_outer + inner * a_inner + row * a_row;
+  const int b_start = outer * b_outer + inner * b_inner + column * b_column;
+  RESULT_TYPE sum = 0;
+  for (int k = 0; k < DEPTH; k++) sum += READ(a, a_start + k * a_k) * READ(b, b_start + k * b_k);
+  STORE(sum, outer, inner, row, column)
+}

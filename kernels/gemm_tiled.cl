@@ -1,0 +1,25 @@
+{% include "register_tile.cl" %}
+// A work-item computes ROWS_EACH rows of BLOCKS_EACH column blocks of one product, a tile at a time.
+KERNEL void gemm_tiled(PARAMETERS) {
+  APPLY_OFFSETS
+  const int first_row = get_global_id(0) * ROWS_EACH, end_row = min(first_row + ROWS_EACH, ROWS);
+  const int first_block = get_global_id(1) * BLOCKS_EACH, end_block = min(first_block + BLOCKS_EACH, BLOCKS);
+  const int batch = get_global_id(2), outer = batch / INNER, inner = batch % INNER;
+  if (batch >= BATCHES) return;
+  a += outer * a_outer + inner * a_inner;
+  b += outer * b_outer + inner * b_inner;
+
+  for (int block = first_block; block < end_block; block++)
+    for (int row = first_row; row < end_row; row += TILE_ROWS) {
+      vec sum[TILE_ROWS][TILE_VECTORS];
+      __global const float* rows[TILE_ROWS];
+      EACH_ROW {
+        rows[r] = a + min(row + r, ROWS - 1) * a_row;  // rows past the end repeat the last
+        EACH_VECTOR sum[r][v] = 0.0f;
+      }
+      __global const float* weights = b + block * b_block;
+      ACCUMULATE(sum, rows, weights, b_k, DEPTH)
+      EACH_ROW if (row + r < ROWS)
+        EACH_VECTOR STORE(sum[r][v], outer, inner, row + r, block * PANEL + v * LANES)
+    }
+}

@@ -1,0 +1,30 @@
+"""Pooling: vectors run along the channels."""
+
+import math
+
+from netconv.kernels.launch import Call, Launch
+from netconv.kernels.problems import Pool
+from netconv.kernels.sliding import SPATIAL_AXES, describe_window
+from netconv.kernels.target import Target, ceil_div
+from netconv.kernels.variant import Tile, Variant
+from netconv.model.types import FLOAT32
+
+
+class PoolKernel(Variant[Pool]):
+    name = "pool"
+    solves = Pool
+
+    def launches(self, problem: Pool, target: Target, tile: Tile) -> list[Launch]:
+        *lines, width, channels = problem.output.shape
+        is_float32 = problem.output.is_float32 and problem.x.dtype == FLOAT32
+        call = Call("pool", target, target.lanes if is_float32 and problem.x.strides[-1] == 1 else 1)
+        span, pixels_each = (channels, width) if target.family == "cpu" else (1, 1)
+        call.tensor("x", problem.x, "ndhwc")
+        call.output(problem.output)
+        call.width(channels, is_static=True)
+        describe_window(call, problem)
+        if problem.kind == "average_with_padding":
+            call.give_each("PAD_AFTER_", SPATIAL_AXES, problem.window.pads_after)
+        call.give(SPAN=span, PIXELS_EACH=pixels_each)
+        sizes = ceil_div(channels, span), ceil_div(width, pixels_each), math.prod(lines)
+        return [call.launch(*sizes, kind=problem.kind)]

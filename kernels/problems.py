@@ -1,0 +1,86 @@
+"""The few kinds of work that kernels do. Every operator is lowered to these."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from netconv.kernels.formula import Output
+from netconv.kernels.view import View, merge_axes
+from netconv.model.windows import Window
+
+
+@dataclass(frozen=True)
+class Problem:
+    output: Output
+
+
+@dataclass(frozen=True)
+class Elementwise(Problem):
+    """The output's expression is all the work. A copy is the simplest case."""
+
+
+@dataclass(frozen=True)
+class Conv(Problem):
+    """x and the output are [batch, depth, height, width, channel], w is [output channel, taps..., channel]."""
+
+    x: View
+    w: View
+    window: Window
+    groups: int
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.output.shape[:-1])
+
+
+@dataclass(frozen=True)
+class MatMul(Problem):
+    """[outer, inner, M, K] times [outer, inner, K, N], where outer and inner are batch axes."""
+
+    a: View
+    b: View
+
+    @classmethod
+    def batched(cls, output: Output, a: View, b: View) -> list[Self]:
+        """Takes any number of batch axes, and joins them to M wherever b does not vary along them."""
+        *rows, columns = output.shape
+        depth = a.shape[-1]
+        b_by_row = b.unsqueeze(b.rank - 2).broadcast((*rows, depth, columns))
+        views = merge_axes([a.broadcast((*rows, depth)), b_by_row, *output.views], 0, len(rows))
+        if views[1].strides[-3] != 0:  # M was 1, and a batch axis has taken its place
+            views = [view.unsqueeze(views[0].rank - 1) for view in views]
+        views = [view.unsqueeze(0, max(0, 4 - views[0].rank)) for view in views]
+        problems = []
+        for index in itertools.product(*map(range, views[0].shape[:-4])):
+            part = views
+            for position in index:
+                part = [view.at(0, position) for view in part]
+            problems.append(cls(output.with_views(part[2:]), part[0], part[1].at(2, 0)))
+        return problems
+
+
+@dataclass(frozen=True)
+class Pool(Problem):
+    """Axes as for Conv. An average divides by the taps inside the image, or inside its padding too."""
+
+    x: View
+    window: Window
+    kind: Literal["max", "average", "average_with_padding", "sum"]
+
+
+@dataclass(frozen=True)
+class Reduce(Problem):
+    """x has the output's axes, followed by those that are reduced."""
+
+    x: View
+    kind: Literal["sum", "product", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Normalize(Problem):
+    """Normalizes x along its last axis."""
+
+    x: View
+    kind: Literal["softmax", "log_softmax", "layer", "rms"]
+    epsilon: float = 0.0

@@ -1,0 +1,67 @@
+"""What the CPU family's convolution and GEMM share: tile shapes, their cost, and packed weights.
+
+A tile is `rows` pixels by `vectors` of output channels, held in registers. Each step broadcasts
+one input of each row and multiplies it by the next weight vectors.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from netconv.kernels.launch import Call
+from netconv.kernels.target import Target, ceil_div
+from netconv.kernels.variant import Tile
+from netconv.kernels.view import View
+from netconv.model.types import Array
+
+# Each row keeps a pointer in a scalar register, and x86 has few.
+_MOST_ROWS = 8
+_MOST_VECTORS = 4
+_NOMINAL_ROWS = 840  # divisible by every tile height
+_CACHED_WEIGHT_BYTES = 256 * 1024
+
+
+def tile_costs(rows: int, depth: int, columns: int, target: Target, repeats: int = 1) -> Mapping[Tile, float]:
+    """Cycles for `repeats` products of [rows, depth] by [depth, columns], with each tile that fits."""
+    shaping_rows = _NOMINAL_ROWS if target.sizes_vary and rows > 1 else rows
+    costs: dict[Tile, float] = {}
+    for vectors in range(1, _MOST_VECTORS + 1):
+        for height in range(1, _MOST_ROWS + 1):
+            if (height + 1) * vectors + 1 <= target.registers:
+                # Two multiply-adds or two loads a cycle, each multiply-add taking four; loads never come quite free.
+                step = max(height * vectors / 2, (height + vectors) / 2, 4) + (height + 2 * vectors) / 8
+                tiles = ceil_div(shaping_rows, height) * ceil_div(columns, vectors * target.lanes)
+                costs[height, vectors] = repeats * tiles * depth * step * rows / shaping_rows
+    return costs
+
+
+def pack_weights(weights: View, panel: int) -> View:
+    """[group, channel, depth...] as [group, block, depth, panel], so that a tile reads its weights in order."""
+    groups, channels = weights.shape[:2]
+    blocks, depth = ceil_div(channels, panel), weights.size // (groups * channels)
+
+    def pack(values: Array) -> Array:
+        packed = np.zeros((groups, blocks, *values.shape[2:], panel), np.float32)
+        for block in range(blocks):
+            part = values[:, block * panel : (block + 1) * panel]
+            packed[:, block, ..., : part.shape[1]] = np.moveaxis(part, 1, -1)
+        return packed
+
+    return weights.derive(("panels", panel), (groups, blocks, depth, panel), pack)
+
+
+def divide_tiles(
+    call: Call, target: Target, tile: Tile, rows: int, depth: int, blocks: int, batches: int = 1
+) -> tuple[int, int]:
+    """Gives each work-item a range of rows and of channel blocks. Returns the global size."""
+    height, vectors = tile
+    tiles = ceil_div(rows, height)
+    block_bytes = 4 * max(depth, 1) * vectors * target.lanes
+    # A work-item's weights should stay in cache while its rows stream past, and its rows across its blocks.
+    blocks_each = max(1, min(_CACHED_WEIGHT_BYTES // block_bytes, target.share(blocks, 4096, tiles * batches)))
+    tiles_each = target.share(tiles, 4096, ceil_div(blocks, blocks_each) * batches)
+    if blocks_each > 1:
+        tiles_each = max(1, min(tiles_each, _CACHED_WEIGHT_BYTES // (16 * max(depth, 1) * height)))
+    call.fix(TILE_ROWS=height, TILE_VECTORS=vectors)
+    call.give(ROWS=rows, ROWS_EACH=tiles_each * height, BLOCKS=blocks, BLOCKS_EACH=blocks_each)
+    return ceil_div(tiles, tiles_each), ceil_div(blocks, blocks_each)

@@ -1,0 +1,28 @@
+"""Every kernel variant."""
+
+from typing import Any
+
+from netconv.kernels.conv_depthwise import DepthwiseConv
+from netconv.kernels.conv_direct import DirectConv
+from netconv.kernels.conv_plain import PlainConv
+from netconv.kernels.conv_pointwise import PointwiseConv
+from netconv.kernels.elementwise import ElementwiseKernel
+from netconv.kernels.gemm_plain import PlainGemm
+from netconv.kernels.gemm_tiled import TiledGemm
+from netconv.kernels.normalize_rows import NormalizeKernel
+from netconv.kernels.pool import PoolKernel
+from netconv.kernels.reduce import ReduceKernel
+from netconv.kernels.variant import Variant
+
+VARIANTS: tuple[Variant[Any], ...] = (
+    DepthwiseConv(),
+    PointwiseConv(),
+    DirectConv(),
+    PlainConv(),
+    TiledGemm(),
+    PlainGemm(),
+    ElementwiseKernel(),
+    PoolKernel(),
+    ReduceKernel(),
+    NormalizeKernel(),
+)

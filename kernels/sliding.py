@@ -1,0 +1,26 @@
+"""The parameters that every sliding-window kernel takes."""
+
+from netconv.kernels.launch import Call
+from netconv.kernels.problems import Conv, Pool
+
+SPATIAL_AXES = "DHW"
+
+
+def describe_window(call: Call, problem: Conv | Pool) -> None:
+    """The window is fixed. The image, and with it SAME padding, may vary; an absent depth axis is fixed away."""
+    window = problem.window
+    call.fix_each("TAPS_", SPATIAL_AXES, window.size)
+    call.fix_each("STRIDE_", SPATIAL_AXES, window.strides)
+    call.fix_each("DILATION_", SPATIAL_AXES, window.dilations)
+    for axis, name in enumerate(SPATIAL_AXES):
+        extents = (problem.x.shape[1 + axis], problem.output.shape[1 + axis], window.pads_before[axis])
+        declare = call.fix_each if name == "D" and extents == (1, 1, 0) else call.give_each
+        declare("", (f"IN_{name}", f"OUT_{name}", f"PAD_{name}"), extents)
+    call.give(BATCH=problem.x.shape[0])
+
+
+def packing_refusal(problem: Conv) -> str | None:
+    """What keeps a convolution from all of the fast kernels."""
+    if not problem.w.is_constant:
+        return "its weights are computed, so they cannot be packed ahead"
+    return None if problem.output.is_float32 else "it computes in float32 only"

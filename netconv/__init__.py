@@ -1,0 +1,32 @@
+"""Convert and optimize ONNX models, and run them on OpenCL devices.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from netconv.conversion import convert
+    from netconv.formats.native import load, save
+    from netconv.model.errors import NetconvError
+    from netconv.model.graph import Model
+    from netconv.runtime.session import Session
+
+__all__ = ["Model", "NetconvError", "Session", "convert", "load", "save"]
+
+# Imported on first use, so that the command line starts without NumPy, ONNX or OpenCL.
+_HOMES = {
+    "Model": "netconv.model.graph",
+    "NetconvError": "netconv.model.errors",
+    "Session": "netconv.runtime.session",
+    "convert": "netconv.conversion",
+    "load": "netconv.formats.native",
+    "save": "netconv.formats.native",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'netconv' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Times a model, alone and beside other engines."""

@@ -1,0 +1,62 @@
+"""Times another engine, in a process of its own: an idle engine's threads spin, and would slow the next."""
+
+import multiprocessing
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from netconv.benchmark.timing import Timing, time_calls
+from netconv.model.errors import NetconvError, suggestion
+from netconv.model.graph import Model
+from netconv.model.types import Array
+from netconv.peers.pytorch import TorchModel, torch_runner
+from netconv.peers.runner import Runner
+from netconv.source import recorded_source
+
+ENGINES = ("onnxruntime", "torch")
+
+
+@dataclass(frozen=True)
+class Peer:
+    engine: str
+    model: Path | TorchModel
+    outputs: Sequence[str]
+
+
+def find_peers(model: Model, engines: Sequence[str], onnx: Path | None, torch: TorchModel | None) -> list[Peer]:
+    """Checks the request before any time is spent on measuring."""
+    peers = []
+    outputs = [tensor.name for tensor in model.graph.outputs]
+    for engine in dict.fromkeys(engines):
+        if engine not in ENGINES:
+            hint = suggestion(engine, ENGINES) or f" The engines are {', '.join(ENGINES)}."
+            raise NetconvError(f"--vs: there is no engine {engine!r}.{hint}")
+        if engine != "torch":
+            onnx = onnx or recorded_source(model)
+            peers.append(Peer(engine, onnx, outputs))
+        elif torch:
+            peers.append(Peer(engine, torch, outputs))
+        else:
+            raise NetconvError(
+                "--vs torch needs the PyTorch model: add --torch M.pt2 or --torch package.module:factory."
+            )
+    return peers
+
+
+def time_peer(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) -> Timing:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_time_here, peer, inputs, warmup, iters).result()
+
+
+def _time_here(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) -> Timing:
+    run = _runner(peer)
+    return time_calls(lambda: run(inputs), warmup, iters)
+
+
+def _runner(peer: Peer) -> Runner:
+    if isinstance(peer.model, TorchModel):
+        return torch_runner(peer.model, any_batch=False)
+    from netconv.peers.onnx_runtime import onnxruntime_runner, prepare_source
+
+    return onnxruntime_runner(prepare_source(peer.model, peer.outputs), peer.model.resolve().parent, optimize=True)

@@ -1,0 +1,66 @@
+"""The command line's entry point, and its exit statuses."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from netconv.cli import bench, convert, devices, inspect, passes, run, validate
+from netconv.cli.output import notice
+from netconv.model.errors import NetconvError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    convert.convert,
+    inspect.inspect,
+    run.run,
+    validate.validate,
+    bench.bench,
+    passes.passes,
+    devices.devices,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"netconv {version('netconv')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    debug: Annotated[bool, typer.Option("--debug", help="Show a traceback on errors. May stand anywhere.")] = False,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """Convert and optimize ONNX models, then check and time them on any OpenCL device.
+
+    Exit status: 0 done, 1 outputs disagree, 2 bad input or options, 3 no device or a device fault.
+    """
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(f"Notice: {record.getMessage()}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    logging.getLogger("netconv").handlers = [_Notices()]
+    try:
+        app([argument for argument in arguments if argument != "--debug"], prog_name="netconv")
+    except Exception as error:
+        if "--debug" in arguments:
+            import traceback
+
+            traceback.print_exc()
+        if isinstance(error, NetconvError):
+            notice(f"Error: {error}")
+            sys.exit(error.exit_status)
+        # Not Python's own status 1, which here means that outputs disagree.
+        notice(f"Error: netconv did not expect this {type(error).__name__}: {error}. --debug shows where.")
+        sys.exit(NetconvError.exit_status)

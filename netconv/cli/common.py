@@ -1,0 +1,95 @@
+"""Options that several commands share, and their parsing."""
+
+import re
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from netconv.cli.output import compiling
+from netconv.model.errors import NetconvError
+
+if TYPE_CHECKING:
+    from netconv.model.graph import Model
+    from netconv.peers.pytorch import TorchModel
+    from netconv.runtime.session import Session
+
+
+class Family(StrEnum):
+    cpu = "cpu"
+    gpu = "gpu"
+
+
+ModelFile = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A converted .json, or an .onnx to convert in memory.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+InputShape = Annotated[list[str] | None, typer.Option(metavar="NAME=1,3,224,224", help="An input's shape. Repeatable.")]
+Batch = Annotated[int | None, typer.Option(min=1, help="The size of each input's first axis.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", metavar="[NAME=]FILE", help="A .npz or .npy file. Repeatable. Default: seeded random values."
+    ),
+]
+Seed = Annotated[int, typer.Option(min=0, help="The seed of random inputs.")]
+Device = Annotated[str | None, typer.Option(help="A number from `netconv devices`, cpu, gpu or part of a name.")]
+KernelFamily = Annotated[Family | None, typer.Option(help="Run this family's kernels, whatever the device is.")]
+Kernel = Annotated[list[str] | None, typer.Option(metavar="LAYER=NAME", help="Force a layer's kernel. Repeatable.")]
+LocalSize = Annotated[list[str] | None, typer.Option(metavar="LAYER=8,8,1", help="Force a layer's work-group size.")]
+Torch = Annotated[
+    str | None,
+    typer.Option(metavar="SPEC", help="The PyTorch model: a .pt2 or TorchScript file, or package.module:factory."),
+]
+Weights = Annotated[Path | None, typer.Option(help="A state dict or .safetensors file for the factory's module.")]
+Onnx = Annotated[Path | None, typer.Option(help="The ONNX source. Default: the one that the model records.")]
+
+
+def parse_sizes(entries: Sequence[str] | None, option: str, example: str) -> dict[str, tuple[int, ...]]:
+    sizes = {}
+    for entry in entries or ():
+        name, _, text = entry.rpartition("=")
+        numbers = re.split(r"\s*[,x]\s*", text.strip(" []()"))
+        if not name or not all(number.isdecimal() and int(number) > 0 for number in numbers):
+            raise NetconvError(f"{option} takes a name and positive sizes, such as {example}, not {entry!r}.")
+        sizes[name] = tuple(map(int, numbers))
+    return sizes
+
+
+def parse_shapes(entries: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    return parse_sizes(entries, "--input-shape", "x=1,3,224,224")
+
+
+def torch_model(spec: str | None, weights: Path | None) -> "TorchModel | None":
+    from netconv.peers.pytorch import TorchModel
+
+    if weights and not spec:
+        raise NetconvError("--weights needs --torch package.module:factory.")
+    return TorchModel(spec, weights) if spec else None
+
+
+def open_session(
+    model: "Model",
+    device: str | None = None,
+    family: Family | None = None,
+    kernel: Sequence[str] | None = None,
+    local_size: Sequence[str] | None = None,
+) -> "Session":
+    from netconv.runtime.session import Session
+
+    kernels = {}
+    for entry in kernel or ():
+        layer, _, name = entry.rpartition("=")
+        if not layer or not name:
+            raise NetconvError(f"--kernel takes a layer and a kernel, such as conv1=conv_plain, not {entry!r}.")
+        kernels[layer] = name
+    return Session(
+        model,
+        device=device,
+        kernel_family=family.value if family else None,
+        kernels=kernels,
+        local_sizes=parse_sizes(local_size, "--local-size", "conv1=8,8,1"),
+        progress=compiling,
+    )

@@ -1,0 +1,70 @@
+from typing import Annotated, Any
+
+import typer
+
+from netconv.cli import common
+from netconv.cli.output import print_json, print_table, say
+
+
+def inspect(
+    path: common.ModelFile,
+    layer: Annotated[
+        str | None, typer.Option(metavar="LAYERS", help="Tell what happened to these layers, and why.")
+    ] = None,
+    input_shape: common.InputShape = None,
+    batch: common.Batch = None,
+    as_json: common.Json = False,
+) -> None:
+    """Show a model's layers, shapes, parameters and FLOPs."""
+    from netconv.conversion import open_model
+    from netconv.summary import describe, explain_layers
+
+    model = open_model(path)
+    if layer is None:
+        (print_json if as_json else _print_model)(describe(model, common.parse_shapes(input_shape), batch))
+    else:
+        (print_json if as_json else _print_layers)({"layers": explain_layers(model, layer)})
+
+
+def _print_model(report: dict[str, Any]) -> None:
+    from netconv.model.types import shape_text
+
+    def merged(layer: dict[str, Any]) -> str:
+        parts = [f"{key} {', '.join(layer[key])}" for key in ("folded", "fused") if layer[key]]
+        return "in place" if layer["in_place"] else "; ".join(parts)
+
+    def count(number: int | None) -> str:
+        return f"{number:,}" if number else ""
+
+    print_table(
+        ["layer", "type", "output", "parameters>", "FLOPs>", "rewrites"],
+        (
+            [
+                each["name"],
+                each["type"],
+                shape_text(each["shape"]),
+                count(each["parameters"]),
+                count(each["flops"]),
+                merged(each),
+            ]
+            for each in report["layers"]
+        ),
+    )
+    for side in ("inputs", "outputs"):
+        listed = (f"{each['name']} {each['dtype']}{shape_text(each['shape'])}" for each in report[side])
+        say(f"{side.capitalize()}: {', '.join(listed)}")
+    flops = "FLOPs need --input-shape" if report["flops"] is None else f"{report['flops']:,} FLOPs"
+    say(f"{len(report['layers'])} layers, {report['parameters']:,} parameters, {flops}.")
+
+
+def _print_layers(report: dict[str, Any]) -> None:
+    for layer in report["layers"]:
+        say(
+            f"{layer['name']} ({layer['type']}): {layer['status']}"
+            + (f", {layer['reason']}" if layer["reason"] else "")
+        )
+        for decision in layer["decisions"]:
+            reason = f": {decision['reason']}" if decision["reason"] else ""
+            say(f"  {decision['pass']} {decision['outcome']} on {', '.join(decision['layers'])}{reason}")
+        if not layer["decisions"]:
+            say("  No pass matched it.")

@@ -1,0 +1,50 @@
+"""Printing. Whatever comes from a model or a user is plain text, never markup or control codes."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
+
+_UNLIMITED_WIDTH = 10_000
+
+
+def _plain(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str = "") -> None:
+    print(_plain(text))
+
+
+def notice(text: str) -> None:
+    print(_plain(text), file=sys.stderr)
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=2, allow_nan=False))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A column whose title ends in ">" is aligned right. Cells wrap on a narrow terminal, and are never cut."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for title in columns:
+        table.add_column(
+            Text(title.removesuffix(">")), justify="right" if title.endswith(">") else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text("" if cell is None else _plain(str(cell))) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def compiling(sources: Sequence[str]) -> Iterable[str]:
+    console = Console(stderr=True)
+    return track(sources, "Compiling kernels", console=console, transient=True, disable=not console.is_terminal)

@@ -1,0 +1,83 @@
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from netconv.cli import common
+from netconv.cli.output import notice, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from netconv.validation.metrics import Comparison
+    from netconv.validation.workflow import Validation
+
+
+def validate(
+    path: common.ModelFile,
+    torch: common.Torch = None,
+    weights: common.Weights = None,
+    onnx: common.Onnx = None,
+    inputs: common.Inputs = None,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-3.")] = None,
+    input_shape: common.InputShape = None,
+    batch: common.Batch = None,
+    seed: common.Seed = 0,
+    device: common.Device = None,
+    kernel_family: common.KernelFamily = None,
+    kernel: common.Kernel = None,
+    local_size: common.LocalSize = None,
+    as_json: common.Json = False,
+) -> None:
+    """Compare a model's outputs with PyTorch's, or with its ONNX source's. Exits 1 if they disagree."""
+    from netconv.conversion import open_model
+    from netconv.inputs import InputRequest
+    from netconv.validation import workflow
+
+    model = open_model(path)
+    result = workflow.validate(
+        model,
+        common.open_session(model, device, kernel_family, kernel, local_size),
+        InputRequest(inputs or (), common.parse_shapes(input_shape), batch, seed),
+        tolerance=tolerance,
+        torch=common.torch_model(torch, weights),
+        onnx=onnx,
+    )
+    if as_json:
+        print_json(asdict(result))
+    else:
+        print_validation(result)
+    if not result.passed:
+        raise typer.Exit(1)
+
+
+def print_validation(result: "Validation") -> None:
+    for reference in result.references:
+        _print_comparisons(f"Against {reference.model} ({reference.engine}):", reference.outputs)
+    if substitution := result.substitution:
+        _print_comparisons(
+            f"Effect of replacing ReLU6 in {len(substitution.layers)} layers, alone:", substitution.effect
+        )
+        _print_comparisons("Numerical error, against the source with the same replacement:", substitution.numerical)
+    for text in result.notices:
+        notice(f"Notice: {text}")
+    say(f"{'PASS' if result.passed else 'FAIL'} at a tolerance of {result.tolerance:g}.")
+
+
+def _print_comparisons(title: str, comparisons: Sequence["Comparison"]) -> None:
+    def number(value: float | None, form: str = ".1e") -> str:
+        return "" if value is None else format(value, form)
+
+    say(title)
+    print_table(
+        ["output", "max error>", "mean error>", "worst channel>", "cosine>", "top-1>", "result"],
+        (
+            [
+                each.name,
+                *map(number, (each.max_error, each.mean_error, each.channel_error)),
+                number(each.cosine, ".6f"),
+                number(each.top1_agreement, ".0%"),
+                each.problem or "ok",
+            ]
+            for each in comparisons
+        ),
+    )

@@ -1,0 +1,69 @@
+"""The conversion workflow: import, cut, optimize, check."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from netconv.formats.native import load
+from netconv.formats.onnx_import import read_onnx
+from netconv.model.editing import cut_at, pin_input_shapes
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
+from netconv.model.selectors import LayerIndex
+from netconv.options import ConvertOptions
+from netconv.pass_choice import choose_passes
+from netconv.passes.driver import run_passes
+from netconv.runtime.support import check_support
+
+
+def convert(
+    source: str | os.PathLike[str],
+    *,
+    input_shape: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] = (),
+    passes: Sequence[str] | None = None,
+    enable_pass: Sequence[str] = (),
+    disable_pass: Sequence[str] = (),
+    disable_fusing: Sequence[str] = (),
+    relu6_to_relu: bool = False,
+    config: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Reads and optimizes an ONNX file. The arguments are the flags of `netconv convert`."""
+    given = {
+        "input_shape": input_shape or {},
+        "outputs": outputs,
+        "passes": passes,
+        "enable_pass": enable_pass,
+        "disable_pass": disable_pass,
+        "disable_fusing": disable_fusing,
+        "relu6_to_relu": relu6_to_relu,
+    }
+    try:
+        options = ConvertOptions.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise NetconvError(f"{first['loc'][0]}: {first['msg']}.") from error
+    if config is not None:
+        options = ConvertOptions.from_toml(Path(config)).extended_by(options)
+    return optimize(read_onnx(Path(source)), options)
+
+
+def optimize(model: Model, options: ConvertOptions) -> Model:
+    choice = choose_passes(options, LayerIndex(model.source_layers.values()))
+    if options.input_shape:
+        pin_input_shapes(model, options.input_shape)
+    if options.outputs:
+        model = cut_at(model, options.outputs)
+    run_passes(model, choice)
+    check_support(model)
+    if model.source:
+        model.source = replace(model.source, options=options.model_dump(exclude_defaults=True))
+    return model
+
+
+def open_model(path: Path) -> Model:
+    """A converted model, or an ONNX file converted in memory with the default passes."""
+    return convert(path) if path.suffix.lower() == ".onnx" else load(path)

@@ -1,0 +1,51 @@
+"""File handling that every format shares."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from netconv.model.errors import NetconvError
+
+
+def sha256_of(paths: Iterable[Path]) -> str:
+    """The digest of the files' bytes, one after another."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turns what goes wrong with a file into one error that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise NetconvError(f"{path}: {error.strerror or error}.") from error
+    except UnicodeDecodeError as error:
+        raise NetconvError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"])
+        raise NetconvError(f"{path}: {place.lstrip('.') or 'top level'}: {first['msg']}.") from error
+    except NetconvError as error:
+        if str(error).startswith(str(path)):
+            raise
+        raise type(error)(f"{path}: {error}") from error
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A path beside `target`, which takes its place only if the block succeeds."""
+    temporary = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield temporary
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,88 @@
+"""netconv's own format: a JSON plan beside an HDF5 file of weights."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from netconv.formats.document import from_document, to_document
+from netconv.formats.files import blaming, replacing, sha256_of
+from netconv.formats.schema import VERSION, Document
+from netconv.formats.weights import read_weights, write_weights
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
+
+
+def weights_path(path: Path) -> Path:
+    return path.with_suffix(".h5")
+
+
+def save(model: Model, path: str | os.PathLike[str]) -> None:
+    """Writes the model to `path`, and its weights beside it with the suffix `.h5`."""
+    path = Path(path)
+    if path.is_dir() or path.suffix.lower() in (".h5", ".onnx"):
+        raise NetconvError(f"{path} cannot be the output. Give a file name that ends in .json.")
+    weights = weights_path(path)
+    if model.source and model.source.path in (path.resolve(), weights.resolve()):
+        raise NetconvError(f"Writing {path} would overwrite the source. Choose another name.")
+    with blaming(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as new_json, replacing(weights) as new_weights:
+            write_weights(new_weights, model.constants())
+            identity = {"file": weights.name, "sha256": sha256_of([new_weights])}
+            document = to_document(model, identity, path.resolve().parent)
+            Document.model_validate(document)
+            new_json.write_text(_one_entry_per_line(document), encoding="utf-8", newline="\n")
+
+
+def _one_entry_per_line(document: dict[str, Any]) -> str:
+    def text(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+    def section(value: Any) -> str:
+        if not isinstance(value, list) or not value:
+            return text(value)
+        return "[\n" + ",\n".join(f"    {text(entry)}" for entry in value) + "\n  ]"
+
+    return "{\n" + ",\n".join(f"  {text(key)}: {section(value)}" for key, value in document.items()) + "\n}\n"
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Reads and checks a model that `save` wrote, or that someone has edited since."""
+    path = Path(path)
+    with blaming(path):
+        document = _parse(path.read_text(encoding="utf-8-sig"))
+        weights = path.parent / document.weights.file
+        if not weights.is_file():
+            raise NetconvError(f"its weights {weights} are missing. Keep the two files together.")
+        if sha256_of([weights]) != document.weights.sha256:
+            raise NetconvError(f"{weights} is damaged, or belongs to another conversion. Convert the model again.")
+        with blaming(weights):
+            constants = read_weights(weights, document.constants)
+        return from_document(document, constants, path.resolve().parent)
+
+
+def _parse(text: str) -> Document:
+    try:
+        content = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise NetconvError(f"it is not valid JSON: {error}.") from error
+    if not isinstance(content, dict) or content.get("format") != "netconv":
+        raise NetconvError("it is not a netconv model. Make one with `netconv convert`.")
+    if isinstance(content.get("version"), int) and content["version"] > VERSION:
+        raise NetconvError(f"its format version {content['version']} is newer than {VERSION}. Upgrade netconv.")
+    document = Document.model_validate(content)
+    if document.opset > onnx.defs.onnx_opset_version():
+        raise NetconvError(f"its opset {document.opset} is newer than the installed onnx package. Upgrade onnx.")
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content:
+            raise ValueError(f"the key {key!r} stands twice in one object")
+        content[key] = value
+    return content

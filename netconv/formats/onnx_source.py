@@ -1,0 +1,114 @@
+"""Opens an ONNX file, and puts it in the form that both netconv and the references run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from netconv.formats.files import sha256_of
+from netconv.model.assembly import execution_order
+from netconv.model.errors import NetconvError, abridged
+
+
+def open_onnx(path: Path) -> onnx.ModelProto:
+    """The file's model, with external data still on disk."""
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise NetconvError("it is not an ONNX model, or it is cut short. Export or download it again.") from error
+    if not proto.graph.output or default_opset(proto) is None:
+        raise NetconvError("it holds no ONNX graph. Export or download it again.")
+    return proto
+
+
+def default_opset(proto: onnx.ModelProto) -> int | None:
+    return next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), None)
+
+
+def source_digest(path: Path, proto: onnx.ModelProto) -> str:
+    """Covers the file and its external data."""
+    locations = {
+        entry.value for tensor in _tensors(proto.graph) for entry in tensor.external_data if entry.key == "location"
+    }
+    files = [path.parent / location for location in sorted(locations)]
+    for file in files:
+        if not file.resolve().is_relative_to(path.resolve().parent) or not file.is_file():
+            raise NetconvError(f"its external data {file} is missing, or lies outside the model's folder.")
+    return sha256_of([path, *files])
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == attribute.TENSOR:
+                yield attribute.t
+            elif attribute.type == attribute.GRAPH:
+                yield from _tensors(attribute.g)
+
+
+def normalize(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Inlines functions, and leaves the nodes uniquely named and sorted."""
+    if proto.functions:
+        proto = onnx.inliner.inline_local_functions(proto)
+    name_nodes(proto.graph)
+    nodes = proto.graph.node
+    order = execution_order([(node.name, names_read(node), node.output) for node in nodes])
+    rank = {nodes[index].name: position for position, index in enumerate(order)}
+    nodes.sort(key=lambda node: rank[node.name])
+    return proto
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """A node's inputs, and the names that its subgraphs read."""
+    names = list(node.input)
+    for attribute in node.attribute:
+        if attribute.type == attribute.GRAPH:
+            names += [name for inner in attribute.g.node for name in names_read(inner)]
+            names += [output.name for output in attribute.g.output]
+    return [name for name in names if name not in node.output or name in node.input]
+
+
+def name_nodes(graph: onnx.GraphProto) -> None:
+    """Names the unnamed, and renames all but the first of the same name."""
+    taken = {node.name for node in graph.node}
+    seen = {""}
+    for index, node in enumerate(graph.node):
+        if node.name in seen:
+            name = f"{node.name or node.op_type}_{index}"
+            while name in taken:
+                name += "_"
+            node.name = name
+            taken.add(name)
+        seen.add(node.name)
+
+
+def to_inference_form(proto: onnx.ModelProto) -> list[str]:
+    """Makes BatchNormalization use its running statistics and turns Dropout off. Returns the layers changed."""
+    graph = proto.graph
+    used = {name for node in graph.node for name in names_read(node)} | {output.name for output in graph.output}
+    switches = {tensor.name: tensor for tensor in graph.initializer}
+    switches |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant" and n.attribute}
+    changed = []
+    for node in graph.node:
+        if node.op_type == "BatchNormalization":
+            modes = [attribute for attribute in node.attribute if attribute.name == "training_mode"]
+            if len(node.output) == 1 and not any(mode.i for mode in modes):
+                continue
+            if statistics := [name for name in node.output[1:] if name and name in used]:
+                raise NetconvError(
+                    f"Layer {node.name!r} (BatchNormalization): its training outputs {abridged(statistics)} "
+                    "are in use. Export the model in eval mode."
+                )
+            del node.output[1:]
+            for mode in modes:
+                node.attribute.remove(mode)
+            changed.append(node.name)
+        elif node.op_type == "Dropout" and len(node.input) > 2:
+            switch = switches.get(node.input[2])
+            if switch is not None and switch.data_type and onnx.numpy_helper.to_array(switch).any():
+                del node.input[2:]
+                changed.append(node.name)
+    return changed

@@ -1,0 +1,101 @@
+"""The JSON file's structure. `docs/netconv.schema.json` is generated from these classes."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, StringConstraints
+
+from netconv.model.records import Outcome
+from netconv.model.types import StorableType
+
+VERSION = 1
+
+Name = Annotated[str, StringConstraints(min_length=1)]
+Digest = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
+
+
+class Entry(BaseModel):
+    # A misspelt key must not be ignored: it may be the one that turns something off.
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class WeightsEntry(Entry):
+    """The HDF5 file, relative to the JSON."""
+
+    file: Name
+    sha256: Digest
+
+
+class SourceEntry(Entry):
+    """The ONNX file, relative to the JSON, and the options that it was converted with."""
+
+    file: Name
+    sha256: Digest
+    options: dict[str, Any] = {}
+
+
+class TensorEntry(Entry):
+    """A string or null in the shape is a dynamic size. A null shape has unknown rank."""
+
+    name: Name
+    dtype: StorableType
+    shape: list[NonNegativeInt | str | None] | None
+
+
+class ConstantEntry(Entry):
+    """A tensor whose values are in the HDF5 file."""
+
+    name: Name
+    dtype: StorableType
+    shape: list[NonNegativeInt]
+    dataset: Name
+
+
+class OperationEntry(Entry):
+    """An ONNX node. `options` holds its attributes."""
+
+    name: Name
+    type: Name
+    inputs: list[str]
+    outputs: Annotated[list[str], Field(min_length=1)]
+    options: dict[str, Any] = {}
+    folded: list[Name] = []
+
+
+class LayerEntry(OperationEntry):
+    """A node, with the nodes that run in its kernel."""
+
+    fused: list[OperationEntry] = []
+    in_place: bool = False
+    copied: list[NonNegativeInt] = []
+
+
+class DecisionEntry(Entry):
+    pass_name: Name = Field(alias="pass")
+    layers: list[Name]
+    outcome: Outcome
+    reason: str = ""
+
+
+class SourceLayerEntry(Entry):
+    """A layer of the source, with the other names that select it."""
+
+    name: Name
+    type: Name
+    tensors: list[str] = []
+    modules: list[str] = []
+
+
+class Document(Entry):
+    """A netconv model."""
+
+    format: Literal["netconv"]
+    version: Literal[1]
+    opset: Annotated[int, Field(ge=21)]
+    weights: WeightsEntry
+    source: SourceEntry | None = None
+    inputs: list[TensorEntry]
+    outputs: Annotated[list[TensorEntry], Field(min_length=1)]
+    layers: list[LayerEntry]
+    constants: list[ConstantEntry] = []
+    decisions: list[DecisionEntry] = []
+    source_layers: list[SourceLayerEntry] = []

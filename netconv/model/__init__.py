@@ -1,0 +1,1 @@
+"""The graph, its decisions and shape binding. Imports nothing else of netconv."""

@@ -1,0 +1,39 @@
+"""Changes to a model's inputs and outputs."""
+
+from collections.abc import Mapping, Sequence
+
+from netconv.model.errors import NetconvError, suggestion
+from netconv.model.graph import Model, detach
+from netconv.model.inference import infer_types
+from netconv.model.signature import check_input_names, fits, input_error
+from netconv.model.types import shape_text
+
+
+def pin_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    check_input_names(model, shapes)
+    for tensor in model.graph.inputs:
+        if tensor.name in shapes:
+            if not fits(shapes[tensor.name], tensor.shape):
+                raise input_error(model, f"The input {tensor.name!r} cannot be {shape_text(shapes[tensor.name])}.")
+            tensor.shape = tuple(shapes[tensor.name])
+    infer_types(model)
+
+
+def cut_at(model: Model, names: Sequence[str]) -> Model:
+    """The part of a fresh model that computes the named tensors, or the outputs of the named layers."""
+    graph = model.graph
+    known = {node.name: [tensor for tensor in node.outputs if tensor.name] for node in graph.nodes}
+    known |= {tensor.name: [tensor] for tensor in model.tensors()}
+    wanted = [name for text in names for name in ([text] if text in known else map(str.strip, text.split(",")))]
+    for name in wanted:
+        if name not in known:
+            raise NetconvError(f"--outputs: there is no tensor or layer {name!r}.{suggestion(name, known)}")
+    graph.outputs = list({tensor.name: tensor for name in wanted for tensor in known[name]}.values())
+    cut = Model(graph, source=model.source)
+    for node in reversed(graph.nodes):
+        if not any(tensor.outputs or cut.is_output(tensor) for tensor in node.outputs):
+            detach(node)
+    cut.tidy()
+    graph.inputs = [tensor for tensor in graph.inputs if tensor.outputs or cut.is_output(tensor)]
+    cut.source_layers = {node.name: model.source_layers[node.name] for node in graph.nodes}
+    return cut

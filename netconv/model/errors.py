@@ -1,0 +1,33 @@
+"""The errors that reach users. Each message names the file or layer, and the way out."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class NetconvError(Exception):
+    """Bad input or options."""
+
+    exit_status = 2
+
+
+class DeviceError(NetconvError):
+    """No OpenCL device, or a fault in one."""
+
+    exit_status = 3
+
+
+class UnsupportedError(NetconvError):
+    """Valid ONNX that netconv cannot run."""
+
+
+def suggestion(wrong: str, names: Iterable[str]) -> str:
+    """A sentence that offers the nearest names, with a leading space; empty if none is near."""
+    by_lowercase = {name.lower(): name for name in names}
+    nearest = difflib.get_close_matches(wrong.lower(), by_lowercase, n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(repr(by_lowercase[name]) for name in nearest)}?" if nearest else ""
+
+
+def abridged(items: Iterable[str], most: int = 5) -> str:
+    listed = list(items)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

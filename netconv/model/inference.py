@@ -1,0 +1,67 @@
+"""Types that hold for every input size, for the passes and for display."""
+
+import onnx
+import onnx_graphsurgeon as gs
+
+from netconv.model.graph import Model
+from netconv.model.operators import INFERENCE_OPSET, SMALL_TENSOR, Operation
+from netconv.model.types import Dimension, TensorType, static_shape
+
+
+def to_onnx(model: Model, *, weights: bool = True) -> onnx.ModelProto:
+    """The graph as ONNX. Without `weights`, large constants become inputs."""
+    graph = onnx.GraphProto(name="netconv")
+    graph.node.extend(Operation.of(node).to_proto(model.opset) for node in model.graph.nodes)
+    inputs = list(model.graph.inputs)
+    for tensor in model.tensors():
+        if isinstance(tensor, gs.Constant):
+            if weights or tensor.values.size <= SMALL_TENSOR:
+                graph.initializer.append(onnx.numpy_helper.from_array(tensor.values, tensor.name))
+            else:
+                inputs.append(tensor)
+    graph.input.extend(onnx.helper.make_value_info(t.name, TensorType.of(t).to_proto()) for t in inputs)
+    for tensor in model.graph.outputs:
+        graph.output.append(onnx.helper.make_value_info(tensor.name, TensorType(tensor.dtype, None).to_proto()))
+    opsets = [onnx.helper.make_opsetid("", model.opset)]
+    version = onnx.helper.find_min_ir_version_for(opsets)
+    domains = sorted({node.domain for node in graph.node if node.domain})
+    opsets += [onnx.helper.make_opsetid(domain, 1) for domain in domains]
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version)
+
+
+def infer_types(model: Model) -> None:
+    """Sets the type of every computed tensor. Shapes that the source declared for them are not trusted."""
+    proto = to_onnx(model, weights=False)
+    proto.opset_import[0].version = max(model.opset, INFERENCE_OPSET)
+    inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
+    types = {info.name: TensorType.from_proto(info.type) for info in (*inferred.value_info, *inferred.output)}
+    for node in model.graph.nodes:
+        for tensor in node.outputs:
+            kind = types.get(tensor.name, TensorType(tensor.dtype, None))
+            tensor.dtype, tensor.shape = kind.dtype, kind.shape
+
+
+def refine_types(model: Model, node: gs.Node) -> None:
+    """Fixes output shapes that have become static since `infer_types`, because an input has."""
+    inputs = [tensor for tensor in node.inputs if tensor.name]
+    if all(static_shape(tensor.shape) is not None for tensor in node.outputs):
+        return
+    if any(tensor.dtype is None or static_shape(tensor.shape) is None for tensor in inputs):
+        return
+    types = Operation.of(node).infer(
+        model.opset,
+        {tensor.name: TensorType.of(tensor) for tensor in inputs},
+        {tensor.name: tensor.values for tensor in inputs if isinstance(tensor, gs.Constant)},
+    )
+    for tensor in node.outputs:
+        if (kind := types.get(tensor.name)) and static_shape(kind.shape) is not None:
+            tensor.dtype, tensor.shape = kind.dtype, kind.shape
+
+
+def declared_type(tensor: gs.Tensor) -> TensorType:
+    """A tensor's type without the placeholder names that inference invents."""
+
+    def declared(dim: Dimension) -> Dimension:
+        return None if isinstance(dim, str) and dim.startswith("unk__") else dim
+
+    return TensorType(tensor.dtype, None if tensor.shape is None else tuple(map(declared, tensor.shape)))

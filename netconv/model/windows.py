@@ -1,0 +1,50 @@
+"""The geometry of a sliding window, as convolutions and pools declare it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from netconv.model.types import Shape
+
+
+@dataclass(frozen=True)
+class Window:
+    size: Shape
+    strides: Shape
+    dilations: Shape
+    pads_before: Shape
+    pads_after: Shape
+
+    @classmethod
+    def from_attributes(cls, attrs: Mapping[str, Any], size: Sequence[int], image: Sequence[int]) -> Self:
+        rank = len(size)
+        strides = tuple(attrs.get("strides") or [1] * rank)
+        dilations = tuple(attrs.get("dilations") or [1] * rank)
+        mode = attrs.get("auto_pad", "NOTSET")
+        pads = [0] * 2 * rank if mode == "VALID" else attrs.get("pads") or [0] * 2 * rank
+        before, after = tuple(pads[:rank]), tuple(pads[rank:])
+        if mode.startswith("SAME"):
+            totals = [
+                max(0, (-(-extent // stride) - 1) * stride + (taps - 1) * dilation + 1 - extent)
+                for extent, taps, stride, dilation in zip(image, size, strides, dilations, strict=True)
+            ]
+            before, after = split_padding(totals, mode)
+        return cls(tuple(size), strides, dilations, before, after)
+
+    def with_rank(self, rank: int) -> Self:
+        """The same window, after leading axes of extent 1."""
+        ones, zeros = (1,) * (rank - len(self.size)), (0,) * (rank - len(self.size))
+        return type(self)(
+            ones + self.size,
+            ones + self.strides,
+            ones + self.dilations,
+            zeros + self.pads_before,
+            zeros + self.pads_after,
+        )
+
+
+def split_padding(totals: Sequence[int], mode: str) -> tuple[Shape, Shape]:
+    """Padding before and after each axis. SAME_UPPER puts the odd element after."""
+    smaller = tuple(total // 2 for total in totals)
+    larger = tuple(total - total // 2 for total in totals)
+    return (smaller, larger) if mode == "SAME_UPPER" else (larger, smaller)

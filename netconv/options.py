@@ -1,0 +1,56 @@
+"""The options of a conversion, from arguments and from a TOML file."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
+
+from netconv.formats.files import blaming
+from netconv.model.errors import NetconvError, suggestion
+
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class ConvertOptions(BaseModel):
+    """Each field is named like its flag."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    input_shape: dict[str, list[PositiveInt]] = {}
+    outputs: Names = []
+    passes: Names | None = None
+    enable_pass: Names = []
+    disable_pass: Names = []
+    disable_fusing: Names = []
+    relu6_to_relu: bool = False
+
+    @classmethod
+    def from_toml(cls, path: Path) -> Self:
+        with blaming(path):
+            try:
+                table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            except (tomllib.TOMLDecodeError, RecursionError) as error:
+                raise NetconvError(f"it is not valid TOML: {error}.") from error
+            fields: dict[str, Any] = {}
+            for key, value in table.items():
+                name = key.replace("-", "_")
+                if name not in cls.model_fields:
+                    hint = suggestion(name, cls.model_fields) or f" The keys are {', '.join(cls.model_fields)}."
+                    raise NetconvError(f"there is no key {key!r}.{hint}")
+                if name in fields:
+                    raise NetconvError(f"the key {name!r} stands twice, once with dashes.")
+                fields[name] = value
+            return cls.model_validate(fields)
+
+    def extended_by(self, other: Self) -> Self:
+        """Lists add up. Where both give an input's shape, the outputs or the whole set of passes, `other` wins."""
+        return type(self)(
+            input_shape=self.input_shape | other.input_shape,
+            outputs=other.outputs or self.outputs,
+            passes=self.passes if other.passes is None else other.passes,
+            enable_pass=self.enable_pass + other.enable_pass,
+            disable_pass=self.disable_pass + other.disable_pass,
+            disable_fusing=self.disable_fusing + other.disable_fusing,
+            relu6_to_relu=self.relu6_to_relu or other.relu6_to_relu,
+        )

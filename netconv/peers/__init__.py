@@ -1,0 +1,1 @@
+"""Other engines, as references and as peers. The runtime never uses them."""

@@ -1,0 +1,100 @@
+"""PyTorch on the CPU, from an exported program, a TorchScript file or a factory function."""
+
+import importlib
+import runpy
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from netconv.model.errors import NetconvError
+from netconv.model.types import Array
+from netconv.peers.runner import Runner, in_batches, usable_cores
+
+
+@dataclass(frozen=True)
+class TorchModel:
+    """`spec` is a file, `package.module:factory` or `file.py:factory`."""
+
+    spec: str
+    weights: Path | None = None
+
+
+def torch_runner(model: TorchModel, *, any_batch: bool = True) -> Runner:
+    """Without `any_batch`, a program of a fixed batch size refuses others, as a fair timing needs."""
+    try:
+        import torch
+    except ImportError as error:
+        raise NetconvError("PyTorch is not installed: pip install torch (netconv's `torch` extra).") from error
+    torch.set_num_threads(usable_cores())
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # TorchScript's deprecation is not the user's problem here
+            module, fixed_batch = _load(torch, model)
+    except NetconvError:
+        raise
+    except Exception as error:  # the user's code runs here
+        raise NetconvError(f"--torch {model.spec} cannot be loaded: {error}") from error
+
+    def run(inputs: Mapping[str, Array]) -> list[Array]:
+        try:
+            with torch.inference_mode():
+                # Copies, because a module may change its input in place.
+                return list(_flatten(module(*(torch.tensor(array) for array in inputs.values()))))
+        except Exception as error:
+            raise NetconvError(f"--torch {model.spec} cannot run these inputs: {error}") from error
+
+    return in_batches(run, fixed_batch) if any_batch else run
+
+
+def _load(torch: Any, model: TorchModel) -> tuple[Any, int | None]:
+    """The module, and the only batch size that it takes, if there is one."""
+    path = Path(model.spec)
+    if not path.is_file():
+        if ":" not in model.spec:
+            raise NetconvError(f"--torch: there is no file {model.spec}. A factory is written package.module:function.")
+        return _from_factory(torch, model).eval(), None
+    if model.weights:
+        raise NetconvError(f"--weights goes with a factory; {model.spec} holds its own.")
+    if path.suffix == ".pt2":
+        program = torch.export.load(path)
+        user_inputs = program.graph_signature.user_inputs
+        examples = [node.meta["val"] for node in program.graph.nodes if node.name in user_inputs]
+        batch = examples[0].shape[0] if examples and examples[0].ndim else None
+        return program.module(), batch if isinstance(batch, int) else None
+    try:
+        return torch.jit.load(path, map_location="cpu").eval(), None
+    except RuntimeError as error:
+        raise NetconvError(
+            f"--torch: {path} is neither a .pt2 nor a TorchScript file. "
+            "If it holds weights, give it as --weights, with --torch package.module:factory."
+        ) from error
+
+
+def _from_factory(torch: Any, model: TorchModel) -> Any:
+    home, _, name = model.spec.rpartition(":")
+    is_file = home.endswith(".py")
+    sys.path.insert(0, str(Path(home).resolve().parent if is_file else Path.cwd()))
+    factory = runpy.run_path(home).get(name) if is_file else getattr(importlib.import_module(home), name, None)
+    if factory is None:
+        raise NetconvError(f"--torch: {home} has no {name!r}.")
+    module = factory()
+    if model.weights and model.weights.suffix == ".safetensors":
+        from safetensors.torch import load_file
+
+        module.load_state_dict(load_file(model.weights))
+    elif model.weights:
+        state = torch.load(model.weights, map_location="cpu", weights_only=True)
+        module.load_state_dict(state.get("state_dict", state))
+    return module
+
+
+def _flatten(value: Any) -> Iterator[Array]:
+    """Tensors in the order that the ONNX exporters number them."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _flatten(item)
+    elif value is not None:
+        yield value.numpy()

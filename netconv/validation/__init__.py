@@ -1,0 +1,1 @@
+"""Compares a converted model with PyTorch and with its source."""

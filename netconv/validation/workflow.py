@@ -1,0 +1,114 @@
+"""Runs a model and its references on the same inputs, and compares the outputs."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from netconv.inputs import InputRequest, gather_inputs
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
+from netconv.model.types import Array
+from netconv.passes.relu6_to_relu import RELU6_TO_RELU
+from netconv.peers.onnx_runtime import prepare_source, reference_runner
+from netconv.peers.pytorch import TorchModel, torch_runner
+from netconv.peers.runner import Runner
+from netconv.runtime.session import Session
+from netconv.source import recorded_source
+from netconv.validation.metrics import DEFAULT_TOLERANCE, Comparison, compare, weak_evidence
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ReferenceResult:
+    engine: str
+    model: str
+    outputs: list[Comparison]
+
+
+@dataclass(frozen=True)
+class Substitution:
+    """The error after `relu6-to-relu`, in its two parts."""
+
+    layers: list[str]
+    effect: list[Comparison]  # the source with Relu, against the source
+    numerical: list[Comparison]  # netconv, against the source with Relu
+
+
+@dataclass(frozen=True)
+class Validation:
+    passed: bool
+    tolerance: float
+    references: list[ReferenceResult]
+    substitution: Substitution | None
+    notices: list[str]
+
+
+def validate(
+    model: Model,
+    session: Session,
+    request: InputRequest,
+    *,
+    tolerance: float | None = None,
+    torch: TorchModel | None = None,
+    onnx: Path | None = None,
+) -> Validation:
+    """Compares with each reference that is given, or else with the recorded source."""
+    tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
+    if not math.isfinite(tolerance):
+        raise NetconvError(f"--tolerance must be a finite number, not {tolerance}.")
+    inputs = gather_inputs(model, request)
+    names = [tensor.name for tensor in model.graph.outputs]
+    runners: list[tuple[str, str, Runner]] = []
+    if torch:
+        runners.append(("torch", torch.spec, torch_runner(torch)))
+    if onnx or not torch:
+        onnx = onnx or recorded_source(model)
+        runners.append(("onnx", str(onnx), reference_runner(prepare_source(onnx, names), onnx.resolve().parent)))
+    ours = list(session.run(inputs).values())
+
+    references, notices = [], []
+    for engine, label, run in runners:
+        expected = run(inputs)
+        if len(expected) != len(names):
+            raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(names)}.")
+        references.append(ReferenceResult(engine, label, _compare_all(names, ours, expected, tolerance)))
+    if not request.files:
+        other_inputs = gather_inputs(model, replace(request, seed=request.seed + 1))
+        for name, first, second in zip(names, expected, run(other_inputs), strict=True):
+            if weakness := weak_evidence(first, second):
+                notices.append(f"On random input, the reference's {name!r} {weakness}. Give real data with --input.")
+    passed = all(output.passed for reference in references for output in reference.outputs)
+    return Validation(passed, tolerance, references, _substitution(model, onnx, inputs, ours, tolerance), notices)
+
+
+def _compare_all(
+    names: Sequence[str], ours: Sequence[Array], expected: Sequence[Array], tolerance: float
+) -> list[Comparison]:
+    return [compare(*each, tolerance) for each in zip(names, ours, expected, strict=True)]
+
+
+def _substitution(
+    model: Model, onnx: Path | None, inputs: Mapping[str, Array], ours: Sequence[Array], tolerance: float
+) -> Substitution | None:
+    applied = [d for d in model.decisions if d.pass_name == RELU6_TO_RELU.name and d.outcome == "applied"]
+    layers = [name for decision in applied for name in decision.layers]
+    if not layers:
+        return None
+    try:
+        onnx = onnx or recorded_source(model)
+    except NetconvError as error:
+        log.warning(f"The effect of {RELU6_TO_RELU.name} cannot be told apart from numerical error. {error}")
+        return None
+    names, folder = [tensor.name for tensor in model.graph.outputs], onnx.resolve().parent
+    original = reference_runner(prepare_source(onnx, names), folder)(inputs)
+    proto = prepare_source(onnx, names)
+    for node in proto.graph.node:
+        if node.name in layers and node.op_type == "Clip":
+            node.op_type = "Relu"
+            del node.input[1:], node.attribute[:]
+    substituted = reference_runner(proto, folder)(inputs)
+    effect = _compare_all(names, substituted, original, tolerance)
+    return Substitution(layers, effect, _compare_all(names, ours, substituted, tolerance))

@@ -1,0 +1,17 @@
+"""Adds or subtracts another tensor in the kernel of the convolution or matrix product before it."""
+
+import onnx_graphsurgeon as gs
+
+from netconv.model.categories import LINEAR
+from netconv.model.graph import Model
+from netconv.passes.base import Match, Pass, Stage
+from netconv.passes.fusion import join_producer
+
+
+def _match(model: Model, node: gs.Node) -> Match:
+    return join_producer(model, [node], node.inputs, LINEAR) if node.op in ("Add", "Sub", "Sum") else None
+
+
+FUSE_RESIDUAL = Pass(
+    "fuse-residual", "Runs an Add or Sub in the kernel of the linear layer before it.", Stage.FUSE, _match
+)

@@ -1,0 +1,55 @@
+"""What the fusing passes share: adding elementwise layers to the group that computes their operand.
+
+A group runs where its last member stood, and only that member's value leaves it. So whatever else
+the members read is ready by then, and grouping can make no cycle.
+"""
+
+from collections.abc import Collection, Sequence
+
+import onnx_graphsurgeon as gs
+
+from netconv.model.graph import Model, producer
+from netconv.model.types import FLOAT32
+from netconv.passes.base import Match, Refusal, Rewrite
+
+# Each member may add an operand, and a kernel's arguments must fit in 1,024 bytes.
+LARGEST_GROUP = 16
+
+
+def join_producer(
+    model: Model, followers: Sequence[gs.Node], operands: Sequence[gs.Tensor], heads: Collection[str]
+) -> Match:
+    """Joins the best of the groups that compute one of `operands` and start with an operator in `heads`."""
+    if len(model.group(followers[0])) > 1:
+        return None
+    tails = [node for node in map(producer, operands) if node is not None and model.group(node)[0].op in heads]
+    if not tails:
+        return None
+
+    def preference(tail: gs.Node) -> tuple[bool, int]:
+        is_free = not model.escape(tail.outputs[0], followers) and not _problem(model.group(tail), followers)
+        return is_free, model.position(tail)
+
+    tail = max(tails, key=preference)
+    layers = [*model.group(tail), *followers]
+    if problem := _problem(model.group(tail), followers):
+        return Refusal(layers, problem)
+    vanishing = [node.outputs[0] for node in (tail, *followers[:-1])]
+    return Rewrite(layers, lambda: model.fuse(tail, followers), vanishing)
+
+
+def _problem(group: Sequence[gs.Node], followers: Sequence[gs.Node]) -> str | None:
+    value, result = group[-1].outputs[0], followers[-1].outputs[0]
+    if any(tensor.name for node in (group[-1], *followers) for tensor in node.outputs[1:]):
+        return "a layer has a second output"
+    if value.dtype != FLOAT32 or result.dtype != FLOAT32:
+        return "only float32 layers are fused"
+    if len(group) + len(followers) > LARGEST_GROUP:
+        return f"a group holds at most {LARGEST_GROUP} layers"
+    if value.shape is not None and result.shape is not None:
+        grows = len(value.shape) < len(result.shape) or any(
+            ours == 1 and theirs != 1 for ours, theirs in zip(value.shape, result.shape, strict=True)
+        )
+        if grows:
+            return f"{value.name!r} is broadcast to a larger shape"
+    return None

@@ -1,0 +1,99 @@
+"""Finds OpenCL devices, and picks one."""
+
+import platform
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+from netconv.kernels.target import Family, Target
+from netconv.model.errors import DeviceError, NetconvError
+from netconv.runtime.opencl import cl, device_faults
+from netconv.runtime.programs import ProgramCache
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    index: int
+    handle: cl.Device = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.handle.name.strip()
+
+    @property
+    def platform(self) -> str:
+        return self.handle.platform.name.strip()
+
+    @property
+    def kind(self) -> Family:
+        return "cpu" if self.handle.type & cl.device_type.CPU else "gpu"
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.platform})"
+
+    def target(self, family: Family | None = None) -> Target:
+        family = family or self.kind
+        # Intel's runtime prefers width 1, because it would rather vectorize across work-items.
+        widest = max(self.handle.native_vector_width_float, self.handle.preferred_vector_width_float)
+        lanes = 1 if family == "gpu" else next((width for width in (16, 8) if widest >= width), 4)
+        return Target(family, lanes, self.handle.max_compute_units)
+
+    @cached_property
+    def context(self) -> cl.Context:
+        with device_faults(f"opening {self}"):
+            return cl.Context([self.handle])
+
+    @cached_property
+    def programs(self) -> ProgramCache:
+        return ProgramCache(self.context, self.handle)
+
+
+@cache
+def list_devices() -> tuple[Device, ...]:
+    """Every usable device, the default first."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    handles = [handle for each in platforms for handle in _devices_of(each)]
+    return tuple(Device(index, handle) for index, handle in enumerate(sorted(handles, key=_merit, reverse=True)))
+
+
+def _devices_of(opencl_platform: cl.Platform) -> list[cl.Device]:
+    try:
+        found = opencl_platform.get_devices()
+    except cl.Error:  # a driver whose hardware is absent
+        return []
+    return [handle for handle in found if handle.available and handle.compiler_available]
+
+
+def _merit(handle: cl.Device) -> tuple[bool, bool, bool, int]:
+    """A GPU before a CPU, one with its own memory first, and a maker's driver before PoCL."""
+    is_gpu = not handle.type & cl.device_type.CPU and bool(handle.type & cl.device_type.GPU)
+    is_discrete = is_gpu and not handle.host_unified_memory
+    is_pocl = "Portable Computing Language" in handle.platform.name
+    return is_gpu, is_discrete, not is_pocl, handle.max_compute_units * handle.max_clock_frequency
+
+
+def require_devices() -> tuple[Device, ...]:
+    if devices := list_devices():
+        return devices
+    ways = ["For a GPU, install its maker's driver (Debian: nvidia-opencl-icd, mesa-opencl-icd or intel-opencl-icd)."]
+    if platform.machine() in ("x86_64", "AMD64"):
+        ways.append("For this CPU: pip install intel-opencl-rt intel-cmplr-lib-rt (netconv's `cpu` extra).")
+    ways.append("For any CPU on Debian or Ubuntu: sudo apt-get install pocl-opencl-icd")
+    raise DeviceError("\n  ".join(["No OpenCL device was found.", *ways]))
+
+
+def find_device(wanted: int | str | None = None) -> Device:
+    """By number, by `cpu` or `gpu`, or by part of the device's or the platform's name."""
+    devices = require_devices()
+    if wanted is None:
+        return devices[0]
+    text = str(wanted).lower()
+    for device in devices:
+        names = f"{device} {device.handle.platform.version}".lower()
+        is_exact = text.isdigit() or text in ("cpu", "gpu")
+        if text in (str(device.index), device.kind) if is_exact else text in names:
+            return device
+    listed = "; ".join(f"{device.index}: {device}" for device in devices)
+    raise NetconvError(f"--device: no device matches {wanted!r}. The devices are {listed}.")

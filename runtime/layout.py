@@ -1,0 +1,58 @@
+"""Gives each tensor its view, inside an in-place Concat's output where the model says so."""
+
+from collections.abc import Sequence
+
+from netconv.kernels.view import View
+from netconv.model.binding import Binding, Origin, Tensor
+from netconv.model.graph import Model
+from netconv.model.types import Shape
+
+_IMAGE_OPERATORS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
+
+
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+class Layout:
+    def __init__(self, model: Model, binding: Binding) -> None:
+        self._homes = model.placement.homes
+        self._tensors = binding.tensors
+        self._views: dict[Tensor, View] = {}
+        # Whichever producer comes first, a buffer that a convolution writes into is laid out for it.
+        self._image_buffers = {
+            self._enclosing(self._tensors[name])[-1]
+            for group in model.layers()
+            if group[0].op in _IMAGE_OPERATORS and (name := group[-1].outputs[0].name) in self._homes
+        }
+
+    def view(self, tensor: Tensor) -> View:
+        if tensor not in self._views and tensor.is_constant:
+            assert tensor.value is not None
+            return View.constant(tensor.value, key=tensor.name if tensor.origin == Origin.WEIGHTS else None)
+        return self._views[tensor]
+
+    def define(self, tensor: Tensor, view: View) -> None:
+        assert (view.shape, view.dtype) == (tensor.shape, tensor.dtype)
+        self._views[tensor] = view
+
+    def allocate(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
+        *inner, root = self._enclosing(tensor)
+        if root not in self._views:
+            order = channels_last(len(root.shape)) if root in self._image_buffers else order
+            self._views[root] = View.empty(root.shape, root.dtype, order)
+        view = self._views[root]
+        for part in reversed(inner):
+            home = self._homes[part.name]
+            axis = home.concat.attrs["axis"]
+            start = sum(self._tensors[before.name].shape[axis] for before in home.concat.inputs[: home.position])
+            view = view.slice(axis, start, part.shape[axis])
+        self._views[tensor] = view
+        return view
+
+    def _enclosing(self, tensor: Tensor) -> list[Tensor]:
+        """The tensor, the Concat output that it lies in, the one that that lies in, and so on."""
+        chain = [tensor]
+        while home := self._homes.get(chain[-1].name):
+            chain.append(self._tensors[home.concat.outputs[0].name])
+        return chain

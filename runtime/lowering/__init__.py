@@ -1,0 +1,1 @@
+"""Turns each operator into views and kernel problems."""

@@ -1,0 +1,78 @@
+"""What a lowering works with: the views of tensors, and the list of problems to solve."""
+
+from collections.abc import Callable, Sequence
+
+from netconv.kernels.formula import Expression, Output, literal, operands
+from netconv.kernels.problems import Elementwise, Problem
+from netconv.kernels.view import View
+from netconv.model.binding import Origin, Step, Tensor
+from netconv.model.types import Shape
+from netconv.runtime.layout import Layout
+
+
+class Builder:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.problems: list[Problem] = []
+        # In a fused group: the head's output, then the tensor really stored and how it follows from that.
+        self.epilogue: tuple[Tensor, Tensor, Expression] | None = None
+
+    def view(self, tensor: Tensor | None) -> View:
+        assert tensor is not None
+        return self._layout.view(tensor)
+
+    def operand(self, tensor: Tensor | None) -> Expression:
+        """A scalar weight goes into the source; a scalar that follows the input's size must not."""
+        assert tensor is not None
+        if tensor.origin == Origin.WEIGHTS and tensor.value is not None and tensor.size == 1:
+            return literal(tensor.value.item(), tensor.dtype)
+        return self.view(tensor)
+
+    def define(self, tensor: Tensor | None, view: View) -> None:
+        """Makes a tensor a view of what already exists."""
+        if tensor is not None:
+            self._layout.define(tensor, view)
+
+    def output(self, tensor: Tensor | None, order: Sequence[int] | None = None) -> Output:
+        """Where a kernel is to store the tensor. `order` is a wish: an in-place concat may overrule it."""
+        assert tensor is not None
+        if self.epilogue is not None and self.epilogue[0] is tensor:
+            _, stored, expression = self.epilogue
+            return Output(self._layout.allocate(stored, order)).of(expression)
+        return Output(self._layout.allocate(tensor, order))
+
+    def emit(self, *problems: Problem) -> None:
+        self.problems += [problem for problem in problems if problem.output.view.size]
+
+    def store(self, tensor: Tensor | None, expression: Expression) -> None:
+        """Computes a tensor elementwise, laid out like its largest operand."""
+        assert tensor is not None
+        self.emit(Elementwise(self.output(tensor, _order_like(expression, tensor.shape)).of(expression)))
+
+    def scratch(self, expression: Expression, shape: Shape) -> View:
+        """Computes an intermediate value elementwise."""
+        view = View.empty(shape, expression.dtype, _order_like(expression, shape))
+        self.emit(Elementwise(Output(view).of(expression)))
+        return view
+
+    def copy(self, source: Expression, destination: View) -> None:
+        self.emit(Elementwise(Output(destination).of(source)))
+
+    def reshape(self, view: View, shape: Shape) -> View:
+        """A view where the layout allows, else a copy."""
+        if (reshaped := view.try_reshape(shape)) is not None:
+            return reshaped
+        dense = View.empty(view.shape, view.dtype)
+        self.copy(view, dense)
+        return dense.reshape(shape)
+
+
+Lowering = Callable[[Builder, Step], None]
+
+
+def _order_like(expression: Expression, shape: Shape) -> Shape | None:
+    for view in operands(expression):
+        is_broadcast = any(stride == 0 and extent > 1 for stride, extent in zip(view.strides, view.shape, strict=True))
+        if view.shape == shape and not view.is_constant and not is_broadcast:
+            return view.order
+    return None

@@ -1,0 +1,119 @@
+"""Elementwise operators, as expressions. A fused group chains the same expressions."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from netconv.kernels.expressions import EXPRESSIONS, SELECTING_ATTRIBUTES
+from netconv.kernels.formula import VALUE_TYPES, Expression, Term, literal, substitute, term
+from netconv.kernels.formula import operands as views_in
+from netconv.kernels.view import View
+from netconv.model.binding import Origin, Step, Tensor
+from netconv.model.categories import ELEMENTWISE
+from netconv.model.errors import UnsupportedError
+from netconv.model.types import FLOAT32, DType
+from netconv.runtime.lowering.builder import Builder, Lowering
+
+Operands = Callable[[Tensor | None], Expression]
+
+# A kernel's arguments must fit in 1,024 bytes.
+MOST_OPERANDS = 16
+_VARIADIC = ("Max", "Mean", "Min", "Sum")
+
+
+def apply(op: str, *arguments: Expression, dtype: DType | None = None) -> Term:
+    """An operator of the table, on arguments that include any attributes it takes."""
+    row = EXPRESSIONS[op]
+    code = row.integer_code if row.integer_code and arguments[0].dtype.kind != "f" else row.code
+    return Term(code, arguments, dtype or arguments[0].dtype)
+
+
+def cast(value: Expression, dtype: DType) -> Expression:
+    if value.dtype == dtype:
+        return value
+    if dtype.kind == "b":
+        return term("{0} != 0", value, dtype=dtype)
+    if dtype == np.float16:
+        return term("round_to_half({0})", value, dtype=dtype)
+    return term(
+        f"({VALUE_TYPES[dtype.name]}){{0}}" if value.dtype.kind + dtype.kind != "ff" else "{0}", value, dtype=dtype
+    )
+
+
+def expression_of(step: Step, operand: Operands) -> Expression:
+    if step.op in _SPECIAL:
+        return _SPECIAL[step.op](step, operand)
+    if step.op in ("Cast", "CastLike"):
+        return cast(operand(step.inputs[0]), step.result.dtype)
+    arguments = [operand(tensor) for tensor in step.inputs]
+    if step.op in _VARIADIC:
+        return _combine(step, arguments)
+    key = f"{step.op}/{step.attrs[SELECTING_ATTRIBUTES[step.op]]}" if step.op in SELECTING_ATTRIBUTES else step.op
+    if key not in EXPRESSIONS:
+        raise step.operation.error(f"its {SELECTING_ATTRIBUTES[step.op]} is not one that ONNX defines.")
+    return apply(
+        key, *arguments, *(literal(step.attrs[name]) for name in EXPRESSIONS[key].attributes), dtype=step.result.dtype
+    )
+
+
+def _combine(step: Step, arguments: list[Expression], *, finished: bool = True) -> Expression:
+    total = functools.reduce(lambda a, b: apply("Sum" if step.op == "Mean" else step.op, a, b), arguments)
+    return apply("Div", total, literal(len(step.inputs))) if step.op == "Mean" and finished else total
+
+
+def _clip(step: Step, operand: Operands) -> Expression:
+    value = operand(step.inputs[0])
+    for position, code in ((1, "{0} < {1} ? {1} : {0}"), (2, "{0} > {1} ? {1} : {0}")):
+        if bound := step.input(position):
+            value = term(code, value, operand(bound), dtype=value.dtype)
+    return value
+
+
+def _power(step: Step, operand: Operands) -> Expression:
+    base, exponent = operand(step.inputs[0]), operand(step.inputs[1])
+    given = step.inputs[1]
+    power = given.value.item() if given and given.origin == Origin.WEIGHTS and given.size == 1 and given.value else None
+    if power in (2, 3):
+        return term(" * ".join(["{0}"] * int(power)), base, dtype=base.dtype)
+    if "f" not in (base.dtype.kind, exponent.dtype.kind):
+        return apply("Pow", base, exponent)
+    return cast(apply("Pow", cast(base, FLOAT32), cast(exponent, FLOAT32)), base.dtype)
+
+
+def per_channel(expression: Expression, rank: int) -> Expression:
+    """Lines vectors of one value for each channel up with axis 1."""
+    shape = (1,) * max(rank - 2, 0)
+    return substitute(expression, {view: view.reshape((view.size, *shape)) for view in views_in(expression)})
+
+
+def _batch_norm(step: Step, operand: Operands) -> Expression:
+    if step.attrs["training_mode"]:
+        raise step.operation.error("training mode is not supported.", UnsupportedError)
+    assert step.inputs[0] is not None
+    x = operand(step.inputs[0])
+    gamma, beta, mean, variance = (per_channel(operand(t), len(step.inputs[0].shape)) for t in step.inputs[1:])
+    epsilon = step.attrs["epsilon"]
+    scale: Expression
+    if isinstance(variance, View) and variance.is_constant:
+        scale = variance.derive(("rsqrt", epsilon), variance.shape, lambda v: (v.astype(np.float64) + epsilon) ** -0.5)
+    else:
+        scale = term("1.0f / sqrt({0} + {1})", variance, literal(epsilon))
+    return term("({0} - {1}) * ({2} * {3}) + {4}", x, mean, scale, gamma, beta, dtype=x.dtype)
+
+
+_SPECIAL = {"BatchNormalization": _batch_norm, "Clip": _clip, "Pow": _power}
+
+
+def _lower(builder: Builder, step: Step) -> None:
+    if step.op not in _VARIADIC:
+        builder.store(step.result, expression_of(step, builder.operand))
+        return
+    arguments = [builder.operand(tensor) for tensor in step.inputs]
+    while len(arguments) > MOST_OPERANDS:
+        part = _combine(step, arguments[:MOST_OPERANDS], finished=False)
+        arguments[:MOST_OPERANDS] = [builder.scratch(part, step.result.shape)]
+    builder.store(step.result, _combine(step, arguments))
+
+
+LOWERINGS: dict[str, Lowering] = dict.fromkeys(ELEMENTWISE, _lower)

@@ -1,0 +1,70 @@
+"""Builds OpenCL programs, and keeps them in memory and in the user's cache folder."""
+
+import contextlib
+import hashlib
+import os
+import threading
+import uuid
+import warnings
+from pathlib import Path
+
+import platformdirs
+
+from netconv.runtime.opencl import cl, device_faults
+
+# No fast-math options: they assume that NaN and infinity never occur.
+_OPTIONS = ["-cl-std=CL1.2", "-cl-mad-enable", "-w"]
+_DIGEST_BYTES = 32
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("NETCONV_CACHE_DIR") or platformdirs.user_cache_path("netconv"))
+
+
+class ProgramCache:
+    def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        self._context = context
+        self._device = device
+        self._identity = "\n".join([device.platform.version, device.name, device.driver_version, *_OPTIONS])
+        self._programs: dict[str, cl.Program] = {}
+        self._lock = threading.Lock()
+
+    def __contains__(self, source: str) -> bool:
+        return source in self._programs
+
+    def __len__(self) -> int:
+        return len(self._programs)
+
+    def get(self, source: str) -> cl.Program:
+        with self._lock:
+            if source not in self._programs:
+                key = hashlib.sha256(f"{self._identity}\n{source}".encode()).hexdigest()
+                path = cache_folder() / "programs" / key
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
+                    self._programs[source] = self._restore(path) or self._build(source, path)
+            return self._programs[source]
+
+    def _restore(self, path: Path) -> cl.Program | None:
+        """A file starts with the digest of the rest, since drivers may crash on a damaged binary."""
+        with contextlib.suppress(OSError, cl.Error):
+            stored = path.read_bytes()
+            binary = stored[_DIGEST_BYTES:]
+            if hashlib.sha256(binary).digest() == stored[:_DIGEST_BYTES]:
+                program = cl.Program(self._context, [self._device], [binary])
+                program.build(_OPTIONS)
+                return program
+        return None
+
+    def _build(self, source: str, path: Path) -> cl.Program:
+        with device_faults("building a kernel"):
+            program = cl.Program(self._context, source)
+            program.build(_OPTIONS)
+        # The cache only saves time, so a full or read-only one is no error.
+        with contextlib.suppress(OSError, cl.Error):
+            (binary,) = program.binaries
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporary = path.with_suffix(f".{uuid.uuid4().hex}")
+            temporary.write_bytes(hashlib.sha256(binary).digest() + binary)
+            temporary.replace(path)
+        return program

@@ -1,0 +1,68 @@
+"""The public way to run a model."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from netconv.kernels.target import Family
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
+from netconv.model.selectors import LayerIndex
+from netconv.model.signature import checked_inputs
+from netconv.model.types import Array
+from netconv.runtime.devices import find_device
+from netconv.runtime.engine import Engine
+from netconv.runtime.opencl import device_faults
+from netconv.runtime.plan import Plan, Progress
+from netconv.runtime.schedule import Overrides
+from netconv.runtime.support import check_support
+
+Choice = TypeVar("Choice")
+
+
+class Session:
+    """Runs one model on one OpenCL device, at any input shapes that the model allows.
+
+    `device` is a number from `netconv devices`, "cpu", "gpu" or part of a name. `kernels` and
+    `local_sizes` override the runtime's choices, by layer selector. `progress` wraps the list of
+    programs to build, as `tqdm` would. Calls from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        device: int | str | None = None,
+        kernel_family: Family | None = None,
+        kernels: Mapping[str, str] | None = None,
+        local_sizes: Mapping[str, Sequence[int]] | None = None,
+        progress: Progress = iter,
+    ) -> None:
+        check_support(model)
+        if kernel_family not in (None, "cpu", "gpu"):
+            raise NetconvError(f"--kernel-family is cpu or gpu, not {kernel_family!r}.")
+        sizes = {selector: tuple(size) for selector, size in (local_sizes or {}).items()}
+        if not all(1 <= len(size) <= 3 and min(size) >= 1 for size in sizes.values()):
+            raise NetconvError("--local-size takes one to three positive numbers, such as conv1=8,8,1.")
+        overrides = Overrides(_by_layer(model, kernels or {}, "--kernel"), _by_layer(model, sizes, "--local-size"))
+        found = find_device(device)
+        self._model = model
+        self._engine = Engine(model, found, found.target(kernel_family), overrides, progress)
+        self._lock = threading.Lock()
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Outputs by name. The first call with new input shapes prepares a plan for them."""
+        arrays = checked_inputs(self._model, inputs)
+        with self._lock, device_faults("running the model"):
+            return self._engine.plan_for(arrays).run(arrays)
+
+
+def plan_of(session: Session, inputs: Mapping[str, Array]) -> Plan:
+    """The plan behind `session.run(inputs)`, for netconv's own profiling."""
+    with session._lock, device_faults("preparing the model"):
+        return session._engine.plan_for(checked_inputs(session._model, inputs))
+
+
+def _by_layer(model: Model, choices: Mapping[str, Choice], option: str) -> dict[str, Choice]:
+    index = LayerIndex(model.source_layers.values() if choices else ())
+    return {name: choice for selector, choice in choices.items() for name in index.select(selector, option)}
