@@ -26,6 +26,8 @@ if "OCL_ICD_VENDORS" not in os.environ:
 # It pins to cores by number, so not where the process is confined to some of them.
 if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():
     os.environ.setdefault("POCL_AFFINITY", "1")
+# PoCL would compile each kernel twice: for the binary that netconv caches, and for the launch's sizes.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 # netconv keeps its own program cache. pyopencl's takes locks that a killed process leaves behind.
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 

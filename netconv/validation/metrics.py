@@ -73,10 +73,10 @@ def _channel_error(error: Array, size: Array, axis: int, floor: float) -> float:
 
 def _shared_scales(scales: Array) -> Array:
     """Short channels share the largest scale, unless a good part of them lie below a wide gap."""
-    ordered = np.sort(scales)
+    ordered: Array = np.sort(scales)
     gaps = np.flatnonzero(ordered[1:] > _SCALE_GAP * ordered[:-1])
     if not gaps.size or (gaps[-1] + 1) * _ENOUGH_VALUES < len(scales):
-        return np.repeat(ordered[-1:], len(scales))
+        return np.asarray(ordered[-1])
     return np.where(scales <= ordered[gaps[-1]], ordered[gaps[-1]], ordered[-1])
 
 

@@ -1,0 +1,92 @@
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+
+from netconv.kernels.formula import RESULT, Output, term
+from netconv.kernels.problems import Conv
+from netconv.kernels.view import View
+from netconv.model.windows import Window
+from netconv.runtime.selection import candidates
+from tests.support.kernels import Bench
+
+
+@dataclass
+class Case:
+    fast: str
+    inputs: int
+    outputs: int
+    image: tuple = (1, 9, 11)
+    size: tuple = (1, 3, 3)
+    strides: tuple = (1, 1, 1)
+    dilations: tuple = (1, 1, 1)
+    before: tuple = (0, 1, 1)
+    after: tuple = (0, 1, 1)
+    groups: int = 1
+    batch: int = 3
+    order: tuple | None = None
+
+
+NO_PADDING = {"before": (0, 0, 0), "after": (0, 0, 0)}
+CASES = {
+    "dense": Case("conv_direct", 19, 67),
+    "first layer": Case("conv_direct", 3, 17, size=(1, 7, 5), strides=(1, 2, 3), order=(0, 4, 1, 2, 3)),
+    "dilated, uneven padding": Case("conv_direct", 9, 5, dilations=(1, 2, 3), before=(0, 3, 0), after=(0, 0, 5)),
+    "image smaller than the filter": Case("conv_direct", 19, 67, image=(1, 1, 2), batch=1),
+    "grouped": Case("conv_direct", 15, 21, groups=3),
+    "channel multiplier": Case("conv_direct", 5, 10, groups=5),
+    "volume": Case("conv_direct", 5, 19, image=(5, 4, 7), size=(3, 2, 3), strides=(2, 1, 1), before=(1, 0, 1)),
+    "pointwise": Case("conv_pointwise", 37, 181, size=(1, 1, 1), **NO_PADDING),
+    "strided 1x1": Case("conv_direct", 13, 1, size=(1, 1, 1), strides=(1, 2, 2), **NO_PADDING),
+    "depthwise": Case("conv_depthwise", 35, 35, groups=35),
+    "depthwise, stride 2": Case("conv_depthwise", 7, 7, size=(1, 5, 5), strides=(1, 2, 2), after=(0, 2, 3), groups=7),
+}
+
+
+def build(case):
+    """With a bias, a residual and a ReLU in the store."""
+    bench = Bench()
+    x = bench.normal(case.batch, *case.image, case.inputs)
+    w = bench.normal(case.outputs, *case.size, case.inputs // case.groups)
+    pads = [pad for pair in reversed(list(zip(case.before, case.after, strict=True))) for pad in pair]
+    padded = torch.nn.functional.pad(torch.tensor(x).double().movedim(-1, 1), pads)
+    filters = torch.tensor(w).double().movedim(-1, 1)
+    sums = torch.conv3d(padded, filters, None, case.strides, 0, case.dilations, case.groups).movedim(1, -1).numpy()
+    bias, residual = bench.normal(case.outputs), bench.normal(*sums.shape)
+    epilogue = term("fmax({0} + {1} - {2}, 0.0f)", RESULT, View.constant(bias), bench.input(residual))
+    window = Window(case.size, case.strides, case.dilations, case.before, case.after)
+    output = Output(bench.output(sums.shape)).of(epilogue)
+    problem = Conv(output, bench.input(x, case.order), View.constant(w), window, case.groups)
+    return bench, problem, np.maximum(sums + bias - residual, 0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_variant(name, device):
+    bench, problem, expected = build(CASES[name])
+    assert bench.check(device, problem, expected, device.target("cpu")) >= {CASES[name].fast, "conv_plain"}
+
+
+@pytest.mark.parametrize("lanes", [4, 8])
+@pytest.mark.parametrize("name", ["dense", "pointwise", "depthwise"])
+def test_narrower_vectors(name, lanes, device):
+    bench, problem, expected = build(CASES[name])
+    target = replace(device.target("cpu"), lanes=lanes)
+    bench.check_launches(
+        device, candidates(problem, target)[0].launches(problem, target), problem.output.view, expected
+    )
+
+
+def test_computed_weights_take_the_fallback(device):
+    bench, problem, expected = build(CASES["grouped"])
+    problem = replace(problem, w=bench.input(problem.w.values()))
+    assert bench.check(device, problem, expected) == {"conv_plain"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dense", "pointwise", "depthwise"])
+def test_every_tile(name, device):
+    bench, problem, expected = build(CASES[name])
+    target = device.target("cpu")
+    for candidate in candidates(problem, target):
+        bench.check_launches(device, candidate.launches(problem, target), problem.output.view, expected)

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+
+from netconv.kernels.formula import RESULT, Output, term
+from netconv.kernels.problems import Elementwise, MatMul, Normalize, Pool, Reduce
+from netconv.kernels.view import View
+from netconv.model.windows import Window
+from tests.support.kernels import Bench
+
+families = pytest.mark.parametrize("family", ["cpu", "gpu"])
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape", "b_is"),
+    [
+        ((1, 131), (131, 77), "weights"),
+        ((3, 13, 5), (5, 33), "weights"),
+        ((2, 3, 7, 9), (2, 3, 9, 21), "computed"),
+        ((2, 1, 7, 9), (3, 9, 21), "transposed"),
+    ],
+)
+def test_matrix_product(a_shape, b_shape, b_is, device):
+    bench = Bench()
+    a, b = bench.normal(*a_shape), bench.normal(*b_shape)
+    expected = a.astype(float) @ b
+    b_view = View.constant(b) if b_is == "weights" else bench.input(b, (0, 2, 1) if b_is == "transposed" else None)
+    (problem,) = MatMul.batched(Output(bench.output(expected.shape)), bench.input(a), b_view)
+    expected = expected.reshape(problem.output.shape)
+    assert bench.check(device, problem, expected, device.target("cpu")) == {"gemm_tiled", "gemm_plain"}
+
+
+@families
+@pytest.mark.parametrize(
+    ("shape", "other_shape", "order"),
+    [
+        ((3, 5, 37), (5, 1), None),
+        ((9001,), (9001,), None),
+        ((2, 19, 3), (3,), None),
+        ((3, 17, 21), (17, 21), (2, 0, 1)),
+    ],
+)
+def test_elementwise_with_broadcasting(shape, other_shape, order, family, device):
+    bench = Bench()
+    x, other = bench.normal(*shape), bench.normal(*other_shape)
+    output = Output(bench.output(shape, order)).of(term("{0} - 2.0f * {1}", bench.input(x), bench.input(other)))
+    assert bench.check(device, Elementwise(output), x - 2 * other, device.target(family))
+
+
+@families
+@pytest.mark.parametrize("kind", ["max", "average", "average_with_padding"])
+def test_pool_with_a_last_partial_window(kind, family, device):
+    bench = Bench()
+    x = bench.normal(3, 1, 8, 11, 21) - 3
+    image = torch.tensor(x[:, 0]).movedim(-1, 1)
+    if kind == "max":
+        pooled = torch.nn.functional.max_pool2d(image, 3, 2, 1, ceil_mode=True)
+    else:
+        pooled = torch.nn.functional.avg_pool2d(image, 3, 2, 1, ceil_mode=True, count_include_pad=kind != "average")
+    expected = pooled.movedim(1, -1).numpy()[:, None]
+    window = Window((3, 3), (2, 2), (1, 1), (1, 1), (1, 1)).with_rank(3)
+    problem = Pool(Output(bench.output(expected.shape)), bench.input(x), window, kind)
+    assert bench.check(device, problem, expected, device.target(family))
+
+
+@pytest.mark.parametrize(("kind", "reference"), [("sum", np.sum), ("max", np.max)])
+@pytest.mark.parametrize("order", [None, (0, 2, 3, 1), (1, 2, 3, 0)], ids=["reduced axis", "kept axis", "batch"])
+def test_reduce_with_each_axis_innermost(kind, reference, order, device):
+    bench = Bench()
+    x = bench.normal(3, 21, 5, 1061) - 9
+    output = Output(bench.output((3, 21))).of(term("-{0}", RESULT))
+    assert bench.check(device, Reduce(output, bench.input(x, order), kind), -reference(x.astype(float), axis=(2, 3)))
+
+
+@pytest.mark.parametrize("order", [None, (2, 0, 1)], ids=["contiguous", "strided"])
+@pytest.mark.parametrize("kind", ["softmax", "log_softmax", "layer", "rms"])
+def test_normalize(kind, order, device):
+    bench = Bench()
+    x = 3 * bench.normal(2, 5, 37) - 100
+    tensor, functional = torch.tensor(x).double(), torch.nn.functional
+    expected = {
+        "softmax": tensor.softmax(-1),
+        "log_softmax": tensor.log_softmax(-1),
+        "layer": functional.layer_norm(tensor, (37,), eps=0.1),
+        "rms": functional.rms_norm(tensor, (37,), eps=0.1),
+    }[kind]
+    problem = Normalize(Output(bench.output(x.shape)), bench.input(x, order), kind, 0.1)
+    assert bench.check(device, problem, expected.numpy())

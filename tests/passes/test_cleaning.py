@@ -1,0 +1,110 @@
+"""fold-constants, simplify and relu6-to-relu."""
+
+import numpy as np
+import pytest
+
+import netconv
+from netconv import NetconvError
+from tests.support.graphs import (
+    assert_agrees,
+    assert_close,
+    checked,
+    convert,
+    decisions,
+    make_model,
+    operators,
+    random_feeds,
+)
+
+MATRIX = "(float[N,6] x) => (float[] y)"
+
+
+def test_folds_a_constant_subgraph():
+    body = "h = Constant<value_float=0.5>() a = CastLike(h, x) b = Mul(k, a) y = Add(x, b)"
+    converted = checked(make_model(MATRIX, body, k=(6,)))
+    assert operators(converted) == ["Add"]
+    assert {values.dtype for values in converted.constants().values()} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize("generator", ["k = ConstantOfShape<value=float[1]{2}>(size)", "k = Tile(row, size)"])
+def test_does_not_inflate_the_file(generator):
+    model = make_model("(float[1,1] x) => (float[] y)", f"{generator} y = Add(x, k)", size=[500, 500], row=(1, 1))
+    converted = checked(model)
+    assert sum(values.nbytes for values in converted.constants().values()) < 100
+    assert "bytes" in decisions(converted, "fold-constants", "declined")[0].reason
+
+
+def test_never_freezes_a_random_operator():
+    with pytest.raises(NetconvError, match="RandomNormal"):
+        convert(make_model(MATRIX, "r = RandomNormal<shape=[6]>() y = Add(x, r)"))
+
+
+def test_shape_folds_only_its_static_sizes():
+    body = """s = Shape(x) n = Gather(s, zero) c = Gather(s, one) h = Div(c, two)
+              t = Concat<axis=0>(n, h, two) y = Reshape(x, t)"""
+    model = make_model(MATRIX, body, zero=[0], one=[1], two=[2])
+    converted = convert(model)
+    assert operators(converted) == ["Shape", "Gather", "Concat", "Reshape"]
+    session = netconv.Session(converted)
+    for batch in (1, 5):
+        assert_agrees(session, model, random_feeds(model, N=batch))
+    assert operators(convert(model, input_shape={"x": [4, 6]})) == ["Reshape"]
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("a = Identity(x) b = Dropout(a) c = Cast<to=1>(b) d = Neg(c) y = Identity(d)", ["Neg"]),
+        ("a = Neg(x) b = Abs(a) y = Exp(x)", ["Exp"]),
+        ("a = Neg(x) b = Neg(x) y = Where(mask, a, b)", ["Neg", "Where"]),
+        (
+            "a = LeakyRelu<alpha=0.1>(x) b = LeakyRelu<alpha=0.2>(x) y = Where(mask, a, b)",
+            ["LeakyRelu"] * 2 + ["Where"],
+        ),
+        ("a = Reshape(x, split) y = Reshape(a, flat)", ["Reshape"]),
+        ("a = Reshape(x, split) y = Reshape(a, copying)", ["Reshape"] * 2),
+        (
+            "a = Reshape(x, split) b = Transpose<perm=[1,2,0]>(a) y = Transpose<perm=[0,2,1]>(b)",
+            ["Reshape", "Transpose"],
+        ),
+        ("a = Transpose<perm=[1,0]>(x) b = Transpose<perm=[1,0]>(a) y = Neg(b)", ["Neg"]),
+        ("y = Identity(x)", ["Identity"]),
+    ],
+)
+def test_simplify(body, expected):
+    weights = {"split": [-1, 2, 3], "flat": [-1], "copying": [-1, 0], "mask": [True, False] * 3}
+    assert operators(checked(make_model(MATRIX, body, **weights))) == expected
+
+
+def test_two_outputs_of_one_value_keep_their_names():
+    checked(make_model("(float[N,6] x) => (float[] y, float[] z)", "y = Neg(x) z = Identity(y)"))
+    checked(make_model("(float[N,6] x) => (float[] y, float[] z)", "y = Neg(x) z = Neg(x)"))
+
+
+@pytest.mark.parametrize("axis", [1, 2, -1])
+def test_an_old_softmax_flattens_from_its_axis(axis):
+    converted = checked(make_model("(float[N,3,4] x) => (float[] y)", f"y = Softmax<axis={axis}>(x)", opset=11))
+    assert (operators(converted) == ["Softmax"]) == (axis != 1)
+
+
+def clip(bounds):
+    return make_model(MATRIX, f"y = Clip(x{bounds})", zero=0.0, six=6.0, one=1.0)
+
+
+def test_relu6_is_replaced_only_on_request():
+    x = np.linspace(-9, 9, 18, dtype=np.float32).reshape(3, 6)
+    assert operators(checked(clip(", zero, six"), {"x": x})) == ["Clip"]
+    converted = convert(clip(", zero, six"), relu6_to_relu=True)
+    assert_close(netconv.Session(converted).run({"x": x})["y"], np.maximum(x, 0))
+    assert "above 6" in decisions(converted, "relu6-to-relu", "applied")[0].reason
+
+
+@pytest.mark.parametrize("bounds", ["", ", zero", ', "", six', ", one, six", ", zero, one", ", six, zero"])
+def test_no_other_clip_is_replaced(bounds):
+    x = np.linspace(-9, 9, 18, dtype=np.float32).reshape(3, 6)
+    assert operators(checked(clip(bounds), {"x": x}, relu6_to_relu=True)) == ["Clip"]
+
+
+def test_relu6_as_attributes_of_an_old_opset():
+    model = make_model(MATRIX, "y = Clip<min=0.0, max=6.0>(x)", opset=9)
+    assert operators(convert(model, relu6_to_relu=True)) == ["Relu"]

@@ -1,0 +1,76 @@
+"""The package's shape: who imports whom, what is public, and what gets installed."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import netconv
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "netconv/model": {"model"},
+    "netconv/formats": {"formats", "model"},
+    "passes": {"passes", "model"},
+    "kernels": {"kernels", "model"},
+    "runtime": {"runtime", "kernels", "model"},
+}
+SOURCES = [path for folder in ("netconv", "passes", "kernels", "runtime") for path in (ROOT / folder).rglob("*.py")]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_import_directions():
+    assert len(SOURCES) > 50
+    for path in SOURCES:
+        name = path.resolve().relative_to(ROOT.resolve()).as_posix()
+        allowed = next((parts for folder, parts in MAY_IMPORT.items() if name.startswith(f"{folder}/")), None)
+        for package, *rest in imports_of(path):
+            if package == "netconv":
+                assert allowed is None or rest[0] in allowed, f"{name} imports {rest}"
+                assert rest[0] != "cli" or name.startswith(("netconv/cli/", "netconv/__main__")), name
+            assert package != "pyopencl" or name.startswith("runtime/"), name
+            assert package not in ("onnxruntime", "openvino", "torch") or name.startswith("netconv/peers/"), name
+
+
+def test_the_public_names():
+    assert netconv.__all__ == ["Model", "NetconvError", "Session", "convert", "load", "save"]
+    assert all(callable(getattr(netconv, name)) for name in netconv.__all__)
+
+
+def test_help_imports_no_heavy_library():
+    finished = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "netconv", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "onnx", "pyopencl", "h5py", "pydantic"}
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    skipped = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=skipped)
+
+
+def test_a_wheel_installs_one_package_that_works_elsewhere(checkout, vovnet, tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "-o", tmp_path, checkout], check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name.split("/")[0] for name in archive.namelist() if "dist-info" not in name} == {"netconv"}
+        assert sum(name.endswith(".py") for name in archive.namelist()) == len({path.resolve() for path in SOURCES})
+        archive.extractall(tmp_path / "site")
+    script = "import netconv.kernels.launch as m, netconv.cli.app as a; assert 'site' in m.__file__; a.main()"
+    command = [sys.executable, "-c", script, "convert", vovnet, "-o", tmp_path / "m.json", "--validate"]
+    assert "PASS" in subprocess.run(command, cwd=tmp_path / "site", capture_output=True, text=True).stdout
