@@ -77,7 +77,7 @@ def _shared_scales(scales: Array) -> Array:
     gaps = np.flatnonzero(ordered[1:] > _SCALE_GAP * ordered[:-1])
     if not gaps.size or (gaps[-1] + 1) * _ENOUGH_VALUES < len(scales):
         return np.asarray(ordered[-1])
-    return np.where(scales <= ordered[gaps[-1]], ordered[gaps[-1]], ordered[-1])
+    return np.asarray(np.where(scales <= ordered[gaps[-1]], ordered[gaps[-1]], ordered[-1]))
 
 
 def _top1_agreement(ours: Array, reference: Array) -> float | None:
