@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NETCONV := $(BIN)/netconv
 DEMO := build/demo
 
-.PHONY: demo test test-slow lint benchmarks driver
+.PHONY: demo test test-slow lint operators benchmarks driver
 
 demo: driver
 	$(BIN)/python examples/vovnet.py $(DEMO)/vovnet.onnx
@@ -26,6 +26,9 @@ lint: $(VENV)/.with-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+operators: driver $(VENV)/.with-tests
+	$(BIN)/python -m tests.support.conformance
 
 benchmarks: driver $(VENV)/.with-tests
 	$(BIN)/python -m benchmarks.compare

@@ -28,7 +28,7 @@ def elementwise(output: Output, target: Target) -> Launch:
     *outer, width = output.shape
     rows = math.prod(outer)
     is_contiguous = output.view.strides[-1] == 1 and all(view.strides[-1] in (0, 1) for view in output.views)
-    call = Call("elementwise", target, target.lanes if is_contiguous and output.is_float32 else 1)
+    call = Call("elementwise", target, target.lanes if is_contiguous and output.suits_vectors else 1)
     span = target.share(ceil_div(width, call.lanes), call.lanes, others=rows) * call.lanes
     rows_each = target.share(rows, span, others=ceil_div(width, span))
     call.output(output)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from netconv.kernels.view import View
-from netconv.model.types import FLOAT32, DType, Shape
+from netconv.model.types import FLOAT32, INT32, DType, Shape
 
 # The C type that holds a value while computing. float16 is only a storage format.
 VALUE_TYPES = {
@@ -35,6 +35,18 @@ class Term:
     dtype: DType = FLOAT32
 
 
+@dataclass(frozen=True, eq=False)
+class Argument(Term):
+    """An integer that follows the input's size, and so must stay out of the source."""
+
+    value: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Term):
+    """The element that lies `arguments[1]` elements past the one that the view `arguments[0]` gives."""
+
+
 Expression = Term | View
 
 # What the kernel itself computed, such as a convolution's sum.
@@ -43,6 +55,15 @@ RESULT = Term("result")
 
 def term(code: str, *arguments: Expression, dtype: DType = FLOAT32) -> Term:
     return Term(code, arguments, dtype)
+
+
+def argument(value: int) -> Term:
+    return Argument("", dtype=INT32, value=value)
+
+
+def lookup(base: View, offset: Expression) -> Term:
+    """The caller keeps the offset inside the storage."""
+    return Lookup("", (base, offset), base.dtype)
 
 
 def literal(value: float, dtype: DType = FLOAT32) -> Term:
@@ -63,8 +84,8 @@ def walk(expression: Expression) -> Iterator[Expression]:
     def visit(part: Expression) -> Iterator[Expression]:
         if part not in seen:
             seen.add(part)
-            for argument in part.arguments if isinstance(part, Term) else ():
-                yield from visit(argument)
+            for each in part.arguments if isinstance(part, Term) else ():
+                yield from visit(each)
             yield part
 
     return visit(expression)
@@ -76,7 +97,7 @@ def substitute(expression: Expression, replacements: Mapping[Expression, Express
         if part in replacements:
             new[part] = replacements[part]
         elif isinstance(part, Term) and part.arguments:
-            new[part] = Term(part.code, tuple(new[argument] for argument in part.arguments), part.dtype)
+            new[part] = replace(part, arguments=tuple(new[each] for each in part.arguments))
         else:
             new[part] = part
     return new[expression]
@@ -101,9 +122,17 @@ class Output:
     def views(self) -> list[View]:
         return [self.view, *operands(self.expression)]
 
+    def varying_parts(self) -> set[Expression]:
+        """The parts that change along the last axis. The rest are scalars, even in a kernel that uses vectors."""
+        varying: set[Expression] = {RESULT}
+        for part in walk(self.expression):
+            if part.strides[-1] != 0 if isinstance(part, View) else not varying.isdisjoint(part.arguments):
+                varying.add(part)
+        return varying
+
     @property
-    def is_float32(self) -> bool:
-        return all(part.dtype == FLOAT32 for part in (self.view, *walk(self.expression)))
+    def suits_vectors(self) -> bool:
+        return all(part.dtype == FLOAT32 for part in (self.view, *self.varying_parts()))
 
     def of(self, value: Expression) -> Self:
         """The output that first turns the kernel's result into `value`."""

@@ -10,6 +10,7 @@ from netconv.kernels.register_tile import divide_tiles, pack_weights, tile_costs
 from netconv.kernels.target import Target, ceil_div
 from netconv.kernels.variant import Tile, Variant
 from netconv.kernels.view import View
+from netconv.model.types import FLOAT32
 
 
 class TiledGemm(Variant[MatMul]):
@@ -18,7 +19,7 @@ class TiledGemm(Variant[MatMul]):
     family = "cpu"
 
     def refusal(self, problem: MatMul, target: Target) -> str | None:
-        return None if problem.output.is_float32 else "it computes in float32 only"
+        return None if problem.a.dtype == FLOAT32 and problem.output.suits_vectors else "it computes in float32 only"
 
     def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
         outer, inner, rows, columns = problem.output.shape

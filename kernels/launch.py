@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
-from netconv.kernels.formula import RESULT, VALUE_TYPES, Expression, Output, walk
+from netconv.kernels.formula import RESULT, VALUE_TYPES, Argument, Expression, Lookup, Output, walk
 from netconv.kernels.target import Target
 from netconv.kernels.view import View
 from netconv.model.types import Shape
@@ -34,6 +34,15 @@ class Launch:
     arguments: tuple[View | int, ...]  # a view stands for two: its buffer and its offset
     global_size: Shape  # kernels guard against its being rounded up
     local_size: Shape | None
+
+
+class _Line(NamedTuple):
+    """One value in STORE. With an operand, it is a load, and `code` is a further offset."""
+
+    type: str
+    name: str
+    code: str
+    operand: str = ""
 
 
 class Call:
@@ -79,22 +88,35 @@ class Call:
     def output(self, output: Output, *, vectors: bool = True) -> None:
         """Defines STORE(result, index, ...), which applies the output's expression and stores."""
         vectors = vectors and self.lanes > 1
-        assert output.is_float32 or not vectors
+        assert output.suits_vectors or not vectors
         self.tensor("y", output.view, written=True)
+        wide = output.varying_parts() if vectors else set()
         names: dict[Expression, str] = {RESULT: "result"}
-        lines: list[tuple[str, str, str | None, str | None]] = []
+
+        def widened(part: Expression) -> str:
+            return names[part] if part in wide or part.dtype.kind != "f" else f"((vec)({names[part]}))"
+
+        lines: list[_Line] = []
         for part in walk(output.expression):
             if part is RESULT:
                 continue
             names[part] = name = f"t{len(lines)}"
-            kind = "vec" if vectors else VALUE_TYPES[part.dtype.name]
+            kind = "vec" if part in wide else VALUE_TYPES[part.dtype.name]
             if isinstance(part, View):
                 self.tensor(f"{name}_operand", part)
-                lines.append((kind, name, f"{name}_operand", None))
+                lines.append(_Line(kind, name, "0", f"{name}_operand"))
+            elif isinstance(part, Lookup):
+                base, offset = (names[each] for each in part.arguments)
+                lines.append(_Line(kind, name, offset, f"{base}_operand"))
+            elif isinstance(part, Argument):
+                self.give(**{f"{name}_argument": part.value})
+                lines.append(_Line(kind, name, f"{name}_argument"))
             else:
-                lines.append((kind, name, None, part.code.format(*(names[each] for each in part.arguments))))
+                arguments = (widened(each) if part in wide else names[each] for each in part.arguments)
+                lines.append(_Line(kind, name, part.code.format(*arguments)))
         result_type = "vec" if vectors else self._fixed.get("RESULT_TYPE", "float")
-        self._context["store"] = (output.view.rank, vectors, result_type, tuple(lines), names[output.expression])
+        stored = f"(vec)({names[output.expression]})" if vectors else names[output.expression]
+        self._context["store"] = (output.view.rank, vectors, result_type, tuple(lines), stored)
 
     def launch(self, *global_size: int, **context: Any) -> Launch:
         parameters = tuple(

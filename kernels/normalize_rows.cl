@@ -1,4 +1,4 @@
-{% from "axes.cl" import indices, offset, unravel %}
+{% from "axes.cl" import each_row, indices %}
 #define EACH_VECTOR for (int c = 0; c < WIDTH; c += LANES)
 {% if lanes == 1 %}
 #define VALUE READ(x, start + c * x_column)
@@ -26,10 +26,7 @@ INLINE float lane_max(const vec value) {
 // A work-item normalizes ROWS_EACH rows. Each is read three times, the last two from cache.
 KERNEL void normalize_rows(PARAMETERS) {
   APPLY_OFFSETS
-  const int first_row = get_global_id(0) * ROWS_EACH, end_row = min(first_row + ROWS_EACH, ROWS);
-  for (int row = first_row; row < end_row; row++) {
-    {{ unravel("row", outer) }}
-    const int start = {{ offset("x", outer) }};
+  {{ each_row(outer) }}
     vec sums = 0.0f;
 {% if kind in ("softmax", "log_softmax") %}
     vec peaks = -INFINITY;
@@ -38,12 +35,19 @@ KERNEL void normalize_rows(PARAMETERS) {
       peaks = value > peaks ? value : peaks;
     }
     const float peak = lane_max(peaks);
-    EACH_VECTOR sums += IN_ROW(exp(VALUE - peak), 0.0f);
   {% if kind == "softmax" %}
+    EACH_VECTOR sums += IN_ROW(exp(VALUE - peak), 0.0f);
     const float scale = 1.0f / lane_sum(sums);
     EACH_VECTOR STORE(exp(VALUE - peak) * scale, {{ indices(outer) }}c)
   {% else %}
-    const float shift = log(lane_sum(sums));
+    // The peak's own 1 is kept apart, or it would swallow a small rest.
+    vec ties = 0.0f;
+    EACH_VECTOR {
+      const vec value = IN_ROW(VALUE, -INFINITY);
+      sums += value == peak ? (vec)(0.0f) : exp(value - peak);
+      ties += value == peak ? (vec)(1.0f) : (vec)(0.0f);
+    }
+    const float shift = log1p(lane_sum(sums) + (lane_sum(ties) - 1.0f));
     EACH_VECTOR STORE(VALUE - peak - shift, {{ indices(outer) }}c)
   {% endif %}
 {% else %}

@@ -29,7 +29,8 @@ KERNEL void pool(PARAMETERS) {
     WINDOW(W, ow)
     const float scale = 1.0f / (COUNTED(D) * COUNTED(H) * COUNTED(W));
     for (int c = first_channel; c < end_channel; c += LANES) {
-      vec pooled = {{ "-INFINITY" if kind == "max" else "0.0f" }};
+      vec pooled = {{ "-INFINITY" if kind.startswith("max") else "0.0f" }};
+      int position = -1;
       for (int kd = first_D; kd < end_D; kd++)
         for (int kh = first_H; kh < end_H; kh++)
           for (int kw = first_W; kw < end_W; kw++) {
@@ -38,11 +39,17 @@ KERNEL void pool(PARAMETERS) {
             const vec value = {{ "READ(x, pixel + c * x_c)" if lanes == 1 else "LOAD(x + pixel, x_c, c)" }};
 {% if kind == "max" %}
             pooled = value > pooled || value != value ? value : pooled;
+{% elif kind == "max_position" %}
+            if (value > pooled || value != value || position < 0) {
+              pooled = value;
+              position = (start_D + kd * DILATION_D) * POSITION_D + (start_H + kh * DILATION_H) * POSITION_H
+                       + (start_W + kw * DILATION_W) * POSITION_W;
+            }
 {% else %}
             pooled += value;
 {% endif %}
           }
-      STORE(pooled * scale, n, od, oh, ow, c)
+      STORE({{ "position" if kind == "max_position" else "pooled * scale" }}, n, od, oh, ow, c)
     }
   }
 }

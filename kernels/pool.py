@@ -16,8 +16,11 @@ class PoolKernel(Variant[Pool]):
 
     def launches(self, problem: Pool, target: Target, tile: Tile) -> list[Launch]:
         *lines, width, channels = problem.output.shape
-        is_float32 = problem.output.is_float32 and problem.x.dtype == FLOAT32
-        call = Call("pool", target, target.lanes if is_float32 and problem.x.strides[-1] == 1 else 1)
+        vectorizes = problem.output.suits_vectors and problem.x.dtype == FLOAT32 and problem.x.strides[-1] == 1
+        call = Call("pool", target, target.lanes if vectorizes else 1)
+        if problem.kind == "max_position":
+            call.fix(RESULT_TYPE="int")
+            call.give_each("POSITION_", SPATIAL_AXES, problem.position_strides)
         span, pixels_each = (channels, width) if target.family == "cpu" else (1, 1)
         call.tensor("x", problem.x, "ndhwc")
         call.output(problem.output)

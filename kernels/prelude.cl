@@ -75,7 +75,7 @@ INLINE void store_lanes(const vec value, __global float* p, const int stride, co
 #define UNIT_CLAMP(v) ((v) < 0.0f ? 0.0f : (v) > 1.0f ? 1.0f : (v))
 #define FLOORED(remainder, divisor) \
   (remainder != 0 && (remainder < 0) != (divisor < 0) ? remainder + divisor : remainder)
-#define floored_fmod(a, b) (fmod(a, b) == 0.0f ? copysign(a - a, b) : FLOORED(fmod(a, b), b))
+#define FLOORED_FMOD(a, b) (fmod(a, b) == 0.0f ? copysign(a - a, b) : FLOORED(fmod(a, b), b))
 
 INLINE long integer_power(long base, long exponent) {
   if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
@@ -98,13 +98,13 @@ INLINE float round_to_half(const float value) {
 // The fused elementwise layers, then the store.
 #define STORE_LANES(count, computed{{ indices }}) { \
   const {{ result_type }} result = computed; \
-  {% for type, name, operand, code in lines %}
+  {% for type, name, code, operand in lines %}
     {% if not operand %}
   const {{ type }} {{ name }} = {{ code }}; \
-    {% elif vectors %}
-  const vec {{ name }} = load_lanes({{ operand }} + ({{ at(operand) }}), {{ operand }}_{{ rank - 1 }}, count); \
+    {% elif type == "vec" %}
+  const vec {{ name }} = load_lanes({{ operand }} + ({{ at(operand) }} + {{ code }}), {{ operand }}_{{ rank - 1 }}, count); \
     {% else %}
-  const {{ type }} {{ name }} = READ({{ operand }}, {{ at(operand) }}); \
+  const {{ type }} {{ name }} = READ({{ operand }}, {{ at(operand) }} + {{ code }}); \
     {% endif %}
   {% endfor %}
   {% if vectors %}

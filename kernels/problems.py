@@ -66,7 +66,8 @@ class Pool(Problem):
 
     x: View
     window: Window
-    kind: Literal["max", "average", "average_with_padding", "sum"]
+    kind: Literal["max", "average", "average_with_padding", "sum", "max_position"]
+    position_strides: tuple[int, ...] = ()  # how "max_position" numbers depth, height and width
 
 
 @dataclass(frozen=True)
@@ -84,3 +85,33 @@ class Normalize(Problem):
     x: View
     kind: Literal["softmax", "log_softmax", "layer", "rms"]
     epsilon: float = 0.0
+
+
+@dataclass(frozen=True)
+class Scan(Problem):
+    """A running sum or product along the last axis. An exclusive one leaves out each element itself."""
+
+    x: View
+    kind: Literal["sum", "product"]
+    exclusive: bool
+
+
+@dataclass(frozen=True)
+class TopK(Problem):
+    """The positions along x's last axis of its largest or smallest elements, in order. The first of equals wins."""
+
+    x: View
+    largest: bool
+
+
+@dataclass(frozen=True)
+class Scatter(Problem):
+    """Combines each update with the element that lies its offset past the output's. All three have one shape.
+
+    Updates along the last `colliding_axes` may hit one element. A negative offset is skipped.
+    """
+
+    updates: View
+    offsets: View
+    colliding_axes: int
+    combine: str  # C, of the old value {0} and the update {1}

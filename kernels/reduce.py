@@ -30,7 +30,7 @@ class ReduceKernel(Variant[Reduce]):
         output = output.with_views(views)
         kept = output.view.rank
 
-        vectorizes = x.dtype == FLOAT32 and output.is_float32 and target.lanes > 1
+        vectorizes = x.dtype == FLOAT32 and output.suits_vectors and target.lanes > 1
         along_reduced = vectorizes and x.strides[-1] == 1
         along_kept = vectorizes and not along_reduced and x.strides[kept - 1] == 1
         call = Call("reduce", target, target.lanes if along_reduced or along_kept else 1)

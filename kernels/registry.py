@@ -12,6 +12,9 @@ from netconv.kernels.gemm_tiled import TiledGemm
 from netconv.kernels.normalize_rows import NormalizeKernel
 from netconv.kernels.pool import PoolKernel
 from netconv.kernels.reduce import ReduceKernel
+from netconv.kernels.scan import ScanKernel
+from netconv.kernels.scatter import ScatterKernel
+from netconv.kernels.top_k import TopKKernel
 from netconv.kernels.variant import Variant
 
 VARIANTS: tuple[Variant[Any], ...] = (
@@ -25,4 +28,7 @@ VARIANTS: tuple[Variant[Any], ...] = (
     PoolKernel(),
     ReduceKernel(),
     NormalizeKernel(),
+    ScanKernel(),
+    ScatterKernel(),
+    TopKKernel(),
 )

@@ -2,6 +2,7 @@
 
 from netconv.kernels.launch import Call
 from netconv.kernels.problems import Conv, Pool
+from netconv.model.types import FLOAT32
 
 SPATIAL_AXES = "DHW"
 
@@ -23,4 +24,4 @@ def packing_refusal(problem: Conv) -> str | None:
     """What keeps a convolution from all of the fast kernels."""
     if not problem.w.is_constant:
         return "its weights are computed, so they cannot be packed ahead"
-    return None if problem.output.is_float32 else "it computes in float32 only"
+    return None if problem.x.dtype == FLOAT32 and problem.output.suits_vectors else "it computes in float32 only"

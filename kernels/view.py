@@ -49,11 +49,13 @@ class View:
         storage = Storage(values.dtype, values.size, lambda: values, key)
         return cls(storage, 0, values.shape, dense_strides(values.shape))
 
-    def derive(self, recipe: Hashable, shape: Shape, compute: Callable[[Array], Array]) -> "View":
-        """A float32 constant computed from this one, such as packed weights. `recipe` identifies `compute`."""
+    def derive(
+        self, recipe: Hashable, shape: Shape, compute: Callable[[Array], Array], dtype: DType = FLOAT32
+    ) -> "View":
+        """A constant computed from this one, such as packed weights. `recipe` identifies `compute`."""
         source = self.storage.key
         key = None if source is None else (source, self.offset, self.shape, self.strides, recipe)
-        storage = Storage(FLOAT32, math.prod(shape), lambda: np.asarray(compute(self.values()), FLOAT32), key)
+        storage = Storage(dtype, math.prod(shape), lambda: np.asarray(compute(self.values()), dtype), key)
         return View(storage, 0, shape, dense_strides(shape))
 
     def values(self) -> Array:
@@ -111,6 +113,16 @@ class View:
     def at(self, axis: int, index: int) -> Self:
         """One index of an axis, which then disappears."""
         return self.slice(axis, index, 1).permute([a for a in range(self.rank) if a != axis % self.rank])
+
+    def flip(self, axis: int) -> Self:
+        return self.slice(axis, max(self.shape[axis] - 1, 0), self.shape[axis], -1)
+
+    def split(self, axis: int, *extents: int) -> Self:
+        """One axis as several."""
+        axis %= self.rank
+        inner = tuple(stride * self.strides[axis] for stride in dense_strides(extents))
+        shape = self.shape[:axis] + extents + self.shape[axis + 1 :]
+        return replace(self, shape=shape, strides=self.strides[:axis] + inner + self.strides[axis + 1 :])
 
     def unsqueeze(self, axis: int, count: int = 1) -> Self:
         shape = self.shape[:axis] + (1,) * count + self.shape[axis:]

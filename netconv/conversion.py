@@ -9,20 +9,23 @@ from pydantic import ValidationError
 
 from netconv.formats.native import load
 from netconv.formats.onnx_import import read_onnx
-from netconv.model.editing import cut_at, pin_input_shapes
+from netconv.model.editing import cut_at
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.selectors import LayerIndex
+from netconv.model.signature import check_input_names, input_types
 from netconv.options import ConvertOptions
 from netconv.pass_choice import choose_passes
 from netconv.passes.driver import run_passes
-from netconv.runtime.support import check_support
+from netconv.rebatch import set_input_shapes
+from netconv.runtime.support import check_support, rehearse
 
 
 def convert(
     source: str | os.PathLike[str],
     *,
     input_shape: Mapping[str, Sequence[int]] | None = None,
+    batch: int | None = None,
     outputs: Sequence[str] = (),
     passes: Sequence[str] | None = None,
     enable_pass: Sequence[str] = (),
@@ -34,6 +37,7 @@ def convert(
     """Reads and optimizes an ONNX file. The arguments are the flags of `netconv convert`."""
     given = {
         "input_shape": input_shape or {},
+        "batch": batch,
         "outputs": outputs,
         "passes": passes,
         "enable_pass": enable_pass,
@@ -53,12 +57,17 @@ def convert(
 
 def optimize(model: Model, options: ConvertOptions) -> Model:
     choice = choose_passes(options, LayerIndex(model.source_layers.values()))
-    if options.input_shape:
-        pin_input_shapes(model, options.input_shape)
+    check_input_names(model, options.input_shape)
     if options.outputs:
         model = cut_at(model, options.outputs)
+    if options.input_shape or options.batch:
+        kept = input_types(model)
+        set_input_shapes(
+            model, {n: tuple(shape) for n, shape in options.input_shape.items() if n in kept}, options.batch
+        )
     run_passes(model, choice)
     check_support(model)
+    rehearse(model)
     if model.source:
         model.source = replace(model.source, options=options.model_dump(exclude_defaults=True))
     return model

@@ -18,6 +18,7 @@ class ConvertOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     input_shape: dict[str, list[PositiveInt]] = {}
+    batch: PositiveInt | None = None
     outputs: Names = []
     passes: Names | None = None
     enable_pass: Names = []
@@ -44,9 +45,10 @@ class ConvertOptions(BaseModel):
             return cls.model_validate(fields)
 
     def extended_by(self, other: Self) -> Self:
-        """Lists add up. Where both give an input's shape, the outputs or the whole set of passes, `other` wins."""
+        """Lists add up. Where both give a size, the outputs or the whole set of passes, `other` wins."""
         return type(self)(
             input_shape=self.input_shape | other.input_shape,
+            batch=other.batch or self.batch,
             outputs=other.outputs or self.outputs,
             passes=self.passes if other.passes is None else other.passes,
             enable_pass=self.enable_pass + other.enable_pass,

@@ -19,6 +19,7 @@ from netconv.model.signature import concrete_shapes
 from netconv.model.types import Shape
 from netconv.passes.fold_constants import FOLD_CONSTANTS
 from netconv.passes.registry import PASSES
+from netconv.rebatch import rebatch_if_fixed
 from netconv.runtime.lowering.table import LOWERINGS
 
 
@@ -86,7 +87,9 @@ def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> di
     """Shapes and FLOPs are for the given sizes. Where sizes are dynamic and none are given, FLOPs are null."""
     binding: Binding | None = None
     try:
-        binding = Binder(model, LOWERINGS).bind(concrete_shapes(model, shapes, batch))
+        wanted = concrete_shapes(model, shapes, batch)
+        rebatch_if_fixed(model, wanted)
+        binding = Binder(model, LOWERINGS).bind(wanted)
     except NetconvError:
         if shapes or batch:
             raise

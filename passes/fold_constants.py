@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from netconv.model.categories import LOOPS
 from netconv.model.graph import Model, detach, producer
 from netconv.model.operators import RANDOM_OPERATORS, SHAPE_READERS, Operation, read_shape, schema_of
 from netconv.model.types import STORABLE_TYPES, Array, TensorType, static_shape
@@ -22,8 +23,8 @@ def _match(model: Model, node: gs.Node) -> Match:
     if (value := _static_sizes(model, node)) is not None:
         return Rewrite([node], lambda: _replace(node, {node.outputs[0].name: value}))
     values = _input_values(node)
-    # `simplify` drops an Identity without copying the weights behind it.
-    if values is None or node.op == "Identity" or schema_of(node.op, model.opset) is None:
+    # `simplify` drops an Identity without copying the weights behind it. A subgraph may read anything.
+    if values is None or node.op in ("Identity", "If", *LOOPS) or schema_of(node.op, model.opset) is None:
         return None
     if node.op in RANDOM_OPERATORS:
         return Refusal([node], "it is random")

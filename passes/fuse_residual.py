@@ -7,9 +7,11 @@ from netconv.model.graph import Model
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fusion import join_producer
 
+RESIDUALS = ("Add", "Sub", "Sum")
+
 
 def _match(model: Model, node: gs.Node) -> Match:
-    return join_producer(model, [node], node.inputs, LINEAR) if node.op in ("Add", "Sub", "Sum") else None
+    return join_producer(model, [node], node.inputs, LINEAR) if node.op in RESIDUALS else None
 
 
 FUSE_RESIDUAL = Pass(

@@ -8,11 +8,12 @@ from collections.abc import Collection, Sequence
 
 import onnx_graphsurgeon as gs
 
+from netconv.model.categories import MOST_FUSED_OPERANDS
 from netconv.model.graph import Model, producer
 from netconv.model.types import FLOAT32
 from netconv.passes.base import Match, Refusal, Rewrite
 
-# Each member may add an operand, and a kernel's arguments must fit in 1,024 bytes.
+# A tiled kernel repeats the group's code for each of its registers.
 LARGEST_GROUP = 16
 
 
@@ -46,6 +47,10 @@ def _problem(group: Sequence[gs.Node], followers: Sequence[gs.Node]) -> str | No
         return "only float32 layers are fused"
     if len(group) + len(followers) > LARGEST_GROUP:
         return f"a group holds at most {LARGEST_GROUP} layers"
+    inside = {node.outputs[0].name for node in (*group, *followers)}
+    operands = {t.name for node in (*group[1:], *followers) for t in node.inputs if t.name and not _is_literal(t)}
+    if len(operands - inside) > MOST_FUSED_OPERANDS:
+        return f"a group reads at most {MOST_FUSED_OPERANDS} other tensors"
     if value.shape is not None and result.shape is not None:
         grows = len(value.shape) < len(result.shape) or any(
             ours == 1 and theirs != 1 for ours, theirs in zip(value.shape, result.shape, strict=True)
@@ -53,3 +58,7 @@ def _problem(group: Sequence[gs.Node], followers: Sequence[gs.Node]) -> str | No
         if grows:
             return f"{value.name!r} is broadcast to a larger shape"
     return None
+
+
+def _is_literal(tensor: gs.Tensor) -> bool:
+    return isinstance(tensor, gs.Constant) and bool(tensor.values.size == 1)

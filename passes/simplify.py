@@ -71,7 +71,7 @@ def _bypass(model: Model, node: gs.Node) -> Match:
 
 def _duplicate(model: Model, node: gs.Node) -> Match:
     anchor = next((t for t in node.inputs if t.name and not isinstance(t, gs.Constant)), None)
-    if anchor is None or node.op in RANDOM_OPERATORS or any(map(model.is_output, node.outputs)):
+    if anchor is None or node.op in (*RANDOM_OPERATORS, "If") or any(map(model.is_output, node.outputs)):
         return None
     twins = [other for other in anchor.outputs if other is node or _same_work(other, node)]
     twin = min(twins, key=model.position)

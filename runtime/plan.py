@@ -46,6 +46,11 @@ class Plan:
         self._queue = cl.CommandQueue(device.context)
         self._places: dict[Storage, tuple[cl.Buffer, int]] = {}  # offsets in bytes
         self._uploads: list[Uploaded] = []
+        self._checks = [
+            (view, f"Layer {layer.name!r} ({layer.type}): {problem}")
+            for layer in schedule.layers
+            for view, problem in layer.checks
+        ]
         launches = schedule.launches
         self._allocate(launches, shared)
         unbuilt = [
@@ -61,6 +66,7 @@ class Plan:
 
     def _allocate(self, launches: Sequence[Launch], shared: MutableMapping[Hashable, Uploaded]) -> None:
         outputs = [view for view in self.schedule.outputs.values() if not view.is_constant]
+        outputs += [view for view, _ in self._checks]
         uses = [list(self.schedule.inputs.values()), *(launch.arguments for launch in launches), outputs]
         lifetimes: dict[Storage, tuple[int, int]] = {}
         for moment, arguments in enumerate(uses):
@@ -128,13 +134,20 @@ class Plan:
         ]
         for launch in self._launches:
             cl.enqueue_nd_range_kernel(self._queue, *launch)
-        outputs = {}
-        for name, view in self.schedule.outputs.items():
-            outputs[name] = array = view.values().copy() if view.is_constant else np.empty(view.shape, view.dtype)
+
+        def download(view: View) -> Array:
+            array = view.values().copy() if view.is_constant else np.empty(view.shape, view.dtype)
             if view.size and not view.is_constant:
                 buffer, offset = self._place(view)
                 copies.append(cl.enqueue_copy(self._queue, array, buffer, src_offset=offset, is_blocking=False))
+            return array
+
+        outputs = {name: download(view) for name, view in self.schedule.outputs.items()}
+        verdicts = [(download(view), problem) for view, problem in self._checks]
         self._queue.finish()
+        for verdict, problem in verdicts:
+            if verdict < 0:
+                raise NetconvError(problem)
         return outputs
 
     def profile(self) -> list[LaunchTime]:

@@ -11,13 +11,13 @@ from netconv.kernels.launch import Launch
 from netconv.kernels.target import Target
 from netconv.kernels.view import ShapeError, View
 from netconv.model.binding import Binding, Step, Tensor
-from netconv.model.categories import ELEMENTWISE, GROUP_HEADS
+from netconv.model.categories import ELEMENTWISE, GROUP_HEADS, MOST_FUSED_OPERANDS
 from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.graph import Model
 from netconv.model.types import FLOAT32, Shape
 from netconv.runtime.layout import Layout
 from netconv.runtime.lowering.builder import Builder
-from netconv.runtime.lowering.elementwise import MOST_OPERANDS, expression_of
+from netconv.runtime.lowering.elementwise import expression_of
 from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.selection import candidates, why_fallback
 
@@ -40,6 +40,7 @@ class ScheduledLayer:
     reason: str = ""
     kernel: str = ""
     launches: Sequence[Launch] = ()
+    checks: Sequence[tuple[View, str]] = ()  # as in Builder
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class _Scheduler:
         if any(tensor.dtype != FLOAT32 for tensor in values):
             return "only float32 layers are fused"
         operands = values - {step.result for step in (*head, *steps)}
-        if sum(not (tensor.is_constant and tensor.size == 1) for tensor in operands) > MOST_OPERANDS // 2:
+        if sum(not (tensor.is_constant and tensor.size == 1) for tensor in operands) > MOST_FUSED_OPERANDS:
             return "it has too many operands for one kernel"
         return None
 
@@ -149,7 +150,9 @@ class _Scheduler:
         if local_size:
             launches = [_with_local_size(launch, local_size) for launch in launches]
         reason = "; ".join(dict.fromkeys(filter(None, reasons)))
-        return ScheduledLayer(name, op, "EXECUTED", reason, " + ".join(dict.fromkeys(kernels)), launches)
+        return ScheduledLayer(
+            name, op, "EXECUTED", reason, " + ".join(dict.fromkeys(kernels)), launches, builder.checks
+        )
 
 
 def _with_local_size(launch: Launch, local_size: Shape) -> Launch:

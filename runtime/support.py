@@ -1,41 +1,126 @@
 """Refuses, before anything is written or run, a model that the runtime cannot run."""
 
+import math
+import shlex
 from collections import defaultdict
+from collections.abc import Iterator
 
 import onnx_graphsurgeon as gs
 
 from netconv.kernels.formula import VALUE_TYPES
-from netconv.model.errors import UnsupportedError, abridged
+from netconv.kernels.target import Target
+from netconv.model.binding import Binder, ValueNeededError
+from netconv.model.categories import DATA_SHAPED, LOOPS
+from netconv.model.errors import NetconvError, UnsupportedError, abridged
+from netconv.model.functions import has_function_body
 from netconv.model.graph import Model
-from netconv.model.operators import RANDOM_OPERATORS, SHAPE_READERS, schema_of
-from netconv.model.types import STORABLE_TYPES
+from netconv.model.operators import (
+    RANDOM_OPERATORS,
+    SHAPE_READERS,
+    SMALL_TENSOR,
+    STRUCTURAL_INPUTS,
+    Operation,
+    schema_of,
+)
+from netconv.model.signature import concrete_shapes
+from netconv.model.types import STORABLE_TYPES, static_shape
 from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.schedule import Overrides, make_schedule
 
 
 def check_support(model: Model) -> None:
-    """Raises one error that lists every unsupported operator and type."""
+    """Raises one error that lists every layer that cannot run, and where to cut the model instead."""
+    flow = _DataFlow(model)
     layers_by_problem: dict[str, list[str]] = defaultdict(list)
-    data = {tensor.name for tensor in model.graph.inputs}
     for node in model.graph.nodes:
-        reads_data = node.op not in SHAPE_READERS and any(tensor.name in data for tensor in node.inputs)
-        on_device = reads_data or node.op in RANDOM_OPERATORS
-        if on_device:
-            data.update(tensor.name for tensor in node.outputs if tensor.name)
-        if problem := _problem(model, node, on_device):
+        for problem in dict.fromkeys([*flow.problems(Operation.of(node)), *_type_problems(node, flow.data)]):
             layers_by_problem[problem].append(node.name)
-    if layers_by_problem:
-        lines = [f"  {problem}: {abridged(map(repr, names))}" for problem, names in layers_by_problem.items()]
-        raise UnsupportedError(
-            "\n".join(["netconv cannot run these layers:", *lines, "To cut the model before them, use --outputs."])
-        )
+    if not layers_by_problem:
+        return
+    lines = [f"  {problem}: {abridged(map(repr, names))}" for problem, names in layers_by_problem.items()]
+    if cut := _last_good_tensors(model, {name for names in layers_by_problem.values() for name in names}, flow.data):
+        flags = " ".join(f"--outputs {shlex.quote(name)}" for name in cut)
+        lines.append(f"To keep the part before them, convert with {flags}")
+    raise UnsupportedError("\n".join(["netconv cannot run these layers:", *lines]))
 
 
-def _problem(model: Model, node: gs.Node, on_device: bool) -> str | None:
-    """Layers that read only weights and shapes are evaluated on the host, and need no kernel."""
-    if schema_of(node.op, model.opset) is None or (on_device and node.op not in LOWERINGS):
-        return str(node.op)
-    for tensor in node.inputs + node.outputs:
-        allowed = VALUE_TYPES if on_device else STORABLE_TYPES if isinstance(tensor, gs.Constant) else None
+def rehearse(model: Model) -> None:
+    """Schedules the model without a device, where its shapes allow, to find what only real shapes show."""
+    declared = [tensor.shape for tensor in model.graph.inputs]
+    if any(shape is None or static_shape(shape[1:]) is None for shape in declared):
+        return
+    try:
+        binding = Binder(model, LOWERINGS).bind(concrete_shapes(model, {}))
+        make_schedule(model, binding, Target("gpu", lanes=1, cores=1), Overrides())
+    except ValueNeededError:
+        pass
+    except NetconvError as error:
+        # A model with a dynamic batch may well be wrong for a batch of 1 alone.
+        if isinstance(error, UnsupportedError) or all(static_shape(shape) is not None for shape in declared):
+            raise
+
+
+class _DataFlow:
+    """Follows the user's data. Layers that read only weights and shapes run on the host, and need no kernel."""
+
+    def __init__(self, model: Model) -> None:
+        self._opset = model.opset
+        self.data = {tensor.name for tensor in model.graph.inputs}
+        # Data that cannot decide a shape: all but what follows from short vectors, which are bound by value.
+        self._bulk = {
+            tensor.name
+            for tensor in model.graph.inputs
+            if len(tensor.shape or ()) > 1 or math.prod(static_shape(tensor.shape) or ()) > SMALL_TENSOR
+        }
+
+    def problems(self, operation: Operation) -> Iterator[str]:
+        op, inputs = operation.op, [] if operation.op in SHAPE_READERS else operation.inputs
+        if any(name in self._bulk for p, name in enumerate(inputs) if p in STRUCTURAL_INPUTS.get(op, ())):
+            yield f"{op}, whose {'condition' if op == 'If' else 'shape'} depends on computed data"
+        if op == "If":
+            yield from self._branch_problems(operation)
+            return
+        for kind in (self.data, self._bulk):
+            if not kind.isdisjoint(inputs):
+                kind.update(filter(None, operation.outputs))
+        if schema_of(op, self._opset) is None:
+            yield f"{op}, which is not a standard ONNX operator"
+        elif op in LOOPS:
+            yield f"{op}, a loop"
+        elif op in RANDOM_OPERATORS:
+            yield f"{op}, which is random"
+        elif not self.data.isdisjoint(inputs) and op not in LOWERINGS and not has_function_body(op, self._opset):
+            yield f"{op}, whose shape depends on computed data" if op in DATA_SHAPED else op
+
+    def _branch_problems(self, operation: Operation) -> Iterator[str]:
+        for branch in operation.attrs.values():
+            self._pass_on(operation.inputs[1:], branch.inputs)
+            for inner in branch.operations:
+                yield from self.problems(inner)
+            self._pass_on(branch.outputs, operation.outputs)
+
+    def _pass_on(self, sources: list[str], names: list[str]) -> None:
+        for kind in (self.data, self._bulk):
+            kind.update([name for source, name in zip(sources, names, strict=True) if name and source in kind])
+
+
+def _type_problems(node: gs.Node, data: set[str]) -> Iterator[str]:
+    on_device = any(tensor.name in data for tensor in node.outputs)
+    structural = STRUCTURAL_INPUTS.get(node.op, ())
+    for position, tensor in [*enumerate(node.inputs), *((None, output) for output in node.outputs)]:
+        is_operand = on_device and position not in structural
+        allowed = VALUE_TYPES if is_operand else STORABLE_TYPES if isinstance(tensor, gs.Constant) else None
         if allowed is not None and tensor.dtype is not None and tensor.dtype.name not in allowed:
-            return f"{node.op} on {'strings' if tensor.dtype.kind == 'O' else tensor.dtype}"
-    return None
+            yield f"{node.op} on {'strings' if tensor.dtype.kind == 'O' else tensor.dtype}"
+
+
+def _last_good_tensors(model: Model, refused: set[str], data: set[str]) -> list[str]:
+    """The computed tensors that flow into the refused layers and all after them, and the outputs that survive."""
+    lost: set[str] = set()
+    wanted = []
+    for node in model.graph.nodes:
+        if node.name in refused or any(tensor.name in lost for tensor in node.inputs):
+            lost.update(tensor.name for tensor in node.outputs if tensor.name)
+            wanted += node.inputs
+    computed = (tensor.name for tensor in (*wanted, *model.graph.outputs) if tensor.inputs)
+    return [name for name in dict.fromkeys(computed) if name in data and name not in lost]

@@ -6,10 +6,16 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
+
 from netconv.benchmark.timing import Timing, time_calls
+from netconv.conversion import convert
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
-from netconv.model.types import Array
+from netconv.model.inference import to_onnx
+from netconv.model.signature import fits
+from netconv.model.types import Array, TensorType
+from netconv.peers.onnx_runtime import onnxruntime_runner, prepare_source
 from netconv.peers.pytorch import TorchModel, torch_runner
 from netconv.peers.runner import Runner
 from netconv.source import recorded_source
@@ -24,7 +30,7 @@ class Peer:
     outputs: Sequence[str]
 
 
-def find_peers(model: Model, engines: Sequence[str], onnx: Path | None, torch: TorchModel | None) -> list[Peer]:
+def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch: TorchModel | None) -> list[Peer]:
     """Checks the request before any time is spent on measuring."""
     peers = []
     outputs = [tensor.name for tensor in model.graph.outputs]
@@ -33,8 +39,8 @@ def find_peers(model: Model, engines: Sequence[str], onnx: Path | None, torch: T
             hint = suggestion(engine, ENGINES) or f" The engines are {', '.join(ENGINES)}."
             raise NetconvError(f"--vs: there is no engine {engine!r}.{hint}")
         if engine != "torch":
-            onnx = onnx or recorded_source(model)
-            peers.append(Peer(engine, onnx, outputs))
+            source = source or recorded_source(model)
+            peers.append(Peer(engine, source, outputs))
         elif torch:
             peers.append(Peer(engine, torch, outputs))
         else:
@@ -50,13 +56,20 @@ def time_peer(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) 
 
 
 def _time_here(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) -> Timing:
-    run = _runner(peer)
+    run = _runner(peer, inputs)
     return time_calls(lambda: run(inputs), warmup, iters)
 
 
-def _runner(peer: Peer) -> Runner:
+def _runner(peer: Peer, inputs: Mapping[str, Array]) -> Runner:
     if isinstance(peer.model, TorchModel):
         return torch_runner(peer.model, any_batch=False)
-    from netconv.peers.onnx_runtime import onnxruntime_runner, prepare_source
+    return onnxruntime_runner(_source_for(peer.model, peer.outputs, inputs), peer.model.resolve().parent, optimize=True)
 
-    return onnxruntime_runner(prepare_source(peer.model, peer.outputs), peer.model.resolve().parent, optimize=True)
+
+def _source_for(path: Path, outputs: Sequence[str], inputs: Mapping[str, Array]) -> onnx.ModelProto:
+    """The source as it is or, if its batch is fixed at another size, re-batched and otherwise unoptimized."""
+    proto = prepare_source(path, outputs)
+    declared = {info.name: TensorType.from_proto(info.type).shape for info in proto.graph.input}
+    if all(fits(array.shape, declared.get(name)) for name, array in inputs.items()):
+        return proto
+    return to_onnx(convert(path, outputs=outputs, input_shape={n: a.shape for n, a in inputs.items()}, passes=[]))

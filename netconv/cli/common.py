@@ -1,5 +1,6 @@
 """Options that several commands share, and their parsing."""
 
+import math
 import re
 from collections.abc import Sequence
 from enum import StrEnum
@@ -12,6 +13,7 @@ from netconv.cli.output import compiling
 from netconv.model.errors import NetconvError
 
 if TYPE_CHECKING:
+    from netconv.formats.images import ImageOptions
     from netconv.model.graph import Model
     from netconv.peers.pytorch import TorchModel
     from netconv.runtime.session import Session
@@ -31,9 +33,12 @@ Batch = Annotated[int | None, typer.Option(min=1, help="The size of each input's
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
-        "--input", metavar="[NAME=]FILE", help="A .npz or .npy file. Repeatable. Default: seeded random values."
+        "--input", metavar="[NAME=]FILE", help="A .npz, .npy or image file. Repeatable. Default: seeded random values."
     ),
 ]
+Resize = Annotated[str | None, typer.Option(metavar="H,W", help="Resize images to this. Default: the model's size.")]
+Mean = Annotated[str, typer.Option(metavar="R,G,B", help="Subtract this from images, whose values run from 0 to 1.")]
+Std = Annotated[str, typer.Option(metavar="R,G,B", help="Then divide images by this.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of random inputs.")]
 Device = Annotated[str | None, typer.Option(help="A number from `netconv devices`, cpu, gpu or part of a name.")]
 KernelFamily = Annotated[Family | None, typer.Option(help="Run this family's kernels, whatever the device is.")]
@@ -60,6 +65,26 @@ def parse_sizes(entries: Sequence[str] | None, option: str, example: str) -> dic
 
 def parse_shapes(entries: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     return parse_sizes(entries, "--input-shape", "x=1,3,224,224")
+
+
+def image_options(resize: str | None, mean: str, std: str) -> "ImageOptions":
+    from netconv.formats.images import ImageOptions
+
+    def numbers(text: str, option: str, example: str) -> tuple[float, ...]:
+        try:
+            values = tuple(float(part) for part in re.split(r"\s*[,x]\s*", text.strip(" []()")))
+        except ValueError:
+            values = (math.nan,)
+        is_size = option == "--resize"
+        if is_size and (len(values) > 2 or not all(value.is_integer() and value > 0 for value in values)):
+            values = (math.nan,)
+        if not all(map(math.isfinite, values)) or (option == "--std" and not all(values)):
+            raise NetconvError(f"{option} takes numbers such as {example}, not {text!r}.")
+        return values
+
+    sizes = [int(size) for size in numbers(resize, "--resize", "224,224")] if resize else None
+    size = (sizes[0], sizes[-1]) if sizes else None
+    return ImageOptions(size, numbers(mean, "--mean", "0.485,0.456,0.406"), numbers(std, "--std", "0.229,0.224,0.225"))
 
 
 def torch_model(spec: str | None, weights: Path | None) -> "TorchModel | None":

@@ -15,6 +15,7 @@ def convert(
         Path | None, typer.Option("--output", "-o", help="The JSON file. Default: beside the source.")
     ] = None,
     input_shape: common.InputShape = None,
+    batch: common.Batch = None,
     outputs: Annotated[
         list[str] | None, typer.Option(metavar="NAMES", help="Cut the model at these tensors or layers.")
     ] = None,
@@ -50,6 +51,7 @@ def convert(
     model = conversion.convert(
         source,
         input_shape=common.parse_shapes(input_shape),
+        batch=batch,
         outputs=outputs or (),
         passes=passes,
         enable_pass=enable_pass or (),
@@ -69,7 +71,7 @@ def convert(
         from netconv.validation import workflow
 
         written = load(path)
-        result = workflow.validate(written, common.open_session(written, device), InputRequest())
+        result = workflow.validate(written, lambda: common.open_session(written, device), InputRequest())
         report["validation"], passed = asdict(result), result.passed
         if not as_json:
             print_validation(result)

@@ -6,6 +6,8 @@ import typer
 from netconv.cli import common
 from netconv.cli.output import notice, print_json, print_table, say
 
+_USUAL_TOP = 5
+
 
 def run(
     path: common.ModelFile,
@@ -13,9 +15,18 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz or .npy.")
     ] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="K", help="Print the K best classes of the first output.")
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(help="For --top: a text file with one class name on each line.")
+    ] = None,
     input_shape: common.InputShape = None,
     batch: common.Batch = None,
     seed: common.Seed = 0,
+    resize: common.Resize = None,
+    mean: common.Mean = "0",
+    std: common.Std = "1",
     device: common.Device = None,
     kernel_family: common.KernelFamily = None,
     kernel: common.Kernel = None,
@@ -23,20 +34,23 @@ def run(
     as_json: common.Json = False,
 ) -> None:
     """Run a model on an OpenCL device."""
+    from netconv.classes import top_classes
     from netconv.conversion import open_model
     from netconv.formats.tensor_files import write_arrays
     from netconv.inputs import InputRequest, gather_inputs
 
     model = open_model(path)
-    arrays = gather_inputs(model, InputRequest(inputs or (), common.parse_shapes(input_shape), batch, seed))
+    images = common.image_options(resize, mean, std)
+    arrays = gather_inputs(model, InputRequest(inputs or (), common.parse_shapes(input_shape), batch, seed, images))
     if not inputs:
         notice("Notice: there is no --input, so the inputs are random.")
     results = common.open_session(model, device, kernel_family, kernel, local_size).run(arrays)
     if output:
         write_arrays(output, results)
+    classes = top_classes(*next(iter(results.items())), top or _USUAL_TOP, labels) if top or labels else None
     if as_json:
         listed = [{"name": name, "dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()]
-        print_json({"outputs": listed, "file": output and str(output)})
+        print_json({"outputs": listed, "file": output and str(output), "top": classes})
         return
     print_table(
         ["output", "type", "shape", "min>", "max>"],
@@ -45,5 +59,10 @@ def run(
             for name, array in results.items()
         ),
     )
+    if classes:
+        rows = (
+            [item, each["class"], each["label"], each["score"]] for item, best in enumerate(classes) for each in best
+        )
+        print_table(["item>", "class>", "label", "score>"], rows)
     if output:
         say(f"Wrote {output}.")

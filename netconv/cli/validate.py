@@ -22,6 +22,9 @@ def validate(
     input_shape: common.InputShape = None,
     batch: common.Batch = None,
     seed: common.Seed = 0,
+    resize: common.Resize = None,
+    mean: common.Mean = "0",
+    std: common.Std = "1",
     device: common.Device = None,
     kernel_family: common.KernelFamily = None,
     kernel: common.Kernel = None,
@@ -34,10 +37,11 @@ def validate(
     from netconv.validation import workflow
 
     model = open_model(path)
+    images = common.image_options(resize, mean, std)
     result = workflow.validate(
         model,
-        common.open_session(model, device, kernel_family, kernel, local_size),
-        InputRequest(inputs or (), common.parse_shapes(input_shape), batch, seed),
+        lambda: common.open_session(model, device, kernel_family, kernel, local_size),
+        InputRequest(inputs or (), common.parse_shapes(input_shape), batch, seed, images),
         tolerance=tolerance,
         torch=common.torch_model(torch, weights),
         onnx=onnx,

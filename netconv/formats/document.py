@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from netconv.formats.options_json import decode_options, encode_options
+from netconv.formats.options_json import decode_operation, encode_options
 from netconv.formats.schema import VERSION, Document, LayerEntry, TensorEntry
 from netconv.formats.weights import dataset_name
 from netconv.model.assembly import assemble
@@ -67,10 +67,7 @@ def _layer_entry(model: Model, group: list[gs.Node]) -> dict[str, Any]:
 
 def from_document(document: Document, constants: Mapping[str, Array], folder: Path) -> Model:
     entries = [entry for layer in document.layers for entry in (layer, *layer.fused)]
-    operations = [
-        Operation(e.name, e.type, e.inputs, e.outputs, decode_options(e.name, e.type, document.opset, e.options))
-        for e in entries
-    ]
+    operations = [decode_operation(entry, document.opset) for entry in entries]
     graph = assemble(document.opset, _types(document.inputs), _types(document.outputs), constants, operations)
     source = document.source
     model = Model(

@@ -6,15 +6,23 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from netconv.formats.branches import close_branches
 from netconv.formats.files import blaming
 from netconv.formats.module_paths import module_paths
 from netconv.formats.onnx_lifting import lift
-from netconv.formats.onnx_source import default_opset, normalize, open_onnx, source_digest, to_inference_form
+from netconv.formats.onnx_source import (
+    default_opset,
+    inner_tensors,
+    normalize,
+    open_onnx,
+    source_digest,
+    to_inference_form,
+)
 from netconv.model.assembly import assemble
 from netconv.model.errors import NetconvError, UnsupportedError, abridged
 from netconv.model.graph import Model
 from netconv.model.inference import infer_types
-from netconv.model.operators import SMALL_TENSOR, Operation
+from netconv.model.operators import SMALL_TENSOR, Operation, attribute_value, constant_of
 from netconv.model.records import Source, SourceLayer
 from netconv.model.types import Array, TensorType
 
@@ -44,9 +52,13 @@ def from_proto(proto: onnx.ModelProto, folder: Path) -> Model:
     outputs = {info.name: TensorType.from_proto(info.type) for info in proto.graph.output}
     described = {node.name: _describe(node, weight_names) for node in proto.graph.node}
 
+    for tensor in inner_tensors(proto.graph):
+        if onnx.external_data_helper.uses_external_data(tensor):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, folder), tensor.name))
     lifted = lift(_skeleton(proto, inputs, constants))
     constants = _take_constants(lifted.graph, folder) | constants
     operations = [Operation.from_proto(node) for node in lifted.graph.node]
+    close_branches(operations, constants, taken={*inputs, *constants})
     opset = default_opset(lifted)
     assert opset is not None
     model = Model(assemble(opset, inputs, outputs, constants, operations))
@@ -91,8 +103,7 @@ def _constant_value(attribute: onnx.AttributeProto, folder: Path) -> Array:
         return _array(attribute.t, folder)
     if attribute.name == "sparse_value":
         return _dense(attribute.sparse_tensor, folder)
-    dtypes: dict[str, type] = {"value_float": np.float32, "value_int": np.int64}
-    return np.array(onnx.helper.get_attribute_value(attribute), dtypes.get(attribute.name.rstrip("s"), object))
+    return constant_of({attribute.name: attribute_value(attribute)})
 
 
 def _array(tensor: onnx.TensorProto, folder: Path) -> Array:

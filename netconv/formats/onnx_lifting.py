@@ -5,7 +5,10 @@ import onnx.version_converter
 
 from netconv.formats.onnx_source import default_opset, name_nodes
 from netconv.model.errors import NetconvError, UnsupportedError
-from netconv.model.operators import OLDEST_OPSET
+from netconv.model.operators import OLDEST_OPSET, Operation
+
+# ONNX dropped it at opset 13. The runtime still knows it.
+_DROPPED_MODE = b"tf_half_pixel_for_nn"
 
 
 def lift(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -16,6 +19,7 @@ def lift(proto: onnx.ModelProto) -> onnx.ModelProto:
         raise UnsupportedError(f"its opset {opset} is newer than the installed onnx package. Upgrade onnx.")
     if opset >= OLDEST_OPSET:
         return proto
+    unknown_modes = _prepare(proto.graph)
     try:
         lifted = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
@@ -23,7 +27,44 @@ def lift(proto: onnx.ModelProto) -> onnx.ModelProto:
             f"it cannot be lifted from opset {opset} to {OLDEST_OPSET}. Export it at a newer opset. ({error})"
         ) from error
     _restore_names(proto.graph, lifted.graph)
+    for node in lifted.graph.node:
+        if node.name in unknown_modes:
+            _coordinate_mode(node).s = _DROPPED_MODE
     return lifted
+
+
+def _coordinate_mode(node: onnx.NodeProto) -> onnx.AttributeProto:
+    return next(
+        (each for each in node.attribute if each.name == "coordinate_transformation_mode"), onnx.AttributeProto()
+    )
+
+
+def _prepare(graph: onnx.GraphProto) -> set[str]:
+    """Rewrites what the converter gets wrong. Returns the Resize layers whose mode must be put back after it."""
+    hidden = {node.name for node in graph.node if _coordinate_mode(node).s == _DROPPED_MODE}
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.name in hidden:
+            _coordinate_mode(node).s = b"asymmetric"
+        elif node.op_type == "GroupNormalization":
+            replacement = _as_instance_norm(node)
+            del graph.node[index]
+            for new in reversed(replacement):
+                graph.node.insert(index, new)
+    return hidden
+
+
+def _as_instance_norm(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Before opset 21, GroupNormalization has one scale for each group, and the converter leaves it so."""
+    (x, *weights), (y,), make = node.input, node.output, onnx.helper.make_node
+    attrs = Operation.from_proto(node).attrs
+    target, groups, normalized, shape = (f"{y}/{part}" for part in ("target", "groups", "normalized", "shape"))
+    return [
+        make("Constant", [], [target], value_ints=[0, attrs.pop("num_groups", 1), -1]),
+        make("Reshape", [x, target], [groups]),
+        make("InstanceNormalization", [groups, *weights], [normalized], node.name, **attrs),
+        make("Shape", [x], [shape]),
+        make("Reshape", [normalized, shape], [y]),
+    ]
 
 
 def _restore_names(source: onnx.GraphProto, lifted: onnx.GraphProto) -> None:

@@ -30,7 +30,10 @@ def default_opset(proto: onnx.ModelProto) -> int | None:
 def source_digest(path: Path, proto: onnx.ModelProto) -> str:
     """Covers the file and its external data."""
     locations = {
-        entry.value for tensor in _tensors(proto.graph) for entry in tensor.external_data if entry.key == "location"
+        entry.value
+        for tensor in (*proto.graph.initializer, *inner_tensors(proto.graph))
+        for entry in tensor.external_data
+        if entry.key == "location"
     }
     files = [path.parent / location for location in sorted(locations)]
     for file in files:
@@ -39,14 +42,14 @@ def source_digest(path: Path, proto: onnx.ModelProto) -> str:
     return sha256_of([path, *files])
 
 
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
+def inner_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    """The tensors in attributes and subgraphs."""
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.type == attribute.TENSOR:
                 yield attribute.t
             elif attribute.type == attribute.GRAPH:
-                yield from _tensors(attribute.g)
+                yield from (*attribute.g.initializer, *inner_tensors(attribute.g))
 
 
 def normalize(proto: onnx.ModelProto) -> onnx.ModelProto:

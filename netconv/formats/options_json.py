@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from netconv.formats.schema import BranchEntry, OperationEntry
 from netconv.model.errors import NetconvError, suggestion
-from netconv.model.operators import schema_of
+from netconv.model.operators import Operation, Subgraph, schema_of
 
 _Kind = onnx.defs.OpSchema.AttrType
 
@@ -20,6 +21,13 @@ def encode_options(attrs: Mapping[str, Any]) -> dict[str, Any]:
 def _encode(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return {"dtype": value.dtype.name, "shape": list(value.shape), "values": _encode(value.ravel().tolist())}
+    if isinstance(value, Subgraph):
+        layers = [
+            {"name": each.name, "type": each.op, "inputs": each.inputs, "outputs": each.outputs}
+            | {"options": encode_options(each.attrs)}
+            for each in value.operations
+        ]
+        return {"inputs": value.inputs, "layers": layers, "outputs": value.outputs}
     if isinstance(value, list | tuple):
         return [_encode(item) for item in value]
     if isinstance(value, float):
@@ -30,7 +38,7 @@ def _encode(value: Any) -> Any:
     return value
 
 
-def decode_options(layer: str, op: str, opset: int, options: Mapping[str, Any]) -> dict[str, Any]:
+def _decode_options(layer: str, op: str, opset: int, options: Mapping[str, Any]) -> dict[str, Any]:
     schema = schema_of(op, opset)
     if schema is None:
         known = (each.name for each in onnx.defs.get_all_schemas())
@@ -41,10 +49,20 @@ def decode_options(layer: str, op: str, opset: int, options: Mapping[str, Any]) 
             raise NetconvError(f"Layer {layer!r}: {op} has no option {name!r}.{suggestion(name, schema.attributes)}")
         kind: Any = schema.attributes[name].type
         try:
-            attrs[name] = _decode(kind, value)
+            attrs[name] = _decode_branch(value, opset) if kind == _Kind.GRAPH else _decode(kind, value)
         except (TypeError, ValueError, KeyError, OverflowError) as error:
             raise NetconvError(f"Layer {layer!r}: the option {name!r} must be of type {kind.name}.") from error
     return attrs
+
+
+def decode_operation(entry: OperationEntry, opset: int) -> Operation:
+    attrs = _decode_options(entry.name, entry.type, opset, entry.options)
+    return Operation(entry.name, entry.type, entry.inputs, entry.outputs, attrs)
+
+
+def _decode_branch(value: Any, opset: int) -> Subgraph:
+    branch = BranchEntry.model_validate(value)
+    return Subgraph(branch.inputs, [decode_operation(entry, opset) for entry in branch.layers], branch.outputs)
 
 
 def _decode(kind: Any, value: Any) -> Any:

@@ -61,6 +61,14 @@ class OperationEntry(Entry):
     folded: list[Name] = []
 
 
+class BranchEntry(Entry):
+    """An option of an If. `inputs` names, for this branch, the If's inputs after its condition."""
+
+    inputs: list[str]
+    layers: list[OperationEntry]
+    outputs: list[Name]
+
+
 class LayerEntry(OperationEntry):
     """A node, with the nodes that run in its kernel."""
 

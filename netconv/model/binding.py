@@ -5,12 +5,17 @@ for the device.
 """
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections import ChainMap
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
+import onnx
+
+from netconv.model.categories import LOOPS
 from netconv.model.errors import NetconvError, UnsupportedError
+from netconv.model.functions import function_body
 from netconv.model.graph import Model
 from netconv.model.operators import (
     RANDOM_OPERATORS,
@@ -18,6 +23,8 @@ from netconv.model.operators import (
     SMALL_TENSOR,
     STRUCTURAL_INPUTS,
     Operation,
+    Subgraph,
+    constant_of,
     default_attributes,
     read_shape,
 )
@@ -25,6 +32,10 @@ from netconv.model.types import Array, DType, Shape, TensorType, shape_text, sta
 
 # Kernels index with 32-bit integers.
 MOST_ELEMENTS = 2**31 - 1
+
+
+class ValueNeededError(NetconvError):
+    """Shapes alone do not bind the model."""
 
 
 class Origin(IntEnum):
@@ -108,15 +119,31 @@ class Binder:
         self._weights = model.constants()
         self._derived_weights: dict[str, Array] = {}
 
-    def bind(self, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None) -> Binding:
+    def bind(
+        self, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None, *, host_limit: int = SMALL_TENSOR
+    ) -> Binding:
+        """A value that follows from the shapes is left to the device if it has over `host_limit` elements."""
         tensors = {n: Tensor(n, v.dtype, v.shape, Origin.WEIGHTS, v) for n, v in self._weights.items()}
         for given in self._model.graph.inputs:
             tensors[given.name] = Tensor(given.name, given.dtype, shapes[given.name], Origin.DATA)
-        walk = _Walk(self._model.opset, self._device_operators, self._derived_weights, values or {})
+        walk = _Walk(self._model.opset, self._device_operators, self._derived_weights, values or {}, host_limit)
         binding = Binding(tensors, inputs_read=walk.inputs_read)
         for node in self._model.graph.nodes:
-            binding.steps[node.name] = walk.bind(Operation.of(node), tensors)
+            binding.steps[node.name] = walk.bind(Operation.of(node), _Scope(tensors))
         return binding
+
+
+@dataclass
+class _Scope:
+    """The tensors that a graph, branch or function body can name."""
+
+    tensors: MutableMapping[str, Tensor]
+    prefix: str = ""
+    exported: Mapping[str, str] = field(default_factory=dict)
+    least_origin: Origin = Origin.WEIGHTS
+
+    def unique_name(self, name: str) -> str:
+        return self.exported.get(name, self.prefix + name)
 
 
 @dataclass
@@ -125,60 +152,99 @@ class _Walk:
     device_operators: Collection[str]
     derived_weights: dict[str, Array]
     input_values: Mapping[str, Array]
+    host_limit: int
     inputs_read: set[str] = field(default_factory=set)
 
-    def bind(self, operation: Operation, tensors: dict[str, Tensor]) -> list[Step]:
-        """Adds the operation's outputs to `tensors`, and returns the steps that compute them."""
+    def bind(self, operation: Operation, scope: _Scope) -> list[Step]:
+        """Adds the operation's outputs to the scope, and returns the steps that compute them."""
         attrs = {**default_attributes(operation.op, self.opset), **operation.attrs}
-        step = Step(operation, attrs, [tensors[name] if name else None for name in operation.inputs])
+        step = Step(operation, attrs, [scope.tensors[name] if name else None for name in operation.inputs])
         for position in STRUCTURAL_INPUTS.get(step.op, ()):
             if (tensor := step.input(position)) is not None:
                 self._demand(tensor, operation)
-        self._create_outputs(step)
-        tensors.update((tensor.name, tensor) for tensor in step.outputs if tensor is not None)
-        return [step]
-
-    def _create_outputs(self, step: Step) -> None:
-        inputs = [tensor for tensor in step.inputs if tensor is not None]
-        origin = max((tensor.origin for tensor in inputs), default=Origin.WEIGHTS)
+        if step.op == "CastLike" and step.inputs[1]:  # it reads its second input's type alone
+            to = onnx.helper.np_dtype_to_tensor_dtype(step.inputs[1].dtype)
+            return self.bind(
+                Operation(operation.name, "Cast", operation.inputs[:1], operation.outputs, {"to": to}), scope
+            )
+        origin = max([scope.least_origin, *(tensor.origin for tensor in step.inputs if tensor)])
         if step.op in SHAPE_READERS:
             origin = Origin.SHAPES
         elif step.op in RANDOM_OPERATORS:
             origin = Origin.DATA
-        types = step.operation.infer(
-            self.opset,
-            {tensor.name: TensorType.of(tensor) for tensor in inputs},
-            {tensor.name: tensor.value for tensor in inputs if tensor.value is not None},
-        )
-        names = [name for name in step.operation.outputs if name]
+        if step.op in LOOPS:
+            raise operation.error("it needs a loop, which is not supported.", UnsupportedError)
+        if step.op == "If":
+            return self._take_branch(step, scope)
+        has_no_kernel = origin == Origin.DATA and step.op not in self.device_operators
+        if has_no_kernel and (body := function_body(operation, self.opset, _input_types(step))):
+            # A body is written for these input types, so even its constants may follow the shapes.
+            return self._inline(step, scope, body, step.inputs, "body", Origin.SHAPES)
+        self._create_outputs(step, scope, origin)
+        return [step]
+
+    def _take_branch(self, step: Step, scope: _Scope) -> list[Step]:
+        name = "then_branch" if step.integers(0) == [1] else "else_branch"
+        return self._inline(step, scope, step.attrs[name], step.inputs[1:], name, scope.least_origin)
+
+    def _inline(
+        self, step: Step, scope: _Scope, body: Subgraph, arguments: Sequence[Tensor | None], label: str, least: Origin
+    ) -> list[Step]:
+        results = [(own, name) for own, name in zip(body.outputs, step.operation.outputs, strict=False) if name]
+        given = {own: tensor for own, tensor in zip(body.inputs, arguments, strict=False) if tensor}
+        prefix = f"{scope.unique_name(results[0][1])}\0{label}\0"
+        # A function's last layers write the outputs themselves, so that those can lie in an in-place Concat.
+        exported = {own: scope.unique_name(name) for own, name in results if step.op != "If"}
+        inner = _Scope(ChainMap(given, scope.tensors), prefix, exported, least)
+        omitted = set(body.inputs) - set(given)
+        steps = []
+        for operation in body.operations:
+            inputs = ["" if name in omitted else name for name in operation.inputs]
+            steps += self.bind(replace(operation, name=step.operation.name, inputs=inputs), inner)
+        for own, name in results:
+            if inner.tensors[own].name == scope.unique_name(name):
+                scope.tensors[name] = inner.tensors[own]
+            else:
+                # Which branch gives the value can change with the shapes, even if both give weights.
+                link = _Scope({"in": inner.tensors[own]}, "", {"out": scope.unique_name(name)}, Origin.SHAPES)
+                steps += self.bind(Operation(step.operation.name, "Identity", ["in"], ["out"]), link)
+                scope.tensors[name] = link.tensors["out"]
+        return steps
+
+    def _create_outputs(self, step: Step, scope: _Scope, origin: Origin) -> None:
+        operation = step.operation
+        named = zip(operation.inputs, step.inputs, strict=True)
+        known = {name: tensor.value for name, tensor in named if tensor and tensor.value is not None}
+        types = operation.infer(self.opset, _input_types(step), known)
+        names = [name for name in operation.outputs if name]
         shapes = {name: static_shape(types[name].shape) if name in types else None for name in names}
         sizes = [_checked_size(step, shape) for shape in shapes.values() if shape is not None]
-        resolved = len(sizes) == len(names)
-        is_small = resolved and max(sizes + [tensor.size for tensor in inputs], default=0) <= SMALL_TENSOR
+        is_large = max(sizes + [tensor.size for tensor in step.inputs if tensor], default=0) > self.host_limit
+        is_for_device = is_large and len(sizes) == len(names) and step.op in self.device_operators
         values: Mapping[str, Array] = {}
         if origin == Origin.WEIGHTS:
-            if names[0] not in self.derived_weights:
-                self.derived_weights.update(self._evaluate(step, step.operation))
-            values = self.derived_weights
-        elif origin == Origin.SHAPES and (is_small or not resolved or step.op not in self.device_operators):
-            values = self._evaluate(step, step.operation)
-        for name in step.operation.outputs:
-            if not name:
-                step.outputs.append(None)
-            elif name in values:
-                value = values[name]
-                step.outputs.append(Tensor(name, value.dtype, value.shape, origin, value, step))
-            elif (shape := shapes[name]) is not None and (dtype := types[name].dtype) is not None:
-                step.outputs.append(Tensor(name, dtype, shape, origin, None, step))
-            else:
-                raise step.operation.error("its output shape is not known before it runs.", UnsupportedError)
+            if scope.unique_name(names[0]) not in self.derived_weights:
+                evaluated = self._evaluate(step, operation)
+                self.derived_weights.update((scope.unique_name(name), evaluated[name]) for name in names)
+            values = {name: self.derived_weights[scope.unique_name(name)] for name in names}
+        elif origin == Origin.SHAPES and not is_for_device:
+            values = self._evaluate(step, operation)
+        for name in names:
+            kind = TensorType.of(values[name]) if name in values else types.get(name, TensorType(None, None))
+            if kind.dtype is None or (shape := static_shape(kind.shape)) is None:
+                raise operation.error("its output shape is not known before it runs.", UnsupportedError)
+            scope.tensors[name] = Tensor(scope.unique_name(name), kind.dtype, shape, origin, values.get(name), step)
+        step.outputs = [scope.tensors[name] if name else None for name in operation.outputs]
 
     def _evaluate(self, step: Step, reader: Operation) -> dict[str, Array]:
+        operation = step.operation
+        if step.op == "Constant":
+            return {operation.outputs[0]: constant_of(operation.attrs)}
         if step.op in SHAPE_READERS:
             assert step.inputs[0] is not None
-            return {step.operation.outputs[0]: read_shape(step.op, step.attrs, step.inputs[0].shape)}
-        values = {tensor.name: self._demand(tensor, reader) for tensor in step.inputs if tensor is not None}
-        return step.operation.evaluate(self.opset, values)
+            return {operation.outputs[0]: read_shape(step.op, step.attrs, step.inputs[0].shape)}
+        named = zip(operation.inputs, step.inputs, strict=True)
+        return operation.evaluate(self.opset, {name: self._demand(tensor, reader) for name, tensor in named if tensor})
 
     def _demand(self, wanted: Tensor, reader: Operation) -> Array:
         """Evaluates a tensor, and what it needs, without recursing."""
@@ -193,8 +259,9 @@ class _Walk:
                 pending.extend(missing)
             else:
                 values = self._evaluate(tensor.producer, reader)
-                for output in filter(None, tensor.producer.outputs):
-                    output.value = values[output.name]
+                for name, output in zip(tensor.producer.operation.outputs, tensor.producer.outputs, strict=True):
+                    if output is not None:
+                        output.value = values[name]
         assert wanted.value is not None
         return wanted.value
 
@@ -202,9 +269,13 @@ class _Walk:
         if len(tensor.shape) > 1 or tensor.size > SMALL_TENSOR:
             raise reader.error(f"its shape depends on the data in {tensor.name!r}.", UnsupportedError)
         if tensor.name not in self.input_values:
-            raise reader.error(f"its shape depends on the value of the input {tensor.name!r}.")
+            raise reader.error(f"its shape depends on the value of the input {tensor.name!r}.", ValueNeededError)
         self.inputs_read.add(tensor.name)
         return self.input_values[tensor.name].copy()
+
+
+def _input_types(step: Step) -> dict[str, TensorType]:
+    return {name: TensorType.of(t) for name, t in zip(step.operation.inputs, step.inputs, strict=True) if t}
 
 
 def _checked_size(step: Step, shape: Shape) -> int:

@@ -5,18 +5,20 @@ from collections.abc import Mapping, Sequence
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model, detach
 from netconv.model.inference import infer_types
-from netconv.model.signature import check_input_names, fits, input_error
-from netconv.model.types import shape_text
+from netconv.model.types import Dimension
 
 
-def pin_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
-    check_input_names(model, shapes)
+def pin_input_shapes(model: Model, shapes: Mapping[str, Sequence[Dimension]]) -> None:
     for tensor in model.graph.inputs:
-        if tensor.name in shapes:
-            if not fits(shapes[tensor.name], tensor.shape):
-                raise input_error(model, f"The input {tensor.name!r} cannot be {shape_text(shapes[tensor.name])}.")
-            tensor.shape = tuple(shapes[tensor.name])
+        tensor.shape = tuple(shapes[tensor.name]) if tensor.name in shapes else tensor.shape
     infer_types(model)
+
+
+def drop_unread(model: Model) -> None:
+    for node in reversed(model.graph.nodes):
+        if not any(tensor.outputs or model.is_output(tensor) for tensor in node.outputs):
+            detach(node)
+    model.tidy()
 
 
 def cut_at(model: Model, names: Sequence[str]) -> Model:
@@ -30,10 +32,7 @@ def cut_at(model: Model, names: Sequence[str]) -> Model:
             raise NetconvError(f"--outputs: there is no tensor or layer {name!r}.{suggestion(name, known)}")
     graph.outputs = list({tensor.name: tensor for name in wanted for tensor in known[name]}.values())
     cut = Model(graph, source=model.source)
-    for node in reversed(graph.nodes):
-        if not any(tensor.outputs or cut.is_output(tensor) for tensor in node.outputs):
-            detach(node)
-    cut.tidy()
+    drop_unread(cut)
     graph.inputs = [tensor for tensor in graph.inputs if tensor.outputs or cut.is_output(tensor)]
     cut.source_layers = {node.name: model.source_layers[node.name] for node in graph.nodes}
     return cut

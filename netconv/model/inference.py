@@ -3,7 +3,7 @@
 import onnx
 import onnx_graphsurgeon as gs
 
-from netconv.model.graph import Model
+from netconv.model.graph import Model, constant_value, optional_input
 from netconv.model.operators import INFERENCE_OPSET, SMALL_TENSOR, Operation
 from netconv.model.types import Dimension, TensorType, static_shape
 
@@ -33,12 +33,22 @@ def infer_types(model: Model) -> None:
     """Sets the type of every computed tensor. Shapes that the source declared for them are not trusted."""
     proto = to_onnx(model, weights=False)
     proto.opset_import[0].version = max(model.opset, INFERENCE_OPSET)
+    _hide_inexact_scales(model, proto.graph)
     inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
     types = {info.name: TensorType.from_proto(info.type) for info in (*inferred.value_info, *inferred.output)}
     for node in model.graph.nodes:
         for tensor in node.outputs:
             kind = types.get(tensor.name, TensorType(tensor.dtype, None))
             tensor.dtype, tensor.shape = kind.dtype, kind.shape
+
+
+def _hide_inexact_scales(model: Model, graph: onnx.GraphProto) -> None:
+    """With a scale such as 0.7, ONNX's inference may get a size one less than `Operation.infer` does."""
+    for node, proto in zip(model.graph.nodes, graph.node, strict=True):
+        scales = constant_value(optional_input(node, 2)) if node.op == "Resize" else None
+        if scales is not None and (scales * 256 % 1).any():
+            proto.input[2] = f"{node.outputs[0].name}/unknown scales"
+            graph.input.append(onnx.helper.make_value_info(proto.input[2], TensorType.of(scales).to_proto()))
 
 
 def refine_types(model: Model, node: gs.Node) -> None:

@@ -1,5 +1,7 @@
 """Checks arrays and shapes against the inputs that a model declares."""
 
+import logging
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -7,6 +9,11 @@ import numpy as np
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
 from netconv.model.types import Array, Dimension, Shape, TensorType, shape_text
+
+log = logging.getLogger(__name__)
+
+_USUAL_IMAGE_SIZE = 224
+_USUAL_LENGTH = 64
 
 
 def input_types(model: Model) -> dict[str, TensorType]:
@@ -46,30 +53,48 @@ def checked_inputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array
     return arrays
 
 
-def concrete_shapes(model: Model, given: Mapping[str, Shape], batch: int | None = None) -> dict[str, Shape]:
-    """A shape for every input. A dynamic first axis is the batch, 1 by default; the others must be given."""
+def has_batch(model: Model, name: str) -> bool:
+    """An input whose first size is fixed, and not the first input's, is a table or a set of sizes."""
+    types = input_types(model)
+    own, first = types[name].shape, next(iter(types.values())).shape
+    return own is None or (bool(own) and (not isinstance(own[0], int) or own[:1] == (first or ())[:1]))
+
+
+def check_given_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> None:
+    """A fixed first axis is not checked: asking for another re-batches the model."""
     check_input_names(model, given)
-    declared = input_types(model)
-    named: dict[Dimension, int] = {}
     for name, shape in given.items():
-        if not fits(shape, declared[name].shape):
+        own = input_types(model)[name].shape
+        if not fits(shape, own and (None, *own[1:])):
             raise input_error(model, f"The input {name!r} cannot be {shape_text(shape)}.")
-        if batch is not None and shape[:1] != (batch,):
+        if batch and has_batch(model, name) and shape[:1] != (batch,):
             raise NetconvError(f"--batch {batch} contradicts the shape {shape_text(shape)} of {name!r}.")
-        named.update(zip(declared[name].shape or (), shape, strict=False))
-    named.pop(None, None)
+
+
+def concrete_shapes(
+    model: Model, given: Mapping[str, Shape], batch: int | None = None, *, guess: bool = False
+) -> dict[str, Shape]:
+    """A shape for every input. A dynamic batch is 1 by default. Other sizes must be given, or may be guessed."""
+    check_given_shapes(model, given, batch)
+    declared = input_types(model)
+    named: dict[Dimension, int] = {
+        dim: extent
+        for name, shape in given.items()
+        for dim, extent in zip(declared[name].shape or (), shape, strict=False)
+        if isinstance(dim, str)
+    }
+    batch = batch or next((shape[0] for name, shape in given.items() if shape and has_batch(model, name)), None)
     shapes = {}
     for name, kind in declared.items():
-        if name in given:
-            shapes[name] = given[name]
-            continue
-        dims = [named.get(dim, dim) for dim in kind.shape or ()]
-        if dims and (batch is not None or not isinstance(dims[0], int)):
-            dims[0] = batch or 1
-        shapes[name] = tuple(dim for dim in dims if isinstance(dim, int))
-        if kind.shape is None or len(shapes[name]) != len(dims):
-            example = ",".join(str(dim) if isinstance(dim, int) else "N" for dim in dims or [None])
-            raise input_error(model, f"The size of {name!r} is dynamic: give --input-shape {name}={example}.")
-        if not fits(shapes[name], kind.shape):
-            raise input_error(model, f"The input {name!r} cannot be {shape_text(shapes[name])}.")
+        dims: list[Dimension] = list(given.get(name) or (named.get(dim, dim) for dim in kind.shape or ()))
+        if dims and name not in given and has_batch(model, name) and (kind.shape or (None,))[0] not in named:
+            dims[0] = batch or (dims[0] if isinstance(dims[0], int) else 1)
+        usual = _USUAL_IMAGE_SIZE if len(dims) > 3 else _USUAL_LENGTH
+        shapes[name] = tuple(dim if isinstance(dim, int) else usual for dim in dims)
+        is_unknown = kind.shape is None and name not in given
+        if is_unknown or list(shapes[name]) != dims:
+            flag = "--input-shape " + shlex.quote(f"{name}={','.join(map(str, shapes[name] or (1, usual)))}")
+            if is_unknown or not guess:
+                raise input_error(model, f"The size of {name!r} is dynamic: give it, as in {flag}.")
+            log.warning(f"The size of {name!r} is dynamic. Assuming {flag}.")
     return shapes

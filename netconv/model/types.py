@@ -13,7 +13,9 @@ DType = np.dtype[Any]
 Shape = tuple[int, ...]
 Dimension = int | str | None
 
+BOOL = np.dtype(np.bool_)
 FLOAT32 = np.dtype(np.float32)
+INT32 = np.dtype(np.int32)
 
 # What HDF5 holds natively.
 StorableType = Literal[

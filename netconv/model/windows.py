@@ -31,6 +31,18 @@ class Window:
             before, after = split_padding(totals, mode)
         return cls(tuple(size), strides, dilations, before, after)
 
+    @classmethod
+    def of_transposed(cls, attrs: Mapping[str, Any], size: Shape, image: Shape, output: Shape) -> Self:
+        """For ConvTranspose, whose padding is cut from the output."""
+        mode = attrs.get("auto_pad", "NOTSET")
+        window = cls.from_attributes(attrs, size, image)
+        if not mode.startswith("SAME") and not attrs.get("output_shape"):
+            return window
+        extras = attrs.get("output_padding") or [0] * len(size)
+        axes = zip(image, size, window.strides, window.dilations, extras, output, strict=True)
+        totals = [max(0, (n - 1) * stride + (k - 1) * gap + 1 + extra - out) for n, k, stride, gap, extra, out in axes]
+        return cls(size, window.strides, window.dilations, *split_padding(totals, mode))
+
     def with_rank(self, rank: int) -> Self:
         """The same window, after leading axes of extent 1."""
         ones, zeros = (1,) * (rank - len(self.size)), (0,) * (rank - len(self.size))

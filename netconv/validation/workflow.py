@@ -2,11 +2,11 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from netconv.inputs import InputRequest, gather_inputs
+from netconv.inputs import InputRequest, gather_inputs, random_inputs
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.types import Array
@@ -48,7 +48,7 @@ class Validation:
 
 def validate(
     model: Model,
-    session: Session,
+    open_session: Callable[[], Session],
     request: InputRequest,
     *,
     tolerance: float | None = None,
@@ -60,6 +60,7 @@ def validate(
     if not math.isfinite(tolerance):
         raise NetconvError(f"--tolerance must be a finite number, not {tolerance}.")
     inputs = gather_inputs(model, request)
+    session = open_session()  # only now, as the inputs may have re-batched the model
     names = [tensor.name for tensor in model.graph.outputs]
     runners: list[tuple[str, str, Runner]] = []
     if torch:
@@ -76,7 +77,7 @@ def validate(
             raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(names)}.")
         references.append(ReferenceResult(engine, label, _compare_all(names, ours, expected, tolerance)))
     if not request.files:
-        other_inputs = gather_inputs(model, replace(request, seed=request.seed + 1))
+        other_inputs = random_inputs(model, {name: array.shape for name, array in inputs.items()}, request.seed + 1)
         for name, first, second in zip(names, expected, run(other_inputs), strict=True):
             if weakness := weak_evidence(first, second):
                 notices.append(f"On random input, the reference's {name!r} {weakness}. Give real data with --input.")

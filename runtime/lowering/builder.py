@@ -1,8 +1,11 @@
 """What a lowering works with: the views of tensors, and the list of problems to solve."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from netconv.kernels.formula import Expression, Output, literal, operands
+import numpy as np
+
+from netconv.kernels.formula import Expression, Output, literal, operands, term
 from netconv.kernels.problems import Elementwise, Problem
 from netconv.kernels.view import View
 from netconv.model.binding import Origin, Step, Tensor
@@ -14,6 +17,8 @@ class Builder:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self.problems: list[Problem] = []
+        # Scalars that are negative if an index was out of range, each with what to tell the user then.
+        self.checks: list[tuple[View, str]] = []
         # In a fused group: the head's output, then the tensor really stored and how it follows from that.
         self.epilogue: tuple[Tensor, Tensor, Expression] | None = None
 
@@ -44,14 +49,14 @@ class Builder:
     def emit(self, *problems: Problem) -> None:
         self.problems += [problem for problem in problems if problem.output.view.size]
 
-    def store(self, tensor: Tensor | None, expression: Expression) -> None:
-        """Computes a tensor elementwise, laid out like its largest operand."""
+    def store(self, tensor: Tensor | None, expression: Expression, order: Sequence[int] | None = None) -> None:
+        """Computes a tensor elementwise, by default laid out like its largest operand."""
         assert tensor is not None
-        self.emit(Elementwise(self.output(tensor, _order_like(expression, tensor.shape)).of(expression)))
+        self.emit(Elementwise(self.output(tensor, order or _order_like(expression, tensor.shape)).of(expression)))
 
-    def scratch(self, expression: Expression, shape: Shape) -> View:
+    def scratch(self, expression: Expression, shape: Shape, order: Sequence[int] | None = None) -> View:
         """Computes an intermediate value elementwise."""
-        view = View.empty(shape, expression.dtype, _order_like(expression, shape))
+        view = View.empty(shape, expression.dtype, order or _order_like(expression, shape))
         self.emit(Elementwise(Output(view).of(expression)))
         return view
 
@@ -62,9 +67,29 @@ class Builder:
         """A view where the layout allows, else a copy."""
         if (reshaped := view.try_reshape(shape)) is not None:
             return reshaped
+        if view.is_constant:
+            return view.derive("dense", view.shape, lambda values: values, view.dtype).reshape(shape)
         dense = View.empty(view.shape, view.dtype)
         self.copy(view, dense)
         return dense.reshape(shape)
+
+    def widen(self, view: View) -> View:
+        """float16 as float32, which the fast kernels compute in."""
+        if view.dtype != np.float16:
+            return view
+        if view.is_constant:
+            return view.derive("float32", view.shape, lambda values: values)
+        return self.scratch(term("{0}", view), view.shape)
+
+    @contextmanager
+    def widened(self, output: Output) -> Iterator[Output]:
+        """A float32 output to stand in for a float16 one."""
+        if output.view.dtype != np.float16:
+            yield output
+            return
+        wide = View.empty(output.shape, order=output.view.order)
+        yield Output(wide)
+        self.emit(Elementwise(output.of(wide)))
 
 
 Lowering = Callable[[Builder, Step], None]

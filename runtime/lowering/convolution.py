@@ -1,7 +1,10 @@
 """Convolutions in one to three dimensions, all as three-dimensional channels-last problems."""
 
-from netconv.kernels.formula import RESULT, Output
-from netconv.kernels.problems import Conv
+import itertools
+import math
+
+from netconv.kernels.formula import RESULT, Output, literal
+from netconv.kernels.problems import Conv, Elementwise
 from netconv.kernels.view import ShapeError, View
 from netconv.model.binding import Step
 from netconv.model.errors import UnsupportedError
@@ -35,14 +38,57 @@ def _biased_output(builder: Builder, step: Step) -> Output:
     return output.of(apply("Add", RESULT, bias))
 
 
-def _conv(builder: Builder, step: Step) -> None:
-    x, w, groups = builder.view(step.inputs[0]), builder.view(step.inputs[1]), step.attrs["group"]
-    size = tuple(step.attrs.get("kernel_shape", w.shape[2:]))
-    if groups < 1 or x.shape[1] != w.shape[1] * groups or w.shape[0] % groups or size != w.shape[2:]:
+def _emit_conv(builder: Builder, output: Output, x: View, w: View, window: Window, groups: int) -> None:
+    with builder.widened(output) as wide:
+        builder.emit(Conv(wide, x, builder.widen(w), window, groups))
+
+
+def _check_weights(step: Step, x: View, w: View, channels: int) -> None:
+    """`channels` is how many input channels the weights are for."""
+    groups, size = step.attrs["group"], tuple(step.attrs.get("kernel_shape", w.shape[2:]))
+    if groups < 1 or x.shape[1] != channels or w.shape[0] % groups or size != w.shape[2:]:
         raise ShapeError(f"the weights {list(w.shape)} do not fit the input {list(x.shape)} and its options")
+
+
+def convolve(builder: Builder, step: Step, output: Output, x: View, w: View) -> None:
+    """x and w are in ONNX's order of axes, and the output is a volume."""
+    _check_weights(step, x, w, w.shape[1] * step.attrs["group"])
+    window = Window.from_attributes(step.attrs, w.shape[2:], x.shape[2:]).with_rank(SPATIAL_RANK)
+    _emit_conv(builder, output, as_volume(builder.widen(x)), as_volume(w), window, step.attrs["group"])
+
+
+def _conv(builder: Builder, step: Step) -> None:
+    convolve(builder, step, _biased_output(builder, step), builder.view(step.inputs[0]), builder.view(step.inputs[1]))
+
+
+def _conv_transpose(builder: Builder, step: Step) -> None:
+    """Outputs a stride apart use the same taps, so each such phase is a plain convolution, with no inserted zeros."""
+    x, w, groups = builder.view(step.inputs[0]), builder.view(step.inputs[1]), step.attrs["group"]
+    _check_weights(step, x, w, w.shape[0])
     output = _biased_output(builder, step)
-    window = Window.from_attributes(step.attrs, size, x.shape[2:]).with_rank(SPATIAL_RANK)
-    builder.emit(Conv(output, as_volume(x), as_volume(w), window, groups))
+    window = Window.of_transposed(step.attrs, w.shape[2:], x.shape[2:], step.result.shape[2:]).with_rank(SPATIAL_RANK)
+    inputs = w.shape[0] // groups
+    w = as_volume(builder.reshape(w.split(0, groups, inputs).move(2, 1), (step.result.shape[1], inputs, *w.shape[2:])))
+    x = as_volume(builder.widen(x))
+    if x.strides[-1] != 1:
+        x = builder.scratch(x, x.shape, range(x.rank))  # once, not for each phase
+    for phases in itertools.product(*map(range, window.strides)):
+        views, filters, dilations, pads = output.views, w, [], []
+        for axis, phase in enumerate(phases):
+            stride, dilation, shift = window.strides[axis], window.dilations[axis], phase + window.pads_before[axis]
+            count = len(range(phase, output.shape[axis + 1], stride))
+            views = [view.slice(axis + 1, phase, count, stride) for view in views]
+            taps = [tap for tap in range(window.size[axis]) if (shift - tap * dilation) % stride == 0]
+            gap, last = stride // math.gcd(stride, dilation), max(taps, default=0)
+            filters = filters.slice(axis + 1, last, len(taps), -gap)
+            dilations.append(gap * dilation // stride)
+            pads.append((last * dilation - shift) // stride)
+        part = output.with_views(views)
+        if filters.size:
+            plain = Window(filters.shape[1:-1], (1,) * SPATIAL_RANK, tuple(dilations), tuple(pads), (0,) * SPATIAL_RANK)
+            _emit_conv(builder, part, x, filters, plain, groups)
+        else:
+            builder.emit(Elementwise(part.of(literal(0))))
 
 
-LOWERINGS: dict[str, Lowering] = {"Conv": _conv}
+LOWERINGS: dict[str, Lowering] = {"Conv": _conv, "ConvTranspose": _conv_transpose}

@@ -1,10 +1,13 @@
 """Operators that arrange copies of their inputs."""
 
-from netconv.kernels.formula import literal
-from netconv.kernels.view import View
+import numpy as np
+
+from netconv.kernels.formula import literal, lookup
+from netconv.kernels.view import ShapeError, View
 from netconv.model.binding import Step
-from netconv.model.errors import UnsupportedError
+from netconv.model.types import INT32
 from netconv.runtime.lowering.builder import Builder, Lowering
+from netconv.runtime.lowering.indexing import along, pinned, total_offset
 
 
 def _concat(builder: Builder, step: Step) -> None:
@@ -20,8 +23,26 @@ def _concat(builder: Builder, step: Step) -> None:
 
 
 def _pad(builder: Builder, step: Step) -> None:
-    if step.attrs["mode"] != "constant":
-        raise step.operation.error(f"the mode {step.attrs['mode']} is not supported.", UnsupportedError)
+    (_fill_border if step.attrs["mode"] == "constant" else _repeat_border)(builder, step)
+
+
+def _repeat_border(builder: Builder, step: Step) -> None:
+    x, amounts, mode = builder.view(step.inputs[0]), step.integers(1), step.attrs["mode"]
+    if mode not in ("edge", "reflect", "wrap"):
+        raise step.operation.error(f"ONNX defines no mode {mode!r}.")
+    offsets = {}
+    for position, axis in enumerate(step.integers(3) or range(x.rank)):
+        before, after = amounts[position :: len(amounts) // 2]
+        if before or after:
+            kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0), dtype=INT32)
+            if not kept.size:
+                raise ShapeError(f"an empty axis cannot be padded in the mode {mode}")
+            sources = np.pad(kept, (max(before, 0), max(after, 0)), mode)
+            offsets[axis] = along(View.constant(sources * x.strides[axis]), axis, x.rank)
+    builder.store(step.result, lookup(pinned(x, list(offsets)), total_offset(list(offsets.values()))), x.order)
+
+
+def _fill_border(builder: Builder, step: Step) -> None:
     x = builder.view(step.inputs[0])
     padded = builder.output(step.result, x.order).view
     amounts = step.integers(1)
@@ -38,4 +59,34 @@ def _pad(builder: Builder, step: Step) -> None:
     builder.copy(x, padded)
 
 
-LOWERINGS: dict[str, Lowering] = {"Concat": _concat, "Pad": _pad}
+def _tile(builder: Builder, step: Step) -> None:
+    x = builder.view(step.inputs[0])
+    y = builder.output(step.result, x.order).view
+    for axis, repeats in reversed(list(enumerate(step.integers(1)))):
+        x, y = x.unsqueeze(axis), y.split(axis, repeats, x.shape[axis])
+    builder.copy(x, y)
+
+
+def _move_blocks(builder: Builder, step: Step) -> None:
+    """DepthToSpace and SpaceToDepth are one copy, in either direction."""
+    x, block = builder.view(step.inputs[0]), step.attrs["blocksize"]
+    y = builder.output(step.result, x.order).view
+    deep, wide = (x, y) if step.op == "DepthToSpace" else (y, x)
+    _, channels, height, width = wide.shape
+    if deep.size != wide.size:
+        raise ShapeError(f"{list(x.shape)} does not divide into blocks of {block}")
+    wide = wide.split(3, width // block, block).split(2, height // block, block)
+    if step.attrs.get("mode", "DCR") == "DCR":
+        deep = deep.split(1, block, block, channels).permute((0, 3, 4, 1, 5, 2))
+    else:
+        deep = deep.split(1, channels, block, block).permute((0, 1, 4, 2, 5, 3))
+    builder.copy(*((deep, wide) if step.op == "DepthToSpace" else (wide, deep)))
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Concat": _concat,
+    "DepthToSpace": _move_blocks,
+    "Pad": _pad,
+    "SpaceToDepth": _move_blocks,
+    "Tile": _tile,
+}

@@ -44,7 +44,7 @@ def cast(value: Expression, dtype: DType) -> Expression:
 def expression_of(step: Step, operand: Operands) -> Expression:
     if step.op in _SPECIAL:
         return _SPECIAL[step.op](step, operand)
-    if step.op in ("Cast", "CastLike"):
+    if step.op == "Cast":
         return cast(operand(step.inputs[0]), step.result.dtype)
     arguments = [operand(tensor) for tensor in step.inputs]
     if step.op in _VARIADIC:
@@ -102,7 +102,14 @@ def _batch_norm(step: Step, operand: Operands) -> Expression:
     return term("({0} - {1}) * ({2} * {3}) + {4}", x, mean, scale, gamma, beta, dtype=x.dtype)
 
 
-_SPECIAL = {"BatchNormalization": _batch_norm, "Clip": _clip, "Pow": _power}
+def _bit_cast(step: Step, operand: Operands) -> Expression:
+    x, dtype = operand(step.inputs[0]), step.result.dtype
+    if np.float16 in (x.dtype, dtype):
+        raise step.operation.error("float16 is not supported.", UnsupportedError)
+    return term(f"as_{VALUE_TYPES[dtype.name]}({{0}})", x, dtype=dtype)
+
+
+_SPECIAL = {"BitCast": _bit_cast, "BatchNormalization": _batch_norm, "Clip": _clip, "Pow": _power}
 
 
 def _lower(builder: Builder, step: Step) -> None:

@@ -1,24 +1,55 @@
 """Pools with a window. The global ones are reductions."""
 
+import math
+
+import numpy as np
+
+from netconv.kernels.formula import RESULT, argument, term
 from netconv.kernels.problems import Pool
+from netconv.kernels.view import View, dense_strides
 from netconv.model.binding import Step
 from netconv.model.errors import UnsupportedError
+from netconv.model.types import Shape
 from netconv.model.windows import Window
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.convolution import SPATIAL_RANK, as_volume, volume_output
+from netconv.runtime.lowering.indexing import positions
+from netconv.runtime.lowering.reductions import powers, root
 
 
 def _pool(builder: Builder, step: Step) -> None:
-    if step.output(1):
-        raise step.operation.error("its indices output is not supported.", UnsupportedError)
     x, output = builder.view(step.inputs[0]), volume_output(builder, step)
     window = Window.from_attributes(step.attrs, step.attrs["kernel_shape"], x.shape[2:]).with_rank(SPATIAL_RANK)
-    if step.op == "MaxPool":
-        builder.emit(Pool(output, as_volume(x), window, "max"))
+    if step.op == "LpPool":
+        p = step.attrs["p"]
+        builder.emit(Pool(output.of(root(p)), as_volume(powers(builder, x, p)), window, "sum"))
+    elif step.op == "AveragePool":
+        counts_padding = step.attrs["count_include_pad"]
+        if counts_padding and _dilated_window_overhangs(window, as_volume(x).shape[1:-1], output.shape[1:-1]):
+            problem = "ONNX's reference and ONNX Runtime disagree on the divisor of a dilated window past the padding."
+            raise step.operation.error(problem, UnsupportedError)
+        builder.emit(Pool(output, as_volume(x), window, "average_with_padding" if counts_padding else "average"))
     else:
-        builder.emit(
-            Pool(output, as_volume(x), window, "average_with_padding" if step.attrs["count_include_pad"] else "average")
-        )
+        builder.emit(Pool(output, as_volume(x), window, "max"))
+        if step.output(1):
+            _max_positions(builder, step, as_volume(x), window)
 
 
-LOWERINGS: dict[str, Lowering] = {"AveragePool": _pool, "MaxPool": _pool}
+def _dilated_window_overhangs(window: Window, image: Shape, output: Shape) -> bool:
+    return any(
+        dilation > 1
+        and (output[axis] - 1) * window.strides[axis] + (window.size[axis] - 1) * dilation
+        >= window.pads_before[axis] + image[axis] + window.pads_after[axis]
+        for axis, dilation in enumerate(window.dilations)
+    )
+
+
+def _max_positions(builder: Builder, step: Step, x: View, window: Window) -> None:
+    batch, *image, channels = x.shape
+    strides = dense_strides(tuple(image), (2, 1, 0) if step.attrs["storage_order"] else None)
+    planes = positions(batch, 0, x.rank), argument(channels), positions(channels, -1, x.rank)
+    flat = term("({1} * {2} + {3}) * {4} + {0}", RESULT, *planes, argument(math.prod(image)), dtype=np.dtype(np.int64))
+    builder.emit(Pool(builder.output(step.output(1)).map(as_volume).of(flat), x, window, "max_position", strides))
+
+
+LOWERINGS: dict[str, Lowering] = dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool)

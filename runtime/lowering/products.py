@@ -15,7 +15,8 @@ def multiply(builder: Builder, output: Output, a: View, b: View) -> None:
         a, output = a.unsqueeze(0), output.map(lambda view: view.unsqueeze(view.rank - 1))
     if a.shape[-1] != b.shape[-2]:
         raise ShapeError(f"{list(a.shape)} cannot be multiplied by {list(b.shape)}")
-    builder.emit(*MatMul.batched(output, a, b))
+    with builder.widened(output) as wide:
+        builder.emit(*MatMul.batched(wide, builder.widen(a), builder.widen(b)))
 
 
 def _matmul(builder: Builder, step: Step) -> None:
@@ -24,8 +25,8 @@ def _matmul(builder: Builder, step: Step) -> None:
 
 def _gemm(builder: Builder, step: Step) -> None:
     a, b = (
-        builder.view(tensor).permute((1, 0) if step.attrs[transposed] else (0, 1))
-        for tensor, transposed in zip(step.inputs, ("transA", "transB"), strict=False)
+        view.move(-1, -2) if step.attrs[transposed] and view.rank > 1 else view
+        for view, transposed in zip(map(builder.view, step.inputs), ("transA", "transB"), strict=False)
     )
 
     def scaled(value: Expression, factor: float) -> Expression:

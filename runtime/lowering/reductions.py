@@ -1,30 +1,40 @@
-"""Reductions, global pools and softmax."""
+"""Reductions, global pools and running totals."""
 
 import math
 from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
-
-from netconv.kernels.formula import RESULT, Expression, Output, term
-from netconv.kernels.problems import Normalize, Reduce
+from netconv.kernels.formula import RESULT, Expression, Output, argument, literal, term
+from netconv.kernels.problems import Reduce, Scan
 from netconv.kernels.view import View
 from netconv.model.binding import Step
 from netconv.model.types import FLOAT32, DType
 from netconv.runtime.lowering.builder import Builder, Lowering
-from netconv.runtime.lowering.elementwise import apply
+from netconv.runtime.lowering.elementwise import apply, cast
 
 Kind = Literal["sum", "product", "max", "min"]
 
-_KINDS: dict[str, Kind] = {
-    "GlobalAveragePool": "sum",
+_PLAIN: dict[str, Kind] = {
     "GlobalMaxPool": "max",
     "ReduceMax": "max",
-    "ReduceMean": "sum",
     "ReduceMin": "min",
     "ReduceProd": "product",
     "ReduceSum": "sum",
 }
+_SUMS = (
+    "GlobalAveragePool",
+    "GlobalLpPool",
+    "ReduceL1",
+    "ReduceL2",
+    "ReduceLogSum",
+    "ReduceLogSumExp",
+    "ReduceMean",
+    "ReduceSumSquare",
+)
+
+
+def computed_type(dtype: DType) -> DType:
+    return FLOAT32 if dtype.kind == "f" else dtype
 
 
 def reduce_into(builder: Builder, output: Output, x: View, axes: Sequence[int], kind: Kind) -> None:
@@ -34,11 +44,33 @@ def reduce_into(builder: Builder, output: Output, x: View, axes: Sequence[int], 
     builder.emit(Reduce(output.map(lambda view: view.reshape(shape)), x.permute([*kept, *axes]), kind))
 
 
-def mean_of(total: Expression, x: View, axes: Sequence[int]) -> Expression:
-    """The count follows the input's size, so it is an operand and not part of the source."""
-    dtype: DType = FLOAT32 if x.dtype.kind == "f" else x.dtype
-    count = View.constant(np.array(math.prod(x.shape[axis] for axis in axes), dtype))
-    return apply("Div", term("{0}", total, dtype=dtype), count)
+def reduced(builder: Builder, x: View, axes: Sequence[int], kind: Kind, value: Expression = RESULT) -> View:
+    """A scratch result that broadcasts against x."""
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+    result = View.empty(shape, computed_type(x.dtype), x.order)
+    reduce_into(builder, Output(result).of(value), x, axes, kind)
+    return result
+
+
+def mean_of(x: View, axes: Sequence[int]) -> Expression:
+    """The mean, from a kernel's sum."""
+    dtype = computed_type(x.dtype)
+    count = cast(argument(math.prod(x.shape[axis] for axis in axes)), dtype)
+    return apply("Div", term("{0}", RESULT, dtype=dtype), count)
+
+
+def powers(builder: Builder, x: View, p: int) -> View:
+    """The terms of a p-norm."""
+    magnitude = term("{0}", apply("Abs", x), dtype=computed_type(x.dtype))
+    if p > 2:
+        return builder.scratch(apply("Pow", magnitude, literal(p)), x.shape)
+    return builder.scratch(magnitude if p == 1 else apply("Mul", magnitude, magnitude), x.shape)
+
+
+def root(p: int) -> Expression:
+    """The p-norm, from a kernel's sum."""
+    total = term("{0}", RESULT)
+    return RESULT if p == 1 else apply("Sqrt", total) if p == 2 else apply("Pow", total, literal(1 / p))
 
 
 def _axes(step: Step, rank: int) -> list[int]:
@@ -48,19 +80,39 @@ def _axes(step: Step, rank: int) -> list[int]:
     return sorted({axis % rank for axis in axes})
 
 
+def _as_sum(builder: Builder, step: Step, x: View, axes: Sequence[int]) -> tuple[View, Expression]:
+    """What to add up, and how the result follows from the sum."""
+    if step.op in ("GlobalAveragePool", "ReduceMean"):
+        return x, mean_of(x, axes)
+    if step.op == "ReduceLogSum":
+        return x, term("log((float){0})" if x.dtype.kind != "f" else "log({0})", RESULT)
+    if step.op == "ReduceLogSumExp":
+        x = x if x.dtype.kind == "f" else builder.scratch(cast(x, FLOAT32), x.shape)
+        peak = reduced(builder, x, axes, "max", term("isinf({0}) ? 0.0f : {0}", RESULT))
+        exponentials = builder.scratch(term("exp({0} - {1})", x, peak), x.shape)
+        return exponentials, term("log({0}) + {1}", RESULT, peak.reshape(step.result.shape))
+    p = step.attrs.get("p", 1 if step.op == "ReduceL1" else 2)
+    return powers(builder, x, p), RESULT if step.op == "ReduceSumSquare" else root(p)
+
+
 def _reduce(builder: Builder, step: Step) -> None:
     x = builder.view(step.inputs[0])
     axes = _axes(step, x.rank)
     output = builder.output(step.result, x.order if len(step.result.shape) == x.rank else None)
-    if step.op in ("GlobalAveragePool", "ReduceMean"):
-        output = output.of(mean_of(RESULT, x, axes))
-    reduce_into(builder, output, x, axes, _KINDS[step.op])
+    x, value = (x, RESULT) if step.op in _PLAIN else _as_sum(builder, step, x, axes)
+    reduce_into(builder, output.of(value), x, axes, _PLAIN.get(step.op, "sum"))
 
 
-def _softmax(builder: Builder, step: Step) -> None:
-    x, axis = builder.view(step.inputs[0]), step.attrs["axis"]
-    output = builder.output(step.result, x.order).map(lambda view: view.move(axis, -1))
-    builder.emit(Normalize(output, x.move(axis, -1), "softmax" if step.op == "Softmax" else "log_softmax"))
+def _scan(builder: Builder, step: Step) -> None:
+    x, (axis,) = builder.view(step.inputs[0]), step.integers(1)
+    if not -x.rank <= axis < x.rank:
+        raise step.operation.error(f"it has no axis {axis}.")
+
+    def arranged(view: View) -> View:
+        return (view.flip(axis) if step.attrs["reverse"] else view).move(axis, -1)
+
+    output = builder.output(step.result, x.order).map(arranged)
+    builder.emit(Scan(output, arranged(x), "sum" if step.op == "CumSum" else "product", bool(step.attrs["exclusive"])))
 
 
-LOWERINGS: dict[str, Lowering] = {**dict.fromkeys(_KINDS, _reduce), "LogSoftmax": _softmax, "Softmax": _softmax}
+LOWERINGS: dict[str, Lowering] = {**dict.fromkeys((*_PLAIN, *_SUMS), _reduce), "CumProd": _scan, "CumSum": _scan}

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from netconv.kernels.formula import RESULT, Output, term
-from netconv.kernels.problems import Elementwise, MatMul, Normalize, Pool, Reduce
+from netconv.kernels.formula import RESULT, Output, lookup, term
+from netconv.kernels.problems import Elementwise, MatMul, Normalize, Pool, Reduce, Scan, Scatter, TopK
 from netconv.kernels.view import View
 from netconv.model.windows import Window
+from netconv.runtime.selection import candidates
 from tests.support.kernels import Bench
 
 families = pytest.mark.parametrize("family", ["cpu", "gpu"])
@@ -86,3 +87,39 @@ def test_normalize(kind, order, device):
     }[kind]
     problem = Normalize(Output(bench.output(x.shape)), bench.input(x, order), kind, 0.1)
     assert bench.check(device, problem, expected.numpy())
+
+
+@families
+def test_lookup(family, device):
+    bench = Bench()
+    table, rows = bench.normal(11, 37), np.array([[10], [0], [3]], np.int32)
+    x = bench.input(table)
+    output = Output(bench.output((3, 37))).of(lookup(x.slice(0, 0, 1), View.constant(rows * x.strides[0])))
+    assert bench.check(device, Elementwise(output), table[rows[:, 0]], device.target(family))
+
+
+@families
+def test_scan(family, device):
+    bench = Bench()
+    x = bench.normal(3, 5, 37)
+    problem = Scan(Output(bench.output(x.shape)), bench.input(x, (2, 0, 1)), "sum", exclusive=True)
+    assert bench.check(device, problem, x.cumsum(-1) - x, device.target(family))
+
+
+@pytest.mark.parametrize("count", [1, 7, 37])
+@pytest.mark.parametrize("largest", [True, False])
+def test_top_k_with_ties(count, largest, device):
+    bench = Bench()
+    x = np.round(3 * bench.normal(5, 37))
+    expected = np.argsort(-x if largest else x, kind="stable")[:, :count]
+    assert bench.check(device, TopK(Output(bench.output(expected.shape)), bench.input(x), largest), expected)
+
+
+@families
+def test_scatter_applies_colliding_updates_in_order(family, device):
+    bench = Bench()
+    updates, y = bench.normal(5, 4), bench.output((5, 3))
+    offsets = View.constant(np.array([2, 0, 1, 0], np.int32)).broadcast((5, 4))
+    problem = Scatter(Output(y.slice(1, 0, 1).broadcast((5, 4))), bench.input(updates), offsets, 1, "{1}")
+    target = device.target(family)
+    bench.check_launches(device, candidates(problem, target)[0].launches(problem, target), y, updates[:, [3, 2, 0]])

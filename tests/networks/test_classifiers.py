@@ -20,7 +20,6 @@ def validate_on_and_off(cli, source, module):
             arguments = ["--torch", source.with_suffix(".pt"), "--batch", batch, "--tolerance", 1e-4, "--json"]
             report = cli("validate", source.with_suffix(".json"), *arguments).json
             assert not report["notices"]
-            print(source.stem, flags, batch, report["references"][0]["outputs"][0]["max_error"])
     return source.with_suffix(".json")
 
 

@@ -71,16 +71,5 @@ def test_declines_weights_that_would_not_be_finite():
 
 
 def test_conv_transpose_keeps_its_output_channels_on_axis_1_of_each_group():
-    from netconv.formats.onnx_import import from_proto
-    from netconv.model.inference import to_onnx
-    from netconv.passes.driver import PassChoice, run_passes
-    from tests.support.graphs import assert_close, random_feeds, run_onnxruntime
-
     body = f"c = ConvTranspose<group=2, strides=[2,2]>(x, w, b) {NORM}"
-    model = make_model(IMAGE, body, w=(4, 3, 3, 3), b=(6,), **norm_weights(6))
-    feeds = random_feeds(model)
-    expected = run_onnxruntime(model, feeds)["y"]
-    converted = from_proto(model, "")
-    run_passes(converted, PassChoice({"fold-bn"}))
-    assert operators(converted) == ["ConvTranspose"]
-    assert_close(run_onnxruntime(to_onnx(converted), feeds)["y"], expected)
+    assert operators(checked(make_model(IMAGE, body, w=(4, 3, 3, 3), b=(6,), **norm_weights(6)))) == ["ConvTranspose"]

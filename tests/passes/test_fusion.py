@@ -70,7 +70,7 @@ def test_the_other_operand_is_needed_again():
 
 def test_no_cycle_through_a_third_layer():
     converted = checked(model(f"{CONV} m = MaxPool<kernel_shape=[1,1]>(c) y = Add(c, m)"))
-    assert operators(converted) == ["Conv", "MaxPool", "Add"]
+    assert operators(converted) == ["Conv", "MaxPool+Add"]
 
 
 def test_of_two_convolutions_the_free_one_is_taken():
@@ -91,3 +91,28 @@ def test_the_runtime_splits_a_group_at_sizes_that_broadcast():
         feeds = random_feeds(source, **sizes)
         assert_agrees(netconv.Session(converted), source, feeds)
         assert scheduled(converted, feeds)["y"].status == status
+
+
+def test_other_elementwise_work_joins_any_producer():
+    converted = checked(model(f"{CONV} m = Mul(c, x) e = Erf(m) s = Softmax(e) d = Div(s, k) y = Max(d, x)", k=(6,)))
+    assert operators(converted) == ["Conv+Mul+Erf", "Softmax+Div+Max"]
+
+
+@pytest.mark.parametrize(
+    ("tail", "switched_off"),
+    [
+        ("Add(c, x)", "fuse-residual"),
+        ("Relu(c)", "fuse-activation"),
+        ("BatchNormalization(c, gamma, beta, mean, variance)", "fold-bn"),
+    ],
+)
+def test_no_other_pass_steps_in_for_a_disabled_one(tail, switched_off):
+    assert len(operators(convert(model(f"{CONV} y = {tail}", **norm_weights(5)), disable_pass=[switched_off]))) == 2
+
+
+def test_a_long_chain_is_cut_into_groups_that_the_runtime_keeps():
+    body = " ".join(f"t{index + 1} = Add(t{index}, k{index})" for index in range(40))
+    source = make_model("(float[N,6] t0) => (float[] t40)", body, **{f"k{index}": (6,) for index in range(40)})
+    converted = checked(source)
+    launched = [layer for layer in scheduled(converted, random_feeds(source)).values() if layer.launches]
+    assert len(launched) == len(converted.layers()) == 5

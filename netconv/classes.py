@@ -1,0 +1,35 @@
+"""A classifier's best classes."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from netconv.formats.files import blaming
+from netconv.model.errors import NetconvError
+from netconv.model.types import Array, shape_text
+
+
+def top_classes(name: str, scores: Array, count: int, labels: Path | None) -> list[list[dict[str, Any]]]:
+    """For each item of the batch, its best classes first. A score is the output's own value."""
+    rows = np.atleast_2d(scores)
+    if sum(extent != 1 for extent in rows.shape[1:]) > 1:
+        raise NetconvError(f"--top needs class scores, and the output {name!r} is {shape_text(scores.shape)}.")
+    rows = rows.reshape(len(rows), -1).astype(np.float64)
+    names: list[str] = []
+    if labels:
+        with blaming(labels):
+            names = labels.read_text(encoding="utf-8-sig").rstrip().splitlines()
+        if len(names) != rows.shape[1]:
+            raise NetconvError(f"{labels} has {len(names)} lines, and {name!r} has {rows.shape[1]} classes.")
+    return [
+        [
+            {
+                "class": index,
+                "label": names[index].strip() if names else None,
+                "score": float(f"{row[index]:.7g}") if np.isfinite(row[index]) else None,
+            }
+            for index in np.argsort(-row, kind="stable")[:count].tolist()
+        ]
+        for row in rows
+    ]

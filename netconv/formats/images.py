@@ -1,0 +1,62 @@
+"""Image files as a model's input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from netconv.formats.files import blaming
+from netconv.model.errors import NetconvError
+from netconv.model.types import Array, TensorType
+
+_MODES: dict[object, str] = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    size: tuple[int, int] | None = None  # height, width
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
+def is_image(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    return suffix not in (".npy", ".npz") and suffix in Image.registered_extensions()
+
+
+def read_images(paths: Sequence[Path], kind: TensorType, options: ImageOptions) -> Array:
+    """A batch in the input's layout. Floats run from 0 to 1 before mean and std; integers stay 0 to 255."""
+    shape = kind.shape or (None, 3, None, None)
+    is_channels_first = len(shape) in (3, 4) and shape[-3] in _MODES and (shape[-3] == 3 or shape[-1] != 3)
+    if kind.dtype is None or not (is_channels_first or (len(shape) in (3, 4) and shape[-1] in _MODES)):
+        raise NetconvError(f"{paths[0]} is an image, and the input {kind} has no axis of 1, 3 or 4 channels.")
+    channels, height, width = shape[-3:] if is_channels_first else (shape[-1], *shape[-3:-1])
+    if not {len(options.mean), len(options.std)} <= {1, channels}:
+        raise NetconvError(f"--mean and --std take one number, or one for each of the {channels} channels.")
+    if kind.dtype.kind != "f" and options != ImageOptions(options.size):
+        raise NetconvError(f"--mean and --std need a float input, and this one is {kind.dtype}.")
+    pixels = [_read(path, _MODES[channels], options.size or (height, width)) for path in paths]
+    if len({each.shape for each in pixels}) > 1:
+        raise NetconvError("The images differ in size. Give --resize H,W.")
+    batch = np.stack(pixels)
+    if kind.dtype.kind == "f":
+        batch = (batch / np.float32(255) - np.array(options.mean, np.float32)) / np.array(options.std, np.float32)
+    batch = np.moveaxis(batch, -1, 1) if is_channels_first else batch
+    return np.ascontiguousarray(batch[0] if len(shape) == 3 and len(batch) == 1 else batch, kind.dtype)
+
+
+def _read(path: Path, mode: str, size: Sequence[object]) -> Array:
+    with blaming(path):
+        try:
+            with Image.open(path) as stored:
+                image = ImageOps.exif_transpose(stored)
+        except Image.DecompressionBombError as error:
+            raise NetconvError(str(error)) from error
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
+            raise NetconvError("it has more than 8 bits for each channel. Scale it, and give it as .npy.")
+    height, width = (
+        given if isinstance(given, int) else own for given, own in zip(size, image.size[::-1], strict=True)
+    )
+    return np.atleast_3d(np.asarray(image.convert(mode).resize((width, height), Image.Resampling.BILINEAR)))

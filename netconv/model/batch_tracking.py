@@ -1,0 +1,274 @@
+"""Follows the batch through a graph, and rewrites the constants that hold its size.
+
+Each layer must treat the items of the batch apart from each other. One that is not known to
+is refused, so a wrong guess about where the batch lies ends in an error, never in a wrong result.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from netconv.model.binding import Binding
+from netconv.model.categories import ELEMENTWISE, POOLS, REDUCTIONS
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model, optional_input
+from netconv.model.operators import Operation, default_attributes
+from netconv.model.types import Array, Shape
+
+# They take a batch on axis 0, and keep it there.
+_ITEM_BY_ITEM = POOLS | {
+    "Conv", "ConvInteger", "ConvTranspose", "DepthToSpace", "GroupNormalization", "InstanceNormalization", "LRN",
+    "QLinearConv", "STFT", "SpaceToDepth",
+}  # fmt: skip
+_ALONG_AN_AXIS = ("ArgMax", "ArgMin", "Hardmax", "LogSoftmax", "LpNormalization", "Softmax", "Split", "TopK")
+
+
+@dataclass(frozen=True)
+class _Place:
+    """The batch is a factor of `axis`, after a factor of `outer`."""
+
+    axis: int
+    outer: int = 1
+
+
+class _MixesItemsError(Exception):
+    pass
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _MixesItemsError
+
+
+class BatchTracker:
+    def __init__(self, model: Model, binding: Binding, batched_inputs: Iterable[str], old: int, new: int) -> None:
+        self._model, self._binding, self._old, self._new = model, binding, old, new
+        self._places = dict.fromkeys(batched_inputs, _Place(0))
+        self._rules: dict[str, Callable[[gs.Node], _Place]] = {
+            **dict.fromkeys((*ELEMENTWISE, "Dropout", "Identity"), self._elementwise),
+            **dict.fromkeys(_ITEM_BY_ITEM, self._item_by_item),
+            **dict.fromkeys(
+                (*REDUCTIONS, *_ALONG_AN_AXIS, "CumProd", "CumSum", "Pad", "Slice", "Tile", "Trilu"), self._on_axes
+            ),
+            **dict.fromkeys(("BatchNormalization", "DequantizeLinear", "QuantizeLinear"), self._on_axes),
+            **dict.fromkeys(("LayerNormalization", "RMSNormalization"), self._on_axes),
+            **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), self._reshape),
+            **dict.fromkeys(("GRU", "LSTM", "RNN"), self._recurrent),
+            **dict.fromkeys(("Attention", "GridSample"), self._batches_together),
+            **dict.fromkeys(("Gemm", "MatMul"), self._product),
+            "Concat": self._concat,
+            "Expand": self._expand,
+            "Gather": self._gather,
+            "GatherElements": self._concat,
+            "Resize": self._resize,
+            "Transpose": self._transpose,
+        }
+
+    def follow(self, node: gs.Node) -> None:
+        if not any(tensor.name in self._places for tensor in node.inputs):
+            return
+        try:
+            _require(node.op in self._rules)
+            place = self._rules[node.op](node)
+        except _MixesItemsError:
+            raise Operation.of(node).error(
+                f"it keeps the batch size from changing from {self._old} to {self._new}, as it is not known to "
+                "treat the items apart. Export the model with a dynamic batch, or at that size.",
+                NetconvError,
+            ) from None
+        for tensor in filter(lambda output: output.name, node.outputs):
+            self._places.setdefault(tensor.name, place)
+
+    def _shape(self, tensor: gs.Tensor) -> Shape:
+        return tuple(tensor.shape) if isinstance(tensor, gs.Constant) else self._binding.tensors[tensor.name].shape
+
+    def _value(self, node: gs.Node, position: int) -> Array | None:
+        if (tensor := optional_input(node, position)) is None:
+            return None
+        value = tensor.values if isinstance(tensor, gs.Constant) else self._binding.tensors[tensor.name].value
+        _require(value is not None)
+        return np.asarray(value)
+
+    def _integers(self, node: gs.Node, position: int) -> list[int]:
+        value = self._value(node, position)
+        return [] if value is None else [int(item) for item in value.ravel()]
+
+    def _attribute(self, node: gs.Node, name: str) -> int:
+        return int({**default_attributes(node.op, self._model.opset), **node.attrs}.get(name, 0))
+
+    def _only_first(self, node: gs.Node) -> _Place:
+        _require(not any(tensor.name in self._places for tensor in node.inputs[1:]))
+        return self._places[node.inputs[0].name]
+
+    def _rebatched(self, shape: Iterable[int], place: _Place) -> Array:
+        return np.array([n // self._old * self._new if a == place.axis else n for a, n in enumerate(shape)], np.int64)
+
+    def _repeat(self, node: gs.Node, position: int, place: _Place) -> None:
+        """Gives a constant input that is the same for every item as many items as the batch."""
+        value = self._value(node, position)
+        assert value is not None
+        _require(value.shape[place.axis] % (place.outer * self._old) == 0)
+        items = value.reshape(math.prod(value.shape[: place.axis]) * place.outer, self._old, -1)
+        _require((items == items[:, :1]).all())
+        repeated = np.repeat(items[:, :1], self._new, axis=1).reshape(self._rebatched(value.shape, place))
+        self._model.set_constant_input(node, position, node.inputs[position].name, repeated)
+
+    def _broadcast(self, node: gs.Node, positions: Collection[int], rank: int) -> _Place:
+        """The inputs line up at the right, and those without a batch must be the same for every item."""
+        shifts = {p: rank - len(self._shape(node.inputs[p])) for p in positions if optional_input(node, p) is not None}
+        own = {p: self._places[node.inputs[p].name] for p in shifts if node.inputs[p].name in self._places}
+        places = {replace(place, axis=place.axis + shifts[p]) for p, place in own.items()}
+        _require(len(places) == 1)
+        (place,) = places
+        extents = {self._shape(node.inputs[p])[each.axis] for p, each in own.items()}
+        _require(len(extents) == 1)
+        for position, shift in shifts.items():
+            axis = place.axis - shift
+            if position not in own and axis >= 0 and (extent := self._shape(node.inputs[position])[axis]) != 1:
+                _require(extent in extents)
+                self._repeat(node, position, replace(place, axis=axis))
+        return place
+
+    def _elementwise(self, node: gs.Node) -> _Place:
+        count = 1 if node.op == "CastLike" and node.inputs[0].name in self._places else len(node.inputs)
+        return self._broadcast(node, range(count), len(self._shape(node.outputs[0])))
+
+    def _item_by_item(self, node: gs.Node) -> _Place:
+        place = self._only_first(node)
+        _require(place.axis == 0 and not any(tensor.name for tensor in node.outputs[1:]))
+        return place
+
+    def _batches_together(self, node: gs.Node) -> _Place:
+        _require(all(self._places.get(tensor.name) == _Place(0) for tensor in node.inputs[:3]))
+        if node.op == "Attention" and (mask := optional_input(node, 3)) is not None:
+            shape = self._shape(mask)
+            if mask.name in self._places:
+                _require(len(shape) == 4 and self._places[mask.name] == _Place(0))
+            elif len(shape) == 4 and shape[0] > 1:
+                self._repeat(node, 3, _Place(0))
+        _require(all(self._places.get(tensor.name) == _Place(0) for tensor in node.inputs[4:] if tensor.name))
+        return _Place(0)
+
+    def _touched_axes(self, node: gs.Node, rank: int) -> list[int]:
+        if node.op in REDUCTIONS:
+            return self._integers(node, 1) or list(range(rank))
+        if node.op == "Slice":
+            return self._integers(node, 3) or list(range(len(self._integers(node, 1))))
+        if node.op == "Pad":
+            amounts = np.abs(np.reshape(self._integers(node, 1), (2, -1))).sum(axis=0)
+            return [axis for axis, pads in zip(self._integers(node, 3) or range(rank), amounts, strict=True) if pads]
+        if node.op == "Tile":
+            return [axis for axis, repeats in enumerate(self._integers(node, 1)) if repeats != 1]
+        if node.op in ("LayerNormalization", "RMSNormalization"):
+            widest = max(len(self._shape(tensor)) for tensor in node.inputs[1:] if tensor.name)
+            return list(range(min(self._attribute(node, "axis") % rank, rank - widest), rank))
+        if node.op in ("DequantizeLinear", "QuantizeLinear"):
+            scales = self._shape(node.inputs[1])
+            return list(range(rank)) if len(scales) > 1 else [self._attribute(node, "axis")] * (math.prod(scales) > 1)
+        fixed = {"BatchNormalization": [1], "Trilu": [-2, -1]}
+        return fixed.get(node.op) or (
+            self._integers(node, 1) if node.op.startswith("Cum") else [self._attribute(node, "axis")]
+        )
+
+    def _on_axes(self, node: gs.Node) -> _Place:
+        place, rank = self._only_first(node), len(self._shape(node.inputs[0]))
+        axes = {axis % rank for axis in self._touched_axes(node, rank)}
+        if node.op == "Slice" and place.axis in axes:
+            # Exporters write x[:, 0] with a slice of the whole batch.
+            position = [axis % rank for axis in self._touched_axes(node, rank)].index(place.axis)
+            starts, ends, steps = self._integers(node, 1), self._integers(node, 2), self._integers(node, 4)
+            _require(starts[position] == 0 and ends[position] >= 2**31 - 1 and steps[position:][:1] in ([], [1]))
+            return place
+        _require(place.axis not in axes)
+        drops_axes = len(self._shape(node.outputs[0])) < rank
+        return replace(place, axis=place.axis - sum(axis < place.axis for axis in axes if drops_axes))
+
+    def _concat(self, node: gs.Node) -> _Place:
+        places = {self._places[tensor.name] for tensor in node.inputs if tensor.name in self._places}
+        place = places.pop()
+        _require(not places and place.axis != self._attribute(node, "axis") % len(self._shape(node.outputs[0])))
+        for position, tensor in enumerate(node.inputs):
+            if tensor.name not in self._places:
+                self._repeat(node, position, place)
+        return place
+
+    def _gather(self, node: gs.Node) -> _Place:
+        data, indices = node.inputs
+        axis = self._attribute(node, "axis") % len(self._shape(data))
+        if data.name not in self._places:
+            return replace(self._places[indices.name], axis=self._places[indices.name].axis + axis)
+        place = self._only_first(node)
+        _require(place.axis != axis)
+        return place if place.axis < axis else replace(place, axis=place.axis + len(self._shape(indices)) - 1)
+
+    def _transpose(self, node: gs.Node) -> _Place:
+        place = self._only_first(node)
+        order = node.attrs.get("perm") or range(len(self._shape(node.inputs[0])))[::-1]
+        return replace(place, axis=order.index(place.axis))
+
+    def _product(self, node: gs.Node) -> _Place:
+        (a, b), rank = node.inputs[:2], len(self._shape(node.outputs[0]))
+        _require(len(self._shape(a)) > 1 and len(self._shape(b)) > 1 and not node.attrs.get("transA"))
+        if node.op == "Gemm" or len(self._shape(b)) == 2:
+            _require(b.name not in self._places)
+            place = self._broadcast(node, [0, 2], rank)
+            _require(place.axis < rank - 1 and a.name in self._places)
+        else:
+            place = self._broadcast(node, [0, 1], rank)
+            _require(place.axis < rank - 2)
+        return place
+
+    def _reshape(self, node: gs.Node) -> _Place:
+        """The batch keeps its place in the flat order. A batch of 1 fits several axes, and takes the likeliest."""
+        place, source, target = self._only_first(node), self._shape(node.inputs[0]), self._shape(node.outputs[0])
+        before = math.prod(source[: place.axis]) * place.outer
+        fitting = [
+            _Place(axis, before // outer)
+            for axis, extent in enumerate(target)
+            if (outer := math.prod(target[:axis]))
+            and before % outer == 0
+            and extent % (before // outer * self._old) == 0
+        ]
+        _require(fitting)
+        place = min(
+            fitting, key=lambda each: (target[each.axis] != self._old, each.axis == len(target) - 1, each.outer > 1)
+        )
+        node.op, node.attrs, node.inputs = "Reshape", {"allowzero": 1}, node.inputs[:2]
+        self._model.set_constant_input(node, 1, f"{node.name}.shape", self._rebatched(target, place))
+        return place
+
+    def _expand(self, node: gs.Node) -> _Place:
+        place, source, target = self._only_first(node), self._shape(node.inputs[0]), self._shape(node.outputs[0])
+        moved = replace(place, axis=place.axis + len(target) - len(source))
+        _require(source[place.axis] == target[moved.axis])
+        self._model.set_constant_input(node, 1, f"{node.name}.shape", self._rebatched(target, moved))
+        return moved
+
+    def _resize(self, node: gs.Node) -> _Place:
+        place, source, target = self._only_first(node), self._shape(node.inputs[0]), self._shape(node.outputs[0])
+        axes = [axis % len(source) for axis in node.attrs.get("axes") or range(len(source))]
+        if place.axis in axes:
+            scales, roi, position = self._value(node, 2), self._value(node, 1), axes.index(place.axis)
+            _require(source[place.axis] == target[place.axis])
+            _require(node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch")
+            _require(scales is None or not scales.size or scales[position] == 1)
+            _require(roi is None or not roi.size or roi[position :: len(axes)].tolist() == [0, 1])
+            if sizes := self._integers(node, 3):
+                self._model.set_constant_input(node, 3, f"{node.name}.sizes", self._rebatched(sizes, _Place(position)))
+        return place
+
+    def _recurrent(self, node: gs.Node) -> _Place:
+        state = _Place(0 if node.attrs.get("layout") else 1)
+        _require(self._places.get(node.inputs[0].name) == state)
+        for position, tensor in list(enumerate(node.inputs))[1:]:
+            expected = {4: _Place(0), 5: state, 6: state}.get(position)
+            if tensor.name in self._places:
+                _require(self._places[tensor.name] == expected)
+            elif tensor.name and expected:
+                self._repeat(node, position, expected)
+        if node.outputs[0].name:
+            self._places[node.outputs[0].name] = _Place(2 * state.axis)
+        return state

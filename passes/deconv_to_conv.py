@@ -1,0 +1,39 @@
+"""Rewrites a ConvTranspose of stride 1 as a Conv.
+
+The taps are mirrored, input and output channels change places within each group, and padding p
+becomes (taps - 1) * dilation - p.
+"""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from netconv.model.graph import Model, constant_value
+from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
+
+
+def _match(model: Model, node: gs.Node) -> Match:
+    if node.op != "ConvTranspose":
+        return None
+    if any(stride != 1 for stride in node.attrs.get("strides", ())):
+        return Refusal([node], "its stride is above 1")
+    if (weights := constant_value(node.inputs[1])) is None:
+        return Refusal([node], "its weights are computed")
+    if node.attrs.get("output_shape") or node.attrs.get("auto_pad", "NOTSET").startswith("SAME"):
+        return Refusal([node], "its padding follows from the output's shape")
+    reach = (np.array(weights.shape[2:]) - 1) * node.attrs.get("dilations", 1)
+    pads = np.concatenate([reach, reach + node.attrs.get("output_padding", 0)]) - node.attrs.get("pads", 0)
+    if (pads < 0).any():
+        return Refusal([node], "it crops more than a Conv can")
+
+    def apply() -> None:
+        groups = node.attrs.get("group", 1)
+        swapped = weights.reshape(groups, -1, *weights.shape[1:]).swapaxes(1, 2)
+        mirrored = np.flip(swapped.reshape(-1, *swapped.shape[2:]), tuple(range(2, weights.ndim)))
+        model.set_constant_input(node, 1, f"{node.name}.weight", np.ascontiguousarray(mirrored))
+        kept = {name: node.attrs[name] for name in ("dilations", "group", "kernel_shape") if name in node.attrs}
+        node.op, node.attrs = "Conv", kept | {"pads": pads.tolist()}
+
+    return Rewrite([node], apply)
+
+
+DECONV_TO_CONV = Pass("deconv-to-conv", "Rewrites a stride-1 ConvTranspose as a Conv.", Stage.FOLD, _match)

@@ -1,0 +1,56 @@
+"""Operators whose values follow from each element's position."""
+
+import numpy as np
+
+from netconv.kernels.formula import argument, literal, term
+from netconv.kernels.view import View
+from netconv.model.binding import Step
+from netconv.runtime.lowering.builder import Builder, Lowering
+from netconv.runtime.lowering.indexing import positions
+
+
+def _constant_of_shape(builder: Builder, step: Step) -> None:
+    value = np.reshape(step.attrs.get("value", np.float32(0)), ())
+    builder.define(step.result, View.constant(value).broadcast(step.result.shape))
+
+
+def _range(builder: Builder, step: Step) -> None:
+    start, delta = (View.constant(np.reshape(np.asarray(step.value(position)), ())) for position in (0, 2))
+    builder.store(
+        step.result, term("{0} + {1} * {2}", start, positions(step.result.size, 0, 1), delta, dtype=start.dtype)
+    )
+
+
+def _diagonals(step: Step) -> tuple[View, View]:
+    *_, rows, columns = step.result.shape
+    return positions(rows, 0, 2), positions(columns, 1, 2)
+
+
+def _eye_like(builder: Builder, step: Step) -> None:
+    code = "{1} - {0} == {2}"
+    builder.store(step.result, term(code, *_diagonals(step), literal(step.attrs["k"]), dtype=step.result.dtype))
+
+
+def _trilu(builder: Builder, step: Step) -> None:
+    x = builder.view(step.inputs[0])
+    k = builder.view(step.input(1)).reshape(()) if step.input(1) else literal(0, np.dtype(np.int64))
+    code = f"{{1}} - {{0}} {'>=' if step.attrs['upper'] else '<='} {{2}} ? {{3}} : 0"
+    builder.store(step.result, term(code, *_diagonals(step), k, x, dtype=x.dtype))
+
+
+def _one_hot(builder: Builder, step: Step) -> None:
+    rank, values = len(step.result.shape), builder.view(step.inputs[2])
+    axis = step.attrs["axis"] % rank
+    depth = step.result.shape[axis]
+    operands = builder.view(step.inputs[0]).unsqueeze(axis), positions(depth, axis, rank), argument(depth)
+    code = "(long){0} == {1} || (long){0} + {2} == {1} ? {4} : {3}"
+    builder.store(step.result, term(code, *operands, values.at(0, 0), values.at(0, 1), dtype=values.dtype))
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "ConstantOfShape": _constant_of_shape,
+    "EyeLike": _eye_like,
+    "OneHot": _one_hot,
+    "Range": _range,
+    "Trilu": _trilu,
+}

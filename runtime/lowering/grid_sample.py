@@ -1,0 +1,69 @@
+"""GridSample, as one expression: a weighted sum of lookups around each grid point."""
+
+import functools
+import itertools
+
+from netconv.kernels.formula import Expression, argument, literal, lookup, term
+from netconv.kernels.view import ShapeError, View
+from netconv.model.binding import Step
+from netconv.model.types import BOOL, FLOAT32, INT32
+from netconv.runtime.layout import channels_last
+from netconv.runtime.lowering.builder import Builder, Lowering
+from netconv.runtime.lowering.elementwise import apply, cast
+from netconv.runtime.lowering.indexing import pinned, total_offset
+
+# Keys' cubic with a = -0.75, at a distance below 1 and from 1 to 2.
+_NEAR, _FAR = "(1.25f * {0} - 2.25f) * {0} * {0} + 1.0f", "((3.75f - 0.75f * {0}) * {0} - 6.0f) * {0} + 3.0f"
+
+# For each mode: how to round the coordinate, and each tap's distance from there and its weight.
+_TAPS = {
+    "nearest": ("rint", {0: "1.0f"}),
+    "linear": ("floor", {0: "1.0f - {0}", 1: "1.0f - {0}"}),
+    "cubic": ("floor", {-1: _FAR, 0: _NEAR, 1: _NEAR, 2: _FAR}),
+}
+
+
+def _axis_taps(step: Step, x: View, axis: int, grid: View) -> list[tuple[Expression, Expression, Expression]]:
+    """The offset and weight of each tap along an axis, and whether it lies inside."""
+    extent, stride, aligned = argument(x.shape[axis]), argument(x.strides[axis]), step.attrs["align_corners"]
+    code = "({0} + 1.0f) * 0.5f * ({1} - 1)" if aligned else "(({0} + 1.0f) * {1} - 1.0f) * 0.5f"
+    # Bounded, so that any value, NaN too, makes a valid integer.
+    coordinate = term("fmin(fmax({0}, -1e9f), 1e9f)", term(code, grid, extent))
+    rounding, weights = _TAPS[step.attrs["mode"]]
+    origin = term(f"{rounding}({{0}})", coordinate)
+    taps: list[tuple[Expression, Expression, Expression]] = []
+    for distance, weight in weights.items():
+        index = term(f"(int){{0}} + {distance}", origin, dtype=INT32)
+        is_inside = term("{0} >= 0 && {0} < {1}", index, extent, dtype=BOOL)
+        if step.attrs["padding_mode"] == "reflection":
+            period = term("max(2 * {0} - 2, 1)" if aligned else "2 * {0}", extent, dtype=INT32)
+            index = term("({0} % {1} + {1}) % {1}", index, period, dtype=INT32)
+            index = term(
+                f"{{0}} < {{1}} ? {{0}} : {{2}} - {{0}} - {int(not aligned)}", index, extent, period, dtype=INT32
+            )
+        offset = term("clamp({0}, 0, {1} - 1) * {2}", index, extent, stride, dtype=INT32)
+        taps.append((offset, term(weight, term(f"fabs({{0}} - {{1}} - {distance})", coordinate, origin)), is_inside))
+    return taps
+
+
+def _grid_sample(builder: Builder, step: Step) -> None:
+    x, grid = map(builder.view, step.inputs)
+    if step.attrs["mode"] not in _TAPS or step.attrs["padding_mode"] not in ("zeros", "border", "reflection"):
+        raise step.operation.error("its mode or padding_mode is not one that ONNX defines.")
+    if not x.size:
+        raise ShapeError("an empty image cannot be sampled")
+    spatial = range(2, x.rank)
+    # The grid lists x before y: the last axis first.
+    per_axis = [_axis_taps(step, x, axis, grid.at(-1, x.rank - 1 - axis).unsqueeze(1)) for axis in spatial]
+    total: Expression = literal(0)
+    for corner in itertools.product(*per_axis):
+        offsets, weights, insides = zip(*corner, strict=True)
+        value = cast(lookup(pinned(x, spatial), total_offset(offsets)), FLOAT32)
+        if step.attrs["padding_mode"] == "zeros":
+            is_inside = functools.reduce(lambda a, b: apply("And", a, b), insides)
+            value = apply("Where", is_inside, value, literal(0), dtype=FLOAT32)
+        total = term("{0} + {1} * {2}", total, value, functools.reduce(lambda a, b: apply("Mul", a, b), weights))
+    builder.store(step.result, total, channels_last(x.rank) if x.strides[1] == 1 else None)
+
+
+LOWERINGS: dict[str, Lowering] = {"GridSample": _grid_sample}

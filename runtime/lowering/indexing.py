@@ -1,0 +1,209 @@
+"""The Gather and Scatter families. An index out of range touches no memory, and fails the run."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from netconv.kernels.expressions import EXPRESSIONS
+from netconv.kernels.formula import Expression, Output, argument, literal, lookup, term
+from netconv.kernels.problems import Scatter
+from netconv.kernels.view import ShapeError, View
+from netconv.model.binding import Step
+from netconv.model.errors import UnsupportedError
+from netconv.model.types import INT32, Shape
+from netconv.runtime.lowering.builder import Builder, Lowering
+from netconv.runtime.lowering.elementwise import apply
+from netconv.runtime.lowering.reductions import reduce_into
+
+_COMBINE = {
+    "none": "{1}",
+    "add": EXPRESSIONS["Add"].code,
+    "mean": EXPRESSIONS["Add"].code,
+    "mul": EXPRESSIONS["Mul"].code,
+    "max": EXPRESSIONS["Max"].code,
+    "min": EXPRESSIONS["Min"].code,
+}
+
+
+def along(view: View, axis: int, rank: int) -> View:
+    """A vector lined up with one of `rank` axes."""
+    return view.unsqueeze(1, rank - 1 - axis % rank)
+
+
+def positions(extent: int, axis: int, rank: int) -> View:
+    """Each element's own index along an axis."""
+    return along(View.constant(np.arange(extent, dtype=INT32)), axis, rank)
+
+
+def pinned(x: View, axes: Sequence[int]) -> View:
+    """x at index 0 of the axes, which keep an extent of 1: where a lookup along them starts."""
+    return functools.reduce(lambda view, axis: view.slice(axis, 0, 1), axes, x)
+
+
+def offset_along(x: View, axis: int, index: Expression) -> Expression:
+    return term("{0} * {1}", index, argument(x.strides[axis]), dtype=INT32)
+
+
+def total_offset(offsets: Sequence[Expression]) -> Expression:
+    return functools.reduce(lambda a, b: apply("Add", a, b), offsets, literal(0, INT32))
+
+
+def take(x: View, axis: int, index: Expression) -> Expression:
+    """x at an index along one axis, which must be in range."""
+    return lookup(pinned(x, [axis]), offset_along(x, axis, index))
+
+
+def checked_indices(builder: Builder, indices: View, extent: int) -> View:
+    """The indices counted from the start, and -1 for one out of range."""
+    problem = f"an index is out of range for an axis of {extent}"
+    if indices.is_constant or not extent:
+        values = indices.values() if extent else np.zeros(indices.shape, INT32)
+        if ((values < -extent) | (values >= extent)).any():
+            raise ShapeError(problem)
+        return indices.derive(("from start", extent), indices.shape, lambda given: given % max(extent, 1), INT32)
+    code = "{0} < -{1} || {0} >= {1} ? -1 : {0} < 0 ? {0} + {1} : {0}"
+    checked = builder.scratch(term(code, indices, argument(extent), dtype=INT32), indices.shape)
+    lowest = View.empty((), INT32)
+    reduce_into(builder, Output(lowest), checked, range(checked.rank), "min")
+    builder.checks.append((lowest, f"{problem}. Check the model's inputs."))
+    return checked
+
+
+def _readable(index: View) -> Expression:
+    return term("max({0}, 0)", index, dtype=INT32)
+
+
+def _gather(builder: Builder, step: Step) -> None:
+    x, indices = builder.view(step.inputs[0]), builder.view(step.inputs[1])
+    axis = step.attrs["axis"] % x.rank
+    index = checked_indices(builder, indices, x.shape[axis])
+    if index.is_constant and index.size == 1:
+        builder.define(step.result, x.at(axis, int(index.values().item())).unsqueeze(axis, index.rank))
+        return
+    base = x.at(axis, 0).unsqueeze(axis, index.rank)
+    offset = offset_along(x, axis, _readable(index.unsqueeze(index.rank, x.rank - axis - 1)))
+    builder.store(step.result, lookup(base, offset), x.order if index.rank == 1 else None)
+
+
+def _cropped(x: View, axis: int, shape: Shape) -> View:
+    """Indices may cover only the start of the axes that they do not index."""
+    if len(shape) != x.rank:
+        raise ShapeError("the data and the indices differ in rank")
+    for other, extent in enumerate(shape):
+        if other != axis:
+            if extent > x.shape[other]:
+                raise ShapeError(f"the indices {list(shape)} are larger than the data {list(x.shape)}")
+            x = x.slice(other, 0, extent)
+    return x
+
+
+def _gather_elements(builder: Builder, step: Step) -> None:
+    x, indices = builder.view(step.inputs[0]), builder.view(step.inputs[1])
+    axis = step.attrs["axis"] % x.rank
+    index = _readable(checked_indices(builder, indices, x.shape[axis]))
+    builder.store(step.result, take(_cropped(x, axis, indices.shape), axis, index))
+
+
+def _tuple_indices(builder: Builder, x: View, indices: View, first_axis: int) -> list[View]:
+    """One view for each axis that the tuples index, lined up in front of the axes that they leave."""
+    count = indices.shape[-1]
+    if first_axis + count > x.rank:
+        raise ShapeError(f"index tuples of {count} do not fit the data {list(x.shape)}")
+    checked = (checked_indices(builder, indices.at(-1, k), x.shape[first_axis + k]) for k in range(count))
+    return [index.unsqueeze(index.rank, x.rank - first_axis - count) for index in checked]
+
+
+def _tuple_base(x: View, indices: View, first_axis: int) -> View:
+    base = functools.reduce(lambda view, _: view.at(first_axis, 0), range(indices.shape[-1]), x)
+    return base.unsqueeze(first_axis, indices.rank - 1 - first_axis)
+
+
+def _gather_nd(builder: Builder, step: Step) -> None:
+    x, indices, first = builder.view(step.inputs[0]), builder.view(step.inputs[1]), step.attrs["batch_dims"]
+    parts = _tuple_indices(builder, x, indices, first)
+    offset = total_offset([offset_along(x, first + k, _readable(index)) for k, index in enumerate(parts)])
+    builder.store(step.result, lookup(_tuple_base(x, indices, first), offset))
+
+
+def _scatter_offsets(builder: Builder, y: View, indices: dict[int, View], shape: Shape) -> View:
+    """A destination's strides are never negative, so -1 is free to mark an index out of range."""
+    offset = total_offset([offset_along(y, axis, index) for axis, index in indices.items()])
+    for index in indices.values():
+        offset = term("{0} < 0 ? -1 : {1}", index, offset, dtype=INT32)
+    return builder.scratch(offset, shape)
+
+
+def _scatter_into(builder: Builder, step: Step, y: View, indices: dict[int, View], updates: View, combine: str) -> None:
+    if step.op == "ScatterND":
+        tuples = builder.view(step.inputs[1])
+        colliding, base = list(range(tuples.rank - 1)), _tuple_base(y, tuples, 0)
+        shape = tuples.shape[:-1] + base.shape[len(colliding) :]
+        offsets = _scatter_offsets(builder, y, indices, tuples.shape[:-1] + (1,) * (len(shape) - len(colliding)))
+    else:
+        ((axis, index),) = indices.items()
+        colliding, base, shape = [axis], pinned(_cropped(y, axis, index.shape), [axis]), index.shape
+        offsets = _scatter_offsets(builder, y, indices, shape)
+    order = [axis for axis in range(len(shape)) if axis not in colliding] + colliding
+    base, updates, offsets = (view.broadcast(shape).permute(order) for view in (base, updates, offsets))
+    builder.emit(Scatter(Output(base), updates, offsets, len(colliding), combine))
+
+
+def _scatter(builder: Builder, step: Step) -> None:
+    x, given, updates = map(builder.view, step.inputs)
+    reduction = step.attrs["reduction"]
+    if reduction not in _COMBINE:
+        raise step.operation.error(f"ONNX defines no reduction {reduction!r}.")
+    y = builder.output(step.result, x.order).view
+    builder.copy(x, y)
+    if not given.size and step.op != "ScatterND":
+        return
+    if step.op == "ScatterND":
+        indices = dict(enumerate(_tuple_indices(builder, x, given, 0)))
+    else:
+        axis = step.attrs["axis"] % x.rank
+        indices = {axis: checked_indices(builder, given, x.shape[axis])}
+    combine = "{0} || {1}" if y.dtype.kind == "b" and reduction == "add" else _COMBINE[reduction]
+    _scatter_into(builder, step, y, indices, updates, combine)
+    if reduction == "mean":
+        counts = builder.scratch(literal(1, INT32), y.shape)
+        _scatter_into(builder, step, counts, indices, View.constant(np.ones((), INT32)), _COMBINE["add"])
+        total = builder.scratch(y, y.shape)
+        rounding_down = "" if y.dtype.kind in "fu" else " - ({0} % {1} < 0)"
+        builder.copy(term("{0} / {1}" + rounding_down, total, counts, dtype=y.dtype), y)
+
+
+def _max_unpool(builder: Builder, step: Step) -> None:
+    x, given = (builder.view(tensor) for tensor in step.inputs[:2])
+    strides, pads = step.attrs.get("strides", [1] * (x.rank - 2)), step.attrs.get("pads", [0] * 2 * (x.rank - 2))
+    spans = enumerate(zip(x.shape[2:], strides, step.attrs["kernel_shape"], strict=True))
+    shape = x.shape[:2] + tuple((n - 1) * stride + size - sum(pads[a :: x.rank - 2]) for a, (n, stride, size) in spans)
+    if step.result.shape != shape:
+        raise step.operation.error("engines disagree on what an output_shape of another size means.", UnsupportedError)
+    y = View.empty(shape, x.dtype)
+    builder.copy(literal(0, x.dtype), y)
+    offsets = checked_indices(builder, given, y.size)
+    start = replace(y, shape=x.shape, strides=(0,) * x.rank)
+    builder.emit(Scatter(Output(start), x, offsets, x.rank, _COMBINE["none"]))
+    builder.store(step.result, y)
+
+
+def _reverse_sequence(builder: Builder, step: Step) -> None:
+    x, axis = builder.view(step.inputs[0]), step.attrs["time_axis"]
+    lengths = along(
+        checked_indices(builder, builder.view(step.inputs[1]), x.shape[axis] + 1), step.attrs["batch_axis"], x.rank
+    )
+    index = term("{0} < {1} ? {1} - 1 - {0} : {0}", positions(x.shape[axis], axis, x.rank), lengths, dtype=INT32)
+    builder.store(step.result, take(x, axis, index))
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "MaxUnpool": _max_unpool,
+    "ReverseSequence": _reverse_sequence,
+    "ScatterElements": _scatter,
+    "ScatterND": _scatter,
+}

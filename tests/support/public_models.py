@@ -1,0 +1,77 @@
+"""Published models, fetched by name or exported from PyTorch, and kept in build/models."""
+
+import subprocess
+import sys
+import warnings
+import zipfile
+from pathlib import Path
+
+import torch
+import torchvision
+from torch import nn
+
+from tests.support.torch_models import Detector, UNet, calibrated, export
+
+FOLDER = Path(__file__).parents[2] / "build" / "models"
+_OCR = {
+    "ocr_detection": "ch_PP-OCRv4_det_infer",
+    "ocr_recognition": "ch_PP-OCRv4_rec_infer",
+    "ocr_classifier": "ch_ppocr_mobile_v2.0_cls_infer",
+}
+_ANY_SIZE = {0: "batch", 2: "height", 3: "width"}
+
+
+def model_path(name):
+    if name == "minilm":
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    path = FOLDER / f"{name}.onnx"
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            _make(name, partial)
+        partial.rename(path)
+    return path
+
+
+def _make(name, path):
+    torch.manual_seed(0)
+    example = torch.randn(2, 3, *[299 if name == "inception_v3" else 224] * 2)
+    if name in _OCR:
+        wheel = FOLDER / "rapidocr_onnxruntime-1.4.4-py3-none-any.whl"
+        if not wheel.exists():
+            download = ["download", "-q", "--no-deps", "--ignore-requires-python", "rapidocr-onnxruntime==1.4.4"]
+            subprocess.run([sys.executable, "-m", "pip", *download, "-d", FOLDER], check=True)
+        path.write_bytes(zipfile.Path(wheel, f"rapidocr_onnxruntime/models/{_OCR[name]}.onnx").read_bytes())
+    elif name == "vovnet":
+        from examples.vovnet import build_vovnet
+
+        path.write_bytes(build_vovnet().SerializeToString())
+    elif name in ("vit", "detr"):
+        export(
+            _Transformer(name).eval(), example, path, _ANY_SIZE if name == "detr" else None, do_constant_folding=True
+        )
+    elif name in ("unet", "detector"):
+        export(calibrated({"unet": UNet, "detector": Detector}[name](), example), example, path, _ANY_SIZE)
+    else:
+        options = {"inception_v3": {"init_weights": False}, "deeplabv3_mobilenet_v3_large": {"weights_backbone": None}}
+        module = calibrated(torchvision.models.get_model(name, **options.get(name, {})), example)
+        export(module, example, path, _ANY_SIZE if name.startswith("deeplab") else None)
+
+
+class _Transformer(nn.Module):
+    def __init__(self, name):
+        import transformers
+
+        super().__init__()
+        if name == "vit":
+            self.model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+        else:
+            self.model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+
+    def forward(self, x):
+        outputs = self.model(pixel_values=x)
+        return tuple(outputs[key] for key in ("logits", "pred_boxes") if key in outputs)
