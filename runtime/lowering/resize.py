@@ -31,7 +31,7 @@ class _Axis:
         x, last = np.arange(self.target, dtype=np.float32), np.float32(self.source - 1)
         steps, (start, end) = np.float32(max(self.target - 1, 1)), self.crop
         centered = (x + _HALF) / self.scale - _HALF
-        rounding = 1 - self.target / (np.float64(self.scale) * self.source)
+        shift = _HALF * self.source * (1 - self.target / (self.scale * self.source))
         cropped = (
             start * last + x * (end - start) * last / steps if self.target > 1 else x + _HALF * (start + end) * last
         )
@@ -39,7 +39,7 @@ class _Axis:
             "align_corners": x * last / steps,
             "asymmetric": x / self.scale,
             "half_pixel": centered,
-            "half_pixel_symmetric": self.source / 2 * rounding + (x + _HALF) / self.scale - _HALF,
+            "half_pixel_symmetric": (shift + (x.astype(np.float64) + 0.5) / self.scale - 0.5).astype(np.float32),
             "pytorch_half_pixel": centered if self.target > 1 else x,
             "tf_crop_and_resize": cropped,
             "tf_half_pixel_for_nn": (x + _HALF) / self.scale,
