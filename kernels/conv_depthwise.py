@@ -12,7 +12,7 @@ from netconv.kernels.target import Target, ceil_div
 from netconv.kernels.variant import Tile, Variant
 
 _TILE_PIXELS = (7, 4)
-_MOST_TAPS_IN_A_ROW = 32  # a row of taps is unrolled
+_WIDEST_SPAN = 96  # the inputs that a tile reads in one line are unrolled
 
 
 class DepthwiseConv(Variant[Conv]):
@@ -23,8 +23,9 @@ class DepthwiseConv(Variant[Conv]):
     def refusal(self, problem: Conv, target: Target) -> str | None:
         if not problem.groups == problem.w.shape[0] == problem.x.shape[-1]:
             return "it takes one filter for each channel"
-        if problem.window.size[-1] > _MOST_TAPS_IN_A_ROW:
-            return f"it takes filters up to {_MOST_TAPS_IN_A_ROW} wide"
+        window = problem.window
+        if max(_TILE_PIXELS) * window.strides[-1] + (window.size[-1] - 1) * window.dilations[-1] > _WIDEST_SPAN:
+            return "its window is too wide"
         return packing_refusal(problem)
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
@@ -34,14 +35,21 @@ class DepthwiseConv(Variant[Conv]):
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         *lines, width, channels = problem.output.shape
-        x, copies = with_unit_stride(problem.x, target)
         lines_each = target.share(math.prod(lines), width * channels)
         call = Call("conv_depthwise", target)
-        call.tensor("x", x, "ndhw")
-        call.tensor("w", pack_weights(problem.w.unsqueeze(0), target.lanes), "")
+        copies = describe_depthwise(call, problem, target, tile[0])
         call.output(problem.output)
         call.width(channels, is_static=True)
-        describe_window(call, problem)
-        call.fix(TILE_PIXELS=tile[0])
         call.give(LINES_EACH=lines_each)
         return [*copies, call.launch(ceil_div(math.prod(lines), lines_each))]
+
+
+def describe_depthwise(call: Call, problem: Conv, target: Target, pixels: int) -> list[Launch]:
+    """What depthwise_tile.cl needs. Returns the launches that must come first."""
+    x, copies = with_unit_stride(problem.x, target)
+    call.tensor("x", x, "ndhw")
+    call.tensor("filters", pack_weights(problem.w.unsqueeze(0), target.lanes), "")
+    call.width(problem.groups, is_static=True, prefix="INNER_")
+    describe_window(call, problem)
+    call.fix(TILE_PIXELS=pixels)
+    return copies

@@ -1,4 +1,6 @@
 {% include "register_tile.cl" %}
+#define BLOCK_WEIGHTS (TAPS_D * TAPS_H * TAPS_W * PANEL * GROUP_INPUTS)
+
 // A work-item computes ROWS_EACH pixels of BLOCKS_EACH channel blocks, a tile at a time. A tile's pixels
 // are consecutive across rows and images, so no width wastes it. A tap in the padding reads `zeros`.
 KERNEL void conv_direct(PARAMETERS) {
@@ -10,8 +12,9 @@ KERNEL void conv_direct(PARAMETERS) {
     const int group = block / GROUP_BLOCKS, channel = block % GROUP_BLOCKS * PANEL;
     int next_w = first_pixel % OUT_W, next_h = first_pixel / OUT_W % OUT_H;
     int next_d = first_pixel / OUT_W / OUT_H % OUT_D, next_n = first_pixel / OUT_W / OUT_H / OUT_D;
+    __global const float* ahead = w + min(block + 1, BLOCKS - 1) * BLOCK_WEIGHTS;
 
-    for (int pixel = first_pixel; pixel < end_pixel; pixel += TILE_ROWS) {
+    for (int pixel = first_pixel, tile = 0; pixel < end_pixel; pixel += TILE_ROWS, tile++) {
       vec sum[TILE_ROWS][TILE_VECTORS];
       int n[TILE_ROWS], od[TILE_ROWS], oh[TILE_ROWS], ow[TILE_ROWS], corner[TILE_ROWS];
       EACH_ROW {
@@ -28,7 +31,8 @@ KERNEL void conv_direct(PARAMETERS) {
         }
       }
 
-      __global const float* weights = w + block * (TAPS_D * TAPS_H * TAPS_W * PANEL) * GROUP_INPUTS;
+      __global const float* weights = w + block * BLOCK_WEIGHTS;
+      const long pace = PACE(tile);
       #pragma nounroll
       for (int kd = 0; kd < TAPS_D * DILATION_D; kd += DILATION_D)
         #pragma nounroll
@@ -45,7 +49,7 @@ KERNEL void conv_direct(PARAMETERS) {
             const int tap = kd * x_d + kh * x_h + kw * x_w;
             __global const float* rows[TILE_ROWS];
             EACH_ROW rows[r] = (uint)(column[r] + kw) < IN_W ? x + (corner[r] + tap) : zeros;
-            ACCUMULATE(sum, rows, weights, PANEL, GROUP_INPUTS)
+            ACCUMULATE(sum, rows, weights, PANEL, GROUP_INPUTS, ahead, pace)
           }
         }
 

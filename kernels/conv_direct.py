@@ -3,19 +3,16 @@
 import math
 from collections.abc import Mapping
 
-import numpy as np
-
 from netconv.kernels.elementwise import with_unit_stride
 from netconv.kernels.launch import Call, Launch
 from netconv.kernels.problems import Conv
-from netconv.kernels.register_tile import divide_tiles, pack_weights, tile_costs
-from netconv.kernels.sliding import describe_window, packing_refusal
+from netconv.kernels.register_tile import divide_tiles, fill_lanes, pack_weights, tile_costs, with_weight_traffic
+from netconv.kernels.sliding import describe_window, packing_refusal, zeros
 from netconv.kernels.target import Target
 from netconv.kernels.variant import Tile, Variant
-from netconv.kernels.view import View
 
 # Finding a tap's pixels takes about as long as this many steps of the inner loop.
-_TAP_OVERHEAD = 1
+_TAP_OVERHEAD = 2
 _UNROLLED_CHANNELS = 8
 
 
@@ -28,10 +25,13 @@ class DirectConv(Variant[Conv]):
         return packing_refusal(problem)
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
+        problem = fill_lanes(problem, target)
         depth = math.prod(problem.window.size) * (problem.w.shape[-1] + _TAP_OVERHEAD)
-        return tile_costs(problem.pixels, depth, problem.w.shape[0] // problem.groups, target, problem.groups)
+        costs = tile_costs(problem.pixels, depth, problem.w.shape[0] // problem.groups, target, problem.groups)
+        return {tile: with_weight_traffic(cycles, problem.w.size) for tile, cycles in costs.items()}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
+        problem = fill_lanes(problem, target)
         groups, inputs = problem.groups, problem.w.shape[-1]
         outputs = problem.w.shape[0] // groups
         x, copies = with_unit_stride(problem.x, target)
@@ -39,7 +39,7 @@ class DirectConv(Variant[Conv]):
         call = Call("conv_direct", target)
         call.tensor("x", x, "ndhw")
         call.tensor("w", w, "")
-        call.tensor("zeros", View.constant(np.zeros(inputs, np.float32), key=("zeros", inputs)), "")
+        call.tensor("zeros", zeros(inputs), "")
         call.output(problem.output.map(lambda view: view.reshape((*view.shape[:-1], groups, outputs))))
         call.width(outputs, is_static=True)
         describe_window(call, problem)

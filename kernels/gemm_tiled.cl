@@ -9,8 +9,9 @@ KERNEL void gemm_tiled(PARAMETERS) {
   a += outer * a_outer + inner * a_inner;
   b += outer * b_outer + inner * b_inner;
 
-  for (int block = first_block; block < end_block; block++)
-    for (int row = first_row; row < end_row; row += TILE_ROWS) {
+  for (int block = first_block; block < end_block; block++) {
+    __global const float* ahead = b + min(block + 1, BLOCKS - 1) * b_block;
+    for (int row = first_row, tile = 0; row < end_row; row += TILE_ROWS, tile++) {
       vec sum[TILE_ROWS][TILE_VECTORS];
       __global const float* rows[TILE_ROWS];
       EACH_ROW {
@@ -18,8 +19,10 @@ KERNEL void gemm_tiled(PARAMETERS) {
         EACH_VECTOR sum[r][v] = 0.0f;
       }
       __global const float* weights = b + block * b_block;
-      ACCUMULATE(sum, rows, weights, b_k, DEPTH)
+      const long pace = b_k == PANEL ? PACE(tile) : 0;
+      ACCUMULATE(sum, rows, weights, b_k, DEPTH, ahead, pace)
       EACH_ROW if (row + r < ROWS)
         EACH_VECTOR STORE(sum[r][v], outer, inner, row + r, block * PANEL + v * LANES)
     }
+  }
 }

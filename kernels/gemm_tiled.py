@@ -6,7 +6,7 @@ from netconv.kernels.elementwise import elementwise, with_unit_stride
 from netconv.kernels.formula import Output
 from netconv.kernels.launch import Call, Launch
 from netconv.kernels.problems import MatMul
-from netconv.kernels.register_tile import divide_tiles, pack_weights, tile_costs
+from netconv.kernels.register_tile import divide_tiles, pack_weights, tile_costs, with_weight_traffic
 from netconv.kernels.target import Target, ceil_div
 from netconv.kernels.variant import Tile, Variant
 from netconv.kernels.view import View
@@ -25,7 +25,8 @@ class TiledGemm(Variant[MatMul]):
         outer, inner, rows, columns = problem.output.shape
         if target.sizes_vary and not _has_weights(problem):
             columns = 12 * target.lanes  # fills every tile width, so that the choice does not follow the size
-        return tile_costs(rows, problem.a.shape[-1], columns, target, outer * inner)
+        costs = tile_costs(rows, problem.a.shape[-1], columns, target, outer * inner)
+        return {tile: with_weight_traffic(cycles, problem.a.shape[-1] * columns) for tile, cycles in costs.items()}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         outer, inner, rows, columns = problem.output.shape

@@ -45,6 +45,14 @@ class _Line(NamedTuple):
     operand: str = ""
 
 
+class _Epilogue(NamedTuple):
+    rank: int
+    vectors: bool
+    result_type: str
+    lines: tuple[_Line, ...]
+    value: str
+
+
 class Call:
     """Collects what a template needs, and makes the launch."""
 
@@ -55,7 +63,7 @@ class Call:
         self._fixed: dict[str, int | str] = {"LANES": self.lanes}
         self._passed: dict[str, View | int] = {}
         self._written: set[str] = set()
-        self._context: dict[str, Any] = {"store": None}
+        self._context: dict[str, Any] = {"store": None, "inner": None}
 
     def fix(self, **values: int | str) -> None:
         self._fixed |= {name: value if isinstance(value, str) else int(value) for name, value in values.items()}
@@ -80,16 +88,22 @@ class Call:
             is_fixed = stride == 0 or (stride == 1 and position == view.rank - 1)
             (self.fix if is_fixed else self.give)(**{f"{name}_{label}": stride})
 
-    def width(self, extent: int, *, is_static: bool) -> None:
+    def width(self, extent: int, *, is_static: bool, prefix: str = "") -> None:
         """Sets the extent of the axis that vectors run along."""
-        self.give(WIDTH=extent)
-        (self.fix if is_static or self.lanes == 1 else self.give)(TAIL=extent % self.lanes)
+        self.give(**{f"{prefix}WIDTH": extent})
+        (self.fix if is_static or self.lanes == 1 else self.give)(**{f"{prefix}TAIL": extent % self.lanes})
 
     def output(self, output: Output, *, vectors: bool = True) -> None:
         """Defines STORE(result, index, ...), which applies the output's expression and stores."""
-        vectors = vectors and self.lanes > 1
-        assert output.suits_vectors or not vectors
         self.tensor("y", output.view, written=True)
+        self._context["store"] = self._epilogue(output, "t", vectors and self.lanes > 1)
+
+    def inner_output(self, output: Output) -> None:
+        """Defines FINISH_INNER(variable, index, ...) for the first of two layers in one kernel. It stores nothing."""
+        self._context["inner"] = self._epilogue(output, "u", vectors=True)
+
+    def _epilogue(self, output: Output, prefix: str, vectors: bool) -> _Epilogue:
+        assert output.suits_vectors or not vectors
         wide = output.varying_parts() if vectors else set()
         names: dict[Expression, str] = {RESULT: "result"}
 
@@ -100,7 +114,7 @@ class Call:
         for part in walk(output.expression):
             if part is RESULT:
                 continue
-            names[part] = name = f"t{len(lines)}"
+            names[part] = name = f"{prefix}{len(lines)}"
             kind = "vec" if part in wide else VALUE_TYPES[part.dtype.name]
             if isinstance(part, View):
                 self.tensor(f"{name}_operand", part)
@@ -116,7 +130,7 @@ class Call:
                 lines.append(_Line(kind, name, part.code.format(*arguments)))
         result_type = "vec" if vectors else self._fixed.get("RESULT_TYPE", "float")
         stored = f"(vec)({names[output.expression]})" if vectors else names[output.expression]
-        self._context["store"] = (output.view.rank, vectors, result_type, tuple(lines), stored)
+        return _Epilogue(output.view.rank, vectors, str(result_type), tuple(lines), stored)
 
     def launch(self, *global_size: int, **context: Any) -> Launch:
         parameters = tuple(

@@ -68,9 +68,10 @@ INLINE void store_lanes(const vec value, __global float* p, const int stride, co
 }
 
 // The vector that starts at element `at` of an axis of WIDTH elements, whose last TAIL fill no vector.
-#define LOAD(p, stride, at) \
-  (TAIL == 0 || (at) + LANES <= WIDTH ? load_lanes((p) + (at) * (stride), stride, LANES) \
-                                      : load_lanes((p) + (at) * (stride), stride, TAIL))
+#define LOAD_OF(p, stride, at, width, tail) \
+  (tail == 0 || (at) + LANES <= width ? load_lanes((p) + (at) * (stride), stride, LANES) \
+                                      : load_lanes((p) + (at) * (stride), stride, tail))
+#define LOAD(p, stride, at) LOAD_OF(p, stride, at, WIDTH, TAIL)
 
 #define UNIT_CLAMP(v) ((v) < 0.0f ? 0.0f : (v) > 1.0f ? 1.0f : (v))
 #define FLOORED(remainder, divisor) \
@@ -91,31 +92,39 @@ INLINE float round_to_half(const float value) {
   return vload_half(0, (const half*)&bits);
 }
 
-{% if store %}
-{% set rank, vectors, result_type, lines, stored = store %}
-{% set indices %}{% for axis in range(rank) %}, i{{ axis }}{% endfor %}{% endset %}
-{% macro at(tensor) %}0{% for axis in range(rank) %} + (i{{ axis }}) * {{ tensor }}_{{ axis }}{% endfor %}{% endmacro %}
-// The fused elementwise layers, then the store.
-#define STORE_LANES(count, computed{{ indices }}) { \
-  const {{ result_type }} result = computed; \
-  {% for type, name, code, operand in lines %}
+{% macro indices(epilogue) %}{% for axis in range(epilogue.rank) %}, i{{ axis }}{% endfor %}{% endmacro %}
+{% macro at(tensor, epilogue) %}0{% for axis in range(epilogue.rank) %} + (i{{ axis }}) * {{ tensor }}_{{ axis }}{% endfor %}{% endmacro %}
+{% macro compute(epilogue) -%}
+  const {{ epilogue.result_type }} result = computed; \
+  {% for type, name, code, operand in epilogue.lines %}
     {% if not operand %}
   const {{ type }} {{ name }} = {{ code }}; \
     {% elif type == "vec" %}
-  const vec {{ name }} = load_lanes({{ operand }} + ({{ at(operand) }} + {{ code }}), {{ operand }}_{{ rank - 1 }}, count); \
+  const vec {{ name }} = load_lanes({{ operand }} + ({{ at(operand, epilogue) }} + {{ code }}), {{ operand }}_{{ epilogue.rank - 1 }}, count); \
     {% else %}
-  const {{ type }} {{ name }} = READ({{ operand }}, {{ at(operand) }} + {{ code }}); \
+  const {{ type }} {{ name }} = READ({{ operand }}, {{ at(operand, epilogue) }} + {{ code }}); \
     {% endif %}
   {% endfor %}
-  {% if vectors %}
-  store_lanes({{ stored }}, y + ({{ at("y") }}), y_{{ rank - 1 }}, count); }
-
-#define STORE(computed{{ indices }}) { \
-  if ((i{{ rank - 1 }}) + LANES <= WIDTH) STORE_LANES(LANES, computed{{ indices }}) \
-  else if (TAIL != 0 && (i{{ rank - 1 }}) < WIDTH) STORE_LANES(TAIL, computed{{ indices }}) }
+{% endmacro %}
+{% macro whole_or_tail(name, epilogue, prefix) -%}
+#define {{ name }}(computed{{ indices(epilogue) }}) { \
+  if ((i{{ epilogue.rank - 1 }}) + LANES <= {{ prefix }}WIDTH) {{ name }}_LANES(LANES, computed{{ indices(epilogue) }}) \
+  else if ({{ prefix }}TAIL != 0 && (i{{ epilogue.rank - 1 }}) < {{ prefix }}WIDTH) {{ name }}_LANES({{ prefix }}TAIL, computed{{ indices(epilogue) }}) }
+{% endmacro %}
+{% if store %}
+// The fused elementwise layers, then the store.
+#define STORE_LANES(count, computed{{ indices(store) }}) { \
+  {{ compute(store) }}{% if store.vectors %}
+  store_lanes({{ store.value }}, y + ({{ at("y", store) }}), y_{{ store.rank - 1 }}, count); }
+{{ whole_or_tail("STORE", store, "") }}
   {% else %}
-  WRITE(y, {{ at("y") }}, {{ stored }}); }
-
-#define STORE(computed{{ indices }}) STORE_LANES(1, computed{{ indices }})
+  WRITE(y, {{ at("y", store) }}, {{ store.value }}); }
+#define STORE(computed{{ indices(store) }}) STORE_LANES(1, computed{{ indices(store) }})
   {% endif %}
+{% endif %}
+{% if inner %}
+// The elementwise layers between this kernel's two parts. They update their variable.
+#define FINISH_INNER_LANES(count, computed{{ indices(inner) }}) { \
+  {{ compute(inner) }}  computed = {{ inner.value }}; }
+{{ whole_or_tail("FINISH_INNER", inner, "INNER_") }}
 {% endif %}

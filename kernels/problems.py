@@ -115,3 +115,33 @@ class Scatter(Problem):
     offsets: View
     colliding_axes: int
     combine: str  # C, of the old value {0} and the update {1}
+
+
+@dataclass(frozen=True)
+class Pair(Problem):
+    """Two layers of a fused group, as one kernel. The second reads the first's output, which is never stored."""
+
+    first: Conv
+    second: Problem
+
+    @staticmethod
+    def of(first: Problem, second: Problem) -> "Pair | None":
+        if isinstance(first, Conv) and isinstance(second, Conv | Pool) and second.x.same_elements(first.output.view):
+            if any(view.storage is second.x.storage for view in second.output.views):
+                return None
+            return (
+                ConvConv(second.output, first, second)
+                if isinstance(second, Conv)
+                else ConvPool(second.output, first, second)
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class ConvConv(Pair):
+    second: Conv
+
+
+@dataclass(frozen=True)
+class ConvPool(Pair):
+    second: Pool

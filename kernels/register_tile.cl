@@ -3,14 +3,34 @@
 #define EACH_ROW _Pragma("unroll") for (int r = 0; r < TILE_ROWS; r++)
 #define EACH_VECTOR _Pragma("unroll") for (int v = 0; v < TILE_VECTORS; v++)
 
+// OpenCL's own prefetch does nothing on CPU drivers.
+#if defined(__has_builtin)
+#if __has_builtin(__builtin_prefetch)
+#define FETCH(p) __builtin_prefetch(p, 0, 2)
+#endif
+#endif
+#ifndef FETCH
+#define FETCH(p)
+#endif
+
+// One step: sum[r] += INPUT(r) * the next weights.
+#define STEP(sum, INPUT, weights) { \
+  vec weight[TILE_VECTORS]; \
+  EACH_VECTOR weight[v] = load_vector((weights) + v * LANES); \
+  EACH_ROW { \
+    const vec input = (vec)(INPUT); \
+    EACH_VECTOR sum[r][v] += input * weight[v]; \
+  } }
+
 // sum[r] += the dot products of `depth` inputs at rows[r] with the weights, which are `pitch` apart.
-#define ACCUMULATE(sum, rows, weights, pitch, depth) \
-  for (long k = 0; k < depth; k++, weights += pitch) { \
-    vec weight[TILE_VECTORS]; \
-    EACH_VECTOR weight[v] = load_vector(weights + v * LANES); \
-    EACH_ROW { \
-      const vec input = (vec)(rows[r][k]); \
-      EACH_VECTOR sum[r][v] += input * weight[v]; \
-    } \
+// Weights come from memory once and from cache for each further tile, so those tiles fetch the next
+// weights meanwhile: `pace` floats a step, from `ahead` on.
+#define ACCUMULATE(sum, rows, weights, pitch, depth, ahead, pace) \
+  for (long k = 0; k < depth; k++, weights += pitch, ahead += pace) { \
+    FETCH(ahead); \
+    STEP(sum, rows[r][k], weights) \
   }
+
+// A tile's pace, if it is number `tile` of those that use the same weights.
+#define PACE(tile) ((tile) * 16 < PANEL ? 16 : 0)
 

@@ -4,11 +4,13 @@ A tile is `rows` pixels by `vectors` of output channels, held in registers. Each
 one input of each row and multiplies it by the next weight vectors.
 """
 
-from collections.abc import Mapping
+import math
+from dataclasses import replace
 
 import numpy as np
 
 from netconv.kernels.launch import Call
+from netconv.kernels.problems import Conv
 from netconv.kernels.target import Target, ceil_div
 from netconv.kernels.variant import Tile
 from netconv.kernels.view import View
@@ -19,20 +21,46 @@ _MOST_ROWS = 8
 _MOST_VECTORS = 4
 _NOMINAL_ROWS = 840  # divisible by every tile height
 _CACHED_WEIGHT_BYTES = 256 * 1024
+_MEMORY_BYTES_PER_CYCLE = 5  # for each core
 
 
-def tile_costs(rows: int, depth: int, columns: int, target: Target, repeats: int = 1) -> Mapping[Tile, float]:
+def tile_costs(
+    rows: int, depth: int, columns: int, target: Target, repeats: int = 1, most_rows: int = _MOST_ROWS
+) -> dict[Tile, float]:
     """Cycles for `repeats` products of [rows, depth] by [depth, columns], with each tile that fits."""
     shaping_rows = _NOMINAL_ROWS if target.sizes_vary and rows > 1 else rows
     costs: dict[Tile, float] = {}
     for vectors in range(1, _MOST_VECTORS + 1):
-        for height in range(1, _MOST_ROWS + 1):
+        for height in range(1, most_rows + 1):
             if (height + 1) * vectors + 1 <= target.registers:
                 # Two multiply-adds or two loads a cycle, each multiply-add taking four; loads never come quite free.
                 step = max(height * vectors / 2, (height + vectors) / 2, 4) + (height + 2 * vectors) / 8
                 tiles = ceil_div(shaping_rows, height) * ceil_div(columns, vectors * target.lanes)
-                costs[height, vectors] = repeats * tiles * depth * step * rows / shaping_rows
+                costs[height, vectors] = repeats * tiles * (depth * step + height * vectors) * rows / shaping_rows
     return costs
+
+
+def with_weight_traffic(cycles: float, weights: int) -> float:
+    """Weights come from memory on every run. Fetching them mostly overlaps with computing."""
+    fetching = 4 * weights / _MEMORY_BYTES_PER_CYCLE
+    return max(cycles, fetching) + min(cycles, fetching) / 4
+
+
+def fill_lanes(problem: Conv, target: Target) -> Conv:
+    """Joins groups that are narrower than a vector, with zero weights between them."""
+    outputs, inputs = problem.w.shape[0] // problem.groups, problem.w.shape[-1]
+    joined = math.gcd(problem.groups, max(1, target.lanes // outputs))
+    if joined == 1 or inputs == 1:
+        return problem
+
+    def spread(values: Array) -> Array:
+        wide = np.zeros((*values.shape[:-1], joined, inputs), np.float32)
+        channels = np.arange(len(values))
+        wide[channels, ..., channels // outputs % joined, :] = values
+        return wide.reshape(*values.shape[:-1], joined * inputs)
+
+    w = problem.w.derive(("joined", outputs, joined), (*problem.w.shape[:-1], joined * inputs), spread)
+    return replace(problem, w=w, groups=problem.groups // joined)
 
 
 def pack_weights(weights: View, panel: int) -> View:

@@ -6,6 +6,9 @@ from netconv.kernels.conv_depthwise import DepthwiseConv
 from netconv.kernels.conv_direct import DirectConv
 from netconv.kernels.conv_plain import PlainConv
 from netconv.kernels.conv_pointwise import PointwiseConv
+from netconv.kernels.conv_separable import SeparableConv
+from netconv.kernels.conv_stem import StemConv
+from netconv.kernels.conv_winograd import PooledWinogradConv, WinogradConv
 from netconv.kernels.elementwise import ElementwiseKernel
 from netconv.kernels.gemm_plain import PlainGemm
 from netconv.kernels.gemm_tiled import TiledGemm
@@ -20,7 +23,11 @@ from netconv.kernels.variant import Variant
 VARIANTS: tuple[Variant[Any], ...] = (
     DepthwiseConv(),
     PointwiseConv(),
+    StemConv(),
     DirectConv(),
+    WinogradConv(),
+    PooledWinogradConv(),
+    SeparableConv(),
     PlainConv(),
     TiledGemm(),
     PlainGemm(),

@@ -1,7 +1,10 @@
 """The parameters that every sliding-window kernel takes."""
 
+import numpy as np
+
 from netconv.kernels.launch import Call
 from netconv.kernels.problems import Conv, Pool
+from netconv.kernels.view import View
 from netconv.model.types import FLOAT32
 
 SPATIAL_AXES = "DHW"
@@ -25,3 +28,14 @@ def packing_refusal(problem: Conv) -> str | None:
     if not problem.w.is_constant:
         return "its weights are computed, so they cannot be packed ahead"
     return None if problem.x.dtype == FLOAT32 and problem.output.suits_vectors else "it computes in float32 only"
+
+
+def zeros(count: int) -> View:
+    """What a tap in the padding points to."""
+    return View.constant(np.zeros(count, FLOAT32), key=("zeros", count))
+
+
+def is_planar(problem: Conv | Pool) -> bool:
+    """The depth axis plays no part."""
+    window = problem.window
+    return (problem.x.shape[1], problem.output.shape[1], window.size[0], window.pads_before[0]) == (1, 1, 1, 0)

@@ -28,6 +28,10 @@ class Target:
         pieces = ceil_div(8 * self.cores, others)
         return max(1, min(count, max(ceil_div(count, pieces), ceil_div(4096, work_each))))
 
+    def workers(self, chunks: int) -> int:
+        """Work-items for a kernel in which each has scratch of its own, and so they should be few."""
+        return self.cores * (2 if chunks >= 8 * self.cores else 1)
+
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // max(denominator, 1))

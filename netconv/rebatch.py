@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-import onnx_graphsurgeon as gs
-
 from netconv.model.batch_tracking import BatchTracker
-from netconv.model.binding import MOST_ELEMENTS, Binder
-from netconv.model.editing import drop_unread, pin_input_shapes
+from netconv.model.binding import MOST_ELEMENTS, Binder, Origin
+from netconv.model.editing import pin_input_shapes
 from netconv.model.errors import NetconvError
-from netconv.model.graph import Model, redirect_readers
+from netconv.model.graph import Model
 from netconv.model.records import Decision
 from netconv.model.signature import check_given_shapes, concrete_shapes, fits, has_batch, input_types
 from netconv.model.types import Dimension, Shape
@@ -47,21 +45,14 @@ def rebatch_if_fixed(model: Model, shapes: Mapping[str, Shape]) -> None:
     check_support(model)
     old_shapes = {name: (old, *shape[1:]) if name in changes else shape for name, shape in shapes.items()}
     binding = Binder(model, LOWERINGS).bind(old_shapes, host_limit=MOST_ELEMENTS)
-
-    # Whatever followed from the old shapes becomes a constant, and those that hold the batch are then rewritten.
-    before = {node.name for node in model.graph.nodes}
-    for tensor in list(model.tensors()):
-        bound = binding.tensors[tensor.name]
-        if bound.is_constant and not isinstance(tensor, gs.Constant) and bound.origin:
-            if model.is_output(tensor):
-                raise NetconvError(f"The batch size cannot be changed: the output {tensor.name!r} follows from it.")
-            assert bound.value is not None
-            redirect_readers(tensor, model.new_constant(tensor.name, bound.value))
-    drop_unread(model)
     tracker = BatchTracker(model, binding, changes, old, new)
     for node in model.graph.nodes:
-        tracker.follow(node)
-    drop_unread(model)
-    gone = sorted(before - {node.name for node in model.graph.nodes})
-    model.decisions += [Decision("re-batch", (name,), "applied", "it follows from the fixed shapes") for name in gone]
+        if not any(binding.tensors[t.name].origin == Origin.SHAPES for t in node.outputs if t.name):
+            tracker.follow(node)
+            continue
+        tracker.freeze(node)
+        model.decisions.append(Decision("re-batch", (node.name,), "applied", "it follows from the fixed shapes"))
+    model.tidy()
+    model.placement.forget_detached()
+    tracker.check_outputs()
     pin_input_shapes(model, shapes)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from netconv.model.categories import LOOPS
+from netconv.model.categories import LOOPS, NEVER_ON_HOST, SEQUENCES
 from netconv.model.graph import Model, detach, producer
 from netconv.model.operators import RANDOM_OPERATORS, SHAPE_READERS, Operation, read_shape, schema_of
 from netconv.model.types import STORABLE_TYPES, Array, TensorType, static_shape
@@ -17,14 +17,15 @@ from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
 
 MOST_GROWTH_BYTES = 64 * 1024
 _DYNAMIC = -1
+# `simplify` drops an Identity without copying the weights behind it. A subgraph may read anything.
+_LEFT_ALONE = {"Identity", "If"} | LOOPS | NEVER_ON_HOST | SEQUENCES
 
 
 def _match(model: Model, node: gs.Node) -> Match:
     if (value := _static_sizes(model, node)) is not None:
         return Rewrite([node], lambda: _replace(node, {node.outputs[0].name: value}))
     values = _input_values(node)
-    # `simplify` drops an Identity without copying the weights behind it. A subgraph may read anything.
-    if values is None or node.op in ("Identity", "If", *LOOPS) or schema_of(node.op, model.opset) is None:
+    if values is None or node.op in _LEFT_ALONE or schema_of(node.op, model.opset) is None:
         return None
     if node.op in RANDOM_OPERATORS:
         return Refusal([node], "it is random")

@@ -4,11 +4,11 @@ A group runs where its last member stood, and only that member's value leaves it
 the members read is ready by then, and grouping can make no cycle.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import onnx_graphsurgeon as gs
 
-from netconv.model.categories import MOST_FUSED_OPERANDS
+from netconv.model.categories import ELEMENTWISE, MOST_FUSED_OPERANDS
 from netconv.model.graph import Model, producer
 from netconv.model.types import FLOAT32
 from netconv.passes.base import Match, Refusal, Rewrite
@@ -39,6 +39,17 @@ def join_producer(
     return Rewrite(layers, lambda: model.fuse(tail, followers), vanishing)
 
 
+def follow_convolution(model: Model, node: gs.Node, suits: Callable[[gs.Node], bool]) -> Match:
+    """Joins a layer that is not elementwise to a convolution's group, which may hold one such."""
+    tail = producer(node.inputs[0])
+    group = model.group(tail) if tail is not None else []
+    if not group or not suits(group[0]) or any(member.op not in ELEMENTWISE for member in group[1:]):
+        return None
+    if problem := _problem(group, [node]):
+        return Refusal([*group, node], problem)
+    return Rewrite([*group, node], lambda: model.fuse(group[0], [node]), node.inputs[:1])
+
+
 def _problem(group: Sequence[gs.Node], followers: Sequence[gs.Node]) -> str | None:
     value, result = group[-1].outputs[0], followers[-1].outputs[0]
     if any(tensor.name for node in (group[-1], *followers) for tensor in node.outputs[1:]):
@@ -51,7 +62,7 @@ def _problem(group: Sequence[gs.Node], followers: Sequence[gs.Node]) -> str | No
     operands = {t.name for node in (*group[1:], *followers) for t in node.inputs if t.name and not _is_literal(t)}
     if len(operands - inside) > MOST_FUSED_OPERANDS:
         return f"a group reads at most {MOST_FUSED_OPERANDS} other tensors"
-    if value.shape is not None and result.shape is not None:
+    if followers[-1].op in ELEMENTWISE and value.shape is not None and result.shape is not None:
         grows = len(value.shape) < len(result.shape) or any(
             ours == 1 and theirs != 1 for ours, theirs in zip(value.shape, result.shape, strict=True)
         )

@@ -7,7 +7,10 @@ from netconv.passes.fold_constants import FOLD_CONSTANTS
 from netconv.passes.fold_pad import FOLD_PAD
 from netconv.passes.fuse_activation import FUSE_ACTIVATION
 from netconv.passes.fuse_elementwise import FUSE_ELEMENTWISE
+from netconv.passes.fuse_pool import FUSE_POOL
 from netconv.passes.fuse_residual import FUSE_RESIDUAL
+from netconv.passes.fuse_separable import FUSE_SEPARABLE
+from netconv.passes.merge_separable import MERGE_SEPARABLE
 from netconv.passes.recognize import RECOGNIZE
 from netconv.passes.relu6_to_relu import RELU6_TO_RELU
 from netconv.passes.simplify import SIMPLIFY
@@ -19,9 +22,12 @@ PASSES = (
     RECOGNIZE,
     DECONV_TO_CONV,
     FOLD_BN,
+    MERGE_SEPARABLE,
     RELU6_TO_RELU,
     FUSE_ACTIVATION,
     FUSE_RESIDUAL,
     FUSE_ELEMENTWISE,
+    FUSE_SEPARABLE,
+    FUSE_POOL,
     CONCAT_IN_PLACE,
 )

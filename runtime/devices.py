@@ -27,6 +27,11 @@ class Device:
     def kind(self) -> Family:
         return "cpu" if self.handle.type & cl.device_type.CPU else "gpu"
 
+    @property
+    def identity(self) -> str:
+        """What cached programs and tuning results hold for."""
+        return "\n".join([self.handle.platform.version, self.name, self.handle.driver_version])
+
     def __str__(self) -> str:
         return f"{self.name} ({self.platform})"
 
@@ -44,7 +49,7 @@ class Device:
 
     @cached_property
     def programs(self) -> ProgramCache:
-        return ProgramCache(self.context, self.handle)
+        return ProgramCache(self.context, self.handle, self.identity)
 
 
 @cache

@@ -47,11 +47,11 @@ class Plan:
         self._places: dict[Storage, tuple[cl.Buffer, int]] = {}  # offsets in bytes
         self._uploads: list[Uploaded] = []
         self._checks = [
-            (view, f"Layer {layer.name!r} ({layer.type}): {problem}")
+            (view, f"Layer {layer.work.name!r} ({layer.work.type}): {problem}")
             for layer in schedule.layers
-            for view, problem in layer.checks
+            for view, problem in layer.work.checks
         ]
-        launches = schedule.launches
+        launches = [launch for task in schedule.tasks for launch in task.launches]
         self._allocate(launches, shared)
         unbuilt = [
             source for source in dict.fromkeys(each.source for each in launches) if source not in device.programs
@@ -59,9 +59,9 @@ class Plan:
         for source in progress(unbuilt) if unbuilt else ():
             device.programs.get(source)
         self._launches = [
-            (self._kernel(launch, layer.name), launch.global_size, launch.local_size)
-            for layer in schedule.layers
-            for launch in layer.launches
+            (self._kernel(launch, task.layer.name), launch.global_size, launch.local_size)
+            for task in schedule.tasks
+            for launch in task.launches
         ]
 
     def _allocate(self, launches: Sequence[Launch], shared: MutableMapping[Hashable, Uploaded]) -> None:

@@ -2,14 +2,11 @@
 
 import contextlib
 import hashlib
-import os
 import threading
-import uuid
 import warnings
 from pathlib import Path
 
-import platformdirs
-
+from netconv.runtime.cache_folder import cache_folder, write_whole
 from netconv.runtime.opencl import cl, device_faults
 
 # No fast-math options: they assume that NaN and infinity never occur.
@@ -17,15 +14,11 @@ _OPTIONS = ["-cl-std=CL1.2", "-cl-mad-enable", "-w"]
 _DIGEST_BYTES = 32
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("NETCONV_CACHE_DIR") or platformdirs.user_cache_path("netconv"))
-
-
 class ProgramCache:
-    def __init__(self, context: cl.Context, device: cl.Device) -> None:
+    def __init__(self, context: cl.Context, device: cl.Device, identity: str) -> None:
         self._context = context
         self._device = device
-        self._identity = "\n".join([device.platform.version, device.name, device.driver_version, *_OPTIONS])
+        self._identity = "\n".join([identity, *_OPTIONS])
         self._programs: dict[str, cl.Program] = {}
         self._lock = threading.Lock()
 
@@ -63,8 +56,5 @@ class ProgramCache:
         # The cache only saves time, so a full or read-only one is no error.
         with contextlib.suppress(OSError, cl.Error):
             (binary,) = program.binaries
-            path.parent.mkdir(parents=True, exist_ok=True)
-            temporary = path.with_suffix(f".{uuid.uuid4().hex}")
-            temporary.write_bytes(hashlib.sha256(binary).digest() + binary)
-            temporary.replace(path)
+            write_whole(path, hashlib.sha256(binary).digest() + binary)
         return program

@@ -1,13 +1,23 @@
 """Picks a kernel variant and a tile for each problem: the cheapest by the variants' own estimates."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from netconv.kernels.launch import Launch
-from netconv.kernels.problems import Problem
+from netconv.kernels.problems import Pair, Problem
 from netconv.kernels.registry import VARIANTS
-from netconv.kernels.target import Target
+from netconv.kernels.target import Target, ceil_div
 from netconv.kernels.variant import Tile, Variant
+from netconv.model.errors import NetconvError
+from netconv.model.types import Shape
+from netconv.runtime.layer_work import LayerWork
+from netconv.runtime.tuning_cache import Winner, problem_key
+
+# What one kernel saves over two: storing and loading each element between them, and a launch.
+_TRAFFIC_CYCLES = 0.4
+_LAUNCH_CYCLES = 20_000
 
 
 @dataclass(frozen=True)
@@ -43,10 +53,82 @@ def candidates(problem: Problem, target: Target) -> list[Candidate]:
     return sorted(found, key=lambda candidate: (candidate.variant.is_fallback, candidate.cost))
 
 
-def why_fallback(problem: Problem, target: Target) -> str:
+def _why_refused(problem: Problem, target: Target) -> str:
     refusals = [
         f"{variant.name}: {refusal}"
         for variant in _variants(problem, target)
         if (refusal := variant.refusal(problem, target))
     ]
-    return "fallback kernel; " + ("; ".join(refusals) or f"the {target.family} family has no other")
+    return "; ".join(refusals) or f"the {target.family} family has no kernel for it"
+
+
+@dataclass(frozen=True)
+class Choice:
+    candidate: Candidate
+    local_size: Shape | None = None
+    note: str = ""
+
+    def launches(self, problem: Problem, target: Target) -> list[Launch]:
+        launches = self.candidate.launches(problem, target)
+        return [_with_local_size(launch, self.local_size) for launch in launches] if self.local_size else launches
+
+
+def _with_local_size(launch: Launch, local_size: Shape) -> Launch:
+    """A kernel with fewer dimensions gets the rest of the work-group along its last."""
+    rank = len(launch.global_size)
+    local = (*(*local_size, 1, 1)[: rank - 1], math.prod(local_size[rank - 1 :]))
+    rounded = tuple(ceil_div(extent, size) * size for extent, size in zip(launch.global_size, local, strict=True))
+    return replace(launch, global_size=rounded, local_size=local)
+
+
+@dataclass(frozen=True)
+class Selector:
+    """The user's choice comes first, then what tuning found, then the estimates."""
+
+    target: Target
+    kernels: Mapping[str, str] = field(default_factory=dict)  # by source layer
+    local_sizes: Mapping[str, Shape] = field(default_factory=dict)
+    tuned: Mapping[str, Winner] = field(default_factory=dict)  # by `problem_key`
+
+    def _forced(self, names: Sequence[str]) -> str | None:
+        return next(filter(None, map(self.kernels.get, names)), None)
+
+    def check_overrides(self, layers: Sequence[LayerWork]) -> None:
+        for layer in layers:
+            wanted = {self.kernels[name] for name in layer.names if name in self.kernels}
+            options = [each for problem in layer.problems if wanted for each in candidates(problem, self.target)]
+            if len(wanted) > 1:
+                raise NetconvError(f"--kernel: the layers that run in {layer.name!r} cannot have different kernels.")
+            if wanted and not any(option.is_named(*wanted) for option in options):
+                available = ", ".join(dict.fromkeys(option.name for option in options))
+                raise NetconvError(
+                    f"--kernel: layer {layer.name!r} cannot run {min(wanted)!r}. It can run: {available}."
+                )
+        running = {name for layer in layers for name in layer.names}
+        for option, choices in (("--kernel", self.kernels), ("--local-size", self.local_sizes)):
+            used = {choice for name, choice in choices.items() if name in running}
+            if idle := [name for name, choice in choices.items() if choice not in used]:
+                raise NetconvError(f"{option}: layer {min(idle)!r} launches no kernel.")
+
+    def choose(self, problem: Problem, names: Sequence[str]) -> Choice:
+        ranked, forced = candidates(problem, self.target), self._forced(names)
+        note = f"fallback kernel; {_why_refused(problem, self.target)}" if ranked[0].variant.is_fallback else ""
+        winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned and not forced else None
+        wanted = winner.kernel if winner else forced
+        candidate = next((each for each in ranked if wanted and each.is_named(wanted)), ranked[0])
+        local_size = next(filter(None, map(self.local_sizes.get, names)), winner.local_size if winner else None)
+        return Choice(candidate, local_size, "tuned" if winner else note)
+
+    def pair_obstacle(self, pair: Pair, names: Sequence[str]) -> str | None:
+        together, forced = candidates(pair, self.target), self._forced(names)
+        if not together:
+            return _why_refused(pair, self.target)
+        if forced:
+            return None if any(each.is_named(forced) for each in together) else f"--kernel asks for {forced}"
+        apart = sum(candidates(part, self.target)[0].cost for part in (pair.first, pair.second))
+        if (
+            together[0].cost
+            > apart + _TRAFFIC_CYCLES * pair.first.output.view.size + _LAUNCH_CYCLES * self.target.cores
+        ):
+            return "two kernels are estimated to be faster"
+        return None

@@ -14,8 +14,9 @@ from netconv.runtime.devices import find_device
 from netconv.runtime.engine import Engine
 from netconv.runtime.opencl import device_faults
 from netconv.runtime.plan import Plan, Progress
-from netconv.runtime.schedule import Overrides
+from netconv.runtime.selection import Selector
 from netconv.runtime.support import check_support
+from netconv.runtime.tuning_cache import read_winners
 
 Choice = TypeVar("Choice")
 
@@ -44,10 +45,11 @@ class Session:
         sizes = {selector: tuple(size) for selector, size in (local_sizes or {}).items()}
         if not all(1 <= len(size) <= 3 and min(size) >= 1 for size in sizes.values()):
             raise NetconvError("--local-size takes one to three positive numbers, such as conv1=8,8,1.")
-        overrides = Overrides(_by_layer(model, kernels or {}, "--kernel"), _by_layer(model, sizes, "--local-size"))
+        forced = _by_layer(model, kernels or {}, "--kernel"), _by_layer(model, sizes, "--local-size")
         found = find_device(device)
+        selector = Selector(found.target(kernel_family), *forced, tuned=read_winners(found.identity))
         self._model = model
-        self._engine = Engine(model, found, found.target(kernel_family), overrides, progress)
+        self._engine = Engine(model, found, selector, progress)
         self._lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -61,6 +63,10 @@ def plan_of(session: Session, inputs: Mapping[str, Array]) -> Plan:
     """The plan behind `session.run(inputs)`, for netconv's own profiling."""
     with session._lock, device_faults("preparing the model"):
         return session._engine.plan_for(checked_inputs(session._model, inputs))
+
+
+def engine_of(session: Session) -> Engine:
+    return session._engine
 
 
 def _by_layer(model: Model, choices: Mapping[str, Choice], option: str) -> dict[str, Choice]:

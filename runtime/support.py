@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import onnx_graphsurgeon as gs
 
 from netconv.kernels.formula import VALUE_TYPES
-from netconv.kernels.target import Target
 from netconv.model.binding import Binder, ValueNeededError
-from netconv.model.categories import DATA_SHAPED, LOOPS
+from netconv.model.categories import DATA_SHAPED, LOOPS, SEQUENCES
 from netconv.model.errors import NetconvError, UnsupportedError, abridged
 from netconv.model.functions import has_function_body
 from netconv.model.graph import Model
@@ -24,8 +23,8 @@ from netconv.model.operators import (
 )
 from netconv.model.signature import concrete_shapes
 from netconv.model.types import STORABLE_TYPES, static_shape
+from netconv.runtime.layer_work import lower_model
 from netconv.runtime.lowering.table import LOWERINGS
-from netconv.runtime.schedule import Overrides, make_schedule
 
 
 def check_support(model: Model) -> None:
@@ -45,13 +44,13 @@ def check_support(model: Model) -> None:
 
 
 def rehearse(model: Model) -> None:
-    """Schedules the model without a device, where its shapes allow, to find what only real shapes show."""
+    """Lowers the model, where its shapes allow, to find what only real shapes show."""
     declared = [tensor.shape for tensor in model.graph.inputs]
     if any(shape is None or static_shape(shape[1:]) is None for shape in declared):
         return
     try:
         binding = Binder(model, LOWERINGS).bind(concrete_shapes(model, {}))
-        make_schedule(model, binding, Target("gpu", lanes=1, cores=1), Overrides())
+        lower_model(model, binding, lambda pair, names: None)
     except ValueNeededError:
         pass
     except NetconvError as error:
@@ -87,6 +86,8 @@ class _DataFlow:
             yield f"{op}, which is not a standard ONNX operator"
         elif op in LOOPS:
             yield f"{op}, a loop"
+        elif op in SEQUENCES:
+            yield f"{op}, which works on sequences"
         elif op in RANDOM_OPERATORS:
             yield f"{op}, which is random"
         elif not self.data.isdisjoint(inputs) and op not in LOWERINGS and not has_function_body(op, self._opset):

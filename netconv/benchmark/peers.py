@@ -16,7 +16,7 @@ from netconv.model.inference import to_onnx
 from netconv.model.signature import fits
 from netconv.model.types import Array, TensorType
 from netconv.peers.onnx_runtime import onnxruntime_runner, prepare_source
-from netconv.peers.pytorch import TorchModel, torch_runner
+from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Runner
 from netconv.source import recorded_source
 
@@ -62,7 +62,7 @@ def _time_here(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int)
 
 def _runner(peer: Peer, inputs: Mapping[str, Array]) -> Runner:
     if isinstance(peer.model, TorchModel):
-        return torch_runner(peer.model, any_batch=False)
+        return torch_reference(peer.model).run
     return onnxruntime_runner(_source_for(peer.model, peer.outputs, inputs), peer.model.resolve().parent, optimize=True)
 
 

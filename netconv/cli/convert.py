@@ -7,6 +7,7 @@ import typer
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, say
 from netconv.cli.validate import print_validation
+from netconv.model.errors import NetconvError
 
 
 def convert(
@@ -48,6 +49,8 @@ def convert(
     from netconv.formats.native import load, save, weights_path
     from netconv.summary import conversion_summary
 
+    if device and not validate:
+        raise NetconvError("--device is for --validate. The converted model suits every device.")
     model = conversion.convert(
         source,
         input_shape=common.parse_shapes(input_shape),

@@ -10,6 +10,7 @@ from netconv.formats.branches import close_branches
 from netconv.formats.files import blaming
 from netconv.formats.module_paths import module_paths
 from netconv.formats.onnx_lifting import lift
+from netconv.formats.onnx_repairs import repair
 from netconv.formats.onnx_source import (
     default_opset,
     inner_tensors,
@@ -65,6 +66,8 @@ def from_proto(proto: onnx.ModelProto, folder: Path) -> Model:
     for node in model.graph.nodes:
         model.source_layers[node.name] = described.get(node.name) or SourceLayer(node.name, node.op)
     infer_types(model)
+    if repair(model):
+        infer_types(model)
     return model
 
 

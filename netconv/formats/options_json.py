@@ -57,6 +57,8 @@ def _decode_options(layer: str, op: str, opset: int, options: Mapping[str, Any])
 
 def decode_operation(entry: OperationEntry, opset: int) -> Operation:
     attrs = _decode_options(entry.name, entry.type, opset, entry.options)
+    if attrs.get("auto_pad", "NOTSET") != "NOTSET" and "pads" in attrs:
+        raise NetconvError(f"Layer {entry.name!r} has both auto_pad and pads. Remove one.")
     return Operation(entry.name, entry.type, entry.inputs, entry.outputs, attrs)
 
 

@@ -4,9 +4,11 @@ Each layer must treat the items of the batch apart from each other. One that is 
 is refused, so a wrong guess about where the batch lies ends in an error, never in a wrong result.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -14,8 +16,8 @@ import onnx_graphsurgeon as gs
 from netconv.model.binding import Binding
 from netconv.model.categories import ELEMENTWISE, POOLS, REDUCTIONS
 from netconv.model.errors import NetconvError
-from netconv.model.graph import Model, optional_input
-from netconv.model.operators import Operation, default_attributes
+from netconv.model.graph import Model, detach, optional_input
+from netconv.model.operators import SHAPE_READERS, Operation, default_attributes, read_shape
 from netconv.model.types import Array, Shape
 
 # They take a batch on axis 0, and keep it there.
@@ -23,6 +25,7 @@ _ITEM_BY_ITEM = POOLS | {
     "Conv", "ConvInteger", "ConvTranspose", "DepthToSpace", "GroupNormalization", "InstanceNormalization", "LRN",
     "QLinearConv", "STFT", "SpaceToDepth",
 }  # fmt: skip
+_TARGET_SHAPE_INPUTS = {"Expand": 1, "Reshape": 1, "Resize": 3}
 _ALONG_AN_AXIS = ("ArgMax", "ArgMin", "Hardmax", "LogSoftmax", "LpNormalization", "Softmax", "Split", "TopK")
 
 
@@ -43,10 +46,19 @@ def _require(condition: object) -> None:
         raise _MixesItemsError
 
 
+def _broadcasts_to(value: Array, wanted: Any) -> bool:
+    try:
+        return bool(np.array_equal(np.broadcast_to(value, wanted.shape), wanted))
+    except ValueError:
+        return False
+
+
 class BatchTracker:
     def __init__(self, model: Model, binding: Binding, batched_inputs: Iterable[str], old: int, new: int) -> None:
         self._model, self._binding, self._old, self._new = model, binding, old, new
         self._places = dict.fromkeys(batched_inputs, _Place(0))
+        self._new_values: dict[str, Any] = {}  # of frozen tensors; None if there is none
+        self._repeated: set[tuple[str, int]] = set()
         self._rules: dict[str, Callable[[gs.Node], _Place]] = {
             **dict.fromkeys((*ELEMENTWISE, "Dropout", "Identity"), self._elementwise),
             **dict.fromkeys(_ITEM_BY_ITEM, self._item_by_item),
@@ -67,20 +79,58 @@ class BatchTracker:
             "Transpose": self._transpose,
         }
 
+    def freeze(self, node: gs.Node) -> None:
+        """Replaces shape arithmetic by its old value, and notes what it would give at the new batch size."""
+        outputs = [tensor for tensor in node.outputs if tensor.name]
+        values = self._at_new_size(node)
+        detach(node)
+        for tensor in outputs:
+            tensor.to_constant(np.asarray(self._binding.tensors[tensor.name].value))
+            self._new_values[tensor.name] = values.get(tensor.name)
+
+    def _at_new_size(self, node: gs.Node) -> dict[str, Array]:
+        """Empty where the arithmetic has the old size built in, and fails at the new."""
+        if node.op in SHAPE_READERS and (place := self._places.get(node.inputs[0].name)):
+            shape = self._rebatched(self._shape(node.inputs[0]), place).tolist()
+            return {node.outputs[0].name: read_shape(node.op, node.attrs, shape)}
+        old = {t.name: self._binding.tensors[t.name].value for t in node.inputs if t.name}
+        if all(
+            np.array_equal(self._new_values.get(name, value), value) for name, value in old.items() if value is not None
+        ):
+            return {t.name: np.asarray(self._binding.tensors[t.name].value) for t in node.outputs if t.name}
+        new = {name: self._new_values.get(name, value) for name, value in old.items()}
+        known = {name: value for name, value in new.items() if value is not None}
+        with contextlib.suppress(NetconvError):
+            return Operation.of(node).evaluate(self._model.opset, known) if len(known) == len(new) else {}
+        return {}
+
     def follow(self, node: gs.Node) -> None:
-        if not any(tensor.name in self._places for tensor in node.inputs):
-            return
+        expected = {p: self._new_values[t.name] for p, t in enumerate(node.inputs) if t.name in self._new_values}
         try:
-            _require(node.op in self._rules)
-            place = self._rules[node.op](node)
+            if any(tensor.name in self._places for tensor in node.inputs):
+                _require(node.op in self._rules)
+                place = self._rules[node.op](node)
+                for tensor in filter(lambda output: output.name, node.outputs):
+                    self._places.setdefault(tensor.name, place)
+                expected.pop(_TARGET_SHAPE_INPUTS.get(node.op, -1), None)
+            # The batch size may also be data, as in a column of item numbers or a division by it.
+            for position, value in expected.items():
+                is_alike = (node.name, position) in self._repeated
+                _require(is_alike if value is None else _broadcasts_to(node.inputs[position].values, value))
         except _MixesItemsError:
             raise Operation.of(node).error(
                 f"it keeps the batch size from changing from {self._old} to {self._new}, as it is not known to "
-                "treat the items apart. Export the model with a dynamic batch, or at that size.",
-                NetconvError,
+                "treat the items apart. Export the model with a dynamic batch, or at that size."
             ) from None
-        for tensor in filter(lambda output: output.name, node.outputs):
-            self._places.setdefault(tensor.name, place)
+
+    def check_outputs(self) -> None:
+        for tensor in self._model.graph.outputs:
+            is_interleaved = self._places.get(tensor.name, _Place(0)).outer > 1
+            value: Any = self._new_values.get(tensor.name)
+            if is_interleaved or (tensor.name in self._new_values and not np.array_equal(value, tensor.values)):
+                raise NetconvError(
+                    f"The batch size cannot be changed: the output {tensor.name!r} would not keep its items apart."
+                )
 
     def _shape(self, tensor: gs.Tensor) -> Shape:
         return tuple(tensor.shape) if isinstance(tensor, gs.Constant) else self._binding.tensors[tensor.name].shape
@@ -115,6 +165,7 @@ class BatchTracker:
         _require((items == items[:, :1]).all())
         repeated = np.repeat(items[:, :1], self._new, axis=1).reshape(self._rebatched(value.shape, place))
         self._model.set_constant_input(node, position, node.inputs[position].name, repeated)
+        self._repeated.add((node.name, position))
 
     def _broadcast(self, node: gs.Node, positions: Collection[int], rank: int) -> _Place:
         """The inputs line up at the right, and those without a batch must be the same for every item."""
@@ -190,6 +241,7 @@ class BatchTracker:
         places = {self._places[tensor.name] for tensor in node.inputs if tensor.name in self._places}
         place = places.pop()
         _require(not places and place.axis != self._attribute(node, "axis") % len(self._shape(node.outputs[0])))
+        _require(len({self._shape(tensor)[place.axis] for tensor in node.inputs}) == 1)
         for position, tensor in enumerate(node.inputs):
             if tensor.name not in self._places:
                 self._repeat(node, position, place)
@@ -232,6 +284,11 @@ class BatchTracker:
             and before % outer == 0
             and extent % (before // outer * self._old) == 0
         ]
+        if node.op in ("Squeeze", "Unsqueeze") and (axes := self._integers(node, 1)):
+            longer, shorter = (source, target) if node.op == "Squeeze" else (target, source)
+            kept = [axis for axis in range(len(longer)) if axis not in {each % len(longer) for each in axes}]
+            moves = dict(zip(kept, range(len(shorter)), strict=True) if node.op == "Squeeze" else enumerate(kept))
+            fitting = [replace(place, axis=moves[place.axis])] if place.axis in moves else fitting
         _require(fitting)
         place = min(
             fitting, key=lambda each: (target[each.axis] != self._old, each.axis == len(target) - 1, each.outer > 1)

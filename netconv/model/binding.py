@@ -11,9 +11,10 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
 import onnx
 
-from netconv.model.categories import LOOPS
+from netconv.model.categories import LOOPS, NEVER_ON_HOST
 from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.functions import function_body
 from netconv.model.graph import Model
@@ -170,7 +171,7 @@ class _Walk:
         origin = max([scope.least_origin, *(tensor.origin for tensor in step.inputs if tensor)])
         if step.op in SHAPE_READERS:
             origin = Origin.SHAPES
-        elif step.op in RANDOM_OPERATORS:
+        elif step.op in RANDOM_OPERATORS | NEVER_ON_HOST:
             origin = Origin.DATA
         if step.op in LOOPS:
             raise operation.error("it needs a loop, which is not supported.", UnsupportedError)
@@ -220,7 +221,8 @@ class _Walk:
         shapes = {name: static_shape(types[name].shape) if name in types else None for name in names}
         sizes = [_checked_size(step, shape) for shape in shapes.values() if shape is not None]
         is_large = max(sizes + [tensor.size for tensor in step.inputs if tensor], default=0) > self.host_limit
-        is_for_device = is_large and len(sizes) == len(names) and step.op in self.device_operators
+        has_float64 = any(kind.dtype == np.float64 for kind in (*types.values(), *_input_types(step).values()))
+        is_for_device = is_large and len(sizes) == len(names) and step.op in self.device_operators and not has_float64
         values: Mapping[str, Array] = {}
         if origin == Origin.WEIGHTS:
             if scope.unique_name(names[0]) not in self.derived_weights:

@@ -37,6 +37,15 @@ GROUP_HEADS = LINEAR | ELEMENTWISE | REDUCTIONS | POOLS | NORMALIZATIONS | _name
 # The most tensors that the rest of a group may read: a kernel's arguments must fit in 1,024 bytes.
 MOST_FUSED_OPERANDS = 8
 
+# onnx.reference is slow on these, and wrong on some of their options. So they run on the device even
+# where their inputs are constant.
+NEVER_ON_HOST = POOLS | _names("Conv ConvInteger ConvTranspose GRU GridSample LRN LSTM QLinearConv RNN Resize")
+
+SEQUENCES = _names(
+    "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
+    "SplitToSequence"
+)
+
 LOOPS = _names("Loop Scan SequenceMap")
 
 # The size of their output depends on the values of their input.

@@ -14,13 +14,6 @@ def pin_input_shapes(model: Model, shapes: Mapping[str, Sequence[Dimension]]) ->
     infer_types(model)
 
 
-def drop_unread(model: Model) -> None:
-    for node in reversed(model.graph.nodes):
-        if not any(tensor.outputs or model.is_output(tensor) for tensor in node.outputs):
-            detach(node)
-    model.tidy()
-
-
 def cut_at(model: Model, names: Sequence[str]) -> Model:
     """The part of a fresh model that computes the named tensors, or the outputs of the named layers."""
     graph = model.graph
@@ -32,7 +25,10 @@ def cut_at(model: Model, names: Sequence[str]) -> Model:
             raise NetconvError(f"--outputs: there is no tensor or layer {name!r}.{suggestion(name, known)}")
     graph.outputs = list({tensor.name: tensor for name in wanted for tensor in known[name]}.values())
     cut = Model(graph, source=model.source)
-    drop_unread(cut)
+    for node in reversed(graph.nodes):
+        if not any(tensor.outputs or cut.is_output(tensor) for tensor in node.outputs):
+            detach(node)
+    cut.tidy()
     graph.inputs = [tensor for tensor in graph.inputs if tensor.outputs or cut.is_output(tensor)]
     cut.source_layers = {node.name: model.source_layers[node.name] for node in graph.nodes}
     return cut

@@ -10,7 +10,7 @@ import onnx
 
 from netconv.model.categories import REDUCTIONS
 from netconv.model.errors import NetconvError
-from netconv.model.types import Array, TensorType
+from netconv.model.types import Array, TensorType, static_shape
 
 OLDEST_OPSET = 21
 
@@ -186,8 +186,8 @@ class Operation:
         return TensorType(x.dtype, tuple(shape))
 
     def _strict_form(self, name: str, value: Array) -> Array:
-        """Two forms that exporters write and engines run, but that the onnx package rejects."""
-        if self.op == "Range" and value.size == 1:
+        """Forms that exporters write and engines run, but that the onnx package rejects."""
+        if value.size == 1 and (self.op == "Range" or (self.op.startswith("Cum") and self.inputs[1] == name)):
             return value.reshape(())
         return value.astype(np.int64) if self.op == "Pad" and self.inputs[3:] == [name] else value
 
@@ -208,7 +208,12 @@ class Operation:
                 results: Any = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(values))
         except Exception as error:  # the reference operators raise whatever NumPy does
             raise self.error(f"its constant inputs cannot be evaluated: {error.__cause__ or error}") from error
-        return {name: np.asarray(result) for name, result in zip(names, results, strict=True)}
+        arrays = {name: np.asarray(result) for name, result in zip(names, results, strict=True)}
+        for name, kind in self.infer(opset, {n: TensorType.of(v) for n, v in values.items()}, values).items():
+            if static_shape(kind.shape) not in (None, arrays[name].shape):
+                raise self.error(f"ONNX's reference gives {TensorType.of(arrays[name])} for it, and its rules {kind}.")
+            arrays[name] = arrays[name].astype(kind.dtype or arrays[name].dtype, copy=False)
+        return arrays
 
 
 @dataclass

@@ -46,6 +46,9 @@ class Placement:
         self.homes.update(proposal.homes)
         self.copied[concat.name] = sorted(proposal.copied)
 
+    def forget_detached(self) -> None:
+        self.homes = {name: home for name, home in self.homes.items() if home.concat.outputs}
+
     def _obstacle(self, tensor: gs.Tensor, proposal: Proposal) -> str | None:
         if isinstance(tensor, gs.Constant):
             return f"{tensor.name!r} is a constant"

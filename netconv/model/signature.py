@@ -1,11 +1,13 @@
 """Checks arrays and shapes against the inputs that a model declares."""
 
 import logging
+import math
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from netconv.model.binding import MOST_ELEMENTS
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
 from netconv.model.types import Array, Dimension, Shape, TensorType, shape_text
@@ -54,15 +56,20 @@ def checked_inputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array
 
 
 def has_batch(model: Model, name: str) -> bool:
-    """An input whose first size is fixed, and not the first input's, is a table or a set of sizes."""
+    """The first input of several axes has one. So have those that start alike; the rest are tables or sizes."""
     types = input_types(model)
-    own, first = types[name].shape, next(iter(types.values())).shape
-    return own is None or (bool(own) and (not isinstance(own[0], int) or own[:1] == (first or ())[:1]))
+    shapes = [kind.shape for kind in types.values() if kind.shape]
+    own, leader = types[name].shape, next((shape for shape in shapes if len(shape) > 1), shapes[0] if shapes else ())
+    return own is None or (bool(own) and (own[0] == leader[0] or (len(own) > 1 and not isinstance(own[0], int))))
 
 
 def check_given_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> None:
     """A fixed first axis is not checked: asking for another re-batches the model."""
     check_input_names(model, given)
+    if batch and not any(has_batch(model, name) for name in input_types(model)):
+        raise input_error(model, "--batch fits no input.")
+    if max([batch or 0, *map(math.prod, given.values())]) > MOST_ELEMENTS:
+        raise NetconvError(f"An input may have at most {MOST_ELEMENTS:,} elements.")
     for name, shape in given.items():
         own = input_types(model)[name].shape
         if not fits(shape, own and (None, *own[1:])):
@@ -97,4 +104,5 @@ def concrete_shapes(
             if is_unknown or not guess:
                 raise input_error(model, f"The size of {name!r} is dynamic: give it, as in {flag}.")
             log.warning(f"The size of {name!r} is dynamic. Assuming {flag}.")
+    check_given_shapes(model, shapes, None)
     return shapes

@@ -21,7 +21,7 @@ class Window:
         strides = tuple(attrs.get("strides") or [1] * rank)
         dilations = tuple(attrs.get("dilations") or [1] * rank)
         mode = attrs.get("auto_pad", "NOTSET")
-        pads = [0] * 2 * rank if mode == "VALID" else attrs.get("pads") or [0] * 2 * rank
+        pads = attrs.get("pads") or [0] * 2 * rank
         before, after = tuple(pads[:rank]), tuple(pads[rank:])
         if mode.startswith("SAME"):
             totals = [

@@ -14,7 +14,7 @@ from netconv.formats.onnx_lifting import lift
 from netconv.formats.onnx_source import names_read, normalize, open_onnx, to_inference_form
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.types import Array, TensorType
-from netconv.peers.runner import Runner, in_batches, usable_cores
+from netconv.peers.runner import Reference, Runner, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def onnxruntime_runner(proto: onnx.ModelProto, folder: Path, *, optimize: bool) 
     return _runner(session, [each.name for each in session.get_inputs()], "ONNX Runtime")
 
 
-def reference_runner(proto: onnx.ModelProto, folder: Path) -> Runner:
+def onnx_reference(proto: onnx.ModelProto, folder: Path) -> Reference:
     weights = {tensor.name for tensor in proto.graph.initializer}
     inputs = [info for info in proto.graph.input if info.name not in weights]
     try:
@@ -76,8 +76,8 @@ def reference_runner(proto: onnx.ModelProto, folder: Path) -> Runner:
         onnx.load_external_data_for_model(proto, str(folder))
         # Lifted, because its BatchNormalization is wrong below opset 14.
         run = _runner(ReferenceEvaluator(lift(proto)), [info.name for info in inputs], "onnx.reference")
-    shape = TensorType.from_proto(inputs[0].type).shape if inputs else None
-    return in_batches(run, shape[0] if shape and isinstance(shape[0], int) else None)
+    shapes = {info.name: TensorType.from_proto(info.type).shape for info in inputs}
+    return Reference(run, {name: shape[0] for name, shape in shapes.items() if shape and isinstance(shape[0], int)})
 
 
 def _runner(session: Any, names: Sequence[str], engine: str) -> Runner:

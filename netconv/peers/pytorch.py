@@ -11,7 +11,7 @@ from typing import Any
 
 from netconv.model.errors import NetconvError
 from netconv.model.types import Array
-from netconv.peers.runner import Runner, in_batches, usable_cores
+from netconv.peers.runner import Reference, usable_cores
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,7 @@ class TorchModel:
     weights: Path | None = None
 
 
-def torch_runner(model: TorchModel, *, any_batch: bool = True) -> Runner:
-    """Without `any_batch`, a program of a fixed batch size refuses others, as a fair timing needs."""
+def torch_reference(model: TorchModel) -> Reference:
     try:
         import torch
     except ImportError as error:
@@ -32,7 +31,7 @@ def torch_runner(model: TorchModel, *, any_batch: bool = True) -> Runner:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # TorchScript's deprecation is not the user's problem here
-            module, fixed_batch = _load(torch, model)
+            module, fixed_sizes = _load(torch, model)
     except NetconvError:
         raise
     except Exception as error:  # the user's code runs here
@@ -46,26 +45,26 @@ def torch_runner(model: TorchModel, *, any_batch: bool = True) -> Runner:
         except Exception as error:
             raise NetconvError(f"--torch {model.spec} cannot run these inputs: {error}") from error
 
-    return in_batches(run, fixed_batch) if any_batch else run
+    return Reference(run, fixed_sizes)
 
 
-def _load(torch: Any, model: TorchModel) -> tuple[Any, int | None]:
-    """The module, and the only batch size that it takes, if there is one."""
+def _load(torch: Any, model: TorchModel) -> tuple[Any, dict[str | int, int]]:
+    """The module, and the first size of each input, where that is fixed."""
     path = Path(model.spec)
     if not path.is_file():
         if ":" not in model.spec:
             raise NetconvError(f"--torch: there is no file {model.spec}. A factory is written package.module:function.")
-        return _from_factory(torch, model).eval(), None
+        return _from_factory(torch, model).eval(), {}
     if model.weights:
         raise NetconvError(f"--weights goes with a factory; {model.spec} holds its own.")
     if path.suffix == ".pt2":
         program = torch.export.load(path)
         user_inputs = program.graph_signature.user_inputs
         examples = [node.meta["val"] for node in program.graph.nodes if node.name in user_inputs]
-        batch = examples[0].shape[0] if examples and examples[0].ndim else None
-        return program.module(), batch if isinstance(batch, int) else None
+        firsts = [example.shape[0] if example.ndim else None for example in examples]
+        return program.module(), {position: size for position, size in enumerate(firsts) if isinstance(size, int)}
     try:
-        return torch.jit.load(path, map_location="cpu").eval(), None
+        return torch.jit.load(path, map_location="cpu").eval(), {}
     except RuntimeError as error:
         raise NetconvError(
             f"--torch: {path} is neither a .pt2 nor a TorchScript file. "

@@ -1,11 +1,12 @@
 """The one interface that every engine stands behind."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from netconv.model.types import Array
+from netconv.model.types import Array, Shape
 
 # Inputs by name, in the model's order, to outputs in the model's order.
 Runner = Callable[[Mapping[str, Array]], list[Array]]
@@ -15,24 +16,35 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_batches(run: Runner, fixed_batch: int | None) -> Runner:
-    """Lets a reference that was exported at one batch size check any other, a piece at a time."""
+@dataclass(frozen=True)
+class Reference:
+    run: Runner
+    # The size of an input's first axis, where it takes no other. By the input's name, or else its position.
+    fixed_sizes: Mapping[str | int, int]
 
-    def run_pieces(inputs: Mapping[str, Array]) -> list[Array]:
-        first = next(iter(inputs.values()), np.empty(()))
-        if not fixed_batch or not first.shape or len(first) in (fixed_batch, 0):
-            return run(inputs)
-        batch = len(first)
-        pieces = []
-        for start in range(0, batch, fixed_batch):
-            rows = np.arange(start, start + fixed_batch) % batch
-            pieces.append(run({name: x[rows] if x.shape[:1] == (batch,) else x for name, x in inputs.items()}))
-        return [_joined(list(parts), fixed_batch, batch) for parts in zip(*pieces, strict=True)]
+    def run_in_pieces(self, inputs: Mapping[str, Array], shapes: Sequence[Shape]) -> list[Array]:
+        """Takes any batch, even if exported at one size. `shapes` show where each output has its batch."""
+        fixed = {n: s for p, n in enumerate(inputs) if (s := self.fixed_sizes.get(n, self.fixed_sizes.get(p)))}
+        differing = {
+            name: (size, len(inputs[name]))
+            for name, size in fixed.items()
+            if inputs[name].shape[:1] not in ((), (size,))
+        }
+        if len(set(differing.values())) != 1:
+            return self.run(inputs)
+        piece, batch = next(iter(differing.values()))
+        pieces = [
+            self.run({**inputs, **{name: inputs[name][np.arange(start, start + piece) % batch] for name in differing}})
+            for start in range(0, batch, piece)
+        ]
+        if not pieces or len(pieces[0]) != len(shapes):
+            return pieces[0] if pieces else self.run(inputs)
+        return [_joined(parts, shape, piece, batch) for *parts, shape in zip(*pieces, shapes, strict=True)]
 
-    return run_pieces
 
-
-def _joined(parts: list[Array], fixed_batch: int, batch: int) -> Array:
-    if not parts[0].shape:
-        return parts[0]
-    return np.concatenate(parts)[: len(parts[0]) * batch // fixed_batch]
+def _joined(parts: Sequence[Array], shape: Shape, piece: int, batch: int) -> Array:
+    axis = next((axis for axis, (a, b) in enumerate(zip(parts[0].shape, shape, strict=False)) if a != b), None)
+    if axis is None:
+        # No batch here. If the pieces differ all the same, their whole must fail the comparison.
+        return parts[0] if all(np.array_equal(part, parts[0], equal_nan=True) for part in parts) else np.stack(parts)
+    return np.concatenate(parts, axis).take(range(parts[0].shape[axis] * batch // piece), axis)

@@ -11,9 +11,9 @@ from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.types import Array
 from netconv.passes.relu6_to_relu import RELU6_TO_RELU
-from netconv.peers.onnx_runtime import prepare_source, reference_runner
-from netconv.peers.pytorch import TorchModel, torch_runner
-from netconv.peers.runner import Runner
+from netconv.peers.onnx_runtime import onnx_reference, prepare_source
+from netconv.peers.pytorch import TorchModel, torch_reference
+from netconv.peers.runner import Reference
 from netconv.runtime.session import Session
 from netconv.source import recorded_source
 from netconv.validation.metrics import DEFAULT_TOLERANCE, Comparison, compare, weak_evidence
@@ -62,26 +62,27 @@ def validate(
     inputs = gather_inputs(model, request)
     session = open_session()  # only now, as the inputs may have re-batched the model
     names = [tensor.name for tensor in model.graph.outputs]
-    runners: list[tuple[str, str, Runner]] = []
+    runners: list[tuple[str, str, Reference]] = []
     if torch:
-        runners.append(("torch", torch.spec, torch_runner(torch)))
+        runners.append(("torch", torch.spec, torch_reference(torch)))
     if onnx or not torch:
         onnx = onnx or recorded_source(model)
-        runners.append(("onnx", str(onnx), reference_runner(prepare_source(onnx, names), onnx.resolve().parent)))
+        runners.append(("onnx", str(onnx), onnx_reference(prepare_source(onnx, names), onnx.resolve().parent)))
     ours = list(session.run(inputs).values())
 
     references, notices = [], []
-    for engine, label, run in runners:
-        expected = run(inputs)
+    shapes = [output.shape for output in ours]
+    for engine, label, reference in runners:
+        expected = reference.run_in_pieces(inputs, shapes)
         if len(expected) != len(names):
             raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(names)}.")
         references.append(ReferenceResult(engine, label, _compare_all(names, ours, expected, tolerance)))
     if not request.files:
         other_inputs = random_inputs(model, {name: array.shape for name, array in inputs.items()}, request.seed + 1)
-        for name, first, second in zip(names, expected, run(other_inputs), strict=True):
+        for name, first, second in zip(names, expected, reference.run_in_pieces(other_inputs, shapes), strict=True):
             if weakness := weak_evidence(first, second):
                 notices.append(f"On random input, the reference's {name!r} {weakness}. Give real data with --input.")
-    passed = all(output.passed for reference in references for output in reference.outputs)
+    passed = all(output.passed for result in references for output in result.outputs)
     return Validation(passed, tolerance, references, _substitution(model, onnx, inputs, ours, tolerance), notices)
 
 
@@ -104,12 +105,13 @@ def _substitution(
         log.warning(f"The effect of {RELU6_TO_RELU.name} cannot be told apart from numerical error. {error}")
         return None
     names, folder = [tensor.name for tensor in model.graph.outputs], onnx.resolve().parent
-    original = reference_runner(prepare_source(onnx, names), folder)(inputs)
+    shapes = [output.shape for output in ours]
+    original = onnx_reference(prepare_source(onnx, names), folder).run_in_pieces(inputs, shapes)
     proto = prepare_source(onnx, names)
     for node in proto.graph.node:
         if node.name in layers and node.op_type == "Clip":
             node.op_type = "Relu"
             del node.input[1:], node.attribute[:]
-    substituted = reference_runner(proto, folder)(inputs)
+    substituted = onnx_reference(proto, folder).run_in_pieces(inputs, shapes)
     effect = _compare_all(names, substituted, original, tolerance)
     return Substitution(layers, effect, _compare_all(names, ours, substituted, tolerance))

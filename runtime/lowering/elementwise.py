@@ -78,7 +78,11 @@ def _power(step: Step, operand: Operands) -> Expression:
         return term(" * ".join(["{0}"] * int(power)), base, dtype=base.dtype)
     if "f" not in (base.dtype.kind, exponent.dtype.kind):
         return apply("Pow", base, exponent)
-    return cast(apply("Pow", cast(base, FLOAT32), cast(exponent, FLOAT32)), base.dtype)
+    rounded = cast(apply("Pow", cast(base, FLOAT32), cast(exponent, FLOAT32)), base.dtype)
+    if base.dtype.kind == "f":
+        return rounded
+    # float32 does not hold every integer.
+    return term("{1} == rint({1}) ? integer_power({0}, {1}) : {2}", base, exponent, rounded, dtype=base.dtype)
 
 
 def per_channel(expression: Expression, rank: int) -> Expression:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from netconv.kernels.formula import RESULT, Expression, Output, argument, literal, term
 from netconv.kernels.problems import Reduce, Scan
 from netconv.kernels.view import View
@@ -83,6 +85,8 @@ def _axes(step: Step, rank: int) -> list[int]:
 def _as_sum(builder: Builder, step: Step, x: View, axes: Sequence[int]) -> tuple[View, Expression]:
     """What to add up, and how the result follows from the sum."""
     if step.op in ("GlobalAveragePool", "ReduceMean"):
+        if x.dtype.kind != "f":  # the sum may not fit where the mean does
+            x = builder.scratch(cast(x, np.dtype(f"{x.dtype.kind}8")), x.shape)
         return x, mean_of(x, axes)
     if step.op == "ReduceLogSum":
         return x, term("log((float){0})" if x.dtype.kind != "f" else "log({0})", RESULT)

@@ -55,6 +55,8 @@ def _resized_axes(step: Step, x: View) -> list[_Axis]:
         if (policy := step.attrs["keep_aspect_ratio_policy"]) != "stretch":
             scales = np.full(len(axes), np.min(scales) if policy == "not_larger" else np.max(scales))
     assert scales is not None
+    if step.result.shape == x.shape:  # PyTorch and ONNX Runtime then copy, whatever the scales
+        scales = np.ones(len(axes))
     is_cropping = step.attrs["coordinate_transformation_mode"] == "tf_crop_and_resize" and roi is not None and roi.size
     crops = np.asarray(roi if is_cropping else [0] * len(axes) + [1] * len(axes), np.float32).reshape(2, -1).T
     found = [

@@ -59,3 +59,28 @@ def test_a_layer_that_mixes_items_is_named(layer):
     model = make_model("(float[2,2] x) => (float[] y)", f"r = Relu(x) y = {layer}", each=(2, 2), first=np.array([0]))
     with pytest.raises(NetconvError, match=r"Layer 'y'.*from 2 to 4"):
         convert(model, batch=4)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "r = Range(zero, n, one) f = Cast<to=1>(r) u = Unsqueeze(f, second) y = Concat<axis=1>(u, x)",
+        "f = Cast<to=1>(n) y = Div(x, f)",
+    ],
+)
+def test_the_batch_size_as_data_is_refused(tail):
+    model = make_model(
+        "(float[1,2] x) => (float[] y)", f"s = Shape(x) n = Gather(s, zero) {tail}", zero=0, one=1, second=[1]
+    )
+    with pytest.raises(NetconvError, match="Layer 'y'"):
+        convert(model, batch=3)
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [("y = Unsqueeze(x, first)", [1, 3, 4]), ("m = Mul(x, k) y = Transpose(m)", [4, 3]), ("y = Neg(k)", [4])],
+)
+def test_an_output_with_its_batch_elsewhere_or_nowhere_validates(body, shape, tmp_path, cli):
+    onnx.save(make_model("(float[4] k, float[1,4] x) => (float[] y)", body, first=[0]), tmp_path / "m.onnx")
+    assert cli("run", tmp_path / "m.onnx", "--batch", 3, "--json").json["outputs"][0]["shape"] == shape
+    cli("validate", tmp_path / "m.onnx", "--batch", 3)

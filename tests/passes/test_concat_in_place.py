@@ -19,7 +19,7 @@ def check(source, copied, **options):
     layers = scheduled(converted, random_feeds(source))
     for name, positions in copied.items():
         assert len(layers[name].launches) == len(positions)
-        assert layers[name].status == ("EXECUTED" if positions else "OPTIMIZED_OUT")
+        assert layers[name].work.status == ("EXECUTED" if positions else "OPTIMIZED_OUT")
     return layers
 
 

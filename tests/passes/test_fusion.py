@@ -90,7 +90,7 @@ def test_the_runtime_splits_a_group_at_sizes_that_broadcast():
     for sizes, status in [({"A": 2, "B": 2}, "FUSED"), ({"A": 1, "B": 2}, "EXECUTED")]:
         feeds = random_feeds(source, **sizes)
         assert_agrees(netconv.Session(converted), source, feeds)
-        assert scheduled(converted, feeds)["y"].status == status
+        assert scheduled(converted, feeds)["y"].work.status == status
 
 
 def test_other_elementwise_work_joins_any_producer():

@@ -92,7 +92,7 @@ def test_conv_transpose_is_fast_in_any_rank(rank):
     model = make_model(signature, f"c = ConvTranspose<{options}>(x, w, b) y = Relu(c)", w=(6, 5, *[3] * rank), b=(10,))
     layers = scheduled(checked(model), random_feeds(model), kernel_family="cpu")
     assert "plain" not in layers["c"].kernel
-    assert layers["y"].status == "FUSED"
+    assert layers["y"].work.status == "FUSED"
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,8 @@ def test_float16_keeps_the_fast_kernels():
     w = np.random.default_rng(0).standard_normal((4, 3, 3, 3)).astype(np.float16)
     model = make_model("(float16[2,3,5,7] x) => (float16[] y)", "c = Conv(x, w) y = Relu(c)", w=w)
     assert (
-        "conv_direct" in scheduled(checked(model, tolerance=2e-3), random_feeds(model), kernel_family="cpu")["c"].kernel
+        "conv_plain"
+        not in scheduled(checked(model, tolerance=2e-3), random_feeds(model), kernel_family="cpu")["c"].kernel
     )
 
 
@@ -278,3 +279,27 @@ def test_a_tail_that_cannot_run_is_refused_with_a_cut_that_works(tail, reason):
         convert(model)
     x = random_feeds(model)["x"]
     assert_close(netconv.Session(convert(model, outputs=["r"])).run({"x": x})["r"], np.maximum(x, 0))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        'Resize(k, "", scales)',
+        'MaxPool<kernel_shape=[2,2], strides=[2,2], auto_pad="SAME_LOWER">(k)',
+        'MaxPool<kernel_shape=[3,3], auto_pad="SAME_UPPER", pads=[0,0,0,0]>(k)',
+        'ConvTranspose<strides=[2,2], auto_pad="SAME_LOWER", output_padding=[1,1]>(k, w)',
+        "Squeeze(k, nothing)",
+    ],
+)
+def test_where_the_onnx_package_differs_from_the_engines(layer):
+    weights = {"k": (1, 1, 5, 10), "w": (1, 1, 3, 3), "scales": [1, 1, 1.5, 0.7], "nothing": np.zeros(0, np.int64)}
+    checked(make_model("(float[1] x) => (float[] y)", f"c = {layer} y = Add(c, x)", **weights))
+
+
+def test_integer_results_that_float32_or_their_own_type_would_spoil():
+    model = make_model("(int32[3] x) => (int32[] y, int32[] z)", "y = Pow(x, one) z = ReduceMean(x)", one=1.0)
+    checked(model, {"x": np.full(3, 2**30 + 1, np.int32)})
+
+
+def test_an_old_float16_clip():
+    checked(make_model("(float16[20] x) => (float16[] y)", "y = Clip<min=0.0, max=1.0>(x)", 10))

@@ -101,4 +101,4 @@ def scheduled(converted, feeds, **session_options):
     from netconv.runtime.session import plan_of
 
     plan = plan_of(netconv.Session(converted, **session_options), feeds)
-    return {layer.name: layer for layer in plan.schedule.layers}
+    return {layer.work.name: layer for layer in plan.schedule.layers}

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from netconv.kernels.view import View
+from netconv.runtime.layer_work import LayerWork
 from netconv.runtime.plan import Plan
-from netconv.runtime.schedule import Schedule, ScheduledLayer
+from netconv.runtime.schedule import Schedule, Task
 from netconv.runtime.selection import candidates
 from tests.support.graphs import assert_close
 
@@ -53,8 +54,8 @@ class Bench:
     def check_launches(self, device, launches, output, expected, tolerance=1e-5):
         views = {str(index): whole for index, (whole, _) in enumerate(self.buffers.values())}
         arrays = {str(index): array for index, (_, array) in enumerate(self.buffers.values())}
-        layer = ScheduledLayer("test", "test", "EXECUTED", launches=launches)
-        schedule = Schedule(views, {"y": self.buffers[output.storage][0]}, [layer])
+        task = Task(LayerWork("test", "test", "EXECUTED"), None, None, launches)
+        schedule = Schedule(views, {"y": self.buffers[output.storage][0]}, [], [task])
         result = Plan(schedule, device, {}, iter).run(arrays)["y"]
         assert_close(_window(result, output), np.asarray(expected, np.float32), tolerance)
         _window(result, output)[...] = GUARD

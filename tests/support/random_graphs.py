@@ -58,7 +58,7 @@ class RandomGraph:
             [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs],
             [onnx.numpy_helper.from_array(value, name) for name, value in self.weights.items() if name in used],
         )
-        return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 19)], ir_version=9)
+        return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 22)], ir_version=10)
 
     def add(self, op, *inputs, **attributes):
         name = f"{op}{len(self.nodes)}"

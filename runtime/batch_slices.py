@@ -1,0 +1,115 @@
+"""Runs a large batch through the early layers a few items at a time, so that their tensors stay in cache.
+
+Later layers, whose tensors are small and whose weights are large, take more items at once. This only
+reorders work: a stretch of problems is sliced if each is seen to keep item i of every tensor to item i.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from netconv.kernels.formula import Lookup, Output, walk
+from netconv.kernels.problems import Conv, Elementwise, Pair, Pool, Problem, Reduce
+from netconv.kernels.target import Target
+from netconv.kernels.view import Storage, View
+from netconv.runtime.layer_work import LayerWork, Work
+
+_CACHED_BYTES_PER_CORE = 4 << 20
+
+Entry = tuple[LayerWork, Problem]
+ProblemT = TypeVar("ProblemT", bound=Problem)
+
+
+def in_batch_slices(work: Work, target: Target) -> list[Entry]:
+    entries = [(layer, problem) for layer in work.layers for problem in layer.problems]
+    batch = next((view.shape[0] for view in work.inputs.values() if view.rank), 1)
+    if target.family != "cpu" or batch == 1:
+        return entries
+    external = (
+        *work.inputs.values(),
+        *work.outputs.values(),
+        *(view for each in work.layers for view, _ in each.checks),
+    )
+    uses = _count_uses(entries) + Counter(view.storage for view in external)
+    ordered: list[Entry] = []
+    for is_sliceable, stretch in itertools.groupby(entries, lambda entry: _keeps_items_apart(entry[1], batch)):
+        run = list(stretch)
+        sizes = _slice_sizes(run, batch, target) if is_sliceable else [batch] * len(run)
+        for size, part in itertools.groupby(zip(sizes, run, strict=True), lambda pair: pair[0]):
+            stage = [entry for _, entry in part]
+            ordered += stage if size == batch or len(stage) == 1 else _sliced(stage, size, batch, uses)
+    return ordered
+
+
+def views_of(problem: Problem) -> Iterator[View]:
+    for value in vars(problem).values():
+        if isinstance(value, Problem):
+            yield from views_of(value)
+        elif isinstance(value, View | Output):
+            yield from [value] if isinstance(value, View) else value.views
+
+
+def _count_uses(entries: Sequence[Entry]) -> Counter[Storage]:
+    return Counter(view.storage for _, problem in entries for view in views_of(problem))
+
+
+def _keeps_items_apart(problem: Problem, batch: int) -> bool:
+    if isinstance(problem, Pair):
+        return _keeps_items_apart(problem.first, batch) and _keeps_items_apart(problem.second, batch)
+    if not isinstance(problem, Conv | Pool | Elementwise | Reduce) or problem.output.shape[:1] != (batch,):
+        return False
+    if isinstance(problem, Conv) and not problem.w.is_constant:
+        return False
+    has_lookup = any(isinstance(part, Lookup) for part in walk(problem.output.expression))
+    return not has_lookup and all(view.is_constant or _lies_item_by_item(view, batch) for view in views_of(problem))
+
+
+def _lies_item_by_item(view: View, batch: int) -> bool:
+    """Item i of the view lies within the i-th equal part of its storage."""
+    reaches = [(extent - 1) * stride for extent, stride in zip(view.shape[1:], view.strides[1:], strict=True)]
+    last = view.offset + sum(reach for reach in reaches if reach > 0)
+    return view.shape[0] == batch and view.strides[0] * batch == view.storage.size and last < view.strides[0]
+
+
+def _slice_sizes(run: Sequence[Entry], batch: int, target: Target) -> list[int]:
+    """Powers of two that never shrink along the run, so that it falls into a few long stages."""
+    sizes, size = [], batch
+    for _, problem in reversed(run):
+        item_bytes = sum(view.size * view.dtype.itemsize for view in _distinct_data(problem)) // batch
+        fitting = max(1, _CACHED_BYTES_PER_CORE * target.cores // max(item_bytes, 1))
+        size = size if fitting >= size else 1 << (fitting.bit_length() - 1)
+        sizes.append(size)
+    return sizes[::-1]
+
+
+def _distinct_data(problem: Problem) -> list[View]:
+    views = {view.storage: view for view in views_of(problem) if not view.is_constant}
+    if isinstance(problem, Pair):
+        del views[problem.first.output.view.storage]
+    return list(views.values())
+
+
+def _sliced(stage: Sequence[Entry], size: int, batch: int, uses: Counter[Storage]) -> Iterator[Entry]:
+    """What only this stage uses needs room for one slice, and no more."""
+    own = [each for each, count in _count_uses(stage).items() if count == uses[each] and each.contents is None]
+    smaller = {storage: Storage(storage.dtype, storage.size // batch * size) for storage in own}
+    for start in range(0, batch, size):
+        count = min(size, batch - start)
+
+        def items(view: View, start: int = start, count: int = count) -> View:
+            if view.storage in smaller:
+                return replace(view.slice(0, 0, count), storage=smaller[view.storage])
+            return view.slice(0, start, count)
+
+        yield from ((layer, _with_items(problem, items)) for layer, problem in stage)
+
+
+def _with_items(problem: ProblemT, items: Callable[[View], View]) -> ProblemT:
+    changes: dict[str, Any] = {"output": problem.output.map(items)}
+    if isinstance(problem, Pair):
+        changes |= {"first": _with_items(problem.first, items), "second": _with_items(problem.second, items)}
+    elif isinstance(problem, Conv | Pool | Reduce):
+        changes["x"] = items(problem.x)
+    return replace(problem, **changes)
