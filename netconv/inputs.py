@@ -67,6 +67,16 @@ def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:
     return arrays | {name: read_images(paths, declared[name], request.images) for name, paths in images.items()}
 
 
+def read_file(model: Model, path: Path, images: ImageOptions) -> dict[str, Array]:
+    """One file that holds all inputs."""
+    if is_image(path):
+        name = _input_named(model, None, path)
+        return {name: read_images([path], input_types(model)[name], images)}
+    if images != ImageOptions():
+        raise NetconvError(f"--resize, --mean and --std apply to images, and {path} is none.")
+    return _arrays_in(model, None, path)
+
+
 def _input_named(model: Model, name: str | None, path: Path) -> str:
     if name is None and len(model.graph.inputs) != 1:
         raise input_error(model, f"Say which input {path} is, as --input NAME={path}.")

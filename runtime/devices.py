@@ -4,10 +4,15 @@ import platform
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
+import numpy as np
+
 from netconv.kernels.target import Family, Target
 from netconv.model.errors import DeviceError, NetconvError
+from netconv.model.types import Array
 from netconv.runtime.opencl import cl, device_faults
 from netconv.runtime.programs import ProgramCache
+
+_HUGE_PAGE = 2 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +46,20 @@ class Device:
         widest = max(self.handle.native_vector_width_float, self.handle.preferred_vector_width_float)
         lanes = 1 if family == "gpu" else next((width for width in (16, 8) if widest >= width), 4)
         return Target(family, lanes, self.handle.max_compute_units)
+
+    def allocate(self, size: int, contents: Array | None = None) -> cl.Buffer:
+        flags = cl.mem_flags.READ_WRITE
+        if self.kind == "cpu" and size >= _HUGE_PAGE:
+            # NumPy asks for huge pages where drivers do not, and kernels that stream weights need far fewer
+            # page-table walks then.
+            block = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
+            aligned = block[-block.ctypes.data % _HUGE_PAGE :][:size]
+            if contents is not None:
+                aligned.view(contents.dtype).reshape(contents.shape)[...] = contents
+            return cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=aligned)
+        if contents is None or not size:
+            return cl.Buffer(self.context, flags, max(size, 1))  # no buffer may be empty
+        return cl.Buffer(self.context, flags | cl.mem_flags.COPY_HOST_PTR, hostbuf=np.ascontiguousarray(contents))
 
     @cached_property
     def context(self) -> cl.Context:

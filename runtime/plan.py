@@ -3,7 +3,8 @@
 import math
 import struct
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,7 +84,7 @@ class Plan:
         self.activation_bytes = sum(sizes)
         weights = {storage.key or storage: storage.nbytes for storage in constants}
         _check_fit(self.device, [*sizes, *weights.values()])
-        arenas = [cl.Buffer(self.device.context, cl.mem_flags.READ_WRITE, size) for size in sizes]
+        arenas = [self.device.allocate(size) for size in sizes]
         for storage, address in zip(computed, addresses, strict=True):
             self._places[storage] = arenas[address.arena], address.offset
         for storage in constants:
@@ -95,9 +96,7 @@ class Plan:
 
     def _upload_constant(self, storage: Storage) -> Uploaded:
         assert storage.contents is not None
-        values = np.ascontiguousarray(storage.contents()) if storage.size else np.zeros(1)  # no buffer may be empty
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        return Uploaded(cl.Buffer(self.device.context, flags, hostbuf=values))
+        return Uploaded(self.device.allocate(storage.nbytes, storage.contents()))
 
     def _kernel(self, launch: Launch, layer: str) -> cl.Kernel:
         kernel = cl.Kernel(self.device.programs.get(launch.source), launch.name)
@@ -125,30 +124,62 @@ class Plan:
         return buffer, start + view.offset * view.dtype.itemsize
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        # An event waits for its copy when it is dropped, so all are kept until the end.
-        copies = [
-            cl.enqueue_copy(self._queue, buffer, inputs[name], dst_offset=offset, is_blocking=False)
-            for name, view in self.schedule.inputs.items()
-            if view.size
-            for buffer, offset in [self._place(view)]
-        ]
-        for launch in self._launches:
-            cl.enqueue_nd_range_kernel(self._queue, *launch)
-
-        def download(view: View) -> Array:
-            array = view.values().copy() if view.is_constant else np.empty(view.shape, view.dtype)
-            if view.size and not view.is_constant:
-                buffer, offset = self._place(view)
-                copies.append(cl.enqueue_copy(self._queue, array, buffer, src_offset=offset, is_blocking=False))
-            return array
-
-        outputs = {name: download(view) for name, view in self.schedule.outputs.items()}
-        verdicts = [(download(view), problem) for view, problem in self._checks]
-        self._queue.finish()
+        with self._finishing() as copies:
+            self._enqueue_upload(inputs, copies)
+            self._enqueue_launches()
+            outputs = self._enqueue_outputs(copies)
+            verdicts = [(self._enqueue_download(view, copies), problem) for view, problem in self._checks]
         for verdict, problem in verdicts:
             if verdict < 0:
                 raise NetconvError(problem)
         return outputs
+
+    # The three stages of a run, for timing each alone.
+
+    def upload(self, inputs: Mapping[str, Array]) -> None:
+        with self._finishing() as copies:
+            self._enqueue_upload(inputs, copies)
+
+    def compute(self) -> None:
+        with self._finishing():
+            self._enqueue_launches()
+
+    def download(self) -> dict[str, Array]:
+        with self._finishing() as copies:
+            return self._enqueue_outputs(copies)
+
+    @contextmanager
+    def _finishing(self) -> Iterator[list[cl.Event]]:
+        """Keeps the events of copies, each of which would wait for its copy if it were dropped.
+
+        It also waits after Ctrl-C, or kernels would go on writing to memory that Python has freed.
+        """
+        copies: list[cl.Event] = []
+        try:
+            yield copies
+        finally:
+            self._queue.finish()
+
+    def _enqueue_upload(self, inputs: Mapping[str, Array], copies: list[cl.Event]) -> None:
+        for name, view in self.schedule.inputs.items():
+            if view.size:
+                buffer, offset = self._place(view)
+                array = np.ascontiguousarray(inputs[name])
+                copies.append(cl.enqueue_copy(self._queue, buffer, array, dst_offset=offset, is_blocking=False))
+
+    def _enqueue_launches(self) -> None:
+        for launch in self._launches:
+            cl.enqueue_nd_range_kernel(self._queue, *launch)
+
+    def _enqueue_outputs(self, copies: list[cl.Event]) -> dict[str, Array]:
+        return {name: self._enqueue_download(view, copies) for name, view in self.schedule.outputs.items()}
+
+    def _enqueue_download(self, view: View, copies: list[cl.Event]) -> Array:
+        array = view.values().copy() if view.is_constant else np.empty(view.shape, view.dtype)
+        if view.size and not view.is_constant:
+            buffer, offset = self._place(view)
+            copies.append(cl.enqueue_copy(self._queue, array, buffer, src_offset=offset, is_blocking=False))
+        return array
 
     def profile(self) -> list[LaunchTime]:
         """Runs again on the last inputs, and times each launch of the schedule."""

@@ -67,6 +67,8 @@ class Choice:
     candidate: Candidate
     local_size: Shape | None = None
     note: str = ""
+    is_forced: bool = False
+    is_tuned: bool = False
 
     def launches(self, problem: Problem, target: Target) -> list[Launch]:
         launches = self.candidate.launches(problem, target)
@@ -113,11 +115,14 @@ class Selector:
     def choose(self, problem: Problem, names: Sequence[str]) -> Choice:
         ranked, forced = candidates(problem, self.target), self._forced(names)
         note = f"fallback kernel; {_why_refused(problem, self.target)}" if ranked[0].variant.is_fallback else ""
-        winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned and not forced else None
-        wanted = winner.kernel if winner else forced
-        candidate = next((each for each in ranked if wanted and each.is_named(wanted)), ranked[0])
-        local_size = next(filter(None, map(self.local_sizes.get, names)), winner.local_size if winner else None)
-        return Choice(candidate, local_size, "tuned" if winner else note)
+        local_size = next(filter(None, map(self.local_sizes.get, names)), None)
+        if forced or local_size:
+            candidate = next((each for each in ranked if forced and each.is_named(forced)), ranked[0])
+            return Choice(candidate, local_size, note, is_forced=True)
+        winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned else None
+        if winner and (found := next((each for each in ranked if each.name == winner.kernel), None)):
+            return Choice(found, winner.local_size, note or "tuned", is_tuned=True)
+        return Choice(ranked[0], note=note)
 
     def pair_obstacle(self, pair: Pair, names: Sequence[str]) -> str | None:
         together, forced = candidates(pair, self.target), self._forced(names)

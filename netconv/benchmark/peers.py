@@ -1,5 +1,6 @@
 """Times another engine, in a process of its own: an idle engine's threads spin, and would slow the next."""
 
+import importlib.util
 import multiprocessing
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -16,11 +17,12 @@ from netconv.model.inference import to_onnx
 from netconv.model.signature import fits
 from netconv.model.types import Array, TensorType
 from netconv.peers.onnx_runtime import onnxruntime_runner, prepare_source
+from netconv.peers.openvino import openvino_runner
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Runner
 from netconv.source import recorded_source
 
-ENGINES = ("onnxruntime", "torch")
+ENGINES = ("onnxruntime", "openvino", "torch")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch:
         if engine not in ENGINES:
             hint = suggestion(engine, ENGINES) or f" The engines are {', '.join(ENGINES)}."
             raise NetconvError(f"--vs: there is no engine {engine!r}.{hint}")
+        if importlib.util.find_spec(engine) is None:
+            raise NetconvError(f"--vs {engine} needs that package: pip install {engine}.")
         if engine != "torch":
             source = source or recorded_source(model)
             peers.append(Peer(engine, source, outputs))
@@ -63,7 +67,11 @@ def _time_here(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int)
 def _runner(peer: Peer, inputs: Mapping[str, Array]) -> Runner:
     if isinstance(peer.model, TorchModel):
         return torch_reference(peer.model).run
-    return onnxruntime_runner(_source_for(peer.model, peer.outputs, inputs), peer.model.resolve().parent, optimize=True)
+    proto, folder = _source_for(peer.model, peer.outputs, inputs), peer.model.resolve().parent
+    if peer.engine == "onnxruntime":
+        return onnxruntime_runner(proto, folder, optimize=True)
+    onnx.load_external_data_for_model(proto, str(folder))
+    return openvino_runner(proto, {name: array.shape for name, array in inputs.items()})
 
 
 def _source_for(path: Path, outputs: Sequence[str], inputs: Mapping[str, Array]) -> onnx.ModelProto:

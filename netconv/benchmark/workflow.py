@@ -1,40 +1,89 @@
-"""One benchmark: netconv from host array to host array, then each peer in turn."""
+"""One benchmark: netconv, then each peer in turn."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
-from netconv.benchmark.peers import Peer, time_peer
+from netconv.benchmark.feeds import Feed, time_feed
+from netconv.benchmark.peers import find_peers, time_peer
 from netconv.benchmark.profile import profile_layers
-from netconv.benchmark.timing import Timing, time_calls
+from netconv.benchmark.timing import Timing
+from netconv.conversion import open_model
+from netconv.inputs import InputRequest, gather_inputs
+from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
-from netconv.model.types import Array
+from netconv.peers.pytorch import TorchModel
+from netconv.runtime.opencl import device_faults
 from netconv.runtime.session import Session, plan_of
+from netconv.streaming import FolderReader, folder_of
 
 
-def benchmark(
-    model: Model,
-    session: Session,
-    inputs: Mapping[str, Array],
-    *,
-    warmup: int,
-    iters: int,
-    peers: Sequence[Peer] = (),
-    per_layer: bool = False,
-) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Method:
+    warmup: int
+    iters: int
+    feed: Feed = "host"
+    engines: Sequence[str] = ()
+    per_layer: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    path: Path
+    request: InputRequest
+    onnx: Path | None = None
+    torch: TorchModel | None = None
+
+
+def benchmark(case: Case, method: Method, open_session: Callable[[Model], Session]) -> dict[str, Any]:
+    model, folder = open_model(case.path), folder_of(case.request)
+    if method.feed == "files" and not folder:
+        raise NetconvError("--feed files needs a folder of .npy files or images, as --input FOLDER.")
+    reader = FolderReader(model, folder, case.request) if folder else None
+    inputs = next(reader.batches(endless=True)) if reader else gather_inputs(model, case.request)
+    peers = find_peers(model, method.engines, case.onnx, case.torch)
     batch = next((len(array) for array in inputs.values() if array.ndim), 1)
 
     def figures(timing: Timing) -> dict[str, float]:
         return asdict(timing) | {"items_per_second": batch * 1e3 / timing.median_ms}
 
-    device = plan_of(session, inputs).device
-    session.run(inputs)  # some drivers finish compiling at the first launch, which no timing should include
-    ours = time_calls(lambda: session.run(inputs), warmup, iters)
-    report: dict[str, Any] = {"device": str(device), "batch": batch, "warmup": warmup, "iters": iters, **figures(ours)}
-    if per_layer:
-        report["layers"] = [asdict(row) for row in profile_layers(model, session, inputs, iters)]
+    session = open_session(model)
+    with device_faults("timing the model"):
+        ours, stages = time_feed(session, inputs, method.feed, reader, method.warmup, method.iters)
+    plan = plan_of(session, inputs)
+    report: dict[str, Any] = {
+        "model": str(case.path),
+        "device": str(plan.device),
+        "batch": batch,
+        "feed": method.feed,
+        "warmup": method.warmup,
+        "iters": method.iters,
+        "tuned": any(task.choice.is_tuned for task in plan.schedule.tasks),
+        **figures(ours),
+        "stages_ms": stages,
+        "bottleneck": max(stages, key=stages.__getitem__),
+        "activation_bytes": plan.activation_bytes,
+    }
+    if method.per_layer:
+        report["layers"] = [asdict(row) for row in profile_layers(model, session, inputs, method.iters)]
     report["peers"] = []
     for peer in peers:
-        theirs = time_peer(peer, inputs, warmup, iters)
+        theirs = time_peer(peer, inputs, method.warmup, method.iters)
         report["peers"].append({"engine": peer.engine, **figures(theirs), "speedup": theirs.median_ms / ours.median_ms})
     return report
+
+
+def speedups(report: dict[str, Any]) -> dict[str, float]:
+    """netconv's speed as a multiple of each peer's, and of the fastest's."""
+    each = {peer["engine"]: peer["speedup"] for peer in report["peers"]}
+    return each | ({"fastest": min(each.values())} if len(each) > 1 else {})
+
+
+def comparison(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    rows = [speedups(report) for report in reports]
+    return {
+        "results": reports,
+        "mean_speedups": {e: statistics.geometric_mean(row[e] for row in rows) for e in rows[0]},
+    }

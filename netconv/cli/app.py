@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from netconv.cli import bench, convert, devices, inspect, passes, run, validate
+from netconv.cli import bench, convert, devices, inspect, passes, run, tune, validate
 from netconv.cli.output import notice
 from netconv.model.errors import NetconvError
 
@@ -18,6 +18,7 @@ for command in (
     run.run,
     validate.validate,
     bench.bench,
+    tune.tune,
     passes.passes,
     devices.devices,
 ):

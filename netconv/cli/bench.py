@@ -1,66 +1,133 @@
+import functools
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from netconv.cli import common
-from netconv.cli.output import print_json, print_table, say
+from netconv.cli.output import print_json, print_markdown, print_table, say
+from netconv.model.errors import NetconvError
+
+
+class Feed(StrEnum):
+    resident = "resident"
+    host = "host"
+    files = "files"
 
 
 def bench(
-    path: common.ModelFile,
-    batch: common.Batch = None,
+    paths: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="Converted .json files, or .onnx files.")],
+    batch: Annotated[list[str] | None, typer.Option(metavar="1,8", help="One or more batch sizes.")] = None,
     warmup: Annotated[int, typer.Option(min=0, help="Runs before the timed ones.")] = 5,
     iters: Annotated[int, typer.Option(min=1, help="Timed runs.")] = 20,
+    feed: Annotated[
+        Feed, typer.Option(help="Data on the device, copied from the host, or read from --input FOLDER.")
+    ] = Feed.host,
     per_layer: Annotated[
         bool, typer.Option("--per-layer", help="Also show each layer's status, kernel and time.")
     ] = False,
-    vs: Annotated[str, typer.Option(metavar="ENGINES", help="Also time onnxruntime or torch, or both.")] = "",
-    torch: common.Torch = None,
+    vs: Annotated[
+        list[str] | None, typer.Option(metavar="ENGINES", help="Also time onnxruntime, openvino or torch.")
+    ] = None,
+    torch: Annotated[
+        list[str] | None, typer.Option(metavar="SPEC", help="For --vs torch: one for each model, as in validate.")
+    ] = None,
     weights: common.Weights = None,
     onnx: common.Onnx = None,
     inputs: common.Inputs = None,
     input_shape: common.InputShape = None,
+    resize: common.Resize = None,
+    mean: common.Mean = "0",
+    std: common.Std = "1",
     device: common.Device = None,
     kernel_family: common.KernelFamily = None,
     kernel: common.Kernel = None,
     local_size: common.LocalSize = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the comparison as a Markdown table.")] = False,
     as_json: common.Json = False,
 ) -> None:
-    """Time a model, from host array to host array."""
-    from netconv.benchmark.peers import find_peers
-    from netconv.benchmark.workflow import benchmark
-    from netconv.conversion import open_model
-    from netconv.inputs import InputRequest, gather_inputs
+    """Time models, alone or beside other engines."""
+    from netconv.benchmark.workflow import Case, Method, benchmark, comparison
+    from netconv.inputs import InputRequest
 
-    model = open_model(path)
-    arrays = gather_inputs(model, InputRequest(inputs or (), common.parse_shapes(input_shape), batch))
-    peers = find_peers(model, vs.replace(",", " ").split(), onnx, common.torch_model(torch, weights))
-    session = common.open_session(model, device, kernel_family, kernel, local_size)
-    report = benchmark(model, session, arrays, warmup=warmup, iters=iters, peers=peers, per_layer=per_layer)
-    (print_json if as_json else _print_report)(report)
+    engines, batches = _words(vs), _words(batch)
+    if not all(size.isdecimal() and int(size) for size in batches):
+        raise NetconvError(f"--batch takes positive numbers such as 1,8, not {','.join(batches)!r}.")
+    if (torch and "torch" not in engines) or (onnx and not set(engines) - {"torch"}):
+        raise NetconvError("--torch and --onnx name the model for a peer. Add that peer with --vs.")
+    if len(torch or paths) != len(paths) or ((onnx or weights) and len(paths) > 1):
+        raise NetconvError("Give --torch once for each model. --onnx and --weights go with a single model.")
+    if markdown and as_json:
+        raise NetconvError("Give --markdown or --json, not both.")
+    request = functools.partial(
+        InputRequest, inputs or (), common.parse_shapes(input_shape), images=common.image_options(resize, mean, std)
+    )
+    sizes: list[int | None] = [*map(int, batches)]
+    cases = [
+        Case(path, request(batch=size), onnx, common.torch_model(torch[index] if torch else None, weights))
+        for index, path in enumerate(paths)
+        for size in sizes or [None]
+    ]
+    method = Method(warmup, iters, feed.value, engines, per_layer)
+    reports = [
+        benchmark(case, method, lambda model: common.open_session(model, device, kernel_family, kernel, local_size))
+        for case in cases
+    ]
+    if as_json:
+        print_json(reports[0] if len(reports) == 1 else comparison(reports))
+        return
+    show = print_markdown if markdown else print_table
+    for report in reports if per_layer else ():
+        show(*_layer_table(report))
+    if len(reports) == 1 and not markdown:
+        _print_single(reports[0])
+    else:
+        show(*comparison_table(comparison(reports)))
 
 
-def _print_report(report: dict[str, Any]) -> None:
-    def milliseconds(value: float) -> str:
-        return f"{value:.3f}" if value else ""
+def _words(lists: list[str] | None) -> list[str]:
+    return ",".join(lists or ()).replace(",", " ").split()
 
-    def sizes(size: tuple[int, ...] | None) -> str:
-        return ",".join(map(str, size or ()))
 
-    if "layers" in report:
-        print_table(
-            ["layer", "type", "status", "kernel", "device ms>", "host ms>", "global", "local", "note"],
-            (
-                [
-                    *(row[key] for key in ("name", "type", "status", "kernel")),
-                    *(milliseconds(row[key]) for key in ("device_ms", "host_ms")),
-                    *(sizes(row[key]) for key in ("global_size", "local_size")),
-                    row["reason"],
-                ]
-                for row in report["layers"]
-            ),
-        )
-    say(f"{report['device']}, batch {report['batch']}, {report['iters']} runs after {report['warmup']} warm-up runs:")
+def _layer_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    rows = [
+        [
+            *(row[key] for key in ("name", "type", "status", "kernel")),
+            *(f"{row[key]:.3f}" if row[key] else "" for key in ("device_ms", "host_ms")),
+            *(",".join(map(str, row[key] or ())) for key in ("global_size", "local_size")),
+            row["reason"],
+        ]
+        for row in report["layers"]
+    ]
+    return ["layer", "type", "status", "kernel", "device ms>", "host ms>", "global", "local", "note"], rows
+
+
+def comparison_table(compared: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Percentages are netconv's speed, where the peer's is 100."""
+    from netconv.benchmark.workflow import speedups
+
+    reports, means = compared["results"], compared["mean_speedups"]
+    engines = ["netconv", *(peer["engine"] for peer in reports[0]["peers"])]
+    rows = [
+        [
+            Path(report["model"]).stem + " (tuned)" * report["tuned"],
+            str(report["batch"]),
+            *(f"{each['median_ms']:.2f}" for each in (report, *report["peers"])),
+            *(f"{speedup:.0%}" for speedup in speedups(report).values()),
+        ]
+        for report in reports
+    ]
+    if means and len(rows) > 1:
+        rows.append(["geometric mean", "", *[""] * len(engines), *(f"{mean:.0%}" for mean in means.values())])
+    return ["model", "batch>", *(f"{engine} ms>" for engine in engines), *(f"vs {engine}>" for engine in means)], rows
+
+
+def _print_single(report: dict[str, Any]) -> None:
+    say(
+        f"{report['device']}, {'tuned, ' * report['tuned']}batch {report['batch']}, feed {report['feed']}, "
+        f"{report['iters']} runs after {report['warmup']} warm-up runs:"
+    )
     print_table(
         [
             "engine",
@@ -69,7 +136,7 @@ def _print_report(report: dict[str, Any]) -> None:
             "min ms>",
             "max ms>",
             "items/s>",
-            *(["netconv's speed>"] if report["peers"] else []),
+            *["netconv's speed>"] * bool(report["peers"]),
         ],
         (
             [
@@ -81,3 +148,5 @@ def _print_report(report: dict[str, Any]) -> None:
             for row in [report | {"engine": "netconv"}, *report["peers"]]
         ),
     )
+    stages = ", ".join(f"{stage} {ms:.3f}" for stage, ms in report["stages_ms"].items() if ms)
+    say(f"Milliseconds by stage: {stages}. The bottleneck is {report['bottleneck']}.")

@@ -33,7 +33,9 @@ Batch = Annotated[int | None, typer.Option(min=1, help="The size of each input's
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
-        "--input", metavar="[NAME=]FILE", help="A .npz, .npy or image file. Repeatable. Default: seeded random values."
+        "--input",
+        metavar="[NAME=]FILE",
+        help="A .npz, .npy or image file (repeatable), or a folder of them. Default: seeded random values.",
     ),
 ]
 Resize = Annotated[str | None, typer.Option(metavar="H,W", help="Resize images to this. Default: the model's size.")]
@@ -101,6 +103,8 @@ def open_session(
     family: Family | None = None,
     kernel: Sequence[str] | None = None,
     local_size: Sequence[str] | None = None,
+    *,
+    quiet: bool = False,
 ) -> "Session":
     from netconv.runtime.session import Session
 
@@ -116,5 +120,5 @@ def open_session(
         kernel_family=family.value if family else None,
         kernels=kernels,
         local_sizes=parse_sizes(local_size, "--local-size", "conv1=8,8,1"),
-        progress=compiling,
+        progress=iter if quiet else compiling,
     )

@@ -1,13 +1,15 @@
 """Printing. Whatever comes from a model or a user is plain text, never markup or control codes."""
 
 import json
+import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress, track
 from rich.table import Table
 from rich.text import Text
 
@@ -43,6 +45,27 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_markdown(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def line(cells: Iterable[object]) -> str:
+        escaped = (re.sub(r"[\\|<>\[\]*`&]|\b_|_\b", r"\\\g<0>", str(cell)).replace("\n", " ") for cell in cells)
+        return f"| {' | '.join(escaped)} |"
+
+    say(line(title.removesuffix(">") for title in columns))
+    say("|" + "".join("---:|" if title.endswith(">") else "---|" for title in columns))
+    for row in rows:
+        say(line(row))
+    say()
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float], object]]:
+    """Gives a function to call with the share that is done."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=1)
+        yield lambda share: bar.update(task, completed=share)
 
 
 def compiling(sources: Sequence[str]) -> Iterable[str]:

@@ -38,19 +38,25 @@ def run(
     from netconv.conversion import open_model
     from netconv.formats.tensor_files import write_arrays
     from netconv.inputs import InputRequest, gather_inputs
+    from netconv.streaming import FolderReader, folder_of, run_folder
 
     model = open_model(path)
-    images = common.image_options(resize, mean, std)
-    arrays = gather_inputs(model, InputRequest(inputs or (), common.parse_shapes(input_shape), batch, seed, images))
+    request = InputRequest(
+        inputs or (), common.parse_shapes(input_shape), batch, seed, common.image_options(resize, mean, std)
+    )
+    folder = folder_of(request)
+    feed = FolderReader(model, folder, request) if folder else gather_inputs(model, request)
     if not inputs:
         notice("Notice: there is no --input, so the inputs are random.")
-    results = common.open_session(model, device, kernel_family, kernel, local_size).run(arrays)
+    session = common.open_session(model, device, kernel_family, kernel, local_size)
+    results = run_folder(session.run, feed) if isinstance(feed, FolderReader) else session.run(feed)
+    files = [file.name for file in feed.files] if isinstance(feed, FolderReader) else []
     if output:
         write_arrays(output, results)
     classes = top_classes(*next(iter(results.items())), top or _USUAL_TOP, labels) if top or labels else None
     if as_json:
         listed = [{"name": name, "dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()]
-        print_json({"outputs": listed, "file": output and str(output), "top": classes})
+        print_json({"outputs": listed, "file": output and str(output), "top": classes, "input_files": files})
         return
     print_table(
         ["output", "type", "shape", "min>", "max>"],
@@ -60,9 +66,12 @@ def run(
         ),
     )
     if classes:
+        items = files if len(files) == len(classes) else range(len(classes))
         rows = (
-            [item, each["class"], each["label"], each["score"]] for item, best in enumerate(classes) for each in best
+            [item, each["class"], each["label"], each["score"]]
+            for item, best in zip(items, classes, strict=True)
+            for each in best
         )
-        print_table(["item>", "class>", "label", "score>"], rows)
+        print_table(["item", "class>", "label", "score>"], rows)
     if output:
         say(f"Wrote {output}.")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from netconv.kernels.formula import RESULT, Output, term
-from netconv.kernels.problems import Conv
+from netconv.kernels.problems import Conv, Pair, Pool
 from netconv.kernels.view import View
 from netconv.model.windows import Window
 from netconv.runtime.selection import candidates
@@ -31,9 +31,11 @@ class Case:
 NO_PADDING = {"before": (0, 0, 0), "after": (0, 0, 0)}
 CASES = {
     "dense": Case("conv_direct", 19, 67),
-    "first layer": Case("conv_direct", 3, 17, size=(1, 7, 5), strides=(1, 2, 3), order=(0, 4, 1, 2, 3)),
+    "first layer": Case("conv_stem", 3, 17, size=(1, 7, 5), strides=(1, 2, 3), order=(0, 4, 1, 2, 3)),
     "dilated, uneven padding": Case("conv_direct", 9, 5, dilations=(1, 2, 3), before=(0, 3, 0), after=(0, 0, 5)),
     "image smaller than the filter": Case("conv_direct", 19, 67, image=(1, 1, 2), batch=1),
+    "5x5": Case("conv_winograd", 21, 19, size=(1, 5, 5), before=(0, 2, 0), after=(0, 1, 3)),
+    "narrow groups": Case("conv_winograd", 32, 32, groups=8),
     "grouped": Case("conv_direct", 15, 21, groups=3),
     "channel multiplier": Case("conv_direct", 5, 10, groups=5),
     "volume": Case("conv_direct", 5, 19, image=(5, 4, 7), size=(3, 2, 3), strides=(2, 1, 1), before=(1, 0, 1)),
@@ -44,10 +46,10 @@ CASES = {
 }
 
 
-def build(case):
-    """With a bias, a residual and a ReLU in the store."""
-    bench = Bench()
-    x = bench.normal(case.batch, *case.image, case.inputs)
+def build(case, after=None):
+    """With a bias, a residual and a ReLU in the store. `after` is what `build` gave for the layer before."""
+    bench = after[0] if after else Bench()
+    x = after[2] if after else bench.normal(case.batch, *case.image, case.inputs)
     w = bench.normal(case.outputs, *case.size, case.inputs // case.groups)
     pads = [pad for pair in reversed(list(zip(case.before, case.after, strict=True))) for pad in pair]
     padded = torch.nn.functional.pad(torch.tensor(x).double().movedim(-1, 1), pads)
@@ -57,7 +59,9 @@ def build(case):
     epilogue = term("fmax({0} + {1} - {2}, 0.0f)", RESULT, View.constant(bias), bench.input(residual))
     window = Window(case.size, case.strides, case.dilations, case.before, case.after)
     output = Output(bench.output(sums.shape)).of(epilogue)
-    problem = Conv(output, bench.input(x, case.order), View.constant(w), window, case.groups)
+    problem = Conv(
+        output, after[1].output.view if after else bench.input(x, case.order), View.constant(w), window, case.groups
+    )
     return bench, problem, np.maximum(sums + bias - residual, 0)
 
 
@@ -68,13 +72,38 @@ def test_every_variant(name, device):
 
 
 @pytest.mark.parametrize("lanes", [4, 8])
-@pytest.mark.parametrize("name", ["dense", "pointwise", "depthwise"])
+@pytest.mark.parametrize("name", ["dense", "first layer", "pointwise", "depthwise"])
 def test_narrower_vectors(name, lanes, device):
     bench, problem, expected = build(CASES[name])
     target = replace(device.target("cpu"), lanes=lanes)
     bench.check_launches(
         device, candidates(problem, target)[0].launches(problem, target), problem.output.view, expected
     )
+
+
+@pytest.mark.parametrize("kernel", ["conv_winograd:4x3x2", "conv_winograd:2x4x1"])
+def test_winograd_over_several_chunks_and_blocks(kernel, device):
+    bench, problem, expected = build(Case("conv_winograd", 37, 75, image=(1, 21, 18)))
+    target = replace(device.target("cpu"), cores=5)
+    (candidate,) = (each for each in candidates(problem, target) if each.name == kernel)
+    bench.check_launches(device, candidate.launches(problem, target), problem.output.view, expected)
+
+
+@pytest.mark.parametrize("kind", ["max", "average"])
+def test_convolution_and_pool_as_one(kind, device):
+    bench, conv, features = build(CASES["dense"])
+    windows = features[:, :, :8, :10].reshape(3, 1, 4, 2, 5, 2, -1)
+    expected = (np.max if kind == "max" else np.mean)(windows, axis=(3, 5))
+    window = Window((2, 2), (2, 2), (1, 1), (0, 0), (0, 0)).with_rank(3)
+    pair = Pair.of(conv, Pool(Output(bench.output(expected.shape)), conv.output.view, window, kind))
+    assert bench.check(device, pair, expected, device.target("cpu")) == {"conv_winograd_pool"}
+
+
+@pytest.mark.parametrize("name", ["depthwise", "depthwise, stride 2"])
+def test_depthwise_and_pointwise_as_one(name, device):
+    first = build(replace(CASES[name], image=(1, 31, 13)))
+    bench, second, expected = build(replace(CASES["pointwise"], inputs=CASES[name].outputs), after=first)
+    assert bench.check(device, Pair.of(first[1], second), expected, device.target("cpu")) == {"conv_separable"}
 
 
 def test_computed_weights_take_the_fallback(device):

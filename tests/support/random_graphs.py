@@ -19,7 +19,17 @@ class RandomGraph:
         self.feeds = {"x": self.normal(*shape)}
         self.values, self.nodes, self.weights = dict(self.feeds), [], {}
         steps = [self.conv] * 4 + [self.concat, self.binary, self.activation, self.batch_norm] * 2
-        steps += [self.pad, self.pool, self.view, self.deconv, self.resize, self.dense, self.along_axis]
+        steps += [
+            self.separable,
+            self.pooled_conv,
+            self.pad,
+            self.pool,
+            self.view,
+            self.deconv,
+            self.resize,
+            self.dense,
+            self.along_axis,
+        ]
         for _ in range(self.random.randint(3, 9)):
             before = len(self.nodes), dict(self.values)
             try:
@@ -86,6 +96,7 @@ class RandomGraph:
         names = [node.name for node in self.nodes]
         passes = self.random.sample(["simplify", "fold-pad", "fold-bn", "fuse-activation", "concat-in-place"], 2)
         return {
+            "enable_pass": ["merge-separable"] * self.chance(0.3),
             "disable_fusing": [name for name in names if self.chance(0.08)],
             "disable_pass": [f"{passes[0]}={self.pick(names)}"] + passes[1:] * self.chance(0.2),
         }
@@ -111,6 +122,20 @@ class RandomGraph:
         y = self.add("Conv", x, filters, *bias, group=groups, **self.window(x, size))
         for follower in (self.batch_norm, self.binary, self.activation):
             y = follower(y) if self.chance(0.35) else y
+
+    def separable(self, x):
+        channels = self.values[x].shape[1]
+        y = self.add("Conv", x, self.normal(channels, 1, 3, 3) / 3, group=channels, **self.window(x, [3, 3]))
+        y = self.pick([self.activation, self.binary, self.batch_norm])(y)
+        y = self.add("Conv", y, self.normal(self.pick([channels, 20]), channels, 1, 1) / np.sqrt(channels))
+        self.pick([self.activation, self.binary])(y)
+
+    def pooled_conv(self, x):
+        channels = self.values[x].shape[1]
+        y = self.add("Conv", x, self.normal(20, channels, 3, 3) / np.sqrt(9 * channels), pads=[1] * 4)
+        y = self.pick([self.activation, self.binary])(y)
+        options = {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": int(self.chance(0.3))}
+        self.pick([self.activation, self.binary])(self.add(self.pick(["MaxPool", "AveragePool"]), y, **options))
 
     def deconv(self, x):
         channels, size = self.values[x].shape[1], self.pair(1, 2, 3, 4)

@@ -1,0 +1,37 @@
+"""OpenVINO on the CPU, in float32."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from netconv.model.errors import NetconvError
+from netconv.model.types import Array, Shape
+from netconv.peers.runner import Runner, usable_cores
+
+
+def openvino_runner(proto: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Runner:
+    """With its shapes fixed, as it is fastest."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("openvino_telemetry", None)  # or importing it would report to its maker
+    import openvino
+
+    # Left to itself, it computes in bfloat16 where the processor can.
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": usable_cores(),
+    }
+    try:
+        core = openvino.Core()
+        model = core.read_model(proto.SerializeToString())
+        model.reshape({name: list(shape) for name, shape in shapes.items()})
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+    except RuntimeError as error:
+        raise NetconvError(f"OpenVINO refuses the model: {error}") from error
+
+    def run(inputs: Mapping[str, Array]) -> list[Array]:
+        return list(request.infer(dict(inputs), share_inputs=True).values())
+
+    return run

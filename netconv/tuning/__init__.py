@@ -1,0 +1,1 @@
+"""Searches for the fastest kernels on the device at hand."""

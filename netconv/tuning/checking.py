@@ -1,0 +1,44 @@
+"""Runs one problem alone on random data, so that a candidate kernel can be compared with the default."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from netconv.kernels.view import View
+from netconv.model.errors import NetconvError
+from netconv.model.types import Array
+from netconv.runtime.batch_slices import views_of
+from netconv.runtime.engine import Engine
+from netconv.runtime.opencl import device_faults
+from netconv.runtime.schedule import Schedule, Task
+from netconv.runtime.selection import Choice
+from netconv.validation.metrics import compare
+
+_TOLERANCE = 1e-3
+
+
+def run_alone(engine: Engine, task: Task, choice: Choice) -> Array:
+    """All of the storage that the output lies in, so that a stray write shows too."""
+    storages = dict.fromkeys(view.storage for view in views_of(task.problem) if not view.is_constant)
+    wholes = {str(number): View(each, 0, (each.size,), (1,)) for number, each in enumerate(storages)}
+    random = np.random.default_rng(0)
+    data = {name: (random.random(view.size, np.float32) - 0.25).astype(view.dtype) for name, view in wholes.items()}
+    output = next(view for view in wholes.values() if view.storage is task.problem.output.view.storage)
+    alone = replace(task, choice=choice, launches=choice.launches(task.problem, engine.selector.target))
+    with device_faults("trying a kernel"):
+        return engine.prepare(Schedule(wholes, {"y": output}, [], [alone])).run(data)["y"]
+
+
+def fault_of(engine: Engine, task: Task, choice: Choice, expected: Array) -> str | None:
+    """Why the choice must not be used, if there is a reason."""
+    try:
+        actual = run_alone(engine, task, choice)
+    except NetconvError as error:
+        return str(error)
+    ours, theirs = (
+        replace(task.problem.output.view, storage=View.constant(a).storage).values() for a in (actual, expected)
+    )
+    for pair in ((ours.ravel(), theirs.ravel()), (actual, expected)):
+        if not (comparison := compare("output", *pair, _TOLERANCE)).passed:
+            return f"its output is wrong: {comparison.problem}"
+    return None

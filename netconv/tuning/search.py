@@ -1,0 +1,155 @@
+"""Tries kernels, tiles and work-group sizes, in rounds.
+
+A round gives every layer its next candidate and profiles the whole model, because a layer timed alone
+would find its weights in cache. Each time is taken as a share of the default's in the same round.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from netconv.benchmark.profile import task_times
+from netconv.model.types import Array, Shape
+from netconv.runtime.engine import Engine
+from netconv.runtime.plan import Plan
+from netconv.runtime.schedule import Task
+from netconv.runtime.selection import Candidate, Choice, candidates
+from netconv.runtime.tuning_cache import Winner, problem_key
+from netconv.tuning.checking import fault_of, run_alone
+
+_HOPELESS = 3  # times the best estimate
+_CLEAR_GAIN = 0.97
+_TILES_BEFORE_WORK_GROUPS = 6
+_LOCAL_SIZES: dict[str, list[Shape]] = {"cpu": [(2,), (4,)], "gpu": [(64,), (8, 8), (256,), (16, 16), (4, 16)]}
+
+
+@dataclass
+class _Search:
+    task: Task
+    # A shape stands for that work-group size with the best kernel so far.
+    pending: list[Candidate | Shape]
+    best: Choice
+    best_share: float = _CLEAR_GAIN
+    tried: int = 0
+    rejected: list[dict[str, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    winners: dict[str, Winner | None]  # by problem key; None where the default stays
+    report: dict[str, Any]
+
+
+def tune(engine: Engine, inputs: Mapping[str, Array], budget: float, on_progress: Callable[[float], object]) -> Tuning:
+    """Starts no new trial after `budget` seconds. `on_progress` gets the share that is done."""
+    started = time.monotonic()
+    tuner = _Tuner(engine, inputs)
+    total = sum(len(search.pending) for search in tuner.searches.values())
+
+    def has_time() -> bool:
+        left = sum(len(search.pending) for search in tuner.searches.values())
+        used = (time.monotonic() - started) / budget
+        on_progress(min(1, max(used, 1 - left / max(total, 1))))
+        return used < 1
+
+    while any(search.pending for search in tuner.searches.values()) and has_time():
+        tuner.play_round(has_time)
+    return tuner.conclude()
+
+
+class _Tuner:
+    def __init__(self, engine: Engine, inputs: Mapping[str, Array]) -> None:
+        self._engine, self._inputs = engine, inputs
+        self._default = self._plan({})
+        milliseconds = self._times(self._default, 3)
+        tasks = {self._key(task): task for task in reversed(self._default.schedule.tasks)}
+        self.searches = {
+            key: _Search(tasks[key], self._trials(tasks[key]), tasks[key].choice)
+            for key in sorted(tasks, key=lambda key: -milliseconds[key])
+            if not tasks[key].choice.is_forced
+        }
+
+    def _key(self, task: Task) -> str:
+        return problem_key(task.problem, self._engine.selector.target)
+
+    def _trials(self, task: Task) -> list[Candidate | Shape]:
+        """The best of each method first, since estimates compare tiles better than they do methods."""
+        target = self._engine.selector.target
+        default, *others = ranked = candidates(task.problem, target)
+        if not others and target.family == "cpu":
+            return []
+        hopeful = [each for each in others if not each.variant.is_fallback and each.cost <= _HOPELESS * default.cost]
+        leaders = {(each.variant.name, each.tile[:-2]): each for each in reversed(ranked)}.values()
+        hopeful.sort(key=lambda each: each not in leaders)
+        first, rest = hopeful[:_TILES_BEFORE_WORK_GROUPS], hopeful[_TILES_BEFORE_WORK_GROUPS:]
+        return [*first, *_LOCAL_SIZES[target.family], *rest]
+
+    def _plan(self, choices: Mapping[str, Choice]) -> Plan:
+        tuned = {key: _winner(choice) for key, choice in choices.items()}
+        plan = self._engine.new_plan(self._inputs, replace(self._engine.selector, tuned=tuned))
+        plan.run(self._inputs)
+        return plan
+
+    def _times(self, plan: Plan, iters: int) -> dict[str, float]:
+        plan.compute()
+        measured, totals = task_times(plan, iters), defaultdict[str, float](float)
+        for task in plan.schedule.tasks:
+            totals[self._key(task)] += float(measured[id(task)][:, 0].sum())
+        return totals
+
+    def _compare(self, plan: Plan, turns: int) -> dict[str, tuple[float, float]]:
+        """Default and trial milliseconds, taken in turns so that a change in the machine's speed hits both."""
+        runs = [[self._times(each, 3) for each in (self._default, plan)] for _ in range(turns)]
+        return {key: (min(a[key] for a, _ in runs), min(b[key] for _, b in runs)) for key in runs[0][0]}
+
+    def play_round(self, has_time: Callable[[], bool]) -> None:
+        trials = {}
+        for key, search in self.searches.items():
+            if search.pending and has_time():
+                step = search.pending.pop(0)
+                choice = Choice(step) if isinstance(step, Candidate) else replace(search.best, local_size=step)
+                search.tried += 1
+                expected = run_alone(self._engine, search.task, search.task.choice)
+                if fault := fault_of(self._engine, search.task, choice, expected):
+                    search.rejected.append({"kernel": choice.candidate.name, "reason": fault})
+                else:
+                    trials[key] = choice
+        times = self._compare(self._plan(trials), turns=2) if trials else {}
+        for key, choice in trials.items():
+            default, trial = times[key]
+            if trial < self.searches[key].best_share * default:
+                self.searches[key].best, self.searches[key].best_share = choice, trial / default
+
+    def conclude(self) -> Tuning:
+        """The best of many noisy timings is flattering, so a winner has to win again."""
+        leading = {key: search.best for key, search in self.searches.items() if search.best is not search.task.choice}
+        times = self._compare(self._plan(leading), turns=4)
+        won = {key for key in leading if times[key][1] < _CLEAR_GAIN * times[key][0]}
+        layers = [
+            {
+                "name": search.task.layer.name,
+                "default": search.task.choice.candidate.name,
+                "kernel": (search.best if key in won else search.task.choice).candidate.name,
+                "local_size": search.best.local_size if key in won else None,
+                "default_ms": times[key][0],
+                "tuned_ms": times[key][key in won],
+                "tried": search.tried,
+                "rejected": search.rejected,
+            }
+            for key, search in self.searches.items()
+            if search.tried
+        ]
+        report = {
+            "default_ms": sum(default for default, _ in times.values()),
+            "tuned_ms": sum(pair[key in won] for key, pair in times.items()),
+            "untried": sum(len(search.pending) for search in self.searches.values()),
+            "layers": layers,
+        }
+        searched = (key for key, search in self.searches.items() if search.tried)
+        return Tuning({key: _winner(leading[key]) if key in won else None for key in searched}, report)
+
+
+def _winner(choice: Choice) -> Winner:
+    return Winner(choice.candidate.name, choice.local_size)

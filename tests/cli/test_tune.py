@@ -1,0 +1,76 @@
+import dataclasses
+
+import onnx
+import pytest
+
+from netconv.kernels.conv_direct import DirectConv
+from netconv.kernels.conv_winograd import WinogradConv
+from netconv.kernels.formula import RESULT, term
+from netconv.runtime.devices import find_device
+from netconv.runtime.tuning_cache import Winner, read_winners, save_winners
+from netconv.tuning import search
+from tests.support.graphs import make_model
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("NETCONV_CACHE_DIR", str(tmp_path / "cache"))
+    trials = search._Tuner._trials
+    monkeypatch.setattr(search._Tuner, "_trials", lambda self, task: trials(self, task)[:2])
+    monkeypatch.setattr(search, "_HOPELESS", 100)
+    onnx.save(
+        make_model("(float[1,16,12,12] x) => (float[] y)", "y = Conv(x, w)", w=(16, 16, 3, 3)), tmp_path / "m.onnx"
+    )
+    return tmp_path / "m.onnx"
+
+
+def pretend_fastest(monkeypatch, name):
+    """In place of the clock, so that the tests do not depend on the machine."""
+
+    def times(self, plan, iters):
+        return {self._key(task): 1 if task.choice.candidate.is_named(name) else 2 for task in plan.schedule.tasks}
+
+    monkeypatch.setattr(search._Tuner, "_times", times)
+
+
+def kernel_in_use(cli, source):
+    report = cli("bench", source, "--per-layer", "--iters", 1, "--kernel-family", "cpu", "--json").json
+    return report["layers"][0]["kernel"].partition(":")[0], report["tuned"]
+
+
+def test_a_winner_is_cached_and_used(source, cli, monkeypatch):
+    assert kernel_in_use(cli, source) == ("conv_winograd", False)
+    pretend_fastest(monkeypatch, "conv_direct")
+    cli("tune", source, "--kernel-family", "cpu")
+    assert kernel_in_use(cli, source) == ("conv_direct", True)
+    cli("validate", source, "--kernel-family", "cpu")
+    pretend_fastest(monkeypatch, WinogradConv.name)
+    cli("tune", source, "--kernel-family", "cpu")
+    assert kernel_in_use(cli, source) == ("conv_winograd", False)
+
+
+def test_a_fast_kernel_with_a_wrong_output_is_rejected(source, cli, monkeypatch):
+    right = DirectConv.launches
+
+    def wrong(self, problem, target, tile):
+        return right(
+            self, dataclasses.replace(problem, output=problem.output.of(term("{0} * 1.01f", RESULT))), target, tile
+        )
+
+    monkeypatch.setattr(DirectConv, "launches", wrong)
+    pretend_fastest(monkeypatch, "conv_direct")
+    (layer,) = cli("tune", source, "--kernel-family", "cpu", "--json").json["layers"]
+    assert "its output is wrong" in layer["rejected"][0]["reason"]
+    assert kernel_in_use(cli, source) == ("conv_winograd", False)
+
+
+def test_with_the_real_clock(source, cli):
+    report = cli("tune", source, "--kernel-family", "cpu", "--json").json
+    assert (report["layers"][0]["tried"], report["layers"][0]["rejected"], report["untried"]) == (2, [], 0)
+
+
+def test_a_damaged_file_counts_as_empty(source):
+    path = save_winners(find_device().identity, {"key": Winner("conv_plain", (2,))})
+    assert read_winners(find_device().identity) == {"key": Winner("conv_plain", (2,))}
+    path.write_text('{"key": {"kernel": "conv_plain", "local_size": [0]}}')
+    assert read_winners(find_device().identity) == {}
