@@ -6,26 +6,29 @@ python -m examples.separable
 import tempfile
 from pathlib import Path
 
-from examples.small_cnn import netconv, save_small_cnn
-
-
-def measure(folder: Path, name: str) -> tuple[float, float]:
-    """Milliseconds of the second convolution, and of the network."""
-    source = save_small_cnn(folder / f"{name}.onnx", channels=3, size=32, separable=name == "separable")
-    timing = ["--batch", 32, "--warmup", 100, "--iters", 1000]
-    network = netconv("bench", source, *timing)["median_ms"]
-    # The layer is timed with its pool apart, since a fused pool's time cannot be told from its own.
-    netconv("convert", source, "--disable-fusing", "pool2")
-    layers = netconv("bench", source.with_suffix(".json"), *timing, "--per-layer")["layers"]
-    return sum(layer["device_ms"] for layer in layers if layer["name"].startswith("conv2")), network
+from examples.small_cnn import in_turns, netconv, save_small_cnn
 
 
 def main() -> None:
+    cases = {}
     with tempfile.TemporaryDirectory() as folder:
-        dense, separable = (measure(Path(folder), name) for name in ("dense", "separable"))
+        for name in ("dense", "separable"):
+            source = save_small_cnn(Path(folder, f"{name}.onnx"), channels=3, size=32, separable=name == "separable")
+            # The layer is timed with its pool apart, since a fused pool's time cannot be told from its own.
+            netconv("convert", source, "--disable-fusing", "pool2")
+            cases[f"{name} layer"] = [source.with_suffix(".json"), "--batch", 32, "--per-layer"]
+            cases[f"{name} network"] = [source, "--batch", 32]
+        reports = in_turns(cases)
     print("| | dense ms | separable ms | ratio |\n|---|---:|---:|---:|")
-    for title, before, after in zip(("second convolution", "network"), dense, separable, strict=True):
-        print(f"| {title} | {before:.3f} | {after:.3f} | {after / before:.2f} |")
+    for part in ("layer", "network"):
+        dense, separable = (milliseconds(reports[f"{name} {part}"]) for name in ("dense", "separable"))
+        print(f"| {part} | {dense:.3f} | {separable:.3f} | {separable / dense:.2f} |")
+
+
+def milliseconds(report: dict) -> float:
+    if "layers" not in report:
+        return report["median_ms"]
+    return sum(layer["device_ms"] for layer in report["layers"] if layer["name"].startswith("conv2"))
 
 
 if __name__ == "__main__":

@@ -41,3 +41,10 @@ def save_small_cnn(path: Path, channels: int, size: int, *, separable: bool = Fa
 def netconv(*arguments: object) -> dict:
     command = [sys.executable, "-m", "netconv", *map(str, arguments), "--json"]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def in_turns(cases: dict[str, list], rounds: int = 5) -> dict[str, dict]:
+    """Each case's quickest benchmark. At under a millisecond, whatever else the machine does would decide."""
+    flags = ["--warmup", 100, "--iters", 500]
+    reports = [{name: netconv("bench", *case, *flags) for name, case in cases.items()} for _ in range(rounds)]
+    return {name: min((each[name] for each in reports), key=lambda report: report["median_ms"]) for name in cases}

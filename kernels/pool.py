@@ -28,6 +28,7 @@ class PoolKernel(Variant[Pool]):
         describe_window(call, problem)
         if problem.kind == "average_with_padding":
             call.give_each("PAD_AFTER_", SPATIAL_AXES, problem.window.pads_after)
-        call.give(SPAN=span, PIXELS_EACH=pixels_each)
-        sizes = ceil_div(channels, span), ceil_div(width, pixels_each), math.prod(lines)
+        lines_each = target.share(math.prod(lines), width * channels)
+        call.give(SPAN=span, PIXELS_EACH=pixels_each, LINES_EACH=lines_each)
+        sizes = ceil_div(channels, span), ceil_div(width, pixels_each), ceil_div(math.prod(lines), lines_each)
         return [call.launch(*sizes, kind=problem.kind)]

@@ -1,10 +1,8 @@
 """A folder of inputs, read in batches while the device computes."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,9 +14,9 @@ from netconv.model.graph import Model
 from netconv.model.signature import concrete_shapes, input_error, input_types
 from netconv.model.types import Array, shape_text
 from netconv.rebatch import rebatch_if_fixed
+from netconv.runtime.session import Session, run_stream
 
 Batch = dict[str, Array]
-Item = TypeVar("Item")
 
 
 def folder_of(request: InputRequest) -> Path | None:
@@ -88,23 +86,21 @@ def _joined(batches: Sequence[Batch]) -> Batch:
     )
 
 
-def prefetched(items: Iterator[Item]) -> Generator[Item, None, None]:
-    """The next item is made in another thread while the caller uses this one."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield item
-
-
-def run_folder(run: Callable[[Mapping[str, Array]], Batch], reader: FolderReader) -> Batch:
+def run_folder(session: Session, reader: FolderReader) -> Batch:
     """Each output of all items, joined along its first axis."""
+    counts: list[int] = []
+
+    def filled() -> Iterator[Batch]:
+        """A model of a fixed batch size gets its last batch filled up with repeats."""
+        for batch in reader.batches():
+            counts.append(count := _size(batch))
+            size = reader.fixed_size or count
+            yield {name: array[np.arange(size) % count] for name, array in batch.items()} if count < size else batch
+
     results: list[Batch] = []
-    for batch in prefetched(reader.batches()):
-        count, size = _size(batch), reader.fixed_size or _size(batch)
-        outputs = run(
-            {name: array[np.arange(size) % count] for name, array in batch.items()} if count < size else batch
-        )
+    for outputs in run_stream(session, filled()):
+        count = counts[len(results)]
+        size = reader.fixed_size or count
         for name, array in outputs.items():
             if array.shape[:1] != (size,) or (results and array.shape[1:] != results[0][name].shape[1:]):
                 raise NetconvError(

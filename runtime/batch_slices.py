@@ -36,10 +36,7 @@ def in_batch_slices(work: Work, target: Target) -> list[Entry]:
     ordered: list[Entry] = []
     for is_sliceable, stretch in itertools.groupby(entries, lambda entry: _keeps_items_apart(entry[1], batch)):
         run = list(stretch)
-        sizes = _slice_sizes(run, batch, target) if is_sliceable else [batch] * len(run)
-        for size, part in itertools.groupby(zip(sizes, run, strict=True), lambda pair: pair[0]):
-            stage = [entry for _, entry in part]
-            ordered += stage if size == batch or len(stage) == 1 else _sliced(stage, size, batch, uses)
+        ordered += _sliced(run, _slice_sizes(run, batch, target), batch, uses) if is_sliceable else run
     return ordered
 
 
@@ -91,10 +88,18 @@ def _distinct_data(problem: Problem) -> list[View]:
     return list(views.values())
 
 
-def _sliced(stage: Sequence[Entry], size: int, batch: int, uses: Counter[Storage]) -> Iterator[Entry]:
-    """What only this stage uses needs room for one slice, and no more."""
-    own = [each for each, count in _count_uses(stage).items() if count == uses[each] and each.contents is None]
-    smaller = {storage: Storage(storage.dtype, storage.size // batch * size) for storage in own}
+def _sliced(run: Sequence[Entry], sizes: Sequence[int], batch: int, uses: Counter[Storage]) -> list[Entry]:
+    """Slices nest: each of the largest goes through all the stages that want less than the batch."""
+    end = sum(size < batch for size in sizes)
+    if end < 2:
+        return list(run)
+    size, stage = sizes[end - 1], run[:end]
+    # What only this stage uses needs room for one slice, and no more.
+    inside = _count_uses(stage)
+    own = [each for each, count in inside.items() if count == uses[each] and each.contents is None]
+    smaller = {storage: Storage(storage.dtype, storage.size * size // batch) for storage in own}
+    inner_uses = Counter({small: inside[storage] for storage, small in smaller.items()})
+    ordered = []
     for start in range(0, batch, size):
         count = min(size, batch - start)
 
@@ -103,7 +108,9 @@ def _sliced(stage: Sequence[Entry], size: int, batch: int, uses: Counter[Storage
                 return replace(view.slice(0, 0, count), storage=smaller[view.storage])
             return view.slice(0, start, count)
 
-        yield from ((layer, _with_items(problem, items)) for layer, problem in stage)
+        part = [(layer, _with_items(problem, items)) for layer, problem in stage]
+        ordered += _sliced(part, sizes[:end], size, inner_uses) if count == size else part
+    return ordered + list(run[end:])
 
 
 def _with_items(problem: ProblemT, items: Callable[[View], View]) -> ProblemT:

@@ -123,12 +123,16 @@ class Plan:
         buffer, start = self._places[view.storage]
         return buffer, start + view.offset * view.dtype.itemsize
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
+        """`meanwhile` is called while the device computes."""
         with self._finishing() as copies:
             self._enqueue_upload(inputs, copies)
             self._enqueue_launches()
             outputs = self._enqueue_outputs(copies)
             verdicts = [(self._enqueue_download(view, copies), problem) for view, problem in self._checks]
+            if meanwhile:
+                self._queue.flush()
+                meanwhile()
         for verdict, problem in verdicts:
             if verdict < 0:
                 raise NetconvError(problem)

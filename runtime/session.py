@@ -1,7 +1,8 @@
 """The public way to run a model."""
 
+import itertools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from netconv.kernels.target import Family
@@ -63,6 +64,19 @@ def plan_of(session: Session, inputs: Mapping[str, Array]) -> Plan:
     """The plan behind `session.run(inputs)`, for netconv's own profiling."""
     with session._lock, device_faults("preparing the model"):
         return session._engine.plan_for(checked_inputs(session._model, inputs))
+
+
+def run_stream(session: Session, batches: Iterator[Mapping[str, Array]]) -> Iterator[dict[str, Array]]:
+    """The outputs of each batch. The next batch is fetched while the device computes.
+
+    That takes no second thread, whose waking costs more than it saves when the device is the CPU.
+    """
+    waiting = list(itertools.islice(batches, 1))
+    while waiting:
+        arrays = checked_inputs(session._model, waiting.pop())
+        with session._lock, device_faults("running the model"):
+            outputs = session._engine.plan_for(arrays).run(arrays, lambda: waiting.extend(itertools.islice(batches, 1)))
+        yield outputs
 
 
 def engine_of(session: Session) -> Engine:

@@ -1,13 +1,12 @@
 """The three ways of feeding a model, and where the time of each goes."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Literal
 
 from netconv.benchmark.timing import Timing, time_calls
 from netconv.model.types import Array
-from netconv.runtime.session import Session, plan_of
-from netconv.streaming import FolderReader, prefetched
+from netconv.runtime.session import Session, plan_of, run_stream
+from netconv.streaming import FolderReader
 
 Feed = Literal["resident", "host", "files"]
 
@@ -26,8 +25,8 @@ def time_feed(
         return timing, stages | {"compute": timing.median_ms}
     if feed == "files":
         assert reader is not None
-        with contextlib.closing(prefetched(reader.batches(endless=True))) as stream:
-            timing = time_calls(lambda: session.run(next(stream)), warmup, iters)
+        stream = run_stream(session, reader.batches(endless=True))
+        timing = time_calls(lambda: next(stream), warmup, iters)
         batches = reader.batches(endless=True)
         stages["read"] = time_calls(lambda: next(batches), 0, iters).median_ms
     else:

@@ -49,7 +49,7 @@ def run(
     if not inputs:
         notice("Notice: there is no --input, so the inputs are random.")
     session = common.open_session(model, device, kernel_family, kernel, local_size)
-    results = run_folder(session.run, feed) if isinstance(feed, FolderReader) else session.run(feed)
+    results = run_folder(session, feed) if isinstance(feed, FolderReader) else session.run(feed)
     files = [file.name for file in feed.files] if isinstance(feed, FolderReader) else []
     if output:
         write_arrays(output, results)
