@@ -1,4 +1,4 @@
-"""Depthwise convolution for CPU devices: vectors run along the channels."""
+"""Depthwise convolution: vectors run along the channels. A tile is the pixels of a line that share their loads."""
 
 import math
 from collections.abc import Mapping
@@ -7,18 +7,18 @@ from netconv.kernels.elementwise import with_unit_stride
 from netconv.kernels.launch import Call, Launch
 from netconv.kernels.problems import Conv
 from netconv.kernels.register_tile import pack_weights
-from netconv.kernels.sliding import describe_window, packing_refusal
-from netconv.kernels.target import Target, ceil_div
+from netconv.kernels.sliding import describe_window, launch_by_lines, packing_refusal
+from netconv.kernels.target import Target, ceil_div, round_up
 from netconv.kernels.variant import Tile, Variant
 
 _TILE_PIXELS = (7, 4)
+_GPU_TILE_PIXELS = (4, 2, 1)
 _WIDEST_SPAN = 96  # the inputs that a tile reads in one line are unrolled
 
 
 class DepthwiseConv(Variant[Conv]):
     name = "conv_depthwise"
     solves = Conv
-    family = "cpu"
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
         if not problem.groups == problem.w.shape[0] == problem.x.shape[-1]:
@@ -29,26 +29,42 @@ class DepthwiseConv(Variant[Conv]):
         return packing_refusal(problem)
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
+        if target.family == "gpu":
+            tiles = (2,) if target.sizes_vary else _GPU_TILE_PIXELS
+            return {(pixels,): _gpu_cycles(problem, target, pixels) for pixels in tiles}
         steps = problem.pixels * ceil_div(problem.groups, target.lanes) * math.prod(problem.window.size)
         width = math.prod(_TILE_PIXELS) if target.sizes_vary else problem.output.shape[3]
         return {(pixels,): steps * ceil_div(width, pixels) * (pixels + 2) / width / 2 for pixels in _TILE_PIXELS}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        *lines, width, channels = problem.output.shape
-        lines_each = target.share(math.prod(lines), width * channels)
         call = Call("conv_depthwise", target)
         copies = describe_depthwise(call, problem, target, tile[0])
         call.output(problem.output)
-        call.width(channels, is_static=True)
-        call.give(LINES_EACH=lines_each)
-        return [*copies, call.launch(ceil_div(math.prod(lines), lines_each))]
+        return [*copies, launch_by_lines(call, target, problem, tile[0])]
+
+
+def _gpu_cycles(problem: Conv, target: Target, pixels: int) -> float:
+    *lines, width, channels = problem.output.shape
+    items = math.prod(lines) * ceil_div(width, pixels) * ceil_div(channels, target.lanes)
+    *tap_lines, taps = problem.window.size
+    loads = (pixels - 1) * problem.window.strides[-1] + 2 * taps
+    instructions = 60 + math.prod(tap_lines) * (8 * loads + target.lanes * pixels * taps)
+    moved = sum(view.size * view.dtype.itemsize for view in (problem.x, problem.output.view))
+    return target.gpu_cycles(items, instructions, math.prod(tap_lines), moved)
 
 
 def describe_depthwise(call: Call, problem: Conv, target: Target, pixels: int) -> list[Launch]:
     """What depthwise_tile.cl needs. Returns the launches that must come first."""
     x, copies = with_unit_stride(problem.x, target)
     call.tensor("x", x, "ndhw")
-    call.tensor("filters", pack_weights(problem.w.unsqueeze(0), target.lanes), "")
+    if target.family == "cpu":  # a work-item reads all taps of a vector in order
+        panel = target.lanes
+        call.fix(FILTER_CHANNEL=math.prod(problem.window.size), FILTER_TAP=panel)
+    else:  # neighbouring work-items read one tap of neighbouring vectors
+        panel = round_up(problem.groups, target.lanes)
+        call.fix(FILTER_CHANNEL=1)
+        call.give(FILTER_TAP=panel)
+    call.tensor("filters", pack_weights(problem.w.unsqueeze(0), panel), "")
     call.width(problem.groups, is_static=True, prefix="INNER_")
     describe_window(call, problem)
     call.fix(TILE_PIXELS=pixels)

@@ -12,7 +12,7 @@ KERNEL void conv_direct(PARAMETERS) {
     const int group = block / GROUP_BLOCKS, channel = block % GROUP_BLOCKS * PANEL;
     int next_w = first_pixel % OUT_W, next_h = first_pixel / OUT_W % OUT_H;
     int next_d = first_pixel / OUT_W / OUT_H % OUT_D, next_n = first_pixel / OUT_W / OUT_H / OUT_D;
-    __global const float* ahead = w + min(block + 1, BLOCKS - 1) * BLOCK_WEIGHTS;
+    __global const w_type* ahead = w + min(block + 1, BLOCKS - 1) * BLOCK_WEIGHTS;
 
     for (int pixel = first_pixel, tile = 0; pixel < end_pixel; pixel += TILE_ROWS, tile++) {
       vec sum[TILE_ROWS][TILE_VECTORS];
@@ -31,7 +31,7 @@ KERNEL void conv_direct(PARAMETERS) {
         }
       }
 
-      __global const float* weights = w + block * BLOCK_WEIGHTS;
+      __global const w_type* weights = w + block * BLOCK_WEIGHTS;
       const long pace = PACE(tile);
       #pragma nounroll
       for (int kd = 0; kd < TAPS_D * DILATION_D; kd += DILATION_D)

@@ -10,6 +10,7 @@ from netconv.kernels.register_tile import divide_tiles, fill_lanes, pack_weights
 from netconv.kernels.sliding import describe_window, packing_refusal, zeros
 from netconv.kernels.target import Target
 from netconv.kernels.variant import Tile, Variant
+from netconv.model.types import FLOAT32
 
 # Finding a tap's pixels takes about as long as this many steps of the inner loop.
 _TAP_OVERHEAD = 2
@@ -34,12 +35,12 @@ class DirectConv(Variant[Conv]):
         problem = fill_lanes(problem, target)
         groups, inputs = problem.groups, problem.w.shape[-1]
         outputs = problem.w.shape[0] // groups
-        x, copies = with_unit_stride(problem.x, target)
+        x, copies = with_unit_stride(problem.x, target, FLOAT32)
         w = pack_weights(problem.w.reshape((groups, outputs, *problem.w.shape[1:])), tile[1] * target.lanes)
         call = Call("conv_direct", target)
         call.tensor("x", x, "ndhw")
         call.tensor("w", w, "")
-        call.tensor("zeros", zeros(inputs), "")
+        call.tensor("zeros", zeros(inputs, FLOAT32), "")
         call.output(problem.output.map(lambda view: view.reshape((*view.shape[:-1], groups, outputs))))
         call.width(outputs, is_static=True)
         describe_window(call, problem)

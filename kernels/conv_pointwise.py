@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from netconv.kernels.gemm_tiled import TiledGemm
 from netconv.kernels.launch import Launch
 from netconv.kernels.problems import Conv, MatMul
-from netconv.kernels.sliding import packing_refusal
+from netconv.kernels.sliding import is_pointwise, packing_refusal
 from netconv.kernels.target import Target
 from netconv.kernels.variant import Tile, Variant
 
@@ -16,9 +16,7 @@ class PointwiseConv(Variant[Conv]):
     family = "cpu"
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
-        window = problem.window
-        keeps_pixels = problem.x.shape[:-1] == problem.output.shape[:-1] and not any(window.pads_before)
-        if {*window.size, *window.strides, problem.groups} != {1} or not keeps_pixels:
+        if problem.groups > 1 or not is_pointwise(problem):
             return "it takes 1x1 filters at stride 1, without padding or groups"
         return packing_refusal(problem)
 

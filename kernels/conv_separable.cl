@@ -1,5 +1,5 @@
 {% include "register_tile.cl" %}
-{% import "depthwise_tile.cl" as depthwise %}
+{% import "depthwise_tile.cl" as depthwise with context %}
 {{ depthwise }}
 // A work-item takes LINES_EACH lines of the output, CHUNK_LINES at a time. It filters them into scratch of
 // its own, which stays in cache, and multiplies that by the pointwise weights.
@@ -23,7 +23,7 @@ KERNEL void conv_separable(PARAMETERS) {
     }
 
     for (int block = 0; block < BLOCKS; block++) {
-      __global const float* ahead = w + min(block + 1, BLOCKS - 1) * INNER_WIDTH * PANEL;
+      __global const w_type* ahead = w + min(block + 1, BLOCKS - 1) * INNER_WIDTH * PANEL;
       for (int pixel = 0, tile = 0; pixel < pixels; pixel += TILE_ROWS, tile++) {
         vec sum[TILE_ROWS][TILE_VECTORS];
         __global const float* rows[TILE_ROWS];
@@ -31,7 +31,7 @@ KERNEL void conv_separable(PARAMETERS) {
           rows[r] = filtered + min(pixel + r, pixels - 1) * scratch_pixel;
           EACH_VECTOR sum[r][v] = 0.0f;
         }
-        __global const float* weights = w + block * INNER_WIDTH * PANEL;
+        __global const w_type* weights = w + block * INNER_WIDTH * PANEL;
         const long pace = PACE(tile);
         ACCUMULATE(sum, rows, weights, PANEL, INNER_WIDTH, ahead, pace)
         EACH_ROW if (pixel + r < pixels)

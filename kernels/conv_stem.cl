@@ -10,7 +10,7 @@ KERNEL void conv_stem(PARAMETERS) {
       for (int ow = 0; ow < OUT_W; ow += TILE_ROWS) {
         vec sum[TILE_ROWS][TILE_VECTORS];
         EACH_ROW EACH_VECTOR sum[r][v] = 0.0f;
-        __global const float* weights = w + channel * (INPUTS * TAPS_H * TAPS_W);
+        __global const w_type* weights = w + channel * (INPUTS * TAPS_H * TAPS_W);
         #pragma nounroll
         for (int c = 0; c < INPUTS; c++)
           #pragma nounroll

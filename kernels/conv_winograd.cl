@@ -1,33 +1,6 @@
 {% include "register_tile.cl" %}
-// A patch of SIDE x SIDE inputs gives OUTS x OUTS outputs from SIDE x SIDE products for each pair of channels.
-#define POSITIONS (SIDE * SIDE)
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
-
-// The transforms along one axis, in place, for the interpolation points 0, +-A (+-B) and infinity.
-#if SIDE == 6
-#define TRANSFORM_INPUT(d) { \
-  const vec even_a = d(4) - (B * B) * d(2), odd_a = d(3) - (B * B) * d(1); \
-  const vec even_b = d(4) - (A * A) * d(2), odd_b = d(3) - (A * A) * d(1); \
-  d(0) = (A * A * B * B) * d(0) + (d(4) - (A * A + B * B) * d(2)); \
-  d(5) = (A * A * B * B) * d(1) + (d(5) - (A * A + B * B) * d(3)); \
-  d(1) = even_a + A * odd_a, d(2) = even_a - A * odd_a; \
-  d(3) = even_b + B * odd_b, d(4) = even_b - B * odd_b; }
-#define TRANSFORM_OUTPUT(m) { \
-  const vec even_a = m(1) + m(2), odd_a = m(1) - m(2), even_b = m(3) + m(4), odd_b = m(3) - m(4); \
-  m(0) += even_a + even_b; \
-  m(1) = OUTS == 2 ? A * odd_a + (B * odd_b + m(5)) : A * odd_a + B * odd_b; \
-  m(2) = (A * A) * even_a + (B * B) * even_b; \
-  m(3) = (A * A * A) * odd_a + ((B * B * B) * odd_b + m(5)); }
-#else
-#define TRANSFORM_INPUT(d) { \
-  const vec odd = d(1); \
-  d(0) = d(2) - d(0), d(3) -= odd, d(1) = d(2) + odd, d(2) -= odd; }
-#define TRANSFORM_OUTPUT(m) { m(0) += m(1) + m(2), m(1) += m(3) - m(2); }
-#endif
-#define COLUMN(i) patch[i][j]
-#define ROW(j) patch[i][j]
-
-// Patches are numbered across the batch, and taken in chunks. A job is one chunk and one block of output
+{% include "winograd.cl" %}
+// Patches are taken in chunks. A job is one chunk and one block of output
 // channels, and a work-item does JOBS_EACH of them. Its three steps pass their results through scratch of
 // its own, which stays in cache.
 KERNEL void conv_winograd(PARAMETERS) {
@@ -38,13 +11,11 @@ KERNEL void conv_winograd(PARAMETERS) {
 
   for (int job = first_job; job < end_job; job++) {
     const int block = job % BLOCKS, first_patch = job / BLOCKS * CHUNK, patches = min(CHUNK, PATCHES - first_patch);
-#define LOCATE(index) \
-    const int ow = (index) % PATCHES_W * OUTS, oh = (index) / PATCHES_W % PATCHES_H * OUTS, n = (index) / PATCHES_W / PATCHES_H;
 
     if (block == 0 || job == first_job)
       for (int p = 0; p < patches; p++) {
         LOCATE(first_patch + p)
-        __global const float* pixels[SIDE][SIDE];
+        __global const x_type* pixels[SIDE][SIDE];
         EACH(i, SIDE) EACH(j, SIDE) {
           const int ih = oh - PAD_H + i, iw = ow - PAD_W + j;
           pixels[i][j] = (uint)ih < IN_H & (uint)iw < IN_W ? x + (n * x_n + ih * x_h + iw * x_w) : zeros;
@@ -52,7 +23,7 @@ KERNEL void conv_winograd(PARAMETERS) {
         for (int c = 0; c < INPUT_WIDTH; c += LANES) {
           vec patch[SIDE][SIDE];
           EACH(j, SIDE) {
-            EACH(i, SIDE) patch[i][j] = LOAD_OF(pixels[i][j], 1, c, INPUT_WIDTH, INPUT_TAIL);
+            EACH(i, SIDE) patch[i][j] = LOAD_OF(x, pixels[i][j], 1, c, INPUT_WIDTH, INPUT_TAIL);
             TRANSFORM_INPUT(COLUMN)
           }
           __global float* transformed = inputs + (p * INPUT_PITCH + c);
@@ -66,7 +37,7 @@ KERNEL void conv_winograd(PARAMETERS) {
     for (int position = 0; position < POSITIONS; position++) {
       const int panel = block * POSITIONS + position;
       __global const float* transformed = inputs + (position * inputs_position + block / GROUP_BLOCKS * GROUP_INPUTS);
-      __global const float* ahead = w + (panel + 1 < BLOCKS * POSITIONS ? panel + 1 : 0) * GROUP_INPUTS * PANEL;
+      __global const w_type* ahead = w + (panel + 1 < BLOCKS * POSITIONS ? panel + 1 : 0) * GROUP_INPUTS * PANEL;
       for (int p = 0, tile = 0; p < patches; p += TILE_ROWS, tile++) {
         vec sum[TILE_ROWS][TILE_VECTORS];
         __global const float* rows[TILE_ROWS];
@@ -74,7 +45,7 @@ KERNEL void conv_winograd(PARAMETERS) {
           rows[r] = transformed + min(p + r, patches - 1) * INPUT_PITCH;
           EACH_VECTOR sum[r][v] = 0.0f;
         }
-        __global const float* weights = w + panel * GROUP_INPUTS * PANEL;
+        __global const w_type* weights = w + panel * GROUP_INPUTS * PANEL;
         const long pace = PACE(tile);
         ACCUMULATE(sum, rows, weights, PANEL, GROUP_INPUTS, ahead, pace)
         __global float* stored = sums + (position * sums_position + p * PANEL);

@@ -1,4 +1,4 @@
-#define EACH_PIXEL _Pragma("unroll") for (int p = 0; p < TILE_PIXELS; p++)
+#define EACH_PIXEL EACH(p, TILE_PIXELS)
 #define TILE_SPAN ((TILE_PIXELS - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1)
 
 {# Sets sum[TILE_PIXELS] for the pixels from (n, od, oh, ow) and the vector of channels at c. #}
@@ -7,20 +7,20 @@
         EACH_PIXEL sum[p] = 0.0f;
         const int left = ow * STRIDE_W - PAD_W;
         for (int kd = 0; kd < TAPS_D; kd++)
-          #pragma nounroll
+          #pragma {{ "nounroll" if on_cpu else "unroll" }}
           for (int kh = 0; kh < TAPS_H; kh++) {
             const int id = od * STRIDE_D + kd * DILATION_D - PAD_D, ih = oh * STRIDE_H + kh * DILATION_H - PAD_H;
             if ((uint)id >= IN_D || (uint)ih >= IN_H) continue;
-            __global const float* line = x + (n * x_n + id * x_d + ih * x_h + left * x_w);
-            __global const float* taps = filters + (c * TAPS_D * TAPS_H + (kd * TAPS_H + kh) * LANES) * TAPS_W;
+            __global const x_type* line = x + (n * x_n + id * x_d + ih * x_h + left * x_w);
+            __global const filters_type* taps = filters + (c * FILTER_CHANNEL + (kd * TAPS_H + kh) * TAPS_W * FILTER_TAP);
             vec tap[TAPS_W];
             #pragma unroll
-            for (int kw = 0; kw < TAPS_W; kw++) tap[kw] = load_vector(taps + kw * LANES);
+            for (int kw = 0; kw < TAPS_W; kw++) tap[kw] = filters_load(taps + kw * FILTER_TAP, 1, LANES);
             // Each input is loaded once, and added to every pixel whose window holds it.
             #pragma unroll
             for (int i = 0; i < TILE_SPAN; i++, line += x_w) {
               if ((uint)(left + i) >= IN_W) continue;
-              const vec input = LOAD_OF(line, 1, c, INNER_WIDTH, INNER_TAIL);
+              const vec input = LOAD_OF(x, line, 1, c, INNER_WIDTH, INNER_TAIL);
               EACH_PIXEL {
                 const int reach = i - p * STRIDE_W;
                 if (reach >= 0 && reach % DILATION_W == 0 && reach / DILATION_W < TAPS_W)

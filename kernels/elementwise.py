@@ -8,6 +8,7 @@ from netconv.kernels.problems import Elementwise
 from netconv.kernels.target import Target, ceil_div
 from netconv.kernels.variant import Tile, Variant
 from netconv.kernels.view import View, merge_axes
+from netconv.model.types import DType
 
 _SHORT_ROW = 8
 
@@ -38,9 +39,13 @@ def elementwise(output: Output, target: Target) -> Launch:
     return call.launch(ceil_div(width, span), ceil_div(rows, rows_each), outer=range(len(outer)))
 
 
-def with_unit_stride(view: View, target: Target) -> tuple[View, list[Launch]]:
-    """The view with neighbours along its last axis adjacent in memory, and the copy that takes, if any."""
-    if view.strides[-1] == 1 or view.shape[-1] == 1:
+def with_unit_stride(view: View, target: Target, dtype: DType | None = None) -> tuple[View, list[Launch]]:
+    """The view with neighbours along its last axis adjacent in memory, and the copy that takes, if any.
+
+    Kernels that read one element at a time ask for float32, since converting each would take longer than a copy.
+    """
+    dtype = view.dtype if dtype is None else dtype
+    if (view.strides[-1] == 1 or view.shape[-1] == 1) and view.dtype == dtype:
         return view, []
-    copy = View.empty(view.shape, view.dtype)
+    copy = View.empty(view.shape, dtype)
     return copy, [elementwise(Output(copy).of(view), target)]

@@ -26,6 +26,10 @@ VALUE_TYPES = {
 }
 
 
+def computed_type(dtype: DType) -> DType:
+    return FLOAT32 if dtype.kind == "f" else dtype
+
+
 @dataclass(frozen=True, eq=False)
 class Term:
     """OpenCL C, with {0}, {1} and so on for its arguments. All-float code must suit vectors too."""
@@ -33,6 +37,11 @@ class Term:
     code: str
     arguments: tuple["Expression", ...] = ()
     dtype: DType = FLOAT32
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar(Term):
+    """Code that has no vector form."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +141,9 @@ class Output:
 
     @property
     def suits_vectors(self) -> bool:
-        return all(part.dtype == FLOAT32 for part in (self.view, *self.varying_parts()))
+        return all(
+            part.dtype.kind == "f" and not isinstance(part, Scalar) for part in (self.view, *self.varying_parts())
+        )
 
     def of(self, value: Expression) -> Self:
         """The output that first turns the kernel's result into `value`."""

@@ -7,10 +7,10 @@ KERNEL void gemm_tiled(PARAMETERS) {
   const int batch = get_global_id(2), outer = batch / INNER, inner = batch % INNER;
   if (batch >= BATCHES) return;
   a += outer * a_outer + inner * a_inner;
-  b += outer * b_outer + inner * b_inner;
+  w += outer * w_outer + inner * w_inner;
 
   for (int block = first_block; block < end_block; block++) {
-    __global const float* ahead = b + min(block + 1, BLOCKS - 1) * b_block;
+    __global const w_type* ahead = w + min(block + 1, BLOCKS - 1) * w_block;
     for (int row = first_row, tile = 0; row < end_row; row += TILE_ROWS, tile++) {
       vec sum[TILE_ROWS][TILE_VECTORS];
       __global const float* rows[TILE_ROWS];
@@ -18,9 +18,9 @@ KERNEL void gemm_tiled(PARAMETERS) {
         rows[r] = a + min(row + r, ROWS - 1) * a_row;  // rows past the end repeat the last
         EACH_VECTOR sum[r][v] = 0.0f;
       }
-      __global const float* weights = b + block * b_block;
-      const long pace = b_k == PANEL ? PACE(tile) : 0;
-      ACCUMULATE(sum, rows, weights, b_k, DEPTH, ahead, pace)
+      __global const w_type* weights = w + block * w_block;
+      const long pace = w_k == PANEL ? PACE(tile) : 0;
+      ACCUMULATE(sum, rows, weights, w_k, DEPTH, ahead, pace)
       EACH_ROW if (row + r < ROWS)
         EACH_VECTOR STORE(sum[r][v], outer, inner, row + r, block * PANEL + v * LANES)
     }

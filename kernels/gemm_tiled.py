@@ -7,6 +7,7 @@ from netconv.kernels.formula import Output
 from netconv.kernels.launch import Call, Launch
 from netconv.kernels.problems import MatMul
 from netconv.kernels.register_tile import divide_tiles, pack_weights, tile_costs, with_weight_traffic
+from netconv.kernels.sliding import float_refusal
 from netconv.kernels.target import Target, ceil_div
 from netconv.kernels.variant import Tile, Variant
 from netconv.kernels.view import View
@@ -19,7 +20,7 @@ class TiledGemm(Variant[MatMul]):
     family = "cpu"
 
     def refusal(self, problem: MatMul, target: Target) -> str | None:
-        return None if problem.a.dtype == FLOAT32 and problem.output.suits_vectors else "it computes in float32 only"
+        return float_refusal(problem.a, problem.output)
 
     def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
         outer, inner, rows, columns = problem.output.shape
@@ -32,18 +33,18 @@ class TiledGemm(Variant[MatMul]):
         outer, inner, rows, columns = problem.output.shape
         depth, panel = problem.a.shape[-1], tile[1] * target.lanes
         blocks = ceil_div(columns, panel)
-        a, launches = with_unit_stride(problem.a, target)
+        a, launches = with_unit_stride(problem.a, target, FLOAT32)
         call = Call("gemm_tiled", target)
         if _has_weights(problem):
             b = pack_weights(problem.b.at(0, 0).slice(0, 0, 1).move(-1, 1), panel)
             b = b.broadcast((outer, inner, blocks, depth, panel))
-            call.tensor("b", b, ["outer", "inner", "block"])
-            call.fix(b_k=panel)
+            call.tensor("w", b, ["outer", "inner", "block"])
+            call.fix(w_k=panel)
         else:
             b, copies = _whole_panels(problem.b, blocks * panel, target)
             launches += copies
-            call.tensor("b", b, ["outer", "inner", "k"])
-            call.fix(b_block=panel)
+            call.tensor("w", b, ["outer", "inner", "k"])
+            call.fix(w_block=panel)
         call.tensor("a", a, ["outer", "inner", "row"])
         call.output(problem.output)
         call.width(columns, is_static=_has_weights(problem) or not target.sizes_vary)
@@ -61,9 +62,6 @@ def _whole_panels(b: View, width: int, target: Target) -> tuple[View, list[Launc
     """A computed b with rows that a tile can read to their end. What it reads past N is never stored."""
     if b.strides[-1] == 1 and b.shape[-1] == width:
         return b, []
-    distinct = b
-    for axis in (0, 1):
-        if b.strides[axis] == 0:
-            distinct = distinct.slice(axis, 0, 1)
+    distinct = b.distinct(axes=(0, 1))
     padded = View.empty((*distinct.shape[:-1], width)).slice(-1, 0, b.shape[-1])
     return padded.broadcast(b.shape), [elementwise(Output(padded).of(distinct), target)]

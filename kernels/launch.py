@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import jinja2
 
 from netconv.kernels.formula import RESULT, VALUE_TYPES, Argument, Expression, Lookup, Output, walk
-from netconv.kernels.target import Target
+from netconv.kernels.target import Target, round_up
 from netconv.kernels.view import View
-from netconv.model.types import Shape
+from netconv.model.types import INT32, Shape
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -27,13 +27,29 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
+# Stands for the flag that a launch sets when a value is too large for the half that it is stored as.
+OVERFLOW_FLAG = View.empty((), INT32)
+
+
 @dataclass(frozen=True)
 class Launch:
     name: str
     source: str
     arguments: tuple[View | int, ...]  # a view stands for two: its buffer and its offset
-    global_size: Shape  # kernels guard against its being rounded up
-    local_size: Shape | None
+    extents: Shape  # the work-items that it needs; kernels guard against more
+    local_size: Shape
+    is_rigid: bool = False  # its work-items cooperate, so it takes no other local size
+
+    @property
+    def global_size(self) -> Shape:
+        return tuple(map(round_up, self.extents, self.local_size))
+
+
+class _Parameter(NamedTuple):
+    name: str
+    dtype: str | None = None  # None for an integer
+    written: bool = False
+    access: str | None = None  # which of the prelude's functions move its vectors
 
 
 class _Line(NamedTuple):
@@ -51,6 +67,7 @@ class _Epilogue(NamedTuple):
     result_type: str
     lines: tuple[_Line, ...]
     value: str
+    is_watched: bool
 
 
 class Call:
@@ -62,7 +79,7 @@ class Call:
         self.lanes = lanes or target.lanes
         self._fixed: dict[str, int | str] = {"LANES": self.lanes}
         self._passed: dict[str, View | int] = {}
-        self._written: set[str] = set()
+        self._tensors: dict[str, _Parameter] = {}
         self._context: dict[str, Any] = {"store": None, "inner": None}
 
     def fix(self, **values: int | str) -> None:
@@ -77,11 +94,19 @@ class Call:
     def fix_each(self, prefix: str, axes: Iterable[object], values: Iterable[int]) -> None:
         self.fix(**{f"{prefix}{axis}": value for axis, value in zip(axes, values, strict=True)})
 
-    def tensor(self, name: str, view: View, axes: Iterable[object] | None = None, written: bool = False) -> None:
-        """Passes a pointer, and a stride `name_axis` for each axis. A broadcast or innermost stride is fixed."""
+    def tensor(
+        self, name: str, view: View, axes: Iterable[object] | None = None, written: bool = False, shifted: bool = False
+    ) -> None:
+        """Passes a pointer, and a stride `name_axis` for each axis. A broadcast or innermost stride is fixed.
+
+        Vectors must start at multiples of their length along their axis, unless the tensor is `shifted`.
+        """
         self._passed[name] = view
-        if written:
-            self._written.add(name)
+        access = {"float16": "half", "float32": "float"}.get(view.dtype.name)
+        # A GPU makes one 16-byte access of a vector only if it is told that the address is aligned.
+        if access and self._target.family == "gpu" and self.lanes > 1 and not shifted and view.aligns(self.lanes):
+            access = f"aligned_{access}"
+        self._tensors[name] = _Parameter(name, view.dtype.name, written, access)
         labels = list(range(view.rank) if axes is None else axes)
         for position, label in enumerate(labels):
             stride = view.strides[position]
@@ -96,6 +121,8 @@ class Call:
     def output(self, output: Output, *, vectors: bool = True) -> None:
         """Defines STORE(result, index, ...), which applies the output's expression and stores."""
         self.tensor("y", output.view, written=True)
+        if output.view.storage.is_narrowed:
+            self.tensor("overflow", OVERFLOW_FLAG, written=True)
         self._context["store"] = self._epilogue(output, "t", vectors and self.lanes > 1)
 
     def inner_output(self, output: Output) -> None:
@@ -111,13 +138,14 @@ class Call:
             return names[part] if part in wide or part.dtype.kind != "f" else f"((vec)({names[part]}))"
 
         lines: list[_Line] = []
+        tables = {part.arguments[0] for part in walk(output.expression) if isinstance(part, Lookup)}
         for part in walk(output.expression):
             if part is RESULT:
                 continue
             names[part] = name = f"{prefix}{len(lines)}"
             kind = "vec" if part in wide else VALUE_TYPES[part.dtype.name]
             if isinstance(part, View):
-                self.tensor(f"{name}_operand", part)
+                self.tensor(f"{name}_operand", part, shifted=part in tables)
                 lines.append(_Line(kind, name, "0", f"{name}_operand"))
             elif isinstance(part, Lookup):
                 base, offset = (names[each] for each in part.arguments)
@@ -130,18 +158,18 @@ class Call:
                 lines.append(_Line(kind, name, part.code.format(*arguments)))
         result_type = "vec" if vectors else self._fixed.get("RESULT_TYPE", "float")
         stored = f"(vec)({names[output.expression]})" if vectors else names[output.expression]
-        return _Epilogue(output.view.rank, vectors, str(result_type), tuple(lines), stored)
-
-    def launch(self, *global_size: int, **context: Any) -> Launch:
-        parameters = tuple(
-            (name, value.dtype.name if isinstance(value, View) else None, name in self._written)
-            for name, value in self._passed.items()
+        return _Epilogue(
+            output.view.rank, vectors, str(result_type), tuple(lines), stored, output.view.storage.is_narrowed
         )
-        on_cpu = self._target.family == "cpu"
+
+    def launch(self, *extents: int, group: Shape | None = None, **context: Any) -> Launch:
+        """`group` is for kernels whose work-items cooperate."""
+        parameters = tuple(self._tensors.get(name) or _Parameter(name) for name in self._passed)
         context |= self._context | {"fixed": tuple(self._fixed.items()), "parameters": parameters}
-        source = _render(self._template, lanes=self.lanes, on_cpu=on_cpu, **context)
-        local_size = (1,) * len(global_size) if on_cpu else None
-        return Launch(self._template, source, tuple(self._passed.values()), global_size, local_size)
+        context["prefetches"] = self._target.prefetches
+        source = _render(self._template, lanes=self.lanes, on_cpu=self._target.family == "cpu", **context)
+        local_size = group or self._target.work_group(extents)
+        return Launch(self._template, source, tuple(self._passed.values()), extents, local_size, group is not None)
 
 
 @lru_cache(maxsize=4096)

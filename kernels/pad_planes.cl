@@ -7,10 +7,10 @@ KERNEL void pad_planes(PARAMETERS) {
     __global float* padded = y + line * PITCH;
     for (int i = 0; i < PITCH; i += LANES) store_vector((vec)(0.0f), padded + i);
     if ((uint)ih >= IN_H) continue;
-    __global const float* pixels = x + (n * x_n + c * x_c + ih * x_h - PAD_W * x_w);
+    const int start = n * x_n + c * x_c + ih * x_h - PAD_W * x_w;
     const int end = min(PAD_W + IN_W, PITCH);
     int i = max(PAD_W, 0);
-    for (; i + LANES <= end; i += LANES) store_vector(load_lanes(pixels + i * x_w, x_w, LANES), padded + i);
-    for (; i < end; i++) padded[i] = pixels[i * x_w];
+    for (; i + LANES <= end; i += LANES) store_vector(x_load(x + (start + i * x_w), x_w, LANES), padded + i);
+    for (; i < end; i++) padded[i] = READ(x, start + i * x_w);
   }
 }

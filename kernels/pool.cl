@@ -25,7 +25,7 @@
             for (int kw = {{ taps("W") }}; kw++) {
               const int id = start_D + kd * DILATION_D, ih = start_H + kh * DILATION_H, iw = start_W + kw * DILATION_W;
               const int pixel = n * x_n + id * x_d + ih * x_h + iw * x_w;
-              const vec value = {{ "READ(x, pixel + c * x_c)" if lanes == 1 else "LOAD(x + pixel, x_c, c)" }};
+              const vec value = {{ "READ(x, pixel + c * x_c)" if lanes == 1 else "LOAD(x, x + pixel, x_c, c)" }};
   {% if kind == "max" %}
               pooled = value > pooled || value != value ? value : pooled;
   {% elif kind == "max_position" %}

@@ -11,31 +11,39 @@
 {% endif %}
 
 #define PARAMETERS \
-{% for name, dtype, written in parameters %}
+{% for name, dtype, written, _ in parameters %}
   {% if dtype %}
-  __global {{ "" if written else "const " }}{{ "half" if dtype == "float16" else value_types[dtype] }}* restrict {{ name }}, const int {{ name }}_offset{{ "" if loop.last else ", \\" }}
+  __global {{ "" if written else "const " }}{{ name }}_type* restrict {{ name }}, const int {{ name }}_offset{{ "" if loop.last else ", \\" }}
   {% else %}
   const int {{ name }}{{ "" if loop.last else ", \\" }}
   {% endif %}
 {% endfor %}
 
-#define APPLY_OFFSETS {% for name, dtype, _ in parameters if dtype %}{{ name }} += {{ name }}_offset; {% endfor %}
+#define APPLY_OFFSETS {% for each in parameters if each.dtype %}{{ each.name }} += {{ each.name }}_offset; {% endfor %}
 
 
-// READ(x, index) and WRITE(y, index, value) move one element of any type.
+// Each tensor has its own accessors, since each has its own type. READ(x, index) and WRITE(y, index, value)
+// move one element. x_load(pointer, stride, count) and y_store(value, ...) move the first lanes of a vector.
 #define READ(tensor, index) tensor##_read(index)
 #define WRITE(tensor, index, value) tensor##_write(index, value)
-{% for name, dtype, _ in parameters if dtype %}
+{% for name, dtype, _, access in parameters if dtype %}
   {% if dtype == "float16" %}
+#define {{ name }}_type half
 #define {{ name }}_read(index) vload_half(0, {{ name }} + (index))
 #define {{ name }}_write(index, value) vstore_half((float)(value), 0, {{ name }} + (index))
   {% else %}
+#define {{ name }}_type {{ value_types[dtype] }}
 #define {{ name }}_read(index) {{ name }}[index]
 #define {{ name }}_write(index, value) {{ name }}[index] = (value)
+  {% endif %}
+  {% if access %}
+#define {{ name }}_load load_{{ access }}
+#define {{ name }}_store store_{{ access }}
   {% endif %}
 {% endfor %}
 
 #define INLINE static inline __attribute__((always_inline))
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 
 {% if lanes == 1 %}
 typedef float vec;
@@ -45,33 +53,61 @@ typedef float vec;
 typedef float{{ lanes }} vec;
 #define load_vector(p) vload{{ lanes }}(0, p)
 #define store_vector(value, p) vstore{{ lanes }}(value, 0, p)
+#define LANE_NUMBERS (int{{ lanes }})({{ range(lanes) | join(", ") }})
 {% endif %}
 
+{% for access in parameters | map(attribute="access") | select | unique %}
+  {% set is_half, is_aligned, n = access.endswith("half"), access.startswith("aligned"), "" if lanes == 1 else lanes %}
+  {% set type = "half" if is_half else "float" %}
+  {% macro get(index) %}{{ "vload_half(0, p + %s)" % index if is_half else "p[%s]" % index }}{% endmacro %}
+  {% macro put(value, index) %}{{ "vstore_half(%s, 0, p + %s)" % (value, index) if is_half else "p[%s] = %s" % (index, value) }}{% endmacro %}
 // Lanes past `count` are never touched in memory, and read as zero.
-INLINE vec load_lanes(__global const float* p, const int stride, const int count) {
-  if (stride == 0) return (vec)(*p);
-  if (stride == 1 && count == LANES) return load_vector(p);
+INLINE vec load_{{ access }}(__global const {{ type }}* p, const int stride, const int count) {
+  if (stride == 0) return (vec)({{ get(0) }});
+  {% if is_half %}
+  if (stride == 1 && count == LANES) return vload{{ "a" if is_aligned else "" }}_half{{ n }}(0, p);
+  {% else %}
+  if (stride == 1 && count == LANES) return {{ "*(__global const vec*)p" if is_aligned else "load_vector(p)" }};
+  {% endif %}
+  {% if on_cpu %}
   float lane[LANES];
   store_vector((vec)(0.0f), lane);
-  for (int i = 0; i < count; i++) lane[i] = p[i * stride];
+  for (int i = 0; i < count; i++) lane[i] = {{ get("i * stride") }};
   return load_vector(lane);
+  {% else %}{# An array with a computed index would leave a GPU's registers. #}
+  return (vec)({% for i in range(lanes) %}count > {{ i }} ? {{ get("%d * stride" % i) }} : 0.0f{{ "" if loop.last else ", " }}{% endfor %});
+  {% endif %}
 }
 
-INLINE void store_lanes(const vec value, __global float* p, const int stride, const int count) {
+INLINE void store_{{ access }}(const vec value, __global {{ type }}* p, const int stride, const int count) {
   if (stride == 1 && count == LANES) {
-    store_vector(value, p);
+  {% if is_half %}
+    vstore{{ "a" if is_aligned else "" }}_half{{ n }}(value, 0, p);
+  {% else %}
+    {{ "*(__global vec*)p = value" if is_aligned else "store_vector(value, p)" }};
+  {% endif %}
   } else {
+  {% if on_cpu %}
     float lane[LANES];
     store_vector(value, lane);
-    for (int i = 0; i < count; i++) p[i * stride] = lane[i];
+    for (int i = 0; i < count; i++) {{ put("lane[i]", "i * stride") }};
+  {% else %}
+    {% for i in range(lanes) %}
+    if (count > {{ i }}) {{ put("value.s%d" % i if lanes > 1 else "value", "%d * stride" % i) }};
+    {% endfor %}
+  {% endif %}
   }
 }
 
+{% endfor %}
 // The vector that starts at element `at` of an axis of WIDTH elements, whose last TAIL fill no vector.
-#define LOAD_OF(p, stride, at, width, tail) \
-  (tail == 0 || (at) + LANES <= width ? load_lanes((p) + (at) * (stride), stride, LANES) \
-                                      : load_lanes((p) + (at) * (stride), stride, tail))
-#define LOAD(p, stride, at) LOAD_OF(p, stride, at, WIDTH, TAIL)
+#define LOAD_OF(tensor, p, stride, at, width, tail) \
+  (tail == 0 || (at) + LANES <= width ? tensor##_load((p) + (at) * (stride), stride, LANES) \
+                                      : tensor##_load((p) + (at) * (stride), stride, tail))
+#define LOAD(tensor, p, stride, at) LOAD_OF(tensor, p, stride, at, WIDTH, TAIL)
+
+// A finite value that rounds to a half's infinity.
+#define OVERFLOWS_HALF(value) (fabs(value) >= 65520.0f && fabs(value) < INFINITY)
 
 #define UNIT_CLAMP(v) ((v) < 0.0f ? 0.0f : (v) > 1.0f ? 1.0f : (v))
 #define FLOORED(remainder, divisor) \
@@ -100,7 +136,7 @@ INLINE float round_to_half(const float value) {
     {% if not operand %}
   const {{ type }} {{ name }} = {{ code }}; \
     {% elif type == "vec" %}
-  const vec {{ name }} = load_lanes({{ operand }} + ({{ at(operand, epilogue) }} + {{ code }}), {{ operand }}_{{ epilogue.rank - 1 }}, count); \
+  const vec {{ name }} = {{ operand }}_load({{ operand }} + ({{ at(operand, epilogue) }} + {{ code }}), {{ operand }}_{{ epilogue.rank - 1 }}, count); \
     {% else %}
   const {{ type }} {{ name }} = READ({{ operand }}, {{ at(operand, epilogue) }} + {{ code }}); \
     {% endif %}
@@ -115,9 +151,15 @@ INLINE float round_to_half(const float value) {
 // The fused elementwise layers, then the store.
 #define STORE_LANES(count, computed{{ indices(store) }}) { \
   {{ compute(store) }}{% if store.vectors %}
-  store_lanes({{ store.value }}, y + ({{ at("y", store) }}), y_{{ store.rank - 1 }}, count); }
+    {% if store.is_watched %}
+  if (any(OVERFLOWS_HALF({{ store.value }}) && LANE_NUMBERS < count)) atomic_or(overflow, 1); \
+    {% endif %}
+  y_store({{ store.value }}, y + ({{ at("y", store) }}), y_{{ store.rank - 1 }}, count); }
 {{ whole_or_tail("STORE", store, "") }}
   {% else %}
+    {% if store.is_watched %}
+  if (OVERFLOWS_HALF((float)({{ store.value }}))) atomic_or(overflow, 1); \
+    {% endif %}
   WRITE(y, {{ at("y", store) }}, {{ store.value }}); }
 #define STORE(computed{{ indices(store) }}) STORE_LANES(1, computed{{ indices(store) }})
   {% endif %}

@@ -26,16 +26,16 @@ KERNEL void reduce(PARAMETERS) {
 {% if along_reduced %}
         vec partials = NEUTRAL;
         for (; k + LANES <= block_end; k += LANES) {
-          const vec next = load_vector(x + start + column * x_{{ kept - 1 }} + k);
+          const vec next = x_load(x + (start + column * x_{{ kept - 1 }} + k), 1, LANES);
           partials = COMBINE(partials, next);
         }
         float lane[LANES];
         store_vector(partials, lane);
-        for (int i = 0; i < LANES; i++) partial = COMBINE(partial, lane[i]);
+        EACH(i, LANES) partial = COMBINE(partial, lane[i]);
 {% endif %}
         for (; k < block_end; k++) {
 {% if along_kept %}
-          const value next = LOAD(x + start + k * x_{{ last }}, 1, column);
+          const value next = LOAD(x, x + start + k * x_{{ last }}, 1, column);
 {% else %}
           const value next = READ(x, start + column * x_{{ kept - 1 }} + k * x_{{ last }});
 {% endif %}

@@ -1,22 +1,24 @@
 // A tile of TILE_ROWS by PANEL sums. Every loop over it is unrolled, which keeps it in registers.
 #define PANEL (TILE_VECTORS * LANES)
-#define EACH_ROW _Pragma("unroll") for (int r = 0; r < TILE_ROWS; r++)
-#define EACH_VECTOR _Pragma("unroll") for (int v = 0; v < TILE_VECTORS; v++)
+#define EACH_ROW EACH(r, TILE_ROWS)
+#define EACH_VECTOR EACH(v, TILE_VECTORS)
 
+{% if prefetches %}
 // OpenCL's own prefetch does nothing on CPU drivers.
 #if defined(__has_builtin)
 #if __has_builtin(__builtin_prefetch)
 #define FETCH(p) __builtin_prefetch(p, 0, 2)
 #endif
 #endif
+{% endif %}
 #ifndef FETCH
 #define FETCH(p)
 #endif
 
-// One step: sum[r] += INPUT(r) * the next weights.
+// One step: sum[r] += INPUT(r) * the next weights, which lie in w.
 #define STEP(sum, INPUT, weights) { \
   vec weight[TILE_VECTORS]; \
-  EACH_VECTOR weight[v] = load_vector((weights) + v * LANES); \
+  EACH_VECTOR weight[v] = w_load((weights) + v * LANES, 1, LANES); \
   EACH_ROW { \
     const vec input = (vec)(INPUT); \
     EACH_VECTOR sum[r][v] += input * weight[v]; \

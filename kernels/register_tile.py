@@ -54,12 +54,12 @@ def fill_lanes(problem: Conv, target: Target) -> Conv:
         return problem
 
     def spread(values: Array) -> Array:
-        wide = np.zeros((*values.shape[:-1], joined, inputs), np.float32)
+        wide = np.zeros((*values.shape[:-1], joined, inputs), values.dtype)
         channels = np.arange(len(values))
         wide[channels, ..., channels // outputs % joined, :] = values
         return wide.reshape(*values.shape[:-1], joined * inputs)
 
-    w = problem.w.derive(("joined", outputs, joined), (*problem.w.shape[:-1], joined * inputs), spread)
+    w = problem.w.derive(("joined", outputs, joined), (*problem.w.shape[:-1], joined * inputs), spread, problem.w.dtype)
     return replace(problem, w=w, groups=problem.groups // joined)
 
 
@@ -69,13 +69,13 @@ def pack_weights(weights: View, panel: int) -> View:
     blocks, depth = ceil_div(channels, panel), weights.size // (groups * channels)
 
     def pack(values: Array) -> Array:
-        packed = np.zeros((groups, blocks, *values.shape[2:], panel), np.float32)
+        packed = np.zeros((groups, blocks, *values.shape[2:], panel), values.dtype)
         for block in range(blocks):
             part = values[:, block * panel : (block + 1) * panel]
             packed[:, block, ..., : part.shape[1]] = np.moveaxis(part, 1, -1)
         return packed
 
-    return weights.derive(("panels", panel), (groups, blocks, depth, panel), pack)
+    return weights.derive(("panels", panel), (groups, blocks, depth, panel), pack, weights.dtype)
 
 
 def divide_tiles(

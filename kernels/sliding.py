@@ -1,11 +1,16 @@
 """The parameters that every sliding-window kernel takes."""
 
+import math
+from typing import Any
+
 import numpy as np
 
-from netconv.kernels.launch import Call
+from netconv.kernels.formula import Output
+from netconv.kernels.launch import Call, Launch
 from netconv.kernels.problems import Conv, Pool
+from netconv.kernels.target import Target, ceil_div
 from netconv.kernels.view import View
-from netconv.model.types import FLOAT32
+from netconv.model.types import DType
 
 SPATIAL_AXES = "DHW"
 
@@ -23,16 +28,37 @@ def describe_window(call: Call, problem: Conv | Pool) -> None:
     call.give(BATCH=problem.x.shape[0])
 
 
+def launch_by_lines(call: Call, target: Target, problem: Conv | Pool, pixels: int = 1, **context: Any) -> Launch:
+    """On a CPU a work-item takes whole lines of the output, and on a GPU one vector of channels of `pixels` pixels."""
+    *outer, width, channels = problem.output.shape
+    span, pixels_each = (channels, width) if target.family == "cpu" else (call.lanes, pixels)
+    lines, lines_each = math.prod(outer), target.share(math.prod(outer), width * channels)
+    call.width(channels, is_static=True)
+    call.give(SPAN=span, PIXELS_EACH=pixels_each, LINES_EACH=lines_each)
+    return call.launch(ceil_div(channels, span), ceil_div(width, pixels_each), ceil_div(lines, lines_each), **context)
+
+
 def packing_refusal(problem: Conv) -> str | None:
     """What keeps a convolution from all of the fast kernels."""
     if not problem.w.is_constant:
         return "its weights are computed, so they cannot be packed ahead"
-    return None if problem.x.dtype == FLOAT32 and problem.output.suits_vectors else "it computes in float32 only"
+    return float_refusal(problem.x, problem.output)
 
 
-def zeros(count: int) -> View:
+def float_refusal(x: View, output: Output) -> str | None:
+    return None if x.dtype.kind == "f" and output.suits_vectors else "it computes in floating point only"
+
+
+def zeros(count: int, dtype: DType) -> View:
     """What a tap in the padding points to."""
-    return View.constant(np.zeros(count, FLOAT32), key=("zeros", count))
+    return View.constant(np.zeros(count, dtype), key=("zeros", count, dtype))
+
+
+def is_pointwise(problem: Conv) -> bool:
+    """Each output pixel depends on its own input pixel alone."""
+    window = problem.window
+    keeps_pixels = problem.x.shape[:-1] == problem.output.shape[:-1] and not any(window.pads_before)
+    return {*window.size, *window.strides} == {1} and keeps_pixels
 
 
 def is_planar(problem: Conv | Pool) -> bool:

@@ -1,9 +1,23 @@
 """What kernel variants know about a device."""
 
+import itertools
+import math
 from dataclasses import dataclass
 from typing import Literal
 
+from netconv.model.types import Shape
+
 Family = Literal["cpu", "gpu"]
+
+# Larger work-groups gain nothing, and kernels size their local memory for this many.
+LARGEST_GROUP = 256
+_USUAL_GROUP = 128
+
+# A rough GPU, in cycles. Only the proportions matter.
+_CYCLES_PER_INSTRUCTION = 4  # of one work-item
+_MEMORY_LATENCY = 400
+_LAUNCH_CYCLES = 4000
+_BUSY_ITEMS_PER_BYTE = 16  # memory moves a byte a cycle for this many work-items
 
 
 @dataclass(frozen=True)
@@ -12,6 +26,15 @@ class Target:
     lanes: int  # floats in the vectors that kernels compute with
     cores: int
     sizes_vary: bool = False  # then tiles must not follow the image size, or each size would build anew
+    prefetches: bool = False  # the compiler is for a CPU, and has an instruction for that
+    # The rest is for the GPU family.
+    simd_width: int = 1
+    largest_group: int = 1
+    group_extents: Shape = (1, 1, 1)
+    local_bytes: int = 0
+    prefers_local_memory: bool = False
+    busy_items: int = 1  # work-items that keep the whole device computing
+    largest_buffer: int = 2**31 - 1
 
     @property
     def registers(self) -> int:
@@ -32,6 +55,79 @@ class Target:
         """Work-items for a kernel in which each has scratch of its own, and so they should be few."""
         return self.cores * (2 if chunks >= 8 * self.cores else 1)
 
+    def group_size(self, items: int) -> int:
+        """A power of two that fills the SIMD width, and otherwise leaves each compute unit a group."""
+        wanted = max(power_of_two_below(min(items // self.cores, _USUAL_GROUP)), power_of_two_above(self.simd_width))
+        return min(wanted, power_of_two_below(self.largest_group))
+
+    def work_group(self, extents: Shape) -> Shape:
+        """The shape that idles the fewest work-items, and is wide along the first axis, where memory is adjacent."""
+        if self.family == "cpu":
+            return (1,) * len(extents)
+        size = self.group_size(math.prod(extents))
+        sides = [[1 << bit for bit in range(min(size, most).bit_length())] for most in self.group_extents]
+
+        def demerit(shape: Shape) -> tuple[int, float, Shape]:
+            launched = math.prod(map(round_up, extents, shape))
+            return -math.prod(shape), launched * (1 + 0.5 / min(shape[0], 32)), (shape[0], *shape[2:])
+
+        return min((each for each in itertools.product(*sides[: len(extents)]) if math.prod(each) <= size), key=demerit)
+
+    def gpu_cycles(self, items: int, instructions: float, waits: float, bytes_moved: float) -> float:
+        """One launch, whose work-items each run so many instructions, and wait so many times for memory."""
+        computing = _CYCLES_PER_INSTRUCTION * instructions * max(1, items / self.busy_items)
+        moving = max(bytes_moved * _BUSY_ITEMS_PER_BYTE / self.busy_items, waits * _MEMORY_LATENCY)
+        return _LAUNCH_CYCLES + max(computing, moving) + min(computing, moving) / 4
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a driver reports of its device."""
+
+    vendor: str
+    compute_units: int
+    vector_width: int
+    work_group_multiple: int
+    max_work_group_size: int
+    max_work_item_sizes: Shape
+    local_bytes: int
+    local_memory_is_dedicated: bool
+    largest_buffer: int
+    is_cpu: bool = False
+
+    def target(self, family: Family) -> Target:
+        if family == "cpu":
+            lanes = next((width for width in (16, 8) if self.vector_width >= width), 4)
+            return Target(family, lanes, self.compute_units, prefetches=self.is_cpu)
+        is_intel, is_adreno = (maker in self.vendor.lower() for maker in ("intel", "qualcomm"))
+        return Target(
+            family,
+            lanes=4,
+            cores=self.compute_units,
+            simd_width=self.work_group_multiple,
+            largest_group=min(self.max_work_group_size, self.max_work_item_sizes[0], LARGEST_GROUP),
+            group_extents=self.max_work_item_sizes,
+            local_bytes=self.local_bytes,
+            # Theirs is dedicated, but no faster than their caches.
+            prefers_local_memory=self.local_memory_is_dedicated and not is_intel and not is_adreno,
+            # What Intel calls a compute unit is a fraction of the others'.
+            busy_items=self.compute_units * (64 if is_intel else 256),
+            largest_buffer=min(self.largest_buffer, Target.largest_buffer),
+        )
+
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // max(denominator, 1))
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def power_of_two_below(number: int) -> int:
+    """At most the number, and at least 1."""
+    return 1 << max(number.bit_length() - 1, 0)
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()

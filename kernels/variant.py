@@ -23,7 +23,7 @@ class Variant(ABC, Generic[ProblemT]):
         return None
 
     def costs(self, problem: ProblemT, target: Target) -> Mapping[Tile, float]:
-        """Estimated cycles on one core, for each tile that the variant offers."""
+        """Estimated cycles, on one core of a CPU or the whole of a GPU, for each tile that the variant offers."""
         return {(): 0.0}
 
     @abstractmethod

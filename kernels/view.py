@@ -18,6 +18,7 @@ class Storage:
     size: int
     contents: Callable[[], Array] | None = None  # for constants; called only if a kernel reads them
     key: Hashable = None  # constants with one key are uploaded once for all plans of a session
+    is_narrowed: bool = False  # half where the model says float32, so stores are watched for overflow
 
     @property
     def nbytes(self) -> int:
@@ -95,6 +96,16 @@ class View:
     def is_dense(self) -> bool:
         """Laid out as a C-ordered array."""
         return self.same_elements(replace(self, strides=dense_strides(self.shape)))
+
+    def aligns(self, lanes: int) -> bool:
+        """Along the contiguous axis, every `lanes`-th element lies at a multiple of `lanes`."""
+        odd = [stride for extent, stride in zip(self.shape, self.strides, strict=True) if extent > 1 and stride % lanes]
+        return self.offset % lanes == 0 and odd in ([], [1])
+
+    def distinct(self, axes: Sequence[int] | None = None) -> Self:
+        """Without what broadcasting repeats, along the given axes or all."""
+        repeats = [axis for axis in (range(self.rank) if axes is None else axes) if self.strides[axis] == 0]
+        return replace(self, shape=tuple(min(n, 1) if axis in repeats else n for axis, n in enumerate(self.shape)))
 
     def permute(self, axes: Sequence[int]) -> Self:
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))

@@ -97,7 +97,7 @@ def _sliced(run: Sequence[Entry], sizes: Sequence[int], batch: int, uses: Counte
     # What only this stage uses needs room for one slice, and no more.
     inside = _count_uses(stage)
     own = [each for each, count in inside.items() if count == uses[each] and each.contents is None]
-    smaller = {storage: Storage(storage.dtype, storage.size * size // batch) for storage in own}
+    smaller = {storage: replace(storage, size=storage.size * size // batch) for storage in own}
     inner_uses = Counter({small: inside[storage] for storage, small in smaller.items()})
     ordered = []
     for start in range(0, batch, size):

@@ -6,13 +6,15 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from netconv.kernels.target import Family, Target
+from netconv.kernels.target import Description, Family, Target
 from netconv.model.errors import DeviceError, NetconvError
 from netconv.model.types import Array
 from netconv.runtime.opencl import cl, device_faults
 from netconv.runtime.programs import ProgramCache
 
 _HUGE_PAGE = 2 << 20
+_CPU_GROUP_MULTIPLE = 32
+_PROBE = "__kernel void probe(__global float* y) { y[get_global_id(0)] = 0.0f; }"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +42,33 @@ class Device:
     def __str__(self) -> str:
         return f"{self.name} ({self.platform})"
 
+    @cached_property
+    def description(self) -> Description:
+        handle = self.handle
+        with device_faults(f"describing {self}"):
+            # OpenCL 1.2 reports this of kernels only. A CPU's means nothing to either family.
+            multiple = _CPU_GROUP_MULTIPLE
+            if self.kind == "gpu":
+                probe = cl.Kernel(self.programs.get(_PROBE), "probe")
+                multiple = probe.get_work_group_info(
+                    cl.kernel_work_group_info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE, handle
+                )
+        return Description(
+            vendor=handle.vendor,
+            compute_units=handle.max_compute_units,
+            # Intel's runtime prefers width 1, because it would rather vectorize across work-items.
+            vector_width=max(handle.native_vector_width_float, handle.preferred_vector_width_float),
+            work_group_multiple=multiple,
+            max_work_group_size=handle.max_work_group_size,
+            max_work_item_sizes=tuple(handle.max_work_item_sizes),
+            local_bytes=handle.local_mem_size,
+            local_memory_is_dedicated=handle.local_mem_type == cl.device_local_mem_type.LOCAL,
+            largest_buffer=handle.max_mem_alloc_size,
+            is_cpu=self.kind == "cpu" and not handle.type & cl.device_type.GPU,  # a simulator claims to be both
+        )
+
     def target(self, family: Family | None = None) -> Target:
-        family = family or self.kind
-        # Intel's runtime prefers width 1, because it would rather vectorize across work-items.
-        widest = max(self.handle.native_vector_width_float, self.handle.preferred_vector_width_float)
-        lanes = 1 if family == "gpu" else next((width for width in (16, 8) if widest >= width), 4)
-        return Target(family, lanes, self.handle.max_compute_units)
+        return self.description.target(family or self.kind)
 
     def allocate(self, size: int, contents: Array | None = None) -> cl.Buffer:
         flags = cl.mem_flags.READ_WRITE

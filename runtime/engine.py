@@ -1,38 +1,72 @@
 """Binds, schedules and prepares a model for each set of input shapes, and keeps the recent plans."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+import logging
+import shlex
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from netconv.model.binding import Binder
+from netconv.model.errors import abridged
 from netconv.model.graph import Model
 from netconv.model.types import Array, static_shape
+from netconv.runtime.building import Progress
 from netconv.runtime.devices import Device
+from netconv.runtime.faults import KernelError
 from netconv.runtime.lowering.table import LOWERINGS
-from netconv.runtime.plan import Plan, Progress, Uploaded
+from netconv.runtime.plan import Plan, Uploaded
+from netconv.runtime.precision import Precision
 from netconv.runtime.schedule import Schedule, make_schedule
 from netconv.runtime.selection import Selector
+from netconv.runtime.tuning_cache import Winner
+
+log = logging.getLogger(__name__)
 
 MOST_PLANS = 8
 
 
 class Engine:
-    def __init__(self, model: Model, device: Device, selector: Selector, progress: Progress) -> None:
+    """`half` names the tensors to store as half."""
+
+    def __init__(
+        self, model: Model, device: Device, selector: Selector, progress: Progress, half: frozenset[str] = frozenset()
+    ) -> None:
         self.device = device
-        self._model = model
+        self.model = model
+        self.half = half
         sizes_vary = any(t.shape is None or static_shape(t.shape[1:]) is None for t in model.graph.inputs)
         self.selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
+        self.overflows: list[str] = []  # the first layer to overflow half precision in any run, each once
         self._progress = progress
         self._binder = Binder(model, LOWERINGS)
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._weights: WeakValueDictionary[Hashable, Uploaded] = WeakValueDictionary()
         self._inputs_read: set[str] = set()
 
+    @property
+    def precision(self) -> Precision:
+        return "fp16" if self.half else "fp32"
+
+    def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
+        while True:
+            plan = self.plan_for(inputs)
+            try:
+                outputs = plan.run(inputs, meanwhile)
+                break
+            except KernelError as error:
+                self._give_way(error)
+                self._plans.clear()
+        if (layer := plan.first_overflow) is not None and layer not in self.overflows:
+            self.overflows.append(layer)
+            flag = shlex.quote(f"--keep-fp32={layer}")
+            log.warning(f"Layer {layer!r} overflows half precision, so the outputs may be wrong. Add {flag}.")
+        return outputs
+
     def plan_for(self, inputs: Mapping[str, Array]) -> Plan:
         key = self._key(inputs)
         if key not in self._plans:
-            plan = self.new_plan(inputs, self.selector)
+            plan = self.new_plan(inputs, self.selector.tuned)
             key = self._key(inputs)  # binding may have found more inputs that decide a shape
             self._plans[key] = plan
             if len(self._plans) > MOST_PLANS:
@@ -40,13 +74,27 @@ class Engine:
         self._plans.move_to_end(key)
         return self._plans[key]
 
-    def new_plan(self, inputs: Mapping[str, Array], selector: Selector) -> Plan:
+    def new_plan(self, inputs: Mapping[str, Array], tuned: Mapping[str, Winner]) -> Plan:
         binding = self._binder.bind({name: array.shape for name, array in inputs.items()}, inputs)
         self._inputs_read |= binding.inputs_read
-        return self.prepare(make_schedule(self._model, binding, selector))
+        while True:
+            schedule = make_schedule(self.model, binding, replace(self.selector, tuned=tuned), self.half)
+            try:
+                return self.prepare(schedule)
+            except KernelError as error:
+                self._give_way(error)
 
     def prepare(self, schedule: Schedule) -> Plan:
         return Plan(schedule, self.device, self._weights, self._progress)
+
+    def _give_way(self, error: KernelError) -> None:
+        self.selector = self.selector.avoiding(error)
+        layers = defaultdict(list)
+        for fault in dict.fromkeys(error.faults):
+            if fault.largest_group is None:
+                layers[str(fault)].append(repr(fault.layer))
+        for problem, names in layers.items():
+            log.warning(f"Trying the next kernel for {abridged(names)}, because {problem}")
 
     def _key(self, inputs: Mapping[str, Array]) -> Hashable:
         return tuple(

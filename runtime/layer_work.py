@@ -1,6 +1,6 @@
 """Lowers a bound model to problems, layer by layer. It follows the model's plan, and fuses nothing itself."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -42,16 +42,16 @@ class Work:
 PairObstacle = Callable[[Pair, Sequence[str]], str | None]
 
 
-def lower_model(model: Model, binding: Binding, pair_obstacle: PairObstacle) -> Work:
-    return _Lowerer(model, binding, pair_obstacle).run()
+def lower_model(model: Model, binding: Binding, pair_obstacle: PairObstacle, half: Collection[str] = ()) -> Work:
+    return _Lowerer(model, binding, pair_obstacle, half).run()
 
 
 class _Lowerer:
-    def __init__(self, model: Model, binding: Binding, pair_obstacle: PairObstacle) -> None:
+    def __init__(self, model: Model, binding: Binding, pair_obstacle: PairObstacle, half: Collection[str]) -> None:
         self._model = model
         self._binding = binding
         self._pair_obstacle = pair_obstacle
-        self._layout = Layout(model, binding)
+        self._layout = Layout(model, binding, half)
         self._needed = _needed_steps(model, binding)
 
     def run(self) -> Work:
@@ -60,12 +60,12 @@ class _Lowerer:
         layers = [layer for group in self._model.layers() for layer in self._group(group)]
         outputs = {}
         for wanted in self._model.graph.outputs:
-            view = self._layout.view(tensors[wanted.name])
-            if view.size and not view.is_dense and not view.is_constant:
-                builder, dense = Builder(self._layout), View.empty(view.shape, view.dtype)
+            view, dtype = self._layout.view(tensors[wanted.name]), tensors[wanted.name].dtype
+            if view.dtype != dtype or (view.size and not view.is_dense and not view.is_constant):
+                builder, dense = Builder(self._layout), View.empty(view.shape, dtype)
                 builder.copy(view, dense)
-                reason = "brings the output into the host's layout"
-                layers.append(LayerWork(f"{wanted.name} (output)", "Copy", "EXECUTED", reason, builder.problems))
+                name, reason = f"{wanted.name} (output)", "brings the output into the host's layout"
+                layers.append(LayerWork(name, "Copy", "EXECUTED", reason, builder.problems, names=[name]))
                 view = dense
             outputs[wanted.name] = view
         return Work(inputs, outputs, layers)

@@ -1,11 +1,11 @@
 """Gives each tensor its view, inside an in-place Concat's output where the model says so."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from netconv.kernels.view import View
 from netconv.model.binding import Binding, Origin, Tensor
 from netconv.model.graph import Model
-from netconv.model.types import Shape
+from netconv.model.types import FLOAT16, FLOAT32, Shape
 
 _IMAGE_OPERATORS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
 
@@ -15,7 +15,8 @@ def channels_last(rank: int) -> Shape:
 
 
 class Layout:
-    def __init__(self, model: Model, binding: Binding) -> None:
+    def __init__(self, model: Model, binding: Binding, half: Collection[str]) -> None:
+        self._half = half
         self._homes = model.placement.homes
         self._tensors = binding.tensors
         self._views: dict[Tensor, View] = {}
@@ -29,18 +30,20 @@ class Layout:
     def view(self, tensor: Tensor) -> View:
         if tensor not in self._views and tensor.is_constant:
             assert tensor.value is not None
-            return View.constant(tensor.value, key=tensor.name if tensor.origin == Origin.WEIGHTS else None)
+            view = View.constant(tensor.value, key=tensor.name if tensor.origin == Origin.WEIGHTS else None)
+            return view.derive("half", view.shape, lambda values: values, FLOAT16) if self._narrows(tensor) else view
         return self._views[tensor]
 
     def define(self, tensor: Tensor, view: View) -> None:
-        assert (view.shape, view.dtype) == (tensor.shape, tensor.dtype)
+        assert (view.shape, view.dtype.kind) == (tensor.shape, tensor.dtype.kind)
         self._views[tensor] = view
 
     def allocate(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
         *inner, root = self._enclosing(tensor)
         if root not in self._views:
             order = channels_last(len(root.shape)) if root in self._image_buffers else order
-            self._views[root] = View.empty(root.shape, root.dtype, order)
+            self._views[root] = View.empty(root.shape, FLOAT16 if self._narrows(root) else root.dtype, order)
+            self._views[root].storage.is_narrowed = self._narrows(root)
         view = self._views[root]
         for part in reversed(inner):
             home = self._homes[part.name]
@@ -49,6 +52,9 @@ class Layout:
             view = view.slice(axis, start, part.shape[axis])
         self._views[tensor] = view
         return view
+
+    def _narrows(self, tensor: Tensor) -> bool:
+        return tensor.dtype == FLOAT32 and tensor.name in self._half and self._tensors[tensor.name] is tensor
 
     def _enclosing(self, tensor: Tensor) -> list[Tensor]:
         """The tensor, the Concat output that it lies in, the one that that lies in, and so on."""

@@ -2,26 +2,29 @@
 
 import importlib.metadata
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from netconv.model.errors import DeviceError
 
 
-def _announce_pip_driver() -> None:
-    """The `cpu` extra's .icd file holds a wrong path, so the loader is told of the library itself."""
-    try:
-        files = importlib.metadata.files("intel-opencl-rt") or []
-    except importlib.metadata.PackageNotFoundError:
-        return
-    known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
-    ours = [os.path.realpath(file.locate()) for file in files if file.name in ("libintelocl.so", "intelocl64.dll")]
-    os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys([*known, *ours]))
+def _unlisted_drivers() -> Iterator[str]:
+    """Libraries that the loader would not find through an .icd file. It ignores one that is absent."""
+    with suppress(importlib.metadata.PackageNotFoundError):  # the `cpu` extra's file holds a wrong path
+        for file in importlib.metadata.files("intel-opencl-rt") or []:
+            if file.name in ("libintelocl.so", "intelocl64.dll"):
+                yield os.path.realpath(file.locate())
+    if sys.platform == "linux" and not any(Path("/etc/OpenCL/vendors").glob("*nvidia*")):  # as in containers
+        yield "libnvidia-opencl.so.1"
 
 
 # Whoever sets OCL_ICD_VENDORS has chosen the drivers.
 if "OCL_ICD_VENDORS" not in os.environ:
-    _announce_pip_driver()
+    _known = filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep))
+    if _libraries := dict.fromkeys([*_known, *_unlisted_drivers()]):  # empty, it corrupts the loader's heap
+        os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(_libraries)
 # Unpinned, PoCL's threads wake on one core, which slows a chain of launches by up to 2.3 times.
 # It pins to cores by number, so not where the process is confined to some of them.
 if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():

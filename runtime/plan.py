@@ -1,25 +1,23 @@
 """A schedule made ready on a device: memory allocated, kernels built and their arguments set."""
 
-import math
 import struct
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from netconv.kernels.launch import Launch
+from netconv.kernels.launch import OVERFLOW_FLAG, Launch
 from netconv.kernels.view import Storage, View
 from netconv.model.errors import DeviceError, NetconvError
-from netconv.model.types import Array
+from netconv.model.types import INT32, Array
+from netconv.runtime.building import Progress, build_kernels
 from netconv.runtime.devices import Device
+from netconv.runtime.faults import Fault, KernelError
 from netconv.runtime.memory import Need, plan_memory
 from netconv.runtime.opencl import cl
 from netconv.runtime.schedule import Schedule
-
-# Wraps the sources that have to be built, for instance in a progress bar.
-Progress = Callable[[Sequence[str]], Iterable[str]]
 
 _ALIGNMENT = 128
 _LARGEST_ARENA = 2**31 - 1  # offsets are 32-bit
@@ -52,17 +50,18 @@ class Plan:
             for layer in schedule.layers
             for view, problem in layer.work.checks
         ]
-        launches = [launch for task in schedule.tasks for launch in task.launches]
-        self._allocate(launches, shared)
-        unbuilt = [
-            source for source in dict.fromkeys(each.source for each in launches) if source not in device.programs
-        ]
-        for source in progress(unbuilt) if unbuilt else ():
-            device.programs.get(source)
+        steps = [(task, launch) for task in schedule.tasks for launch in task.launches]
+        self._allocate([launch for _, launch in steps], shared)
+        # One flag for each launch, where any narrows what it stores.
+        self._overflowed = np.zeros(len(steps) * any(OVERFLOW_FLAG in each.arguments for _, each in steps), INT32)
+        self._overflow_flags = device.allocate(self._overflowed.nbytes, self._overflowed)
+        self.first_overflow: str | None = None  # the layer, in the last run
+        self._tasks = [task for task, _ in steps]
+        kernels = build_kernels(steps, device, progress)
+        for number, (kernel, (_, launch)) in enumerate(zip(kernels, steps, strict=True)):
+            self._set_arguments(kernel, launch, number)
         self._launches = [
-            (self._kernel(launch, task.layer.name), launch.global_size, launch.local_size)
-            for task in schedule.tasks
-            for launch in task.launches
+            (kernel, launch.global_size, launch.local_size) for kernel, (_, launch) in zip(kernels, steps, strict=True)
         ]
 
     def _allocate(self, launches: Sequence[Launch], shared: MutableMapping[Hashable, Uploaded]) -> None:
@@ -73,6 +72,7 @@ class Plan:
         for moment, arguments in enumerate(uses):
             for storage in (argument.storage for argument in arguments if isinstance(argument, View)):
                 lifetimes[storage] = (lifetimes.get(storage, (moment,))[0], moment)
+        lifetimes.pop(OVERFLOW_FLAG.storage, None)
         # Inputs live throughout, so that a plan can run again on what it already holds.
         lifetimes |= {view.storage: (0, len(uses)) for view in self.schedule.inputs.values()}
         computed = [storage for storage in lifetimes if storage.contents is None]
@@ -98,26 +98,18 @@ class Plan:
         assert storage.contents is not None
         return Uploaded(self.device.allocate(storage.nbytes, storage.contents()))
 
-    def _kernel(self, launch: Launch, layer: str) -> cl.Kernel:
-        kernel = cl.Kernel(self.device.programs.get(launch.source), launch.name)
-        if launch.local_size is not None and math.prod(launch.local_size) > 1:
-            handle = self.device.handle
-            most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, handle)
-            limits = handle.max_work_item_sizes
-            if math.prod(launch.local_size) > most or any(map(int.__gt__, launch.local_size, limits)):
-                raise NetconvError(
-                    f"--local-size: layer {layer!r} takes at most {limits}, and {most} work-items in all."
-                )
+    def _set_arguments(self, kernel: cl.Kernel, launch: Launch, number: int) -> None:
         values: list[cl.Buffer | int] = []
         for argument in launch.arguments:
-            if isinstance(argument, View):
+            if argument is OVERFLOW_FLAG:
+                values += [self._overflow_flags, number]
+            elif isinstance(argument, View):
                 buffer, offset = self._place(argument)
                 values += [buffer, offset // argument.dtype.itemsize]
             else:
                 values.append(argument)
         for index, value in enumerate(values):
             kernel.set_arg(index, struct.pack("i", value) if isinstance(value, int) else value)
-        return kernel
 
     def _place(self, view: View) -> tuple[cl.Buffer, int]:
         buffer, start = self._places[view.storage]
@@ -130,9 +122,15 @@ class Plan:
             self._enqueue_launches()
             outputs = self._enqueue_outputs(copies)
             verdicts = [(self._enqueue_download(view, copies), problem) for view, problem in self._checks]
+            if self._overflowed.size:
+                copies.append(cl.enqueue_copy(self._queue, self._overflowed, self._overflow_flags, is_blocking=False))
             if meanwhile:
                 self._queue.flush()
                 meanwhile()
+        self.first_overflow = None
+        if self._overflowed.size and self._overflowed.any():
+            self.first_overflow = self._tasks[self._overflowed.argmax()].layer.name
+            cl.enqueue_copy(self._queue, self._overflow_flags, np.zeros_like(self._overflowed))
         for verdict, problem in verdicts:
             if verdict < 0:
                 raise NetconvError(problem)
@@ -172,8 +170,12 @@ class Plan:
                 copies.append(cl.enqueue_copy(self._queue, buffer, array, dst_offset=offset, is_blocking=False))
 
     def _enqueue_launches(self) -> None:
-        for launch in self._launches:
-            cl.enqueue_nd_range_kernel(self._queue, *launch)
+        for task, launch in zip(self._tasks, self._launches, strict=True):
+            try:
+                cl.enqueue_nd_range_kernel(self._queue, *launch)
+            except cl.Error as error:
+                choice, reason = task.choice, f"failed to launch: {error}"
+                raise KernelError([Fault(task.layer.name, choice.candidate.name, reason, choice.is_forced)]) from error
 
     def _enqueue_outputs(self, copies: list[cl.Event]) -> dict[str, Array]:
         return {name: self._enqueue_download(view, copies) for name, view in self.schedule.outputs.items()}

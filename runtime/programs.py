@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 from netconv.runtime.cache_folder import cache_folder, write_whole
-from netconv.runtime.opencl import cl, device_faults
+from netconv.runtime.opencl import cl
 
 # No fast-math options: they assume that NaN and infinity never occur.
 _OPTIONS = ["-cl-std=CL1.2", "-cl-mad-enable", "-w"]
@@ -50,11 +50,19 @@ class ProgramCache:
         return None
 
     def _build(self, source: str, path: Path) -> cl.Program:
-        with device_faults("building a kernel"):
-            program = cl.Program(self._context, source)
-            program.build(_OPTIONS)
+        program = cl.Program(self._context, source)
+        program.build(_OPTIONS)
         # The cache only saves time, so a full or read-only one is no error.
         with contextlib.suppress(OSError, cl.Error):
             (binary,) = program.binaries
             write_whole(path, hashlib.sha256(binary).digest() + binary)
         return program
+
+
+def build_problem(error: cl.Error, device: cl.Device) -> str:
+    """The gist of a build log."""
+    lines = str(error).splitlines()
+    if complaint := next((line for line in lines if "error" in line.lower()), None):
+        return complaint.strip()
+    hint = " The log is empty, as when libnvidia-nvvm is not on the library path." * ("NVIDIA" in device.vendor)
+    return f"{lines[0]}.{hint}"

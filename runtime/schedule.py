@@ -1,6 +1,6 @@
 """Turns a bound model into an ordered list of launches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from netconv.kernels.launch import Launch
@@ -49,8 +49,8 @@ class Schedule:
     tasks: Sequence[Task]  # in the order that they run, which is not by layer where the batch runs in slices
 
 
-def make_schedule(model: Model, binding: Binding, selector: Selector) -> Schedule:
-    work = lower_model(model, binding, selector.pair_obstacle)
+def make_schedule(model: Model, binding: Binding, selector: Selector, half: Collection[str] = ()) -> Schedule:
+    work = lower_model(model, binding, selector.pair_obstacle, half)
     layers = {id(layer): ScheduledLayer(layer) for layer in work.layers}
     selector.check_overrides(work.layers)
     tasks = []

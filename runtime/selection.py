@@ -3,15 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from netconv.kernels.launch import Launch
 from netconv.kernels.problems import Pair, Problem
 from netconv.kernels.registry import VARIANTS
-from netconv.kernels.target import Target, ceil_div
+from netconv.kernels.target import Target
 from netconv.kernels.variant import Tile, Variant
 from netconv.model.errors import NetconvError
 from netconv.model.types import Shape
+from netconv.runtime.faults import Fault, KernelError
 from netconv.runtime.layer_work import LayerWork
 from netconv.runtime.tuning_cache import Winner, problem_key
 
@@ -36,6 +37,10 @@ class Candidate:
 
     def launches(self, problem: Problem, target: Target) -> list[Launch]:
         return self.variant.launches(problem, target, self.tile)
+
+    def rigid_size(self, problem: Problem, target: Target) -> Shape | None:
+        """The only work-group that it takes, if it takes no other."""
+        return next((launch.local_size for launch in self.launches(problem, target) if launch.is_rigid), None)
 
 
 def _variants(problem: Problem, target: Target) -> list[Variant[Any]]:
@@ -69,18 +74,22 @@ class Choice:
     note: str = ""
     is_forced: bool = False
     is_tuned: bool = False
+    largest_group: int | None = None  # where the built kernel takes less than the device
 
     def launches(self, problem: Problem, target: Target) -> list[Launch]:
-        launches = self.candidate.launches(problem, target)
+        launches = self.candidate.launches(problem, _limited(target, self.largest_group))
         return [_with_local_size(launch, self.local_size) for launch in launches] if self.local_size else launches
+
+
+def _limited(target: Target, largest_group: int | None) -> Target:
+    return replace(target, largest_group=min(largest_group, target.largest_group)) if largest_group else target
 
 
 def _with_local_size(launch: Launch, local_size: Shape) -> Launch:
     """A kernel with fewer dimensions gets the rest of the work-group along its last."""
-    rank = len(launch.global_size)
+    rank = len(launch.extents)
     local = (*(*local_size, 1, 1)[: rank - 1], math.prod(local_size[rank - 1 :]))
-    rounded = tuple(ceil_div(extent, size) * size for extent, size in zip(launch.global_size, local, strict=True))
-    return replace(launch, global_size=rounded, local_size=local)
+    return launch if launch.is_rigid else replace(launch, local_size=local)
 
 
 @dataclass(frozen=True)
@@ -91,6 +100,27 @@ class Selector:
     kernels: Mapping[str, str] = field(default_factory=dict)  # by source layer
     local_sizes: Mapping[str, Shape] = field(default_factory=dict)
     tuned: Mapping[str, Winner] = field(default_factory=dict)  # by `problem_key`
+    faults: Mapping[str, Sequence[Fault]] = field(default_factory=dict)  # by layer
+
+    def avoiding(self, error: KernelError) -> Self:
+        """Raises a fault again if avoiding it has been tried, or would ignore --kernel."""
+        faults = dict(self.faults)
+        for fault in error.faults:
+            if fault in self.faults.get(fault.layer, ()) or (fault.is_forced and not fault.largest_group):
+                raise KernelError([fault]) from error
+            faults[fault.layer] = [*faults.get(fault.layer, ()), fault]
+        return replace(self, faults=faults)
+
+    def _faults(self, names: Sequence[str]) -> list[Fault]:
+        return list(dict.fromkeys(fault for name in names for fault in self.faults.get(name, ())))
+
+    def _largest_group(self, names: Sequence[str]) -> int | None:
+        return min((fault.largest_group for fault in self._faults(names) if fault.largest_group), default=None)
+
+    def _usable(self, problem: Problem, names: Sequence[str]) -> list[Candidate]:
+        broken = [fault.kernel for fault in self._faults(names) if not fault.largest_group]
+        ranked = candidates(problem, _limited(self.target, self._largest_group(names)))
+        return [each for each in ranked if not any(map(each.is_named, broken))] if broken else ranked
 
     def _forced(self, names: Sequence[str]) -> str | None:
         return next(filter(None, map(self.kernels.get, names)), None)
@@ -98,7 +128,7 @@ class Selector:
     def check_overrides(self, layers: Sequence[LayerWork]) -> None:
         for layer in layers:
             wanted = {self.kernels[name] for name in layer.names if name in self.kernels}
-            options = [each for problem in layer.problems if wanted for each in candidates(problem, self.target)]
+            options = [each for problem in layer.problems if wanted for each in self._usable(problem, layer.names)]
             if len(wanted) > 1:
                 raise NetconvError(f"--kernel: the layers that run in {layer.name!r} cannot have different kernels.")
             if wanted and not any(option.is_named(*wanted) for option in options):
@@ -113,27 +143,39 @@ class Selector:
                 raise NetconvError(f"{option}: layer {min(idle)!r} launches no kernel.")
 
     def choose(self, problem: Problem, names: Sequence[str]) -> Choice:
-        ranked, forced = candidates(problem, self.target), self._forced(names)
-        note = f"fallback kernel; {_why_refused(problem, self.target)}" if ranked[0].variant.is_fallback else ""
-        local_size = next(filter(None, map(self.local_sizes.get, names)), None)
+        ranked, faults = self._usable(problem, names), self._faults(names)
+        if not ranked:
+            raise KernelError(faults[::-1])
+        notes = list(map(str, faults))
+        if ranked[0].variant.is_fallback and not faults:
+            notes.append(f"fallback kernel; {_why_refused(problem, self.target)}")
+        default = Choice(ranked[0], note="; ".join(notes), largest_group=self._largest_group(names))
+        forced, local_size = self._forced(names), next(filter(None, map(self.local_sizes.get, names)), None)
         if forced or local_size:
-            candidate = next((each for each in ranked if forced and each.is_named(forced)), ranked[0])
-            return Choice(candidate, local_size, note, is_forced=True)
-        winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned else None
+            ranked = [each for each in ranked if forced and each.is_named(forced)] or ranked
+            candidate = self._taking(local_size, ranked, problem, names) if local_size else ranked[0]
+            return replace(default, candidate=candidate, local_size=local_size, is_forced=True)
+        winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned and not faults else None
         if winner and (found := next((each for each in ranked if each.name == winner.kernel), None)):
-            return Choice(found, winner.local_size, note or "tuned", is_tuned=True)
-        return Choice(ranked[0], note=note)
+            return Choice(found, winner.local_size, default.note or "tuned", is_tuned=True)
+        return default
+
+    def _taking(self, local_size: Shape, ranked: list[Candidate], problem: Problem, names: Sequence[str]) -> Candidate:
+        sizes = set()
+        for candidate in ranked:
+            rigid = candidate.rigid_size(problem, self.target)
+            if rigid is None or (*rigid, 1, 1)[:3] == (*local_size, 1, 1)[:3]:
+                return candidate
+            sizes.add(rigid[0])
+        listed = " or ".join(f"{size},1,1" for size in sorted(sizes))
+        raise NetconvError(f"--local-size: with {self._forced(names)}, layer {names[0]!r} takes only {listed}.")
 
     def pair_obstacle(self, pair: Pair, names: Sequence[str]) -> str | None:
-        together, forced = candidates(pair, self.target), self._forced(names)
+        together, forced = self._usable(pair, names), self._forced(names)
         if not together:
-            return _why_refused(pair, self.target)
+            return "; ".join(map(str, self._faults(names))) or _why_refused(pair, self.target)
         if forced:
             return None if any(each.is_named(forced) for each in together) else f"--kernel asks for {forced}"
         apart = sum(candidates(part, self.target)[0].cost for part in (pair.first, pair.second))
-        if (
-            together[0].cost
-            > apart + _TRAFFIC_CYCLES * pair.first.output.view.size + _LAUNCH_CYCLES * self.target.cores
-        ):
-            return "two kernels are estimated to be faster"
-        return None
+        saved = _TRAFFIC_CYCLES * pair.first.output.view.size + _LAUNCH_CYCLES * self.target.cores
+        return "two kernels are estimated to be faster" if together[0].cost > apart + saved else None

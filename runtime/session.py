@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from netconv.kernels.target import Family
 from netconv.model.errors import NetconvError
@@ -11,10 +11,12 @@ from netconv.model.graph import Model
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import checked_inputs
 from netconv.model.types import Array
+from netconv.runtime.building import Progress
 from netconv.runtime.devices import find_device
 from netconv.runtime.engine import Engine
 from netconv.runtime.opencl import device_faults
-from netconv.runtime.plan import Plan, Progress
+from netconv.runtime.plan import Plan
+from netconv.runtime.precision import Precision, half_tensors
 from netconv.runtime.selection import Selector
 from netconv.runtime.support import check_support
 from netconv.runtime.tuning_cache import read_winners
@@ -26,7 +28,8 @@ class Session:
     """Runs one model on one OpenCL device, at any input shapes that the model allows.
 
     `device` is a number from `netconv devices`, "cpu", "gpu" or part of a name. `kernels` and
-    `local_sizes` override the runtime's choices, by layer selector. `progress` wraps the list of
+    `local_sizes` override the runtime's choices, by layer selector. `precision="fp16"` stores weights
+    and activations as half, except in the layers that `keep_fp32` selects. `progress` wraps the list of
     programs to build, as `tqdm` would. Calls from several threads take turns.
     """
 
@@ -38,11 +41,18 @@ class Session:
         kernel_family: Family | None = None,
         kernels: Mapping[str, str] | None = None,
         local_sizes: Mapping[str, Sequence[int]] | None = None,
+        precision: Precision = "fp32",
+        keep_fp32: Sequence[str] = (),
         progress: Progress = iter,
     ) -> None:
         check_support(model)
         if kernel_family not in (None, "cpu", "gpu"):
             raise NetconvError(f"--kernel-family is cpu or gpu, not {kernel_family!r}.")
+        if precision not in get_args(Precision):
+            raise NetconvError(f"--precision is fp32 or fp16, not {precision!r}.")
+        if keep_fp32 and precision == "fp32":
+            raise NetconvError("--keep-fp32 goes with --precision fp16.")
+        kept = _by_layer(model, dict.fromkeys([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32), "--keep-fp32")
         sizes = {selector: tuple(size) for selector, size in (local_sizes or {}).items()}
         if not all(1 <= len(size) <= 3 and min(size) >= 1 for size in sizes.values()):
             raise NetconvError("--local-size takes one to three positive numbers, such as conv1=8,8,1.")
@@ -50,14 +60,15 @@ class Session:
         found = find_device(device)
         selector = Selector(found.target(kernel_family), *forced, tuned=read_winners(found.identity))
         self._model = model
-        self._engine = Engine(model, found, selector, progress)
+        half = half_tensors(model, kept) if precision == "fp16" else frozenset()
+        self._engine = Engine(model, found, selector, progress, half)
         self._lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Outputs by name. The first call with new input shapes prepares a plan for them."""
         arrays = checked_inputs(self._model, inputs)
         with self._lock, device_faults("running the model"):
-            return self._engine.plan_for(arrays).run(arrays)
+            return self._engine.run(arrays)
 
 
 def plan_of(session: Session, inputs: Mapping[str, Array]) -> Plan:
@@ -75,7 +86,7 @@ def run_stream(session: Session, batches: Iterator[Mapping[str, Array]]) -> Iter
     while waiting:
         arrays = checked_inputs(session._model, waiting.pop())
         with session._lock, device_faults("running the model"):
-            outputs = session._engine.plan_for(arrays).run(arrays, lambda: waiting.extend(itertools.islice(batches, 1)))
+            outputs = session._engine.run(arrays, lambda: waiting.extend(itertools.islice(batches, 1)))
         yield outputs
 
 

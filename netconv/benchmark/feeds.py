@@ -17,8 +17,8 @@ def time_feed(
     session: Session, inputs: Mapping[str, Array], feed: Feed, reader: FolderReader | None, warmup: int, iters: int
 ) -> tuple[Timing, dict[str, float]]:
     """The time of a batch, and the median milliseconds of each stage when it runs alone."""
-    plan = plan_of(session, inputs)
     session.run(inputs)  # some drivers finish compiling at the first launch, which no timing should include
+    plan = plan_of(session, inputs)
     stages = {"read": 0.0, "upload": 0.0, "compute": 0.0, "download": 0.0}
     if feed == "resident":
         timing = time_calls(plan.compute, warmup, iters)

@@ -16,7 +16,7 @@ from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.peers.pytorch import TorchModel
 from netconv.runtime.opencl import device_faults
-from netconv.runtime.session import Session, plan_of
+from netconv.runtime.session import Session, engine_of, plan_of
 from netconv.streaming import FolderReader, folder_of
 
 
@@ -56,6 +56,7 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
     report: dict[str, Any] = {
         "model": str(case.path),
         "device": str(plan.device),
+        "precision": engine_of(session).precision,
         "batch": batch,
         "feed": method.feed,
         "warmup": method.warmup,

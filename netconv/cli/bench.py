@@ -44,6 +44,8 @@ def bench(
     kernel_family: common.KernelFamily = None,
     kernel: common.Kernel = None,
     local_size: common.LocalSize = None,
+    precision: common.Precision = common.Width.fp32,
+    keep_fp32: common.KeepFp32 = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the comparison as a Markdown table.")] = False,
     as_json: common.Json = False,
 ) -> None:
@@ -70,10 +72,8 @@ def bench(
         for size in sizes or [None]
     ]
     method = Method(warmup, iters, feed.value, engines, per_layer)
-    reports = [
-        benchmark(case, method, lambda model: common.open_session(model, device, kernel_family, kernel, local_size))
-        for case in cases
-    ]
+    runtime = common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32)
+    reports = [benchmark(case, method, runtime.open) for case in cases]
     if as_json:
         print_json(reports[0] if len(reports) == 1 else comparison(reports))
         return
@@ -125,8 +125,8 @@ def comparison_table(compared: dict[str, Any]) -> tuple[list[str], list[list[str
 
 def _print_single(report: dict[str, Any]) -> None:
     say(
-        f"{report['device']}, {'tuned, ' * report['tuned']}batch {report['batch']}, feed {report['feed']}, "
-        f"{report['iters']} runs after {report['warmup']} warm-up runs:"
+        f"{report['device']}, {report['precision']}, {'tuned, ' * report['tuned']}batch {report['batch']}, "
+        f"feed {report['feed']}, {report['iters']} runs after {report['warmup']} warm-up runs:"
     )
     print_table(
         [

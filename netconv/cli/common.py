@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 class Family(StrEnum):
     cpu = "cpu"
     gpu = "gpu"
+
+
+class Width(StrEnum):
+    fp32 = "fp32"
+    fp16 = "fp16"
 
 
 ModelFile = Annotated[
@@ -46,6 +52,8 @@ Device = Annotated[str | None, typer.Option(help="A number from `netconv devices
 KernelFamily = Annotated[Family | None, typer.Option(help="Run this family's kernels, whatever the device is.")]
 Kernel = Annotated[list[str] | None, typer.Option(metavar="LAYER=NAME", help="Force a layer's kernel. Repeatable.")]
 LocalSize = Annotated[list[str] | None, typer.Option(metavar="LAYER=8,8,1", help="Force a layer's work-group size.")]
+Precision = Annotated[Width, typer.Option(help="fp16 stores weights and activations as half, and sums in float32.")]
+KeepFp32 = Annotated[list[str] | None, typer.Option(metavar="LAYERS", help="With fp16: layers that stay float32.")]
 Torch = Annotated[
     str | None,
     typer.Option(metavar="SPEC", help="The PyTorch model: a .pt2 or TorchScript file, or package.module:factory."),
@@ -97,28 +105,33 @@ def torch_model(spec: str | None, weights: Path | None) -> "TorchModel | None":
     return TorchModel(spec, weights) if spec else None
 
 
-def open_session(
-    model: "Model",
-    device: str | None = None,
-    family: Family | None = None,
-    kernel: Sequence[str] | None = None,
-    local_size: Sequence[str] | None = None,
-    *,
-    quiet: bool = False,
-) -> "Session":
-    from netconv.runtime.session import Session
+@dataclass(frozen=True)
+class Runtime:
+    """The flags of every command that executes a model."""
 
-    kernels = {}
-    for entry in kernel or ():
-        layer, _, name = entry.rpartition("=")
-        if not layer or not name:
-            raise NetconvError(f"--kernel takes a layer and a kernel, such as conv1=conv_plain, not {entry!r}.")
-        kernels[layer] = name
-    return Session(
-        model,
-        device=device,
-        kernel_family=family.value if family else None,
-        kernels=kernels,
-        local_sizes=parse_sizes(local_size, "--local-size", "conv1=8,8,1"),
-        progress=iter if quiet else compiling,
-    )
+    device: str | None = None
+    family: Family | None = None
+    kernel: Sequence[str] | None = None
+    local_size: Sequence[str] | None = None
+    precision: Width = Width.fp32
+    keep_fp32: Sequence[str] | None = None
+
+    def open(self, model: "Model", *, quiet: bool = False) -> "Session":
+        from netconv.runtime.session import Session
+
+        kernels = {}
+        for entry in self.kernel or ():
+            layer, _, name = entry.rpartition("=")
+            if not layer or not name:
+                raise NetconvError(f"--kernel takes a layer and a kernel, such as conv1=conv_plain, not {entry!r}.")
+            kernels[layer] = name
+        return Session(
+            model,
+            device=self.device,
+            kernel_family=self.family.value if self.family else None,
+            kernels=kernels,
+            local_sizes=parse_sizes(self.local_size, "--local-size", "conv1=8,8,1"),
+            precision=self.precision.value,
+            keep_fp32=self.keep_fp32 or (),
+            progress=iter if quiet else compiling,
+        )

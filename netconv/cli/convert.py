@@ -74,7 +74,7 @@ def convert(
         from netconv.validation import workflow
 
         written = load(path)
-        result = workflow.validate(written, lambda: common.open_session(written, device), InputRequest())
+        result = workflow.validate(written, common.Runtime(device).open, InputRequest())
         report["validation"], passed = asdict(result), result.passed
         if not as_json:
             print_validation(result)

@@ -1,26 +1,90 @@
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
 from netconv.cli import common
-from netconv.cli.output import print_json, print_table
+from netconv.cli.output import print_json, print_table, progress_bar, say
+from netconv.model.errors import DeviceError, NetconvError
 
 
-def devices(as_json: common.Json = False) -> None:
+def devices(
+    check: Annotated[
+        bool, typer.Option("--check", help="Test every kernel on one device, and measure its peak speed.")
+    ] = False,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
     """List the OpenCL devices. Number 0 is the default."""
     from netconv.runtime.devices import require_devices
 
+    if device and not check:
+        raise NetconvError("--device chooses the device for --check.")
     rows = [
         {
-            "index": device.index,
-            "name": device.name,
-            "type": device.kind,
-            "platform": device.platform,
-            "driver": device.handle.driver_version,
-            "compute_units": device.handle.max_compute_units,
-            "memory_mib": device.handle.global_mem_size >> 20,
+            "index": each.index,
+            "name": each.name,
+            "type": each.kind,
+            "platform": each.platform,
+            "driver": each.handle.driver_version,
+            "compute_units": each.handle.max_compute_units,
+            "memory_mib": each.handle.global_mem_size >> 20,
         }
-        for device in require_devices()
+        for each in require_devices()
     ]
-    if as_json:
-        print_json({"devices": rows})
-    else:
+    if not as_json:
         print_table(
             ["number>", "name", "type", "platform", "driver", "units>", "MiB>"], (list(r.values()) for r in rows)
         )
+    report = _check(device) if check else None
+    if as_json:
+        print_json({"devices": rows} | ({"check": report} if report else {}))
+    elif report:
+        _print_check(report)
+    if report and not report["passed"]:
+        is_wrong = any(each["problem"] and not each["is_fault"] for each in report["kernels"])
+        raise typer.Exit(1 if is_wrong else DeviceError.exit_status)
+
+
+def _check(wanted: str | None) -> dict[str, Any]:
+    from netconv.device_check import CASES, check_kernels
+    from netconv.runtime.devices import find_device
+    from netconv.runtime.roofs import measure_roofs
+
+    device, results = find_device(wanted), []
+    with progress_bar("Checking kernels") as advance:
+        for number, case in enumerate(CASES, 1):
+            results += [asdict(result) for result in check_kernels(device, case)]
+            advance(number / len(CASES))
+    passed = not any(result["problem"] for result in results)
+    return {"device": str(device), "passed": passed, "kernels": results, **asdict(measure_roofs(device))}
+
+
+def _print_check(report: dict[str, Any]) -> None:
+    by_variant: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for result in report["kernels"]:
+        by_variant.setdefault((result["family"], result["kernel"].partition(":")[0]), []).append(result)
+
+    def worst(results: list[dict[str, Any]], precision: str) -> str:
+        errors = [each["max_error"] for each in results if each["precision"] == precision]
+        return f"{max(errors):.1e}" if errors and None not in errors else ""
+
+    say()
+    print_table(
+        ["family", "kernel", "runs>", "fp32 error>", "fp16 error>", "result"],
+        (
+            [
+                *key,
+                len(runs),
+                worst(runs, "fp32"),
+                worst(runs, "fp16"),
+                "FAIL" if any(r["problem"] for r in runs) else "ok",
+            ]
+            for key, runs in sorted(by_variant.items())
+        ),
+    )
+    for each in report["kernels"]:
+        if each["problem"]:
+            say(f"{each['kernel']} in {each['precision']}, on the {each['case']}: {each['problem']}")
+    say(f"Measured peak: {report['gflops']:,.0f} GFLOP/s in float32, and {report['gigabytes_per_second']:,.1f} GB/s.")
+    say(f"{'PASS' if report['passed'] else 'FAIL'} on {report['device']}.")

@@ -31,6 +31,8 @@ def run(
     kernel_family: common.KernelFamily = None,
     kernel: common.Kernel = None,
     local_size: common.LocalSize = None,
+    precision: common.Precision = common.Width.fp32,
+    keep_fp32: common.KeepFp32 = None,
     as_json: common.Json = False,
 ) -> None:
     """Run a model on an OpenCL device."""
@@ -48,7 +50,7 @@ def run(
     feed = FolderReader(model, folder, request) if folder else gather_inputs(model, request)
     if not inputs:
         notice("Notice: there is no --input, so the inputs are random.")
-    session = common.open_session(model, device, kernel_family, kernel, local_size)
+    session = common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32).open(model)
     results = run_folder(session, feed) if isinstance(feed, FolderReader) else session.run(feed)
     files = [file.name for file in feed.files] if isinstance(feed, FolderReader) else []
     if output:

@@ -15,6 +15,8 @@ def tune(
     kernel_family: common.KernelFamily = None,
     kernel: common.Kernel = None,
     local_size: common.LocalSize = None,
+    precision: common.Precision = common.Width.fp32,
+    keep_fp32: common.KeepFp32 = None,
     as_json: common.Json = False,
 ) -> None:
     """Search for the fastest kernels on this device. Later runs at these shapes use them."""
@@ -29,7 +31,8 @@ def tune(
 
     model = open_model(path)
     inputs = gather_inputs(model, InputRequest((), common.parse_shapes(input_shape), batch))
-    engine = engine_of(common.open_session(model, device, kernel_family, kernel, local_size, quiet=True))
+    runtime = common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32)
+    engine = engine_of(runtime.open(model, quiet=True))
     with progress_bar("Tuning") as advance, device_faults("tuning"):
         tuning = search.tune(engine, inputs, budget, advance)
     with blaming(cache_folder()):

@@ -18,7 +18,9 @@ def validate(
     weights: common.Weights = None,
     onnx: common.Onnx = None,
     inputs: common.Inputs = None,
-    tolerance: Annotated[float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-3.")] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-3, or 3e-2 in fp16.")
+    ] = None,
     input_shape: common.InputShape = None,
     batch: common.Batch = None,
     seed: common.Seed = 0,
@@ -29,6 +31,8 @@ def validate(
     kernel_family: common.KernelFamily = None,
     kernel: common.Kernel = None,
     local_size: common.LocalSize = None,
+    precision: common.Precision = common.Width.fp32,
+    keep_fp32: common.KeepFp32 = None,
     as_json: common.Json = False,
 ) -> None:
     """Compare a model's outputs with PyTorch's, or with its ONNX source's. Exits 1 if they disagree."""
@@ -40,7 +44,7 @@ def validate(
     images = common.image_options(resize, mean, std)
     result = workflow.validate(
         model,
-        lambda: common.open_session(model, device, kernel_family, kernel, local_size),
+        common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32).open,
         InputRequest(inputs or (), common.parse_shapes(input_shape), batch, seed, images),
         tolerance=tolerance,
         torch=common.torch_model(torch, weights),
@@ -64,6 +68,8 @@ def print_validation(result: "Validation") -> None:
         _print_comparisons("Numerical error, against the source with the same replacement:", substitution.numerical)
     for text in result.notices:
         notice(f"Notice: {text}")
+    if result.first_overflow is not None:
+        say(f"The first layer that overflows half precision is {result.first_overflow!r}.")
     say(f"{'PASS' if result.passed else 'FAIL'} at a tolerance of {result.tolerance:g}.")
 
 

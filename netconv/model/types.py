@@ -14,6 +14,7 @@ Shape = tuple[int, ...]
 Dimension = int | str | None
 
 BOOL = np.dtype(np.bool_)
+FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)
 INT32 = np.dtype(np.int32)
 

@@ -14,7 +14,7 @@ from netconv.runtime.schedule import Schedule, Task
 from netconv.runtime.selection import Choice
 from netconv.validation.metrics import compare
 
-_TOLERANCE = 1e-3
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-2
 
 
 def run_alone(engine: Engine, task: Task, choice: Choice) -> Array:
@@ -38,7 +38,8 @@ def fault_of(engine: Engine, task: Task, choice: Choice, expected: Array) -> str
     ours, theirs = (
         replace(task.problem.output.view, storage=View.constant(a).storage).values() for a in (actual, expected)
     )
+    tolerance = _HALF_TOLERANCE if actual.dtype == np.float16 else _TOLERANCE
     for pair in ((ours.ravel(), theirs.ravel()), (actual, expected)):
-        if not (comparison := compare("output", *pair, _TOLERANCE)).passed:
+        if not (comparison := compare("output", *pair, tolerance)).passed:
             return f"its output is wrong: {comparison.problem}"
     return None

@@ -22,7 +22,7 @@ from netconv.tuning.checking import fault_of, run_alone
 _HOPELESS = 3  # times the best estimate
 _CLEAR_GAIN = 0.97
 _TILES_BEFORE_WORK_GROUPS = 6
-_LOCAL_SIZES: dict[str, list[Shape]] = {"cpu": [(2,), (4,)], "gpu": [(64,), (8, 8), (256,), (16, 16), (4, 16)]}
+_LOCAL_SIZES: dict[str, list[Shape]] = {"cpu": [(2,), (4,)], "gpu": [(8, 8), (16, 16), (32, 4), (4, 16), (128,)]}
 
 
 @dataclass
@@ -62,13 +62,14 @@ def tune(engine: Engine, inputs: Mapping[str, Array], budget: float, on_progress
 class _Tuner:
     def __init__(self, engine: Engine, inputs: Mapping[str, Array]) -> None:
         self._engine, self._inputs = engine, inputs
+        engine.run(inputs)  # so that kernels which fail to launch have given way
         self._default = self._plan({})
         milliseconds = self._times(self._default, 3)
         tasks = {self._key(task): task for task in reversed(self._default.schedule.tasks)}
         self.searches = {
             key: _Search(tasks[key], self._trials(tasks[key]), tasks[key].choice)
             for key in sorted(tasks, key=lambda key: -milliseconds[key])
-            if not tasks[key].choice.is_forced
+            if not tasks[key].choice.is_forced and tasks[key].layer.name not in engine.selector.faults
         }
 
     def _key(self, task: Task) -> str:
@@ -88,7 +89,7 @@ class _Tuner:
 
     def _plan(self, choices: Mapping[str, Choice]) -> Plan:
         tuned = {key: _winner(choice) for key, choice in choices.items()}
-        plan = self._engine.new_plan(self._inputs, replace(self._engine.selector, tuned=tuned))
+        plan = self._engine.new_plan(self._inputs, tuned)
         plan.run(self._inputs)
         return plan
 
@@ -110,6 +111,8 @@ class _Tuner:
             if search.pending and has_time():
                 step = search.pending.pop(0)
                 choice = Choice(step) if isinstance(step, Candidate) else replace(search.best, local_size=step)
+                if choice.local_size and choice.candidate.rigid_size(search.task.problem, self._engine.selector.target):
+                    continue
                 search.tried += 1
                 expected = run_alone(self._engine, search.task, search.task.choice)
                 if fault := fault_of(self._engine, search.task, choice, expected):

@@ -6,7 +6,7 @@ import numpy as np
 
 from netconv.model.types import Array, shape_text
 
-DEFAULT_TOLERANCE = 1e-3
+DEFAULT_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
 
 # A channel is held to its own scale, but to no less than this share of the whole tensor's...
 _CHANNEL_FLOOR = 1e-2

@@ -14,9 +14,9 @@ from netconv.passes.relu6_to_relu import RELU6_TO_RELU
 from netconv.peers.onnx_runtime import onnx_reference, prepare_source
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Reference
-from netconv.runtime.session import Session
+from netconv.runtime.session import Session, engine_of
 from netconv.source import recorded_source
-from netconv.validation.metrics import DEFAULT_TOLERANCE, Comparison, compare, weak_evidence
+from netconv.validation.metrics import DEFAULT_TOLERANCES, Comparison, compare, weak_evidence
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +44,12 @@ class Validation:
     references: list[ReferenceResult]
     substitution: Substitution | None
     notices: list[str]
+    first_overflow: str | None  # the layer, in half precision
 
 
 def validate(
     model: Model,
-    open_session: Callable[[], Session],
+    open_session: Callable[[Model], Session],
     request: InputRequest,
     *,
     tolerance: float | None = None,
@@ -56,11 +57,12 @@ def validate(
     onnx: Path | None = None,
 ) -> Validation:
     """Compares with each reference that is given, or else with the recorded source."""
-    tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
-    if not math.isfinite(tolerance):
+    if tolerance is not None and not math.isfinite(tolerance):
         raise NetconvError(f"--tolerance must be a finite number, not {tolerance}.")
     inputs = gather_inputs(model, request)
-    session = open_session()  # only now, as the inputs may have re-batched the model
+    session = open_session(model)  # only now, as the inputs may have re-batched the model
+    runtime = engine_of(session)
+    tolerance = DEFAULT_TOLERANCES[runtime.precision] if tolerance is None else tolerance
     names = [tensor.name for tensor in model.graph.outputs]
     runners: list[tuple[str, str, Reference]] = []
     if torch:
@@ -83,7 +85,8 @@ def validate(
             if weakness := weak_evidence(first, second):
                 notices.append(f"On random input, the reference's {name!r} {weakness}. Give real data with --input.")
     passed = all(output.passed for result in references for output in result.outputs)
-    return Validation(passed, tolerance, references, _substitution(model, onnx, inputs, ours, tolerance), notices)
+    substitution = _substitution(model, onnx, inputs, ours, tolerance)
+    return Validation(passed, tolerance, references, substitution, notices, next(iter(runtime.overflows), None))
 
 
 def _compare_all(

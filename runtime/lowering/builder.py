@@ -1,11 +1,10 @@
 """What a lowering works with: the views of tensors, and the list of problems to solve."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from netconv.kernels.formula import Expression, Output, literal, operands, term
+from netconv.kernels.formula import Expression, Output, computed_type, literal, operands, term
 from netconv.kernels.problems import Elementwise, Problem
 from netconv.kernels.view import View
 from netconv.model.binding import Origin, Step, Tensor
@@ -55,8 +54,8 @@ class Builder:
         self.emit(Elementwise(self.output(tensor, order or _order_like(expression, tensor.shape)).of(expression)))
 
     def scratch(self, expression: Expression, shape: Shape, order: Sequence[int] | None = None) -> View:
-        """Computes an intermediate value elementwise."""
-        view = View.empty(shape, expression.dtype, order or _order_like(expression, shape))
+        """Computes an intermediate value elementwise. It is never half, whose range it might exceed."""
+        view = View.empty(shape, computed_type(expression.dtype), order or _order_like(expression, shape))
         self.emit(Elementwise(Output(view).of(expression)))
         return view
 
@@ -74,22 +73,12 @@ class Builder:
         return dense.reshape(shape)
 
     def widen(self, view: View) -> View:
-        """float16 as float32, which the fast kernels compute in."""
+        """float16 as float32, for an operator that keeps intermediate values in its operands' type."""
         if view.dtype != np.float16:
             return view
         if view.is_constant:
             return view.derive("float32", view.shape, lambda values: values)
         return self.scratch(term("{0}", view), view.shape)
-
-    @contextmanager
-    def widened(self, output: Output) -> Iterator[Output]:
-        """A float32 output to stand in for a float16 one."""
-        if output.view.dtype != np.float16:
-            yield output
-            return
-        wide = View.empty(output.shape, order=output.view.order)
-        yield Output(wide)
-        self.emit(Elementwise(output.of(wide)))
 
 
 Lowering = Callable[[Builder, Step], None]

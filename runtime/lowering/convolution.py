@@ -38,11 +38,6 @@ def _biased_output(builder: Builder, step: Step) -> Output:
     return output.of(apply("Add", RESULT, bias))
 
 
-def _emit_conv(builder: Builder, output: Output, x: View, w: View, window: Window, groups: int) -> None:
-    with builder.widened(output) as wide:
-        builder.emit(Conv(wide, x, builder.widen(w), window, groups))
-
-
 def _check_weights(step: Step, x: View, w: View, channels: int) -> None:
     """`channels` is how many input channels the weights are for."""
     groups, size = step.attrs["group"], tuple(step.attrs.get("kernel_shape", w.shape[2:]))
@@ -54,7 +49,7 @@ def convolve(builder: Builder, step: Step, output: Output, x: View, w: View) -> 
     """x and w are in ONNX's order of axes, and the output is a volume."""
     _check_weights(step, x, w, w.shape[1] * step.attrs["group"])
     window = Window.from_attributes(step.attrs, w.shape[2:], x.shape[2:]).with_rank(SPATIAL_RANK)
-    _emit_conv(builder, output, as_volume(builder.widen(x)), as_volume(w), window, step.attrs["group"])
+    builder.emit(Conv(output, as_volume(x), as_volume(w), window, step.attrs["group"]))
 
 
 def _conv(builder: Builder, step: Step) -> None:
@@ -69,7 +64,7 @@ def _conv_transpose(builder: Builder, step: Step) -> None:
     window = Window.of_transposed(step.attrs, w.shape[2:], x.shape[2:], step.result.shape[2:]).with_rank(SPATIAL_RANK)
     inputs = w.shape[0] // groups
     w = as_volume(builder.reshape(w.split(0, groups, inputs).move(2, 1), (step.result.shape[1], inputs, *w.shape[2:])))
-    x = as_volume(builder.widen(x))
+    x = as_volume(x)
     if x.strides[-1] != 1:
         x = builder.scratch(x, x.shape, range(x.rank))  # once, not for each phase
     for phases in itertools.product(*map(range, window.strides)):
@@ -86,7 +81,7 @@ def _conv_transpose(builder: Builder, step: Step) -> None:
         part = output.with_views(views)
         if filters.size:
             plain = Window(filters.shape[1:-1], (1,) * SPATIAL_RANK, tuple(dilations), tuple(pads), (0,) * SPATIAL_RANK)
-            _emit_conv(builder, part, x, filters, plain, groups)
+            builder.emit(Conv(part, x, filters, plain, groups))
         else:
             builder.emit(Elementwise(part.of(literal(0))))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from netconv.kernels.expressions import EXPRESSIONS, SELECTING_ATTRIBUTES
-from netconv.kernels.formula import VALUE_TYPES, Expression, Term, literal, substitute, term
+from netconv.kernels.formula import VALUE_TYPES, Expression, Scalar, Term, literal, substitute, term
 from netconv.kernels.formula import operands as views_in
 from netconv.kernels.view import View
 from netconv.model.binding import Origin, Step, Tensor
@@ -35,7 +35,7 @@ def cast(value: Expression, dtype: DType) -> Expression:
     if dtype.kind == "b":
         return term("{0} != 0", value, dtype=dtype)
     if dtype == np.float16:
-        return term("round_to_half({0})", value, dtype=dtype)
+        return Scalar("round_to_half({0})", (value,), dtype)
     return term(
         f"({VALUE_TYPES[dtype.name]}){{0}}" if value.dtype.kind + dtype.kind != "ff" else "{0}", value, dtype=dtype
     )
@@ -78,7 +78,7 @@ def _power(step: Step, operand: Operands) -> Expression:
         return term(" * ".join(["{0}"] * int(power)), base, dtype=base.dtype)
     if "f" not in (base.dtype.kind, exponent.dtype.kind):
         return apply("Pow", base, exponent)
-    rounded = cast(apply("Pow", cast(base, FLOAT32), cast(exponent, FLOAT32)), base.dtype)
+    rounded = cast(apply("Pow", cast(base, FLOAT32), cast(exponent, FLOAT32)), step.result.dtype)
     if base.dtype.kind == "f":
         return rounded
     # float32 does not hold every integer.
@@ -108,7 +108,7 @@ def _batch_norm(step: Step, operand: Operands) -> Expression:
 
 def _bit_cast(step: Step, operand: Operands) -> Expression:
     x, dtype = operand(step.inputs[0]), step.result.dtype
-    if np.float16 in (x.dtype, dtype):
+    if any(tensor and tensor.dtype == np.float16 for tensor in (step.inputs[0], step.result)):
         raise step.operation.error("float16 is not supported.", UnsupportedError)
     return term(f"as_{VALUE_TYPES[dtype.name]}({{0}})", x, dtype=dtype)
 

@@ -15,8 +15,7 @@ def multiply(builder: Builder, output: Output, a: View, b: View) -> None:
         a, output = a.unsqueeze(0), output.map(lambda view: view.unsqueeze(view.rank - 1))
     if a.shape[-1] != b.shape[-2]:
         raise ShapeError(f"{list(a.shape)} cannot be multiplied by {list(b.shape)}")
-    with builder.widened(output) as wide:
-        builder.emit(*MatMul.batched(wide, builder.widen(a), builder.widen(b)))
+    builder.emit(*MatMul.batched(output, a, b))
 
 
 def _matmul(builder: Builder, step: Step) -> None:

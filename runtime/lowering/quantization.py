@@ -6,7 +6,7 @@ import onnx
 from netconv.kernels.formula import Expression, Output, argument, literal, term
 from netconv.kernels.view import View
 from netconv.model.binding import Step, Tensor
-from netconv.model.types import FLOAT32, INT32, DType
+from netconv.model.types import FLOAT16, FLOAT32, INT32, DType
 from netconv.runtime.layout import channels_last
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.convolution import as_volume, convolve
@@ -45,8 +45,9 @@ def _quantized(value: Expression, zero: Expression, dtype: DType) -> Expression:
 def _quantize(builder: Builder, step: Step) -> None:
     scale = _parameter(builder, step, 1)
     ratio: Expression = term("{0} / {1}", cast(builder.view(step.inputs[0]), FLOAT32), scale)
-    is_half = scale.dtype == np.float16 and step.attrs.get("precision", 0) != onnx.TensorProto.FLOAT
-    ratio = cast(ratio, scale.dtype) if is_half else ratio
+    declared = step.inputs[1] and step.inputs[1].dtype  # --precision may have narrowed the scale itself
+    is_half = declared == np.float16 and step.attrs.get("precision", 0) != onnx.TensorProto.FLOAT
+    ratio = cast(ratio, FLOAT16) if is_half else ratio
     builder.store(step.result, _quantized(ratio, _parameter(builder, step, 2), step.result.dtype))
 
 

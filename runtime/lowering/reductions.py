@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from netconv.kernels.formula import RESULT, Expression, Output, argument, literal, term
+from netconv.kernels.formula import RESULT, Expression, Output, argument, computed_type, literal, term
 from netconv.kernels.problems import Reduce, Scan
 from netconv.kernels.view import View
 from netconv.model.binding import Step
-from netconv.model.types import FLOAT32, DType
+from netconv.model.types import FLOAT32
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply, cast
 
@@ -33,10 +33,6 @@ _SUMS = (
     "ReduceMean",
     "ReduceSumSquare",
 )
-
-
-def computed_type(dtype: DType) -> DType:
-    return FLOAT32 if dtype.kind == "f" else dtype
 
 
 def reduce_into(builder: Builder, output: Output, x: View, axes: Sequence[int], kind: Kind) -> None:

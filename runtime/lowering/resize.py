@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netconv.kernels.formula import Expression, literal, lookup, term
+from netconv.kernels.formula import Expression, computed_type, literal, lookup, term
 from netconv.kernels.view import View
 from netconv.model.binding import Step
 from netconv.model.types import BOOL, FLOAT32, INT32, Array
@@ -138,7 +138,7 @@ def _resize(builder: Builder, step: Step) -> None:
             value = term("clamp(rint({0}), {1}, {2})", value, literal(limits.min), literal(limits.max))
     for axis, coordinates in axes.items() if mode == "tf_crop_and_resize" else ():
         is_outside = _table(x, axis, ((coordinates < 0) | (coordinates > axis.source - 1)).astype(BOOL))
-        outside = cast(literal(step.attrs["extrapolation_value"]), value.dtype)
+        outside = cast(literal(step.attrs["extrapolation_value"]), computed_type(value.dtype))
         value = apply("Where", is_outside, outside, value, dtype=value.dtype)
     builder.store(step.result, value, order)
 

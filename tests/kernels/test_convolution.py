@@ -9,6 +9,7 @@ from netconv.kernels.problems import Conv, Pair, Pool
 from netconv.kernels.view import View
 from netconv.model.windows import Window
 from netconv.runtime.selection import candidates
+from tests.support.gpus import LARGE_GPU
 from tests.support.kernels import Bench
 
 
@@ -46,9 +47,9 @@ CASES = {
 }
 
 
-def build(case, after=None):
+def build(case, after=None, **layout):
     """With a bias, a residual and a ReLU in the store. `after` is what `build` gave for the layer before."""
-    bench = after[0] if after else Bench()
+    bench = after[0] if after else Bench(**layout)
     x = after[2] if after else bench.normal(case.batch, *case.image, case.inputs)
     w = bench.normal(case.outputs, *case.size, case.inputs // case.groups)
     pads = [pad for pair in reversed(list(zip(case.before, case.after, strict=True))) for pad in pair]
@@ -69,6 +70,22 @@ def build(case, after=None):
 def test_every_variant(name, device):
     bench, problem, expected = build(CASES[name])
     assert bench.check(device, problem, expected, device.target("cpu")) >= {CASES[name].fast, "conv_plain"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_gpu_variant(name, device):
+    case = CASES[name]
+    bench, problem, expected = build(case, aligned=case.inputs % 2 == 0 or case.outputs % 7 == 0)
+    wanted = {"conv_local", "conv_registers", *{case.fast} & {"conv_depthwise"}}
+    wanted |= {"conv_winograd_gemm"} if name in ("dense", "5x5") else set()
+    assert bench.check(device, problem, expected, LARGE_GPU) >= wanted
+
+
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+@pytest.mark.parametrize("name", ["dense", "first layer", "pointwise", "depthwise"])
+def test_half_storage(name, family, device):
+    bench, problem, expected = build(CASES[name], dtype=np.float16, aligned=name != "pointwise")
+    assert len(bench.check(device, problem, expected, LARGE_GPU if family == "gpu" else device.target("cpu"))) > 1
 
 
 @pytest.mark.parametrize("lanes", [4, 8])
@@ -114,8 +131,9 @@ def test_computed_weights_take_the_fallback(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["dense", "pointwise", "depthwise"])
-def test_every_tile(name, device):
-    bench, problem, expected = build(CASES[name])
-    target = device.target("cpu")
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+def test_every_tile(name, family, device):
+    bench, problem, expected = build(CASES[name], aligned=name == "dense")
+    target = LARGE_GPU if family == "gpu" else device.target("cpu")
     for candidate in candidates(problem, target):
         bench.check_launches(device, candidate.launches(problem, target), problem.output.view, expected)

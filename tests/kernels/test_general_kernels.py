@@ -7,6 +7,7 @@ from netconv.kernels.problems import Elementwise, MatMul, Normalize, Pool, Reduc
 from netconv.kernels.view import View
 from netconv.model.windows import Window
 from netconv.runtime.selection import candidates
+from tests.support.gpus import LARGE_GPU
 from tests.support.kernels import Bench
 
 families = pytest.mark.parametrize("family", ["cpu", "gpu"])
@@ -29,6 +30,7 @@ def test_matrix_product(a_shape, b_shape, b_is, device):
     (problem,) = MatMul.batched(Output(bench.output(expected.shape)), bench.input(a), b_view)
     expected = expected.reshape(problem.output.shape)
     assert bench.check(device, problem, expected, device.target("cpu")) == {"gemm_tiled", "gemm_plain"}
+    assert bench.check(device, problem, expected, LARGE_GPU) == {"gemm_local", "gemm_registers", "gemm_plain"}
 
 
 @families
@@ -70,7 +72,9 @@ def test_reduce_with_each_axis_innermost(kind, reference, order, device):
     bench = Bench()
     x = bench.normal(3, 21, 5, 1061) - 9
     output = Output(bench.output((3, 21))).of(term("-{0}", RESULT))
-    assert bench.check(device, Reduce(output, bench.input(x, order), kind), -reference(x.astype(float), axis=(2, 3)))
+    problem, expected = Reduce(output, bench.input(x, order), kind), -reference(x.astype(float), axis=(2, 3))
+    assert bench.check(device, problem, expected, device.target("cpu")) == {"reduce"}
+    assert bench.check(device, problem, expected, LARGE_GPU) == {"reduce", "reduce_teams"}
 
 
 @pytest.mark.parametrize("order", [None, (2, 0, 1)], ids=["contiguous", "strided"])
@@ -86,7 +90,8 @@ def test_normalize(kind, order, device):
         "rms": functional.rms_norm(tensor, (37,), eps=0.1),
     }[kind]
     problem = Normalize(Output(bench.output(x.shape)), bench.input(x, order), kind, 0.1)
-    assert bench.check(device, problem, expected.numpy())
+    assert bench.check(device, problem, expected.numpy(), device.target("cpu")) == {"normalize_rows"}
+    assert bench.check(device, problem, expected.numpy(), LARGE_GPU) == {"normalize_rows", "normalize_teams"}
 
 
 @families

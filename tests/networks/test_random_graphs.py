@@ -1,6 +1,9 @@
 import pytest
 
-from tests.support.graphs import checked
+import netconv
+from netconv.runtime.devices import find_device
+from tests.support.gpus import GPUS, pose_as
+from tests.support.graphs import assert_agrees, checked, convert
 from tests.support.random_graphs import RandomGraph
 
 
@@ -12,3 +15,13 @@ def test_agrees_with_onnxruntime_with_passes_on_and_off(seed):
     model = graph.model()
     checked(model, graph.feeds, 1e-4, **graph.options())
     checked(model, graph.feeds, 1e-4, passes=[])
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 16 else ()) for seed in range(400)]
+)
+def test_the_gpu_family_agrees_with_onnxruntime(seed, monkeypatch):
+    pose_as(list(GPUS)[seed % len(GPUS)], find_device(), monkeypatch)
+    graph = RandomGraph(seed)
+    model = graph.model()
+    assert_agrees(netconv.Session(convert(model, **graph.options()), kernel_family="gpu"), model, graph.feeds, 1e-4)

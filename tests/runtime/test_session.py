@@ -45,7 +45,7 @@ def test_threads_share_a_session_over_more_shapes_than_it_keeps():
     [
         ({"kernels": {"y": "conv_plain"}}, "conv_plain"),
         ({"kernels": {"c": "conv_direct:3x1"}, "kernel_family": "cpu"}, "conv_direct:3x1"),
-        ({"kernel_family": "gpu"}, "conv_plain"),
+        ({"kernel_family": "gpu"}, "conv_registers"),
         ({"local_sizes": {"c": (5, 3, 1)}, "kernel_family": "cpu"}, "conv_"),
     ],
 )
@@ -54,7 +54,7 @@ def test_overrides(options, kernel, device):
     assert_agrees(netconv.Session(converted, device=device.index, **options), SOURCE, feeds)
     layer = scheduled(converted, feeds, device=device.index, **options)["c"]
     assert layer.kernel.startswith(kernel)
-    assert "local_sizes" not in options or layer.launches[-1].local_size in [(15,), (5, 3)]
+    assert "local_sizes" not in options or layer.launches[-1].local_size in [(15,), (5, 3), (5, 3, 1)]
 
 
 @pytest.mark.parametrize(

@@ -11,24 +11,26 @@ from netconv.runtime.schedule import Schedule, Task
 from netconv.runtime.selection import candidates
 from tests.support.graphs import assert_close
 
-GUARD = np.float32(-12345)
+GUARD = -12344  # exact in half too
 MARGIN = 64
 
 
 class Bench:
     """Inputs lie among NaNs, which poison a read out of bounds. Outputs lie among guards."""
 
-    def __init__(self):
+    def __init__(self, dtype=np.float32, aligned=False):
+        self.dtype, self.aligned = np.dtype(dtype), aligned
         self.random = np.random.default_rng(0)
         self.buffers = {}
 
     def _embed(self, shape, fill, order):
         order = list(range(len(shape)) if order is None else order)
-        padded = tuple(extent + (3 if axis == order[-1] else 0) for axis, extent in enumerate(shape))
-        whole = View.empty((math.prod(padded) + 2 * MARGIN,))
-        self.buffers[whole.storage] = (whole, np.full(whole.shape, fill, np.float32))
+        gap = 8 - shape[order[-1]] % 4 if self.aligned else 3
+        padded = tuple(extent + (gap if axis == order[-1] else 0) for axis, extent in enumerate(shape))
+        whole = View.empty((math.prod(padded) + 2 * MARGIN,), self.dtype)
+        self.buffers[whole.storage] = (whole, np.full(whole.shape, fill, self.dtype))
         inner = whole.slice(0, MARGIN, math.prod(padded)).reshape(tuple(padded[axis] for axis in order))
-        return inner.slice(-1, 1, shape[order[-1]]).permute(np.argsort(order).tolist())
+        return inner.slice(-1, 4 if self.aligned else 1, shape[order[-1]]).permute(np.argsort(order).tolist())
 
     def input(self, values, order=None):
         view = self._embed(values.shape, np.nan, order)
@@ -39,17 +41,17 @@ class Bench:
         return self._embed(shape, GUARD, order)
 
     def normal(self, *shape):
-        return self.random.standard_normal(shape).astype(np.float32)
+        return self.random.standard_normal(shape).astype(self.dtype)
 
     def check(self, device, problem, expected, target=None, tolerance=1e-5):
-        """Checks the best tile of every variant that takes the problem. Returns their names."""
+        """Checks the best tile of every variant that takes the problem, split and whole. Returns their names."""
         target = target or device.target()
         best = {}
         for candidate in candidates(problem, target):
-            best.setdefault(candidate.variant.name, candidate)
+            best.setdefault((candidate.variant.name, len(candidate.launches(problem, target))), candidate)
         for candidate in best.values():
             self.check_launches(device, candidate.launches(problem, target), problem.output.view, expected, tolerance)
-        return set(best)
+        return {name for name, _ in best}
 
     def check_launches(self, device, launches, output, expected, tolerance=1e-5):
         views = {str(index): whole for index, (whole, _) in enumerate(self.buffers.values())}
@@ -57,10 +59,13 @@ class Bench:
         task = Task(LayerWork("test", "test", "EXECUTED"), None, None, launches)
         schedule = Schedule(views, {"y": self.buffers[output.storage][0]}, [], [task])
         result = Plan(schedule, device, {}, iter).run(arrays)["y"]
-        assert_close(_window(result, output), np.asarray(expected, np.float32), tolerance)
+        tolerance = max(tolerance, np.finfo(self.dtype).eps)
+        assert_close(_window(result, output), np.asarray(expected, self.dtype), tolerance)
         _window(result, output)[...] = GUARD
         assert (result == GUARD).all(), "the kernel wrote outside its output"
 
 
 def _window(flat, view):
-    return np.lib.stride_tricks.as_strided(flat[view.offset :], view.shape, [4 * stride for stride in view.strides])
+    return np.lib.stride_tricks.as_strided(
+        flat[view.offset :], view.shape, [flat.itemsize * stride for stride in view.strides]
+    )

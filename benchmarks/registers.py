@@ -1,0 +1,64 @@
+"""Compiles the GPU family's default kernels for sm_90, and fails if any spills registers or has a stack frame.
+
+python -m benchmarks.registers     # needs Debian's clang-15 and libclc-15, and CUDA's ptxas
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import netconv
+from benchmarks.compare import FIVE
+from netconv.cli.output import print_markdown
+from netconv.model.binding import Binder
+from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.precision import half_tensors
+from netconv.runtime.schedule import make_schedule
+from netconv.runtime.selection import Selector
+from tests.support.gpus import LARGE_GPU
+from tests.support.public_models import model_path
+
+CLANG = "clang-15 -x cl -cl-std=CL1.2 -cl-mad-enable -w -O3 -target nvptx64-nvidia-nvcl -march=sm_80 -S"
+LIBCLC = "-Xclang -mlink-builtin-bitcode -Xclang /usr/lib/clc/nvptx64--nvidiacl.bc"
+
+
+def default_sources():
+    sources = {}
+    for name in (*FIVE, "vovnet", "minilm"):
+        model = netconv.convert(model_path(name))
+        selector = Selector(replace(LARGE_GPU, sizes_vary=name == "minilm"))
+        for batch, half in ((1, ()), (16, ()), (16, half_tensors(model, ()))):
+            shape = (batch, 128) if name == "minilm" else (batch, 3, 224, 224)
+            binding = Binder(model, LOWERINGS).bind({tensor.name: shape for tensor in model.graph.inputs})
+            tasks = make_schedule(model, binding, selector, half).tasks
+            sources |= {launch.source: launch.name for task in tasks for launch in task.launches}
+    return sources
+
+
+def resources(source):
+    """Registers, and bytes of stack frame and spills."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.cl").write_text(source)
+        subprocess.run([*CLANG.split(), *LIBCLC.split(), "k.cl", "-o", "k.ptx"], cwd=folder, check=True)
+        command = ["ptxas", "-v", "-arch=sm_90", "k.ptx"]
+        report = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+    return [max(map(int, re.findall(rf"(\d+) {unit}", report))) for unit in ("registers", "bytes stack", "bytes spill")]
+
+
+def main():
+    sources, by_template = default_sources(), defaultdict(list)
+    with ThreadPoolExecutor() as pool:
+        for template, used in zip(sources.values(), pool.map(resources, sources), strict=True):
+            by_template[template].append(used)
+    rows = [[name, len(used), *map(max, zip(*used, strict=True))] for name, used in sorted(by_template.items())]
+    print_markdown(["template", "programs>", "most registers>", "stack bytes>", "spilled bytes>"], rows)
+    sys.exit(any(stack or spilled for *_, stack, spilled in rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+{% from "axes.cl" import indices, unravel %}
+// What the GPU family's products share: where their operands are, and how they store. The depth is counted in
+// quads, which are four channels of one tap. The third dimension of a launch numbers the splits of each product.
+#define COMPONENT(quad, i) (i == 0 ? quad.x : i == 1 ? quad.y : i == 2 ? quad.z : quad.w)
+
+// A row of a, or a tap: its offset in memory, and in the image.
+typedef struct { int offset, d, h, w; } Place;
+
+{% if windowed %}
+// a is an image. Its rows are the windows, which are never written out.
+#define FIND_ROW(row, index) { \
+  const int pixel = min(index, ROWS - 1), line = pixel / OUT_W, plane = line / OUT_H; \
+  row.d = plane % OUT_D * STRIDE_D - PAD_D, row.h = line % OUT_H * STRIDE_H - PAD_H, row.w = pixel % OUT_W * STRIDE_W - PAD_W; \
+  row.offset = plane / OUT_D * a_n + row.d * a_d + row.h * a_h + row.w * a_w; }
+#define TAP_OF(quad) ((quad) / TAP_QUADS)
+#define FIND_TAP(tap, index) { \
+  tap.d = index / (TAPS_W * TAPS_H) % TAPS_D * DILATION_D; \
+  tap.h = index / TAPS_W % TAPS_H * DILATION_H, tap.w = index % TAPS_W * DILATION_W; \
+  tap.offset = tap.d * a_d + tap.h * a_h + tap.w * a_w; }
+#define IS_INSIDE(row, tap) ((uint)(row.d + tap.d) < IN_D & (uint)(row.h + tap.h) < IN_H & (uint)(row.w + tap.w) < IN_W)
+{% else %}
+#define FIND_ROW(row, index) { row.offset = min(index, ROWS - 1) * a_row; }
+#define TAP_OF(quad) 0
+#define FIND_TAP(tap, index) { tap.offset = 0; }
+#define IS_INSIDE(row, tap) true
+{% endif %}
+
+#define LOAD_A(row, tap, channel) \
+  (IS_INSIDE(row, tap) ? LOAD_OF(a, a + (row.offset + tap.offset), a_k, channel, INPUT_WIDTH, INPUT_TAIL) : (vec)(0.0f))
+{% if packed %}
+// Weights are padded to whole quads. Columns past the end repeat the last, and are never stored.
+#define LOAD_B(k, column) b_load(b + ((k) * b_k + min(column, (WIDTH - 1) & ~3)), 1, 4)
+{% else %}
+#define LOAD_B(k, column) ((k) < INPUT_WIDTH && (column) < WIDTH ? LOAD(b, b + (k) * b_k, b_column, column) : (vec)(0.0f))
+{% endif %}
+
+{% macro enter_product() -%}
+  const int split = get_global_id(2) % SPLITS, product = get_global_id(2) / SPLITS;
+  const int outer = product / INNER, inner = product % INNER;
+  const int first_quad = split * QUADS_EACH, end_quad = min(first_quad + QUADS_EACH, QUADS);
+  a += outer * a_outer + inner * a_inner;
+  b += outer * b_outer + inner * b_inner;
+{%- endmacro %}
+
+{# Stores sum[r][v], given the row of r and the column of v. #}
+{% macro store_tile(row, column) -%}
+  EACH(r, TILE_ROWS) {
+    const int row = {{ row }};
+    if (row < ROWS) {
+      {{ unravel("row", row_axes) }}
+      EACH(v, TILE_VECTORS) STORE(sum[r][v], split, outer, inner, {{ indices(row_axes) }}{{ column }})
+    }
+  }
+{%- endmacro %}

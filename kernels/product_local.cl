@@ -1,0 +1,55 @@
+{% import "product.cl" as product with context %}
+{{ product }}
+#define ITEMS_DOWN (BLOCK_ROWS / TILE_ROWS)
+#define ITEMS_ACROSS (BLOCK_VECTORS / TILE_VECTORS)
+#define ITEMS (ITEMS_DOWN * ITEMS_ACROSS)
+#define A_LOADS (BLOCK_ROWS * SLAB_QUADS / ITEMS)
+#define B_LOADS (BLOCK_VECTORS * SLAB_QUADS * 4 / ITEMS)
+
+// Neighbouring work-items load neighbouring quads: along the depth of a, and along the columns of b.
+#define A_ROW(load) (item / SLAB_QUADS + load * (ITEMS / SLAB_QUADS))
+#define B_ROW(load) (item / BLOCK_VECTORS + load * (ITEMS / BLOCK_VECTORS))
+#define FETCH_SLAB(slab) { \
+  const int quad = (slab) + item % SLAB_QUADS, tap_index = TAP_OF(quad); \
+  Place tap; \
+  FIND_TAP(tap, tap_index) \
+  EACH(load, A_LOADS) next_a[load] = quad < end_quad ? LOAD_A(rows[load], tap, (quad - tap_index * TAP_QUADS) * 4) : (vec)(0.0f); \
+  EACH(load, B_LOADS) { \
+    const int k = (slab) * 4 + B_ROW(load); \
+    next_b[load] = k < end_quad * 4 ? LOAD_B(k, first_column + item % BLOCK_VECTORS * 4) : (vec)(0.0f); \
+  } }
+
+// A work-group computes a block of the output. It brings a and b through local memory a slab of the depth at a
+// time, and fetches the next slab into registers while it multiplies. Each work-item sums a tile whose quads
+// are spread over the block, so that neighbours read neighbouring banks.
+KERNEL __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_local(PARAMETERS) {
+  APPLY_OFFSETS
+  __local vec a_slab[SLAB_QUADS * 4][BLOCK_ROWS / 4 + 1];  // transposed; the spare quad spreads those writes over the banks
+  __local vec b_slab[SLAB_QUADS * 4][BLOCK_VECTORS];
+  const int item = get_local_id(0), down = item / ITEMS_ACROSS, across = item % ITEMS_ACROSS;
+  const int block = get_group_id(0), first_row = block / BLOCKS_ACROSS * BLOCK_ROWS;
+  const int first_column = block % BLOCKS_ACROSS * BLOCK_VECTORS * 4;
+  {{ product.enter_product() }}
+
+  Place rows[A_LOADS];
+  EACH(load, A_LOADS) FIND_ROW(rows[load], first_row + A_ROW(load))
+  vec sum[TILE_ROWS][TILE_VECTORS], next_a[A_LOADS], next_b[B_LOADS];
+  EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) sum[r][v] = 0.0f;
+
+  FETCH_SLAB(first_quad)
+  for (int slab = first_quad; slab < end_quad; slab += SLAB_QUADS) {
+    EACH(load, A_LOADS) EACH(i, 4)
+      ((__local float*)a_slab[item % SLAB_QUADS * 4 + i])[A_ROW(load)] = COMPONENT(next_a[load], i);
+    EACH(load, B_LOADS) b_slab[B_ROW(load)][item % BLOCK_VECTORS] = next_b[load];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    FETCH_SLAB(slab + SLAB_QUADS)
+    EACH(k, SLAB_QUADS * 4) {
+      vec inputs[TILE_ROWS / 4], weights[TILE_VECTORS];
+      EACH(u, TILE_ROWS / 4) inputs[u] = a_slab[k][u * ITEMS_DOWN + down];
+      EACH(v, TILE_VECTORS) weights[v] = b_slab[k][v * ITEMS_ACROSS + across];
+      EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) sum[r][v] += COMPONENT(inputs[r / 4], r % 4) * weights[v];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+  {{ product.store_tile("first_row + (r / 4 * ITEMS_DOWN + down) * 4 + r % 4", "first_column + (v * ITEMS_ACROSS + across) * 4") }}
+}

@@ -1,0 +1,32 @@
+{% import "product.cl" as product with context %}
+{{ product }}
+// A work-item computes one tile, straight from global memory. Its neighbours along the first dimension read
+// the same inputs and the next weights, so the caches do what local memory would.
+KERNEL void product_registers(PARAMETERS) {
+  APPLY_OFFSETS
+  const int first_column = get_global_id(0) * TILE_VECTORS * 4, first_row = get_global_id(1) * TILE_ROWS;
+  if (first_column >= WIDTH || first_row >= ROWS || get_global_id(2) >= PRODUCTS * SPLITS) return;
+  {{ product.enter_product() }}
+
+  Place rows[TILE_ROWS];
+  vec sum[TILE_ROWS][TILE_VECTORS];
+  EACH(r, TILE_ROWS) {
+    FIND_ROW(rows[r], first_row + r)
+    EACH(v, TILE_VECTORS) sum[r][v] = 0.0f;
+  }
+
+  for (int quad = first_quad; quad < end_quad;) {
+    const int tap_index = TAP_OF(quad), end_of_tap = min((tap_index + 1) * TAP_QUADS, end_quad);
+    Place tap;
+    FIND_TAP(tap, tap_index)
+    for (; quad < end_of_tap; quad++) {
+      vec inputs[TILE_ROWS];
+      EACH(r, TILE_ROWS) inputs[r] = LOAD_A(rows[r], tap, (quad - tap_index * TAP_QUADS) * 4);
+      EACH(i, 4) EACH(v, TILE_VECTORS) {
+        const vec weights = LOAD_B(quad * 4 + i, first_column + v * 4);
+        EACH(r, TILE_ROWS) sum[r][v] += COMPONENT(inputs[r], i) * weights;
+      }
+    }
+  }
+  {{ product.store_tile("first_row + r", "first_column + v * 4") }}
+}

@@ -1,0 +1,31 @@
+// A patch of SIDE x SIDE inputs gives OUTS x OUTS outputs from SIDE x SIDE products for each pair of channels.
+#define POSITIONS (SIDE * SIDE)
+
+// The transforms along one axis, in place, for the interpolation points 0, +-A (+-B) and infinity.
+#if SIDE == 6
+#define TRANSFORM_INPUT(d) { \
+  const vec even_a = d(4) - (B * B) * d(2), odd_a = d(3) - (B * B) * d(1); \
+  const vec even_b = d(4) - (A * A) * d(2), odd_b = d(3) - (A * A) * d(1); \
+  d(0) = (A * A * B * B) * d(0) + (d(4) - (A * A + B * B) * d(2)); \
+  d(5) = (A * A * B * B) * d(1) + (d(5) - (A * A + B * B) * d(3)); \
+  d(1) = even_a + A * odd_a, d(2) = even_a - A * odd_a; \
+  d(3) = even_b + B * odd_b, d(4) = even_b - B * odd_b; }
+#define TRANSFORM_OUTPUT(m) { \
+  const vec even_a = m(1) + m(2), odd_a = m(1) - m(2), even_b = m(3) + m(4), odd_b = m(3) - m(4); \
+  m(0) += even_a + even_b; \
+  m(1) = OUTS == 2 ? A * odd_a + (B * odd_b + m(5)) : A * odd_a + B * odd_b; \
+  m(2) = (A * A) * even_a + (B * B) * even_b; \
+  m(3) = (A * A * A) * odd_a + ((B * B * B) * odd_b + m(5)); }
+#else
+#define TRANSFORM_INPUT(d) { \
+  const vec odd = d(1); \
+  d(0) = d(2) - d(0), d(3) -= odd, d(1) = d(2) + odd, d(2) -= odd; }
+#define TRANSFORM_OUTPUT(m) { m(0) += m(1) + m(2), m(1) += m(3) - m(2); }
+#endif
+#define COLUMN(i) patch[i][j]
+#define ROW(j) patch[i][j]
+
+// Patches are numbered across the batch.
+#define LOCATE(index) \
+  const int ow = (index) % PATCHES_W * OUTS, oh = (index) / PATCHES_W % PATCHES_H * OUTS, n = (index) / PATCHES_W / PATCHES_H;
+

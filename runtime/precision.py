@@ -1,0 +1,57 @@
+"""Which tensors `--precision fp16` stores as half. Kernels compute in float32 whatever they read."""
+
+from collections.abc import Collection
+from typing import Literal
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from netconv.model.categories import GROUP_HEADS, LINEAR, VIEWS
+from netconv.model.graph import Model
+from netconv.model.types import FLOAT32
+
+Precision = Literal["fp32", "fp16"]
+
+_WEIGHTED = LINEAR | {"Gather"}
+_NARROWING = (GROUP_HEADS | {"Concat", "Gather", "Pad"}) - {"BitCast", "Cast", "CastLike"}
+# A small error in what these read is a large one in what they give. Masked scores do not even fit.
+_SENSITIVE = frozenset({"LogSoftmax", "Softmax"})
+# Below this, even a tensor's largest weights are close to losing digits.
+_SMALLEST_PEAK = 2.0**-10
+
+
+def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
+    """The weights of convolutions, products and embeddings, and what is computed from them.
+
+    Masks, positions and whatever else comes from the inputs alone stay float32. So do the model's
+    outputs, and the weights and outputs of the `kept` source layers.
+    """
+    activations: set[str] = set()
+    half: set[str] = set()
+    wide = {tensor.name for tensor in model.graph.outputs}
+    for group in model.layers():
+        names = {name for node in group for name in (node.name, *model.folded.get(node.name, ()))}
+        is_kept = not names.isdisjoint(kept)
+        narrows = group[0].op in _NARROWING and not is_kept
+        for node in group:
+            weights = {each.name for each in node.inputs[:2] if node.op in _WEIGHTED and _suits_half(each)}
+            (half if narrows else wide).update(weights)
+            wide.update(each.name for each in node.inputs if isinstance(each, gs.Constant) and each.name not in weights)
+            if weights or node.op in LINEAR or any(each.name in activations for each in node.inputs):
+                activations.update(each.name for each in node.outputs)
+            if is_kept or node.op not in VIEWS:  # a view has its input's type
+                (half if narrows else wide).update(each.name for each in node.outputs if each.name in activations)
+    for node in reversed(model.graph.nodes):
+        if node.op in _SENSITIVE or (node.op in VIEWS and any(each.name in wide for each in node.outputs)):
+            wide.add(node.inputs[0].name)
+    for name in wide & model.placement.homes.keys():
+        while home := model.placement.homes.get(name):  # an in-place concat has one type for all its parts
+            wide.add(name := home.concat.outputs[0].name)
+    return frozenset(half - wide)
+
+
+def _suits_half(tensor: gs.Tensor) -> bool:
+    if not isinstance(tensor, gs.Constant) or tensor.dtype != FLOAT32 or len(tensor.shape) < 2:
+        return False
+    peak = max(tensor.values.max(initial=0), -tensor.values.min(initial=0))
+    return bool(_SMALLEST_PEAK <= peak <= np.finfo(np.float16).max)

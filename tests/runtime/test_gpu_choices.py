@@ -1,0 +1,66 @@
+"""The default launches for GPUs that are not at hand. Nothing is built or run."""
+
+import functools
+import math
+from dataclasses import replace
+
+import pytest
+
+import netconv
+from netconv.kernels.problems import Conv, MatMul
+from netconv.model.binding import Binder
+from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.schedule import make_schedule
+from netconv.runtime.selection import Selector
+from tests.support.gpus import GPUS
+from tests.support.public_models import model_path
+
+NETWORKS = ["alexnet", "resnet18", "resnet50", "vgg16", "mobilenet_v2", "vovnet", "minilm"]
+
+
+@functools.lru_cache(1)
+def converted(name):
+    return netconv.convert(model_path(name))
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_every_launch_respects_the_limits_and_fills_the_device(name):
+    model = converted(name)
+    for batch in (1, 16):
+        shape = (batch, 128) if name == "minilm" else (batch, 3, 224, 224)
+        binding = Binder(model, LOWERINGS).bind({tensor.name: shape for tensor in model.graph.inputs})
+        for gpu, description in GPUS.items():
+            target = replace(description.target("gpu"), sizes_vary=name == "minilm")
+            for task in make_schedule(model, binding, Selector(target)).tasks:
+                check(
+                    task, description, target, f"{gpu}, batch {batch}: {task.layer.name} {task.choice.candidate.name}"
+                )
+
+
+def check(task, description, target, where):
+    assert not task.choice.candidate.variant.is_fallback, where
+    for launch in task.launches:
+        items = math.prod(launch.local_size)
+        assert items <= description.max_work_group_size, where
+        assert items % description.work_group_multiple == 0, where
+        assert all(map(int.__le__, launch.local_size, description.max_work_item_sizes)), where
+        assert not any(map(int.__mod__, launch.global_size, launch.local_size)), where
+        assert sum(4 if isinstance(each, int) else 12 for each in launch.arguments) <= 1024, where
+        views = [each for each in launch.arguments if not isinstance(each, int)]
+        assert max(view.storage.nbytes for view in views) <= max(description.largest_buffer, weights(task)), where
+        if math.prod(launch.extents) >= 4 * items:
+            assert math.prod(launch.extents) >= 0.7 * math.prod(launch.global_size), where
+    if isinstance(task.problem, Conv | MatMul) and multiply_adds(task.problem) >= 1000 * target.busy_items:
+        groups = max(math.prod(each.global_size) // math.prod(each.local_size) for each in task.launches)
+        assert groups >= description.compute_units / 2, where
+        uses_local_memory = any(launch.name == "product_local" for launch in task.launches)
+        assert target.prefers_local_memory or not uses_local_memory, where
+
+
+def weights(task):
+    return task.problem.b.size * 4 if isinstance(task.problem, MatMul) else 0
+
+
+def multiply_adds(problem):
+    depth = problem.a.shape[-1] if isinstance(problem, MatMul) else math.prod(problem.w.shape[1:])
+    return problem.output.view.size * depth

@@ -1,0 +1,115 @@
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+
+import netconv
+from netconv.runtime.session import plan_of
+from tests.support.graphs import assert_agrees, assert_close, convert, make_model, random_feeds, run_onnxruntime
+
+families = pytest.mark.parametrize("family", ["cpu", "gpu"])
+IMAGES = "(float[2,8,9,7] x) => (float[N,C,H,W] y)"
+
+
+def half_session(model, **options):
+    return netconv.Session(convert(model), precision="fp16", **options)
+
+
+def stored_types(session, feeds):
+    layers = plan_of(session, feeds).schedule.layers
+    return {layer.work.name: layer.work.problems[-1].output.view.dtype.name for layer in layers if layer.tasks}
+
+
+@families
+def test_storage_is_half_and_sums_are_not(family, device):
+    """In half, a running sum of ones stops at 2048. 2049 is the first integer that half cannot store."""
+    w = np.ones((5000, 2), np.float32)
+    w[2049:, 1] = 0
+    model = make_model("(float[1,5000] x) => (float[1,2] y)", "s = MatMul(x, w) y = CumSum(s, zero)", w=w, zero=0)
+    session = half_session(model, device=device.index, kernel_family=family)
+    assert session.run({"x": np.ones((1, 5000), np.float32)})["y"].tolist() == [[5000, 2048]]
+
+
+@families
+def test_memory_halves(family):
+    body = "a = Conv<strides=[1,1]>(x, w) b = MaxPool<kernel_shape=[3,3]>(a) y = GlobalMaxPool(b)"
+    model = make_model(IMAGES, body, w=(512, 8, 1, 1))
+    feeds, sizes = random_feeds(model), []
+    for precision in ("fp32", "fp16"):
+        plan = plan_of(netconv.Session(convert(model), kernel_family=family, precision=precision), feeds)
+        arguments = [each for each in plan.schedule.tasks[0].launches[-1].arguments if not isinstance(each, int)]
+        sizes.append([plan.activation_bytes, sum(view.storage.nbytes for view in arguments if view.is_constant)])
+    np.testing.assert_allclose(np.divide(sizes[1], sizes[0]), 0.5, atol=0.03)
+
+
+def overflowing():
+    body = "a = Conv(x, w) [big one] b = Conv(a, huge) c = Conv(b, tiny) y = Tanh(c)"
+    random = np.random.default_rng(0)
+    huge, tiny = (scale * random.standard_normal((8, 8, 1, 1)).astype(np.float32) for scale in (9000, 2e-6))
+    return make_model(IMAGES, body.replace("[big one]", '["big one"]'), w=(8, 8, 1, 1), huge=huge, tiny=tiny)
+
+
+@families
+def test_validate_names_the_first_overflow_and_its_flag_mends_it(family, device, tmp_path, cli):
+    onnx.save(overflowing(), tmp_path / "m.onnx")
+    command = ["validate", tmp_path / "m.onnx", "--precision", "fp16", "--kernel-family", family]
+    command += ["--device", device.index, "--json"]
+    failed = cli(*command, status=1)
+    assert failed.json["first_overflow"] == "big one"
+    mended = cli(*command, *shlex.split(failed.err.rpartition("Add ")[2].rstrip(".\n")))
+    assert (mended.json["first_overflow"], mended.json["tolerance"], mended.err) == (None, 3e-2, "")
+
+
+def test_an_overflow_is_reported_in_the_run_that_has_it(caplog):
+    model = overflowing()
+    session, feeds = half_session(model), random_feeds(model)
+    small = {"x": feeds["x"] / 100}
+    assert_agrees(session, model, small, 1e-2)
+    assert not caplog.text
+    session.run(feeds)
+    assert "'big one' overflows" in caplog.text
+    session.run(small)
+    assert plan_of(session, small).first_overflow is None
+
+
+def test_a_kept_layer_widens_the_concat_that_it_lies_in():
+    body = "a = Conv(x, w) b = Conv(x, v) c = Concat<axis=1>(a, b) d = Conv(c, u) y = MaxPool<kernel_shape=[2,2]>(d)"
+    model = make_model(IMAGES, body, w=(3, 8, 1, 1), v=(5, 8, 1, 1), u=(4, 8, 1, 1))
+    feeds = random_feeds(model)
+    assert stored_types(half_session(model), feeds) == {"a": "float16", "b": "float16", "d": "float16"} | OUTPUT
+    kept = half_session(model, keep_fp32=["b"])
+    assert stored_types(kept, feeds) == {"a": "float32", "b": "float32", "d": "float16"} | OUTPUT
+    assert_agrees(kept, model, feeds, 3e-3)
+
+
+OUTPUT = {"y": "float32", "y (output)": "float32"}
+
+
+def test_masked_scores_and_positions_stay_float32(caplog):
+    body = """q = MatMul(x, w) t = Transpose(q) s = MatMul(q, t) m = Mul(mask, lowest) masked = Add(s, m)
+              y = Softmax(masked) f = Cast<to=1>(ids) next = Add(f, one) z = Cast<to=7>(next)"""
+    signature = "(float[3,4] x, float[3,3] mask, int64[2] ids) => (float[3,3] y, int64[2] z)"
+    model = make_model(signature, body, w=(4, 4), lowest=-3e38, one=1.0)
+    feeds = {"x": random_feeds(model)["x"] / 4, "mask": np.tri(3, dtype=np.float32), "ids": np.array([4098, 70000])}
+    assert_agrees(half_session(model), model, feeds, 3e-3)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("scale", [1e6, 1e-9])
+def test_weights_that_half_cannot_hold_stay_float32(scale):
+    model = make_model("(float[3,4] x) => (float[3,4] y)", "y = MatMul(x, w)", w=np.eye(4, dtype=np.float32) * scale)
+    feeds = random_feeds(model)
+    assert_close(half_session(model).run(feeds)["y"], run_onnxruntime(model, feeds)["y"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--keep-fp32", "a"], "goes with --precision fp16"),
+        (["--precision", "fp16", "--keep-fp32", "big"], "'big one'"),
+    ],
+)
+def test_bad_flags(flags, message, tmp_path, cli):
+    onnx.save(overflowing(), tmp_path / "m.onnx")
+    assert message in cli("run", tmp_path / "m.onnx", *flags, status=2).err
