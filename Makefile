@@ -6,7 +6,7 @@ DEMO := build/demo
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq
 
-.PHONY: demo test test-slow lint operators benchmarks driver simulator
+.PHONY: demo test test-slow lint operators benchmarks driver test-tools
 
 demo: driver
 	$(BIN)/python examples/vovnet.py $(DEMO)/vovnet.onnx
@@ -18,7 +18,7 @@ demo: driver
 	$(NETCONV) validate $(DEMO)/vovnet-copy.json
 	$(NETCONV) bench $(DEMO)/vovnet-copy.json --per-layer
 
-test: driver simulator $(VENV)/.with-tests
+test: driver test-tools $(VENV)/.with-tests
 	$(BIN)/pytest -q -n auto
 
 test-slow: driver $(VENV)/.with-tests
@@ -41,8 +41,9 @@ driver: $(VENV)/.installed
 	@$(NETCONV) devices >/dev/null 2>&1 || { $(APT_INSTALL) pocl-opencl-icd; }
 	$(NETCONV) devices
 
-simulator:
+test-tools:
 	@command -v oclgrind >/dev/null || { $(APT_INSTALL) oclgrind; }
+	@command -v chromium >/dev/null || { $(APT_INSTALL) chromium; }
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

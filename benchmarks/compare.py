@@ -47,7 +47,7 @@ def beside_peers(names, batches, *flags):
 def tuned():
     with fresh_cache():
         for name in FIVE:
-            netconv("tune", model_path(name), "--budget", TUNING_SECONDS)
+            netconv("tune", model_path(name), "--budget", TUNING_SECONDS, "--no-rewrites")
         beside_peers(FIVE, [1])
 
 

@@ -22,7 +22,7 @@ from netconv.runtime.devices import find_device
 from netconv.runtime.roofs import measure_roofs
 from netconv.runtime.session import engine_of
 from netconv.runtime.tuning_cache import save_winners
-from netconv.tuning.search import tune
+from netconv.tuning.search import search_kernels
 from netconv.validation.workflow import validate
 from tests.support.public_models import model_path
 
@@ -55,7 +55,7 @@ def netconv_ms(model, batch, device, seconds, iters):
     request = InputRequest(batch=batch)
     inputs, session = gather_inputs(model, request), open_session(model)
     yield time_feed(session, inputs, "resident", None, 5, iters)[0].median_ms
-    save_winners(device.identity, tune(engine_of(session), inputs, seconds, lambda share: None).winners)
+    save_winners(device.identity, search_kernels(engine_of(session), inputs, seconds, lambda share: None).winners)
     session = open_session(model)
     if not validate(model, lambda _: session, request, tolerance=1e-4).passed:
         sys.exit(f"{model.source.path.stem} at batch {batch} disagrees with its source.")

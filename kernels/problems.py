@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -13,6 +14,27 @@ from netconv.model.windows import Window
 @dataclass(frozen=True)
 class Problem:
     output: Output
+
+    def views(self) -> Iterator[View]:
+        """All that it reads and writes."""
+        for value in vars(self).values():
+            if isinstance(value, Problem):
+                yield from value.views()
+            elif isinstance(value, View | Output):
+                yield from [value] if isinstance(value, View) else value.views
+
+    @property
+    def flops(self) -> int:
+        """The multiplications and additions of convolutions and matrix products, by their definitions."""
+        return 0
+
+    @property
+    def bytes_moved(self) -> int:
+        """If each operand were read once, and the output written once."""
+        return sum(view.distinct().size * view.dtype.itemsize for view in self.stored_views())
+
+    def stored_views(self) -> set[View]:
+        return set(self.views())
 
 
 @dataclass(frozen=True)
@@ -33,6 +55,10 @@ class Conv(Problem):
     def pixels(self) -> int:
         return math.prod(self.output.shape[:-1])
 
+    @property
+    def flops(self) -> int:
+        return 2 * self.pixels * self.w.size
+
 
 @dataclass(frozen=True)
 class MatMul(Problem):
@@ -40,6 +66,10 @@ class MatMul(Problem):
 
     a: View
     b: View
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.output.view.size * self.a.shape[-1]
 
     @classmethod
     def batched(cls, output: Output, a: View, b: View) -> list[Self]:
@@ -123,6 +153,13 @@ class Pair(Problem):
 
     first: Conv
     second: Problem
+
+    @property
+    def flops(self) -> int:
+        return self.first.flops + self.second.flops
+
+    def stored_views(self) -> set[View]:
+        return {view for view in self.views() if view.storage is not self.first.output.view.storage}
 
     @staticmethod
     def of(first: Problem, second: Problem) -> "Pair | None":

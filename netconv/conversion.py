@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import onnx_graphsurgeon as gs
 from pydantic import ValidationError
 
 from netconv.formats.native import load
@@ -17,6 +18,7 @@ from netconv.model.signature import check_input_names, input_types
 from netconv.options import ConvertOptions
 from netconv.pass_choice import choose_passes
 from netconv.passes.driver import run_passes
+from netconv.passes.registry import all_passes, marking_passes
 from netconv.rebatch import set_input_shapes
 from netconv.runtime.support import check_support, rehearse
 
@@ -52,7 +54,7 @@ def convert(
         raise NetconvError(f"{first['loc'][0]}: {first['msg']}.") from error
     if config is not None:
         options = ConvertOptions.from_toml(Path(config)).extended_by(options)
-    return optimize(read_onnx(Path(source)), options)
+    return reconvert(Path(source), options)
 
 
 def optimize(model: Model, options: ConvertOptions) -> Model:
@@ -65,12 +67,35 @@ def optimize(model: Model, options: ConvertOptions) -> Model:
         set_input_shapes(
             model, {n: tuple(shape) for n, shape in options.input_shape.items() if n in kept}, options.batch
         )
-    run_passes(model, choice)
+    run_passes(model, choice, all_passes())
     check_support(model)
     rehearse(model)
     if model.source:
         model.source = replace(model.source, options=options.model_dump(exclude_defaults=True))
     return model
+
+
+def recorded_options(model: Model) -> ConvertOptions:
+    try:
+        return ConvertOptions.model_validate(model.source.options if model.source else {})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise NetconvError(f"The model's source.options.{first['loc'][0]}: {first['msg']}.") from error
+
+
+def reconvert(source: Path, options: ConvertOptions) -> Model:
+    return optimize(read_onnx(source), options)
+
+
+def regroup(model: Model, switches: Sequence[str]) -> Model:
+    """The same layers and weights, fused and placed anew with more values of --disable-pass. Needs no source."""
+    graph = model.graph
+    fresh = Model(
+        gs.Graph(graph.nodes, graph.inputs, graph.outputs, opset=graph.opset), model.source_layers, model.folded
+    )
+    options = recorded_options(model).extended_by(ConvertOptions(disable_pass=list(switches)))
+    run_passes(fresh, choose_passes(options, LayerIndex(model.source_layers.values())), marking_passes())
+    return fresh
 
 
 def open_model(path: Path) -> Model:

@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
 
 from netconv.formats.files import blaming
@@ -43,6 +44,22 @@ class ConvertOptions(BaseModel):
                     raise NetconvError(f"the key {name!r} stands twice, once with dashes.")
                 fields[name] = value
             return cls.model_validate(fields)
+
+    def as_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(exclude_defaults=True))
+
+    def as_flags(self) -> list[str]:
+        values = self.model_dump(exclude_defaults=True)
+        if self.input_shape:
+            values["input_shape"] = [f"{name}={','.join(map(str, shape))}" for name, shape in self.input_shape.items()]
+        if self.passes == []:
+            values["passes"] = ["none"]
+        words = []
+        for key, value in values.items():
+            flag = f"--{key.replace('_', '-')}"
+            for each in value if isinstance(value, list) else [value]:
+                words += [flag] if each is True else [flag, str(each)]
+        return words
 
     def extended_by(self, other: Self) -> Self:
         """Lists add up. Where both give a size, the outputs or the whole set of passes, `other` wins."""

@@ -4,17 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from netconv.model.errors import NetconvError, suggestion
+from netconv.model.records import Decision
 from netconv.model.selectors import LayerIndex
 from netconv.options import ConvertOptions
 from netconv.passes.driver import PassChoice
-from netconv.passes.registry import PASSES
+from netconv.passes.registry import all_passes
 from netconv.passes.relu6_to_relu import RELU6_TO_RELU
 
 
 def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
     """Where a pass is both enabled and disabled, it is off."""
     if options.passes is None:
-        enabled = {each.name for each in PASSES if each.default}
+        enabled = {each.name for each in all_passes() if each.default}
     else:
         enabled = _pass_names([names for names in options.passes if names != "none"], "--passes")
     enabled |= _pass_names(options.enable_pass, "--enable-pass")
@@ -33,10 +34,15 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
 
 
 def _pass_names(lists: Iterable[str], option: str) -> set[str]:
-    known = [each.name for each in PASSES]
+    known = [each.name for each in all_passes()]
     names = [name.strip() for text in lists for name in text.split(",") if name.strip()]
     for name in names:
         if name not in known:
             hint = suggestion(name, known) or f" The passes are {', '.join(known)}."
             raise NetconvError(f"{option}: there is no pass {name!r}.{hint}")
     return set(names)
+
+
+def switch_for(decision: Decision) -> str:
+    """The value of --disable-pass that prevents a rewrite. Its last layer is the one that fewest others share."""
+    return f"{decision.pass_name}={decision.layers[-1]}"

@@ -18,7 +18,7 @@ from netconv.model.selectors import LayerIndex
 from netconv.model.signature import concrete_shapes
 from netconv.model.types import Shape
 from netconv.passes.fold_constants import FOLD_CONSTANTS
-from netconv.passes.registry import PASSES
+from netconv.passes.registry import all_passes
 from netconv.rebatch import rebatch_if_fixed
 from netconv.runtime.lowering.table import LOWERINGS
 
@@ -77,7 +77,7 @@ def conversion_summary(model: Model) -> dict[str, Any]:
     passes = [
         {"name": each.name, "enabled": each.name not in switched_off}
         | {outcome: counts[each.name, outcome] for outcome in ("applied", "declined", "disabled")}
-        for each in PASSES
+        for each in all_passes()
         if each.default or each.name in mentioned
     ]
     return {"layers_before": len(model.source_layers), "layers_after": len(model.layers()), "passes": passes}

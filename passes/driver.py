@@ -9,7 +9,6 @@ from netconv.model.graph import Model
 from netconv.model.inference import infer_types, refine_types
 from netconv.model.records import Decision, Outcome
 from netconv.passes.base import Partial, Pass, Refusal, Rewrite, Stage
-from netconv.passes.registry import PASSES
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class PassChoice:
     disabled_layers: Mapping[str, Collection[str]] = field(default_factory=dict)  # by pass
 
 
-def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass] = PASSES) -> None:
+def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass]) -> None:
     driver = _Driver(model, choice)
     for stage in Stage:
         staged = [each for each in passes if each.stage == stage and each.name in choice.enabled]
@@ -77,7 +76,7 @@ class _Driver:
     def _switch(self, rule: Pass, layers: Iterable[gs.Node]) -> str | None:
         """The option that keeps the pass away from one of these layers, if any does."""
         for layer in layers:
-            for name in (layer.name, *self._model.folded.get(layer.name, ())):
+            for name in self._model.source_names(layer):
                 if name in self._choice.untouched:
                     return f"--disable-fusing selects {name!r}"
                 if name in self._choice.disabled_layers.get(rule.name, ()):

@@ -1,5 +1,12 @@
 """Every pass, in the order that they run."""
 
+import re
+from functools import cache
+from importlib.metadata import entry_points
+
+from netconv.model.errors import NetconvError
+from netconv.model.records import Decision
+from netconv.passes.base import Pass, Stage
 from netconv.passes.concat_in_place import CONCAT_IN_PLACE
 from netconv.passes.deconv_to_conv import DECONV_TO_CONV
 from netconv.passes.fold_bn import FOLD_BN
@@ -15,7 +22,8 @@ from netconv.passes.recognize import RECOGNIZE
 from netconv.passes.relu6_to_relu import RELU6_TO_RELU
 from netconv.passes.simplify import SIMPLIFY
 
-PASSES = (
+_NAME = re.compile(r"[\w.-]+")
+_OWN = (
     FOLD_CONSTANTS,
     SIMPLIFY,
     FOLD_PAD,
@@ -31,3 +39,28 @@ PASSES = (
     FUSE_POOL,
     CONCAT_IN_PLACE,
 )
+
+
+@cache
+def all_passes() -> tuple[Pass, ...]:
+    """Those of other packages come after netconv's own in their stage, in order of name."""
+    passes = {each.name: each for each in _OWN}
+    for entry in sorted(entry_points(group="netconv.passes"), key=lambda each: each.name):
+        whose = f"The pass {entry.value} of the package {entry.dist.name if entry.dist else entry.name}"
+        try:
+            added = entry.load()
+        except Exception as error:  # its code runs here
+            raise NetconvError(f"{whose} cannot be loaded: {error}. Mend or uninstall it.") from error
+        if not isinstance(added, Pass) or added.name in passes or not _NAME.fullmatch(added.name):
+            raise NetconvError(f"{whose} must be a netconv.passes.Pass with a name of its own, such as my-pass.")
+        passes[added.name] = added
+    return tuple(sorted(passes.values(), key=lambda each: each.stage.value))
+
+
+def marking_passes() -> list[Pass]:
+    """They only group and place layers, and leave the graph as it is."""
+    return [each for each in _OWN if each.stage in (Stage.FUSE, Stage.PLACE)]
+
+
+def changes_graph(decision: Decision) -> bool:
+    return all(each.name != decision.pass_name for each in marking_passes())

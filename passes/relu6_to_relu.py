@@ -21,6 +21,11 @@ def substitute(clip: gs.Node) -> None:
     clip.op, clip.inputs = "Relu", [clip.inputs[0]]
 
 
+def substituted_layers(model: Model) -> list[str]:
+    applied = (each for each in model.decisions if (each.pass_name, each.outcome) == (RELU6_TO_RELU.name, "applied"))
+    return [name for decision in applied for name in decision.layers]
+
+
 RELU6_TO_RELU = Pass(
     "relu6-to-relu", "Replaces Clip(0, 6) by Relu. It changes results.", Stage.FOLD, _match, default=False
 )

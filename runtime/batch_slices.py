@@ -6,11 +6,11 @@ reorders work: a stretch of problems is sliced if each is seen to keep item i of
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from netconv.kernels.formula import Lookup, Output, walk
+from netconv.kernels.formula import Lookup, walk
 from netconv.kernels.problems import Conv, Elementwise, Pair, Pool, Problem, Reduce
 from netconv.kernels.target import Target
 from netconv.kernels.view import Storage, View
@@ -40,16 +40,8 @@ def in_batch_slices(work: Work, target: Target) -> list[Entry]:
     return ordered
 
 
-def views_of(problem: Problem) -> Iterator[View]:
-    for value in vars(problem).values():
-        if isinstance(value, Problem):
-            yield from views_of(value)
-        elif isinstance(value, View | Output):
-            yield from [value] if isinstance(value, View) else value.views
-
-
 def _count_uses(entries: Sequence[Entry]) -> Counter[Storage]:
-    return Counter(view.storage for _, problem in entries for view in views_of(problem))
+    return Counter(view.storage for _, problem in entries for view in problem.views())
 
 
 def _keeps_items_apart(problem: Problem, batch: int) -> bool:
@@ -60,7 +52,7 @@ def _keeps_items_apart(problem: Problem, batch: int) -> bool:
     if isinstance(problem, Conv) and not problem.w.is_constant:
         return False
     has_lookup = any(isinstance(part, Lookup) for part in walk(problem.output.expression))
-    return not has_lookup and all(view.is_constant or _lies_item_by_item(view, batch) for view in views_of(problem))
+    return not has_lookup and all(view.is_constant or _lies_item_by_item(view, batch) for view in problem.views())
 
 
 def _lies_item_by_item(view: View, batch: int) -> bool:
@@ -82,10 +74,7 @@ def _slice_sizes(run: Sequence[Entry], batch: int, target: Target) -> list[int]:
 
 
 def _distinct_data(problem: Problem) -> list[View]:
-    views = {view.storage: view for view in views_of(problem) if not view.is_constant}
-    if isinstance(problem, Pair):
-        del views[problem.first.output.view.storage]
-    return list(views.values())
+    return [view for view in problem.stored_views() if not view.is_constant]
 
 
 def _sliced(run: Sequence[Entry], sizes: Sequence[int], batch: int, uses: Counter[Storage]) -> list[Entry]:

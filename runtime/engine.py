@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -14,9 +14,11 @@ from netconv.model.types import Array, static_shape
 from netconv.runtime.building import Progress
 from netconv.runtime.devices import Device
 from netconv.runtime.faults import KernelError
+from netconv.runtime.layer_work import NO_PROBE, Probe
 from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.opencl import device_faults
 from netconv.runtime.plan import Plan, Uploaded
-from netconv.runtime.precision import Precision
+from netconv.runtime.precision import Precision, half_tensors
 from netconv.runtime.schedule import Schedule, make_schedule
 from netconv.runtime.selection import Selector
 from netconv.runtime.tuning_cache import Winner
@@ -27,14 +29,21 @@ MOST_PLANS = 8
 
 
 class Engine:
-    """`half` names the tensors to store as half."""
+    """`kept` names the source layers that stay float32 in half precision."""
 
     def __init__(
-        self, model: Model, device: Device, selector: Selector, progress: Progress, half: frozenset[str] = frozenset()
+        self,
+        model: Model,
+        device: Device,
+        selector: Selector,
+        progress: Progress,
+        precision: Precision = "fp32",
+        kept: Collection[str] = (),
     ) -> None:
         self.device = device
         self.model = model
-        self.half = half
+        self.precision, self._kept = precision, kept
+        self.half = half_tensors(model, kept) if precision == "fp16" else frozenset()
         sizes_vary = any(t.shape is None or static_shape(t.shape[1:]) is None for t in model.graph.inputs)
         self.selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
         self.overflows: list[str] = []  # the first layer to overflow half precision in any run, each once
@@ -44,9 +53,12 @@ class Engine:
         self._weights: WeakValueDictionary[Hashable, Uploaded] = WeakValueDictionary()
         self._inputs_read: set[str] = set()
 
-    @property
-    def precision(self) -> Precision:
-        return "fp16" if self.half else "fp32"
+    def for_model(self, model: Model, shares_weights: bool) -> "Engine":
+        """An untuned engine with these settings, for another conversion. The two may share equally named weights."""
+        selector = Selector(self.selector.target, faults=self.selector.faults)
+        other = Engine(model, self.device, selector, self._progress, self.precision, self._kept)
+        other._weights = self._weights if shares_weights else other._weights
+        return other
 
     def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
         while True:
@@ -63,6 +75,10 @@ class Engine:
             log.warning(f"Layer {layer!r} overflows half precision, so the outputs may be wrong. Add {flag}.")
         return outputs
 
+    def probe(self, inputs: Mapping[str, Array], probe: Probe) -> dict[str, Array]:
+        with device_faults("running the model"):
+            return self.new_plan(inputs, self.selector.tuned, probe).run(inputs) if probe.watched else {}
+
     def plan_for(self, inputs: Mapping[str, Array]) -> Plan:
         key = self._key(inputs)
         if key not in self._plans:
@@ -74,11 +90,11 @@ class Engine:
         self._plans.move_to_end(key)
         return self._plans[key]
 
-    def new_plan(self, inputs: Mapping[str, Array], tuned: Mapping[str, Winner]) -> Plan:
+    def new_plan(self, inputs: Mapping[str, Array], tuned: Mapping[str, Winner], probe: Probe = NO_PROBE) -> Plan:
         binding = self._binder.bind({name: array.shape for name, array in inputs.items()}, inputs)
         self._inputs_read |= binding.inputs_read
         while True:
-            schedule = make_schedule(self.model, binding, replace(self.selector, tuned=tuned), self.half)
+            schedule = make_schedule(self.model, binding, replace(self.selector, tuned=tuned), self.half, probe)
             try:
                 return self.prepare(schedule)
             except KernelError as error:

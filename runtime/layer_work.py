@@ -1,7 +1,7 @@
 """Lowers a bound model to problems, layer by layer. It follows the model's plan, and fuses nothing itself."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import onnx_graphsurgeon as gs
@@ -12,6 +12,7 @@ from netconv.kernels.view import ShapeError, View
 from netconv.model.binding import Binding, Step
 from netconv.model.errors import UnsupportedError
 from netconv.model.graph import Model
+from netconv.model.types import Array
 from netconv.runtime.groups import epilogue, fusion_obstacle, segments_of
 from netconv.runtime.layout import Layout
 from netconv.runtime.lowering.builder import Builder
@@ -38,12 +39,26 @@ class Work:
     layers: Sequence[LayerWork]
 
 
+@dataclass(frozen=True)
+class Probe:
+    """Copies layers' results out as they are computed. The layers themselves run exactly as they would without."""
+
+    watched: Collection[str] = ()
+    # Then overwrites them with these, so that no layer inherits another's error.
+    replacements: Mapping[str, Array] = field(default_factory=dict)
+
+
+NO_PROBE = Probe()
+
 # Given two layers as one problem, and their source names: why they should run apart, if they should.
 PairObstacle = Callable[[Pair, Sequence[str]], str | None]
 
 
-def lower_model(model: Model, binding: Binding, pair_obstacle: PairObstacle, half: Collection[str] = ()) -> Work:
-    return _Lowerer(model, binding, pair_obstacle, half).run()
+def lower_model(
+    model: Model, binding: Binding, pair_obstacle: PairObstacle, half: Collection[str] = (), probe: Probe = NO_PROBE
+) -> Work:
+    """With a probe, the outputs are the watched tensors that are computed on the device."""
+    return _Lowerer(model, binding, pair_obstacle, half).run(probe)
 
 
 class _Lowerer:
@@ -54,11 +69,20 @@ class _Lowerer:
         self._layout = Layout(model, binding, half)
         self._needed = _needed_steps(model, binding)
 
-    def run(self) -> Work:
+    def run(self, probe: Probe) -> Work:
         tensors = self._binding.tensors
         inputs = {given.name: self._layout.allocate(tensors[given.name]) for given in self._model.graph.inputs}
-        layers = [layer for group in self._model.layers() for layer in self._group(group)]
-        outputs = {}
+        layers: list[LayerWork] = []
+        outputs: dict[str, View] = {}
+        for group in self._model.layers():
+            layers += (work := self._group(group))
+            for name in (each.name for each in group[-1].outputs if each.name in probe.watched):
+                if self._layout.has(tensors[name]):
+                    is_written = any(layer.problems for layer in work)
+                    outputs[name], copies = self._tap(name, probe.replacements.get(name) if is_written else None)
+                    layers.append(copies)
+        if probe.watched:
+            return Work(inputs, outputs, layers)
         for wanted in self._model.graph.outputs:
             view, dtype = self._layout.view(tensors[wanted.name]), tensors[wanted.name].dtype
             if view.dtype != dtype or (view.size and not view.is_dense and not view.is_constant):
@@ -69,6 +93,15 @@ class _Lowerer:
                 view = dense
             outputs[wanted.name] = view
         return Work(inputs, outputs, layers)
+
+    def _tap(self, name: str, replacement: Array | None) -> tuple[View, LayerWork]:
+        tensor, builder = self._binding.tensors[name], Builder(self._layout)
+        view, copy = self._layout.view(tensor), View.empty(tensor.shape, tensor.dtype)
+        builder.copy(view, copy)
+        if replacement is not None and (replacement.shape, replacement.dtype) == (tensor.shape, tensor.dtype):
+            builder.copy(View.constant(replacement), view)
+        label = f"{name} (probe)"
+        return copy, LayerWork(label, "Copy", "EXECUTED", problems=builder.problems, names=[label])
 
     def _group(self, group: list[gs.Node]) -> list[LayerWork]:
         first, *rest = map(self._segment, segments_of(group))
@@ -109,7 +142,7 @@ class _Lowerer:
         if not builder.problems:
             why = "its inputs are written in place" if node.name in self._model.placement.copied else "it moves no data"
             return LayerWork(node.name, node.op, "OPTIMIZED_OUT", why)
-        names = [name for each in (node, *members) for name in (each.name, *self._model.folded.get(each.name, ()))]
+        names = [name for each in (node, *members) for name in self._model.source_names(each)]
         return LayerWork(node.name, node.op, "EXECUTED", reason, builder.problems, builder.checks, names)
 
 

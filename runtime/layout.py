@@ -34,6 +34,9 @@ class Layout:
             return view.derive("half", view.shape, lambda values: values, FLOAT16) if self._narrows(tensor) else view
         return self._views[tensor]
 
+    def has(self, tensor: Tensor) -> bool:
+        return tensor in self._views
+
     def define(self, tensor: Tensor, view: View) -> None:
         assert (view.shape, view.dtype.kind) == (tensor.shape, tensor.dtype.kind)
         self._views[tensor] = view

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -36,6 +37,15 @@ class LaunchTime:
     host_ms: float
 
 
+@dataclass(frozen=True)
+class Span:
+    track: str
+    name: str
+    start: float  # seconds, on the clock of `time.perf_counter`
+    end: float
+    kernel: str = ""
+
+
 class Plan:
     def __init__(
         self, schedule: Schedule, device: Device, shared: MutableMapping[Hashable, Uploaded], progress: Progress
@@ -56,7 +66,7 @@ class Plan:
         self._overflowed = np.zeros(len(steps) * any(OVERFLOW_FLAG in each.arguments for _, each in steps), INT32)
         self._overflow_flags = device.allocate(self._overflowed.nbytes, self._overflowed)
         self.first_overflow: str | None = None  # the layer, in the last run
-        self._tasks = [task for task, _ in steps]
+        self.tasks = [task for task, _ in steps]  # one for each launch
         kernels = build_kernels(steps, device, progress)
         for number, (kernel, (_, launch)) in enumerate(zip(kernels, steps, strict=True)):
             self._set_arguments(kernel, launch, number)
@@ -129,7 +139,7 @@ class Plan:
                 meanwhile()
         self.first_overflow = None
         if self._overflowed.size and self._overflowed.any():
-            self.first_overflow = self._tasks[self._overflowed.argmax()].layer.name
+            self.first_overflow = self.tasks[self._overflowed.argmax()].layer.name
             cl.enqueue_copy(self._queue, self._overflow_flags, np.zeros_like(self._overflowed))
         for verdict, problem in verdicts:
             if verdict < 0:
@@ -170,7 +180,7 @@ class Plan:
                 copies.append(cl.enqueue_copy(self._queue, buffer, array, dst_offset=offset, is_blocking=False))
 
     def _enqueue_launches(self) -> None:
-        for task, launch in zip(self._tasks, self._launches, strict=True):
+        for task, launch in zip(self.tasks, self._launches, strict=True):
             try:
                 cl.enqueue_nd_range_kernel(self._queue, *launch)
             except cl.Error as error:
@@ -187,10 +197,35 @@ class Plan:
             copies.append(cl.enqueue_copy(self._queue, array, buffer, src_offset=offset, is_blocking=False))
         return array
 
+    @cached_property
+    def _profiling_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+    def timeline(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object]) -> list[Span]:
+        """Runs, and tells when each copy and launch did."""
+        usual, self._queue = self._queue, self._profiling_queue
+        try:
+            with self._finishing() as events:
+                started = time.perf_counter()
+                self._enqueue_upload(inputs, events)
+                labels = [("upload", "upload", "")] * len(events)
+                events += [cl.enqueue_nd_range_kernel(self._queue, *launch) for launch in self._launches]
+                labels += [("kernel", task.layer.name, task.choice.candidate.name) for task in self.tasks]
+                self._enqueue_outputs(events)
+                labels += [("download", "download", "")] * (len(events) - len(labels))
+                self._queue.flush()
+                meanwhile()
+        finally:
+            self._queue = usual
+        zero = started - min((event.profile.queued for event in events), default=0) / 1e9
+        return [
+            Span(track, name, zero + event.profile.start / 1e9, zero + event.profile.end / 1e9, kernel)
+            for event, (track, name, kernel) in zip(events, labels, strict=True)
+        ]
+
     def profile(self) -> list[LaunchTime]:
         """Runs again on the last inputs, and times each launch of the schedule."""
-        queue = cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-        timed = []
+        queue, timed = self._profiling_queue, []
         for launch in self._launches:
             started = time.perf_counter()
             event = cl.enqueue_nd_range_kernel(queue, *launch)

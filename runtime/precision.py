@@ -30,7 +30,7 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
     half: set[str] = set()
     wide = {tensor.name for tensor in model.graph.outputs}
     for group in model.layers():
-        names = {name for node in group for name in (node.name, *model.folded.get(node.name, ()))}
+        names = {name for node in group for name in model.source_names(node)}
         is_kept = not names.isdisjoint(kept)
         narrows = group[0].op in _NARROWING and not is_kept
         for node in group:

@@ -9,7 +9,7 @@ from netconv.kernels.view import View
 from netconv.model.binding import Binding
 from netconv.model.graph import Model
 from netconv.runtime.batch_slices import in_batch_slices
-from netconv.runtime.layer_work import LayerWork, lower_model
+from netconv.runtime.layer_work import NO_PROBE, LayerWork, Probe, lower_model
 from netconv.runtime.selection import Choice, Selector
 
 
@@ -49,8 +49,10 @@ class Schedule:
     tasks: Sequence[Task]  # in the order that they run, which is not by layer where the batch runs in slices
 
 
-def make_schedule(model: Model, binding: Binding, selector: Selector, half: Collection[str] = ()) -> Schedule:
-    work = lower_model(model, binding, selector.pair_obstacle, half)
+def make_schedule(
+    model: Model, binding: Binding, selector: Selector, half: Collection[str] = (), probe: Probe = NO_PROBE
+) -> Schedule:
+    work = lower_model(model, binding, selector.pair_obstacle, half, probe)
     layers = {id(layer): ScheduledLayer(layer) for layer in work.layers}
     selector.check_overrides(work.layers)
     tasks = []

@@ -19,6 +19,7 @@ from netconv.runtime.tuning_cache import Winner, problem_key
 # What one kernel saves over two: storing and loading each element between them, and a launch.
 _TRAFFIC_CYCLES = 0.4
 _LAUNCH_CYCLES = 20_000
+_MUCH_SLOWER = 1.25
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Choice:
     note: str = ""
     is_forced: bool = False
     is_tuned: bool = False
+    displaces: bool = False  # forced, in place of a kernel that is estimated to be much faster
     largest_group: int | None = None  # where the built kernel takes less than the device
 
     def launches(self, problem: Problem, target: Target) -> list[Launch]:
@@ -148,13 +150,20 @@ class Selector:
             raise KernelError(faults[::-1])
         notes = list(map(str, faults))
         if ranked[0].variant.is_fallback and not faults:
-            notes.append(f"fallback kernel; {_why_refused(problem, self.target)}")
+            notes.append(f"the fast kernels refuse it; {_why_refused(problem, self.target)}")
         default = Choice(ranked[0], note="; ".join(notes), largest_group=self._largest_group(names))
         forced, local_size = self._forced(names), next(filter(None, map(self.local_sizes.get, names)), None)
         if forced or local_size:
             ranked = [each for each in ranked if forced and each.is_named(forced)] or ranked
             candidate = self._taking(local_size, ranked, problem, names) if local_size else ranked[0]
-            return replace(default, candidate=candidate, local_size=local_size, is_forced=True)
+            choice, best = (
+                replace(default, candidate=candidate, local_size=local_size, is_forced=True),
+                default.candidate,
+            )
+            if candidate.variant.is_fallback > best.variant.is_fallback or candidate.cost > _MUCH_SLOWER * best.cost:
+                flag = "--kernel" if forced else "--local-size"
+                return replace(choice, note=f"forced by {flag}, in place of {best.name}", displaces=True)
+            return choice
         winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned and not faults else None
         if winner and (found := next((each for each in ranked if each.name == winner.kernel), None)):
             return Choice(found, winner.local_size, default.note or "tuned", is_tuned=True)

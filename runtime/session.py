@@ -16,7 +16,7 @@ from netconv.runtime.devices import find_device
 from netconv.runtime.engine import Engine
 from netconv.runtime.opencl import device_faults
 from netconv.runtime.plan import Plan
-from netconv.runtime.precision import Precision, half_tensors
+from netconv.runtime.precision import Precision
 from netconv.runtime.selection import Selector
 from netconv.runtime.support import check_support
 from netconv.runtime.tuning_cache import read_winners
@@ -60,8 +60,7 @@ class Session:
         found = find_device(device)
         selector = Selector(found.target(kernel_family), *forced, tuned=read_winners(found.identity))
         self._model = model
-        half = half_tensors(model, kept) if precision == "fp16" else frozenset()
-        self._engine = Engine(model, found, selector, progress, half)
+        self._engine = Engine(model, found, selector, progress, precision, kept)
         self._lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:

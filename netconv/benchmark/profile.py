@@ -1,16 +1,27 @@
 """Time by layer. Every layer of the source has a row."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from netconv.model.graph import Model
+from netconv.kernels.problems import Elementwise
+from netconv.kernels.target import Target
+from netconv.model.categories import VIEWS
 from netconv.model.types import Array, Shape
+from netconv.runtime.engine import Engine
 from netconv.runtime.opencl import device_faults
 from netconv.runtime.plan import Plan
-from netconv.runtime.session import Session, plan_of
+from netconv.runtime.roofs import Roofs
+from netconv.runtime.schedule import ScheduledLayer
 from netconv.summary import removed_layers
+
+
+@dataclass(frozen=True)
+class Flag:
+    kind: str  # fallback, forced, narrow work-group or layout copy
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -19,11 +30,20 @@ class LayerProfile:
     status: str
     type: str
     reason: str = ""
+    absorbed_by: str | None = None
     kernel: str = ""
     device_ms: float = 0.0
     host_ms: float = 0.0
     global_size: Shape | None = None  # both of the layer's slowest launch
     local_size: Shape | None = None
+    rank: int | None = None  # 1 is the slowest
+    share: float = 0.0
+    flops: int = 0
+    bytes: int = 0
+    gflops: float = 0.0
+    gigabytes_per_second: float = 0.0
+    roof_share: float = 0.0
+    flags: list[Flag] = field(default_factory=list)
 
 
 def task_times(plan: Plan, iters: int) -> dict[int, Array]:
@@ -33,21 +53,68 @@ def task_times(plan: Plan, iters: int) -> dict[int, Array]:
     return {id(task): np.array([next(medians) for _ in task.launches]) for task in plan.schedule.tasks}
 
 
-def profile_layers(model: Model, session: Session, inputs: Mapping[str, Array], iters: int) -> list[LayerProfile]:
-    session.run(inputs)
-    plan = plan_of(session, inputs)
+def profile_layers(engine: Engine, inputs: Mapping[str, Array], iters: int, roofs: Roofs) -> list[LayerProfile]:
+    model = engine.model
     with device_faults("profiling the model"):
+        engine.run(inputs)
+        plan = engine.plan_for(inputs)
         times = task_times(plan, iters)
+    runs_in = {name: layer.work.name for layer in plan.schedule.layers for name in layer.work.names}
+    runs_in = {name: host for host, names in model.folded.items() for name in names} | runs_in
     rows = []
     for layer in plan.schedule.layers:
-        row = LayerProfile(layer.work.name, layer.work.status, layer.work.type, layer.reason, layer.kernel)
+        row = LayerProfile(layer.work.name, layer.work.status, layer.work.type, layer.reason, kernel=layer.kernel)
         if layer.tasks:
-            measured = np.concatenate([times[id(task)] for task in layer.tasks])
-            slowest = layer.launches[int(measured[:, 0].argmax())]
-            device_ms, host_ms = measured.sum(axis=0).tolist()
-            row = replace(row, device_ms=device_ms, host_ms=host_ms)
-            row = replace(row, global_size=slowest.global_size, local_size=slowest.local_size)
+            row = _measured(row, layer, np.concatenate([times[id(task)] for task in layer.tasks]), roofs)
+            row = replace(row, flags=_flags(layer, engine.selector.target))
         rows.append(row)
-    rows += [LayerProfile(gone.name, gone.status, gone.type, gone.reason) for gone in removed_layers(model)]
+    rows = _ranked(rows) + [
+        LayerProfile(gone.name, gone.status, gone.type, gone.reason) for gone in removed_layers(model)
+    ]
+    rows = [row if row.rank else replace(row, absorbed_by=runs_in.get(row.name)) for row in rows]
     positions = {name: position for position, name in enumerate(model.source_layers)}
     return sorted(rows, key=lambda row: positions.get(row.name, len(positions)))
+
+
+def _measured(row: LayerProfile, layer: ScheduledLayer, times: Array, roofs: Roofs) -> LayerProfile:
+    slowest = layer.launches[int(times[:, 0].argmax())]
+    device_ms, host_ms = times.sum(axis=0).tolist()
+    flops, moved = (sum(getattr(each, count) for each in layer.work.problems) for count in ("flops", "bytes_moved"))
+    gflops, bandwidth = (count / device_ms / 1e6 if device_ms else 0.0 for count in (flops, moved))
+    return replace(
+        row,
+        device_ms=device_ms,
+        host_ms=host_ms,
+        global_size=slowest.global_size,
+        local_size=slowest.local_size,
+        flops=flops,
+        bytes=moved,
+        gflops=gflops,
+        gigabytes_per_second=bandwidth,
+        roof_share=max(gflops / roofs.gflops, bandwidth / roofs.gigabytes_per_second),
+    )
+
+
+def _ranked(rows: Sequence[LayerProfile]) -> list[LayerProfile]:
+    total = sum(row.device_ms for row in rows) or 1
+    slowest_first = sorted((row for row in rows if row.kernel), key=lambda row: -row.device_ms)
+    ranks = {row.name: rank for rank, row in enumerate(slowest_first, 1)}
+    return [replace(row, rank=ranks.get(row.name), share=row.device_ms / total) for row in rows]
+
+
+def _flags(layer: ScheduledLayer, target: Target) -> list[Flag]:
+    flags = []
+    for task in layer.tasks:
+        choice = task.choice
+        if choice.candidate.variant.is_fallback or choice.displaces:
+            flags.append(Flag("fallback" if choice.candidate.variant.is_fallback else "forced", choice.note))
+        for launch in task.launches:
+            if (items := math.prod(launch.local_size)) < target.simd_width:
+                flags.append(Flag("narrow work-group", f"{items} work-items fill no SIMD unit of {target.simd_width}"))
+            if launch.name == "elementwise" and not isinstance(task.problem, Elementwise):
+                flags.append(Flag("layout copy", "an operand is copied into the layout or type that the kernel reads"))
+    if layer.work.type in (*VIEWS, "Copy"):
+        flags.append(Flag("layout copy", layer.work.reason or "its input's layout allows no view"))
+    elif layer.work.type == "Concat":
+        flags.append(Flag("layout copy", "not all of its inputs are written in place"))
+    return list(dict.fromkeys(flags))

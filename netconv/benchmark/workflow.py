@@ -1,11 +1,13 @@
 """One benchmark: netconv, then each peer in turn."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from netconv.benchmark.exports import write_trace
 from netconv.benchmark.feeds import Feed, time_feed
 from netconv.benchmark.peers import find_peers, time_peer
 from netconv.benchmark.profile import profile_layers
@@ -16,6 +18,7 @@ from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.peers.pytorch import TorchModel
 from netconv.runtime.opencl import device_faults
+from netconv.runtime.roofs import measure_roofs
 from netconv.runtime.session import Session, engine_of, plan_of
 from netconv.streaming import FolderReader, folder_of
 
@@ -27,6 +30,7 @@ class Method:
     feed: Feed = "host"
     engines: Sequence[str] = ()
     per_layer: bool = False
+    trace: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,12 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
         "activation_bytes": plan.activation_bytes,
     }
     if method.per_layer:
-        report["layers"] = [asdict(row) for row in profile_layers(model, session, inputs, method.iters)]
+        roofs = measure_roofs(plan.device)
+        report["roofs"] = asdict(roofs)
+        report["layers"] = [asdict(row) for row in profile_layers(engine_of(session), inputs, method.iters, roofs)]
+    if method.trace:
+        batches = reader.batches(endless=True) if reader and method.feed == "files" else itertools.repeat(inputs)
+        write_trace(method.trace, engine_of(session), batches, reads_files=method.feed == "files")
     report["peers"] = []
     for peer in peers:
         theirs = time_peer(peer, inputs, method.warmup, method.iters)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from netconv.cli import bench, convert, devices, inspect, passes, run, tune, validate
+from netconv.cli import bench, convert, devices, inspect, passes, report, run, tune, validate
 from netconv.cli.output import notice
 from netconv.model.errors import NetconvError
 
@@ -19,6 +19,7 @@ for command in (
     validate.validate,
     bench.bench,
     tune.tune,
+    report.report,
     passes.passes,
     devices.devices,
 ):

@@ -6,8 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from netconv.cli import common
-from netconv.cli.output import print_json, print_markdown, print_table, say
+from netconv.cli.output import print_json, print_markdown, print_table, print_wide_table, say
 from netconv.model.errors import NetconvError
+
+_SLOWEST = 5
 
 
 class Feed(StrEnum):
@@ -46,10 +48,13 @@ def bench(
     local_size: common.LocalSize = None,
     precision: common.Precision = common.Width.fp32,
     keep_fp32: common.KeepFp32 = None,
+    csv: Annotated[Path | None, typer.Option(metavar="F.csv", help="Write the layers' times to this file.")] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="F.json", help="Write a Chrome trace of three runs.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the comparison as a Markdown table.")] = False,
     as_json: common.Json = False,
 ) -> None:
     """Time models, alone or beside other engines."""
+    from netconv.benchmark.exports import write_csv
     from netconv.benchmark.workflow import Case, Method, benchmark, comparison
     from netconv.inputs import InputRequest
 
@@ -71,15 +76,22 @@ def bench(
         for index, path in enumerate(paths)
         for size in sizes or [None]
     ]
-    method = Method(warmup, iters, feed.value, engines, per_layer)
+    if (csv or trace) and len(cases) > 1:
+        raise NetconvError("--csv and --trace go with a single model and batch.")
+    for option, written in (("--csv", csv), ("--trace", trace)):
+        common.protect_model(written, option, paths[0])
+    method = Method(warmup, iters, feed.value, engines, per_layer or csv is not None, trace)
     runtime = common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32)
     reports = [benchmark(case, method, runtime.open) for case in cases]
+    if csv:
+        write_csv(csv, reports[0]["layers"])
     if as_json:
         print_json(reports[0] if len(reports) == 1 else comparison(reports))
         return
     show = print_markdown if markdown else print_table
     for report in reports if per_layer else ():
-        show(*_layer_table(report))
+        (print_markdown if markdown else print_wide_table)(*_layer_table(report))
+        _print_findings(report)
     if len(reports) == 1 and not markdown:
         _print_single(reports[0])
     else:
@@ -91,16 +103,32 @@ def _words(lists: list[str] | None) -> list[str]:
 
 
 def _layer_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    numbers = {"device_ms": ".3f", "host_ms": ".3f", "share": ".1%", "gflops": ".1f"}
+    numbers |= {"gigabytes_per_second": ".1f", "roof_share": ".0%"}
     rows = [
         [
-            *(row[key] for key in ("name", "type", "status", "kernel")),
-            *(f"{row[key]:.3f}" if row[key] else "" for key in ("device_ms", "host_ms")),
+            *(row[key] for key in ("name", "type", "status")),
+            row["kernel"] or (f"in {row['absorbed_by']}" if row["absorbed_by"] else ""),
+            *(format(row[key], form) if row[key] else "" for key, form in numbers.items()),
             *(",".join(map(str, row[key] or ())) for key in ("global_size", "local_size")),
-            row["reason"],
+            ", ".join(flag["kind"] for flag in row["flags"]) or ("" if row["absorbed_by"] else row["reason"]),
         ]
         for row in report["layers"]
     ]
-    return ["layer", "type", "status", "kernel", "device ms>", "host ms>", "global", "local", "note"], rows
+    figures = ["device ms>", "host ms>", "share>", "GFLOP/s>", "GB/s>", "of roof>"]
+    return ["layer", "type", "status", "kernel", *figures, "global", "local", "note"], rows
+
+
+def _print_findings(report: dict[str, Any]) -> None:
+    ranked = sorted((row for row in report["layers"] if row["rank"]), key=lambda row: row["rank"])
+    roofs = report["roofs"]
+    say(f"Measured roofs: {roofs['gflops']:,.0f} GFLOP/s and {roofs['gigabytes_per_second']:,.1f} GB/s.")
+    say("The slowest layers, and those that are flagged:")
+    for row in ranked:
+        if row["rank"] <= _SLOWEST or row["flags"]:
+            flags = "".join(f" [{flag['kind']}: {flag['reason']}]" for flag in row["flags"])
+            say(f"{row['rank']:4}. {row['name']}: {row['share']:.1%} in {row['kernel']}{flags}")
+    say()
 
 
 def comparison_table(compared: dict[str, Any]) -> tuple[list[str], list[list[str]]]:

@@ -97,6 +97,17 @@ def image_options(resize: str | None, mean: str, std: str) -> "ImageOptions":
     return ImageOptions(size, numbers(mean, "--mean", "0.485,0.456,0.406"), numbers(std, "--std", "0.229,0.224,0.225"))
 
 
+def require_suffix(path: Path, option: str, *suffixes: str) -> None:
+    """So that a slip of the keyboard overwrites no model."""
+    if path.suffix.lower() not in suffixes:
+        raise NetconvError(f"{option} takes a file whose name ends in {suffixes[0]}, not {path}.")
+
+
+def protect_model(written: Path | None, option: str, model: Path) -> None:
+    if written and (written.resolve() == model.resolve() or written.suffix.lower() in (".onnx", ".h5", ".dlp")):
+        raise NetconvError(f"{option} {written} would overwrite a model. Choose another name.")
+
+
 def torch_model(spec: str | None, weights: Path | None) -> "TorchModel | None":
     from netconv.peers.pytorch import TorchModel
 

@@ -32,7 +32,7 @@ def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, wraps: bool = True) -> None:
     """A column whose title ends in ">" is aligned right. Cells wrap on a narrow terminal, and are never cut."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for title in columns:
@@ -41,10 +41,15 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         )
     for row in rows:
         table.add_row(*(Text("" if cell is None else _plain(str(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    console = Console(width=None if wraps and sys.stdout.isatty() else _UNLIMITED_WIDTH)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_wide_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """For so many columns that wrapping would break up every name."""
+    print_table(columns, rows, wraps=False)
 
 
 def print_markdown(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,14 +1,21 @@
+from collections import Counter
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, progress_bar, say
+from netconv.model.errors import NetconvError
 
 
 def tune(
     path: common.ModelFile,
     budget: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="Start no new trial after this long.")] = 60,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="F.toml", help="Write a config for `convert --config`.")
+    ] = None,
+    rewrites: Annotated[bool, typer.Option(help="Measure fusions, in-place concats and merge-separable.")] = True,
     batch: common.Batch = None,
     input_shape: common.InputShape = None,
     device: common.Device = None,
@@ -19,25 +26,50 @@ def tune(
     keep_fp32: common.KeepFp32 = None,
     as_json: common.Json = False,
 ) -> None:
-    """Search for the fastest kernels on this device. Later runs at these shapes use them."""
+    """Measure what each rewrite gains, and search for the fastest kernels. Later runs at these shapes use those."""
     from netconv.conversion import open_model
-    from netconv.formats.files import blaming
     from netconv.inputs import InputRequest, gather_inputs
-    from netconv.runtime.cache_folder import cache_folder
-    from netconv.runtime.opencl import device_faults
     from netconv.runtime.session import engine_of
-    from netconv.runtime.tuning_cache import save_winners
-    from netconv.tuning import search
+    from netconv.tuning import workflow
 
+    if output:
+        common.require_suffix(output, "-o", ".toml")
+    if output and not rewrites:
+        raise NetconvError("-o writes what measuring the rewrites finds. Leave out --no-rewrites.")
     model = open_model(path)
     inputs = gather_inputs(model, InputRequest((), common.parse_shapes(input_shape), batch))
     runtime = common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32)
     engine = engine_of(runtime.open(model, quiet=True))
-    with progress_bar("Tuning") as advance, device_faults("tuning"):
-        tuning = search.tune(engine, inputs, budget, advance)
-    with blaming(cache_folder()):
-        file = save_winners(engine.device.identity, tuning.winners)
-    (print_json if as_json else _print_report)(tuning.report | {"device": str(engine.device), "file": str(file)})
+    with progress_bar("Tuning") as advance:
+        report = workflow.tune(engine, inputs, budget, advance, rewrites=rewrites, config=output)
+    if as_json:
+        print_json(report)
+        return
+    if report["rewrites"]:
+        _print_rewrites(report["rewrites"])
+    _print_report(report)
+
+
+def _print_rewrites(rewrites: list[dict[str, Any]]) -> None:
+    print_table(
+        ["pass", "layer", "with it, ms>", "gain, ms>", "noise, ms>", "verdict"],
+        (
+            [
+                *(each["pass"], each["layers"][-1], f"{each['on_ms']:.3f}"),
+                *(f"{each['gain_ms']:+.3f}", f"{each['noise_ms']:.3f}"),
+                each["verdict"] + ", worth switching" * each["changed"],
+            ]
+            for each in rewrites
+            if each["on_ms"] is not None
+        ),
+    )
+    counts = Counter(each["verdict"] for each in rewrites)
+    switched = sum(each["changed"] for each in rewrites)
+    say(f"Rewrites: {counts['gain']} gain, {counts['loss']} lose, and {counts['unclear']} are within the noise.")
+    say(f"Switching {switched} makes the whole model faster." if switched else "No switch makes the model faster.")
+    if counts["unmeasured"]:
+        say(f"A larger --budget would measure {counts['unmeasured']} more.")
+    say()
 
 
 def _print_report(report: dict[str, Any]) -> None:
@@ -58,4 +90,4 @@ def _print_report(report: dict[str, Any]) -> None:
     say(f"Device time: {report['default_ms']:.3f} ms by default, {report['tuned_ms']:.3f} ms tuned.")
     if report["untried"]:
         say(f"A larger --budget would try {report['untried']} more candidates.")
-    say(f"Wrote {report['file']}.")
+    say(f"Wrote {' and '.join(filter(None, [report['file'], report['config']]))}.")

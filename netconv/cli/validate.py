@@ -8,6 +8,7 @@ from netconv.cli import common
 from netconv.cli.output import notice, print_json, print_table, say
 
 if TYPE_CHECKING:
+    from netconv.validation.blame import Blame
     from netconv.validation.metrics import Comparison
     from netconv.validation.workflow import Validation
 
@@ -21,6 +22,12 @@ def validate(
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-3, or 3e-2 in fp16.")
     ] = None,
+    per_layer: Annotated[
+        bool, typer.Option("--per-layer", help="Compare every layer too, and say which stage is at fault.")
+    ] = False,
+    blame: Annotated[
+        bool, typer.Option("--blame", help="Find the rewrites at fault, and the flags against them.")
+    ] = False,
     input_shape: common.InputShape = None,
     batch: common.Batch = None,
     seed: common.Seed = 0,
@@ -49,6 +56,8 @@ def validate(
         tolerance=tolerance,
         torch=common.torch_model(torch, weights),
         onnx=onnx,
+        per_layer=per_layer,
+        blame_into=path.with_suffix(".json") if blame else None,
     )
     if as_json:
         print_json(asdict(result))
@@ -59,6 +68,8 @@ def validate(
 
 
 def print_validation(result: "Validation") -> None:
+    if result.layers is not None:
+        _print_layers(result)
     for reference in result.references:
         _print_comparisons(f"Against {reference.model} ({reference.engine}):", reference.outputs)
     if substitution := result.substitution:
@@ -70,22 +81,58 @@ def print_validation(result: "Validation") -> None:
         notice(f"Notice: {text}")
     if result.first_overflow is not None:
         say(f"The first layer that overflows half precision is {result.first_overflow!r}.")
+    if result.diagnosis:
+        say(result.diagnosis.explanation)
+    elif result.first_divergent is not None:
+        say(f"Layer {result.first_divergent!r} is the first to diverge, though the outputs agree with the source.")
+    if result.blame:
+        _print_blame(result.blame)
     say(f"{'PASS' if result.passed else 'FAIL'} at a tolerance of {result.tolerance:g}.")
 
 
-def _print_comparisons(title: str, comparisons: Sequence["Comparison"]) -> None:
-    def number(value: float | None, form: str = ".1e") -> str:
-        return "" if value is None else format(value, form)
+def _number(value: float | None, form: str = ".1e") -> str:
+    return "" if value is None else format(value, form)
 
+
+def _print_layers(result: "Validation") -> None:
+    print_table(
+        ["layer", "type", "error so far>", "error alone>", "result"],
+        (
+            [
+                *(each.name, each.type, _number(each.cumulative.max_error), _number(each.isolated.max_error)),
+                each.isolated.problem or ("ok" if each.cumulative.passed else "inherits its error"),
+            ]
+            for each in result.layers or ()
+        ),
+    )
+    if result.relu6:
+        say("What the replaced ReLU6 layers get, on this input:")
+        rows = ([each.name, f"{100 * each.share_above_6:.3g}%", f"{each.largest:.2f}"] for each in result.relu6)
+        print_table(["layer", "above 6>", "largest>"], rows)
+
+
+def _print_blame(blame: "Blame") -> None:
+    if blame.command is None:
+        say("No rewrite is at fault: the outputs differ with all of them off.")
+        return
+    if blame.rewrites:
+        say(f"After {blame.trials} trial runs, these rewrites are at fault:")
+        for each in blame.rewrites:
+            say(f"  {each['pass']} on {each['layer']}")
+    say("This gives a model that agrees:" if blame.rewrites else "The source agrees if it is converted again:")
+    say(blame.command)
+
+
+def _print_comparisons(title: str, comparisons: Sequence["Comparison"]) -> None:
     say(title)
     print_table(
         ["output", "max error>", "mean error>", "worst channel>", "cosine>", "top-1>", "result"],
         (
             [
                 each.name,
-                *map(number, (each.max_error, each.mean_error, each.channel_error)),
-                number(each.cosine, ".6f"),
-                number(each.top1_agreement, ".0%"),
+                *map(_number, (each.max_error, each.mean_error, each.channel_error)),
+                _number(each.cosine, ".6f"),
+                _number(each.top1_agreement, ".0%"),
                 each.problem or "ok",
             ]
             for each in comparisons

@@ -49,6 +49,10 @@ class Model:
     def constants(self) -> dict[str, Array]:
         return {tensor.name: tensor.values for tensor in self.tensors() if isinstance(tensor, gs.Constant)}
 
+    def source_names(self, node: gs.Node) -> list[str]:
+        """The source layers whose work the node does."""
+        return [node.name, *self.folded.get(node.name, ())]
+
     def position(self, node: gs.Node) -> int:
         return self._positions[node.name]
 

@@ -24,14 +24,14 @@ def prepare_source(path: Path, outputs: Sequence[str]) -> onnx.ModelProto:
     with blaming(path):
         proto = normalize(open_onnx(path))
         to_inference_form(proto)
-        _cut(proto.graph, outputs)
+        cut(proto.graph, outputs)
     # onnx stamps new files with its newest IR version, which ONNX Runtime may not know yet.
     needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = min(proto.ir_version, max(needed, 7))
     return proto
 
 
-def _cut(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
+def cut(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
     defined = {name for node in graph.node for name in node.output}
     defined |= {tensor.name for tensor in (*graph.input, *graph.initializer)}
     for name in outputs:

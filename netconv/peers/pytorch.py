@@ -48,6 +48,25 @@ def torch_reference(model: TorchModel) -> Reference:
     return Reference(run, fixed_sizes)
 
 
+def torch_intermediates(model: TorchModel, inputs: Mapping[str, Array]) -> list[Array]:
+    """Every float tensor that an operator gives during one run. This works for all three kinds of model."""
+    reference, seen = torch_reference(model), []
+    from torch import Tensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Recording(TorchDispatchMode):  # type: ignore[misc]
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = operator(*args, **kwargs or {})
+            for each in result if isinstance(result, list | tuple) else [result]:
+                if isinstance(each, Tensor) and each.is_floating_point():
+                    seen.append(each.detach().float().numpy().copy())  # a later operator may work in place
+            return result
+
+    with Recording():
+        reference.run(inputs)
+    return seen
+
+
 def _load(torch: Any, model: TorchModel) -> tuple[Any, dict[str | int, int]]:
     """The module, and the first size of each input, where that is fixed."""
     path = Path(model.spec)

@@ -7,7 +7,6 @@ import numpy as np
 from netconv.kernels.view import View
 from netconv.model.errors import NetconvError
 from netconv.model.types import Array
-from netconv.runtime.batch_slices import views_of
 from netconv.runtime.engine import Engine
 from netconv.runtime.opencl import device_faults
 from netconv.runtime.schedule import Schedule, Task
@@ -19,7 +18,7 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-2
 
 def run_alone(engine: Engine, task: Task, choice: Choice) -> Array:
     """All of the storage that the output lies in, so that a stray write shows too."""
-    storages = dict.fromkeys(view.storage for view in views_of(task.problem) if not view.is_constant)
+    storages = dict.fromkeys(view.storage for view in task.problem.views() if not view.is_constant)
     wholes = {str(number): View(each, 0, (each.size,), (1,)) for number, each in enumerate(storages)}
     random = np.random.default_rng(0)
     data = {name: (random.random(view.size, np.float32) - 0.25).astype(view.dtype) for name, view in wholes.items()}

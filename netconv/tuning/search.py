@@ -42,7 +42,9 @@ class Tuning:
     report: dict[str, Any]
 
 
-def tune(engine: Engine, inputs: Mapping[str, Array], budget: float, on_progress: Callable[[float], object]) -> Tuning:
+def search_kernels(
+    engine: Engine, inputs: Mapping[str, Array], budget: float, on_progress: Callable[[float], object]
+) -> Tuning:
     """Starts no new trial after `budget` seconds. `on_progress` gets the share that is done."""
     started = time.monotonic()
     tuner = _Tuner(engine, inputs)

@@ -3,20 +3,25 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from netconv.inputs import InputRequest, gather_inputs, random_inputs
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.types import Array
-from netconv.passes.relu6_to_relu import RELU6_TO_RELU
+from netconv.passes.relu6_to_relu import RELU6_TO_RELU, substituted_layers
 from netconv.peers.onnx_runtime import onnx_reference, prepare_source
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Reference
+from netconv.rebatch import rebatch_if_fixed
 from netconv.runtime.session import Session, engine_of
 from netconv.source import recorded_source
+from netconv.validation.blame import Blame, blame
+from netconv.validation.export import diagnose_export
+from netconv.validation.layers import Clipping, Diagnosis, LayerComparison, LayerError, clippings
 from netconv.validation.metrics import DEFAULT_TOLERANCES, Comparison, compare, weak_evidence
+from netconv.validation.references import SourceGraph
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +31,10 @@ class ReferenceResult:
     engine: str
     model: str
     outputs: list[Comparison]
+
+    @property
+    def passed(self) -> bool:
+        return all(output.passed for output in self.outputs)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,11 @@ class Validation:
     substitution: Substitution | None
     notices: list[str]
     first_overflow: str | None  # the layer, in half precision
+    layers: list[LayerError] | None = None
+    first_divergent: str | None = None
+    relu6: list[Clipping] | None = None
+    diagnosis: Diagnosis | None = None
+    blame: Blame | None = None
 
 
 def validate(
@@ -55,66 +69,102 @@ def validate(
     tolerance: float | None = None,
     torch: TorchModel | None = None,
     onnx: Path | None = None,
+    per_layer: bool = False,
+    blame_into: Path | None = None,
 ) -> Validation:
-    """Compares with each reference that is given, or else with the recorded source."""
+    """Compares with each reference that is given, or else with the recorded source.
+
+    `blame_into` asks for the rewrites at fault, and is where the command that avoids them will write.
+    """
     if tolerance is not None and not math.isfinite(tolerance):
         raise NetconvError(f"--tolerance must be a finite number, not {tolerance}.")
-    inputs = gather_inputs(model, request)
-    session = open_session(model)  # only now, as the inputs may have re-batched the model
-    runtime = engine_of(session)
-    tolerance = DEFAULT_TOLERANCES[runtime.precision] if tolerance is None else tolerance
-    names = [tensor.name for tensor in model.graph.outputs]
-    runners: list[tuple[str, str, Reference]] = []
-    if torch:
-        runners.append(("torch", torch.spec, torch_reference(torch)))
-    if onnx or not torch:
+    looks_inside = per_layer or blame_into is not None
+    if looks_inside or not torch:
         onnx = onnx or recorded_source(model)
-        runners.append(("onnx", str(onnx), onnx_reference(prepare_source(onnx, names), onnx.resolve().parent)))
-    ours = list(session.run(inputs).values())
-
-    references, notices = [], []
-    shapes = [output.shape for output in ours]
-    for engine, label, reference in runners:
-        expected = reference.run_in_pieces(inputs, shapes)
-        if len(expected) != len(names):
-            raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(names)}.")
-        references.append(ReferenceResult(engine, label, _compare_all(names, ours, expected, tolerance)))
-    if not request.files:
-        other_inputs = random_inputs(model, {name: array.shape for name, array in inputs.items()}, request.seed + 1)
-        for name, first, second in zip(names, expected, reference.run_in_pieces(other_inputs, shapes), strict=True):
-            if weakness := weak_evidence(first, second):
-                notices.append(f"On random input, the reference's {name!r} {weakness}. Give real data with --input.")
-    passed = all(output.passed for result in references for output in result.outputs)
-    substitution = _substitution(model, onnx, inputs, ours, tolerance)
-    return Validation(passed, tolerance, references, substitution, notices, next(iter(runtime.overflows), None))
+    run = _Run(model, open_session, request, tolerance)
+    result = run.against(torch, onnx)
+    if onnx and (per_layer or (blame_into and not result.passed)):
+        result = run.explain(result, SourceGraph(onnx, model), torch, per_layer)
+    if onnx and blame_into and not result.references[-1].passed:
+        result = replace(result, blame=blame(model, onnx, blame_into, run.agrees))
+    return result
 
 
-def _compare_all(
-    names: Sequence[str], ours: Sequence[Array], expected: Sequence[Array], tolerance: float
-) -> list[Comparison]:
-    return [compare(*each, tolerance) for each in zip(names, ours, expected, strict=True)]
+class _Run:
+    def __init__(
+        self, model: Model, open_session: Callable[[Model], Session], request: InputRequest, tolerance: float | None
+    ) -> None:
+        self._model, self._open_session, self._request = model, open_session, request
+        self._inputs = gather_inputs(model, request)
+        session = open_session(model)  # only now, as the inputs may have re-batched the model
+        self._engine = engine_of(session)
+        self._tolerance = DEFAULT_TOLERANCES[self._engine.precision] if tolerance is None else tolerance
+        self._ours = session.run(self._inputs)
+        self._expected: dict[str, list[Array]] = {}  # by engine
 
+    def _compare(self, ours: Sequence[Array], expected: Sequence[Array]) -> list[Comparison]:
+        return [compare(*each, self._tolerance) for each in zip(self._ours, ours, expected, strict=True)]
 
-def _substitution(
-    model: Model, onnx: Path | None, inputs: Mapping[str, Array], ours: Sequence[Array], tolerance: float
-) -> Substitution | None:
-    applied = [d for d in model.decisions if d.pass_name == RELU6_TO_RELU.name and d.outcome == "applied"]
-    layers = [name for decision in applied for name in decision.layers]
-    if not layers:
-        return None
-    try:
-        onnx = onnx or recorded_source(model)
-    except NetconvError as error:
-        log.warning(f"The effect of {RELU6_TO_RELU.name} cannot be told apart from numerical error. {error}")
-        return None
-    names, folder = [tensor.name for tensor in model.graph.outputs], onnx.resolve().parent
-    shapes = [output.shape for output in ours]
-    original = onnx_reference(prepare_source(onnx, names), folder).run_in_pieces(inputs, shapes)
-    proto = prepare_source(onnx, names)
-    for node in proto.graph.node:
-        if node.name in layers and node.op_type == "Clip":
-            node.op_type = "Relu"
-            del node.input[1:], node.attribute[:]
-    substituted = onnx_reference(proto, folder).run_in_pieces(inputs, shapes)
-    effect = _compare_all(names, substituted, original, tolerance)
-    return Substitution(layers, effect, _compare_all(names, ours, substituted, tolerance))
+    def _outputs(self, reference: Reference, inputs: Mapping[str, Array]) -> list[Array]:
+        return reference.run_in_pieces(inputs, [output.shape for output in self._ours.values()])
+
+    def against(self, torch: TorchModel | None, onnx: Path | None) -> Validation:
+        runners = [("torch", torch.spec, torch_reference(torch))] if torch else []
+        if onnx:
+            proto = prepare_source(onnx, list(self._ours))
+            runners.append(("onnx", str(onnx), onnx_reference(proto, onnx.resolve().parent)))
+        references = []
+        for engine, label, reference in runners:
+            expected = self._expected[engine] = self._outputs(reference, self._inputs)
+            if len(expected) != len(self._ours):
+                raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(self._ours)}.")
+            references.append(ReferenceResult(engine, label, self._compare(list(self._ours.values()), expected)))
+        notices = [] if self._request.files else self._weaknesses(reference, expected)
+        passed, overflow = all(each.passed for each in references), next(iter(self._engine.overflows), None)
+        return Validation(passed, self._tolerance, references, self._substitution(onnx), notices, overflow)
+
+    def _weaknesses(self, reference: Reference, expected: Sequence[Array]) -> list[str]:
+        shapes = {name: array.shape for name, array in self._inputs.items()}
+        others = self._outputs(reference, random_inputs(self._model, shapes, self._request.seed + 1))
+        return [
+            f"On random input, the reference's {name!r} {weakness}. Give real data with --input."
+            for name, first, second in zip(self._ours, expected, others, strict=True)
+            if (weakness := weak_evidence(first, second))
+        ]
+
+    def _substitution(self, onnx: Path | None) -> Substitution | None:
+        if not (layers := substituted_layers(self._model)):
+            return None
+        try:
+            onnx = onnx or recorded_source(self._model)
+        except NetconvError as error:
+            log.warning(f"The effect of {RELU6_TO_RELU.name} cannot be told apart from numerical error. {error}")
+            return None
+        proto, folder = prepare_source(onnx, list(self._ours)), onnx.resolve().parent
+        original = self._expected.get("onnx") or self._outputs(onnx_reference(proto, folder), self._inputs)
+        for node in proto.graph.node:
+            if node.name in layers and node.op_type == "Clip":
+                node.op_type = "Relu"
+                del node.input[1:], node.attribute[:]
+        substituted = self._outputs(onnx_reference(proto, folder), self._inputs)
+        numerical = self._compare(list(self._ours.values()), substituted)
+        return Substitution(layers, self._compare(substituted, original), numerical)
+
+    def explain(self, result: Validation, source: SourceGraph, torch: TorchModel | None, per_layer: bool) -> Validation:
+        comparison = LayerComparison(self._engine, source, self._inputs, self._tolerance)
+        diagnosis = None
+        if not result.references[-1].passed:
+            diagnosis = comparison.diagnose()
+        elif torch and not result.passed:
+            diagnosis = diagnose_export(self._model, source, torch, self._inputs)
+        first = comparison.first_divergent()
+        result = replace(result, diagnosis=diagnosis, first_divergent=first.name if first else None)
+        if not per_layer:
+            return result
+        return replace(result, layers=comparison.layers, relu6=clippings(self._model, source, self._inputs))
+
+    def agrees(self, other: Model) -> bool:
+        """Whether another conversion of the source agrees with it, on the same inputs."""
+        rebatch_if_fixed(other, {name: array.shape for name, array in self._inputs.items()})
+        outputs = self._open_session(other).run(self._inputs)
+        return all(each.passed for each in self._compare(list(outputs.values()), self._expected["onnx"]))

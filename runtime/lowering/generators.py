@@ -6,6 +6,7 @@ from netconv.kernels.formula import argument, literal, term
 from netconv.kernels.view import View
 from netconv.model.binding import Step
 from netconv.runtime.lowering.builder import Builder, Lowering
+from netconv.runtime.lowering.elementwise import cast
 from netconv.runtime.lowering.indexing import positions
 
 
@@ -42,8 +43,9 @@ def _one_hot(builder: Builder, step: Step) -> None:
     rank, values = len(step.result.shape), builder.view(step.inputs[2])
     axis = step.attrs["axis"] % rank
     depth = step.result.shape[axis]
-    operands = builder.view(step.inputs[0]).unsqueeze(axis), positions(depth, axis, rank), argument(depth)
-    code = "(long){0} == {1} || (long){0} + {2} == {1} ? {4} : {3}"
+    indices = cast(builder.view(step.inputs[0]).unsqueeze(axis), np.dtype(np.int64))
+    operands = indices, positions(depth, axis, rank), argument(depth)
+    code = "{0} == {1} || {0} + {2} == {1} ? {4} : {3}"
     builder.store(step.result, term(code, *operands, values.at(0, 0), values.at(0, 1), dtype=values.dtype))
 
 

@@ -41,11 +41,11 @@ def kernel_in_use(cli, source):
 def test_a_winner_is_cached_and_used(source, cli, monkeypatch):
     assert kernel_in_use(cli, source) == ("conv_winograd", False)
     pretend_fastest(monkeypatch, "conv_direct")
-    cli("tune", source, "--kernel-family", "cpu")
+    cli("tune", source, "--no-rewrites", "--kernel-family", "cpu")
     assert kernel_in_use(cli, source) == ("conv_direct", True)
     cli("validate", source, "--kernel-family", "cpu")
     pretend_fastest(monkeypatch, WinogradConv.name)
-    cli("tune", source, "--kernel-family", "cpu")
+    cli("tune", source, "--no-rewrites", "--kernel-family", "cpu")
     assert kernel_in_use(cli, source) == ("conv_winograd", False)
 
 
@@ -59,13 +59,13 @@ def test_a_fast_kernel_with_a_wrong_output_is_rejected(source, cli, monkeypatch)
 
     monkeypatch.setattr(DirectConv, "launches", wrong)
     pretend_fastest(monkeypatch, "conv_direct")
-    (layer,) = cli("tune", source, "--kernel-family", "cpu", "--json").json["layers"]
+    (layer,) = cli("tune", source, "--no-rewrites", "--kernel-family", "cpu", "--json").json["layers"]
     assert "its output is wrong" in layer["rejected"][0]["reason"]
     assert kernel_in_use(cli, source) == ("conv_winograd", False)
 
 
 def test_with_the_real_clock(source, cli):
-    report = cli("tune", source, "--kernel-family", "cpu", "--json").json
+    report = cli("tune", source, "--no-rewrites", "--kernel-family", "cpu", "--json").json
     assert (report["layers"][0]["tried"], report["layers"][0]["rejected"], report["untried"]) == (2, [], 0)
 
 

@@ -1,0 +1,188 @@
+"""Measures what each fusion, in-place concat and `merge-separable` candidate gains or loses on the device.
+
+One rewrite changes a model's time by far less than that time varies. So only the layers around it are
+timed, with it and without it in turns, and rewrites whose surroundings do not meet share a trial.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from netconv.conversion import reconvert, recorded_options, regroup
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
+from netconv.model.records import Decision
+from netconv.model.types import Array
+from netconv.options import ConvertOptions
+from netconv.pass_choice import switch_for
+from netconv.passes.merge_separable import MERGE_SEPARABLE
+from netconv.passes.registry import changes_graph
+from netconv.rebatch import rebatch_if_fixed
+from netconv.runtime.engine import Engine
+from netconv.runtime.plan import Plan
+from netconv.source import recorded_source
+
+log = logging.getLogger(__name__)
+
+_FEWEST_TURNS, _MOST_TURNS, _TRIAL_SECONDS = 7, 41, 0.4
+_STANDARD_ERRORS = 3
+_PLACEMENT_NOISE = 0.05  # two plans of the same work differ by about this, as their buffers lie elsewhere
+_WORTH_A_FLAG = 0.003  # of the model's time
+
+
+@dataclass(frozen=True)
+class Effect:
+    rewrite: Decision
+    on_ms: float | None = None  # of the layers around it; None if the budget ran out first
+    gain_ms: float = 0.0
+    noise_ms: float = 0.0
+
+    @property
+    def verdict(self) -> Literal["gain", "loss", "unclear", "unmeasured"]:
+        if self.on_ms is None:
+            return "unmeasured"
+        return "unclear" if abs(self.gain_ms) <= self.noise_ms else "gain" if self.gain_ms > 0 else "loss"
+
+
+@dataclass(frozen=True)
+class Advice:
+    effects: list[Effect]
+    options: ConvertOptions  # the recorded ones, with the changes that clearly matter
+    changes: list[Effect]
+
+
+def measure_rewrites(
+    engine: Engine, inputs: Mapping[str, Array], has_time: Callable[[], bool], on_trial: Callable[[], object]
+) -> Advice:
+    model = regroup(engine.model, [])
+    baseline = _plan(engine, model, inputs, shares_weights=True)
+    merges = _measure_merges(engine, inputs) if has_time() else []
+    marks = [each for each in model.decisions if each.outcome == "applied" and not changes_graph(each)]
+    surroundings = _surroundings(model, marks)
+    effects = {mark: Effect(mark) for mark in marks}
+    trials = _disjoint_sets(marks[::-1], surroundings)  # concats come last, and matter most
+    for trial in trials:
+        if not has_time():
+            break
+        on_trial()
+        without = _plan(engine, regroup(engine.model, list(map(switch_for, trial))), inputs, shares_weights=True)
+        effects |= {each.rewrite: each for each in _effects(baseline, without, {m: surroundings[m] for m in trial})}
+    return _advise(engine, inputs, baseline, [*merges, *effects.values()])
+
+
+def _plan(engine: Engine, model: Model, inputs: Mapping[str, Array], *, shares_weights: bool = False) -> Plan:
+    """Untuned, since only one side's kernels could have been tuned."""
+    rebatch_if_fixed(model, {name: array.shape for name, array in inputs.items()})
+    sibling = engine.for_model(model, shares_weights)
+    sibling.run(inputs)
+    return sibling.plan_for(inputs)
+
+
+def _surroundings(model: Model, marks: Sequence[Decision]) -> dict[Decision, set[str]]:
+    """A fusion's group. For a concat, also those that write its inputs or read its output."""
+    nodes, found = {node.name: node for node in model.graph.nodes}, {}
+    for mark in marks:
+        near = [node := nodes[mark.layers[-1]]]
+        if node.name in model.placement.copied:
+            near += [*(writer for tensor in node.inputs for writer in tensor.inputs), *node.outputs[0].outputs]
+        found[mark] = {member.name for each in near for member in model.group(each)}
+    return found
+
+
+def _disjoint_sets(marks: Sequence[Decision], surroundings: Mapping[Decision, set[str]]) -> Iterator[list[Decision]]:
+    while marks:
+        trial, later, taken = [], [], set[str]()
+        for mark in marks:
+            if taken.isdisjoint(surroundings[mark]):
+                trial.append(mark)
+                taken |= surroundings[mark]
+            else:
+                later.append(mark)
+        yield trial
+        marks = later
+
+
+def _times_in_turns(first: Plan, second: Plan) -> tuple[Array, Array]:
+    """For each plan, the milliseconds of each launch in each turn."""
+    turns: tuple[list[list[float]], ...] = ([], [])
+    started = time.monotonic()
+    while len(turns[0]) < (_MOST_TURNS if time.monotonic() - started < _TRIAL_SECONDS else _FEWEST_TURNS):
+        for plan, times in zip((first, second), turns, strict=True):
+            times.append([each.device_ms + each.host_ms for each in plan.profile()])
+    return np.array(turns[0]), np.array(turns[1])
+
+
+def _difference(on: Array, off: Array) -> tuple[float, float]:
+    """The median of what `on` saves in each turn, and the bound within which that may be chance."""
+    savings = off - on
+    gain = float(np.median(savings))
+    standard_error = 1.86 * np.median(np.abs(savings - gain)) / np.sqrt(len(savings))  # of a median, from its MAD
+    return gain, float(_STANDARD_ERRORS * standard_error)
+
+
+def _effects(on: Plan, off: Plan, surroundings: Mapping[Decision, Collection[str]]) -> list[Effect]:
+    timed, effects = list(zip((on, off), _times_in_turns(on, off), strict=True)), []
+    for rewrite, names in surroundings.items():
+        with_it, without = (
+            times[:, np.array([not set(task.layer.names).isdisjoint(names) for task in plan.tasks], bool)].sum(axis=1)
+            for plan, times in timed
+        )
+        gain, noise = _difference(with_it, without)
+        on_ms = float(np.median(with_it))
+        effects.append(Effect(rewrite, on_ms, gain, noise + _PLACEMENT_NOISE * on_ms))
+    return effects
+
+
+def _measure_merges(engine: Engine, inputs: Mapping[str, Array]) -> list[Effect]:
+    """Merging changes weights, so both sides are converted from the source."""
+    model, options = engine.model, recorded_options(engine.model)
+    has_merged = any(each.pass_name == MERGE_SEPARABLE.name for each in model.decisions)
+    if not has_merged and not any(MERGE_SEPARABLE.match(model, node) for node in model.graph.nodes):
+        return []
+    try:
+        source = recorded_source(model)
+    except NetconvError as error:
+        log.warning(f"{MERGE_SEPARABLE.name} is not measured. {error}")
+        return []
+    on = reconvert(source, _with_merges(options, enabled=True, exceptions=[]))
+    off = reconvert(source, _with_merges(options, enabled=False, exceptions=[]))
+    merges = [each for each in on.decisions if (each.pass_name, each.outcome) == (MERGE_SEPARABLE.name, "applied")]
+    return _effects(_plan(engine, on, inputs), _plan(engine, off, inputs), {each: each.layers for each in merges})
+
+
+def _with_merges(options: ConvertOptions, *, enabled: bool, exceptions: Sequence[str]) -> ConvertOptions:
+    name = MERGE_SEPARABLE.name
+    switches = [each for each in options.disable_pass if each.partition("=")[0] != name]
+    wanted = [each for each in options.enable_pass if each != name] + [name] * enabled
+    switches += exceptions if enabled else [name]
+    return options.model_copy(update={"enable_pass": wanted, "disable_pass": switches})
+
+
+def _advise(engine: Engine, inputs: Mapping[str, Array], baseline: Plan, effects: list[Effect]) -> Advice:
+    options = recorded = recorded_options(engine.model)
+    applied = {switch_for(each) for each in engine.model.decisions if each.outcome == "applied"}
+    least = _WORTH_A_FLAG * sum(each.device_ms for each in baseline.profile())
+    changes = [
+        each
+        for each in effects
+        if each.verdict == ("loss" if switch_for(each.rewrite) in applied else "gain") and abs(each.gain_ms) >= least
+    ]
+    merges = [each for each in effects if each.rewrite.pass_name == MERGE_SEPARABLE.name]
+    if any(each in changes for each in merges):
+        unwanted = [switch_for(e.rewrite) for e in merges if (switch_for(e.rewrite) in applied) == (e in changes)]
+        options = _with_merges(options, enabled=len(unwanted) < len(merges), exceptions=unwanted)
+    switches = [switch_for(each.rewrite) for each in changes if each not in merges]
+    options = options.extended_by(ConvertOptions(disable_pass=switches))
+    if not changes:
+        return Advice(effects, recorded, [])
+    # The changes were measured apart, and picked from many. Together, the whole model has to show them.
+    if any(each in changes for each in merges):
+        changed = _plan(engine, reconvert(recorded_source(engine.model), options), inputs)
+    else:
+        changed = _plan(engine, regroup(engine.model, switches), inputs, shares_weights=True)
+    gain, noise = _difference(*(times.sum(axis=1) for times in _times_in_turns(changed, baseline)))
+    return Advice(effects, options, changes) if gain > noise else Advice(effects, recorded, [])

@@ -1,0 +1,54 @@
+"""One run of `tune`: the rewrites first, then the kernels, within one budget."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from netconv.formats.files import blaming, write_text
+from netconv.model.types import Array
+from netconv.runtime.cache_folder import cache_folder
+from netconv.runtime.engine import Engine
+from netconv.runtime.opencl import device_faults
+from netconv.runtime.tuning_cache import save_winners
+from netconv.tuning.rewrites import Advice, measure_rewrites
+from netconv.tuning.search import search_kernels
+
+_REWRITES_SHARE = 0.75  # of the budget, at most
+
+
+def tune(
+    engine: Engine,
+    inputs: Mapping[str, Array],
+    budget: float,
+    on_progress: Callable[[float], object],
+    *,
+    rewrites: bool = True,
+    config: Path | None = None,
+) -> dict[str, Any]:
+    started, advice = time.monotonic(), None
+
+    def used() -> float:
+        return (time.monotonic() - started) / budget
+
+    with device_faults("tuning"):
+        if rewrites:
+            advice = measure_rewrites(engine, inputs, lambda: used() < _REWRITES_SHARE, lambda: on_progress(used()))
+        if advice and config:
+            write_text(config, advice.options.as_toml())
+        before = min(used(), _REWRITES_SHARE)
+        kernels = search_kernels(
+            engine, inputs, budget * (1 - before), lambda done: on_progress(before + done * (1 - before))
+        )
+    with blaming(cache_folder()):
+        file = save_winners(engine.device.identity, kernels.winners)
+    written = {"file": str(file), "config": config and str(config)}
+    return kernels.report | {"device": str(engine.device), "rewrites": _rewrites(advice) if advice else []} | written
+
+
+def _rewrites(advice: Advice) -> list[dict[str, Any]]:
+    return [
+        {"pass": each.rewrite.pass_name, "layers": each.rewrite.layers, "verdict": each.verdict, "on_ms": each.on_ms}
+        | {"gain_ms": each.gain_ms, "noise_ms": each.noise_ms, "changed": each in advice.changes}
+        for each in advice.effects
+    ]

@@ -1,0 +1,73 @@
+"""Bisects over a model's rewrites, to find a smallest set without which it agrees with its source."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from netconv.conversion import reconvert, recorded_options
+from netconv.model.graph import Model
+from netconv.options import ConvertOptions
+from netconv.pass_choice import switch_for
+from netconv.passes.registry import all_passes
+
+
+@dataclass(frozen=True)
+class Blame:
+    rewrites: list[dict[str, str]]
+    command: str | None  # None if no rewrite is at fault
+    trials: int
+
+
+def blame(model: Model, source: Path, output: Path, agrees: Callable[[Model], bool]) -> Blame:
+    """Each trial is a real conversion, with the very flags that the command will have."""
+    options, trials = recorded_options(model), 0
+
+    def without(switches: Sequence[str]) -> ConvertOptions:
+        return options.extended_by(ConvertOptions(disable_pass=list(switches)))
+
+    def is_restored(switches: Sequence[str]) -> bool:
+        nonlocal trials
+        trials += 1
+        return agrees(reconvert(source, without(switches)))
+
+    # Latest first. Without an early rewrite, a faulty later one may not match, and the early one would be blamed.
+    suspects = _switches(reconvert(source, options))
+    while others := [each for each in _switches(reconvert(source, without(suspects))) if each not in suspects]:
+        suspects += others  # they only match once the rest are off
+    culprits = smallest_set(suspects, is_restored)
+    if culprits is None:
+        return Blame([], None, trials)
+    culprits.reverse()
+    words = ["netconv", "convert", _as_argument(source), *without(culprits).as_flags(), "-o", _as_argument(output)]
+    rewrites = [dict(zip(("pass", "layer"), each.split("=", 1), strict=True)) for each in culprits]
+    return Blame(rewrites, shlex.join(words), trials)
+
+
+def _as_argument(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _switches(model: Model) -> list[str]:
+    known = {each.name for each in all_passes()}
+    applied = (each for each in reversed(model.decisions) if each.outcome == "applied" and each.pass_name in known)
+    return list(dict.fromkeys(map(switch_for, applied)))
+
+
+def smallest_set(items: Sequence[str], suffices: Callable[[Sequence[str]], bool]) -> list[str] | None:
+    """A subset that suffices, and from which nothing can go; None if even all do not.
+
+    Each member is found as the end of the shortest prefix that suffices, in about log2(len(items)) trials.
+    """
+    if not suffices(items):
+        return None
+    found: list[str] = []
+    enough = len(items)
+    while enough and not suffices(found):
+        too_few = 0
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            too_few, enough = (too_few, middle) if suffices([*found, *items[:middle]]) else (middle, enough)
+        enough -= 1
+        found.append(items[enough])
+    return sorted(found, key=items.index)

@@ -1,0 +1,137 @@
+"""Compares each layer with the source, with the fusions left on, and finds what is at fault for the first to differ."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from netconv.model.graph import Model
+from netconv.model.inference import to_onnx
+from netconv.model.types import Array
+from netconv.passes.registry import changes_graph
+from netconv.passes.relu6_to_relu import substituted_layers
+from netconv.peers.onnx_runtime import cut, onnx_reference
+from netconv.runtime.engine import Engine
+from netconv.runtime.layer_work import Probe
+from netconv.runtime.selection import candidates
+from netconv.validation.metrics import Comparison, compare
+from netconv.validation.references import SourceGraph
+
+Stage = Literal["export", "import", "pass", "kernel"]
+
+
+@dataclass(frozen=True)
+class LayerError:
+    name: str
+    type: str
+    members: list[str]  # the source layers whose work it does
+    cumulative: Comparison  # in a normal run
+    isolated: Comparison  # fed the reference's inputs
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    stage: Stage
+    layer: str | None
+    explanation: str
+    kernel: str = ""
+    rewrites: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """How the reference's values stand to the bound of a replaced ReLU6."""
+
+    name: str
+    share_above_6: float
+    largest: float
+
+
+class LayerComparison:
+    """Only a fused group's last value exists, so a group is one layer here."""
+
+    def __init__(self, engine: Engine, source: SourceGraph, inputs: Mapping[str, Array], tolerance: float) -> None:
+        self._engine, self._source, self._inputs, self._tolerance = engine, source, inputs, tolerance
+        self._groups = {
+            tensor.name: group
+            for group in engine.model.layers()
+            for tensor in group[-1].outputs
+            if tensor.name in source.producers
+        }
+        cumulative = engine.probe(inputs, Probe(self._groups.keys()))
+        self.expected = source.values(inputs, {name: values.shape for name, values in cumulative.items()})
+        isolated = engine.probe(inputs, Probe(cumulative.keys(), self.expected))
+        self._errors = {
+            name: LayerError(
+                self._groups[name][0].name,
+                self._groups[name][0].op,
+                self._members(name),
+                *(compare(name, ours[name], self.expected[name], tolerance) for ours in (cumulative, isolated)),
+            )
+            for name in cumulative
+        }
+
+    @property
+    def layers(self) -> list[LayerError]:
+        return list(self._errors.values())
+
+    def _members(self, tensor: str) -> list[str]:
+        return [name for node in self._groups[tensor] for name in self._engine.model.source_names(node)]
+
+    def first_divergent(self) -> LayerError | None:
+        """The first that is wrong by itself, or else the first where the errors add up to too much."""
+        wrong = next((layer for layer in self.layers if not layer.isolated.passed), None)
+        return wrong or next((layer for layer in self.layers if not layer.cumulative.passed), None)
+
+    def diagnose(self) -> Diagnosis | None:
+        """ONNX Runtime runs the optimized graph too. If it differs as netconv does, the kernels are not at fault."""
+        if (suspect := self.first_divergent()) is None:
+            return None
+        opening = f"Layer {suspect.name!r} is the first to diverge"
+        if suspect.isolated.passed:
+            suspect = max(self.layers[: self.layers.index(suspect) + 1], key=lambda each: each.isolated.max_error or 0)
+            opening = f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest"
+        tensor, model = suspect.isolated.name, self._engine.model
+        proto = to_onnx(model)
+        cut(proto.graph, [tensor])
+        (optimized,) = onnx_reference(proto, self._source.path.parent).run(self._inputs)
+        error = compare(tensor, optimized, self.expected[tensor], self._tolerance)
+        if error.passed and (error.max_error or 0) < (suspect.isolated.max_error or np.inf) / 2:
+            return self._kernel_diagnosis(suspect, opening)
+        behind = self._source.layers_behind(tensor, self._errors.keys())
+        rewrites = [each for each in model.decisions if each.outcome == "applied" and behind.intersection(each.layers)]
+        # Fusing and placing leave the graph as it is, so they cannot show in ONNX Runtime.
+        if rewrites := [each for each in rewrites if changes_graph(each)]:
+            passes = ", ".join(dict.fromkeys(each.pass_name for each in rewrites))
+            explanation = f"{opening}. A pass is at fault ({passes}): the optimized graph differs in ONNX Runtime too."
+            return Diagnosis("pass", suspect.name, explanation, rewrites=[each.as_json() for each in rewrites])
+        explanation = f"{opening}. No pass changed it, so it was edited, or its source was, or the import is at fault."
+        return Diagnosis("import", suspect.name, explanation)
+
+    def _kernel_diagnosis(self, suspect: LayerError, opening: str) -> Diagnosis:
+        schedule = self._engine.plan_for(self._inputs).schedule
+        layers = [each for each in schedule.layers if each.tasks and set(each.work.names) & set(suspect.members)]
+        kernel = " + ".join(each.kernel for each in layers) or "a view"
+        explanation = f"{opening}. Its kernel is at fault ({kernel}): ONNX Runtime gets the optimized graph right."
+        flags = [f"--keep-fp32={suspect.name}"] if self._engine.half else []
+        for layer in layers[:1]:
+            task = layer.tasks[0]
+            others = (each.variant for each in candidates(task.problem, self._engine.selector.target))
+            if other := next((each for each in others if each is not task.choice.candidate.variant), None):
+                flags.append(f"--kernel={layer.work.name}={other.name}")
+        advice = f" Try {' or '.join(map(shlex.quote, flags))}." if flags else ""
+        return Diagnosis("kernel", suspect.name, explanation + advice, kernel)
+
+
+def clippings(model: Model, source: SourceGraph, inputs: Mapping[str, Array]) -> list[Clipping]:
+    fed = {layer: source.inputs[layer][0] for layer in substituted_layers(model) if layer in source.inputs}
+    # Only counts are wanted, so any axis will do for joining the pieces of a batch.
+    batch = next((array.shape[:1] for array in inputs.values()), ())
+    values = source.values(inputs, dict.fromkeys(fed.values(), batch)) if fed else {}
+    return [
+        Clipping(layer, float(np.mean(values[name] > 6)), float(np.nan_to_num(values[name].astype(np.float32)).max()))
+        for layer, name in fed.items()
+        if values[name].size
+    ]
