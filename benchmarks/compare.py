@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import netconv as api
+from benchmarks import conversion
 from examples import feeds, separable
 from examples.small_cnn import netconv
 from netconv.benchmark.workflow import comparison
@@ -109,6 +110,8 @@ SECTIONS = {
     "feeds": feeds.main,
     "start": start,
     "scaling": scaling,
+    "ovc": conversion.beside_ovc,
+    "large": conversion.large_models,
 }
 
 

@@ -1,6 +1,6 @@
 """Convert and optimize ONNX models, and run them on OpenCL devices.
 
-The names in `__all__` are the public API. Every submodule is private.
+The names in `__all__` are the public API, with those of `netconv.passes`. Every other submodule is private.
 """
 
 from importlib import import_module
@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from netconv.conversion import convert
-    from netconv.formats.native import load, save
+    from netconv.formats.native import load
     from netconv.model.errors import NetconvError
     from netconv.model.graph import Model
     from netconv.runtime.session import Session
+    from netconv.saving import save
 
 __all__ = ["Model", "NetconvError", "Session", "convert", "load", "save"]
 
@@ -22,7 +23,7 @@ _HOMES = {
     "Session": "netconv.runtime.session",
     "convert": "netconv.conversion",
     "load": "netconv.formats.native",
-    "save": "netconv.formats.native",
+    "save": "netconv.saving",
 }
 
 

@@ -1,5 +1,6 @@
 """The conversion workflow: import, cut, optimize, check."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,8 +9,10 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 from pydantic import ValidationError
 
+from netconv.formats.files import blaming
 from netconv.formats.native import load
-from netconv.formats.onnx_import import read_onnx
+from netconv.formats.onnx_import import read_source
+from netconv.formats.sources import kind_of
 from netconv.model.editing import cut_at
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
@@ -21,6 +24,8 @@ from netconv.passes.driver import run_passes
 from netconv.passes.registry import all_passes, marking_passes
 from netconv.rebatch import set_input_shapes
 from netconv.runtime.support import check_support, rehearse
+
+log = logging.getLogger(__name__)
 
 
 def convert(
@@ -36,7 +41,7 @@ def convert(
     relu6_to_relu: bool = False,
     config: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Reads and optimizes an ONNX file. The arguments are the flags of `netconv convert`."""
+    """Reads and optimizes an ONNX or DLPrimitives file. The arguments are the flags of `netconv convert`."""
     given = {
         "input_shape": input_shape or {},
         "batch": batch,
@@ -54,7 +59,26 @@ def convert(
         raise NetconvError(f"{first['loc'][0]}: {first['msg']}.") from error
     if config is not None:
         options = ConvertOptions.from_toml(Path(config)).extended_by(options)
+    if is_converted(Path(source)):
+        return _resized(Path(source), options)
     return reconvert(Path(source), options)
+
+
+def _resized(path: Path, options: ConvertOptions) -> Model:
+    """A converted model keeps its decisions: folding cannot be undone."""
+    model = load(path)
+    if options != ConvertOptions(input_shape=options.input_shape, batch=options.batch):
+        raise NetconvError(f"{path} is converted already, so only its sizes can change. Convert its source instead.")
+    if options.input_shape or options.batch:
+        set_input_shapes(model, {name: tuple(shape) for name, shape in options.input_shape.items()}, options.batch)
+        _record(model, recorded_options(model).extended_by(options))
+    check_support(model)
+    return model
+
+
+def _record(model: Model, options: ConvertOptions) -> None:
+    if model.source:
+        model.source = replace(model.source, options=options.model_dump(exclude_defaults=True))
 
 
 def optimize(model: Model, options: ConvertOptions) -> Model:
@@ -70,8 +94,7 @@ def optimize(model: Model, options: ConvertOptions) -> Model:
     run_passes(model, choice, all_passes())
     check_support(model)
     rehearse(model)
-    if model.source:
-        model.source = replace(model.source, options=options.model_dump(exclude_defaults=True))
+    _record(model, options)
     return model
 
 
@@ -84,7 +107,7 @@ def recorded_options(model: Model) -> ConvertOptions:
 
 
 def reconvert(source: Path, options: ConvertOptions) -> Model:
-    return optimize(read_onnx(source), options)
+    return optimize(read_source(source), options)
 
 
 def regroup(model: Model, switches: Sequence[str]) -> Model:
@@ -98,6 +121,16 @@ def regroup(model: Model, switches: Sequence[str]) -> Model:
     return fresh
 
 
-def open_model(path: Path) -> Model:
-    """A converted model, or an ONNX file converted in memory with the default passes."""
-    return convert(path) if path.suffix.lower() == ".onnx" else load(path)
+def is_converted(path: Path) -> bool:
+    with blaming(path):
+        return kind_of(path) == "netconv"
+
+
+def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
+    """A converted model, or a source converted in memory with the default passes."""
+    if is_converted(path):
+        return load(path)
+    model = read_source(path, may_invent_weights=may_invent_weights)
+    if kind_of(path) == "dlprim" and len(model.read_from) == 1 and may_invent_weights:
+        log.warning(f"{path} has no weights beside it, so random ones are used.")
+    return optimize(model, ConvertOptions())

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from netconv.model.batch_tracking import BatchTracker
-from netconv.model.binding import MOST_ELEMENTS, Binder, Origin
+from netconv.model.binding import Binder, Origin
 from netconv.model.editing import pin_input_shapes
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
+from netconv.model.limits import MOST_ELEMENTS
 from netconv.model.records import Decision
 from netconv.model.signature import check_given_shapes, concrete_shapes, fits, has_batch, input_types
 from netconv.model.types import Dimension, Shape

@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from netconv.formats.files import blaming
-from netconv.formats.onnx_source import open_onnx, source_digest
+from netconv.formats.files import blaming, sha256_of
+from netconv.formats.sources import open_source, source_files
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 
@@ -18,6 +18,7 @@ def recorded_source(model: Model) -> Path:
     if not path.is_file():
         raise NetconvError(f"The source {path} has moved or is gone. Give its place with --onnx.")
     with blaming(path):
-        if source_digest(path, open_onnx(path)) != model.source.sha256:
+        proto = open_source(path, with_weights=False, may_invent_weights=True)
+        if sha256_of(source_files(path, proto)) != model.source.sha256:
             log.warning(f"The source {path} has changed since the model was converted.")
     return path

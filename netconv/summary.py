@@ -18,7 +18,7 @@ from netconv.model.selectors import LayerIndex
 from netconv.model.signature import concrete_shapes
 from netconv.model.types import Shape
 from netconv.passes.fold_constants import FOLD_CONSTANTS
-from netconv.passes.registry import all_passes
+from netconv.passes.registry import all_passes, marking_passes
 from netconv.rebatch import rebatch_if_fixed
 from netconv.runtime.lowering.table import LOWERINGS
 
@@ -70,7 +70,8 @@ def explain_layers(model: Model, selector: str) -> list[dict[str, Any]]:
     ]
 
 
-def conversion_summary(model: Model) -> dict[str, Any]:
+def conversion_summary(model: Model, *, keeps_groups: bool) -> dict[str, Any]:
+    """Only netconv's own format keeps what the marking passes did."""
     counts = Counter((each.pass_name, each.outcome) for each in model.decisions if each.layers)
     switched_off = {each.pass_name for each in model.decisions if not each.layers}
     mentioned = {each.pass_name for each in model.decisions}
@@ -78,9 +79,10 @@ def conversion_summary(model: Model) -> dict[str, Any]:
         {"name": each.name, "enabled": each.name not in switched_off}
         | {outcome: counts[each.name, outcome] for outcome in ("applied", "declined", "disabled")}
         for each in all_passes()
-        if each.default or each.name in mentioned
+        if (each.default or each.name in mentioned) and (keeps_groups or each not in marking_passes())
     ]
-    return {"layers_before": len(model.source_layers), "layers_after": len(model.layers()), "passes": passes}
+    after = len(model.layers() if keeps_groups else model.graph.nodes)
+    return {"layers_before": len(model.source_layers), "layers_after": after, "passes": passes}
 
 
 def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> dict[str, Any]:

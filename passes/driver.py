@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 
+from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.inference import infer_types, refine_types
 from netconv.model.records import Decision, Outcome
 from netconv.passes.base import Partial, Pass, Refusal, Rewrite, Stage
+
+_MOST_ROUNDS = 100  # real models take a few, and passes that undo each other would never end
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,9 @@ def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass]) -> None
         staged = [each for each in passes if each.stage == stage and each.name in choice.enabled]
         if stage == Stage.CLEAN:
             # Constants fold forwards; dead layers fall backwards.
-            while driver.walk(staged, model.graph.nodes) | driver.walk(staged, model.graph.nodes[::-1]):
+            for _ in range(_MOST_ROUNDS):
+                if not driver.walk(staged, model.graph.nodes) | driver.walk(staged, model.graph.nodes[::-1]):
+                    break
                 infer_types(model)
         elif driver.walk(staged, model.graph.nodes) and stage == Stage.FOLD:
             infer_types(model)
@@ -53,7 +58,13 @@ class _Driver:
                     break
                 if each.stage == Stage.CLEAN and len(self._applied) > applied_before:
                     refine_types(self._model, node)
-                self._offer(each, node)
+                try:
+                    self._offer(each, node)
+                except (NetconvError, MemoryError):
+                    raise
+                except Exception as error:  # it may be another package's
+                    problem = f"The pass {each.name} failed on layer {node.name!r}: {error!r}."
+                    raise NetconvError(f"{problem} Leave it out with --disable-pass {each.name}.") from error
         self._model.tidy()
         return len(self._applied) > applied_before
 

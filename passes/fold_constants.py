@@ -16,6 +16,7 @@ from netconv.model.types import STORABLE_TYPES, Array, TensorType, static_shape
 from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
 
 MOST_GROWTH_BYTES = 64 * 1024
+MOST_TOTAL_GROWTH_BYTES = 64 << 20
 _DYNAMIC = -1
 # `simplify` drops an Identity without copying the weights behind it. A subgraph may read anything.
 _LEFT_ALONE = {"Identity", "If"} | LOOPS | NEVER_ON_HOST | SEQUENCES
@@ -36,9 +37,14 @@ def _match(model: Model, node: gs.Node) -> Match:
         if kind.dtype is None or kind.dtype.name not in STORABLE_TYPES:
             return Refusal([node], f"the weights file cannot hold {kind.dtype}")
         growth += math.prod(static_shape(kind.shape) or ()) * kind.dtype.itemsize
-    if growth > MOST_GROWTH_BYTES:
+    if growth > min(MOST_GROWTH_BYTES, max(0, MOST_TOTAL_GROWTH_BYTES - model.grown_bytes)):
         return Refusal([node], f"it would add {growth:,} bytes to the file; it is evaluated once at load")
-    return Rewrite([node], lambda: _replace(node, operation.evaluate(model.opset, values)))
+
+    def apply() -> None:
+        model.grown_bytes += growth
+        _replace(node, operation.evaluate(model.opset, values))
+
+    return Rewrite([node], apply)
 
 
 def _input_values(node: gs.Node) -> dict[str, Array] | None:

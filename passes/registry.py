@@ -53,6 +53,8 @@ def all_passes() -> tuple[Pass, ...]:
             raise NetconvError(f"{whose} cannot be loaded: {error}. Mend or uninstall it.") from error
         if not isinstance(added, Pass) or added.name in passes or not _NAME.fullmatch(added.name):
             raise NetconvError(f"{whose} must be a netconv.passes.Pass with a name of its own, such as my-pass.")
+        if added.stage not in (Stage.CLEAN, Stage.FOLD):
+            raise NetconvError(f"{whose} must be of the stage CLEAN or FOLD. The later ones are netconv's own.")
         passes[added.name] = added
     return tuple(sorted(passes.values(), key=lambda each: each.stage.value))
 

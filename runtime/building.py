@@ -15,7 +15,9 @@ from netconv.runtime.schedule import Task
 Progress = Callable[[Sequence[str]], Iterable[str]]
 
 
-def build_kernels(steps: Sequence[tuple[Task, Launch]], device: Device, progress: Progress) -> list[cl.Kernel]:
+def build_kernels(
+    steps: Sequence[tuple[Task, Launch]], device: Device, progress: Progress, owner: object
+) -> list[cl.Kernel]:
     """Raises one error with every fault, so that one new schedule can avoid them all."""
     unbuilt = list(dict.fromkeys(launch.source for _, launch in steps if launch.source not in device.programs))
     broken = {}
@@ -30,7 +32,7 @@ def build_kernels(steps: Sequence[tuple[Task, Launch]], device: Device, progress
             variant = task.choice.candidate.variant.name
             faults.append(Fault(task.layer.name, variant, broken[launch.source], task.choice.is_forced))
             continue
-        kernels.append(cl.Kernel(device.programs.get(launch.source), launch.name))
+        kernels.append(device.programs.kernel(launch.source, launch.name, owner))
         if math.prod(launch.local_size) > 1 and (fault := _size_fault(task, launch, kernels[-1], device)):
             faults.append(fault)
     if faults:

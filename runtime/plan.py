@@ -67,7 +67,7 @@ class Plan:
         self._overflow_flags = device.allocate(self._overflowed.nbytes, self._overflowed)
         self.first_overflow: str | None = None  # the layer, in the last run
         self.tasks = [task for task, _ in steps]  # one for each launch
-        kernels = build_kernels(steps, device, progress)
+        kernels = build_kernels(steps, device, progress, owner=self)
         for number, (kernel, (_, launch)) in enumerate(zip(kernels, steps, strict=True)):
             self._set_arguments(kernel, launch, number)
         self._launches = [

@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import threading
 import warnings
+import weakref
+from collections import defaultdict
 from pathlib import Path
 
 from netconv.runtime.cache_folder import cache_folder, write_whole
@@ -20,6 +22,7 @@ class ProgramCache:
         self._device = device
         self._identity = "\n".join([identity, *_OPTIONS])
         self._programs: dict[str, cl.Program] = {}
+        self._idle_kernels: dict[str, list[cl.Kernel]] = defaultdict(list)
         self._lock = threading.Lock()
 
     def __contains__(self, source: str) -> bool:
@@ -37,6 +40,18 @@ class ProgramCache:
                     warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
                     self._programs[source] = self._restore(path) or self._build(source, path)
             return self._programs[source]
+
+    def kernel(self, source: str, name: str, owner: object) -> cl.Kernel:
+        """The owner's alone for as long as that lives, and then the next one's.
+
+        pyopencl keeps some memory for each kernel object that it ever made, and makes each more slowly than the last.
+        """
+        program = self.get(source)
+        with self._lock:
+            idle = self._idle_kernels[source]
+            kernel = idle.pop() if idle else cl.Kernel(program, name)
+        weakref.finalize(owner, idle.append, kernel)
+        return kernel
 
     def _restore(self, path: Path) -> cl.Program | None:
         """A file starts with the digest of the rest, since drivers may crash on a damaged binary."""

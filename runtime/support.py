@@ -13,6 +13,7 @@ from netconv.model.categories import DATA_SHAPED, LOOPS, SEQUENCES
 from netconv.model.errors import NetconvError, UnsupportedError, abridged
 from netconv.model.functions import has_function_body
 from netconv.model.graph import Model
+from netconv.model.limits import MOST_ELEMENTS
 from netconv.model.operators import (
     RANDOM_OPERATORS,
     SHAPE_READERS,
@@ -109,6 +110,8 @@ def _type_problems(node: gs.Node, data: set[str]) -> Iterator[str]:
     on_device = any(tensor.name in data for tensor in node.outputs)
     structural = STRUCTURAL_INPUTS.get(node.op, ())
     for position, tensor in [*enumerate(node.inputs), *((None, output) for output in node.outputs)]:
+        if math.prod(dim for dim in tensor.shape or () if isinstance(dim, int)) > MOST_ELEMENTS:
+            yield f"{node.op} on a tensor of more than {MOST_ELEMENTS:,} elements"
         is_operand = on_device and position not in structural
         allowed = VALUE_TYPES if is_operand else STORABLE_TYPES if isinstance(tensor, gs.Constant) else None
         if allowed is not None and tensor.dtype is not None and tensor.dtype.name not in allowed:

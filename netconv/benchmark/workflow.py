@@ -42,7 +42,7 @@ class Case:
 
 
 def benchmark(case: Case, method: Method, open_session: Callable[[Model], Session]) -> dict[str, Any]:
-    model, folder = open_model(case.path), folder_of(case.request)
+    model, folder = open_model(case.path, may_invent_weights=True), folder_of(case.request)
     if method.feed == "files" and not folder:
         raise NetconvError("--feed files needs a folder of .npy files or images, as --input FOLDER.")
     reader = FolderReader(model, folder, case.request) if folder else None

@@ -63,6 +63,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if isinstance(error, NetconvError):
             notice(f"Error: {error}")
             sys.exit(error.exit_status)
+        if isinstance(error, MemoryError):
+            notice(f"Error: there is not enough memory for the model or its inputs. {error}")
+            sys.exit(NetconvError.exit_status)
         # Not Python's own status 1, which here means that outputs disagree.
         notice(f"Error: netconv did not expect this {type(error).__name__}: {error}. --debug shows where.")
         sys.exit(NetconvError.exit_status)

@@ -31,7 +31,8 @@ class Width(StrEnum):
 
 
 ModelFile = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A converted .json, or an .onnx to convert in memory.")
+    Path,
+    typer.Argument(metavar="MODEL", help="A converted .json, or an .onnx or DLPrimitives .js to convert in memory."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 InputShape = Annotated[list[str] | None, typer.Option(metavar="NAME=1,3,224,224", help="An input's shape. Repeatable.")]

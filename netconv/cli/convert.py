@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,11 +11,20 @@ from netconv.cli.validate import print_validation
 from netconv.model.errors import NetconvError
 
 
+class Format(StrEnum):
+    netconv = "netconv"
+    onnx = "onnx"
+    dlprim = "dlprim"
+
+
 def convert(
-    source: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The ONNX file.")],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The JSON file. Default: beside the source.")
+    source: Annotated[
+        Path | None, typer.Argument(metavar="MODEL", help="An ONNX file, a DLPrimitives .js, or a converted .json.")
     ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write. Default: beside the source.")
+    ] = None,
+    kind: Annotated[Format | None, typer.Option("--format", help="Default: by the suffix of -o, else netconv.")] = None,
     input_shape: common.InputShape = None,
     batch: common.Batch = None,
     outputs: Annotated[
@@ -42,15 +52,32 @@ def convert(
         bool, typer.Option("--validate", help="Then compare the written model with the source.")
     ] = False,
     device: common.Device = None,
+    script_source: Annotated[
+        Path | None, typer.Option("--model", help="As in onnx2dp.py: the source, for model_dp.js and model_dp.dlp.")
+    ] = None,
+    js: Annotated[Path | None, typer.Option(help="DLPrimitives' format: the description.")] = None,
+    dlp: Annotated[Path | None, typer.Option(help="DLPrimitives' format: the weights as .dlp.")] = None,
+    h5: Annotated[Path | None, typer.Option("--h5", help="DLPrimitives' format: the weights as HDF5.")] = None,
     as_json: common.Json = False,
 ) -> None:
-    """Convert and optimize an ONNX model into JSON and HDF5."""
+    """Convert and optimize an ONNX model into JSON and HDF5, ONNX, or DLPrimitives' format."""
     from netconv import conversion
-    from netconv.formats.native import load, save, weights_path
+    from netconv.saving import default_output, format_of, write_model
     from netconv.summary import conversion_summary
 
     if device and not validate:
         raise NetconvError("--device is for --validate. The converted model suits every device.")
+    if (source := source or script_source) is None or (script_source and source != script_source) or (js and output):
+        raise NetconvError("Give one model to convert, and at most one of -o and --js.")
+    is_dlprim = bool(js or dlp or h5 or (script_source and not output and not kind))
+    form = kind.value if kind else "dlprim" if is_dlprim else format_of(output) if output else "netconv"
+    if is_dlprim and form != "dlprim":
+        raise NetconvError("--js, --dlp and --h5 go with --format dlprim.")
+    if script_source and not output and form == "dlprim":
+        js, dlp = js or Path("model_dp.js"), dlp or Path("model_dp.dlp")
+    path = js or output or default_output(source, form)
+    if path.resolve() == source.resolve():
+        raise NetconvError(f"Writing {path} would overwrite the source. Choose another -o or --format.")
     model = conversion.convert(
         source,
         input_shape=common.parse_shapes(input_shape),
@@ -63,18 +90,18 @@ def convert(
         relu6_to_relu=relu6_to_relu,
         config=config,
     )
-    path = output or source.with_suffix(".json")
-    save(model, path)
-    report = conversion_summary(model) | {"files": [str(path), str(weights_path(path))]}
+    files = write_model(model, path, form, dlp, h5)
+    report = conversion_summary(model, keeps_groups=form == "netconv") | {"files": list(map(str, files))}
     if not as_json:
         _print_summary(report)
     passed = True
     if validate:
         from netconv.inputs import InputRequest
+        from netconv.source import recorded_source
         from netconv.validation import workflow
 
-        written = load(path)
-        result = workflow.validate(written, common.Runtime(device).open, InputRequest())
+        written, original = conversion.open_model(path), recorded_source(model)
+        result = workflow.validate(written, common.Runtime(device).open, InputRequest(), onnx=original)
         report["validation"], passed = asdict(result), result.passed
         if not as_json:
             print_validation(result)

@@ -19,7 +19,7 @@ def inspect(
     from netconv.conversion import open_model
     from netconv.summary import describe, explain_layers
 
-    model = open_model(path)
+    model = open_model(path, may_invent_weights=True)
     if layer is None:
         (print_json if as_json else _print_model)(describe(model, common.parse_shapes(input_shape), batch))
     else:

@@ -36,7 +36,7 @@ def tune(
         common.require_suffix(output, "-o", ".toml")
     if output and not rewrites:
         raise NetconvError("-o writes what measuring the rewrites finds. Leave out --no-rewrites.")
-    model = open_model(path)
+    model = open_model(path, may_invent_weights=True)
     inputs = gather_inputs(model, InputRequest((), common.parse_shapes(input_shape), batch))
     runtime = common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32)
     engine = engine_of(runtime.open(model, quiet=True))
@@ -90,4 +90,5 @@ def _print_report(report: dict[str, Any]) -> None:
     say(f"Device time: {report['default_ms']:.3f} ms by default, {report['tuned_ms']:.3f} ms tuned.")
     if report["untried"]:
         say(f"A larger --budget would try {report['untried']} more candidates.")
-    say(f"Wrote {' and '.join(filter(None, [report['file'], report['config']]))}.")
+    for file in filter(None, [report["file"], report["config"]]):
+        say(f"Wrote {file}.")

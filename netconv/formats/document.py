@@ -38,6 +38,7 @@ def to_document(model: Model, weights: Mapping[str, str], folder: Path) -> dict[
             {"name": layer.name, "type": layer.type} | _filled(tensors=list(layer.tensors), modules=list(layer.modules))
             for layer in model.source_layers.values()
         ],
+        **_filled(metadata=model.metadata),
     }
 
 
@@ -78,6 +79,7 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
         folded={entry.name: entry.folded for entry in entries if entry.folded},
         decisions=[Decision(e.pass_name, tuple(e.layers), e.outcome, e.reason) for e in document.decisions],
         source=Source((folder / source.file).resolve(), source.sha256, source.options) if source else None,
+        metadata=document.metadata,
     )
     for entry in entries:
         model.source_layers.setdefault(entry.name, SourceLayer(entry.name, entry.type))

@@ -8,7 +8,8 @@ from typing import Any
 import onnx
 
 from netconv.formats.document import from_document, to_document
-from netconv.formats.files import blaming, replacing, sha256_of
+from netconv.formats.files import blaming, read_json, refuse_pointer, replacing, sha256_of
+from netconv.formats.onnx_file import refuse_other_files
 from netconv.formats.schema import VERSION, Document
 from netconv.formats.weights import read_weights, write_weights
 from netconv.model.errors import NetconvError
@@ -19,14 +20,8 @@ def weights_path(path: Path) -> Path:
     return path.with_suffix(".h5")
 
 
-def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Writes the model to `path`, and its weights beside it with the suffix `.h5`."""
-    path = Path(path)
-    if path.is_dir() or path.suffix.lower() in (".h5", ".onnx"):
-        raise NetconvError(f"{path} cannot be the output. Give a file name that ends in .json.")
+def save(model: Model, path: Path) -> None:
     weights = weights_path(path)
-    if model.source and model.source.path in (path.resolve(), weights.resolve()):
-        raise NetconvError(f"Writing {path} would overwrite the source. Choose another name.")
     with blaming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as new_json, replacing(weights) as new_weights:
@@ -53,22 +48,22 @@ def load(path: str | os.PathLike[str]) -> Model:
     """Reads and checks a model that `save` wrote, or that someone has edited since."""
     path = Path(path)
     with blaming(path):
-        document = _parse(path.read_text(encoding="utf-8-sig"))
+        refuse_other_files(path)
+        document = _parse(read_json(path))
         weights = path.parent / document.weights.file
         if not weights.is_file():
             raise NetconvError(f"its weights {weights} are missing. Keep the two files together.")
         if sha256_of([weights]) != document.weights.sha256:
+            refuse_pointer(weights)
             raise NetconvError(f"{weights} is damaged, or belongs to another conversion. Convert the model again.")
         with blaming(weights):
             constants = read_weights(weights, document.constants)
-        return from_document(document, constants, path.resolve().parent)
+        model = from_document(document, constants, path.resolve().parent)
+    model.read_from = path.resolve(), weights.resolve()
+    return model
 
 
-def _parse(text: str) -> Document:
-    try:
-        content = json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise NetconvError(f"it is not valid JSON: {error}.") from error
+def _parse(content: Any) -> Document:
     if not isinstance(content, dict) or content.get("format") != "netconv":
         raise NetconvError("it is not a netconv model. Make one with `netconv convert`.")
     if isinstance(content.get("version"), int) and content["version"] > VERSION:
@@ -77,12 +72,3 @@ def _parse(text: str) -> Document:
     if document.opset > onnx.defs.onnx_opset_version():
         raise NetconvError(f"its opset {document.opset} is newer than the installed onnx package. Upgrade onnx.")
     return document
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    content: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in content:
-            raise ValueError(f"the key {key!r} stands twice in one object")
-        content[key] = value
-    return content

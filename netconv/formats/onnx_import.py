@@ -1,28 +1,26 @@
-"""ONNX file to Model."""
+"""A source to Model."""
 
 import logging
+import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from netconv.formats.branches import close_branches
-from netconv.formats.files import blaming
+from netconv.formats.files import blaming, sha256_of
 from netconv.formats.module_paths import module_paths
+from netconv.formats.onnx_file import read_tensor
 from netconv.formats.onnx_lifting import lift
 from netconv.formats.onnx_repairs import repair
-from netconv.formats.onnx_source import (
-    default_opset,
-    inner_tensors,
-    normalize,
-    open_onnx,
-    source_digest,
-    to_inference_form,
-)
+from netconv.formats.onnx_source import default_opset, inner_tensors, normalize, to_inference_form
+from netconv.formats.sources import open_source, source_files
 from netconv.model.assembly import assemble
 from netconv.model.errors import NetconvError, UnsupportedError, abridged
 from netconv.model.graph import Model
 from netconv.model.inference import infer_types
+from netconv.model.limits import check_generated
 from netconv.model.operators import SMALL_TENSOR, Operation, attribute_value, constant_of
 from netconv.model.records import Source, SourceLayer
 from netconv.model.types import Array, TensorType
@@ -30,12 +28,13 @@ from netconv.model.types import Array, TensorType
 log = logging.getLogger(__name__)
 
 
-def read_onnx(path: Path) -> Model:
-    with blaming(path):
-        proto = open_onnx(path)
-        source = Source(path.resolve(), source_digest(path, proto))
-        model = from_proto(proto, path.resolve().parent)
-    model.source = source
+def read_source(path: Path, *, may_invent_weights: bool = False) -> Model:
+    with blaming(path), ThreadPoolExecutor(1) as pool:
+        proto = open_source(path, with_weights=False, may_invent_weights=may_invent_weights)
+        files = source_files(path, proto)
+        digest = pool.submit(sha256_of, files)
+        model = from_proto(proto, files[0].parent)
+        model.source, model.read_from = Source(files[0], digest.result()), tuple(files)
     return model
 
 
@@ -55,14 +54,15 @@ def from_proto(proto: onnx.ModelProto, folder: Path) -> Model:
 
     for tensor in inner_tensors(proto.graph):
         if onnx.external_data_helper.uses_external_data(tensor):
-            tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, folder), tensor.name))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, folder), tensor.name))
     lifted = lift(_skeleton(proto, inputs, constants))
     constants = _take_constants(lifted.graph, folder) | constants
     operations = [Operation.from_proto(node) for node in lifted.graph.node]
     close_branches(operations, constants, taken={*inputs, *constants})
     opset = default_opset(lifted)
     assert opset is not None
-    model = Model(assemble(opset, inputs, outputs, constants, operations))
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    model = Model(assemble(opset, inputs, outputs, constants, operations), metadata=metadata)
     for node in model.graph.nodes:
         model.source_layers[node.name] = described.get(node.name) or SourceLayer(node.name, node.op)
     infer_types(model)
@@ -87,8 +87,10 @@ def _describe(node: onnx.NodeProto, weight_names: set[str]) -> SourceLayer:
 
 def _take_constants(graph: onnx.GraphProto, folder: Path) -> dict[str, Array]:
     """The initializers and the values of Constant nodes. Those nodes leave the graph."""
-    constants = {tensor.name: _array(tensor, folder) for tensor in graph.initializer}
-    constants |= {sparse.values.name: _dense(sparse, folder) for sparse in graph.sparse_initializer}
+    sparse = [*graph.sparse_initializer, *(each.sparse_tensor for node in graph.node for each in node.attribute[:1])]
+    check_generated(sum(4 * abs(math.prod(each.dims)) for each in sparse), "its sparse weights")
+    constants = {tensor.name: read_tensor(tensor, folder) for tensor in graph.initializer}
+    constants |= {each.values.name: _dense(each, folder) for each in graph.sparse_initializer}
     for node in graph.node:
         if _is_constant(node):
             constants[node.output[0]] = _constant_value(node.attribute[0], folder)
@@ -103,23 +105,19 @@ def _is_constant(node: onnx.NodeProto) -> bool:
 
 def _constant_value(attribute: onnx.AttributeProto, folder: Path) -> Array:
     if attribute.name == "value":
-        return _array(attribute.t, folder)
+        return read_tensor(attribute.t, folder)
     if attribute.name == "sparse_value":
         return _dense(attribute.sparse_tensor, folder)
     return constant_of({attribute.name: attribute_value(attribute)})
 
 
-def _array(tensor: onnx.TensorProto, folder: Path) -> Array:
-    try:
-        return onnx.numpy_helper.to_array(tensor, str(folder))
-    except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
-        raise NetconvError(f"the weight {tensor.name!r} is damaged. Export the model again. ({error})") from error
-
-
 def _dense(sparse: onnx.SparseTensorProto, folder: Path) -> Array:
-    values, indices = _array(sparse.values, folder), _array(sparse.indices, folder)
-    dense = np.zeros(tuple(sparse.dims), values.dtype)
-    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    values, indices = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+    try:
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    except (ValueError, IndexError, TypeError) as error:
+        raise NetconvError(f"the sparse weight {sparse.values.name!r} is damaged. ({error})") from error
     return dense
 
 

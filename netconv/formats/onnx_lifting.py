@@ -8,7 +8,7 @@ from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.operators import OLDEST_OPSET, Operation
 
 # ONNX dropped it at opset 13. The runtime still knows it.
-_DROPPED_MODE = b"tf_half_pixel_for_nn"
+DROPPED_MODE = b"tf_half_pixel_for_nn"
 
 
 def lift(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -29,7 +29,7 @@ def lift(proto: onnx.ModelProto) -> onnx.ModelProto:
     _restore_names(proto.graph, lifted.graph)
     for node in lifted.graph.node:
         if node.name in unknown_modes:
-            _coordinate_mode(node).s = _DROPPED_MODE
+            _coordinate_mode(node).s = DROPPED_MODE
     return lifted
 
 
@@ -41,7 +41,7 @@ def _coordinate_mode(node: onnx.NodeProto) -> onnx.AttributeProto:
 
 def _prepare(graph: onnx.GraphProto) -> set[str]:
     """Rewrites what the converter gets wrong. Returns the Resize layers whose mode must be put back after it."""
-    hidden = {node.name for node in graph.node if _coordinate_mode(node).s == _DROPPED_MODE}
+    hidden = {node.name for node in graph.node if _coordinate_mode(node).s == DROPPED_MODE}
     for index, node in reversed(list(enumerate(graph.node))):
         if node.name in hidden:
             _coordinate_mode(node).s = b"asymmetric"

@@ -1,45 +1,39 @@
-"""Opens an ONNX file, and puts it in the form that both netconv and the references run."""
+"""Puts an ONNX model in the form that both netconv and the references run."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from functools import cache
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
 
-from netconv.formats.files import sha256_of
 from netconv.model.assembly import execution_order
 from netconv.model.errors import NetconvError, abridged
-
-
-def open_onnx(path: Path) -> onnx.ModelProto:
-    """The file's model, with external data still on disk."""
-    try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError as error:
-        raise NetconvError("it is not an ONNX model, or it is cut short. Export or download it again.") from error
-    if not proto.graph.output or default_opset(proto) is None:
-        raise NetconvError("it holds no ONNX graph. Export or download it again.")
-    return proto
+from netconv.model.limits import check_layers, check_nesting
 
 
 def default_opset(proto: onnx.ModelProto) -> int | None:
     return next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), None)
 
 
-def source_digest(path: Path, proto: onnx.ModelProto) -> str:
-    """Covers the file and its external data."""
-    locations = {
-        entry.value
-        for tensor in (*proto.graph.initializer, *inner_tensors(proto.graph))
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
-    files = [path.parent / location for location in sorted(locations)]
-    for file in files:
-        if not file.resolve().is_relative_to(path.resolve().parent) or not file.is_file():
-            raise NetconvError(f"its external data {file} is missing, or lies outside the model's folder.")
-    return sha256_of([path, *files])
+def check_extent(proto: onnx.ModelProto) -> None:
+    """Counts the layers that inlining would give, without making them."""
+    functions = {(each.domain, each.name, each.overload): each for each in proto.functions}
+
+    @cache
+    def in_function(key: tuple[str, str, str], depth: int) -> int:
+        return count(functions[key].node, depth)
+
+    def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
+        check_nesting(depth)
+        total = 0
+        for node in nodes:
+            key = (node.domain, node.op_type, node.overload)
+            total += max(1, in_function(key, depth + 1)) if key in functions else 1
+            total += sum(count(each.g.node, depth + 1) for each in node.attribute if each.type == each.GRAPH)
+            check_layers(total)
+        return total
+
+    count(proto.graph.node, 0)
 
 
 def inner_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -9,6 +9,7 @@ import onnx
 
 from netconv.formats.schema import BranchEntry, OperationEntry
 from netconv.model.errors import NetconvError, suggestion
+from netconv.model.limits import check_nesting
 from netconv.model.operators import Operation, Subgraph, schema_of
 
 _Kind = onnx.defs.OpSchema.AttrType
@@ -38,7 +39,7 @@ def _encode(value: Any) -> Any:
     return value
 
 
-def _decode_options(layer: str, op: str, opset: int, options: Mapping[str, Any]) -> dict[str, Any]:
+def _decode_options(layer: str, op: str, opset: int, options: Mapping[str, Any], depth: int) -> dict[str, Any]:
     schema = schema_of(op, opset)
     if schema is None:
         known = (each.name for each in onnx.defs.get_all_schemas())
@@ -49,22 +50,23 @@ def _decode_options(layer: str, op: str, opset: int, options: Mapping[str, Any])
             raise NetconvError(f"Layer {layer!r}: {op} has no option {name!r}.{suggestion(name, schema.attributes)}")
         kind: Any = schema.attributes[name].type
         try:
-            attrs[name] = _decode_branch(value, opset) if kind == _Kind.GRAPH else _decode(kind, value)
+            attrs[name] = _decode_branch(value, opset, depth + 1) if kind == _Kind.GRAPH else _decode(kind, value)
         except (TypeError, ValueError, KeyError, OverflowError) as error:
             raise NetconvError(f"Layer {layer!r}: the option {name!r} must be of type {kind.name}.") from error
     return attrs
 
 
-def decode_operation(entry: OperationEntry, opset: int) -> Operation:
-    attrs = _decode_options(entry.name, entry.type, opset, entry.options)
+def decode_operation(entry: OperationEntry, opset: int, depth: int = 0) -> Operation:
+    attrs = _decode_options(entry.name, entry.type, opset, entry.options, depth)
     if attrs.get("auto_pad", "NOTSET") != "NOTSET" and "pads" in attrs:
         raise NetconvError(f"Layer {entry.name!r} has both auto_pad and pads. Remove one.")
     return Operation(entry.name, entry.type, entry.inputs, entry.outputs, attrs)
 
 
-def _decode_branch(value: Any, opset: int) -> Subgraph:
+def _decode_branch(value: Any, opset: int, depth: int) -> Subgraph:
+    check_nesting(depth)
     branch = BranchEntry.model_validate(value)
-    return Subgraph(branch.inputs, [decode_operation(entry, opset) for entry in branch.layers], branch.outputs)
+    return Subgraph(branch.inputs, [decode_operation(entry, opset, depth) for entry in branch.layers], branch.outputs)
 
 
 def _decode(kind: Any, value: Any) -> Any:

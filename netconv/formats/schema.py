@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, StringConstraints
 
+from netconv.model.limits import MOST_LAYERS
 from netconv.model.records import Outcome
 from netconv.model.types import StorableType
 
@@ -103,7 +104,8 @@ class Document(Entry):
     source: SourceEntry | None = None
     inputs: list[TensorEntry]
     outputs: Annotated[list[TensorEntry], Field(min_length=1)]
-    layers: list[LayerEntry]
+    layers: Annotated[list[LayerEntry], Field(max_length=MOST_LAYERS)]
     constants: list[ConstantEntry] = []
     decisions: list[DecisionEntry] = []
     source_layers: list[SourceLayerEntry] = []
+    metadata: dict[str, str] = {}

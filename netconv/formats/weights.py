@@ -1,6 +1,7 @@
-"""The HDF5 file: one plain dataset for each constant, all at the root."""
+"""The HDF5 file: one plain dataset for each constant."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from netconv.formats.schema import ConstantEntry
 from netconv.model.errors import NetconvError
+from netconv.model.limits import check_generated
 from netconv.model.types import Array
 
 
@@ -17,22 +19,33 @@ def dataset_name(tensor: str) -> str:
     return "%2E" if tensor == "." else quote(tensor, safe=":")
 
 
-def write_weights(path: Path, constants: Mapping[str, Array]) -> None:
-    with h5py.File(path, "w") as file:
+def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[[str], str] = dataset_name) -> None:
+    # Through Python's file, since HDF5's own driver turns a full disk into a crash at exit.
+    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
         for name, values in constants.items():
-            file.create_dataset(dataset_name(name), data=values, track_times=False)
+            file.create_dataset(dataset(name), data=values, track_times=False)
 
 
-def read_weights(path: Path, entries: Iterable[ConstantEntry]) -> dict[str, Array]:
-    with h5py.File(path, "r") as file:
-        return {entry.name: _read(file, entry) for entry in entries}
+def read_weights(path: Path, entries: Sequence[ConstantEntry]) -> dict[str, Array]:
+    declared = sum(math.prod(entry.shape) * np.dtype(entry.dtype).itemsize for entry in entries)
+    check_generated(declared, "its weights", path.stat().st_size)
+    try:
+        with h5py.File(path, "r") as file:
+            return {entry.name: _read(file, entry) for entry in entries}
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise NetconvError(f"it is not an HDF5 file, or it is damaged. Convert the model again. ({error})") from error
 
 
 def _read(file: h5py.File, entry: ConstantEntry) -> Array:
-    is_here = "/" not in entry.dataset and isinstance(file.get(entry.dataset, getlink=True), h5py.HardLink)
-    dataset = file[entry.dataset] if is_here else None
+    dataset = file
+    for name in filter(None, entry.dataset.split("/")):  # a link could lead to any file
+        is_here = isinstance(dataset, h5py.Group) and isinstance(dataset.get(name, getlink=True), h5py.HardLink)
+        dataset = dataset[name] if is_here else None
     if not isinstance(dataset, h5py.Dataset) or dataset.external or dataset.is_virtual:
-        raise NetconvError(f"it holds no plain dataset {entry.dataset!r} for the constant {entry.name!r}.")
+        raise NetconvError(
+            f"it holds no plain dataset {entry.dataset!r} for the constant {entry.name!r}. "
+            "Links and external storage are not followed."
+        )
     if dataset.dtype != entry.dtype or list(dataset.shape) != entry.shape:
         raise NetconvError(
             f"the constant {entry.name!r} is {dataset.dtype}{list(dataset.shape)} here, "

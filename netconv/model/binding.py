@@ -18,6 +18,7 @@ from netconv.model.categories import LOOPS, NEVER_ON_HOST
 from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.functions import function_body
 from netconv.model.graph import Model
+from netconv.model.limits import MOST_ELEMENTS, check_generated
 from netconv.model.operators import (
     RANDOM_OPERATORS,
     SHAPE_READERS,
@@ -31,8 +32,7 @@ from netconv.model.operators import (
 )
 from netconv.model.types import Array, DType, Shape, TensorType, shape_text, static_shape
 
-# Kernels index with 32-bit integers.
-MOST_ELEMENTS = 2**31 - 1
+_MOST_EXPANSION = 16  # 8-bit weights that are widened, scaled and transposed
 
 
 class ValueNeededError(NetconvError):
@@ -128,6 +128,7 @@ class Binder:
         for given in self._model.graph.inputs:
             tensors[given.name] = Tensor(given.name, given.dtype, shapes[given.name], Origin.DATA)
         walk = _Walk(self._model.opset, self._device_operators, self._derived_weights, values or {}, host_limit)
+        walk.stored_bytes = sum(each.nbytes for each in self._weights.values())
         binding = Binding(tensors, inputs_read=walk.inputs_read)
         for node in self._model.graph.nodes:
             binding.steps[node.name] = walk.bind(Operation.of(node), _Scope(tensors))
@@ -155,6 +156,8 @@ class _Walk:
     input_values: Mapping[str, Array]
     host_limit: int
     inputs_read: set[str] = field(default_factory=set)
+    stored_bytes: int = 0
+    evaluated_bytes: int = 0
 
     def bind(self, operation: Operation, scope: _Scope) -> list[Step]:
         """Adds the operation's outputs to the scope, and returns the steps that compute them."""
@@ -224,6 +227,10 @@ class _Walk:
         has_float64 = any(kind.dtype == np.float64 for kind in (*types.values(), *_input_types(step).values()))
         is_for_device = is_large and len(sizes) == len(names) and step.op in self.device_operators and not has_float64
         values: Mapping[str, Array] = {}
+        if origin == Origin.WEIGHTS or (origin == Origin.SHAPES and not is_for_device):
+            self.evaluated_bytes += sum(sizes) * max((np.dtype(t.dtype).itemsize for t in types.values()), default=0)
+            what = f"Layer {operation.name!r} ({operation.op}) and the constants computed before it"
+            check_generated(self.evaluated_bytes, what, _MOST_EXPANSION * self.stored_bytes)
         if origin == Origin.WEIGHTS:
             if scope.unique_name(names[0]) not in self.derived_weights:
                 evaluated = self._evaluate(step, operation)

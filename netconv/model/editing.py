@@ -24,7 +24,7 @@ def cut_at(model: Model, names: Sequence[str]) -> Model:
         if name not in known:
             raise NetconvError(f"--outputs: there is no tensor or layer {name!r}.{suggestion(name, known)}")
     graph.outputs = list({tensor.name: tensor for name in wanted for tensor in known[name]}.values())
-    cut = Model(graph, source=model.source)
+    cut = Model(graph, source=model.source, metadata=model.metadata, read_from=model.read_from)
     for node in reversed(graph.nodes):
         if not any(tensor.outputs or cut.is_output(tensor) for tensor in node.outputs):
             detach(node)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -26,6 +27,9 @@ class Model:
     placement: Placement = field(default_factory=Placement)
     decisions: list[Decision] = field(default_factory=list)
     source: Source | None = None
+    metadata: dict[str, str] = field(default_factory=dict)  # the source's, such as class names
+    read_from: tuple[Path, ...] = ()  # the files, resolved
+    grown_bytes: int = 0  # by folding constants
 
     def __post_init__(self) -> None:
         self._groups: dict[str, list[gs.Node]] = {}

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from netconv.model.binding import MOST_ELEMENTS
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
+from netconv.model.limits import MOST_ELEMENTS
 from netconv.model.types import Array, Dimension, Shape, TensorType, shape_text
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,8 @@ import onnxruntime
 
 from netconv.formats.files import blaming
 from netconv.formats.onnx_lifting import lift
-from netconv.formats.onnx_source import names_read, normalize, open_onnx, to_inference_form
+from netconv.formats.onnx_source import names_read, normalize, to_inference_form
+from netconv.formats.sources import open_source
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.types import Array, TensorType
 from netconv.peers.runner import Reference, Runner, usable_cores
@@ -19,10 +20,10 @@ from netconv.peers.runner import Reference, Runner, usable_cores
 log = logging.getLogger(__name__)
 
 
-def prepare_source(path: Path, outputs: Sequence[str]) -> onnx.ModelProto:
+def prepare_source(path: Path, outputs: Sequence[str], *, may_invent_weights: bool = False) -> onnx.ModelProto:
     """The file's inference form, cut at the given outputs. Nothing else of netconv's conversion touches it."""
     with blaming(path):
-        proto = normalize(open_onnx(path))
+        proto = normalize(open_source(path, with_weights=True, may_invent_weights=may_invent_weights))
         to_inference_form(proto)
         cut(proto.graph, outputs)
     # onnx stamps new files with its newest IR version, which ONNX Runtime may not know yet.

@@ -145,10 +145,10 @@ def _measure_merges(engine: Engine, inputs: Mapping[str, Array]) -> list[Effect]
         return []
     try:
         source = recorded_source(model)
+        on = reconvert(source, _with_merges(options, enabled=True, exceptions=[]))
     except NetconvError as error:
         log.warning(f"{MERGE_SEPARABLE.name} is not measured. {error}")
         return []
-    on = reconvert(source, _with_merges(options, enabled=True, exceptions=[]))
     off = reconvert(source, _with_merges(options, enabled=False, exceptions=[]))
     merges = [each for each in on.decisions if (each.pass_name, each.outcome) == (MERGE_SEPARABLE.name, "applied")]
     return _effects(_plan(engine, on, inputs), _plan(engine, off, inputs), {each: each.layers for each in merges})

@@ -1,18 +1,20 @@
 """One run of `tune`: the rewrites first, then the kernels, within one budget."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from netconv.formats.files import blaming, write_text
+from netconv.formats.files import write_text
 from netconv.model.types import Array
-from netconv.runtime.cache_folder import cache_folder
 from netconv.runtime.engine import Engine
 from netconv.runtime.opencl import device_faults
 from netconv.runtime.tuning_cache import save_winners
 from netconv.tuning.rewrites import Advice, measure_rewrites
 from netconv.tuning.search import search_kernels
+
+log = logging.getLogger(__name__)
 
 _REWRITES_SHARE = 0.75  # of the budget, at most
 
@@ -40,9 +42,11 @@ def tune(
         kernels = search_kernels(
             engine, inputs, budget * (1 - before), lambda done: on_progress(before + done * (1 - before))
         )
-    with blaming(cache_folder()):
-        file = save_winners(engine.device.identity, kernels.winners)
-    written = {"file": str(file), "config": config and str(config)}
+    written = {"file": None, "config": config and str(config)}
+    try:
+        written["file"] = str(save_winners(engine.device.identity, kernels.winners))
+    except OSError as error:
+        log.warning(f"The kernels found cannot be kept: {error}. Set NETCONV_CACHE_DIR to a writable folder.")
     return kernels.report | {"device": str(engine.device), "rewrites": _rewrites(advice) if advice else []} | written
 
 

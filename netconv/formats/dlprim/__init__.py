@@ -1,0 +1,1 @@
+"""The network files of DLPrimitives: a JSON description, with weights as .dlp or HDF5."""

@@ -1,0 +1,91 @@
+"""Model to standard ONNX. Fused groups and in-place marks are netconv's own, so only the graph goes out."""
+
+import glob
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from netconv.formats.files import blaming, replacing, sha256_of
+from netconv.formats.onnx_file import refer_to_file
+from netconv.formats.onnx_lifting import DROPPED_MODE
+from netconv.model.binding import Binder
+from netconv.model.errors import NetconvError, UnsupportedError
+from netconv.model.graph import Model
+from netconv.model.inference import declared_type, to_onnx
+from netconv.model.operators import INFERENCE_OPSET, Operation
+from netconv.model.types import Array, TensorType
+
+MOST_EMBEDDED_BYTES = 2000 << 20  # a protobuf message ends at 2 GiB
+_PAGE = 1 << 16  # engines map external data that is aligned to this
+_DIGEST_LENGTH = 16
+_TRIAL_SIZE = 64
+
+
+def write_onnx(model: Model, path: Path) -> list[Path]:
+    proto, weights = _without_large_weights(model)
+    with blaming(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        written = [path]
+        with replacing(path) as new:
+            if sum(values.nbytes for values in weights.values()) > MOST_EMBEDDED_BYTES:
+                written.append(_write_external(proto, weights, path))
+            else:
+                proto.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
+            new.write_bytes(proto.SerializeToString())
+        for earlier in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_LENGTH}.data"):
+            if earlier not in written and earlier.resolve() not in model.read_from:
+                earlier.unlink()
+    return written
+
+
+def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """Checked while it is small."""
+    for node in model.graph.nodes:
+        if node.attrs.get("coordinate_transformation_mode") == DROPPED_MODE.decode():
+            raise Operation.of(node).error(f"ONNX no longer has the mode {DROPPED_MODE.decode()}.", UnsupportedError)
+    proto = to_onnx(model, weights=False)
+    if model.opset < INFERENCE_OPSET and any(node.attrs.get("ceil_mode") for node in model.graph.nodes):
+        proto.opset_import[0].version = INFERENCE_OPSET
+    proto.producer_name, proto.producer_version = "netconv", version("netconv")
+    onnx.helper.set_model_props(proto, model.metadata)
+    for tensor, info in zip(model.graph.outputs, proto.graph.output, strict=True):
+        kind = declared_type(tensor)
+        if kind.shape is None:
+            kind = TensorType(kind.dtype, (None,) * _rank(model, tensor.name))
+        info.type.CopyFrom(kind.to_proto())
+    try:
+        onnx.checker.check_model(proto, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise NetconvError(f"The model is not standard ONNX: {str(error).splitlines()[0]}") from error
+    constants, inputs = model.constants(), len(model.graph.inputs)
+    weights = {info.name: constants[info.name] for info in proto.graph.input[inputs:]}
+    del proto.graph.input[inputs:]
+    return proto, weights
+
+
+def _rank(model: Model, output: str) -> int:
+    """ONNX wants every output's rank. Where inference finds none, sizes like a real input's show it."""
+    inputs = model.graph.inputs
+    shapes = {t.name: tuple(dim if isinstance(dim, int) else _TRIAL_SIZE for dim in t.shape or ()) for t in inputs}
+    try:
+        return len(Binder(model, {node.op for node in model.graph.nodes}).bind(shapes).tensors[output].shape)
+    except NetconvError as error:
+        raise NetconvError(f"The rank of the output {output!r} is not known. Give --input-shape. ({error})") from error
+
+
+def _write_external(proto: onnx.ModelProto, weights: Mapping[str, Array], path: Path) -> Path:
+    """The file is named by its content, so no interruption can pair a model with other weights."""
+    offsets = {}
+    with replacing(unnamed := path.with_name(f".{path.name}.data")) as new, new.open("wb") as file:
+        for name, values in weights.items():
+            offsets[name] = file.seek(-(-file.tell() // _PAGE) * _PAGE)
+            file.write(np.ascontiguousarray(values).data)
+    data = unnamed.replace(path.with_name(f"{path.name}.{sha256_of([unnamed])[:_DIGEST_LENGTH]}.data"))
+    for name, values in weights.items():
+        kind = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
+        tensor = proto.graph.initializer.add(name=name, data_type=kind, dims=values.shape)
+        refer_to_file(tensor, data.name, offsets[name], values.nbytes)
+    return data

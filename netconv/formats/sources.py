@@ -1,0 +1,47 @@
+"""Opens a source, which is an ONNX file or a DLPrimitives description, as ONNX."""
+
+from pathlib import Path
+from typing import Literal
+
+import onnx
+
+from netconv.formats.files import read_json
+from netconv.formats.onnx_file import external_file, parse_onnx, refuse_other_files
+from netconv.formats.onnx_source import check_extent, default_opset, inner_tensors
+from netconv.model.errors import NetconvError
+
+
+def kind_of(path: Path) -> Literal["onnx", "netconv", "dlprim"]:
+    """By name, since a model may start with any byte. The two kinds of JSON tell by their keys."""
+    if path.suffix.lower() not in (".js", ".json"):
+        return "onnx"
+    refuse_other_files(path)
+    content = read_json(path)
+    return "dlprim" if isinstance(content, dict) and "operators" in content else "netconv"
+
+
+def open_source(path: Path, *, with_weights: bool, may_invent_weights: bool = False) -> onnx.ModelProto:
+    """Without weights, the large ones are external data."""
+    kind = kind_of(path)
+    if kind == "netconv":
+        raise NetconvError("it is neither an ONNX model nor a DLPrimitives description.")
+    if kind == "dlprim":
+        from netconv.formats.dlprim.reading import dlprim_as_onnx
+
+        return dlprim_as_onnx(path, may_invent_weights=may_invent_weights)
+    proto = parse_onnx(path, with_weights=with_weights)
+    if not proto.graph.output or default_opset(proto) is None:
+        raise NetconvError("it holds no whole ONNX graph. Export or download it again.")
+    check_extent(proto)
+    return proto
+
+
+def source_files(path: Path, proto: onnx.ModelProto) -> list[Path]:
+    """The file, then those that hold its weights."""
+    if kind_of(path) == "dlprim":
+        from netconv.formats.dlprim.reading import weights_files
+
+        return [file.resolve() for file in (path, *weights_files(path))]
+    path = path.resolve()
+    tensors = (each for each in (*proto.graph.initializer, *inner_tensors(proto.graph)) if each.external_data)
+    return [path, *sorted({external_file(tensor, path.parent) for tensor in tensors} - {path})]
