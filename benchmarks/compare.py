@@ -31,6 +31,7 @@ FIVE = ("alexnet", "resnet18", "resnet50", "vgg16", "mobilenet_v2")
 OTHERS = ("vovnet", "densenet121", "efficientnet_b0", "resnext50_32x4d", "unet", "ocr_detection")
 SHAPES = {"unet": "x=1,3,224,224", "ocr_detection": "x=1,3,640,640", "minilm": "input_ids=1,128"}
 TUNING_SECONDS = 20
+ROUNDS = {1: 3, 8: 2, 16: 1}  # by batch
 
 
 def bench(name, *flags):
@@ -38,11 +39,20 @@ def bench(name, *flags):
     return netconv("bench", model_path(name), *shape, *flags) | {"model": name}
 
 
+def quickest(reports):
+    """Each engine's best median. The machine slows down for seconds at a time, whichever engine is running."""
+    ours = min(reports, key=lambda report: report["median_ms"])
+    peers = [min(each, key=lambda peer: peer["median_ms"]) for each in zip(*(r["peers"] for r in reports), strict=True)]
+    return ours | {"peers": [peer | {"speedup": peer["median_ms"] / ours["median_ms"]} for peer in peers]}
+
+
 def beside_peers(names, batches, *flags):
-    reports = [
-        bench(name, "--batch", size, "--vs", "onnxruntime,openvino", *flags) for name in names for size in batches
-    ]
-    print_markdown(*comparison_table(comparison(reports)))
+    cases = [(name, size) for name in names for size in batches]
+    reports = {case: [] for case in cases}
+    for turn in range(max(ROUNDS.values())):
+        for name, size in (case for case in cases if turn < ROUNDS[case[1]]):
+            reports[name, size].append(bench(name, "--batch", size, "--vs", "onnxruntime,openvino", *flags))
+    print_markdown(*comparison_table(comparison(list(map(quickest, reports.values())))))
 
 
 def tuned():

@@ -1,5 +1,6 @@
 """The time and memory of conversions, as whole processes."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -42,6 +43,8 @@ def converting(source):
 
 
 def beside_ovc():
+    for package in ("netconv", "kernels", "passes", "runtime"):  # as pip does when it installs
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     rows = []
     for name in ("vgg16", "resnet50"):
         (seconds, peak), (their_seconds, their_peak) = quickest(

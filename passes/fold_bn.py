@@ -3,7 +3,7 @@
     scale * (W x + b) + shift = (scale * W) x + (scale * b + shift)
 
 BatchNormalization has scale = gamma / sqrt(variance + epsilon) and shift = beta - scale * mean.
-Mul, Div, Add and Sub by a per-channel constant are the same thing. The algebra is done in float64.
+Mul, Div, Add and Sub by a per-channel constant are the same thing. Scale and shift are worked out in float64.
 """
 
 import numpy as np
@@ -100,15 +100,16 @@ def _scaled_weights(linear: gs.Node, scale: Array) -> Array:
     weights: Array = linear.inputs[1].values
     if (scale == 1).all():
         return weights
+    grouped: Array
     if linear.op == "ConvTranspose":  # [group, input channels, output channels, taps]
         groups = linear.attrs.get("group", 1)
         grouped = weights.reshape(groups, weights.shape[0] // groups, weights.shape[1], -1)
-        scaled = grouped * scale.reshape(groups, 1, -1, 1)
+        scale = scale.reshape(groups, 1, -1, 1)
     elif linear.op == "Conv" or linear.attrs.get("transB"):
-        scaled = weights.reshape(len(scale), -1) * scale[:, None]
+        grouped, scale = weights.reshape(len(scale), -1), scale[:, None]
     else:
-        scaled = weights * scale
-    return np.asarray(scaled.reshape(weights.shape), FLOAT32)
+        grouped = weights
+    return np.asarray(grouped * scale.astype(FLOAT32)).reshape(weights.shape)
 
 
 def _new_bias(linear: gs.Node, scale: Array, shift: Array) -> Array:

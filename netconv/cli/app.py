@@ -1,5 +1,7 @@
 """The command line's entry point, and its exit statuses."""
 
+import atexit
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -51,7 +53,11 @@ class _Notices(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        # Importing and converting make many objects and little garbage. Collecting would slow them.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     logging.getLogger("netconv").handlers = [_Notices()]
     try:
         app([argument for argument in arguments if argument != "--debug"], prog_name="netconv")

@@ -9,7 +9,6 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import Progress, track
 from rich.table import Table
 from rich.text import Text
 
@@ -67,6 +66,8 @@ def print_markdown(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float], object]]:
     """Gives a function to call with the share that is done."""
+    from rich.progress import Progress
+
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(title, total=1)
@@ -74,5 +75,7 @@ def progress_bar(title: str) -> Iterator[Callable[[float], object]]:
 
 
 def compiling(sources: Sequence[str]) -> Iterable[str]:
+    from rich.progress import track
+
     console = Console(stderr=True)
     return track(sources, "Compiling kernels", console=console, transient=True, disable=not console.is_terminal)

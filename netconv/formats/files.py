@@ -16,10 +16,11 @@ from netconv.model.errors import NetconvError
 
 def sha256_of(paths: Iterable[Path]) -> str:
     """The digest of the files' bytes, one after another."""
-    digest = hashlib.sha256()
+    digest, block = hashlib.sha256(), memoryview(bytearray(8 << 20))  # large, as a thread waits for the GIL after each
     for path in paths:
         with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)
+            while count := file.readinto(block):
+                digest.update(block[:count])
     return digest.hexdigest()
 
 

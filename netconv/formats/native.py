@@ -25,8 +25,7 @@ def save(model: Model, path: Path) -> None:
     with blaming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as new_json, replacing(weights) as new_weights:
-            write_weights(new_weights, model.constants())
-            identity = {"file": weights.name, "sha256": sha256_of([new_weights])}
+            identity = {"file": weights.name, "sha256": write_weights(new_weights, model.constants())}
             document = to_document(model, identity, path.resolve().parent)
             Document.model_validate(document)
             new_json.write_text(_one_entry_per_line(document), encoding="utf-8", newline="\n")

@@ -115,7 +115,8 @@ def _plain_type(tensor: onnx.TensorProto) -> np.dtype | None:
 def external_file(tensor: onnx.TensorProto, folder: Path) -> Path:
     location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
     file = folder / str(location).replace("\0", "")
-    if not file.resolve().is_relative_to(folder):
+    is_beside = file.parent == folder and not file.is_symlink()  # the usual case, and resolving is slow
+    if not is_beside and not file.resolve().is_relative_to(folder):
         raise NetconvError(f"its external data {location!r} lies outside the model's folder. Move it in.")
     if not file.is_file():
         raise NetconvError(f"its external data {file} is missing. Keep the two files together.")

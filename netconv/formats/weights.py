@@ -1,7 +1,9 @@
 """The HDF5 file: one plain dataset for each constant."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,17 +15,40 @@ from netconv.model.errors import NetconvError
 from netconv.model.limits import check_generated
 from netconv.model.types import Array
 
+_LARGE = 1 << 16
+
 
 def dataset_name(tensor: str) -> str:
     """HDF5 reads "/" and a lone "." as paths."""
     return "%2E" if tensor == "." else quote(tensor, safe=":")
 
 
-def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[[str], str] = dataset_name) -> None:
+def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[[str], str] = dataset_name) -> str:
+    """Returns the file's SHA-256.
+
+    HDF5 only makes room for the large datasets. Their values then go in on one core while another hashes them.
+    """
+    early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     # Through Python's file, since HDF5's own driver turns a full disk into a crash at exit.
-    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
-        for name, values in constants.items():
-            file.create_dataset(dataset(name), data=values, track_times=False)
+    with path.open("w+b") as stream, ThreadPoolExecutor(1) as hasher:
+        places = {}
+        with h5py.File(stream, "w") as file:
+            for name, values in constants.items():
+                if values.nbytes < _LARGE:
+                    file.create_dataset(dataset(name), data=values, track_times=False)
+                    continue
+                options = {"dcpl": early.copy(), "fill_time": "never", "track_times": False}
+                entry = file.create_dataset(dataset(name), values.shape, values.dtype, **options)
+                places[entry.id.get_offset()] = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+        digest = hashlib.sha256()
+        stream.seek(0)
+        for offset, content in sorted(places.items()):
+            hasher.submit(digest.update, stream.read(offset - stream.tell()))
+            hasher.submit(digest.update, content)
+            stream.write(content)
+        hasher.submit(digest.update, stream.read())
+    return digest.hexdigest()
 
 
 def read_weights(path: Path, entries: Sequence[ConstantEntry]) -> dict[str, Array]:
