@@ -1,16 +1,24 @@
 """Writes a model in any of the formats, and never over a file that it came from."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from netconv.formats import native
+from netconv.formats.files import blaming
+from netconv.formats.sources import open_source, source_files
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 
 Format = Literal["netconv", "onnx", "dlprim"]
 
 _SUFFIXES: dict[Format, str] = {"netconv": ".json", "onnx": ".opt.onnx", "dlprim": ".js"}
+_MISLEADING: dict[Format, tuple[str, ...]] = {
+    "netconv": (".dlp", ".h5", ".js", ".onnx"),
+    "onnx": (".dlp", ".h5", ".js", ".json"),
+    "dlprim": (".dlp", ".h5", ".onnx"),
+}
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
@@ -28,8 +36,10 @@ def default_output(source: Path, kind: Format) -> Path:
 
 def write_model(model: Model, path: Path, kind: Format, dlp: Path | None = None, h5: Path | None = None) -> list[Path]:
     """Returns the files written. `dlp` and `h5` are for DLPrimitives' format."""
-    if path.is_dir() or not path.name or (kind != "onnx" and path.suffix.lower() in (".dlp", ".h5", ".onnx")):
-        raise NetconvError(f"{path} cannot be the output. Give a file name that ends in {_SUFFIXES[kind]}.")
+    if path.is_dir() or not path.name or path.suffix.lower() in _MISLEADING[kind]:
+        raise NetconvError(
+            f"{path} cannot be the output. Give a file name that ends in .{_SUFFIXES[kind].rpartition('.')[2]}."
+        )
     if kind == "netconv":
         _protect(model, [path, native.weights_path(path)], may_resave=True)
         native.save(model, path)
@@ -52,6 +62,9 @@ def _protect(model: Model, outputs: list[Path], *, may_resave: bool = False) -> 
     if len(set(resolved)) < len(resolved):
         raise NetconvError(f"The outputs {', '.join(map(str, outputs))} need different names.")
     sources = [model.source.path] if model.source else []
+    if sources and sources[0] not in model.read_from:
+        with suppress(NetconvError), blaming(sources[0]):  # it may be gone
+            sources = source_files(sources[0], open_source(sources[0], with_weights=False, may_invent_weights=True))
     if not (may_resave and tuple(resolved) == model.read_from):
         sources += model.read_from
     for path in outputs:

@@ -1,6 +1,8 @@
 """Drops layers that do nothing, that nothing reads or that repeat another, and merges view chains."""
 
+from collections.abc import Hashable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -11,6 +13,7 @@ from netconv.model.types import static_shape
 from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_FIRST_TO_DO: WeakKeyDictionary[Model, dict[Hashable, gs.Node]] = WeakKeyDictionary()
 
 
 def _match(model: Model, node: gs.Node) -> Match:
@@ -70,12 +73,15 @@ def _bypass(model: Model, node: gs.Node) -> Match:
 
 
 def _duplicate(model: Model, node: gs.Node) -> Match:
-    anchor = next((t for t in node.inputs if t.name and not isinstance(t, gs.Constant)), None)
-    if anchor is None or node.op in (*RANDOM_OPERATORS, "If") or any(map(model.is_output, node.outputs)):
+    if all(isinstance(t, gs.Constant) for t in node.inputs if t.name) or node.op in (*RANDOM_OPERATORS, "If"):
         return None
-    twins = [other for other in anchor.outputs if other is node or _same_work(other, node)]
-    twin = min(twins, key=model.position)
-    if twin is node:
+    # Comparing with every other reader of an input would be quadratic. An entry may have changed since it was made.
+    seen, work = _FIRST_TO_DO.setdefault(model, {}), _work(node)
+    twin = seen.get(work, node)
+    if twin is node or not twin.outputs or _work(twin) != work or model.position(twin) > model.position(node):
+        seen[work] = node
+        return None
+    if any(map(model.is_output, node.outputs)):
         return None
 
     def apply() -> None:
@@ -86,28 +92,18 @@ def _duplicate(model: Model, node: gs.Node) -> Match:
     return Rewrite([node, twin], apply, reason=f"{node.name!r} repeats {twin.name!r}")
 
 
-def _same_work(first: gs.Node, second: gs.Node) -> bool:
-    return (
-        first.op == second.op
-        and [bool(tensor.name) for tensor in first.outputs] == [bool(tensor.name) for tensor in second.outputs]
-        and len(first.inputs) == len(second.inputs)
-        and all(map(_same_tensor, first.inputs, second.inputs))
-        and first.attrs.keys() == second.attrs.keys()
-        and all(_same_value(value, second.attrs[name]) for name, value in first.attrs.items())
-    )
+def _work(node: gs.Node) -> Hashable:
+    """Equal for nodes that compute the same."""
 
+    def exact(value: Any) -> Hashable:
+        return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
 
-def _same_tensor(first: gs.Tensor, second: gs.Tensor) -> bool:
-    if first.name == second.name:
-        return True
-    ours, theirs = constant_value(first), constant_value(second)
-    return ours is not None and ours.size <= SMALL_TENSOR and _same_value(ours, theirs)
+    def operand(tensor: gs.Tensor) -> Hashable:
+        value = constant_value(tensor)
+        return exact(value) if value is not None and value.size <= SMALL_TENSOR else tensor.name
 
-
-def _same_value(first: Any, second: Any) -> bool:
-    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        return (first.dtype, first.shape, first.tobytes()) == (second.dtype, second.shape, second.tobytes())
-    return type(first) is type(second) and bool(first == second)
+    attrs = frozenset((name, exact(value)) for name, value in node.attrs.items())
+    return node.op, tuple(bool(tensor.name) for tensor in node.outputs), tuple(map(operand, node.inputs)), attrs
 
 
 def _merge_into(node: gs.Node, before: gs.Node) -> None:

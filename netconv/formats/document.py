@@ -83,7 +83,7 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
     )
     for entry in entries:
         model.source_layers.setdefault(entry.name, SourceLayer(entry.name, entry.type))
-    infer_types(model)
+    _infer_outputs(model, _types(document.outputs))
     nodes = {node.name: node for node in graph.nodes}
     for layer in document.layers:
         _restore_group(model, [nodes[entry.name] for entry in (layer, *layer.fused)])
@@ -96,6 +96,22 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
 
 def _types(entries: list[TensorEntry]) -> dict[str, TensorType]:
     return {e.name: TensorType(np.dtype(e.dtype), None if e.shape is None else tuple(e.shape)) for e in entries}
+
+
+def _infer_outputs(model: Model, declared: Mapping[str, TensorType]) -> None:
+    for tensor in model.graph.outputs:
+        if tensor.inputs:
+            tensor.dtype = None
+    infer_types(model)
+    for tensor in model.graph.outputs:
+        kind = declared[tensor.name]
+        if tensor.dtype is None:
+            tensor.dtype = kind.dtype
+        sizes = zip(kind.shape or (), tensor.shape or (), strict=False)
+        differs = any(isinstance(ours, int) and isinstance(theirs, int) and ours != theirs for ours, theirs in sizes)
+        ranks = {len(shape) for shape in (kind.shape, tensor.shape) if shape is not None}
+        if tensor.dtype != kind.dtype or differs or len(ranks) > 1:
+            raise NetconvError(f'The layers make {tensor.name!r} {declared_type(tensor)}, and "outputs" says {kind}.')
 
 
 def _restore_group(model: Model, group: list[gs.Node]) -> None:

@@ -70,7 +70,9 @@ def refuse_pointer(path: Path) -> None:
 def read_json(path: Path) -> Any:
     text = path.read_text(encoding="utf-8-sig")
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        content = json.loads(text, object_pairs_hook=_without_repeats)
+        json.dumps(content, ensure_ascii=False).encode()  # half a surrogate pair is no text
+        return content
     except (ValueError, RecursionError) as error:
         raise NetconvError(f"it is not valid JSON: {error}.") from error
 

@@ -46,6 +46,8 @@ def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Arr
     for node in model.graph.nodes:
         if node.attrs.get("coordinate_transformation_mode") == DROPPED_MODE.decode():
             raise Operation.of(node).error(f"ONNX no longer has the mode {DROPPED_MODE.decode()}.", UnsupportedError)
+    if shapeless := [tensor.name for tensor in model.graph.inputs if tensor.shape is None]:
+        raise NetconvError(f"Standard ONNX needs the rank of the input {shapeless[0]!r}. Give it with --input-shape.")
     proto = to_onnx(model, weights=False)
     if model.opset < INFERENCE_OPSET and any(node.attrs.get("ceil_mode") for node in model.graph.nodes):
         proto.opset_import[0].version = INFERENCE_OPSET

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from netconv.formats.files import refuse_pointer
 from netconv.model.errors import NetconvError
@@ -47,9 +47,25 @@ def parse_onnx(path: Path, *, with_weights: bool) -> onnx.ModelProto:
         if with_weights:
             return onnx.load(path, format="protobuf", load_external_data=False)
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _without_weights(data, path.resolve().name)
+            model = _without_weights(data, path.resolve().name)
+        _check_text(model)
+        return model
     except DecodeError as error:
         raise NetconvError("it is not an ONNX model, or it is cut short. Export or download it again.") from error
+
+
+def _check_text(message: Message) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_MESSAGE:
+            for each in [value] if isinstance(value, Message) else value:
+                _check_text(each)
+        elif (
+            field.type == field.TYPE_STRING
+            and not isinstance(value, str)
+            and not all(isinstance(x, str) for x in value)
+        ):
+            raise NetconvError(f"it is damaged: a {field.name} is not UTF-8 text. Export or download it again.")
 
 
 def _without_weights(data: mmap.mmap, name: str) -> onnx.ModelProto:

@@ -4,13 +4,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, StringConstraints
 
-from netconv.model.limits import MOST_LAYERS
+from netconv.model.limits import MOST_ELEMENTS, MOST_LAYERS
 from netconv.model.records import Outcome
 from netconv.model.types import StorableType
 
 VERSION = 1
 
 Name = Annotated[str, StringConstraints(min_length=1)]
+FileName = Annotated[str, StringConstraints(pattern=r"^[^\x00]+$")]
+Extent = Annotated[int, Field(ge=0, le=MOST_ELEMENTS)]
 Digest = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
 
 
@@ -22,14 +24,14 @@ class Entry(BaseModel):
 class WeightsEntry(Entry):
     """The HDF5 file, relative to the JSON."""
 
-    file: Name
+    file: FileName
     sha256: Digest
 
 
 class SourceEntry(Entry):
     """The ONNX file, relative to the JSON, and the options that it was converted with."""
 
-    file: Name
+    file: FileName
     sha256: Digest
     options: dict[str, Any] = {}
 
@@ -39,7 +41,7 @@ class TensorEntry(Entry):
 
     name: Name
     dtype: StorableType
-    shape: list[NonNegativeInt | str | None] | None
+    shape: list[Extent | str | None] | None
 
 
 class ConstantEntry(Entry):
@@ -47,7 +49,7 @@ class ConstantEntry(Entry):
 
     name: Name
     dtype: StorableType
-    shape: list[NonNegativeInt]
+    shape: list[Extent]
     dataset: Name
 
 

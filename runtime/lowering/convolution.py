@@ -14,6 +14,7 @@ from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply
 
 SPATIAL_RANK = 3
+_MOST_PHASES = 4096
 
 
 def as_volume(view: View) -> View:
@@ -67,7 +68,10 @@ def _conv_transpose(builder: Builder, step: Step) -> None:
     x = as_volume(x)
     if x.strides[-1] != 1:
         x = builder.scratch(x, x.shape, range(x.rank))  # once, not for each phase
-    for phases in itertools.product(*map(range, window.strides)):
+    counts = list(map(min, window.strides, output.shape[1:]))
+    if math.prod(counts) > _MOST_PHASES:
+        raise step.operation.error(f"its strides multiply to more than {_MOST_PHASES:,}.", UnsupportedError)
+    for phases in itertools.product(*map(range, counts)):
         views, filters, dilations, pads = output.views, w, [], []
         for axis, phase in enumerate(phases):
             stride, dilation, shift = window.strides[axis], window.dilations[axis], phase + window.pads_before[axis]

@@ -46,6 +46,8 @@ def pair(tmp_path, cli):
         ("m.js", lambda path: path.write_bytes(POINTER), "git lfs pull"),
         ("m.pt", lambda path: torch.save({}, path), "torch.onnx.export"),
         ("m.onnx", lambda path: torch.save({}, path, _use_new_zipfile_serialization=False), "torch.onnx.export"),
+        ("m.onnx", lambda path: path.write_bytes(model().SerializeToString().replace(b"Relu", b"Rel\xff")), "UTF-8"),
+        ("m.json", lambda path: path.write_text(r'{"format": "\ud800"}'), "not valid JSON"),
         ("m.onnx", lambda path: path.mkdir(), "directory"),
         ("m.onnx", lambda path: None, "No such file"),
         (
@@ -161,6 +163,12 @@ HUGE = {
     "constant": (
         lambda: make_model("(float[1] x) => (float[] y)", "k = ConstantOfShape(s) y = Add(x, k)", s=[2**30]),
         "The limit is",
+    ),
+    "strides": (
+        lambda: make_model(
+            "(float[1,1,2,2] x) => (float[] y)", "y = ConvTranspose<strides=[9999,9999]>(x, w)", w=(1, 1, 2, 2)
+        ),
+        "strides multiply",
     ),
     "functions": (lambda: doubling_functions(15), "200,000 layers"),
     "nesting": (lambda: doubling_functions(40), "16 deep"),

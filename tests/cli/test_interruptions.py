@@ -96,3 +96,12 @@ def test_no_source_is_overwritten(flags, tmp_path, cli, monkeypatch):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert "overwrite the source" in cli("convert", *flags, status=2).err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_nor_are_the_weights_of_a_converted_model_s_source(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(OLD, "m.onnx")
+    cli("convert", "m.onnx", "--js", "net.js", "--h5", "net.h5")
+    cli("convert", "net.js", "-o", "c.json")
+    assert "overwrite the source" in cli("convert", "c.json", "-o", "net.json", status=2).err
+    assert "ends in .onnx" in cli("convert", "m.onnx", "--format", "onnx", "-o", "c.json", status=2).err

@@ -171,3 +171,22 @@ def test_the_benchmark_networks_survive_a_round_trip(name, tmp_path, cli, record
     report = cli("validate", tmp_path / "m.js", "--onnx", model_path(name), "--tolerance", 1e-4, "--json").json
     record_property("max_error", report["references"][0]["outputs"][0]["max_error"])
     assert report["passed"]
+
+
+def test_converting_beside_a_description_leaves_it_readable(described, cli):
+    write_dlp(described.with_suffix(".dlp"), weights_for_it())
+    for _ in range(2):
+        assert "PASS" in cli("convert", described, "--validate").out
+
+
+def test_renamed_and_copied_descriptions(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(EVERY_OPERATOR, "m.onnx")
+    cli("convert", "m.onnx", "-o", "a.js")
+    Path("b.js").write_bytes(Path("a.js").read_bytes())
+    Path("b.dlp").write_bytes(Path("a.dlp").read_bytes()[:-1] + b"\x01")
+    assert "hold different weights" in cli("run", "b.js", status=2).err
+    Path("a.dlp").rename("c.dlp")
+    assert "b.dlp is damaged" in cli("run", "b.js", status=2).err
+    Path("c.dlp").replace("b.dlp")
+    cli("validate", "b.js", "--onnx", "m.onnx")

@@ -94,6 +94,10 @@ def fuse_across_a_second_reader(document, layers):
         (lambda d, layers: layers["c"].update(options={"pad": [1]}), "Did you mean 'pads'"),
         (lambda d, layers: layers["c"].update(options={"pads": 1}), "must be of type INTS"),
         (lambda d, layers: d["constants"][0].update(shape=[4]), r"\[2, 2, 1, 1\] here"),
+        (lambda d, layers: d["outputs"][0].update(dtype="int64"), '"outputs" says int64'),
+        (lambda d, layers: d["outputs"][0].update(shape=["N", 9, 3, 3]), r"make 'y' float32\[N, 6"),
+        (lambda d, layers: d["inputs"][0].update(shape=[2**70]), r"inputs\[0\].shape"),
+        (lambda d, layers: d["source"].update(file="\0"), "source.file"),
         (fuse_across_a_second_reader, "'r' is also read by 'j'"),
     ],
 )

@@ -71,6 +71,7 @@ class Description:
             all(each.dtype == FLOAT32 and each.size for each in tensors), "on tensors that are empty or not float32"
         )
         _require(all(each.shape or each.is_constant for each in tensors), "on a scalar")
+        _require(all(len(each.shape) <= schema.MOST_AXES for each in tensors), f"on more than {schema.MOST_AXES} axes")
         self._step = step
         _WRITERS[step.op](self, step)
         if joins and len(self.operators) > 1:

@@ -1,7 +1,7 @@
 """A description and its weights, as an ONNX model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +17,16 @@ from netconv.model.types import Array, Shape
 
 
 def weights_files(path: Path) -> list[Path]:
-    """Those that the description lists, or else those of its own name."""
-    listed = Network.model_validate(read_json(path)).netconv_weights
-    files = [path.parent / name for name in listed] or [path.with_suffix(suffix) for suffix in (".dlp", ".h5")]
-    present = [file for file in files if file.is_file()]
-    for name, digest in listed.items():
-        if (file := path.parent / name) in present and sha256_of([file]) != digest:
+    """Those that the description lists, and those of its own name."""
+    listed = {path.parent / name: digest for name, digest in _network(path).netconv_weights.items()}
+    converted = path.with_suffix(".json")
+    namesakes = [path.with_suffix(".dlp"), path.with_suffix(".h5")]
+    if converted != path and converted.is_file() and b'"format": "netconv"' in converted.read_bytes():  # the .h5 is its
+        namesakes.pop()
+    present = [file for file in dict.fromkeys([*listed, *namesakes]) if file.is_file()]
+    # If none is where the list says, they were renamed.
+    for file in [each for each in present if each in listed] or present[: len(listed)]:
+        if sha256_of([file]) not in listed.values():
             refuse_pointer(file)
             raise NetconvError(
                 f"{file} is damaged, or belongs to another conversion. Convert the model again, or, if you "
@@ -31,12 +35,27 @@ def weights_files(path: Path) -> list[Path]:
     return present
 
 
+def _network(path: Path) -> Network:
+    return Network.model_validate(read_json(path))
+
+
+def _read_agreeing(files: Sequence[Path], shapes: Mapping[str, Shape]) -> dict[str, Array]:
+    weights = read_parameters(files[0], shapes)
+    for file in files[1:]:
+        ambiguity = NetconvError(f"{files[0]} and {file} both belong to it, and hold different weights. Move one away.")
+        try:
+            others = read_parameters(file, shapes)
+        except NetconvError as error:
+            raise ambiguity from error
+        if not all(np.array_equal(weights[name], others[name], equal_nan=True) for name in shapes):
+            raise ambiguity
+    return weights
+
+
 def dlprim_as_onnx(path: Path, *, may_invent_weights: bool = False) -> onnx.ModelProto:
-    translation, files = Translation(Network.model_validate(read_json(path))), weights_files(path)
+    translation, files = Translation(_network(path)), weights_files(path)
     if files:
-        weights, *others = (read_parameters(file, translation.parameters) for file in files)
-        if not all(np.array_equal(weights[name], other[name], equal_nan=True) for other in others for name in other):
-            raise NetconvError(f"{files[0]} and {files[1]} hold different weights. Move one away.")
+        weights = _read_agreeing(files, translation.parameters)
     elif may_invent_weights or not translation.parameters:
         weights = _random_weights(translation.parameters)
     else:

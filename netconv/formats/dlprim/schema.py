@@ -4,17 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from netconv.formats.schema import Digest, Name
+from netconv.formats.schema import Digest, FileName, Name
 from netconv.model.limits import MOST_ELEMENTS, MOST_LAYERS
 
-_MOST_AXES = 8
+MOST_AXES = 8
 
 Integer = Annotated[int, Field(ge=-MOST_ELEMENTS, le=MOST_ELEMENTS)]
 Count = Annotated[int, Field(ge=1, le=MOST_ELEMENTS)]
 Offset = Annotated[int, Field(ge=0, le=MOST_ELEMENTS)]
 Number = Annotated[float, Field(ge=-3.5e38, le=3.5e38)]
-Extents = Annotated[list[Count], Field(min_length=1, max_length=_MOST_AXES)]
-Axes = Annotated[list[Integer], Field(max_length=_MOST_AXES)]
+Extents = Annotated[list[Count], Field(min_length=1, max_length=MOST_AXES)]
+Axes = Annotated[list[Integer], Field(max_length=MOST_AXES)]
 _TWICE = BeforeValidator(lambda value: value if isinstance(value, list) else [value, value])
 Counts = Annotated[tuple[Count, Count], _TWICE]
 Offsets = Annotated[tuple[Offset, Offset], _TWICE]
@@ -50,7 +50,7 @@ class Network(Entry):
     outputs: Annotated[list[Name | WeightedOutput], Field(min_length=1)]
     operators: Annotated[list[Operator], Field(max_length=MOST_LAYERS)]
     # netconv's addition, which DLPrimitives ignores: the digest of each weights file that was written with it.
-    netconv_weights: dict[Name, Digest] = {}
+    netconv_weights: dict[FileName, Digest] = {}
 
 
 class Activated(Entry):
