@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from netconv.kernels.formula import RESULT, VALUE_TYPES, Argument, Expression, Lookup, Output, walk
-from netconv.kernels.target import Target, round_up
+from netconv.kernels.target import Target, ceil_div, round_up
 from netconv.kernels.view import View
 from netconv.model.types import INT32, Shape
 
@@ -27,8 +27,10 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-# Stands for the flag that a launch sets when a value is too large for the half that it is stored as.
-OVERFLOW_FLAG = View.empty((), INT32)
+# Stands for the integer in which a launch records how its values fit the half that they are stored as.
+RANGE_FLAGS = View.empty((), INT32)
+OVERFLOWED, KEPT, LOST = 1, 2, 4
+_SAMPLED_VALUES = 2048
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,9 @@ class Call:
         """Defines STORE(result, index, ...), which applies the output's expression and stores."""
         self.tensor("y", output.view, written=True)
         if output.view.storage.is_narrowed:
-            self.tensor("overflow", OVERFLOW_FLAG, written=True)
+            self.tensor("range", RANGE_FLAGS, written=True)
+            self.fix(OVERFLOWED=OVERFLOWED, KEPT=KEPT, LOST=LOST)
+            self.give(SAMPLED=(2**31 - 1) // ceil_div(output.view.size, _SAMPLED_VALUES))
         self._context["store"] = self._epilogue(output, "t", vectors and self.lanes > 1)
 
     def inner_output(self, output: Output) -> None:

@@ -106,8 +106,14 @@ INLINE void store_{{ access }}(const vec value, __global {{ type }}* p, const in
                                       : tensor##_load((p) + (at) * (stride), stride, tail))
 #define LOAD(tensor, p, stride, at) LOAD_OF(tensor, p, stride, at, WIDTH, TAIL)
 
-// A finite value that rounds to a half's infinity.
-#define OVERFLOWS_HALF(value) (fabs(value) >= 65520.0f && fabs(value) < INFINITY)
+{% if store and store.is_watched %}
+// Records in `range` whether a finite value rounds to a half's infinity. For a sample of the stores, it also
+// records whether any value is large enough to keep its digits, and whether any is too small.
+#define WATCH(ANY, value, index) { \
+  if (ANY(fabs(value) >= 65520.0f && fabs(value) < INFINITY)) atomic_or(range, OVERFLOWED); \
+  if ((uint)(index) * 2654435761u >> 1 <= SAMPLED) \
+    atomic_or(range, ANY(fabs(value) >= 0x1p-14f) ? KEPT : ANY(fabs(value) > 0.0f) ? LOST : 0); }
+{% endif %}
 
 #define UNIT_CLAMP(v) ((v) < 0.0f ? 0.0f : (v) > 1.0f ? 1.0f : (v))
 #define FLOORED(remainder, divisor) \
@@ -152,13 +158,14 @@ INLINE float round_to_half(const float value) {
 #define STORE_LANES(count, computed{{ indices(store) }}) { \
   {{ compute(store) }}{% if store.vectors %}
     {% if store.is_watched %}
-  if (any(OVERFLOWS_HALF({{ store.value }}) && LANE_NUMBERS < count)) atomic_or(overflow, 1); \
+  const vec watched = LANE_NUMBERS < count ? {{ store.value }} : (vec)(0.0f); \
+  WATCH(any, watched, {{ at("y", store) }}) \
     {% endif %}
   y_store({{ store.value }}, y + ({{ at("y", store) }}), y_{{ store.rank - 1 }}, count); }
 {{ whole_or_tail("STORE", store, "") }}
   {% else %}
     {% if store.is_watched %}
-  if (OVERFLOWS_HALF((float)({{ store.value }}))) atomic_or(overflow, 1); \
+  WATCH((bool), (float)({{ store.value }}), {{ at("y", store) }}) \
     {% endif %}
   WRITE(y, {{ at("y", store) }}, {{ store.value }}); }
 #define STORE(computed{{ indices(store) }}) STORE_LANES(1, computed{{ indices(store) }})

@@ -1,7 +1,7 @@
 {% from "axes.cl" import indices, unravel %}
 // What the GPU family's products share: where their operands are, and how they store. The depth is counted in
 // quads, which are four channels of one tap. The third dimension of a launch numbers the splits of each product.
-#define COMPONENT(quad, i) (i == 0 ? quad.x : i == 1 ? quad.y : i == 2 ? quad.z : quad.w)
+#define COMPONENT(q, i) (i == 0 ? q.x : i == 1 ? q.y : i == 2 ? q.z : q.w)
 
 // A row of a, or a tap: its offset in memory, and in the image.
 typedef struct { int offset, d, h, w; } Place;
@@ -12,7 +12,7 @@ typedef struct { int offset, d, h, w; } Place;
   const int pixel = min(index, ROWS - 1), line = pixel / OUT_W, plane = line / OUT_H; \
   row.d = plane % OUT_D * STRIDE_D - PAD_D, row.h = line % OUT_H * STRIDE_H - PAD_H, row.w = pixel % OUT_W * STRIDE_W - PAD_W; \
   row.offset = plane / OUT_D * a_n + row.d * a_d + row.h * a_h + row.w * a_w; }
-#define TAP_OF(quad) ((quad) / TAP_QUADS)
+#define TAP_OF(q) ((q) / TAP_QUADS)
 #define FIND_TAP(tap, index) { \
   tap.d = index / (TAPS_W * TAPS_H) % TAPS_D * DILATION_D; \
   tap.h = index / TAPS_W % TAPS_H * DILATION_H, tap.w = index % TAPS_W * DILATION_W; \
@@ -20,7 +20,7 @@ typedef struct { int offset, d, h, w; } Place;
 #define IS_INSIDE(row, tap) ((uint)(row.d + tap.d) < IN_D & (uint)(row.h + tap.h) < IN_H & (uint)(row.w + tap.w) < IN_W)
 {% else %}
 #define FIND_ROW(row, index) { row.offset = min(index, ROWS - 1) * a_row; }
-#define TAP_OF(quad) 0
+#define TAP_OF(q) 0
 #define FIND_TAP(tap, index) { tap.offset = 0; }
 #define IS_INSIDE(row, tap) true
 {% endif %}

@@ -10,10 +10,10 @@
 #define A_ROW(load) (item / SLAB_QUADS + load * (ITEMS / SLAB_QUADS))
 #define B_ROW(load) (item / BLOCK_VECTORS + load * (ITEMS / BLOCK_VECTORS))
 #define FETCH_SLAB(slab) { \
-  const int quad = (slab) + item % SLAB_QUADS, tap_index = TAP_OF(quad); \
+  const int q = (slab) + item % SLAB_QUADS, tap_index = TAP_OF(q); \
   Place tap; \
   FIND_TAP(tap, tap_index) \
-  EACH(load, A_LOADS) next_a[load] = quad < end_quad ? LOAD_A(rows[load], tap, (quad - tap_index * TAP_QUADS) * 4) : (vec)(0.0f); \
+  EACH(load, A_LOADS) next_a[load] = q < end_quad ? LOAD_A(rows[load], tap, (q - tap_index * TAP_QUADS) * 4) : (vec)(0.0f); \
   EACH(load, B_LOADS) { \
     const int k = (slab) * 4 + B_ROW(load); \
     next_b[load] = k < end_quad * 4 ? LOAD_B(k, first_column + item % BLOCK_VECTORS * 4) : (vec)(0.0f); \

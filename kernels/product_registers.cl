@@ -15,15 +15,15 @@ KERNEL void product_registers(PARAMETERS) {
     EACH(v, TILE_VECTORS) sum[r][v] = 0.0f;
   }
 
-  for (int quad = first_quad; quad < end_quad;) {
-    const int tap_index = TAP_OF(quad), end_of_tap = min((tap_index + 1) * TAP_QUADS, end_quad);
+  for (int q = first_quad; q < end_quad;) {
+    const int tap_index = TAP_OF(q), end_of_tap = min((tap_index + 1) * TAP_QUADS, end_quad);
     Place tap;
     FIND_TAP(tap, tap_index)
-    for (; quad < end_of_tap; quad++) {
+    for (; q < end_of_tap; q++) {
       vec inputs[TILE_ROWS];
-      EACH(r, TILE_ROWS) inputs[r] = LOAD_A(rows[r], tap, (quad - tap_index * TAP_QUADS) * 4);
+      EACH(r, TILE_ROWS) inputs[r] = LOAD_A(rows[r], tap, (q - tap_index * TAP_QUADS) * 4);
       EACH(i, 4) EACH(v, TILE_VECTORS) {
-        const vec weights = LOAD_B(quad * 4 + i, first_column + v * 4);
+        const vec weights = LOAD_B(q * 4 + i, first_column + v * 4);
         EACH(r, TILE_ROWS) sum[r][v] += COMPONENT(inputs[r], i) * weights;
       }
     }

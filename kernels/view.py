@@ -18,7 +18,7 @@ class Storage:
     size: int
     contents: Callable[[], Array] | None = None  # for constants; called only if a kernel reads them
     key: Hashable = None  # constants with one key are uploaded once for all plans of a session
-    is_narrowed: bool = False  # half where the model says float32, so stores are watched for overflow
+    is_narrowed: bool = False  # half where the model says float32, so stores are watched for their range
 
     @property
     def nbytes(self) -> int:

@@ -46,7 +46,8 @@ class Engine:
         self.half = half_tensors(model, kept) if precision == "fp16" else frozenset()
         sizes_vary = any(t.shape is None or static_shape(t.shape[1:]) is None for t in model.graph.inputs)
         self.selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
-        self.overflows: list[str] = []  # the first layer to overflow half precision in any run, each once
+        self.first_overflow: str | None = None  # the layer, in any run so far
+        self._out_of_range: set[str] = set()  # the layers that a notice has named
         self._progress = progress
         self._binder = Binder(model, LOWERINGS)
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
@@ -60,6 +61,9 @@ class Engine:
         other._weights = self._weights if shares_weights else other._weights
         return other
 
+    def in_float32(self) -> "Engine":
+        return Engine(self.model, self.device, self.selector, self._progress)
+
     def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
         while True:
             plan = self.plan_for(inputs)
@@ -69,10 +73,12 @@ class Engine:
             except KernelError as error:
                 self._give_way(error)
                 self._plans.clear()
-        if (layer := plan.first_overflow) is not None and layer not in self.overflows:
-            self.overflows.append(layer)
-            flag = shlex.quote(f"--keep-fp32={layer}")
-            log.warning(f"Layer {layer!r} overflows half precision, so the outputs may be wrong. Add {flag}.")
+        self.first_overflow = self.first_overflow or plan.first_overflow
+        for problem, layer in (("overflows", plan.first_overflow), ("underflows", plan.first_underflow)):
+            if layer is not None and layer not in self._out_of_range:
+                self._out_of_range.add(layer)
+                flag = shlex.quote(f"--keep-fp32={layer}")
+                log.warning(f"Layer {layer!r} {problem} half precision, so the outputs may be wrong. Add {flag}.")
         return outputs
 
     def probe(self, inputs: Mapping[str, Array], probe: Probe) -> dict[str, Array]:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from netconv.kernels.launch import OVERFLOW_FLAG, Launch
+from netconv.kernels.launch import LOST, OVERFLOWED, RANGE_FLAGS, Launch
 from netconv.kernels.view import Storage, View
 from netconv.model.errors import DeviceError, NetconvError
 from netconv.model.types import INT32, Array
@@ -62,10 +62,12 @@ class Plan:
         ]
         steps = [(task, launch) for task in schedule.tasks for launch in task.launches]
         self._allocate([launch for _, launch in steps], shared)
-        # One flag for each launch, where any narrows what it stores.
-        self._overflowed = np.zeros(len(steps) * any(OVERFLOW_FLAG in each.arguments for _, each in steps), INT32)
-        self._overflow_flags = device.allocate(self._overflowed.nbytes, self._overflowed)
-        self.first_overflow: str | None = None  # the layer, in the last run
+        # Flags for each launch, where any narrows what it stores.
+        self._no_flags = np.zeros(len(steps) * any(RANGE_FLAGS in each.arguments for _, each in steps), INT32)
+        self._range_flags = device.allocate(self._no_flags.nbytes, self._no_flags)
+        # The first layer whose values were too large for half, and too small, in the last run.
+        self.first_overflow: str | None = None
+        self.first_underflow: str | None = None
         self.tasks = [task for task, _ in steps]  # one for each launch
         kernels = build_kernels(steps, device, progress, owner=self)
         for number, (kernel, (_, launch)) in enumerate(zip(kernels, steps, strict=True)):
@@ -82,7 +84,7 @@ class Plan:
         for moment, arguments in enumerate(uses):
             for storage in (argument.storage for argument in arguments if isinstance(argument, View)):
                 lifetimes[storage] = (lifetimes.get(storage, (moment,))[0], moment)
-        lifetimes.pop(OVERFLOW_FLAG.storage, None)
+        lifetimes.pop(RANGE_FLAGS.storage, None)
         # Inputs live throughout, so that a plan can run again on what it already holds.
         lifetimes |= {view.storage: (0, len(uses)) for view in self.schedule.inputs.values()}
         computed = [storage for storage in lifetimes if storage.contents is None]
@@ -111,8 +113,8 @@ class Plan:
     def _set_arguments(self, kernel: cl.Kernel, launch: Launch, number: int) -> None:
         values: list[cl.Buffer | int] = []
         for argument in launch.arguments:
-            if argument is OVERFLOW_FLAG:
-                values += [self._overflow_flags, number]
+            if argument is RANGE_FLAGS:
+                values += [self._range_flags, number]
             elif isinstance(argument, View):
                 buffer, offset = self._place(argument)
                 values += [buffer, offset // argument.dtype.itemsize]
@@ -127,20 +129,24 @@ class Plan:
 
     def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
         """`meanwhile` is called while the device computes."""
+        flags = self._no_flags.copy()
         with self._finishing() as copies:
             self._enqueue_upload(inputs, copies)
+            if flags.size:
+                copies.append(cl.enqueue_copy(self._queue, self._range_flags, self._no_flags, is_blocking=False))
             self._enqueue_launches()
             outputs = self._enqueue_outputs(copies)
             verdicts = [(self._enqueue_download(view, copies), problem) for view, problem in self._checks]
-            if self._overflowed.size:
-                copies.append(cl.enqueue_copy(self._queue, self._overflowed, self._overflow_flags, is_blocking=False))
+            if flags.size:
+                copies.append(cl.enqueue_copy(self._queue, flags, self._range_flags, is_blocking=False))
             if meanwhile:
                 self._queue.flush()
                 meanwhile()
-        self.first_overflow = None
-        if self._overflowed.size and self._overflowed.any():
-            self.first_overflow = self.tasks[self._overflowed.argmax()].layer.name
-            cl.enqueue_copy(self._queue, self._overflow_flags, np.zeros_like(self._overflowed))
+        if flags.size:
+            self.first_overflow, self.first_underflow = (
+                self.tasks[hits.argmax()].layer.name if hits.any() else None
+                for hits in (flags & OVERFLOWED, flags == LOST)
+            )
         for verdict, problem in verdicts:
             if verdict < 0:
                 raise NetconvError(problem)

@@ -15,7 +15,7 @@ Precision = Literal["fp32", "fp16"]
 _WEIGHTED = LINEAR | {"Gather"}
 _NARROWING = (GROUP_HEADS | {"Concat", "Gather", "Pad"}) - {"BitCast", "Cast", "CastLike"}
 # A small error in what these read is a large one in what they give. Masked scores do not even fit.
-_SENSITIVE = frozenset({"LogSoftmax", "Softmax"})
+_SENSITIVE_INPUTS = {"Div": 1, **dict.fromkeys(("Log", "LogSoftmax", "Pow", "Reciprocal", "Softmax", "Sqrt"), 0)}
 # Below this, even a tensor's largest weights are close to losing digits.
 _SMALLEST_PEAK = 2.0**-10
 
@@ -42,9 +42,9 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
             if is_kept or node.op not in VIEWS:  # a view has its input's type
                 (half if narrows else wide).update(each.name for each in node.outputs if each.name in activations)
     for node in reversed(model.graph.nodes):
-        if node.op in _SENSITIVE or (node.op in VIEWS and any(each.name in wide for each in node.outputs)):
-            wide.add(node.inputs[0].name)
-    for name in wide & model.placement.homes.keys():
+        if node.op in _SENSITIVE_INPUTS or (node.op in VIEWS and any(each.name in wide for each in node.outputs)):
+            wide.add(node.inputs[_SENSITIVE_INPUTS.get(node.op, 0)].name)
+    for name in model.placement.homes.keys() - (half - wide):
         while home := model.placement.homes.get(name):  # an in-place concat has one type for all its parts
             wide.add(name := home.concat.outputs[0].name)
     return frozenset(half - wide)

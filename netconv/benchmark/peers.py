@@ -10,19 +10,14 @@ from pathlib import Path
 import onnx
 
 from netconv.benchmark.timing import Timing, time_calls
-from netconv.conversion import optimize
-from netconv.formats.onnx_import import read_source
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
-from netconv.model.inference import to_onnx
-from netconv.model.signature import fits
-from netconv.model.types import Array, TensorType
-from netconv.options import ConvertOptions
-from netconv.peers.onnx_runtime import onnxruntime_runner, prepare_source
+from netconv.model.types import Array
+from netconv.peers.onnx_runtime import onnxruntime_runner
 from netconv.peers.openvino import openvino_runner
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Runner
-from netconv.source import recorded_source
+from netconv.source import recorded_source, source_for
 
 ENGINES = ("onnxruntime", "openvino", "torch")
 
@@ -69,18 +64,8 @@ def _time_here(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int)
 def _runner(peer: Peer, inputs: Mapping[str, Array]) -> Runner:
     if isinstance(peer.model, TorchModel):
         return torch_reference(peer.model).run
-    proto, folder = _source_for(peer.model, peer.outputs, inputs), peer.model.resolve().parent
+    proto, folder = source_for(peer.model, peer.outputs, inputs, may_invent_weights=True), peer.model.resolve().parent
     if peer.engine == "onnxruntime":
         return onnxruntime_runner(proto, folder, optimize=True)
     onnx.load_external_data_for_model(proto, str(folder))
     return openvino_runner(proto, {name: array.shape for name, array in inputs.items()})
-
-
-def _source_for(path: Path, outputs: Sequence[str], inputs: Mapping[str, Array]) -> onnx.ModelProto:
-    """The source as it is or, if its batch is fixed at another size, re-batched and otherwise unoptimized."""
-    proto = prepare_source(path, outputs, may_invent_weights=True)
-    declared = {info.name: TensorType.from_proto(info.type).shape for info in proto.graph.input}
-    if all(fits(array.shape, declared.get(name)) for name, array in inputs.items()):
-        return proto
-    options = ConvertOptions(outputs=[*outputs], input_shape={n: [*a.shape] for n, a in inputs.items()}, passes=[])
-    return to_onnx(optimize(read_source(path, may_invent_weights=True), options))

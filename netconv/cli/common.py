@@ -105,6 +105,8 @@ def require_suffix(path: Path, option: str, *suffixes: str) -> None:
 
 
 def protect_model(written: Path | None, option: str, model: Path) -> None:
+    if written and written.is_dir():
+        raise NetconvError(f"{option} takes a file, and {written} is a folder.")
     if written and (written.resolve() == model.resolve() or written.suffix.lower() in (".onnx", ".h5", ".dlp")):
         raise NetconvError(f"{option} {written} would overwrite a model. Choose another name.")
 

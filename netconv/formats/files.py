@@ -46,7 +46,7 @@ def blaming(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """A path beside `target`, which takes its place only if the block succeeds."""
-    temporary = target.with_name(f".{uuid.uuid4().hex}.partial")
+    temporary = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
         yield temporary
         os.replace(temporary, target)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from netconv.model.categories import VIEWS
 from netconv.model.graph import Model
 from netconv.model.inference import to_onnx
 from netconv.model.types import Array
@@ -19,7 +20,7 @@ from netconv.runtime.selection import candidates
 from netconv.validation.metrics import Comparison, compare
 from netconv.validation.references import SourceGraph
 
-Stage = Literal["export", "import", "pass", "kernel"]
+Stage = Literal["export", "import", "pass", "kernel", "precision", "reference"]
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ class LayerComparison:
             for tensor in group[-1].outputs
             if tensor.name in source.producers
         }
-        cumulative = engine.probe(inputs, Probe(self._groups.keys()))
-        self.expected = source.values(inputs, {name: values.shape for name, values in cumulative.items()})
+        self._ours = cumulative = engine.probe(inputs, Probe(self._groups.keys()))
+        self.expected = source.values(inputs, cumulative.keys())
         isolated = engine.probe(inputs, Probe(cumulative.keys(), self.expected))
         self._errors = {
             name: LayerError(
@@ -81,9 +82,13 @@ class LayerComparison:
         return [name for node in self._groups[tensor] for name in self._engine.model.source_names(node)]
 
     def first_divergent(self) -> LayerError | None:
-        """The first that is wrong by itself, or else the first where the errors add up to too much."""
-        wrong = next((layer for layer in self.layers if not layer.isolated.passed), None)
-        return wrong or next((layer for layer in self.layers if not layer.cumulative.passed), None)
+        """Of the layers whose error reaches an output, the first that is wrong alone, or else the first at all."""
+        sound = {name for name, layer in self._errors.items() if layer.cumulative.passed}
+        outputs = {tensor.name for tensor in self._engine.model.graph.outputs} - sound
+        behind = {layer for name in outputs & self._errors.keys() for layer in self._source.layers_behind(name, sound)}
+        reaching = [layer for name, layer in self._errors.items() if self._source.producers[name] in behind]
+        wrong = (layer for layer in reaching or self.layers if not layer.isolated.passed)
+        return next(wrong, reaching[0] if reaching else None)
 
     def diagnose(self) -> Diagnosis | None:
         """ONNX Runtime runs the optimized graph too. If it differs as netconv does, the kernels are not at fault."""
@@ -94,12 +99,20 @@ class LayerComparison:
             suspect = max(self.layers[: self.layers.index(suspect) + 1], key=lambda each: each.isolated.max_error or 0)
             opening = f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest"
         tensor, model = suspect.isolated.name, self._engine.model
+        if self._engine.half and (diagnosis := self._precision_diagnosis(suspect, opening)):
+            return diagnosis
         proto = to_onnx(model)
         cut(proto.graph, [tensor])
         (optimized,) = onnx_reference(proto, self._source.path.parent).run(self._inputs)
         error = compare(tensor, optimized, self.expected[tensor], self._tolerance)
         if error.passed and (error.max_error or 0) < (suspect.isolated.max_error or np.inf) / 2:
             return self._kernel_diagnosis(suspect, opening)
+        if not self._engine.half and not compare(tensor, self._ours[tensor], optimized, self._tolerance).passed:
+            explanation = (
+                f"{opening}. ONNX Runtime's results for the source and for the optimized graph differ from each "
+                "other too, and both from netconv's. The values may be too sensitive to rounding: give real data."
+            )
+            return Diagnosis("reference", suspect.name, explanation)
         behind = self._source.layers_behind(tensor, self._errors.keys())
         rewrites = [each for each in model.decisions if each.outcome == "applied" and behind.intersection(each.layers)]
         # Fusing and placing leave the graph as it is, so they cannot show in ONNX Runtime.
@@ -110,26 +123,38 @@ class LayerComparison:
         explanation = f"{opening}. No pass changed it, so it was edited, or its source was, or the import is at fault."
         return Diagnosis("import", suspect.name, explanation)
 
+    def _precision_diagnosis(self, suspect: LayerError, opening: str) -> Diagnosis | None:
+        tensor, model = suspect.isolated.name, self._engine.model
+        wide = self._engine.in_float32().probe(self._inputs, Probe(self._errors.keys(), self.expected))
+        if not compare(tensor, wide[tensor], self.expected[tensor], self._tolerance).passed:
+            return None
+        # What it reads was rounded too, when the layers before stored it.
+        layers, read = {suspect.name: None}, [each for node in self._groups[tensor] for each in node.inputs]
+        while read:
+            for writer in read.pop().inputs:
+                if writer.op in VIEWS:
+                    read.append(writer.inputs[0])
+                else:
+                    layers[model.group(writer)[0].name] = None
+        flags = shlex.join(f"--keep-fp32={name}" for name in layers)
+        return Diagnosis("precision", suspect.name, f"{opening}. It is right in float32. Try {flags}.")
+
     def _kernel_diagnosis(self, suspect: LayerError, opening: str) -> Diagnosis:
         schedule = self._engine.plan_for(self._inputs).schedule
         layers = [each for each in schedule.layers if each.tasks and set(each.work.names) & set(suspect.members)]
         kernel = " + ".join(each.kernel for each in layers) or "a view"
         explanation = f"{opening}. Its kernel is at fault ({kernel}): ONNX Runtime gets the optimized graph right."
-        flags = [f"--keep-fp32={suspect.name}"] if self._engine.half else []
         for layer in layers[:1]:
             task = layer.tasks[0]
             others = (each.variant for each in candidates(task.problem, self._engine.selector.target))
             if other := next((each for each in others if each is not task.choice.candidate.variant), None):
-                flags.append(f"--kernel={layer.work.name}={other.name}")
-        advice = f" Try {' or '.join(map(shlex.quote, flags))}." if flags else ""
-        return Diagnosis("kernel", suspect.name, explanation + advice, kernel)
+                explanation += f" Try {shlex.quote(f'--kernel={layer.work.name}={other.name}')}."
+        return Diagnosis("kernel", suspect.name, explanation, kernel)
 
 
 def clippings(model: Model, source: SourceGraph, inputs: Mapping[str, Array]) -> list[Clipping]:
     fed = {layer: source.inputs[layer][0] for layer in substituted_layers(model) if layer in source.inputs}
-    # Only counts are wanted, so any axis will do for joining the pieces of a batch.
-    batch = next((array.shape[:1] for array in inputs.values()), ())
-    values = source.values(inputs, dict.fromkeys(fed.values(), batch)) if fed else {}
+    values = source.values(inputs, dict.fromkeys(fed.values()))
     return [
         Clipping(layer, float(np.mean(values[name] > 6)), float(np.nan_to_num(values[name].astype(np.float32)).max()))
         for layer, name in fed.items()

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from netconv.formats.onnx_source import names_read
 from netconv.model.graph import Model
-from netconv.model.types import Array, Shape
-from netconv.peers.onnx_runtime import onnx_reference, prepare_source
+from netconv.model.types import Array
+from netconv.peers.onnx_runtime import cut, onnx_reference, prepare_source
+from netconv.source import source_for
 
 
 class SourceGraph:
@@ -14,17 +15,19 @@ class SourceGraph:
 
     def __init__(self, path: Path, model: Model) -> None:
         self.path = path
-        graph = prepare_source(path, [tensor.name for tensor in model.graph.outputs]).graph
+        self._outputs = [tensor.name for tensor in model.graph.outputs]
+        graph = prepare_source(path, self._outputs).graph
         self.producers = {name: node.name for node in graph.node for name in node.output if name}  # in order
         self.inputs = {node.name: names_read(node) for node in graph.node}
 
-    def values(
-        self, inputs: Mapping[str, Array], shapes: Mapping[str, Shape], *, whole: bool = False
-    ) -> dict[str, Array]:
-        """The tensors that `shapes` names. Their shapes show where each has its batch, unless that must run whole."""
-        reference = onnx_reference(prepare_source(self.path, list(shapes)), self.path.resolve().parent)
-        values = reference.run(inputs) if whole else reference.run_in_pieces(inputs, list(shapes.values()))
-        return dict(zip(shapes, values, strict=True))
+    def values(self, inputs: Mapping[str, Array], names: Collection[str]) -> dict[str, Array]:
+        if not names:
+            return {}
+        # Not a piece of the batch at a time, as for outputs: inside, its items may lie between each other.
+        proto = source_for(self.path, self._outputs, inputs)
+        cut(proto.graph, list(names))
+        reference = onnx_reference(proto, self.path.resolve().parent)
+        return dict(zip(names, reference.run(inputs), strict=True))
 
     def layers_behind(self, tensor: str, boundary: Collection[str] = ()) -> set[str]:
         """The layers that compute a tensor from the tensors of the boundary."""

@@ -120,7 +120,7 @@ class _Run:
                 raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(self._ours)}.")
             references.append(ReferenceResult(engine, label, self._compare(list(self._ours.values()), expected)))
         notices = [] if self._request.files else self._weaknesses(reference, expected)
-        passed, overflow = all(each.passed for each in references), next(iter(self._engine.overflows), None)
+        passed, overflow = all(each.passed for each in references), self._engine.first_overflow
         return Validation(passed, self._tolerance, references, self._substitution(onnx), notices, overflow)
 
     def _weaknesses(self, reference: Reference, expected: Sequence[Array]) -> list[str]:

@@ -113,3 +113,29 @@ def test_weights_that_half_cannot_hold_stay_float32(scale):
 def test_bad_flags(flags, message, tmp_path, cli):
     onnx.save(overflowing(), tmp_path / "m.onnx")
     assert message in cli("run", tmp_path / "m.onnx", *flags, status=2).err
+
+
+@families
+def test_a_tensor_that_underflows_is_named(family, caplog):
+    body = "a = Conv(x, w) b = Conv(a, tiny) c = Conv(b, huge) y = Tanh(c)"
+    random = np.random.default_rng(0)
+    tiny, huge = (scale * random.standard_normal((8, 8, 1, 1)).astype(np.float32) for scale in (1e-9, 1e7))
+    model = make_model("(float[2,8,39,37] x) => (float[] y)", body, w=(8, 8, 1, 1), tiny=tiny, huge=huge)
+    feeds = random_feeds(model)
+    assert_agrees(half_session(model, kernel_family=family, keep_fp32=["b"]), model, feeds, 1e-2)
+    assert not caplog.text
+    half_session(model, kernel_family=family).run(feeds)
+    assert "'b' underflows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Conv(x, w) p = Softmax<axis=1>(a) l = Log(p) y = Mul(p, l)",
+        "a = Conv(x, w) p = Mul(x, large) c = Concat<axis=1>(a, p) s = Sin(p) m = ReduceMin(c) y = Max(s, m)",
+    ],
+    ids=["read by a logarithm", "placed in a concat"],
+)
+def test_other_values_that_half_would_ruin(body):
+    model = make_model(IMAGES, body, w=(8, 8, 1, 1), large=1000.0)
+    assert_agrees(half_session(model), model, random_feeds(model), 1e-2)

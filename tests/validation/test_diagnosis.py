@@ -164,3 +164,26 @@ def test_bisection_finds_exactly_the_culprits_in_few_trials(case):
     found = smallest_set(range(count), lambda chosen: trials.append(chosen) or culprits <= set(chosen))
     assert found == sorted(culprits)
     assert len(trials) <= 2 + len(culprits) * (math.ceil(math.log2(count)) + 1)
+
+
+def test_items_that_lie_between_each_other_raise_no_alarm(tmp_path, cli):
+    body = "t = Transpose<perm=[1,0,2]>(x) r = Reshape(t, rows) m = MatMul(r, w) s = Reshape(m, back)"
+    body += " y = Transpose<perm=[1,0,2]>(s)"
+    onnx.save(
+        make_model("(float[1,5,4] x) => (float[] y)", body, rows=[5, 4], back=[5, 1, 4], w=(4, 4)), tmp_path / "m.onnx"
+    )
+    report = cli("validate", tmp_path / "m.onnx", "--per-layer", "--batch", 3, "--json").json
+    assert len(report["layers"]) == 5
+    assert all(layer["cumulative"]["passed"] for layer in report["layers"])
+
+
+def test_half_precision_is_told_apart_and_its_flags_help(tmp_path, cli):
+    body = "a = MatMul(x, w) t = Transpose(a) u = Transpose(t) s = Sin(u) b = MatMul(s, w) y = Cos(b)"
+    model = make_model("(float[9,8] x) => (float[] y)", body, w=(8, 8))
+    onnx.save(model, tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", np.linspace(0, 900, 72, dtype=np.float32).reshape(9, 8))
+    cli("convert", tmp_path / "m.onnx", "--disable-fusing", "s")
+    command = ["validate", tmp_path / "m.json", "--input", tmp_path / "x.npy", "--precision", "fp16"]
+    diagnosis = cli(*command, "--per-layer", "--json", status=1).json["diagnosis"]
+    assert (diagnosis["stage"], diagnosis["layer"]) == ("precision", "s")
+    cli(*command, *shlex.split(diagnosis["explanation"].rpartition("Try ")[2].rstrip(".")))
