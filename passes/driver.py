@@ -86,6 +86,8 @@ class _Driver:
 
     def _switch(self, rule: Pass, layers: Iterable[gs.Node]) -> str | None:
         """The option that keeps the pass away from one of these layers, if any does."""
+        if not self._choice.untouched and not self._choice.disabled_layers.get(rule.name):
+            return None
         for layer in layers:
             for name in self._model.source_names(layer):
                 if name in self._choice.untouched:

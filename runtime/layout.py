@@ -1,5 +1,6 @@
 """Gives each tensor its view, inside an in-place Concat's output where the model says so."""
 
+import itertools
 from collections.abc import Collection, Sequence
 
 from netconv.kernels.view import View
@@ -20,6 +21,7 @@ class Layout:
         self._homes = model.placement.homes
         self._tensors = binding.tensors
         self._views: dict[Tensor, View] = {}
+        self._starts: dict[str, list[int]] = {}  # of each Concat's inputs
         # Whichever producer comes first, a buffer that a convolution writes into is laid out for it.
         self._image_buffers = {
             self._enclosing(self._tensors[name])[-1]
@@ -51,8 +53,10 @@ class Layout:
         for part in reversed(inner):
             home = self._homes[part.name]
             axis = home.concat.attrs["axis"]
-            start = sum(self._tensors[before.name].shape[axis] for before in home.concat.inputs[: home.position])
-            view = view.slice(axis, start, part.shape[axis])
+            if home.concat.name not in self._starts:
+                extents = (self._tensors[each.name].shape[axis] for each in home.concat.inputs)
+                self._starts[home.concat.name] = [0, *itertools.accumulate(extents)]
+            view = view.slice(axis, self._starts[home.concat.name][home.position], part.shape[axis])
         self._views[tensor] = view
         return view
 
