@@ -5,7 +5,7 @@ import hashlib
 import threading
 import warnings
 import weakref
-from collections import defaultdict
+from collections import OrderedDict
 from pathlib import Path
 
 from netconv.runtime.cache_folder import cache_folder, write_whole
@@ -14,6 +14,7 @@ from netconv.runtime.opencl import cl
 # No fast-math options: they assume that NaN and infinity never occur.
 _OPTIONS = ["-cl-std=CL1.2", "-cl-mad-enable", "-w"]
 _DIGEST_BYTES = 32
+MOST_PROGRAMS = 512  # a driver may hold megabytes for each
 
 
 class ProgramCache:
@@ -21,15 +22,13 @@ class ProgramCache:
         self._context = context
         self._device = device
         self._identity = "\n".join([identity, *_OPTIONS])
-        self._programs: dict[str, cl.Program] = {}
-        self._idle_kernels: dict[str, list[cl.Kernel]] = defaultdict(list)
-        self._lock = threading.Lock()
+        # Each with its idle kernels, the least recently used first.
+        self._programs: OrderedDict[str, tuple[cl.Program, list[cl.Kernel]]] = OrderedDict()
+        self._lock = threading.RLock()
+        self.loaded = 0  # built or restored so far
 
     def __contains__(self, source: str) -> bool:
         return source in self._programs
-
-    def __len__(self) -> int:
-        return len(self._programs)
 
     def get(self, source: str) -> cl.Program:
         with self._lock:
@@ -38,17 +37,20 @@ class ProgramCache:
                 path = cache_folder() / "programs" / key
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
-                    self._programs[source] = self._restore(path) or self._build(source, path)
-            return self._programs[source]
+                    self._programs[source] = self._restore(path) or self._build(source, path), []
+                self.loaded += 1
+                if len(self._programs) > MOST_PROGRAMS:
+                    self._programs.popitem(last=False)
+            self._programs.move_to_end(source)
+            return self._programs[source][0]
 
     def kernel(self, source: str, name: str, owner: object) -> cl.Kernel:
         """The owner's alone for as long as that lives, and then the next one's.
 
         pyopencl keeps some memory for each kernel object that it ever made, and makes each more slowly than the last.
         """
-        program = self.get(source)
         with self._lock:
-            idle = self._idle_kernels[source]
+            program, idle = self.get(source), self._programs[source][1]
             kernel = idle.pop() if idle else cl.Kernel(program, name)
         weakref.finalize(owner, idle.append, kernel)
         return kernel

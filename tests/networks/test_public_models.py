@@ -78,10 +78,10 @@ def test_unseen_sizes_build_few_programs(name, record_property):
 
     session, programs = netconv.Session(netconv.convert(model_path(name))), find_device().programs
     first = session.run(feeds(128))
-    before = len(programs)
+    before = programs.loaded
     for size in range(2, 252, 5):
         session.run(feeds(size))
-    record_property("new_programs", len(programs) - before)
-    assert len(programs) - before <= 10
+    record_property("new_programs", programs.loaded - before)
+    assert programs.loaded - before <= 10
     for output, again in zip(first.values(), session.run(feeds(128)).values(), strict=True):
         assert_close(again, output, 0)

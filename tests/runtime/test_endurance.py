@@ -13,7 +13,8 @@ import pytest
 import netconv
 from netconv.model.errors import DeviceError
 from netconv.runtime.devices import Device, find_device
-from tests.support.graphs import convert, make_model, random_feeds
+from netconv.runtime.programs import ProgramCache
+from tests.support.graphs import assert_agrees, convert, make_model, random_feeds
 
 MODEL = make_model("(float[N,8] x) => (float[N,8] y)", "a = MatMul(x, w) y = Softmax(a)", w=(8, 8))
 
@@ -69,3 +70,12 @@ def test_nothing_piles_up_over_10_000_runs(device):
     before, after = footprint(1200), footprint(10_200)
     assert after[0] - before[0] < 100
     assert after[1] - before[1] < 8 << 20
+
+
+def test_a_session_outlives_the_eviction_of_its_programs(device, monkeypatch):
+    monkeypatch.setattr("netconv.runtime.programs.MOST_PROGRAMS", 1)
+    monkeypatch.setitem(vars(device), "programs", ProgramCache(device.context, device.handle, device.identity))
+    session = netconv.Session(convert(MODEL), device=device.index)
+    for size in (2, 3, 2):
+        assert_agrees(session, MODEL, random_feeds(MODEL, N=size))
+    assert device.programs.loaded > 2
