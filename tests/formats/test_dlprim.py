@@ -128,6 +128,22 @@ def test_a_wrong_description(change, message, described, cli):
     assert message in cli("run", described, status=2).err
 
 
+@pytest.mark.parametrize(("written", "other"), [("flat", "abs"), ("abs", "flat")])
+def test_a_write_in_place_reaches_every_shape_of_the_tensor(written, other, described, cli):
+    operators = [
+        operator("a", "Abs", ["data"], "abs"),
+        operator("f", "Flatten", ["abs"], "flat"),
+        operator("squash", "Activation", [written], written, activation="tanh"),
+    ]
+    network = {"inputs": [{"name": "data", "shape": [2, 3, 4]}], "operators": operators}
+    described.write_text(json.dumps(network | {"outputs": [other]}))
+    assert f"{other!r} is read after 'squash'" in cli("run", described, status=2).err
+    described.write_text(json.dumps(network | {"outputs": [written]}))
+    x = torch.randn(2, 3, 4)
+    result = netconv.Session(netconv.convert(described)).run({"data": x.numpy()})[written]
+    assert_close(result.ravel(), x.abs().tanh().numpy().ravel())
+
+
 @pytest.mark.parametrize("flags", [[], ["--passes", "none", "--h5", "w.h5"]])
 def test_every_operator_survives_a_round_trip(flags, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -16,6 +16,7 @@ from netconv.model.operators import INFERENCE_OPSET, Operation
 from netconv.model.types import FLOAT32, INT32, Array, Shape, TensorType, static_shape
 
 _LOSSES = ("MSELoss", "NLLLoss", "SoftmaxWithLoss")
+_ALIASING = ("Flatten", "Reshape", "Squeeze")  # their output is their input's memory
 _DOMAIN = "dlprimitives"
 
 
@@ -32,6 +33,8 @@ class Translation:
         self._constants: dict[str, Array] = {}
         self._weight_names: dict[str, str] = {}
         self._operations: list[Operation] = []
+        self._aliases: dict[str, set[str]] = {}
+        self._overwritten_by: dict[str, str] = {}
         last_writers = {each.outputs[0]: each for each in network.operators}
         self._taken = {*self._inputs, *last_writers}
         for self._operator in network.operators:
@@ -41,6 +44,7 @@ class Translation:
             if last_writers[name] is self._operator and name not in self._inputs:
                 self._operations[-1].outputs, self._types[name], value = [name], self._types[value], name
             self._current[name] = value
+            self._track_aliases(name)
         self._outputs = [self._find(each if isinstance(each, str) else each.name) for each in network.outputs]
 
     def as_onnx(self, weights: Mapping[str, Array]) -> onnx.ModelProto:
@@ -56,7 +60,21 @@ class Translation:
             proto.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
         return proto
 
+    def _track_aliases(self, written: str) -> None:
+        if self._operator.type in _ALIASING:
+            (source,) = self._operator.inputs
+            self._aliases[written] = self._aliases.setdefault(source, {source})
+            self._aliases[written].add(written)
+        else:
+            self._overwritten_by |= dict.fromkeys(self._aliases.pop(written, ()), self._operator.name)
+        self._overwritten_by.pop(written, None)
+
     def _find(self, name: str) -> str:
+        if name in self._overwritten_by:
+            raise NetconvError(
+                f"the tensor {name!r} is read after {self._overwritten_by[name]!r} has overwritten it under another "
+                "shape and name. Give that layer an output of its own."
+            )
         if name not in self._current:
             raise NetconvError(f"nothing before defines the tensor {name!r}.{suggestion(name, self._current)}")
         return self._current[name]
