@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from netconv.formats.document import tensor_entry
+from netconv.formats.document import signature_entries
 from netconv.model.binding import Binder, Binding, Step
 from netconv.model.categories import VIEWS
 from netconv.model.errors import NetconvError
@@ -98,8 +98,7 @@ def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> di
     layers = [_describe_layer(model, group, binding) for group in model.layers()]
     return {
         "opset": model.opset,
-        "inputs": [tensor_entry(tensor) for tensor in model.graph.inputs],
-        "outputs": [tensor_entry(tensor) for tensor in model.graph.outputs],
+        **signature_entries(model),
         "parameters": sum(values.size for values in model.constants().values()),
         "flops": sum(layer["flops"] for layer in layers) if binding else None,
         "layers": layers,

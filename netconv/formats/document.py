@@ -14,7 +14,7 @@ from netconv.formats.weights import dataset_name
 from netconv.model.assembly import assemble
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
-from netconv.model.inference import declared_type, infer_types
+from netconv.model.inference import declared_type, infer_types, output_type
 from netconv.model.operators import Operation
 from netconv.model.records import Decision, Source, SourceLayer
 from netconv.model.types import Array, TensorType
@@ -26,8 +26,7 @@ def to_document(model: Model, weights: Mapping[str, str], folder: Path) -> dict[
         relative = Path(os.path.relpath(source.path, folder)).as_posix()
         document["source"] = {"file": relative, "sha256": source.sha256, "options": source.options}
     return document | {
-        "inputs": [tensor_entry(tensor) for tensor in model.graph.inputs],
-        "outputs": [tensor_entry(tensor) for tensor in model.graph.outputs],
+        **signature_entries(model),
         "layers": [_layer_entry(model, group) for group in model.layers()],
         "constants": [
             {"name": name, "dtype": values.dtype.name, "shape": list(values.shape), "dataset": dataset_name(name)}
@@ -46,9 +45,15 @@ def _filled(**entries: Any) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if value}
 
 
-def tensor_entry(tensor: gs.Tensor) -> dict[str, Any]:
-    kind = declared_type(tensor)
-    return {"name": tensor.name, "dtype": str(kind.dtype), "shape": None if kind.shape is None else list(kind.shape)}
+def signature_entries(model: Model) -> dict[str, Any]:
+    return {
+        "inputs": [_tensor_entry(tensor.name, declared_type(tensor)) for tensor in model.graph.inputs],
+        "outputs": [_tensor_entry(tensor.name, output_type(model, tensor)) for tensor in model.graph.outputs],
+    }
+
+
+def _tensor_entry(name: str, kind: TensorType) -> dict[str, Any]:
+    return {"name": name, "dtype": str(kind.dtype), "shape": None if kind.shape is None else list(kind.shape)}
 
 
 def _operation_entry(model: Model, node: gs.Node) -> dict[str, Any]:
@@ -78,8 +83,9 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
         },
         folded={entry.name: entry.folded for entry in entries if entry.folded},
         decisions=[Decision(e.pass_name, tuple(e.layers), e.outcome, e.reason) for e in document.decisions],
-        source=Source((folder / source.file).resolve(), source.sha256, source.options) if source else None,
+        source=Source(Path(os.path.normpath(folder / source.file)), source.sha256, source.options) if source else None,
         metadata=document.metadata,
+        output_axes={entry.name: tuple(entry.shape or ()) for entry in document.outputs},
     )
     for entry in entries:
         model.source_layers.setdefault(entry.name, SourceLayer(entry.name, entry.type))

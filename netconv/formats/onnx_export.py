@@ -14,9 +14,9 @@ from netconv.formats.onnx_lifting import DROPPED_MODE
 from netconv.model.binding import Binder
 from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.graph import Model
-from netconv.model.inference import declared_type, to_onnx
+from netconv.model.inference import output_type, to_onnx
 from netconv.model.operators import INFERENCE_OPSET, Operation
-from netconv.model.types import Array, TensorType
+from netconv.model.types import Array
 
 MOST_EMBEDDED_BYTES = 2000 << 20  # a protobuf message ends at 2 GiB
 _PAGE = 1 << 16  # engines map external data that is aligned to this
@@ -54,10 +54,8 @@ def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Arr
     proto.producer_name, proto.producer_version = "netconv", version("netconv")
     onnx.helper.set_model_props(proto, model.metadata)
     for tensor, info in zip(model.graph.outputs, proto.graph.output, strict=True):
-        kind = declared_type(tensor)
-        if kind.shape is None:
-            kind = TensorType(kind.dtype, (None,) * _rank(model, tensor.name))
-        info.type.CopyFrom(kind.to_proto())
+        rank = _rank(model, tensor.name) if tensor.shape is None else None
+        info.type.CopyFrom(output_type(model, tensor, rank).to_proto())
     try:
         onnx.checker.check_model(proto, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

@@ -6,7 +6,7 @@ ones are cut out of the message before it is parsed, and become external data th
 
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -126,6 +126,15 @@ def _plain_type(tensor: onnx.TensorProto) -> np.dtype | None:
         return None
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     return dtype if dtype.name in STORABLE_TYPES else None
+
+
+def follow_links(tensors: Iterable[onnx.TensorProto], link: Path) -> None:
+    """In a cache such as Hugging Face's, a model and its data are links to files of other names in one folder."""
+    model = link.resolve()
+    for entry in (each for tensor in tensors for each in tensor.external_data if each.key == "location"):
+        file = link.parent / str(entry.value).replace("\0", "")
+        if entry.value != model.name and file.is_file() and file.resolve().is_relative_to(model.parent):
+            entry.value = file.resolve().relative_to(model.parent).as_posix()
 
 
 def external_file(tensor: onnx.TensorProto, folder: Path) -> Path:

@@ -34,7 +34,8 @@ def read_source(path: Path, *, may_invent_weights: bool = False) -> Model:
         files = source_files(path, proto)
         digest = pool.submit(sha256_of, files)
         model = from_proto(proto, files[0].parent)
-        model.source, model.read_from = Source(files[0], digest.result()), tuple(files)
+        named = path.parent.resolve() / path.name  # a link stays one, since its data lies beside it
+        model.source, model.read_from = Source(named, digest.result()), tuple(files)
     return model
 
 
@@ -63,6 +64,7 @@ def from_proto(proto: onnx.ModelProto, folder: Path) -> Model:
     assert opset is not None
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     model = Model(assemble(opset, inputs, outputs, constants, operations), metadata=metadata)
+    model.output_axes = {name: kind.shape or () for name, kind in outputs.items()}
     for node in model.graph.nodes:
         model.source_layers[node.name] = described.get(node.name) or SourceLayer(node.name, node.op)
     infer_types(model)

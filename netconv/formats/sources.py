@@ -6,7 +6,7 @@ from typing import Literal
 import onnx
 
 from netconv.formats.files import read_json
-from netconv.formats.onnx_file import external_file, parse_onnx, refuse_other_files
+from netconv.formats.onnx_file import external_file, follow_links, parse_onnx, refuse_other_files
 from netconv.formats.onnx_source import check_extent, default_opset, inner_tensors
 from netconv.model.errors import NetconvError
 
@@ -33,7 +33,13 @@ def open_source(path: Path, *, with_weights: bool, may_invent_weights: bool = Fa
     if not proto.graph.output or default_opset(proto) is None:
         raise NetconvError("it holds no whole ONNX graph. Export or download it again.")
     check_extent(proto)
+    if path.is_symlink():
+        follow_links(_external_tensors(proto), path)
     return proto
+
+
+def _external_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
+    return [each for each in (*proto.graph.initializer, *inner_tensors(proto.graph)) if each.external_data]
 
 
 def source_files(path: Path, proto: onnx.ModelProto) -> list[Path]:
@@ -43,5 +49,4 @@ def source_files(path: Path, proto: onnx.ModelProto) -> list[Path]:
 
         return [file.resolve() for file in (path, *weights_files(path))]
     path = path.resolve()
-    tensors = (each for each in (*proto.graph.initializer, *inner_tensors(proto.graph)) if each.external_data)
-    return [path, *sorted({external_file(tensor, path.parent) for tensor in tensors} - {path})]
+    return [path, *sorted({external_file(tensor, path.parent) for tensor in _external_tensors(proto)} - {path})]

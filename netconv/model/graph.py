@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from netconv.model.placement import Placement
 from netconv.model.records import Decision, Source, SourceLayer
-from netconv.model.types import Array
+from netconv.model.types import Array, Dimension
 
 
 @dataclass(eq=False, repr=False)
@@ -28,6 +28,8 @@ class Model:
     decisions: list[Decision] = field(default_factory=list)
     source: Source | None = None
     metadata: dict[str, str] = field(default_factory=dict)  # the source's, such as class names
+    # The source's shapes of the outputs. Only their names for dynamic sizes are used, and no pass relies on them.
+    output_axes: dict[str, tuple[Dimension, ...]] = field(default_factory=dict)
     read_from: tuple[Path, ...] = ()  # the files, resolved
     grown_bytes: int = 0  # by folding constants
 

@@ -75,3 +75,14 @@ def declared_type(tensor: gs.Tensor) -> TensorType:
         return None if isinstance(dim, str) and dim.startswith("unk__") else dim
 
     return TensorType(tensor.dtype, None if tensor.shape is None else tuple(map(declared, tensor.shape)))
+
+
+def output_type(model: Model, tensor: gs.Tensor, rank: int | None = None) -> TensorType:
+    """With the source's names for the sizes that inference leaves open. `rank` stands in for an unknown one."""
+    shape = declared_type(tensor).shape if rank is None else (None,) * rank
+    axes = model.output_axes.get(tensor.name, ())
+    if shape is not None and len(shape) == len(axes):
+        shape = tuple(
+            name if dim is None and isinstance(name, str) else dim for dim, name in zip(shape, axes, strict=True)
+        )
+    return TensorType(tensor.dtype, shape)

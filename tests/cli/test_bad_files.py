@@ -86,6 +86,20 @@ def test_bad_external_data(location, message, tmp_path, cli):
     assert message in refused(cli, "convert", folder / "m.onnx")
 
 
+def test_a_model_and_its_data_that_are_links_into_a_cache(tmp_path, cli):
+    for folder in (snapshot := tmp_path / "snapshot", blobs := tmp_path / "blobs"):
+        folder.mkdir()
+    onnx.save(model(), snapshot / "m.onnx", save_as_external_data=True, location="data")
+    for name, blob in (("m.onnx", "1a"), ("data", "2b")):
+        (snapshot / name).symlink_to((snapshot / name).rename(blobs / blob))
+    cli("convert", snapshot / "m.onnx", "-o", tmp_path / "m.json")
+    validated = cli("validate", tmp_path / "m.json")
+    assert ("PASS" in validated.out, validated.err) == (True, "")
+    outside = (blobs / "2b").rename(tmp_path / "secret")
+    (blobs / "2b").symlink_to(outside)
+    assert "data" in refused(cli, "convert", snapshot / "m.onnx")
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

@@ -35,7 +35,7 @@ def test_it_is_optimized_and_keeps_dynamic_sizes_and_metadata(through_json, tmp_
     written = onnx.load(tmp_path / "m.opt.onnx")
     assert ([node.op_type for node in written.graph.node], report.json["layers_after"]) == (["Conv", "Relu"], 2)
     assert written.graph.input == source.graph.input
-    assert onnx.printer.to_text(written.graph).count("float[N,40,?,5] y") == 1
+    assert onnx.printer.to_text(written.graph).count("float[N,40,H,5] y") == 1
     assert written.metadata_props == source.metadata_props
     assert_same_outputs(tmp_path / "m.opt.onnx", source, random_feeds(source, N=2, H=7))
 
