@@ -6,8 +6,9 @@ reorders work: a stretch of problems is sliced if each is seen to keep item i of
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from netconv.kernels.formula import Lookup, walk
@@ -66,15 +67,12 @@ def _slice_sizes(run: Sequence[Entry], batch: int, target: Target) -> list[int]:
     """Powers of two that never shrink along the run, so that it falls into a few long stages."""
     sizes, size = [], batch
     for _, problem in reversed(run):
-        item_bytes = sum(view.size * view.dtype.itemsize for view in _distinct_data(problem)) // batch
+        data = (view for view in problem.stored_views() if not view.is_constant)
+        item_bytes = sum(view.size * view.dtype.itemsize for view in data) // batch
         fitting = max(1, _CACHED_BYTES_PER_CORE * target.cores // max(item_bytes, 1))
         size = size if fitting >= size else 1 << (fitting.bit_length() - 1)
         sizes.append(size)
     return sizes[::-1]
-
-
-def _distinct_data(problem: Problem) -> list[View]:
-    return [view for view in problem.stored_views() if not view.is_constant]
 
 
 def _sliced(run: Sequence[Entry], sizes: Sequence[int], batch: int, uses: Counter[Storage]) -> list[Entry]:
@@ -86,20 +84,21 @@ def _sliced(run: Sequence[Entry], sizes: Sequence[int], batch: int, uses: Counte
     # What only this stage uses needs room for one slice, and no more.
     inside = _count_uses(stage)
     own = [each for each, count in inside.items() if count == uses[each] and each.contents is None]
-    smaller = {storage: replace(storage, size=storage.size * size // batch) for storage in own}
-    inner_uses = Counter({small: inside[storage] for storage, small in smaller.items()})
     ordered = []
     for start in range(0, batch, size):
         count = min(size, batch - start)
-
-        def items(view: View, start: int = start, count: int = count) -> View:
-            if view.storage in smaller:
-                return replace(view.slice(0, 0, count), storage=smaller[view.storage])
-            return view.slice(0, start, count)
-
-        part = [(layer, _with_items(problem, items)) for layer, problem in stage]
-        ordered += _sliced(part, sizes[:end], size, inner_uses) if count == size else part
+        # New for each slice, or all would be alive from the first slice to the last, and none could share memory.
+        smaller = {storage: replace(storage, size=storage.size * count // batch) for storage in own}
+        part = [(layer, _with_items(problem, partial(_items, smaller, start, count))) for layer, problem in stage]
+        inner_uses = Counter({small: inside[storage] for storage, small in smaller.items()})
+        ordered += _sliced(part, sizes[:end], count, inner_uses)
     return ordered + list(run[end:])
+
+
+def _items(smaller: Mapping[Storage, Storage], start: int, count: int, view: View) -> View:
+    if view.storage in smaller:
+        return replace(view.slice(0, 0, count), storage=smaller[view.storage])
+    return view.slice(0, start, count)
 
 
 def _with_items(problem: ProblemT, items: Callable[[View], View]) -> ProblemT:

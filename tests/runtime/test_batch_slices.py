@@ -2,6 +2,7 @@ import pytest
 
 import netconv
 from netconv.runtime import batch_slices
+from netconv.runtime.session import plan_of
 from tests.support.graphs import checked, make_model, random_feeds, scheduled
 from tests.support.random_graphs import RandomGraph
 
@@ -20,6 +21,15 @@ def test_early_layers_run_in_slices_with_a_shorter_last_one():
     layers = scheduled(checked(source, tolerance=1e-3), random_feeds(source), kernel_family="cpu")
     assert [task.problem.output.shape[0] for task in layers["b"].tasks] == [2, 2, 2, 1]
     assert len(layers["y"].tasks) == 1
+
+
+def test_the_tensors_inside_a_slice_share_memory():
+    def needed(depth):
+        body = " ".join(f"t{each + 1} = Conv(t{each}, w)" for each in range(depth))
+        source = make_model("(float[6,16,5,5] t0) => (float[] y)", f"{body} y = Relu(t{depth})", w=(16, 16, 1, 1))
+        return plan_of(netconv.Session(checked(source), kernel_family="cpu"), random_feeds(source)).activation_bytes
+
+    assert needed(12) == needed(4)
 
 
 @pytest.mark.parametrize(
