@@ -6,7 +6,7 @@ from netconv.kernels.launch import Call, Launch
 from netconv.kernels.problems import Conv
 from netconv.kernels.register_tile import pack_weights, tile_costs
 from netconv.kernels.sliding import describe_window, is_planar, packing_refusal
-from netconv.kernels.target import Target, ceil_div
+from netconv.kernels.target import Target, ceil_div, round_up
 from netconv.kernels.variant import Tile, Variant
 from netconv.kernels.view import View
 
@@ -30,32 +30,18 @@ class StemConv(Variant[Conv]):
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         batch, _, height, width, channels = problem.output.shape
-        planes, padding = _padded_planes(problem, target, ceil_div(width, tile[0]) * tile[0])
-        lines_each = target.share(batch * height, width * channels)
+        x, window, lines = problem.x.at(1, 0), problem.window, batch * height
+        _, reach_h, reach_w = ((size - 1) * step + 1 for size, step in zip(window.size, window.dilations, strict=True))
+        pitch = round_up((round_up(width, tile[0]) - 1) * window.strides[2] + reach_w, target.lanes)
+        lines_each = ceil_div(lines, target.workers(lines))
+        workers = ceil_div(lines, lines_each)
         call = Call("conv_stem", target)
-        call.tensor("x", planes, "nch")
+        call.tensor("x", x, "nhwc")
+        call.tensor("ring", View.empty((workers, reach_h, x.shape[-1], pitch)), ["worker"], written=True)
         call.tensor("w", pack_weights(problem.w.move(-1, 1).unsqueeze(0), tile[1] * target.lanes), "")
         call.output(problem.output)
         call.width(channels, is_static=True)
         describe_window(call, problem)
-        call.fix(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], INPUTS=planes.shape[1])
-        call.give(LINES_EACH=lines_each)
-        return [padding, call.launch(ceil_div(batch * height, lines_each))]
-
-
-def _padded_planes(problem: Conv, target: Target, tiled_width: int) -> tuple[View, Launch]:
-    x, window = problem.x.at(1, 0).move(-1, 1), problem.window
-    height, width = (
-        (outputs - 1) * window.strides[axis] + (window.size[axis] - 1) * window.dilations[axis] + 1
-        for axis, outputs in ((1, problem.output.shape[2]), (2, tiled_width))
-    )
-    pitch = ceil_div(width, target.lanes) * target.lanes
-    planes = View.empty((*x.shape[:2], height, pitch))
-    lines = planes.size // pitch
-    lines_each = target.share(lines, pitch // target.lanes)
-    call = Call("pad_planes", target)
-    call.tensor("x", x, "nchw")
-    call.tensor("y", planes, "", written=True)
-    call.give(IN_H=x.shape[2], IN_W=x.shape[3], PAD_H=window.pads_before[1], PAD_W=window.pads_before[2])
-    call.give(INPUTS=x.shape[1], HEIGHT=height, PITCH=pitch, LINES=lines, LINES_EACH=lines_each)
-    return planes, call.launch(ceil_div(lines, lines_each))
+        call.fix(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], INPUTS=x.shape[-1])
+        call.give(LINES_EACH=lines_each, PITCH=pitch)
+        return [call.launch(workers)]
