@@ -18,7 +18,7 @@ class Row:
 # Division by zero, and of the lowest integer by -1, traps on CPU devices and would end the process.
 _MINUS_ONE = "({1} < 0 && {1} == -1)"
 _REMAINDER = f"{{1}} == 0 || {_MINUS_ONE} ? 0 : {{0}} % {{1}}"
-_SIGMOID = "1.0f / (1.0f + exp(-{0}))"
+_SIGMOID = "1.0f / (1.0f + activation_exp(-{0}))"
 _SOFTPLUS = "(fmax({0}, 0.0f) + log1p(exp(-fabs({0}))))"
 
 # A key with a slash is a form of the operator that one of its attributes selects.
@@ -49,8 +49,8 @@ EXPRESSIONS = {
     "Exp": Row("exp({0})"),
     "Expm1": Row("expm1({0})"),
     "Floor": Row("floor({0})"),
-    "Gelu/none": Row("0.5f * {0} * (1.0f + erf({0} * M_SQRT1_2_F))"),
-    "Gelu/tanh": Row("{0} / (1.0f + exp(-1.5957691216f * ({0} + 0.044715f * {0} * {0} * {0})))"),
+    "Gelu/none": Row("{0} * normal_cdf({0})"),
+    "Gelu/tanh": Row("{0} / (1.0f + activation_exp(-1.5957691216f * ({0} + 0.044715f * {0} * {0} * {0})))"),
     "Greater": Row("{0} > {1}"),
     "GreaterOrEqual": Row("{0} >= {1}"),
     "HardSigmoid": Row("UNIT_CLAMP({1} * {0} + {2})", ("alpha", "beta")),
@@ -87,7 +87,7 @@ EXPRESSIONS = {
     "Sqrt": Row("sqrt({0})"),
     "Sub": Row("{0} - {1}"),
     "Sum": Row("{0} + {1}"),
-    "Swish": Row("{0} / (1.0f + exp(-{1} * {0}))", ("alpha",)),
+    "Swish": Row("{0} / (1.0f + activation_exp(-{1} * {0}))", ("alpha",)),
     "Tan": Row("tan({0})"),
     "Tanh": Row("tanh({0})"),
     "ThresholdedRelu": Row("{0} > {1} ? {0} : 0.0f", ("alpha",)),

@@ -170,7 +170,7 @@ class Call:
         """`group` is for kernels whose work-items cooperate."""
         parameters = tuple(self._tensors.get(name) or _Parameter(name) for name in self._passed)
         context |= self._context | {"fixed": tuple(self._fixed.items()), "parameters": parameters}
-        context["prefetches"] = self._target.prefetches
+        context["cpu_compiler"] = self._target.cpu_compiler
         source = _render(self._template, lanes=self.lanes, on_cpu=self._target.family == "cpu", **context)
         local_size = group or self._target.work_group(extents)
         return Launch(self._template, source, tuple(self._passed.values()), extents, local_size, group is not None)

@@ -51,16 +51,16 @@ KERNEL void normalize_rows(PARAMETERS) {
     }
     OVER_ROW(peak, peaks, LARGER)
   {% if kind == "softmax" %}
-    EACH_VECTOR sums += IN_ROW(exp(VALUE - peak), 0.0f);
+    EACH_VECTOR sums += IN_ROW(activation_exp(VALUE - peak), 0.0f);
     OVER_ROW(sum, sums, ADD)
     const float scale = 1.0f / sum;
-    EACH_VECTOR STORE(exp(VALUE - peak) * scale, {{ indices(outer) }}c)
+    EACH_VECTOR STORE(activation_exp(VALUE - peak) * scale, {{ indices(outer) }}c)
   {% else %}
     // The peak's own 1 is kept apart, or it would swallow a small rest.
     vec ties = 0.0f;
     EACH_VECTOR {
       const vec value = IN_ROW(VALUE, -INFINITY);
-      sums += value == peak ? (vec)(0.0f) : exp(value - peak);
+      sums += value == peak ? (vec)(0.0f) : activation_exp(value - peak);
       ties += value == peak ? (vec)(1.0f) : (vec)(0.0f);
     }
     OVER_ROW(rest, sums, ADD)

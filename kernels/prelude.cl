@@ -115,24 +115,7 @@ INLINE void store_{{ access }}(const vec value, __global {{ type }}* p, const in
     atomic_or(range, ANY(fabs(value) >= 0x1p-14f) ? KEPT : ANY(fabs(value) > 0.0f) ? LOST : 0); }
 {% endif %}
 
-#define UNIT_CLAMP(v) ((v) < 0.0f ? 0.0f : (v) > 1.0f ? 1.0f : (v))
-#define FLOORED(remainder, divisor) \
-  (remainder != 0 && (remainder < 0) != (divisor < 0) ? remainder + divisor : remainder)
-#define FLOORED_FMOD(a, b) (fmod(a, b) == 0.0f ? copysign(a - a, b) : FLOORED(fmod(a, b), b))
-
-INLINE long integer_power(long base, long exponent) {
-  if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
-  ulong power = 1;
-  for (ulong square = base; exponent; exponent >>= 1, square *= square)
-    if (exponent & 1) power *= square;
-  return power;
-}
-
-INLINE float round_to_half(const float value) {
-  ushort bits;
-  vstore_half(value, 0, (half*)&bits);
-  return vload_half(0, (const half*)&bits);
-}
+{% include "functions.cl" %}
 
 {% macro indices(epilogue) %}{% for axis in range(epilogue.rank) %}, i{{ axis }}{% endfor %}{% endmacro %}
 {% macro at(tensor, epilogue) %}0{% for axis in range(epilogue.rank) %} + (i{{ axis }}) * {{ tensor }}_{{ axis }}{% endfor %}{% endmacro %}

@@ -3,7 +3,7 @@
 #define EACH_ROW EACH(r, TILE_ROWS)
 #define EACH_VECTOR EACH(v, TILE_VECTORS)
 
-{% if prefetches %}
+{% if cpu_compiler %}
 // OpenCL's own prefetch does nothing on CPU drivers.
 #if defined(__has_builtin)
 #if __has_builtin(__builtin_prefetch)

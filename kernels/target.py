@@ -26,7 +26,7 @@ class Target:
     lanes: int  # floats in the vectors that kernels compute with
     cores: int
     sizes_vary: bool = False  # then tiles must not follow the image size, or each size would build anew
-    prefetches: bool = False  # the compiler is for a CPU, and has an instruction for that
+    cpu_compiler: bool = False  # then it is Clang, whose extensions kernels use
     # The rest is for the GPU family.
     simd_width: int = 1
     largest_group: int = 1
@@ -98,7 +98,7 @@ class Description:
     def target(self, family: Family) -> Target:
         if family == "cpu":
             lanes = next((width for width in (16, 8) if self.vector_width >= width), 4)
-            return Target(family, lanes, self.compute_units, prefetches=self.is_cpu)
+            return Target(family, lanes, self.compute_units, cpu_compiler=self.is_cpu)
         is_intel, is_adreno = (maker in self.vendor.lower() for maker in ("intel", "qualcomm"))
         return Target(
             family,

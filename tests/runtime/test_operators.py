@@ -1,10 +1,9 @@
 """Operators at the options and values where converters are known to go wrong."""
 
-import itertools
-
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import netconv
 from netconv import NetconvError
@@ -127,11 +126,21 @@ def test_large_magnitudes(op, device):
     checked(make_model("(float[1,22] x) => (float[] y)", f"y = {op}(x)", 20), {"x": x}, 1e-7, device)
 
 
+def test_activations_are_accurate_at_every_value(device):
+    x = np.float32([*np.linspace(-86, 90, 40001), -200, -3e38, 3e38])
+    source = make_model("(float[N] x) => (float[] y, float[] z)", "y = Sigmoid(x) z = Gelu(x)", 20)
+    outputs, exact = netconv.Session(convert(source), device=device.index).run({"x": x}), torch.tensor(x).double()
+    np.testing.assert_allclose(outputs["y"], exact.sigmoid(), rtol=1e-6, atol=1e-45)
+    assert (abs(outputs["z"] - (exact * torch.special.ndtr(exact)).numpy()) <= 5e-7 * abs(x)).all()
+
+
 @pytest.mark.parametrize(
-    "layer", ["Relu(x)", "Tanh(x)", "Erf(x)", "Sigmoid(x)", "Clip(x, low, high)", "Softmax(x)", "Exp(x)"]
+    "layer", ["Relu(x)", "Tanh(x)", "Erf(x)", "Sigmoid(x)", "Gelu(x)", "Clip(x, low, high)", "Softmax(x)", "Exp(x)"]
 )
 def test_nan_is_not_swallowed(layer):
-    session = netconv.Session(convert(make_model("(float[20] x) => (float[] y)", f"y = {layer}", low=0.0, high=6.0)))
+    session = netconv.Session(
+        convert(make_model("(float[20] x) => (float[] y)", f"y = {layer}", 20, low=0.0, high=6.0))
+    )
     assert np.isnan(session.run({"x": np.full(20, np.nan, np.float32)})["y"]).all()
 
 
@@ -224,12 +233,10 @@ def test_one_launch(layer):
     assert sum(len(each.launches) for each in scheduled(checked(model), random_feeds(model)).values()) == 1
 
 
+@pytest.mark.parametrize("index", [3, -4, 2**32])
 @pytest.mark.parametrize(
-    ("layer", "index"),
-    itertools.product(
-        ["Gather(x, i)", "GatherElements(x, i)", "GatherND(x, i)", "ScatterElements(x, i, u)", "ScatterND(x, i, v)"],
-        [3, -4, 2**32],
-    ),
+    "layer",
+    ["Gather(x, i)", "GatherElements(x, i)", "GatherND(x, i)", "ScatterElements(x, i, u)", "ScatterND(x, i, v)"],
 )
 def test_an_index_out_of_range_fails_the_run_and_not_the_session(layer, index):
     model = make_model("(float[3,2] x, int64[1,1] i) => (float[] y)", f"y = {layer}", u=(1, 1), v=(1, 2))
