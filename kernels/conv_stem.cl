@@ -19,7 +19,10 @@ KERNEL void conv_stem(PARAMETERS) {
         if ((uint)(row - PAD_H) >= IN_H) continue;
         const int start = n * x_n + c * x_c + (row - PAD_H) * x_h - PAD_W * x_w, end = min(PAD_W + IN_W, PITCH);
         int i = max(PAD_W, 0);
-        for (; i + LANES <= end; i += LANES) store_vector(x_load(x + (start + i * x_w), x_w, LANES), padded + i);
+        for (; i + LANES <= end; i += LANES) {
+          FETCH(x + (start + i * x_w) + STRIDE_H * x_h);  // for the next line
+          store_vector(x_load(x + (start + i * x_w), x_w, LANES), padded + i);
+        }
         for (; i < end; i++) padded[i] = READ(x, start + i * x_w);
       }
 

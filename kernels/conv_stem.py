@@ -33,7 +33,7 @@ class StemConv(Variant[Conv]):
         x, window, lines = problem.x.at(1, 0), problem.window, batch * height
         _, reach_h, reach_w = ((size - 1) * step + 1 for size, step in zip(window.size, window.dilations, strict=True))
         pitch = round_up((round_up(width, tile[0]) - 1) * window.strides[2] + reach_w, target.lanes)
-        lines_each = ceil_div(lines, target.workers(lines))
+        lines_each = target.share(lines, width * channels)
         workers = ceil_div(lines, lines_each)
         call = Call("conv_stem", target)
         call.tensor("x", x, "nhwc")
