@@ -31,13 +31,12 @@ class StemConv(Variant[Conv]):
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         batch, _, height, width, channels = problem.output.shape
         x, window, lines = problem.x.at(1, 0), problem.window, batch * height
-        _, reach_h, reach_w = ((size - 1) * step + 1 for size, step in zip(window.size, window.dilations, strict=True))
-        pitch = round_up((round_up(width, tile[0]) - 1) * window.strides[2] + reach_w, target.lanes)
+        reach, pitch = window.span(1, 1), round_up(window.span(2, round_up(width, tile[0])), target.lanes)
         lines_each = target.share(lines, width * channels)
         workers = ceil_div(lines, lines_each)
         call = Call("conv_stem", target)
         call.tensor("x", x, "nhwc")
-        call.tensor("ring", View.empty((workers, reach_h, x.shape[-1], pitch)), ["worker"], written=True)
+        call.tensor("ring", View.empty((workers, reach, x.shape[-1], pitch)), ["worker"], written=True)
         call.tensor("w", pack_weights(problem.w.move(-1, 1).unsqueeze(0), tile[1] * target.lanes), "")
         call.output(problem.output)
         call.width(channels, is_static=True)

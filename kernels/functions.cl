@@ -20,23 +20,23 @@ INLINE float round_to_half(const float value) {
 
 {% if cpu_compiler %}
 // A CPU driver's own functions are calls that spill the registers, and go lane by lane on a masked score.
-  {% for n in ([""] if lanes == 1 else ["", lanes]) %}
+  {% for size in ([""] if lanes == 1 else ["", lanes]) %}
 // Within 3e-7 of exp from -87 to 88, and 0 or infinity beyond. It is 2^n e^r, with r small.
-INLINE __attribute__((overloadable)) float{{ n }} activation_exp(const float{{ n }} x) {
+INLINE __attribute__((overloadable)) float{{ size }} activation_exp(const float{{ size }} x) {
   const float rounder = 0x1.8p23f + 127.0f;  // leaves n, biased as an exponent, in the lowest bits
-  const float{{ n }} biased = x * M_LOG2E_F + rounder, n = biased - rounder;
-  const float{{ n }} r = x - n * 0.693115234375f - n * 3.19461849e-5f;  // ln 2, whose first part multiplies exactly
-  const float{{ n }} series =
+  const float{{ size }} biased = x * M_LOG2E_F + rounder, n = biased - rounder;
+  const float{{ size }} r = x - n * 0.693115234375f - n * 3.19461849e-5f;  // ln 2, whose first part multiplies exactly
+  const float{{ size }} series =
       1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))))));
-  return x < -87.0f ? 0.0f : x > 88.0f ? INFINITY : series * as_float{{ n }}(as_uint{{ n }}(biased) << 23);
+  return x < -87.0f ? 0.0f : x > 88.0f ? INFINITY : series * as_float{{ size }}(as_uint{{ size }}(biased) << 23);
 }
 
 // Abramowitz and Stegun, 26.2.17.
-INLINE __attribute__((overloadable)) float{{ n }} normal_cdf(const float{{ n }} x) {
-  const float{{ n }} t = 1.0f / (1.0f + 0.2316419f * fabs(x));
-  const float{{ n }} series =
+INLINE __attribute__((overloadable)) float{{ size }} normal_cdf(const float{{ size }} x) {
+  const float{{ size }} t = 1.0f / (1.0f + 0.2316419f * fabs(x));
+  const float{{ size }} series =
       t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
-  const float{{ n }} tail = 0.398942280f * activation_exp(-0.5f * x * x) * series;
+  const float{{ size }} tail = 0.398942280f * activation_exp(-0.5f * x * x) * series;
   return x < 0.0f ? tail : 1.0f - tail;
 }
 

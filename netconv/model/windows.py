@@ -43,6 +43,10 @@ class Window:
         totals = [max(0, (n - 1) * stride + (k - 1) * gap + 1 + extra - out) for n, k, stride, gap, extra, out in axes]
         return cls(size, window.strides, window.dilations, *split_padding(totals, mode))
 
+    def span(self, axis: int, outputs: int) -> int:
+        """How far neighbouring outputs read along an axis, padding included."""
+        return (outputs - 1) * self.strides[axis] + (self.size[axis] - 1) * self.dilations[axis] + 1
+
     def with_rank(self, rank: int) -> Self:
         """The same window, after leading axes of extent 1."""
         ones, zeros = (1,) * (rank - len(self.size)), (0,) * (rank - len(self.size))

@@ -38,8 +38,7 @@ def _pool(builder: Builder, step: Step) -> None:
 def _dilated_window_overhangs(window: Window, image: Shape, output: Shape) -> bool:
     return any(
         dilation > 1
-        and (output[axis] - 1) * window.strides[axis] + (window.size[axis] - 1) * dilation
-        >= window.pads_before[axis] + image[axis] + window.pads_after[axis]
+        and window.span(axis, output[axis]) > window.pads_before[axis] + image[axis] + window.pads_after[axis]
         for axis, dilation in enumerate(window.dilations)
     )
 
