@@ -1,10 +1,11 @@
 """The user's cache folder, which several processes may share."""
 
 import os
-import uuid
 from pathlib import Path
 
 import platformdirs
+
+from netconv.model.temporaries import temporary_file
 
 
 def cache_folder() -> Path:
@@ -14,6 +15,6 @@ def cache_folder() -> Path:
 def write_whole(path: Path, content: bytes) -> None:
     """No reader sees the file in part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_suffix(f".{uuid.uuid4().hex}")
-    temporary.write_bytes(content)
-    temporary.replace(path)
+    with temporary_file(path.parent) as temporary:
+        temporary.write_bytes(content)
+        temporary.replace(path)
