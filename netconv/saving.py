@@ -1,19 +1,22 @@
-"""Writes a model in any of the formats, and never over a file that it came from."""
+"""Writes a model in any of the formats."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from netconv.formats import native
+from netconv.formats.companions import namesake, weights_beside
 from netconv.formats.files import blaming
-from netconv.formats.sources import open_source, source_files
+from netconv.formats.guard import WriteGuard, files_of_source
+from netconv.formats.sources import kind_of
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 
 Format = Literal["netconv", "onnx", "dlprim"]
 
-_SUFFIXES: dict[Format, str] = {"netconv": ".json", "onnx": ".opt.onnx", "dlprim": ".js"}
+SUFFIXES: dict[Format, str] = {"netconv": ".json", "onnx": ".opt.onnx", "dlprim": ".js"}
 _MISLEADING: dict[Format, tuple[str, ...]] = {
     "netconv": (".dlp", ".h5", ".js", ".onnx"),
     "onnx": (".dlp", ".h5", ".js", ".json"),
@@ -21,54 +24,75 @@ _MISLEADING: dict[Format, tuple[str, ...]] = {
 }
 
 
-def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Writes `path` and, beside it, the weights. The suffix .onnx chooses ONNX, and .js DLPrimitives' format."""
-    write_model(model, Path(path), format_of(Path(path)))
+@dataclass(frozen=True)
+class Destination:
+    """The files that a model becomes."""
+
+    kind: Format
+    path: Path
+    h5: Path | None = None
+    dlp: Path | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for file in (self.path, self.dlp, self.h5) if file]
+
+
+def save(model: Model, path: str | os.PathLike[str], *, force: bool = False) -> None:
+    """Writes `path` and, beside it, the weights. The suffix .onnx chooses ONNX, and .js DLPrimitives' format.
+
+    `force` lets the weights replace a file that netconv did not write. The model's source is never replaced.
+    """
+    destination = destination_of(Path(path), format_of(Path(path)))
+    guard = WriteGuard(_origins(model, destination), force=force)
+    guard.check(named=destination.files[:1], derived=destination.files[1:])
+    write_model(model, destination, guard)
+
+
+def _origins(model: Model, destination: Destination) -> Iterator[Path]:
+    """The files that the model came from. A loaded model may be saved back where it was."""
+    is_from_source = model.source is not None and Path(os.path.realpath(model.source.path)) in model.read_from
+    is_saved_back = destination.kind == "netconv" and model.read_from[:1] == (destination.path.resolve(),)
+    if is_from_source or not is_saved_back:
+        yield from model.read_from
+    if model.source and not is_from_source:
+        yield from files_of_source(model.source.path)
 
 
 def format_of(path: Path) -> Format:
     return "onnx" if path.suffix.lower() == ".onnx" else "dlprim" if path.suffix.lower() == ".js" else "netconv"
 
 
-def default_output(source: Path, kind: Format) -> Path:
-    return source.with_suffix(_SUFFIXES[kind])
+def default_output(model: Path, suffix: str) -> Path:
+    with blaming(model):
+        return model.parent / f"{model.stem}{suffix}" if kind_of(model) == "onnx" else namesake(model, suffix)
 
 
-def write_model(model: Model, path: Path, kind: Format, dlp: Path | None = None, h5: Path | None = None) -> list[Path]:
-    """Returns the files written. `dlp` and `h5` are for DLPrimitives' format."""
-    if path.is_dir() or not path.name or path.suffix.lower() in _MISLEADING[kind]:
+def destination_of(path: Path, kind: Format, dlp: Path | None = None, h5: Path | None = None) -> Destination:
+    """`dlp` and `h5` are for DLPrimitives' format."""
+    if os.path.isdir(path) or not path.name or path.suffix.lower() in _MISLEADING[kind]:
         raise NetconvError(
-            f"{path} cannot be the output. Give a file name that ends in .{_SUFFIXES[kind].rpartition('.')[2]}."
+            f"{path} cannot be the output. Give a file name that ends in .{SUFFIXES[kind].rpartition('.')[2]}."
         )
     if kind == "netconv":
-        _protect(model, [path, native.weights_path(path)], may_resave=True)
-        native.save(model, path)
-        return [path, native.weights_path(path)]
+        h5 = weights_beside(path, ".h5")
+    elif kind == "dlprim" and not dlp and not h5:
+        dlp = weights_beside(path, ".dlp")
+    return Destination(kind, path, h5, dlp)
+
+
+def write_model(model: Model, destination: Destination, guard: WriteGuard) -> list[Path]:
+    """`guard` has checked the destination. Returns the files written."""
     # Imported here, so that a conversion pays for its own format alone.
-    if kind == "onnx":
+    if destination.kind == "onnx":
         from netconv.formats.onnx_export import write_onnx
 
-        _protect(model, [path])
-        return write_onnx(model, path)
-    from netconv.formats.dlprim.writing import write_dlprim
+        return write_onnx(model, destination.path, guard)
+    if destination.kind == "dlprim":
+        from netconv.formats.dlprim.writing import write_dlprim
 
-    dlp = dlp if dlp or h5 else path.with_suffix(".dlp")
-    _protect(model, [file for file in (path, dlp, h5) if file])
-    return write_dlprim(model, path, dlp, h5)
-
-
-def _protect(model: Model, outputs: list[Path], *, may_resave: bool = False) -> None:
-    resolved = [path.resolve() for path in outputs]
-    if len(set(resolved)) < len(resolved):
-        raise NetconvError(f"The outputs {', '.join(map(str, outputs))} need different names.")
-    sources = [model.source.path] if model.source else []
-    if sources and sources[0] not in model.read_from:
-        with suppress(NetconvError), blaming(sources[0]):  # it may be gone
-            sources = source_files(sources[0], open_source(sources[0], with_weights=False, may_invent_weights=True))
-    if not (may_resave and tuple(resolved) == model.read_from):
-        sources += model.read_from
-    for path in outputs:
-        if path.is_dir():
-            raise NetconvError(f"{path} is a folder, and cannot be an output.")
-        if path.exists() and any(each.exists() and path.samefile(each) for each in sources):
-            raise NetconvError(f"Writing {path} would overwrite the source. Choose another name with -o.")
+        write_dlprim(model, destination.path, destination.dlp, destination.h5)
+    else:
+        assert destination.h5 is not None
+        native.save(model, destination.path, destination.h5)
+    return destination.files

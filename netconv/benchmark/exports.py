@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from netconv.formats.files import write_text
+from netconv.formats.replacing import write_text
 from netconv.model.types import Array
 from netconv.runtime.engine import Engine
 from netconv.runtime.opencl import device_faults

@@ -5,6 +5,7 @@ import gc
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
@@ -60,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         atexit.register(gc.freeze)
     logging.getLogger("netconv").handlers = [_Notices()]
     try:
-        app([argument for argument in arguments if argument != "--debug"], prog_name="netconv")
+        with redirect_stdout(sys.stdout):  # a command may move it, to leave stdout to an output file
+            app([argument for argument in arguments if argument != "--debug"], prog_name="netconv")
     except Exception as error:
         if "--debug" in arguments:
             import traceback

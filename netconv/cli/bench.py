@@ -51,11 +51,13 @@ def bench(
     csv: Annotated[Path | None, typer.Option(metavar="F.csv", help="Write the layers' times to this file.")] = None,
     trace: Annotated[Path | None, typer.Option(metavar="F.json", help="Write a Chrome trace of three runs.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the comparison as a Markdown table.")] = False,
+    force: common.Force = False,
     as_json: common.Json = False,
 ) -> None:
     """Time models, alone or beside other engines."""
     from netconv.benchmark.exports import write_csv
     from netconv.benchmark.workflow import Case, Method, benchmark, comparison
+    from netconv.cli.writing import guard_outputs, refuse_model_suffix
     from netconv.inputs import InputRequest
 
     engines, batches = _words(vs), _words(batch)
@@ -78,8 +80,9 @@ def bench(
     ]
     if (csv or trace) and len(cases) > 1:
         raise NetconvError("--csv and --trace go with a single model and batch.")
+    guard_outputs([csv, trace], force=force, models=[*paths, onnx], inputs=inputs, torch=torch, others=[weights])
     for option, written in (("--csv", csv), ("--trace", trace)):
-        common.protect_model(written, option, paths[0])
+        refuse_model_suffix(written, option)
     method = Method(warmup, iters, feed.value, engines, per_layer or csv is not None, trace)
     runtime = common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32)
     reports = [benchmark(case, method, runtime.open) for case in cases]

@@ -35,6 +35,9 @@ ModelFile = Annotated[
     typer.Argument(metavar="MODEL", help="A converted .json, or an .onnx or DLPrimitives .js to convert in memory."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace files that you did not name and netconv did not write. Never an input.")
+]
 InputShape = Annotated[list[str] | None, typer.Option(metavar="NAME=1,3,224,224", help="An input's shape. Repeatable.")]
 Batch = Annotated[int | None, typer.Option(min=1, help="The size of each input's first axis.")]
 Inputs = Annotated[
@@ -96,19 +99,6 @@ def image_options(resize: str | None, mean: str, std: str) -> "ImageOptions":
     sizes = [int(size) for size in numbers(resize, "--resize", "224,224")] if resize else None
     size = (sizes[0], sizes[-1]) if sizes else None
     return ImageOptions(size, numbers(mean, "--mean", "0.485,0.456,0.406"), numbers(std, "--std", "0.229,0.224,0.225"))
-
-
-def require_suffix(path: Path, option: str, *suffixes: str) -> None:
-    """So that a slip of the keyboard overwrites no model."""
-    if path.suffix.lower() not in suffixes:
-        raise NetconvError(f"{option} takes a file whose name ends in {suffixes[0]}, not {path}.")
-
-
-def protect_model(written: Path | None, option: str, model: Path) -> None:
-    if written and written.is_dir():
-        raise NetconvError(f"{option} takes a file, and {written} is a folder.")
-    if written and (written.resolve() == model.resolve() or written.suffix.lower() in (".onnx", ".h5", ".dlp")):
-        raise NetconvError(f"{option} {written} would overwrite a model. Choose another name.")
 
 
 def torch_model(spec: str | None, weights: Path | None) -> "TorchModel | None":

@@ -58,11 +58,14 @@ def convert(
     js: Annotated[Path | None, typer.Option(help="DLPrimitives' format: the description.")] = None,
     dlp: Annotated[Path | None, typer.Option(help="DLPrimitives' format: the weights as .dlp.")] = None,
     h5: Annotated[Path | None, typer.Option("--h5", help="DLPrimitives' format: the weights as HDF5.")] = None,
+    force: common.Force = False,
     as_json: common.Json = False,
 ) -> None:
     """Convert and optimize an ONNX model into JSON and HDF5, ONNX, or DLPrimitives' format."""
     from netconv import conversion
-    from netconv.saving import default_output, format_of, write_model
+    from netconv.cli.writing import guard_outputs
+    from netconv.formats.replacing import is_stream
+    from netconv.saving import SUFFIXES, default_output, destination_of, format_of, write_model
     from netconv.summary import conversion_summary
 
     if device and not validate:
@@ -73,11 +76,17 @@ def convert(
     form = kind.value if kind else "dlprim" if is_dlprim else format_of(output) if output else "netconv"
     if is_dlprim and form != "dlprim":
         raise NetconvError("--js, --dlp and --h5 go with --format dlprim.")
+    named = [file for file in (output, js, dlp, h5) if file]
     if script_source and not output and form == "dlprim":
         js, dlp = js or Path("model_dp.js"), dlp or Path("model_dp.dlp")
-    path = js or output or default_output(source, form)
-    if path.resolve() == source.resolve():
-        raise NetconvError(f"Writing {path} would overwrite the source. Choose another -o or --format.")
+    path = js or output or default_output(source, SUFFIXES[form])
+    destination = destination_of(path, form, dlp, h5)
+    derived = destination.files
+    for file in named:
+        derived.remove(file)
+    guard = guard_outputs(named, derived, force=force, models=[source], others=[config])
+    if validate and (stream := next(filter(is_stream, destination.files), None)):
+        raise NetconvError(f"--validate reads the model back, which {stream} does not allow. Write it to a file.")
     model = conversion.convert(
         source,
         input_shape=common.parse_shapes(input_shape),
@@ -90,7 +99,7 @@ def convert(
         relu6_to_relu=relu6_to_relu,
         config=config,
     )
-    files = write_model(model, path, form, dlp, h5)
+    files = write_model(model, destination, guard)
     report = conversion_summary(model, keeps_groups=form == "netconv") | {"files": list(map(str, files))}
     if not as_json:
         _print_summary(report)

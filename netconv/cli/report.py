@@ -25,16 +25,21 @@ def report(
     local_size: common.LocalSize = None,
     precision: common.Precision = common.Width.fp32,
     keep_fp32: common.KeepFp32 = None,
+    force: common.Force = False,
     as_json: common.Json = False,
 ) -> None:
     """Write one HTML page with the graph, and each layer's decisions, time and error. It works offline."""
+    from netconv.cli.writing import guard_outputs, require_suffix
     from netconv.conversion import open_model
     from netconv.inputs import InputRequest
     from netconv.report.content import gather_content
     from netconv.report.page import write_page
+    from netconv.saving import default_output
 
-    output = output or path.with_suffix(".html")
-    common.require_suffix(output, "-o", ".html", ".htm")
+    derived = [] if output else [default_output(path, ".html")]
+    guard_outputs([output], derived, force=force, models=[path, onnx], inputs=inputs)
+    output = output or derived[0]
+    require_suffix(output, "-o", ".html", ".htm")
     request = InputRequest(
         inputs or (), common.parse_shapes(input_shape), batch, 0, common.image_options(resize, mean, std)
     )

@@ -33,15 +33,18 @@ def run(
     local_size: common.LocalSize = None,
     precision: common.Precision = common.Width.fp32,
     keep_fp32: common.KeepFp32 = None,
+    force: common.Force = False,
     as_json: common.Json = False,
 ) -> None:
     """Run a model on an OpenCL device."""
     from netconv.classes import top_classes
+    from netconv.cli.writing import guard_outputs
     from netconv.conversion import open_model
     from netconv.formats.tensor_files import write_arrays
     from netconv.inputs import InputRequest, gather_inputs
     from netconv.streaming import FolderReader, folder_of, run_folder
 
+    guard_outputs([output], force=force, models=[path], inputs=inputs, others=[labels])
     model = open_model(path)
     request = InputRequest(
         inputs or (), common.parse_shapes(input_shape), batch, seed, common.image_options(resize, mean, std)

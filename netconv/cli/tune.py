@@ -24,16 +24,19 @@ def tune(
     local_size: common.LocalSize = None,
     precision: common.Precision = common.Width.fp32,
     keep_fp32: common.KeepFp32 = None,
+    force: common.Force = False,
     as_json: common.Json = False,
 ) -> None:
     """Measure what each rewrite gains, and search for the fastest kernels. Later runs at these shapes use those."""
+    from netconv.cli.writing import guard_outputs, require_suffix
     from netconv.conversion import open_model
     from netconv.inputs import InputRequest, gather_inputs
     from netconv.runtime.session import engine_of
     from netconv.tuning import workflow
 
+    guard_outputs([output], force=force, models=[path])
     if output:
-        common.require_suffix(output, "-o", ".toml")
+        require_suffix(output, "-o", ".toml")
     if output and not rewrites:
         raise NetconvError("-o writes what measuring the rewrites finds. Leave out --no-rewrites.")
     model = open_model(path, may_invent_weights=True)

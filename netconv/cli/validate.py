@@ -43,7 +43,7 @@ def validate(
     as_json: common.Json = False,
 ) -> None:
     """Compare a model's outputs with PyTorch's, or with its ONNX source's. Exits 1 if they disagree."""
-    from netconv.conversion import open_model
+    from netconv.conversion import is_converted, open_model
     from netconv.inputs import InputRequest
     from netconv.validation import workflow
 
@@ -57,7 +57,7 @@ def validate(
         torch=common.torch_model(torch, weights),
         onnx=onnx,
         per_layer=per_layer,
-        blame_into=path.with_suffix(".json") if blame else None,
+        blame_into=(path if is_converted(path) else path.with_suffix(".json")) if blame else None,
     )
     if as_json:
         print_json(asdict(result))

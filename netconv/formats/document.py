@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from netconv.formats.companions import recorded_name
 from netconv.formats.options_json import decode_operation, encode_options
 from netconv.formats.schema import VERSION, Document, LayerEntry, TensorEntry
 from netconv.formats.weights import dataset_name
@@ -20,11 +21,14 @@ from netconv.model.records import Decision, Source, SourceLayer
 from netconv.model.types import Array, TensorType
 
 
-def to_document(model: Model, weights: Mapping[str, str], folder: Path) -> dict[str, Any]:
+def to_document(model: Model, weights: Mapping[str, str], path: Path) -> dict[str, Any]:
     document: dict[str, Any] = {"format": "netconv", "version": VERSION, "opset": model.opset, "weights": weights}
     if source := model.source:
-        relative = Path(os.path.relpath(source.path, folder)).as_posix()
-        document["source"] = {"file": relative, "sha256": source.sha256, "options": source.options}
+        document["source"] = {
+            "file": recorded_name(source.path, path),
+            "sha256": source.sha256,
+            "options": source.options,
+        }
     return document | {
         **signature_entries(model),
         "layers": [_layer_entry(model, group) for group in model.layers()],

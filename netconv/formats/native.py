@@ -7,28 +7,23 @@ from typing import Any
 
 import onnx
 
+from netconv.formats.companions import recorded_file, recorded_name
 from netconv.formats.document import from_document, to_document
-from netconv.formats.files import blaming, read_json, refuse_pointer, replacing, sha256_of
+from netconv.formats.files import blaming, read_json, refuse_pointer, sha256_of
 from netconv.formats.onnx_file import refuse_other_files
+from netconv.formats.replacing import replacing
 from netconv.formats.schema import VERSION, Document
-from netconv.formats.weights import read_weights, write_weights
+from netconv.formats.weights import read_weights, refuse_locked, write_weights
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 
 
-def weights_path(path: Path) -> Path:
-    return path.with_suffix(".h5")
-
-
-def save(model: Model, path: Path) -> None:
-    weights = weights_path(path)
-    with blaming(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as new_json, replacing(weights) as new_weights:
-            identity = {"file": weights.name, "sha256": write_weights(new_weights, model.constants())}
-            document = to_document(model, identity, path.resolve().parent)
-            Document.model_validate(document)
-            new_json.write_text(_one_entry_per_line(document), encoding="utf-8", newline="\n")
+def save(model: Model, path: Path, weights: Path) -> None:
+    with blaming(path), replacing(path) as new_json, replacing(weights, like=path) as new_weights:
+        identity = {"file": recorded_name(weights, path), "sha256": write_weights(new_weights, model.constants())}
+        document = to_document(model, identity, path)
+        Document.model_validate(document)
+        new_json.write_text(_one_entry_per_line(document), encoding="utf-8", newline="\n")
 
 
 def _one_entry_per_line(document: dict[str, Any]) -> str:
@@ -49,11 +44,14 @@ def load(path: str | os.PathLike[str]) -> Model:
     with blaming(path):
         refuse_other_files(path)
         document = _parse(read_json(path))
-        weights = path.parent / document.weights.file
+        weights = recorded_file(document.weights.file, path)
         if not weights.is_file():
             raise NetconvError(f"its weights {weights} are missing. Keep the two files together.")
-        if sha256_of([weights]) != document.weights.sha256:
+        with blaming(weights):
+            digest = sha256_of([weights])
+        if digest != document.weights.sha256:
             refuse_pointer(weights)
+            refuse_locked(weights)
             raise NetconvError(f"{weights} is damaged, or belongs to another conversion. Convert the model again.")
         with blaming(weights):
             constants = read_weights(weights, document.constants)

@@ -1,16 +1,22 @@
 """Model to standard ONNX. Fused groups and in-place marks are netconv's own, so only the graph goes out."""
 
-import glob
+import hashlib
+import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from netconv.formats.files import blaming, replacing, sha256_of
+from netconv.formats.authorship import DIGEST_LENGTH, is_onnx_data, is_ours
+from netconv.formats.companions import home_of
+from netconv.formats.files import blaming
+from netconv.formats.guard import WriteGuard, files_of_source
 from netconv.formats.onnx_file import refer_to_file
 from netconv.formats.onnx_lifting import DROPPED_MODE
+from netconv.formats.replacing import is_null_device, replacing
 from netconv.model.binding import Binder
 from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.graph import Model
@@ -20,25 +26,32 @@ from netconv.model.types import Array
 
 MOST_EMBEDDED_BYTES = 2000 << 20  # a protobuf message ends at 2 GiB
 _PAGE = 1 << 16  # engines map external data that is aligned to this
-_DIGEST_LENGTH = 16
 _TRIAL_SIZE = 64
 
 
-def write_onnx(model: Model, path: Path) -> list[Path]:
+def write_onnx(model: Model, path: Path, guard: WriteGuard) -> list[Path]:
     proto, weights = _without_large_weights(model)
+    written = [path]
     with blaming(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        written = [path]
-        with replacing(path) as new:
-            if sum(values.nbytes for values in weights.values()) > MOST_EMBEDDED_BYTES:
-                written.append(_write_external(proto, weights, path))
-            else:
+        earlier_data = _own_data(path)
+        with replacing(path) as new, ExitStack() as data_rename:
+            if sum(values.nbytes for values in weights.values()) <= MOST_EMBEDDED_BYTES:
                 proto.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
+            elif not is_null_device(path):
+                written.append(_write_external(proto, weights, path, guard, data_rename))
             new.write_bytes(proto.SerializeToString())
-        for earlier in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_LENGTH}.data"):
-            if earlier not in written and earlier.resolve() not in model.read_from:
-                earlier.unlink()
+        for data in earlier_data - {file.resolve() for file in written}:
+            if is_onnx_data(data) and not guard.read_as(data):
+                data.unlink()
     return written
+
+
+def _own_data(path: Path) -> set[Path]:
+    """What an earlier model of this name refers to. Data of a like name may serve one that has been renamed since."""
+    home = Path(os.path.realpath(path))
+    if not is_ours(home):
+        return set()
+    return {file for file in files_of_source(home) if file.name.startswith(f"{home.name}.")}
 
 
 def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
@@ -76,14 +89,24 @@ def _rank(model: Model, output: str) -> int:
         raise NetconvError(f"The rank of the output {output!r} is not known. Give --input-shape. ({error})") from error
 
 
-def _write_external(proto: onnx.ModelProto, weights: Mapping[str, Array], path: Path) -> Path:
+def _write_external(
+    proto: onnx.ModelProto, weights: Mapping[str, Array], path: Path, guard: WriteGuard, rename: ExitStack
+) -> Path:
     """The file is named by its content, so no interruption can pair a model with other weights."""
-    offsets = {}
-    with replacing(unnamed := path.with_name(f".{path.name}.data")) as new, new.open("wb") as file:
-        for name, values in weights.items():
-            offsets[name] = file.seek(-(-file.tell() // _PAGE) * _PAGE)
-            file.write(np.ascontiguousarray(values).data)
-    data = unnamed.replace(path.with_name(f"{path.name}.{sha256_of([unnamed])[:_DIGEST_LENGTH]}.data"))
+    offsets, size, digest = {}, 0, hashlib.sha256()
+    for name, values in weights.items():
+        digest.update(padding := bytes(-size % _PAGE))
+        digest.update(np.ascontiguousarray(values).data)
+        offsets[name] = size + len(padding)
+        size = offsets[name] + values.nbytes
+    home = home_of(path)
+    data = home.with_name(f"{home.name}.{digest.hexdigest()[:DIGEST_LENGTH]}.data")
+    if not is_onnx_data(data):
+        guard.check(derived=[data])
+        with rename.enter_context(replacing(data, like=path)).open("wb") as file:
+            for name, values in weights.items():
+                file.write(bytes(offsets[name] - file.tell()))
+                file.write(np.ascontiguousarray(values).data)
     for name, values in weights.items():
         kind = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
         tensor = proto.graph.initializer.add(name=name, data_type=kind, dims=values.shape)

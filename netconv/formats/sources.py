@@ -1,5 +1,6 @@
 """Opens a source, which is an ONNX file or a DLPrimitives description, as ONNX."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -12,9 +13,13 @@ from netconv.model.errors import NetconvError
 
 
 def kind_of(path: Path) -> Literal["onnx", "netconv", "dlprim"]:
-    """By name, since a model may start with any byte. The two kinds of JSON tell by their keys."""
+    """By name or, where that says nothing, by whether it starts as JSON. The two kinds of JSON tell by their keys."""
     if path.suffix.lower() not in (".js", ".json"):
-        return "onnx"
+        if path.suffix.lower() == ".onnx" or not path.is_file():
+            return "onnx"
+        with path.open("rb") as file:
+            if not re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', file.read(256)):
+                return "onnx"
     refuse_other_files(path)
     content = read_json(path)
     return "dlprim" if isinstance(content, dict) and "operators" in content else "netconv"

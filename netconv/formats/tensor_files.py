@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from netconv.formats.files import blaming, replacing
+from netconv.formats.files import blaming
+from netconv.formats.replacing import replacing
 from netconv.model.errors import NetconvError
 from netconv.model.types import Array
 

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import h5py
 import numpy as np
 
+from netconv.formats.authorship import HDF5_MARK
 from netconv.formats.schema import ConstantEntry
 from netconv.model.errors import NetconvError
 from netconv.model.limits import check_generated
@@ -34,6 +35,7 @@ def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[
     with path.open("w+b") as stream, ThreadPoolExecutor(1) as hasher:
         places = {}
         with h5py.File(stream, "w") as file:
+            file.attrs["producer"] = np.bytes_(HDF5_MARK)  # first, so that it lies at the file's start
             for name, values in constants.items():
                 if values.nbytes < _LARGE:
                     file.create_dataset(dataset(name), data=values, track_times=False)
@@ -55,10 +57,21 @@ def read_weights(path: Path, entries: Sequence[ConstantEntry]) -> dict[str, Arra
     declared = sum(math.prod(entry.shape) * np.dtype(entry.dtype).itemsize for entry in entries)
     check_generated(declared, "its weights", path.stat().st_size)
     try:
-        with h5py.File(path, "r") as file:
+        # Through Python's file, since HDF5's own driver refuses a file that a viewer holds open.
+        with path.open("rb") as stream, h5py.File(stream, "r") as file:
             return {entry.name: _read(file, entry) for entry in entries}
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except (OSError, KeyError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        refuse_locked(path)
         raise NetconvError(f"it is not an HDF5 file, or it is damaged. Convert the model again. ({error})") from error
+
+
+def refuse_locked(path: Path) -> None:
+    """A file that another program is writing is not damaged."""
+    try:
+        h5py.File(path, "r").close()
+    except OSError as error:
+        if isinstance(error, BlockingIOError):
+            raise NetconvError(f"{path} is locked by another program. Close it there, and try again.") from error
 
 
 def _read(file: h5py.File, entry: ConstantEntry) -> Array:

@@ -62,9 +62,10 @@ def test_a_full_disk(name, convert_again, tmp_path):
 
 
 @formats
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_signal_before_the_renames_leaves_the_earlier_pair(name, sent, convert_again, tmp_path):
-    assert convert_again("-c", SIGNALLING, 1, int(sent), cleans_up=sent == signal.SIGINT).returncode in (130, -9)
+    done = convert_again("-c", SIGNALLING, 1, int(sent), cleans_up=sent != signal.SIGKILL)
+    assert done.returncode == (130 if sent == signal.SIGINT else -sent)
     assert_is_the_old_model(tmp_path / name)
 
 
@@ -72,6 +73,8 @@ def test_a_signal_before_the_renames_leaves_the_earlier_pair(name, sent, convert
 def test_a_kill_between_the_renames_leaves_a_pair_that_is_refused(name, convert_again, tmp_path, cli):
     convert_again("-c", SIGNALLING, 2, int(signal.SIGKILL), cleans_up=False)
     assert "another conversion" in cli("run", tmp_path / name, status=2).err
+    cli("convert", tmp_path / "old.onnx", "-o", tmp_path / name)
+    assert_is_the_old_model(tmp_path / name)
 
 
 @pytest.mark.parametrize(

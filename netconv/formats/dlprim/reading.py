@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from netconv.formats.companions import namesake, recorded_file
 from netconv.formats.dlprim.schema import Network
 from netconv.formats.dlprim.translation import Translation
 from netconv.formats.dlprim.weights import read_parameters
 from netconv.formats.files import read_json, refuse_pointer, sha256_of
+from netconv.formats.weights import refuse_locked
 from netconv.model.errors import NetconvError
 from netconv.model.limits import check_generated
 from netconv.model.types import Array, Shape
@@ -18,16 +20,17 @@ from netconv.model.types import Array, Shape
 
 def weights_files(path: Path) -> list[Path]:
     """Those that the description lists, and those of its own name."""
-    listed = {path.parent / name: digest for name, digest in _network(path).netconv_weights.items()}
-    converted = path.with_suffix(".json")
-    namesakes = [path.with_suffix(".dlp"), path.with_suffix(".h5")]
+    listed = {recorded_file(name, path): digest for name, digest in _network(path).netconv_weights.items()}
+    converted = namesake(path, ".json")
+    namesakes = [namesake(path, ".dlp"), namesake(path, ".h5")]
     if converted != path and converted.is_file() and b'"format": "netconv"' in converted.read_bytes():  # the .h5 is its
         namesakes.pop()
     present = [file for file in dict.fromkeys([*listed, *namesakes]) if file.is_file()]
     # If none is where the list says, they were renamed.
-    for file in [each for each in present if each in listed] or present[: len(listed)]:
+    for file in [found for found in present if found in listed] or present[: len(listed)]:
         if sha256_of([file]) not in listed.values():
             refuse_pointer(file)
+            refuse_locked(file)
             raise NetconvError(
                 f"{file} is damaged, or belongs to another conversion. Convert the model again, or, if you "
                 'changed the weights on purpose, remove "netconv_weights" and give both files one name.'
@@ -59,7 +62,7 @@ def dlprim_as_onnx(path: Path, *, may_invent_weights: bool = False) -> onnx.Mode
     elif may_invent_weights or not translation.parameters:
         weights = _random_weights(translation.parameters)
     else:
-        beside = " or ".join(path.with_suffix(suffix).name for suffix in (".dlp", ".h5"))
+        beside = " or ".join(namesake(path, suffix).name for suffix in (".dlp", ".h5"))
         raise NetconvError(f"its weights are missing. Put them beside it, as {beside}. Only timing works without.")
     return translation.as_onnx(weights)
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
+from netconv.formats.authorship import PRODUCER
 from netconv.formats.files import blaming, refuse_pointer
 from netconv.formats.schema import ConstantEntry
 from netconv.formats.weights import read_weights
@@ -30,6 +31,7 @@ class _Place(BaseModel):
 
 
 class _Header(BaseModel):
+    producer: str = ""  # netconv's addition, which DLPrimitives ignores
     tensors: dict[str, _Place]
 
 
@@ -39,7 +41,7 @@ def write_dlp(path: Path, weights: Mapping[str, Array]) -> None:
     for name, values in weights.items():
         tensors[name] = {"shape": values.shape, "dtype": "float", "start": start, "size": values.nbytes}
         start += values.nbytes
-    header = _Header(tensors=tensors).model_dump_json().encode()
+    header = _Header(producer=PRODUCER, tensors=tensors).model_dump_json().encode()
     with path.open("wb") as file:
         file.write(_START.pack(_MAGIC, len(header)) + header)
         for values in weights.values():

@@ -1,0 +1,69 @@
+"""Puts a command's outputs before the write guard, with every file that its arguments make it read."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from netconv.formats.files import blaming
+from netconv.formats.guard import WriteGuard, model_files
+from netconv.formats.replacing import descriptor_of, is_stream
+from netconv.model.errors import NetconvError
+
+_STDOUT = 1
+
+
+def guard_outputs(
+    named: Iterable[Path | None],
+    derived: Sequence[Path] = (),
+    *,
+    force: bool,
+    models: Sequence[Path | None],
+    inputs: Sequence[str] | None = None,
+    torch: Sequence[str] | None = None,
+    others: Sequence[Path | None] = (),
+) -> WriteGuard:
+    """Call it before the work. If an output goes to stdout, what the command prints moves to stderr."""
+
+    def reads() -> Iterator[Path]:
+        yield from filter(None, others)
+        yield from (file for model in filter(None, models) for file in model_files(model))
+        yield from (file for entry in inputs or () for file in _input_files(entry))
+        yield from (file for spec in torch or () for file in _torch_files(spec))
+
+    guard, outputs = WriteGuard(reads(), force=force), [path for path in named if path]
+    guard.check(outputs, derived)
+    if _STDOUT in map(descriptor_of, outputs):
+        sys.stdout = sys.stderr
+    return guard
+
+
+def _input_files(entry: str) -> Iterator[Path]:
+    """Both NAME and FILE may hold a "=", so every reading of the entry counts."""
+    from netconv.formats.images import is_image
+
+    parts = entry.split("=")
+    yield from (Path(os.path.expanduser("=".join(parts[start:]))) for start in range(len(parts)))
+    if os.path.isdir(entry):
+        with blaming(Path(entry)):
+            visible = [file for file in Path(entry).iterdir() if not file.name.startswith(".")]
+        yield from (file for file in visible if file.suffix.lower() in (".npy", ".npz") or is_image(file))
+
+
+def _torch_files(spec: str) -> Iterator[Path]:
+    home = spec.rpartition(":")[0]
+    yield from (Path(spec), Path(home))
+    for folder in (".", *sys.path):
+        module = os.path.join(folder, *home.split("."))
+        yield from (Path(f"{module}.py"), Path(module, "__init__.py"))
+
+
+def require_suffix(path: Path, option: str, *suffixes: str) -> None:
+    """So that a slip of the keyboard overwrites no other model."""
+    if path.suffix.lower() not in suffixes and not is_stream(path):
+        raise NetconvError(f"{option} takes a file whose name ends in {suffixes[0]}, not {path}.")
+
+
+def refuse_model_suffix(path: Path | None, option: str) -> None:
+    if path and path.suffix.lower() in (".onnx", ".h5", ".dlp"):
+        raise NetconvError(f"{option} {path} has the name of a model, and could overwrite one. Choose another name.")
