@@ -1,11 +1,12 @@
 """The memory planner: a pure function from sizes and lifetimes to addresses."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-# Lifetimes are indexed by spans of this many launches, so that a long model costs no quadratic time.
-_SPAN = 64
+# Among thousands of live tensors of different sizes, the search for a gap ends after this many steps.
+_MOST_STEPS = 256
 
 
 @dataclass(frozen=True)
@@ -23,32 +24,88 @@ class Address:
     offset: int
 
 
+class _Ranges:
+    """A set of addresses. Ranges that touch become one, so that a search steps over them all at once."""
+
+    def __init__(self) -> None:
+        self.bounds: list[int] = []  # start, end, start, end, ...
+
+    def add(self, start: int, end: int) -> None:
+        low, high = bisect_left(self.bounds, start), bisect_right(self.bounds, end)
+        self.bounds[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
+
+    def obstacle_end(self, start: int, size: int) -> int | None:
+        """The end of the first range that holds any of these addresses."""
+        index = bisect_right(self.bounds, start)
+        is_hit = index % 2 or (index < len(self.bounds) and self.bounds[index] < start + size)
+        return self.bounds[index | 1] if is_hit else None
+
+
+class _Occupancy:
+    """The addresses in use, in a segment tree over the launches.
+
+    Two lifetimes overlap if either starts within the other. So each is filed under the nodes that
+    hold its first launch, and under the few that make up all its launches.
+    """
+
+    def __init__(self, launches: int) -> None:
+        self._leaves = 1 << launches.bit_length()
+        self._starting: dict[int, _Ranges] = defaultdict(_Ranges)
+        self._covering: dict[int, _Ranges] = defaultdict(_Ranges)
+
+    def take(self, need: Need, start: int, end: int) -> None:
+        for node in self._holding(need.first):
+            self._starting[node].add(start, end)
+        for node in self._making_up(need):
+            self._covering[node].add(start, end)
+
+    def during(self, need: Need) -> list[_Ranges]:
+        later = [self._starting[node] for node in self._making_up(need) if node in self._starting]
+        return later + [self._covering[node] for node in self._holding(need.first) if node in self._covering]
+
+    def _holding(self, launch: int) -> Iterator[int]:
+        return ((self._leaves + launch) >> level for level in range(self._leaves.bit_length()))
+
+    def _making_up(self, need: Need) -> Iterator[int]:
+        low, high = self._leaves + need.first, self._leaves + need.last + 1
+        while low < high:
+            if low % 2:
+                yield low
+            if high % 2:
+                yield high - 1
+            low, high = (low + 1) // 2, high // 2
+
+
 def plan_memory(needs: Sequence[Need], arena_limit: int, alignment: int) -> tuple[list[Address], list[int]]:
     """An address for each need, and the size of each arena. Largest first, each at the lowest free offset."""
+
+    def aligned(size: int) -> int:
+        return -(-size // alignment) * alignment
+
+    stride = aligned(arena_limit)  # the arenas lie end to end in one address space
+    occupancy = _Occupancy(max((need.last for need in needs), default=0))
     addresses: dict[int, Address] = {}
-    arena_sizes: list[int] = []
-    placed_by_span: dict[int, list[int]] = defaultdict(list)
-    for index in sorted(range(len(needs)), key=lambda index: -needs[index].size):
-        need = needs[index]
-        spans = range(need.first // _SPAN, need.last // _SPAN + 1)
-        taken = sorted(
-            (addresses[other].arena, addresses[other].offset, needs[other].size)
-            for other in {other for span in spans for other in placed_by_span[span]}
-            if needs[other].first <= need.last and need.first <= needs[other].last
-        )
-        arena, offset = 0, 0
-        for other_arena, start, size in taken:
-            if other_arena < arena:
-                continue
-            if other_arena > arena or offset + need.size <= start:
-                break
-            offset = max(offset, -(-(start + size) // alignment) * alignment)
-            if offset + need.size > arena_limit:
-                arena, offset = arena + 1, 0
-        if arena == len(arena_sizes):
-            arena_sizes.append(0)
-        arena_sizes[arena] = max(arena_sizes[arena], offset + need.size)
+    arena_sizes: dict[int, int] = {}
+    for index, need in sorted(enumerate(needs), key=lambda item: -item[1].size):
+        size = min(need.size, arena_limit)  # a larger one takes a whole arena, which the device then refuses
+        start = _lowest_gap(occupancy.during(need), size, stride, arena_limit)
+        occupancy.take(need, start, start + aligned(size))
+        arena, offset = divmod(start, stride)
+        arena_sizes[arena] = max(arena_sizes.get(arena, 0), offset + need.size)
         addresses[index] = Address(arena, offset)
-        for span in spans:
-            placed_by_span[span].append(index)
-    return [addresses[index] for index in range(len(needs))], arena_sizes
+    return [addresses[index] for index in range(len(needs))], list(arena_sizes.values())
+
+
+def _lowest_gap(taken: Sequence[_Ranges], size: int, stride: int, arena_limit: int) -> int:
+    def within_one_arena(start: int) -> int:
+        return start if start % stride + size <= arena_limit else (start // stride + 1) * stride
+
+    start, steps = 0, 0
+    while steps < _MOST_STEPS:
+        before = start
+        for ranges in taken:
+            if end := ranges.obstacle_end(start, size):
+                start, steps = within_one_arena(end), steps + 1
+        if start == before:
+            return start
+    return within_one_arena(max(ranges.bounds[-1] for ranges in taken))
