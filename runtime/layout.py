@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from netconv.kernels.view import View
 from netconv.model.binding import Binding, Origin, Tensor
 from netconv.model.graph import Model
+from netconv.model.placement import Home
 from netconv.model.types import FLOAT16, FLOAT32, Shape
 
 _IMAGE_OPERATORS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
@@ -21,13 +22,12 @@ class Layout:
         self._homes = model.placement.homes
         self._tensors = binding.tensors
         self._views: dict[Tensor, View] = {}
+        self._places: dict[Tensor, View] = {}  # also of Concat outputs that are not computed yet
         self._starts: dict[str, list[int]] = {}  # of each Concat's inputs
         # Whichever producer comes first, a buffer that a convolution writes into is laid out for it.
-        self._image_buffers = {
-            self._enclosing(self._tensors[name])[-1]
-            for group in model.layers()
-            if group[0].op in _IMAGE_OPERATORS and (name := group[-1].outputs[0].name) in self._homes
-        }
+        self._image_buffers = model.placement.enclosing(
+            group[-1].outputs[0].name for group in model.layers() if group[0].op in _IMAGE_OPERATORS
+        )
 
     def view(self, tensor: Tensor) -> View:
         if tensor not in self._views and tensor.is_constant:
@@ -44,28 +44,27 @@ class Layout:
         self._views[tensor] = view
 
     def allocate(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
-        *inner, root = self._enclosing(tensor)
-        if root not in self._views:
-            order = channels_last(len(root.shape)) if root in self._image_buffers else order
-            self._views[root] = View.empty(root.shape, FLOAT16 if self._narrows(root) else root.dtype, order)
-            self._views[root].storage.is_narrowed = self._narrows(root)
-        view = self._views[root]
-        for part in reversed(inner):
-            home = self._homes[part.name]
+        inner, outer = [], tensor
+        while outer not in self._places and (home := self._homes.get(outer.name)):
+            inner.append((outer, home))
+            outer = self._tensors[home.concat.outputs[0].name]
+        if outer not in self._places:
+            order = channels_last(len(outer.shape)) if outer.name in self._image_buffers else order
+            self._places[outer] = View.empty(outer.shape, FLOAT16 if self._narrows(outer) else outer.dtype, order)
+            self._places[outer].storage.is_narrowed = self._narrows(outer)
+        view = self._places[outer]
+        for part, home in reversed(inner):
             axis = home.concat.attrs["axis"]
-            if home.concat.name not in self._starts:
-                extents = (self._tensors[each.name].shape[axis] for each in home.concat.inputs)
-                self._starts[home.concat.name] = [0, *itertools.accumulate(extents)]
-            view = view.slice(axis, self._starts[home.concat.name][home.position], part.shape[axis])
+            view = self._places[part] = view.slice(axis, self._start(home), part.shape[axis])
         self._views[tensor] = view
         return view
 
+    def _start(self, home: Home) -> int:
+        concat = home.concat
+        if concat.name not in self._starts:
+            extents = (self._tensors[part.name].shape[concat.attrs["axis"]] for part in concat.inputs)
+            self._starts[concat.name] = [0, *itertools.accumulate(extents)]
+        return self._starts[concat.name][home.position]
+
     def _narrows(self, tensor: Tensor) -> bool:
         return tensor.dtype == FLOAT32 and tensor.name in self._half and self._tensors[tensor.name] is tensor
-
-    def _enclosing(self, tensor: Tensor) -> list[Tensor]:
-        """The tensor, the Concat output that it lies in, the one that that lies in, and so on."""
-        chain = [tensor]
-        while home := self._homes.get(chain[-1].name):
-            chain.append(self._tensors[home.concat.outputs[0].name])
-        return chain

@@ -44,9 +44,8 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
     for node in reversed(model.graph.nodes):
         if node.op in _SENSITIVE_INPUTS or (node.op in VIEWS and any(each.name in wide for each in node.outputs)):
             wide.add(node.inputs[_SENSITIVE_INPUTS.get(node.op, 0)].name)
-    for name in model.placement.homes.keys() - (half - wide):
-        while home := model.placement.homes.get(name):  # an in-place concat has one type for all its parts
-            wide.add(name := home.concat.outputs[0].name)
+    # An in-place concat has one type for all its parts.
+    wide |= model.placement.enclosing(model.placement.homes.keys() - (half - wide))
     return frozenset(half - wide)
 
 

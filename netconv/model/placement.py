@@ -4,7 +4,8 @@ The pass that marks Concats, the loader that checks the marks and the runtime th
 them all go through this one class.
 """
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
@@ -26,10 +27,43 @@ class Proposal:
     copied: dict[int, str] = field(default_factory=dict)  # position -> why
 
 
+class _Prefixes:
+    """A trie of Concats by their axis and inputs. Comparing with every reader of an input would be quadratic."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._ending: dict[int, list[gs.Node]] = defaultdict(list)
+        self._passing: dict[int, list[gs.Node]] = defaultdict(list)
+
+    def add(self, concat: gs.Node) -> None:
+        path = self._path(concat)
+        self._ending[path[-1]].append(concat)
+        for prefix in path:
+            self._passing[prefix].append(concat)
+
+    def relatives(self, concat: gs.Node, housed: Collection[str]) -> list[gs.Node]:
+        """Those whose inputs start this Concat's, or start with them. One whose output is `housed` is forgotten."""
+        *shorter, whole = self._path(concat)
+        found = []
+        for others in (*(self._ending[prefix] for prefix in shorter), self._passing[whole]):
+            others[:] = (other for other in others if other.outputs[0].name not in housed)
+            found += others
+        return found
+
+    def _path(self, concat: gs.Node) -> list[int]:
+        """A number for each prefix of the inputs."""
+        path: list[int] = []
+        for tensor in concat.inputs:
+            key = (path[-1] if path else None, _axis(concat), tensor.name)
+            path.append(self._numbers.setdefault(key, len(self._numbers)))
+        return path
+
+
 @dataclass
 class Placement:
     homes: dict[str, Home] = field(default_factory=dict)
     copied: dict[str, list[int]] = field(default_factory=dict)  # has a key for each in-place Concat
+    _prefixes: _Prefixes = field(default_factory=_Prefixes, repr=False, compare=False)
 
     def propose(self, concat: gs.Node, excluded: Mapping[int, str]) -> Proposal:
         """The most that can be placed for a Concat, given those accepted before it in execution order."""
@@ -45,6 +79,15 @@ class Placement:
     def accept(self, concat: gs.Node, proposal: Proposal) -> None:
         self.homes.update(proposal.homes)
         self.copied[concat.name] = sorted(proposal.copied)
+        self._prefixes.add(concat)
+
+    def enclosing(self, names: Iterable[str]) -> set[str]:
+        """The Concat outputs that these tensors lie in, directly or not."""
+        found: set[str] = set()
+        for name in names:
+            while (home := self.homes.get(name)) and (name := home.concat.outputs[0].name) not in found:
+                found.add(name)
+        return found
 
     def forget_detached(self) -> None:
         self.homes = {name: home for name, home in self.homes.items() if home.concat.outputs}
@@ -66,12 +109,8 @@ class Placement:
         """Shares a buffer with a Concat whose inputs start the same. Returns how many inputs that covers."""
         relatives = [
             other
-            for other in concat.inputs[0].outputs
-            if other.name in self.copied
-            and other.outputs[0].name not in self.homes
-            and _axis(other) == _axis(concat)
-            and all(ours is theirs for ours, theirs in zip(concat.inputs, other.inputs, strict=False))
-            and all(p in self.copied[other.name] for p in excluded if p < len(other.inputs))
+            for other in self._prefixes.relatives(concat, self.homes)
+            if {position for position in excluded if position < len(other.inputs)} <= set(self.copied[other.name])
         ]
         if not relatives:
             return 0
