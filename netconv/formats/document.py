@@ -145,9 +145,10 @@ def _restore_placement(model: Model, node: gs.Node, entry: LayerEntry) -> None:
         raise NetconvError(f'Layer {node.name!r}: only a Concat with nothing fused can be "in_place".')
     if any(position >= len(node.inputs) for position in entry.copied):
         raise NetconvError(f'Layer {node.name!r}: "copied" must hold positions below {len(node.inputs)}.')
-    proposal = model.placement.propose(node, dict.fromkeys(entry.copied, "the file says so"))
+    excluded = dict.fromkeys(entry.copied, "the file says so")
+    proposal = model.placement.propose(node, excluded)
     for position, why in proposal.copied.items():
-        if position not in entry.copied:
+        if position not in excluded:
             raise NetconvError(
                 f"Layer {node.name!r} cannot have its input {position} in place: {why}. "
                 f'Add {position} to "copied", or set "in_place" to false.'
