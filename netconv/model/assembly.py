@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import onnx_graphsurgeon as gs
 
 from netconv.model.errors import NetconvError, abridged, suggestion
+from netconv.model.node import Node
 from netconv.model.operators import Operation
 from netconv.model.types import Array, TensorType
 
@@ -65,7 +66,7 @@ def assemble(
         if operation.name in nodes:
             raise NetconvError(f"Two layers are named {operation.name!r}. Rename one.")
         operation.check(opset)
-        nodes[operation.name] = gs.Node(
+        nodes[operation.name] = Node(
             operation.op,
             operation.name,
             dict(operation.attrs),

@@ -1,6 +1,7 @@
 """The model: an ONNX graph, its fusion groups and in-place marks, and the decisions behind them."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -134,7 +135,5 @@ def constant_value(tensor: gs.Tensor | None) -> Array | None:
 
 
 def redirect_readers(old: gs.Tensor, new: gs.Tensor) -> None:
-    for reader in list(old.outputs):
-        for position, tensor in enumerate(reader.inputs):
-            if tensor is old:
-                reader.inputs[position] = new
+    for reader, count in Counter(old.outputs).items():
+        reader.replace_input(old, new, count)
