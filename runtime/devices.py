@@ -9,7 +9,7 @@ import numpy as np
 from netconv.kernels.target import Description, Family, Target
 from netconv.model.errors import DeviceError, NetconvError
 from netconv.model.types import Array
-from netconv.runtime.opencl import cl, device_faults
+from netconv.runtime.opencl import cl, device_faults, refuse_forked_process
 from netconv.runtime.programs import ProgramCache
 
 _HUGE_PAGE = 2 << 20
@@ -122,6 +122,7 @@ def _merit(handle: cl.Device) -> tuple[bool, bool, bool, int]:
 
 
 def require_devices() -> tuple[Device, ...]:
+    refuse_forked_process()
     if devices := list_devices():
         return devices
     ways = ["For a GPU, install its maker's driver (Debian: nvidia-opencl-icd, mesa-opencl-icd or intel-opencl-icd)."]

@@ -1,5 +1,6 @@
 """Loads pyopencl, once the environment lets it find the drivers."""
 
+import functools
 import importlib.metadata
 import os
 import sys
@@ -36,11 +37,33 @@ os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 
 import pyopencl as cl  # noqa: E402
 
-__all__ = ["cl", "device_faults"]
+# For every kernel object, pyopencl compiles a Python module that depends on little but the kernel's name. It keeps
+# them all, and names each by counting past the others, which takes minutes for thousands of kernels.
+with suppress(ImportError, AttributeError):  # private, so another release may do without it
+    from pyopencl import invoker
+
+    invoker._generate_enqueue_and_set_args_module = functools.cache(invoker._generate_enqueue_and_set_args_module)
+
+__all__ = ["cl", "device_faults", "refuse_forked_process"]
+
+
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
+def refuse_forked_process() -> None:
+    """Comes before any use of a driver. Its threads do not survive a fork, and a child would wait for them forever."""
+    if os.getpid() != _first_process():
+        raise DeviceError(
+            "OpenCL cannot run in a process that was forked after its parent had used OpenCL. Start the process "
+            'with multiprocessing.get_context("spawn"), or fork before the first Session is made.'
+        )
 
 
 @contextmanager
 def device_faults(doing: str) -> Iterator[None]:
+    refuse_forked_process()
     try:
         yield
     except cl.Error as error:

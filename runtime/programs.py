@@ -45,10 +45,7 @@ class ProgramCache:
             return self._programs[source][0]
 
     def kernel(self, source: str, name: str, owner: object) -> cl.Kernel:
-        """The owner's alone for as long as that lives, and then the next one's.
-
-        pyopencl keeps some memory for each kernel object that it ever made, and makes each more slowly than the last.
-        """
+        """The owner's alone for as long as that lives, and then the next one's, which saves making another."""
         with self._lock:
             program, idle = self.get(source), self._programs[source][1]
             kernel = idle.pop() if idle else cl.Kernel(program, name)

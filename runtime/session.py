@@ -66,13 +66,13 @@ class Session:
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Outputs by name. The first call with new input shapes prepares a plan for them."""
         arrays = checked_inputs(self._model, inputs)
-        with self._lock, device_faults("running the model"):
+        with device_faults("running the model"), self._lock:  # in this order, as a fork may inherit a held lock
             return self._engine.run(arrays)
 
 
 def plan_of(session: Session, inputs: Mapping[str, Array]) -> Plan:
     """The plan behind `session.run(inputs)`, for netconv's own profiling."""
-    with session._lock, device_faults("preparing the model"):
+    with device_faults("preparing the model"), session._lock:
         return session._engine.plan_for(checked_inputs(session._model, inputs))
 
 
@@ -84,7 +84,7 @@ def run_stream(session: Session, batches: Iterator[Mapping[str, Array]]) -> Iter
     waiting = list(itertools.islice(batches, 1))
     while waiting:
         arrays = checked_inputs(session._model, waiting.pop())
-        with session._lock, device_faults("running the model"):
+        with device_faults("running the model"), session._lock:
             outputs = session._engine.run(arrays, lambda: waiting.extend(itertools.islice(batches, 1)))
         yield outputs
 
