@@ -1,20 +1,23 @@
 """A folder of inputs, read in batches while the device computes."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from netconv.formats.files import blaming
-from netconv.formats.images import is_image
+from netconv.formats.images import is_picture
 from netconv.inputs import InputRequest, read_file
-from netconv.model.errors import NetconvError
+from netconv.model.errors import NetconvError, abridged
 from netconv.model.graph import Model
 from netconv.model.signature import concrete_shapes, input_error, input_types
 from netconv.model.types import Array, shape_text
 from netconv.rebatch import rebatch_if_fixed
 from netconv.runtime.session import Session, run_stream
+
+log = logging.getLogger(__name__)
 
 Batch = dict[str, Array]
 
@@ -24,6 +27,10 @@ def folder_of(request: InputRequest) -> Path | None:
     if folders and len(request.files) > 1:
         raise NetconvError(f"The folder {folders[0]} must be the only --input.")
     return folders[0] if folders else None
+
+
+def _is_input(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz") or is_picture(path)
 
 
 def _size(batch: Batch) -> int:
@@ -37,10 +44,12 @@ class FolderReader:
         """Re-batches the model, if its batch is fixed and the request asks for another."""
         self._model, self._images, self._types = model, request.images, input_types(model)
         with blaming(folder):
-            visible = (path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-            self.files = sorted(path for path in visible if path.suffix.lower() in (".npy", ".npz") or is_image(path))
+            visible = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+        self.files = list(filter(_is_input, visible))
         if not self.files:
             raise NetconvError(f"{folder} holds no .npy, .npz or image files.")
+        if skipped := [path.name for path in visible if not _is_input(path)]:
+            log.warning(f"Skipping what is no .npy, .npz or image file in {folder}: {abridged(skipped)}.")
         if request.shapes:
             raise NetconvError("The files of a folder have their own shapes. Leave out --input-shape.")
         if request.batch:

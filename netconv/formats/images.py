@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from netconv.formats.files import blaming
 from netconv.model.errors import NetconvError
 from netconv.model.types import Array, TensorType
 
 _MODES: dict[object, str] = {1: "L", 3: "RGB", 4: "RGBA"}
+# Pillow knows these by their extensions, and only writes them, only identifies them, or needs another program.
+_OTHER_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ def is_image(path: Path) -> bool:
     return suffix not in (".npy", ".npz") and suffix in Image.registered_extensions()
 
 
+def is_picture(path: Path) -> bool:
+    """An image that Pillow can decode by itself, unlike a document, a video or a data file."""
+    return is_image(path) and Image.registered_extensions()[path.suffix.lower()] not in _OTHER_FORMATS
+
+
 def read_images(paths: Sequence[Path], kind: TensorType, options: ImageOptions) -> Array:
     """A batch in the input's layout. Floats run from 0 to 1 before mean and std; integers stay 0 to 255."""
     shape = kind.shape or (None, 3, None, None)
@@ -37,26 +44,51 @@ def read_images(paths: Sequence[Path], kind: TensorType, options: ImageOptions) 
         raise NetconvError(f"--mean and --std take one number, or one for each of the {channels} channels.")
     if kind.dtype.kind != "f" and options != ImageOptions(options.size):
         raise NetconvError(f"--mean and --std need a float input, and this one is {kind.dtype}.")
-    pixels = [_read(path, _MODES[channels], options.size or (height, width)) for path in paths]
-    if len({each.shape for each in pixels}) > 1:
+    is_mask = kind.dtype.kind == "b"
+    if not is_mask and not np.can_cast(np.uint8, kind.dtype):
+        raise NetconvError(
+            f"{paths[0]} has pixels from 0 to 255, which the input {kind} cannot hold. "
+            "Quantize them as the model expects, and give them as .npy."
+        )
+    pixels = [_read(path, _MODES[channels], options.size or (height, width), is_mask) for path in paths]
+    if len({item.shape for item in pixels}) > 1:
         raise NetconvError("The images differ in size. Give --resize H,W.")
     batch = np.stack(pixels)
     if kind.dtype.kind == "f":
         batch = (batch / np.float32(255) - np.array(options.mean, np.float32)) / np.array(options.std, np.float32)
+        if np.abs(batch).max() > np.finfo(kind.dtype).max:
+            raise NetconvError(f"With this --mean and --std, {paths[0]} overflows the {kind.dtype} input. Raise --std.")
     batch = np.moveaxis(batch, -1, 1) if is_channels_first else batch
     return np.ascontiguousarray(batch[0] if len(shape) == 3 and len(batch) == 1 else batch, kind.dtype)
 
 
-def _read(path: Path, mode: str, size: Sequence[object]) -> Array:
+def _read(path: Path, mode: str, size: Sequence[object], is_mask: bool) -> Array:
     with blaming(path):
-        try:
-            with Image.open(path) as stored:
-                image = ImageOps.exif_transpose(stored)
-        except Image.DecompressionBombError as error:
-            raise NetconvError(str(error)) from error
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
-            raise NetconvError("it has more than 8 bits for each channel. Scale it, and give it as .npy.")
+        image = _decode(path, mode)
+        if is_mask and any(np.count_nonzero(band.histogram()[1:]) > 1 for band in image.split()):
+            raise NetconvError("it has shades, and a bool input takes a mask. Threshold it, or give it as .npy.")
     height, width = (
         given if isinstance(given, int) else own for given, own in zip(size, image.size[::-1], strict=True)
     )
-    return np.atleast_3d(np.asarray(image.convert(mode).resize((width, height), Image.Resampling.BILINEAR)))
+    resampling = Image.Resampling.NEAREST if is_mask else Image.Resampling.BILINEAR
+    # Band by band, as Pillow would otherwise multiply the colours by alpha, and lose those under alpha 0.
+    return np.dstack([np.asarray(band.resize((width, height), resampling)) for band in image.split()])
+
+
+def _decode(path: Path, mode: str) -> Image.Image:
+    try:
+        with Image.open(path) as stored:
+            image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
+            raise NetconvError("it has more than 8 bits for each channel. Scale it, and give it as .npy.")
+        # Only through RGBA does Pillow take a palette's transparency without a warning, or Lab to grey.
+        return (image.convert("RGBA") if image.mode in ("P", "LAB") else image).convert(mode)
+    except Image.DecompressionBombError as error:
+        raise NetconvError(str(error)) from error
+    except (NetconvError, MemoryError):
+        raise
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        if isinstance(error, OSError) and error.errno:
+            raise
+        detail = "" if isinstance(error, UnidentifiedImageError) else f" ({error})"
+        raise NetconvError(f"it cannot be read as a picture{detail}. Save it anew as PNG or JPEG.") from error

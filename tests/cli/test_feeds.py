@@ -38,6 +38,26 @@ def test_a_folder_of_images_names_each_in_the_top_classes(tmp_path, cli):
     assert [line.split()[:2] for line in out.splitlines()[-2:]] == [["blue.png", "2"], ["red.png", "0"]]
 
 
+@pytest.mark.parametrize("name", ["paper.PDF", "weights.h5", "clip.mpg", "figure.eps", "chart.wmf", "weather.grib"])
+def test_a_file_that_is_no_input_is_skipped_with_a_notice(name, tmp_path, cli):
+    (tmp_path / "in" / name).write_text("%PDF-1.7")
+    notice = cli("run", "dynamic.onnx", "--input", "in", "--output", "y.npy").err
+    assert (name in notice, "notes.txt" in notice, "._a" in notice) == (True, True, False)
+    assert_close(np.load("y.npy"), -ITEMS)
+
+
+@pytest.mark.parametrize("name", ["b.png", "b.jpg", "b.ppm", "b.qoi"])
+@pytest.mark.parametrize("kept_bytes", [0, 5, 300])
+def test_a_damaged_image_in_a_folder_is_an_error(name, kept_bytes, tmp_path, cli):
+    (tmp_path / "photos").mkdir()
+    picture, damaged = Image.effect_noise((32, 32), 64).convert("RGB"), tmp_path / "photos" / name
+    picture.save("photos/a.png")
+    picture.save(damaged)
+    damaged.write_bytes(damaged.read_bytes()[:kept_bytes])
+    onnx.save(make_model("(float[N,3,H,W] x) => (float[] y)", "y = Identity(x)"), "m.onnx")
+    assert f"{name}: it cannot be read as a picture" in cli("run", "m.onnx", "--input", "photos", status=2).err
+
+
 def test_a_damaged_file_is_named_and_nothing_is_written(tmp_path, cli):
     (tmp_path / "in" / "c.npy").write_text("cut")
     assert "c.npy" in cli("run", "dynamic.onnx", "--input", "in", "--output", "y.npy", status=2).err

@@ -44,6 +44,59 @@ def test_a_photo_is_turned_upright(run):
     assert_close(run("uint8[N,H,W,3]", "--input", "turned.png")[0], np.rot90(PIXELS, -1))
 
 
+@pytest.mark.parametrize("kind", ["uint8", "int16", "uint16", "int32", "int64"])
+def test_an_integer_input_gets_the_pixels(kind, run):
+    assert_close(run(f"{kind}[H,W,3]", "--input", "a.png"), PIXELS.astype(kind))
+
+
+def test_a_half_input(run):
+    assert_close(run("float16[H,W,3]", "--input", "a.png"), (PIXELS / 255).astype(np.float16))
+    assert "overflows the float16" in run("float16[H,W,3]", "--input", "a.png", "--std", "1e-6", status=2).err
+
+
+@pytest.mark.parametrize(("kind", "problem"), [("int8", "cannot hold"), ("bool", "takes a mask")])
+def test_a_type_that_cannot_hold_the_pixels_is_refused(kind, problem, run):
+    message = run(f"{kind}[H,W,3]", "--input", "a.png", status=2).err
+    assert all(part in message for part in ("a.png", problem, ".npy"))
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_a_mask_does_not_grow_when_it_is_resized(white, run):
+    mask = PIXELS[..., :1] > 128
+    Image.fromarray(mask[..., 0] * np.uint8(white)).save("mask.png")
+    assert_close(run("bool[8,12,1]", "--input", "mask.png"), mask.repeat(2, 0).repeat(2, 1))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.parametrize(
+    ("name", "mode", "stored", "options", "rgba"),
+    [
+        ("b.png", "RGBA", (200, 100, 50, 0), {}, (200, 100, 50, 0)),
+        ("b.png", "RGBA", (200, 100, 50, 3), {}, (200, 100, 50, 3)),
+        ("b.png", "LA", (200, 0), {}, (200, 200, 200, 0)),
+        ("b.png", "RGB", (200, 100, 50), {"transparency": (200, 100, 50)}, (200, 100, 50, 0)),
+        ("b.png", "L", 200, {"transparency": 200}, (200, 200, 200, 0)),
+        ("b.png", "P", (200, 100, 50), {"transparency": bytes([7])}, (200, 100, 50, 7)),
+        ("b.gif", "P", (200, 100, 50), {"transparency": 0}, (200, 100, 50, 0)),
+        ("b.tif", "CMYK", (55, 155, 205, 0), {}, (200, 100, 50, 255)),
+    ],
+)
+def test_resizing_keeps_the_colour_under_any_alpha(name, mode, stored, options, rgba, channels, run):
+    Image.new(mode, (3, 2), stored).save(name, **options)
+    assert_close(run(f"uint8[5,7,{channels}]", "--input", name), np.full((5, 7, channels), rgba[:channels], np.uint8))
+
+
+def test_colours_blend_across_an_edge_of_alpha(run):
+    Image.fromarray(np.uint8([[[200, 0, 40, 0], [0, 100, 80, 254]]])).save("b.png")
+    assert run("uint8[N,H,W,4]", "--input", "b.png", "--resize", 1).ravel().tolist() == [100, 50, 60, 127]
+
+
+def test_16_bit_grey_is_refused(run):
+    Image.fromarray(np.full((2, 2), 40_000, np.uint16)).save("deep.png")
+    assert "deep.png: it has more than 8 bits" in run("float[1,1,H,W]", "--input", "deep.png", status=2).err
+
+
 def test_top_classes(run, tmp_path):
     np.save("x.npy", np.array([[0.1, 0.7, 0.2]], np.float32))
     (tmp_path / "labels.txt").write_bytes(b"\xef\xbb\xbfcat\r\ndog\r\nbird\r\n")
