@@ -4,14 +4,18 @@ import importlib
 import runpy
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from netconv.model.errors import NetconvError
-from netconv.model.types import Array
+from netconv.model.types import Array, Shape
 from netconv.peers.runner import Reference, usable_cores
+
+_Call = Callable[[Mapping[str, Array]], Any]
+_FixedSizes = Callable[[Mapping[str, Array]], Mapping[str | int, int]]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,16 @@ class TorchModel:
 
     spec: str
     weights: Path | None = None
+
+
+@dataclass(frozen=True)
+class _TorchReference(Reference):
+    """Which input has a fixed size is known only once the inputs are matched to the arguments."""
+
+    sizes_for: _FixedSizes
+
+    def run_in_pieces(self, inputs: Mapping[str, Array], shapes: Sequence[Shape]) -> list[Array]:
+        return Reference(self.run, self.sizes_for(inputs)).run_in_pieces(inputs, shapes)
 
 
 def torch_reference(model: TorchModel) -> Reference:
@@ -31,21 +45,24 @@ def torch_reference(model: TorchModel) -> Reference:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # TorchScript's deprecation is not the user's problem here
-            module, fixed_sizes = _load(torch, model)
+            call, fixed_sizes = _load(torch, model)
     except NetconvError:
         raise
     except Exception as error:  # the user's code runs here
         raise NetconvError(f"--torch {model.spec} cannot be loaded: {error}") from error
 
-    def run(inputs: Mapping[str, Array]) -> list[Array]:
+    @contextmanager
+    def running() -> Iterator[None]:
         try:
-            with torch.inference_mode():
-                # Copies, because a module may change its input in place.
-                return list(_flatten(module(*(torch.tensor(array) for array in inputs.values()))))
+            yield
         except Exception as error:
             raise NetconvError(f"--torch {model.spec} cannot run these inputs: {error}") from error
 
-    return Reference(run, fixed_sizes)
+    def run(inputs: Mapping[str, Array]) -> list[Array]:
+        with running(), torch.inference_mode():
+            return list(_flatten(call(inputs)))
+
+    return _TorchReference(run, {}, running()(fixed_sizes))
 
 
 def torch_intermediates(model: TorchModel, inputs: Mapping[str, Array]) -> list[Array]:
@@ -67,28 +84,32 @@ def torch_intermediates(model: TorchModel, inputs: Mapping[str, Array]) -> list[
     return seen
 
 
-def _load(torch: Any, model: TorchModel) -> tuple[Any, dict[str | int, int]]:
-    """The module, and the first size of each input, where that is fixed."""
+def _load(torch: Any, model: TorchModel) -> tuple[_Call, _FixedSizes]:
     path = Path(model.spec)
     if not path.is_file():
         if ":" not in model.spec:
             raise NetconvError(f"--torch: there is no file {model.spec}. A factory is written package.module:function.")
-        return _from_factory(torch, model).eval(), {}
+        return _in_order(torch, _from_factory(torch, model))
     if model.weights:
         raise NetconvError(f"--weights goes with a factory; {model.spec} holds its own.")
     if path.suffix == ".pt2":
-        program = torch.export.load(path)
-        user_inputs = program.graph_signature.user_inputs
-        examples = [node.meta["val"] for node in program.graph.nodes if node.name in user_inputs]
-        firsts = [example.shape[0] if example.ndim else None for example in examples]
-        return program.module(), {position: size for position, size in enumerate(firsts) if isinstance(size, int)}
+        from netconv.peers.torch_program import ExportedProgram
+
+        program = ExportedProgram(torch.export.load(path))
+        return program, program.fixed_sizes
     try:
-        return torch.jit.load(path, map_location="cpu").eval(), {}
+        return _in_order(torch, torch.jit.load(path, map_location="cpu"))
     except RuntimeError as error:
         raise NetconvError(
             f"--torch: {path} is neither a .pt2 nor a TorchScript file. "
             "If it holds weights, give it as --weights, with --torch package.module:factory."
         ) from error
+
+
+def _in_order(torch: Any, module: Any) -> tuple[_Call, _FixedSizes]:
+    module.eval()
+    # Copies, because a module may change its input in place.
+    return lambda inputs: module(*map(torch.tensor, inputs.values())), lambda inputs: {}
 
 
 def _from_factory(torch: Any, model: TorchModel) -> Any:
