@@ -3,6 +3,7 @@
 The names in `__all__` are the public API, with those of `netconv.passes`. Every other submodule is private.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
     from netconv.saving import save
 
 __all__ = ["Model", "NetconvError", "Session", "convert", "load", "save"]
+
+# In a clone without symbolic links, the links to kernels/, passes/ and runtime/ are text files.
+if os.path.isfile(os.path.join(__path__[0], "runtime")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 # Imported on first use, so that the command line starts without NumPy, ONNX or OpenCL.
 _HOMES = {

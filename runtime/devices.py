@@ -126,7 +126,7 @@ def require_devices() -> tuple[Device, ...]:
     if devices := list_devices():
         return devices
     ways = ["For a GPU, install its maker's driver (Debian: nvidia-opencl-icd, mesa-opencl-icd or intel-opencl-icd)."]
-    if platform.machine() in ("x86_64", "AMD64"):
+    if (platform.system(), platform.machine()) in (("Linux", "x86_64"), ("Windows", "AMD64")):
         ways.append("For this CPU: pip install intel-opencl-rt intel-cmplr-lib-rt (netconv's `cpu` extra).")
     ways.append("For any CPU on Debian or Ubuntu: sudo apt-get install pocl-opencl-icd")
     raise DeviceError("\n  ".join(["No OpenCL device was found.", *ways]))

@@ -4,10 +4,12 @@ import ast
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import netconv
 
@@ -58,13 +60,48 @@ def test_help_imports_no_heavy_library():
     assert not imported & {"numpy", "onnx", "pyopencl", "h5py", "pydantic"}
 
 
+@pytest.mark.parametrize(
+    ("system", "machine", "has_wheels"),
+    [
+        ("linux", "x86_64", True),
+        ("win32", "AMD64", True),
+        ("darwin", "x86_64", False),
+        ("darwin", "arm64", False),
+        ("linux", "aarch64", False),
+        ("win32", "ARM64", False),
+    ],
+)
+def test_the_cpu_extra_asks_only_for_wheels_that_exist(system, machine, has_wheels):
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["cpu"]
+    environment = {"sys_platform": system, "platform_machine": machine}
+    assert {Requirement(line).marker.evaluate(environment) for line in extra} == {has_wheels}
+
+
 @pytest.fixture
 def checkout(tmp_path):
     skipped = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     return shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=skipped)
 
 
-def test_a_wheel_installs_one_package_that_works_elsewhere(checkout, vovnet, tmp_path):
+def replace_links_by_text(checkout):
+    """As git does with core.symlinks=false."""
+    for name in ("kernels", "passes", "runtime"):
+        (checkout / "netconv" / name).unlink()
+        (checkout / "netconv" / name).write_text(f"../{name}")
+
+
+def test_a_clone_without_symbolic_links_runs(checkout, vovnet):
+    replace_links_by_text(checkout)
+    command = [sys.executable, "-v", "-m", "netconv", "validate", vovnet]
+    finished = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
+    assert "PASS" in finished.stdout
+    assert str(checkout / "kernels" / "launch.py") in finished.stderr  # and not an installed netconv's
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_wheel_installs_one_package_that_works_elsewhere(has_links, checkout, vovnet, tmp_path):
+    if not has_links:
+        replace_links_by_text(checkout)
     subprocess.run([sys.executable, "-m", "build", "-o", tmp_path, checkout], check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
