@@ -6,16 +6,19 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from netconv.benchmark.timing import Timing
 from netconv.kernels.problems import Elementwise
 from netconv.kernels.target import Target
 from netconv.model.categories import VIEWS
 from netconv.model.types import Array, Shape
 from netconv.runtime.engine import Engine
 from netconv.runtime.opencl import device_faults
-from netconv.runtime.plan import Plan
+from netconv.runtime.plan import LaunchTime, Plan
 from netconv.runtime.roofs import Roofs
 from netconv.runtime.schedule import ScheduledLayer
 from netconv.summary import removed_layers
+
+_MOST_OF_PEAK = 1.25  # a layer's FLOPs count the products with its padding too
 
 
 @dataclass(frozen=True)
@@ -46,19 +49,39 @@ class LayerProfile:
     flags: list[Flag] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Profile:
+    layers: list[LayerProfile]
+    roofs: Roofs
+    is_noisy: bool  # the layers' times or the roofs, and then no layer has a share of the roof
+
+
 def task_times(plan: Plan, iters: int) -> dict[int, Array]:
     """By the id of each task: the median device and host milliseconds of its launches, a row for each."""
-    runs = [[(each.device_ms, each.host_ms) for each in plan.profile()] for _ in range(iters)]
-    medians: Iterator[Array] = iter(np.median(runs, axis=0))
+    return _medians(plan, [plan.profile() for _ in range(iters)])
+
+
+def _medians(plan: Plan, runs: Sequence[Sequence[LaunchTime]]) -> dict[int, Array]:
+    pairs = [[(launch.device_ms, launch.host_ms) for launch in run] for run in runs]
+    medians: Iterator[Array] = iter(np.median(pairs, axis=0))
     return {id(task): np.array([next(medians) for _ in task.launches]) for task in plan.schedule.tasks}
 
 
-def profile_layers(engine: Engine, inputs: Mapping[str, Array], iters: int, roofs: Roofs) -> list[LayerProfile]:
-    model = engine.model
+def profile_layers(engine: Engine, inputs: Mapping[str, Array], iters: int, roofs: Roofs) -> Profile:
     with device_faults("profiling the model"):
         engine.run(inputs)
         plan = engine.plan_for(inputs)
-        times = task_times(plan, iters)
+        runs = [plan.profile() for _ in range(iters)]
+    rows = _rows(engine, plan, _medians(plan, runs), roofs)
+    # Winograd's method alone does fewer products than are counted. Any other layer above the peak disproves it.
+    if any(row.gflops > _MOST_OF_PEAK * roofs.gflops and "winograd" not in row.kernel for row in rows):
+        roofs = replace(roofs, noisy=True)
+    is_noisy = roofs.noisy or Timing.of([sum(launch.device_ms for launch in run) for run in runs]).is_noisy
+    return Profile([replace(row, roof_share=0.0) for row in rows] if is_noisy else rows, roofs, is_noisy)
+
+
+def _rows(engine: Engine, plan: Plan, times: Mapping[int, Array], roofs: Roofs) -> list[LayerProfile]:
+    model = engine.model
     runs_in = {name: layer.work.name for layer in plan.schedule.layers for name in layer.work.names}
     runs_in = {name: host for host, names in model.folded.items() for name in names} | runs_in
     rows = []

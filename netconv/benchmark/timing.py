@@ -1,10 +1,15 @@
 """Times repeated calls."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+
+_MOST_SPREAD = 0.25  # of the median
+_MOST_SLOWDOWN = 1.5  # of the median against the fastest run, which shows a load that is steady
+_JITTER_MS = 0.1  # waking a thread varies by this much on an idle machine too
 
 
 @dataclass(frozen=True)
@@ -14,14 +19,23 @@ class Timing:
     max_ms: float
     spread_ms: float  # between the first and third quartile
 
+    @classmethod
+    def of(cls, milliseconds: Sequence[float]) -> Self:
+        fastest, lower, median, upper, slowest = np.percentile(milliseconds, [0, 25, 50, 75, 100]).tolist()
+        return cls(median, fastest, slowest, upper - lower)
+
+    @property
+    def is_noisy(self) -> bool:
+        is_scattered = self.spread_ms > max(_MOST_SPREAD * self.median_ms, _JITTER_MS)
+        return is_scattered or self.median_ms > _MOST_SLOWDOWN * self.min_ms + _JITTER_MS
+
 
 def time_calls(call: Callable[[], object], warmup: int, iters: int) -> Timing:
     for _ in range(warmup):
         call()
-    seconds = []
+    milliseconds = []
     for _ in range(iters):
         started = time.perf_counter()
         call()
-        seconds.append(time.perf_counter() - started)
-    fastest, lower, median, upper, slowest = np.percentile(np.array(seconds) * 1e3, [0, 25, 50, 75, 100]).tolist()
-    return Timing(median, fastest, slowest, upper - lower)
+        milliseconds.append((time.perf_counter() - started) * 1e3)
+    return Timing.of(milliseconds)

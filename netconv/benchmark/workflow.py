@@ -1,6 +1,7 @@
 """One benchmark: netconv, then each peer in turn."""
 
 import itertools
+import logging
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -21,6 +22,8 @@ from netconv.runtime.opencl import device_faults
 from netconv.runtime.roofs import measure_roofs
 from netconv.runtime.session import Session, engine_of, plan_of
 from netconv.streaming import FolderReader, folder_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
     batch = next((len(array) for array in inputs.values() if array.ndim), 1)
 
     def figures(timing: Timing) -> dict[str, float]:
-        return asdict(timing) | {"items_per_second": batch * 1e3 / timing.median_ms}
+        return asdict(timing) | {"items_per_second": batch * 1e3 / timing.median_ms, "noisy": timing.is_noisy}
 
     session = open_session(model)
     with device_faults("timing the model"):
@@ -71,10 +74,13 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
         "bottleneck": max(stages, key=stages.__getitem__),
         "activation_bytes": plan.activation_bytes,
     }
+    doubtful = ["netconv's times"] if ours.is_noisy else []
     if method.per_layer:
-        roofs = measure_roofs(plan.device)
-        report["roofs"] = asdict(roofs)
-        report["layers"] = [asdict(row) for row in profile_layers(engine_of(session), inputs, method.iters, roofs)]
+        profile = profile_layers(engine_of(session), inputs, method.iters, measure_roofs(plan.device))
+        report |= {"roofs": asdict(profile.roofs), "layers": [asdict(row) for row in profile.layers]}
+        if profile.is_noisy:
+            what = "the measured roofs" if profile.roofs.noisy else "the layers' times"
+            doubtful.append(f"{what} (so no share of the roof is given)")
     if method.trace:
         batches = reader.batches(endless=True) if reader and method.feed == "files" else itertools.repeat(inputs)
         write_trace(method.trace, engine_of(session), batches, reads_files=method.feed == "files")
@@ -82,7 +88,14 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
     for peer in peers:
         theirs = time_peer(peer, inputs, method.warmup, method.iters)
         report["peers"].append({"engine": peer.engine, **figures(theirs), "speedup": theirs.median_ms / ours.median_ms})
-    return report
+        if theirs.is_noisy:
+            doubtful.append(f"{peer.engine}'s times")
+    if doubtful:
+        log.warning(
+            f"For {case.path} at batch {batch}, {' and '.join(doubtful)} are too noisy to trust. "
+            "Measure again when the machine is idle, or with a larger --warmup and --iters."
+        )
+    return report | {"noisy": bool(doubtful)}
 
 
 def speedups(report: dict[str, Any]) -> dict[str, float]:

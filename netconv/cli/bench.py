@@ -1,4 +1,5 @@
 import functools
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,10 +7,19 @@ from typing import Annotated, Any
 import typer
 
 from netconv.cli import common
-from netconv.cli.output import print_json, print_markdown, print_table, print_wide_table, say
+from netconv.cli.output import print_json, print_markdown, print_table, say, say_wrapped
 from netconv.model.errors import NetconvError
 
 _SLOWEST = 5
+# By title: a layer's key, and its format.
+_FIGURES = {
+    "device ms>": ("device_ms", ".3f"),
+    "host ms>": ("host_ms", ".3f"),
+    "share>": ("share", ".1%"),
+    "GFLOP/s>": ("gflops", ".1f"),
+    "GB/s>": ("gigabytes_per_second", ".1f"),
+    "of roof>": ("roof_share", ".0%"),
+}
 
 
 class Feed(StrEnum):
@@ -93,7 +103,7 @@ def bench(
         return
     show = print_markdown if markdown else print_table
     for report in reports if per_layer else ():
-        (print_markdown if markdown else print_wide_table)(*_layer_table(report))
+        show(*(_full_layer_table if markdown else _layer_table)(report))
         _print_findings(report)
     if len(reports) == 1 and not markdown:
         _print_single(reports[0])
@@ -105,32 +115,53 @@ def _words(lists: list[str] | None) -> list[str]:
     return ",".join(lists or ()).replace(",", " ").split()
 
 
+def _kernel(row: dict[str, Any]) -> str:
+    return str(row["kernel"] or (f"in {row['absorbed_by']}" if row["absorbed_by"] else ""))
+
+
+def _note(row: dict[str, Any]) -> str:
+    return ", ".join(flag["kind"] for flag in row["flags"]) or ("" if row["absorbed_by"] else row["reason"])
+
+
+def _figures(row: dict[str, Any], titles: Sequence[str]) -> list[str]:
+    shown = {title: format(row[key], form) if row[key] else "" for title, (key, form) in _FIGURES.items()}
+    if row["roof_share"] > 1:  # the roof does not bound this layer, so a share of it means nothing
+        shown["of roof>"] = ">100%"
+    return [shown[title] for title in titles]
+
+
 def _layer_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    numbers = {"device_ms": ".3f", "host_ms": ".3f", "share": ".1%", "gflops": ".1f"}
-    numbers |= {"gigabytes_per_second": ".1f", "roof_share": ".0%"}
+    figures = [title for title in _FIGURES if title != "host ms>"]
+    rows = [
+        [row["name"], row["status"], *_figures(row, figures), "; ".join(filter(None, [_kernel(row), _note(row)]))]
+        for row in report["layers"]
+    ]
+    return ["layer", "status", *figures, "kernel"], rows
+
+
+def _full_layer_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     rows = [
         [
-            *(row[key] for key in ("name", "type", "status")),
-            row["kernel"] or (f"in {row['absorbed_by']}" if row["absorbed_by"] else ""),
-            *(format(row[key], form) if row[key] else "" for key, form in numbers.items()),
+            *(row["name"], row["type"], row["status"], _kernel(row)),
+            *_figures(row, list(_FIGURES)),
             *(",".join(map(str, row[key] or ())) for key in ("global_size", "local_size")),
-            ", ".join(flag["kind"] for flag in row["flags"]) or ("" if row["absorbed_by"] else row["reason"]),
+            _note(row),
         ]
         for row in report["layers"]
     ]
-    figures = ["device ms>", "host ms>", "share>", "GFLOP/s>", "GB/s>", "of roof>"]
-    return ["layer", "type", "status", "kernel", *figures, "global", "local", "note"], rows
+    return ["layer", "type", "status", "kernel", *_FIGURES, "global", "local", "note"], rows
 
 
 def _print_findings(report: dict[str, Any]) -> None:
     ranked = sorted((row for row in report["layers"] if row["rank"]), key=lambda row: row["rank"])
     roofs = report["roofs"]
-    say(f"Measured roofs: {roofs['gflops']:,.0f} GFLOP/s and {roofs['gigabytes_per_second']:,.1f} GB/s.")
+    doubt = ", but too noisy to trust" * roofs["noisy"]
+    say(f"Measured roofs: {roofs['gflops']:,.0f} GFLOP/s and {roofs['gigabytes_per_second']:,.1f} GB/s{doubt}.")
     say("The slowest layers, and those that are flagged:")
     for row in ranked:
         if row["rank"] <= _SLOWEST or row["flags"]:
             flags = "".join(f" [{flag['kind']}: {flag['reason']}]" for flag in row["flags"])
-            say(f"{row['rank']:4}. {row['name']}: {row['share']:.1%} in {row['kernel']}{flags}")
+            say_wrapped(f"{row['rank']:4}. {row['name']}: {row['share']:.1%} in {row['kernel']}{flags}", " " * 6)
     say()
 
 
@@ -155,7 +186,7 @@ def comparison_table(compared: dict[str, Any]) -> tuple[list[str], list[list[str
 
 
 def _print_single(report: dict[str, Any]) -> None:
-    say(
+    say_wrapped(
         f"{report['device']}, {report['precision']}, {'tuned, ' * report['tuned']}batch {report['batch']}, "
         f"feed {report['feed']}, {report['iters']} runs after {report['warmup']} warm-up runs:"
     )
@@ -180,4 +211,4 @@ def _print_single(report: dict[str, Any]) -> None:
         ),
     )
     stages = ", ".join(f"{stage} {ms:.3f}" for stage, ms in report["stages_ms"].items() if ms)
-    say(f"Milliseconds by stage: {stages}. The bottleneck is {report['bottleneck']}.")
+    say_wrapped(f"Milliseconds by stage: {stages}. The bottleneck is {report['bottleneck']}.")

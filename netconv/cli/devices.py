@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from netconv.cli import common
-from netconv.cli.output import print_json, print_table, progress_bar, say
+from netconv.cli.output import notice, print_json, print_table, progress_bar, say, say_wrapped
 from netconv.model.errors import DeviceError, NetconvError
 
 
@@ -33,8 +33,10 @@ def devices(
         for each in require_devices()
     ]
     if not as_json:
+        keys = ("index", "type", "platform", "compute_units", "memory_mib")
         print_table(
-            ["number>", "name", "type", "platform", "driver", "units>", "MiB>"], (list(r.values()) for r in rows)
+            ["number>", "type", "platform", "units>", "MiB>", "name"],
+            ([*(row[key] for key in keys), f"{row['name']}, driver {row['driver']}"] for row in rows),
         )
     report = _check(device) if check else None
     if as_json:
@@ -57,7 +59,10 @@ def _check(wanted: str | None) -> dict[str, Any]:
             results += [asdict(result) for result in check_kernels(device, case)]
             advance(number / len(CASES))
     passed = not any(result["problem"] for result in results)
-    return {"device": str(device), "passed": passed, "kernels": results, **asdict(measure_roofs(device))}
+    roofs = measure_roofs(device)
+    if roofs.noisy:
+        notice("Notice: the measured peak is too noisy to trust. Measure again when the machine is idle.")
+    return {"device": str(device), "passed": passed, "kernels": results, **asdict(roofs)}
 
 
 def _print_check(report: dict[str, Any]) -> None:
@@ -87,4 +92,4 @@ def _print_check(report: dict[str, Any]) -> None:
         if each["problem"]:
             say(f"{each['kernel']} in {each['precision']}, on the {each['case']}: {each['problem']}")
     say(f"Measured peak: {report['gflops']:,.0f} GFLOP/s in float32, and {report['gigabytes_per_second']:,.1f} GB/s.")
-    say(f"{'PASS' if report['passed'] else 'FAIL'} on {report['device']}.")
+    say_wrapped(f"{'PASS' if report['passed'] else 'FAIL'} on {report['device']}.")

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 import typer
 
 from netconv.cli import common
-from netconv.cli.output import print_json, print_table, say
+from netconv.cli.output import print_json, print_table, say, say_wrapped
 
 
 def inspect(
@@ -52,19 +52,20 @@ def _print_model(report: dict[str, Any]) -> None:
     )
     for side in ("inputs", "outputs"):
         listed = (f"{each['name']} {each['dtype']}{shape_text(each['shape'])}" for each in report[side])
-        say(f"{side.capitalize()}: {', '.join(listed)}")
+        say_wrapped(f"{side.capitalize()}: {', '.join(listed)}")
     flops = "FLOPs need --input-shape" if report["flops"] is None else f"{report['flops']:,} FLOPs"
     say(f"{len(report['layers'])} layers, {report['parameters']:,} parameters, {flops}.")
 
 
 def _print_layers(report: dict[str, Any]) -> None:
     for layer in report["layers"]:
-        say(
+        say_wrapped(
             f"{layer['name']} ({layer['type']}): {layer['status']}"
             + (f", {layer['reason']}" if layer["reason"] else "")
         )
         for decision in layer["decisions"]:
             reason = f": {decision['reason']}" if decision["reason"] else ""
-            say(f"  {decision['pass']} {decision['outcome']} on {', '.join(decision['layers'])}{reason}")
+            layers = ", ".join(decision["layers"])
+            say_wrapped(f"  {decision['pass']} {decision['outcome']} on {layers}{reason}", indent="    ")
         if not layer["decisions"]:
             say("  No pass matched it.")

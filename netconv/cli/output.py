@@ -2,17 +2,19 @@
 
 import json
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rich import box
+from rich.cells import chop_cells
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-_UNLIMITED_WIDTH = 10_000
+from netconv.cli.tables import table_lines, wrap_words
+
+_MOST_COLUMNS = 100
+_FEWEST_COLUMNS = 40
 
 
 def _plain(text: str) -> str:
@@ -31,24 +33,22 @@ def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, wraps: bool = True) -> None:
-    """A column whose title ends in ">" is aligned right. Cells wrap on a narrow terminal, and are never cut."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for title in columns:
-        table.add_column(
-            Text(title.removesuffix(">")), justify="right" if title.endswith(">") else "left", overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*(Text("" if cell is None else _plain(str(cell))) for cell in row))
-    console = Console(width=None if wraps and sys.stdout.isatty() else _UNLIMITED_WIDTH)
-    with console.capture() as captured:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+def _width() -> int:
+    available = shutil.get_terminal_size().columns if sys.stdout.isatty() else _MOST_COLUMNS
+    return max(_FEWEST_COLUMNS, min(available, _MOST_COLUMNS))
 
 
-def print_wide_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """For so many columns that wrapping would break up every name."""
-    print_table(columns, rows, wraps=False)
+def say_wrapped(text: str, indent: str = "  ") -> None:
+    """For the sentences around a table. A command or a path to copy goes through `say`."""
+    for line in wrap_words(_plain(text), _width(), indent):
+        print(*chop_cells(line, _width()), sep="\n")
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A column whose title ends in ">" is aligned right."""
+    cells = [["" if cell is None else _plain(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
+    rule = "-" if Console().options.ascii_only else "─"
+    print(*table_lines(columns, cells, _width(), rule), sep="\n")
 
 
 def print_markdown(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from netconv.cli import common
-from netconv.cli.output import print_json, print_table, progress_bar, say
+from netconv.cli.output import print_json, print_table, progress_bar, say, say_wrapped
 from netconv.model.errors import NetconvError
 
 
@@ -89,7 +89,7 @@ def _print_report(report: dict[str, Any]) -> None:
     )
     for layer in report["layers"]:
         for rejected in layer["rejected"]:
-            say(f"Rejected {rejected['kernel']} for {layer['name']}: {rejected['reason']}")
+            say_wrapped(f"Rejected {rejected['kernel']} for {layer['name']}: {rejected['reason']}")
     say(f"Device time: {report['default_ms']:.3f} ms by default, {report['tuned_ms']:.3f} ms tuned.")
     if report["untried"]:
         say(f"A larger --budget would try {report['untried']} more candidates.")

@@ -26,6 +26,7 @@ from netconv.validation.references import SourceGraph
 log = logging.getLogger(__name__)
 
 _ITERS = 9
+_NOISE_NOTE = "The timings are too noisy to trust, so no share of the roof is given. Try again on an idle machine."
 
 
 def gather_content(
@@ -33,19 +34,22 @@ def gather_content(
 ) -> dict[str, Any]:
     inputs = gather_inputs(model, request)
     engine = engine_of(open_session(model))
-    roofs, decisions = measure_roofs(engine.device), _decisions(model)
+    profile, decisions = profile_layers(engine, inputs, _ITERS, measure_roofs(engine.device)), _decisions(model)
+    if profile.is_noisy:
+        log.warning(_NOISE_NOTE)
     layers = [
         asdict(row)
         | {"decisions": decisions[row.name], "leave_alone": None}
         | ({"leave_alone": shlex.quote(f"--disable-fusing={row.name}")} if row.name in model.source_layers else {})
-        for row in profile_layers(engine, inputs, _ITERS, roofs)
+        for row in profile.layers
     ]
     return {
         "title": title,
         "device": str(engine.device),
         "precision": engine.precision,
         "shapes": {name: array.shape for name, array in inputs.items()},
-        "roofs": asdict(roofs),
+        "roofs": asdict(profile.roofs),
+        "roofs_note": _NOISE_NOTE if profile.is_noisy else "Winograd and caches can beat it.",
         "tolerance": DEFAULT_TOLERANCES[engine.precision],
         "layers": layers,
         "graph": lay_out(model),

@@ -1,0 +1,79 @@
+"""Lays a table out within a width. Nothing is cut, and a name stays in one piece unless no line can hold it."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len, chop_cells
+
+_GAP = 2
+_NARROWEST_TEXT = 12
+_ROOMY_TEXT = 20  # the titles over numbers wrap before a column of text gets narrower than this
+
+
+@dataclass
+class _Column:
+    title: str
+    is_number: bool
+    width: int
+    least_width: int
+    start: int = 0
+
+    def padded(self, text: str) -> str:
+        return " " * (self.start + (self.width - cell_len(text)) * self.is_number) + text
+
+
+def table_lines(titles: Sequence[str], rows: Sequence[Sequence[str]], width: int, rule: str) -> Iterator[str]:
+    """A title that ends in ">" heads numbers. The last column may hold sentences, which wrap."""
+    columns = _fitted_columns(titles, rows, width)
+    headings = [textwrap.wrap(column.title, column.width) for column in columns]
+    for level in range(-max(map(len, headings)), 0):
+        words = [heading[level] if -level <= len(heading) else "" for heading in headings]
+        yield from _row_lines(columns, words, width)
+    yield rule * min(width, columns[-1].start + columns[-1].width)
+    for row in rows:
+        yield from _row_lines(columns, row, width)
+
+
+def _fitted_columns(titles: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> list[_Column]:
+    columns = []
+    for position, marked in enumerate(titles):
+        title, is_number = marked.removesuffix(">"), marked.endswith(">")
+        widest = min(width, max((cell_len(row[position]) for row in rows if position < len(row)), default=0))
+        least = max(*map(len, title.split()), widest if is_number else min(widest, _NARROWEST_TEXT))
+        columns.append(_Column(title, is_number, max(widest, len(title)), least))
+    for _ in range(sum(column.width + _GAP for column in columns) - _GAP - width):
+        if yielding := [column for column in columns if column.width > column.least_width]:
+            max(yielding, key=lambda column: _ROOMY_TEXT if column.is_number else column.width).width -= 1
+    for position, column in enumerate(columns):
+        column.start = sum(before.width + _GAP for before in columns[:position])
+    return columns
+
+
+def _row_lines(columns: Sequence[_Column], cells: Sequence[str], width: int) -> Iterator[str]:
+    """A cell that overruns its column stays whole, and the row goes on below it."""
+    line = ""
+    for column, cell in zip(columns, cells, strict=False):
+        is_sentence = column is columns[-1] and not column.is_number and cell_len(cell) > column.width
+        for piece in wrap_words(cell, column.width) if is_sentence else filter(None, [cell]):
+            placed = column.padded(piece)
+            if cell_len(placed) > width:
+                placed = " " * (width - cell_len(piece)) + piece
+            indent = len(placed) - len(piece)
+            if line and cell_len(line) + _GAP > indent:
+                yield from chop_cells(line, width)
+                line = ""
+            line += placed[cell_len(line) :]
+    yield from chop_cells(line, width)
+
+
+def wrap_words(text: str, width: int, indent: str = "") -> list[str]:
+    """Breaks at spaces alone. Unlike textwrap, it counts a wide character as two columns."""
+    first, *words = text.split(" ")
+    lines = [first]
+    for word in words:
+        if lines[-1].strip() and cell_len(f"{lines[-1]} {word}") > width:
+            lines.append(indent + word if cell_len(indent + word) <= width else word)
+        else:
+            lines[-1] += f" {word}"
+    return lines
