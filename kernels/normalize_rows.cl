@@ -65,7 +65,7 @@ KERNEL void normalize_rows(PARAMETERS) {
     }
     OVER_ROW(rest, sums, ADD)
     OVER_ROW(tied, ties, ADD)
-    const float shift = log1p(rest + (tied - 1.0f));
+    const float shift = log1p(rest + (tied - 1.0f)) + (peak - peak);  // NaN if the peak is infinite
     EACH_VECTOR STORE(VALUE - peak - shift, {{ indices(outer) }}c)
   {% endif %}
 {% else %}

@@ -1,5 +1,7 @@
 """The arrays that a command feeds to a model: read from files, or seeded random."""
 
+import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,12 +12,18 @@ import onnx_graphsurgeon as gs
 
 from netconv.formats.images import ImageOptions, is_image, read_images
 from netconv.formats.tensor_files import read_arrays
-from netconv.model.categories import VIEWS
+from netconv.model.binding import Binder
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
+from netconv.model.ops.table import VIEWS
 from netconv.model.signature import check_input_names, checked_inputs, concrete_shapes, input_error, input_types
 from netconv.model.types import Array, Shape, shape_text
 from netconv.rebatch import rebatch_if_fixed
+from netconv.runtime.lowering.table import LOWERINGS
+
+log = logging.getLogger(__name__)
+
+_USUAL_LENGTHS = (64, 16_000)  # tokens, and a second of sound
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ def gather_inputs(model: Model, request: InputRequest) -> dict[str, Array]:
     arrays = _read_files(model, request)
     if not request.files:
         shapes = concrete_shapes(model, request.shapes, request.batch, guess=True)
+        shapes = shapes if request.shapes or request.batch else _long_enough(model, shapes)
         rebatch_if_fixed(model, shapes)
         return random_inputs(model, shapes, request.seed)
     if request.shapes or request.batch:
@@ -44,6 +53,19 @@ def gather_inputs(model: Model, request: InputRequest) -> dict[str, Array]:
                 raise NetconvError(f"--input-shape contradicts the file's {name!r}, of {shape_text(array.shape)}.")
         rebatch_if_fixed(model, shapes)
     return checked_inputs(model, arrays)
+
+
+def _long_enough(model: Model, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """What was taken for a batch of 1 may be a signal's length."""
+    lengths = [t.name for t in model.graph.inputs if len(t.shape) in (1, 2) and not isinstance(t.shape[0], int)]
+    for size in (1, *_USUAL_LENGTHS) if lengths else ():
+        longer = shapes | {name: (size, *shapes[name][1:]) for name in lengths}
+        with contextlib.suppress(NetconvError):
+            Binder(model, LOWERINGS).bind(longer)
+            if longer != shapes:
+                log.warning(f"The model takes no input of length 1. Assuming --batch {size}.")
+            return longer
+    return shapes
 
 
 def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:

@@ -8,15 +8,15 @@ import onnx
 
 from netconv.conversion import optimize
 from netconv.formats.files import blaming, sha256_of
+from netconv.formats.onnx_graph import to_onnx
 from netconv.formats.onnx_import import read_source
-from netconv.formats.sources import open_source, source_files
-from netconv.model.errors import NetconvError
+from netconv.formats.sources import kind_of, open_source, source_files
+from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
-from netconv.model.inference import to_onnx
 from netconv.model.signature import fits
-from netconv.model.types import Array, TensorType
+from netconv.model.types import Array, Dimensions, TensorType
 from netconv.options import ConvertOptions
-from netconv.peers.onnx_runtime import prepare_source
+from netconv.peers.onnx_source import leave_training_mode, select_outputs, tensor_names
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +35,37 @@ def recorded_source(model: Model) -> Path:
 
 
 def source_for(
-    path: Path, outputs: Sequence[str], inputs: Mapping[str, Array], *, may_invent_weights: bool = False
+    path: Path,
+    outputs: Sequence[str],
+    inputs: Mapping[str, Array] | None = None,
+    *,
+    inside_functions: bool = False,
+    may_invent_weights: bool = False,
 ) -> onnx.ModelProto:
-    """The source as it is or, if its batch is fixed at another size, re-batched and otherwise unoptimized."""
-    proto = prepare_source(path, outputs, may_invent_weights=may_invent_weights)
-    declared = {info.name: TensorType.from_proto(info.type).shape for info in proto.graph.input}
-    if all(fits(array.shape, declared.get(name)) for name, array in inputs.items()):
+    """The file as it is, up to these tensors. Where that cannot serve, a notice says what is done instead."""
+    with blaming(path):
+        proto = open_source(path, with_weights=True, may_invent_weights=may_invent_weights)
+    if kind_of(path) == "dlprim":
+        log.warning(f"No other engine reads {path}, so netconv's own translation into ONNX stands for it.")
+    declared = {info.name: _declared_shape(info) for info in proto.graph.input}
+    shapes = {name: list(array.shape) for name, array in (inputs or {}).items() if name in declared}
+    if not all(fits(shape, declared[name]) for name, shape in shapes.items()):
+        reason = "its batch is fixed at another size"
+    elif (inside_functions and proto.functions) or not tensor_names(proto.graph).issuperset(outputs):
+        reason, shapes = "the tensors to compare lie inside its functions or operators", {}
+    else:
+        select_outputs(proto.graph, outputs)
+        if leave_training_mode(proto):
+            log.warning(f"{path} was exported in training mode, so the reference is its inference form.")
         return proto
-    shapes = {name: list(array.shape) for name, array in inputs.items() if name in declared}
-    options = ConvertOptions(outputs=list(outputs), input_shape=shapes, passes=[])
-    return to_onnx(optimize(read_source(path, may_invent_weights=may_invent_weights), options))
+    imported = read_source(path, may_invent_weights=may_invent_weights)
+    known = {tensor.name for tensor in imported.tensors()}
+    if missing := [name for name in outputs if name not in known]:
+        raise NetconvError(f"{path} has no tensor {missing[0]!r} to compare with.{suggestion(missing[0], known)}")
+    log.warning(f"Part of the comparison uses netconv's own unoptimized import of {path}, as {reason}.")
+    return to_onnx(optimize(imported, ConvertOptions(outputs=list(outputs), input_shape=shapes, passes=[])))
+
+
+def _declared_shape(info: onnx.ValueInfoProto) -> Dimensions | None:
+    shape = TensorType.from_proto(info.type).shape
+    return shape and tuple(dim or None for dim in shape)

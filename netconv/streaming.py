@@ -29,7 +29,7 @@ def folder_of(request: InputRequest) -> Path | None:
     return folders[0] if folders else None
 
 
-def _is_input(path: Path) -> bool:
+def is_input_file(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".npz") or is_picture(path)
 
 
@@ -45,10 +45,10 @@ class FolderReader:
         self._model, self._images, self._types = model, request.images, input_types(model)
         with blaming(folder):
             visible = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-        self.files = list(filter(_is_input, visible))
+        self.files = list(filter(is_input_file, visible))
         if not self.files:
             raise NetconvError(f"{folder} holds no .npy, .npz or image files.")
-        if skipped := [path.name for path in visible if not _is_input(path)]:
+        if skipped := [path.name for path in visible if not is_input_file(path)]:
             log.warning(f"Skipping what is no .npy, .npz or image file in {folder}: {abridged(skipped)}.")
         if request.shapes:
             raise NetconvError("The files of a folder have their own shapes. Leave out --input-shape.")

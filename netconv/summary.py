@@ -10,10 +10,9 @@ import onnx_graphsurgeon as gs
 
 from netconv.formats.document import signature_entries
 from netconv.model.binding import Binder, Binding, Step
-from netconv.model.categories import VIEWS
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
-from netconv.model.inference import declared_type
+from netconv.model.ops.table import VIEWS
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import concrete_shapes
 from netconv.model.types import Shape
@@ -111,7 +110,7 @@ def _describe_layer(model: Model, group: list[gs.Node], binding: Binding | None)
     return {
         "name": head.name,
         "type": head.op,
-        "shape": binding.tensors[result.name].shape if binding else declared_type(result).shape,
+        "shape": binding.tensors[result.name].shape if binding else result.shape,
         "parameters": sum(t.values.size for node in group for t in node.inputs if isinstance(t, gs.Constant)),
         "flops": sum(_flops(step) for node in group for step in binding.steps[node.name]) if binding else None,
         "folded": [name for node in group for name in model.folded.get(node.name, ())],

@@ -7,8 +7,9 @@ import onnx_graphsurgeon as gs
 
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
-from netconv.model.inference import infer_types, refine_types
+from netconv.model.inference import infer_node, infer_types
 from netconv.model.records import Decision, Outcome
+from netconv.model.types import static_shape
 from netconv.passes.base import Partial, Pass, Refusal, Rewrite, Stage
 
 _MOST_ROUNDS = 100  # real models take a few, and passes that undo each other would never end
@@ -38,6 +39,10 @@ def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass]) -> None
     model.decisions += driver.decisions()
 
 
+def _has_open_size(node: gs.Node) -> bool:
+    return any(static_shape(tensor.shape) is None for tensor in node.outputs)
+
+
 class _Driver:
     def __init__(self, model: Model, choice: PassChoice) -> None:
         self._model = model
@@ -56,8 +61,8 @@ class _Driver:
             for each in passes:
                 if not node.outputs:
                     break
-                if each.stage == Stage.CLEAN and len(self._applied) > applied_before:
-                    refine_types(self._model, node)
+                if each.stage == Stage.CLEAN and len(self._applied) > applied_before and _has_open_size(node):
+                    infer_node(self._model, node)  # an input may have become known
                 try:
                     self._offer(each, node)
                 except (NetconvError, MemoryError):

@@ -9,10 +9,13 @@ Mul, Div, Add and Sub by a per-channel constant are the same thing. Scale and sh
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from netconv.model.categories import LINEAR
 from netconv.model.graph import Model, constant_value, optional_input, producer
-from netconv.model.types import FLOAT32, Array
+from netconv.model.ops.table import LINEAR
+from netconv.model.types import FLOAT32, Array, Shape
 from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
+from netconv.passes.rounding import swamps
+
+_SMALLEST_GAIN = 1e-30
 
 
 def _match(model: Model, node: gs.Node) -> Match:
@@ -46,6 +49,8 @@ def _match(model: Model, node: gs.Node) -> Match:
         return refuse("only a product of two matrices can take a bias")
     if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
         return Refusal(layers, "the folded weights would not be finite")
+    if problem := _precision_loss(linear, scale, shift):
+        return Refusal(layers, problem)
 
     def apply() -> None:
         if (scale != 1).any():
@@ -61,6 +66,24 @@ def _match(model: Model, node: gs.Node) -> Match:
     return Rewrite(layers, apply, linear.outputs)
 
 
+def _precision_loss(linear: gs.Node, scale: Array, shift: Array) -> str | None:
+    """A large offset rounds the sum that it is added to, which a model may rely on. Moving it changes that."""
+    with np.errstate(all="ignore"):
+        gains = abs(scale * linear.attrs.get("alpha", 1)) * _channel_norms(linear)
+        offsets = np.maximum(abs(_new_bias(linear, scale, 0 * shift)), abs(shift))
+    if 0 < gains.max(initial=0) < _SMALLEST_GAIN or 0 < abs(scale).max(initial=0) < _SMALLEST_GAIN:
+        return "the folded weights would be too small for float32"
+    return "an offset is so large that folding it would change the rounding" if swamps(offsets, gains) else None
+
+
+def _channel_norms(linear: gs.Node) -> Array:
+    """What each output channel makes of inputs of about 1."""
+    grouped, shape = _by_channel(linear, linear.inputs[1].values)
+    axes = "abcd"[: grouped.ndim]
+    kept = "".join(axis for axis, extent in zip(axes, shape, strict=True) if extent != 1)
+    return np.asarray(np.sqrt(np.einsum(f"{axes},{axes}->{kept}", grouped, grouped), dtype=np.float64)).ravel()
+
+
 def _output_layout(linear: gs.Node) -> tuple[int, int, int] | None:
     """The rank of the layer's output, its channel axis and its number of channels."""
     shape = linear.inputs[1].shape
@@ -68,10 +91,10 @@ def _output_layout(linear: gs.Node) -> tuple[int, int, int] | None:
         return len(shape), 1, shape[0]
     if linear.op == "ConvTranspose":
         return len(shape), 1, shape[1] * linear.attrs.get("group", 1)
-    if linear.op == "Gemm":
-        return 2, 1, shape[0 if linear.attrs.get("transB") else 1]
     output = linear.outputs[0].shape
-    return None if output is None or len(shape) != 2 else (len(output), len(output) - 1, shape[1])
+    if output is None or len(shape) != 2:
+        return None
+    return len(output), len(output) - 1, shape[0 if linear.attrs.get("transB") else 1]
 
 
 def _norm_affine(norm: gs.Node, rank: int, axis: int, channels: int) -> tuple[Array, Array] | None:
@@ -96,20 +119,22 @@ def _arithmetic_affine(node: gs.Node, position: int, rank: int, axis: int, chann
     return (ones, values) if node.op == "Add" else (values, zeros)
 
 
+def _by_channel(linear: gs.Node, weights: Array) -> tuple[Array, Shape]:
+    """The weights regrouped, and the shape in which a vector over the output channels lines up with them."""
+    if linear.op == "ConvTranspose":  # [group, input channels, output channels, taps]
+        groups = linear.attrs.get("group", 1)
+        return weights.reshape(groups, weights.shape[0] // groups, weights.shape[1], -1), (groups, 1, -1, 1)
+    if linear.op == "Conv" or linear.attrs.get("transB"):
+        return weights.reshape(len(weights), -1), (-1, 1)
+    return weights, (1, -1)
+
+
 def _scaled_weights(linear: gs.Node, scale: Array) -> Array:
     weights: Array = linear.inputs[1].values
     if (scale == 1).all():
         return weights
-    grouped: Array
-    if linear.op == "ConvTranspose":  # [group, input channels, output channels, taps]
-        groups = linear.attrs.get("group", 1)
-        grouped = weights.reshape(groups, weights.shape[0] // groups, weights.shape[1], -1)
-        scale = scale.reshape(groups, 1, -1, 1)
-    elif linear.op == "Conv" or linear.attrs.get("transB"):
-        grouped, scale = weights.reshape(len(scale), -1), scale[:, None]
-    else:
-        grouped = weights
-    return np.asarray(grouped * scale.astype(FLOAT32)).reshape(weights.shape)
+    grouped, shape = _by_channel(linear, weights)
+    return np.asarray(grouped * scale.astype(FLOAT32).reshape(shape)).reshape(weights.shape)
 
 
 def _new_bias(linear: gs.Node, scale: Array, shift: Array) -> Array:

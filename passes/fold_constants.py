@@ -6,74 +6,70 @@ Shape folds only over the sizes that are static, so a dynamic batch stays dynami
 import math
 from collections.abc import Mapping
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
-from netconv.model.categories import LOOPS, NEVER_ON_HOST, SEQUENCES
-from netconv.model.graph import Model, detach, producer
-from netconv.model.operators import RANDOM_OPERATORS, SHAPE_READERS, Operation, read_shape, schema_of
-from netconv.model.types import STORABLE_TYPES, Array, TensorType, static_shape
+from netconv.model.functions import has_function_body
+from netconv.model.graph import Model, detach
+from netconv.model.inference import known_of
+from netconv.model.operation import Operation
+from netconv.model.ops.record import Kind, Known
+from netconv.model.ops.table import OPERATORS, record_of
+from netconv.model.rules import evaluate, output_types
+from netconv.model.schemas import schema_of
+from netconv.model.types import STORABLE_TYPES, Array, static_shape
 from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
 
 MOST_GROWTH_BYTES = 64 * 1024
 MOST_TOTAL_GROWTH_BYTES = 64 << 20
-_DYNAMIC = -1
-# `simplify` drops an Identity without copying the weights behind it. A subgraph may read anything.
-_LEFT_ALONE = {"Identity", "If"} | LOOPS | NEVER_ON_HOST | SEQUENCES
 
 
 def _match(model: Model, node: gs.Node) -> Match:
-    if (value := _static_sizes(model, node)) is not None:
-        return Rewrite([node], lambda: _replace(node, {node.outputs[0].name: value}))
-    values = _input_values(node)
-    if values is None or node.op in _LEFT_ALONE or schema_of(node.op, model.opset) is None:
+    # `simplify` drops an Identity without copying the weights behind it.
+    if node.op == "Identity" or schema_of(node.op, model.opset) is None:
         return None
-    if node.op in RANDOM_OPERATORS:
+    result = known_of(model, node.outputs[0])
+    if result.value is not None and not all(isinstance(tensor, gs.Constant) for tensor in node.inputs if tensor.name):
+        value = result.value
+        return Rewrite([node], lambda: _replace(node, {node.outputs[0].name: value}))
+    if (inputs := _constant_inputs(model, node)) is None:
+        return None
+    if record_of(node.op).kind == Kind.RANDOM:
         return Refusal([node], "it is random")
+    if node.op in ("DequantizeLinear", "QuantizeLinear") and all(_is_storable(known) for known in inputs if known):
+        return Refusal([node], "the weights stay quantized as the source has them; it is evaluated once at load")
+    if not _folds(node.op, model.opset):
+        return None
     operation = Operation.of(node)
-    types = operation.infer(model.opset, {name: TensorType.of(v) for name, v in values.items()}, values)
-    growth = -sum(values[tensor.name].nbytes for tensor in node.inputs if tensor.name and len(tensor.outputs) == 1)
-    for kind in types.values():
-        if kind.dtype is None or kind.dtype.name not in STORABLE_TYPES:
+    growth = -sum(t.values.nbytes for t in node.inputs if isinstance(t, gs.Constant) and len(t.outputs) == 1)
+    for tensor, kind in zip(node.outputs, output_types(operation, model.opset, inputs), strict=True):
+        if tensor.name and (kind.dtype is None or kind.dtype.name not in STORABLE_TYPES):
             return Refusal([node], f"the weights file cannot hold {kind.dtype}")
-        growth += math.prod(static_shape(kind.shape) or ()) * kind.dtype.itemsize
+        growth += math.prod(static_shape(kind.shape) or ()) * kind.dtype.itemsize if kind.dtype else 0
     if growth > min(MOST_GROWTH_BYTES, max(0, MOST_TOTAL_GROWTH_BYTES - model.grown_bytes)):
         return Refusal([node], f"it would add {growth:,} bytes to the file; it is evaluated once at load")
 
     def apply() -> None:
         model.grown_bytes += growth
-        _replace(node, operation.evaluate(model.opset, values))
+        _replace(node, evaluate(operation, model.opset, inputs))
 
     return Rewrite([node], apply)
 
 
-def _input_values(node: gs.Node) -> dict[str, Array] | None:
-    values = {}
+def _is_storable(known: Known) -> bool:
+    return known.type.dtype is not None and known.type.dtype.name in STORABLE_TYPES
+
+
+def _folds(op: str, opset: int) -> bool:
+    """What only kernels compute stays a layer, so that it gives the same for a constant as for an input."""
+    return record_of(op).evaluate is not None or not (op in OPERATORS or has_function_body(op, opset))
+
+
+def _constant_inputs(model: Model, node: gs.Node) -> list[Known | None] | None:
     for position, tensor in enumerate(node.inputs):
-        if isinstance(tensor, gs.Constant):
-            values[tensor.name] = tensor.values
-        elif node.op == "CastLike" and position == 1 and tensor.dtype is not None:
-            values[tensor.name] = np.zeros((), tensor.dtype)  # only its type is read
-        elif tensor.name:
+        gives_its_type = node.op == "CastLike" and position == 1 and tensor.dtype is not None
+        if tensor.name and not isinstance(tensor, gs.Constant) and not gives_its_type:
             return None
-    return values
-
-
-def _static_sizes(model: Model, node: gs.Node) -> Array | None:
-    """The value of a Shape or Size, or of a Gather or Slice from a Shape, if the sizes it reads are static."""
-    reader = producer(node.inputs[0]) if node.op in ("Gather", "Slice") else node
-    if reader is None or reader.op not in SHAPE_READERS or (shape := reader.inputs[0].shape) is None:
-        return None
-    if reader.op == "Size" and static_shape(shape) is None:
-        return None
-    value = read_shape(reader.op, reader.attrs, [dim if isinstance(dim, int) else _DYNAMIC for dim in shape])
-    if reader is not node:
-        indices = [tensor for tensor in node.inputs[1:] if tensor.name]
-        if not all(isinstance(tensor, gs.Constant) for tensor in indices):
-            return None
-        values = {node.inputs[0].name: value} | {tensor.name: tensor.values for tensor in indices}
-        (value,) = Operation.of(node).evaluate(model.opset, values).values()
-    return None if (value == _DYNAMIC).any() else value
+    return [known_of(model, tensor) if tensor.name else None for tensor in node.inputs]
 
 
 def _replace(node: gs.Node, values: Mapping[str, Array]) -> None:

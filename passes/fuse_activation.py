@@ -2,8 +2,8 @@
 
 import onnx_graphsurgeon as gs
 
-from netconv.model.categories import ACTIVATIONS, GROUP_HEADS
 from netconv.model.graph import Model
+from netconv.model.ops.table import ACTIVATIONS, GROUP_HEADS
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fusion import join_producer
 

@@ -2,8 +2,8 @@
 
 import onnx_graphsurgeon as gs
 
-from netconv.model.categories import ACTIVATIONS, ELEMENTWISE, GROUP_HEADS, LINEAR
 from netconv.model.graph import Model
+from netconv.model.ops.table import ACTIVATIONS, ELEMENTWISE, GROUP_HEADS, LINEAR
 from netconv.model.types import FLOAT32
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse_residual import RESIDUALS

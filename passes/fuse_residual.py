@@ -2,8 +2,8 @@
 
 import onnx_graphsurgeon as gs
 
-from netconv.model.categories import LINEAR
 from netconv.model.graph import Model
+from netconv.model.ops.table import LINEAR
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fusion import join_producer
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_graphsurgeon as gs
 
-from netconv.model.categories import ELEMENTWISE, MOST_FUSED_OPERANDS
 from netconv.model.graph import Model, producer
+from netconv.model.limits import MOST_FUSED_OPERANDS
+from netconv.model.ops.table import ELEMENTWISE
 from netconv.model.types import FLOAT32
 from netconv.passes.base import Match, Refusal, Rewrite
 

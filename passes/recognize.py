@@ -18,6 +18,7 @@ import onnx_graphsurgeon as gs
 
 from netconv.model.graph import Model, constant_value, optional_input, producer
 from netconv.passes.base import Match, Pass, Rewrite, Stage
+from netconv.passes.rounding import swamps
 
 
 class _NoMatchError(Exception):
@@ -139,7 +140,8 @@ def _layer_norm(pattern: _Pattern, node: gs.Node) -> _Replacement:
     x, mean = pattern.source(centered, "Sub").inputs
     variance, epsilon = pattern.offset(pattern.source(deviation, "Sqrt").inputs[0])
     _require(_mean_of(pattern, mean) is x and pattern.is_monomial(_mean_of(pattern, variance), 1, centered, 2))
-    _require(all(each.shape == scale.shape for each in bias) and (x.shape or [None])[-1] != 1)
+    # Where the last axis may be 1, the scale would broadcast the result, which LayerNormalization does not.
+    _require(all(vector.shape == (x.shape or [None])[-1:] for vector in (scale, *bias)) and x.dtype != np.float64)
     return "LayerNormalization", [x, scale, *bias], {"epsilon": float(np.float32(epsilon))}
 
 
@@ -152,6 +154,7 @@ def _gemm(pattern: _Pattern, node: gs.Node) -> _Replacement:
     a, b = pattern.source(product, "MatMul").inputs
     _require(len(a.shape or ()) == len(b.shape or ()) == 2 and isinstance(bias, gs.Constant))
     _require(tuple(bias.shape) in ((b.shape[1],), (1, b.shape[1])))
+    _require(not isinstance(b, gs.Constant) or not swamps(bias.values, np.linalg.norm(b.values, axis=0)))
     return "Gemm", [a, b, bias], {}
 
 
@@ -163,7 +166,7 @@ def _match(model: Model, node: gs.Node) -> Match:
     if node.op not in ("Add", "Div", "Mul") or result.dtype is None or result.dtype.kind != "f":
         return None
     for recognize in _RECOGNIZERS:
-        pattern = _Pattern(rank=1 if result.shape is None else len(result.shape))
+        pattern = _Pattern(rank=0 if result.shape is None else len(result.shape))
         try:
             op, inputs, attrs = recognize(pattern, node)
         except _NoMatchError:

@@ -1,15 +1,15 @@
 """Drops layers that do nothing, that nothing reads or that repeat another, and merges view chains."""
 
 from collections.abc import Hashable
-from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from netconv.model.graph import Model, constant_value, detach, optional_input, producer, redirect_readers
-from netconv.model.operators import RANDOM_OPERATORS, SMALL_TENSOR
-from netconv.model.types import static_shape
+from netconv.model.operation import fingerprint
+from netconv.model.ops.record import Kind
+from netconv.model.ops.table import record_of
+from netconv.model.types import SMALL_TENSOR, static_shape
 from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -73,7 +73,7 @@ def _bypass(model: Model, node: gs.Node) -> Match:
 
 
 def _duplicate(model: Model, node: gs.Node) -> Match:
-    if all(isinstance(t, gs.Constant) for t in node.inputs if t.name) or node.op in (*RANDOM_OPERATORS, "If"):
+    if all(isinstance(t, gs.Constant) for t in node.inputs if t.name) or record_of(node.op).kind == Kind.RANDOM:
         return None
     # Comparing with every other reader of an input would be quadratic. An entry may have changed since it was made.
     seen, work = _FIRST_TO_DO.setdefault(model, {}), _work(node)
@@ -95,14 +95,11 @@ def _duplicate(model: Model, node: gs.Node) -> Match:
 def _work(node: gs.Node) -> Hashable:
     """Equal for nodes that compute the same."""
 
-    def exact(value: Any) -> Hashable:
-        return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
-
     def operand(tensor: gs.Tensor) -> Hashable:
         value = constant_value(tensor)
-        return exact(value) if value is not None and value.size <= SMALL_TENSOR else tensor.name
+        return fingerprint(value) if value is not None and value.size <= SMALL_TENSOR else tensor.name
 
-    attrs = frozenset((name, exact(value)) for name, value in node.attrs.items())
+    attrs = fingerprint(node.attrs)
     return node.op, tuple(bool(tensor.name) for tensor in node.outputs), tuple(map(operand, node.inputs)), attrs
 
 

@@ -1,5 +1,6 @@
 """Finds OpenCL devices, and picks one."""
 
+import os
 import platform
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -9,7 +10,7 @@ import numpy as np
 from netconv.kernels.target import Description, Family, Target
 from netconv.model.errors import DeviceError, NetconvError
 from netconv.model.types import Array
-from netconv.runtime.opencl import cl, device_faults, refuse_forked_process
+from netconv.runtime.opencl import cl, device_faults
 from netconv.runtime.programs import ProgramCache
 
 _HUGE_PAGE = 2 << 20
@@ -21,6 +22,7 @@ _PROBE = "__kernel void probe(__global float* y) { y[get_global_id(0)] = 0.0f; }
 class Device:
     index: int
     handle: cl.Device = field(repr=False)
+    process: int = field(default_factory=os.getpid)  # the one that loaded the driver
 
     @property
     def name(self) -> str:
@@ -38,6 +40,14 @@ class Device:
     def identity(self) -> str:
         """What cached programs and tuning results hold for."""
         return "\n".join([self.handle.platform.version, self.name, self.handle.driver_version])
+
+    def refuse_if_forked(self) -> None:
+        """A child would wait forever for the driver's threads. Intel's CPU runtime alone does the work without them."""
+        if os.getpid() != self.process and not (self.kind == "cpu" and "Intel" in self.platform):
+            raise DeviceError(
+                f"{self} cannot run in a process that was forked after its parent had used OpenCL. Start the process "
+                'with multiprocessing.get_context("spawn"), or fork before the first Session is made.'
+            )
 
     def __str__(self) -> str:
         return f"{self.name} ({self.platform})"
@@ -122,7 +132,6 @@ def _merit(handle: cl.Device) -> tuple[bool, bool, bool, int]:
 
 
 def require_devices() -> tuple[Device, ...]:
-    refuse_forked_process()
     if devices := list_devices():
         return devices
     ways = ["For a GPU, install its maker's driver (Debian: nvidia-opencl-icd, mesa-opencl-icd or intel-opencl-icd)."]

@@ -9,7 +9,8 @@ import onnx_graphsurgeon as gs
 
 from netconv.kernels.formula import RESULT, Expression
 from netconv.model.binding import Step, Tensor
-from netconv.model.categories import ELEMENTWISE, GROUP_HEADS, MOST_FUSED_OPERANDS
+from netconv.model.limits import MOST_FUSED_OPERANDS
+from netconv.model.ops.table import ELEMENTWISE, GROUP_HEADS
 from netconv.model.types import FLOAT32
 from netconv.runtime.lowering.builder import Builder
 from netconv.runtime.lowering.elementwise import expression_of

@@ -44,26 +44,11 @@ with suppress(ImportError, AttributeError):  # private, so another release may d
 
     invoker._generate_enqueue_and_set_args_module = functools.cache(invoker._generate_enqueue_and_set_args_module)
 
-__all__ = ["cl", "device_faults", "refuse_forked_process"]
-
-
-@functools.cache
-def _first_process() -> int:
-    return os.getpid()
-
-
-def refuse_forked_process() -> None:
-    """Comes before any use of a driver. Its threads do not survive a fork, and a child would wait for them forever."""
-    if os.getpid() != _first_process():
-        raise DeviceError(
-            "OpenCL cannot run in a process that was forked after its parent had used OpenCL. Start the process "
-            'with multiprocessing.get_context("spawn"), or fork before the first Session is made.'
-        )
+__all__ = ["cl", "device_faults"]
 
 
 @contextmanager
 def device_faults(doing: str) -> Iterator[None]:
-    refuse_forked_process()
     try:
         yield
     except cl.Error as error:

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from netconv.model.categories import GROUP_HEADS, LINEAR, VIEWS
 from netconv.model.graph import Model
+from netconv.model.ops.table import GROUP_HEADS, LINEAR, VIEWS
 from netconv.model.types import FLOAT32
 
 Precision = Literal["fp32", "fp16"]

@@ -58,6 +58,7 @@ class Session:
             raise NetconvError("--local-size takes one to three positive numbers, such as conv1=8,8,1.")
         forced = _by_layer(model, kernels or {}, "--kernel"), _by_layer(model, sizes, "--local-size")
         found = find_device(device)
+        found.refuse_if_forked()
         selector = Selector(found.target(kernel_family), *forced, tuned=read_winners(found.identity))
         self._model = model
         self._engine = Engine(model, found, selector, progress, precision, kept)
@@ -66,7 +67,8 @@ class Session:
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Outputs by name. The first call with new input shapes prepares a plan for them."""
         arrays = checked_inputs(self._model, inputs)
-        with device_faults("running the model"), self._lock:  # in this order, as a fork may inherit a held lock
+        self._engine.device.refuse_if_forked()
+        with device_faults("running the model"), self._lock:
             return self._engine.run(arrays)
 
 

@@ -9,23 +9,19 @@ import onnx_graphsurgeon as gs
 
 from netconv.kernels.formula import VALUE_TYPES
 from netconv.model.binding import Binder, ValueNeededError
-from netconv.model.categories import DATA_SHAPED, LOOPS, SEQUENCES
 from netconv.model.errors import NetconvError, UnsupportedError, abridged
 from netconv.model.functions import has_function_body
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS
-from netconv.model.operators import (
-    RANDOM_OPERATORS,
-    SHAPE_READERS,
-    SMALL_TENSOR,
-    STRUCTURAL_INPUTS,
-    Operation,
-    schema_of,
-)
-from netconv.model.signature import concrete_shapes
-from netconv.model.types import STORABLE_TYPES, static_shape
+from netconv.model.operation import Operation
+from netconv.model.ops.record import Kind
+from netconv.model.ops.table import record_of
+from netconv.model.schemas import schema_of
+from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, static_shape
 from netconv.runtime.layer_work import lower_model
 from netconv.runtime.lowering.table import LOWERINGS
+
+_TRIAL_SIZES = (1, 64)
 
 
 def check_support(model: Model) -> None:
@@ -49,15 +45,22 @@ def rehearse(model: Model) -> None:
     declared = [tensor.shape for tensor in model.graph.inputs]
     if any(shape is None or static_shape(shape[1:]) is None for shape in declared):
         return
-    try:
-        binding = Binder(model, LOWERINGS).bind(concrete_shapes(model, {}))
-        lower_model(model, binding, lambda pair, names: None)
-    except ValueNeededError:
-        pass
-    except NetconvError as error:
-        # A model with a dynamic batch may well be wrong for a batch of 1 alone.
-        if isinstance(error, UnsupportedError) or all(static_shape(shape) is not None for shape in declared):
-            raise
+    is_static = all(static_shape(shape) is not None for shape in declared)
+    # A dynamic first axis may be a length, which any one size need not suit.
+    for size in (None,) if is_static else _TRIAL_SIZES:
+        shapes = {
+            t.name: tuple(dim if isinstance(dim, int) else size or 1 for dim in t.shape) for t in model.graph.inputs
+        }
+        try:
+            lower_model(model, Binder(model, LOWERINGS).bind(shapes), lambda pair, names: None)
+            return
+        except ValueNeededError:
+            return
+        except NetconvError as error:
+            if not is_static and not isinstance(error, UnsupportedError):
+                return
+            if size in (None, _TRIAL_SIZES[-1]):
+                raise
 
 
 class _DataFlow:
@@ -74,8 +77,9 @@ class _DataFlow:
         }
 
     def problems(self, operation: Operation) -> Iterator[str]:
-        op, inputs = operation.op, [] if operation.op in SHAPE_READERS else operation.inputs
-        if any(name in self._bulk for p, name in enumerate(inputs) if p in STRUCTURAL_INPUTS.get(op, ())):
+        op, record = operation.op, record_of(operation.op)
+        inputs = [] if record.kind == Kind.SHAPE_READER else operation.inputs
+        if any(name in self._bulk for p, name in enumerate(inputs) if p in record.structural):
             yield f"{op}, whose {'condition' if op == 'If' else 'shape'} depends on computed data"
         if op == "If":
             yield from self._branch_problems(operation)
@@ -85,18 +89,18 @@ class _DataFlow:
                 kind.update(filter(None, operation.outputs))
         if schema_of(op, self._opset) is None:
             yield f"{op}, which is not a standard ONNX operator"
-        elif op in LOOPS:
+        elif record.kind == Kind.LOOP:
             yield f"{op}, a loop"
-        elif op in SEQUENCES:
+        elif record.kind == Kind.SEQUENCE:
             yield f"{op}, which works on sequences"
-        elif op in RANDOM_OPERATORS:
+        elif record.kind == Kind.RANDOM:
             yield f"{op}, which is random"
         elif not self.data.isdisjoint(inputs) and op not in LOWERINGS and not has_function_body(op, self._opset):
-            yield f"{op}, whose shape depends on computed data" if op in DATA_SHAPED else op
+            yield f"{op}, whose shape depends on computed data" if record.kind == Kind.DATA_SHAPED else op
 
     def _branch_problems(self, operation: Operation) -> Iterator[str]:
         for branch in operation.attrs.values():
-            self._pass_on(operation.inputs[1:], branch.inputs)
+            self._pass_on(operation.inputs[1:], branch.captured)
             for inner in branch.operations:
                 yield from self.problems(inner)
             self._pass_on(branch.outputs, operation.outputs)
@@ -108,7 +112,7 @@ class _DataFlow:
 
 def _type_problems(node: gs.Node, data: set[str]) -> Iterator[str]:
     on_device = any(tensor.name in data for tensor in node.outputs)
-    structural = STRUCTURAL_INPUTS.get(node.op, ())
+    structural = record_of(node.op).structural
     for position, tensor in [*enumerate(node.inputs), *((None, output) for output in node.outputs)]:
         if math.prod(dim for dim in tensor.shape or () if isinstance(dim, int)) > MOST_ELEMENTS:
             yield f"{node.op} on a tensor of more than {MOST_ELEMENTS:,} elements"

@@ -14,6 +14,7 @@ from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
 from netconv.model.types import Array
 from netconv.peers.onnx_runtime import onnxruntime_runner
+from netconv.peers.onnx_source import relax
 from netconv.peers.openvino import openvino_runner
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Runner
@@ -65,6 +66,7 @@ def _runner(peer: Peer, inputs: Mapping[str, Array]) -> Runner:
     if isinstance(peer.model, TorchModel):
         return torch_reference(peer.model).run
     proto, folder = source_for(peer.model, peer.outputs, inputs, may_invent_weights=True), peer.model.resolve().parent
+    relax(proto)
     if peer.engine == "onnxruntime":
         return onnxruntime_runner(proto, folder, optimize=True)
     onnx.load_external_data_for_model(proto, str(folder))

@@ -9,7 +9,7 @@ import numpy as np
 from netconv.benchmark.timing import Timing
 from netconv.kernels.problems import Elementwise
 from netconv.kernels.target import Target
-from netconv.model.categories import VIEWS
+from netconv.model.ops.table import VIEWS
 from netconv.model.types import Array, Shape
 from netconv.runtime.engine import Engine
 from netconv.runtime.opencl import device_faults

@@ -49,8 +49,16 @@ def _root(
 
 
 class _Notices(logging.Handler):
+    """Gives each notice once, though a command may read its source many times."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._given: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        notice(f"Notice: {record.getMessage()}")
+        if (message := record.getMessage()) not in self._given:
+            self._given.add(message)
+            notice(f"Notice: {message}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

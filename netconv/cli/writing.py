@@ -40,14 +40,13 @@ def guard_outputs(
 
 def _input_files(entry: str) -> Iterator[Path]:
     """Both NAME and FILE may hold a "=", so every reading of the entry counts."""
-    from netconv.formats.images import is_image
+    from netconv.streaming import is_input_file
 
     parts = entry.split("=")
     yield from (Path(os.path.expanduser("=".join(parts[start:]))) for start in range(len(parts)))
     if os.path.isdir(entry):
         with blaming(Path(entry)):
-            visible = [file for file in Path(entry).iterdir() if not file.name.startswith(".")]
-        yield from (file for file in visible if file.suffix.lower() in (".npy", ".npz") or is_image(file))
+            yield from (file for file in Path(entry).iterdir() if file.is_file() and is_input_file(file))
 
 
 def _torch_files(spec: str) -> Iterator[Path]:

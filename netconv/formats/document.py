@@ -15,8 +15,8 @@ from netconv.formats.weights import dataset_name
 from netconv.model.assembly import assemble
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
-from netconv.model.inference import declared_type, infer_types, output_type
-from netconv.model.operators import Operation
+from netconv.model.inference import infer_types, output_type
+from netconv.model.operation import Operation
 from netconv.model.records import Decision, Source, SourceLayer
 from netconv.model.types import Array, TensorType
 
@@ -51,7 +51,7 @@ def _filled(**entries: Any) -> dict[str, Any]:
 
 def signature_entries(model: Model) -> dict[str, Any]:
     return {
-        "inputs": [_tensor_entry(tensor.name, declared_type(tensor)) for tensor in model.graph.inputs],
+        "inputs": [_tensor_entry(tensor.name, TensorType.of(tensor)) for tensor in model.graph.inputs],
         "outputs": [_tensor_entry(tensor.name, output_type(model, tensor)) for tensor in model.graph.outputs],
     }
 
@@ -89,11 +89,11 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
         decisions=[Decision(e.pass_name, tuple(e.layers), e.outcome, e.reason) for e in document.decisions],
         source=Source(Path(os.path.normpath(folder / source.file)), source.sha256, source.options) if source else None,
         metadata=document.metadata,
-        output_axes={entry.name: tuple(entry.shape or ()) for entry in document.outputs},
+        declared=_types(document.outputs),
     )
     for entry in entries:
         model.source_layers.setdefault(entry.name, SourceLayer(entry.name, entry.type))
-    _infer_outputs(model, _types(document.outputs))
+    _infer_outputs(model)
     nodes = {node.name: node for node in graph.nodes}
     for layer in document.layers:
         _restore_group(model, [nodes[entry.name] for entry in (layer, *layer.fused)])
@@ -108,20 +108,15 @@ def _types(entries: list[TensorEntry]) -> dict[str, TensorType]:
     return {e.name: TensorType(np.dtype(e.dtype), None if e.shape is None else tuple(e.shape)) for e in entries}
 
 
-def _infer_outputs(model: Model, declared: Mapping[str, TensorType]) -> None:
-    for tensor in model.graph.outputs:
-        if tensor.inputs:
-            tensor.dtype = None
+def _infer_outputs(model: Model) -> None:
     infer_types(model)
     for tensor in model.graph.outputs:
-        kind = declared[tensor.name]
-        if tensor.dtype is None:
-            tensor.dtype = kind.dtype
+        kind = model.declared[tensor.name]
         sizes = zip(kind.shape or (), tensor.shape or (), strict=False)
         differs = any(isinstance(ours, int) and isinstance(theirs, int) and ours != theirs for ours, theirs in sizes)
         ranks = {len(shape) for shape in (kind.shape, tensor.shape) if shape is not None}
         if tensor.dtype != kind.dtype or differs or len(ranks) > 1:
-            raise NetconvError(f'The layers make {tensor.name!r} {declared_type(tensor)}, and "outputs" says {kind}.')
+            raise NetconvError(f'The layers make {tensor.name!r} {TensorType.of(tensor)}, and "outputs" says {kind}.')
 
 
 def _restore_group(model: Model, group: list[gs.Node]) -> None:

@@ -15,18 +15,16 @@ from netconv.formats.companions import home_of
 from netconv.formats.files import blaming
 from netconv.formats.guard import WriteGuard, files_of_source
 from netconv.formats.onnx_file import refer_to_file
-from netconv.formats.onnx_lifting import DROPPED_MODE
+from netconv.formats.onnx_graph import declare_outputs, run_checker, to_onnx
 from netconv.formats.replacing import is_null_device, replacing
-from netconv.model.binding import Binder
-from netconv.model.errors import NetconvError, UnsupportedError
+from netconv.model.errors import UnsupportedError
 from netconv.model.graph import Model
-from netconv.model.inference import output_type, to_onnx
-from netconv.model.operators import INFERENCE_OPSET, Operation
+from netconv.model.operation import Operation
 from netconv.model.types import Array
 
 MOST_EMBEDDED_BYTES = 2000 << 20  # a protobuf message ends at 2 GiB
 _PAGE = 1 << 16  # engines map external data that is aligned to this
-_TRIAL_SIZE = 64
+_DROPPED_MODE = "tf_half_pixel_for_nn"  # at opset 13. The runtime still knows it.
 
 
 def write_onnx(model: Model, path: Path, guard: WriteGuard) -> list[Path]:
@@ -57,36 +55,17 @@ def _own_data(path: Path) -> set[Path]:
 def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """Checked while it is small."""
     for node in model.graph.nodes:
-        if node.attrs.get("coordinate_transformation_mode") == DROPPED_MODE.decode():
-            raise Operation.of(node).error(f"ONNX no longer has the mode {DROPPED_MODE.decode()}.", UnsupportedError)
-    if shapeless := [tensor.name for tensor in model.graph.inputs if tensor.shape is None]:
-        raise NetconvError(f"Standard ONNX needs the rank of the input {shapeless[0]!r}. Give it with --input-shape.")
+        if node.attrs.get("coordinate_transformation_mode") == _DROPPED_MODE:
+            raise Operation.of(node).error(f"ONNX no longer has the mode {_DROPPED_MODE}.", UnsupportedError)
     proto = to_onnx(model, weights=False)
-    if model.opset < INFERENCE_OPSET and any(node.attrs.get("ceil_mode") for node in model.graph.nodes):
-        proto.opset_import[0].version = INFERENCE_OPSET
     proto.producer_name, proto.producer_version = "netconv", version("netconv")
     onnx.helper.set_model_props(proto, model.metadata)
-    for tensor, info in zip(model.graph.outputs, proto.graph.output, strict=True):
-        rank = _rank(model, tensor.name) if tensor.shape is None else None
-        info.type.CopyFrom(output_type(model, tensor, rank).to_proto())
-    try:
-        onnx.checker.check_model(proto, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise NetconvError(f"The model is not standard ONNX: {str(error).splitlines()[0]}") from error
+    declare_outputs(proto, model)
+    run_checker(proto)
     constants, inputs = model.constants(), len(model.graph.inputs)
     weights = {info.name: constants[info.name] for info in proto.graph.input[inputs:]}
     del proto.graph.input[inputs:]
     return proto, weights
-
-
-def _rank(model: Model, output: str) -> int:
-    """ONNX wants every output's rank. Where inference finds none, sizes like a real input's show it."""
-    inputs = model.graph.inputs
-    shapes = {t.name: tuple(dim if isinstance(dim, int) else _TRIAL_SIZE for dim in t.shape or ()) for t in inputs}
-    try:
-        return len(Binder(model, {node.op for node in model.graph.nodes}).bind(shapes).tensors[output].shape)
-    except NetconvError as error:
-        raise NetconvError(f"The rank of the output {output!r} is not known. Give --input-shape. ({error})") from error
 
 
 def _write_external(

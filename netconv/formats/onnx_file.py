@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from netconv.formats.files import refuse_pointer
-from netconv.model.errors import NetconvError
+from netconv.model.errors import NetconvError, gist
 from netconv.model.types import STORABLE_TYPES, Array
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
@@ -166,4 +166,4 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path) -> Array:
             raise ValueError(f"{file.name} does not hold its {size:,} bytes")
         return np.fromfile(file, dtype, math.prod(tensor.dims), offset=offset).reshape(tuple(tensor.dims))
     except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
-        raise NetconvError(f"the weight {tensor.name!r} is damaged. Export the model again. ({error})") from error
+        raise NetconvError(f"the weight {tensor.name!r} is damaged. Export the model again. ({gist(error)})") from error

@@ -10,7 +10,8 @@ import onnx
 from netconv.formats.schema import BranchEntry, OperationEntry
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.limits import check_nesting
-from netconv.model.operators import Operation, Subgraph, schema_of
+from netconv.model.operation import Operation, Subgraph
+from netconv.model.schemas import schema_of
 
 _Kind = onnx.defs.OpSchema.AttrType
 
@@ -28,7 +29,7 @@ def _encode(value: Any) -> Any:
             | {"options": encode_options(each.attrs)}
             for each in value.operations
         ]
-        return {"inputs": value.inputs, "layers": layers, "outputs": value.outputs}
+        return {"inputs": value.captured, "layers": layers, "outputs": value.outputs}
     if isinstance(value, list | tuple):
         return [_encode(item) for item in value]
     if isinstance(value, float):
@@ -66,7 +67,9 @@ def decode_operation(entry: OperationEntry, opset: int, depth: int = 0) -> Opera
 def _decode_branch(value: Any, opset: int, depth: int) -> Subgraph:
     check_nesting(depth)
     branch = BranchEntry.model_validate(value)
-    return Subgraph(branch.inputs, [decode_operation(entry, opset, depth) for entry in branch.layers], branch.outputs)
+    return Subgraph(
+        [decode_operation(entry, opset, depth) for entry in branch.layers], branch.outputs, [], branch.inputs
+    )
 
 
 def _decode(kind: Any, value: Any) -> Any:

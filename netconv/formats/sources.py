@@ -8,7 +8,7 @@ import onnx
 
 from netconv.formats.files import read_json
 from netconv.formats.onnx_file import external_file, follow_links, parse_onnx, refuse_other_files
-from netconv.formats.onnx_source import check_extent, default_opset, inner_tensors
+from netconv.formats.onnx_structure import check_extent, stored_tensors
 from netconv.model.errors import NetconvError
 
 
@@ -35,7 +35,7 @@ def open_source(path: Path, *, with_weights: bool, may_invent_weights: bool = Fa
 
         return dlprim_as_onnx(path, may_invent_weights=may_invent_weights)
     proto = parse_onnx(path, with_weights=with_weights)
-    if not proto.graph.output or default_opset(proto) is None:
+    if not proto.graph.output or not proto.opset_import:
         raise NetconvError("it holds no whole ONNX graph. Export or download it again.")
     check_extent(proto)
     if path.is_symlink():
@@ -44,7 +44,7 @@ def open_source(path: Path, *, with_weights: bool, may_invent_weights: bool = Fa
 
 
 def _external_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
-    return [each for each in (*proto.graph.initializer, *inner_tensors(proto.graph)) if each.external_data]
+    return [tensor for tensor in stored_tensors(proto) if tensor.external_data]
 
 
 def source_files(path: Path, proto: onnx.ModelProto) -> list[Path]:

@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from netconv.model.errors import NetconvError, abridged, suggestion
 from netconv.model.node import Node
-from netconv.model.operators import Operation
+from netconv.model.operation import Operation, Subgraph
 from netconv.model.types import Array, TensorType
 
 
@@ -75,3 +75,30 @@ def assemble(
         )
     graph_outputs = [find(name, "The list of outputs") for name in outputs]
     return gs.Graph(list(nodes.values()), graph_inputs, graph_outputs, opset=opset)
+
+
+def capture(operation: Operation) -> None:
+    """Lists what the subgraphs read from outside, which they name as it is named there, as further inputs."""
+    reads = {name: _outer_reads(body) for name, body in sorted(operation.subgraphs.items())}
+    outer = list(dict.fromkeys(name for names in reads.values() for name in names))
+    operation.inputs = operation.inputs + outer
+    for name, names in reads.items():
+        operation.attrs[name].captured = [tensor if tensor in names else "" for tensor in outer]
+
+
+def release(operation: Operation) -> None:
+    """Undoes `capture`, so that the subgraphs can be changed."""
+    own = operation.own_count
+    for body in operation.subgraphs.values():
+        outer = {name: given for name, given in zip(body.captured, operation.inputs[own:], strict=True) if name}
+        for inner in body.operations:
+            inner.inputs = [outer.get(name, name) for name in inner.inputs]
+        body.declared = {outer.get(name, name): kind for name, kind in body.declared.items()}
+        body.outputs, body.captured = [outer.get(name, name) for name in body.outputs], []
+    operation.inputs = operation.inputs[:own]
+
+
+def _outer_reads(body: Subgraph) -> dict[str, None]:
+    defined = {"", *body.parameters, *(name for operation in body.operations for name in operation.outputs)}
+    used = [name for operation in body.operations for name in operation.inputs] + body.outputs
+    return dict.fromkeys(name for name in used if name not in defined)

@@ -14,11 +14,13 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from netconv.model.binding import Binding
-from netconv.model.categories import ELEMENTWISE, POOLS, REDUCTIONS
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model, detach, optional_input
-from netconv.model.operators import SHAPE_READERS, Operation, default_attributes, read_shape
-from netconv.model.types import Array, Shape
+from netconv.model.operation import Operation
+from netconv.model.ops.record import Kind, Known
+from netconv.model.ops.table import ELEMENTWISE, POOLS, REDUCTIONS, record_of
+from netconv.model.rules import evaluate
+from netconv.model.types import Array, Shape, TensorType
 
 # They take a batch on axis 0, and keep it there.
 _ITEM_BY_ITEM = POOLS | {
@@ -90,18 +92,22 @@ class BatchTracker:
 
     def _at_new_size(self, node: gs.Node) -> dict[str, Array]:
         """Empty where the arithmetic has the old size built in, and fails at the new."""
-        if node.op in SHAPE_READERS and (place := self._places.get(node.inputs[0].name)):
-            shape = self._rebatched(self._shape(node.inputs[0]), place).tolist()
-            return {node.outputs[0].name: read_shape(node.op, node.attrs, shape)}
+        if record_of(node.op).kind == Kind.SHAPE_READER and (place := self._places.get(node.inputs[0].name)):
+            shape = tuple(self._rebatched(self._shape(node.inputs[0]), place).tolist())
+            return evaluate(Operation.of(node), self._model.opset, [Known(TensorType(node.inputs[0].dtype, shape))])
         old = {t.name: self._binding.tensors[t.name].value for t in node.inputs if t.name}
         if all(
             np.array_equal(self._new_values.get(name, value), value) for name, value in old.items() if value is not None
         ):
             return {t.name: np.asarray(self._binding.tensors[t.name].value) for t in node.outputs if t.name}
         new = {name: self._new_values.get(name, value) for name, value in old.items()}
-        known = {name: value for name, value in new.items() if value is not None}
+        known = {name: Known.of(value) for name, value in new.items() if value is not None}
         with contextlib.suppress(NetconvError):
-            return Operation.of(node).evaluate(self._model.opset, known) if len(known) == len(new) else {}
+            return (
+                evaluate(Operation.of(node), self._model.opset, [known.get(t.name) for t in node.inputs])
+                if len(known) == len(new)
+                else {}
+            )
         return {}
 
     def follow(self, node: gs.Node) -> None:
@@ -147,7 +153,7 @@ class BatchTracker:
         return [] if value is None else [int(item) for item in value.ravel()]
 
     def _attribute(self, node: gs.Node, name: str) -> int:
-        return int({**default_attributes(node.op, self._model.opset), **node.attrs}.get(name, 0))
+        return int(Operation.of(node).attributes(self._model.opset).get(name, 0))
 
     def _only_first(self, node: gs.Node) -> _Place:
         _require(not any(tensor.name in self._places for tensor in node.inputs[1:]))

@@ -14,23 +14,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from netconv.model.categories import LOOPS, NEVER_ON_HOST
 from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.functions import function_body
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS, check_generated
-from netconv.model.operators import (
-    RANDOM_OPERATORS,
-    SHAPE_READERS,
-    SMALL_TENSOR,
-    STRUCTURAL_INPUTS,
-    Operation,
-    Subgraph,
-    constant_of,
-    default_attributes,
-    read_shape,
-)
-from netconv.model.types import Array, DType, Shape, TensorType, shape_text, static_shape
+from netconv.model.operation import Operation, Subgraph, nested
+from netconv.model.ops.record import Kind, Known
+from netconv.model.ops.table import record_of
+from netconv.model.rules import evaluate, output_types
+from netconv.model.types import DEVICE_TYPES, SMALL_TENSOR, Array, DType, Shape, TensorType, shape_text, static_shape
 
 _MOST_EXPANSION = 16  # 8-bit weights that are widened, scaled and transposed
 
@@ -44,7 +36,8 @@ class Origin(IntEnum):
 
     WEIGHTS = 0
     SHAPES = 1
-    DATA = 2
+    KERNELS = 2  # constants, through an operator that only a kernel computes
+    DATA = 3
 
 
 @dataclass(eq=False)
@@ -63,7 +56,7 @@ class Tensor:
     @property
     def is_constant(self) -> bool:
         """An input that decides a shape has a value too, but arithmetic on it stays on the device."""
-        return self.value is not None and self.origin < Origin.DATA
+        return self.value is not None and self.origin <= Origin.SHAPES
 
 
 @dataclass(eq=False)
@@ -100,7 +93,7 @@ class Step:
         return [] if value is None else [int(item) for item in value.ravel()]
 
     def data_inputs(self) -> list[Tensor]:
-        structural = STRUCTURAL_INPUTS.get(self.op, ())
+        structural = record_of(self.op).structural
         return [t for position, t in enumerate(self.inputs) if t is not None and position not in structural]
 
 
@@ -161,29 +154,28 @@ class _Walk:
 
     def bind(self, operation: Operation, scope: _Scope) -> list[Step]:
         """Adds the operation's outputs to the scope, and returns the steps that compute them."""
-        attrs = {**default_attributes(operation.op, self.opset), **operation.attrs}
-        step = Step(operation, attrs, [scope.tensors[name] if name else None for name in operation.inputs])
-        for position in STRUCTURAL_INPUTS.get(step.op, ()):
+        inputs, record = [scope.tensors[name] if name else None for name in operation.inputs], record_of(operation.op)
+        step = Step(operation, operation.attributes(self.opset), inputs)
+        for position in record.structural:
             if (tensor := step.input(position)) is not None:
                 self._demand(tensor, operation)
         if step.op == "CastLike" and step.inputs[1]:  # it reads its second input's type alone
             to = onnx.helper.np_dtype_to_tensor_dtype(step.inputs[1].dtype)
-            return self.bind(
-                Operation(operation.name, "Cast", operation.inputs[:1], operation.outputs, {"to": to}), scope
+            cast = Operation(
+                operation.name, "Cast", operation.inputs[:1], operation.outputs, operation.attrs | {"to": to}
             )
+            return self.bind(cast, scope)
         origin = max([scope.least_origin, *(tensor.origin for tensor in step.inputs if tensor)])
-        if step.op in SHAPE_READERS:
-            origin = Origin.SHAPES
-        elif step.op in RANDOM_OPERATORS | NEVER_ON_HOST:
-            origin = Origin.DATA
-        if step.op in LOOPS:
+        origin = {Kind.SHAPE_READER: Origin.SHAPES, Kind.RANDOM: Origin.DATA}.get(record.kind, origin)
+        if record.kind == Kind.LOOP:
             raise operation.error("it needs a loop, which is not supported.", UnsupportedError)
         if step.op == "If":
             return self._take_branch(step, scope)
-        has_no_kernel = origin == Origin.DATA and step.op not in self.device_operators
-        if has_no_kernel and (body := function_body(operation, self.opset, _input_types(step))):
-            # A body is written for these input types, so even its constants may follow the shapes.
-            return self._inline(step, scope, body, step.inputs, "body", Origin.SHAPES)
+        if step.op not in self.device_operators and (origin == Origin.DATA or not record.evaluate):
+            body = function_body(operation, self.opset, _input_types(step))
+            if body and (origin == Origin.DATA or not _has_loop(body)):
+                # A body is written for these input types, so even its constants may follow the shapes.
+                return self._inline(step, scope, body, step.inputs, "body", Origin.SHAPES)
         self._create_outputs(step, scope, origin)
         return [step]
 
@@ -195,12 +187,12 @@ class _Walk:
         self, step: Step, scope: _Scope, body: Subgraph, arguments: Sequence[Tensor | None], label: str, least: Origin
     ) -> list[Step]:
         results = [(own, name) for own, name in zip(body.outputs, step.operation.outputs, strict=False) if name]
-        given = {own: tensor for own, tensor in zip(body.inputs, arguments, strict=False) if tensor}
+        given = {own: tensor for own, tensor in zip(body.parameters + body.captured, arguments, strict=False) if tensor}
         prefix = f"{scope.unique_name(results[0][1])}\0{label}\0"
         # A function's last layers write the outputs themselves, so that those can lie in an in-place Concat.
         exported = {own: scope.unique_name(name) for own, name in results if step.op != "If"}
         inner = _Scope(ChainMap(given, scope.tensors), prefix, exported, least)
-        omitted = set(body.inputs) - set(given)
+        omitted = set(body.parameters) - set(given)
         steps = []
         for operation in body.operations:
             inputs = ["" if name in omitted else name for name in operation.inputs]
@@ -217,43 +209,40 @@ class _Walk:
 
     def _create_outputs(self, step: Step, scope: _Scope, origin: Origin) -> None:
         operation = step.operation
-        named = zip(operation.inputs, step.inputs, strict=True)
-        known = {name: tensor.value for name, tensor in named if tensor and tensor.value is not None}
-        types = operation.infer(self.opset, _input_types(step), known)
-        names = [name for name in operation.outputs if name]
-        shapes = {name: static_shape(types[name].shape) if name in types else None for name in names}
-        sizes = [_checked_size(step, shape) for shape in shapes.values() if shape is not None]
+        named = zip(operation.outputs, output_types(operation, self.opset, _known(step)), strict=True)
+        types = {name: kind for name, kind in named if name}
+        sizes = [_checked_size(step, shape) for t in types.values() if (shape := static_shape(t.shape)) is not None]
+        dtypes = {kind.dtype for kind in (*types.values(), *_input_types(step).values()) if kind.dtype}
+        has_kernel = step.op in self.device_operators and all(dtype.name in DEVICE_TYPES for dtype in dtypes)
+        if origin < Origin.DATA and has_kernel and not record_of(step.op).evaluate:
+            origin = Origin.KERNELS
+        elif origin == Origin.KERNELS and not has_kernel:
+            origin = Origin.SHAPES
         is_large = max(sizes + [tensor.size for tensor in step.inputs if tensor], default=0) > self.host_limit
-        has_float64 = any(kind.dtype == np.float64 for kind in (*types.values(), *_input_types(step).values()))
-        is_for_device = is_large and len(sizes) == len(names) and step.op in self.device_operators and not has_float64
+        is_for_device = is_large and has_kernel and len(sizes) == len(types)
         values: Mapping[str, Array] = {}
         if origin == Origin.WEIGHTS or (origin == Origin.SHAPES and not is_for_device):
             self.evaluated_bytes += sum(sizes) * max((np.dtype(t.dtype).itemsize for t in types.values()), default=0)
             what = f"Layer {operation.name!r} ({operation.op}) and the constants computed before it"
             check_generated(self.evaluated_bytes, what, _MOST_EXPANSION * self.stored_bytes)
-        if origin == Origin.WEIGHTS:
-            if scope.unique_name(names[0]) not in self.derived_weights:
-                evaluated = self._evaluate(step, operation)
-                self.derived_weights.update((scope.unique_name(name), evaluated[name]) for name in names)
-            values = {name: self.derived_weights[scope.unique_name(name)] for name in names}
-        elif origin == Origin.SHAPES and not is_for_device:
-            values = self._evaluate(step, operation)
-        for name in names:
-            kind = TensorType.of(values[name]) if name in values else types.get(name, TensorType(None, None))
+            values = self._derived(step, scope) if origin == Origin.WEIGHTS else self._evaluate(step, operation)
+        for name, kind in types.items():
+            kind = TensorType.of(values[name]) if name in values else kind
             if kind.dtype is None or (shape := static_shape(kind.shape)) is None:
                 raise operation.error("its output shape is not known before it runs.", UnsupportedError)
             scope.tensors[name] = Tensor(scope.unique_name(name), kind.dtype, shape, origin, values.get(name), step)
         step.outputs = [scope.tensors[name] if name else None for name in operation.outputs]
 
+    def _derived(self, step: Step, scope: _Scope) -> dict[str, Array]:
+        names = {name: scope.unique_name(name) for name in step.operation.outputs if name}
+        if not self.derived_weights.keys() >= set(names.values()):
+            self.derived_weights.update((names[n], value) for n, value in self._evaluate(step, step.operation).items())
+        return {name: self.derived_weights[unique] for name, unique in names.items()}
+
     def _evaluate(self, step: Step, reader: Operation) -> dict[str, Array]:
-        operation = step.operation
-        if step.op == "Constant":
-            return {operation.outputs[0]: constant_of(operation.attrs)}
-        if step.op in SHAPE_READERS:
-            assert step.inputs[0] is not None
-            return {operation.outputs[0]: read_shape(step.op, step.attrs, step.inputs[0].shape)}
-        named = zip(operation.inputs, step.inputs, strict=True)
-        return operation.evaluate(self.opset, {name: self._demand(tensor, reader) for name, tensor in named if tensor})
+        for tensor in _values_read(step):
+            self._demand(tensor, reader)
+        return evaluate(step.operation, self.opset, _known(step))
 
     def _demand(self, wanted: Tensor, reader: Operation) -> Array:
         """Evaluates a tensor, and what it needs, without recursing."""
@@ -264,7 +253,7 @@ class _Walk:
                 pending.pop()
             elif tensor.producer is None:
                 tensor.value = self._input_value(tensor, reader)
-            elif missing := [t for t in tensor.producer.inputs if t is not None and t.value is None]:
+            elif missing := [t for t in _values_read(tensor.producer) if t.value is None]:
                 pending.extend(missing)
             else:
                 values = self._evaluate(tensor.producer, reader)
@@ -281,6 +270,18 @@ class _Walk:
             raise reader.error(f"its shape depends on the value of the input {tensor.name!r}.", ValueNeededError)
         self.inputs_read.add(tensor.name)
         return self.input_values[tensor.name].copy()
+
+
+def _values_read(step: Step) -> list[Tensor]:
+    return [] if record_of(step.op).kind == Kind.SHAPE_READER else [tensor for tensor in step.inputs if tensor]
+
+
+def _known(step: Step) -> list[Known | None]:
+    return [Known(TensorType(t.dtype, t.shape), t.value) if t else None for t in step.inputs]
+
+
+def _has_loop(body: Subgraph) -> bool:
+    return any(record_of(operation.op).kind == Kind.LOOP for operation in nested(body.operations))
 
 
 def _input_types(step: Step) -> dict[str, TensorType]:

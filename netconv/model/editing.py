@@ -25,7 +25,7 @@ def cut_at(model: Model, names: Sequence[str]) -> Model:
             raise NetconvError(f"--outputs: there is no tensor or layer {name!r}.{suggestion(name, known)}")
     graph.outputs = list({tensor.name: tensor for name in wanted for tensor in known[name]}.values())
     cut = Model(graph, source=model.source, metadata=model.metadata, read_from=model.read_from)
-    cut.output_axes = model.output_axes
+    cut.declared = model.declared
     for node in reversed(graph.nodes):
         if not any(tensor.outputs or cut.is_output(tensor) for tensor in node.outputs):
             detach(node)

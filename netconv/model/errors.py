@@ -1,6 +1,7 @@
 """The errors that reach users. Each message names the file or layer, and the way out."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -31,3 +32,18 @@ def abridged(items: Iterable[str], most: int = 5) -> str:
     listed = list(items)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
+
+
+_LIBRARY_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\[\w+Error\] ?|Exception from \S+:\d+:|Exception during initialization: "
+    r"|Assertion `.*?` failed[.:]? ?|Check '.*?' failed at \S+:"
+    # A place in C++ source, then the function's name or signature, then the condition that it tested.
+    r"|\S*\.(?:cc|cpp|h|hpp):\d+:? (?:(?:[\w:<>&*,]+ ){0,4}?\w+::[^(]*\((?:[^()]|\([^()]*\))*\)(?: const)?"
+    r"(?: \[with (?:[^\[\]]|\[[^\]]*\])*\])?|[\w:]+) ?(?:.*? was false\. ?)?"
+)
+
+
+def gist(error: BaseException) -> str:
+    """What another library's error says, in one line, without its C++ assertions, signatures and source files."""
+    lines = (_LIBRARY_NOISE.sub("", line).strip() for line in str(error).splitlines())
+    return next(filter(None, lines), "it gives no reason").rstrip(".:") + "."

@@ -1,12 +1,17 @@
 """The bodies of the operators that ONNX defines as functions of other operators."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx
 
-from netconv.model.operators import Operation, Subgraph, schema_of
-from netconv.model.types import TensorType
+from netconv.model.operation import Operation, Subgraph
+from netconv.model.ops.record import Known
+from netconv.model.protos import operations_of
+from netconv.model.rules import element_types
+from netconv.model.schemas import schema_of
+from netconv.model.types import FLOAT16, TensorType
 
 
 def _versions(op: str, opset: int) -> tuple[list[int], list[int]]:
@@ -26,6 +31,8 @@ def function_body(operation: Operation, opset: int, types: Mapping[str, TensorTy
     typed, plain = _versions(operation.op, opset)
     if not typed and not plain:
         return None
+    if any(kind.dtype == FLOAT16 for kind in types.values()):
+        return _in_float32(operation, opset, types)
     schema: Any = schema_of(operation.op, opset)
     node = operation.to_proto(opset)
     if typed:
@@ -38,18 +45,28 @@ def function_body(operation: Operation, opset: int, types: Mapping[str, TensorTy
         return None
     attributes = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.name}
     attributes |= {attribute.name: attribute for attribute in node.attribute}
-    for inner in function.node:
-        _resolve_references(inner, attributes)
-    return Subgraph(list(function.input), list(map(Operation.from_proto, function.node)), list(function.output))
+    return Subgraph(operations_of(function.node, attributes), list(function.output), list(function.input))
 
 
-def _resolve_references(node: onnx.NodeProto, attributes: Mapping[str, onnx.AttributeProto]) -> None:
-    for attribute in list(node.attribute):
-        for inner in attribute.g.node:
-            _resolve_references(inner, attributes)
-        if attribute.ref_attr_name in attributes:
-            name = attribute.name
-            attribute.CopyFrom(attributes[attribute.ref_attr_name])
-            attribute.name = name
-        elif attribute.ref_attr_name:
-            node.attribute.remove(attribute)
+def _in_float32(operation: Operation, opset: int, types: Mapping[str, TensorType]) -> Subgraph:
+    """The operator between casts, so that it rounds to float16 once, as one with a kernel of its own does."""
+
+    def cast(source: str, result: str, to: int) -> Operation:
+        return Operation(operation.name, "Cast", [source], [result], {"to": to})
+
+    kinds = element_types(operation, opset, [Known(types[name]) if name else None for name in operation.inputs])
+    body = Subgraph(
+        [], [f"output {p}" for p in range(len(kinds))], [f"input {p}" for p in range(len(operation.inputs))]
+    )
+    inner = replace(operation, inputs=list(body.parameters), outputs=[""] * len(kinds))
+    for position, name in enumerate(operation.inputs):
+        if name and types[name].dtype == FLOAT16:
+            inner.inputs[position] = f"wide input {position}"
+            body.operations.append(cast(body.parameters[position], inner.inputs[position], onnx.TensorProto.FLOAT))
+    body.operations.append(inner)
+    for position, (name, kind) in enumerate(zip(operation.outputs, kinds, strict=True)):
+        inner.outputs[position] = name and body.outputs[position]
+        if name and kind.dtype == FLOAT16:
+            inner.outputs[position] = f"wide output {position}"
+            body.operations.append(cast(inner.outputs[position], body.outputs[position], onnx.TensorProto.FLOAT16))
+    return body

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from netconv.model.ops.record import Known
 from netconv.model.placement import Placement
 from netconv.model.records import Decision, Source, SourceLayer
-from netconv.model.types import Array, Dimension
+from netconv.model.types import Array, TensorType
 
 
 @dataclass(eq=False, repr=False)
@@ -29,10 +30,11 @@ class Model:
     decisions: list[Decision] = field(default_factory=list)
     source: Source | None = None
     metadata: dict[str, str] = field(default_factory=dict)  # the source's, such as class names
-    # The source's shapes of the outputs. Only their names for dynamic sizes are used, and no pass relies on them.
-    output_axes: dict[str, tuple[Dimension, ...]] = field(default_factory=dict)
+    # The source's types of the outputs. They name dynamic sizes and fill in what inference leaves open.
+    declared: dict[str, TensorType] = field(default_factory=dict)
     read_from: tuple[Path, ...] = ()  # the files, resolved
     grown_bytes: int = 0  # by folding constants
+    known: dict[str, Known] = field(default_factory=dict)  # of inputs and computed tensors, by `infer_types`
 
     def __post_init__(self) -> None:
         self._groups: dict[str, list[gs.Node]] = {}

@@ -1,88 +1,139 @@
-"""Types that hold for every input size, for the passes and for display."""
+"""What holds for every input size: types, and shape arithmetic as far as it is known. Passes and displays use it."""
 
+import contextlib
+import math
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
+
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from netconv.model.graph import Model, constant_value, optional_input
-from netconv.model.operators import INFERENCE_OPSET, SMALL_TENSOR, Operation
-from netconv.model.types import Dimension, TensorType, static_shape
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
+from netconv.model.operation import Operation, Subgraph
+from netconv.model.ops.record import Call, Kind, Known, NotKnownError
+from netconv.model.ops.shapes import common_size
+from netconv.model.ops.table import record_of
+from netconv.model.rules import Inputs, element_types, output_types
+from netconv.model.types import UNKNOWN, Array, TensorType, is_symbol, labelled, static_shape, symbol
 
-
-def to_onnx(model: Model, *, weights: bool = True) -> onnx.ModelProto:
-    """The graph as ONNX. Without `weights`, large constants become inputs."""
-    graph = onnx.GraphProto(name="netconv")
-    graph.node.extend(Operation.of(node).to_proto(model.opset) for node in model.graph.nodes)
-    inputs = list(model.graph.inputs)
-    for tensor in model.tensors():
-        if isinstance(tensor, gs.Constant):
-            if weights or tensor.values.size <= SMALL_TENSOR:
-                graph.initializer.append(onnx.numpy_helper.from_array(tensor.values, tensor.name))
-            else:
-                inputs.append(tensor)
-    graph.input.extend(onnx.helper.make_value_info(t.name, TensorType.of(t).to_proto()) for t in inputs)
-    for tensor in model.graph.outputs:
-        graph.output.append(onnx.helper.make_value_info(tensor.name, TensorType(tensor.dtype, None).to_proto()))
-    opsets = [onnx.helper.make_opsetid("", model.opset)]
-    version = onnx.helper.find_min_ir_version_for(opsets)
-    domains = sorted({node.domain for node in graph.node if node.domain})
-    opsets += [onnx.helper.make_opsetid(domain, 1) for domain in domains]
-    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version)
+_MOST_SIZES = 64  # in one tensor of shape arithmetic
+NOTHING_KNOWN = Known(UNKNOWN)
 
 
 def infer_types(model: Model) -> None:
     """Sets the type of every computed tensor. Shapes that the source declared for them are not trusted."""
-    proto = to_onnx(model, weights=False)
-    proto.opset_import[0].version = max(model.opset, INFERENCE_OPSET)
-    _hide_inexact_scales(model, proto.graph)
-    inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
-    types = {info.name: TensorType.from_proto(info.type) for info in (*inferred.value_info, *inferred.output)}
+    model.known = {tensor.name: known_input(tensor.name, TensorType.of(tensor)) for tensor in model.graph.inputs}
     for node in model.graph.nodes:
-        for tensor in node.outputs:
-            kind = types.get(tensor.name, TensorType(tensor.dtype, None))
-            tensor.dtype, tensor.shape = kind.dtype, kind.shape
+        infer_node(model, node)
 
 
-def _hide_inexact_scales(model: Model, graph: onnx.GraphProto) -> None:
-    """With a scale such as 0.7, ONNX's inference may get a size one less than `Operation.infer` does."""
-    for node, proto in zip(model.graph.nodes, graph.node, strict=True):
-        scales = constant_value(optional_input(node, 2)) if node.op == "Resize" else None
-        if scales is not None and (scales * 256 % 1).any():
-            proto.input[2] = f"{node.outputs[0].name}/unknown scales"
-            graph.input.append(onnx.helper.make_value_info(proto.input[2], TensorType.of(scales).to_proto()))
+def infer_node(model: Model, node: gs.Node) -> None:
+    inputs = [known_of(model, tensor) if tensor.name else None for tensor in node.inputs]
+    for tensor, known in zip(node.outputs, infer_operation(Operation.of(node), model.opset, inputs), strict=True):
+        if tensor.name:
+            if known.type == UNKNOWN and tensor.name in model.declared:
+                known = Known(replace(model.declared[tensor.name], shape=None))
+            model.known[tensor.name], shape = known, known.type.shape
+            tensor.dtype, tensor.shape = known.type.dtype, None if shape is None else labelled(shape)
 
 
-def refine_types(model: Model, node: gs.Node) -> None:
-    """Fixes output shapes that have become static since `infer_types`, because an input has."""
-    inputs = [tensor for tensor in node.inputs if tensor.name]
-    if all(static_shape(tensor.shape) is not None for tensor in node.outputs):
-        return
-    if any(tensor.dtype is None or static_shape(tensor.shape) is None for tensor in inputs):
-        return
-    types = Operation.of(node).infer(
-        model.opset,
-        {tensor.name: TensorType.of(tensor) for tensor in inputs},
-        {tensor.name: tensor.values for tensor in inputs if isinstance(tensor, gs.Constant)},
-    )
-    for tensor in node.outputs:
-        if (kind := types.get(tensor.name)) and static_shape(kind.shape) is not None:
-            tensor.dtype, tensor.shape = kind.dtype, kind.shape
+def known_of(model: Model, tensor: gs.Tensor) -> Known:
+    if isinstance(tensor, gs.Constant):
+        return Known.of(tensor.values)
+    return model.known.get(tensor.name) or known_input(tensor.name, TensorType.of(tensor))
 
 
-def declared_type(tensor: gs.Tensor) -> TensorType:
-    """A tensor's type without the placeholder names that inference invents."""
+def known_input(name: str, kind: TensorType) -> Known:
+    """Gives a symbol to each dynamic size that has none."""
+    if kind.shape is None or static_shape(kind.shape) is not None:
+        return Known(kind)
+    dims = (dim if isinstance(dim, int) or is_symbol(dim) else symbol(dim, name, a) for a, dim in enumerate(kind.shape))
+    return Known(replace(kind, shape=tuple(dims)))
 
-    def declared(dim: Dimension) -> Dimension:
-        return None if isinstance(dim, str) and dim.startswith("unk__") else dim
 
-    return TensorType(tensor.dtype, None if tensor.shape is None else tuple(map(declared, tensor.shape)))
+def infer_operation(operation: Operation, opset: int, inputs: Inputs) -> list[Known]:
+    """Inputs that do not fit leave the outputs unknown: the layer may lie in a branch that they never take."""
+    if operation.subgraphs:
+        kinds = _subgraph_types(operation, opset, inputs)
+    else:
+        try:
+            kinds = output_types(operation, opset, inputs)
+        except NetconvError:
+            kinds = [UNKNOWN] * len(operation.outputs)
+            with contextlib.suppress(onnx.checker.ValidationError, ValueError):
+                kinds = element_types(operation, opset, inputs)
+    outputs = [known_input(name, kind) for name, kind in zip(operation.outputs, kinds, strict=True)]
+    if (sizes := _sizes(operation, opset, inputs, outputs[0].type)) is not None:
+        is_whole = all(isinstance(size, int) for size in sizes.flat)
+        outputs[0] = Known(outputs[0].type, sizes.astype(outputs[0].type.dtype) if is_whole else None, sizes)
+    return outputs
 
 
-def output_type(model: Model, tensor: gs.Tensor, rank: int | None = None) -> TensorType:
-    """With the source's names for the sizes that inference leaves open. `rank` stands in for an unknown one."""
-    shape = declared_type(tensor).shape if rank is None else (None,) * rank
-    axes = model.output_axes.get(tensor.name, ())
-    if shape is not None and len(shape) == len(axes):
-        shape = tuple(
-            name if dim is None and isinstance(name, str) else dim for dim, name in zip(shape, axes, strict=True)
-        )
-    return TensorType(tensor.dtype, shape)
+def _sizes(operation: Operation, opset: int, inputs: Inputs, kind: TensorType) -> Array | None:
+    record, shape = record_of(operation.op), static_shape(kind.shape)
+    if record.sizes is None or shape is None or not _holds_sizes(kind):
+        return None
+    data = [known for position, known in enumerate(inputs) if known and position not in record.structural]
+    if record.kind == Kind.SHAPE_READER or all(_holds_sizes(known.type) for known in data):
+        with contextlib.suppress(NotKnownError, ValueError, IndexError), np.errstate(all="ignore"):
+            return record.sizes(Call(operation.op, operation.attributes(opset), inputs, [kind])).reshape(shape)
+    return None
+
+
+def _holds_sizes(kind: TensorType) -> bool:
+    shape = static_shape(kind.shape)
+    return kind.dtype is not None and kind.dtype.kind in "bi" and shape is not None and math.prod(shape) <= _MOST_SIZES
+
+
+def infer_in_scope(operation: Operation, opset: int, scope: MutableMapping[str, Known]) -> None:
+    inputs = [scope.get(name, NOTHING_KNOWN) if name else None for name in operation.inputs]
+    scope.update(zip(operation.outputs, infer_operation(operation, opset, inputs), strict=True))
+
+
+def subgraph_inputs(operation: Operation, body: Subgraph, inputs: Inputs) -> dict[str, Known]:
+    """By the body's own names. A parameter's shape may change from one iteration to the next."""
+    known = {name: Known(replace(body.declared.get(name, UNKNOWN), shape=None)) for name in body.parameters}
+    captured = zip(body.captured, inputs[operation.own_count :], strict=True)
+    return known | {name: given for name, given in captured if name and given}
+
+
+def _body_types(body: Subgraph, opset: int, given: Mapping[str, Known]) -> list[TensorType]:
+    scope = ChainMap[str, Known]({}, dict(given))
+    for operation in body.operations:
+        infer_in_scope(operation, opset, scope)
+    kinds = (scope.get(name, NOTHING_KNOWN).type for name in body.outputs)
+    declared = (replace(body.declared.get(name, UNKNOWN), shape=None) for name in body.outputs)
+    return [ours if ours != UNKNOWN else theirs for ours, theirs in zip(kinds, declared, strict=True)]
+
+
+def _subgraph_types(operation: Operation, opset: int, inputs: Inputs) -> Sequence[TensorType]:
+    bodies = [_body_types(b, opset, subgraph_inputs(operation, b, inputs)) for b in operation.subgraphs.values()]
+    if operation.op == "If":
+        return [_either(*kinds) for kinds in zip(*bodies, strict=True)]
+    results = {"Loop": bodies[0][1:], "Scan": bodies[0]}.get(operation.op, [])
+    return [replace(kind, shape=None) for kind in results + [UNKNOWN] * len(operation.outputs)][
+        : len(operation.outputs)
+    ]
+
+
+def _either(first: TensorType, second: TensorType) -> TensorType:
+    if first.container or second.container:
+        return first if first == second else UNKNOWN
+    dtype = second.dtype if first.dtype is None else first.dtype
+    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        return TensorType(dtype, None)
+    return TensorType(dtype, tuple(map(common_size, zip(first.shape, second.shape, strict=True))))
+
+
+def output_type(model: Model, tensor: gs.Tensor) -> TensorType:
+    """With the source's rank where inference finds none, and its names for the sizes that inference leaves open."""
+    declared = model.declared.get(tensor.name, UNKNOWN).shape
+    shape = (None,) * len(declared) if tensor.shape is None and declared is not None else tensor.shape
+    if shape is not None and declared is not None and len(shape) == len(declared):
+        shape = [
+            name if dim is None and isinstance(name, str) else dim for dim, name in zip(shape, declared, strict=True)
+        ]
+    return TensorType(tensor.dtype, None if shape is None else tuple(shape))

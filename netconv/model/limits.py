@@ -5,6 +5,7 @@ from netconv.model.errors import NetconvError
 MOST_LAYERS = 200_000
 MOST_NESTING = 16  # of subgraphs and functions
 MOST_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
+MOST_FUSED_OPERANDS = 8  # that the rest of a group may read, as a kernel's arguments must fit in 1,024 bytes
 # Tensors that a file declares without holding them: sparse, compressed, or computed from constants.
 MOST_GENERATED_BYTES = 1 << 30
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 
-from netconv.model.categories import VIEWS
+from netconv.model.ops.table import VIEWS
 
 
 @dataclass(frozen=True)

@@ -12,23 +12,31 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 Dimension = int | str | None
+Dimensions = tuple[Dimension, ...]
 
 BOOL = np.dtype(np.bool_)
 FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
 INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
+
+# Shapes, axes and pads are never longer than this. Anything longer is treated as weights or data.
+SMALL_TENSOR = 1024
 
 # What HDF5 holds natively.
 StorableType = Literal[
     "bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"
 ]  # fmt: skip
 STORABLE_TYPES = frozenset(get_args(StorableType))
+DEVICE_TYPES = STORABLE_TYPES - {"float64"}
 
 
 @dataclass(frozen=True)
 class TensorType:
     dtype: DType | None
-    shape: tuple[Dimension, ...] | None
+    shape: Dimensions | None
+    container: bytes = b""  # for a sequence, map or optional, which has neither of those: its serialized TypeProto
 
     @classmethod
     def of(cls, tensor: Any) -> Self:
@@ -37,6 +45,8 @@ class TensorType:
 
     @classmethod
     def from_proto(cls, proto: onnx.TypeProto) -> Self:
+        if proto.WhichOneof("value") not in (None, "tensor_type"):
+            return cls(None, None, proto.SerializeToString())
         tensor = proto.tensor_type
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
         if not tensor.HasField("shape"):
@@ -45,11 +55,18 @@ class TensorType:
 
     def to_proto(self) -> onnx.TypeProto:
         if self.dtype is None:
-            return onnx.TypeProto()
+            proto = onnx.TypeProto()
+            proto.ParseFromString(self.container)
+            return proto
         return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(self.dtype), self.shape)
 
     def __str__(self) -> str:
+        if self.container:
+            return str(self.to_proto().WhichOneof("value")).removesuffix("_type")
         return f"{self.dtype or '?'}{shape_text(self.shape)}"
+
+
+UNKNOWN = TensorType(None, None)
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension) -> Dimension:
@@ -70,4 +87,22 @@ def static_shape(shape: Sequence[Dimension] | None) -> Shape | None:
 def shape_text(shape: Sequence[Dimension] | None) -> str:
     if shape is None:
         return "[...]"
-    return "[" + ", ".join("?" if dim is None else str(dim) for dim in shape) + "]"
+    return "[" + ", ".join("?" if dim is None else str(dim) for dim in labelled(shape)) + "]"
+
+
+# Inference tells dynamic sizes apart by symbols. A symbol is a label, which may be empty, then this, then where
+# the size first appears. Exporters give one name to sizes that differ, so equal labels prove nothing.
+_ORIGIN = "\0"
+
+
+def symbol(label: Dimension, tensor: str, axis: int) -> str:
+    return f"{label or ''}{_ORIGIN}{tensor}:{axis}"
+
+
+def is_symbol(dim: Dimension) -> bool:
+    return isinstance(dim, str) and _ORIGIN in dim
+
+
+def labelled(shape: Sequence[Dimension]) -> Dimensions:
+    """The shape as users see it."""
+    return tuple((dim.partition(_ORIGIN)[0] or None) if isinstance(dim, str) else dim for dim in shape)

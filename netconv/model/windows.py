@@ -47,6 +47,15 @@ class Window:
         """How far neighbouring outputs read along an axis, padding included."""
         return (outputs - 1) * self.strides[axis] + (self.size[axis] - 1) * self.dilations[axis] + 1
 
+    def positions(self, axis: int, extent: int, *, rounds_up: bool = False) -> int:
+        """How many windows fit along an axis. Rounding up adds none that would start in the padding."""
+        before, stride = self.pads_before[axis], self.strides[axis]
+        room = before + extent + self.pads_after[axis] - self.span(axis, 1)
+        if not rounds_up:
+            return room // stride + 1
+        count = -(-room // stride) + 1
+        return count - ((count - 1) * stride >= before + extent)
+
     def with_rank(self, rank: int) -> Self:
         """The same window, after leading axes of extent 1."""
         ones, zeros = (1,) * (rank - len(self.size)), (0,) * (rank - len(self.size))

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 
-from netconv.model.errors import NetconvError
+from netconv.model.errors import NetconvError, gist
 from netconv.model.types import Array, Shape
 from netconv.peers.runner import Runner, usable_cores
 
@@ -29,7 +29,7 @@ def openvino_runner(proto: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Runn
         model.reshape({name: list(shape) for name, shape in shapes.items()})
         request = core.compile_model(model, "CPU", settings).create_infer_request()
     except RuntimeError as error:
-        raise NetconvError(f"OpenVINO refuses the model: {error}") from error
+        raise NetconvError(f"OpenVINO refuses the model: {gist(error)}") from error
 
     def run(inputs: Mapping[str, Array]) -> list[Array]:
         return list(request.infer(dict(inputs), share_inputs=True).values())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from netconv.model.errors import NetconvError
+from netconv.model.errors import NetconvError, gist
 from netconv.model.types import Array, Shape
 from netconv.peers.runner import Reference, usable_cores
 
@@ -49,14 +49,14 @@ def torch_reference(model: TorchModel) -> Reference:
     except NetconvError:
         raise
     except Exception as error:  # the user's code runs here
-        raise NetconvError(f"--torch {model.spec} cannot be loaded: {error}") from error
+        raise NetconvError(f"--torch {model.spec} cannot be loaded: {gist(error)}") from error
 
     @contextmanager
     def running() -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            raise NetconvError(f"--torch {model.spec} cannot run these inputs: {error}") from error
+            raise NetconvError(f"--torch {model.spec} cannot run these inputs: {gist(error)}") from error
 
     def run(inputs: Mapping[str, Array]) -> list[Array]:
         with running(), torch.inference_mode():

@@ -7,18 +7,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from netconv.model.categories import VIEWS
+from netconv.formats.onnx_graph import to_onnx
 from netconv.model.graph import Model
-from netconv.model.inference import to_onnx
+from netconv.model.ops.table import VIEWS
 from netconv.model.types import Array
 from netconv.passes.registry import changes_graph
 from netconv.passes.relu6_to_relu import substituted_layers
-from netconv.peers.onnx_runtime import cut, onnx_reference
+from netconv.peers.onnx_source import select_outputs
 from netconv.runtime.engine import Engine
 from netconv.runtime.layer_work import Probe
 from netconv.runtime.selection import candidates
 from netconv.validation.metrics import Comparison, compare
-from netconv.validation.references import SourceGraph
+from netconv.validation.references import SourceGraph, onnx_reference
 
 Stage = Literal["export", "import", "pass", "kernel", "precision", "reference"]
 
@@ -102,8 +102,8 @@ class LayerComparison:
         if self._engine.half and (diagnosis := self._precision_diagnosis(suspect, opening)):
             return diagnosis
         proto = to_onnx(model)
-        cut(proto.graph, [tensor])
-        (optimized,) = onnx_reference(proto, self._source.path.parent).run(self._inputs)
+        select_outputs(proto.graph, [tensor])
+        (optimized,) = onnx_reference(proto, self._source.path, exact=self._source.exact).run(self._inputs)
         error = compare(tensor, optimized, self.expected[tensor], self._tolerance)
         if error.passed and (error.max_error or 0) < (suspect.isolated.max_error or np.inf) / 2:
             return self._kernel_diagnosis(suspect, opening)

@@ -1,5 +1,6 @@
 """Runs a model and its references on the same inputs, and compares the outputs."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,19 +12,21 @@ from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.types import Array
 from netconv.passes.relu6_to_relu import RELU6_TO_RELU, substituted_layers
-from netconv.peers.onnx_runtime import onnx_reference, prepare_source
+from netconv.peers.exact import exact_torch_runner
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Reference
 from netconv.rebatch import rebatch_if_fixed
 from netconv.runtime.session import Session, engine_of
-from netconv.source import recorded_source
+from netconv.source import recorded_source, source_for
 from netconv.validation.blame import Blame, blame
 from netconv.validation.export import diagnose_export
 from netconv.validation.layers import Clipping, Diagnosis, LayerComparison, LayerError, clippings
 from netconv.validation.metrics import DEFAULT_TOLERANCES, Comparison, compare, weak_evidence
-from netconv.validation.references import SourceGraph
+from netconv.validation.references import SourceGraph, onnx_reference
 
 log = logging.getLogger(__name__)
+
+_ONLY_THE_FILE_DIFFERS = "Each layer agrees with netconv's own reading of the source, so the import is at fault."
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def validate(
     run = _Run(model, open_session, request, tolerance)
     result = run.against(torch, onnx)
     if onnx and (per_layer or (blame_into and not result.passed)):
-        result = run.explain(result, SourceGraph(onnx, model), torch, per_layer)
+        result = run.explain(result, SourceGraph(onnx, model, exact="onnx" in run.judged_exactly), torch, per_layer)
     if onnx and blame_into and not result.references[-1].passed:
         result = replace(result, blame=blame(model, onnx, blame_into, run.agrees))
     return result
@@ -101,6 +104,8 @@ class _Run:
         self._tolerance = DEFAULT_TOLERANCES[self._engine.precision] if tolerance is None else tolerance
         self._ours = session.run(self._inputs)
         self._expected: dict[str, list[Array]] = {}  # by engine
+        self._exact: dict[str, list[Array]] = {}  # only after a mismatch
+        self.judged_exactly: list[str] = []
 
     def _compare(self, ours: Sequence[Array], expected: Sequence[Array]) -> list[Comparison]:
         return [compare(*each, self._tolerance) for each in zip(self._ours, ours, expected, strict=True)]
@@ -108,20 +113,42 @@ class _Run:
     def _outputs(self, reference: Reference, inputs: Mapping[str, Array]) -> list[Array]:
         return reference.run_in_pieces(inputs, [output.shape for output in self._ours.values()])
 
+    def _agree(self, ours: Sequence[Array], expected: Sequence[Array]) -> bool:
+        return all(comparison.passed for comparison in self._compare(ours, expected))
+
+    def _source(self, path: Path, *, exact: bool = False) -> Reference:
+        return onnx_reference(source_for(path, list(self._ours)), path, exact=exact)
+
     def against(self, torch: TorchModel | None, onnx: Path | None) -> Validation:
-        runners = [("torch", torch.spec, torch_reference(torch))] if torch else []
-        if onnx:
-            proto = prepare_source(onnx, list(self._ours))
-            runners.append(("onnx", str(onnx), onnx_reference(proto, onnx.resolve().parent)))
         references = []
-        for engine, label, reference in runners:
-            expected = self._expected[engine] = self._outputs(reference, self._inputs)
-            if len(expected) != len(self._ours):
-                raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(self._ours)}.")
-            references.append(ReferenceResult(engine, label, self._compare(list(self._ours.values()), expected)))
-        notices = [] if self._request.files else self._weaknesses(reference, expected)
-        passed, overflow = all(each.passed for each in references), self._engine.first_overflow
+        if torch:
+            reference = torch_reference(torch)
+            exact = replace(reference, run=exact_torch_runner(reference.run))
+            references.append(self._judge("torch", torch.spec, reference, lambda: exact))
+        if onnx:
+            reference = self._source(onnx)
+            references.append(self._judge("onnx", str(onnx), reference, lambda: self._source(onnx, exact=True)))
+        notices = [
+            f"The rounding of the {engine} reference's own sums exceeds the tolerance, so they were made in float64."
+            for engine in self.judged_exactly
+        ]
+        notices += [] if self._request.files else self._weaknesses(reference, self._expected[references[-1].engine])
+        passed, overflow = all(result.passed for result in references), self._engine.first_overflow
         return Validation(passed, self._tolerance, references, self._substitution(onnx), notices, overflow)
+
+    def _judge(self, engine: str, label: str, reference: Reference, exact: Callable[[], Reference]) -> ReferenceResult:
+        """On a mismatch, a more exact reference shows which side is off."""
+        ours, expected = list(self._ours.values()), self._outputs(reference, self._inputs)
+        if len(expected) != len(ours):
+            raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(ours)}.")
+        self._expected[engine] = expected
+        if not self._agree(ours, expected):
+            with contextlib.suppress(NetconvError):
+                self._exact[engine] = self._outputs(exact(), self._inputs)
+                if self._agree(ours, self._exact[engine]):
+                    self._expected[engine] = self._exact[engine]
+                    self.judged_exactly.append(engine)
+        return ReferenceResult(engine, label, self._compare(ours, self._expected[engine]))
 
     def _weaknesses(self, reference: Reference, expected: Sequence[Array]) -> list[str]:
         shapes = {name: array.shape for name, array in self._inputs.items()}
@@ -140,13 +167,14 @@ class _Run:
         except NetconvError as error:
             log.warning(f"The effect of {RELU6_TO_RELU.name} cannot be told apart from numerical error. {error}")
             return None
-        proto, folder = prepare_source(onnx, list(self._ours)), onnx.resolve().parent
-        original = self._expected.get("onnx") or self._outputs(onnx_reference(proto, folder), self._inputs)
+        original = self._expected.get("onnx") or self._outputs(self._source(onnx), self._inputs)
+        proto = source_for(onnx, list(self._ours), inside_functions=True)
+        clipped = {tensor for name in layers for tensor in self._model.source_layers[name].tensors}
         for node in proto.graph.node:
-            if node.name in layers and node.op_type == "Clip":
+            if node.op_type == "Clip" and node.output[0] in clipped:
                 node.op_type = "Relu"
                 del node.input[1:], node.attribute[:]
-        substituted = self._outputs(onnx_reference(proto, folder), self._inputs)
+        substituted = self._outputs(onnx_reference(proto, onnx), self._inputs)
         numerical = self._compare(list(self._ours.values()), substituted)
         return Substitution(layers, self._compare(substituted, original), numerical)
 
@@ -154,7 +182,7 @@ class _Run:
         comparison = LayerComparison(self._engine, source, self._inputs, self._tolerance)
         diagnosis = None
         if not result.references[-1].passed:
-            diagnosis = comparison.diagnose()
+            diagnosis = comparison.diagnose() or Diagnosis("import", None, _ONLY_THE_FILE_DIFFERS)
         elif torch and not result.passed:
             diagnosis = diagnose_export(self._model, source, torch, self._inputs)
         first = comparison.first_divergent()
@@ -166,5 +194,7 @@ class _Run:
     def agrees(self, other: Model) -> bool:
         """Whether another conversion of the source agrees with it, on the same inputs."""
         rebatch_if_fixed(other, {name: array.shape for name, array in self._inputs.items()})
-        outputs = self._open_session(other).run(self._inputs)
-        return all(each.passed for each in self._compare(list(outputs.values()), self._expected["onnx"]))
+        outputs = list(self._open_session(other).run(self._inputs).values())
+        return any(
+            self._agree(outputs, expected["onnx"]) for expected in (self._expected, self._exact) if "onnx" in expected
+        )

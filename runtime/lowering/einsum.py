@@ -1,25 +1,18 @@
 """Einsum, as sums and batched matrix products of pairs of operands, from left to right."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from netconv.kernels.formula import Output
 from netconv.kernels.view import View
 from netconv.model.binding import Step
+from netconv.model.ops.einsum import axis_labels
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.products import multiply
 from netconv.runtime.lowering.reductions import reduced
 
 Labelled = tuple[View, list[str]]
-
-
-def _labels(text: str, rank: int) -> list[str]:
-    """The axes under an ellipsis are numbered from the right, as they broadcast."""
-    before, ellipsis, after = text.partition("...")
-    hidden = rank - len(before) - len(after) if ellipsis else 0
-    return [*before, *(str(number) for number in range(hidden, 0, -1)), *after]
 
 
 def _distinct(view: View, labels: Sequence[str]) -> Labelled:
@@ -64,14 +57,9 @@ def _contract(builder: Builder, left: Labelled, right: Labelled, needed: Collect
 
 
 def _einsum(builder: Builder, step: Step) -> None:
-    left, arrow, right = step.attrs["equation"].replace(" ", "").partition("->")
-    if not arrow:
-        right = "..." + "".join(
-            sorted(label for label, count in Counter(left).items() if count == 1 and label.isalpha())
-        )
-    views = map(builder.view, step.inputs)
-    operands = [_distinct(view, _labels(text, view.rank)) for view, text in zip(views, left.split(","), strict=True)]
-    wanted = _labels(right, len(step.result.shape))
+    views = list(map(builder.view, step.inputs))
+    given, wanted = axis_labels(step.attrs["equation"], [view.rank for view in views])
+    operands = list(map(_distinct, views, given))
     result = operands.pop(0)
     while operands:
         other = operands.pop(0)

@@ -10,9 +10,9 @@ from netconv.kernels.formula import VALUE_TYPES, Expression, Scalar, Term, liter
 from netconv.kernels.formula import operands as views_in
 from netconv.kernels.view import View
 from netconv.model.binding import Origin, Step, Tensor
-from netconv.model.categories import ELEMENTWISE
 from netconv.model.errors import UnsupportedError
-from netconv.model.types import FLOAT32, DType
+from netconv.model.ops.table import ELEMENTWISE
+from netconv.model.types import FLOAT32, INT32, INT64, DType
 from netconv.runtime.lowering.builder import Builder, Lowering
 
 Operands = Callable[[Tensor | None], Expression]
@@ -41,11 +41,22 @@ def cast(value: Expression, dtype: DType) -> Expression:
     )
 
 
+def _cast_anything(value: Expression, dtype: DType) -> Expression:
+    """C leaves a float that no integer holds undefined. Here it goes as on x86, through 32 or 64 bits."""
+    if value.dtype.kind != "f" or dtype.kind not in "iu":
+        return cast(value, dtype)
+    if np.can_cast(dtype, INT32):
+        return cast(term("fabs({0}) < 0x1p31f ? (int){0} : INT_MIN", value, dtype=INT32), dtype)
+    signed = cast(term("fabs({0}) < 0x1p63f ? (long){0} : LONG_MIN", value, dtype=INT64), dtype)
+    upper_half = "{0} >= 0x1p63f && {0} < 0x1p64f ? (ulong){0} : {1}"
+    return term(upper_half, value, signed, dtype=dtype) if dtype == np.uint64 else signed
+
+
 def expression_of(step: Step, operand: Operands) -> Expression:
     if step.op in _SPECIAL:
         return _SPECIAL[step.op](step, operand)
     if step.op == "Cast":
-        return cast(operand(step.inputs[0]), step.result.dtype)
+        return _cast_anything(operand(step.inputs[0]), step.result.dtype)
     arguments = [operand(tensor) for tensor in step.inputs]
     if step.op in _VARIADIC:
         return _combine(step, arguments)
@@ -78,7 +89,7 @@ def _power(step: Step, operand: Operands) -> Expression:
         return term(" * ".join(["{0}"] * int(power)), base, dtype=base.dtype)
     if "f" not in (base.dtype.kind, exponent.dtype.kind):
         return apply("Pow", base, exponent)
-    rounded = cast(apply("Pow", cast(base, FLOAT32), cast(exponent, FLOAT32)), step.result.dtype)
+    rounded = _cast_anything(apply("Pow", cast(base, FLOAT32), cast(exponent, FLOAT32)), step.result.dtype)
     if base.dtype.kind == "f":
         return rounded
     # float32 does not hold every integer.

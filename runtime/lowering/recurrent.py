@@ -7,7 +7,7 @@ from netconv.kernels.expressions import EXPRESSIONS
 from netconv.kernels.formula import RESULT, Expression, Output, argument, literal, term
 from netconv.kernels.view import View
 from netconv.model.binding import Step
-from netconv.model.operators import OLDEST_OPSET, default_attributes
+from netconv.model.schemas import OLDEST_OPSET, default_attributes
 from netconv.model.types import BOOL
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply

@@ -114,7 +114,7 @@ def test_two_weights_files_must_agree(described, cli):
     [
         (lambda ops: ops[0]["options"].update(strides=2), "Layer 'conv' (Convolution2D): options.strides"),
         (lambda ops: ops[0]["options"].update(channels_in=5), "its channels_in is 5, and its input has 3"),
-        (lambda ops: ops[0]["options"].update(kernel=99), "its output would be"),
+        (lambda ops: ops[0]["options"].update(kernel=99), "larger than the padded input"),
         (lambda ops: ops[0].update(type="Convolution"), "Did you mean 'Convolution2D'"),
         (lambda ops: ops[2].update(inputs=["later"]), "nothing before defines the tensor 'later'"),
         (lambda ops: ops[5]["options"].update(outputs=6), "holds no 'fc.0' of shape [6, 192]"),

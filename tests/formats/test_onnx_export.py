@@ -94,3 +94,26 @@ def test_public_models_have_no_more_nodes_than_after_onnxsim_or_onnxslim(
     )
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs, 1e-3)
+
+
+def test_small_quantized_weights_stay_quantized(tmp_path, cli):
+    body = "w = DequantizeLinear(q, s) c = QuantizeLinear(k, s) b = DequantizeLinear(c, s) y = Gemm(x, w, b)"
+    source = make_model("(float[2,3] x) => (float[2,2] y)", body, q=np.ones((3, 2), np.int8), s=0.5, k=[1.0, 2])
+    onnx.save(source, tmp_path / "m.onnx")
+    cli("convert", tmp_path / "m.onnx")
+    cli("convert", tmp_path / "m.json", "--format", "onnx")
+    written = onnx.load(tmp_path / "m.opt.onnx")
+    assert [node.op_type for node in written.graph.node] == [node.op_type for node in source.graph.node]
+    assert_same_outputs(tmp_path / "m.opt.onnx", source, random_feeds(source))
+
+
+def test_an_input_with_a_default_becomes_a_weight_with_a_notice(tmp_path, cli):
+    onnx.save(make_model("(float[2] x, float[2] k) => (float[2] y)", "y = Add(x, k)", k=(2,)), tmp_path / "m.onnx")
+    assert "can no longer be fed: 'k'" in cli("convert", tmp_path / "m.onnx", "--format", "onnx").err
+
+
+def test_a_rank_that_only_the_source_declares(tmp_path):
+    source = make_model("(float[N,1,4] x, int64[K] a) => (float[N,4] y)", "y = Squeeze(x, a)")
+    onnx.save(source, tmp_path / "m.onnx")
+    netconv.save(netconv.convert(tmp_path / "m.onnx"), tmp_path / "out.onnx")
+    assert "float[N,?] y" in onnx.printer.to_text(onnx.load(tmp_path / "out.onnx").graph)

@@ -75,3 +75,10 @@ def test_one_error_lists_every_unsupported_operator():
     model.opset_import.append(onnx.helper.make_opsetid("acme", 1))
     with pytest.raises(NetconvError, match=r"(?s)Det: 'a'.*NonZero.*: 'b'.*acme\.Magic.*: 'y'"):
         convert(model)
+
+
+def test_a_model_of_other_domains_alone_is_whole():
+    model = make_model("(float[2] x) => (float[2] y)", "y = ai.onnx.ml.Binarizer(x)")
+    model.opset_import[0].CopyFrom(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    with pytest.raises(NetconvError, match=r"ai\.onnx\.ml\.Binarizer.*: 'y'"):
+        netconv.Session(convert(model))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import netconv
 from tests.support.graphs import checked, convert, decisions, make_model, norm_weights, operators
 
 IMAGE = "(float[N,4,5,5] x) => (float[] y)"
@@ -73,3 +74,25 @@ def test_declines_weights_that_would_not_be_finite():
 def test_conv_transpose_keeps_its_output_channels_on_axis_1_of_each_group():
     body = f"c = ConvTranspose<group=2, strides=[2,2]>(x, w, b) {NORM}"
     assert operators(checked(make_model(IMAGE, body, w=(4, 3, 3, 3), b=(6,), **norm_weights(6)))) == ["ConvTranspose"]
+
+
+@pytest.mark.parametrize("linear", ["Conv(x, w)", "Conv(x, w, b)", "Conv(x, w, large)"])
+@pytest.mark.parametrize("tail", ["a = Add(c, k) y = Sub(a, k)", "a = Sub(k, c) m = Mul(a, half) y = Sub(m, h)"])
+def test_keeps_the_rounding_of_a_large_offset(linear, tail):
+    weights = {"w": (3, 4, 1, 1), "b": (3,), "large": [-(2.0**22)] * 3, "k": 1.5 * 2**23, "half": 0.5, "h": 1.5 * 2**22}
+    converted = convert(make_model(IMAGE, f"c = {linear} {tail}", **weights))
+    assert "rounding" in decisions(converted, "fold-bn", "declined")[0].reason
+    y = netconv.Session(converted).run({"x": np.random.default_rng(0).standard_normal((2, 4, 5, 5), np.float32)})["y"]
+    assert (2 * y == np.rint(2 * y)).all()
+    assert y.std() > 0
+
+
+def test_declines_weights_that_would_vanish():
+    body = "c = Conv(x, w) a = Mul(c, k) y = Div(a, k)"
+    model = make_model(IMAGE, body, w=np.full((3, 4, 1, 1), 1e-20, np.float32), k=1e-25)
+    checked(model, {"x": np.full((1, 4, 5, 5), 1e20, np.float32)})
+
+
+def test_a_gemm_of_higher_rank_has_its_channels_last():
+    model = make_model("(float[2,3,4] x) => (float[] y)", f"c = Gemm(x, w) {NORM}", 29, w=(4, 3), **norm_weights(3))
+    assert not convert(model).folded

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.support.graphs import checked, decisions, make_model, operators
+from tests.support.graphs import checked, decisions, make_model, operators, random_feeds
 
 CONSTANTS = {"half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0, "zero": 0.0, "eps": 1e-3, "cubic": 0.044715}
 CONSTANTS |= {"root2": math.sqrt(2), "slope": math.sqrt(2 / math.pi), "g": (6,), "b": (6,)}
@@ -77,3 +77,8 @@ def test_matmul_and_add_make_gemm():
 def test_deconv_to_conv(options, op):
     model = make_model("(float[N,4,5,6] x) => (float[] y)", f"y = ConvTranspose<{options}>(x, w)", w=(4, 3, 3, 3))
     assert operators(checked(model)) == [op]
+
+
+def test_a_scale_that_may_broadcast_makes_no_layer_norm():
+    model = make_model("(float[2,W] x) => (float[] y)", f"{NORM} t = Mul(n, g) y = Add(t, b)", **CONSTANTS)
+    assert "LayerNormalization" not in operators(checked(model, random_feeds(model, W=1)))

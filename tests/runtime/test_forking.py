@@ -24,9 +24,10 @@ def printed(device, tmp_path):
 
 
 @pytest.mark.parametrize("before", ["open", "open run"])
-def test_a_child_of_a_process_that_used_opencl_is_told_to_spawn(before, printed):
-    *_, old_session, new_session, child, parent = printed(f"{before} fork run open drop")
-    assert ("spawn" in old_session, "spawn" in new_session) == (True, True)
+def test_a_child_of_a_process_that_used_opencl_answers_or_is_told_to_spawn(before, printed, device):
+    *_, old_session, new_session, child, parent = printed(f"{before} fork run open run drop")
+    expected = "run [-2.]" if "Intel" in device.platform else "spawn"
+    assert (expected in old_session, expected in new_session) == (True, True)
     assert (child, parent) == ("child exits 0", "parent [-5.]")
 
 

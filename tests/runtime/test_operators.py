@@ -8,7 +8,7 @@ import torch
 import netconv
 from netconv import NetconvError
 from netconv.kernels.expressions import EXPRESSIONS
-from netconv.model.categories import ELEMENTWISE
+from netconv.model.ops.table import ELEMENTWISE
 from tests.support.graphs import assert_agrees, assert_close, checked, convert, make_model, random_feeds, scheduled
 
 IMAGE = "(float[2,3,5,7] x) => (float[] y)"

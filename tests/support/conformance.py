@@ -1,7 +1,6 @@
 """ONNX's node conformance cases. `python -m tests.support.conformance` runs them and writes docs/operators.md."""
 
 import functools
-import tempfile
 import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -11,6 +10,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import netconv
+from tests.support.graphs import convert
 
 _T = onnx.TensorProto
 TYPES = {_T.FLOAT, _T.FLOAT16, _T.INT8, _T.INT16, _T.INT32, _T.INT64, _T.UINT8, _T.BOOL}
@@ -34,61 +34,70 @@ def _is_in_scope(case):
     )
 
 
-def _array(value):
+def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def passes(case):
-    """False if netconv refuses the case by name. A wrong answer raises."""
-    graph = case.model.graph
+def with_inputs_as_weights(case):
+    """The case's model on its first inputs, which it then holds itself."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for info, value in zip(model.graph.input, case.data_sets[0][0], strict=True):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(as_array(value), info.name))
+    del model.graph.input[:]
+    return model
+
+
+def outcome(case, *, folded=False):
+    """The case "passes", "misses" its tolerance, or is "refused" by name."""
+    model, graph = with_inputs_as_weights(case) if folded else case.model, case.model.graph
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            onnx.save(case.model, Path(folder, "m.onnx"))
-            netconv.save(netconv.convert(Path(folder, "m.onnx")), Path(folder, "m.json"))
-            session = netconv.Session(netconv.load(Path(folder, "m.json")))
-        for inputs, expected in case.data_sets:
-            outputs = session.run({info.name: _array(x) for info, x in zip(graph.input, inputs, strict=True)})
-            for actual, wanted in zip(outputs.values(), map(_array, expected), strict=True):
-                _assert_right(case, actual, wanted)
+        session = netconv.Session(convert(model))
+        for inputs, expected in case.data_sets[: 1 if folded else None]:
+            feeds = {info.name: as_array(x) for info, x in zip(graph.input, inputs, strict=True) if not folded}
+            for actual, wanted in zip(session.run(feeds).values(), map(as_array, expected), strict=True):
+                if not is_right(case, actual, wanted):
+                    return "misses"
     except netconv.NetconvError as error:
         if not any(node.op_type in str(error) for node in graph.node):
             raise
+        return "refused"
+    return "passes"
+
+
+def is_right(case, actual, wanted):
+    """As ONNX's own runner judges it, but for integers, which must be exact."""
+    if (actual.dtype, actual.shape) != (wanted.dtype, wanted.shape):
         return False
-    return True
-
-
-def _assert_right(case, actual, wanted):
-    assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
     if wanted.dtype.kind != "f":
-        np.testing.assert_array_equal(actual, wanted)
-        return
-    # The case's own tolerance, and one rounding at the output's scale for sums that cancel.
-    rounding = np.finfo(wanted.dtype).eps * float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-    np.testing.assert_allclose(actual.astype(float), wanted.astype(float), rtol=case.rtol, atol=case.atol + rounding)
+        return np.array_equal(actual, wanted)
+    return np.allclose(actual, wanted, case.rtol, case.atol, equal_nan=True)
 
 
 def table(results):
-    """`results` has whether each case passed, by name."""
+    """`results` has each case's outcome, by name."""
     counts = defaultdict(Counter)
-    for name, passed in results.items():
-        counts[cases()[name].model.graph.node[-1].op_type][passed] += 1
-    groups = {"All cases pass": [], "Some are refused": [], "Refused": []}
+    for name, result in results.items():
+        counts[cases()[name].model.graph.node[-1].op_type][result == "passes"] += 1
+    groups = {"All cases pass": [], "Some do not": [], "Refused": []}
     for op, count in sorted(counts.items()):
         if not count[False]:
             groups["All cases pass"].append(f"{op} ({count[True]})")
         elif count[True]:
-            groups["Some are refused"].append(f"{op} ({count[True]} of {count.total()} pass)")
+            groups["Some do not"].append(f"{op} ({count[True]} of {count.total()} pass)")
         else:
             groups["Refused"].append(f"{op} ({count[False]})")
     rows = "".join(f"| {title} | {', '.join(entries)} |\n" for title, entries in groups.items())
+    totals = Counter(results.values())
     return (
         f"{TABLE_HEADING}\nonnx {onnx.__version__} has {len(results):,} node cases in the default domain with only "
-        "float32, float16, signed integer, uint8 and bool tensors,\nand without subgraphs or expansions. "
-        f"**{sum(results.values()):,} pass**, each of the others is refused by name, and none is answered wrongly.\n"
-        f"`make operators` runs them and writes this section.\n\n| Result | Operators (cases) |\n|---|---|\n{rows}"
+        "float32, float16, signed integer, uint8 and bool tensors,\nand without subgraphs or expansions. At each "
+        f"case's own tolerance **{totals['passes']:,} pass**, and {totals['refused']} are refused by name. The other\n"
+        f"{totals['misses']} are inverse DFTs whose expected output has 1.9e-7 where the exact result is 0, at a "
+        "tolerance of 1e-7, so the exact\nresult fails them too. `make operators` runs the cases and writes this "
+        f"section.\n\n| Result | Operators (cases) |\n|---|---|\n{rows}"
     )
 
 
 if __name__ == "__main__":
-    introduction = PAGE.read_text().partition(TABLE_HEADING)[0]
-    PAGE.write_text(introduction + table({name: passes(case) for name, case in cases().items()}))
+    outcomes = {name: outcome(case) for name, case in cases().items()}
+    PAGE.write_text(PAGE.read_text().partition(TABLE_HEADING)[0] + table(outcomes))

@@ -12,8 +12,11 @@ from pydantic import ValidationError
 from netconv.formats.dlprim import schema
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.limits import MOST_ELEMENTS
-from netconv.model.operators import INFERENCE_OPSET, Operation
-from netconv.model.types import FLOAT32, INT32, Array, Shape, TensorType, static_shape
+from netconv.model.operation import Operation
+from netconv.model.ops.record import Known
+from netconv.model.rules import output_types
+from netconv.model.schemas import INFERENCE_OPSET
+from netconv.model.types import FLOAT32, INT32, UNKNOWN, Array, Shape, TensorType, static_shape
 
 _LOSSES = ("MSELoss", "NLLLoss", "SoftmaxWithLoss")
 _ALIASING = ("Flatten", "Reshape", "Squeeze")  # their output is their input's memory
@@ -121,9 +124,9 @@ class Translation:
         is_main = not suffix or (self._operator.type == "Activation")
         name = self._operator.name if is_main else f"{self._operator.name}/{suffix}"
         operation = Operation(name, op, list(inputs), [self._fresh(f"{name}:0")], attrs)
-        known = {each: self._constants[each] for each in inputs if each in self._constants}
-        inferred = operation.infer(INFERENCE_OPSET, {each: self._types[each] for each in inputs}, known)
-        kind = inferred.get(operation.outputs[0], TensorType(FLOAT32, (1,)))
+        known = [Known(self._types[tensor], self._constants.get(tensor)) for tensor in inputs]
+        (kind,) = output_types(operation, INFERENCE_OPSET, known)
+        kind = TensorType(FLOAT32, (1,)) if kind == UNKNOWN else kind
         shape = static_shape(kind.shape)
         if shape is None or not 0 < math.prod(shape) <= MOST_ELEMENTS or min(shape, default=1) < 1:
             raise NetconvError(f"its output would be {kind}, and must have 1 to {MOST_ELEMENTS:,} elements.")

@@ -1,0 +1,44 @@
+"""Measures an ONNX model, and finds its tensors, without changing it."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import onnx
+
+from netconv.model.limits import check_layers, check_nesting
+
+
+def check_extent(proto: onnx.ModelProto) -> None:
+    """Counts the layers that inlining would give, without making them."""
+    functions = {(function.domain, function.name, function.overload): function for function in proto.functions}
+
+    @cache
+    def in_function(key: tuple[str, str, str], depth: int) -> int:
+        return count(functions[key].node, depth)
+
+    def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
+        check_nesting(depth)
+        total = 0
+        for node in nodes:
+            key = (node.domain, node.op_type, node.overload)
+            total += max(1, in_function(key, depth + 1)) if key in functions else 1
+            total += sum(count(given.g.node, depth + 1) for given in node.attribute if given.type == given.GRAPH)
+            check_layers(total)
+        return total
+
+    count(proto.graph.node, 0)
+
+
+def stored_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The weights, and the tensors in attributes, subgraphs and functions."""
+
+    def inside(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+        for attribute in (attribute for node in nodes for attribute in node.attribute):
+            if attribute.type == attribute.TENSOR:
+                yield attribute.t
+            elif attribute.type == attribute.GRAPH:
+                yield from (*attribute.g.initializer, *inside(attribute.g.node))
+
+    yield from proto.graph.initializer
+    for holder in (proto.graph, *proto.functions):
+        yield from inside(holder.node)

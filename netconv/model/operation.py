@@ -1,0 +1,139 @@
+"""A layer apart from any graph, and the subgraphs that it may hold."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import onnx
+
+from netconv.model.errors import NetconvError, gist
+from netconv.model.ops.record import Attributes
+from netconv.model.schemas import default_attributes, schema_of
+from netconv.model.types import UNKNOWN, TensorType
+
+
+@dataclass
+class Operation:
+    """An omitted optional input or output is named "". What its subgraphs read follows its own inputs."""
+
+    name: str
+    op: str
+    inputs: list[str]
+    outputs: list[str]
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, node: Any) -> Self:
+        """The operation that a graph's node performs."""
+        inputs, outputs = ([tensor.name for tensor in side] for side in (node.inputs, node.outputs))
+        return cls(node.name, node.op, inputs, outputs, node.attrs)
+
+    @property
+    def subgraphs(self) -> dict[str, "Subgraph"]:
+        return {name: value for name, value in self.attrs.items() if isinstance(value, Subgraph)}
+
+    @property
+    def own_count(self) -> int:
+        """How many of the inputs are the operator's own."""
+        return len(self.inputs) - max((len(body.captured) for body in self.subgraphs.values()), default=0)
+
+    def attributes(self, opset: int) -> Attributes:
+        """With ONNX's defaults."""
+        return {**default_attributes(self.op, opset), **self.attrs}
+
+    def to_proto(self, opset: int) -> onnx.NodeProto:
+        (domain, _, op), own = self.op.rpartition("."), self.own_count
+        proto = onnx.helper.make_node(op, self.inputs[:own], self.outputs, self.name, domain=domain or None)
+        schema = schema_of(self.op, opset)
+        declared = schema.attributes if schema else {}
+        for name, value in sorted(self.attrs.items()):
+            if isinstance(value, np.ndarray):
+                value = onnx.numpy_helper.from_array(value)
+            elif isinstance(value, Subgraph):
+                value = value.to_proto(f"{self.name}/{name}", opset, self.inputs[own:])
+            # An empty list does not tell its own type.
+            kind: Any = declared[name].type if value == [] and name in declared else None
+            proto.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
+        return proto
+
+    def error(self, problem: object, kind: type[NetconvError] = NetconvError) -> NetconvError:
+        return kind(f"Layer {self.name!r} ({self.op}): {problem}")
+
+    def check(self, opset: int) -> None:
+        """Refuses operand counts and attributes that the operator does not have."""
+        if self.op == "If" and (set(self.subgraphs) != {"then_branch", "else_branch"} or self.own_count != 1):
+            raise self.error("it needs a condition, a then_branch and an else_branch.")
+        for name, body in self.subgraphs.items():
+            self._check_subgraph(name, body, opset)
+        if self.subgraphs or schema_of(self.op, opset) is None:
+            return  # out of its graph, the checker would miss the names that a subgraph reads
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+        try:
+            onnx.checker.check_node(self.to_proto(opset), context)
+        except (onnx.checker.ValidationError, TypeError, ValueError) as error:
+            raise self.error(gist(error)) from error
+
+    def _check_subgraph(self, name: str, body: "Subgraph", opset: int) -> None:
+        defined = {"", *body.parameters, *body.captured}
+        for operation in body.operations:
+            operation.check(opset)
+            if not defined.issuperset(operation.inputs):
+                raise self.error(f"its {name} reads {min(set(operation.inputs) - defined)!r} before defining it.")
+            defined.update(operation.outputs)
+        fits = self.own_count + len(body.captured) == len(self.inputs) and defined.issuperset(body.outputs)
+        if not fits or (self.op == "If" and len(body.outputs) != len(self.outputs)):
+            raise self.error(f"the inputs or outputs of its {name} do not match its own.")
+
+
+@dataclass
+class Subgraph:
+    """A branch, a loop's body, or the body of an operator that ONNX defines as a function.
+
+    In a model, a layer lists all that its subgraphs read from outside as further inputs, so that passes see those
+    readers. `captured` has this subgraph's own names for them, and "" for those that only another reads.
+    """
+
+    operations: list[Operation]
+    outputs: list[str]
+    parameters: list[str] = field(default_factory=list)
+    captured: list[str] = field(default_factory=list)
+    declared: dict[str, TensorType] = field(default_factory=dict)  # of its parameters and outputs
+
+    def to_proto(self, name: str, opset: int, arguments: Sequence[str]) -> onnx.GraphProto:
+        outer = {own: given for own, given in zip(self.captured, arguments, strict=True) if own}
+        graph = onnx.GraphProto(name=name)
+        for operation in self.operations:
+            graph.node.append(replace(operation, inputs=[outer.get(n, n) for n in operation.inputs]).to_proto(opset))
+        graph.input.extend(self._value_info(parameter, parameter) for parameter in self.parameters)
+        for position, output in enumerate(self.outputs):
+            # A subgraph may not return a tensor from outside as it is, nor one tensor twice.
+            if output in outer or output in self.outputs[:position]:
+                copy = f"{name}/output {position}"
+                graph.node.append(onnx.helper.make_node("Identity", [outer.get(output, output)], [copy], copy))
+                graph.output.append(self._value_info(copy, output))
+            else:
+                graph.output.append(self._value_info(output, output))
+        return graph
+
+    def _value_info(self, name: str, own: str) -> onnx.ValueInfoProto:
+        kind = self.declared.get(own, UNKNOWN)
+        return onnx.ValueInfoProto(name=name, type=None if kind == UNKNOWN else kind.to_proto())
+
+
+def nested(operations: Iterable[Operation]) -> Iterator[Operation]:
+    """The operations, each followed by those of its subgraphs."""
+    for operation in operations:
+        yield operation
+        for body in operation.subgraphs.values():
+            yield from nested(body.operations)
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal for attributes or arrays that are the same to the bit."""
+    if isinstance(value, dict):
+        return frozenset((name, fingerprint(item)) for name, item in value.items())
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, tuple(value.flat) if value.dtype.kind == "O" else value.tobytes()
+    return id(value) if isinstance(value, Subgraph) else repr(value)

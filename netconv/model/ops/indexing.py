@@ -1,0 +1,43 @@
+"""The Gather and Scatter families. NumPy refuses an index out of range, as a run does."""
+
+import numpy as np
+
+from netconv.model.ops.elementwise import widened
+from netconv.model.ops.record import Call, NotKnownError, Operator, rearranging
+from netconv.model.types import Array
+
+_COMBINE = {"add": np.add, "max": np.maximum, "min": np.minimum, "mul": np.multiply}
+
+
+def _along_axis(call: Call) -> tuple[Array, ...]:
+    """Each index's own place, with the index itself along the axis."""
+    places = list(np.indices(call.shape(1), sparse=True))
+    places[call.attrs["axis"]] = call.value(1)
+    return tuple(places)
+
+
+def _tuples(call: Call) -> tuple[Array, ...]:
+    batches = np.indices(call.shape(1)[:-1], sparse=True)[: call.attrs.get("batch_dims", 0)]
+    return (*batches, *np.moveaxis(call.value(1), -1, 0))
+
+
+def _scatter(call: Call) -> Array:
+    y, places = widened(call.value()).copy(), _tuples(call) if call.op == "ScatterND" else _along_axis(call)
+    if (reduction := call.attrs["reduction"]) == "none":
+        y[places] = call.value(2)
+    elif reduction in _COMBINE:
+        _COMBINE[reduction].at(y, places, call.value(2))
+    else:
+        raise NotKnownError
+    return y
+
+
+OPERATORS = [
+    rearranging("Gather", lambda call: call.value().take(call.value(1), call.attrs["axis"])),
+    rearranging("GatherElements", lambda call: call.value()[_along_axis(call)]),
+    rearranging("GatherND", lambda call: call.value()[_tuples(call)]),
+    Operator("MaxUnpool", structural=(2,)),
+    Operator("ReverseSequence"),
+    Operator("ScatterElements", evaluate=_scatter),
+    Operator("ScatterND", evaluate=_scatter),
+]

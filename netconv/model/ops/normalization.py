@@ -1,0 +1,45 @@
+"""Softmax and the normalizations."""
+
+import numpy as np
+
+from netconv.model.ops.elementwise import widened
+from netconv.model.ops.record import Call, Kind, Operator
+from netconv.model.ops.reductions import total
+from netconv.model.ops.shapes import axis_of, like_input
+from netconv.model.types import FLOAT64, Array, Dimensions
+
+
+def _softmax(call: Call) -> Array:
+    x, axes = call.value().astype(FLOAT64), (call.attrs["axis"],)
+    shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
+    if call.op == "Softmax":
+        return np.asarray(np.exp(shifted) / total(np.exp(shifted), axes))
+    # The peak's own term of 1 is left out of the sum, where it would hide small ones.
+    others = total(np.exp(shifted) * (shifted != 0), axes) + ((shifted == 0).sum(axes, keepdims=True) - 1)
+    return np.asarray(shifted - np.log1p(others))
+
+
+def _lp_norm(call: Call) -> Array:
+    x, p = widened(call.value()), call.attrs["p"]
+    norm = total(abs(x) ** p, (call.attrs["axis"],)) ** (1 / p)
+    return np.where(norm == 0, 0, x / norm)
+
+
+def _layer_norm_shapes(call: Call) -> list[Dimensions]:
+    """The result, then the mean and the inverse deviation."""
+    dims = call.dims()
+    axis = axis_of(call.attrs["axis"], len(dims))
+    return [dims, dims[:axis] + (1,) * (len(dims) - axis)]
+
+
+OPERATORS = [
+    Operator("GroupNormalization", Kind.NORMALIZATION, shape=like_input),
+    Operator("InstanceNormalization", Kind.NORMALIZATION),
+    Operator("LayerNormalization", Kind.NORMALIZATION, shape=_layer_norm_shapes),
+    Operator("LogSoftmax", Kind.NORMALIZATION, evaluate=_softmax),
+    Operator("LpNormalization", evaluate=_lp_norm),
+    Operator("LRN"),
+    Operator("MeanVarianceNormalization", shape=like_input),
+    Operator("RMSNormalization", Kind.NORMALIZATION),
+    Operator("Softmax", Kind.NORMALIZATION, evaluate=_softmax),
+]

@@ -1,0 +1,75 @@
+"""What the shape rules of several families share."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from netconv.model.ops.record import Call
+from netconv.model.types import Dimension, Dimensions, is_symbol, labelled, static_shape
+from netconv.model.windows import Window
+
+
+def like_input(call: Call) -> list[Dimensions]:
+    return [call.dims()]
+
+
+def broadcast(*shapes: Sequence[Dimension]) -> Dimensions:
+    columns = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
+    return tuple(reversed([broadcast_size(column) for column in columns]))
+
+
+def broadcast_size(sizes: Iterable[Dimension]) -> Dimension:
+    distinct = set(sizes) - {1}
+    numbers = sorted(size for size in distinct if isinstance(size, int))
+    if len(numbers) > 1:
+        raise ValueError(f"The sizes {numbers[0]} and {numbers[1]} do not broadcast")
+    if numbers or not distinct:
+        return numbers[0] if numbers else 1
+    return common_size(distinct)
+
+
+def common_size(sizes: Iterable[Dimension]) -> Dimension:
+    """A size that is one of these. If it is not known which, a label that they share stays."""
+    distinct = list(set(sizes))
+    labels = set(labelled(distinct))
+    return distinct[0] if len(distinct) == 1 else labels.pop() if len(labels) == 1 else None
+
+
+def product(dims: Sequence[Dimension]) -> Dimension:
+    rest = [dim for dim in dims if dim != 1]
+    if (numbers := static_shape(rest)) is not None:
+        return math.prod(numbers)
+    return rest[0] if len(rest) == 1 and is_symbol(rest[0]) else None
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"There is no axis {axis}")
+    return axis % rank
+
+
+def window_over(call: Call, size: Sequence[int], image: Sequence[Dimension]) -> Window:
+    """Checks the options. SAME padding holds only for the axes whose size is known."""
+    lengths = {"strides": len(image), "dilations": len(image), "pads": 2 * len(image), "output_padding": len(image)}
+    if len(size) != len(image) or any(len(call.attrs.get(key) or [0] * n) != n for key, n in lengths.items()):
+        raise ValueError(f"Its window or options are not for {len(image)} spatial axes")
+    if min([*size, *call.attrs.get("strides", ()), *call.attrs.get("dilations", ())], default=0) < 1:
+        raise ValueError("Its window, strides and dilations must be positive")
+    return Window.from_attributes(call.attrs, size, [dim if isinstance(dim, int) else 1 for dim in image])
+
+
+def slid(call: Call, size: Sequence[int]) -> list[Dimension]:
+    """The image that results from sliding a window over the first input."""
+    image = call.dims()[2:]
+    window, extents = window_over(call, size, image), list[Dimension]()
+    for axis, extent in enumerate(image):
+        padding = window.pads_before[axis] + window.pads_after[axis]
+        if not isinstance(extent, int):
+            extents.append(extent if (window.strides[axis], window.span(axis, 1)) == (1, padding + 1) else None)
+        elif (count := window.positions(axis, extent, rounds_up=bool(call.attrs.get("ceil_mode")))) > 0 or not extent:
+            extents.append(max(count, 0))
+        else:
+            raise ValueError(
+                f"Its window of {window.span(axis, 1)} is larger than the padded input, {extent + padding}"
+            )
+    return extents

@@ -1,0 +1,32 @@
+"""Operators that find the positions of extreme values. NaN counts as the largest, and the first of equals wins."""
+
+import numpy as np
+
+from netconv.model.ops.record import Call, Operator
+from netconv.model.types import Array
+
+
+def _ranked(x: Array, axis: int, *, largest: bool) -> Array:
+    if not largest:
+        return np.argsort(x, axis, stable=True)
+    return np.asarray(x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis))
+
+
+def _top_k(call: Call) -> list[Array]:
+    x, axis = call.value(), call.attrs["axis"]
+    best = _ranked(x, axis, largest=call.attrs["largest"]).take(np.arange(call.integers(1)[0]), axis)
+    return [np.take_along_axis(x, best, axis), best]
+
+
+def _arg_extreme(call: Call) -> Array:
+    x, axis, is_last = call.value(), call.attrs["axis"], call.attrs["select_last_index"]
+    best = _ranked(np.flip(x, axis) if is_last else x, axis, largest=call.op == "ArgMax").take(0, axis)
+    return np.reshape(x.shape[axis] - 1 - best if is_last else best, call.result_shape)
+
+
+OPERATORS = [
+    Operator("ArgMax", evaluate=_arg_extreme),
+    Operator("ArgMin", evaluate=_arg_extreme),
+    Operator("Hardmax"),
+    Operator("TopK", structural=(1,), evaluate=_top_k),
+]

@@ -1,0 +1,133 @@
+"""Operators that only describe their input anew."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from netconv.model.ops.record import Call, Kind, NotKnownError, Operator, rearranging
+from netconv.model.ops.shapes import axis_of, broadcast, like_input, product
+from netconv.model.types import Array, Dimension, Dimensions, is_symbol
+
+
+def target_of(call: Call, position: int) -> list[Dimension]:
+    """An input that lists sizes."""
+    if len(call.dims(position)) != 1:
+        raise ValueError("Its list of sizes must be a vector")
+    return list(call.sizes(position))
+
+
+def _reshape_shape(call: Call) -> list[Sequence[Dimension]]:
+    source, target = call.known(0).type.shape, target_of(call, 1)
+    if target.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in target):
+        raise ValueError(f"{target} is no shape")
+    if not call.attrs["allowzero"]:
+        if source is not None and 0 in target[len(source) :]:
+            raise ValueError("A 0 in its target copies an axis that the input lacks")
+        target = [(None if source is None else source[axis]) if size == 0 else size for axis, size in enumerate(target)]
+    rest = [size for size in target if size != -1]
+    left = None if source is None else _quotient(source, rest)
+    if len(rest) == len(target) and isinstance(left, int) and left != 1 and 0 not in rest:
+        raise ValueError(f"The elements do not make the shape {target}")
+    return [[left if size == -1 else size for size in target]]
+
+
+def _quotient(whole: Sequence[Dimension], part: Sequence[Dimension]) -> Dimension:
+    """How many times `part` goes into `whole`, once the symbols that both have are cancelled."""
+    symbols = Counter(dim for dim in whole if not isinstance(dim, int))
+    symbols.subtract(dim for dim in part if not isinstance(dim, int))
+    total, divisor = (math.prod(dim for dim in dims if isinstance(dim, int)) for dims in (whole, part))
+    if -symbols or not all(map(is_symbol, symbols)) or not divisor:
+        return None
+    if total % divisor and not symbols:
+        raise ValueError(f"{total} elements do not divide by {divisor}")
+    return None if total % divisor else product([*symbols.elements(), total // divisor])
+
+
+def _squeeze_shape(call: Call) -> list[Dimensions]:
+    """An empty list of axes counts as none, as in the engines."""
+    dims = call.dims()
+    if not (axes := {axis_of(axis, len(dims)) for axis in call.integers(1)}):
+        return [tuple(extent for extent in call.shape() if extent != 1)]
+    if any(isinstance(dims[axis], int) and dims[axis] != 1 for axis in axes):
+        raise ValueError("Only an axis of extent 1 can be squeezed")
+    return [tuple(dim for axis, dim in enumerate(dims) if axis not in axes)]
+
+
+def slice_range(start: int, end: int, step: int, extent: int) -> range:
+    start, end = (index + extent if index < 0 else index for index in (start, end))
+    if step > 0:
+        return range(min(max(start, 0), extent), min(max(end, 0), extent), step)
+    return range(min(max(start, 0), extent - 1), min(max(end, -1), extent - 1), step)
+
+
+def slice_bounds(call: Call) -> dict[int, tuple[Dimension, Dimension, Dimension]]:
+    """The start, end and step along each axis that is sliced."""
+    starts, ends = target_of(call, 1), target_of(call, 2)
+    steps = target_of(call, 4) if call.has(4) else [1] * len(starts)
+    axes = [axis_of(axis, len(call.dims())) for axis in call.integers(3) or range(len(starts))]
+    if 0 in steps or not len(set(axes)) == len(axes) == len(starts) == len(ends) == len(steps):
+        raise ValueError("It needs a start, an end and a step other than 0 for each of its axes")
+    return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
+
+
+def _slice_shape(call: Call) -> list[Sequence[Dimension]]:
+    dims = list(call.dims())
+    for axis, (start, end, step) in slice_bounds(call).items():
+        extent = dims[axis]
+        if isinstance(start, int) and isinstance(end, int) and isinstance(step, int) and isinstance(extent, int):
+            dims[axis] = len(slice_range(start, end, step, extent))
+        elif not takes_all(start, end, step, extent):
+            dims[axis] = None
+    return [dims]
+
+
+def takes_all(start: Dimension, end: Dimension, step: Dimension, extent: Dimension) -> bool:
+    reaches_end = end >= (extent if isinstance(extent, int) else 2**31 - 1) if isinstance(end, int) else end == extent
+    return (start, step) == (0, 1) and reaches_end and end is not None
+
+
+def _slice(call: Call) -> Array:
+    x = call.value()
+    for axis, (start, end, step) in slice_bounds(call).items():
+        if not (isinstance(start, int) and isinstance(end, int) and isinstance(step, int)):
+            raise NotKnownError
+        x = x.take(np.array(slice_range(start, end, step, x.shape[axis]), np.intp), axis)
+    return x
+
+
+def _split(call: Call) -> list[Array]:
+    axis = call.attrs["axis"]
+    ends = np.cumsum([(output.shape or ())[axis] for output in call.outputs])
+    return np.split(call.value(), ends[:-1], axis)
+
+
+def _dropout(call: Call) -> list[Array]:
+    if call.has(2) and call.value(2).any():
+        raise ValueError("training mode is not supported")
+    return [call.value(), np.ones(call.shape(), bool)]
+
+
+def _reshaped(call: Call) -> Array:
+    return call.value().reshape(call.result_shape)
+
+
+OPERATORS = [
+    Operator("Dropout", Kind.VIEW, (2,), evaluate=_dropout),
+    rearranging(
+        "Expand",
+        lambda call: np.broadcast_to(call.value(), call.result_shape).copy(),
+        kind=Kind.VIEW,
+        structural=(1,),
+        shape=lambda call: [broadcast(call.dims(), target_of(call, 1))],
+    ),
+    rearranging("Flatten", _reshaped, kind=Kind.VIEW),
+    rearranging("Identity", Call.value, kind=Kind.VIEW, shape=like_input),
+    rearranging("Reshape", _reshaped, kind=Kind.VIEW, structural=(1,), shape=_reshape_shape),
+    rearranging("Slice", _slice, kind=Kind.VIEW, structural=(1, 2, 3, 4), shape=_slice_shape),
+    Operator("Split", Kind.VIEW, (1,), evaluate=_split, takes_any_type=True),
+    rearranging("Squeeze", _reshaped, kind=Kind.VIEW, structural=(1,), shape=_squeeze_shape),
+    rearranging("Transpose", lambda call: call.value().transpose(call.attrs.get("perm")).copy(), kind=Kind.VIEW),
+    rearranging("Unsqueeze", _reshaped, kind=Kind.VIEW, structural=(1,)),
+]

@@ -1,0 +1,136 @@
+"""Applies one operator's rules: its output types, and its value for constant inputs."""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import onnx
+
+from netconv.model.errors import gist
+from netconv.model.operation import Operation, fingerprint
+from netconv.model.ops.record import Call, Known, NotKnownError
+from netconv.model.ops.table import OPERATORS, record_of
+from netconv.model.schemas import INFERENCE_OPSET, schema_of
+from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, UNKNOWN, Array, TensorType, static_shape
+
+Inputs = Sequence[Known | None]
+
+
+def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
+    """One for each output, as far as the inputs decide it. Raises an error if they do not fit."""
+    opset, rule = max(opset, INFERENCE_OPSET), record_of(operation.op).shape
+    try:
+        shapes = None
+        with contextlib.suppress(NotKnownError):
+            shapes = rule and rule(Call(operation.op, operation.attributes(opset), inputs, ()))
+        if not shapes:
+            return _ask_onnx(operation, opset, inputs)
+        kinds = element_types(operation, opset, inputs)
+        return [TensorType(kind.dtype, tuple(shapes[min(p, len(shapes) - 1)])) for p, kind in enumerate(kinds)]
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
+        given = ", ".join(str(known.type) for known in inputs if known)
+        raise operation.error(f"it cannot take {given}. {gist(error)}") from error
+
+
+def element_types(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
+    bare = [known and Known(replace(known.type, shape=None)) for known in inputs]
+    with contextlib.suppress(onnx.shape_inference.InferenceError):  # some operators insist on a shape
+        if (kinds := _ask_onnx(operation, opset, bare))[0] != UNKNOWN:
+            return kinds
+    return [TensorType(inputs[0].type.dtype if inputs and inputs[0] else None, None)] * len(operation.outputs)
+
+
+@dataclass(frozen=True)
+class _Question:
+    key: Hashable
+    operation: Operation = field(compare=False)
+    opset: int
+    inputs: Inputs = field(compare=False)
+
+
+def _ask_onnx(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
+    """Networks repeat their blocks, and a model is inferred many times, so most questions have been asked before."""
+    if schema_of(operation.op, opset) is None or any(known and known.type == UNKNOWN for known in inputs):
+        return [UNKNOWN] * len(operation.outputs)
+    structural = record_of(operation.op).structural or (() if operation.op in OPERATORS else range(len(inputs)))
+    told = [known and _told(operation.op, p, known, p in structural) for p, known in enumerate(inputs)]
+    described = tuple(known and (known.type, fingerprint(known.value)) for known in told)
+    key = operation.op, fingerprint(operation.attrs), described, tuple(map(bool, operation.outputs))
+    return list(_answer(_Question(key, operation, opset, told)))
+
+
+def _told(op: str, position: int, known: Known, reads_value: bool) -> Known:
+    if not reads_value or known.value is None or known.value.size > SMALL_TENSOR:
+        return Known(known.type)
+    return Known.of(_strict_form(op, position, known.value))
+
+
+@lru_cache(4096)
+def _answer(question: _Question) -> tuple[TensorType, ...]:
+    inputs = {str(position): known for position, known in enumerate(question.inputs) if known}
+    names = [str(position) if known else "" for position, known in enumerate(question.inputs)]
+    outputs = [name and f"output {position}" for position, name in enumerate(question.operation.outputs)]
+    inferred = onnx.shape_inference.infer_node_outputs(
+        onnx.defs.get_schema(question.operation.op, question.opset),
+        replace(question.operation, inputs=names, outputs=outputs).to_proto(question.opset),
+        {name: known.type.to_proto() for name, known in inputs.items()},
+        {name: onnx.numpy_helper.from_array(known.value) for name, known in inputs.items() if known.value is not None},
+        opset_imports=[onnx.helper.make_opsetid("", question.opset)],
+    )
+    return tuple(TensorType.from_proto(inferred[name]) if name in inferred else UNKNOWN for name in outputs)
+
+
+def _strict_form(op: str, position: int, value: Array) -> Array:
+    """Forms that exporters write and engines run, but that the onnx package rejects."""
+    if value.size == 1 and (op == "Range" or (op.startswith("Cum") and position == 1)):
+        return value.reshape(())
+    return value.astype(np.int64) if (op, position) == ("Pad", 3) else value
+
+
+def evaluate(operation: Operation, opset: int, inputs: Inputs) -> dict[str, Array]:
+    """Output values by name, on the host. Only for weights and shapes, never for the user's data."""
+    record, kinds = record_of(operation.op), output_types(operation, opset, inputs)
+    types = [*(known.type for known in inputs if known), *kinds]
+    suits_numpy = all(kind.dtype is None or kind.dtype.name in STORABLE_TYPES for kind in types)
+    try:
+        with np.errstate(all="ignore"):
+            results: Any = None
+            if record.evaluate and (suits_numpy or record.takes_any_type):
+                with contextlib.suppress(NotKnownError):
+                    results = record.evaluate(Call(operation.op, operation.attributes(opset), inputs, kinds))
+            results = _by_reference(operation, opset, inputs) if results is None else results
+            listed = results if isinstance(results, list) else [results]
+            arrays = [np.asarray(result, kind.dtype) for result, kind in zip(listed, kinds, strict=False)]
+    except MemoryError:
+        raise
+    except Exception as error:  # whatever NumPy raises, in a rule or in the reference
+        raise operation.error(f"its constant inputs cannot be evaluated: {gist(error.__cause__ or error)}") from error
+    for name, array, kind in zip(operation.outputs, arrays, kinds, strict=False):
+        if name and static_shape(kind.shape) not in (None, array.shape):
+            raise operation.error(f"its constant inputs give {TensorType.of(array)}, and ONNX's rules {kind}.")
+    return {name: array for name, array in zip(operation.outputs, arrays, strict=False) if name}
+
+
+def _by_reference(operation: Operation, opset: int, inputs: Inputs) -> list[Array]:
+    """For the operators and types that no kernel takes, so that there is nothing to disagree with."""
+    from onnx.reference import ReferenceEvaluator  # slow to import, and few models need it
+
+    values = {  # CastLike's second input may be known by its type alone
+        name: np.zeros((), known.type.dtype)
+        if known.value is None
+        else _strict_form(operation.op, position, known.value)
+        for position, (name, known) in enumerate(zip(operation.inputs, inputs, strict=True))
+        if known
+    }
+    outputs = [name or f"\0{position}" for position, name in enumerate(operation.outputs)]
+    graph = onnx.helper.make_graph(
+        [replace(operation, outputs=outputs).to_proto(opset)],
+        "operation",
+        [onnx.helper.make_value_info(name, TensorType.of(value).to_proto()) for name, value in values.items()],
+        list(map(onnx.helper.make_empty_tensor_value_info, outputs)),
+    )
+    results: Any = ReferenceEvaluator(graph, opsets={"": opset}).run(None, values)
+    return list(results)

@@ -1,0 +1,101 @@
+"""The user's ONNX file as a reference, and the few changes that an engine may need.
+
+It shares no code with netconv's import beyond opening the file, or a fault there would pass validation.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx
+
+_OLDEST_IR = 7  # so that initializers need not be inputs
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """A node's inputs, and the outer names that its subgraphs read."""
+    names = list(node.input)
+    for graph in _subgraphs(node):
+        inner = [name for other in graph.node for name in names_read(other)] + [info.name for info in graph.output]
+        own = tensor_names(graph)
+        names += [name for name in inner if name not in own]
+    return names
+
+
+def tensor_names(graph: onnx.GraphProto) -> set[str]:
+    names = {name for node in graph.node for name in node.output}
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    return names | {tensor.name for tensor in (*graph.input, *graph.initializer, *sparse)}
+
+
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH]
+
+
+def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in _subgraphs(node):
+            yield from _nested(graph.node)
+
+
+def _all_nodes(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for holder in (proto.graph, *proto.functions) for node in _nested(holder.node)]
+
+
+def _all_graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [proto.graph, *(graph for node in _all_nodes(proto) for graph in _subgraphs(node))]
+
+
+def select_outputs(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
+    """Leaves out what these tensors do not need. A graph that already gives them stays as it is."""
+    declared = {info.name: info for info in graph.output}
+    if list(declared) == list(outputs):
+        return
+    writers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    wanted, kept, pending = set(outputs), set(), list(outputs)
+    while pending:
+        if (index := writers.get(pending.pop())) is not None and index not in kept:
+            kept.add(index)
+            read = list(filter(None, names_read(graph.node[index])))
+            wanted.update(read)
+            pending += read
+    for index in sorted(set(range(len(graph.node))) - kept, reverse=True):
+        del graph.node[index]
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name not in wanted:
+            del graph.input[index]
+    del graph.output[:]
+    graph.output.extend(declared.get(name) or onnx.ValueInfoProto(name=name) for name in outputs)
+
+
+def leave_training_mode(proto: onnx.ModelProto) -> bool:
+    """An engine would use the batch's statistics, and drop values at random. Returns whether it was in that mode."""
+    nodes, was_training = _all_nodes(proto), False
+    constants = {tensor.name: tensor for graph in _all_graphs(proto) for tensor in graph.initializer}
+    constants |= {node.output[0]: a.t for node in nodes if node.op_type == "Constant" for a in node.attribute}
+    for node in nodes:
+        modes = [attribute for attribute in node.attribute if attribute.name == "training_mode"]
+        switch = constants.get("".join(node.input[2:]))
+        if node.op_type == "BatchNormalization" and (node.output[1:] or any(mode.i for mode in modes)):
+            del node.output[1:]
+            for mode in modes:
+                node.attribute.remove(mode)
+            was_training = True
+        elif node.op_type == "Dropout" and switch and (any(switch.raw_data) or any(switch.int32_data)):
+            del node.input[2:]
+            was_training = True
+    return was_training
+
+
+def relax(proto: onnx.ModelProto) -> None:
+    """Drops what only describes the computation, and what engines refuse if it is stale, repeated or too new."""
+    needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+    proto.ir_version = max(min(proto.ir_version, max(needed, _OLDEST_IR)), _OLDEST_IR)
+    for node in _all_nodes(proto):
+        node.name = ""
+    for graph in _all_graphs(proto):
+        del graph.value_info[:]
+        for info in graph.output:
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+    for dim in (dim for info in proto.graph.input for dim in info.type.tensor_type.shape.dim if dim.dim_value <= 0):
+        dim.Clear()
