@@ -16,13 +16,13 @@ from benchmarks.compare import FIVE, fresh_cache
 from netconv.benchmark.feeds import time_feed
 from netconv.benchmark.timing import time_calls
 from netconv.cli.output import print_markdown
-from netconv.device_check import CASES, check_kernels
-from netconv.inputs import InputRequest, gather_inputs
-from netconv.runtime.devices import find_device
-from netconv.runtime.roofs import measure_roofs
+from netconv.data.inputs import InputRequest, gather_inputs
+from netconv.runtime.device.devices import find_device
+from netconv.runtime.execution.roofs import measure_roofs
+from netconv.runtime.planning.tuning_cache import save_winners
 from netconv.runtime.session import engine_of
-from netconv.runtime.tuning_cache import save_winners
 from netconv.tuning.search import search_kernels
+from netconv.validation.device_check import CASES, check_kernels
 from netconv.validation.workflow import validate
 from tests.support.public_models import model_path
 

@@ -17,9 +17,9 @@ from benchmarks.compare import FIVE
 from netconv.cli.output import print_markdown
 from netconv.model.binding import Binder
 from netconv.runtime.lowering.table import LOWERINGS
-from netconv.runtime.precision import half_tensors
-from netconv.runtime.schedule import make_schedule
-from netconv.runtime.selection import Selector
+from netconv.runtime.planning.precision import half_tensors
+from netconv.runtime.planning.schedule import make_schedule
+from netconv.runtime.planning.selection import Selector
 from tests.support.gpus import LARGE_GPU
 from tests.support.public_models import model_path
 

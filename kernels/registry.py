@@ -2,27 +2,27 @@
 
 from typing import Any
 
-from netconv.kernels.conv_depthwise import DepthwiseConv
-from netconv.kernels.conv_direct import DirectConv
-from netconv.kernels.conv_plain import PlainConv
-from netconv.kernels.conv_pointwise import PointwiseConv
-from netconv.kernels.conv_separable import SeparableConv
-from netconv.kernels.conv_stem import StemConv
-from netconv.kernels.conv_winograd import PooledWinogradConv, WinogradConv
-from netconv.kernels.conv_winograd_gemm import GemmWinogradConv
-from netconv.kernels.elementwise import ElementwiseKernel
-from netconv.kernels.gemm_plain import PlainGemm
-from netconv.kernels.gemm_tiled import TiledGemm
-from netconv.kernels.normalize_rows import NormalizeKernel, TeamNormalize
-from netconv.kernels.pool import PoolKernel
-from netconv.kernels.product_local import LocalConv, LocalGemm
-from netconv.kernels.product_registers import RegisterConv, RegisterGemm
-from netconv.kernels.reduce import ReduceKernel
-from netconv.kernels.reduce_teams import TeamReduce
-from netconv.kernels.scan import ScanKernel
-from netconv.kernels.scatter import ScatterKernel
-from netconv.kernels.top_k import TopKKernel
-from netconv.kernels.variant import Variant
+from netconv.kernels.core.variant import Variant
+from netconv.kernels.cpu.conv_direct import DirectConv
+from netconv.kernels.cpu.conv_pointwise import PointwiseConv
+from netconv.kernels.cpu.conv_separable import SeparableConv
+from netconv.kernels.cpu.conv_stem import StemConv
+from netconv.kernels.cpu.conv_winograd import PooledWinogradConv, WinogradConv
+from netconv.kernels.cpu.gemm_tiled import TiledGemm
+from netconv.kernels.generic.conv_depthwise import DepthwiseConv
+from netconv.kernels.generic.conv_plain import PlainConv
+from netconv.kernels.generic.elementwise import ElementwiseKernel
+from netconv.kernels.generic.gemm_plain import PlainGemm
+from netconv.kernels.generic.normalize_rows import NormalizeKernel, TeamNormalize
+from netconv.kernels.generic.pool import PoolKernel
+from netconv.kernels.generic.reduce import ReduceKernel
+from netconv.kernels.generic.scan import ScanKernel
+from netconv.kernels.generic.scatter import ScatterKernel
+from netconv.kernels.generic.top_k import TopKKernel
+from netconv.kernels.gpu.conv_winograd_gemm import GemmWinogradConv
+from netconv.kernels.gpu.product_local import LocalConv, LocalGemm
+from netconv.kernels.gpu.product_registers import RegisterConv, RegisterGemm
+from netconv.kernels.gpu.reduce_teams import TeamReduce
 
 VARIANTS: tuple[Variant[Any], ...] = (
     DepthwiseConv(),

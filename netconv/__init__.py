@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from netconv.conversion import convert
-    from netconv.formats.native import load
+    from netconv.conversion.saving import save
+    from netconv.conversion.workflow import convert
+    from netconv.formats.native.pair import load
     from netconv.model.errors import NetconvError
     from netconv.model.graph import Model
     from netconv.runtime.session import Session
-    from netconv.saving import save
 
 __all__ = ["Model", "NetconvError", "Session", "convert", "load", "save"]
 
@@ -26,9 +26,9 @@ _HOMES = {
     "Model": "netconv.model.graph",
     "NetconvError": "netconv.model.errors",
     "Session": "netconv.runtime.session",
-    "convert": "netconv.conversion",
-    "load": "netconv.formats.native",
-    "save": "netconv.saving",
+    "convert": "netconv.conversion.workflow",
+    "load": "netconv.formats.native.pair",
+    "save": "netconv.conversion.saving",
 }
 
 

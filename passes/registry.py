@@ -7,20 +7,20 @@ from importlib.metadata import entry_points
 from netconv.model.errors import NetconvError
 from netconv.model.records import Decision
 from netconv.passes.base import Pass, Stage
-from netconv.passes.concat_in_place import CONCAT_IN_PLACE
-from netconv.passes.deconv_to_conv import DECONV_TO_CONV
-from netconv.passes.fold_bn import FOLD_BN
-from netconv.passes.fold_constants import FOLD_CONSTANTS
-from netconv.passes.fold_pad import FOLD_PAD
-from netconv.passes.fuse_activation import FUSE_ACTIVATION
-from netconv.passes.fuse_elementwise import FUSE_ELEMENTWISE
-from netconv.passes.fuse_pool import FUSE_POOL
-from netconv.passes.fuse_residual import FUSE_RESIDUAL
-from netconv.passes.fuse_separable import FUSE_SEPARABLE
-from netconv.passes.merge_separable import MERGE_SEPARABLE
-from netconv.passes.recognize import RECOGNIZE
-from netconv.passes.relu6_to_relu import RELU6_TO_RELU
-from netconv.passes.simplify import SIMPLIFY
+from netconv.passes.clean.fold_constants import FOLD_CONSTANTS
+from netconv.passes.clean.simplify import SIMPLIFY
+from netconv.passes.fold.deconv_to_conv import DECONV_TO_CONV
+from netconv.passes.fold.fold_bn import FOLD_BN
+from netconv.passes.fold.fold_pad import FOLD_PAD
+from netconv.passes.fold.merge_separable import MERGE_SEPARABLE
+from netconv.passes.fold.recognize import RECOGNIZE
+from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
+from netconv.passes.fuse.concat_in_place import CONCAT_IN_PLACE
+from netconv.passes.fuse.fuse_activation import FUSE_ACTIVATION
+from netconv.passes.fuse.fuse_elementwise import FUSE_ELEMENTWISE
+from netconv.passes.fuse.fuse_pool import FUSE_POOL
+from netconv.passes.fuse.fuse_residual import FUSE_RESIDUAL
+from netconv.passes.fuse.fuse_separable import FUSE_SEPARABLE
 
 _NAME = re.compile(r"[\w.-]+")
 _OWN = (

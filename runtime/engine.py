@@ -11,17 +11,17 @@ from netconv.model.binding import Binder
 from netconv.model.errors import abridged
 from netconv.model.graph import Model
 from netconv.model.types import Array, static_shape
-from netconv.runtime.building import Progress
-from netconv.runtime.devices import Device
-from netconv.runtime.faults import KernelError
-from netconv.runtime.layer_work import NO_PROBE, Probe
+from netconv.runtime.device.devices import Device
+from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.execution.building import Progress
+from netconv.runtime.execution.faults import KernelError
+from netconv.runtime.execution.plan import Plan, Uploaded
 from netconv.runtime.lowering.table import LOWERINGS
-from netconv.runtime.opencl import device_faults
-from netconv.runtime.plan import Plan, Uploaded
-from netconv.runtime.precision import Precision, half_tensors
-from netconv.runtime.schedule import Schedule, make_schedule
-from netconv.runtime.selection import Selector
-from netconv.runtime.tuning_cache import Winner
+from netconv.runtime.planning.layer_work import NO_PROBE, Probe
+from netconv.runtime.planning.precision import Precision, half_tensors
+from netconv.runtime.planning.schedule import Schedule, make_schedule
+from netconv.runtime.planning.selection import Selector
+from netconv.runtime.planning.tuning_cache import Winner
 
 log = logging.getLogger(__name__)
 

@@ -5,21 +5,21 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar, get_args
 
-from netconv.kernels.target import Family
+from netconv.kernels.core.target import Family
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import checked_inputs
 from netconv.model.types import Array
-from netconv.runtime.building import Progress
-from netconv.runtime.devices import find_device
+from netconv.runtime.device.devices import find_device
+from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
-from netconv.runtime.opencl import device_faults
-from netconv.runtime.plan import Plan
-from netconv.runtime.precision import Precision
-from netconv.runtime.selection import Selector
+from netconv.runtime.execution.building import Progress
+from netconv.runtime.execution.plan import Plan
+from netconv.runtime.planning.precision import Precision
+from netconv.runtime.planning.selection import Selector
+from netconv.runtime.planning.tuning_cache import read_winners
 from netconv.runtime.support import check_support
-from netconv.runtime.tuning_cache import read_winners
 
 Choice = TypeVar("Choice")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import onnx_graphsurgeon as gs
 
-from netconv.kernels.formula import VALUE_TYPES
+from netconv.kernels.core.formula import VALUE_TYPES
 from netconv.model.binding import Binder, ValueNeededError
 from netconv.model.errors import NetconvError, UnsupportedError, abridged
 from netconv.model.functions import has_function_body
@@ -18,8 +18,8 @@ from netconv.model.ops.record import Kind
 from netconv.model.ops.table import record_of
 from netconv.model.schemas import schema_of
 from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, static_shape
-from netconv.runtime.layer_work import lower_model
 from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.planning.layer_work import lower_model
 
 _TRIAL_SIZES = (1, 64)
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from netconv.cli.app import main
-from netconv.runtime.devices import require_devices
+from netconv.runtime.device.devices import require_devices
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)

@@ -95,7 +95,7 @@ def test_a_clone_without_symbolic_links_runs(checkout, vovnet):
     command = [sys.executable, "-v", "-m", "netconv", "validate", vovnet]
     finished = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
     assert "PASS" in finished.stdout
-    assert str(checkout / "kernels" / "launch.py") in finished.stderr  # and not an installed netconv's
+    assert str(checkout / "kernels" / "core" / "launch.py") in finished.stderr  # and not an installed netconv's
 
 
 @pytest.mark.parametrize("has_links", [True, False])
@@ -108,6 +108,6 @@ def test_a_wheel_installs_one_package_that_works_elsewhere(has_links, checkout, 
         assert {name.split("/")[0] for name in archive.namelist() if "dist-info" not in name} == {"netconv"}
         assert sum(name.endswith(".py") for name in archive.namelist()) == len({path.resolve() for path in SOURCES})
         archive.extractall(tmp_path / "site")
-    script = "import netconv.kernels.launch as m, netconv.cli.app as a; assert 'site' in m.__file__; a.main()"
+    script = "import netconv.kernels.core.launch as m, netconv.cli.app as a; assert 'site' in m.__file__; a.main()"
     command = [sys.executable, "-c", script, "convert", vovnet, "-o", tmp_path / "m.json", "--validate"]
     assert "PASS" in subprocess.run(command, cwd=tmp_path / "site", capture_output=True, text=True).stdout

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from netconv.formats.replacing import write_text
+from netconv.formats.writing.replacing import write_text
 from netconv.model.types import Array
+from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
-from netconv.runtime.opencl import device_faults
-from netconv.runtime.plan import Span
+from netconv.runtime.execution.plan import Span
 
 # The first six are those of OpenVINO's detailed counters report.
 _COLUMNS = {

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Literal
 
 from netconv.benchmark.timing import Timing, time_calls
+from netconv.data.folders import FolderReader
 from netconv.model.types import Array
 from netconv.runtime.session import Session, plan_of, run_stream
-from netconv.streaming import FolderReader
 
 Feed = Literal["resident", "host", "files"]
 

@@ -10,15 +10,15 @@ from pathlib import Path
 import onnx
 
 from netconv.benchmark.timing import Timing, time_calls
+from netconv.conversion.original import recorded_source, source_for
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
 from netconv.model.types import Array
+from netconv.peers.onnx_edits import relax
 from netconv.peers.onnx_runtime import onnxruntime_runner
-from netconv.peers.onnx_source import relax
 from netconv.peers.openvino import openvino_runner
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Runner
-from netconv.source import recorded_source, source_for
 
 ENGINES = ("onnxruntime", "openvino", "torch")
 

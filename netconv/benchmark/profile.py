@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from netconv.benchmark.timing import Timing
-from netconv.kernels.problems import Elementwise
-from netconv.kernels.target import Target
+from netconv.conversion.summary import removed_layers
+from netconv.kernels.core.problems import Elementwise
+from netconv.kernels.core.target import Target
 from netconv.model.ops.table import VIEWS
 from netconv.model.types import Array, Shape
+from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
-from netconv.runtime.opencl import device_faults
-from netconv.runtime.plan import LaunchTime, Plan
-from netconv.runtime.roofs import Roofs
-from netconv.runtime.schedule import ScheduledLayer
-from netconv.summary import removed_layers
+from netconv.runtime.execution.plan import LaunchTime, Plan
+from netconv.runtime.execution.roofs import Roofs
+from netconv.runtime.planning.schedule import ScheduledLayer
 
 _MOST_OF_PEAK = 1.25  # a layer's FLOPs count the products with its padding too
 

@@ -13,15 +13,15 @@ from netconv.benchmark.feeds import Feed, time_feed
 from netconv.benchmark.peers import find_peers, time_peer
 from netconv.benchmark.profile import profile_layers
 from netconv.benchmark.timing import Timing
-from netconv.conversion import open_model
-from netconv.inputs import InputRequest, gather_inputs
+from netconv.conversion.workflow import open_model
+from netconv.data.folders import FolderReader, folder_of
+from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.peers.pytorch import TorchModel
-from netconv.runtime.opencl import device_faults
-from netconv.runtime.roofs import measure_roofs
+from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.execution.roofs import measure_roofs
 from netconv.runtime.session import Session, engine_of, plan_of
-from netconv.streaming import FolderReader, folder_of
 
 log = logging.getLogger(__name__)
 

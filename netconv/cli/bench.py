@@ -68,7 +68,7 @@ def bench(
     from netconv.benchmark.exports import write_csv
     from netconv.benchmark.workflow import Case, Method, benchmark, comparison
     from netconv.cli.writing import guard_outputs, refuse_model_suffix
-    from netconv.inputs import InputRequest
+    from netconv.data.inputs import InputRequest
 
     engines, batches = _words(vs), _words(batch)
     if not all(size.isdecimal() and int(size) for size in batches):

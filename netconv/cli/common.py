@@ -14,7 +14,7 @@ from netconv.cli.output import compiling
 from netconv.model.errors import NetconvError
 
 if TYPE_CHECKING:
-    from netconv.formats.images import ImageOptions
+    from netconv.data.images import ImageOptions
     from netconv.model.graph import Model
     from netconv.peers.pytorch import TorchModel
     from netconv.runtime.session import Session
@@ -82,7 +82,7 @@ def parse_shapes(entries: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
 
 
 def image_options(resize: str | None, mean: str, std: str) -> "ImageOptions":
-    from netconv.formats.images import ImageOptions
+    from netconv.data.images import ImageOptions
 
     def numbers(text: str, option: str, example: str) -> tuple[float, ...]:
         try:

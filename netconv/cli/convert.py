@@ -62,11 +62,11 @@ def convert(
     as_json: common.Json = False,
 ) -> None:
     """Convert and optimize an ONNX model into JSON and HDF5, ONNX, or DLPrimitives' format."""
-    from netconv import conversion
     from netconv.cli.writing import guard_outputs
-    from netconv.formats.replacing import is_stream
-    from netconv.saving import SUFFIXES, default_output, destination_of, format_of, write_model
-    from netconv.summary import conversion_summary
+    from netconv.conversion import workflow as conversion
+    from netconv.conversion.saving import SUFFIXES, default_output, destination_of, format_of, write_model
+    from netconv.conversion.summary import conversion_summary
+    from netconv.formats.writing.replacing import is_stream
 
     if device and not validate:
         raise NetconvError("--device is for --validate. The converted model suits every device.")
@@ -105,8 +105,8 @@ def convert(
         _print_summary(report)
     passed = True
     if validate:
-        from netconv.inputs import InputRequest
-        from netconv.source import recorded_source
+        from netconv.conversion.original import recorded_source
+        from netconv.data.inputs import InputRequest
         from netconv.validation import workflow
 
         written, original = conversion.open_model(path), recorded_source(model)

@@ -16,7 +16,7 @@ def devices(
     as_json: common.Json = False,
 ) -> None:
     """List the OpenCL devices. Number 0 is the default."""
-    from netconv.runtime.devices import require_devices
+    from netconv.runtime.device.devices import require_devices
 
     if device and not check:
         raise NetconvError("--device chooses the device for --check.")
@@ -49,9 +49,9 @@ def devices(
 
 
 def _check(wanted: str | None) -> dict[str, Any]:
-    from netconv.device_check import CASES, check_kernels
-    from netconv.runtime.devices import find_device
-    from netconv.runtime.roofs import measure_roofs
+    from netconv.runtime.device.devices import find_device
+    from netconv.runtime.execution.roofs import measure_roofs
+    from netconv.validation.device_check import CASES, check_kernels
 
     device, results = find_device(wanted), []
     with progress_bar("Checking kernels") as advance:

@@ -16,8 +16,8 @@ def inspect(
     as_json: common.Json = False,
 ) -> None:
     """Show a model's layers, shapes, parameters and FLOPs."""
-    from netconv.conversion import open_model
-    from netconv.summary import describe, explain_layers
+    from netconv.conversion.summary import describe, explain_layers
+    from netconv.conversion.workflow import open_model
 
     model = open_model(path, may_invent_weights=True)
     if layer is None:

@@ -30,11 +30,11 @@ def report(
 ) -> None:
     """Write one HTML page with the graph, and each layer's decisions, time and error. It works offline."""
     from netconv.cli.writing import guard_outputs, require_suffix
-    from netconv.conversion import open_model
-    from netconv.inputs import InputRequest
+    from netconv.conversion.saving import default_output
+    from netconv.conversion.workflow import open_model
+    from netconv.data.inputs import InputRequest
     from netconv.report.content import gather_content
     from netconv.report.page import write_page
-    from netconv.saving import default_output
 
     derived = [] if output else [default_output(path, ".html")]
     guard_outputs([output], derived, force=force, models=[path, onnx], inputs=inputs)

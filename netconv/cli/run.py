@@ -37,12 +37,12 @@ def run(
     as_json: common.Json = False,
 ) -> None:
     """Run a model on an OpenCL device."""
-    from netconv.classes import top_classes
     from netconv.cli.writing import guard_outputs
-    from netconv.conversion import open_model
-    from netconv.formats.tensor_files import write_arrays
-    from netconv.inputs import InputRequest, gather_inputs
-    from netconv.streaming import FolderReader, folder_of, run_folder
+    from netconv.conversion.workflow import open_model
+    from netconv.data.array_files import write_arrays
+    from netconv.data.folders import FolderReader, folder_of, run_folder
+    from netconv.data.inputs import InputRequest, gather_inputs
+    from netconv.data.top_classes import top_classes
 
     guard_outputs([output], force=force, models=[path], inputs=inputs, others=[labels])
     model = open_model(path)

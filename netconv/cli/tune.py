@@ -29,8 +29,8 @@ def tune(
 ) -> None:
     """Measure what each rewrite gains, and search for the fastest kernels. Later runs at these shapes use those."""
     from netconv.cli.writing import guard_outputs, require_suffix
-    from netconv.conversion import open_model
-    from netconv.inputs import InputRequest, gather_inputs
+    from netconv.conversion.workflow import open_model
+    from netconv.data.inputs import InputRequest, gather_inputs
     from netconv.runtime.session import engine_of
     from netconv.tuning import workflow
 

@@ -43,8 +43,8 @@ def validate(
     as_json: common.Json = False,
 ) -> None:
     """Compare a model's outputs with PyTorch's, or with its ONNX source's. Exits 1 if they disagree."""
-    from netconv.conversion import is_converted, open_model
-    from netconv.inputs import InputRequest
+    from netconv.conversion.workflow import is_converted, open_model
+    from netconv.data.inputs import InputRequest
     from netconv.validation import workflow
 
     model = open_model(path)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from netconv.formats.files import blaming
-from netconv.formats.guard import WriteGuard, model_files
-from netconv.formats.replacing import descriptor_of, is_stream
+from netconv.formats.writing.guard import WriteGuard, model_files
+from netconv.formats.writing.replacing import descriptor_of, is_stream
 from netconv.model.errors import NetconvError
 
 _STDOUT = 1
@@ -40,7 +40,7 @@ def guard_outputs(
 
 def _input_files(entry: str) -> Iterator[Path]:
     """Both NAME and FILE may hold a "=", so every reading of the entry counts."""
-    from netconv.streaming import is_input_file
+    from netconv.data.folders import is_input_file
 
     parts = entry.split("=")
     yield from (Path(os.path.expanduser("=".join(parts[start:]))) for start in range(len(parts)))

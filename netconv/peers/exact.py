@@ -16,8 +16,8 @@ import onnx
 from netconv.model.assembly import execution_order
 from netconv.model.errors import NetconvError
 from netconv.model.types import FLOAT32, FLOAT64, Array, TensorType
+from netconv.peers.onnx_edits import names_read, relax
 from netconv.peers.onnx_runtime import evaluator_runner, onnxruntime_runner
-from netconv.peers.onnx_source import names_read, relax
 from netconv.peers.runner import Runner
 
 _SUMMING = ("Reduce", "Pool", "Normalization", "Softmax", "CumSum", "MatMul", "Gemm", "Einsum", "Conv")  # in the name

@@ -13,7 +13,7 @@ import onnxruntime
 from netconv.model.errors import NetconvError, gist
 from netconv.model.schemas import default_opset
 from netconv.model.types import Array
-from netconv.peers.onnx_source import relax
+from netconv.peers.onnx_edits import relax
 from netconv.peers.runner import Runner, usable_cores
 
 log = logging.getLogger(__name__)

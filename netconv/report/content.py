@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from netconv.benchmark.profile import profile_layers
-from netconv.inputs import InputRequest, gather_inputs
+from netconv.conversion.original import recorded_source
+from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.types import Array
 from netconv.passes.registry import all_passes
 from netconv.report.layout import lay_out
 from netconv.runtime.engine import Engine
-from netconv.runtime.roofs import measure_roofs
+from netconv.runtime.execution.roofs import measure_roofs
 from netconv.runtime.session import Session, engine_of
-from netconv.source import recorded_source
 from netconv.validation.layers import LayerComparison
 from netconv.validation.metrics import DEFAULT_TOLERANCES
 from netconv.validation.references import SourceGraph

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from netconv.formats.replacing import write_text
+from netconv.formats.writing.replacing import write_text
 
 
 def write_page(path: Path, content: Mapping[str, Any]) -> None:

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from netconv.kernels.view import View
+from netconv.kernels.core.view import View
 from netconv.model.errors import NetconvError
 from netconv.model.types import Array
+from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
-from netconv.runtime.opencl import device_faults
-from netconv.runtime.schedule import Schedule, Task
-from netconv.runtime.selection import Choice
+from netconv.runtime.planning.schedule import Schedule, Task
+from netconv.runtime.planning.selection import Choice
 from netconv.validation.metrics import compare
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-2

@@ -12,19 +12,19 @@ from typing import Literal
 
 import numpy as np
 
-from netconv.conversion import reconvert, recorded_options, regroup
+from netconv.conversion.options import ConvertOptions
+from netconv.conversion.original import recorded_source
+from netconv.conversion.pass_choice import switch_for
+from netconv.conversion.rebatching import rebatch_if_fixed
+from netconv.conversion.workflow import reconvert, recorded_options, regroup
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.records import Decision
 from netconv.model.types import Array
-from netconv.options import ConvertOptions
-from netconv.pass_choice import switch_for
-from netconv.passes.merge_separable import MERGE_SEPARABLE
+from netconv.passes.fold.merge_separable import MERGE_SEPARABLE
 from netconv.passes.registry import changes_graph
-from netconv.rebatch import rebatch_if_fixed
 from netconv.runtime.engine import Engine
-from netconv.runtime.plan import Plan
-from netconv.source import recorded_source
+from netconv.runtime.execution.plan import Plan
 
 log = logging.getLogger(__name__)
 

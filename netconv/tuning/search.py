@@ -13,10 +13,10 @@ from typing import Any
 from netconv.benchmark.profile import task_times
 from netconv.model.types import Array, Shape
 from netconv.runtime.engine import Engine
-from netconv.runtime.plan import Plan
-from netconv.runtime.schedule import Task
-from netconv.runtime.selection import Candidate, Choice, candidates
-from netconv.runtime.tuning_cache import Winner, problem_key
+from netconv.runtime.execution.plan import Plan
+from netconv.runtime.planning.schedule import Task
+from netconv.runtime.planning.selection import Candidate, Choice, candidates
+from netconv.runtime.planning.tuning_cache import Winner, problem_key
 from netconv.tuning.checking import fault_of, run_alone
 
 _HOPELESS = 3  # times the best estimate

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from netconv.formats.replacing import write_text
+from netconv.formats.writing.replacing import write_text
 from netconv.model.types import Array
+from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
-from netconv.runtime.opencl import device_faults
-from netconv.runtime.tuning_cache import save_winners
+from netconv.runtime.planning.tuning_cache import save_winners
 from netconv.tuning.rewrites import Advice, measure_rewrites
 from netconv.tuning.search import search_kernels
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from netconv.conversion import reconvert, recorded_options
+from netconv.conversion.options import ConvertOptions
+from netconv.conversion.pass_choice import switch_for
+from netconv.conversion.workflow import reconvert, recorded_options
 from netconv.model.graph import Model
-from netconv.options import ConvertOptions
-from netconv.pass_choice import switch_for
 from netconv.passes.registry import all_passes
 
 

@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from netconv.formats.onnx_graph import to_onnx
+from netconv.formats.onnx.message import to_onnx
 from netconv.model.graph import Model
 from netconv.model.ops.table import VIEWS
 from netconv.model.types import Array
+from netconv.passes.fold.relu6_to_relu import substituted_layers
 from netconv.passes.registry import changes_graph
-from netconv.passes.relu6_to_relu import substituted_layers
-from netconv.peers.onnx_source import select_outputs
+from netconv.peers.onnx_edits import select_outputs
 from netconv.runtime.engine import Engine
-from netconv.runtime.layer_work import Probe
-from netconv.runtime.selection import candidates
+from netconv.runtime.planning.layer_work import Probe
+from netconv.runtime.planning.selection import candidates
 from netconv.validation.metrics import Comparison, compare
 from netconv.validation.references import SourceGraph, onnx_reference
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import onnx
 
+from netconv.conversion.original import source_for
 from netconv.model.assembly import execution_order
 from netconv.model.graph import Model
 from netconv.model.types import Array, TensorType
 from netconv.peers.exact import exact_onnx_runner
+from netconv.peers.onnx_edits import names_read, select_outputs
 from netconv.peers.onnx_runtime import faithful_runner
-from netconv.peers.onnx_source import names_read, select_outputs
 from netconv.peers.runner import Reference
-from netconv.source import source_for
 
 
 def onnx_reference(proto: onnx.ModelProto, path: Path, *, exact: bool = False) -> Reference:

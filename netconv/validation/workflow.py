@@ -7,17 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from netconv.inputs import InputRequest, gather_inputs, random_inputs
+from netconv.conversion.original import recorded_source, source_for
+from netconv.conversion.rebatching import rebatch_if_fixed
+from netconv.data.inputs import InputRequest, gather_inputs, random_inputs
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.types import Array
-from netconv.passes.relu6_to_relu import RELU6_TO_RELU, substituted_layers
+from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU, substituted_layers
 from netconv.peers.exact import exact_torch_runner
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Reference
-from netconv.rebatch import rebatch_if_fixed
 from netconv.runtime.session import Session, engine_of
-from netconv.source import recorded_source, source_for
 from netconv.validation.blame import Blame, blame
 from netconv.validation.export import diagnose_export
 from netconv.validation.layers import Clipping, Diagnosis, LayerComparison, LayerError, clippings

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from netconv.kernels.formula import Expression, Output, computed_type, literal, operands, term
-from netconv.kernels.problems import Elementwise, Problem
-from netconv.kernels.view import View
+from netconv.kernels.core.formula import Expression, Output, computed_type, literal, operands, term
+from netconv.kernels.core.problems import Elementwise, Problem
+from netconv.kernels.core.view import View
 from netconv.model.binding import Origin, Step, Tensor
 from netconv.model.types import Shape
-from netconv.runtime.layout import Layout
+from netconv.runtime.planning.layout import Layout
 
 
 class Builder:

@@ -3,15 +3,15 @@
 import itertools
 import math
 
-from netconv.kernels.formula import RESULT, Output, literal
-from netconv.kernels.problems import Conv, Elementwise
-from netconv.kernels.view import ShapeError, View
+from netconv.kernels.core.formula import RESULT, Output, literal
+from netconv.kernels.core.problems import Conv, Elementwise
+from netconv.kernels.core.view import ShapeError, View
 from netconv.model.binding import Step
 from netconv.model.errors import UnsupportedError
 from netconv.model.windows import Window
-from netconv.runtime.layout import channels_last
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply
+from netconv.runtime.planning.layout import channels_last
 
 SPATIAL_RANK = 3
 _MOST_PHASES = 4096

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from netconv.kernels.formula import literal, lookup
-from netconv.kernels.view import ShapeError, View
+from netconv.kernels.core.formula import literal, lookup
+from netconv.kernels.core.view import ShapeError, View
 from netconv.model.binding import Step
 from netconv.model.types import INT32
 from netconv.runtime.lowering.builder import Builder, Lowering

@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from netconv.kernels.formula import Output
-from netconv.kernels.view import View
+from netconv.kernels.core.formula import Output
+from netconv.kernels.core.view import View
 from netconv.model.binding import Step
 from netconv.model.ops.einsum import axis_labels
 from netconv.runtime.lowering.builder import Builder, Lowering

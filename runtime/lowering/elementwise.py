@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from netconv.kernels.expressions import EXPRESSIONS, SELECTING_ATTRIBUTES
-from netconv.kernels.formula import VALUE_TYPES, Expression, Scalar, Term, literal, substitute, term
-from netconv.kernels.formula import operands as views_in
-from netconv.kernels.view import View
+from netconv.kernels.core.expressions import EXPRESSIONS, SELECTING_ATTRIBUTES
+from netconv.kernels.core.formula import VALUE_TYPES, Expression, Scalar, Term, literal, substitute, term
+from netconv.kernels.core.formula import operands as views_in
+from netconv.kernels.core.view import View
 from netconv.model.binding import Origin, Step, Tensor
 from netconv.model.errors import UnsupportedError
 from netconv.model.ops.table import ELEMENTWISE

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from netconv.kernels.formula import Output, term
-from netconv.kernels.view import ShapeError, View
+from netconv.kernels.core.formula import Output, term
+from netconv.kernels.core.view import ShapeError, View
 from netconv.model.binding import Step
 from netconv.model.errors import UnsupportedError
 from netconv.model.types import FLOAT32, Array

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from netconv.kernels.formula import argument, literal, term
-from netconv.kernels.view import View
+from netconv.kernels.core.formula import argument, literal, term
+from netconv.kernels.core.view import View
 from netconv.model.binding import Step
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import cast

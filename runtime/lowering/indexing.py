@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from netconv.kernels.expressions import EXPRESSIONS
-from netconv.kernels.formula import Expression, Output, argument, literal, lookup, term
-from netconv.kernels.problems import Scatter
-from netconv.kernels.view import ShapeError, View
+from netconv.kernels.core.expressions import EXPRESSIONS
+from netconv.kernels.core.formula import Expression, Output, argument, literal, lookup, term
+from netconv.kernels.core.problems import Scatter
+from netconv.kernels.core.view import ShapeError, View
 from netconv.model.binding import Step
 from netconv.model.errors import UnsupportedError
 from netconv.model.types import INT32, Shape

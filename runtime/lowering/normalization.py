@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from netconv.kernels.formula import RESULT, Expression, Output, literal, term
-from netconv.kernels.problems import Elementwise, Normalize, Reduce
-from netconv.kernels.view import ShapeError, View
+from netconv.kernels.core.formula import RESULT, Expression, Output, literal, term
+from netconv.kernels.core.problems import Elementwise, Normalize, Reduce
+from netconv.kernels.core.view import ShapeError, View
 from netconv.model.binding import Step
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.indexing import along

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from netconv.kernels.formula import RESULT, argument, term
-from netconv.kernels.problems import Pool
-from netconv.kernels.view import View, dense_strides
+from netconv.kernels.core.formula import RESULT, argument, term
+from netconv.kernels.core.problems import Pool
+from netconv.kernels.core.view import View, dense_strides
 from netconv.model.binding import Step
 from netconv.model.errors import UnsupportedError
 from netconv.model.types import Shape

@@ -1,8 +1,8 @@
 """Matrix products."""
 
-from netconv.kernels.formula import RESULT, Expression, Output, literal, term
-from netconv.kernels.problems import MatMul
-from netconv.kernels.view import ShapeError, View
+from netconv.kernels.core.formula import RESULT, Expression, Output, literal, term
+from netconv.kernels.core.problems import MatMul
+from netconv.kernels.core.view import ShapeError, View
 from netconv.model.binding import Step
 from netconv.runtime.lowering.builder import Builder, Lowering
 

@@ -3,16 +3,16 @@
 import numpy as np
 import onnx
 
-from netconv.kernels.formula import Expression, Output, argument, literal, term
-from netconv.kernels.view import View
+from netconv.kernels.core.formula import Expression, Output, argument, literal, term
+from netconv.kernels.core.view import View
 from netconv.model.binding import Step, Tensor
 from netconv.model.types import FLOAT16, FLOAT32, INT32, DType
-from netconv.runtime.layout import channels_last
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.convolution import as_volume, convolve
 from netconv.runtime.lowering.elementwise import apply, cast
 from netconv.runtime.lowering.indexing import along, positions, take
 from netconv.runtime.lowering.products import multiply
+from netconv.runtime.planning.layout import channels_last
 
 # float32 holds any sum of this many products of two 9-bit differences exactly.
 _EXACT_DEPTH = 256

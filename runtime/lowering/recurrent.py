@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from netconv.kernels.expressions import EXPRESSIONS
-from netconv.kernels.formula import RESULT, Expression, Output, argument, literal, term
-from netconv.kernels.view import View
+from netconv.kernels.core.expressions import EXPRESSIONS
+from netconv.kernels.core.formula import RESULT, Expression, Output, argument, literal, term
+from netconv.kernels.core.view import View
 from netconv.model.binding import Step
 from netconv.model.schemas import OLDEST_OPSET, default_attributes
 from netconv.model.types import BOOL

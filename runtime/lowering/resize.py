@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netconv.kernels.formula import Expression, computed_type, literal, lookup, term
-from netconv.kernels.view import View
+from netconv.kernels.core.formula import Expression, computed_type, literal, lookup, term
+from netconv.kernels.core.view import View
 from netconv.model.binding import Step
 from netconv.model.types import BOOL, FLOAT32, INT32, Array
 from netconv.runtime.lowering.builder import Builder, Lowering

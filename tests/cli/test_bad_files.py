@@ -215,7 +215,7 @@ def test_tiny_weights_that_declare_too_much(pair):
 
 
 def test_folding_stops_at_its_total_growth(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("netconv.passes.fold_constants.MOST_TOTAL_GROWTH_BYTES", 100_000)
+    monkeypatch.setattr("netconv.passes.clean.fold_constants.MOST_TOTAL_GROWTH_BYTES", 100_000)
     body = " ".join(f"k{i} = ConstantOfShape(s) t{i + 1} = Add(t{i}, k{i})" for i in range(9))
     onnx.save(make_model("(float[1] t0) => (float[] t9)", body, s=[10_000]), tmp_path / "m.onnx")
     folding = cli("convert", tmp_path / "m.onnx", "--json").json["passes"][0]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from netconv import device_check
-from netconv.kernels import launch
+from netconv.kernels.core import launch
+from netconv.validation import device_check
 
 
 @pytest.fixture(autouse=True)

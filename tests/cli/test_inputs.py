@@ -3,7 +3,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from netconv.inputs import InputRequest, gather_inputs
+from netconv.data.inputs import InputRequest, gather_inputs
 from tests.support.graphs import assert_close, convert, make_model
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)

@@ -6,11 +6,11 @@ import onnx
 import pytest
 
 from netconv.benchmark.timing import Timing
-from netconv.kernels.multiply_adds import MultiplyAdds
-from netconv.runtime import roofs
-from netconv.runtime.devices import find_device
-from netconv.runtime.plan import LaunchTime, Plan
-from netconv.runtime.roofs import Roofs
+from netconv.kernels.generic.multiply_adds import MultiplyAdds
+from netconv.runtime.device.devices import find_device
+from netconv.runtime.execution import roofs
+from netconv.runtime.execution.plan import LaunchTime, Plan
+from netconv.runtime.execution.roofs import Roofs
 from tests.support.graphs import make_model
 
 STEADY, SCATTERED = [10, 10.2, 10.1, 10.4, 30], [10, 10, 12, 20, 25]

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import netconv
-from netconv.formats import onnx_export
 from netconv.formats.files import sha256_of
+from netconv.formats.onnx import exporting
 from tests.support.graphs import make_model
 
 VERSION_1 = Path(__file__).parents[1] / "formats" / "version_1"
@@ -197,16 +197,16 @@ def test_only_the_data_of_the_replaced_onnx_file_is_removed(cli, monkeypatch):
     def convert(source):
         return Path(cli("convert", source, "-o", "o.onnx", "--json").json["files"][-1])
 
-    monkeypatch.setattr(onnx_export, "MOST_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(exporting, "MOST_EMBEDDED_BYTES", 1000)
     data, foreign = convert("model.onnx"), Path(f"o.onnx.{'0' * 16}.data")
     foreign.write_text("kept")
     shutil.copy("o.onnx", "copy.onnx")
     cli("convert", "copy.onnx")
-    monkeypatch.setattr(onnx_export, "MOST_EMBEDDED_BYTES", 1 << 20)
+    monkeypatch.setattr(exporting, "MOST_EMBEDDED_BYTES", 1 << 20)
     convert("copy.json")  # whose source reads it
     convert("model.onnx")  # which replaces a file that does not
     assert (data.exists(), foreign.exists()) == (True, True)
     data.write_text("kept")
-    monkeypatch.setattr(onnx_export, "MOST_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(exporting, "MOST_EMBEDDED_BYTES", 1000)
     assert "--force" in cli("convert", "model.onnx", "-o", "o.onnx", status=2).err
     assert data.read_text() == "kept"

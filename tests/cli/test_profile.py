@@ -5,8 +5,8 @@ import numpy as np
 import onnx
 import pytest
 
-from netconv.runtime.plan import LaunchTime, Plan
-from netconv.runtime.roofs import Roofs
+from netconv.runtime.execution.plan import LaunchTime, Plan
+from netconv.runtime.execution.roofs import Roofs
 from tests.support.graphs import make_model
 
 QUICK = ["--warmup", 0, "--iters", 1]

@@ -3,11 +3,11 @@ import dataclasses
 import onnx
 import pytest
 
-from netconv.kernels.conv_direct import DirectConv
-from netconv.kernels.conv_winograd import WinogradConv
-from netconv.kernels.formula import RESULT, term
-from netconv.runtime.devices import find_device
-from netconv.runtime.tuning_cache import Winner, read_winners, save_winners
+from netconv.kernels.core.formula import RESULT, term
+from netconv.kernels.cpu.conv_direct import DirectConv
+from netconv.kernels.cpu.conv_winograd import WinogradConv
+from netconv.runtime.device.devices import find_device
+from netconv.runtime.planning.tuning_cache import Winner, read_winners, save_winners
 from netconv.tuning import search
 from tests.support.graphs import make_model
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import netconv
-from netconv.runtime.plan import LaunchTime, Plan
+from netconv.runtime.execution.plan import LaunchTime, Plan
 from netconv.tuning import search
 from tests.support.graphs import make_model, operators
 

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import netconv
-from netconv.formats.onnx_file import parse_onnx
-from netconv.options import ConvertOptions
+from netconv.conversion.options import ConvertOptions
+from netconv.formats.onnx.parsing import parse_onnx
 from netconv.runtime.support import check_support, rehearse
 from tests.formats.test_dlprim import EVERY_OPERATOR, handwritten, weights_for_it, write_dlp
 from tests.support.graphs import make_model

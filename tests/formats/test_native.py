@@ -9,7 +9,7 @@ import pytest
 
 import netconv
 from netconv import NetconvError
-from netconv.formats.schema import Document
+from netconv.formats.native.schema import Document
 from tests.support.graphs import checked, make_model, operators
 
 SCHEMA = Path(__file__).parents[2] / "docs" / "netconv.schema.json"

@@ -4,8 +4,8 @@ import onnxruntime
 import pytest
 
 import netconv
-from netconv.formats import onnx_export
-from netconv.inputs import random_inputs
+from netconv.data.inputs import random_inputs
+from netconv.formats.onnx import exporting
 from tests.support.graphs import assert_close, make_model, norm_weights, random_feeds, run_onnxruntime
 from tests.support.public_models import model_path
 from tests.support.random_graphs import RandomGraph
@@ -57,7 +57,7 @@ def test_an_output_whose_rank_only_binding_shows(tmp_path):
 
 
 def test_large_weights_go_to_a_file_that_is_named_by_its_content(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(onnx_export, "MOST_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(exporting, "MOST_EMBEDDED_BYTES", 1000)
     onnx.save(MODEL, tmp_path / "m.onnx")
     names = set()
     for flags in (["--passes", "none"], []):

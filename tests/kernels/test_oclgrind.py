@@ -14,10 +14,10 @@ from netconv.kernels.registry import VARIANTS
 # Each tensor gets a buffer of exactly its size. In an arena, a stray access would land in a neighbour unnoticed.
 PREAMBLE = """
 import json
-from netconv.device_check import CASES, check_kernels
-from netconv.runtime import plan
-from netconv.runtime.devices import find_device
-from netconv.runtime.memory import Address
+from netconv.validation.device_check import CASES, check_kernels
+from netconv.runtime.execution import plan
+from netconv.runtime.device.devices import find_device
+from netconv.runtime.planning.memory import Address
 from tests.support.gpus import GPUS
 
 plan.plan_memory = lambda needs, *_: ([Address(i, 0) for i in range(len(needs))], [need.size for need in needs])
@@ -57,7 +57,7 @@ def test_every_variant_runs_clean(tmp_path):
 )
 def test_a_planted_fault_is_reported(sound, broken, complaint, tmp_path):
     planting = f"""
-from netconv.kernels import launch
+from netconv.kernels.core import launch
 render = launch._render
 launch._render = lambda *a, **k: render(*a, **k).replace({sound!r}, {broken!r})
 CASES = [case for case in CASES if case.name == "attention scores"]

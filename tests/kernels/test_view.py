@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netconv.kernels.view import View, merge_axes
+from netconv.kernels.core.view import View, merge_axes
 
 
 @st.composite

@@ -6,7 +6,7 @@ import timm
 import torch
 from PIL import Image, ImageDraw
 
-from netconv.runtime.devices import find_device
+from netconv.runtime.device.devices import find_device
 from tests.support.gpus import pose_as
 from tests.support.public_models import model_path
 from tests.support.torch_models import export

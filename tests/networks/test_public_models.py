@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 import netconv
-from netconv.runtime.devices import find_device
+from netconv.runtime.device.devices import find_device
 from tests.support.graphs import assert_close
 from tests.support.public_models import model_path
 

@@ -1,7 +1,7 @@
 import pytest
 
 import netconv
-from netconv.runtime.devices import find_device
+from netconv.runtime.device.devices import find_device
 from tests.support.gpus import GPUS, pose_as
 from tests.support.graphs import assert_agrees, checked, convert
 from tests.support.random_graphs import RandomGraph

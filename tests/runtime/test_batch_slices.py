@@ -1,7 +1,7 @@
 import pytest
 
 import netconv
-from netconv.runtime import batch_slices
+from netconv.runtime.planning import batch_slices
 from netconv.runtime.session import plan_of
 from tests.support.graphs import checked, make_model, random_feeds, scheduled
 from tests.support.random_graphs import RandomGraph
@@ -10,7 +10,7 @@ from tests.support.random_graphs import RandomGraph
 @pytest.fixture(autouse=True)
 def tiny_cache(monkeypatch):
     monkeypatch.setattr(
-        batch_slices, "_CACHED_BYTES_PER_CORE", 4000 // netconv.runtime.devices.find_device().target().cores
+        batch_slices, "_CACHED_BYTES_PER_CORE", 4000 // netconv.runtime.device.devices.find_device().target().cores
     )
 
 

@@ -12,8 +12,8 @@ import pytest
 
 import netconv
 from netconv.model.errors import DeviceError
-from netconv.runtime.devices import Device, find_device
-from netconv.runtime.programs import ProgramCache
+from netconv.runtime.device.devices import Device, find_device
+from netconv.runtime.device.programs import ProgramCache
 from tests.support.graphs import assert_agrees, convert, make_model, random_feeds
 
 MODEL = make_model("(float[N,8] x) => (float[N,8] y)", "a = MatMul(x, w) y = Softmax(a)", w=(8, 8))
@@ -73,7 +73,7 @@ def test_nothing_piles_up_over_10_000_runs(device):
 
 
 def test_a_session_outlives_the_eviction_of_its_programs(device, monkeypatch):
-    monkeypatch.setattr("netconv.runtime.programs.MOST_PROGRAMS", 1)
+    monkeypatch.setattr("netconv.runtime.device.programs.MOST_PROGRAMS", 1)
     monkeypatch.setitem(vars(device), "programs", ProgramCache(device.context, device.handle, device.identity))
     session = netconv.Session(convert(MODEL), device=device.index)
     for size in (2, 3, 2):

@@ -5,11 +5,11 @@ import math
 import pytest
 
 import netconv
-from netconv.kernels import launch
+from netconv.kernels.core import launch
 from netconv.model.errors import DeviceError, NetconvError
-from netconv.runtime import building
-from netconv.runtime.devices import find_device
-from netconv.runtime.opencl import cl
+from netconv.runtime.device.devices import find_device
+from netconv.runtime.device.opencl import cl
+from netconv.runtime.execution import building
 from netconv.runtime.session import plan_of
 from tests.support.gpus import pose_as
 from tests.support.graphs import assert_agrees, convert, make_model, random_feeds

@@ -7,7 +7,7 @@ import torch
 
 import netconv
 from netconv import NetconvError
-from netconv.kernels.expressions import EXPRESSIONS
+from netconv.kernels.core.expressions import EXPRESSIONS
 from netconv.model.ops.table import ELEMENTWISE
 from tests.support.graphs import assert_agrees, assert_close, checked, convert, make_model, random_feeds, scheduled
 

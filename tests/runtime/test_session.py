@@ -5,7 +5,7 @@ import pytest
 
 import netconv
 from netconv import NetconvError
-from netconv.runtime.programs import ProgramCache
+from netconv.runtime.device.programs import ProgramCache
 from tests.support.graphs import assert_agrees, convert, make_model, random_feeds, scheduled
 
 SOURCE = make_model("(float[N,3,H,W] x) => (float[] y)", "c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c)", w=(20, 3, 3, 3))

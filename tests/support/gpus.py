@@ -1,6 +1,6 @@
 """What four GPUs report, from their makers' specifications and from `clinfo` listings that owners published."""
 
-from netconv.kernels.target import Description
+from netconv.kernels.core.target import Description
 
 KIB, MIB = 1 << 10, 1 << 20
 

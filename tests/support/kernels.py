@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from netconv.kernels.view import View
-from netconv.runtime.layer_work import LayerWork
-from netconv.runtime.plan import Plan
-from netconv.runtime.schedule import Schedule, Task
-from netconv.runtime.selection import candidates
+from netconv.kernels.core.view import View
+from netconv.runtime.execution.plan import Plan
+from netconv.runtime.planning.layer_work import LayerWork
+from netconv.runtime.planning.schedule import Schedule, Task
+from netconv.runtime.planning.selection import candidates
 from tests.support.graphs import assert_close
 
 GUARD = -12344  # exact in half too

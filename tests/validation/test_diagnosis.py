@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from examples.relu6 import CLIPPING, build_mobilenet
-from netconv.kernels.formula import RESULT, term
-from netconv.passes import fold_bn
-from netconv.runtime import selection
+from netconv.kernels.core.formula import RESULT, term
+from netconv.passes.fold import fold_bn
 from netconv.runtime.engine import Engine
+from netconv.runtime.planning import selection
 from netconv.validation.blame import smallest_set
 from tests.support.graphs import make_model
 from tests.support.torch_models import calibrated, export

@@ -5,9 +5,9 @@ import onnx
 import onnx.parser
 import pytest
 
-from netconv.formats import onnx_import, onnx_lifting, onnx_reading
+from netconv.formats.onnx import importing, lifting, reading
 from netconv.model.errors import gist
-from netconv.passes import rounding
+from netconv.passes.fold import rounding
 from tests.support.graphs import make_model, norm_weights
 
 FUNCTION = onnx.parser.parse_model(
@@ -23,7 +23,7 @@ TRAINING = make_model(
 )
 
 
-def spoil_statistics(operations, outputs, constants, original=onnx_import.to_inference_form):
+def spoil_statistics(operations, outputs, constants, original=importing.to_inference_form):
     operations[0].inputs[1:3] = operations[0].inputs[2:0:-1]
     return original(operations, outputs, constants)
 
@@ -40,10 +40,10 @@ def validate(tmp_path, cli):
 @pytest.mark.parametrize(
     ("model", "fault"),
     [
-        (FUNCTION, (onnx_reading, "attributes_of", lambda node, arguments: {})),
-        (OLD, (onnx_lifting, "_STEPS", {})),
-        (OLD, (onnx_lifting.Lifter, "lift", lambda self, operations, scope: operations)),
-        (TRAINING, (onnx_import, "to_inference_form", spoil_statistics)),
+        (FUNCTION, (reading, "attributes_of", lambda node, arguments: {})),
+        (OLD, (lifting, "_STEPS", {})),
+        (OLD, (lifting.Lifter, "lift", lambda self, operations, scope: operations)),
+        (TRAINING, (importing, "to_inference_form", spoil_statistics)),
     ],
 )
 def test_a_fault_in_the_import_fails(model, fault, validate, monkeypatch):

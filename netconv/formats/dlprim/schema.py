@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from netconv.formats.schema import Digest, FileName, Name
+from netconv.formats.native.schema import Digest, FileName, Name
 from netconv.model.limits import MOST_ELEMENTS, MOST_LAYERS
 
 MOST_AXES = 8

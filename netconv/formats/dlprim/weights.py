@@ -12,10 +12,10 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
-from netconv.formats.authorship import PRODUCER
 from netconv.formats.files import blaming, refuse_pointer
-from netconv.formats.schema import ConstantEntry
-from netconv.formats.weights import read_weights
+from netconv.formats.hdf5 import read_weights
+from netconv.formats.native.schema import ConstantEntry
+from netconv.formats.writing.authorship import PRODUCER
 from netconv.model.errors import NetconvError
 from netconv.model.limits import check_generated
 from netconv.model.types import FLOAT32, Array, Shape

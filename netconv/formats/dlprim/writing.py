@@ -4,12 +4,12 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from netconv.formats.companions import recorded_name
 from netconv.formats.dlprim.description import Description
 from netconv.formats.dlprim.weights import write_dlp
 from netconv.formats.files import blaming, sha256_of
-from netconv.formats.replacing import replacing
-from netconv.formats.weights import write_weights
+from netconv.formats.hdf5 import write_weights
+from netconv.formats.writing.companions import recorded_name
+from netconv.formats.writing.replacing import replacing
 from netconv.model.binding import Binder
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS

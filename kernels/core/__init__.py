@@ -1,0 +1,1 @@
+"""What all kernels share: problems, views, formulas, launches and common templates."""

@@ -1,0 +1,159 @@
+"""Elementwise work as an expression, which any kernel can apply as it stores a result."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from netconv.kernels.core.view import View
+from netconv.model.types import FLOAT32, INT32, DType, Shape
+
+# The C type that holds a value while computing. float16 is only a storage format.
+VALUE_TYPES = {
+    "bool": "uchar",
+    "float16": "float",
+    "float32": "float",
+    "int8": "char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long",
+    "uint8": "uchar",
+    "uint16": "ushort",
+    "uint32": "uint",
+    "uint64": "ulong",
+}
+
+
+def computed_type(dtype: DType) -> DType:
+    return FLOAT32 if dtype.kind == "f" else dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """OpenCL C, with {0}, {1} and so on for its arguments. All-float code must suit vectors too."""
+
+    code: str
+    arguments: tuple["Expression", ...] = ()
+    dtype: DType = FLOAT32
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar(Term):
+    """Code that has no vector form."""
+
+
+@dataclass(frozen=True, eq=False)
+class Argument(Term):
+    """An integer that follows the input's size, and so must stay out of the source."""
+
+    value: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Term):
+    """The element that lies `arguments[1]` elements past the one that the view `arguments[0]` gives."""
+
+
+Expression = Term | View
+
+# What the kernel itself computed, such as a convolution's sum.
+RESULT = Term("result")
+
+
+def term(code: str, *arguments: Expression, dtype: DType = FLOAT32) -> Term:
+    return Term(code, arguments, dtype)
+
+
+def argument(value: int) -> Term:
+    return Argument("", dtype=INT32, value=value)
+
+
+def lookup(base: View, offset: Expression) -> Term:
+    """The caller keeps the offset inside the storage."""
+    return Lookup("", (base, offset), base.dtype)
+
+
+def literal(value: float, dtype: DType = FLOAT32) -> Term:
+    if dtype.kind != "f":
+        # As an unsigned bit pattern, because C has no literal for the lowest long.
+        return Term(f"({VALUE_TYPES[dtype.name]}){int(value) % 2**64}UL", dtype=dtype)
+    if math.isnan(value):
+        return Term("NAN", dtype=dtype)
+    if math.isinf(value):
+        return Term("INFINITY" if value > 0 else "-INFINITY", dtype=dtype)
+    return Term(f"{float(np.float32(value))!r}f", dtype=dtype)
+
+
+def walk(expression: Expression) -> Iterator[Expression]:
+    """Each distinct part, after its arguments."""
+    seen: set[Expression] = set()
+
+    def visit(part: Expression) -> Iterator[Expression]:
+        if part not in seen:
+            seen.add(part)
+            for each in part.arguments if isinstance(part, Term) else ():
+                yield from visit(each)
+            yield part
+
+    return visit(expression)
+
+
+def substitute(expression: Expression, replacements: Mapping[Expression, Expression]) -> Expression:
+    new: dict[Expression, Expression] = {}
+    for part in walk(expression):
+        if part in replacements:
+            new[part] = replacements[part]
+        elif isinstance(part, Term) and part.arguments:
+            new[part] = replace(part, arguments=tuple(new[each] for each in part.arguments))
+        else:
+            new[part] = part
+    return new[expression]
+
+
+def operands(expression: Expression) -> list[View]:
+    return [part for part in walk(expression) if isinstance(part, View)]
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where a kernel stores, and what. The expression's operands have the shape of `view`."""
+
+    view: View
+    expression: Expression = RESULT
+
+    @property
+    def shape(self) -> Shape:
+        return self.view.shape
+
+    @property
+    def views(self) -> list[View]:
+        return [self.view, *operands(self.expression)]
+
+    def varying_parts(self) -> set[Expression]:
+        """The parts that change along the last axis. The rest are scalars, even in a kernel that uses vectors."""
+        varying: set[Expression] = {RESULT}
+        for part in walk(self.expression):
+            if part.strides[-1] != 0 if isinstance(part, View) else not varying.isdisjoint(part.arguments):
+                varying.add(part)
+        return varying
+
+    @property
+    def suits_vectors(self) -> bool:
+        return all(
+            part.dtype.kind == "f" and not isinstance(part, Scalar) for part in (self.view, *self.varying_parts())
+        )
+
+    def of(self, value: Expression) -> Self:
+        """The output that first turns the kernel's result into `value`."""
+        fitted = substitute(value, {view: view.broadcast(self.shape) for view in operands(value)})
+        return type(self)(self.view, substitute(self.expression, {RESULT: fitted}))
+
+    def with_views(self, views: Sequence[View]) -> Self:
+        replacements: dict[Expression, Expression] = dict(zip(self.views[1:], views[1:], strict=True))
+        return type(self)(views[0], substitute(self.expression, replacements))
+
+    def map(self, change: Callable[[View], View]) -> Self:
+        """Applies one change of view, such as a permutation, to the destination and every operand."""
+        return self.with_views([change(view) for view in self.views])

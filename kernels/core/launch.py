@@ -1,0 +1,182 @@
+"""One kernel launch: its source, its arguments and its sizes.
+
+A template names its integers the same way whether they are `fixed` (a #define, so a program of
+their own) or `passed` (an argument). Whatever varies with the input's size must be passed.
+No text of the user's ever reaches a kernel's source.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from netconv.kernels.core.formula import RESULT, VALUE_TYPES, Argument, Expression, Lookup, Output, walk
+from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.view import View
+from netconv.model.types import INT32, Shape
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader([Path(__file__).parents[1] / name for name in ("core", "cpu", "gpu", "generic")]),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+
+
+# Stands for the integer in which a launch records how its values fit the half that they are stored as.
+RANGE_FLAGS = View.empty((), INT32)
+OVERFLOWED, KEPT, LOST = 1, 2, 4
+_SAMPLED_VALUES = 2048
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    source: str
+    arguments: tuple[View | int, ...]  # a view stands for two: its buffer and its offset
+    extents: Shape  # the work-items that it needs; kernels guard against more
+    local_size: Shape
+    is_rigid: bool = False  # its work-items cooperate, so it takes no other local size
+
+    @property
+    def global_size(self) -> Shape:
+        return tuple(map(round_up, self.extents, self.local_size))
+
+
+class _Parameter(NamedTuple):
+    name: str
+    dtype: str | None = None  # None for an integer
+    written: bool = False
+    access: str | None = None  # which of the prelude's functions move its vectors
+
+
+class _Line(NamedTuple):
+    """One value in STORE. With an operand, it is a load, and `code` is a further offset."""
+
+    type: str
+    name: str
+    code: str
+    operand: str = ""
+
+
+class _Epilogue(NamedTuple):
+    rank: int
+    vectors: bool
+    result_type: str
+    lines: tuple[_Line, ...]
+    value: str
+    is_watched: bool
+
+
+class Call:
+    """Collects what a template needs, and makes the launch."""
+
+    def __init__(self, template: str, target: Target, lanes: int | None = None) -> None:
+        self._template = template
+        self._target = target
+        self.lanes = lanes or target.lanes
+        self._fixed: dict[str, int | str] = {"LANES": self.lanes}
+        self._passed: dict[str, View | int] = {}
+        self._tensors: dict[str, _Parameter] = {}
+        self._context: dict[str, Any] = {"store": None, "inner": None}
+
+    def fix(self, **values: int | str) -> None:
+        self._fixed |= {name: value if isinstance(value, str) else int(value) for name, value in values.items()}
+
+    def give(self, **values: int) -> None:
+        self._passed |= {name: int(value) for name, value in values.items()}
+
+    def give_each(self, prefix: str, axes: Iterable[object], values: Iterable[int]) -> None:
+        self.give(**{f"{prefix}{axis}": value for axis, value in zip(axes, values, strict=True)})
+
+    def fix_each(self, prefix: str, axes: Iterable[object], values: Iterable[int]) -> None:
+        self.fix(**{f"{prefix}{axis}": value for axis, value in zip(axes, values, strict=True)})
+
+    def tensor(
+        self, name: str, view: View, axes: Iterable[object] | None = None, written: bool = False, shifted: bool = False
+    ) -> None:
+        """Passes a pointer, and a stride `name_axis` for each axis. A broadcast or innermost stride is fixed.
+
+        Vectors must start at multiples of their length along their axis, unless the tensor is `shifted`.
+        """
+        self._passed[name] = view
+        access = {"float16": "half", "float32": "float"}.get(view.dtype.name)
+        # A GPU makes one 16-byte access of a vector only if it is told that the address is aligned.
+        if access and self._target.family == "gpu" and self.lanes > 1 and not shifted and view.aligns(self.lanes):
+            access = f"aligned_{access}"
+        self._tensors[name] = _Parameter(name, view.dtype.name, written, access)
+        labels = list(range(view.rank) if axes is None else axes)
+        for position, label in enumerate(labels):
+            stride = view.strides[position]
+            is_fixed = stride == 0 or (stride == 1 and position == view.rank - 1)
+            (self.fix if is_fixed else self.give)(**{f"{name}_{label}": stride})
+
+    def width(self, extent: int, *, is_static: bool, prefix: str = "") -> None:
+        """Sets the extent of the axis that vectors run along."""
+        self.give(**{f"{prefix}WIDTH": extent})
+        (self.fix if is_static or self.lanes == 1 else self.give)(**{f"{prefix}TAIL": extent % self.lanes})
+
+    def output(self, output: Output, *, vectors: bool = True) -> None:
+        """Defines STORE(result, index, ...), which applies the output's expression and stores."""
+        self.tensor("y", output.view, written=True)
+        if output.view.storage.is_narrowed:
+            self.tensor("range", RANGE_FLAGS, written=True)
+            self.fix(OVERFLOWED=OVERFLOWED, KEPT=KEPT, LOST=LOST)
+            self.give(SAMPLED=(2**31 - 1) // ceil_div(output.view.size, _SAMPLED_VALUES))
+        self._context["store"] = self._epilogue(output, "t", vectors and self.lanes > 1)
+
+    def inner_output(self, output: Output) -> None:
+        """Defines FINISH_INNER(variable, index, ...) for the first of two layers in one kernel. It stores nothing."""
+        self._context["inner"] = self._epilogue(output, "u", vectors=True)
+
+    def _epilogue(self, output: Output, prefix: str, vectors: bool) -> _Epilogue:
+        assert output.suits_vectors or not vectors
+        wide = output.varying_parts() if vectors else set()
+        names: dict[Expression, str] = {RESULT: "result"}
+
+        def widened(part: Expression) -> str:
+            return names[part] if part in wide or part.dtype.kind != "f" else f"((vec)({names[part]}))"
+
+        lines: list[_Line] = []
+        tables = {part.arguments[0] for part in walk(output.expression) if isinstance(part, Lookup)}
+        for part in walk(output.expression):
+            if part is RESULT:
+                continue
+            names[part] = name = f"{prefix}{len(lines)}"
+            kind = "vec" if part in wide else VALUE_TYPES[part.dtype.name]
+            if isinstance(part, View):
+                self.tensor(f"{name}_operand", part, shifted=part in tables)
+                lines.append(_Line(kind, name, "0", f"{name}_operand"))
+            elif isinstance(part, Lookup):
+                base, offset = (names[each] for each in part.arguments)
+                lines.append(_Line(kind, name, offset, f"{base}_operand"))
+            elif isinstance(part, Argument):
+                self.give(**{f"{name}_argument": part.value})
+                lines.append(_Line(kind, name, f"{name}_argument"))
+            else:
+                arguments = (widened(each) if part in wide else names[each] for each in part.arguments)
+                lines.append(_Line(kind, name, part.code.format(*arguments)))
+        result_type = "vec" if vectors else self._fixed.get("RESULT_TYPE", "float")
+        stored = f"(vec)({names[output.expression]})" if vectors else names[output.expression]
+        return _Epilogue(
+            output.view.rank, vectors, str(result_type), tuple(lines), stored, output.view.storage.is_narrowed
+        )
+
+    def launch(self, *extents: int, group: Shape | None = None, **context: Any) -> Launch:
+        """`group` is for kernels whose work-items cooperate."""
+        parameters = tuple(self._tensors.get(name) or _Parameter(name) for name in self._passed)
+        context |= self._context | {"fixed": tuple(self._fixed.items()), "parameters": parameters}
+        context["cpu_compiler"] = self._target.cpu_compiler
+        source = _render(self._template, lanes=self.lanes, on_cpu=self._target.family == "cpu", **context)
+        local_size = group or self._target.work_group(extents)
+        return Launch(self._template, source, tuple(self._passed.values()), extents, local_size, group is not None)
+
+
+@lru_cache(maxsize=4096)
+def _render(template: str, **context: Any) -> str:
+    parts = (_TEMPLATES.get_template(f"{name}.cl") for name in ("prelude", template))
+    return "\n".join(part.render(value_types=VALUE_TYPES, **context) for part in parts)

@@ -1,0 +1,184 @@
+"""The few kinds of work that kernels do. Every operator is lowered to these."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from netconv.kernels.core.formula import Output
+from netconv.kernels.core.view import View, merge_axes
+from netconv.model.windows import Window
+
+
+@dataclass(frozen=True)
+class Problem:
+    output: Output
+
+    def views(self) -> Iterator[View]:
+        """All that it reads and writes."""
+        for value in vars(self).values():
+            if isinstance(value, Problem):
+                yield from value.views()
+            elif isinstance(value, View | Output):
+                yield from [value] if isinstance(value, View) else value.views
+
+    @property
+    def flops(self) -> int:
+        """The multiplications and additions of convolutions and matrix products, by their definitions."""
+        return 0
+
+    @property
+    def bytes_moved(self) -> int:
+        """If each operand were read once, and the output written once."""
+        return sum(view.distinct().size * view.dtype.itemsize for view in self.stored_views())
+
+    def stored_views(self) -> set[View]:
+        return set(self.views())
+
+
+@dataclass(frozen=True)
+class Elementwise(Problem):
+    """The output's expression is all the work. A copy is the simplest case."""
+
+
+@dataclass(frozen=True)
+class Conv(Problem):
+    """x and the output are [batch, depth, height, width, channel], w is [output channel, taps..., channel]."""
+
+    x: View
+    w: View
+    window: Window
+    groups: int
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.output.shape[:-1])
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.pixels * self.w.size
+
+
+@dataclass(frozen=True)
+class MatMul(Problem):
+    """[outer, inner, M, K] times [outer, inner, K, N], where outer and inner are batch axes."""
+
+    a: View
+    b: View
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.output.view.size * self.a.shape[-1]
+
+    @classmethod
+    def batched(cls, output: Output, a: View, b: View) -> list[Self]:
+        """Takes any number of batch axes, and joins them to M wherever b does not vary along them."""
+        *rows, columns = output.shape
+        depth = a.shape[-1]
+        b_by_row = b.unsqueeze(b.rank - 2).broadcast((*rows, depth, columns))
+        views = merge_axes([a.broadcast((*rows, depth)), b_by_row, *output.views], 0, len(rows))
+        if views[1].strides[-3] != 0:  # M was 1, and a batch axis has taken its place
+            views = [view.unsqueeze(views[0].rank - 1) for view in views]
+        views = [view.unsqueeze(0, max(0, 4 - views[0].rank)) for view in views]
+        problems = []
+        for index in itertools.product(*map(range, views[0].shape[:-4])):
+            part = views
+            for position in index:
+                part = [view.at(0, position) for view in part]
+            problems.append(cls(output.with_views(part[2:]), part[0], part[1].at(2, 0)))
+        return problems
+
+
+@dataclass(frozen=True)
+class Pool(Problem):
+    """Axes as for Conv. An average divides by the taps inside the image, or inside its padding too."""
+
+    x: View
+    window: Window
+    kind: Literal["max", "average", "average_with_padding", "sum", "max_position"]
+    position_strides: tuple[int, ...] = ()  # how "max_position" numbers depth, height and width
+
+
+@dataclass(frozen=True)
+class Reduce(Problem):
+    """x has the output's axes, followed by those that are reduced."""
+
+    x: View
+    kind: Literal["sum", "product", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Normalize(Problem):
+    """Normalizes x along its last axis."""
+
+    x: View
+    kind: Literal["softmax", "log_softmax", "layer", "rms"]
+    epsilon: float = 0.0
+
+
+@dataclass(frozen=True)
+class Scan(Problem):
+    """A running sum or product along the last axis. An exclusive one leaves out each element itself."""
+
+    x: View
+    kind: Literal["sum", "product"]
+    exclusive: bool
+
+
+@dataclass(frozen=True)
+class TopK(Problem):
+    """The positions along x's last axis of its largest or smallest elements, in order. The first of equals wins."""
+
+    x: View
+    largest: bool
+
+
+@dataclass(frozen=True)
+class Scatter(Problem):
+    """Combines each update with the element that lies its offset past the output's. All three have one shape.
+
+    Updates along the last `colliding_axes` may hit one element. A negative offset is skipped.
+    """
+
+    updates: View
+    offsets: View
+    colliding_axes: int
+    combine: str  # C, of the old value {0} and the update {1}
+
+
+@dataclass(frozen=True)
+class Pair(Problem):
+    """Two layers of a fused group, as one kernel. The second reads the first's output, which is never stored."""
+
+    first: Conv
+    second: Problem
+
+    @property
+    def flops(self) -> int:
+        return self.first.flops + self.second.flops
+
+    def stored_views(self) -> set[View]:
+        return {view for view in self.views() if view.storage is not self.first.output.view.storage}
+
+    @staticmethod
+    def of(first: Problem, second: Problem) -> "Pair | None":
+        if isinstance(first, Conv) and isinstance(second, Conv | Pool) and second.x.same_elements(first.output.view):
+            if any(view.storage is second.x.storage for view in second.output.views):
+                return None
+            return (
+                ConvConv(second.output, first, second)
+                if isinstance(second, Conv)
+                else ConvPool(second.output, first, second)
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class ConvConv(Pair):
+    second: Conv
+
+
+@dataclass(frozen=True)
+class ConvPool(Pair):
+    second: Pool

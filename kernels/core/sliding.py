@@ -1,0 +1,67 @@
+"""The parameters that every sliding-window kernel takes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from netconv.kernels.core.formula import Output
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import Conv, Pool
+from netconv.kernels.core.target import Target, ceil_div
+from netconv.kernels.core.view import View
+from netconv.model.types import DType
+
+SPATIAL_AXES = "DHW"
+
+
+def describe_window(call: Call, problem: Conv | Pool) -> None:
+    """The window is fixed. The image, and with it SAME padding, may vary; an absent depth axis is fixed away."""
+    window = problem.window
+    call.fix_each("TAPS_", SPATIAL_AXES, window.size)
+    call.fix_each("STRIDE_", SPATIAL_AXES, window.strides)
+    call.fix_each("DILATION_", SPATIAL_AXES, window.dilations)
+    for axis, name in enumerate(SPATIAL_AXES):
+        extents = (problem.x.shape[1 + axis], problem.output.shape[1 + axis], window.pads_before[axis])
+        declare = call.fix_each if name == "D" and extents == (1, 1, 0) else call.give_each
+        declare("", (f"IN_{name}", f"OUT_{name}", f"PAD_{name}"), extents)
+    call.give(BATCH=problem.x.shape[0])
+
+
+def launch_by_lines(call: Call, target: Target, problem: Conv | Pool, pixels: int = 1, **context: Any) -> Launch:
+    """On a CPU a work-item takes whole lines of the output, and on a GPU one vector of channels of `pixels` pixels."""
+    *outer, width, channels = problem.output.shape
+    span, pixels_each = (channels, width) if target.family == "cpu" else (call.lanes, pixels)
+    lines, lines_each = math.prod(outer), target.share(math.prod(outer), width * channels)
+    call.width(channels, is_static=True)
+    call.give(SPAN=span, PIXELS_EACH=pixels_each, LINES_EACH=lines_each)
+    return call.launch(ceil_div(channels, span), ceil_div(width, pixels_each), ceil_div(lines, lines_each), **context)
+
+
+def packing_refusal(problem: Conv) -> str | None:
+    """What keeps a convolution from all of the fast kernels."""
+    if not problem.w.is_constant:
+        return "its weights are computed, so they cannot be packed ahead"
+    return float_refusal(problem.x, problem.output)
+
+
+def float_refusal(x: View, output: Output) -> str | None:
+    return None if x.dtype.kind == "f" and output.suits_vectors else "it computes in floating point only"
+
+
+def zeros(count: int, dtype: DType) -> View:
+    """What a tap in the padding points to."""
+    return View.constant(np.zeros(count, dtype), key=("zeros", count, dtype))
+
+
+def is_pointwise(problem: Conv) -> bool:
+    """Each output pixel depends on its own input pixel alone."""
+    window = problem.window
+    keeps_pixels = problem.x.shape[:-1] == problem.output.shape[:-1] and not any(window.pads_before)
+    return {*window.size, *window.strides} == {1} and keeps_pixels
+
+
+def is_planar(problem: Conv | Pool) -> bool:
+    """The depth axis plays no part."""
+    window = problem.window
+    return (problem.x.shape[1], problem.output.shape[1], window.size[0], window.pads_before[0]) == (1, 1, 1, 0)

@@ -1,0 +1,31 @@
+"""What a kernel variant states about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, Generic, TypeVar
+
+from netconv.kernels.core.launch import Launch
+from netconv.kernels.core.problems import Problem
+from netconv.kernels.core.target import Family, Target
+
+Tile = tuple[int, ...]
+ProblemT = TypeVar("ProblemT", bound=Problem)
+
+
+class Variant(ABC, Generic[ProblemT]):
+    name: ClassVar[str]
+    solves: ClassVar[type[Problem]]
+    family: ClassVar[Family | None] = None  # None suits both
+    is_fallback: ClassVar[bool] = False  # chosen only if every other variant refuses
+
+    def refusal(self, problem: ProblemT, target: Target) -> str | None:
+        """Why the variant cannot take the problem, or None if it can."""
+        return None
+
+    def costs(self, problem: ProblemT, target: Target) -> Mapping[Tile, float]:
+        """Estimated cycles, on one core of a CPU or the whole of a GPU, for each tile that the variant offers."""
+        return {(): 0.0}
+
+    @abstractmethod
+    def launches(self, problem: ProblemT, target: Target, tile: Tile) -> list[Launch]:
+        """The launches in order. They may create scratch views, and derive packed weights."""

@@ -1,0 +1,60 @@
+{% include "microkernel.cl" %}
+#define BLOCK_WEIGHTS (TAPS_D * TAPS_H * TAPS_W * PANEL * GROUP_INPUTS)
+
+// A work-item computes ROWS_EACH pixels of BLOCKS_EACH channel blocks, a tile at a time. A tile's pixels
+// are consecutive across rows and images, so no width wastes it. A tap in the padding reads `zeros`.
+KERNEL void conv_direct(PARAMETERS) {
+  APPLY_OFFSETS
+  const int first_pixel = get_global_id(0) * ROWS_EACH, end_pixel = min(first_pixel + ROWS_EACH, ROWS);
+  const int first_block = get_global_id(1) * BLOCKS_EACH, end_block = min(first_block + BLOCKS_EACH, BLOCKS);
+
+  for (int block = first_block; block < end_block; block++) {
+    const int group = block / GROUP_BLOCKS, channel = block % GROUP_BLOCKS * PANEL;
+    int next_w = first_pixel % OUT_W, next_h = first_pixel / OUT_W % OUT_H;
+    int next_d = first_pixel / OUT_W / OUT_H % OUT_D, next_n = first_pixel / OUT_W / OUT_H / OUT_D;
+    __global const w_type* ahead = w + min(block + 1, BLOCKS - 1) * BLOCK_WEIGHTS;
+
+    for (int pixel = first_pixel, tile = 0; pixel < end_pixel; pixel += TILE_ROWS, tile++) {
+      vec sum[TILE_ROWS][TILE_VECTORS];
+      int n[TILE_ROWS], od[TILE_ROWS], oh[TILE_ROWS], ow[TILE_ROWS], corner[TILE_ROWS];
+      EACH_ROW {
+        n[r] = next_n, od[r] = next_d, oh[r] = next_h, ow[r] = next_w;
+        corner[r] = n[r] * x_n + (od[r] * STRIDE_D - PAD_D) * x_d + (oh[r] * STRIDE_H - PAD_H) * x_h
+                  + (ow[r] * STRIDE_W - PAD_W) * x_w + group * GROUP_INPUTS;
+        EACH_VECTOR sum[r][v] = 0.0f;
+        if (pixel + r + 1 < ROWS && ++next_w == OUT_W) {  // pixels past the end repeat the last
+          next_w = 0;
+          if (++next_h == OUT_H) {
+            next_h = 0;
+            if (++next_d == OUT_D) next_d = 0, next_n++;
+          }
+        }
+      }
+
+      __global const w_type* weights = w + block * BLOCK_WEIGHTS;
+      const long pace = PACE(tile);
+      #pragma nounroll
+      for (int kd = 0; kd < TAPS_D * DILATION_D; kd += DILATION_D)
+        #pragma nounroll
+        for (int kh = 0; kh < TAPS_H * DILATION_H; kh += DILATION_H) {
+          // A pixel whose line of taps is outside gets a column that no tap can bring inside.
+          int column[TILE_ROWS];
+          EACH_ROW {
+            const bool inside = (uint)(od[r] * STRIDE_D - PAD_D + kd) < IN_D
+                              & (uint)(oh[r] * STRIDE_H - PAD_H + kh) < IN_H;
+            column[r] = inside ? ow[r] * STRIDE_W - PAD_W : IN_W;
+          }
+          #pragma nounroll
+          for (int kw = 0; kw < TAPS_W * DILATION_W; kw += DILATION_W) {
+            const int tap = kd * x_d + kh * x_h + kw * x_w;
+            __global const float* rows[TILE_ROWS];
+            EACH_ROW rows[r] = (uint)(column[r] + kw) < IN_W ? x + (corner[r] + tap) : zeros;
+            ACCUMULATE(sum, rows, weights, PANEL, GROUP_INPUTS, ahead, pace)
+          }
+        }
+
+      EACH_ROW if (pixel + r < ROWS)
+        EACH_VECTOR STORE(sum[r][v], n[r], od[r], oh[r], ow[r], group, channel + v * LANES)
+    }
+  }
+}

@@ -1,0 +1,42 @@
+{% include "microkernel.cl" %}
+{% import "depthwise_tile.cl" as depthwise with context %}
+{{ depthwise }}
+// A work-item takes LINES_EACH lines of the output, CHUNK_LINES at a time. It filters them into scratch of
+// its own, which stays in cache, and multiplies that by the pointwise weights.
+KERNEL void conv_separable(PARAMETERS) {
+  APPLY_OFFSETS
+  const int worker = get_global_id(0), end_line = min((worker + 1) * LINES_EACH, BATCH * OUT_D * OUT_H);
+  __global float* filtered = scratch + worker * scratch_worker;
+
+  for (int first_line = worker * LINES_EACH; first_line < end_line; first_line += CHUNK_LINES) {
+    const int lines = min(CHUNK_LINES, end_line - first_line), pixels = lines * OUT_W;
+    for (int index = first_line; index < first_line + lines; index++) {
+      const int oh = index % OUT_H, od = index / OUT_H % OUT_D, n = index / OUT_H / OUT_D;
+      for (int ow = 0; ow < OUT_W; ow += TILE_PIXELS)
+        for (int c = 0; c < INNER_WIDTH; c += LANES) {
+{{ depthwise.depthwise_tile() }}
+          EACH_PIXEL if (ow + p < OUT_W) {
+            FINISH_INNER(sum[p], n, od, oh, ow + p, c)
+            store_vector(sum[p], filtered + ((index - first_line) * OUT_W + ow + p) * scratch_pixel + c);
+          }
+        }
+    }
+
+    for (int block = 0; block < BLOCKS; block++) {
+      __global const w_type* ahead = w + min(block + 1, BLOCKS - 1) * INNER_WIDTH * PANEL;
+      for (int pixel = 0, tile = 0; pixel < pixels; pixel += TILE_ROWS, tile++) {
+        vec sum[TILE_ROWS][TILE_VECTORS];
+        __global const float* rows[TILE_ROWS];
+        EACH_ROW {
+          rows[r] = filtered + min(pixel + r, pixels - 1) * scratch_pixel;
+          EACH_VECTOR sum[r][v] = 0.0f;
+        }
+        __global const w_type* weights = w + block * INNER_WIDTH * PANEL;
+        const long pace = PACE(tile);
+        ACCUMULATE(sum, rows, weights, PANEL, INNER_WIDTH, ahead, pace)
+        EACH_ROW if (pixel + r < pixels)
+          EACH_VECTOR STORE(sum[r][v], first_line * OUT_W + pixel + r, block * PANEL + v * LANES)
+      }
+    }
+  }
+}

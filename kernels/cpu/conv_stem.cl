@@ -1,0 +1,49 @@
+{% include "microkernel.cl" %}
+// A work-item computes LINES_EACH lines of the output. It keeps the REACH input lines that one of them reads in a
+// ring of its own, by channel and with zeros around. A tile is pixels of one line, so all its inputs lie at fixed
+// distances from one pointer, and nothing is checked in the loop.
+#define REACH ((TAPS_H - 1) * DILATION_H + 1)
+#define RING_LINE(padded_row, c) (ring + ((uint)(padded_row) % REACH * INPUTS + (c)) * PITCH)
+
+KERNEL void conv_stem(PARAMETERS) {
+  APPLY_OFFSETS
+  const int first_line = get_global_id(0) * LINES_EACH, end_line = min(first_line + LINES_EACH, BATCH * OUT_H);
+  ring += get_global_id(0) * ring_worker;
+  for (int line = first_line; line < end_line; line++) {
+    const int n = line / OUT_H, oh = line % OUT_H, top = oh * STRIDE_H;
+    const int kept = line == first_line || oh == 0 ? 0 : max(REACH - STRIDE_H, 0);
+    for (int row = top + kept; row < top + REACH; row++)
+      for (int c = 0; c < INPUTS; c++) {
+        __global float* padded = RING_LINE(row, c);
+        for (int i = 0; i < PITCH; i += LANES) store_vector((vec)(0.0f), padded + i);
+        if ((uint)(row - PAD_H) >= IN_H) continue;
+        const int start = n * x_n + c * x_c + (row - PAD_H) * x_h - PAD_W * x_w, end = min(PAD_W + IN_W, PITCH);
+        int i = max(PAD_W, 0);
+        for (; i + LANES <= end; i += LANES) {
+          FETCH(x + (start + i * x_w) + STRIDE_H * x_h);  // for the next line
+          store_vector(x_load(x + (start + i * x_w), x_w, LANES), padded + i);
+        }
+        for (; i < end; i++) padded[i] = READ(x, start + i * x_w);
+      }
+
+    __global const float* lines[TAPS_H];
+    for (int kh = 0; kh < TAPS_H; kh++) lines[kh] = RING_LINE(top + kh * DILATION_H, 0);
+    for (int channel = 0; channel < WIDTH; channel += PANEL)
+      for (int ow = 0; ow < OUT_W; ow += TILE_ROWS) {
+        vec sum[TILE_ROWS][TILE_VECTORS];
+        EACH_ROW EACH_VECTOR sum[r][v] = 0.0f;
+        __global const w_type* weights = w + channel * (INPUTS * TAPS_H * TAPS_W);
+        #pragma nounroll
+        for (int c = 0; c < INPUTS; c++)
+          #pragma nounroll
+          for (int kh = 0; kh < TAPS_H; kh++) {
+            __global const float* pixels = lines[kh] + (c * PITCH + ow * STRIDE_W);
+            #pragma nounroll
+            for (int kw = 0; kw < TAPS_W; kw++, pixels += DILATION_W, weights += PANEL)
+              STEP(sum, pixels[r * STRIDE_W], weights)
+          }
+        EACH_ROW if (ow + r < OUT_W)
+          EACH_VECTOR STORE(sum[r][v], n, 0, oh, ow + r, channel + v * LANES)
+      }
+  }
+}

@@ -1,0 +1,67 @@
+"""Matrix products for CPU devices, by register tiles."""
+
+from collections.abc import Mapping
+
+from netconv.kernels.core.formula import Output
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import MatMul
+from netconv.kernels.core.sliding import float_refusal
+from netconv.kernels.core.target import Target, ceil_div
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View
+from netconv.kernels.cpu.microkernel import divide_tiles, pack_weights, tile_costs, with_weight_traffic
+from netconv.kernels.generic.elementwise import elementwise, with_unit_stride
+from netconv.model.types import FLOAT32
+
+
+class TiledGemm(Variant[MatMul]):
+    name = "gemm_tiled"
+    solves = MatMul
+    family = "cpu"
+
+    def refusal(self, problem: MatMul, target: Target) -> str | None:
+        return float_refusal(problem.a, problem.output)
+
+    def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
+        outer, inner, rows, columns = problem.output.shape
+        if target.sizes_vary and not _has_weights(problem):
+            columns = 12 * target.lanes  # fills every tile width, so that the choice does not follow the size
+        costs = tile_costs(rows, problem.a.shape[-1], columns, target, outer * inner)
+        return {tile: with_weight_traffic(cycles, problem.a.shape[-1] * columns) for tile, cycles in costs.items()}
+
+    def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
+        outer, inner, rows, columns = problem.output.shape
+        depth, panel = problem.a.shape[-1], tile[1] * target.lanes
+        blocks = ceil_div(columns, panel)
+        a, launches = with_unit_stride(problem.a, target, FLOAT32)
+        call = Call("gemm_tiled", target)
+        if _has_weights(problem):
+            b = pack_weights(problem.b.at(0, 0).slice(0, 0, 1).move(-1, 1), panel)
+            b = b.broadcast((outer, inner, blocks, depth, panel))
+            call.tensor("w", b, ["outer", "inner", "block"])
+            call.fix(w_k=panel)
+        else:
+            b, copies = _whole_panels(problem.b, blocks * panel, target)
+            launches += copies
+            call.tensor("w", b, ["outer", "inner", "k"])
+            call.fix(w_block=panel)
+        call.tensor("a", a, ["outer", "inner", "row"])
+        call.output(problem.output)
+        call.width(columns, is_static=_has_weights(problem) or not target.sizes_vary)
+        call.give(DEPTH=depth, INNER=inner, BATCHES=outer * inner)
+        sizes = divide_tiles(call, target, tile, rows, depth, blocks, outer * inner)
+        return [*launches, call.launch(*sizes, outer * inner)]
+
+
+def _has_weights(problem: MatMul) -> bool:
+    b = problem.b
+    return b.is_constant and all(b.shape[axis] == 1 or b.strides[axis] == 0 for axis in (0, 1))
+
+
+def _whole_panels(b: View, width: int, target: Target) -> tuple[View, list[Launch]]:
+    """A computed b with rows that a tile can read to their end. What it reads past N is never stored."""
+    if b.strides[-1] == 1 and b.shape[-1] == width:
+        return b, []
+    distinct = b.distinct(axes=(0, 1))
+    padded = View.empty((*distinct.shape[:-1], width)).slice(-1, 0, b.shape[-1])
+    return padded.broadcast(b.shape), [elementwise(Output(padded).of(distinct), target)]

@@ -1,0 +1,23 @@
+"""The matrix product that takes anything, integers too."""
+
+from netconv.kernels.core.formula import VALUE_TYPES
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import MatMul
+from netconv.kernels.core.target import Target
+from netconv.kernels.core.variant import Tile, Variant
+
+
+class PlainGemm(Variant[MatMul]):
+    name = "gemm_plain"
+    solves = MatMul
+    is_fallback = True
+
+    def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
+        outer, inner, rows, columns = problem.output.shape
+        call = Call("gemm_plain", target, lanes=1)
+        call.fix(RESULT_TYPE=VALUE_TYPES[problem.a.dtype.name])
+        call.tensor("a", problem.a, ["outer", "inner", "row", "k"])
+        call.tensor("b", problem.b, ["outer", "inner", "k", "column"])
+        call.output(problem.output)
+        call.give(ROWS=rows, COLUMNS=columns, DEPTH=problem.a.shape[-1], INNER=inner, BATCHES=outer * inner)
+        return [call.launch(columns, rows, outer * inner)]

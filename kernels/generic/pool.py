@@ -1,0 +1,25 @@
+"""Pooling: vectors run along the channels."""
+
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import Pool
+from netconv.kernels.core.sliding import SPATIAL_AXES, describe_window, launch_by_lines
+from netconv.kernels.core.target import Target
+from netconv.kernels.core.variant import Tile, Variant
+
+
+class PoolKernel(Variant[Pool]):
+    name = "pool"
+    solves = Pool
+
+    def launches(self, problem: Pool, target: Target, tile: Tile) -> list[Launch]:
+        vectorizes = problem.output.suits_vectors and problem.x.dtype.kind == "f" and problem.x.strides[-1] == 1
+        call = Call("pool", target, target.lanes if vectorizes else 1)
+        if problem.kind == "max_position":
+            call.fix(RESULT_TYPE="int")
+            call.give_each("POSITION_", SPATIAL_AXES, problem.position_strides)
+        call.tensor("x", problem.x, "ndhwc")
+        call.output(problem.output)
+        describe_window(call, problem)
+        if problem.kind == "average_with_padding":
+            call.give_each("PAD_AFTER_", SPATIAL_AXES, problem.window.pads_after)
+        return [launch_by_lines(call, target, problem, kind=problem.kind)]

@@ -1,0 +1,1 @@
+"""The kernels that are written for GPUs."""

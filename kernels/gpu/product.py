@@ -1,0 +1,165 @@
+"""What the GPU family's convolutions and matrix products share. To it, both are batches of products.
+
+The last number of a tile is how many ways the depth is split. Splits give a small output enough work-items;
+a second launch adds them up in a fixed order, and applies the epilogue.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from netconv.kernels.core.formula import Output
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import Conv, MatMul, Reduce
+from netconv.kernels.core.sliding import describe_window, float_refusal, is_pointwise, packing_refusal
+from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View, merge_axes
+from netconv.kernels.generic.reduce import ReduceKernel
+from netconv.model.types import Array
+
+QUAD = 4
+SLAB_QUADS = 4  # a split's depth is a multiple of this
+_SPLITS = (1, 2, 4, 8, 16, 32, 64)
+_FEWEST_QUADS = 8  # in a split
+_COARSE_EXTENTS = ((1, 1), (48, 32), (768, 192), (12288, 3072), (math.inf, 49152))  # up to, and what it counts as
+
+
+@dataclass(frozen=True)
+class Size:
+    """`products` times [rows, quads] by [quads, columns]."""
+
+    products: int
+    rows: int
+    quads: int
+    columns: int
+    operand_bytes: int
+
+
+@dataclass(frozen=True)
+class Product:
+    output: Output  # [outer, inner, row axes..., column]
+    a: View  # [outer, inner, row, k]; under a window, [1, group, batch, depth, height, width, channel]
+    b: View  # [outer, inner, taps..., k, column]
+    windowed: Conv | None = None
+
+    @classmethod
+    def of(cls, problem: Conv | MatMul) -> Self:
+        if isinstance(problem, MatMul):
+            return cls(problem.output, problem.a, problem.b)
+
+        def by_group(view: View) -> View:
+            return view.split(-1, problem.groups, view.shape[-1] // problem.groups).move(-2, 0).unsqueeze(0)
+
+        output = problem.output.with_views(merge_axes([by_group(view) for view in problem.output.views], 2, 6))
+        a, b = by_group(problem.x), by_group(problem.w.move(0, -1))
+        matrix = is_pointwise(problem) and a.try_reshape((1, problem.groups, problem.pixels, a.shape[-1]))
+        return cls(output, matrix, b) if matrix else cls(output, a, b, problem)
+
+    @property
+    def size(self) -> Size:
+        outer, inner, *rows, columns = self.output.shape
+        quads = math.prod(self.b.shape[2:-2]) * ceil_div(self.a.shape[-1], QUAD)
+        operand_bytes = sum(view.distinct().size * view.dtype.itemsize for view in (self.a, self.b))
+        return Size(outer * inner, math.prod(rows), quads, columns, operand_bytes)
+
+
+class ProductVariant(Variant[Conv | MatMul]):
+    family = "gpu"
+    template: str
+
+    @abstractmethod
+    def shapes(self, target: Target) -> list[Tile]:
+        """The rows and columns of each tile that the device can run."""
+
+    @abstractmethod
+    def effort(self, size: Size, shape: Tile, target: Target) -> tuple[int, float, float]:
+        """The work-items of one split, and for each quad of the depth their instructions and waits for memory."""
+
+    @abstractmethod
+    def launch(self, call: Call, size: Size, shape: Tile, splits: int, **context: Any) -> Launch: ...
+
+    def refusal(self, problem: Conv | MatMul, target: Target) -> str | None:
+        if not self.shapes(target):
+            return "the device's work-groups or local memory are too small"
+        return packing_refusal(problem) if isinstance(problem, Conv) else float_refusal(problem.a, problem.output)
+
+    def costs(self, problem: Conv | MatMul, target: Target) -> Mapping[Tile, float]:
+        product = Product.of(problem)
+        size = product.size
+        if target.sizes_vary:
+            size = _coarse(size, every_extent=not product.b.is_constant)
+        results, costs = size.products * size.rows * size.columns, {}
+        for shape in self.shapes(target):
+            items, instructions, waits = self.effort(size, shape, target)
+            for splits in _SPLITS:
+                if splits > 1 and (size.quads < splits * _FEWEST_QUADS or items * splits > 4 * target.busy_items):
+                    break
+                quads, stored = _quads_each(size, splits) + 1, 4 * results * splits  # one more, for the store
+                cost = target.gpu_cycles(
+                    items * splits, quads * instructions, quads * waits, size.operand_bytes + stored
+                )
+                adding = target.gpu_cycles(results // QUAD, 8 * splits, splits / 4, stored) if splits > 1 else 0
+                costs[(*shape, splits)] = cost + adding
+        return costs
+
+    def launches(self, problem: Conv | MatMul, target: Target, tile: Tile) -> list[Launch]:
+        product = Product.of(problem)
+        size, quads_each = product.size, _quads_each(product.size, tile[-1])
+        splits = max(1, ceil_div(size.quads, quads_each))
+        output, adding = product.output.map(lambda view: view.unsqueeze(0)), []
+        if splits > 1:
+            output = Output(View.empty((splits, *product.output.shape)))
+            adding = ReduceKernel().launches(Reduce(product.output, output.view.move(0, -1), "sum"), target, ())
+        call, packed = Call(self.template, target), product.b.is_constant
+        if product.windowed:
+            call.tensor("a", product.a, ["outer", "inner", *"ndhwk"])
+            describe_window(call, product.windowed)
+        else:
+            call.tensor("a", product.a, ["outer", "inner", "row", "k"])
+        b = _packed(product.b) if packed else product.b
+        call.tensor("b", b, ["outer", "inner", "k", "column"])
+        call.output(output)
+        is_static, row_axes = packed or not target.sizes_vary, range(3, output.view.rank - 1)
+        call.width(size.columns, is_static=is_static)
+        call.width(product.a.shape[-1], is_static=is_static, prefix="INPUT_")
+        (call.fix if product.windowed else call.give)(TAP_QUADS=ceil_div(product.a.shape[-1], QUAD))
+        call.give_each("EXTENT_", row_axes, output.shape[3:-1])
+        call.give(ROWS=size.rows, INNER=output.shape[2], PRODUCTS=size.products)
+        call.give(QUADS=size.quads, QUADS_EACH=quads_each, SPLITS=splits)
+        context = {"windowed": bool(product.windowed), "packed": packed, "row_axes": row_axes}
+        return [self.launch(call, size, tile[:-1], splits, **context), *adding]
+
+
+def _quads_each(size: Size, splits: int) -> int:
+    return round_up(ceil_div(size.quads, splits), SLAB_QUADS)
+
+
+def _coarse(size: Size, every_extent: bool) -> Size:
+    """The same for many input sizes, so that they choose the same tile and share its program."""
+
+    def step(extent: int) -> int:
+        return next(nominal for most, nominal in _COARSE_EXTENTS if extent <= most)
+
+    rows = step(size.rows)
+    quads, columns = (step(size.quads), step(size.columns)) if every_extent else (size.quads, size.columns)
+    return Size(size.products, rows, quads, columns, 4 * size.products * QUAD * quads * (rows + columns))
+
+
+def _packed(b: View) -> View:
+    """[outer, inner, depth, column], with each tap's channels and the columns padded to whole quads."""
+    weights = b.distinct(axes=(0, 1))
+    *leading, depth, columns = weights.shape
+    padded = (*leading, round_up(depth, QUAD), round_up(columns, QUAD))
+
+    def pad(values: Array) -> Array:
+        wide = np.zeros(padded, values.dtype)
+        wide[..., :depth, :columns] = values
+        return wide
+
+    shape = (*padded[:2], math.prod(padded[2:-1]), padded[-1])
+    return weights.derive("quads", shape, pad, b.dtype).broadcast((*b.shape[:2], *shape[2:]))

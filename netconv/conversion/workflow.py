@@ -1,0 +1,136 @@
+"""The conversion workflow: import, cut, optimize, check."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+from pydantic import ValidationError
+
+from netconv.conversion.options import ConvertOptions
+from netconv.conversion.pass_choice import choose_passes
+from netconv.conversion.rebatching import set_input_shapes
+from netconv.formats.files import blaming
+from netconv.formats.native.pair import load
+from netconv.formats.onnx.importing import read_source
+from netconv.formats.opening import kind_of
+from netconv.model.editing import cut_at
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
+from netconv.model.selectors import LayerIndex
+from netconv.model.signature import check_input_names, input_types
+from netconv.passes.driver import run_passes
+from netconv.passes.registry import all_passes, marking_passes
+from netconv.runtime.support import check_support, rehearse
+
+log = logging.getLogger(__name__)
+
+
+def convert(
+    source: str | os.PathLike[str],
+    *,
+    input_shape: Mapping[str, Sequence[int]] | None = None,
+    batch: int | None = None,
+    outputs: Sequence[str] = (),
+    passes: Sequence[str] | None = None,
+    enable_pass: Sequence[str] = (),
+    disable_pass: Sequence[str] = (),
+    disable_fusing: Sequence[str] = (),
+    relu6_to_relu: bool = False,
+    config: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Reads and optimizes an ONNX or DLPrimitives file. The arguments are the flags of `netconv convert`."""
+    given = {
+        "input_shape": input_shape or {},
+        "batch": batch,
+        "outputs": outputs,
+        "passes": passes,
+        "enable_pass": enable_pass,
+        "disable_pass": disable_pass,
+        "disable_fusing": disable_fusing,
+        "relu6_to_relu": relu6_to_relu,
+    }
+    try:
+        options = ConvertOptions.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise NetconvError(f"{first['loc'][0]}: {first['msg']}.") from error
+    if config is not None:
+        options = ConvertOptions.from_toml(Path(config)).extended_by(options)
+    if is_converted(Path(source)):
+        return _resized(Path(source), options)
+    return reconvert(Path(source), options)
+
+
+def _resized(path: Path, options: ConvertOptions) -> Model:
+    """A converted model keeps its decisions: folding cannot be undone."""
+    model = load(path)
+    if options != ConvertOptions(input_shape=options.input_shape, batch=options.batch):
+        raise NetconvError(f"{path} is converted already, so only its sizes can change. Convert its source instead.")
+    if options.input_shape or options.batch:
+        set_input_shapes(model, {name: tuple(shape) for name, shape in options.input_shape.items()}, options.batch)
+        _record(model, recorded_options(model).extended_by(options))
+    check_support(model)
+    return model
+
+
+def _record(model: Model, options: ConvertOptions) -> None:
+    if model.source:
+        model.source = replace(model.source, options=options.model_dump(exclude_defaults=True))
+
+
+def optimize(model: Model, options: ConvertOptions) -> Model:
+    choice = choose_passes(options, LayerIndex(model.source_layers.values()))
+    check_input_names(model, options.input_shape)
+    if options.outputs:
+        model = cut_at(model, options.outputs)
+    if options.input_shape or options.batch:
+        kept = input_types(model)
+        set_input_shapes(
+            model, {n: tuple(shape) for n, shape in options.input_shape.items() if n in kept}, options.batch
+        )
+    run_passes(model, choice, all_passes())
+    check_support(model)
+    rehearse(model)
+    _record(model, options)
+    return model
+
+
+def recorded_options(model: Model) -> ConvertOptions:
+    try:
+        return ConvertOptions.model_validate(model.source.options if model.source else {})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise NetconvError(f"The model's source.options.{first['loc'][0]}: {first['msg']}.") from error
+
+
+def reconvert(source: Path, options: ConvertOptions) -> Model:
+    return optimize(read_source(source), options)
+
+
+def regroup(model: Model, switches: Sequence[str]) -> Model:
+    """The same layers and weights, fused and placed anew with more values of --disable-pass. Needs no source."""
+    graph = model.graph
+    fresh = Model(
+        gs.Graph(graph.nodes, graph.inputs, graph.outputs, opset=graph.opset), model.source_layers, model.folded
+    )
+    options = recorded_options(model).extended_by(ConvertOptions(disable_pass=list(switches)))
+    run_passes(fresh, choose_passes(options, LayerIndex(model.source_layers.values())), marking_passes())
+    return fresh
+
+
+def is_converted(path: Path) -> bool:
+    with blaming(path):
+        return kind_of(path) == "netconv"
+
+
+def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
+    """A converted model, or a source converted in memory with the default passes."""
+    if is_converted(path):
+        return load(path)
+    model = read_source(path, may_invent_weights=may_invent_weights)
+    if kind_of(path) == "dlprim" and len(model.read_from) == 1 and may_invent_weights:
+        log.warning(f"{path} has no weights beside it, so random ones are used.")
+    return optimize(model, ConvertOptions())

@@ -1,0 +1,1 @@
+"""A model's inputs and outputs as files: arrays, images, folders of them, and class names."""

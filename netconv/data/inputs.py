@@ -1,0 +1,150 @@
+"""The arrays that a command feeds to a model: read from files, or seeded random."""
+
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from netconv.conversion.rebatching import rebatch_if_fixed
+from netconv.data.array_files import read_arrays
+from netconv.data.images import ImageOptions, is_image, read_images
+from netconv.model.binding import Binder
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
+from netconv.model.ops.table import VIEWS
+from netconv.model.signature import check_input_names, checked_inputs, concrete_shapes, input_error, input_types
+from netconv.model.types import Array, Shape, shape_text
+from netconv.runtime.lowering.table import LOWERINGS
+
+log = logging.getLogger(__name__)
+
+_USUAL_LENGTHS = (64, 16_000)  # tokens, and a second of sound
+
+
+@dataclass(frozen=True)
+class InputRequest:
+    files: Sequence[str] = ()  # each FILE or NAME=FILE
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    batch: int | None = None
+    seed: int = 0
+    images: ImageOptions = field(default_factory=ImageOptions)
+
+
+def gather_inputs(model: Model, request: InputRequest) -> dict[str, Array]:
+    """All inputs come from files, or all are random: a forgotten one must not pass for real.
+
+    Where the request asks for another batch than a fixed one, this re-batches the model.
+    """
+    arrays = _read_files(model, request)
+    if not request.files:
+        shapes = concrete_shapes(model, request.shapes, request.batch, guess=True)
+        shapes = shapes if request.shapes or request.batch else _long_enough(model, shapes)
+        rebatch_if_fixed(model, shapes)
+        return random_inputs(model, shapes, request.seed)
+    if request.shapes or request.batch:
+        shapes = concrete_shapes(model, {n: a.shape for n, a in arrays.items()} | dict(request.shapes), request.batch)
+        for name, array in arrays.items():
+            if shapes[name] != array.shape:
+                raise NetconvError(f"--input-shape contradicts the file's {name!r}, of {shape_text(array.shape)}.")
+        rebatch_if_fixed(model, shapes)
+    return checked_inputs(model, arrays)
+
+
+def _long_enough(model: Model, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """What was taken for a batch of 1 may be a signal's length."""
+    lengths = [t.name for t in model.graph.inputs if len(t.shape) in (1, 2) and not isinstance(t.shape[0], int)]
+    for size in (1, *_USUAL_LENGTHS) if lengths else ():
+        longer = shapes | {name: (size, *shapes[name][1:]) for name in lengths}
+        with contextlib.suppress(NetconvError):
+            Binder(model, LOWERINGS).bind(longer)
+            if longer != shapes:
+                log.warning(f"The model takes no input of length 1. Assuming --batch {size}.")
+            return longer
+    return shapes
+
+
+def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:
+    declared = input_types(model)
+    arrays: dict[str, Array] = {}
+    images: dict[str, list[Path]] = defaultdict(list)
+    for entry in request.files:
+        name = next((name for name in declared if entry.startswith(f"{name}=")), None)
+        if name is None and "=" in entry and not Path(entry).exists():
+            name = entry.partition("=")[0]
+        path = Path(entry if name is None else entry[len(name) + 1 :]).expanduser()
+        if is_image(path):
+            images[_input_named(model, name, path)].append(path)
+            continue
+        loaded = _arrays_in(model, name, path)
+        if repeated := loaded.keys() & arrays.keys():
+            raise NetconvError(f"--input gives {min(repeated)!r} twice.")
+        arrays |= loaded
+    if not images and request.images != ImageOptions():
+        raise NetconvError("--resize, --mean and --std apply to images, and --input gives none.")
+    return arrays | {name: read_images(paths, declared[name], request.images) for name, paths in images.items()}
+
+
+def read_file(model: Model, path: Path, images: ImageOptions) -> dict[str, Array]:
+    """One file that holds all inputs."""
+    if is_image(path):
+        name = _input_named(model, None, path)
+        return {name: read_images([path], input_types(model)[name], images)}
+    if images != ImageOptions():
+        raise NetconvError(f"--resize, --mean and --std apply to images, and {path} is none.")
+    return _arrays_in(model, None, path)
+
+
+def _input_named(model: Model, name: str | None, path: Path) -> str:
+    if name is None and len(model.graph.inputs) != 1:
+        raise input_error(model, f"Say which input {path} is, as --input NAME={path}.")
+    name = name or str(model.graph.inputs[0].name)
+    check_input_names(model, [name])
+    return name
+
+
+def _arrays_in(model: Model, name: str | None, path: Path) -> dict[str, Array]:
+    loaded = read_arrays(path)
+    if isinstance(loaded, dict):
+        if name is None and list(loaded) != ["arr_0"]:  # numpy.savez's name for an unnamed array
+            return loaded
+        if len(loaded) != 1 and name not in loaded:
+            raise NetconvError(f"{path} holds several arrays, and none is named {name!r}.")
+        loaded = loaded[name if name in loaded else next(iter(loaded))]
+    return {_input_named(model, name, path): loaded}
+
+
+def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[str, Array]:
+    generator = np.random.default_rng(seed)
+    arrays = {}
+    for tensor in model.graph.inputs:
+        shape, dtype = shapes[tensor.name], tensor.dtype
+        if dtype.kind == "f":
+            values: Array = generator.standard_normal(shape)
+        elif dtype.kind == "b":
+            values = generator.random(shape) < 0.9  # most are masks, which must leave something
+        elif (rows := _indexed_rows(tensor)) is not None:
+            values = generator.integers(0, min(rows, np.iinfo(dtype).max), shape)
+        elif dtype.itemsize == 1:
+            values = generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
+        else:
+            values = np.ones(shape)  # valid as a mask, a length or a size
+        arrays[tensor.name] = np.asarray(values, dtype)
+    return arrays
+
+
+def _indexed_rows(given: gs.Tensor) -> int | None:
+    """The size of the smallest table that the input indexes, as token ids do."""
+    sizes, pending = [], [given]
+    while pending:
+        tensor = pending.pop()
+        for reader in tensor.outputs:
+            if reader.op in ("Gather", "GatherElements") and reader.inputs[1] is tensor and reader.inputs[0].shape:
+                sizes.append(reader.inputs[0].shape[reader.attrs.get("axis", 0)])
+            elif reader.op in (*VIEWS, "Cast") and reader.inputs[0] is tensor:
+                pending += reader.outputs
+    return min((size for size in sizes if isinstance(size, int) and size), default=None)

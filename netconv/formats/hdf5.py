@@ -1,0 +1,92 @@
+"""The HDF5 file: one plain dataset for each constant."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import quote
+
+import h5py
+import numpy as np
+
+from netconv.formats.native.schema import ConstantEntry
+from netconv.formats.writing.authorship import HDF5_MARK
+from netconv.model.errors import NetconvError
+from netconv.model.limits import check_generated
+from netconv.model.types import Array
+
+_LARGE = 1 << 16
+
+
+def dataset_name(tensor: str) -> str:
+    """HDF5 reads "/" and a lone "." as paths."""
+    return "%2E" if tensor == "." else quote(tensor, safe=":")
+
+
+def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[[str], str] = dataset_name) -> str:
+    """Returns the file's SHA-256.
+
+    HDF5 only makes room for the large datasets. Their values then go in on one core while another hashes them.
+    """
+    early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    # Through Python's file, since HDF5's own driver turns a full disk into a crash at exit.
+    with path.open("w+b") as stream, ThreadPoolExecutor(1) as hasher:
+        places = {}
+        with h5py.File(stream, "w") as file:
+            file.attrs["producer"] = np.bytes_(HDF5_MARK)  # first, so that it lies at the file's start
+            for name, values in constants.items():
+                if values.nbytes < _LARGE:
+                    file.create_dataset(dataset(name), data=values, track_times=False)
+                    continue
+                options = {"dcpl": early.copy(), "fill_time": "never", "track_times": False}
+                entry = file.create_dataset(dataset(name), values.shape, values.dtype, **options)
+                places[entry.id.get_offset()] = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+        digest = hashlib.sha256()
+        stream.seek(0)
+        for offset, content in sorted(places.items()):
+            hasher.submit(digest.update, stream.read(offset - stream.tell()))
+            hasher.submit(digest.update, content)
+            stream.write(content)
+        hasher.submit(digest.update, stream.read())
+    return digest.hexdigest()
+
+
+def read_weights(path: Path, entries: Sequence[ConstantEntry]) -> dict[str, Array]:
+    declared = sum(math.prod(entry.shape) * np.dtype(entry.dtype).itemsize for entry in entries)
+    check_generated(declared, "its weights", path.stat().st_size)
+    try:
+        # Through Python's file, since HDF5's own driver refuses a file that a viewer holds open.
+        with path.open("rb") as stream, h5py.File(stream, "r") as file:
+            return {entry.name: _read(file, entry) for entry in entries}
+    except (OSError, KeyError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        refuse_locked(path)
+        raise NetconvError(f"it is not an HDF5 file, or it is damaged. Convert the model again. ({error})") from error
+
+
+def refuse_locked(path: Path) -> None:
+    """A file that another program is writing is not damaged."""
+    try:
+        h5py.File(path, "r").close()
+    except OSError as error:
+        if isinstance(error, BlockingIOError):
+            raise NetconvError(f"{path} is locked by another program. Close it there, and try again.") from error
+
+
+def _read(file: h5py.File, entry: ConstantEntry) -> Array:
+    dataset = file
+    for name in filter(None, entry.dataset.split("/")):  # a link could lead to any file
+        is_here = isinstance(dataset, h5py.Group) and isinstance(dataset.get(name, getlink=True), h5py.HardLink)
+        dataset = dataset[name] if is_here else None
+    if not isinstance(dataset, h5py.Dataset) or dataset.external or dataset.is_virtual:
+        raise NetconvError(
+            f"it holds no plain dataset {entry.dataset!r} for the constant {entry.name!r}. "
+            "Links and external storage are not followed."
+        )
+    if dataset.dtype != entry.dtype or list(dataset.shape) != entry.shape:
+        raise NetconvError(
+            f"the constant {entry.name!r} is {dataset.dtype}{list(dataset.shape)} here, "
+            f"and {entry.dtype}{entry.shape} in the JSON."
+        )
+    return np.asarray(dataset[()])

@@ -1,0 +1,1 @@
+"""netconv's own format."""

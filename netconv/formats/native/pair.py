@@ -1,0 +1,71 @@
+"""netconv's own format: a JSON plan beside an HDF5 file of weights."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from netconv.formats.files import blaming, read_json, refuse_pointer, sha256_of
+from netconv.formats.hdf5 import read_weights, refuse_locked, write_weights
+from netconv.formats.native.document import from_document, to_document
+from netconv.formats.native.schema import VERSION, Document
+from netconv.formats.onnx.parsing import refuse_other_files
+from netconv.formats.writing.companions import recorded_file, recorded_name
+from netconv.formats.writing.replacing import replacing
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
+
+
+def save(model: Model, path: Path, weights: Path) -> None:
+    with blaming(path), replacing(path) as new_json, replacing(weights, like=path) as new_weights:
+        identity = {"file": recorded_name(weights, path), "sha256": write_weights(new_weights, model.constants())}
+        document = to_document(model, identity, path)
+        Document.model_validate(document)
+        new_json.write_text(_one_entry_per_line(document), encoding="utf-8", newline="\n")
+
+
+def _one_entry_per_line(document: dict[str, Any]) -> str:
+    def text(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+    def section(value: Any) -> str:
+        if not isinstance(value, list) or not value:
+            return text(value)
+        return "[\n" + ",\n".join(f"    {text(entry)}" for entry in value) + "\n  ]"
+
+    return "{\n" + ",\n".join(f"  {text(key)}: {section(value)}" for key, value in document.items()) + "\n}\n"
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Reads and checks a model that `save` wrote, or that someone has edited since."""
+    path = Path(path)
+    with blaming(path):
+        refuse_other_files(path)
+        document = _parse(read_json(path))
+        weights = recorded_file(document.weights.file, path)
+        if not weights.is_file():
+            raise NetconvError(f"its weights {weights} are missing. Keep the two files together.")
+        with blaming(weights):
+            digest = sha256_of([weights])
+        if digest != document.weights.sha256:
+            refuse_pointer(weights)
+            refuse_locked(weights)
+            raise NetconvError(f"{weights} is damaged, or belongs to another conversion. Convert the model again.")
+        with blaming(weights):
+            constants = read_weights(weights, document.constants)
+        model = from_document(document, constants, path.resolve().parent)
+    model.read_from = path.resolve(), weights.resolve()
+    return model
+
+
+def _parse(content: Any) -> Document:
+    if not isinstance(content, dict) or content.get("format") != "netconv":
+        raise NetconvError("it is not a netconv model. Make one with `netconv convert`.")
+    if isinstance(content.get("version"), int) and content["version"] > VERSION:
+        raise NetconvError(f"its format version {content['version']} is newer than {VERSION}. Upgrade netconv.")
+    document = Document.model_validate(content)
+    if document.opset > onnx.defs.onnx_opset_version():
+        raise NetconvError(f"its opset {document.opset} is newer than the installed onnx package. Upgrade onnx.")
+    return document

@@ -1,0 +1,93 @@
+"""Model to standard ONNX. Fused groups and in-place marks are netconv's own, so only the graph goes out."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from netconv.formats.files import blaming
+from netconv.formats.onnx.message import declare_outputs, run_checker, to_onnx
+from netconv.formats.onnx.parsing import refer_to_file
+from netconv.formats.writing.authorship import DIGEST_LENGTH, is_onnx_data, is_ours
+from netconv.formats.writing.companions import home_of
+from netconv.formats.writing.guard import WriteGuard, files_of_source
+from netconv.formats.writing.replacing import is_null_device, replacing
+from netconv.model.errors import UnsupportedError
+from netconv.model.graph import Model
+from netconv.model.operation import Operation
+from netconv.model.types import Array
+
+MOST_EMBEDDED_BYTES = 2000 << 20  # a protobuf message ends at 2 GiB
+_PAGE = 1 << 16  # engines map external data that is aligned to this
+_DROPPED_MODE = "tf_half_pixel_for_nn"  # at opset 13. The runtime still knows it.
+
+
+def write_onnx(model: Model, path: Path, guard: WriteGuard) -> list[Path]:
+    proto, weights = _without_large_weights(model)
+    written = [path]
+    with blaming(path):
+        earlier_data = _own_data(path)
+        with replacing(path) as new, ExitStack() as data_rename:
+            if sum(values.nbytes for values in weights.values()) <= MOST_EMBEDDED_BYTES:
+                proto.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
+            elif not is_null_device(path):
+                written.append(_write_external(proto, weights, path, guard, data_rename))
+            new.write_bytes(proto.SerializeToString())
+        for data in earlier_data - {file.resolve() for file in written}:
+            if is_onnx_data(data) and not guard.read_as(data):
+                data.unlink()
+    return written
+
+
+def _own_data(path: Path) -> set[Path]:
+    """What an earlier model of this name refers to. Data of a like name may serve one that has been renamed since."""
+    home = Path(os.path.realpath(path))
+    if not is_ours(home):
+        return set()
+    return {file for file in files_of_source(home) if file.name.startswith(f"{home.name}.")}
+
+
+def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """Checked while it is small."""
+    for node in model.graph.nodes:
+        if node.attrs.get("coordinate_transformation_mode") == _DROPPED_MODE:
+            raise Operation.of(node).error(f"ONNX no longer has the mode {_DROPPED_MODE}.", UnsupportedError)
+    proto = to_onnx(model, weights=False)
+    proto.producer_name, proto.producer_version = "netconv", version("netconv")
+    onnx.helper.set_model_props(proto, model.metadata)
+    declare_outputs(proto, model)
+    run_checker(proto)
+    constants, inputs = model.constants(), len(model.graph.inputs)
+    weights = {info.name: constants[info.name] for info in proto.graph.input[inputs:]}
+    del proto.graph.input[inputs:]
+    return proto, weights
+
+
+def _write_external(
+    proto: onnx.ModelProto, weights: Mapping[str, Array], path: Path, guard: WriteGuard, rename: ExitStack
+) -> Path:
+    """The file is named by its content, so no interruption can pair a model with other weights."""
+    offsets, size, digest = {}, 0, hashlib.sha256()
+    for name, values in weights.items():
+        digest.update(padding := bytes(-size % _PAGE))
+        digest.update(np.ascontiguousarray(values).data)
+        offsets[name] = size + len(padding)
+        size = offsets[name] + values.nbytes
+    home = home_of(path)
+    data = home.with_name(f"{home.name}.{digest.hexdigest()[:DIGEST_LENGTH]}.data")
+    if not is_onnx_data(data):
+        guard.check(derived=[data])
+        with rename.enter_context(replacing(data, like=path)).open("wb") as file:
+            for name, values in weights.items():
+                file.write(bytes(offsets[name] - file.tell()))
+                file.write(np.ascontiguousarray(values).data)
+    for name, values in weights.items():
+        kind = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
+        tensor = proto.graph.initializer.add(name=name, data_type=kind, dims=values.shape)
+        refer_to_file(tensor, data.name, offsets[name], values.nbytes)
+    return data

@@ -1,0 +1,1 @@
+"""Writing files without losing any."""

@@ -1,0 +1,145 @@
+"""Runs every kernel variant on a device, on small odd shapes, and compares it with ONNX Runtime."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import onnx
+import onnx.parser
+
+from netconv.conversion.workflow import convert
+from netconv.kernels.core.target import Family, Target
+from netconv.model.binding import Binder
+from netconv.model.errors import DeviceError
+from netconv.model.graph import Model
+from netconv.model.types import Array, Shape
+from netconv.peers.onnx_runtime import onnxruntime_runner
+from netconv.runtime.device.devices import Device
+from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.planning.layer_work import lower_model
+from netconv.runtime.planning.precision import Precision
+from netconv.runtime.planning.selection import candidates
+from netconv.runtime.session import Session
+from netconv.validation.metrics import compare
+
+_TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2}
+_PADDED = "pads=[1,1,1,1]"
+
+
+@dataclass(frozen=True)
+class Case:
+    """ONNX's text, to y from the input x, or from a, which is computed. The layer under test is named `tested`."""
+
+    name: str
+    shape: Shape
+    body: str
+    weights: Mapping[str, Shape | Array]
+    has_half_form: bool = True
+
+
+CASES = (
+    Case(
+        "3x3 convolution",
+        (2, 5, 6, 7),
+        f"[tested] c = Conv<{_PADDED}>(a, w, b) y = Relu(c)",
+        {"w": (19, 5, 3, 3), "b": (19,)},
+    ),
+    Case("first layer", (1, 3, 9, 8), f"[tested] y = Conv<{_PADDED}, strides=[2,2]>(x, w)", {"w": (8, 3, 3, 3)}),
+    Case("1x1 convolution", (1, 68, 3, 3), "[tested] y = Conv(a, w)", {"w": (12, 68, 1, 1)}),
+    Case("depthwise", (1, 6, 7, 9), f"[tested] y = Conv<{_PADDED}, strides=[2,2], group=6>(a, w)", {"w": (6, 1, 3, 3)}),
+    Case(
+        "separable convolution",
+        (1, 6, 5, 5),
+        f"[tested] d = Conv<{_PADDED}, group=6>(a, w) y = Conv(d, p)",
+        {"w": (6, 1, 3, 3), "p": (7, 6, 1, 1)},
+    ),
+    Case(
+        "convolution and pool",
+        (1, 9, 5, 6),
+        f"[tested] c = Conv<{_PADDED}>(a, w) y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)",
+        {"w": (7, 9, 3, 3)},
+    ),
+    Case("dense layer", (3, 77), "[tested] y = Gemm<transB=1>(a, w, b)", {"w": (21, 77), "b": (21,)}),
+    Case("attention scores", (2, 5, 7), "t = Transpose<perm=[0,2,1]>(x) [tested] y = MatMul(a, t)", {}),
+    Case("pool", (1, 6, 5, 7), f"[tested] y = AveragePool<kernel_shape=[3,3], {_PADDED}>(a)", {}),
+    Case("global pool", (2, 6, 11, 13), "[tested] y = GlobalAveragePool(a)", {}),
+    Case("maximum of rows", (3, 131), "[tested] y = ReduceMax<axes=[1]>(a)", {}),
+    Case("softmax", (3, 37), "[tested] y = Softmax(a)", {}),
+    Case("layer normalization", (3, 37), "[tested] y = LayerNormalization(a, b, b)", {"b": (37,)}),
+    Case("elementwise", (3, 5, 7), "[tested] s = Mul(a, b) y = Tanh(s)", {"b": (7,)}),
+    Case("running sum", (3, 9), "[tested] y = CumSum(x, axis)", {"axis": np.array(1)}, has_half_form=False),
+    Case("top k", (3, 9), "[tested] y, i = TopK(x, k)", {"k": np.array([4])}, has_half_form=False),
+    Case(
+        "scatter",
+        (5, 3),
+        "[tested] y = ScatterND(x, i, u)",
+        {"i": np.array([[4], [1]]), "u": (2, 3)},
+        has_half_form=False,
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    family: Family
+    precision: Precision
+    kernel: str
+    max_error: float | None
+    problem: str = ""
+    is_fault: bool = False  # the driver refused it, and so it gave no answer
+
+
+def check_kernels(device: Device, case: Case) -> Iterator[Result]:
+    model, inputs, expected = _prepare(case)
+    # The layer before must not fail for the tested kernel's fault.
+    before = {"first": "conv_plain" if len(case.shape) == 4 else "gemm_plain"} if "(a" in case.body else {}
+    for family in get_args(Family):
+        for precision in get_args(Precision)[: 1 + case.has_half_form]:
+            for kernel in _kernels(model, case, device.target(family)):
+                session = Session(
+                    model,
+                    device=device.index,
+                    kernel_family=family,
+                    kernels=before | {"tested": kernel},
+                    precision=precision,
+                )
+                try:
+                    (output,) = session.run(inputs).values()
+                except DeviceError as error:
+                    yield Result(case.name, family, precision, kernel, None, str(error), is_fault=True)
+                else:
+                    comparison = compare("y", output, expected, _TOLERANCES[precision])
+                    yield Result(case.name, family, precision, kernel, comparison.max_error, comparison.problem)
+
+
+def _prepare(case: Case) -> tuple[Model, dict[str, Array], Array]:
+    """A product before the layer and a sum after it put it in the middle of a network, where tensors can be half."""
+    random, is_image = np.random.default_rng(0), len(case.shape) == 4
+    width = case.shape[1 if is_image else -1]
+    proto = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": 17]> check (float{list(case.shape)} x) => (z) {{ '
+        f"[first] a = {'Conv' if is_image else 'MatMul'}(x, mixing) {case.body} [last] z = Neg(y) }}"
+    )
+    for name, value in {"mixing": (width, width, *[1, 1] * is_image), **case.weights}.items():
+        if isinstance(value, tuple):
+            value = random.normal(0, np.prod(value[1:]) ** -0.5, value).astype(np.float32)
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+    inputs = {"x": random.standard_normal(case.shape, np.float32)}
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(proto, Path(folder, "check.onnx"))
+        model = convert(Path(folder, "check.onnx"), disable_fusing=["first", "last"])
+        (expected,) = onnxruntime_runner(proto, Path(folder), optimize=False)(inputs)
+    return model, inputs, expected
+
+
+def _kernels(model: Model, case: Case, target: Target) -> list[str]:
+    """The best tile of each variant, and the best that takes more launches, such as a split depth."""
+    work, best = lower_model(model, Binder(model, LOWERINGS).bind({"x": case.shape}), lambda pair, names: None), {}
+    for problem in next(layer for layer in work.layers if "tested" in layer.names).problems:
+        for each in reversed(candidates(problem, target)):
+            best[each.variant.name, len(each.launches(problem, target))] = each.name
+    return sorted(best.values())

@@ -1,0 +1,1 @@
+"""The passes that remove layers. They repeat until nothing changes."""

@@ -1,0 +1,192 @@
+"""Turns an operator that an exporter spelled out back into that operator.
+
+    LayerNormalization  (x - mean) / sqrt(mean((x - mean)^2) + epsilon) * scale + bias
+    Gelu                x/2 * (1 + erf(x / sqrt(2))), or x/2 * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x^3)))
+    HardSwish           x * clip(x + 3, 0, 6) / 6, or x * HardSigmoid(x)
+    Gemm                MatMul of two matrices, plus a constant
+
+Products match in any order and grouping. The pattern's last layer becomes the new one.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from netconv.model.graph import Model, constant_value, optional_input, producer
+from netconv.passes.base import Match, Pass, Rewrite, Stage
+from netconv.passes.fold.rounding import swamps
+
+
+class _NoMatchError(Exception):
+    pass
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _NoMatchError
+
+
+def _is_near(value: float | None, wanted: float) -> bool:
+    return value is not None and math.isclose(value, wanted, rel_tol=2e-6)
+
+
+@dataclass
+class _Pattern:
+    """Walks up from a layer, and collects the layers that it passes."""
+
+    rank: int  # a constant of higher rank would change the result's
+    nodes: dict[str, gs.Node] = field(default_factory=dict)
+
+    def scalar(self, tensor: gs.Tensor | None) -> float | None:
+        value = constant_value(tensor)
+        return float(value.item()) if value is not None and value.size == 1 and value.ndim <= self.rank else None
+
+    def source(self, tensor: gs.Tensor, *ops: str) -> gs.Node:
+        node = producer(tensor)
+        _require(node is not None and node.op in ops)
+        assert node is not None
+        self.nodes[node.name] = node
+        return node
+
+    def offset(self, tensor: gs.Tensor) -> tuple[gs.Tensor, float]:
+        """tensor = other + constant."""
+        first, second = self.source(tensor, "Add").inputs
+        other, constant = (
+            (second, self.scalar(first)) if isinstance(first, gs.Constant) else (first, self.scalar(second))
+        )
+        _require(constant is not None)
+        return other, constant or 0.0
+
+    def product(self, tensor: gs.Tensor) -> tuple[float, list[gs.Tensor]]:
+        """The constant and the other factors. A factor that is read more than once is not taken apart."""
+        constant, factors, pending = 1.0, [], [tensor]
+        while pending:
+            current = pending.pop()
+            node = producer(current) if current is tensor or len(current.outputs) == 1 else None
+            second = self.scalar(optional_input(node, 1)) if node is not None else None
+            if (value := self.scalar(current)) is not None:
+                constant *= value
+            elif node is not None and node.op == "Mul" and len(self.nodes) < _LONGEST_PATTERN:
+                pending += self.source(current, "Mul").inputs
+            elif node is not None and node.op == "Div" and second:
+                constant /= second
+                pending.append(self.source(current, "Div").inputs[0])
+            elif node is not None and node.op == "Pow" and second in (2, 3):
+                factors += [self.source(current, "Pow").inputs[0]] * int(second)
+            else:
+                factors.append(current)
+        return constant, factors
+
+    def is_monomial(self, tensor: gs.Tensor, constant: float, x: gs.Tensor, power: int) -> bool:
+        found, factors = self.product(tensor)
+        return _is_near(found, constant) and [factor.name for factor in factors] == [x.name] * power
+
+
+_LONGEST_PATTERN = 16
+_Replacement = tuple[str, Sequence[gs.Tensor], dict[str, Any]]
+
+
+def _gated(pattern: _Pattern, node: gs.Node, gate_position: int) -> _Replacement:
+    constant, factors = pattern.product(node.outputs[0])
+    _require(len(factors) == 2)
+    x, gated = factors[1 - gate_position], factors[gate_position]
+    gate = pattern.source(gated, "Add", "Clip", "HardSigmoid")
+    if gate.op == "HardSigmoid":
+        is_standard = _is_near(gate.attrs.get("alpha"), 1 / 6) and _is_near(gate.attrs.get("beta", 0.5), 0.5)
+        _require(is_standard and constant == 1 and gate.inputs[0] is x)
+        return "HardSwish", [x], {}
+    if gate.op == "Clip":
+        shifted, shift = pattern.offset(gate.inputs[0])
+        bounds = [pattern.scalar(optional_input(gate, position)) for position in (1, 2)]
+        _require(shifted is x and [shift, *bounds] == [3, 0, 6] and _is_near(constant, 1 / 6))
+        return "HardSwish", [x], {}
+    curved, one = pattern.offset(gated)
+    curve = pattern.source(curved, "Erf", "Tanh")
+    _require(one == 1 and constant == 0.5)
+    if curve.op == "Erf":
+        _require(pattern.is_monomial(curve.inputs[0], math.sqrt(0.5), x, 1))
+        return "Gelu", [x], {}
+    slope, factors = pattern.product(curve.inputs[0])
+    _require(_is_near(slope, math.sqrt(2 / math.pi)) and len(factors) == 1)
+    cubic = [tensor for tensor in pattern.source(factors[0], "Add").inputs if tensor is not x]
+    _require(len(cubic) == 1 and pattern.is_monomial(cubic[0], 0.044715, x, 3))
+    return "Gelu", [x], {"approximate": "tanh"}
+
+
+def _mean_of(pattern: _Pattern, tensor: gs.Tensor) -> gs.Tensor:
+    """What the tensor is the mean of, along the last axis."""
+    mean = pattern.source(tensor, "ReduceMean")
+    axes = constant_value(optional_input(mean, 1))
+    last_axes = [[-1]] + [[pattern.rank - 1]] * (mean.inputs[0].shape is not None)
+    _require(axes is not None and axes.tolist() in last_axes and mean.attrs.get("keepdims", 1))
+    return mean.inputs[0]
+
+
+def _layer_norm(pattern: _Pattern, node: gs.Node) -> _Replacement:
+    def with_vector(tensor: gs.Tensor, op: str) -> tuple[gs.Tensor, gs.Tensor]:
+        other, vector = sorted(pattern.source(tensor, op).inputs, key=lambda each: isinstance(each, gs.Constant))
+        _require(isinstance(vector, gs.Constant) and vector.values.ndim == 1 and vector.values.size > 1)
+        return other, vector
+
+    scaled, *bias = with_vector(node.outputs[0], "Add") if node.op == "Add" else [node.outputs[0]]
+    # Without a bias, the pattern ends at the Mul only if no Add will end it.
+    _require(bias or not any(reader.op == "Add" and _has_vector(reader) for reader in scaled.outputs))
+    normalized, scale = with_vector(scaled, "Mul")
+    centered, deviation = pattern.source(normalized, "Div").inputs
+    x, mean = pattern.source(centered, "Sub").inputs
+    variance, epsilon = pattern.offset(pattern.source(deviation, "Sqrt").inputs[0])
+    _require(_mean_of(pattern, mean) is x and pattern.is_monomial(_mean_of(pattern, variance), 1, centered, 2))
+    # Where the last axis may be 1, the scale would broadcast the result, which LayerNormalization does not.
+    _require(all(vector.shape == (x.shape or [None])[-1:] for vector in (scale, *bias)) and x.dtype != np.float64)
+    return "LayerNormalization", [x, scale, *bias], {"epsilon": float(np.float32(epsilon))}
+
+
+def _has_vector(node: gs.Node) -> bool:
+    return any(isinstance(tensor, gs.Constant) and tensor.values.ndim == 1 for tensor in node.inputs)
+
+
+def _gemm(pattern: _Pattern, node: gs.Node) -> _Replacement:
+    product, bias = sorted(pattern.source(node.outputs[0], "Add").inputs, key=lambda t: isinstance(t, gs.Constant))
+    a, b = pattern.source(product, "MatMul").inputs
+    _require(len(a.shape or ()) == len(b.shape or ()) == 2 and isinstance(bias, gs.Constant))
+    _require(tuple(bias.shape) in ((b.shape[1],), (1, b.shape[1])))
+    _require(not isinstance(b, gs.Constant) or not swamps(bias.values, np.linalg.norm(b.values, axis=0)))
+    return "Gemm", [a, b, bias], {}
+
+
+_RECOGNIZERS = (_layer_norm, _gemm, lambda p, node: _gated(p, node, 0), lambda p, node: _gated(p, node, 1))
+
+
+def _match(model: Model, node: gs.Node) -> Match:
+    result = node.outputs[0]
+    if node.op not in ("Add", "Div", "Mul") or result.dtype is None or result.dtype.kind != "f":
+        return None
+    for recognize in _RECOGNIZERS:
+        pattern = _Pattern(rank=0 if result.shape is None else len(result.shape))
+        try:
+            op, inputs, attrs = recognize(pattern, node)
+        except _NoMatchError:
+            continue
+        x_rank = len(inputs[0].shape) if inputs[0].shape is not None else None
+        if result.shape is None or x_rank in (None, len(result.shape)):
+            return _rewrite(model, node, [n for n in pattern.nodes.values() if n is not node], (op, inputs, attrs))
+    return None
+
+
+def _rewrite(model: Model, node: gs.Node, others: list[gs.Node], replacement: _Replacement) -> Rewrite:
+    others.sort(key=model.position)
+
+    def apply() -> None:
+        node.op, node.inputs, node.attrs = replacement
+        model.absorb(node, others)
+
+    return Rewrite([node, *others], apply, [other.outputs[0] for other in others], f"these make one {replacement[0]}")
+
+
+RECOGNIZE = Pass(
+    "recognize", "Turns spelled-out LayerNorm, GELU, hard-swish and Gemm into one layer.", Stage.FOLD, _match
+)

@@ -1,0 +1,22 @@
+"""Runs any other elementwise layer in its producer's kernel."""
+
+import onnx_graphsurgeon as gs
+
+from netconv.model.graph import Model
+from netconv.model.ops.table import ACTIVATIONS, ELEMENTWISE, GROUP_HEADS, LINEAR
+from netconv.model.types import FLOAT32
+from netconv.passes.base import Match, Pass, Stage
+from netconv.passes.fuse.fuse_residual import RESIDUALS
+from netconv.passes.fuse.joining import join_producer
+
+# What another pass would take stays out, so that switching that pass off really leaves the layer alone.
+_FOLLOWERS = ELEMENTWISE - ACTIVATIONS - {"BatchNormalization"}
+
+
+def _match(model: Model, node: gs.Node) -> Match:
+    if node.op not in _FOLLOWERS or any(tensor.dtype != FLOAT32 for tensor in node.inputs + node.outputs):
+        return None
+    return join_producer(model, [node], node.inputs, GROUP_HEADS - LINEAR if node.op in RESIDUALS else GROUP_HEADS)
+
+
+FUSE_ELEMENTWISE = Pass("fuse-elementwise", "Runs other elementwise work in its producer's kernel.", Stage.FUSE, _match)

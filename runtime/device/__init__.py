@@ -1,0 +1,1 @@
+"""OpenCL itself: drivers, devices, and the cache of built programs."""

@@ -1,0 +1,156 @@
+"""Finds OpenCL devices, and picks one."""
+
+import os
+import platform
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+import numpy as np
+
+from netconv.kernels.core.target import Description, Family, Target
+from netconv.model.errors import DeviceError, NetconvError
+from netconv.model.types import Array
+from netconv.runtime.device.opencl import cl, device_faults
+from netconv.runtime.device.programs import ProgramCache
+
+_HUGE_PAGE = 2 << 20
+_CPU_GROUP_MULTIPLE = 32
+_PROBE = "__kernel void probe(__global float* y) { y[get_global_id(0)] = 0.0f; }"
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    index: int
+    handle: cl.Device = field(repr=False)
+    process: int = field(default_factory=os.getpid)  # the one that loaded the driver
+
+    @property
+    def name(self) -> str:
+        return self.handle.name.strip()
+
+    @property
+    def platform(self) -> str:
+        return self.handle.platform.name.strip()
+
+    @property
+    def kind(self) -> Family:
+        return "cpu" if self.handle.type & cl.device_type.CPU else "gpu"
+
+    @property
+    def identity(self) -> str:
+        """What cached programs and tuning results hold for."""
+        return "\n".join([self.handle.platform.version, self.name, self.handle.driver_version])
+
+    def refuse_if_forked(self) -> None:
+        """A child would wait forever for the driver's threads. Intel's CPU runtime alone does the work without them."""
+        if os.getpid() != self.process and not (self.kind == "cpu" and "Intel" in self.platform):
+            raise DeviceError(
+                f"{self} cannot run in a process that was forked after its parent had used OpenCL. Start the process "
+                'with multiprocessing.get_context("spawn"), or fork before the first Session is made.'
+            )
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.platform})"
+
+    @cached_property
+    def description(self) -> Description:
+        handle = self.handle
+        with device_faults(f"describing {self}"):
+            # OpenCL 1.2 reports this of kernels only. A CPU's means nothing to either family.
+            multiple = _CPU_GROUP_MULTIPLE
+            if self.kind == "gpu":
+                probe = cl.Kernel(self.programs.get(_PROBE), "probe")
+                multiple = probe.get_work_group_info(
+                    cl.kernel_work_group_info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE, handle
+                )
+        return Description(
+            vendor=handle.vendor,
+            compute_units=handle.max_compute_units,
+            # Intel's runtime prefers width 1, because it would rather vectorize across work-items.
+            vector_width=max(handle.native_vector_width_float, handle.preferred_vector_width_float),
+            work_group_multiple=multiple,
+            max_work_group_size=handle.max_work_group_size,
+            max_work_item_sizes=tuple(handle.max_work_item_sizes),
+            local_bytes=handle.local_mem_size,
+            local_memory_is_dedicated=handle.local_mem_type == cl.device_local_mem_type.LOCAL,
+            largest_buffer=handle.max_mem_alloc_size,
+            is_cpu=self.kind == "cpu" and not handle.type & cl.device_type.GPU,  # a simulator claims to be both
+        )
+
+    def target(self, family: Family | None = None) -> Target:
+        return self.description.target(family or self.kind)
+
+    def allocate(self, size: int, contents: Array | None = None) -> cl.Buffer:
+        flags = cl.mem_flags.READ_WRITE
+        if self.kind == "cpu" and size >= _HUGE_PAGE:
+            # NumPy asks for huge pages where drivers do not, and kernels that stream weights need far fewer
+            # page-table walks then.
+            block = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
+            aligned = block[-block.ctypes.data % _HUGE_PAGE :][:size]
+            if contents is not None:
+                aligned.view(contents.dtype).reshape(contents.shape)[...] = contents
+            return cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=aligned)
+        if contents is None or not size:
+            return cl.Buffer(self.context, flags, max(size, 1))  # no buffer may be empty
+        return cl.Buffer(self.context, flags | cl.mem_flags.COPY_HOST_PTR, hostbuf=np.ascontiguousarray(contents))
+
+    @cached_property
+    def context(self) -> cl.Context:
+        with device_faults(f"opening {self}"):
+            return cl.Context([self.handle])
+
+    @cached_property
+    def programs(self) -> ProgramCache:
+        return ProgramCache(self.context, self.handle, self.identity)
+
+
+@cache
+def list_devices() -> tuple[Device, ...]:
+    """Every usable device, the default first."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    handles = [handle for each in platforms for handle in _devices_of(each)]
+    return tuple(Device(index, handle) for index, handle in enumerate(sorted(handles, key=_merit, reverse=True)))
+
+
+def _devices_of(opencl_platform: cl.Platform) -> list[cl.Device]:
+    try:
+        found = opencl_platform.get_devices()
+    except cl.Error:  # a driver whose hardware is absent
+        return []
+    return [handle for handle in found if handle.available and handle.compiler_available]
+
+
+def _merit(handle: cl.Device) -> tuple[bool, bool, bool, int]:
+    """A GPU before a CPU, one with its own memory first, and a maker's driver before PoCL."""
+    is_gpu = not handle.type & cl.device_type.CPU and bool(handle.type & cl.device_type.GPU)
+    is_discrete = is_gpu and not handle.host_unified_memory
+    is_pocl = "Portable Computing Language" in handle.platform.name
+    return is_gpu, is_discrete, not is_pocl, handle.max_compute_units * handle.max_clock_frequency
+
+
+def require_devices() -> tuple[Device, ...]:
+    if devices := list_devices():
+        return devices
+    ways = ["For a GPU, install its maker's driver (Debian: nvidia-opencl-icd, mesa-opencl-icd or intel-opencl-icd)."]
+    if (platform.system(), platform.machine()) in (("Linux", "x86_64"), ("Windows", "AMD64")):
+        ways.append("For this CPU: pip install intel-opencl-rt intel-cmplr-lib-rt (netconv's `cpu` extra).")
+    ways.append("For any CPU on Debian or Ubuntu: sudo apt-get install pocl-opencl-icd")
+    raise DeviceError("\n  ".join(["No OpenCL device was found.", *ways]))
+
+
+def find_device(wanted: int | str | None = None) -> Device:
+    """By number, by `cpu` or `gpu`, or by part of the device's or the platform's name."""
+    devices = require_devices()
+    if wanted is None:
+        return devices[0]
+    text = str(wanted).lower()
+    for device in devices:
+        names = f"{device} {device.handle.platform.version}".lower()
+        is_exact = text.isdigit() or text in ("cpu", "gpu")
+        if text in (str(device.index), device.kind) if is_exact else text in names:
+            return device
+    listed = "; ".join(f"{device.index}: {device}" for device in devices)
+    raise NetconvError(f"--device: no device matches {wanted!r}. The devices are {listed}.")

@@ -1,0 +1,82 @@
+"""Builds OpenCL programs, and keeps them in memory and in the user's cache folder."""
+
+import contextlib
+import hashlib
+import threading
+import warnings
+import weakref
+from collections import OrderedDict
+from pathlib import Path
+
+from netconv.runtime.device.cache_folder import cache_folder, write_whole
+from netconv.runtime.device.opencl import cl
+
+# No fast-math options: they assume that NaN and infinity never occur.
+_OPTIONS = ["-cl-std=CL1.2", "-cl-mad-enable", "-w"]
+_DIGEST_BYTES = 32
+MOST_PROGRAMS = 512  # a driver may hold megabytes for each
+
+
+class ProgramCache:
+    def __init__(self, context: cl.Context, device: cl.Device, identity: str) -> None:
+        self._context = context
+        self._device = device
+        self._identity = "\n".join([identity, *_OPTIONS])
+        # Each with its idle kernels, the least recently used first.
+        self._programs: OrderedDict[str, tuple[cl.Program, list[cl.Kernel]]] = OrderedDict()
+        self._lock = threading.RLock()
+        self.loaded = 0  # built or restored so far
+
+    def __contains__(self, source: str) -> bool:
+        return source in self._programs
+
+    def get(self, source: str) -> cl.Program:
+        with self._lock:
+            if source not in self._programs:
+                key = hashlib.sha256(f"{self._identity}\n{source}".encode()).hexdigest()
+                path = cache_folder() / "programs" / key
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
+                    self._programs[source] = self._restore(path) or self._build(source, path), []
+                self.loaded += 1
+                if len(self._programs) > MOST_PROGRAMS:
+                    self._programs.popitem(last=False)
+            self._programs.move_to_end(source)
+            return self._programs[source][0]
+
+    def kernel(self, source: str, name: str, owner: object) -> cl.Kernel:
+        """The owner's alone for as long as that lives, and then the next one's, which saves making another."""
+        with self._lock:
+            program, idle = self.get(source), self._programs[source][1]
+            kernel = idle.pop() if idle else cl.Kernel(program, name)
+        weakref.finalize(owner, idle.append, kernel)
+        return kernel
+
+    def _restore(self, path: Path) -> cl.Program | None:
+        """A file starts with the digest of the rest, since drivers may crash on a damaged binary."""
+        with contextlib.suppress(OSError, cl.Error):
+            stored = path.read_bytes()
+            binary = stored[_DIGEST_BYTES:]
+            if hashlib.sha256(binary).digest() == stored[:_DIGEST_BYTES]:
+                program = cl.Program(self._context, [self._device], [binary])
+                program.build(_OPTIONS)
+                return program
+        return None
+
+    def _build(self, source: str, path: Path) -> cl.Program:
+        program = cl.Program(self._context, source)
+        program.build(_OPTIONS)
+        # The cache only saves time, so a full or read-only one is no error.
+        with contextlib.suppress(OSError, cl.Error):
+            (binary,) = program.binaries
+            write_whole(path, hashlib.sha256(binary).digest() + binary)
+        return program
+
+
+def build_problem(error: cl.Error, device: cl.Device) -> str:
+    """The gist of a build log."""
+    lines = str(error).splitlines()
+    if complaint := next((line for line in lines if "error" in line.lower()), None):
+        return complaint.strip()
+    hint = " The log is empty, as when libnvidia-nvvm is not on the library path." * ("NVIDIA" in device.vendor)
+    return f"{lines[0]}.{hint}"

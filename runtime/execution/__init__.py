@@ -1,0 +1,1 @@
+"""A schedule on a device: built, allocated, run and timed."""

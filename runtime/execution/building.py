@@ -1,0 +1,57 @@
+"""Turns launches into kernel objects, and finds those that the driver does not take."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from netconv.kernels.core.launch import Launch
+from netconv.model.errors import NetconvError
+from netconv.runtime.device.devices import Device
+from netconv.runtime.device.opencl import cl
+from netconv.runtime.device.programs import build_problem
+from netconv.runtime.execution.faults import Fault, KernelError
+from netconv.runtime.planning.schedule import Task
+
+# Wraps the sources that have to be built, for instance in a progress bar.
+Progress = Callable[[Sequence[str]], Iterable[str]]
+
+
+def build_kernels(
+    steps: Sequence[tuple[Task, Launch]], device: Device, progress: Progress, owner: object
+) -> list[cl.Kernel]:
+    """Raises one error with every fault, so that one new schedule can avoid them all."""
+    unbuilt = list(dict.fromkeys(launch.source for _, launch in steps if launch.source not in device.programs))
+    broken = {}
+    for source in progress(unbuilt) if unbuilt else ():
+        try:
+            device.programs.get(source)
+        except cl.Error as error:
+            broken[source] = f"failed to build: {build_problem(error, device.handle)}"
+    kernels, faults = [], []
+    for task, launch in steps:
+        if launch.source in broken:
+            variant = task.choice.candidate.variant.name
+            faults.append(Fault(task.layer.name, variant, broken[launch.source], task.choice.is_forced))
+            continue
+        kernels.append(device.programs.kernel(launch.source, launch.name, owner))
+        if math.prod(launch.local_size) > 1 and (fault := _size_fault(task, launch, kernels[-1], device)):
+            faults.append(fault)
+    if faults:
+        raise KernelError(faults)
+    return kernels
+
+
+def largest_group(kernel: cl.Kernel, device: Device) -> int:
+    """Below the device's own limit, if the kernel needs many registers."""
+    return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle))
+
+
+def _size_fault(task: Task, launch: Launch, kernel: cl.Kernel, device: Device) -> Fault | None:
+    most, limits = largest_group(kernel, device), device.description.max_work_item_sizes
+    if math.prod(launch.local_size) <= most and all(map(int.__le__, launch.local_size, limits)):
+        return None
+    if task.choice.is_forced and task.choice.local_size:
+        raise NetconvError(
+            f"--local-size: layer {task.layer.name!r} takes at most {list(limits)}, and {most} work-items in all."
+        )
+    reason = f"takes at most {most} work-items in a group"
+    return Fault(task.layer.name, task.choice.candidate.name, reason, largest_group=most)

@@ -1,0 +1,1 @@
+"""From a bound model to a schedule of launches. It needs no driver."""

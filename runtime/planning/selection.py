@@ -1,0 +1,190 @@
+"""Picks a kernel variant and a tile for each problem: the cheapest by the variants' own estimates."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from netconv.kernels.core.launch import Launch
+from netconv.kernels.core.problems import Pair, Problem
+from netconv.kernels.core.target import Target
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.registry import VARIANTS
+from netconv.model.errors import NetconvError
+from netconv.model.types import Shape
+from netconv.runtime.execution.faults import Fault, KernelError
+from netconv.runtime.planning.layer_work import LayerWork
+from netconv.runtime.planning.tuning_cache import Winner, problem_key
+
+# What one kernel saves over two: storing and loading each element between them, and a launch.
+_TRAFFIC_CYCLES = 0.4
+_LAUNCH_CYCLES = 20_000
+_MUCH_SLOWER = 1.25
+
+
+@dataclass(frozen=True)
+class Candidate:
+    variant: Variant[Any]
+    tile: Tile
+    cost: float
+
+    @property
+    def name(self) -> str:
+        """Such as `conv_direct:6x4`."""
+        return self.variant.name + (f":{'x'.join(map(str, self.tile))}" if self.tile else "")
+
+    def is_named(self, name: str) -> bool:
+        return name in (self.name, self.variant.name)
+
+    def launches(self, problem: Problem, target: Target) -> list[Launch]:
+        return self.variant.launches(problem, target, self.tile)
+
+    def rigid_size(self, problem: Problem, target: Target) -> Shape | None:
+        """The only work-group that it takes, if it takes no other."""
+        return next((launch.local_size for launch in self.launches(problem, target) if launch.is_rigid), None)
+
+
+def _variants(problem: Problem, target: Target) -> list[Variant[Any]]:
+    return [each for each in VARIANTS if isinstance(problem, each.solves) and each.family in (None, target.family)]
+
+
+def candidates(problem: Problem, target: Target) -> list[Candidate]:
+    """Everything that can solve the problem, best first."""
+    found = [
+        Candidate(variant, tile, cost)
+        for variant in _variants(problem, target)
+        if variant.refusal(problem, target) is None
+        for tile, cost in variant.costs(problem, target).items()
+    ]
+    return sorted(found, key=lambda candidate: (candidate.variant.is_fallback, candidate.cost))
+
+
+def _why_refused(problem: Problem, target: Target) -> str:
+    refusals = [
+        f"{variant.name}: {refusal}"
+        for variant in _variants(problem, target)
+        if (refusal := variant.refusal(problem, target))
+    ]
+    return "; ".join(refusals) or f"the {target.family} family has no kernel for it"
+
+
+@dataclass(frozen=True)
+class Choice:
+    candidate: Candidate
+    local_size: Shape | None = None
+    note: str = ""
+    is_forced: bool = False
+    is_tuned: bool = False
+    displaces: bool = False  # forced, in place of a kernel that is estimated to be much faster
+    largest_group: int | None = None  # where the built kernel takes less than the device
+
+    def launches(self, problem: Problem, target: Target) -> list[Launch]:
+        launches = self.candidate.launches(problem, _limited(target, self.largest_group))
+        return [_with_local_size(launch, self.local_size) for launch in launches] if self.local_size else launches
+
+
+def _limited(target: Target, largest_group: int | None) -> Target:
+    return replace(target, largest_group=min(largest_group, target.largest_group)) if largest_group else target
+
+
+def _with_local_size(launch: Launch, local_size: Shape) -> Launch:
+    """A kernel with fewer dimensions gets the rest of the work-group along its last."""
+    rank = len(launch.extents)
+    local = (*(*local_size, 1, 1)[: rank - 1], math.prod(local_size[rank - 1 :]))
+    return launch if launch.is_rigid else replace(launch, local_size=local)
+
+
+@dataclass(frozen=True)
+class Selector:
+    """The user's choice comes first, then what tuning found, then the estimates."""
+
+    target: Target
+    kernels: Mapping[str, str] = field(default_factory=dict)  # by source layer
+    local_sizes: Mapping[str, Shape] = field(default_factory=dict)
+    tuned: Mapping[str, Winner] = field(default_factory=dict)  # by `problem_key`
+    faults: Mapping[str, Sequence[Fault]] = field(default_factory=dict)  # by layer
+
+    def avoiding(self, error: KernelError) -> Self:
+        """Raises a fault again if avoiding it has been tried, or would ignore --kernel."""
+        faults = dict(self.faults)
+        for fault in error.faults:
+            if fault in self.faults.get(fault.layer, ()) or (fault.is_forced and not fault.largest_group):
+                raise KernelError([fault]) from error
+            faults[fault.layer] = [*faults.get(fault.layer, ()), fault]
+        return replace(self, faults=faults)
+
+    def _faults(self, names: Sequence[str]) -> list[Fault]:
+        return list(dict.fromkeys(fault for name in names for fault in self.faults.get(name, ())))
+
+    def _largest_group(self, names: Sequence[str]) -> int | None:
+        return min((fault.largest_group for fault in self._faults(names) if fault.largest_group), default=None)
+
+    def _usable(self, problem: Problem, names: Sequence[str]) -> list[Candidate]:
+        broken = [fault.kernel for fault in self._faults(names) if not fault.largest_group]
+        ranked = candidates(problem, _limited(self.target, self._largest_group(names)))
+        return [each for each in ranked if not any(map(each.is_named, broken))] if broken else ranked
+
+    def _forced(self, names: Sequence[str]) -> str | None:
+        return next(filter(None, map(self.kernels.get, names)), None)
+
+    def check_overrides(self, layers: Sequence[LayerWork]) -> None:
+        for layer in layers:
+            wanted = {self.kernels[name] for name in layer.names if name in self.kernels}
+            options = [each for problem in layer.problems if wanted for each in self._usable(problem, layer.names)]
+            if len(wanted) > 1:
+                raise NetconvError(f"--kernel: the layers that run in {layer.name!r} cannot have different kernels.")
+            if wanted and not any(option.is_named(*wanted) for option in options):
+                available = ", ".join(dict.fromkeys(option.name for option in options))
+                raise NetconvError(
+                    f"--kernel: layer {layer.name!r} cannot run {min(wanted)!r}. It can run: {available}."
+                )
+        running = {name for layer in layers for name in layer.names}
+        for option, choices in (("--kernel", self.kernels), ("--local-size", self.local_sizes)):
+            used = {choice for name, choice in choices.items() if name in running}
+            if idle := [name for name, choice in choices.items() if choice not in used]:
+                raise NetconvError(f"{option}: layer {min(idle)!r} launches no kernel.")
+
+    def choose(self, problem: Problem, names: Sequence[str]) -> Choice:
+        ranked, faults = self._usable(problem, names), self._faults(names)
+        if not ranked:
+            raise KernelError(faults[::-1])
+        notes = list(map(str, faults))
+        if ranked[0].variant.is_fallback and not faults:
+            notes.append(f"the fast kernels refuse it; {_why_refused(problem, self.target)}")
+        default = Choice(ranked[0], note="; ".join(notes), largest_group=self._largest_group(names))
+        forced, local_size = self._forced(names), next(filter(None, map(self.local_sizes.get, names)), None)
+        if forced or local_size:
+            ranked = [each for each in ranked if forced and each.is_named(forced)] or ranked
+            candidate = self._taking(local_size, ranked, problem, names) if local_size else ranked[0]
+            choice, best = (
+                replace(default, candidate=candidate, local_size=local_size, is_forced=True),
+                default.candidate,
+            )
+            if candidate.variant.is_fallback > best.variant.is_fallback or candidate.cost > _MUCH_SLOWER * best.cost:
+                flag = "--kernel" if forced else "--local-size"
+                return replace(choice, note=f"forced by {flag}, in place of {best.name}", displaces=True)
+            return choice
+        winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned and not faults else None
+        if winner and (found := next((each for each in ranked if each.name == winner.kernel), None)):
+            return Choice(found, winner.local_size, default.note or "tuned", is_tuned=True)
+        return default
+
+    def _taking(self, local_size: Shape, ranked: list[Candidate], problem: Problem, names: Sequence[str]) -> Candidate:
+        sizes = set()
+        for candidate in ranked:
+            rigid = candidate.rigid_size(problem, self.target)
+            if rigid is None or (*rigid, 1, 1)[:3] == (*local_size, 1, 1)[:3]:
+                return candidate
+            sizes.add(rigid[0])
+        listed = " or ".join(f"{size},1,1" for size in sorted(sizes))
+        raise NetconvError(f"--local-size: with {self._forced(names)}, layer {names[0]!r} takes only {listed}.")
+
+    def pair_obstacle(self, pair: Pair, names: Sequence[str]) -> str | None:
+        together, forced = self._usable(pair, names), self._forced(names)
+        if not together:
+            return "; ".join(map(str, self._faults(names))) or _why_refused(pair, self.target)
+        if forced:
+            return None if any(each.is_named(forced) for each in together) else f"--kernel asks for {forced}"
+        apart = sum(candidates(part, self.target)[0].cost for part in (pair.first, pair.second))
+        saved = _TRAFFIC_CYCLES * pair.first.output.view.size + _LAUNCH_CYCLES * self.target.cores
+        return "two kernels are estimated to be faster" if together[0].cost > apart + saved else None
