@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-import onnx_graphsurgeon as gs
-
 from netconv.model.graph import Model
+from netconv.model.node import Node, Tensor
+from netconv.model.patch import Patch
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A change that the driver applies, unless a layer is disabled or a vanishing value escapes."""
+    """A change made by hand, such as a mark. The driver applies it, unless a layer is disabled or a value escapes."""
 
-    layers: Sequence[gs.Node]
+    layers: Sequence[Node]
     apply: Callable[[], object]
-    vanishing: Sequence[gs.Tensor] = ()  # values that will no longer exist
+    vanishing: Sequence[Tensor] = ()  # values that will no longer exist
     reason: str = ""
 
 
@@ -23,7 +23,7 @@ class Rewrite:
 class Refusal:
     """The pattern is there, but the rewrite would be wrong or would not pay."""
 
-    layers: Sequence[gs.Node]
+    layers: Sequence[Node]
     reason: str
 
 
@@ -31,11 +31,11 @@ class Refusal:
 class Partial:
     """A match that can do without some parts. The driver tells `build` which are disabled, and why."""
 
-    parts: Mapping[int, Sequence[gs.Node]]
+    parts: Mapping[int, Sequence[Node]]
     build: Callable[[Mapping[int, str]], Rewrite | Refusal]
 
 
-Match = Rewrite | Refusal | Partial | None
+Match = Patch | Rewrite | Refusal | Partial | None
 
 
 class Stage(Enum):
@@ -52,5 +52,5 @@ class Pass:
     name: str
     summary: str
     stage: Stage
-    match: Callable[[Model, gs.Node], Match]  # looks at one node, and changes nothing itself
+    match: Callable[[Model, Node], Match]  # looks at one node, and changes nothing itself
     default: bool = True

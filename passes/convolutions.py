@@ -1,25 +1,24 @@
 """Kinds of convolution that passes look for."""
 
-import onnx_graphsurgeon as gs
-
+from netconv.model.node import Constant, Node
 from netconv.model.types import Shape
 
 _NEUTRAL = {"dilations": 1, "pads": 0, "strides": 1}
 
 
-def filter_shape(node: gs.Node) -> Shape:
+def filter_shape(node: Node) -> Shape:
     """Empty unless the node is a Conv with constant weights."""
-    return tuple(node.inputs[1].shape) if node.op == "Conv" and isinstance(node.inputs[1], gs.Constant) else ()
+    return weights.shape if node.op == "Conv" and isinstance(weights := node.inputs[1], Constant) else ()
 
 
-def is_plain(node: gs.Node, *attributes: str) -> bool:
+def is_plain(node: Node, *attributes: str) -> bool:
     return all(value == _NEUTRAL[name] for name in attributes for value in node.attrs.get(name, ()))
 
 
-def is_depthwise(node: gs.Node) -> bool:
+def is_depthwise(node: Node) -> bool:
     groups = node.attrs.get("group", 1)
     return groups > 1 and filter_shape(node)[:2] == (groups, 1)
 
 
-def is_pointwise(node: gs.Node) -> bool:
+def is_pointwise(node: Node) -> bool:
     return set(filter_shape(node)[2:]) == {1} and node.attrs.get("group", 1) == 1 and is_plain(node, "strides", "pads")

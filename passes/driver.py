@@ -1,13 +1,15 @@
 """Runs the passes. Alone, it owns the disable lists, the escape check and the decision log."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import onnx_graphsurgeon as gs
-
+from netconv.model.bodies import opened_bodies
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.inference import infer_node, infer_types
+from netconv.model.node import Node
+from netconv.model.operation import subgraphs_in
+from netconv.model.patch import Application, Patch, removed_layers, vanishing
 from netconv.model.records import Decision, Outcome
 from netconv.model.types import static_shape
 from netconv.passes.base import Partial, Pass, Refusal, Rewrite, Stage
@@ -23,29 +25,23 @@ class PassChoice:
 
 
 def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass]) -> None:
-    driver = _Driver(model, choice)
-    for stage in Stage:
-        staged = [each for each in passes if each.stage == stage and each.name in choice.enabled]
-        if stage == Stage.CLEAN:
-            # Constants fold forwards; dead layers fall backwards.
-            for _ in range(_MOST_ROUNDS):
-                if not driver.walk(staged, model.graph.nodes) | driver.walk(staged, model.graph.nodes[::-1]):
-                    break
-                infer_types(model)
-        elif driver.walk(staged, model.graph.nodes) and stage == Stage.FOLD:
-            infer_types(model)
-    switched_off = [each for each in passes if each.default and each.name not in choice.enabled]
-    model.decisions += [Decision(each.name, (), "disabled", "the pass is off") for each in switched_off]
+    driver = _Driver(choice)
+    model.names.reserve(model.known)  # so that no new tensor takes the name of one that a pass has removed
+
+    def of(stage: Stage) -> list[Pass]:
+        return [rule for rule in passes if rule.stage == stage and rule.name in choice.enabled]
+
+    driver.clean(model, of(Stage.CLEAN))
+    driver.fold(model, of(Stage.FOLD))
+    for stage in (Stage.FUSE, Stage.PLACE):
+        driver.walk(model, of(stage), model.graph.nodes)
+    switched_off = [rule for rule in passes if rule.default and rule.name not in choice.enabled]
+    model.decisions += [Decision(rule.name, (), "disabled", "the pass is off") for rule in switched_off]
     model.decisions += driver.decisions()
 
 
-def _has_open_size(node: gs.Node) -> bool:
-    return any(static_shape(tensor.shape) is None for tensor in node.outputs)
-
-
 class _Driver:
-    def __init__(self, model: Model, choice: PassChoice) -> None:
-        self._model = model
+    def __init__(self, choice: PassChoice) -> None:
         self._choice = choice
         self._applied: list[Decision] = []
         self._not_applied: dict[tuple[str, str], Decision] = {}
@@ -54,59 +50,100 @@ class _Driver:
         """Rewrites in the order that they were applied, then the last word on each that was not."""
         return [*self._applied, *self._not_applied.values()]
 
-    def walk(self, passes: Sequence[Pass], nodes: Iterable[gs.Node]) -> bool:
-        """Offers each node to each pass. Returns whether anything changed."""
+    def clean(self, model: Model, passes: Sequence[Pass]) -> None:
+        for _ in range(_MOST_ROUNDS if passes else 0):
+            applied_before = len(self._applied)
+            self.walk(model, passes, model.graph.nodes)  # constants fold forwards
+            _in_bodies(model, lambda body: self.clean(body, passes))
+            if len(self._applied) == applied_before:
+                return
+            self.walk(model, passes, model.graph.nodes[::-1])  # dead layers fall backwards
+            infer_types(model)
+
+    def fold(self, model: Model, passes: Sequence[Pass]) -> None:
         applied_before = len(self._applied)
-        for node in list(nodes):
-            for each in passes:
+        self.walk(model, passes, model.graph.nodes)
+        if passes:
+            _in_bodies(model, lambda body: self.fold(body, passes))
+        if len(self._applied) > applied_before:
+            infer_types(model)
+
+    def walk(self, model: Model, passes: Sequence[Pass], nodes: Iterable[Node]) -> None:
+        """Offers each node to each pass."""
+        applied_before = len(self._applied)
+        for node in list(nodes) if passes else ():
+            if passes[0].stage == Stage.CLEAN and len(self._applied) > applied_before and _has_open_size(node):
+                infer_node(model, node)  # an input may have become known
+            for rule in passes:
                 if not node.outputs:
                     break
-                if each.stage == Stage.CLEAN and len(self._applied) > applied_before and _has_open_size(node):
-                    infer_node(self._model, node)  # an input may have become known
                 try:
-                    self._offer(each, node)
-                except (NetconvError, MemoryError):
+                    self._offer(model, rule, node)
+                except MemoryError:
                     raise
                 except Exception as error:  # it may be another package's
-                    problem = f"The pass {each.name} failed on layer {node.name!r}: {error!r}."
-                    raise NetconvError(f"{problem} Leave it out with --disable-pass {each.name}.") from error
-        self._model.tidy()
-        return len(self._applied) > applied_before
+                    reason = error if isinstance(error, NetconvError) else f"{error!r}."
+                    problem = f"The pass {rule.name} failed on layer {node.name!r}: {reason}"
+                    raise NetconvError(f"{problem} Leave it out with --disable-pass {rule.name}.") from error
+        model.tidy()
 
-    def _offer(self, rule: Pass, node: gs.Node) -> None:
+    def _offer(self, model: Model, rule: Pass, node: Node) -> None:
         self._not_applied.pop((rule.name, node.name), None)
-        match = rule.match(self._model, node)
+        match = rule.match(model, node)
         if match is None:
             return
         if isinstance(match, Partial):
-            switches = {key: self._switch(rule, layers) for key, layers in match.parts.items()}
+            switches = {key: self._switch(model, rule, layers) for key, layers in match.parts.items()}
             match = match.build({key: switch for key, switch in switches.items() if switch})
-        outcome, reason = self._judge(rule, match)
-        decision = Decision(rule.name, tuple(layer.name for layer in match.layers), outcome, reason)
-        if isinstance(match, Rewrite) and outcome == "applied":
-            match.apply()
-            self._applied.append(decision)
+        layers = tuple(dict.fromkeys(model.source_layer(layer) for layer in match.layers))
+        outcome: Outcome
+        if reason := self._switch(model, rule, match.layers):
+            outcome = "disabled"
+        elif isinstance(match, Refusal):
+            outcome, reason = "declined", match.reason
+        elif reason := _apply(model, match, folds=rule.stage == Stage.FOLD):
+            outcome = "declined"
         else:
-            self._not_applied[rule.name, node.name] = decision
+            self._applied.append(Decision(rule.name, layers, "applied", match.reason))
+            return
+        self._not_applied[rule.name, node.name] = Decision(rule.name, layers, outcome, reason)
 
-    def _switch(self, rule: Pass, layers: Iterable[gs.Node]) -> str | None:
+    def _switch(self, model: Model, rule: Pass, layers: Iterable[Node]) -> str | None:
         """The option that keeps the pass away from one of these layers, if any does."""
         if not self._choice.untouched and not self._choice.disabled_layers.get(rule.name):
             return None
         for layer in layers:
-            for name in self._model.source_names(layer):
+            for name in model.source_names(layer):
                 if name in self._choice.untouched:
                     return f"--disable-fusing selects {name!r}"
                 if name in self._choice.disabled_layers.get(rule.name, ()):
                     return f"--disable-pass {rule.name} selects {name!r}"
         return None
 
-    def _judge(self, rule: Pass, match: Rewrite | Refusal) -> tuple[Outcome, str]:
-        if switch := self._switch(rule, match.layers):
-            return "disabled", switch
-        if isinstance(match, Refusal):
-            return "declined", match.reason
-        for tensor in match.vanishing:
-            if escape := self._model.escape(tensor, match.layers):
-                return "declined", escape
-        return "applied", match.reason
+
+def _apply(model: Model, match: Patch | Rewrite, *, folds: bool) -> str | None:
+    """Returns why it cannot be done, if it cannot."""
+    gone, inside = (
+        (vanishing(match), removed_layers(match)) if isinstance(match, Patch) else (match.vanishing, match.layers)
+    )
+    if escape := next(filter(None, (model.escape(tensor, inside) for tensor in gone)), None):
+        return escape
+    if isinstance(match, Rewrite):
+        match.apply()
+    elif (application := Application(model, match)).obstacle:
+        return application.obstacle
+    else:
+        application.apply(folds=folds)
+    return None
+
+
+def _in_bodies(model: Model, run: Callable[[Model], None]) -> None:
+    for node in model.graph.nodes:
+        if subgraphs_in(node.attrs):
+            with opened_bodies(model, node) as bodies:
+                for body in bodies:
+                    run(body)
+
+
+def _has_open_size(node: Node) -> bool:
+    return any(static_shape(tensor.shape) is None for tensor in node.outputs)

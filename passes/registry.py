@@ -8,6 +8,8 @@ from netconv.model.errors import NetconvError
 from netconv.model.records import Decision
 from netconv.passes.base import Pass, Stage
 from netconv.passes.clean.fold_constants import FOLD_CONSTANTS
+from netconv.passes.clean.fold_shapes import FOLD_SHAPES
+from netconv.passes.clean.inline_if import INLINE_IF
 from netconv.passes.clean.simplify import SIMPLIFY
 from netconv.passes.fold.deconv_to_conv import DECONV_TO_CONV
 from netconv.passes.fold.fold_bn import FOLD_BN
@@ -25,7 +27,9 @@ from netconv.passes.fuse.fuse_separable import FUSE_SEPARABLE
 _NAME = re.compile(r"[\w.-]+")
 _OWN = (
     FOLD_CONSTANTS,
+    INLINE_IF,
     SIMPLIFY,
+    FOLD_SHAPES,
     FOLD_PAD,
     RECOGNIZE,
     DECONV_TO_CONV,
@@ -44,8 +48,8 @@ _OWN = (
 @cache
 def all_passes() -> tuple[Pass, ...]:
     """Those of other packages come after netconv's own in their stage, in order of name."""
-    passes = {each.name: each for each in _OWN}
-    for entry in sorted(entry_points(group="netconv.passes"), key=lambda each: each.name):
+    passes = {rule.name: rule for rule in _OWN}
+    for entry in sorted(entry_points(group="netconv.passes"), key=lambda point: point.name):
         whose = f"The pass {entry.value} of the package {entry.dist.name if entry.dist else entry.name}"
         try:
             added = entry.load()
@@ -56,13 +60,13 @@ def all_passes() -> tuple[Pass, ...]:
         if added.stage not in (Stage.CLEAN, Stage.FOLD):
             raise NetconvError(f"{whose} must be of the stage CLEAN or FOLD. The later ones are netconv's own.")
         passes[added.name] = added
-    return tuple(sorted(passes.values(), key=lambda each: each.stage.value))
+    return tuple(sorted(passes.values(), key=lambda rule: rule.stage.value))
 
 
 def marking_passes() -> list[Pass]:
     """They only group and place layers, and leave the graph as it is."""
-    return [each for each in _OWN if each.stage in (Stage.FUSE, Stage.PLACE)]
+    return [rule for rule in _OWN if rule.stage in (Stage.FUSE, Stage.PLACE)]
 
 
 def changes_graph(decision: Decision) -> bool:
-    return all(each.name != decision.pass_name for each in marking_passes())
+    return all(rule.name != decision.pass_name for rule in marking_passes())

@@ -1,23 +1,21 @@
-"""Refuses, before anything is written or run, a model that the runtime cannot run."""
+"""Finds the layers that the runtime cannot run, before anything is run."""
 
 import math
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
-import onnx_graphsurgeon as gs
-
-from netconv.kernels.core.formula import VALUE_TYPES
 from netconv.model.binding import Binder, ValueNeededError
 from netconv.model.errors import NetconvError, UnsupportedError, abridged
 from netconv.model.functions import has_function_body
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS
-from netconv.model.operation import Operation
+from netconv.model.node import Node
+from netconv.model.operation import Operation, own_opset, split_op
 from netconv.model.ops.record import Kind
 from netconv.model.ops.table import record_of
 from netconv.model.schemas import schema_of
-from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, static_shape
+from netconv.model.types import DEVICE_TYPES, SMALL_TENSOR, TensorType, static_shape, type_name
 from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.planning.layer_work import lower_model
 
@@ -25,22 +23,43 @@ _TRIAL_SIZES = (1, 64)
 
 
 def check_support(model: Model) -> None:
-    """Raises one error that lists every layer that cannot run, and where to cut the model instead."""
+    if unsupported := unsupported_layers(model):
+        raise UnsupportedError(refusal(model, unsupported))
+
+
+def why_it_cannot_run(model: Model) -> str | None:
+    """A model whose layers do not fit each other is an error."""
+    try:
+        check_support(model)
+        _rehearse(model)
+    except UnsupportedError as error:
+        return str(error) if str(error).startswith("netconv") else f"netconv cannot run it. {error}"
+    return None
+
+
+def unsupported_layers(model: Model) -> dict[str, list[str]]:
+    """The layers' names, by what is wrong with them. A tensor past the limit of size is an error."""
     flow = _DataFlow(model)
     layers_by_problem: dict[str, list[str]] = defaultdict(list)
     for node in model.graph.nodes:
         for problem in dict.fromkeys([*flow.problems(Operation.of(node)), *_type_problems(node, flow.data)]):
             layers_by_problem[problem].append(node.name)
-    if not layers_by_problem:
-        return
-    lines = [f"  {problem}: {abridged(map(repr, names))}" for problem, names in layers_by_problem.items()]
-    if cut := _last_good_tensors(model, {name for names in layers_by_problem.values() for name in names}, flow.data):
+    for tensor in model.graph.inputs:
+        if type_name(tensor.dtype) not in DEVICE_TYPES and not tensor.outputs:
+            layers_by_problem[f"an input of {TensorType.of(tensor)}"].append(tensor.name)
+    return layers_by_problem
+
+
+def refusal(model: Model, unsupported: Mapping[str, Sequence[str]]) -> str:
+    """Lists the layers, and where to cut the model instead."""
+    lines = [f"  {problem}: {abridged(map(repr, names))}" for problem, names in unsupported.items()]
+    if cut := _last_good_tensors(model, {name for names in unsupported.values() for name in names}):
         flags = " ".join(f"--outputs {shlex.quote(name)}" for name in cut)
         lines.append(f"To keep the part before them, convert with {flags}")
-    raise UnsupportedError("\n".join(["netconv cannot run these layers:", *lines]))
+    return "\n".join(["netconv cannot run these layers:", *lines])
 
 
-def rehearse(model: Model) -> None:
+def _rehearse(model: Model) -> None:
     """Lowers the model, where its shapes allow, to find what only real shapes show."""
     declared = [tensor.shape for tensor in model.graph.inputs]
     if any(shape is None or static_shape(shape[1:]) is None for shape in declared):
@@ -49,7 +68,8 @@ def rehearse(model: Model) -> None:
     # A dynamic first axis may be a length, which any one size need not suit.
     for size in (None,) if is_static else _TRIAL_SIZES:
         shapes = {
-            t.name: tuple(dim if isinstance(dim, int) else size or 1 for dim in t.shape) for t in model.graph.inputs
+            t.name: tuple(dim if isinstance(dim, int) else size or 1 for dim in t.shape or ())
+            for t in model.graph.inputs
         }
         try:
             lower_model(model, Binder(model, LOWERINGS).bind(shapes), lambda pair, names: None)
@@ -87,7 +107,11 @@ class _DataFlow:
         for kind in (self.data, self._bulk):
             if not kind.isdisjoint(inputs):
                 kind.update(filter(None, operation.outputs))
-        if schema_of(op, self._opset) is None:
+        if own_opset(op) and schema_of(split_op(op)[1], own_opset(op)):
+            yield f"{split_op(op)[1]}, in a form that only opset {own_opset(op)} has"
+        elif op == "BatchNormalization" and operation.attrs.get("training_mode"):
+            yield f"{op}, whose training outputs are in use"
+        elif schema_of(op, self._opset) is None:
             yield f"{op}, which is not a standard ONNX operator"
         elif record.kind == Kind.LOOP:
             yield f"{op}, a loop"
@@ -110,20 +134,25 @@ class _DataFlow:
             kind.update([name for source, name in zip(sources, names, strict=True) if name and source in kind])
 
 
-def _type_problems(node: gs.Node, data: set[str]) -> Iterator[str]:
+def _type_problems(node: Node, data: set[str]) -> Iterator[str]:
     on_device = any(tensor.name in data for tensor in node.outputs)
     structural = record_of(node.op).structural
     for position, tensor in [*enumerate(node.inputs), *((None, output) for output in node.outputs)]:
         if math.prod(dim for dim in tensor.shape or () if isinstance(dim, int)) > MOST_ELEMENTS:
-            yield f"{node.op} on a tensor of more than {MOST_ELEMENTS:,} elements"
-        is_operand = on_device and position not in structural
-        allowed = VALUE_TYPES if is_operand else STORABLE_TYPES if isinstance(tensor, gs.Constant) else None
-        if allowed is not None and tensor.dtype is not None and tensor.dtype.name not in allowed:
-            yield f"{node.op} on {'strings' if tensor.dtype.kind == 'O' else tensor.dtype}"
+            raise Operation.of(node).error(f"its tensor {tensor.name!r} has more than {MOST_ELEMENTS:,} elements.")
+        kind = TensorType.of(tensor)
+        is_odd = kind.container or (kind.dtype is not None and kind.dtype.name not in DEVICE_TYPES)
+        if is_odd and on_device and position not in structural:
+            name = str(kind) if kind.container else type_name(kind.dtype)
+            yield f"{node.op} on {name}{'s' * (name in ('map', 'optional', 'sequence', 'string'))}"
 
 
-def _last_good_tensors(model: Model, refused: set[str], data: set[str]) -> list[str]:
+def _last_good_tensors(model: Model, refused: set[str]) -> list[str]:
     """The computed tensors that flow into the refused layers and all after them, and the outputs that survive."""
+    data = {tensor.name for tensor in model.graph.inputs}
+    for node in model.graph.nodes:
+        if record_of(node.op).kind != Kind.SHAPE_READER and any(tensor.name in data for tensor in node.inputs):
+            data.update(tensor.name for tensor in node.outputs if tensor.name)
     lost: set[str] = set()
     wanted = []
     for node in model.graph.nodes:

@@ -2,7 +2,7 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
@@ -26,6 +26,7 @@ class ConvertOptions(BaseModel):
     disable_pass: Names = []
     disable_fusing: Names = []
     relu6_to_relu: bool = False
+    opset: int | Literal["source"] | None = None
 
     @classmethod
     def from_toml(cls, path: Path) -> Self:
@@ -57,8 +58,8 @@ class ConvertOptions(BaseModel):
         words = []
         for key, value in values.items():
             flag = f"--{key.replace('_', '-')}"
-            for each in value if isinstance(value, list) else [value]:
-                words += [flag] if each is True else [flag, str(each)]
+            for item in value if isinstance(value, list) else [value]:
+                words += [flag] if item is True else [flag, str(item)]
         return words
 
     def extended_by(self, other: Self) -> Self:
@@ -72,4 +73,5 @@ class ConvertOptions(BaseModel):
             disable_pass=self.disable_pass + other.disable_pass,
             disable_fusing=self.disable_fusing + other.disable_fusing,
             relu6_to_relu=self.relu6_to_relu or other.relu6_to_relu,
+            opset=self.opset if other.opset is None else other.opset,
         )

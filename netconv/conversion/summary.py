@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import onnx_graphsurgeon as gs
-
 from netconv.conversion.rebatching import rebatch_if_fixed
 from netconv.formats.native.document import signature_entries
 from netconv.model.binding import Binder, Binding, Step
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
+from netconv.model.node import Constant, Node
 from netconv.model.ops.table import VIEWS
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import concrete_shapes
@@ -49,7 +48,7 @@ def removed_layers(model: Model) -> list[Fate]:
     return fates
 
 
-def _planned_fate(model: Model, node: gs.Node) -> Fate:
+def _planned_fate(model: Model, node: Node) -> Fate:
     head = model.group(node)[0]
     if head is not node:
         return Fate(node.name, node.op, "FUSED", f"runs in {head.name!r}")
@@ -105,13 +104,13 @@ def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> di
     }
 
 
-def _describe_layer(model: Model, group: list[gs.Node], binding: Binding | None) -> dict[str, Any]:
+def _describe_layer(model: Model, group: list[Node], binding: Binding | None) -> dict[str, Any]:
     head, result = group[0], next(tensor for tensor in group[-1].outputs if tensor.name)
     return {
         "name": head.name,
         "type": head.op,
         "shape": binding.tensors[result.name].shape if binding else result.shape,
-        "parameters": sum(t.values.size for node in group for t in node.inputs if isinstance(t, gs.Constant)),
+        "parameters": sum(t.values.size for node in group for t in node.inputs if isinstance(t, Constant)),
         "flops": sum(_flops(step) for node in group for step in binding.steps[node.name]) if binding else None,
         "folded": [name for node in group for name in model.folded.get(node.name, ())],
         "fused": [node.name for node in group[1:]],

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
-import onnx_graphsurgeon as gs
 from pydantic import ValidationError
 
 from netconv.conversion.options import ConvertOptions
@@ -15,15 +15,18 @@ from netconv.conversion.rebatching import set_input_shapes
 from netconv.formats.files import blaming
 from netconv.formats.native.pair import load
 from netconv.formats.onnx.importing import read_source
-from netconv.formats.opening import kind_of
+from netconv.formats.opening import kind_of, open_source
 from netconv.model.editing import cut_at
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
+from netconv.model.node import Graph
+from netconv.model.opsets.choice import choose_opset
+from netconv.model.schemas import default_opset
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import check_input_names, input_types
 from netconv.passes.driver import run_passes
 from netconv.passes.registry import all_passes, marking_passes
-from netconv.runtime.support import check_support, rehearse
+from netconv.runtime.support import why_it_cannot_run
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ def convert(
     disable_fusing: Sequence[str] = (),
     relu6_to_relu: bool = False,
     config: str | os.PathLike[str] | None = None,
+    opset: int | Literal["source"] | None = None,
 ) -> Model:
     """Reads and optimizes an ONNX or DLPrimitives file. The arguments are the flags of `netconv convert`."""
     given = {
@@ -51,6 +55,7 @@ def convert(
         "disable_pass": disable_pass,
         "disable_fusing": disable_fusing,
         "relu6_to_relu": relu6_to_relu,
+        "opset": opset,
     }
     try:
         options = ConvertOptions.model_validate(given)
@@ -59,20 +64,28 @@ def convert(
         raise NetconvError(f"{first['loc'][0]}: {first['msg']}.") from error
     if config is not None:
         options = ConvertOptions.from_toml(Path(config)).extended_by(options)
-    if is_converted(Path(source)):
-        return _resized(Path(source), options)
-    return reconvert(Path(source), options)
+    model = _resized(Path(source), options) if is_converted(Path(source)) else reconvert(Path(source), options)
+    if problem := why_it_cannot_run(model):
+        log.warning(f"The model is converted, but {problem}")
+    return model
 
 
 def _resized(path: Path, options: ConvertOptions) -> Model:
     """A converted model keeps its decisions: folding cannot be undone."""
     model = load(path)
-    if options != ConvertOptions(input_shape=options.input_shape, batch=options.batch):
+    if options != ConvertOptions(input_shape=options.input_shape, batch=options.batch, opset=options.opset):
         raise NetconvError(f"{path} is converted already, so only its sizes can change. Convert its source instead.")
     if options.input_shape or options.batch:
         set_input_shapes(model, {name: tuple(shape) for name, shape in options.input_shape.items()}, options.batch)
         _record(model, recorded_options(model).extended_by(options))
-    check_support(model)
+    if options.opset and model.source and model.source.path.is_file():
+        with blaming(model.source.path):
+            model.source_opset = default_opset(
+                open_source(model.source.path, with_weights=False, may_invent_weights=True)
+            )
+    elif options.opset == "source":
+        raise NetconvError(f"--opset source: the source of {path} has moved or is gone. Give the opset's number.")
+    choose_opset(model, options.opset)
     return model
 
 
@@ -91,9 +104,8 @@ def optimize(model: Model, options: ConvertOptions) -> Model:
         set_input_shapes(
             model, {n: tuple(shape) for n, shape in options.input_shape.items() if n in kept}, options.batch
         )
+    choose_opset(model, options.opset)
     run_passes(model, choice, all_passes())
-    check_support(model)
-    rehearse(model)
     _record(model, options)
     return model
 
@@ -113,9 +125,7 @@ def reconvert(source: Path, options: ConvertOptions) -> Model:
 def regroup(model: Model, switches: Sequence[str]) -> Model:
     """The same layers and weights, fused and placed anew with more values of --disable-pass. Needs no source."""
     graph = model.graph
-    fresh = Model(
-        gs.Graph(graph.nodes, graph.inputs, graph.outputs, opset=graph.opset), model.source_layers, model.folded
-    )
+    fresh = Model(Graph(graph.nodes, graph.inputs, graph.outputs, graph.opset), model.source_layers, model.folded)
     options = recorded_options(model).extended_by(ConvertOptions(disable_pass=list(switches)))
     run_passes(fresh, choose_passes(options, LayerIndex(model.source_layers.values())), marking_passes())
     return fresh
@@ -133,4 +143,5 @@ def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
     model = read_source(path, may_invent_weights=may_invent_weights)
     if kind_of(path) == "dlprim" and len(model.read_from) == 1 and may_invent_weights:
         log.warning(f"{path} has no weights beside it, so random ones are used.")
-    return optimize(model, ConvertOptions())
+    why_it_cannot_run(model := optimize(model, ConvertOptions()))  # to refuse a model that is not valid
+    return model

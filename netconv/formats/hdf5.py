@@ -14,7 +14,7 @@ from netconv.formats.native.schema import ConstantEntry
 from netconv.formats.writing.authorship import HDF5_MARK
 from netconv.model.errors import NetconvError
 from netconv.model.limits import check_generated
-from netconv.model.types import Array
+from netconv.model.types import Array, DType, type_named
 
 _LARGE = 1 << 16
 
@@ -22,6 +22,18 @@ _LARGE = 1 << 16
 def dataset_name(tensor: str) -> str:
     """HDF5 reads "/" and a lone "." as paths."""
     return "%2E" if tensor == "." else quote(tensor, safe=":")
+
+
+def _stored_type(dtype: DType) -> DType:
+    """Strings are UTF-8. A type that HDF5 lacks is kept as unsigned integers of its bits, a byte or more for each."""
+    return (
+        h5py.string_dtype() if dtype.kind == "O" else dtype if dtype.isbuiltin == 1 else np.dtype(f"u{dtype.itemsize}")
+    )
+
+
+def _as_stored(values: Array) -> Array:
+    stored = _stored_type(values.dtype)
+    return values.astype(stored) if stored.kind == "O" else values.view(stored)
 
 
 def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[[str], str] = dataset_name) -> str:
@@ -37,7 +49,8 @@ def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[
         with h5py.File(stream, "w") as file:
             file.attrs["producer"] = np.bytes_(HDF5_MARK)  # first, so that it lies at the file's start
             for name, values in constants.items():
-                if values.nbytes < _LARGE:
+                values = _as_stored(values)
+                if values.nbytes < _LARGE or values.dtype.kind == "O":
                     file.create_dataset(dataset(name), data=values, track_times=False)
                     continue
                 options = {"dcpl": early.copy(), "fill_time": "never", "track_times": False}
@@ -54,7 +67,7 @@ def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[
 
 
 def read_weights(path: Path, entries: Sequence[ConstantEntry]) -> dict[str, Array]:
-    declared = sum(math.prod(entry.shape) * np.dtype(entry.dtype).itemsize for entry in entries)
+    declared = sum(math.prod(entry.shape) * type_named(entry.dtype).itemsize for entry in entries)
     check_generated(declared, "its weights", path.stat().st_size)
     try:
         # Through Python's file, since HDF5's own driver refuses a file that a viewer holds open.
@@ -84,9 +97,10 @@ def _read(file: h5py.File, entry: ConstantEntry) -> Array:
             f"it holds no plain dataset {entry.dataset!r} for the constant {entry.name!r}. "
             "Links and external storage are not followed."
         )
-    if dataset.dtype != entry.dtype or list(dataset.shape) != entry.shape:
+    dtype = type_named(entry.dtype)
+    if dataset.dtype != _stored_type(dtype) or list(dataset.shape) != entry.shape:
         raise NetconvError(
             f"the constant {entry.name!r} is {dataset.dtype}{list(dataset.shape)} here, "
             f"and {entry.dtype}{entry.shape} in the JSON."
         )
-    return np.asarray(dataset[()])
+    return np.asarray(dataset.asstr()[()], dtype) if dtype.kind == "O" else np.asarray(dataset[()]).view(dtype)

@@ -3,13 +3,12 @@
 import graphlib
 import heapq
 from collections.abc import Mapping, Sequence
-
-import onnx_graphsurgeon as gs
+from dataclasses import replace
 
 from netconv.model.errors import NetconvError, abridged, suggestion
-from netconv.model.node import Node
+from netconv.model.node import Constant, Graph, Node, Tensor, Variable
 from netconv.model.operation import Operation, Subgraph
-from netconv.model.types import Array, TensorType
+from netconv.model.types import Array, TensorType, labelled
 
 
 def execution_order(operands: Sequence[tuple[str, Sequence[str], Sequence[str]]]) -> list[int]:
@@ -39,28 +38,30 @@ def execution_order(operands: Sequence[tuple[str, Sequence[str], Sequence[str]]]
 def assemble(
     opset: int,
     inputs: Mapping[str, TensorType],
-    outputs: Mapping[str, TensorType],
+    outputs: Mapping[str, TensorType | None],
     constants: Mapping[str, Array],
     operations: Sequence[Operation],
-) -> gs.Graph:
-    tensors: dict[str, gs.Tensor] = {name: gs.Constant(name, values) for name, values in constants.items()}
+) -> Graph:
+    tensors: dict[str, Tensor] = {name: Constant(name, values) for name, values in constants.items()}
 
-    def define(name: str, kind: TensorType | None, owner: str) -> gs.Variable:
+    def define(name: str, kind: TensorType | None, owner: str) -> Tensor:
         if not name:
-            return gs.Variable.empty()
+            return Variable("")
         if name in tensors:
             raise NetconvError(f"{owner} defines the tensor {name!r}, which is already defined.")
-        tensors[name] = gs.Variable(name, kind.dtype, kind.shape) if kind else gs.Variable(name)
+        tensors[name] = Variable(name, kind.dtype, kind.shape and labelled(kind.shape)) if kind else Variable(name)
+        if kind and kind.container:
+            tensors[name].container = kind.container
         return tensors[name]
 
-    def find(name: str, owner: str) -> gs.Tensor:
+    def find(name: str, owner: str) -> Tensor:
         if name and name not in tensors:
             raise NetconvError(f"{owner} names the tensor {name!r}, which nothing defines.{suggestion(name, tensors)}")
-        return tensors[name] if name else gs.Variable.empty()
+        return tensors[name] if name else Variable("")
 
     graph_inputs = [define(name, kind, "The list of inputs") for name, kind in inputs.items()]
-    nodes: dict[str, gs.Node] = {}
-    for index in execution_order([(each.name, each.inputs, each.outputs) for each in operations]):
+    nodes: dict[str, Node] = {}
+    for index in execution_order([(operation.name, operation.inputs, operation.outputs) for operation in operations]):
         operation = operations[index]
         owner = f"Layer {operation.name!r}"
         if operation.name in nodes:
@@ -74,7 +75,7 @@ def assemble(
             [define(name, outputs.get(name), owner) for name in operation.outputs],
         )
     graph_outputs = [find(name, "The list of outputs") for name in outputs]
-    return gs.Graph(list(nodes.values()), graph_inputs, graph_outputs, opset=opset)
+    return Graph(list(nodes.values()), graph_inputs, graph_outputs, opset)
 
 
 def capture(operation: Operation) -> None:
@@ -86,16 +87,19 @@ def capture(operation: Operation) -> None:
         operation.attrs[name].captured = [tensor if tensor in names else "" for tensor in outer]
 
 
-def release(operation: Operation) -> None:
-    """Undoes `capture`, so that the subgraphs can be changed."""
-    own = operation.own_count
-    for body in operation.subgraphs.values():
+def released(operation: Operation) -> Operation:
+    """A copy that may be changed. Its subgraphs capture nothing, and name outer tensors as they are named there."""
+    own, attrs = operation.own_count, dict(operation.attrs)
+    for key, body in operation.subgraphs.items():
         outer = {name: given for name, given in zip(body.captured, operation.inputs[own:], strict=True) if name}
-        for inner in body.operations:
-            inner.inputs = [outer.get(name, name) for name in inner.inputs]
-        body.declared = {outer.get(name, name): kind for name, kind in body.declared.items()}
-        body.outputs, body.captured = [outer.get(name, name) for name in body.outputs], []
-    operation.inputs = operation.inputs[:own]
+        attrs[key] = replace(
+            body,
+            operations=[replace(inner, inputs=[outer.get(n, n) for n in inner.inputs]) for inner in body.operations],
+            outputs=[outer.get(name, name) for name in body.outputs],
+            captured=[],
+            declared={outer.get(name, name): kind for name, kind in body.declared.items()},
+        )
+    return Operation(operation.name, operation.op, operation.inputs[:own], list(operation.outputs), attrs)
 
 
 def _outer_reads(body: Subgraph) -> dict[str, None]:

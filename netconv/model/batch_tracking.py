@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from netconv.model.binding import Binding
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model, detach, optional_input
+from netconv.model.node import Constant, Node, Tensor
 from netconv.model.operation import Operation
 from netconv.model.ops.record import Kind, Known
 from netconv.model.ops.table import ELEMENTWISE, POOLS, REDUCTIONS, record_of
@@ -61,7 +61,7 @@ class BatchTracker:
         self._places = dict.fromkeys(batched_inputs, _Place(0))
         self._new_values: dict[str, Any] = {}  # of frozen tensors; None if there is none
         self._repeated: set[tuple[str, int]] = set()
-        self._rules: dict[str, Callable[[gs.Node], _Place]] = {
+        self._rules: dict[str, Callable[[Node], _Place]] = {
             **dict.fromkeys((*ELEMENTWISE, "Dropout", "Identity"), self._elementwise),
             **dict.fromkeys(_ITEM_BY_ITEM, self._item_by_item),
             **dict.fromkeys(
@@ -81,7 +81,7 @@ class BatchTracker:
             "Transpose": self._transpose,
         }
 
-    def freeze(self, node: gs.Node) -> None:
+    def freeze(self, node: Node) -> None:
         """Replaces shape arithmetic by its old value, and notes what it would give at the new batch size."""
         outputs = [tensor for tensor in node.outputs if tensor.name]
         values = self._at_new_size(node)
@@ -90,7 +90,7 @@ class BatchTracker:
             tensor.to_constant(np.asarray(self._binding.tensors[tensor.name].value))
             self._new_values[tensor.name] = values.get(tensor.name)
 
-    def _at_new_size(self, node: gs.Node) -> dict[str, Array]:
+    def _at_new_size(self, node: Node) -> dict[str, Array]:
         """Empty where the arithmetic has the old size built in, and fails at the new."""
         if record_of(node.op).kind == Kind.SHAPE_READER and (place := self._places.get(node.inputs[0].name)):
             shape = tuple(self._rebatched(self._shape(node.inputs[0]), place).tolist())
@@ -110,7 +110,7 @@ class BatchTracker:
             )
         return {}
 
-    def follow(self, node: gs.Node) -> None:
+    def follow(self, node: Node) -> None:
         expected = {p: self._new_values[t.name] for p, t in enumerate(node.inputs) if t.name in self._new_values}
         try:
             if any(tensor.name in self._places for tensor in node.inputs):
@@ -138,31 +138,31 @@ class BatchTracker:
                     f"The batch size cannot be changed: the output {tensor.name!r} would not keep its items apart."
                 )
 
-    def _shape(self, tensor: gs.Tensor) -> Shape:
-        return tuple(tensor.shape) if isinstance(tensor, gs.Constant) else self._binding.tensors[tensor.name].shape
+    def _shape(self, tensor: Tensor) -> Shape:
+        return tuple(tensor.shape) if isinstance(tensor, Constant) else self._binding.tensors[tensor.name].shape
 
-    def _value(self, node: gs.Node, position: int) -> Array | None:
+    def _value(self, node: Node, position: int) -> Array | None:
         if (tensor := optional_input(node, position)) is None:
             return None
-        value = tensor.values if isinstance(tensor, gs.Constant) else self._binding.tensors[tensor.name].value
+        value = tensor.values if isinstance(tensor, Constant) else self._binding.tensors[tensor.name].value
         _require(value is not None)
         return np.asarray(value)
 
-    def _integers(self, node: gs.Node, position: int) -> list[int]:
+    def _integers(self, node: Node, position: int) -> list[int]:
         value = self._value(node, position)
         return [] if value is None else [int(item) for item in value.ravel()]
 
-    def _attribute(self, node: gs.Node, name: str) -> int:
+    def _attribute(self, node: Node, name: str) -> int:
         return int(Operation.of(node).attributes(self._model.opset).get(name, 0))
 
-    def _only_first(self, node: gs.Node) -> _Place:
+    def _only_first(self, node: Node) -> _Place:
         _require(not any(tensor.name in self._places for tensor in node.inputs[1:]))
         return self._places[node.inputs[0].name]
 
     def _rebatched(self, shape: Iterable[int], place: _Place) -> Array:
         return np.array([n // self._old * self._new if a == place.axis else n for a, n in enumerate(shape)], np.int64)
 
-    def _repeat(self, node: gs.Node, position: int, place: _Place) -> None:
+    def _repeat(self, node: Node, position: int, place: _Place) -> None:
         """Gives a constant input that is the same for every item as many items as the batch."""
         value = self._value(node, position)
         assert value is not None
@@ -173,7 +173,7 @@ class BatchTracker:
         self._model.set_constant_input(node, position, node.inputs[position].name, repeated)
         self._repeated.add((node.name, position))
 
-    def _broadcast(self, node: gs.Node, positions: Collection[int], rank: int) -> _Place:
+    def _broadcast(self, node: Node, positions: Collection[int], rank: int) -> _Place:
         """The inputs line up at the right, and those without a batch must be the same for every item."""
         shifts = {p: rank - len(self._shape(node.inputs[p])) for p in positions if optional_input(node, p) is not None}
         own = {p: self._places[node.inputs[p].name] for p in shifts if node.inputs[p].name in self._places}
@@ -189,16 +189,16 @@ class BatchTracker:
                 self._repeat(node, position, replace(place, axis=axis))
         return place
 
-    def _elementwise(self, node: gs.Node) -> _Place:
+    def _elementwise(self, node: Node) -> _Place:
         count = 1 if node.op == "CastLike" and node.inputs[0].name in self._places else len(node.inputs)
         return self._broadcast(node, range(count), len(self._shape(node.outputs[0])))
 
-    def _item_by_item(self, node: gs.Node) -> _Place:
+    def _item_by_item(self, node: Node) -> _Place:
         place = self._only_first(node)
         _require(place.axis == 0 and not any(tensor.name for tensor in node.outputs[1:]))
         return place
 
-    def _batches_together(self, node: gs.Node) -> _Place:
+    def _batches_together(self, node: Node) -> _Place:
         _require(all(self._places.get(tensor.name) == _Place(0) for tensor in node.inputs[:3]))
         if node.op == "Attention" and (mask := optional_input(node, 3)) is not None:
             shape = self._shape(mask)
@@ -209,7 +209,7 @@ class BatchTracker:
         _require(all(self._places.get(tensor.name) == _Place(0) for tensor in node.inputs[4:] if tensor.name))
         return _Place(0)
 
-    def _touched_axes(self, node: gs.Node, rank: int) -> list[int]:
+    def _touched_axes(self, node: Node, rank: int) -> list[int]:
         if node.op in REDUCTIONS:
             return self._integers(node, 1) or list(range(rank))
         if node.op == "Slice":
@@ -230,7 +230,7 @@ class BatchTracker:
             self._integers(node, 1) if node.op.startswith("Cum") else [self._attribute(node, "axis")]
         )
 
-    def _on_axes(self, node: gs.Node) -> _Place:
+    def _on_axes(self, node: Node) -> _Place:
         place, rank = self._only_first(node), len(self._shape(node.inputs[0]))
         axes = {axis % rank for axis in self._touched_axes(node, rank)}
         if node.op == "Slice" and place.axis in axes:
@@ -243,7 +243,7 @@ class BatchTracker:
         drops_axes = len(self._shape(node.outputs[0])) < rank
         return replace(place, axis=place.axis - sum(axis < place.axis for axis in axes if drops_axes))
 
-    def _concat(self, node: gs.Node) -> _Place:
+    def _concat(self, node: Node) -> _Place:
         places = {self._places[tensor.name] for tensor in node.inputs if tensor.name in self._places}
         place = places.pop()
         _require(not places and place.axis != self._attribute(node, "axis") % len(self._shape(node.outputs[0])))
@@ -253,7 +253,7 @@ class BatchTracker:
                 self._repeat(node, position, place)
         return place
 
-    def _gather(self, node: gs.Node) -> _Place:
+    def _gather(self, node: Node) -> _Place:
         data, indices = node.inputs
         axis = self._attribute(node, "axis") % len(self._shape(data))
         if data.name not in self._places:
@@ -262,12 +262,12 @@ class BatchTracker:
         _require(place.axis != axis)
         return place if place.axis < axis else replace(place, axis=place.axis + len(self._shape(indices)) - 1)
 
-    def _transpose(self, node: gs.Node) -> _Place:
+    def _transpose(self, node: Node) -> _Place:
         place = self._only_first(node)
         order = node.attrs.get("perm") or range(len(self._shape(node.inputs[0])))[::-1]
         return replace(place, axis=order.index(place.axis))
 
-    def _product(self, node: gs.Node) -> _Place:
+    def _product(self, node: Node) -> _Place:
         (a, b), rank = node.inputs[:2], len(self._shape(node.outputs[0]))
         _require(len(self._shape(a)) > 1 and len(self._shape(b)) > 1 and not node.attrs.get("transA"))
         if node.op == "Gemm" or len(self._shape(b)) == 2:
@@ -279,7 +279,7 @@ class BatchTracker:
             _require(place.axis < rank - 2)
         return place
 
-    def _reshape(self, node: gs.Node) -> _Place:
+    def _reshape(self, node: Node) -> _Place:
         """The batch keeps its place in the flat order. A batch of 1 fits several axes, and takes the likeliest."""
         place, source, target = self._only_first(node), self._shape(node.inputs[0]), self._shape(node.outputs[0])
         before = math.prod(source[: place.axis]) * place.outer
@@ -303,14 +303,14 @@ class BatchTracker:
         self._model.set_constant_input(node, 1, f"{node.name}.shape", self._rebatched(target, place))
         return place
 
-    def _expand(self, node: gs.Node) -> _Place:
+    def _expand(self, node: Node) -> _Place:
         place, source, target = self._only_first(node), self._shape(node.inputs[0]), self._shape(node.outputs[0])
         moved = replace(place, axis=place.axis + len(target) - len(source))
         _require(source[place.axis] == target[moved.axis])
         self._model.set_constant_input(node, 1, f"{node.name}.shape", self._rebatched(target, moved))
         return moved
 
-    def _resize(self, node: gs.Node) -> _Place:
+    def _resize(self, node: Node) -> _Place:
         place, source, target = self._only_first(node), self._shape(node.inputs[0]), self._shape(node.outputs[0])
         axes = [axis % len(source) for axis in node.attrs.get("axes") or range(len(source))]
         if place.axis in axes:
@@ -323,7 +323,7 @@ class BatchTracker:
                 self._model.set_constant_input(node, 3, f"{node.name}.sizes", self._rebatched(sizes, _Place(position)))
         return place
 
-    def _recurrent(self, node: gs.Node) -> _Place:
+    def _recurrent(self, node: Node) -> _Place:
         state = _Place(0 if node.attrs.get("layout") else 1)
         _require(self._places.get(node.inputs[0].name) == state)
         for position, tensor in list(enumerate(node.inputs))[1:]:

@@ -1,6 +1,7 @@
 """Changes to a model's inputs and outputs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model, detach
@@ -24,12 +25,11 @@ def cut_at(model: Model, names: Sequence[str]) -> Model:
         if name not in known:
             raise NetconvError(f"--outputs: there is no tensor or layer {name!r}.{suggestion(name, known)}")
     graph.outputs = list({tensor.name: tensor for name in wanted for tensor in known[name]}.values())
-    cut = Model(graph, source=model.source, metadata=model.metadata, read_from=model.read_from)
-    cut.declared = model.declared
+    cut = replace(model)
     for node in reversed(graph.nodes):
         if not any(tensor.outputs or cut.is_output(tensor) for tensor in node.outputs):
             detach(node)
     cut.tidy()
     graph.inputs = [tensor for tensor in graph.inputs if tensor.outputs or cut.is_output(tensor)]
-    cut.source_layers = {node.name: model.source_layers[node.name] for node in graph.nodes}
+    cut.source_layers = {operation.name: model.source_layers[operation.name] for operation in cut.operations()}
     return cut

@@ -2,13 +2,17 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
+from netconv.model.assembly import execution_order
+from netconv.model.names import Names
+from netconv.model.node import Constant, Graph, Node, Tensor, Variable
+from netconv.model.operation import Operation, nested
 from netconv.model.ops.record import Known
 from netconv.model.placement import Placement
 from netconv.model.records import Decision, Source, SourceLayer
@@ -23,30 +27,43 @@ class Model:
     ordinary nodes, so that the graph is always plain ONNX.
     """
 
-    graph: gs.Graph
+    graph: Graph
     source_layers: dict[str, SourceLayer] = field(default_factory=dict)
     folded: dict[str, list[str]] = field(default_factory=dict)
     placement: Placement = field(default_factory=Placement)
     decisions: list[Decision] = field(default_factory=list)
     source: Source | None = None
     metadata: dict[str, str] = field(default_factory=dict)  # the source's, such as class names
-    # The source's types of the outputs. They name dynamic sizes and fill in what inference leaves open.
+    domains: dict[str, int] = field(default_factory=dict)  # the version of each but the default one
+    source_opset: int | None = None
+    target_opset: int | None = None  # that an ONNX file is to have, and passes must keep to
+    # The source's types of the outputs, and of what opaque layers give. They fill in what inference leaves open.
     declared: dict[str, TensorType] = field(default_factory=dict)
     read_from: tuple[Path, ...] = ()  # the files, resolved
     grown_bytes: int = 0  # by folding constants
     known: dict[str, Known] = field(default_factory=dict)  # of inputs and computed tensors, by `infer_types`
+    # In a subgraph: what is known of its inputs, and the constants that are read outside it too.
+    captured: dict[str, Known] = field(default_factory=dict)
+    shared: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        self._groups: dict[str, list[gs.Node]] = {}
+        self._groups: dict[str, list[Node]] = {}
         self._output_names = {tensor.name for tensor in self.graph.outputs}
-        self._tensor_names = {tensor.name for tensor in self.tensors()}
+        self.first_to_do: dict[Hashable, Node] = {}  # by what a node computes, as `simplify` has seen them
+        self._inserted: dict[Node, list[Node]] = {}  # before each
+        self._is_out_of_order = False
         self.tidy()
+
+    @cached_property
+    def names(self) -> Names:
+        taken = [*(tensor.name for tensor in self.tensors()), *self.source_layers]
+        return Names(taken, map(Operation.of, self.graph.nodes))
 
     @property
     def opset(self) -> int:
-        return int(self.graph.opset)
+        return self.graph.opset
 
-    def tensors(self) -> Iterator[gs.Tensor]:
+    def tensors(self) -> Iterator[Tensor]:
         """Every tensor once, in order of first appearance."""
         seen = {""}
         operands = (tensor for node in self.graph.nodes for tensor in node.inputs + node.outputs)
@@ -55,20 +72,32 @@ class Model:
                 seen.add(tensor.name)
                 yield tensor
 
-    def constants(self) -> dict[str, Array]:
-        return {tensor.name: tensor.values for tensor in self.tensors() if isinstance(tensor, gs.Constant)}
+    def operations(self) -> Iterator[Operation]:
+        """Every layer, those inside subgraphs too."""
+        return nested(map(Operation.of, self.graph.nodes))
 
-    def source_names(self, node: gs.Node) -> list[str]:
+    def constants(self) -> dict[str, Array]:
+        return {tensor.name: tensor.values for tensor in self.tensors() if isinstance(tensor, Constant)}
+
+    def source_names(self, node: Node) -> list[str]:
         """The source layers whose work the node does."""
         return [node.name, *self.folded.get(node.name, ())]
 
-    def position(self, node: gs.Node) -> int:
+    def source_layer(self, node: Node) -> str:
+        """The node's name or, if a pass added it, that of the layer that it came from."""
+        return next((name for name in self.source_names(node) if name in self.source_layers), node.name)
+
+    def position(self, node: Node) -> int:
         return self._positions[node.name]
 
-    def is_output(self, tensor: gs.Tensor) -> bool:
+    def is_output(self, tensor: Tensor) -> bool:
         return tensor.name in self._output_names
 
-    def escape(self, tensor: gs.Tensor, inside: Sequence[gs.Node]) -> str | None:
+    def readers(self, tensor: Tensor) -> int:
+        """How often the value is read, also as an output or outside a subgraph."""
+        return len(tensor.outputs) + self.is_output(tensor) + (tensor.name in self.shared)
+
+    def escape(self, tensor: Tensor, inside: Sequence[Node]) -> str | None:
         """How the value is seen from outside the given nodes, if it is."""
         if self.is_output(tensor):
             return f"{tensor.name!r} is an output of the model"
@@ -76,66 +105,88 @@ class Model:
         reader = next((node for node in tensor.outputs if node.name not in names), None)
         return None if reader is None else f"{tensor.name!r} is also read by {reader.name!r}"
 
-    def group(self, node: gs.Node) -> list[gs.Node]:
+    def group(self, node: Node) -> list[Node]:
         """The nodes that run as one kernel with this one, head first."""
         return self._groups.get(node.name, [node])
 
-    def fuse(self, node: gs.Node, followers: Sequence[gs.Node]) -> None:
+    def fuse(self, node: Node, followers: Sequence[Node]) -> None:
         """Appends `followers` to the group of `node`."""
         group = [*self.group(node), *followers]
         self._groups.update((member.name, group) for member in group)
 
-    def layers(self) -> list[list[gs.Node]]:
+    def layers(self) -> list[list[Node]]:
         """The groups in execution order. A group runs where its last member stands."""
         return [group for node in self.graph.nodes if (group := self.group(node))[-1] is node]
 
-    def new_constant(self, name: str, values: Array) -> gs.Constant:
+    def new_constant(self, name: str, values: Array) -> Constant:
         """A constant under `name`, or a variation of it that is still free."""
-        variations = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
-        free = next(variation for variation in variations if variation not in self._tensor_names)
-        self._tensor_names.add(free)
-        return gs.Constant(free, np.asarray(values))
+        return Constant(self.names.fresh(name), np.asarray(values))
 
-    def set_constant_input(self, node: gs.Node, position: int, name: str, values: Array) -> None:
+    def set_constant_input(self, node: Node, position: int, name: str, values: Array) -> None:
         """Gives the node new values at an input, leaving other readers of the old ones as they are."""
         while len(node.inputs) <= position:
-            node.inputs.append(gs.Variable.empty())
+            node.inputs.append(Variable(""))
         old = node.inputs[position]
-        if isinstance(old, gs.Constant) and len(old.outputs) == 1 and not self.is_output(old):
+        if isinstance(old, Constant) and self.readers(old) == 1:
             old.values = np.asarray(values)
         else:
             node.inputs[position] = self.new_constant(name, values)
 
-    def absorb(self, node: gs.Node, others: Sequence[gs.Node]) -> None:
+    def absorb(self, node: Node, others: Sequence[Node]) -> None:
         """Removes `others`, whose work `node` now does."""
         for other in others:
             self.folded.setdefault(node.name, []).extend([other.name, *self.folded.pop(other.name, [])])
             detach(other)
 
+    def settle(self, nodes: Sequence[Node], anchor: Node) -> None:
+        """Takes in nodes that are new or rewired. New ones stand before `anchor`, until `tidy` finds their place."""
+        for node in nodes:
+            if self._positions.setdefault(node.name, -1) < 0:
+                self._inserted.setdefault(anchor, []).append(node)
+                self._positions[node.name], self._is_out_of_order = self.position(anchor), True
+        for node in nodes:
+            writers, readers = (
+                [n for t in node.inputs for n in t.inputs],
+                [n for t in node.outputs for n in t.outputs],
+            )
+            self._is_out_of_order |= any(self.position(writer) > self.position(node) for writer in writers)
+            self._is_out_of_order |= any(self.position(reader) < self.position(node) for reader in readers)
+
     def tidy(self) -> None:
-        """Drops detached nodes, and brings the members of each group together."""
+        """Drops detached nodes, places new ones, and brings the members of each group together."""
+        if self._is_out_of_order:
+            nodes = [node for old in self.graph.nodes for node in (*self._inserted.pop(old, ()), old) if node.outputs]
+            nodes += [node for added in self._inserted.values() for node in added if node.outputs]
+            order = execution_order([(op.name, op.inputs, op.outputs) for op in map(Operation.of, nodes)])
+            self.graph.nodes, self._inserted, self._is_out_of_order = [nodes[index] for index in order], {}, False
         self.graph.nodes = [node for group in self.layers() for node in group if node.outputs]
         self._positions = {node.name: position for position, node in enumerate(self.graph.nodes)}
 
 
-def detach(node: gs.Node) -> None:
+def detach(node: Node) -> None:
     """Takes a node out of the data flow. `Model.tidy` then drops all such nodes in one sweep."""
     node.inputs.clear()
     node.outputs.clear()
 
 
-def producer(tensor: gs.Tensor) -> gs.Node | None:
+def producer(tensor: Tensor) -> Node | None:
     return tensor.inputs[0] if tensor.inputs else None
 
 
-def optional_input(node: gs.Node, position: int) -> gs.Tensor | None:
+def optional_input(node: Node, position: int) -> Tensor | None:
     return node.inputs[position] if position < len(node.inputs) and node.inputs[position].name else None
 
 
-def constant_value(tensor: gs.Tensor | None) -> Array | None:
-    return np.asarray(tensor.values) if isinstance(tensor, gs.Constant) else None
+def constant_value(tensor: Tensor | None) -> Array | None:
+    return np.asarray(tensor.values) if isinstance(tensor, Constant) else None
 
 
-def redirect_readers(old: gs.Tensor, new: gs.Tensor) -> None:
+def values_of(tensor: Tensor) -> Array:
+    """Of a tensor that is known to be constant."""
+    assert isinstance(tensor, Constant)
+    return tensor.values
+
+
+def redirect_readers(old: Tensor, new: Tensor) -> None:
     for reader, count in Counter(old.outputs).items():
         reader.replace_input(old, new, count)

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-import onnx_graphsurgeon as gs
 
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
+from netconv.model.node import Constant, Node, Tensor
 from netconv.model.operation import Operation, Subgraph
 from netconv.model.ops.record import Call, Kind, Known, NotKnownError
 from netconv.model.ops.shapes import common_size
@@ -26,22 +26,29 @@ NOTHING_KNOWN = Known(UNKNOWN)
 def infer_types(model: Model) -> None:
     """Sets the type of every computed tensor. Shapes that the source declared for them are not trusted."""
     model.known = {tensor.name: known_input(tensor.name, TensorType.of(tensor)) for tensor in model.graph.inputs}
+    model.known |= model.captured
     for node in model.graph.nodes:
         infer_node(model, node)
 
 
-def infer_node(model: Model, node: gs.Node) -> None:
+def infer_node(model: Model, node: Node) -> None:
     inputs = [known_of(model, tensor) if tensor.name else None for tensor in node.inputs]
     for tensor, known in zip(node.outputs, infer_operation(Operation.of(node), model.opset, inputs), strict=True):
         if tensor.name:
-            if known.type == UNKNOWN and tensor.name in model.declared:
-                known = Known(replace(model.declared[tensor.name], shape=None))
-            model.known[tensor.name], shape = known, known.type.shape
-            tensor.dtype, tensor.shape = known.type.dtype, None if shape is None else labelled(shape)
+            if known.type.dtype is None and not known.type.container and tensor.name in model.declared:
+                known = Known(replace(model.declared[tensor.name], shape=known.type.shape))
+            set_known(model, tensor, known)
 
 
-def known_of(model: Model, tensor: gs.Tensor) -> Known:
-    if isinstance(tensor, gs.Constant):
+def set_known(model: Model, tensor: Tensor, known: Known) -> None:
+    model.known[tensor.name], shape = known, known.type.shape
+    tensor.dtype, tensor.shape = known.type.dtype, None if shape is None else labelled(shape)
+    if known.type.container:
+        tensor.container = known.type.container
+
+
+def known_of(model: Model, tensor: Tensor) -> Known:
+    if isinstance(tensor, Constant):
         return Known.of(tensor.values)
     return model.known.get(tensor.name) or known_input(tensor.name, TensorType.of(tensor))
 
@@ -63,7 +70,7 @@ def infer_operation(operation: Operation, opset: int, inputs: Inputs) -> list[Kn
             kinds = output_types(operation, opset, inputs)
         except NetconvError:
             kinds = [UNKNOWN] * len(operation.outputs)
-            with contextlib.suppress(onnx.checker.ValidationError, ValueError):
+            with contextlib.suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
                 kinds = element_types(operation, opset, inputs)
     outputs = [known_input(name, kind) for name, kind in zip(operation.outputs, kinds, strict=True)]
     if (sizes := _sizes(operation, opset, inputs, outputs[0].type)) is not None:
@@ -114,6 +121,7 @@ def _subgraph_types(operation: Operation, opset: int, inputs: Inputs) -> Sequenc
     if operation.op == "If":
         return [_either(*kinds) for kinds in zip(*bodies, strict=True)]
     results = {"Loop": bodies[0][1:], "Scan": bodies[0]}.get(operation.op, [])
+    results = [UNKNOWN if kind.container else kind for kind in results]  # an optional may come out as its element
     return [replace(kind, shape=None) for kind in results + [UNKNOWN] * len(operation.outputs)][
         : len(operation.outputs)
     ]
@@ -128,7 +136,7 @@ def _either(first: TensorType, second: TensorType) -> TensorType:
     return TensorType(dtype, tuple(map(common_size, zip(first.shape, second.shape, strict=True))))
 
 
-def output_type(model: Model, tensor: gs.Tensor) -> TensorType:
+def output_type(model: Model, tensor: Tensor) -> TensorType:
     """With the source's rank where inference finds none, and its names for the sizes that inference leaves open."""
     declared = model.declared.get(tensor.name, UNKNOWN).shape
     shape = (None,) * len(declared) if tensor.shape is None and declared is not None else tensor.shape
@@ -136,4 +144,4 @@ def output_type(model: Model, tensor: gs.Tensor) -> TensorType:
         shape = [
             name if dim is None and isinstance(name, str) else dim for dim, name in zip(shape, declared, strict=True)
         ]
-    return TensorType(tensor.dtype, None if shape is None else tuple(shape))
+    return replace(TensorType.of(tensor), shape=None if shape is None else tuple(shape))

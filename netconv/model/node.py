@@ -1,23 +1,64 @@
-"""graphsurgeon's node, made cheap to rewire where a tensor has thousands of readers or a node as many inputs."""
+"""The nodes and tensors that passes see. They are onnx-graphsurgeon's, which declares no types for them."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import onnx_graphsurgeon as gs
 
+from netconv.model.types import Array, Dimensions, DType, Shape
+
+if TYPE_CHECKING:
+
+    class Tensor:
+        """An omitted optional input or output is named ""."""
+
+        name: str
+        dtype: DType | None
+        shape: Dimensions | None
+        container: bytes  # as in TensorType, and only set where there is one
+        inputs: list["Node"]  # the node that writes it, if one does
+        outputs: list["Node"]  # its readers, once for each time that they read it
+
+        def to_constant(self, values: Array) -> "Constant": ...
+
+    class Variable(Tensor):
+        def __init__(self, name: str, dtype: DType | None = None, shape: Dimensions | None = None) -> None: ...
+
+    class Constant(Tensor):
+        dtype: DType
+        shape: Shape
+        values: Array
+
+        def __init__(self, name: str, values: Array) -> None: ...
+
+else:
+    Tensor, Variable, Constant = gs.Tensor, gs.Variable, gs.Constant
+
 
 class Node(gs.Node):  # type: ignore[misc]
+    """Changing its `inputs` or `outputs` updates those tensors too."""
+
+    op: str  # `domain.Name` outside ONNX's default domain
+    name: str
+    attrs: dict[str, Any]  # without ONNX's defaults
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
     # graphsurgeon finds a node among a tensor's readers with `==`, which would compare all that both nodes hold.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self, op: str, name: str, attrs: dict[str, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        super().__init__(op, name, attrs, inputs, outputs)
         # The positions of each input. Any pass may have changed them since, so they are checked before use.
         self._last_seen: dict[str, list[int]] = defaultdict(list)
 
-    def replace_input(self, old: gs.Tensor, new: gs.Tensor, count: int) -> None:
-        """Reads `new` at each of the `count` positions where it reads `old`."""
+    def replace_input(self, old: Tensor, new: Tensor, count: int) -> None:
+        """Reads `new` at each of the `count` positions where it reads `old`, without searching a wide node each time."""
         positions = {p for p in self._last_seen.pop(old.name, ()) if p < len(self.inputs) and self.inputs[p] is old}
         if len(positions) < count:
             self._last_seen.clear()
@@ -27,3 +68,11 @@ class Node(gs.Node):  # type: ignore[misc]
         for position in positions:
             self.inputs[position] = new
         self._last_seen[new.name] += positions
+
+
+@dataclass(eq=False)
+class Graph:
+    nodes: list[Node]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    opset: int

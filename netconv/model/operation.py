@@ -2,15 +2,46 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 from typing import Any, Self
+from urllib.parse import quote, unquote
 
 import numpy as np
 import onnx
 
 from netconv.model.errors import NetconvError, gist
-from netconv.model.ops.record import Attributes
-from netconv.model.schemas import default_attributes, schema_of
+from netconv.model.ops.record import Attributes, Known
+from netconv.model.schemas import attribute_proto, default_attributes, schema_of
 from netconv.model.types import UNKNOWN, TensorType
+
+_LISTED = "#"
+
+
+def op_name(domain: str, op_type: str) -> str:
+    """How a model names an operator: `Relu`, or `com.microsoft.Gelu` outside the default domain."""
+    op_type = quote(op_type, safe=":")  # so that it holds no "@"
+    return op_type.replace(".", "%2E") if domain in ("", "ai.onnx") else f"{domain}.{op_type.replace('.', '%2E')}"
+
+
+def at_own_opset(op: str, opset: int) -> str:
+    """The name of an operator that could not be lifted from its opset, such as `Scan@8`."""
+    return f"{op}@{opset}"
+
+
+def own_opset(op: str) -> int | None:
+    return int(version) if (version := op.rpartition(".")[2].partition("@")[2]).isdecimal() else None
+
+
+@cache
+def split_op(op: str) -> tuple[str, str]:
+    """ONNX's domain and type."""
+    domain, _, op_type = op.rpartition(".")
+    return domain, unquote(op_type.partition("@")[0])
+
+
+def listed_subgraph(name: str, position: int) -> str:
+    """The key of one graph of an attribute that holds several. Such keys sort in order."""
+    return f"{name}{_LISTED}{position:06}"
 
 
 @dataclass
@@ -31,7 +62,7 @@ class Operation:
 
     @property
     def subgraphs(self) -> dict[str, "Subgraph"]:
-        return {name: value for name, value in self.attrs.items() if isinstance(value, Subgraph)}
+        return subgraphs_in(self.attrs)
 
     @property
     def own_count(self) -> int:
@@ -43,18 +74,21 @@ class Operation:
         return {**default_attributes(self.op, opset), **self.attrs}
 
     def to_proto(self, opset: int) -> onnx.NodeProto:
-        (domain, _, op), own = self.op.rpartition("."), self.own_count
-        proto = onnx.helper.make_node(op, self.inputs[:own], self.outputs, self.name, domain=domain or None)
+        (domain, op), own = split_op(self.op), self.own_count
+        outputs = self.outputs if any(self.outputs) else []
+        proto = onnx.helper.make_node(op, self.inputs[:own], outputs, self.name, domain=domain or None)
         schema = schema_of(self.op, opset)
         declared = schema.attributes if schema else {}
         for name, value in sorted(self.attrs.items()):
-            if isinstance(value, np.ndarray):
-                value = onnx.numpy_helper.from_array(value)
-            elif isinstance(value, Subgraph):
+            if isinstance(value, Subgraph):
                 value = value.to_proto(f"{self.name}/{name}", opset, self.inputs[own:])
-            # An empty list does not tell its own type.
-            kind: Any = declared[name].type if value == [] and name in declared else None
-            proto.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
+            listed, _, position = name.partition(_LISTED)
+            if not position:
+                proto.attribute.append(attribute_proto(name, value, declared[name].type if name in declared else None))
+            elif int(position):
+                proto.attribute[-1].graphs.append(value)
+            else:
+                proto.attribute.append(onnx.helper.make_attribute(listed, [value]))
         return proto
 
     def error(self, problem: object, kind: type[NetconvError] = NetconvError) -> NetconvError:
@@ -68,12 +102,14 @@ class Operation:
             self._check_subgraph(name, body, opset)
         if self.subgraphs or schema_of(self.op, opset) is None:
             return  # out of its graph, the checker would miss the names that a subgraph reads
-        context = onnx.checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
-        try:
-            onnx.checker.check_node(self.to_proto(opset), context)
-        except (onnx.checker.ValidationError, TypeError, ValueError) as error:
-            raise self.error(gist(error)) from error
+        form = (
+            self.op,
+            opset,
+            fingerprint(self.attrs),
+            *(tuple(map(bool, side)) for side in (self.inputs, self.outputs)),
+        )
+        if problem := _node_problem(Question(form, self, opset)):
+            raise self.error(problem)
 
     def _check_subgraph(self, name: str, body: "Subgraph", opset: int) -> None:
         defined = {"", *body.parameters, *body.captured}
@@ -122,6 +158,31 @@ class Subgraph:
         return onnx.ValueInfoProto(name=name, type=None if kind == UNKNOWN else kind.to_proto())
 
 
+@dataclass(frozen=True)
+class Question:
+    """One for onnx, about an operation. Networks repeat their blocks, so most with the same key come many times."""
+
+    key: Hashable
+    operation: Operation = field(compare=False)
+    opset: int
+    inputs: Sequence[Known | None] = field(default=(), compare=False)
+
+
+@lru_cache(4096)
+def _node_problem(question: Question) -> str | None:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": question.opset}
+    try:
+        onnx.checker.check_node(replace(question.operation, name="").to_proto(question.opset), context)
+    except (onnx.checker.ValidationError, TypeError, ValueError) as error:
+        return gist(error)
+    return None
+
+
+def subgraphs_in(attrs: Attributes) -> dict[str, Subgraph]:
+    return {name: value for name, value in attrs.items() if isinstance(value, Subgraph)}
+
+
 def nested(operations: Iterable[Operation]) -> Iterator[Operation]:
     """The operations, each followed by those of its subgraphs."""
     for operation in operations:
@@ -131,9 +192,9 @@ def nested(operations: Iterable[Operation]) -> Iterator[Operation]:
 
 
 def fingerprint(value: Any) -> Hashable:
-    """Equal for attributes or arrays that are the same to the bit."""
+    """Equal for attributes or arrays that are the same to the bit. No two subgraphs are taken to be."""
     if isinstance(value, dict):
         return frozenset((name, fingerprint(item)) for name, item in value.items())
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, tuple(value.flat) if value.dtype.kind == "O" else value.tobytes()
-    return id(value) if isinstance(value, Subgraph) else repr(value)
+    return object() if isinstance(value, Subgraph) else repr(value)

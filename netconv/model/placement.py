@@ -8,8 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-import onnx_graphsurgeon as gs
-
+from netconv.model.node import Constant, Node, Tensor
 from netconv.model.ops.table import VIEWS
 
 
@@ -17,7 +16,7 @@ from netconv.model.ops.table import VIEWS
 class Home:
     """A tensor starts where input number `position` of `concat` goes."""
 
-    concat: gs.Node
+    concat: Node
     position: int
 
 
@@ -32,16 +31,16 @@ class _Prefixes:
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
-        self._ending: dict[int, list[gs.Node]] = defaultdict(list)
-        self._passing: dict[int, list[gs.Node]] = defaultdict(list)
+        self._ending: dict[int, list[Node]] = defaultdict(list)
+        self._passing: dict[int, list[Node]] = defaultdict(list)
 
-    def add(self, concat: gs.Node) -> None:
+    def add(self, concat: Node) -> None:
         path = self._path(concat)
         self._ending[path[-1]].append(concat)
         for prefix in path:
             self._passing[prefix].append(concat)
 
-    def relatives(self, concat: gs.Node, housed: Collection[str]) -> list[gs.Node]:
+    def relatives(self, concat: Node, housed: Collection[str]) -> list[Node]:
         """Those whose inputs start this Concat's, or start with them. One whose output is `housed` is forgotten."""
         *shorter, whole = self._path(concat)
         found = []
@@ -50,7 +49,7 @@ class _Prefixes:
             found += others
         return found
 
-    def _path(self, concat: gs.Node) -> list[int]:
+    def _path(self, concat: Node) -> list[int]:
         """A number for each prefix of the inputs."""
         path: list[int] = []
         for tensor in concat.inputs:
@@ -65,7 +64,7 @@ class Placement:
     copied: dict[str, list[int]] = field(default_factory=dict)  # has a key for each in-place Concat
     _prefixes: _Prefixes = field(default_factory=_Prefixes, repr=False, compare=False)
 
-    def propose(self, concat: gs.Node, excluded: Mapping[int, str]) -> Proposal:
+    def propose(self, concat: Node, excluded: Mapping[int, str]) -> Proposal:
         """The most that can be placed for a Concat, given those accepted before it in execution order."""
         proposal = Proposal()
         shared = self._share_buffer(concat, excluded, proposal)
@@ -76,7 +75,7 @@ class Placement:
                 proposal.homes[tensor.name] = Home(concat, position)
         return proposal
 
-    def accept(self, concat: gs.Node, proposal: Proposal) -> None:
+    def accept(self, concat: Node, proposal: Proposal) -> None:
         self.homes.update(proposal.homes)
         self.copied[concat.name] = sorted(proposal.copied)
         self._prefixes.add(concat)
@@ -92,8 +91,8 @@ class Placement:
     def forget_detached(self) -> None:
         self.homes = {name: home for name, home in self.homes.items() if home.concat.outputs}
 
-    def _obstacle(self, tensor: gs.Tensor, proposal: Proposal) -> str | None:
-        if isinstance(tensor, gs.Constant):
+    def _obstacle(self, tensor: Tensor, proposal: Proposal) -> str | None:
+        if isinstance(tensor, Constant):
             return f"{tensor.name!r} is a constant"
         if not tensor.inputs:
             return f"{tensor.name!r} is an input of the model"
@@ -105,7 +104,7 @@ class Placement:
             return f"{tensor.name!r} already lies in {self.homes[tensor.name].concat.name!r}"
         return None
 
-    def _share_buffer(self, concat: gs.Node, excluded: Collection[int], proposal: Proposal) -> int:
+    def _share_buffer(self, concat: Node, excluded: Collection[int], proposal: Proposal) -> int:
         """Shares a buffer with a Concat whose inputs start the same. Returns how many inputs that covers."""
         relatives = [
             other
@@ -123,7 +122,7 @@ class Placement:
         return len(shorter.inputs)
 
 
-def _axis(concat: gs.Node) -> int:
+def _axis(concat: Node) -> int:
     axis: int = concat.attrs["axis"]
     shape = concat.outputs[0].shape
     return axis + len(shape) if axis < 0 and shape is not None else axis

@@ -4,15 +4,11 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
-from netconv.model.operation import Operation, Subgraph
+from netconv.model.operation import Operation, Subgraph, op_name
 from netconv.model.schemas import attribute_value
 from netconv.model.types import TensorType
 
 Arguments = Mapping[str, onnx.AttributeProto]
-
-
-def op_of(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
 def attributes_of(node: onnx.NodeProto, arguments: Arguments) -> dict[str, onnx.AttributeProto]:
@@ -29,7 +25,7 @@ def operations_of(nodes: Iterable[onnx.NodeProto], arguments: Arguments) -> list
     return [
         Operation(
             node.name,
-            op_of(node),
+            op_name(node.domain, node.op_type),
             list(node.input),
             list(node.output),
             {

@@ -1,8 +1,8 @@
 """Applies one operator's rules: its output types, and its value for constant inputs."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from netconv.model.errors import gist
-from netconv.model.operation import Operation, fingerprint
+from netconv.model.operation import Operation, Question, fingerprint, split_op
 from netconv.model.ops.record import Call, Known, NotKnownError
 from netconv.model.ops.table import OPERATORS, record_of
 from netconv.model.schemas import INFERENCE_OPSET, schema_of
@@ -28,7 +28,10 @@ def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tenso
             shapes = rule and rule(Call(operation.op, operation.attributes(opset), inputs, ()))
         if not shapes:
             return _ask_onnx(operation, opset, inputs)
-        kinds = element_types(operation, opset, inputs)
+        try:
+            kinds = element_types(operation, opset, inputs)
+        except onnx.shape_inference.InferenceError:  # some operators insist on a shape
+            kinds = _ask_onnx(operation, opset, inputs)
         return [TensorType(kind.dtype, tuple(shapes[min(p, len(shapes) - 1)])) for p, kind in enumerate(kinds)]
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
         given = ", ".join(str(known.type) for known in inputs if known)
@@ -37,29 +40,27 @@ def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tenso
 
 def element_types(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
     bare = [known and Known(replace(known.type, shape=None)) for known in inputs]
-    with contextlib.suppress(onnx.shape_inference.InferenceError):  # some operators insist on a shape
-        if (kinds := _ask_onnx(operation, opset, bare))[0] != UNKNOWN:
-            return kinds
-    return [TensorType(inputs[0].type.dtype if inputs and inputs[0] else None, None)] * len(operation.outputs)
-
-
-@dataclass(frozen=True)
-class _Question:
-    key: Hashable
-    operation: Operation = field(compare=False)
-    opset: int
-    inputs: Inputs = field(compare=False)
+    return _ask_onnx(operation, opset, bare)
 
 
 def _ask_onnx(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
-    """Networks repeat their blocks, and a model is inferred many times, so most questions have been asked before."""
-    if schema_of(operation.op, opset) is None or any(known and known.type == UNKNOWN for known in inputs):
+    if _schema(operation.op, opset) is None or not _are_typed(inputs):
         return [UNKNOWN] * len(operation.outputs)
     structural = record_of(operation.op).structural or (() if operation.op in OPERATORS else range(len(inputs)))
     told = [known and _told(operation.op, p, known, p in structural) for p, known in enumerate(inputs)]
     described = tuple(known and (known.type, fingerprint(known.value)) for known in told)
     key = operation.op, fingerprint(operation.attrs), described, tuple(map(bool, operation.outputs))
-    return list(_answer(_Question(key, operation, opset, told)))
+    return list(_answer(Question(key, operation, opset, told)))
+
+
+def _are_typed(inputs: Inputs) -> bool:
+    return all(known.type.dtype is not None or known.type.container for known in inputs if known)
+
+
+def _schema(op: str, opset: int) -> onnx.defs.OpSchema | None:
+    """onnx knows a few other domains too, such as ai.onnx.ml."""
+    domain, op_type = split_op(op)
+    return onnx.defs.get_schema(op_type, domain) if domain and onnx.defs.has(op_type, domain) else schema_of(op, opset)
 
 
 def _told(op: str, position: int, known: Known, reads_value: bool) -> Known:
@@ -69,16 +70,21 @@ def _told(op: str, position: int, known: Known, reads_value: bool) -> Known:
 
 
 @lru_cache(4096)
-def _answer(question: _Question) -> tuple[TensorType, ...]:
+def _answer(question: Question) -> tuple[TensorType, ...]:
     inputs = {str(position): known for position, known in enumerate(question.inputs) if known}
     names = [str(position) if known else "" for position, known in enumerate(question.inputs)]
     outputs = [name and f"output {position}" for position, name in enumerate(question.operation.outputs)]
+    schema = _schema(question.operation.op, question.opset)
+    assert schema is not None
     inferred = onnx.shape_inference.infer_node_outputs(
-        onnx.defs.get_schema(question.operation.op, question.opset),
+        schema,
         replace(question.operation, inputs=names, outputs=outputs).to_proto(question.opset),
         {name: known.type.to_proto() for name, known in inputs.items()},
         {name: onnx.numpy_helper.from_array(known.value) for name, known in inputs.items() if known.value is not None},
-        opset_imports=[onnx.helper.make_opsetid("", question.opset)],
+        opset_imports=[
+            onnx.helper.make_opsetid(*entry)
+            for entry in {schema.domain: schema.since_version, "": question.opset}.items()
+        ],
     )
     return tuple(TensorType.from_proto(inferred[name]) if name in inferred else UNKNOWN for name in outputs)
 

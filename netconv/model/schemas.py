@@ -1,9 +1,12 @@
 """What ONNX itself defines: each operator's schema, and its attributes' types and defaults."""
 
+import contextlib
+import copy
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
 import onnx
 
 # In a model, operators have the form that they have in this opset or a later one.
@@ -12,6 +15,12 @@ OLDEST_OPSET = 21
 # Below opset 22, shape inference counts a ceil_mode pooling window that starts in the padding,
 # which no engine computes. Opset 22 otherwise only adds element types.
 INFERENCE_OPSET = 22
+
+FIRST_IR_WITH_DEFAULTS = 4  # before it, every weight had to be listed as an input too
+
+_PLAIN_ATTRIBUTES = {
+    onnx.AttributeProto.AttributeType.Value(kind + s) for kind in ("FLOAT", "INT", "STRING") for s in ("", "S")
+}
 
 
 @cache
@@ -27,13 +36,31 @@ def default_attributes(op: str, opset: int) -> Mapping[str, Any]:
     return {name: attribute_value(attr.default_value) for name, attr in declared if attr.default_value.name}
 
 
-def attribute_value(proto: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(proto)
-    if proto.type == proto.STRING:
-        return value.decode()
-    if proto.type == proto.STRINGS:
-        return [item.decode() for item in value]
-    return onnx.numpy_helper.to_array(value) if proto.type == proto.TENSOR else value
+def attribute_value(proto: onnx.AttributeProto, *, has_schema: bool = True) -> Any:
+    """A number, a text, a list of those or an array. What no such value can stand for stays the message itself."""
+    with contextlib.suppress(UnicodeDecodeError):
+        if proto.type == proto.TENSOR:
+            return onnx.numpy_helper.to_array(proto.t)
+        value = onnx.helper.get_attribute_value(proto) if proto.type in _PLAIN_ATTRIBUTES else []
+        if value != [] or (has_schema and proto.type in _PLAIN_ATTRIBUTES):  # an empty list does not tell its type
+            return (
+                [item.decode() for item in value]
+                if proto.strings
+                else value.decode()
+                if isinstance(value, bytes)
+                else value
+            )
+    return copy.deepcopy(proto)
+
+
+def attribute_proto(name: str, value: Any, kind: Any = None) -> onnx.AttributeProto:
+    """`kind` is the type that the schema gives it."""
+    if isinstance(value, onnx.AttributeProto):
+        (proto := copy.deepcopy(value)).name = name
+        return proto
+    if isinstance(value, np.ndarray):
+        value = onnx.numpy_helper.from_array(value)
+    return onnx.helper.make_attribute(name, value, attr_type=kind if value == [] else None)
 
 
 def default_opset(proto: onnx.ModelProto | onnx.FunctionProto) -> int | None:

@@ -28,6 +28,11 @@ SMALL_TENSOR = 1024
 StorableType = Literal[
     "bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"
 ]  # fmt: skip
+# The rest of ONNX's, which only format version 2 holds.
+ExtraType = Literal[
+    "bfloat16", "complex64", "complex128", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3fn",
+    "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "int2", "int4", "string", "uint2", "uint4",
+]  # fmt: skip
 STORABLE_TYPES = frozenset(get_args(StorableType))
 DEVICE_TYPES = STORABLE_TYPES - {"float64"}
 
@@ -41,7 +46,9 @@ class TensorType:
     @classmethod
     def of(cls, tensor: Any) -> Self:
         """The type of an array, a graph tensor or a bound tensor."""
-        return cls(tensor.dtype, None if tensor.shape is None else tuple(tensor.shape))
+        return cls(
+            tensor.dtype, None if tensor.shape is None else tuple(tensor.shape), getattr(tensor, "container", b"")
+        )
 
     @classmethod
     def from_proto(cls, proto: onnx.TypeProto) -> Self:
@@ -63,10 +70,20 @@ class TensorType:
     def __str__(self) -> str:
         if self.container:
             return str(self.to_proto().WhichOneof("value")).removesuffix("_type")
-        return f"{self.dtype or '?'}{shape_text(self.shape)}"
+        return f"{type_name(self.dtype) or '?'}{shape_text(self.shape)}"
 
 
 UNKNOWN = TensorType(None, None)
+
+
+def contradict(first: TensorType, second: TensorType) -> bool:
+    """Whether no tensor can have both types."""
+    if first.dtype is not None and second.dtype is not None and first.dtype != second.dtype:
+        return True
+    if first.shape is None or second.shape is None:
+        return False
+    sizes = zip(first.shape, second.shape, strict=False)
+    return len(first.shape) != len(second.shape) or any(type(a) is type(b) is int and a != b for a, b in sizes)
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension) -> Dimension:
@@ -74,6 +91,14 @@ def _dimension(dim: onnx.TensorShapeProto.Dimension) -> Dimension:
         return dim.dim_value if dim.dim_value >= 0 else None
     # Exporters write "?" for any unknown size, so two of them need not be equal.
     return dim.dim_param if dim.dim_param not in ("", "?", "-1") else None
+
+
+def type_name(dtype: DType | None) -> str | None:
+    return None if dtype is None else "string" if dtype.kind == "O" else dtype.name
+
+
+def type_named(name: str) -> DType:
+    return np.dtype(object if name == "string" else name)
 
 
 def static_shape(shape: Sequence[Dimension] | None) -> Shape | None:

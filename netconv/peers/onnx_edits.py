@@ -72,10 +72,16 @@ def leave_training_mode(proto: onnx.ModelProto) -> bool:
     nodes, was_training = _all_nodes(proto), False
     constants = {tensor.name: tensor for graph in _all_graphs(proto) for tensor in graph.initializer}
     constants |= {node.output[0]: a.t for node in nodes if node.op_type == "Constant" for a in node.attribute}
+    used = {name for node in nodes for name in node.input} | {i.name for g in _all_graphs(proto) for i in g.output}
     for node in nodes:
         modes = [attribute for attribute in node.attribute if attribute.name == "training_mode"]
         switch = constants.get("".join(node.input[2:]))
-        if node.op_type == "BatchNormalization" and (node.output[1:] or any(mode.i for mode in modes)):
+        gives_statistics = not used.isdisjoint(filter(None, node.output[1:]))
+        if (
+            node.op_type == "BatchNormalization"
+            and (node.output[1:] or any(m.i for m in modes))
+            and not gives_statistics
+        ):
             del node.output[1:]
             for mode in modes:
                 node.attribute.remove(mode)

@@ -5,13 +5,14 @@ becomes (taps - 1) * dilation - p.
 """
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from netconv.model.graph import Model, constant_value
-from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
+from netconv.model.node import Node
+from netconv.model.patch import Patch
+from netconv.passes.base import Match, Pass, Refusal, Stage
 
 
-def _match(model: Model, node: gs.Node) -> Match:
+def _match(model: Model, node: Node) -> Match:
     if node.op != "ConvTranspose":
         return None
     if any(stride != 1 for stride in node.attrs.get("strides", ())):
@@ -24,16 +25,13 @@ def _match(model: Model, node: gs.Node) -> Match:
     pads = np.concatenate([reach, reach + node.attrs.get("output_padding", 0)]) - node.attrs.get("pads", 0)
     if (pads < 0).any():
         return Refusal([node], "it crops more than a Conv can")
-
-    def apply() -> None:
-        groups = node.attrs.get("group", 1)
-        swapped = weights.reshape(groups, -1, *weights.shape[1:]).swapaxes(1, 2)
-        mirrored = np.flip(swapped.reshape(-1, *swapped.shape[2:]), tuple(range(2, weights.ndim)))
-        model.set_constant_input(node, 1, f"{node.name}.weight", np.ascontiguousarray(mirrored))
-        kept = {name: node.attrs[name] for name in ("dilations", "group", "kernel_shape") if name in node.attrs}
-        node.op, node.attrs = "Conv", kept | {"pads": pads.tolist()}
-
-    return Rewrite([node], apply)
+    swapped = weights.reshape(node.attrs.get("group", 1), -1, *weights.shape[1:]).swapaxes(1, 2)
+    mirrored = np.flip(swapped.reshape(-1, *swapped.shape[2:]), tuple(range(2, weights.ndim)))
+    kept = {name: node.attrs[name] for name in ("dilations", "group", "kernel_shape") if name in node.attrs}
+    patch = Patch([node])
+    filters = patch.constant(f"{node.name}.weight", np.ascontiguousarray(mirrored), instead_of=node.inputs[1])
+    conv = patch.add("Conv", [node.inputs[0], filters, *node.inputs[2:]], kept | {"pads": pads.tolist()})
+    return patch.replace(node.outputs[0], conv)
 
 
 DECONV_TO_CONV = Pass("deconv-to-conv", "Rewrites a stride-1 ConvTranspose as a Conv.", Stage.FOLD, _match)

@@ -7,22 +7,23 @@ Mul, Div, Add and Sub by a per-channel constant are the same thing. Scale and sh
 """
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
-from netconv.model.graph import Model, constant_value, optional_input, producer
+from netconv.model.graph import Model, constant_value, optional_input, producer, values_of
+from netconv.model.node import Constant, Node
 from netconv.model.ops.table import LINEAR
+from netconv.model.patch import Patch
 from netconv.model.types import FLOAT32, Array, Shape
-from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
+from netconv.passes.base import Match, Pass, Refusal, Stage
 from netconv.passes.fold.rounding import swamps
 
 _SMALLEST_GAIN = 1e-30
 
 
-def _match(model: Model, node: gs.Node) -> Match:
+def _match(model: Model, node: Node) -> Match:
     is_norm = node.op == "BatchNormalization"
     if not is_norm and node.op not in ("Add", "Div", "Mul", "Sub"):
         return None
-    position = 1 if not is_norm and isinstance(node.inputs[0], gs.Constant) else 0
+    position = 1 if not is_norm and isinstance(node.inputs[0], Constant) else 0
     linear = producer(node.inputs[position])
     if linear is None or linear.op not in LINEAR:
         return Refusal([node], "no convolution or matrix product comes just before it") if is_norm else None
@@ -33,7 +34,9 @@ def _match(model: Model, node: gs.Node) -> Match:
         return Refusal(layers, reason) if is_norm else None
 
     parameters = linear.inputs[1:] + [tensor for index, tensor in enumerate(node.inputs) if index != position]
-    if not all(isinstance(tensor, gs.Constant) for tensor in parameters if tensor.name):
+    if not all(isinstance(tensor, Constant) for tensor in parameters if tensor.name) or any(
+        t.name for t in node.outputs[1:]
+    ):
         return refuse("the weights or statistics are not constants")
     if linear.inputs[1].dtype != FLOAT32:
         return refuse(f"rounding the new weights to {linear.inputs[1].dtype} would change the result")
@@ -51,22 +54,19 @@ def _match(model: Model, node: gs.Node) -> Match:
         return Refusal(layers, "the folded weights would not be finite")
     if problem := _precision_loss(linear, scale, shift):
         return Refusal(layers, problem)
-
-    def apply() -> None:
-        if (scale != 1).any():
-            model.set_constant_input(linear, 1, f"{linear.name}.weight", weights)
-        if optional_input(linear, 2) is not None or bias.any():
-            linear.op = "Gemm" if linear.op == "MatMul" else linear.op
-            linear.attrs.pop("beta", None)
-            model.set_constant_input(linear, 2, f"{linear.name}.bias", bias)
-        result = node.outputs[0]
-        model.absorb(linear, [node])
-        linear.outputs[0] = result
-
-    return Rewrite(layers, apply, linear.outputs)
+    patch, (x, old_weights), old_bias = Patch(layers), linear.inputs[:2], optional_input(linear, 2)
+    inputs = [
+        x,
+        patch.constant(f"{linear.name}.weight", weights, instead_of=old_weights) if (scale != 1).any() else old_weights,
+    ]
+    if old_bias is not None or bias.any():
+        inputs.append(patch.constant(f"{linear.name}.bias", bias, instead_of=old_bias))
+    op = "Gemm" if linear.op == "MatMul" and len(inputs) > 2 else linear.op
+    attrs = {name: value for name, value in linear.attrs.items() if name != "beta"}
+    return patch.replace(node.outputs[0], patch.add(op, inputs, attrs, name=linear.name))
 
 
-def _precision_loss(linear: gs.Node, scale: Array, shift: Array) -> str | None:
+def _precision_loss(linear: Node, scale: Array, shift: Array) -> str | None:
     """A large offset rounds the sum that it is added to, which a model may rely on. Moving it changes that."""
     with np.errstate(all="ignore"):
         gains = abs(scale * linear.attrs.get("alpha", 1)) * _channel_norms(linear)
@@ -76,17 +76,17 @@ def _precision_loss(linear: gs.Node, scale: Array, shift: Array) -> str | None:
     return "an offset is so large that folding it would change the rounding" if swamps(offsets, gains) else None
 
 
-def _channel_norms(linear: gs.Node) -> Array:
+def _channel_norms(linear: Node) -> Array:
     """What each output channel makes of inputs of about 1."""
-    grouped, shape = _by_channel(linear, linear.inputs[1].values)
+    grouped, shape = _by_channel(linear, values_of(linear.inputs[1]))
     axes = "abcd"[: grouped.ndim]
     kept = "".join(axis for axis, extent in zip(axes, shape, strict=True) if extent != 1)
     return np.asarray(np.sqrt(np.einsum(f"{axes},{axes}->{kept}", grouped, grouped), dtype=np.float64)).ravel()
 
 
-def _output_layout(linear: gs.Node) -> tuple[int, int, int] | None:
+def _output_layout(linear: Node) -> tuple[int, int, int] | None:
     """The rank of the layer's output, its channel axis and its number of channels."""
-    shape = linear.inputs[1].shape
+    shape = values_of(linear.inputs[1]).shape
     if linear.op == "Conv":
         return len(shape), 1, shape[0]
     if linear.op == "ConvTranspose":
@@ -97,16 +97,16 @@ def _output_layout(linear: gs.Node) -> tuple[int, int, int] | None:
     return len(output), len(output) - 1, shape[0 if linear.attrs.get("transB") else 1]
 
 
-def _norm_affine(norm: gs.Node, rank: int, axis: int, channels: int) -> tuple[Array, Array] | None:
+def _norm_affine(norm: Node, rank: int, axis: int, channels: int) -> tuple[Array, Array] | None:
     if axis != 1 or norm.attrs.get("training_mode") or any(t.shape != (channels,) for t in norm.inputs[1:]):
         return None
-    gamma, beta, mean, variance = (tensor.values.astype(np.float64) for tensor in norm.inputs[1:])
+    gamma, beta, mean, variance = (values_of(tensor).astype(np.float64) for tensor in norm.inputs[1:])
     scale = gamma / np.sqrt(variance + norm.attrs.get("epsilon", 1e-5))
     return scale, beta - scale * mean
 
 
-def _arithmetic_affine(node: gs.Node, position: int, rank: int, axis: int, channels: int) -> tuple[Array, Array] | None:
-    constant = node.inputs[1 - position].values
+def _arithmetic_affine(node: Node, position: int, rank: int, axis: int, channels: int) -> tuple[Array, Array] | None:
+    constant = values_of(node.inputs[1 - position])
     shape = (1,) * (rank - constant.ndim) + constant.shape
     if len(shape) > rank or shape[axis] != constant.size or constant.size not in (1, channels):
         return None
@@ -119,7 +119,7 @@ def _arithmetic_affine(node: gs.Node, position: int, rank: int, axis: int, chann
     return (ones, values) if node.op == "Add" else (values, zeros)
 
 
-def _by_channel(linear: gs.Node, weights: Array) -> tuple[Array, Shape]:
+def _by_channel(linear: Node, weights: Array) -> tuple[Array, Shape]:
     """The weights regrouped, and the shape in which a vector over the output channels lines up with them."""
     if linear.op == "ConvTranspose":  # [group, input channels, output channels, taps]
         groups = linear.attrs.get("group", 1)
@@ -129,15 +129,15 @@ def _by_channel(linear: gs.Node, weights: Array) -> tuple[Array, Shape]:
     return weights, (1, -1)
 
 
-def _scaled_weights(linear: gs.Node, scale: Array) -> Array:
-    weights: Array = linear.inputs[1].values
+def _scaled_weights(linear: Node, scale: Array) -> Array:
+    weights: Array = values_of(linear.inputs[1])
     if (scale == 1).all():
         return weights
     grouped, shape = _by_channel(linear, weights)
     return np.asarray(grouped * scale.astype(FLOAT32).reshape(shape)).reshape(weights.shape)
 
 
-def _new_bias(linear: gs.Node, scale: Array, shift: Array) -> Array:
+def _new_bias(linear: Node, scale: Array, shift: Array) -> Array:
     bias = constant_value(optional_input(linear, 2))
     own = 0 if bias is None else bias * np.float64(linear.attrs.get("beta", 1))
     return np.asarray(own * scale + shift, FLOAT32)

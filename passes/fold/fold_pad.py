@@ -5,22 +5,23 @@ then count them in its divisor, as it did when they were data.
 """
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
-from netconv.model.graph import Model, constant_value, optional_input, producer
-from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
+from netconv.model.graph import Model, constant_value, optional_input, producer, values_of
+from netconv.model.node import Constant, Node
+from netconv.model.patch import Patch
+from netconv.passes.base import Match, Pass, Refusal, Stage
 
 _FILL = {"Conv": 0.0, "AveragePool": 0.0, "MaxPool": -np.inf}
 
 
-def _match(model: Model, node: gs.Node) -> Match:
+def _match(model: Model, node: Node) -> Match:
     pad = producer(node.inputs[0]) if node.op in _FILL else None
     if pad is None or pad.op != "Pad":
         return None
     layers = [node, pad]
     if pad.attrs.get("mode", "constant") != "constant":
         return Refusal(layers, f"the Pad's mode is {pad.attrs['mode']}")
-    if not all(isinstance(tensor, gs.Constant) for tensor in pad.inputs[1:] if tensor.name):
+    if not all(isinstance(tensor, Constant) for tensor in pad.inputs[1:] if tensor.name):
         return Refusal(layers, "the Pad's amounts or value are computed")
     fill = constant_value(optional_input(pad, 2))
     if (0 if fill is None else fill.item()) != _FILL[node.op]:
@@ -36,21 +37,15 @@ def _match(model: Model, node: gs.Node) -> Match:
         return Refusal(layers, problem)
     if any(tensor is pad.outputs[0] for tensor in node.inputs[1:]):
         return Refusal(layers, "the padded tensor is also the weights")
-
-    def apply() -> None:
-        node.attrs.pop("auto_pad", None)
-        node.attrs["pads"] = total.tolist()
-        if node.op == "AveragePool":
-            node.attrs["count_include_pad"] = 1
-        node.inputs[0] = pad.inputs[0]
-        model.absorb(node, [pad])
-
-    return Rewrite(layers, apply, pad.outputs)
+    attrs = {name: value for name, value in node.attrs.items() if name != "auto_pad"} | {"pads": total.tolist()}
+    attrs |= {"count_include_pad": 1} if node.op == "AveragePool" else {}
+    patch = Patch(layers)
+    return patch.replace(node.outputs[0], patch.add(node.op, [pad.inputs[0], *node.inputs[1:]], attrs))
 
 
-def _amounts(pad: gs.Node) -> np.ndarray | None:
+def _amounts(pad: Node) -> np.ndarray | None:
     """Rows for before and after, a column for each axis."""
-    listed = pad.inputs[1].values.reshape(2, -1)
+    listed = values_of(pad.inputs[1]).reshape(2, -1)
     axes = constant_value(optional_input(pad, 3))
     if axes is None:
         return np.asarray(listed)
@@ -61,7 +56,7 @@ def _amounts(pad: gs.Node) -> np.ndarray | None:
     return amounts
 
 
-def _pool_problem(pool: gs.Node, has_own_padding: bool, total: list[int]) -> str | None:
+def _pool_problem(pool: Node, has_own_padding: bool, total: list[int]) -> str | None:
     if pool.attrs.get("ceil_mode"):
         return "with ceil_mode, a window that starts in the padding would be dropped"
     if any(tensor.name for tensor in pool.outputs[1:]):

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
-from netconv.model.graph import Model, constant_value, optional_input, producer
-from netconv.passes.base import Match, Pass, Rewrite, Stage
+from netconv.model.graph import Model, constant_value, optional_input, producer, values_of
+from netconv.model.node import Constant, Node, Tensor
+from netconv.model.patch import Patch
+from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fold.rounding import swamps
 
 
@@ -39,29 +40,27 @@ class _Pattern:
     """Walks up from a layer, and collects the layers that it passes."""
 
     rank: int  # a constant of higher rank would change the result's
-    nodes: dict[str, gs.Node] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
 
-    def scalar(self, tensor: gs.Tensor | None) -> float | None:
+    def scalar(self, tensor: Tensor | None) -> float | None:
         value = constant_value(tensor)
         return float(value.item()) if value is not None and value.size == 1 and value.ndim <= self.rank else None
 
-    def source(self, tensor: gs.Tensor, *ops: str) -> gs.Node:
+    def source(self, tensor: Tensor, *ops: str) -> Node:
         node = producer(tensor)
         _require(node is not None and node.op in ops)
         assert node is not None
         self.nodes[node.name] = node
         return node
 
-    def offset(self, tensor: gs.Tensor) -> tuple[gs.Tensor, float]:
+    def offset(self, tensor: Tensor) -> tuple[Tensor, float]:
         """tensor = other + constant."""
         first, second = self.source(tensor, "Add").inputs
-        other, constant = (
-            (second, self.scalar(first)) if isinstance(first, gs.Constant) else (first, self.scalar(second))
-        )
+        other, constant = (second, self.scalar(first)) if isinstance(first, Constant) else (first, self.scalar(second))
         _require(constant is not None)
         return other, constant or 0.0
 
-    def product(self, tensor: gs.Tensor) -> tuple[float, list[gs.Tensor]]:
+    def product(self, tensor: Tensor) -> tuple[float, list[Tensor]]:
         """The constant and the other factors. A factor that is read more than once is not taken apart."""
         constant, factors, pending = 1.0, [], [tensor]
         while pending:
@@ -81,16 +80,16 @@ class _Pattern:
                 factors.append(current)
         return constant, factors
 
-    def is_monomial(self, tensor: gs.Tensor, constant: float, x: gs.Tensor, power: int) -> bool:
+    def is_monomial(self, tensor: Tensor, constant: float, x: Tensor, power: int) -> bool:
         found, factors = self.product(tensor)
         return _is_near(found, constant) and [factor.name for factor in factors] == [x.name] * power
 
 
 _LONGEST_PATTERN = 16
-_Replacement = tuple[str, Sequence[gs.Tensor], dict[str, Any]]
+_Replacement = tuple[str, Sequence[Tensor], dict[str, Any]]
 
 
-def _gated(pattern: _Pattern, node: gs.Node, gate_position: int) -> _Replacement:
+def _gated(pattern: _Pattern, node: Node, gate_position: int) -> _Replacement:
     constant, factors = pattern.product(node.outputs[0])
     _require(len(factors) == 2)
     x, gated = factors[1 - gate_position], factors[gate_position]
@@ -117,7 +116,7 @@ def _gated(pattern: _Pattern, node: gs.Node, gate_position: int) -> _Replacement
     return "Gelu", [x], {"approximate": "tanh"}
 
 
-def _mean_of(pattern: _Pattern, tensor: gs.Tensor) -> gs.Tensor:
+def _mean_of(pattern: _Pattern, tensor: Tensor) -> Tensor:
     """What the tensor is the mean of, along the last axis."""
     mean = pattern.source(tensor, "ReduceMean")
     axes = constant_value(optional_input(mean, 1))
@@ -126,10 +125,10 @@ def _mean_of(pattern: _Pattern, tensor: gs.Tensor) -> gs.Tensor:
     return mean.inputs[0]
 
 
-def _layer_norm(pattern: _Pattern, node: gs.Node) -> _Replacement:
-    def with_vector(tensor: gs.Tensor, op: str) -> tuple[gs.Tensor, gs.Tensor]:
-        other, vector = sorted(pattern.source(tensor, op).inputs, key=lambda each: isinstance(each, gs.Constant))
-        _require(isinstance(vector, gs.Constant) and vector.values.ndim == 1 and vector.values.size > 1)
+def _layer_norm(pattern: _Pattern, node: Node) -> _Replacement:
+    def with_vector(tensor: Tensor, op: str) -> tuple[Tensor, Tensor]:
+        other, vector = sorted(pattern.source(tensor, op).inputs, key=lambda operand: isinstance(operand, Constant))
+        _require(isinstance(vector, Constant) and vector.values.ndim == 1 and vector.values.size > 1)
         return other, vector
 
     scaled, *bias = with_vector(node.outputs[0], "Add") if node.op == "Add" else [node.outputs[0]]
@@ -145,23 +144,24 @@ def _layer_norm(pattern: _Pattern, node: gs.Node) -> _Replacement:
     return "LayerNormalization", [x, scale, *bias], {"epsilon": float(np.float32(epsilon))}
 
 
-def _has_vector(node: gs.Node) -> bool:
-    return any(isinstance(tensor, gs.Constant) and tensor.values.ndim == 1 for tensor in node.inputs)
+def _has_vector(node: Node) -> bool:
+    return any(isinstance(tensor, Constant) and tensor.values.ndim == 1 for tensor in node.inputs)
 
 
-def _gemm(pattern: _Pattern, node: gs.Node) -> _Replacement:
-    product, bias = sorted(pattern.source(node.outputs[0], "Add").inputs, key=lambda t: isinstance(t, gs.Constant))
+def _gemm(pattern: _Pattern, node: Node) -> _Replacement:
+    product, bias = sorted(pattern.source(node.outputs[0], "Add").inputs, key=lambda t: isinstance(t, Constant))
     a, b = pattern.source(product, "MatMul").inputs
-    _require(len(a.shape or ()) == len(b.shape or ()) == 2 and isinstance(bias, gs.Constant))
-    _require(tuple(bias.shape) in ((b.shape[1],), (1, b.shape[1])))
-    _require(not isinstance(b, gs.Constant) or not swamps(bias.values, np.linalg.norm(b.values, axis=0)))
+    columns = (b.shape or ())[1:]
+    _require(len(a.shape or ()) == 2 and len(columns) == 1 and isinstance(bias, Constant))
+    _require(bias.shape in (columns, (1, *columns)))
+    _require(not isinstance(b, Constant) or not swamps(values_of(bias), np.linalg.norm(b.values, axis=0)))
     return "Gemm", [a, b, bias], {}
 
 
 _RECOGNIZERS = (_layer_norm, _gemm, lambda p, node: _gated(p, node, 0), lambda p, node: _gated(p, node, 1))
 
 
-def _match(model: Model, node: gs.Node) -> Match:
+def _match(model: Model, node: Node) -> Match:
     result = node.outputs[0]
     if node.op not in ("Add", "Div", "Mul") or result.dtype is None or result.dtype.kind != "f":
         return None
@@ -173,18 +173,10 @@ def _match(model: Model, node: gs.Node) -> Match:
             continue
         x_rank = len(inputs[0].shape) if inputs[0].shape is not None else None
         if result.shape is None or x_rank in (None, len(result.shape)):
-            return _rewrite(model, node, [n for n in pattern.nodes.values() if n is not node], (op, inputs, attrs))
+            others = sorted((other for other in pattern.nodes.values() if other is not node), key=model.position)
+            patch = Patch([node, *others], f"these make one {op}")
+            return patch.replace(result, patch.add(op, inputs, attrs))
     return None
-
-
-def _rewrite(model: Model, node: gs.Node, others: list[gs.Node], replacement: _Replacement) -> Rewrite:
-    others.sort(key=model.position)
-
-    def apply() -> None:
-        node.op, node.inputs, node.attrs = replacement
-        model.absorb(node, others)
-
-    return Rewrite([node, *others], apply, [other.outputs[0] for other in others], f"these make one {replacement[0]}")
 
 
 RECOGNIZE = Pass(

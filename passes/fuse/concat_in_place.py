@@ -6,13 +6,12 @@ An input that cannot be placed is still copied; `netconv.model.placement` says w
 
 from collections.abc import Mapping
 
-import onnx_graphsurgeon as gs
-
 from netconv.model.graph import Model
+from netconv.model.node import Node
 from netconv.passes.base import Match, Partial, Pass, Refusal, Rewrite, Stage
 
 
-def _match(model: Model, node: gs.Node) -> Match:
+def _match(model: Model, node: Node) -> Match:
     if node.op != "Concat":
         return None
     producers = {
@@ -21,7 +20,7 @@ def _match(model: Model, node: gs.Node) -> Match:
     return Partial(producers, lambda excluded: _place(model, node, excluded))
 
 
-def _place(model: Model, node: gs.Node, excluded: Mapping[int, str]) -> Rewrite | Refusal:
+def _place(model: Model, node: Node, excluded: Mapping[int, str]) -> Rewrite | Refusal:
     proposal = model.placement.propose(node, excluded)
     reason = "; ".join(f"input {position} is copied: {why}" for position, why in proposal.copied.items())
     if len(proposal.copied) == len(node.inputs):

@@ -1,20 +1,19 @@
 """Applies an activation in its producer's kernel, just before the store."""
 
-import onnx_graphsurgeon as gs
-
 from netconv.model.graph import Model
+from netconv.model.node import Node
 from netconv.model.ops.table import ACTIVATIONS, GROUP_HEADS
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse.joining import join_producer
 
 
-def _match(model: Model, node: gs.Node) -> Match:
+def _match(model: Model, node: Node) -> Match:
     if node.op not in ACTIVATIONS:
         return None
     return join_producer(model, [node, *_gating_product(model, node)], node.inputs[:1], GROUP_HEADS)
 
 
-def _gating_product(model: Model, gate: gs.Node) -> list[gs.Node]:
+def _gating_product(model: Model, gate: Node) -> list[Node]:
     """The Mul of x * gate(x), as SiLU and hard-swish are exported. It has to join along with the gate."""
     value, gated = gate.inputs[0], gate.outputs[0]
     products = [

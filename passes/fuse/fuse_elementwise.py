@@ -1,8 +1,7 @@
 """Runs any other elementwise layer in its producer's kernel."""
 
-import onnx_graphsurgeon as gs
-
 from netconv.model.graph import Model
+from netconv.model.node import Node
 from netconv.model.ops.table import ACTIVATIONS, ELEMENTWISE, GROUP_HEADS, LINEAR
 from netconv.model.types import FLOAT32
 from netconv.passes.base import Match, Pass, Stage
@@ -13,7 +12,7 @@ from netconv.passes.fuse.joining import join_producer
 _FOLLOWERS = ELEMENTWISE - ACTIVATIONS - {"BatchNormalization"}
 
 
-def _match(model: Model, node: gs.Node) -> Match:
+def _match(model: Model, node: Node) -> Match:
     if node.op not in _FOLLOWERS or any(tensor.dtype != FLOAT32 for tensor in node.inputs + node.outputs):
         return None
     return join_producer(model, [node], node.inputs, GROUP_HEADS - LINEAR if node.op in RESIDUALS else GROUP_HEADS)

@@ -4,9 +4,8 @@ It pays where the kernel has whole windows at hand: a 2x2 pool after a 3x3 or 5x
 stride 1, which Winograd's method computes in patches of 2x2 or 4x4.
 """
 
-import onnx_graphsurgeon as gs
-
 from netconv.model.graph import Model
+from netconv.model.node import Node
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.convolutions import filter_shape, is_plain
 from netconv.passes.fuse.joining import follow_convolution
@@ -14,12 +13,12 @@ from netconv.passes.fuse.joining import follow_convolution
 _FEWEST_INPUTS = 8  # with fewer, the convolution is faster without Winograd's method
 
 
-def _computes_patches(conv: gs.Node) -> bool:
+def _computes_patches(conv: Node) -> bool:
     shape = filter_shape(conv)
     return shape[2:] in ((3, 3), (5, 5)) and shape[1] >= _FEWEST_INPUTS and is_plain(conv, "strides", "dilations")
 
 
-def _match(model: Model, node: gs.Node) -> Match:
+def _match(model: Model, node: Node) -> Match:
     is_2x2 = node.attrs.get("kernel_shape") == node.attrs.get("strides") == [2, 2] and is_plain(
         node, "pads", "dilations"
     )

@@ -1,8 +1,7 @@
 """Adds or subtracts another tensor in the kernel of the convolution or matrix product before it."""
 
-import onnx_graphsurgeon as gs
-
 from netconv.model.graph import Model
+from netconv.model.node import Node
 from netconv.model.ops.table import LINEAR
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse.joining import join_producer
@@ -10,7 +9,7 @@ from netconv.passes.fuse.joining import join_producer
 RESIDUALS = ("Add", "Sub", "Sum")
 
 
-def _match(model: Model, node: gs.Node) -> Match:
+def _match(model: Model, node: Node) -> Match:
     return join_producer(model, [node], node.inputs, LINEAR) if node.op in RESIDUALS else None
 
 

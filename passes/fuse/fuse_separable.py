@@ -1,14 +1,13 @@
 """Runs a depthwise Conv and the pointwise Conv after it in one kernel, so that the tensor between stays in cache."""
 
-import onnx_graphsurgeon as gs
-
 from netconv.model.graph import Model
+from netconv.model.node import Node
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.convolutions import is_depthwise, is_pointwise
 from netconv.passes.fuse.joining import follow_convolution
 
 
-def _match(model: Model, node: gs.Node) -> Match:
+def _match(model: Model, node: Node) -> Match:
     return follow_convolution(model, node, is_depthwise) if is_pointwise(node) else None
 
 

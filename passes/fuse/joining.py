@@ -6,10 +6,9 @@ the members read is ready by then, and grouping can make no cycle.
 
 from collections.abc import Callable, Collection, Sequence
 
-import onnx_graphsurgeon as gs
-
 from netconv.model.graph import Model, producer
 from netconv.model.limits import MOST_FUSED_OPERANDS
+from netconv.model.node import Constant, Node, Tensor
 from netconv.model.ops.table import ELEMENTWISE
 from netconv.model.types import FLOAT32
 from netconv.passes.base import Match, Refusal, Rewrite
@@ -18,9 +17,7 @@ from netconv.passes.base import Match, Refusal, Rewrite
 LARGEST_GROUP = 16
 
 
-def join_producer(
-    model: Model, followers: Sequence[gs.Node], operands: Sequence[gs.Tensor], heads: Collection[str]
-) -> Match:
+def join_producer(model: Model, followers: Sequence[Node], operands: Sequence[Tensor], heads: Collection[str]) -> Match:
     """Joins the best of the groups that compute one of `operands` and start with an operator in `heads`."""
     if len(model.group(followers[0])) > 1:
         return None
@@ -28,7 +25,7 @@ def join_producer(
     if not tails:
         return None
 
-    def preference(tail: gs.Node) -> tuple[bool, int]:
+    def preference(tail: Node) -> tuple[bool, int]:
         is_free = not model.escape(tail.outputs[0], followers) and not _problem(model.group(tail), followers)
         return is_free, model.position(tail)
 
@@ -40,7 +37,7 @@ def join_producer(
     return Rewrite(layers, lambda: model.fuse(tail, followers), vanishing)
 
 
-def follow_convolution(model: Model, node: gs.Node, suits: Callable[[gs.Node], bool]) -> Match:
+def follow_convolution(model: Model, node: Node, suits: Callable[[Node], bool]) -> Match:
     """Joins a layer that is not elementwise to a convolution's group, which may hold one such."""
     tail = producer(node.inputs[0])
     group = model.group(tail) if tail is not None else []
@@ -51,7 +48,7 @@ def follow_convolution(model: Model, node: gs.Node, suits: Callable[[gs.Node], b
     return Rewrite([*group, node], lambda: model.fuse(group[0], [node]), node.inputs[:1])
 
 
-def _problem(group: Sequence[gs.Node], followers: Sequence[gs.Node]) -> str | None:
+def _problem(group: Sequence[Node], followers: Sequence[Node]) -> str | None:
     value, result = group[-1].outputs[0], followers[-1].outputs[0]
     if any(tensor.name for node in (group[-1], *followers) for tensor in node.outputs[1:]):
         return "a layer has a second output"
@@ -72,5 +69,5 @@ def _problem(group: Sequence[gs.Node], followers: Sequence[gs.Node]) -> str | No
     return None
 
 
-def _is_literal(tensor: gs.Tensor) -> bool:
-    return isinstance(tensor, gs.Constant) and bool(tensor.values.size == 1)
+def _is_literal(tensor: Tensor) -> bool:
+    return isinstance(tensor, Constant) and bool(tensor.values.size == 1)

@@ -1,35 +1,86 @@
-"""A layer's attributes as strict JSON, and back. ONNX's schema says which type each has."""
+"""Layers, their attributes and tensor types as strict JSON, and back.
+
+ONNX's schema says which type an attribute has. One that has no schema, or no plain value, is ONNX's own message.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf import json_format
 
-from netconv.formats.native.schema import BranchEntry, OperationEntry
+from netconv.formats.native.schema import BranchEntry, OperationEntry, TensorEntry
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.limits import check_nesting
-from netconv.model.operation import Operation, Subgraph
-from netconv.model.schemas import schema_of
+from netconv.model.operation import Operation, Subgraph, own_opset, split_op
+from netconv.model.schemas import attribute_proto, attribute_value, schema_of
+from netconv.model.types import STORABLE_TYPES, UNKNOWN, TensorType, type_name, type_named
 
+Json = dict[str, Any]
 _Kind = onnx.defs.OpSchema.AttrType
 
 
-def encode_options(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _encode(value) for name, value in sorted(attrs.items())}
+def filled(**entries: Any) -> Json:
+    return {key: value for key, value in entries.items() if value}
+
+
+def encode_type(name: str, kind: TensorType) -> Json:
+    entry: Json = {"name": name, "dtype": type_name(kind.dtype), "shape": None if kind.shape is None else [*kind.shape]}
+    return entry | ({"container": json_format.MessageToDict(kind.to_proto())} if kind.container else {})
+
+
+def decode_types(entries: Iterable[TensorEntry]) -> dict[str, TensorType]:
+    def decode(entry: TensorEntry) -> TensorType:
+        if entry.container:
+            return TensorType.from_proto(_message(entry.container, onnx.TypeProto(), f"The type of {entry.name!r}"))
+        return TensorType(
+            type_named(entry.dtype) if entry.dtype else None, None if entry.shape is None else (*entry.shape,)
+        )
+
+    return {entry.name: decode(entry) for entry in entries}
+
+
+def _message(content: Any, empty: Any, what: str) -> Any:
+    try:
+        return json_format.ParseDict(content, empty)
+    except json_format.ParseError as error:
+        raise NetconvError(f"{what} is not an ONNX {type(empty).__name__}: {str(error).splitlines()[0]}") from error
+
+
+class Encoder:
+    def __init__(self, opset: int, folded: Mapping[str, list[str]]) -> None:
+        self._opset, self._folded = opset, folded
+        self.needs_version_2 = False
+
+    def operation(self, operation: Operation) -> Json:
+        has_schema = schema_of(operation.op, self._opset) is not None
+        self.needs_version_2 |= not has_schema
+        options = {name: self._option(operation, name, has_schema) for name in sorted(operation.attrs)}
+        entry = {"name": operation.name, "type": operation.op, "inputs": operation.inputs, "outputs": operation.outputs}
+        return entry | filled(options=options, folded=self._folded.get(operation.name))
+
+    def _option(self, operation: Operation, name: str, has_schema: bool) -> Any:
+        value = operation.attrs[name]
+        if isinstance(value, Subgraph):
+            layers = [{**entry, "options": entry.get("options", {})} for entry in map(self.operation, value.operations)]
+            entry = {"inputs": value.captured, "layers": layers, "outputs": value.outputs}
+            if operation.op == "If":
+                return entry
+            self.needs_version_2 = True
+            types = [encode_type(tensor, kind) for tensor, kind in value.declared.items() if kind != UNKNOWN]
+            return entry | {"parameters": value.parameters, "types": types}
+        is_odd = isinstance(value, np.ndarray) and value.dtype.name not in STORABLE_TYPES
+        if has_schema and not is_odd and not isinstance(value, onnx.AttributeProto):
+            return _encode(value)
+        self.needs_version_2 = True
+        return {"onnx": json_format.MessageToDict(attribute_proto(name, value))}
 
 
 def _encode(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return {"dtype": value.dtype.name, "shape": list(value.shape), "values": _encode(value.ravel().tolist())}
-    if isinstance(value, Subgraph):
-        layers = [
-            {"name": each.name, "type": each.op, "inputs": each.inputs, "outputs": each.outputs}
-            | {"options": encode_options(each.attrs)}
-            for each in value.operations
-        ]
-        return {"inputs": value.captured, "layers": layers, "outputs": value.outputs}
     if isinstance(value, list | tuple):
         return [_encode(item) for item in value]
     if isinstance(value, float):
@@ -40,36 +91,42 @@ def _encode(value: Any) -> Any:
     return value
 
 
-def _decode_options(layer: str, op: str, opset: int, options: Mapping[str, Any], depth: int) -> dict[str, Any]:
-    schema = schema_of(op, opset)
-    if schema is None:
-        known = (each.name for each in onnx.defs.get_all_schemas())
-        raise NetconvError(f"Layer {layer!r}: ONNX has no operator {op!r}.{suggestion(op, known)}")
-    attrs = {}
-    for name, value in options.items():
-        if name not in schema.attributes:
-            raise NetconvError(f"Layer {layer!r}: {op} has no option {name!r}.{suggestion(name, schema.attributes)}")
-        kind: Any = schema.attributes[name].type
+class Decoder:
+    def __init__(self, opset: int, domains: Iterable[str]) -> None:
+        self._opset, self._domains = opset, set(domains)
+        self.folded: dict[str, list[str]] = {}
+
+    def operation(self, entry: OperationEntry, depth: int = 0) -> Operation:
+        schema = schema_of(entry.type, self._opset)
+        if schema is None and split_op(entry.type)[0] not in self._domains and not own_opset(entry.type):
+            hint = suggestion(entry.type, (known.name for known in onnx.defs.get_all_schemas()))
+            raise NetconvError(f"Layer {entry.name!r}: ONNX has no operator {entry.type!r}.{hint}")
+        attrs = {name: self._option(entry, name, schema, depth) for name in entry.options}
+        if schema and attrs.get("auto_pad", "NOTSET") != "NOTSET" and "pads" in attrs:
+            raise NetconvError(f"Layer {entry.name!r} has both auto_pad and pads. Remove one.")
+        if entry.folded:
+            self.folded[entry.name] = entry.folded
+        return Operation(entry.name, entry.type, entry.inputs, entry.outputs, attrs)
+
+    def _option(self, entry: OperationEntry, name: str, schema: onnx.defs.OpSchema | None, depth: int) -> Any:
+        value, what = entry.options[name], f"Layer {entry.name!r}: the option {name!r}"
+        if schema and name not in schema.attributes:
+            hint = suggestion(name, schema.attributes)
+            raise NetconvError(f"Layer {entry.name!r}: {entry.type} has no option {name!r}.{hint}")
+        kind: Any = schema.attributes[name].type if schema else _Kind.GRAPH
         try:
-            attrs[name] = _decode_branch(value, opset, depth + 1) if kind == _Kind.GRAPH else _decode(kind, value)
+            if isinstance(value, dict) and list(value) == ["onnx"]:
+                return attribute_value(_message(value["onnx"], onnx.AttributeProto(), what), has_schema=bool(schema))
+            return self._subgraph(value, depth + 1) if kind == _Kind.GRAPH else _decode(kind, value)
         except (TypeError, ValueError, KeyError, OverflowError) as error:
-            raise NetconvError(f"Layer {layer!r}: the option {name!r} must be of type {kind.name}.") from error
-    return attrs
+            wanted = f"of type {kind.name}" if schema else 'a subgraph, or an attribute under the key "onnx"'
+            raise NetconvError(f"{what} must be {wanted}.") from error
 
-
-def decode_operation(entry: OperationEntry, opset: int, depth: int = 0) -> Operation:
-    attrs = _decode_options(entry.name, entry.type, opset, entry.options, depth)
-    if attrs.get("auto_pad", "NOTSET") != "NOTSET" and "pads" in attrs:
-        raise NetconvError(f"Layer {entry.name!r} has both auto_pad and pads. Remove one.")
-    return Operation(entry.name, entry.type, entry.inputs, entry.outputs, attrs)
-
-
-def _decode_branch(value: Any, opset: int, depth: int) -> Subgraph:
-    check_nesting(depth)
-    branch = BranchEntry.model_validate(value)
-    return Subgraph(
-        [decode_operation(entry, opset, depth) for entry in branch.layers], branch.outputs, [], branch.inputs
-    )
+    def _subgraph(self, value: Any, depth: int) -> Subgraph:
+        check_nesting(depth)
+        body = BranchEntry.model_validate(value)
+        operations = [self.operation(entry, depth) for entry in body.layers]
+        return Subgraph(operations, body.outputs, body.parameters, body.inputs, decode_types(body.types))
 
 
 def _decode(kind: Any, value: Any) -> Any:

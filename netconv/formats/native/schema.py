@@ -6,9 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, StringConstra
 
 from netconv.model.limits import MOST_ELEMENTS, MOST_LAYERS
 from netconv.model.records import Outcome
-from netconv.model.types import StorableType
+from netconv.model.types import ExtraType, StorableType
 
-VERSION = 1
+VERSION = 2  # the newest. A model that version 1 can hold is written in that.
 
 Name = Annotated[str, StringConstraints(min_length=1)]
 FileName = Annotated[str, StringConstraints(pattern=r"^[^\x00]+$")]
@@ -37,18 +37,22 @@ class SourceEntry(Entry):
 
 
 class TensorEntry(Entry):
-    """A string or null in the shape is a dynamic size. A null shape has unknown rank."""
+    """A string or null in the shape is a dynamic size. A null shape has unknown rank.
+
+    A sequence, map or optional has a null dtype, and ONNX's TypeProto as its `container`.
+    """
 
     name: Name
-    dtype: StorableType
+    dtype: StorableType | ExtraType | None
     shape: list[Extent | str | None] | None
+    container: dict[str, Any] | None = None
 
 
 class ConstantEntry(Entry):
     """A tensor whose values are in the HDF5 file."""
 
     name: Name
-    dtype: StorableType
+    dtype: StorableType | ExtraType
     shape: list[Extent]
     dataset: Name
 
@@ -65,11 +69,13 @@ class OperationEntry(Entry):
 
 
 class BranchEntry(Entry):
-    """An option of an If. `inputs` names, for this branch, the If's inputs after its condition."""
+    """A subgraph. `inputs` has its own names for the layer's last inputs, which it reads from outside."""
 
     inputs: list[str]
     layers: list[OperationEntry]
     outputs: list[Name]
+    parameters: list[Name] = []
+    types: list[TensorEntry] = []
 
 
 class LayerEntry(OperationEntry):
@@ -100,7 +106,7 @@ class Document(Entry):
     """A netconv model."""
 
     format: Literal["netconv"]
-    version: Literal[1]
+    version: Literal[1, 2]
     opset: Annotated[int, Field(ge=21)]
     weights: WeightsEntry
     source: SourceEntry | None = None
@@ -111,3 +117,5 @@ class Document(Entry):
     decisions: list[DecisionEntry] = []
     source_layers: list[SourceLayerEntry] = []
     metadata: dict[str, str] = {}
+    domains: dict[str, int] = {}
+    types: list[TensorEntry] = []

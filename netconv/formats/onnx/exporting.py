@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from netconv.formats.files import blaming
-from netconv.formats.onnx.message import declare_outputs, run_checker, to_onnx
+from netconv.formats.onnx.message import declare_outputs, run_checker, to_onnx, written_opset
 from netconv.formats.onnx.parsing import refer_to_file
 from netconv.formats.writing.authorship import DIGEST_LENGTH, is_onnx_data, is_ours
 from netconv.formats.writing.companions import home_of
@@ -19,7 +19,7 @@ from netconv.formats.writing.guard import WriteGuard, files_of_source
 from netconv.formats.writing.replacing import is_null_device, replacing
 from netconv.model.errors import UnsupportedError
 from netconv.model.graph import Model
-from netconv.model.operation import Operation
+from netconv.model.opsets.choice import check_unlifted
 from netconv.model.types import Array
 
 MOST_EMBEDDED_BYTES = 2000 << 20  # a protobuf message ends at 2 GiB
@@ -54,9 +54,11 @@ def _own_data(path: Path) -> set[Path]:
 
 def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """Checked while it is small."""
-    for node in model.graph.nodes:
-        if node.attrs.get("coordinate_transformation_mode") == _DROPPED_MODE:
-            raise Operation.of(node).error(f"ONNX no longer has the mode {_DROPPED_MODE}.", UnsupportedError)
+    opset = written_opset(model)
+    check_unlifted(model, opset)
+    for operation in model.operations():
+        if opset > 12 and operation.attrs.get("coordinate_transformation_mode") == _DROPPED_MODE:
+            raise operation.error(f"ONNX no longer has the mode {_DROPPED_MODE}. Add --opset source.", UnsupportedError)
     proto = to_onnx(model, weights=False)
     proto.producer_name, proto.producer_version = "netconv", version("netconv")
     onnx.helper.set_model_props(proto, model.metadata)
@@ -64,7 +66,12 @@ def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Arr
     run_checker(proto)
     constants, inputs = model.constants(), len(model.graph.inputs)
     weights = {info.name: constants[info.name] for info in proto.graph.input[inputs:]}
-    del proto.graph.input[inputs:]
+    if onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True) < proto.ir_version and opset < 9:
+        proto.ir_version -= 1  # these opsets go with the IR version in which every weight is an input too
+        make_info = onnx.helper.make_tensor_value_info
+        proto.graph.input.extend(make_info(t.name, t.data_type, t.dims) for t in proto.graph.initializer)
+    else:
+        del proto.graph.input[inputs:]
     return proto, weights
 
 

@@ -2,26 +2,27 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
 from netconv.formats.files import blaming, sha256_of
-from netconv.formats.onnx.lifting import Lifter, taken_names
 from netconv.formats.onnx.reading import GraphReader
 from netconv.formats.onnx.training_mode import to_inference_form
 from netconv.formats.opening import open_source, source_files
 from netconv.model.assembly import assemble
-from netconv.model.errors import UnsupportedError, abridged
+from netconv.model.errors import NetconvError, UnsupportedError, abridged
 from netconv.model.graph import Model
 from netconv.model.inference import infer_types, known_input
+from netconv.model.names import Names
+from netconv.model.operation import split_op
+from netconv.model.opsets.lifting import Lifter
 from netconv.model.records import Source, SourceLayer
-from netconv.model.schemas import OLDEST_OPSET, default_opset
+from netconv.model.schemas import FIRST_IR_WITH_DEFAULTS, OLDEST_OPSET, default_opset, schema_of
 from netconv.model.types import TensorType
 
 log = logging.getLogger(__name__)
-
-_FIRST_IR_WITH_DEFAULTS = 4  # before it, every weight had to be listed as an input too
 
 
 def read_source(path: Path, *, may_invent_weights: bool = False) -> Model:
@@ -38,14 +39,14 @@ def read_source(path: Path, *, may_invent_weights: bool = False) -> Model:
 def from_proto(proto: onnx.ModelProto, folder: Path) -> Model:
     """External data is looked for in `folder`."""
     reader = GraphReader(proto, folder)
-    opset = max(OLDEST_OPSET, default_opset(proto) or 0, *reader.opsets.values())
+    opset = max(OLDEST_OPSET, default_opset, schema_of(proto) or 0, *reader.opsets.values())
     if opset > onnx.defs.onnx_opset_version():
         raise UnsupportedError(f"its opset {opset} is newer than the installed onnx package. Upgrade onnx.")
     constants = reader.constants
     inputs = {info.name: _input_type(info) for info in proto.graph.input if info.name not in constants}
     outputs = {info.name: TensorType.from_proto(info.type) for info in proto.graph.output}
     defaults = [repr(info.name) for info in proto.graph.input if info.name in constants]
-    if defaults and proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
+    if defaults and proto.ir_version >= FIRST_IR_WITH_DEFAULTS:
         log.warning(
             f"Inputs that have an initializer become weights, and can no longer be fed: {abridged(defaults, 3)}. "
             "To keep one as an input, remove its initializer from the source."
@@ -55,19 +56,27 @@ def from_proto(proto: onnx.ModelProto, folder: Path) -> Model:
             f"The model was exported in training mode ({abridged(trained, 3)}). It is converted for inference: "
             "running statistics and no dropout. Such an export also moves the running statistics."
         )
-    lifter = Lifter(opset, reader.opsets, constants, taken_names(reader.operations, [*inputs, *constants]))
+    lifter = Lifter(opset, reader.opsets, constants, Names([*inputs, *constants], reader.operations))
     operations = lifter.lift(reader.operations, {name: known_input(name, kind) for name, kind in inputs.items()})
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    model = Model(assemble(opset, inputs, outputs, constants, operations), metadata=metadata, declared=outputs)
-    for node in model.graph.nodes:
-        model.source_layers[node.name] = reader.source_layers.get(node.name) or SourceLayer(node.name, node.op)
+    model = Model(assemble(opset, inputs, outputs, constants, operations), metadata=metadata, declared=dict(outputs))
+    model.source_opset = default_opset(proto)
+    versions = {entry.domain: entry.version for holder in (*proto.functions, proto) for entry in holder.opset_import}
+    for operation in model.operations():
+        name, (domain, op_type) = operation.name, split_op(operation.op)
+        model.source_layers[name] = reader.source_layers.get(name) or SourceLayer(name, op_type)
+        if domain:
+            model.domains[domain] = versions.get(domain, 1)
+        if schema_of(operation.op, opset) is None:
+            known = (tensor for tensor in operation.outputs if tensor in reader.declared and tensor not in outputs)
+            model.declared |= {tensor: replace(reader.declared[tensor], shape=None) for tensor in known}
     infer_types(model)
     return model
 
 
 def _input_type(info: onnx.ValueInfoProto) -> TensorType:
     kind = TensorType.from_proto(info.type)
-    if kind.dtype is None:
-        raise UnsupportedError(f"The input {info.name!r} is not a tensor. Sequences and maps are not supported.")
+    if kind.dtype is None and not kind.container:
+        raise NetconvError(f"its input {info.name!r} has no type. Export the model again.")
     # Some exporters write 0 for a dynamic size.
-    return TensorType(kind.dtype, None if kind.shape is None else tuple(dim or None for dim in kind.shape))
+    return replace(kind, shape=kind.shape and tuple(dim or None for dim in kind.shape))

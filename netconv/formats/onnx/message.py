@@ -2,17 +2,20 @@
 
 import contextlib
 import logging
+from dataclasses import replace
 
 import onnx
-import onnx_graphsurgeon as gs
 
 from netconv.model.binding import Binder
 from netconv.model.errors import NetconvError, gist
 from netconv.model.graph import Model
 from netconv.model.inference import output_type
-from netconv.model.operation import Operation, nested
-from netconv.model.schemas import INFERENCE_OPSET
-from netconv.model.types import SMALL_TENSOR, TensorType
+from netconv.model.names import Names
+from netconv.model.operation import Operation
+from netconv.model.opsets.choice import required_opset
+from netconv.model.opsets.downgrading import Downgrader
+from netconv.model.schemas import FIRST_IR_WITH_DEFAULTS, INFERENCE_OPSET
+from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, TensorType
 
 log = logging.getLogger(__name__)
 
@@ -20,28 +23,51 @@ _TRIAL_SIZE = 64
 
 
 def to_onnx(model: Model, *, weights: bool = True) -> onnx.ModelProto:
-    """Without `weights`, large constants become inputs."""
-    graph, operations = onnx.GraphProto(name="netconv"), list(map(Operation.of, model.graph.nodes))
-    graph.node.extend(operation.to_proto(model.opset) for operation in operations)
-    inputs = list(model.graph.inputs)
-    for tensor in model.tensors():
-        if isinstance(tensor, gs.Constant):
-            if weights or tensor.values.size <= SMALL_TENSOR:
-                graph.initializer.append(onnx.numpy_helper.from_array(tensor.values, tensor.name))
-            else:
-                inputs.append(tensor)
-    graph.input.extend(onnx.helper.make_value_info(t.name, TensorType.of(t).to_proto()) for t in inputs)
-    for tensor in model.graph.outputs:
-        graph.output.append(onnx.helper.make_value_info(tensor.name, TensorType(tensor.dtype, None).to_proto()))
-    rounds_up = any(operation.attrs.get("ceil_mode") for operation in nested(operations))
-    opsets = [onnx.helper.make_opsetid("", max(model.opset, INFERENCE_OPSET * rounds_up))]
-    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=onnx.helper.find_min_ir_version_for(opsets))
+    """Without `weights`, the large constants become inputs."""
+    opset, constants = written_opset(model), model.constants()
+    operations = list(map(Operation.of, model.graph.nodes))
+    if opset < model.opset:
+        is_source_s = opset == model.source_opset
+        native = {(layer.name, layer.type) for layer in model.source_layers.values() if is_source_s}
+        downgrader = Downgrader(
+            model.opset, opset, constants, Names(constants.keys() | model.known, operations), native
+        )
+        operations = downgrader.downgrade(operations, dict(model.known))
+    graph = onnx.GraphProto(name="netconv", node=[operation.to_proto(opset) for operation in operations])
+    graph.input.extend(_value_info(tensor.name, TensorType.of(tensor)) for tensor in model.graph.inputs)
+    outputs = {tensor.name: replace(TensorType.of(tensor), shape=None) for tensor in model.graph.outputs}
+    graph.output.extend(map(_value_info, outputs, outputs.values()))
+    written = {name for operation in operations for name in operation.outputs} - outputs.keys()
+    graph.value_info.extend(_value_info(name, kind) for name, kind in model.declared.items() if name in written)
+    used = {name for operation in operations for name in operation.inputs} | outputs.keys()
+    for name, values in constants.items():
+        if name in used and (weights or values.size <= SMALL_TENSOR or values.dtype.name not in STORABLE_TYPES):
+            graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+        elif name in used:
+            graph.input.append(_value_info(name, TensorType.of(values)))
+    opsets = [onnx.helper.make_opsetid(*entry) for entry in {"": opset, **model.domains}.items()]
+    ir_version = max(onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True), FIRST_IR_WITH_DEFAULTS)
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
+
+
+def written_opset(model: Model) -> int:
+    if opset := model.target_opset or required_opset(model):
+        return opset
+    rounds_up = any(operation.attrs.get("ceil_mode") for operation in model.operations())
+    return max(model.opset, INFERENCE_OPSET * rounds_up)
+
+
+def _value_info(name: str, kind: TensorType) -> onnx.ValueInfoProto:
+    return onnx.ValueInfoProto(name=name, type=kind.to_proto() if kind.dtype is not None or kind.container else None)
 
 
 def declare_outputs(proto: onnx.ModelProto, model: Model) -> None:
     """A size on which onnx's inference differs from netconv's is left open, as checkers and engines compare them."""
     inferred = onnx.shape_inference.infer_shapes(proto).graph.output
     for tensor, info, theirs in zip(model.graph.outputs, proto.graph.output, inferred, strict=True):
+        if tensor.dtype is None:
+            info.CopyFrom(info if info.HasField("type") else theirs)
+            continue
         shape, other = output_type(model, tensor).shape, TensorType.from_proto(theirs.type).shape
         if shape is None:
             shape = _trial_shape(model, tensor.name)

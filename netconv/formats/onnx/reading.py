@@ -16,11 +16,12 @@ from netconv.formats.onnx.parsing import read_tensor
 from netconv.model.assembly import capture, execution_order
 from netconv.model.errors import NetconvError, gist
 from netconv.model.limits import check_generated, check_layers, check_nesting
-from netconv.model.operation import Operation, Subgraph, nested
+from netconv.model.names import Names
+from netconv.model.operation import Operation, Subgraph, listed_subgraph, nested, op_name, split_op
 from netconv.model.ops.generators import constant_of
-from netconv.model.protos import attributes_of, op_of
+from netconv.model.protos import attributes_of
 from netconv.model.records import SourceLayer
-from netconv.model.schemas import OLDEST_OPSET, attribute_value, default_opset
+from netconv.model.schemas import OLDEST_OPSET, attribute_value, default_opset, schema_of
 from netconv.model.types import Array, TensorType
 
 
@@ -46,25 +47,22 @@ class GraphReader:
         self.constants: dict[str, Array] = {}
         self.source_layers: dict[str, SourceLayer] = {}
         self.opsets: dict[str, int] = {}  # by layer, as a function may have another than its model
+        self.declared: dict[str, TensorType] = {}  # the types that the file gives for computed tensors
         self._folder = folder
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
-        self._calls, self._count = itertools.count(1), itertools.count(1)
+        self._calls = itertools.count(1)
         self._sparse_bytes = 0
         self._origins: dict[int, tuple[onnx.NodeProto, int]] = {}  # by the id of each operation
-        self._taken = set(_defined(proto.graph))
+        self._names = Names(_defined(proto.graph))
         self._weight_names = {tensor.name for tensor in proto.graph.initializer}
         scope = _Scope(default_opset(proto) or OLDEST_OPSET)
-        self._take_weights(proto.graph, scope)
+        self._take_tables(proto.graph, scope)
         operations = self._nodes(proto.graph.node, scope)
         self._name_layers(operations)
         self.operations = _arranged(operations)
 
-    def _fresh(self, name: str) -> str:
-        variations = itertools.chain([name], (f"{name}_{number}" for number in self._count))
-        self._taken.add(free := next(variation for variation in variations if variation not in self._taken))
-        return free
-
-    def _take_weights(self, graph: onnx.GraphProto, scope: _Scope) -> None:
+    def _take_tables(self, graph: onnx.GraphProto, scope: _Scope) -> None:
+        self.declared |= {scope.name_of(info.name): TensorType.from_proto(info.type) for info in graph.value_info}
         self.constants |= {scope.name_of(t.name): read_tensor(t, self._folder) for t in graph.initializer}
         self.constants |= {scope.name_of(t.values.name): self._dense(t) for t in graph.sparse_initializer}
 
@@ -79,11 +77,10 @@ class GraphReader:
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
                 operations += self._call(function, inputs, outputs, replace(scope, arguments=arguments))
                 continue
-            operation = Operation(node.name and node.name + scope.suffix, op_of(node), inputs, outputs)
-            try:
-                operation.attrs = {n: self._value(a, replace(s, depth=scope.depth)) for n, (a, s) in arguments.items()}
-            except UnicodeDecodeError as error:
-                raise operation.error("an attribute is not UTF-8 text.") from error
+            op = op_name(node.domain, node.op_type)
+            operation = Operation(node.name and node.name + scope.suffix, op, inputs, outputs or [""])
+            for name, (attribute, home) in arguments.items():
+                operation.attrs |= self._values(op, name, attribute, replace(home, depth=scope.depth))
             if operation.op == "Constant" and len(operation.attrs) == len(outputs) == 1:
                 self.constants[outputs[0]] = constant_of(operation.attrs)
             operations.append(self._noted(operation, node, scope))
@@ -103,24 +100,29 @@ class GraphReader:
             if name and names.setdefault(own, name) != name:  # it returns an input, or one tensor twice
                 copies.append(self._noted(Operation("", "Identity", [names[own]], [name]), onnx.NodeProto(), at))
         for own in (own for node in function.node for own in node.output if own and own not in names):
-            names[own] = self._fresh(own + suffix)
+            names[own] = self._names.fresh(own + suffix)
         scope = _Scope(default_opset(function) or at.opset, names, {}, suffix, at.depth + 1)
         defaults = {attribute.name: (attribute, scope) for attribute in function.attribute_proto}
         return self._nodes(function.node, replace(scope, arguments=defaults | dict(at.arguments))) + copies
 
-    def _value(self, attribute: onnx.AttributeProto, scope: _Scope) -> Any:
+    def _values(self, op: str, name: str, attribute: onnx.AttributeProto, scope: _Scope) -> dict[str, Any]:
         if attribute.type == attribute.GRAPH:
-            return self._subgraph(attribute.g, scope)
-        if attribute.type == attribute.SPARSE_TENSOR:
-            return self._dense(attribute.sparse_tensor)
-        return (
-            read_tensor(attribute.t, self._folder) if attribute.type == attribute.TENSOR else attribute_value(attribute)
-        )
+            body = self._subgraph(attribute.g, scope)
+            # A branch's declared shapes would only go stale. A loop that never runs needs its body's.
+            body.declared = {n: replace(kind, shape=None) if op == "If" else kind for n, kind in body.declared.items()}
+            return {name: body}
+        if attribute.graphs:
+            return {listed_subgraph(name, p): self._subgraph(graph, scope) for p, graph in enumerate(attribute.graphs)}
+        if attribute.type == attribute.SPARSE_TENSOR and op == "Constant":
+            return {name: self._dense(attribute.sparse_tensor)}
+        if attribute.type == attribute.TENSOR:
+            return {name: read_tensor(attribute.t, self._folder)}
+        return {name: attribute_value(attribute, has_schema=schema_of(op, scope.opset) is not None)}
 
     def _subgraph(self, graph: onnx.GraphProto, outer: _Scope) -> Subgraph:
-        own = {name: self._fresh(name + outer.suffix) for name in _defined(graph)}
+        own = {name: self._names.fresh(name + outer.suffix) for name in _defined(graph)}
         scope = replace(outer, names=ChainMap(own, outer.names), depth=outer.depth + 1)
-        self._take_weights(graph, scope)
+        self._take_tables(graph, scope)
         declared = {scope.name_of(i.name): TensorType.from_proto(i.type) for i in (*graph.input, *graph.output)}
         parameters = [own[info.name] for info in graph.input if own[info.name] not in self.constants]
         outputs = [scope.name_of(info.name) for info in graph.output]
@@ -145,7 +147,7 @@ class GraphReader:
         taken, seen = {operation.name for operation in (*operations, *inner)}, {""}
         for index, operation in enumerate((*operations, *inner)):
             if operation.name in seen:
-                operation.name = f"{operation.name or operation.op.rpartition('.')[2]}_{index}"
+                operation.name = f"{operation.name or split_op(operation.op)[1]}_{index}"
                 while operation.name in taken:
                     operation.name += "_"
             taken.add(operation.name)

@@ -8,6 +8,10 @@ import onnx
 from netconv.model.limits import check_layers, check_nesting
 
 
+def _graphs(attribute: onnx.AttributeProto) -> Iterable[onnx.GraphProto]:
+    return [attribute.g] if attribute.type == attribute.GRAPH else attribute.graphs
+
+
 def check_extent(proto: onnx.ModelProto) -> None:
     """Counts the layers that inlining would give, without making them."""
     functions = {(function.domain, function.name, function.overload): function for function in proto.functions}
@@ -22,7 +26,7 @@ def check_extent(proto: onnx.ModelProto) -> None:
         for node in nodes:
             key = (node.domain, node.op_type, node.overload)
             total += max(1, in_function(key, depth + 1)) if key in functions else 1
-            total += sum(count(given.g.node, depth + 1) for given in node.attribute if given.type == given.GRAPH)
+            total += sum(count(graph.node, depth + 1) for given in node.attribute for graph in _graphs(given))
             check_layers(total)
         return total
 
@@ -36,8 +40,8 @@ def stored_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         for attribute in (attribute for node in nodes for attribute in node.attribute):
             if attribute.type == attribute.TENSOR:
                 yield attribute.t
-            elif attribute.type == attribute.GRAPH:
-                yield from (*attribute.g.initializer, *inside(attribute.g.node))
+            for graph in _graphs(attribute):
+                yield from (*graph.initializer, *inside(graph.node))
 
     yield from proto.graph.initializer
     for holder in (proto.graph, *proto.functions):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-from netconv.model.errors import abridged
 from netconv.model.operation import Operation, nested
 from netconv.model.types import Array
 
@@ -16,10 +15,8 @@ def to_inference_form(
     used.update(name for operation in everything for body in operation.subgraphs.values() for name in body.outputs)
     for operation in everything:
         if operation.op == "BatchNormalization" and (operation.attrs.get("training_mode") or operation.outputs[1:]):
-            if statistics := [name for name in operation.outputs[1:] if name and name in used]:
-                raise operation.error(
-                    f"its training outputs {abridged(statistics)} are in use. Export the model in eval mode."
-                )
+            if not used.isdisjoint(filter(None, operation.outputs[1:])):
+                continue  # the model is meant to train
             del operation.outputs[1:]
             operation.attrs.pop("training_mode", None)
             changed.append(operation.name)

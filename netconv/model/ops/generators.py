@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx
 
 from netconv.model.ops.elementwise import widened
 from netconv.model.ops.record import Attributes, Call, Kind, Operator, by_reference
@@ -14,6 +15,8 @@ from netconv.model.types import Array, Dimension, Dimensions, is_symbol
 def constant_of(attrs: Attributes) -> Array:
     """The value of a Constant operator."""
     ((name, value),) = attrs.items()
+    if isinstance(value, onnx.AttributeProto):  # strings that are not text
+        value = onnx.helper.get_attribute_value(value)
     dtypes: dict[str, type] = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
     return np.asarray(value, dtypes.get(name.rstrip("s")))
 
