@@ -14,9 +14,9 @@ from netconv.model.types import Array, static_shape
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.execution.building import Progress
-from netconv.runtime.execution.faults import KernelError
 from netconv.runtime.execution.plan import Plan, Uploaded
 from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.planning.faults import KernelError
 from netconv.runtime.planning.layer_work import NO_PROBE, Probe
 from netconv.runtime.planning.precision import Precision, half_tensors
 from netconv.runtime.planning.schedule import Schedule, make_schedule

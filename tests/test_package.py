@@ -1,6 +1,7 @@
 """The package's shape: who imports whom, what is public, and what gets installed."""
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,17 @@ MAY_IMPORT = {
     "passes": {"passes", "model"},
     "kernels": {"kernels", "model"},
     "runtime": {"runtime", "kernels", "model"},
+}
+# What each sub-folder may use of its own top folder, besides itself.
+MAY_USE_BESIDE = {
+    "kernels/core": set(),
+    "kernels/generic": {"core"},
+    "kernels/cpu": {"core", "generic"},
+    "kernels/gpu": {"core", "generic"},
+    "runtime/lowering": set(),
+    "runtime/planning": {"lowering", "cache_folder", "options"},
+    "runtime/device": {"cache_folder", "options"},
+    "runtime/execution": {"planning", "device", "options"},
 }
 SOURCES = [path for folder in ("netconv", "passes", "kernels", "runtime") for path in (ROOT / folder).rglob("*.py")]
 
@@ -42,8 +54,33 @@ def test_import_directions():
             if package == "netconv":
                 assert allowed is None or rest[0] in allowed, f"{name} imports {rest}"
                 assert rest[0] != "cli" or name.startswith(("netconv/cli/", "netconv/__main__")), name
-            assert package != "pyopencl" or name.startswith("runtime/"), name
+            assert package != "pyopencl" or name.startswith("runtime/device/"), name
             assert package not in ("onnxruntime", "openvino", "torch") or name.startswith("netconv/peers/"), name
+
+
+@pytest.mark.parametrize("top", ["kernels", "runtime"])
+def test_import_directions_between_sub_folders(top):
+    for folder in {path.parent for path in (ROOT / top).glob("*/*.py")}:
+        allowed = {folder.name, *MAY_USE_BESIDE[f"{top}/{folder.name}"]}
+        for path in folder.rglob("*.py"):
+            used = {parts[2] for parts in imports_of(path) if parts[:2] == ["netconv", top]}
+            assert used <= allowed, path
+
+
+def test_templates_include_as_modules_import():
+    templates = list((ROOT / "kernels").glob("*/*.cl"))
+    homes = {path.name: path.parent.name for path in templates}
+    assert len(homes) == len(templates) > 20  # they are found by name alone
+    for path in templates:
+        used = {homes[name] for name in re.findall(r'{%-? (?:include|import|from) "(.+?)"', path.read_text())}
+        assert used <= {path.parent.name, *MAY_USE_BESIDE[f"kernels/{path.parent.name}"]}, path
+
+
+def test_lowering_and_planning_load_no_driver():
+    paths = [path for folder in ("lowering", "planning") for path in (ROOT / "runtime" / folder).glob("[!_]*.py")]
+    modules = ", ".join(f"netconv.runtime.{path.parent.name}.{path.stem}" for path in paths)
+    script = f"import sys, {modules}; print('pyopencl' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip() == "False"
 
 
 def test_the_public_names():

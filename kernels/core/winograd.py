@@ -7,11 +7,11 @@ import numpy as np
 
 from netconv.kernels.core.formula import literal
 from netconv.kernels.core.launch import Call
+from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window, is_planar, packing_refusal
 from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import View
-from netconv.kernels.cpu.microkernel import pack_weights
 from netconv.model.types import Array, Shape
 
 # These round about three times less than the textbook's 1 and 2, and their powers are exact in float32.

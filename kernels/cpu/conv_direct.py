@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 
 from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window, packing_refusal, zeros
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
-from netconv.kernels.cpu.microkernel import divide_tiles, fill_lanes, pack_weights, tile_costs, with_weight_traffic
+from netconv.kernels.cpu.microkernel import divide_tiles, fill_lanes, tile_costs, with_weight_traffic
 from netconv.kernels.generic.elementwise import with_unit_stride
 from netconv.model.types import FLOAT32
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 
 from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import ConvConv
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.cpu.conv_pointwise import PointwiseConv
-from netconv.kernels.cpu.microkernel import pack_weights, tile_costs, with_weight_traffic
+from netconv.kernels.cpu.microkernel import tile_costs, with_weight_traffic
 from netconv.kernels.generic.conv_depthwise import DepthwiseConv, describe_depthwise
 
 _CHUNK_PIXELS = 112  # enough to pay for reading the pointwise weights again

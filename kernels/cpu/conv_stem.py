@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window, is_planar, packing_refusal
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
-from netconv.kernels.cpu.microkernel import pack_weights, tile_costs
+from netconv.kernels.cpu.microkernel import tile_costs
 
 _MOST_INPUTS = 4
 _MOST_PIXELS = 14

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import MatMul
 from netconv.kernels.core.sliding import float_refusal
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
-from netconv.kernels.cpu.microkernel import divide_tiles, pack_weights, tile_costs, with_weight_traffic
+from netconv.kernels.cpu.microkernel import divide_tiles, tile_costs, with_weight_traffic
 from netconv.kernels.generic.elementwise import elementwise, with_unit_stride
 from netconv.model.types import FLOAT32
 

@@ -1,4 +1,4 @@
-"""What the CPU family's convolution and GEMM share: tile shapes, their cost, and packed weights.
+"""What the CPU family's convolution and GEMM share: tile shapes, their cost, and their division among work-items.
 
 A tile is `rows` pixels by `vectors` of output channels, held in registers. Each step broadcasts
 one input of each row and multiplies it by the next weight vectors.
@@ -13,7 +13,6 @@ from netconv.kernels.core.launch import Call
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile
-from netconv.kernels.core.view import View
 from netconv.model.types import Array
 
 # Each row keeps a pointer in a scalar register, and x86 has few.
@@ -61,21 +60,6 @@ def fill_lanes(problem: Conv, target: Target) -> Conv:
 
     w = problem.w.derive(("joined", outputs, joined), (*problem.w.shape[:-1], joined * inputs), spread, problem.w.dtype)
     return replace(problem, w=w, groups=problem.groups // joined)
-
-
-def pack_weights(weights: View, panel: int) -> View:
-    """[group, channel, depth...] as [group, block, depth, panel], so that a tile reads its weights in order."""
-    groups, channels = weights.shape[:2]
-    blocks, depth = ceil_div(channels, panel), weights.size // (groups * channels)
-
-    def pack(values: Array) -> Array:
-        packed = np.zeros((groups, blocks, *values.shape[2:], panel), values.dtype)
-        for block in range(blocks):
-            part = values[:, block * panel : (block + 1) * panel]
-            packed[:, block, ..., : part.shape[1]] = np.moveaxis(part, 1, -1)
-        return packed
-
-    return weights.derive(("panels", panel), (groups, blocks, depth, panel), pack, weights.dtype)
 
 
 def divide_tiles(

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 
 from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window, launch_by_lines, packing_refusal
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
-from netconv.kernels.cpu.microkernel import pack_weights
 from netconv.kernels.generic.elementwise import with_unit_stride
 
 _TILE_PIXELS = (7, 4)

@@ -7,8 +7,8 @@ from netconv.kernels.core.launch import Call, Launch
 from netconv.kernels.core.problems import Normalize
 from netconv.kernels.core.rows import describe_rows, launch_by_rows
 from netconv.kernels.core.target import LARGEST_GROUP, Target, ceil_div
+from netconv.kernels.core.team import team_group, team_instructions, team_sizes
 from netconv.kernels.core.variant import Tile, Variant
-from netconv.kernels.gpu.team import team_group, team_instructions, team_sizes
 
 _PASSES = 3
 _INSTRUCTIONS = 24  # for a vector in one pass

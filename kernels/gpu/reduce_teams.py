@@ -7,10 +7,10 @@ from netconv.kernels.core.formula import Output, computed_type
 from netconv.kernels.core.launch import Call, Launch
 from netconv.kernels.core.problems import Reduce
 from netconv.kernels.core.target import LARGEST_GROUP, Target, ceil_div
+from netconv.kernels.core.team import team_group, team_instructions, team_sizes
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.generic.reduce import ReduceKernel, arranged, describe_reduction, vectors_along_kept
-from netconv.kernels.gpu.team import team_group, team_instructions, team_sizes
 
 _SPLITS = (1, 16, 256)
 _UNCOALESCED = 4  # times the traffic

@@ -8,7 +8,7 @@ import weakref
 from collections import OrderedDict
 from pathlib import Path
 
-from netconv.runtime.device.cache_folder import cache_folder, write_whole
+from netconv.runtime.cache_folder import cache_folder, write_whole
 from netconv.runtime.device.opencl import cl
 
 # No fast-math options: they assume that NaN and infinity never occur.

@@ -8,7 +8,7 @@ from netconv.model.errors import NetconvError
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.device.programs import build_problem
-from netconv.runtime.execution.faults import Fault, KernelError
+from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.schedule import Task
 
 # Wraps the sources that have to be built, for instance in a progress bar.

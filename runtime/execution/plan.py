@@ -16,7 +16,7 @@ from netconv.model.types import INT32, Array
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution.building import Progress, build_kernels
-from netconv.runtime.execution.faults import Fault, KernelError
+from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.memory import Need, plan_memory
 from netconv.runtime.planning.schedule import Schedule
 

@@ -12,7 +12,7 @@ from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.registry import VARIANTS
 from netconv.model.errors import NetconvError
 from netconv.model.types import Shape
-from netconv.runtime.execution.faults import Fault, KernelError
+from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.layer_work import LayerWork
 from netconv.runtime.planning.tuning_cache import Winner, problem_key
 

@@ -13,7 +13,7 @@ from netconv.kernels.core.formula import Output, Term, walk
 from netconv.kernels.core.problems import Problem
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.view import View
-from netconv.runtime.device.cache_folder import cache_folder, write_whole
+from netconv.runtime.cache_folder import cache_folder, write_whole
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,22 @@
+"""Lays weights out in the order in which a tile reads them."""
+
+import numpy as np
+
+from netconv.kernels.core.target import ceil_div
+from netconv.kernels.core.view import View
+from netconv.model.types import Array
+
+
+def pack_weights(weights: View, panel: int) -> View:
+    """[group, channel, depth...] as [group, block, depth, panel], so that a tile reads its weights in order."""
+    groups, channels = weights.shape[:2]
+    blocks, depth = ceil_div(channels, panel), weights.size // (groups * channels)
+
+    def pack(values: Array) -> Array:
+        packed = np.zeros((groups, blocks, *values.shape[2:], panel), values.dtype)
+        for block in range(blocks):
+            part = values[:, block * panel : (block + 1) * panel]
+            packed[:, block, ..., : part.shape[1]] = np.moveaxis(part, 1, -1)
+        return packed
+
+    return weights.derive(("panels", panel), (groups, blocks, depth, panel), pack, weights.dtype)
