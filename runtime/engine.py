@@ -13,8 +13,9 @@ from netconv.model.graph import Model
 from netconv.model.types import Array, static_shape
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.execution.allocation import Uploaded
 from netconv.runtime.execution.building import Progress
-from netconv.runtime.execution.plan import Plan, Uploaded
+from netconv.runtime.execution.plan import Plan
 from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.planning.faults import KernelError
 from netconv.runtime.planning.layer_work import NO_PROBE, Probe

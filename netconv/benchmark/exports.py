@@ -13,7 +13,7 @@ from netconv.formats.writing.replacing import write_text
 from netconv.model.types import Array
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
-from netconv.runtime.execution.plan import Span
+from netconv.runtime.execution.profiling import Span, timeline
 
 # The first six are those of OpenVINO's detailed counters report.
 _COLUMNS = {
@@ -69,7 +69,7 @@ def write_trace(path: Path, engine: Engine, batches: Iterator[Mapping[str, Array
     with device_faults("tracing the model"):
         for _ in range(_TRACED_RUNS):
             inputs = waiting.pop()
-            spans.extend(engine.plan_for(inputs).timeline(inputs, read))
+            spans.extend(timeline(engine.plan_for(inputs), inputs, read))
     origin = min((span.start for span in spans), default=0)
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": track}}

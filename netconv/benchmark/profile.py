@@ -14,7 +14,8 @@ from netconv.model.ops.table import VIEWS
 from netconv.model.types import Array, Shape
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
-from netconv.runtime.execution.plan import LaunchTime, Plan
+from netconv.runtime.execution import profiling
+from netconv.runtime.execution.plan import Plan
 from netconv.runtime.execution.roofs import Roofs
 from netconv.runtime.planning.schedule import ScheduledLayer
 
@@ -58,10 +59,10 @@ class Profile:
 
 def task_times(plan: Plan, iters: int) -> dict[int, Array]:
     """By the id of each task: the median device and host milliseconds of its launches, a row for each."""
-    return _medians(plan, [plan.profile() for _ in range(iters)])
+    return _medians(plan, [profiling.time_launches(plan) for _ in range(iters)])
 
 
-def _medians(plan: Plan, runs: Sequence[Sequence[LaunchTime]]) -> dict[int, Array]:
+def _medians(plan: Plan, runs: Sequence[Sequence[profiling.LaunchTime]]) -> dict[int, Array]:
     pairs = [[(launch.device_ms, launch.host_ms) for launch in run] for run in runs]
     medians: Iterator[Array] = iter(np.median(pairs, axis=0))
     return {id(task): np.array([next(medians) for _ in task.launches]) for task in plan.schedule.tasks}
@@ -71,7 +72,7 @@ def profile_layers(engine: Engine, inputs: Mapping[str, Array], iters: int, roof
     with device_faults("profiling the model"):
         engine.run(inputs)
         plan = engine.plan_for(inputs)
-        runs = [plan.profile() for _ in range(iters)]
+        runs = [profiling.time_launches(plan) for _ in range(iters)]
     rows = _rows(engine, plan, _medians(plan, runs), roofs)
     # Winograd's method alone does fewer products than are counted. Any other layer above the peak disproves it.
     if any(row.gflops > _MOST_OF_PEAK * roofs.gflops and "winograd" not in row.kernel for row in rows):

@@ -24,6 +24,7 @@ from netconv.model.types import Array
 from netconv.passes.fold.merge_separable import MERGE_SEPARABLE
 from netconv.passes.registry import changes_graph
 from netconv.runtime.engine import Engine
+from netconv.runtime.execution import profiling
 from netconv.runtime.execution.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -112,7 +113,7 @@ def _times_in_turns(first: Plan, second: Plan) -> tuple[Array, Array]:
     started = time.monotonic()
     while len(turns[0]) < (_MOST_TURNS if time.monotonic() - started < _TRIAL_SECONDS else _FEWEST_TURNS):
         for plan, times in zip((first, second), turns, strict=True):
-            times.append([each.device_ms + each.host_ms for each in plan.profile()])
+            times.append([each.device_ms + each.host_ms for each in profiling.time_launches(plan)])
     return np.array(turns[0]), np.array(turns[1])
 
 
@@ -165,7 +166,7 @@ def _with_merges(options: ConvertOptions, *, enabled: bool, exceptions: Sequence
 def _advise(engine: Engine, inputs: Mapping[str, Array], baseline: Plan, effects: list[Effect]) -> Advice:
     options = recorded = recorded_options(engine.model)
     applied = {switch_for(each) for each in engine.model.decisions if each.outcome == "applied"}
-    least = _WORTH_A_FLAG * sum(each.device_ms for each in baseline.profile())
+    least = _WORTH_A_FLAG * sum(each.device_ms for each in profiling.time_launches(baseline))
     changes = [
         each
         for each in effects

@@ -13,6 +13,7 @@ from netconv.kernels.core.view import View
 from netconv.kernels.generic.multiply_adds import MultiplyAdds, MultiplyAddsKernel
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.execution import profiling
 from netconv.runtime.execution.plan import Plan
 from netconv.runtime.planning.layer_work import LayerWork
 from netconv.runtime.planning.schedule import Schedule, Task
@@ -80,9 +81,9 @@ def _launch_times(device: Device, source: View, problem: Problem, candidate: Can
     steps = (filling, candidates(filling, target)[0]), (problem, candidate)
     tasks = [Task(layer, each, Choice(kernel), kernel.launches(each, target)) for each, kernel in steps]
     plan = Plan(Schedule({}, {}, [], tasks), device, {}, iter)
-    plan.profile()  # the first launch also maps its output's pages
+    profiling.time_launches(plan)  # the first launch also maps its output's pages
     started, cpu_started = time.perf_counter(), time.process_time()
-    times = [plan.profile()[-1].device_ms for _ in range(_REPEATS)]
+    times = [profiling.time_launches(plan)[-1].device_ms for _ in range(_REPEATS)]
     return times, _core_share(device, time.process_time() - cpu_started, time.perf_counter() - started)
 
 

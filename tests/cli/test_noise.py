@@ -8,8 +8,8 @@ import pytest
 from netconv.benchmark.timing import Timing
 from netconv.kernels.generic.multiply_adds import MultiplyAdds
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.execution import roofs
-from netconv.runtime.execution.plan import LaunchTime, Plan
+from netconv.runtime.execution import profiling, roofs
+from netconv.runtime.execution.profiling import LaunchTime
 from netconv.runtime.execution.roofs import Roofs
 from tests.support.graphs import make_model
 
@@ -52,7 +52,7 @@ def bench(tmp_path, cli, monkeypatch):
         monkeypatch.setattr("netconv.benchmark.workflow.time_peer", lambda *_: Timing.of(peer))
         monkeypatch.setattr("netconv.benchmark.workflow.measure_roofs", lambda _: peak)
         monkeypatch.setattr(
-            Plan, "profile", lambda plan: [LaunchTime(next(times) / len(plan.tasks), 0)] * len(plan.tasks)
+            profiling, "time_launches", lambda plan: [LaunchTime(next(times) / len(plan.tasks), 0)] * len(plan.tasks)
         )
         return cli("bench", tmp_path / "m.onnx", "--per-layer", "--iters", 5, "--vs", "onnxruntime", *flags)
 

@@ -5,7 +5,8 @@ import numpy as np
 import onnx
 import pytest
 
-from netconv.runtime.execution.plan import LaunchTime, Plan
+from netconv.runtime.execution import profiling
+from netconv.runtime.execution.profiling import LaunchTime
 from netconv.runtime.execution.roofs import Roofs
 from tests.support.graphs import make_model
 
@@ -31,7 +32,7 @@ def test_a_forced_slow_kernel_is_ranked_first_and_flagged(vovnet, cli, monkeypat
     def by_kernel(plan):
         return [LaunchTime(9 if task.choice.candidate.variant.is_fallback else 1, 0) for task in plan.tasks]
 
-    monkeypatch.setattr(Plan, "profile", by_kernel)
+    monkeypatch.setattr(profiling, "time_launches", by_kernel)
     monkeypatch.setattr("netconv.benchmark.workflow.measure_roofs", lambda device: Roofs(100, 10))
     flags = ["--kernel", "OSA_20-2_Conv=conv_plain"]
     row = profile(cli, vovnet, *flags)["OSA_20-2_Conv"]

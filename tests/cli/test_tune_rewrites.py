@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 import netconv
-from netconv.runtime.execution.plan import LaunchTime, Plan
+from netconv.runtime.execution import profiling
+from netconv.runtime.execution.profiling import LaunchTime
 from netconv.tuning import search
 from tests.support.graphs import make_model, operators
 
@@ -29,7 +30,7 @@ def tuned(tmp_path, cli, monkeypatch):
             shares = [cost(task, layers) / len(layers[task.layer.name].launches) for task in plan.tasks]
             return [LaunchTime(share * random.normal(1, 0.01), 0) for share in shares]
 
-        monkeypatch.setattr(Plan, "profile", profile)
+        monkeypatch.setattr(profiling, "time_launches", profile)
         cli("convert", tmp_path / "m.onnx", *convert_flags)
         report = cli("tune", tmp_path / "m.json", "-o", tmp_path / "best.toml", "--kernel-family", "cpu", "--json").json
         cli("convert", tmp_path / "m.onnx", "--config", tmp_path / "best.toml", "--validate")

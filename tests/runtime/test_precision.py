@@ -39,7 +39,7 @@ def test_memory_halves(family):
     for precision in ("fp32", "fp16"):
         plan = plan_of(netconv.Session(convert(model), kernel_family=family, precision=precision), feeds)
         arguments = [each for each in plan.schedule.tasks[0].launches[-1].arguments if not isinstance(each, int)]
-        sizes.append([plan.activation_bytes, sum(view.storage.nbytes for view in arguments if view.is_constant)])
+        sizes.append([plan.memory.activation_bytes, sum(view.storage.nbytes for view in arguments if view.is_constant)])
     np.testing.assert_allclose(np.divide(sizes[1], sizes[0]), 0.5, atol=0.03)
 
 

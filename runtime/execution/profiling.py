@@ -1,0 +1,55 @@
+"""Runs a plan on a queue that records when each command ran."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from netconv.model.types import Array
+from netconv.runtime.device.opencl import cl
+from netconv.runtime.execution.plan import Plan, finishing
+
+
+@dataclass(frozen=True)
+class LaunchTime:
+    device_ms: float
+    host_ms: float
+
+
+@dataclass(frozen=True)
+class Span:
+    track: str
+    name: str
+    start: float  # seconds, on the clock of `time.perf_counter`
+    end: float
+    kernel: str = ""
+
+
+def time_launches(plan: Plan) -> list[LaunchTime]:
+    """Runs again on the last inputs, and times each launch of the schedule."""
+    queue, timed = plan.profiling_queue, []
+    with finishing(queue):
+        for launch in plan.launches:
+            started = time.perf_counter()
+            event = cl.enqueue_nd_range_kernel(queue, *launch)
+            timed.append((event, time.perf_counter() - started))
+    return [LaunchTime((event.profile.end - event.profile.start) / 1e6, host * 1e3) for event, host in timed]
+
+
+def timeline(plan: Plan, inputs: Mapping[str, Array], meanwhile: Callable[[], object]) -> list[Span]:
+    """Runs, and tells when each copy and launch did."""
+    queue = plan.profiling_queue
+    with finishing(queue) as events:
+        started = time.perf_counter()
+        plan.enqueue_upload(queue, inputs, events)
+        labels = [("upload", "upload", "")] * len(events)
+        events += [cl.enqueue_nd_range_kernel(queue, *launch) for launch in plan.launches]
+        labels += [("kernel", task.layer.name, task.choice.candidate.name) for task in plan.tasks]
+        plan.enqueue_outputs(queue, events)
+        labels += [("download", "download", "")] * (len(events) - len(labels))
+        queue.flush()
+        meanwhile()
+    zero = started - min((event.profile.queued for event in events), default=0) / 1e9
+    return [
+        Span(track, name, zero + event.profile.start / 1e9, zero + event.profile.end / 1e9, kernel)
+        for event, (track, name, kernel) in zip(events, labels, strict=True)
+    ]
