@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -14,12 +14,12 @@ from netconv.model.types import Array, static_shape
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.execution.allocation import Uploaded
-from netconv.runtime.execution.building import Progress
 from netconv.runtime.execution.plan import Plan
 from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.faults import KernelError
 from netconv.runtime.planning.layer_work import NO_PROBE, Probe
-from netconv.runtime.planning.precision import Precision, half_tensors
+from netconv.runtime.planning.precision import half_tensors
 from netconv.runtime.planning.schedule import Schedule, make_schedule
 from netconv.runtime.planning.selection import Selector
 from netconv.runtime.planning.tuning_cache import Winner
@@ -30,26 +30,17 @@ MOST_PLANS = 8
 
 
 class Engine:
-    """`kept` names the source layers that stay float32 in half precision."""
+    """Not safe for threads: its session's lock guards it, its siblings and their plans."""
 
-    def __init__(
-        self,
-        model: Model,
-        device: Device,
-        selector: Selector,
-        progress: Progress,
-        precision: Precision = "fp32",
-        kept: Collection[str] = (),
-    ) -> None:
+    def __init__(self, model: Model, device: Device, selector: Selector, options: RuntimeOptions) -> None:
         self.device = device
         self.model = model
-        self.precision, self._kept = precision, kept
-        self.half = half_tensors(model, kept) if precision == "fp16" else frozenset()
+        self.options = options
+        self.half = half_tensors(model, frozenset(options.keep_fp32)) if options.precision == "fp16" else frozenset()
         sizes_vary = any(t.shape is None or static_shape(t.shape[1:]) is None for t in model.graph.inputs)
         self.selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
         self.first_overflow: str | None = None  # the layer, in any run so far
         self._out_of_range: set[str] = set()  # the layers that a notice has named
-        self._progress = progress
         self._binder = Binder(model, LOWERINGS)
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._weights: WeakValueDictionary[Hashable, Uploaded] = WeakValueDictionary()
@@ -58,12 +49,12 @@ class Engine:
     def for_model(self, model: Model, shares_weights: bool) -> "Engine":
         """An untuned engine with these settings, for another conversion. The two may share equally named weights."""
         selector = Selector(self.selector.target, faults=self.selector.faults)
-        other = Engine(model, self.device, selector, self._progress, self.precision, self._kept)
+        other = Engine(model, self.device, selector, self.options)
         other._weights = self._weights if shares_weights else other._weights
         return other
 
     def in_float32(self) -> "Engine":
-        return Engine(self.model, self.device, self.selector, self._progress)
+        return Engine(self.model, self.device, self.selector, replace(self.options, precision="fp32", keep_fp32=()))
 
     def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
         while True:
@@ -108,7 +99,7 @@ class Engine:
                 self._give_way(error)
 
     def prepare(self, schedule: Schedule) -> Plan:
-        return Plan(schedule, self.device, self._weights, self._progress)
+        return Plan(schedule, self.device, self._weights, self.options)
 
     def _give_way(self, error: KernelError) -> None:
         self.selector = self.selector.avoiding(error)

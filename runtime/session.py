@@ -3,10 +3,10 @@
 import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar, get_args
+from dataclasses import replace
+from typing import TypeVar
 
 from netconv.kernels.core.target import Family
-from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import checked_inputs
@@ -14,9 +14,8 @@ from netconv.model.types import Array
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
-from netconv.runtime.execution.building import Progress
 from netconv.runtime.execution.plan import Plan
-from netconv.runtime.planning.precision import Precision
+from netconv.runtime.options import Precision, Progress, RuntimeOptions
 from netconv.runtime.planning.selection import Selector
 from netconv.runtime.planning.tuning_cache import read_winners
 from netconv.runtime.support import check_support
@@ -46,22 +45,22 @@ class Session:
         progress: Progress = iter,
     ) -> None:
         check_support(model)
-        if kernel_family not in (None, "cpu", "gpu"):
-            raise NetconvError(f"--kernel-family is cpu or gpu, not {kernel_family!r}.")
-        if precision not in get_args(Precision):
-            raise NetconvError(f"--precision is fp32 or fp16, not {precision!r}.")
-        if keep_fp32 and precision == "fp32":
-            raise NetconvError("--keep-fp32 goes with --precision fp16.")
-        kept = _by_layer(model, dict.fromkeys([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32), "--keep-fp32")
-        sizes = {selector: tuple(size) for selector, size in (local_sizes or {}).items()}
-        if not all(1 <= len(size) <= 3 and min(size) >= 1 for size in sizes.values()):
-            raise NetconvError("--local-size takes one to three positive numbers, such as conv1=8,8,1.")
-        forced = _by_layer(model, kernels or {}, "--kernel"), _by_layer(model, sizes, "--local-size")
+        options = RuntimeOptions(
+            device=device,
+            kernel_family=kernel_family,
+            kernels=kernels or {},
+            local_sizes={selector: tuple(size) for selector, size in (local_sizes or {}).items()},
+            precision=precision,
+            keep_fp32=[keep_fp32] if isinstance(keep_fp32, str) else keep_fp32,
+            progress=progress,
+        )
+        options = _with_layer_names(model, options)
         found = find_device(device)
         found.refuse_if_forked()
-        selector = Selector(found.target(kernel_family), *forced, tuned=read_winners(found.identity))
+        target, tuned = found.target(kernel_family), read_winners(found.identity)
+        selector = Selector(target, options.kernels, options.local_sizes, tuned)
         self._model = model
-        self._engine = Engine(model, found, selector, progress, precision, kept)
+        self._engine = Engine(model, found, selector, options)
         self._lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -93,6 +92,15 @@ def run_stream(session: Session, batches: Iterator[Mapping[str, Array]]) -> Iter
 
 def engine_of(session: Session) -> Engine:
     return session._engine
+
+
+def _with_layer_names(model: Model, options: RuntimeOptions) -> RuntimeOptions:
+    return replace(
+        options,
+        keep_fp32=tuple(_by_layer(model, dict.fromkeys(options.keep_fp32), "--keep-fp32")),
+        kernels=_by_layer(model, options.kernels, "--kernel"),
+        local_sizes=_by_layer(model, options.local_sizes, "--local-size"),
+    )
 
 
 def _by_layer(model: Model, choices: Mapping[str, Choice], option: str) -> dict[str, Choice]:

@@ -63,7 +63,7 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
     report: dict[str, Any] = {
         "model": str(case.path),
         "device": str(plan.device),
-        "precision": engine_of(session).precision,
+        "precision": engine_of(session).options.precision,
         "batch": batch,
         "feed": method.feed,
         "warmup": method.warmup,

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from netconv.cli import bench, convert, devices, inspect, passes, report, run, tune, validate
+from netconv.cli.flag_groups import with_flag_groups
 from netconv.cli.output import notice
 from netconv.model.errors import NetconvError
 
@@ -26,7 +27,7 @@ for command in (
     passes.passes,
     devices.devices,
 ):
-    app.command()(command)
+    app.command()(with_flag_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,5 +1,5 @@
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from netconv.cli import common
+from netconv.cli.input_flags import UnbatchedInputFlags
 from netconv.cli.output import print_json, print_markdown, print_table, say, say_wrapped
+from netconv.cli.runtime_flags import RuntimeFlags
 from netconv.model.errors import NetconvError
 
 _SLOWEST = 5
@@ -30,6 +32,7 @@ class Feed(StrEnum):
 
 def bench(
     paths: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="Converted .json files, or .onnx files.")],
+    *,
     batch: Annotated[list[str] | None, typer.Option(metavar="1,8", help="One or more batch sizes.")] = None,
     warmup: Annotated[int, typer.Option(min=0, help="Runs before the timed ones.")] = 5,
     iters: Annotated[int, typer.Option(min=1, help="Timed runs.")] = 20,
@@ -47,17 +50,8 @@ def bench(
     ] = None,
     weights: common.Weights = None,
     onnx: common.Onnx = None,
-    inputs: common.Inputs = None,
-    input_shape: common.InputShape = None,
-    resize: common.Resize = None,
-    mean: common.Mean = "0",
-    std: common.Std = "1",
-    device: common.Device = None,
-    kernel_family: common.KernelFamily = None,
-    kernel: common.Kernel = None,
-    local_size: common.LocalSize = None,
-    precision: common.Precision = common.Width.fp32,
-    keep_fp32: common.KeepFp32 = None,
+    request: UnbatchedInputFlags,
+    runtime: RuntimeFlags,
     csv: Annotated[Path | None, typer.Option(metavar="F.csv", help="Write the layers' times to this file.")] = None,
     trace: Annotated[Path | None, typer.Option(metavar="F.json", help="Write a Chrome trace of three runs.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the comparison as a Markdown table.")] = False,
@@ -68,7 +62,6 @@ def bench(
     from netconv.benchmark.exports import write_csv
     from netconv.benchmark.workflow import Case, Method, benchmark, comparison
     from netconv.cli.writing import guard_outputs, refuse_model_suffix
-    from netconv.data.inputs import InputRequest
 
     engines, batches = _words(vs), _words(batch)
     if not all(size.isdecimal() and int(size) for size in batches):
@@ -79,22 +72,18 @@ def bench(
         raise NetconvError("Give --torch once for each model. --onnx and --weights go with a single model.")
     if markdown and as_json:
         raise NetconvError("Give --markdown or --json, not both.")
-    request = functools.partial(
-        InputRequest, inputs or (), common.parse_shapes(input_shape), images=common.image_options(resize, mean, std)
-    )
     sizes: list[int | None] = [*map(int, batches)]
     cases = [
-        Case(path, request(batch=size), onnx, common.torch_model(torch[index] if torch else None, weights))
+        Case(path, replace(request, batch=size), onnx, common.torch_model(torch[index] if torch else None, weights))
         for index, path in enumerate(paths)
         for size in sizes or [None]
     ]
     if (csv or trace) and len(cases) > 1:
         raise NetconvError("--csv and --trace go with a single model and batch.")
-    guard_outputs([csv, trace], force=force, models=[*paths, onnx], inputs=inputs, torch=torch, others=[weights])
+    guard_outputs([csv, trace], force=force, models=[*paths, onnx], inputs=request.files, torch=torch, others=[weights])
     for option, written in (("--csv", csv), ("--trace", trace)):
         refuse_model_suffix(written, option)
     method = Method(warmup, iters, feed.value, engines, per_layer or csv is not None, trace)
-    runtime = common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32)
     reports = [benchmark(case, method, runtime.open) for case in cases]
     if csv:
         write_csv(csv, reports[0]["layers"])

@@ -7,8 +7,10 @@ import typer
 
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, say
+from netconv.cli.runtime_flags import Device, Runtime
 from netconv.cli.validate import print_validation
 from netconv.model.errors import NetconvError
+from netconv.runtime.options import RuntimeOptions
 
 
 class Format(StrEnum):
@@ -51,7 +53,7 @@ def convert(
     validate: Annotated[
         bool, typer.Option("--validate", help="Then compare the written model with the source.")
     ] = False,
-    device: common.Device = None,
+    device: Device = None,
     script_source: Annotated[
         Path | None, typer.Option("--model", help="As in onnx2dp.py: the source, for model_dp.js and model_dp.dlp.")
     ] = None,
@@ -110,7 +112,7 @@ def convert(
         from netconv.validation import workflow
 
         written, original = conversion.open_model(path), recorded_source(model)
-        result = workflow.validate(written, common.Runtime(device).open, InputRequest(), onnx=original)
+        result = workflow.validate(written, Runtime(RuntimeOptions(device=device)).open, InputRequest(), onnx=original)
         report["validation"], passed = asdict(result), result.passed
         if not as_json:
             print_validation(result)

@@ -5,6 +5,7 @@ import typer
 
 from netconv.cli import common
 from netconv.cli.output import notice, print_json, print_table, progress_bar, say, say_wrapped
+from netconv.cli.runtime_flags import Device
 from netconv.model.errors import DeviceError, NetconvError
 
 
@@ -12,7 +13,7 @@ def devices(
     check: Annotated[
         bool, typer.Option("--check", help="Test every kernel on one device, and measure its peak speed.")
     ] = False,
-    device: common.Device = None,
+    device: Device = None,
     as_json: common.Json = False,
 ) -> None:
     """List the OpenCL devices. Number 0 is the default."""

@@ -4,14 +4,17 @@ from typing import Annotated
 import typer
 
 from netconv.cli import common
+from netconv.cli.input_flags import InputFlags
 from netconv.cli.output import notice, print_json, print_table, say
+from netconv.cli.runtime_flags import RuntimeFlags
 
 _USUAL_TOP = 5
 
 
 def run(
     path: common.ModelFile,
-    inputs: common.Inputs = None,
+    *,
+    request: InputFlags,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz or .npy.")
     ] = None,
@@ -21,18 +24,7 @@ def run(
     labels: Annotated[
         Path | None, typer.Option(help="For --top: a text file with one class name on each line.")
     ] = None,
-    input_shape: common.InputShape = None,
-    batch: common.Batch = None,
-    seed: common.Seed = 0,
-    resize: common.Resize = None,
-    mean: common.Mean = "0",
-    std: common.Std = "1",
-    device: common.Device = None,
-    kernel_family: common.KernelFamily = None,
-    kernel: common.Kernel = None,
-    local_size: common.LocalSize = None,
-    precision: common.Precision = common.Width.fp32,
-    keep_fp32: common.KeepFp32 = None,
+    runtime: RuntimeFlags,
     force: common.Force = False,
     as_json: common.Json = False,
 ) -> None:
@@ -41,19 +33,16 @@ def run(
     from netconv.conversion.workflow import open_model
     from netconv.data.array_files import write_arrays
     from netconv.data.folders import FolderReader, folder_of, run_folder
-    from netconv.data.inputs import InputRequest, gather_inputs
+    from netconv.data.inputs import gather_inputs
     from netconv.data.top_classes import top_classes
 
-    guard_outputs([output], force=force, models=[path], inputs=inputs, others=[labels])
+    guard_outputs([output], force=force, models=[path], inputs=request.files, others=[labels])
     model = open_model(path)
-    request = InputRequest(
-        inputs or (), common.parse_shapes(input_shape), batch, seed, common.image_options(resize, mean, std)
-    )
     folder = folder_of(request)
     feed = FolderReader(model, folder, request) if folder else gather_inputs(model, request)
-    if not inputs:
+    if not request.files:
         notice("Notice: there is no --input, so the inputs are random.")
-    session = common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32).open(model)
+    session = runtime.open(model)
     results = run_folder(session, feed) if isinstance(feed, FolderReader) else session.run(feed)
     files = [file.name for file in feed.files] if isinstance(feed, FolderReader) else []
     if output:

@@ -6,11 +6,13 @@ import typer
 
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, progress_bar, say, say_wrapped
+from netconv.cli.runtime_flags import RuntimeFlags
 from netconv.model.errors import NetconvError
 
 
 def tune(
     path: common.ModelFile,
+    *,
     budget: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="Start no new trial after this long.")] = 60,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="F.toml", help="Write a config for `convert --config`.")
@@ -18,12 +20,7 @@ def tune(
     rewrites: Annotated[bool, typer.Option(help="Measure fusions, in-place concats and merge-separable.")] = True,
     batch: common.Batch = None,
     input_shape: common.InputShape = None,
-    device: common.Device = None,
-    kernel_family: common.KernelFamily = None,
-    kernel: common.Kernel = None,
-    local_size: common.LocalSize = None,
-    precision: common.Precision = common.Width.fp32,
-    keep_fp32: common.KeepFp32 = None,
+    runtime: RuntimeFlags,
     force: common.Force = False,
     as_json: common.Json = False,
 ) -> None:
@@ -41,7 +38,6 @@ def tune(
         raise NetconvError("-o writes what measuring the rewrites finds. Leave out --no-rewrites.")
     model = open_model(path, may_invent_weights=True)
     inputs = gather_inputs(model, InputRequest((), common.parse_shapes(input_shape), batch))
-    runtime = common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32)
     engine = engine_of(runtime.open(model, quiet=True))
     with progress_bar("Tuning") as advance:
         report = workflow.tune(engine, inputs, budget, advance, rewrites=rewrites, config=output)

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from netconv.cli import common
+from netconv.cli.input_flags import InputFlags
 from netconv.cli.output import notice, print_json, print_table, say
+from netconv.cli.runtime_flags import RuntimeFlags
 
 if TYPE_CHECKING:
     from netconv.validation.blame import Blame
@@ -15,10 +17,11 @@ if TYPE_CHECKING:
 
 def validate(
     path: common.ModelFile,
+    *,
     torch: common.Torch = None,
     weights: common.Weights = None,
     onnx: common.Onnx = None,
-    inputs: common.Inputs = None,
+    request: InputFlags,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-3, or 3e-2 in fp16.")
     ] = None,
@@ -28,31 +31,18 @@ def validate(
     blame: Annotated[
         bool, typer.Option("--blame", help="Find the rewrites at fault, and the flags against them.")
     ] = False,
-    input_shape: common.InputShape = None,
-    batch: common.Batch = None,
-    seed: common.Seed = 0,
-    resize: common.Resize = None,
-    mean: common.Mean = "0",
-    std: common.Std = "1",
-    device: common.Device = None,
-    kernel_family: common.KernelFamily = None,
-    kernel: common.Kernel = None,
-    local_size: common.LocalSize = None,
-    precision: common.Precision = common.Width.fp32,
-    keep_fp32: common.KeepFp32 = None,
+    runtime: RuntimeFlags,
     as_json: common.Json = False,
 ) -> None:
     """Compare a model's outputs with PyTorch's, or with its ONNX source's. Exits 1 if they disagree."""
     from netconv.conversion.workflow import is_converted, open_model
-    from netconv.data.inputs import InputRequest
     from netconv.validation import workflow
 
     model = open_model(path)
-    images = common.image_options(resize, mean, std)
     result = workflow.validate(
         model,
-        common.Runtime(device, kernel_family, kernel, local_size, precision, keep_fp32).open,
-        InputRequest(inputs or (), common.parse_shapes(input_shape), batch, seed, images),
+        runtime.open,
+        request,
         tolerance=tolerance,
         torch=common.torch_model(torch, weights),
         onnx=onnx,

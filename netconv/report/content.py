@@ -46,11 +46,11 @@ def gather_content(
     return {
         "title": title,
         "device": str(engine.device),
-        "precision": engine.precision,
+        "precision": engine.options.precision,
         "shapes": {name: array.shape for name, array in inputs.items()},
         "roofs": asdict(profile.roofs),
         "roofs_note": _NOISE_NOTE if profile.is_noisy else "Winograd and caches can beat it.",
-        "tolerance": DEFAULT_TOLERANCES[engine.precision],
+        "tolerance": DEFAULT_TOLERANCES[engine.options.precision],
         "layers": layers,
         "graph": lay_out(model),
         **_errors(engine, inputs, onnx),
@@ -71,7 +71,7 @@ def _errors(engine: Engine, inputs: Mapping[str, Array], onnx: Path | None) -> d
     """The rest of the page is worth having without them."""
     try:
         source = SourceGraph(onnx or recorded_source(engine.model), engine.model)
-        comparison = LayerComparison(engine, source, inputs, DEFAULT_TOLERANCES[engine.precision])
+        comparison = LayerComparison(engine, source, inputs, DEFAULT_TOLERANCES[engine.options.precision])
     except NetconvError as error:
         if onnx:
             raise

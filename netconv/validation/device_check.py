@@ -19,8 +19,8 @@ from netconv.model.types import Array, Shape
 from netconv.peers.onnx_runtime import onnxruntime_runner
 from netconv.runtime.device.devices import Device
 from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.options import Precision
 from netconv.runtime.planning.layer_work import lower_model
-from netconv.runtime.planning.precision import Precision
 from netconv.runtime.planning.selection import candidates
 from netconv.runtime.session import Session
 from netconv.validation.metrics import compare

@@ -101,7 +101,7 @@ class _Run:
         self._inputs = gather_inputs(model, request)
         session = open_session(model)  # only now, as the inputs may have re-batched the model
         self._engine = engine_of(session)
-        self._tolerance = DEFAULT_TOLERANCES[self._engine.precision] if tolerance is None else tolerance
+        self._tolerance = DEFAULT_TOLERANCES[self._engine.options.precision] if tolerance is None else tolerance
         self._ours = session.run(self._inputs)
         self._expected: dict[str, list[Array]] = {}  # by engine
         self._exact: dict[str, list[Array]] = {}  # only after a mismatch

@@ -1,18 +1,16 @@
 """Turns launches into kernel objects, and finds those that the driver does not take."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 from netconv.kernels.core.launch import Launch
 from netconv.model.errors import NetconvError
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.device.programs import build_problem
+from netconv.runtime.options import Progress
 from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.schedule import Task
-
-# Wraps the sources that have to be built, for instance in a progress bar.
-Progress = Callable[[Sequence[str]], Iterable[str]]
 
 
 def build_kernels(

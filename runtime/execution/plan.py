@@ -14,14 +14,15 @@ from netconv.model.types import INT32, Array
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution.allocation import Allocation, Uploaded
-from netconv.runtime.execution.building import Progress, build_kernels
+from netconv.runtime.execution.building import build_kernels
+from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.schedule import Schedule
 
 
 class Plan:
     def __init__(
-        self, schedule: Schedule, device: Device, shared: MutableMapping[Hashable, Uploaded], progress: Progress
+        self, schedule: Schedule, device: Device, shared: MutableMapping[Hashable, Uploaded], options: RuntimeOptions
     ) -> None:
         self.schedule = schedule
         self.device = device
@@ -40,7 +41,7 @@ class Plan:
         self.first_overflow: str | None = None
         self.first_underflow: str | None = None
         self.tasks = [task for task, _ in steps]  # one for each launch
-        kernels = build_kernels(steps, device, progress, owner=self)
+        kernels = build_kernels(steps, device, options.progress, owner=self)
         for number, (kernel, (_, launch)) in enumerate(zip(kernels, steps, strict=True)):
             self._set_arguments(kernel, launch, number)
         self.launches = [

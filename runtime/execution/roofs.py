@@ -15,6 +15,7 @@ from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.execution import profiling
 from netconv.runtime.execution.plan import Plan
+from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.layer_work import LayerWork
 from netconv.runtime.planning.schedule import Schedule, Task
 from netconv.runtime.planning.selection import Candidate, Choice, candidates
@@ -80,7 +81,7 @@ def _launch_times(device: Device, source: View, problem: Problem, candidate: Can
     filling = Elementwise(Output(source).of(literal(0.5)))
     steps = (filling, candidates(filling, target)[0]), (problem, candidate)
     tasks = [Task(layer, each, Choice(kernel), kernel.launches(each, target)) for each, kernel in steps]
-    plan = Plan(Schedule({}, {}, [], tasks), device, {}, iter)
+    plan = Plan(Schedule({}, {}, [], tasks), device, {}, RuntimeOptions())
     profiling.time_launches(plan)  # the first launch also maps its output's pages
     started, cpu_started = time.perf_counter(), time.process_time()
     times = [profiling.time_launches(plan)[-1].device_ms for _ in range(_REPEATS)]

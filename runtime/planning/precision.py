@@ -1,7 +1,6 @@
 """Which tensors `--precision fp16` stores as half. Kernels compute in float32 whatever they read."""
 
 from collections.abc import Collection
-from typing import Literal
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -9,8 +8,6 @@ import onnx_graphsurgeon as gs
 from netconv.model.graph import Model
 from netconv.model.ops.table import GROUP_HEADS, LINEAR, VIEWS
 from netconv.model.types import FLOAT32
-
-Precision = Literal["fp32", "fp16"]
 
 _WEIGHTED = LINEAR | {"Gather"}
 _NARROWING = (GROUP_HEADS | {"Concat", "Gather", "Pad"}) - {"BitCast", "Cast", "CastLike"}

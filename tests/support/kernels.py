@@ -6,6 +6,7 @@ import numpy as np
 
 from netconv.kernels.core.view import View
 from netconv.runtime.execution.plan import Plan
+from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.layer_work import LayerWork
 from netconv.runtime.planning.schedule import Schedule, Task
 from netconv.runtime.planning.selection import candidates
@@ -58,7 +59,7 @@ class Bench:
         arrays = {str(index): array for index, (_, array) in enumerate(self.buffers.values())}
         task = Task(LayerWork("test", "test", "EXECUTED"), None, None, launches)
         schedule = Schedule(views, {"y": self.buffers[output.storage][0]}, [], [task])
-        result = Plan(schedule, device, {}, iter).run(arrays)["y"]
+        result = Plan(schedule, device, {}, RuntimeOptions()).run(arrays)["y"]
         tolerance = max(tolerance, np.finfo(self.dtype).eps)
         assert_close(_window(result, output), np.asarray(expected, self.dtype), tolerance)
         _window(result, output)[...] = GUARD

@@ -1,0 +1,57 @@
+"""How a model is to be run: one field for each keyword of `Session`.
+
+A field with a `Flag` is also a flag of every command that runs a model. `--help` loads this file, so it
+imports no heavy library.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, get_args
+
+from netconv.model.errors import NetconvError
+
+Precision = Literal["fp32", "fp16"]
+# Wraps the sources that have to be built, for instance in a progress bar.
+Progress = Callable[[Sequence[str]], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    help: str
+    metavar: str | None = None
+    example: str = ""  # of a mapping's entry, for the error about a malformed one
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions:
+    """Layers are named by selectors. A session puts the source layers' own names in their place, for its engine."""
+
+    device: Annotated[
+        int | str | None, Flag("--device", "A number from `netconv devices`, cpu, gpu or part of a name.")
+    ] = None
+    kernel_family: Annotated[
+        Literal["cpu", "gpu"] | None, Flag("--kernel-family", "Run this family's kernels, whatever the device is.")
+    ] = None
+    kernels: Annotated[
+        Mapping[str, str], Flag("--kernel", "Force a layer's kernel. Repeatable.", "LAYER=NAME", "conv1=conv_plain")
+    ] = field(default_factory=dict)
+    local_sizes: Annotated[
+        Mapping[str, tuple[int, ...]],
+        Flag("--local-size", "Force a layer's work-group size.", "LAYER=8,8,1", "conv1=8,8,1"),
+    ] = field(default_factory=dict)
+    precision: Annotated[
+        Precision, Flag("--precision", "fp16 stores weights and activations as half, and sums in float32.")
+    ] = "fp32"
+    keep_fp32: Annotated[Sequence[str], Flag("--keep-fp32", "With fp16: layers that stay float32.", "LAYERS")] = ()
+    progress: Progress = iter
+
+    def __post_init__(self) -> None:
+        if self.kernel_family not in (None, "cpu", "gpu"):
+            raise NetconvError(f"--kernel-family is cpu or gpu, not {self.kernel_family!r}.")
+        if self.precision not in get_args(Precision):
+            raise NetconvError(f"--precision is fp32 or fp16, not {self.precision!r}.")
+        if self.keep_fp32 and self.precision == "fp32":
+            raise NetconvError("--keep-fp32 goes with --precision fp16.")
+        if not all(1 <= len(size) <= 3 and min(size) >= 1 for size in self.local_sizes.values()):
+            raise NetconvError("--local-size takes one to three positive numbers, such as conv1=8,8,1.")
