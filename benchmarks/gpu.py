@@ -20,7 +20,7 @@ from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.execution.roofs import measure_roofs
 from netconv.runtime.planning.tuning_cache import save_winners
-from netconv.runtime.session import engine_of
+from netconv.runtime.session import locked_engine
 from netconv.tuning.search import search_kernels
 from netconv.validation.device_check import CASES, check_kernels
 from netconv.validation.workflow import validate
@@ -55,7 +55,8 @@ def netconv_ms(model, batch, device, seconds, iters):
     request = InputRequest(batch=batch)
     inputs, session = gather_inputs(model, request), open_session(model)
     yield time_feed(session, inputs, "resident", None, 5, iters)[0].median_ms
-    save_winners(device.identity, search_kernels(engine_of(session), inputs, seconds, lambda share: None).winners)
+    with locked_engine(session) as engine:
+        save_winners(device.identity, search_kernels(engine, inputs, seconds, lambda share: None).winners)
     session = open_session(model)
     if not validate(model, lambda _: session, request, tolerance=1e-4).passed:
         sys.exit(f"{model.source.path.stem} at batch {batch} disagrees with its source.")

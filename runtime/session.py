@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,7 +15,6 @@ from netconv.model.types import Array
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
-from netconv.runtime.execution.plan import Plan
 from netconv.runtime.options import Precision, Progress, RuntimeOptions
 from netconv.runtime.planning.selection import Selector
 from netconv.runtime.planning.tuning_cache import read_winners
@@ -59,22 +59,26 @@ class Session:
         found.refuse_if_forked()
         target, tuned = found.target(kernel_family), read_winners(found.identity)
         selector = Selector(target, options.kernels, options.local_sizes, tuned)
-        self._model = model
+        self._model, self._device = model, found
         self._engine = Engine(model, found, selector, options)
         self._lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Outputs by name. The first call with new input shapes prepares a plan for them."""
         arrays = checked_inputs(self._model, inputs)
-        self._engine.device.refuse_if_forked()
-        with device_faults("running the model"), self._lock:
-            return self._engine.run(arrays)
+        with device_faults("running the model"), locked_engine(self) as engine:
+            return engine.run(arrays)
 
 
-def plan_of(session: Session, inputs: Mapping[str, Array]) -> Plan:
-    """The plan behind `session.run(inputs)`, for netconv's own profiling."""
-    with device_faults("preparing the model"), session._lock:
-        return session._engine.plan_for(checked_inputs(session._model, inputs))
+@contextmanager
+def locked_engine(session: Session) -> Iterator[Engine]:
+    """The only way to the engine. Other threads wait meanwhile, and so would a call of `session.run` inside.
+
+    Neither the engine nor a plan of it may be kept beyond the block: a plan's buffers hold the run in progress.
+    """
+    session._device.refuse_if_forked()  # first, as a child may have inherited the lock while it was held
+    with session._lock:
+        yield session._engine
 
 
 def run_stream(session: Session, batches: Iterator[Mapping[str, Array]]) -> Iterator[dict[str, Array]]:
@@ -85,13 +89,9 @@ def run_stream(session: Session, batches: Iterator[Mapping[str, Array]]) -> Iter
     waiting = list(itertools.islice(batches, 1))
     while waiting:
         arrays = checked_inputs(session._model, waiting.pop())
-        with device_faults("running the model"), session._lock:
-            outputs = session._engine.run(arrays, lambda: waiting.extend(itertools.islice(batches, 1)))
+        with device_faults("running the model"), locked_engine(session) as engine:
+            outputs = engine.run(arrays, lambda: waiting.extend(itertools.islice(batches, 1)))
         yield outputs
-
-
-def engine_of(session: Session) -> Engine:
-    return session._engine
 
 
 def _with_layer_names(model: Model, options: RuntimeOptions) -> RuntimeOptions:

@@ -6,7 +6,7 @@ from typing import Literal
 from netconv.benchmark.timing import Timing, time_calls
 from netconv.data.folders import FolderReader
 from netconv.model.types import Array
-from netconv.runtime.session import Session, plan_of, run_stream
+from netconv.runtime.session import Session, locked_engine, run_stream
 
 Feed = Literal["resident", "host", "files"]
 
@@ -18,10 +18,10 @@ def time_feed(
 ) -> tuple[Timing, dict[str, float]]:
     """The time of a batch, and the median milliseconds of each stage when it runs alone."""
     session.run(inputs)  # some drivers finish compiling at the first launch, which no timing should include
-    plan = plan_of(session, inputs)
     stages = {"read": 0.0, "upload": 0.0, "compute": 0.0, "download": 0.0}
     if feed == "resident":
-        timing = time_calls(plan.compute, warmup, iters)
+        with locked_engine(session) as engine:
+            timing = time_calls(engine.plan_for(inputs).compute, warmup, iters)
         return timing, stages | {"compute": timing.median_ms}
     if feed == "files":
         assert reader is not None
@@ -31,10 +31,9 @@ def time_feed(
         stages["read"] = time_calls(lambda: next(batches), 0, iters).median_ms
     else:
         timing = time_calls(lambda: session.run(inputs), warmup, iters)
-    for stage, call in (
-        ("upload", lambda: plan.upload(inputs)),
-        ("compute", plan.compute),
-        ("download", plan.download),
-    ):
-        stages[stage] = time_calls(call, 0, min(iters, _STAGE_ITERS)).median_ms
+    with locked_engine(session) as engine:
+        plan = engine.plan_for(inputs)
+        calls = ("upload", lambda: plan.upload(inputs)), ("compute", plan.compute), ("download", plan.download)
+        for stage, call in calls:
+            stages[stage] = time_calls(call, 0, min(iters, _STAGE_ITERS)).median_ms
     return timing, stages

@@ -21,7 +21,7 @@ from netconv.model.graph import Model
 from netconv.peers.pytorch import TorchModel
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.execution.roofs import measure_roofs
-from netconv.runtime.session import Session, engine_of, plan_of
+from netconv.runtime.session import Session, locked_engine
 
 log = logging.getLogger(__name__)
 
@@ -59,31 +59,32 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
     session = open_session(model)
     with device_faults("timing the model"):
         ours, stages = time_feed(session, inputs, method.feed, reader, method.warmup, method.iters)
-    plan = plan_of(session, inputs)
-    report: dict[str, Any] = {
-        "model": str(case.path),
-        "device": str(plan.device),
-        "precision": engine_of(session).options.precision,
-        "batch": batch,
-        "feed": method.feed,
-        "warmup": method.warmup,
-        "iters": method.iters,
-        "tuned": any(task.choice.is_tuned for task in plan.schedule.tasks),
-        **figures(ours),
-        "stages_ms": stages,
-        "bottleneck": max(stages, key=stages.__getitem__),
-        "activation_bytes": plan.memory.activation_bytes,
-    }
-    doubtful = ["netconv's times"] if ours.is_noisy else []
-    if method.per_layer:
-        profile = profile_layers(engine_of(session), inputs, method.iters, measure_roofs(plan.device))
-        report |= {"roofs": asdict(profile.roofs), "layers": [asdict(row) for row in profile.layers]}
-        if profile.is_noisy:
-            what = "the measured roofs" if profile.roofs.noisy else "the layers' times"
-            doubtful.append(f"{what} (so no share of the roof is given)")
-    if method.trace:
-        batches = reader.batches(endless=True) if reader and method.feed == "files" else itertools.repeat(inputs)
-        write_trace(method.trace, engine_of(session), batches, reads_files=method.feed == "files")
+    with locked_engine(session) as engine:
+        plan = engine.plan_for(inputs)
+        report: dict[str, Any] = {
+            "model": str(case.path),
+            "device": str(plan.device),
+            "precision": engine.options.precision,
+            "batch": batch,
+            "feed": method.feed,
+            "warmup": method.warmup,
+            "iters": method.iters,
+            "tuned": any(task.choice.is_tuned for task in plan.schedule.tasks),
+            **figures(ours),
+            "stages_ms": stages,
+            "bottleneck": max(stages, key=stages.__getitem__),
+            "activation_bytes": plan.memory.activation_bytes,
+        }
+        doubtful = ["netconv's times"] if ours.is_noisy else []
+        if method.per_layer:
+            profile = profile_layers(engine, inputs, method.iters, measure_roofs(plan.device))
+            report |= {"roofs": asdict(profile.roofs), "layers": [asdict(row) for row in profile.layers]}
+            if profile.is_noisy:
+                what = "the measured roofs" if profile.roofs.noisy else "the layers' times"
+                doubtful.append(f"{what} (so no share of the roof is given)")
+        if method.trace:
+            batches = reader.batches(endless=True) if reader and method.feed == "files" else itertools.repeat(inputs)
+            write_trace(method.trace, engine, batches, reads_files=method.feed == "files")
     report["peers"] = []
     for peer in peers:
         theirs = time_peer(peer, inputs, method.warmup, method.iters)

@@ -28,7 +28,7 @@ def tune(
     from netconv.cli.writing import guard_outputs, require_suffix
     from netconv.conversion.workflow import open_model
     from netconv.data.inputs import InputRequest, gather_inputs
-    from netconv.runtime.session import engine_of
+    from netconv.runtime.session import locked_engine
     from netconv.tuning import workflow
 
     guard_outputs([output], force=force, models=[path])
@@ -38,8 +38,8 @@ def tune(
         raise NetconvError("-o writes what measuring the rewrites finds. Leave out --no-rewrites.")
     model = open_model(path, may_invent_weights=True)
     inputs = gather_inputs(model, InputRequest((), common.parse_shapes(input_shape), batch))
-    engine = engine_of(runtime.open(model, quiet=True))
-    with progress_bar("Tuning") as advance:
+    session = runtime.open(model, quiet=True)
+    with progress_bar("Tuning") as advance, locked_engine(session) as engine:
         report = workflow.tune(engine, inputs, budget, advance, rewrites=rewrites, config=output)
     if as_json:
         print_json(report)

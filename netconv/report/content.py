@@ -18,7 +18,7 @@ from netconv.passes.registry import all_passes
 from netconv.report.layout import lay_out
 from netconv.runtime.engine import Engine
 from netconv.runtime.execution.roofs import measure_roofs
-from netconv.runtime.session import Session, engine_of
+from netconv.runtime.session import Session, locked_engine
 from netconv.validation.layers import LayerComparison
 from netconv.validation.metrics import DEFAULT_TOLERANCES
 from netconv.validation.references import SourceGraph
@@ -33,7 +33,12 @@ def gather_content(
     model: Model, title: str, open_session: Callable[[Model], Session], request: InputRequest, onnx: Path | None
 ) -> dict[str, Any]:
     inputs = gather_inputs(model, request)
-    engine = engine_of(open_session(model))
+    with locked_engine(open_session(model)) as engine:
+        return _content(engine, title, inputs, onnx)
+
+
+def _content(engine: Engine, title: str, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
+    model = engine.model
     profile, decisions = profile_layers(engine, inputs, _ITERS, measure_roofs(engine.device)), _decisions(model)
     if profile.is_noisy:
         log.warning(_NOISE_NOTE)

@@ -17,7 +17,7 @@ from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU, substituted_layers
 from netconv.peers.exact import exact_torch_runner
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Reference
-from netconv.runtime.session import Session, engine_of
+from netconv.runtime.session import Session, locked_engine
 from netconv.validation.blame import Blame, blame
 from netconv.validation.export import diagnose_export
 from netconv.validation.layers import Clipping, Diagnosis, LayerComparison, LayerError, clippings
@@ -99,10 +99,11 @@ class _Run:
     ) -> None:
         self._model, self._open_session, self._request = model, open_session, request
         self._inputs = gather_inputs(model, request)
-        session = open_session(model)  # only now, as the inputs may have re-batched the model
-        self._engine = engine_of(session)
-        self._tolerance = DEFAULT_TOLERANCES[self._engine.options.precision] if tolerance is None else tolerance
-        self._ours = session.run(self._inputs)
+        self._session = open_session(model)  # only now, as the inputs may have re-batched the model
+        self._ours = self._session.run(self._inputs)
+        with locked_engine(self._session) as engine:
+            self._tolerance = DEFAULT_TOLERANCES[engine.options.precision] if tolerance is None else tolerance
+            self._first_overflow = engine.first_overflow
         self._expected: dict[str, list[Array]] = {}  # by engine
         self._exact: dict[str, list[Array]] = {}  # only after a mismatch
         self.judged_exactly: list[str] = []
@@ -133,7 +134,7 @@ class _Run:
             for engine in self.judged_exactly
         ]
         notices += [] if self._request.files else self._weaknesses(reference, self._expected[references[-1].engine])
-        passed, overflow = all(result.passed for result in references), self._engine.first_overflow
+        passed, overflow = all(result.passed for result in references), self._first_overflow
         return Validation(passed, self._tolerance, references, self._substitution(onnx), notices, overflow)
 
     def _judge(self, engine: str, label: str, reference: Reference, exact: Callable[[], Reference]) -> ReferenceResult:
@@ -179,13 +180,14 @@ class _Run:
         return Substitution(layers, self._compare(substituted, original), numerical)
 
     def explain(self, result: Validation, source: SourceGraph, torch: TorchModel | None, per_layer: bool) -> Validation:
-        comparison = LayerComparison(self._engine, source, self._inputs, self._tolerance)
-        diagnosis = None
-        if not result.references[-1].passed:
-            diagnosis = comparison.diagnose() or Diagnosis("import", None, _ONLY_THE_FILE_DIFFERS)
-        elif torch and not result.passed:
-            diagnosis = diagnose_export(self._model, source, torch, self._inputs)
-        first = comparison.first_divergent()
+        with locked_engine(self._session) as engine:
+            comparison = LayerComparison(engine, source, self._inputs, self._tolerance)
+            diagnosis = None
+            if not result.references[-1].passed:
+                diagnosis = comparison.diagnose() or Diagnosis("import", None, _ONLY_THE_FILE_DIFFERS)
+            elif torch and not result.passed:
+                diagnosis = diagnose_export(self._model, source, torch, self._inputs)
+            first = comparison.first_divergent()
         result = replace(result, diagnosis=diagnosis, first_divergent=first.name if first else None)
         if not per_layer:
             return result

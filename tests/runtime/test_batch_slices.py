@@ -2,8 +2,7 @@ import pytest
 
 import netconv
 from netconv.runtime.planning import batch_slices
-from netconv.runtime.session import plan_of
-from tests.support.graphs import checked, make_model, random_feeds, scheduled
+from tests.support.graphs import checked, make_model, plan_facts, random_feeds, scheduled
 from tests.support.random_graphs import RandomGraph
 
 
@@ -27,9 +26,7 @@ def test_the_tensors_inside_a_slice_share_memory():
     def needed(depth):
         body = " ".join(f"t{each + 1} = Conv(t{each}, w)" for each in range(depth))
         source = make_model("(float[6,16,5,5] t0) => (float[] y)", f"{body} y = Relu(t{depth})", w=(16, 16, 1, 1))
-        return plan_of(
-            netconv.Session(checked(source), kernel_family="cpu"), random_feeds(source)
-        ).memory.activation_bytes
+        return plan_facts(netconv.Session(checked(source), kernel_family="cpu"), random_feeds(source)).activation_bytes
 
     assert needed(12) == needed(4)
 

@@ -10,9 +10,8 @@ from netconv.model.errors import DeviceError, NetconvError
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution import building
-from netconv.runtime.session import plan_of
 from tests.support.gpus import pose_as
-from tests.support.graphs import assert_agrees, convert, make_model, random_feeds
+from tests.support.graphs import assert_agrees, convert, make_model, plan_facts, random_feeds
 
 SOURCE = make_model(
     "(float[4,32,40,40] x) => (float[N,C,H,W] y)", "c = Conv<strides=[2,2]>(x, w) y = Relu(c)", w=(128, 32, 3, 3)
@@ -30,7 +29,7 @@ def session(**options):
 
 
 def layer_of(running):
-    return plan_of(running, FEEDS).schedule.layers[0]
+    return plan_facts(running, FEEDS).schedule.layers[0]
 
 
 def break_builds(monkeypatch, *templates):

@@ -5,8 +5,15 @@ import onnx
 import pytest
 
 import netconv
-from netconv.runtime.session import plan_of
-from tests.support.graphs import assert_agrees, assert_close, convert, make_model, random_feeds, run_onnxruntime
+from tests.support.graphs import (
+    assert_agrees,
+    assert_close,
+    convert,
+    make_model,
+    plan_facts,
+    random_feeds,
+    run_onnxruntime,
+)
 
 families = pytest.mark.parametrize("family", ["cpu", "gpu"])
 IMAGES = "(float[2,8,9,7] x) => (float[N,C,H,W] y)"
@@ -17,7 +24,7 @@ def half_session(model, **options):
 
 
 def stored_types(session, feeds):
-    layers = plan_of(session, feeds).schedule.layers
+    layers = plan_facts(session, feeds).schedule.layers
     return {layer.work.name: layer.work.problems[-1].output.view.dtype.name for layer in layers if layer.tasks}
 
 
@@ -37,9 +44,9 @@ def test_memory_halves(family):
     model = make_model(IMAGES, body, w=(512, 8, 1, 1))
     feeds, sizes = random_feeds(model), []
     for precision in ("fp32", "fp16"):
-        plan = plan_of(netconv.Session(convert(model), kernel_family=family, precision=precision), feeds)
+        plan = plan_facts(netconv.Session(convert(model), kernel_family=family, precision=precision), feeds)
         arguments = [each for each in plan.schedule.tasks[0].launches[-1].arguments if not isinstance(each, int)]
-        sizes.append([plan.memory.activation_bytes, sum(view.storage.nbytes for view in arguments if view.is_constant)])
+        sizes.append([plan.activation_bytes, sum(view.storage.nbytes for view in arguments if view.is_constant)])
     np.testing.assert_allclose(np.divide(sizes[1], sizes[0]), 0.5, atol=0.03)
 
 
@@ -70,7 +77,7 @@ def test_an_overflow_is_reported_in_the_run_that_has_it(caplog):
     session.run(feeds)
     assert "'big one' overflows" in caplog.text
     session.run(small)
-    assert plan_of(session, small).first_overflow is None
+    assert plan_facts(session, small).first_overflow is None
 
 
 def test_a_kept_layer_widens_the_concat_that_it_lies_in():

@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import onnx.parser
 import onnxruntime
 
 import netconv
+from netconv.model.signature import checked_inputs
 
 
 def make_model(signature, body, opset=17, **weights):
@@ -98,7 +100,16 @@ def decisions(converted, pass_name, outcome):
 
 def scheduled(converted, feeds, **session_options):
     """The runtime's layers by name."""
-    from netconv.runtime.session import plan_of
+    schedule = plan_facts(netconv.Session(converted, **session_options), feeds).schedule
+    return {layer.work.name: layer for layer in schedule.layers}
 
-    plan = plan_of(netconv.Session(converted, **session_options), feeds)
-    return {layer.work.name: layer for layer in plan.schedule.layers}
+
+def plan_facts(session, feeds):
+    """What the plan behind `session.run(feeds)` says. The plan itself must not leave the session's lock."""
+    from netconv.runtime.session import locked_engine
+
+    with locked_engine(session) as engine:
+        plan = engine.plan_for(checked_inputs(engine.model, feeds))
+        return SimpleNamespace(
+            schedule=plan.schedule, activation_bytes=plan.memory.activation_bytes, first_overflow=plan.first_overflow
+        )
