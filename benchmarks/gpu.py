@@ -53,7 +53,8 @@ def netconv_ms(model, batch, device, seconds, iters):
         return netconv.Session(model, device=device.index, kernel_family="gpu")
 
     request = InputRequest(batch=batch)
-    inputs, session = gather_inputs(model, request), open_session(model)
+    model, inputs = gather_inputs(model, request)
+    session = open_session(model)
     yield time_feed(session, inputs, "resident", None, 5, iters)[0].median_ms
     with locked_engine(session) as engine:
         save_winners(device.identity, search_kernels(engine, inputs, seconds, lambda share: None).winners)

@@ -49,7 +49,7 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
     if method.feed == "files" and not folder:
         raise NetconvError("--feed files needs a folder of .npy files or images, as --input FOLDER.")
     reader = FolderReader(model, folder, case.request) if folder else None
-    inputs = next(reader.batches(endless=True)) if reader else gather_inputs(model, case.request)
+    model, inputs = (reader.model, next(reader.batches(endless=True))) if reader else gather_inputs(model, case.request)
     peers = find_peers(model, method.engines, case.onnx, case.torch)
     batch = next((len(array) for array in inputs.values() if array.ndim), 1)
 

@@ -39,12 +39,13 @@ def run(
     guard_outputs([output], force=force, models=[path], inputs=request.files, others=[labels])
     model = open_model(path)
     folder = folder_of(request)
-    feed = FolderReader(model, folder, request) if folder else gather_inputs(model, request)
+    reader = FolderReader(model, folder, request) if folder else None
+    model, inputs = (reader.model, {}) if reader else gather_inputs(model, request)
     if not request.files:
         notice("Notice: there is no --input, so the inputs are random.")
     session = runtime.open(model)
-    results = run_folder(session, feed) if isinstance(feed, FolderReader) else session.run(feed)
-    files = [file.name for file in feed.files] if isinstance(feed, FolderReader) else []
+    results = run_folder(session, reader) if reader else session.run(inputs)
+    files = [file.name for file in reader.files] if reader else []
     if output:
         write_arrays(output, results)
     classes = top_classes(*next(iter(results.items())), top or _USUAL_TOP, labels) if top or labels else None

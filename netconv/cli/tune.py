@@ -37,7 +37,7 @@ def tune(
     if output and not rewrites:
         raise NetconvError("-o writes what measuring the rewrites finds. Leave out --no-rewrites.")
     model = open_model(path, may_invent_weights=True)
-    inputs = gather_inputs(model, InputRequest((), common.parse_shapes(input_shape), batch))
+    model, inputs = gather_inputs(model, InputRequest((), common.parse_shapes(input_shape), batch))
     session = runtime.open(model, quiet=True)
     with progress_bar("Tuning") as advance, locked_engine(session) as engine:
         report = workflow.tune(engine, inputs, budget, advance, rewrites=rewrites, config=output)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from netconv.model.batch_tracking import BatchTracker
 from netconv.model.binding import Binder, Origin
+from netconv.model.copying import copy_model
 from netconv.model.editing import pin_input_shapes
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
@@ -29,16 +30,27 @@ def set_input_shapes(model: Model, given: Mapping[str, Shape], batch: int | None
         for name, kind in input_types(model).items()
         if (shape := pinned.get(name))
     ):
-        rebatch_if_fixed(model, concrete_shapes(model, given, batch))
+        _rebatch(model, concrete_shapes(model, given, batch))
     else:
         pin_input_shapes(model, pinned)
 
 
-def rebatch_if_fixed(model: Model, shapes: Mapping[str, Shape]) -> None:
-    """Makes the model take these shapes, if they differ from its own in a fixed first axis."""
+def rebatched(model: Model, shapes: Mapping[str, Shape]) -> Model:
+    """A copy that takes these shapes if they differ from the model's in a fixed first axis, or else the model."""
+    if _batch_changes(model, shapes):
+        model = copy_model(model)
+        _rebatch(model, shapes)
+    return model
+
+
+def _batch_changes(model: Model, shapes: Mapping[str, Shape]) -> dict[str, tuple[int, int]]:
+    """The old and the new size, by input."""
     fixed = {t.name: t.shape[0] for t in model.graph.inputs if t.shape and isinstance(t.shape[0], int)}
-    changes = {name: (old, shapes[name][0]) for name, old in fixed.items() if old != shapes[name][0]}
-    if not changes:
+    return {name: (old, shapes[name][0]) for name, old in fixed.items() if old != shapes[name][0]}
+
+
+def _rebatch(model: Model, shapes: Mapping[str, Shape]) -> None:
+    if not (changes := _batch_changes(model, shapes)):
         return
     if len(set(changes.values())) > 1:
         raise NetconvError(f"The inputs {', '.join(map(repr, changes))} must change their batch size alike.")

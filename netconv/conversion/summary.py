@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from netconv.conversion.rebatching import rebatch_if_fixed
+from netconv.conversion.rebatching import rebatched
 from netconv.formats.native.document import signature_entries
 from netconv.model.binding import Binder, Binding, Step
 from netconv.model.errors import NetconvError
@@ -88,7 +88,7 @@ def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> di
     binding: Binding | None = None
     try:
         wanted = concrete_shapes(model, shapes, batch)
-        rebatch_if_fixed(model, wanted)
+        model = rebatched(model, wanted)
         binding = Binder(model, LOWERINGS).bind(wanted)
     except NetconvError:
         if shapes or batch:

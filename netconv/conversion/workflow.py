@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -16,6 +17,7 @@ from netconv.formats.files import blaming
 from netconv.formats.native.pair import load
 from netconv.formats.onnx.importing import read_source
 from netconv.formats.opening import kind_of, open_source
+from netconv.model.copying import copy_graph
 from netconv.model.editing import cut_at
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
@@ -124,8 +126,7 @@ def reconvert(source: Path, options: ConvertOptions) -> Model:
 
 def regroup(model: Model, switches: Sequence[str]) -> Model:
     """The same layers and weights, fused and placed anew with more values of --disable-pass. Needs no source."""
-    graph = model.graph
-    fresh = Model(Graph(graph.nodes, graph.inputs, graph.outputs, graph.opset), model.source_layers, model.folded)
+    fresh = Model(copy_graph(model), dict(model.source_layers), deepcopy(model.folded))
     options = recorded_options(model).extended_by(ConvertOptions(disable_pass=list(switches)))
     run_passes(fresh, choose_passes(options, LayerIndex(model.source_layers.values())), marking_passes())
     return fresh

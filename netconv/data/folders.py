@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netconv.conversion.rebatching import rebatch_if_fixed
+from netconv.conversion.rebatching import rebatched
 from netconv.data.images import is_picture
 from netconv.data.inputs import InputRequest, read_file
 from netconv.formats.files import blaming
@@ -41,8 +41,8 @@ class FolderReader:
     """Files come in order of name. Each holds one item or a batch, and is regrouped if a batch size is set."""
 
     def __init__(self, model: Model, folder: Path, request: InputRequest) -> None:
-        """Re-batches the model, if its batch is fixed and the request asks for another."""
-        self._model, self._images, self._types = model, request.images, input_types(model)
+        """`self.model` takes the batches. It is a re-batched copy, if the request changes a fixed batch."""
+        self.model, self._images, self._types = model, request.images, input_types(model)
         with blaming(folder):
             visible = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
         self.files = list(filter(is_input_file, visible))
@@ -54,17 +54,17 @@ class FolderReader:
             raise NetconvError("The files of a folder have their own shapes. Leave out --input-shape.")
         if request.batch:
             shapes = {name: (request.batch, *array.shape[1:]) for name, array in self._read(self.files[0]).items()}
-            rebatch_if_fixed(model, concrete_shapes(model, shapes))
-        first = (model.graph.inputs[0].shape or [None])[0]
+            self.model = rebatched(model, concrete_shapes(model, shapes))
+        first = (self.model.graph.inputs[0].shape or [None])[0]
         self.fixed_size = first if isinstance(first, int) else None
         self.size = request.batch or self.fixed_size
 
     def _read(self, path: Path) -> Batch:
-        arrays = read_file(self._model, path, self._images)
+        arrays = read_file(self.model, path, self._images)
         batch = {}
         for name, kind in self._types.items():
             if name not in arrays:
-                raise input_error(self._model, f"{path} lacks the input {name!r}.")
+                raise input_error(self.model, f"{path} lacks the input {name!r}.")
             is_item = kind.shape is not None and arrays[name].ndim == len(kind.shape) - 1
             batch[name] = arrays[name][None] if is_item else arrays[name]
         if len({array.shape[:1] for array in batch.values()} - {()}) != 1 or not all(a.size for a in batch.values()):

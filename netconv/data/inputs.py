@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from netconv.conversion.rebatching import rebatch_if_fixed
+from netconv.conversion.rebatching import rebatched
 from netconv.data.array_files import read_arrays
 from netconv.data.images import ImageOptions, is_image, read_images
 from netconv.model.binding import Binder
@@ -35,24 +35,24 @@ class InputRequest:
     images: ImageOptions = field(default_factory=ImageOptions)
 
 
-def gather_inputs(model: Model, request: InputRequest) -> dict[str, Array]:
+def gather_inputs(model: Model, request: InputRequest) -> tuple[Model, dict[str, Array]]:
     """All inputs come from files, or all are random: a forgotten one must not pass for real.
 
-    Where the request asks for another batch than a fixed one, this re-batches the model.
+    They come with the model that takes them: a re-batched copy, if the request changes a fixed batch.
     """
     arrays = _read_files(model, request)
     if not request.files:
         shapes = concrete_shapes(model, request.shapes, request.batch, guess=True)
         shapes = shapes if request.shapes or request.batch else _long_enough(model, shapes)
-        rebatch_if_fixed(model, shapes)
-        return random_inputs(model, shapes, request.seed)
+        model = rebatched(model, shapes)
+        return model, random_inputs(model, shapes, request.seed)
     if request.shapes or request.batch:
         shapes = concrete_shapes(model, {n: a.shape for n, a in arrays.items()} | dict(request.shapes), request.batch)
         for name, array in arrays.items():
             if shapes[name] != array.shape:
                 raise NetconvError(f"--input-shape contradicts the file's {name!r}, of {shape_text(array.shape)}.")
-        rebatch_if_fixed(model, shapes)
-    return checked_inputs(model, arrays)
+        model = rebatched(model, shapes)
+    return model, checked_inputs(model, arrays)
 
 
 def _long_enough(model: Model, shapes: dict[str, Shape]) -> dict[str, Shape]:

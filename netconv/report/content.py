@@ -32,7 +32,7 @@ _NOISE_NOTE = "The timings are too noisy to trust, so no share of the roof is gi
 def gather_content(
     model: Model, title: str, open_session: Callable[[Model], Session], request: InputRequest, onnx: Path | None
 ) -> dict[str, Any]:
-    inputs = gather_inputs(model, request)
+    model, inputs = gather_inputs(model, request)
     with locked_engine(open_session(model)) as engine:
         return _content(engine, title, inputs, onnx)
 

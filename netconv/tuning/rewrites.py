@@ -15,7 +15,7 @@ import numpy as np
 from netconv.conversion.options import ConvertOptions
 from netconv.conversion.original import recorded_source
 from netconv.conversion.pass_choice import switch_for
-from netconv.conversion.rebatching import rebatch_if_fixed
+from netconv.conversion.rebatching import rebatched
 from netconv.conversion.workflow import reconvert, recorded_options, regroup
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
@@ -77,7 +77,7 @@ def measure_rewrites(
 
 def _plan(engine: Engine, model: Model, inputs: Mapping[str, Array], *, shares_weights: bool = False) -> Plan:
     """Untuned, since only one side's kernels could have been tuned."""
-    rebatch_if_fixed(model, {name: array.shape for name, array in inputs.items()})
+    model = rebatched(model, {name: array.shape for name, array in inputs.items()})
     sibling = engine.for_model(model, shares_weights)
     sibling.run(inputs)
     return sibling.plan_for(inputs)

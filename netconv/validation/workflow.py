@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from netconv.conversion.original import recorded_source, source_for
-from netconv.conversion.rebatching import rebatch_if_fixed
+from netconv.conversion.rebatching import rebatched
 from netconv.data.inputs import InputRequest, gather_inputs, random_inputs
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
@@ -97,9 +97,9 @@ class _Run:
     def __init__(
         self, model: Model, open_session: Callable[[Model], Session], request: InputRequest, tolerance: float | None
     ) -> None:
-        self._model, self._open_session, self._request = model, open_session, request
-        self._inputs = gather_inputs(model, request)
-        self._session = open_session(model)  # only now, as the inputs may have re-batched the model
+        self._open_session, self._request = open_session, request
+        self._model, self._inputs = gather_inputs(model, request)
+        self._session = open_session(self._model)
         self._ours = self._session.run(self._inputs)
         with locked_engine(self._session) as engine:
             self._tolerance = DEFAULT_TOLERANCES[engine.options.precision] if tolerance is None else tolerance
@@ -195,7 +195,7 @@ class _Run:
 
     def agrees(self, other: Model) -> bool:
         """Whether another conversion of the source agrees with it, on the same inputs."""
-        rebatch_if_fixed(other, {name: array.shape for name, array in self._inputs.items()})
+        other = rebatched(other, {name: array.shape for name, array in self._inputs.items()})
         outputs = list(self._open_session(other).run(self._inputs).values())
         return any(
             self._agree(outputs, expected["onnx"]) for expected in (self._expected, self._exact) if "onnx" in expected

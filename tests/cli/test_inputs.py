@@ -125,7 +125,7 @@ def test_random_inputs_suit_their_use(caplog):
     model = convert(
         make_model(signature, "u = Unsqueeze(ids, axes) y = Gather(table, u) z = Neg(mask)", table=(50, 2), axes=[0])
     )
-    inputs = gather_inputs(model, InputRequest(shapes={"ids": (2, 300)}))
+    _, inputs = gather_inputs(model, InputRequest(shapes={"ids": (2, 300)}))
     assert (inputs["ids"].min(), inputs["ids"].max()) == (0, 49)
     assert_close(inputs["mask"], np.ones((2, 300), np.int64))
     assert not caplog.text
