@@ -23,16 +23,25 @@ _ANY_SIZE = {0: "batch", 2: "height", 3: "width"}
 
 def model_path(name):
     if name == "minilm":
-        from huggingface_hub import hf_hub_download
+        return from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return cached(name, lambda path: _make(name, path))
 
-        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+def from_hub(repository, file):
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repository, file))
+
+
+def cached(name, make):
+    """The model's file, which `make(path)` writes the first time."""
     path = FOLDER / f"{name}.onnx"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            _make(name, partial)
+            make(partial)
         partial.rename(path)
     return path
 
