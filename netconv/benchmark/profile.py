@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from netconv.benchmark.timing import Timing
-from netconv.conversion.summary import removed_layers
+from netconv.conversion.summary import absorbed_layers
 from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.target import Target
 from netconv.model.ops.table import VIEWS
@@ -93,7 +93,7 @@ def _rows(engine: Engine, plan: Plan, times: Mapping[int, Array], roofs: Roofs) 
             row = replace(row, flags=_flags(layer, engine.selector.target))
         rows.append(row)
     rows = _ranked(rows) + [
-        LayerProfile(gone.name, gone.status, gone.type, gone.reason) for gone in removed_layers(model)
+        LayerProfile(gone.name, gone.status, gone.type, gone.reason) for gone in absorbed_layers(model)
     ]
     rows = [row if row.rank else replace(row, absorbed_by=runs_in.get(row.name)) for row in rows]
     positions = {name: position for position, name in enumerate(model.source_layers)}

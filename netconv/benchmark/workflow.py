@@ -13,7 +13,7 @@ from netconv.benchmark.feeds import Feed, time_feed
 from netconv.benchmark.peers import find_peers, time_peer
 from netconv.benchmark.profile import profile_layers
 from netconv.benchmark.timing import Timing
-from netconv.conversion.workflow import open_model
+from netconv.conversion.workflow import open_runnable
 from netconv.data.folders import FolderReader, folder_of
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.model.errors import NetconvError
@@ -45,7 +45,7 @@ class Case:
 
 
 def benchmark(case: Case, method: Method, open_session: Callable[[Model], Session]) -> dict[str, Any]:
-    model, folder = open_model(case.path, may_invent_weights=True), folder_of(case.request)
+    model, folder = open_runnable(case.path, may_invent_weights=True), folder_of(case.request)
     if method.feed == "files" and not folder:
         raise NetconvError("--feed files needs a folder of .npy files or images, as --input FOLDER.")
     reader = FolderReader(model, folder, case.request) if folder else None

@@ -1,7 +1,7 @@
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -11,6 +11,9 @@ from netconv.cli.runtime_flags import Device, Runtime
 from netconv.cli.validate import print_validation
 from netconv.model.errors import NetconvError
 from netconv.runtime.options import RuntimeOptions
+
+if TYPE_CHECKING:
+    from netconv.conversion.summary import ConversionSummary
 
 
 class Format(StrEnum):
@@ -27,6 +30,10 @@ def convert(
         Path | None, typer.Option("--output", "-o", help="The file to write. Default: beside the source.")
     ] = None,
     kind: Annotated[Format | None, typer.Option("--format", help="Default: by the suffix of -o, else netconv.")] = None,
+    opset: Annotated[
+        str | None,
+        typer.Option(metavar="N|source", help="With --format onnx: the opset to write. Default: 21 or later."),
+    ] = None,
     input_shape: common.InputShape = None,
     batch: common.Batch = None,
     outputs: Annotated[
@@ -100,19 +107,26 @@ def convert(
         disable_fusing=disable_fusing or (),
         relu6_to_relu=relu6_to_relu,
         config=config,
+        opset=_opset(opset, form),
     )
     files = write_model(model, destination, guard)
-    report = conversion_summary(model, keeps_groups=form == "netconv") | {"files": list(map(str, files))}
+    summary = conversion_summary(model, keeps_groups=form == "netconv")
+    report: dict[str, object] = {**summary, "files": list(map(str, files))}
     if not as_json:
-        _print_summary(report)
+        _print_summary(summary)
+        say(f"Wrote {' and '.join(map(str, files))}.")
     passed = True
     if validate:
         from netconv.conversion.original import recorded_source
         from netconv.data.inputs import InputRequest
         from netconv.validation import workflow
 
-        written, original = conversion.open_model(path), recorded_source(model)
-        result = workflow.validate(written, Runtime(RuntimeOptions(device=device)).open, InputRequest(), onnx=original)
+        original = recorded_source(model)
+        if form == "onnx" and not device:
+            result = workflow.validate_export(model, path, InputRequest(), onnx=original)
+        else:
+            open_session = Runtime(RuntimeOptions(device=device)).open
+            result = workflow.validate(conversion.open_model(path), open_session, InputRequest(), onnx=original)
         report["validation"], passed = asdict(result), result.passed
         if not as_json:
             print_validation(result)
@@ -122,7 +136,17 @@ def convert(
         raise typer.Exit(1)
 
 
-def _print_summary(report: dict[str, Any]) -> None:
+def _opset(text: str | None, form: str) -> int | Literal["source"] | None:
+    if text is None:
+        return None
+    if form != "onnx":
+        raise NetconvError("--opset goes with --format onnx.")
+    if text != "source" and not text.isdecimal():
+        raise NetconvError(f"--opset takes `source` or a number such as 17, not {text!r}.")
+    return "source" if text == "source" else int(text)
+
+
+def _print_summary(report: "ConversionSummary") -> None:
     say(f"Layers: {report['layers_before']} before, {report['layers_after']} after.")
     print_table(
         ["pass", "applied>", "declined>", "disabled>"],
@@ -133,4 +157,3 @@ def _print_summary(report: dict[str, Any]) -> None:
             for each in report["passes"]
         ),
     )
-    say(f"Wrote {' and '.join(report['files'])}.")

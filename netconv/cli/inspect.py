@@ -1,9 +1,13 @@
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, say, say_wrapped
+from netconv.model.errors import abridged
+
+if TYPE_CHECKING:
+    from netconv.conversion.summary import Description, LayerDescription, LayerStory
 
 
 def inspect(
@@ -23,15 +27,25 @@ def inspect(
     if layer is None:
         (print_json if as_json else _print_model)(describe(model, common.parse_shapes(input_shape), batch))
     else:
-        (print_json if as_json else _print_layers)({"layers": explain_layers(model, layer)})
+        stories = explain_layers(model, layer)
+        if as_json:
+            print_json({"layers": stories})
+        else:
+            _print_layers(stories)
 
 
-def _print_model(report: dict[str, Any]) -> None:
+def _print_model(report: "Description") -> None:
     from netconv.model.types import shape_text
 
-    def merged(layer: dict[str, Any]) -> str:
-        parts = [f"{key} {', '.join(layer[key])}" for key in ("folded", "fused") if layer[key]]
+    def merged(layer: "LayerDescription") -> str:
+        listed = {"folded": layer["folded"], "fused": layer["fused"]}
+        parts = [f"{key} {', '.join(names)}" for key, names in listed.items() if names]
         return "in place" if layer["in_place"] else "; ".join(parts)
+
+    def type_text(tensor: dict[str, Any]) -> str:
+        if "container" in tensor:
+            return str(*tensor["container"]).removesuffix("Type")
+        return f"{tensor['dtype'] or '?'}{shape_text(tensor['shape'])}"
 
     def count(number: int | None) -> str:
         return f"{number:,}" if number else ""
@@ -50,15 +64,17 @@ def _print_model(report: dict[str, Any]) -> None:
             for each in report["layers"]
         ),
     )
-    for side in ("inputs", "outputs"):
-        listed = (f"{each['name']} {each['dtype']}{shape_text(each['shape'])}" for each in report[side])
+    for side, tensors in (("inputs", report["inputs"]), ("outputs", report["outputs"])):
+        listed = (f"{tensor['name']} {type_text(tensor)}" for tensor in tensors)
         say_wrapped(f"{side.capitalize()}: {', '.join(listed)}")
     flops = "FLOPs need --input-shape" if report["flops"] is None else f"{report['flops']:,} FLOPs"
     say(f"{len(report['layers'])} layers, {report['parameters']:,} parameters, {flops}.")
+    for entry in report["unsupported"]:
+        say(f"netconv cannot run {entry['problem']}: {abridged(map(repr, entry['layers']))}")
 
 
-def _print_layers(report: dict[str, Any]) -> None:
-    for layer in report["layers"]:
+def _print_layers(stories: "list[LayerStory]") -> None:
+    for layer in stories:
         say_wrapped(
             f"{layer['name']} ({layer['type']}): {layer['status']}"
             + (f", {layer['reason']}" if layer["reason"] else "")

@@ -30,14 +30,14 @@ def run(
 ) -> None:
     """Run a model on an OpenCL device."""
     from netconv.cli.writing import guard_outputs
-    from netconv.conversion.workflow import open_model
+    from netconv.conversion.workflow import open_runnable
     from netconv.data.array_files import write_arrays
     from netconv.data.folders import FolderReader, folder_of, run_folder
     from netconv.data.inputs import gather_inputs
     from netconv.data.top_classes import top_classes
 
     guard_outputs([output], force=force, models=[path], inputs=request.files, others=[labels])
-    model = open_model(path)
+    model = open_runnable(path)
     folder = folder_of(request)
     reader = FolderReader(model, folder, request) if folder else None
     model, inputs = (reader.model, {}) if reader else gather_inputs(model, request)

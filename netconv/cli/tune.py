@@ -26,7 +26,7 @@ def tune(
 ) -> None:
     """Measure what each rewrite gains, and search for the fastest kernels. Later runs at these shapes use those."""
     from netconv.cli.writing import guard_outputs, require_suffix
-    from netconv.conversion.workflow import open_model
+    from netconv.conversion.workflow import open_runnable
     from netconv.data.inputs import InputRequest, gather_inputs
     from netconv.runtime.session import locked_engine
     from netconv.tuning import workflow
@@ -36,7 +36,7 @@ def tune(
         require_suffix(output, "-o", ".toml")
     if output and not rewrites:
         raise NetconvError("-o writes what measuring the rewrites finds. Leave out --no-rewrites.")
-    model = open_model(path, may_invent_weights=True)
+    model = open_runnable(path, may_invent_weights=True)
     model, inputs = gather_inputs(model, InputRequest((), common.parse_shapes(input_shape), batch))
     session = runtime.open(model, quiet=True)
     with progress_bar("Tuning") as advance, locked_engine(session) as engine:

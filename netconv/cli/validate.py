@@ -36,19 +36,25 @@ def validate(
 ) -> None:
     """Compare a model's outputs with PyTorch's, or with its ONNX source's. Exits 1 if they disagree."""
     from netconv.conversion.workflow import is_converted, open_model
+    from netconv.runtime.support import why_it_cannot_run
     from netconv.validation import workflow
 
-    model = open_model(path)
-    result = workflow.validate(
-        model,
-        runtime.open,
-        request,
-        tolerance=tolerance,
-        torch=common.torch_model(torch, weights),
-        onnx=onnx,
-        per_layer=per_layer,
-        blame_into=(path if is_converted(path) else path.with_suffix(".json")) if blame else None,
-    )
+    model, module = open_model(path), common.torch_model(torch, weights)
+    if not is_converted(path) and not per_layer and not blame and (problem := why_it_cannot_run(model)):
+        export = path if onnx or torch else None
+        notice(f"Notice: {problem}\nSo ONNX Runtime runs {export or 'the optimized graph'} instead.")
+        result = workflow.validate_export(model, export, request, tolerance=tolerance, torch=module, onnx=onnx)
+    else:
+        result = workflow.validate(
+            model,
+            runtime.open,
+            request,
+            tolerance=tolerance,
+            torch=module,
+            onnx=onnx,
+            per_layer=per_layer,
+            blame_into=(path if is_converted(path) else path.with_suffix(".json")) if blame else None,
+        )
     if as_json:
         print_json(asdict(result))
     else:

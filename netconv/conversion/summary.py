@@ -1,24 +1,81 @@
 """What a model holds and what happened to it, as plain data. Needs no OpenCL driver."""
 
-import math
+import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
-from netconv.conversion.rebatching import rebatched
+from netconv.conversion.rebatching import rebatched, set_input_shapes
+from netconv.formats.native.attributes import Json
 from netconv.formats.native.document import signature_entries
-from netconv.model.binding import Binder, Binding, Step
-from netconv.model.errors import NetconvError
+from netconv.model.binding import Binder, Binding
+from netconv.model.copying import copy_model
+from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.graph import Model
+from netconv.model.inference import known_of
 from netconv.model.node import Constant, Node
-from netconv.model.ops.table import VIEWS
+from netconv.model.operation import Operation, nested
+from netconv.model.ops.record import Call, NotKnownError
+from netconv.model.ops.table import VIEWS, record_of
+from netconv.model.records import DecisionJson
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import concrete_shapes
-from netconv.model.types import Shape
+from netconv.model.types import Dimensions, Shape, TensorType
 from netconv.passes.clean.fold_constants import FOLD_CONSTANTS
 from netconv.passes.registry import all_passes, marking_passes
 from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.support import unsupported_layers
+
+
+class Unsupported(TypedDict):
+    problem: str
+    layers: list[str]
+
+
+class PassSummary(TypedDict):
+    name: str
+    enabled: bool
+    applied: int
+    declined: int
+    disabled: int
+
+
+class ConversionSummary(TypedDict):
+    layers_before: int
+    layers_after: int
+    passes: list[PassSummary]
+    unsupported: list[Unsupported]
+
+
+class LayerStory(TypedDict):
+    name: str
+    type: str
+    status: str
+    reason: str
+    decisions: list[DecisionJson]
+
+
+class LayerDescription(TypedDict):
+    name: str
+    type: str
+    shape: Dimensions | None
+    parameters: int
+    flops: int | None
+    folded: list[str]
+    fused: list[str]
+    in_place: bool
+
+
+class Description(TypedDict):
+    opset: int
+    inputs: list[Json]
+    outputs: list[Json]
+    parameters: int
+    flops: int | None
+    layers: list[LayerDescription]
+    decisions: list[DecisionJson]
+    unsupported: list[Unsupported]
 
 
 @dataclass(frozen=True)
@@ -31,100 +88,141 @@ class Fate:
     reason: str = ""
 
 
-def removed_layers(model: Model) -> list[Fate]:
-    present = {node.name for node in model.graph.nodes}
-    hosts = {name: host for host, names in model.folded.items() for name in names}
-    last_rewrite = {name: each for each in model.decisions if each.outcome == "applied" for name in each.layers}
+def absorbed_layers(model: Model) -> list[Fate]:
+    """The source layers that are no node of the main graph: those that a pass removed, and those in subgraphs."""
+    nodes = {node.name for node in model.graph.nodes}
+    holders = {inner.name: node.name for node in model.graph.nodes for inner in nested([Operation.of(node)])}
+    hosts = {name: host for host, names in reversed(model.folded.items()) for name in names}
+    last_rewrite = {name: made for made in model.decisions if made.outcome == "applied" for name in made.layers}
     fates = []
     for name, layer in model.source_layers.items():
-        if name in hosts:
+        rewrite = last_rewrite.get(name)
+        if name in nodes:
+            continue
+        if name in holders:
+            fates.append(Fate(name, layer.type, "FUSED", f"lies in a subgraph of {holders[name]!r}"))
+        elif name in hosts:
             fates.append(Fate(name, layer.type, "FOLDED", f"folded into {hosts[name]!r}"))
-        elif name not in present:
-            rewrite = last_rewrite.get(name)
-            if rewrite and rewrite.pass_name == FOLD_CONSTANTS.name:
-                fates.append(Fate(name, layer.type, "FOLDED", "it is a constant"))
-            else:
-                fates.append(Fate(name, layer.type, "OPTIMIZED_OUT", rewrite.reason if rewrite else ""))
+        elif rewrite and rewrite.pass_name == FOLD_CONSTANTS.name:
+            fates.append(Fate(name, layer.type, "FOLDED", "it is a constant"))
+        else:
+            reason = rewrite.reason if rewrite else "it lay in a subgraph that is gone"
+            fates.append(Fate(name, layer.type, "OPTIMIZED_OUT", reason))
     return fates
 
 
-def _planned_fate(model: Model, node: Node) -> Fate:
-    head = model.group(node)[0]
-    if head is not node:
-        return Fate(node.name, node.op, "FUSED", f"runs in {head.name!r}")
-    if model.placement.copied.get(node.name) == []:
-        return Fate(node.name, node.op, "OPTIMIZED_OUT", "its inputs are written in place")
-    return Fate(node.name, node.op, "EXECUTED", "a view, where the layout allows" if node.op in VIEWS else "")
+def planned_fates(model: Model) -> list[Fate]:
+    """Those of the nodes, then the rest."""
+    problems = {name: problem for problem, names in unsupported_layers(model).items() for name in names}
+
+    def fate(node: Node) -> Fate:
+        if (head := model.group(node)[0]) is not node:
+            return Fate(node.name, node.op, "FUSED", f"runs in {head.name!r}")
+        if node.name in problems:
+            return Fate(node.name, node.op, "UNSUPPORTED", problems[node.name])
+        if model.placement.copied.get(node.name) == []:
+            return Fate(node.name, node.op, "OPTIMIZED_OUT", "its inputs are written in place")
+        return Fate(node.name, node.op, "EXECUTED", "a view, where the layout allows" if node.op in VIEWS else "")
+
+    return [*map(fate, model.graph.nodes), *absorbed_layers(model)]
 
 
-def explain_layers(model: Model, selector: str) -> list[dict[str, Any]]:
-    fates = {fate.name: fate for fate in removed_layers(model)}
-    fates |= {node.name: _planned_fate(model, node) for node in model.graph.nodes}
+def explain_layers(model: Model, selector: str) -> list[LayerStory]:
+    fates = {fate.name: fate for fate in planned_fates(model)}
     selected = LayerIndex(model.source_layers.values()).select(selector, "--layer")
     return [
-        vars(fates[name]) | {"decisions": [each.as_json() for each in model.decisions if name in each.layers]}
-        for name in model.source_layers
-        if name in selected
+        LayerStory(
+            name=fate.name,
+            type=fate.type,
+            status=fate.status,
+            reason=fate.reason,
+            decisions=[decision.as_json() for decision in model.decisions if fate.name in decision.layers],
+        )
+        for fate in (fates[name] for name in model.source_layers if name in selected)
     ]
 
 
-def conversion_summary(model: Model, *, keeps_groups: bool) -> dict[str, Any]:
+def _unsupported(model: Model) -> list[Unsupported]:
+    return [Unsupported(problem=problem, layers=names) for problem, names in unsupported_layers(model).items()]
+
+
+def conversion_summary(model: Model, *, keeps_groups: bool) -> ConversionSummary:
     """Only netconv's own format keeps what the marking passes did."""
-    counts = Counter((each.pass_name, each.outcome) for each in model.decisions if each.layers)
-    switched_off = {each.pass_name for each in model.decisions if not each.layers}
-    mentioned = {each.pass_name for each in model.decisions}
+    counts = Counter((decision.pass_name, decision.outcome) for decision in model.decisions if decision.layers)
+    switched_off = {decision.pass_name for decision in model.decisions if not decision.layers}
+    mentioned = {decision.pass_name for decision in model.decisions}
     passes = [
-        {"name": each.name, "enabled": each.name not in switched_off}
-        | {outcome: counts[each.name, outcome] for outcome in ("applied", "declined", "disabled")}
-        for each in all_passes()
-        if (each.default or each.name in mentioned) and (keeps_groups or each not in marking_passes())
+        PassSummary(
+            name=rule.name,
+            enabled=rule.name not in switched_off,
+            applied=counts[rule.name, "applied"],
+            declined=counts[rule.name, "declined"],
+            disabled=counts[rule.name, "disabled"],
+        )
+        for rule in all_passes()
+        if (rule.default or rule.name in mentioned) and (keeps_groups or rule not in marking_passes())
     ]
-    after = len(model.layers() if keeps_groups else model.graph.nodes)
-    return {"layers_before": len(model.source_layers), "layers_after": after, "passes": passes}
+    fused = len(model.graph.nodes) - len(model.layers()) if keeps_groups else 0
+    after = sum(1 for _ in model.operations()) - fused
+    return ConversionSummary(
+        layers_before=len(model.source_layers), layers_after=after, passes=passes, unsupported=_unsupported(model)
+    )
 
 
-def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> dict[str, Any]:
-    """Shapes and FLOPs are for the given sizes. Where sizes are dynamic and none are given, FLOPs are null."""
+def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> Description:
+    """Shapes and FLOPs are for the given sizes. FLOPs are null where the sizes that they need are not known."""
     binding: Binding | None = None
     try:
         wanted = concrete_shapes(model, shapes, batch)
         model = rebatched(model, wanted)
-        binding = Binder(model, LOWERINGS).bind(wanted)
+        try:
+            binding = Binder(model, LOWERINGS).bind(wanted)
+        except UnsupportedError:  # then inference tells what it can
+            set_input_shapes(model := copy_model(model), wanted, None)
     except NetconvError:
         if shapes or batch:
             raise
     layers = [_describe_layer(model, group, binding) for group in model.layers()]
-    return {
-        "opset": model.opset,
-        **signature_entries(model),
-        "parameters": sum(values.size for values in model.constants().values()),
-        "flops": sum(layer["flops"] for layer in layers) if binding else None,
-        "layers": layers,
-        "decisions": [decision.as_json() for decision in model.decisions],
-    }
+    counts, signature = [layer["flops"] for layer in layers], signature_entries(model)
+    return Description(
+        opset=model.opset,
+        inputs=signature["inputs"],
+        outputs=signature["outputs"],
+        parameters=sum(values.size for values in model.constants().values()),
+        flops=None if None in counts else sum(filter(None, counts)),
+        layers=layers,
+        decisions=[decision.as_json() for decision in model.decisions],
+        unsupported=_unsupported(model),
+    )
 
 
-def _describe_layer(model: Model, group: list[Node], binding: Binding | None) -> dict[str, Any]:
-    head, result = group[0], next(tensor for tensor in group[-1].outputs if tensor.name)
-    return {
-        "name": head.name,
-        "type": head.op,
-        "shape": binding.tensors[result.name].shape if binding else result.shape,
-        "parameters": sum(t.values.size for node in group for t in node.inputs if isinstance(t, Constant)),
-        "flops": sum(_flops(step) for node in group for step in binding.steps[node.name]) if binding else None,
-        "folded": [name for node in group for name in model.folded.get(node.name, ())],
-        "fused": [node.name for node in group[1:]],
-        "in_place": head.name in model.placement.copied,
-    }
+def _describe_layer(model: Model, group: list[Node], binding: Binding | None) -> LayerDescription:
+    head, result = group[0], next((tensor for tensor in group[-1].outputs if tensor.name), group[-1].outputs[0])
+    flops = None
+    with contextlib.suppress(NotKnownError):
+        flops = sum(_flops(call) for node in group for call in _calls(model, node, binding))
+    return LayerDescription(
+        name=head.name,
+        type=head.op,
+        shape=binding.tensors[result.name].shape if binding else result.shape,
+        parameters=sum(t.values.size for node in group for t in node.inputs if isinstance(t, Constant)),
+        flops=flops,
+        folded=[name for node in group for name in model.folded.get(node.name, ())],
+        fused=[node.name for node in group[1:]],
+        in_place=head.name in model.placement.copied,
+    )
 
 
-def _flops(step: Step) -> int:
-    """Multiplications and additions of convolutions and matrix products, by their definitions."""
-    first, second = step.input(0), step.input(1)
-    if first is None or second is None:
-        return 0
-    if step.op in ("Conv", "ConvTranspose"):
-        return 2 * (step.result if step.op == "Conv" else first).size * math.prod(second.shape[1:])
-    if step.op in ("Gemm", "MatMul"):
-        return 2 * step.result.size * first.shape[0 if step.attrs.get("transA") else -1]
-    return 0
+def _calls(model: Model, node: Node, binding: Binding | None) -> list[Call]:
+    """The node itself or, for a branch or a function without a count of its own, the steps that it becomes."""
+    if binding is None:
+        inputs = [known_of(model, tensor) if tensor.name else None for tensor in node.inputs]
+        return [Call(node.op, Operation.of(node).attributes(model.opset), inputs, [*map(TensorType.of, node.outputs)])]
+    if record_of(node.op).flops:
+        return [binding.call(node, model.opset)]
+    return [step.call() for step in binding.steps[node.name]]
+
+
+def _flops(call: Call) -> int:
+    count = record_of(call.op).flops
+    return count(call) if count else 0

@@ -21,14 +21,13 @@ from netconv.model.copying import copy_graph
 from netconv.model.editing import cut_at
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
-from netconv.model.node import Graph
 from netconv.model.opsets.choice import choose_opset
 from netconv.model.schemas import default_opset
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import check_input_names, input_types
 from netconv.passes.driver import run_passes
 from netconv.passes.registry import all_passes, marking_passes
-from netconv.runtime.support import why_it_cannot_run
+from netconv.runtime.support import check_support, why_it_cannot_run
 
 log = logging.getLogger(__name__)
 
@@ -144,5 +143,10 @@ def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
     model = read_source(path, may_invent_weights=may_invent_weights)
     if kind_of(path) == "dlprim" and len(model.read_from) == 1 and may_invent_weights:
         log.warning(f"{path} has no weights beside it, so random ones are used.")
-    why_it_cannot_run(model := optimize(model, ConvertOptions()))  # to refuse a model that is not valid
+    return optimize(model, ConvertOptions())
+
+
+def open_runnable(path: Path, *, may_invent_weights: bool = False) -> Model:
+    """As `open_model`, but a model that the runtime cannot run is refused before anything else is asked of the user."""
+    check_support(model := open_model(path, may_invent_weights=may_invent_weights))
     return model

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from netconv.conversion.rebatching import rebatched
 from netconv.data.array_files import read_arrays
@@ -16,13 +15,15 @@ from netconv.data.images import ImageOptions, is_image, read_images
 from netconv.model.binding import Binder
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
+from netconv.model.node import Tensor
 from netconv.model.ops.table import VIEWS
 from netconv.model.signature import check_input_names, checked_inputs, concrete_shapes, input_error, input_types
-from netconv.model.types import Array, Shape, shape_text
+from netconv.model.types import Array, Shape, TensorType, shape_text
 from netconv.runtime.lowering.table import LOWERINGS
 
 log = logging.getLogger(__name__)
 
+_WORDS = ("The", "quick", "brown", "fox", "42", "")
 _USUAL_LENGTHS = (64, 16_000)  # tokens, and a second of sound
 
 
@@ -57,7 +58,7 @@ def gather_inputs(model: Model, request: InputRequest) -> tuple[Model, dict[str,
 
 def _long_enough(model: Model, shapes: dict[str, Shape]) -> dict[str, Shape]:
     """What was taken for a batch of 1 may be a signal's length."""
-    lengths = [t.name for t in model.graph.inputs if len(t.shape) in (1, 2) and not isinstance(t.shape[0], int)]
+    lengths = [t.name for t in model.graph.inputs if t.shape and len(t.shape) <= 2 and not isinstance(t.shape[0], int)]
     for size in (1, *_USUAL_LENGTHS) if lengths else ():
         longer = shapes | {name: (size, *shapes[name][1:]) for name in lengths}
         with contextlib.suppress(NetconvError):
@@ -123,8 +124,12 @@ def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[
     arrays = {}
     for tensor in model.graph.inputs:
         shape, dtype = shapes[tensor.name], tensor.dtype
-        if dtype.kind == "f":
-            values: Array = generator.standard_normal(shape)
+        if dtype is None:
+            raise NetconvError(f"The input {tensor.name!r} is a {TensorType.of(tensor)}, which netconv cannot feed.")
+        if dtype.kind == "O":
+            values: Array = generator.choice(_WORDS, shape)
+        elif dtype.kind == "f":
+            values = generator.standard_normal(shape)
         elif dtype.kind == "b":
             values = generator.random(shape) < 0.9  # most are masks, which must leave something
         elif (rows := _indexed_rows(tensor)) is not None:
@@ -137,7 +142,7 @@ def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[
     return arrays
 
 
-def _indexed_rows(given: gs.Tensor) -> int | None:
+def _indexed_rows(given: Tensor) -> int | None:
     """The size of the smallest table that the input indexes, as token ids do."""
     sizes, pending = [], [given]
     while pending:

@@ -14,21 +14,17 @@ import numpy as np
 
 from netconv.model.binding import Binding
 from netconv.model.errors import NetconvError
-from netconv.model.graph import Model, detach, optional_input
+from netconv.model.graph import Model, detach, optional_input, values_of
 from netconv.model.node import Constant, Node, Tensor
 from netconv.model.operation import Operation
-from netconv.model.ops.record import Kind, Known
-from netconv.model.ops.table import ELEMENTWISE, POOLS, REDUCTIONS, record_of
+from netconv.model.ops.einsum import labels_of
+from netconv.model.ops.record import Batch, Kind, Known, NotKnownError
+from netconv.model.ops.table import record_of
 from netconv.model.rules import evaluate
 from netconv.model.types import Array, Shape, TensorType
 
-# They take a batch on axis 0, and keep it there.
-_ITEM_BY_ITEM = POOLS | {
-    "Conv", "ConvInteger", "ConvTranspose", "DepthToSpace", "GroupNormalization", "InstanceNormalization", "LRN",
-    "QLinearConv", "STFT", "SpaceToDepth",
-}  # fmt: skip
-_TARGET_SHAPE_INPUTS = {"Expand": 1, "Reshape": 1, "Resize": 3}
-_ALONG_AN_AXIS = ("ArgMax", "ArgMin", "Hardmax", "LogSoftmax", "LpNormalization", "Softmax", "Split", "TopK")
+# The input that lists the result's sizes, and that the rule rewrites.
+_TARGET_SHAPE_INPUTS: dict[Batch | None, int] = {Batch.EXPAND: 1, Batch.RESHAPE: 1, Batch.RESIZE: 3}
 
 
 @dataclass(frozen=True)
@@ -61,24 +57,20 @@ class BatchTracker:
         self._places = dict.fromkeys(batched_inputs, _Place(0))
         self._new_values: dict[str, Any] = {}  # of frozen tensors; None if there is none
         self._repeated: set[tuple[str, int]] = set()
-        self._rules: dict[str, Callable[[Node], _Place]] = {
-            **dict.fromkeys((*ELEMENTWISE, "Dropout", "Identity"), self._elementwise),
-            **dict.fromkeys(_ITEM_BY_ITEM, self._item_by_item),
-            **dict.fromkeys(
-                (*REDUCTIONS, *_ALONG_AN_AXIS, "CumProd", "CumSum", "Pad", "Slice", "Tile", "Trilu"), self._on_axes
-            ),
-            **dict.fromkeys(("BatchNormalization", "DequantizeLinear", "QuantizeLinear"), self._on_axes),
-            **dict.fromkeys(("LayerNormalization", "RMSNormalization"), self._on_axes),
-            **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), self._reshape),
-            **dict.fromkeys(("GRU", "LSTM", "RNN"), self._recurrent),
-            **dict.fromkeys(("Attention", "GridSample"), self._batches_together),
-            **dict.fromkeys(("Gemm", "MatMul"), self._product),
-            "Concat": self._concat,
-            "Expand": self._expand,
-            "Gather": self._gather,
-            "GatherElements": self._concat,
-            "Resize": self._resize,
-            "Transpose": self._transpose,
+        self._rules: dict[Batch | None, Callable[[Node], _Place]] = {
+            Batch.BROADCAST: self._elementwise,
+            Batch.CONCAT: self._concat,
+            Batch.EINSUM: self._einsum,
+            Batch.EVERY_INPUT: self._batches_together,
+            Batch.EXPAND: self._expand,
+            Batch.FIRST_AXIS: self._item_by_item,
+            Batch.GATHER: self._gather,
+            Batch.OTHER_AXES: self._on_axes,
+            Batch.PRODUCT: self._product,
+            Batch.RECURRENT: self._recurrent,
+            Batch.RESHAPE: self._reshape,
+            Batch.RESIZE: self._resize,
+            Batch.TRANSPOSE: self._transpose,
         }
 
     def freeze(self, node: Node) -> None:
@@ -114,15 +106,16 @@ class BatchTracker:
         expected = {p: self._new_values[t.name] for p, t in enumerate(node.inputs) if t.name in self._new_values}
         try:
             if any(tensor.name in self._places for tensor in node.inputs):
-                _require(node.op in self._rules)
-                place = self._rules[node.op](node)
+                batch = record_of(node.op).batch
+                _require(batch in self._rules)
+                place = self._rules[batch](node)
                 for tensor in filter(lambda output: output.name, node.outputs):
                     self._places.setdefault(tensor.name, place)
-                expected.pop(_TARGET_SHAPE_INPUTS.get(node.op, -1), None)
+                expected.pop(_TARGET_SHAPE_INPUTS.get(batch, -1), None)
             # The batch size may also be data, as in a column of item numbers or a division by it.
             for position, value in expected.items():
                 is_alike = (node.name, position) in self._repeated
-                _require(is_alike if value is None else _broadcasts_to(node.inputs[position].values, value))
+                _require(is_alike if value is None else _broadcasts_to(values_of(node.inputs[position]), value))
         except _MixesItemsError:
             raise Operation.of(node).error(
                 f"it keeps the batch size from changing from {self._old} to {self._new}, as it is not known to "
@@ -133,7 +126,7 @@ class BatchTracker:
         for tensor in self._model.graph.outputs:
             is_interleaved = self._places.get(tensor.name, _Place(0)).outer > 1
             value: Any = self._new_values.get(tensor.name)
-            if is_interleaved or (tensor.name in self._new_values and not np.array_equal(value, tensor.values)):
+            if is_interleaved or (tensor.name in self._new_values and not np.array_equal(value, values_of(tensor))):
                 raise NetconvError(
                     f"The batch size cannot be changed: the output {tensor.name!r} would not keep its items apart."
                 )
@@ -180,7 +173,7 @@ class BatchTracker:
         places = {replace(place, axis=place.axis + shifts[p]) for p, place in own.items()}
         _require(len(places) == 1)
         (place,) = places
-        extents = {self._shape(node.inputs[p])[each.axis] for p, each in own.items()}
+        extents = {self._shape(node.inputs[p])[given.axis] for p, given in own.items()}
         _require(len(extents) == 1)
         for position, shift in shifts.items():
             axis = place.axis - shift
@@ -209,39 +202,29 @@ class BatchTracker:
         _require(all(self._places.get(tensor.name) == _Place(0) for tensor in node.inputs[4:] if tensor.name))
         return _Place(0)
 
-    def _touched_axes(self, node: Node, rank: int) -> list[int]:
-        if node.op in REDUCTIONS:
-            return self._integers(node, 1) or list(range(rank))
-        if node.op == "Slice":
-            return self._integers(node, 3) or list(range(len(self._integers(node, 1))))
-        if node.op == "Pad":
-            amounts = np.abs(np.reshape(self._integers(node, 1), (2, -1))).sum(axis=0)
-            return [axis for axis, pads in zip(self._integers(node, 3) or range(rank), amounts, strict=True) if pads]
-        if node.op == "Tile":
-            return [axis for axis, repeats in enumerate(self._integers(node, 1)) if repeats != 1]
-        if node.op in ("LayerNormalization", "RMSNormalization"):
-            widest = max(len(self._shape(tensor)) for tensor in node.inputs[1:] if tensor.name)
-            return list(range(min(self._attribute(node, "axis") % rank, rank - widest), rank))
-        if node.op in ("DequantizeLinear", "QuantizeLinear"):
-            scales = self._shape(node.inputs[1])
-            return list(range(rank)) if len(scales) > 1 else [self._attribute(node, "axis")] * (math.prod(scales) > 1)
-        fixed = {"BatchNormalization": [1], "Trilu": [-2, -1]}
-        return fixed.get(node.op) or (
-            self._integers(node, 1) if node.op.startswith("Cum") else [self._attribute(node, "axis")]
-        )
-
     def _on_axes(self, node: Node) -> _Place:
         place, rank = self._only_first(node), len(self._shape(node.inputs[0]))
-        axes = {axis % rank for axis in self._touched_axes(node, rank)}
-        if node.op == "Slice" and place.axis in axes:
-            # Exporters write x[:, 0] with a slice of the whole batch.
-            position = [axis % rank for axis in self._touched_axes(node, rank)].index(place.axis)
-            starts, ends, steps = self._integers(node, 1), self._integers(node, 2), self._integers(node, 4)
-            _require(starts[position] == 0 and ends[position] >= 2**31 - 1 and steps[position:][:1] in ([], [1]))
-            return place
+        try:
+            axes = {axis % rank for axis in record_of(node.op).along(self._binding.call(node, self._model.opset))}
+        except NotKnownError:
+            raise _MixesItemsError from None
         _require(place.axis not in axes)
         drops_axes = len(self._shape(node.outputs[0])) < rank
         return replace(place, axis=place.axis - sum(axis < place.axis for axis in axes if drops_axes))
+
+    def _einsum(self, node: Node) -> _Place:
+        """The batch has one label, which the result keeps."""
+        operands, result = labels_of(self._binding.call(node, self._model.opset))
+        own = {p: self._places[tensor.name] for p, tensor in enumerate(node.inputs) if tensor.name in self._places}
+        found = {
+            (operands[p][place.axis], place.outer, self._shape(node.inputs[p])[place.axis]) for p, place in own.items()
+        }
+        label, outer, _ = found.pop()
+        _require(not found and label in result and all(labels.count(label) <= 1 for labels in operands))
+        for position, labels in enumerate(operands):
+            if position not in own and label in labels and self._shape(node.inputs[position])[labels.index(label)] > 1:
+                self._repeat(node, position, _Place(labels.index(label), outer))
+        return _Place(result.index(label), outer)
 
     def _concat(self, node: Node) -> _Place:
         places = {self._places[tensor.name] for tensor in node.inputs if tensor.name in self._places}
@@ -268,14 +251,23 @@ class BatchTracker:
         return replace(place, axis=order.index(place.axis))
 
     def _product(self, node: Node) -> _Place:
-        (a, b), rank = node.inputs[:2], len(self._shape(node.outputs[0]))
+        second, rank = record_of(node.op).second_factor, len(self._shape(node.outputs[0]))
+        a, b = node.inputs[0], node.inputs[second]
         _require(len(self._shape(a)) > 1 and len(self._shape(b)) > 1 and not node.attrs.get("transA"))
-        if node.op == "Gemm" or len(self._shape(b)) == 2:
+        if node.op != "Gemm":  # a scale or zero point for each row would have to follow the batch
+            for position, tensor in enumerate(node.inputs):
+                if tensor.name and position not in (0, second):
+                    shape, is_for_columns = self._shape(tensor), position in (3, 4, 5)
+                    _require(
+                        tensor.name not in self._places
+                        and (math.prod(shape) == 1 or (is_for_columns and len(shape) == 1))
+                    )
+        if len(self._shape(b)) == 2:
             _require(b.name not in self._places)
-            place = self._broadcast(node, [0, 2], rank)
+            place = self._broadcast(node, [0, 2] if node.op == "Gemm" else [0], rank)
             _require(place.axis < rank - 1 and a.name in self._places)
         else:
-            place = self._broadcast(node, [0, 1], rank)
+            place = self._broadcast(node, [0, second], rank)
             _require(place.axis < rank - 2)
         return place
 
@@ -292,12 +284,12 @@ class BatchTracker:
         ]
         if node.op in ("Squeeze", "Unsqueeze") and (axes := self._integers(node, 1)):
             longer, shorter = (source, target) if node.op == "Squeeze" else (target, source)
-            kept = [axis for axis in range(len(longer)) if axis not in {each % len(longer) for each in axes}]
+            kept = [axis for axis in range(len(longer)) if axis not in {given % len(longer) for given in axes}]
             moves = dict(zip(kept, range(len(shorter)), strict=True) if node.op == "Squeeze" else enumerate(kept))
             fitting = [replace(place, axis=moves[place.axis])] if place.axis in moves else fitting
         _require(fitting)
         place = min(
-            fitting, key=lambda each: (target[each.axis] != self._old, each.axis == len(target) - 1, each.outer > 1)
+            fitting, key=lambda fit: (target[fit.axis] != self._old, fit.axis == len(target) - 1, fit.outer > 1)
         )
         node.op, node.attrs, node.inputs = "Reshape", {"allowzero": 1}, node.inputs[:2]
         self._model.set_constant_input(node, 1, f"{node.name}.shape", self._rebatched(target, place))

@@ -18,11 +18,23 @@ from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.functions import function_body
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS, check_generated
+from netconv.model.node import Constant, Node
 from netconv.model.operation import Operation, Subgraph, nested
-from netconv.model.ops.record import Kind, Known
+from netconv.model.ops.record import Call, Kind, Known
 from netconv.model.ops.table import record_of
 from netconv.model.rules import evaluate, output_types
-from netconv.model.types import DEVICE_TYPES, SMALL_TENSOR, Array, DType, Shape, TensorType, shape_text, static_shape
+from netconv.model.schemas import schema_of
+from netconv.model.types import (
+    DEVICE_TYPES,
+    SMALL_TENSOR,
+    UNKNOWN,
+    Array,
+    DType,
+    Shape,
+    TensorType,
+    shape_text,
+    static_shape,
+)
 
 _MOST_EXPANSION = 16  # 8-bit weights that are widened, scaled and transposed
 
@@ -92,6 +104,10 @@ class Step:
         value = self.value(position)
         return [] if value is None else [int(item) for item in value.ravel()]
 
+    def call(self) -> Call:
+        outputs = [TensorType.of(tensor) if tensor else UNKNOWN for tensor in self.outputs]
+        return Call(self.op, self.attrs, _known(self), outputs)
+
     def data_inputs(self) -> list[Tensor]:
         structural = record_of(self.op).structural
         return [t for position, t in enumerate(self.inputs) if t is not None and position not in structural]
@@ -102,6 +118,14 @@ class Binding:
     tensors: dict[str, Tensor]
     steps: dict[str, list[Step]] = field(default_factory=dict)  # by node name
     inputs_read: set[str] = field(default_factory=set)  # the binding holds only for their given values
+
+    def call(self, node: Node, opset: int) -> Call:
+        """The node as its operator's rules see it. Constants that are newer than the binding count too."""
+        inputs = [
+            Known.of(t.values) if isinstance(t, Constant) else _as_known(self.tensors.get(t.name)) for t in node.inputs
+        ]
+        outputs = [TensorType.of(self.tensors[tensor.name]) if tensor.name else UNKNOWN for tensor in node.outputs]
+        return Call(node.op, Operation.of(node).attributes(opset), inputs, outputs)
 
 
 class Binder:
@@ -119,9 +143,11 @@ class Binder:
         """A value that follows from the shapes is left to the device if it has over `host_limit` elements."""
         tensors = {n: Tensor(n, v.dtype, v.shape, Origin.WEIGHTS, v) for n, v in self._weights.items()}
         for given in self._model.graph.inputs:
+            if given.dtype is None:
+                raise UnsupportedError(f"The input {given.name!r} is a {TensorType.of(given)}, which is not supported.")
             tensors[given.name] = Tensor(given.name, given.dtype, shapes[given.name], Origin.DATA)
         walk = _Walk(self._model.opset, self._device_operators, self._derived_weights, values or {}, host_limit)
-        walk.stored_bytes = sum(each.nbytes for each in self._weights.values())
+        walk.stored_bytes = sum(weights.nbytes for weights in self._weights.values())
         binding = Binding(tensors, inputs_read=walk.inputs_read)
         for node in self._model.graph.nodes:
             binding.steps[node.name] = walk.bind(Operation.of(node), _Scope(tensors))
@@ -167,6 +193,8 @@ class _Walk:
             return self.bind(cast, scope)
         origin = max([scope.least_origin, *(tensor.origin for tensor in step.inputs if tensor)])
         origin = {Kind.SHAPE_READER: Origin.SHAPES, Kind.RANDOM: Origin.DATA}.get(record.kind, origin)
+        if schema_of(step.op, self.opset) is None:
+            raise operation.error("it is not a standard ONNX operator.", UnsupportedError)
         if record.kind == Kind.LOOP:
             raise operation.error("it needs a loop, which is not supported.", UnsupportedError)
         if step.op == "If":
@@ -276,8 +304,12 @@ def _values_read(step: Step) -> list[Tensor]:
     return [] if record_of(step.op).kind == Kind.SHAPE_READER else [tensor for tensor in step.inputs if tensor]
 
 
+def _as_known(tensor: Tensor | None) -> Known | None:
+    return Known(TensorType(tensor.dtype, tensor.shape), tensor.value) if tensor else None
+
+
 def _known(step: Step) -> list[Known | None]:
-    return [Known(TensorType(t.dtype, t.shape), t.value) if t else None for t in step.inputs]
+    return list(map(_as_known, step.inputs))
 
 
 def _has_loop(body: Subgraph) -> bool:

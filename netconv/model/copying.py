@@ -4,10 +4,9 @@ import copy
 from enum import Enum
 from typing import Any, TypeVar
 
-import onnx_graphsurgeon as gs
-
 from netconv.model.assembly import assemble
 from netconv.model.graph import Model
+from netconv.model.node import Graph, Node
 from netconv.model.operation import Operation
 from netconv.model.types import TensorType
 
@@ -21,7 +20,7 @@ def copy_model(model: Model) -> Model:
     return _Copier(model).copy(model)
 
 
-def copy_graph(model: Model) -> gs.Graph:
+def copy_graph(model: Model) -> Graph:
     """The model's nodes and tensors alone."""
     return _Copier(model).copy(model.graph)
 
@@ -35,8 +34,9 @@ class _Copier:
         new = assemble(model.opset, inputs, outputs, model.constants(), list(map(Operation.of, old.nodes)))
         nodes = {node.name: node for node in new.nodes}
         new.nodes = [nodes[node.name] for node in old.nodes]
-        pairs = {id(old): (old, new)}
-        for original, twin in [(old, new), *zip(old.nodes, new.nodes, strict=True)]:
+        pairs: dict[int, tuple[Any, Any]] = {}
+        holders: list[tuple[Any, Any]] = [(old, new), *zip(old.nodes, new.nodes, strict=True)]
+        for original, twin in holders:
             tensors = zip([*original.inputs, *original.outputs], [*twin.inputs, *twin.outputs], strict=True)
             pairs |= {id(pair[0]): pair for pair in [(original, twin), *tensors]}
         self._copies: dict[int, Any] = {key: twin for key, (_, twin) in pairs.items()}
@@ -58,7 +58,7 @@ class _Copier:
             twin.update({key: self.copy(part) for key, part in value.items()})
             return twin
         # A node that is not yet copied has left the graph, and nothing changes it any more.
-        is_ours = type(value).__module__.startswith("netconv.") and not isinstance(value, Enum | gs.Node)
+        is_ours = type(value).__module__.startswith("netconv.") and not isinstance(value, Enum | Node)
         if not is_ours or not hasattr(value, "__dict__"):
             return value
         twin = copy.copy(value)

@@ -141,7 +141,6 @@ def output_type(model: Model, tensor: Tensor) -> TensorType:
     declared = model.declared.get(tensor.name, UNKNOWN).shape
     shape = (None,) * len(declared) if tensor.shape is None and declared is not None else tensor.shape
     if shape is not None and declared is not None and len(shape) == len(declared):
-        shape = [
-            name if dim is None and isinstance(name, str) else dim for dim, name in zip(shape, declared, strict=True)
-        ]
+        pairs = zip(shape, declared, strict=True)
+        shape = tuple(name if dim is None and isinstance(name, str) else dim for dim, name in pairs)
     return replace(TensorType.of(tensor), shape=None if shape is None else tuple(shape))

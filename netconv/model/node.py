@@ -58,7 +58,7 @@ class Node(gs.Node):  # type: ignore[misc]
         self._last_seen: dict[str, list[int]] = defaultdict(list)
 
     def replace_input(self, old: Tensor, new: Tensor, count: int) -> None:
-        """Reads `new` at each of the `count` positions where it reads `old`, without searching a wide node each time."""
+        """Reads `new` at each of the `count` positions where it reads `old`. A wide node is searched only once."""
         positions = {p for p in self._last_seen.pop(old.name, ()) if p < len(self.inputs) and self.inputs[p] is old}
         if len(positions) < count:
             self._last_seen.clear()

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 Outcome = Literal["applied", "declined", "disabled"]
+DecisionJson = TypedDict("DecisionJson", {"pass": str, "layers": list[str], "outcome": Outcome, "reason": str})
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Decision:
     outcome: Outcome
     reason: str = ""
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> DecisionJson:
         return {"pass": self.pass_name, "layers": list(self.layers), "outcome": self.outcome, "reason": self.reason}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from netconv.model.errors import NetconvError, suggestion
+from netconv.model.errors import NetconvError, UnsupportedError, suggestion
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS
 from netconv.model.types import Array, Dimension, Shape, TensorType, shape_text
@@ -93,6 +93,8 @@ def concrete_shapes(
     batch = batch or next((shape[0] for name, shape in given.items() if shape and has_batch(model, name)), None)
     shapes = {}
     for name, kind in declared.items():
+        if kind.container:
+            raise UnsupportedError(f"The input {name!r} is a {kind}, which netconv cannot feed.")
         dims: list[Dimension] = list(given.get(name) or (named.get(dim, dim) for dim in kind.shape or ()))
         if dims and name not in given and has_batch(model, name) and (kind.shape or (None,))[0] not in named:
             dims[0] = batch or (dims[0] if isinstance(dims[0], int) else 1)

@@ -89,6 +89,14 @@ def _runner(session: Any, names: Sequence[str], engine: str) -> Runner:
             outputs = session.run(None, {name: inputs[name] for name in names if name in inputs})
         except Exception as error:
             raise NetconvError(f"{engine} cannot run the source on these inputs: {gist(error)}") from error
-        return [np.asarray(output) for output in outputs]
+        return list(map(_as_array, outputs))
 
     return run
+
+
+def _as_array(output: Any) -> Array:
+    """A sequence, a map or an optional is compared as the list of all its values."""
+    if not isinstance(output, list | dict | None):
+        return np.asarray(output)
+    items = output.values() if isinstance(output, dict) else output or ()
+    return np.concatenate([_as_array(item).ravel() for item in items] or [np.zeros(0)])

@@ -3,13 +3,14 @@
 import logging
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from netconv.benchmark.profile import profile_layers
+from netconv.benchmark.profile import Flag, LayerProfile, profile_layers
 from netconv.conversion.original import recorded_source
+from netconv.conversion.summary import Fate, planned_fates
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
@@ -19,6 +20,7 @@ from netconv.report.layout import lay_out
 from netconv.runtime.engine import Engine
 from netconv.runtime.execution.roofs import measure_roofs
 from netconv.runtime.session import Session, locked_engine
+from netconv.runtime.support import why_it_cannot_run
 from netconv.validation.layers import LayerComparison
 from netconv.validation.metrics import DEFAULT_TOLERANCES
 from netconv.validation.references import SourceGraph
@@ -32,32 +34,44 @@ _NOISE_NOTE = "The timings are too noisy to trust, so no share of the roof is gi
 def gather_content(
     model: Model, title: str, open_session: Callable[[Model], Session], request: InputRequest, onnx: Path | None
 ) -> dict[str, Any]:
+    if problem := why_it_cannot_run(model):
+        log.warning(f"The report shows no times and no errors, because {problem}")
+        rows = [_planned_row(fate) for fate in planned_fates(model)]
+        return _graph_content(model, title, rows) | {"roofs": None, "shapes": {}, "errors": [], "summary": problem}
     model, inputs = gather_inputs(model, request)
     with locked_engine(open_session(model)) as engine:
         return _content(engine, title, inputs, onnx)
 
 
-def _content(engine: Engine, title: str, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
-    model = engine.model
-    profile, decisions = profile_layers(engine, inputs, _ITERS, measure_roofs(engine.device)), _decisions(model)
-    if profile.is_noisy:
-        log.warning(_NOISE_NOTE)
+def _planned_row(fate: Fate) -> LayerProfile:
+    if fate.status == "UNSUPPORTED":
+        return LayerProfile(fate.name, fate.status, fate.type, flags=[Flag("unsupported", fate.reason)])
+    return LayerProfile(fate.name, fate.status, fate.type, fate.reason)
+
+
+def _graph_content(model: Model, title: str, rows: Sequence[LayerProfile]) -> dict[str, Any]:
+    decisions = _decisions(model)
     layers = [
         asdict(row)
         | {"decisions": decisions[row.name], "leave_alone": None}
         | ({"leave_alone": shlex.quote(f"--disable-fusing={row.name}")} if row.name in model.source_layers else {})
-        for row in profile.layers
+        for row in rows
     ]
+    return {"title": title, "layers": layers, "graph": lay_out(model)}
+
+
+def _content(engine: Engine, title: str, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
+    profile = profile_layers(engine, inputs, _ITERS, measure_roofs(engine.device))
+    if profile.is_noisy:
+        log.warning(_NOISE_NOTE)
     return {
-        "title": title,
+        **_graph_content(engine.model, title, profile.layers),
         "device": str(engine.device),
         "precision": engine.options.precision,
         "shapes": {name: array.shape for name, array in inputs.items()},
         "roofs": asdict(profile.roofs),
         "roofs_note": _NOISE_NOTE if profile.is_noisy else "Winograd and caches can beat it.",
         "tolerance": DEFAULT_TOLERANCES[engine.options.precision],
-        "layers": layers,
-        "graph": lay_out(model),
         **_errors(engine, inputs, onnx),
     }
 
@@ -68,7 +82,7 @@ def _decisions(model: Model) -> dict[str, list[dict[str, Any]]]:
         has_flag = decision.outcome == "applied" and decision.pass_name in switchable
         for name in decision.layers:
             flag = shlex.join(["--disable-pass", f"{decision.pass_name}={name}"]) if has_flag else None
-            by_layer[name].append(decision.as_json() | {"flag": flag})
+            by_layer[name].append({**decision.as_json(), "flag": flag})
     return by_layer
 
 

@@ -153,8 +153,8 @@ function drawPlots() {
 
 const shapes = Object.entries(content.shapes).map(([name, shape]) => `${name} ${shape.join("×")}`);
 const total = timed.reduce((sum, layer) => sum + layer.device_ms, 0);
-byId("summary").textContent = [content.device, content.precision, ...shapes, `${timed.length} of ${layers.size} layers executed`, `${total.toFixed(2)} ms on the device`].join(" · ");
+byId("summary").textContent = content.summary ?? [content.device, content.precision, ...shapes, `${timed.length} of ${layers.size} layers executed`, `${total.toFixed(2)} ms on the device`].join(" · ");
 drawGraph();
 fillTable();
-drawPlots();
+if (content.roofs) drawPlots();
 select((timed.find((layer) => layer.rank === 1) ?? content.layers[0])?.name, { reveal: false });

@@ -85,7 +85,8 @@ def _plan(engine: Engine, model: Model, inputs: Mapping[str, Array], *, shares_w
 
 def _surroundings(model: Model, marks: Sequence[Decision]) -> dict[Decision, set[str]]:
     """A fusion's group. For a concat, also those that write its inputs or read its output."""
-    nodes, found = {node.name: node for node in model.graph.nodes}, {}
+    nodes, found = {model.source_layer(node): node for node in model.graph.nodes}, {}
+    nodes |= {node.name: node for node in model.graph.nodes}
     for mark in marks:
         near = [node := nodes[mark.layers[-1]]]
         if node.name in model.placement.copied:

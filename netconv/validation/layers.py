@@ -3,13 +3,14 @@
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from netconv.formats.onnx.message import to_onnx
 from netconv.model.graph import Model
 from netconv.model.ops.table import VIEWS
+from netconv.model.records import DecisionJson
 from netconv.model.types import Array
 from netconv.passes.fold.relu6_to_relu import substituted_layers
 from netconv.passes.registry import changes_graph
@@ -38,7 +39,7 @@ class Diagnosis:
     layer: str | None
     explanation: str
     kernel: str = ""
-    rewrites: list[dict[str, Any]] = field(default_factory=list)
+    rewrites: list[DecisionJson] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,9 @@ class Comparison:
 def compare(name: str, ours: Array, reference: Array, tolerance: float) -> Comparison:
     if ours.shape != reference.shape:
         return Comparison(name, False, f"its shape is {shape_text(ours.shape)}, not {shape_text(reference.shape)}")
+    if reference.dtype.kind in "OU":
+        is_same = np.array_equal(ours, reference)
+        return Comparison(name, is_same, "" if is_same else "its strings differ")
     is_exact = reference.dtype.kind != "f"
     unequal = int(np.count_nonzero(ours != reference))
     ours, reference = ours.astype(np.float64), reference.astype(np.float64)

@@ -10,14 +10,18 @@ from pathlib import Path
 from netconv.conversion.original import recorded_source, source_for
 from netconv.conversion.rebatching import rebatched
 from netconv.data.inputs import InputRequest, gather_inputs, random_inputs
+from netconv.formats.onnx.message import to_onnx
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
+from netconv.model.ops.record import Kind
+from netconv.model.ops.table import record_of
 from netconv.model.types import Array
 from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU, substituted_layers
 from netconv.peers.exact import exact_torch_runner
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Reference
 from netconv.runtime.session import Session, locked_engine
+from netconv.runtime.support import check_support
 from netconv.validation.blame import Blame, blame
 from netconv.validation.export import diagnose_export
 from netconv.validation.layers import Clipping, Diagnosis, LayerComparison, LayerError, clippings
@@ -79,12 +83,11 @@ def validate(
 
     `blame_into` asks for the rewrites at fault, and is where the command that avoids them will write.
     """
-    if tolerance is not None and not math.isfinite(tolerance):
-        raise NetconvError(f"--tolerance must be a finite number, not {tolerance}.")
     looks_inside = per_layer or blame_into is not None
     if looks_inside or not torch:
         onnx = onnx or recorded_source(model)
-    run = _Run(model, open_session, request, tolerance)
+    check_support(model)
+    run = _DeviceRun(model, open_session, request, tolerance)
     result = run.against(torch, onnx)
     if onnx and (per_layer or (blame_into and not result.passed)):
         result = run.explain(result, SourceGraph(onnx, model, exact="onnx" in run.judged_exactly), torch, per_layer)
@@ -93,17 +96,37 @@ def validate(
     return result
 
 
+def validate_export(
+    model: Model,
+    export: Path | None,
+    request: InputRequest,
+    *,
+    tolerance: float | None = None,
+    torch: TorchModel | None = None,
+    onnx: Path | None = None,
+) -> Validation:
+    """ONNX Runtime runs the model's ONNX file or, without one, its graph. So this needs no kernel and no device."""
+    model, inputs = gather_inputs(model, request)
+    names = [tensor.name for tensor in model.graph.outputs]
+    proto = source_for(export, names) if export else to_onnx(model)
+    ours = dict(zip(names, onnx_reference(proto, export or Path()).run(inputs), strict=True))
+    run = _Run(model, request, inputs, ours, DEFAULT_TOLERANCES["fp32"] if tolerance is None else tolerance)
+    result = run.against(torch, onnx if torch else onnx or recorded_source(model))
+    if not result.passed and any(record_of(operation.op).kind == Kind.RANDOM for operation in model.operations()):
+        result.notices.append("The model has random operators. Give inputs that turn its noise off, if it has such.")
+    return result
+
+
 class _Run:
+    """One side's outputs, against the references'."""
+
     def __init__(
-        self, model: Model, open_session: Callable[[Model], Session], request: InputRequest, tolerance: float | None
+        self, model: Model, request: InputRequest, inputs: dict[str, Array], ours: dict[str, Array], tolerance: float
     ) -> None:
-        self._open_session, self._request = open_session, request
-        self._model, self._inputs = gather_inputs(model, request)
-        self._session = open_session(self._model)
-        self._ours = self._session.run(self._inputs)
-        with locked_engine(self._session) as engine:
-            self._tolerance = DEFAULT_TOLERANCES[engine.options.precision] if tolerance is None else tolerance
-            self._first_overflow = engine.first_overflow
+        if not math.isfinite(tolerance):
+            raise NetconvError(f"--tolerance must be a finite number, not {tolerance}.")
+        self._model, self._request, self._inputs, self._ours, self._tolerance = model, request, inputs, ours, tolerance
+        self._first_overflow: str | None = None
         self._expected: dict[str, list[Array]] = {}  # by engine
         self._exact: dict[str, list[Array]] = {}  # only after a mismatch
         self.judged_exactly: list[str] = []
@@ -178,6 +201,19 @@ class _Run:
         substituted = self._outputs(onnx_reference(proto, onnx), self._inputs)
         numerical = self._compare(list(self._ours.values()), substituted)
         return Substitution(layers, self._compare(substituted, original), numerical)
+
+
+class _DeviceRun(_Run):
+    def __init__(
+        self, model: Model, open_session: Callable[[Model], Session], request: InputRequest, tolerance: float | None
+    ) -> None:
+        model, inputs = gather_inputs(model, request)
+        self._open_session, self._session = open_session, open_session(model)
+        ours = self._session.run(inputs)
+        with locked_engine(self._session) as engine:
+            usual = DEFAULT_TOLERANCES[engine.options.precision]
+            super().__init__(model, request, inputs, ours, usual if tolerance is None else tolerance)
+            self._first_overflow = engine.first_overflow
 
     def explain(self, result: Validation, source: SourceGraph, torch: TorchModel | None, per_layer: bool) -> Validation:
         with locked_engine(self._session) as engine:

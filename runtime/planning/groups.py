@@ -5,19 +5,18 @@ A group is one or two segments. A segment is a head and the elementwise layers t
 
 from collections.abc import Collection, Sequence
 
-import onnx_graphsurgeon as gs
-
 from netconv.kernels.core.formula import RESULT, Expression
 from netconv.model.binding import Step, Tensor
 from netconv.model.limits import MOST_FUSED_OPERANDS
+from netconv.model.node import Node
 from netconv.model.ops.table import ELEMENTWISE, GROUP_HEADS
 from netconv.model.types import FLOAT32
 from netconv.runtime.lowering.builder import Builder
 from netconv.runtime.lowering.elementwise import expression_of
 
 
-def segments_of(group: Sequence[gs.Node]) -> list[list[gs.Node]]:
-    segments: list[list[gs.Node]] = []
+def segments_of(group: Sequence[Node]) -> list[list[Node]]:
+    segments: list[list[Node]] = []
     for node in group:
         if segments and node.op in ELEMENTWISE:
             segments[-1].append(node)
@@ -26,9 +25,7 @@ def segments_of(group: Sequence[gs.Node]) -> list[list[gs.Node]]:
     return segments
 
 
-def fusion_obstacle(
-    segment: Sequence[gs.Node], steps: Sequence[Sequence[Step]], needed: Collection[Step]
-) -> str | None:
+def fusion_obstacle(segment: Sequence[Node], steps: Sequence[Sequence[Step]], needed: Collection[Step]) -> str | None:
     """Why a segment, whose nodes have these steps, cannot be one kernel at the bound shapes."""
     if segment[0].op not in GROUP_HEADS or any(len(each) != 1 for each in steps) or any(steps[0][0].outputs[1:]):
         return f"the kernel of {segment[0].op} takes no other work"

@@ -4,14 +4,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import onnx_graphsurgeon as gs
-
 from netconv.kernels.core.formula import VALUE_TYPES
 from netconv.kernels.core.problems import Pair, Problem
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.binding import Binding, Step
 from netconv.model.errors import UnsupportedError
 from netconv.model.graph import Model
+from netconv.model.node import Node
 from netconv.model.types import Array
 from netconv.runtime.lowering.builder import Builder
 from netconv.runtime.lowering.table import LOWERINGS
@@ -103,7 +102,7 @@ class _Lowerer:
         label = f"{name} (probe)"
         return copy, LayerWork(label, "Copy", "EXECUTED", problems=builder.problems, names=[label])
 
-    def _group(self, group: list[gs.Node]) -> list[LayerWork]:
+    def _group(self, group: list[Node]) -> list[LayerWork]:
         first, *rest = map(self._segment, segments_of(group))
         if not rest:
             return first
@@ -117,14 +116,14 @@ class _Lowerer:
         reason = f"not fused at this size: {obstacle}"
         return first + [layer for head, *others in rest for layer in (replace(head, reason=reason), *others)]
 
-    def _segment(self, segment: list[gs.Node]) -> list[LayerWork]:
+    def _segment(self, segment: list[Node]) -> list[LayerWork]:
         head, *members = segment
         steps = [self._binding.steps[node.name] for node in segment]
         if members and (obstacle := fusion_obstacle(segment, steps, self._needed)):
             return [self._layer(node, [], f"not fused at this size: {obstacle}") for node in segment]
         return [self._layer(head, members), *_fused_into(segment)]
 
-    def _layer(self, node: gs.Node, members: list[gs.Node], reason: str = "") -> LayerWork:
+    def _layer(self, node: Node, members: list[Node], reason: str = "") -> LayerWork:
         steps = self._binding.steps[node.name]
         needed = [step for step in steps if step in self._needed]
         if not needed:
@@ -146,7 +145,7 @@ class _Lowerer:
         return LayerWork(node.name, node.op, "EXECUTED", reason, builder.problems, builder.checks, names)
 
 
-def _fused_into(nodes: Sequence[gs.Node]) -> list[LayerWork]:
+def _fused_into(nodes: Sequence[Node]) -> list[LayerWork]:
     return [LayerWork(node.name, node.op, "FUSED", f"runs in {nodes[0].name!r}") for node in nodes[1:]]
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from netconv.model.graph import Model
+from netconv.model.node import Constant, Tensor
 from netconv.model.ops.table import GROUP_HEADS, LINEAR, VIEWS
 from netconv.model.types import FLOAT32
 
@@ -33,7 +33,7 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
         for node in group:
             weights = {each.name for each in node.inputs[:2] if node.op in _WEIGHTED and _suits_half(each)}
             (half if narrows else wide).update(weights)
-            wide.update(each.name for each in node.inputs if isinstance(each, gs.Constant) and each.name not in weights)
+            wide.update(each.name for each in node.inputs if isinstance(each, Constant) and each.name not in weights)
             if weights or node.op in LINEAR or any(each.name in activations for each in node.inputs):
                 activations.update(each.name for each in node.outputs)
             if is_kept or node.op not in VIEWS:  # a view has its input's type
@@ -46,8 +46,8 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
     return frozenset(half - wide)
 
 
-def _suits_half(tensor: gs.Tensor) -> bool:
-    if not isinstance(tensor, gs.Constant) or tensor.dtype != FLOAT32 or len(tensor.shape) < 2:
+def _suits_half(tensor: Tensor) -> bool:
+    if not isinstance(tensor, Constant) or tensor.dtype != FLOAT32 or len(tensor.shape) < 2:
         return False
     peak = max(tensor.values.max(initial=0), -tensor.values.min(initial=0))
     return bool(_SMALLEST_PEAK <= peak <= np.finfo(np.float16).max)

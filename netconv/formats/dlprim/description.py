@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from netconv.formats.dlprim import schema
 from netconv.model.binding import Binding, Step, Tensor
 from netconv.model.errors import UnsupportedError, abridged
 from netconv.model.graph import Model
+from netconv.model.node import Node
 from netconv.model.types import FLOAT32, Array
 from netconv.model.windows import Window
 
@@ -60,7 +60,7 @@ class Description:
         self.inputs = [{"name": tensor.name, "shape": tensor.shape} for tensor in inputs]
         self.outputs = [self.operand(tensor) for tensor in outputs]
 
-    def _node(self, node: gs.Node, steps: list[Step], joins: bool) -> None:
+    def _node(self, node: Node, steps: list[Step], joins: bool) -> None:
         if all(tensor.is_constant for step in steps for tensor in step.outputs if tensor):
             return  # the shapes are fixed here, so their arithmetic is done
         _require(len(steps) == 1 and steps[0].op in _WRITERS, "")

@@ -39,7 +39,7 @@ def read_source(path: Path, *, may_invent_weights: bool = False) -> Model:
 def from_proto(proto: onnx.ModelProto, folder: Path) -> Model:
     """External data is looked for in `folder`."""
     reader = GraphReader(proto, folder)
-    opset = max(OLDEST_OPSET, default_opset, schema_of(proto) or 0, *reader.opsets.values())
+    opset = max(OLDEST_OPSET, default_opset(proto) or 0, *reader.opsets.values())
     if opset > onnx.defs.onnx_opset_version():
         raise UnsupportedError(f"its opset {opset} is newer than the installed onnx package. Upgrade onnx.")
     constants = reader.constants

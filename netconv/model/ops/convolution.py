@@ -1,8 +1,9 @@
 """Convolutions. Their kernels compute constant inputs too."""
 
+import math
 from collections.abc import Sequence
 
-from netconv.model.ops.record import Call, Kind, NotKnownError, Operator
+from netconv.model.ops.record import Batch, Call, Kind, NotKnownError, Operator
 from netconv.model.ops.shapes import slid, window_over
 from netconv.model.types import Dimension, Shape, static_shape
 
@@ -13,11 +14,6 @@ def _window_size(call: Call, weights: int) -> Shape:
     if len(call.dims()) < 3 or len(call.dims(weights)) != len(call.dims()):
         raise ValueError("The input and the weights need one rank, of 3 or more")
     return size
-
-
-def convolved_shape(call: Call, weights: int = 1) -> list[Sequence[Dimension]]:
-    image = slid(call, _window_size(call, weights))
-    return [[call.dims()[0], call.dims(weights)[0], *image]]
 
 
 def _transposed_shape(call: Call) -> list[Sequence[Dimension]]:
@@ -40,7 +36,22 @@ def _transposed_shape(call: Call) -> list[Sequence[Dimension]]:
     return [[batch, channels * call.attrs["group"] if isinstance(channels, int) else None, *extents]]
 
 
+def convolution(name: str, weights: int = 1, kind: Kind = Kind.OTHER) -> Operator:
+    def shape(call: Call) -> list[Sequence[Dimension]]:
+        image = slid(call, _window_size(call, weights))
+        return [[call.dims()[0], call.dims(weights)[0], *image]]
+
+    def flops(call: Call) -> int:
+        return 2 * math.prod(call.result_shape) * math.prod(call.shape(weights)[1:])
+
+    return Operator(name, kind, shape=shape, flops=flops, second_factor=weights, batch=Batch.FIRST_AXIS)
+
+
+def _transposed_flops(call: Call) -> int:
+    return 2 * math.prod(call.shape()) * math.prod(call.shape(1)[1:])
+
+
 OPERATORS = [
-    Operator("Conv", Kind.LINEAR, shape=convolved_shape),
-    Operator("ConvTranspose", Kind.LINEAR, shape=_transposed_shape),
+    convolution("Conv", kind=Kind.LINEAR),
+    Operator("ConvTranspose", Kind.LINEAR, shape=_transposed_shape, flops=_transposed_flops, batch=Batch.FIRST_AXIS),
 ]

@@ -1,12 +1,13 @@
 """Einsum. An axis of extent 1 broadcasts, with or without a letter, which onnx's inference overlooks."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from netconv.model.ops.elementwise import widened
-from netconv.model.ops.record import Call, Operator
+from netconv.model.ops.record import Batch, Call, Operator
 from netconv.model.ops.shapes import broadcast_size
 from netconv.model.types import Array, Dimension, Dimensions
 
@@ -54,4 +55,16 @@ def _evaluate(call: Call) -> Array:
     )
 
 
-OPERATORS = [Operator("Einsum", shape=_shape, evaluate=_evaluate)]
+def _flops(call: Call) -> int:
+    """Of pairs of operands from left to right, each with the axes that are still needed."""
+    ((have, *others), result), flops = labels_of(call), 0
+    extents = {label: extent for label, extent in _extents(call).items() if isinstance(extent, int)}
+    for position, other in enumerate(others, 1):
+        needed = {*result, *(label for labels in others[position:] for label in labels)}
+        shared = [label for label in {*have, *other} if label in needed or (label in have and label in other)]
+        flops += 2 * math.prod(extents[label] for label in shared)
+        have = [label for label in shared if label in needed]
+    return flops
+
+
+OPERATORS = [Operator("Einsum", shape=_shape, evaluate=_evaluate, flops=_flops, batch=Batch.EINSUM)]

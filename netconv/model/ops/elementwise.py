@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from netconv.model.ops.record import Call, Evaluation, Kind, NotKnownError, Operator
+from netconv.model.ops.record import Batch, Call, Evaluation, Kind, NotKnownError, Operator
 from netconv.model.ops.shapes import broadcast, like_input
 from netconv.model.types import FLOAT32, INT32, INT64, Array, Dimension, Dimensions, DType, is_symbol
 
@@ -127,7 +128,7 @@ def _folded(formula: Formula) -> Formula:
     return lambda *operands: functools.reduce(formula, operands)
 
 
-OPERATORS = [
+_RECORDS = [
     _arithmetic("Abs", np.abs),
     _arithmetic("Acos", np.arccos),
     _arithmetic("Acosh", np.arccosh),
@@ -137,7 +138,7 @@ OPERATORS = [
     _arithmetic("Asinh", np.arcsinh),
     _arithmetic("Atan", np.arctan),
     _arithmetic("Atanh", np.arctanh),
-    Operator("BatchNormalization", Kind.ELEMENTWISE, evaluate=_batch_norm),
+    Operator("BatchNormalization", Kind.ELEMENTWISE, evaluate=_batch_norm, batch=Batch.OTHER_AXES, along=lambda _: [1]),
     Operator("BitCast", Kind.ELEMENTWISE, evaluate=lambda call: call.value().view(call.result_dtype)),
     _arithmetic("BitShift", _shift, "direction"),
     _arithmetic("BitwiseAnd", np.bitwise_and),
@@ -214,3 +215,4 @@ OPERATORS = [
     _arithmetic("Where", np.where, on_sizes=lambda choice, a, b: None if choice is None else a if choice else b),
     _arithmetic("Xor", np.logical_xor),
 ]
+OPERATORS = [replace(record, batch=record.batch or Batch.BROADCAST) for record in _RECORDS]

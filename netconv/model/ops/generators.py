@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from netconv.model.ops.elementwise import widened
-from netconv.model.ops.record import Attributes, Call, Kind, Operator, by_reference
+from netconv.model.ops.record import Attributes, Batch, Call, Kind, Operator, by_reference
 from netconv.model.ops.shapes import product
 from netconv.model.ops.views import target_of
 from netconv.model.types import Array, Dimension, Dimensions, is_symbol
@@ -78,7 +78,7 @@ OPERATORS = [
         Operator(name, Kind.SHAPE_READER, evaluate=_read_shape, sizes=_read_shape, takes_any_type=True)
         for name in ("Shape", "Size")
     ),
-    Operator("Trilu", evaluate=_trilu),
+    Operator("Trilu", evaluate=_trilu, batch=Batch.OTHER_AXES, along=lambda _: [-2, -1]),
     *(Operator(name, Kind.RANDOM) for name in ("Bernoulli", "Multinomial")),
     *(Operator(f"Random{name}", Kind.RANDOM) for name in ("Normal", "NormalLike", "Uniform", "UniformLike")),
 ]

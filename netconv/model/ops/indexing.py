@@ -3,7 +3,7 @@
 import numpy as np
 
 from netconv.model.ops.elementwise import widened
-from netconv.model.ops.record import Call, NotKnownError, Operator, rearranging
+from netconv.model.ops.record import Batch, Call, NotKnownError, Operator, rearranging
 from netconv.model.types import Array
 
 _COMBINE = {"add": np.add, "max": np.maximum, "min": np.minimum, "mul": np.multiply}
@@ -33,8 +33,8 @@ def _scatter(call: Call) -> Array:
 
 
 OPERATORS = [
-    rearranging("Gather", lambda call: call.value().take(call.value(1), call.attrs["axis"])),
-    rearranging("GatherElements", lambda call: call.value()[_along_axis(call)]),
+    rearranging("Gather", lambda call: call.value().take(call.value(1), call.attrs["axis"]), batch=Batch.GATHER),
+    rearranging("GatherElements", lambda call: call.value()[_along_axis(call)], batch=Batch.CONCAT),
     rearranging("GatherND", lambda call: call.value()[_tuples(call)]),
     Operator("MaxUnpool", structural=(2,)),
     Operator("ReverseSequence"),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from netconv.model.ops.elementwise import widened
-from netconv.model.ops.record import Call, Kind, Operator
+from netconv.model.ops.record import Batch, Call, Kind, Operator
 from netconv.model.ops.reductions import total
 from netconv.model.ops.shapes import axis_of, like_input
 from netconv.model.types import FLOAT64, Array, Dimensions
@@ -32,14 +32,28 @@ def _layer_norm_shapes(call: Call) -> list[Dimensions]:
     return [dims, dims[:axis] + (1,) * (len(dims) - axis)]
 
 
+def _normalized_axes(call: Call) -> range:
+    """With any further ones that the scale or bias covers."""
+    rank, widest = len(call.dims()), max(len(call.dims(p)) for p in range(1, len(call.inputs)) if call.has(p))
+    return range(min(call.attrs["axis"] % rank, rank - widest), rank)
+
+
 OPERATORS = [
-    Operator("GroupNormalization", Kind.NORMALIZATION, shape=like_input),
-    Operator("InstanceNormalization", Kind.NORMALIZATION),
-    Operator("LayerNormalization", Kind.NORMALIZATION, shape=_layer_norm_shapes),
-    Operator("LogSoftmax", Kind.NORMALIZATION, evaluate=_softmax),
-    Operator("LpNormalization", evaluate=_lp_norm),
-    Operator("LRN"),
-    Operator("MeanVarianceNormalization", shape=like_input),
-    Operator("RMSNormalization", Kind.NORMALIZATION),
-    Operator("Softmax", Kind.NORMALIZATION, evaluate=_softmax),
+    Operator("GroupNormalization", Kind.NORMALIZATION, shape=like_input, batch=Batch.FIRST_AXIS),
+    Operator("InstanceNormalization", Kind.NORMALIZATION, batch=Batch.FIRST_AXIS),
+    Operator(
+        "LayerNormalization",
+        Kind.NORMALIZATION,
+        shape=_layer_norm_shapes,
+        batch=Batch.OTHER_AXES,
+        along=_normalized_axes,
+    ),
+    Operator("LogSoftmax", Kind.NORMALIZATION, evaluate=_softmax, batch=Batch.OTHER_AXES),
+    Operator("LpNormalization", evaluate=_lp_norm, batch=Batch.OTHER_AXES),
+    Operator("LRN", batch=Batch.FIRST_AXIS),
+    Operator(
+        "MeanVarianceNormalization", shape=like_input, batch=Batch.OTHER_AXES, along=lambda call: call.attrs["axes"]
+    ),
+    Operator("RMSNormalization", Kind.NORMALIZATION, batch=Batch.OTHER_AXES, along=_normalized_axes),
+    Operator("Softmax", Kind.NORMALIZATION, evaluate=_softmax, batch=Batch.OTHER_AXES),
 ]

@@ -1,9 +1,16 @@
 """Pools with a window. The global ones are reductions."""
 
-from netconv.model.ops.record import Kind, Operator
+from collections.abc import Sequence
+
+from netconv.model.ops.record import Batch, Call, Kind, Operator
 from netconv.model.ops.shapes import slid
+from netconv.model.types import Dimension
+
+
+def _shape(call: Call) -> list[Sequence[Dimension]]:
+    return [[*call.dims()[:2], *slid(call, call.attrs["kernel_shape"])]]
+
 
 OPERATORS = [
-    Operator(name, Kind.POOL, shape=lambda call: [[*call.dims()[:2], *slid(call, call.attrs["kernel_shape"])]])
-    for name in ("AveragePool", "LpPool", "MaxPool")
+    Operator(name, Kind.POOL, shape=_shape, batch=Batch.FIRST_AXIS) for name in ("AveragePool", "LpPool", "MaxPool")
 ]

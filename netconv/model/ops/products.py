@@ -1,9 +1,12 @@
 """Matrix products, and attention."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from netconv.model.ops.elementwise import widened
-from netconv.model.ops.record import Call, Kind, Operator
+from netconv.model.ops.record import Batch, Call, Kind, Operator
 from netconv.model.ops.shapes import broadcast
 from netconv.model.types import Array, Dimensions
 
@@ -29,12 +32,26 @@ def _gemm(call: Call) -> Array:
     )
 
 
+def _product_flops(call: Call) -> int:
+    depth = call.shape()[-2:][0 if call.attrs.get("transA") else -1]
+    return 2 * math.prod(call.result_shape) * depth
+
+
+def matrix_product(name: str, second_factor: int = 1, **facts: Any) -> Operator:
+    def shape(call: Call) -> list[Dimensions]:
+        return [product_shape(call.dims(0), call.dims(second_factor))]
+
+    return Operator(name, shape=shape, flops=_product_flops, second_factor=second_factor, batch=Batch.PRODUCT, **facts)
+
+
+def _attention_flops(call: Call) -> int:
+    """Each query meets every key and then every value, those of the cache too."""
+    keys = call.shape(1)[-2] + (call.shape(4)[-2] if call.has(4) else 0)
+    return 2 * keys * (math.prod(call.shape(0)) + math.prod(call.result_shape))
+
+
 OPERATORS = [
-    Operator("Gemm", Kind.LINEAR, evaluate=_gemm),
-    Operator(
-        "MatMul",
-        Kind.LINEAR,
-        shape=lambda call: [product_shape(call.dims(0), call.dims(1))],
-        evaluate=lambda call: np.matmul(*map(widened, call.values())),
-    ),
+    Operator("Attention", flops=_attention_flops, batch=Batch.EVERY_INPUT),
+    Operator("Gemm", Kind.LINEAR, evaluate=_gemm, flops=_product_flops, batch=Batch.PRODUCT),
+    matrix_product("MatMul", kind=Kind.LINEAR, evaluate=lambda call: np.matmul(*map(widened, call.values()))),
 ]

@@ -1,13 +1,16 @@
 """Quantizing, dequantizing, and products of quantized operands."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import onnx
 from ml_dtypes import iinfo
 
-from netconv.model.ops.convolution import convolved_shape
+from netconv.model.ops.convolution import convolution
 from netconv.model.ops.elementwise import widened
-from netconv.model.ops.products import product_shape
-from netconv.model.ops.record import Call, NotKnownError, Operator
+from netconv.model.ops.products import matrix_product
+from netconv.model.ops.record import Batch, Call, NotKnownError, Operator
 from netconv.model.types import FLOAT32, Array
 
 
@@ -40,11 +43,16 @@ def _dequantize(call: Call) -> Array:
     return np.asarray(centered.astype(FLOAT32) * _parameter(call, 1).astype(FLOAT32))
 
 
+def _scaled_axes(call: Call) -> Sequence[int]:
+    scales = call.shape(1)
+    return range(len(call.dims())) if len(scales) > 1 else [call.attrs["axis"]] * (math.prod(scales) > 1)
+
+
 OPERATORS = [
-    Operator("ConvInteger", shape=convolved_shape),
-    Operator("DequantizeLinear", evaluate=_dequantize, takes_any_type=True),
-    Operator("MatMulInteger", shape=lambda call: [product_shape(call.dims(0), call.dims(1))]),
-    Operator("QLinearConv", shape=lambda call: convolved_shape(call, weights=3)),
-    Operator("QLinearMatMul", shape=lambda call: [product_shape(call.dims(0), call.dims(3))]),
-    Operator("QuantizeLinear", evaluate=_quantize, takes_any_type=True),
+    convolution("ConvInteger"),
+    Operator("DequantizeLinear", evaluate=_dequantize, takes_any_type=True, batch=Batch.OTHER_AXES, along=_scaled_axes),
+    matrix_product("MatMulInteger"),
+    convolution("QLinearConv", weights=3),
+    matrix_product("QLinearMatMul", second_factor=3),
+    Operator("QuantizeLinear", evaluate=_quantize, takes_any_type=True, batch=Batch.OTHER_AXES, along=_scaled_axes),
 ]

@@ -1,6 +1,6 @@
 """The record that holds an operator's facts, and the view of a layer that its rules get."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -107,6 +107,24 @@ class Kind(Enum):
     OTHER = auto()
 
 
+class Batch(Enum):
+    """How an operator treats the items of a batch. `batch_tracking.py` has a rule for each way."""
+
+    BROADCAST = auto()  # its inputs line up at the right
+    FIRST_AXIS = auto()  # the first input has the batch on axis 0, where it stays
+    OTHER_AXES = auto()  # it works along the axes that `Operator.along` gives, and the batch must lie on another
+    EVERY_INPUT = auto()  # each input has the batch on axis 0
+    CONCAT = auto()
+    EINSUM = auto()
+    EXPAND = auto()
+    GATHER = auto()
+    PRODUCT = auto()
+    RECURRENT = auto()
+    RESHAPE = auto()
+    RESIZE = auto()
+    TRANSPOSE = auto()
+
+
 # The shape of each output; the last stands for any further ones. ValueError says that the inputs do not fit.
 ShapeRule = Callable[[Call], Sequence[Sequence[Dimension]]]
 # The outputs, which are then converted to their types. They must be what the kernels give, at any value.
@@ -127,6 +145,12 @@ class Operator:
     sizes: Callable[[Call], Array] | None = None
     # Whether `evaluate` takes strings and the types that NumPy lacks. Otherwise onnx.reference does.
     takes_any_type: bool = False
+    # Multiplications and additions, by the definition of a convolution or matrix product.
+    flops: Callable[[Call], int] | None = None
+    second_factor: int = 1  # of a product: the position of that input
+    # Without one, it is not known to treat the items apart, and so keeps a model from being re-batched.
+    batch: Batch | None = None
+    along: Callable[[Call], Iterable[int]] = lambda call: [call.attrs["axis"]]
 
 
 def by_reference(call: Call) -> Array:

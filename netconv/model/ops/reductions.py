@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from netconv.model.ops.elementwise import cast, divide, widened
-from netconv.model.ops.record import Call, Kind, Operator
+from netconv.model.ops.record import Batch, Call, Kind, Operator
 from netconv.model.ops.shapes import axis_of
 from netconv.model.types import FLOAT32, FLOAT64, Array, Dimensions, Shape
 
@@ -57,7 +57,7 @@ def _reduction(name: str, formula: Callable[[Array, Shape], Array]) -> Operator:
         result = np.asarray(formula(widened(call.value()), reduced_axes(call)))
         return cast(result, call.result_dtype).reshape(call.result_shape)
 
-    return Operator(f"Reduce{name}", Kind.REDUCTION, (1,), _shape, evaluate)
+    return Operator(f"Reduce{name}", Kind.REDUCTION, (1,), _shape, evaluate, batch=Batch.OTHER_AXES, along=reduced_axes)
 
 
 def _running(call: Call) -> Array:
@@ -71,8 +71,11 @@ def _running(call: Call) -> Array:
 
 
 OPERATORS = [
-    *(Operator(name, structural=(1,), evaluate=_running) for name in ("CumProd", "CumSum")),
-    *(Operator(f"Global{name}Pool", Kind.POOL) for name in ("Average", "Lp", "Max")),
+    *(
+        Operator(name, structural=(1,), evaluate=_running, batch=Batch.OTHER_AXES, along=lambda call: call.integers(1))
+        for name in ("CumProd", "CumSum")
+    ),
+    *(Operator(f"Global{name}Pool", Kind.POOL, batch=Batch.FIRST_AXIS) for name in ("Average", "Lp", "Max")),
     _reduction("L1", lambda x, axes: total(abs(x), axes)),
     _reduction("L2", lambda x, axes: np.sqrt(_floats(total(x * x, axes)))),
     _reduction("LogSum", lambda x, axes: np.log(_floats(total(x, axes)))),

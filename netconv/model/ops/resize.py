@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from netconv.model.ops.record import Call, NotKnownError, Operator
+from netconv.model.ops.record import Batch, Call, NotKnownError, Operator
 from netconv.model.ops.shapes import axis_of
 from netconv.model.ops.views import target_of
 from netconv.model.types import Dimension
@@ -31,4 +31,7 @@ def _shape(call: Call) -> list[Sequence[Dimension]]:
     return [dims]
 
 
-OPERATORS = [Operator("GridSample"), Operator("Resize", structural=(1, 2, 3), shape=_shape)]
+OPERATORS = [
+    Operator("GridSample", batch=Batch.EVERY_INPUT),
+    Operator("Resize", structural=(1, 2, 3), shape=_shape, batch=Batch.RESIZE),
+]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from netconv.model.ops.record import Call, Operator
+from netconv.model.ops.record import Batch, Call, Operator
 from netconv.model.types import Array
 
 
@@ -25,8 +25,8 @@ def _arg_extreme(call: Call) -> Array:
 
 
 OPERATORS = [
-    Operator("ArgMax", evaluate=_arg_extreme),
-    Operator("ArgMin", evaluate=_arg_extreme),
-    Operator("Hardmax"),
-    Operator("TopK", structural=(1,), evaluate=_top_k),
+    Operator("ArgMax", evaluate=_arg_extreme, batch=Batch.OTHER_AXES),
+    Operator("ArgMin", evaluate=_arg_extreme, batch=Batch.OTHER_AXES),
+    Operator("Hardmax", batch=Batch.OTHER_AXES),
+    Operator("TopK", structural=(1,), evaluate=_top_k, batch=Batch.OTHER_AXES),
 ]

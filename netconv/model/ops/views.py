@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from netconv.model.ops.record import Call, Kind, NotKnownError, Operator, rearranging
+from netconv.model.ops.record import Batch, Call, Kind, NotKnownError, Operator, rearranging
 from netconv.model.ops.shapes import axis_of, broadcast, like_input, product
 from netconv.model.types import Array, Dimension, Dimensions, is_symbol
 
@@ -88,6 +88,11 @@ def takes_all(start: Dimension, end: Dimension, step: Dimension, extent: Dimensi
     return (start, step) == (0, 1) and reaches_end and end is not None
 
 
+def _sliced_axes(call: Call) -> list[int]:
+    """Exporters write x[:, 0] with a slice of the whole batch, whatever its size is."""
+    return [axis for axis, bounds in slice_bounds(call).items() if not takes_all(*bounds, None)]
+
+
 def _slice(call: Call) -> Array:
     x = call.value()
     for axis, (start, end, step) in slice_bounds(call).items():
@@ -114,20 +119,34 @@ def _reshaped(call: Call) -> Array:
 
 
 OPERATORS = [
-    Operator("Dropout", Kind.VIEW, (2,), evaluate=_dropout),
+    Operator("Dropout", Kind.VIEW, (2,), evaluate=_dropout, batch=Batch.BROADCAST),
     rearranging(
         "Expand",
         lambda call: np.broadcast_to(call.value(), call.result_shape).copy(),
         kind=Kind.VIEW,
         structural=(1,),
+        batch=Batch.EXPAND,
         shape=lambda call: [broadcast(call.dims(), target_of(call, 1))],
     ),
-    rearranging("Flatten", _reshaped, kind=Kind.VIEW),
-    rearranging("Identity", Call.value, kind=Kind.VIEW, shape=like_input),
-    rearranging("Reshape", _reshaped, kind=Kind.VIEW, structural=(1,), shape=_reshape_shape),
-    rearranging("Slice", _slice, kind=Kind.VIEW, structural=(1, 2, 3, 4), shape=_slice_shape),
-    Operator("Split", Kind.VIEW, (1,), evaluate=_split, takes_any_type=True),
-    rearranging("Squeeze", _reshaped, kind=Kind.VIEW, structural=(1,), shape=_squeeze_shape),
-    rearranging("Transpose", lambda call: call.value().transpose(call.attrs.get("perm")).copy(), kind=Kind.VIEW),
-    rearranging("Unsqueeze", _reshaped, kind=Kind.VIEW, structural=(1,)),
+    rearranging("Flatten", _reshaped, kind=Kind.VIEW, batch=Batch.RESHAPE),
+    rearranging("Identity", Call.value, kind=Kind.VIEW, shape=like_input, batch=Batch.BROADCAST),
+    rearranging("Reshape", _reshaped, kind=Kind.VIEW, structural=(1,), shape=_reshape_shape, batch=Batch.RESHAPE),
+    rearranging(
+        "Slice",
+        _slice,
+        kind=Kind.VIEW,
+        structural=(1, 2, 3, 4),
+        shape=_slice_shape,
+        batch=Batch.OTHER_AXES,
+        along=_sliced_axes,
+    ),
+    Operator("Split", Kind.VIEW, (1,), evaluate=_split, takes_any_type=True, batch=Batch.OTHER_AXES),
+    rearranging("Squeeze", _reshaped, kind=Kind.VIEW, structural=(1,), shape=_squeeze_shape, batch=Batch.RESHAPE),
+    rearranging(
+        "Transpose",
+        lambda call: call.value().transpose(call.attrs.get("perm")).copy(),
+        kind=Kind.VIEW,
+        batch=Batch.TRANSPOSE,
+    ),
+    rearranging("Unsqueeze", _reshaped, kind=Kind.VIEW, structural=(1,), batch=Batch.RESHAPE),
 ]

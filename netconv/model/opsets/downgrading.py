@@ -179,6 +179,11 @@ def _dropout(layer: Layer) -> None:
         layer.follow("Cast", position=1, to=onnx.TensorProto.BOOL)
 
 
+def _gemm(layer: Layer) -> None:
+    if not layer.input(2):
+        layer.set_input(2, layer.constant("bias", [0], None))
+
+
 def _grid_sample(layer: Layer) -> None:
     require(len(layer.known().type.shape or [None] * 4) == 4, "it took only images")
     if layer.attrs.get("mode") in ("cubic", "linear"):
@@ -269,7 +274,7 @@ _STEPS: Mapping[str, Sequence[Step]] = {
     "CastLike": [below(15, _cast_like)],
     "DFT": [below(20, lambda layer: layer.attrs.update(axis=-2))],
     "Dropout": [below(12, _dropout)],
-    "Gemm": [below(11, lambda layer: layer.input(2) or layer.set_input(2, layer.constant("bias", [0], None)))],
+    "Gemm": [below(11, _gemm)],
     "GridSample": [below(20, _grid_sample)],
     "GroupNormalization": [below(21, lambda layer: require(False, "it had one scale for each group"))],
     "Pad": [below(18, _pad_every_axis)],
