@@ -9,7 +9,7 @@ from netconv.kernels.core.problems import Elementwise, Problem
 from netconv.kernels.core.view import View
 from netconv.model.binding import Origin, Step, Tensor
 from netconv.model.types import Shape
-from netconv.runtime.planning.layout import Layout
+from netconv.runtime.lowering.layout import Layout
 
 
 class Builder:

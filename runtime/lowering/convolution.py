@@ -11,7 +11,7 @@ from netconv.model.errors import UnsupportedError
 from netconv.model.windows import Window
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply
-from netconv.runtime.planning.layout import channels_last
+from netconv.runtime.lowering.layout import channels_last
 
 SPATIAL_RANK = 3
 _MOST_PHASES = 4096

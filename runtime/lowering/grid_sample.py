@@ -10,7 +10,7 @@ from netconv.model.types import BOOL, FLOAT32, INT32
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply, cast
 from netconv.runtime.lowering.indexing import pinned, total_offset
-from netconv.runtime.planning.layout import channels_last
+from netconv.runtime.lowering.layout import channels_last
 
 # Keys' cubic with a = -0.75, at a distance below 1 and from 1 to 2.
 _NEAR, _FAR = "(1.25f * {0} - 2.25f) * {0} * {0} + 1.0f", "((3.75f - 0.75f * {0}) * {0} - 6.0f) * {0} + 3.0f"

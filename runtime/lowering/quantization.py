@@ -11,8 +11,8 @@ from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.convolution import as_volume, convolve
 from netconv.runtime.lowering.elementwise import apply, cast
 from netconv.runtime.lowering.indexing import along, positions, take
+from netconv.runtime.lowering.layout import channels_last
 from netconv.runtime.lowering.products import multiply
-from netconv.runtime.planning.layout import channels_last
 
 # float32 holds any sum of this many products of two 9-bit differences exactly.
 _EXACT_DEPTH = 256

@@ -13,9 +13,9 @@ from netconv.model.graph import Model
 from netconv.model.node import Node
 from netconv.model.types import Array
 from netconv.runtime.lowering.builder import Builder
+from netconv.runtime.lowering.layout import Layout
 from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.planning.groups import epilogue, fusion_obstacle, segments_of
-from netconv.runtime.planning.layout import Layout
 
 Status = Literal["EXECUTED", "FUSED", "FOLDED", "OPTIMIZED_OUT"]
 
