@@ -111,7 +111,7 @@ def list_devices() -> tuple[Device, ...]:
         platforms = cl.get_platforms()
     except cl.Error:
         platforms = []
-    handles = [handle for each in platforms for handle in _devices_of(each)]
+    handles = [handle for platform in platforms for handle in _devices_of(platform)]
     return tuple(Device(index, handle) for index, handle in enumerate(sorted(handles, key=_merit, reverse=True)))
 
 

@@ -80,7 +80,7 @@ def _launch_times(device: Device, source: View, problem: Problem, candidate: Can
     target, layer = device.target(), LayerWork("peak", "", "EXECUTED")
     filling = Elementwise(Output(source).of(literal(0.5)))
     steps = (filling, candidates(filling, target)[0]), (problem, candidate)
-    tasks = [Task(layer, each, Choice(kernel), kernel.launches(each, target)) for each, kernel in steps]
+    tasks = [Task(layer, work, Choice(kernel), kernel.launches(work, target)) for work, kernel in steps]
     plan = Plan(Schedule({}, {}, [], tasks), device, {}, RuntimeOptions())
     profiling.time_launches(plan)  # the first launch also maps its output's pages
     started, cpu_started = time.perf_counter(), time.process_time()

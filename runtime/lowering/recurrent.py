@@ -116,9 +116,9 @@ def _recurrent(builder: Builder, step: Step) -> None:
     (steps, batch, _), (directions, width, hidden) = x.shape, r.shape
     outputs = [builder.output(tensor).view if tensor else None for tensor in map(step.output, range(3))]
     activations = list(_activations(step, directions))
-    each = len(_DEFAULT_ACTIVATIONS[step.op])
-    if len(activations) < each * directions:
-        raise step.operation.error(f"it needs {each * directions} activations.")
+    per_direction = len(_DEFAULT_ACTIVATIONS[step.op])
+    if len(activations) < per_direction * directions:
+        raise step.operation.error(f"it needs {per_direction * directions} activations.")
 
     for direction in range(directions):
         biases = bias and bias.at(0, direction).split(0, 2, width)
@@ -131,7 +131,7 @@ def _recurrent(builder: Builder, step: Step) -> None:
             r.at(0, direction).permute((1, 0)),
             biases and biases.at(0, 1),
             peepholes and peepholes.at(0, direction),
-            activations[direction * each :],
+            activations[direction * per_direction :],
         )
         state = [
             time_first(initial).at(0, direction) if initial else builder.scratch(literal(0), (batch, hidden))

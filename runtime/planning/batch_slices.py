@@ -31,7 +31,7 @@ def in_batch_slices(work: Work, target: Target) -> list[Entry]:
     external = (
         *work.inputs.values(),
         *work.outputs.values(),
-        *(view for each in work.layers for view, _ in each.checks),
+        *(view for layer in work.layers for view, _ in layer.checks),
     )
     uses = _count_uses(entries) + Counter(view.storage for view in external)
     ordered: list[Entry] = []
@@ -83,7 +83,7 @@ def _sliced(run: Sequence[Entry], sizes: Sequence[int], batch: int, uses: Counte
     size, stage = sizes[end - 1], run[:end]
     # What only this stage uses needs room for one slice, and no more.
     inside = _count_uses(stage)
-    own = [each for each, count in inside.items() if count == uses[each] and each.contents is None]
+    own = [storage for storage, count in inside.items() if count == uses[storage] and storage.contents is None]
     ordered = []
     for start in range(0, batch, size):
         count = min(size, batch - start)

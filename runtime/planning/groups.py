@@ -27,7 +27,11 @@ def segments_of(group: Sequence[Node]) -> list[list[Node]]:
 
 def fusion_obstacle(segment: Sequence[Node], steps: Sequence[Sequence[Step]], needed: Collection[Step]) -> str | None:
     """Why a segment, whose nodes have these steps, cannot be one kernel at the bound shapes."""
-    if segment[0].op not in GROUP_HEADS or any(len(each) != 1 for each in steps) or any(steps[0][0].outputs[1:]):
+    if (
+        segment[0].op not in GROUP_HEADS
+        or any(len(node_steps) != 1 for node_steps in steps)
+        or any(steps[0][0].outputs[1:])
+    ):
         return f"the kernel of {segment[0].op} takes no other work"
     head, *members = (step for (step,) in steps)
     if not all(step in needed for step in (head, *members)):

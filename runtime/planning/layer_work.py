@@ -75,7 +75,7 @@ class _Lowerer:
         outputs: dict[str, View] = {}
         for group in self._model.layers():
             layers += (work := self._group(group))
-            for name in (each.name for each in group[-1].outputs if each.name in probe.watched):
+            for name in (tensor.name for tensor in group[-1].outputs if tensor.name in probe.watched):
                 if self._layout.has(tensors[name]):
                     is_written = any(layer.problems for layer in work)
                     outputs[name], copies = self._tap(name, probe.replacements.get(name) if is_written else None)
@@ -141,7 +141,7 @@ class _Lowerer:
         if not builder.problems:
             why = "its inputs are written in place" if node.name in self._model.placement.copied else "it moves no data"
             return LayerWork(node.name, node.op, "OPTIMIZED_OUT", why)
-        names = [name for each in (node, *members) for name in self._model.source_names(each)]
+        names = [name for member in (node, *members) for name in self._model.source_names(member)]
         return LayerWork(node.name, node.op, "EXECUTED", reason, builder.problems, builder.checks, names)
 
 

@@ -31,15 +31,15 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
         is_kept = not names.isdisjoint(kept)
         narrows = group[0].op in _NARROWING and not is_kept
         for node in group:
-            weights = {each.name for each in node.inputs[:2] if node.op in _WEIGHTED and _suits_half(each)}
+            weights = {tensor.name for tensor in node.inputs[:2] if node.op in _WEIGHTED and _suits_half(tensor)}
             (half if narrows else wide).update(weights)
             wide.update(each.name for each in node.inputs if isinstance(each, Constant) and each.name not in weights)
             if weights or node.op in LINEAR or any(each.name in activations for each in node.inputs):
                 activations.update(each.name for each in node.outputs)
             if is_kept or node.op not in VIEWS:  # a view has its input's type
-                (half if narrows else wide).update(each.name for each in node.outputs if each.name in activations)
+                (half if narrows else wide).update(tensor.name for tensor in node.outputs if tensor.name in activations)
     for node in reversed(model.graph.nodes):
-        if node.op in _SENSITIVE_INPUTS or (node.op in VIEWS and any(each.name in wide for each in node.outputs)):
+        if node.op in _SENSITIVE_INPUTS or (node.op in VIEWS and any(tensor.name in wide for tensor in node.outputs)):
             wide.add(node.inputs[_SENSITIVE_INPUTS.get(node.op, 0)].name)
     # An in-place concat has one type for all its parts.
     wide |= model.placement.enclosing(model.placement.homes.keys() - (half - wide))

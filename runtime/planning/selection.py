@@ -45,7 +45,11 @@ class Candidate:
 
 
 def _variants(problem: Problem, target: Target) -> list[Variant[Any]]:
-    return [each for each in VARIANTS if isinstance(problem, each.solves) and each.family in (None, target.family)]
+    return [
+        variant
+        for variant in VARIANTS
+        if isinstance(problem, variant.solves) and variant.family in (None, target.family)
+    ]
 
 
 def candidates(problem: Problem, target: Target) -> list[Candidate]:
@@ -122,7 +126,7 @@ class Selector:
     def _usable(self, problem: Problem, names: Sequence[str]) -> list[Candidate]:
         broken = [fault.kernel for fault in self._faults(names) if not fault.largest_group]
         ranked = candidates(problem, _limited(self.target, self._largest_group(names)))
-        return [each for each in ranked if not any(map(each.is_named, broken))] if broken else ranked
+        return [candidate for candidate in ranked if not any(map(candidate.is_named, broken))] if broken else ranked
 
     def _forced(self, names: Sequence[str]) -> str | None:
         return next(filter(None, map(self.kernels.get, names)), None)
@@ -130,7 +134,7 @@ class Selector:
     def check_overrides(self, layers: Sequence[LayerWork]) -> None:
         for layer in layers:
             wanted = {self.kernels[name] for name in layer.names if name in self.kernels}
-            options = [each for problem in layer.problems if wanted for each in self._usable(problem, layer.names)]
+            options = [option for problem in layer.problems if wanted for option in self._usable(problem, layer.names)]
             if len(wanted) > 1:
                 raise NetconvError(f"--kernel: the layers that run in {layer.name!r} cannot have different kernels.")
             if wanted and not any(option.is_named(*wanted) for option in options):
@@ -154,7 +158,7 @@ class Selector:
         default = Choice(ranked[0], note="; ".join(notes), largest_group=self._largest_group(names))
         forced, local_size = self._forced(names), next(filter(None, map(self.local_sizes.get, names)), None)
         if forced or local_size:
-            ranked = [each for each in ranked if forced and each.is_named(forced)] or ranked
+            ranked = [candidate for candidate in ranked if forced and candidate.is_named(forced)] or ranked
             candidate = self._taking(local_size, ranked, problem, names) if local_size else ranked[0]
             choice, best = (
                 replace(default, candidate=candidate, local_size=local_size, is_forced=True),
@@ -165,7 +169,7 @@ class Selector:
                 return replace(choice, note=f"forced by {flag}, in place of {best.name}", displaces=True)
             return choice
         winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned and not faults else None
-        if winner and (found := next((each for each in ranked if each.name == winner.kernel), None)):
+        if winner and (found := next((candidate for candidate in ranked if candidate.name == winner.kernel), None)):
             return Choice(found, winner.local_size, default.note or "tuned", is_tuned=True)
         return default
 
@@ -184,7 +188,7 @@ class Selector:
         if not together:
             return "; ".join(map(str, self._faults(names))) or _why_refused(pair, self.target)
         if forced:
-            return None if any(each.is_named(forced) for each in together) else f"--kernel asks for {forced}"
+            return None if any(candidate.is_named(forced) for candidate in together) else f"--kernel asks for {forced}"
         apart = sum(candidates(part, self.target)[0].cost for part in (pair.first, pair.second))
         saved = _TRAFFIC_CYCLES * pair.first.output.view.size + _LAUNCH_CYCLES * self.target.cores
         return "two kernels are estimated to be faster" if together[0].cost > apart + saved else None

@@ -35,7 +35,7 @@ def _describe(part: object) -> object:
         return part.shape, part.strides, part.dtype.name, part.is_constant
     if isinstance(part, Output):
         return [
-            each.code if isinstance(each, Term) else _describe(each) for each in (part.view, *walk(part.expression))
+            piece.code if isinstance(piece, Term) else _describe(piece) for piece in (part.view, *walk(part.expression))
         ]
     if isinstance(part, Problem):
         return type(part).__name__, [_describe(value) for value in vars(part).values()]
@@ -56,5 +56,5 @@ def read_winners(identity: str) -> dict[str, Winner]:
 def save_winners(identity: str, results: Mapping[str, Winner | None]) -> Path:
     """None forgets an earlier winner."""
     merged = {**read_winners(identity), **results}
-    write_whole(_path(identity), _FILE.dump_json({key: each for key, each in merged.items() if each}, indent=1))
+    write_whole(_path(identity), _FILE.dump_json({key: winner for key, winner in merged.items() if winner}, indent=1))
     return _path(identity)
