@@ -93,8 +93,8 @@ def walk(expression: Expression) -> Iterator[Expression]:
     def visit(part: Expression) -> Iterator[Expression]:
         if part not in seen:
             seen.add(part)
-            for each in part.arguments if isinstance(part, Term) else ():
-                yield from visit(each)
+            for argument in part.arguments if isinstance(part, Term) else ():
+                yield from visit(argument)
             yield part
 
     return visit(expression)
@@ -106,7 +106,7 @@ def substitute(expression: Expression, replacements: Mapping[Expression, Express
         if part in replacements:
             new[part] = replacements[part]
         elif isinstance(part, Term) and part.arguments:
-            new[part] = replace(part, arguments=tuple(new[each] for each in part.arguments))
+            new[part] = replace(part, arguments=tuple(new[argument] for argument in part.arguments))
         else:
             new[part] = part
     return new[expression]

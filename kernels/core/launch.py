@@ -152,13 +152,13 @@ class Call:
                 self.tensor(f"{name}_operand", part, shifted=part in tables)
                 lines.append(_Line(kind, name, "0", f"{name}_operand"))
             elif isinstance(part, Lookup):
-                base, offset = (names[each] for each in part.arguments)
+                base, offset = (names[argument] for argument in part.arguments)
                 lines.append(_Line(kind, name, offset, f"{base}_operand"))
             elif isinstance(part, Argument):
                 self.give(**{f"{name}_argument": part.value})
                 lines.append(_Line(kind, name, f"{name}_argument"))
             else:
-                arguments = (widened(each) if part in wide else names[each] for each in part.arguments)
+                arguments = (widened(argument) if part in wide else names[argument] for argument in part.arguments)
                 lines.append(_Line(kind, name, part.code.format(*arguments)))
         result_type = "vec" if vectors else self._fixed.get("RESULT_TYPE", "float")
         stored = f"(vec)({names[output.expression]})" if vectors else names[output.expression]

@@ -71,7 +71,9 @@ class Target:
             launched = math.prod(map(round_up, extents, shape))
             return -math.prod(shape), launched * (1 + 0.5 / min(shape[0], 32)), (shape[0], *shape[2:])
 
-        return min((each for each in itertools.product(*sides[: len(extents)]) if math.prod(each) <= size), key=demerit)
+        return min(
+            (shape for shape in itertools.product(*sides[: len(extents)]) if math.prod(shape) <= size), key=demerit
+        )
 
     def gpu_cycles(self, items: int, instructions: float, waits: float, bytes_moved: float) -> float:
         """One launch, whose work-items each run so many instructions, and wait so many times for memory."""

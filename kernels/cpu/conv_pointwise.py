@@ -25,7 +25,7 @@ class PointwiseConv(Variant[Conv]):
         return {tile: cost * len(products) for tile, cost in TiledGemm().costs(products[0], target).items()}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        return [launch for each in _products(problem) for launch in TiledGemm().launches(each, target, tile)]
+        return [launch for product in _products(problem) for launch in TiledGemm().launches(product, target, tile)]
 
 
 def _products(problem: Conv) -> list[MatMul]:

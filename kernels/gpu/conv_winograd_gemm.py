@@ -66,7 +66,9 @@ def _gemm(target: Target) -> ProductVariant:
 def _fitting(problem: Conv, target: Target) -> list[Patches]:
     channels = round_up(max(problem.x.shape[-1], problem.output.shape[-1]), QUAD)
     return [
-        each for each in Patches.choices(problem) if 4 * each.positions * each.count * channels <= target.largest_buffer
+        patches
+        for patches in Patches.choices(problem)
+        if 4 * patches.positions * patches.count * channels <= target.largest_buffer
     ]
 
 

@@ -26,7 +26,7 @@ class TeamReduce(Variant[Reduce]):
         x, slots, count = problem.x, _slots(problem, target), _count(problem)
         costs: dict[Tile, float] = {}
         for team in team_sizes(count, target):
-            for splits in (each for each in _SPLITS if each == 1 or 4 * team * each <= count):
+            for splits in (parts for parts in _SPLITS if parts == 1 or 4 * team * parts <= count):
                 steps = ceil_div(count, team * splits)
                 neighbours = team if x.strides[-1] == 1 else team_group(team, slots, target) // team
                 moved = x.size * x.dtype.itemsize * (1 if neighbours >= 4 else _UNCOALESCED)
