@@ -164,7 +164,7 @@ def comparison_table(compared: dict[str, Any]) -> tuple[list[str], list[list[str
         [
             Path(report["model"]).stem + " (tuned)" * report["tuned"],
             str(report["batch"]),
-            *(f"{each['median_ms']:.2f}" for each in (report, *report["peers"])),
+            *(f"{timed['median_ms']:.2f}" for timed in (report, *report["peers"])),
             *(f"{speedup:.0%}" for speedup in speedups(report).values()),
         ]
         for report in reports

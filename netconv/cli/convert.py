@@ -151,9 +151,9 @@ def _print_summary(report: "ConversionSummary") -> None:
     print_table(
         ["pass", "applied>", "declined>", "disabled>"],
         (
-            [each["name"], each["applied"], each["declined"], each["disabled"]]
-            if each["enabled"]
-            else [each["name"], "off"]
-            for each in report["passes"]
+            [tally["name"], tally["applied"], tally["declined"], tally["disabled"]]
+            if tally["enabled"]
+            else [tally["name"], "off"]
+            for tally in report["passes"]
         ),
     )

@@ -23,15 +23,15 @@ def devices(
         raise NetconvError("--device chooses the device for --check.")
     rows = [
         {
-            "index": each.index,
-            "name": each.name,
-            "type": each.kind,
-            "platform": each.platform,
-            "driver": each.handle.driver_version,
-            "compute_units": each.handle.max_compute_units,
-            "memory_mib": each.handle.global_mem_size >> 20,
+            "index": found.index,
+            "name": found.name,
+            "type": found.kind,
+            "platform": found.platform,
+            "driver": found.handle.driver_version,
+            "compute_units": found.handle.max_compute_units,
+            "memory_mib": found.handle.global_mem_size >> 20,
         }
-        for each in require_devices()
+        for found in require_devices()
     ]
     if not as_json:
         keys = ("index", "type", "platform", "compute_units", "memory_mib")
@@ -45,7 +45,7 @@ def devices(
     elif report:
         _print_check(report)
     if report and not report["passed"]:
-        is_wrong = any(each["problem"] and not each["is_fault"] for each in report["kernels"])
+        is_wrong = any(result["problem"] and not result["is_fault"] for result in report["kernels"])
         raise typer.Exit(1 if is_wrong else DeviceError.exit_status)
 
 
@@ -72,7 +72,7 @@ def _print_check(report: dict[str, Any]) -> None:
         by_variant.setdefault((result["family"], result["kernel"].partition(":")[0]), []).append(result)
 
     def worst(results: list[dict[str, Any]], precision: str) -> str:
-        errors = [each["max_error"] for each in results if each["precision"] == precision]
+        errors = [result["max_error"] for result in results if result["precision"] == precision]
         return f"{max(errors):.1e}" if errors and None not in errors else ""
 
     say()
@@ -89,8 +89,8 @@ def _print_check(report: dict[str, Any]) -> None:
             for key, runs in sorted(by_variant.items())
         ),
     )
-    for each in report["kernels"]:
-        if each["problem"]:
-            say(f"{each['kernel']} in {each['precision']}, on the {each['case']}: {each['problem']}")
+    for result in report["kernels"]:
+        if result["problem"]:
+            say(f"{result['kernel']} in {result['precision']}, on the {result['case']}: {result['problem']}")
     say(f"Measured peak: {report['gflops']:,.0f} GFLOP/s in float32, and {report['gigabytes_per_second']:,.1f} GB/s.")
     say_wrapped(f"{'PASS' if report['passed'] else 'FAIL'} on {report['device']}.")

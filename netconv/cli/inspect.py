@@ -54,14 +54,14 @@ def _print_model(report: "Description") -> None:
         ["layer", "type", "output", "parameters>", "FLOPs>", "rewrites"],
         (
             [
-                each["name"],
-                each["type"],
-                shape_text(each["shape"]),
-                count(each["parameters"]),
-                count(each["flops"]),
-                merged(each),
+                layer["name"],
+                layer["type"],
+                shape_text(layer["shape"]),
+                count(layer["parameters"]),
+                count(layer["flops"]),
+                merged(layer),
             ]
-            for each in report["layers"]
+            for layer in report["layers"]
         ),
     )
     for side, tensors in (("inputs", report["inputs"]), ("outputs", report["outputs"])):

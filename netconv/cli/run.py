@@ -63,9 +63,9 @@ def run(
     if classes:
         items = files if len(files) == len(classes) else range(len(classes))
         rows = (
-            [item, each["class"], each["label"], each["score"]]
+            [item, guess["class"], guess["label"], guess["score"]]
             for item, best in zip(items, classes, strict=True)
-            for each in best
+            for guess in best
         )
         print_table(["item", "class>", "label", "score>"], rows)
     if output:

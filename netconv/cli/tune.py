@@ -54,16 +54,16 @@ def _print_rewrites(rewrites: list[dict[str, Any]]) -> None:
         ["pass", "layer", "with it, ms>", "gain, ms>", "noise, ms>", "verdict"],
         (
             [
-                *(each["pass"], each["layers"][-1], f"{each['on_ms']:.3f}"),
-                *(f"{each['gain_ms']:+.3f}", f"{each['noise_ms']:.3f}"),
-                each["verdict"] + ", worth switching" * each["changed"],
+                *(rewrite["pass"], rewrite["layers"][-1], f"{rewrite['on_ms']:.3f}"),
+                *(f"{rewrite['gain_ms']:+.3f}", f"{rewrite['noise_ms']:.3f}"),
+                rewrite["verdict"] + ", worth switching" * rewrite["changed"],
             ]
-            for each in rewrites
-            if each["on_ms"] is not None
+            for rewrite in rewrites
+            if rewrite["on_ms"] is not None
         ),
     )
-    counts = Counter(each["verdict"] for each in rewrites)
-    switched = sum(each["changed"] for each in rewrites)
+    counts = Counter(rewrite["verdict"] for rewrite in rewrites)
+    switched = sum(rewrite["changed"] for rewrite in rewrites)
     say(f"Rewrites: {counts['gain']} gain, {counts['loss']} lose, and {counts['unclear']} are within the noise.")
     say(f"Switching {switched} makes the whole model faster." if switched else "No switch makes the model faster.")
     if counts["unmeasured"]:

@@ -95,15 +95,18 @@ def _print_layers(result: "Validation") -> None:
         ["layer", "type", "error so far>", "error alone>", "result"],
         (
             [
-                *(each.name, each.type, _number(each.cumulative.max_error), _number(each.isolated.max_error)),
-                each.isolated.problem or ("ok" if each.cumulative.passed else "inherits its error"),
+                *(layer.name, layer.type, _number(layer.cumulative.max_error), _number(layer.isolated.max_error)),
+                layer.isolated.problem or ("ok" if layer.cumulative.passed else "inherits its error"),
             ]
-            for each in result.layers or ()
+            for layer in result.layers or ()
         ),
     )
     if result.relu6:
         say("What the replaced ReLU6 layers get, on this input:")
-        rows = ([each.name, f"{100 * each.share_above_6:.3g}%", f"{each.largest:.2f}"] for each in result.relu6)
+        rows = (
+            [clipping.name, f"{100 * clipping.share_above_6:.3g}%", f"{clipping.largest:.2f}"]
+            for clipping in result.relu6
+        )
         print_table(["layer", "above 6>", "largest>"], rows)
 
 
@@ -113,8 +116,8 @@ def _print_blame(blame: "Blame") -> None:
         return
     if blame.rewrites:
         say(f"After {blame.trials} trial runs, these rewrites are at fault:")
-        for each in blame.rewrites:
-            say(f"  {each['pass']} on {each['layer']}")
+        for rewrite in blame.rewrites:
+            say(f"  {rewrite['pass']} on {rewrite['layer']}")
     say("This gives a model that agrees:" if blame.rewrites else "The source agrees if it is converted again:")
     say(blame.command)
 
@@ -125,12 +128,12 @@ def _print_comparisons(title: str, comparisons: Sequence["Comparison"]) -> None:
         ["output", "max error>", "mean error>", "worst channel>", "cosine>", "top-1>", "result"],
         (
             [
-                each.name,
-                *map(_number, (each.max_error, each.mean_error, each.channel_error)),
-                _number(each.cosine, ".6f"),
-                _number(each.top1_agreement, ".0%"),
-                each.problem or "ok",
+                comparison.name,
+                *map(_number, (comparison.max_error, comparison.mean_error, comparison.channel_error)),
+                _number(comparison.cosine, ".6f"),
+                _number(comparison.top1_agreement, ".0%"),
+                comparison.problem or "ok",
             ]
-            for each in comparisons
+            for comparison in comparisons
         ),
     )
