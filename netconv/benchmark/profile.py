@@ -103,7 +103,9 @@ def _rows(engine: Engine, plan: Plan, times: Mapping[int, Array], roofs: Roofs) 
 def _measured(row: LayerProfile, layer: ScheduledLayer, times: Array, roofs: Roofs) -> LayerProfile:
     slowest = layer.launches[int(times[:, 0].argmax())]
     device_ms, host_ms = times.sum(axis=0).tolist()
-    flops, moved = (sum(getattr(each, count) for each in layer.work.problems) for count in ("flops", "bytes_moved"))
+    flops, moved = (
+        sum(getattr(problem, count) for problem in layer.work.problems) for count in ("flops", "bytes_moved")
+    )
     gflops, bandwidth = (count / device_ms / 1e6 if device_ms else 0.0 for count in (flops, moved))
     return replace(
         row,

@@ -101,13 +101,13 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
 
 def speedups(report: dict[str, Any]) -> dict[str, float]:
     """netconv's speed as a multiple of each peer's, and of the fastest's."""
-    each = {peer["engine"]: peer["speedup"] for peer in report["peers"]}
-    return each | ({"fastest": min(each.values())} if len(each) > 1 else {})
+    by_engine = {peer["engine"]: peer["speedup"] for peer in report["peers"]}
+    return by_engine | ({"fastest": min(by_engine.values())} if len(by_engine) > 1 else {})
 
 
 def comparison(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
     rows = [speedups(report) for report in reports]
     return {
         "results": reports,
-        "mean_speedups": {e: statistics.geometric_mean(row[e] for row in rows) for e in rows[0]},
+        "mean_speedups": {peer: statistics.geometric_mean(row[peer] for row in rows) for peer in rows[0]},
     }
