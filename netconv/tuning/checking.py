@@ -19,7 +19,7 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-2
 def run_alone(engine: Engine, task: Task, choice: Choice) -> Array:
     """All of the storage that the output lies in, so that a stray write shows too."""
     storages = dict.fromkeys(view.storage for view in task.problem.views() if not view.is_constant)
-    wholes = {str(number): View(each, 0, (each.size,), (1,)) for number, each in enumerate(storages)}
+    wholes = {str(number): View(storage, 0, (storage.size,), (1,)) for number, storage in enumerate(storages)}
     random = np.random.default_rng(0)
     data = {name: (random.random(view.size, np.float32) - 0.25).astype(view.dtype) for name, view in wholes.items()}
     output = next(view for view in wholes.values() if view.storage is task.problem.output.view.storage)

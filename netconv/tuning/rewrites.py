@@ -62,7 +62,7 @@ def measure_rewrites(
     model = regroup(engine.model, [])
     baseline = _plan(engine, model, inputs, shares_weights=True)
     merges = _measure_merges(engine, inputs) if has_time() else []
-    marks = [each for each in model.decisions if each.outcome == "applied" and not changes_graph(each)]
+    marks = [decision for decision in model.decisions if decision.outcome == "applied" and not changes_graph(decision)]
     surroundings = _surroundings(model, marks)
     effects = {mark: Effect(mark) for mark in marks}
     trials = _disjoint_sets(marks[::-1], surroundings)  # concats come last, and matter most
@@ -71,7 +71,9 @@ def measure_rewrites(
             break
         on_trial()
         without = _plan(engine, regroup(engine.model, list(map(switch_for, trial))), inputs, shares_weights=True)
-        effects |= {each.rewrite: each for each in _effects(baseline, without, {m: surroundings[m] for m in trial})}
+        effects |= {
+            effect.rewrite: effect for effect in _effects(baseline, without, {m: surroundings[m] for m in trial})
+        }
     return _advise(engine, inputs, baseline, [*merges, *effects.values()])
 
 
@@ -91,7 +93,7 @@ def _surroundings(model: Model, marks: Sequence[Decision]) -> dict[Decision, set
         near = [node := nodes[mark.layers[-1]]]
         if node.name in model.placement.copied:
             near += [*(writer for tensor in node.inputs for writer in tensor.inputs), *node.outputs[0].outputs]
-        found[mark] = {member.name for each in near for member in model.group(each)}
+        found[mark] = {member.name for neighbour in near for member in model.group(neighbour)}
     return found
 
 
@@ -114,7 +116,7 @@ def _times_in_turns(first: Plan, second: Plan) -> tuple[Array, Array]:
     started = time.monotonic()
     while len(turns[0]) < (_MOST_TURNS if time.monotonic() - started < _TRIAL_SECONDS else _FEWEST_TURNS):
         for plan, times in zip((first, second), turns, strict=True):
-            times.append([each.device_ms + each.host_ms for each in profiling.time_launches(plan)])
+            times.append([launch.device_ms + launch.host_ms for launch in profiling.time_launches(plan)])
     return np.array(turns[0]), np.array(turns[1])
 
 
@@ -142,7 +144,7 @@ def _effects(on: Plan, off: Plan, surroundings: Mapping[Decision, Collection[str
 def _measure_merges(engine: Engine, inputs: Mapping[str, Array]) -> list[Effect]:
     """Merging changes weights, so both sides are converted from the source."""
     model, options = engine.model, recorded_options(engine.model)
-    has_merged = any(each.pass_name == MERGE_SEPARABLE.name for each in model.decisions)
+    has_merged = any(decision.pass_name == MERGE_SEPARABLE.name for decision in model.decisions)
     if not has_merged and not any(MERGE_SEPARABLE.match(model, node) for node in model.graph.nodes):
         return []
     try:
@@ -152,37 +154,46 @@ def _measure_merges(engine: Engine, inputs: Mapping[str, Array]) -> list[Effect]
         log.warning(f"{MERGE_SEPARABLE.name} is not measured. {error}")
         return []
     off = reconvert(source, _with_merges(options, enabled=False, exceptions=[]))
-    merges = [each for each in on.decisions if (each.pass_name, each.outcome) == (MERGE_SEPARABLE.name, "applied")]
-    return _effects(_plan(engine, on, inputs), _plan(engine, off, inputs), {each: each.layers for each in merges})
+    merges = [
+        decision
+        for decision in on.decisions
+        if (decision.pass_name, decision.outcome) == (MERGE_SEPARABLE.name, "applied")
+    ]
+    return _effects(_plan(engine, on, inputs), _plan(engine, off, inputs), {merge: merge.layers for merge in merges})
 
 
 def _with_merges(options: ConvertOptions, *, enabled: bool, exceptions: Sequence[str]) -> ConvertOptions:
     name = MERGE_SEPARABLE.name
-    switches = [each for each in options.disable_pass if each.partition("=")[0] != name]
-    wanted = [each for each in options.enable_pass if each != name] + [name] * enabled
+    switches = [switch for switch in options.disable_pass if switch.partition("=")[0] != name]
+    wanted = [enabled_name for enabled_name in options.enable_pass if enabled_name != name] + [name] * enabled
     switches += exceptions if enabled else [name]
     return options.model_copy(update={"enable_pass": wanted, "disable_pass": switches})
 
 
 def _advise(engine: Engine, inputs: Mapping[str, Array], baseline: Plan, effects: list[Effect]) -> Advice:
     options = recorded = recorded_options(engine.model)
-    applied = {switch_for(each) for each in engine.model.decisions if each.outcome == "applied"}
-    least = _WORTH_A_FLAG * sum(each.device_ms for each in profiling.time_launches(baseline))
+    applied = {switch_for(decision) for decision in engine.model.decisions if decision.outcome == "applied"}
+    least = _WORTH_A_FLAG * sum(launch.device_ms for launch in profiling.time_launches(baseline))
     changes = [
-        each
-        for each in effects
-        if each.verdict == ("loss" if switch_for(each.rewrite) in applied else "gain") and abs(each.gain_ms) >= least
+        effect
+        for effect in effects
+        if effect.verdict == ("loss" if switch_for(effect.rewrite) in applied else "gain")
+        and abs(effect.gain_ms) >= least
     ]
-    merges = [each for each in effects if each.rewrite.pass_name == MERGE_SEPARABLE.name]
-    if any(each in changes for each in merges):
-        unwanted = [switch_for(e.rewrite) for e in merges if (switch_for(e.rewrite) in applied) == (e in changes)]
+    merges = [effect for effect in effects if effect.rewrite.pass_name == MERGE_SEPARABLE.name]
+    if any(merge in changes for merge in merges):
+        unwanted = [
+            switch_for(merge.rewrite)
+            for merge in merges
+            if (switch_for(merge.rewrite) in applied) == (merge in changes)
+        ]
         options = _with_merges(options, enabled=len(unwanted) < len(merges), exceptions=unwanted)
-    switches = [switch_for(each.rewrite) for each in changes if each not in merges]
+    switches = [switch_for(change.rewrite) for change in changes if change not in merges]
     options = options.extended_by(ConvertOptions(disable_pass=switches))
     if not changes:
         return Advice(effects, recorded, [])
     # The changes were measured apart, and picked from many. Together, the whole model has to show them.
-    if any(each in changes for each in merges):
+    if any(merge in changes for merge in merges):
         changed = _plan(engine, reconvert(recorded_source(engine.model), options), inputs)
     else:
         changed = _plan(engine, regroup(engine.model, switches), inputs, shares_weights=True)

@@ -83,9 +83,13 @@ class _Tuner:
         default, *others = ranked = candidates(task.problem, target)
         if not others and target.family == "cpu":
             return []
-        hopeful = [each for each in others if not each.variant.is_fallback and each.cost <= _HOPELESS * default.cost]
-        leaders = {(each.variant.name, each.tile[:-2]): each for each in reversed(ranked)}.values()
-        hopeful.sort(key=lambda each: each not in leaders)
+        hopeful = [
+            candidate
+            for candidate in others
+            if not candidate.variant.is_fallback and candidate.cost <= _HOPELESS * default.cost
+        ]
+        leaders = {(candidate.variant.name, candidate.tile[:-2]): candidate for candidate in reversed(ranked)}.values()
+        hopeful.sort(key=lambda candidate: candidate not in leaders)
         first, rest = hopeful[:_TILES_BEFORE_WORK_GROUPS], hopeful[_TILES_BEFORE_WORK_GROUPS:]
         return [*first, *_LOCAL_SIZES[target.family], *rest]
 
@@ -104,7 +108,7 @@ class _Tuner:
 
     def _compare(self, plan: Plan, turns: int) -> dict[str, tuple[float, float]]:
         """Default and trial milliseconds, taken in turns so that a change in the machine's speed hits both."""
-        runs = [[self._times(each, 3) for each in (self._default, plan)] for _ in range(turns)]
+        runs = [[self._times(timed, 3) for timed in (self._default, plan)] for _ in range(turns)]
         return {key: (min(a[key] for a, _ in runs), min(b[key] for _, b in runs)) for key in runs[0][0]}
 
     def play_round(self, has_time: Callable[[], bool]) -> None:

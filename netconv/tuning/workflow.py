@@ -52,7 +52,12 @@ def tune(
 
 def _rewrites(advice: Advice) -> list[dict[str, Any]]:
     return [
-        {"pass": each.rewrite.pass_name, "layers": each.rewrite.layers, "verdict": each.verdict, "on_ms": each.on_ms}
-        | {"gain_ms": each.gain_ms, "noise_ms": each.noise_ms, "changed": each in advice.changes}
-        for each in advice.effects
+        {
+            "pass": effect.rewrite.pass_name,
+            "layers": effect.rewrite.layers,
+            "verdict": effect.verdict,
+            "on_ms": effect.on_ms,
+        }
+        | {"gain_ms": effect.gain_ms, "noise_ms": effect.noise_ms, "changed": effect in advice.changes}
+        for effect in advice.effects
     ]
