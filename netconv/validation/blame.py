@@ -33,14 +33,14 @@ def blame(model: Model, source: Path, output: Path, agrees: Callable[[Model], bo
 
     # Latest first. Without an early rewrite, a faulty later one may not match, and the early one would be blamed.
     suspects = _switches(reconvert(source, options))
-    while others := [each for each in _switches(reconvert(source, without(suspects))) if each not in suspects]:
+    while others := [switch for switch in _switches(reconvert(source, without(suspects))) if switch not in suspects]:
         suspects += others  # they only match once the rest are off
     culprits = smallest_set(suspects, is_restored)
     if culprits is None:
         return Blame([], None, trials)
     culprits.reverse()
     words = ["netconv", "convert", _as_argument(source), *without(culprits).as_flags(), "-o", _as_argument(output)]
-    rewrites = [dict(zip(("pass", "layer"), each.split("=", 1), strict=True)) for each in culprits]
+    rewrites = [dict(zip(("pass", "layer"), culprit.split("=", 1), strict=True)) for culprit in culprits]
     return Blame(rewrites, shlex.join(words), trials)
 
 
@@ -49,8 +49,12 @@ def _as_argument(path: Path) -> str:
 
 
 def _switches(model: Model) -> list[str]:
-    known = {each.name for each in all_passes()}
-    applied = (each for each in reversed(model.decisions) if each.outcome == "applied" and each.pass_name in known)
+    known = {known_pass.name for known_pass in all_passes()}
+    applied = (
+        decision
+        for decision in reversed(model.decisions)
+        if decision.outcome == "applied" and decision.pass_name in known
+    )
     return list(dict.fromkeys(map(switch_for, applied)))
 
 

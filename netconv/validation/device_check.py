@@ -140,6 +140,6 @@ def _kernels(model: Model, case: Case, target: Target) -> list[str]:
     """The best tile of each variant, and the best that takes more launches, such as a split depth."""
     work, best = lower_model(model, Binder(model, LOWERINGS).bind({"x": case.shape}), lambda pair, names: None), {}
     for problem in next(layer for layer in work.layers if "tested" in layer.names).problems:
-        for each in reversed(candidates(problem, target)):
-            best[each.variant.name, len(each.launches(problem, target))] = each.name
+        for candidate in reversed(candidates(problem, target)):
+            best[candidate.variant.name, len(candidate.launches(problem, target))] = candidate.name
     return sorted(best.values())

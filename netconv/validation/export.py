@@ -43,7 +43,9 @@ def _first_unsound_layer(source: SourceGraph, torch: TorchModel, inputs: Mapping
             computed.add(name)
     tensors = source.values(inputs, [name for name in source.producers if name in computed])
     # Integers are sizes and indices, which match whatever the weights are. So does a constant.
-    tensors = {name: each for name, each in tensors.items() if each.dtype.kind == "f" and each.size and np.ptp(each)}
+    tensors = {
+        name: array for name, array in tensors.items() if array.dtype.kind == "f" and array.size and np.ptp(array)
+    }
     sound: set[str] = set()
     for name, values in reversed(tensors.items()):
         if source.producers[name] not in sound and _has_match(values.ravel(), by_size[values.size]):

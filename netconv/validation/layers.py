@@ -97,7 +97,9 @@ class LayerComparison:
             return None
         opening = f"Layer {suspect.name!r} is the first to diverge"
         if suspect.isolated.passed:
-            suspect = max(self.layers[: self.layers.index(suspect) + 1], key=lambda each: each.isolated.max_error or 0)
+            suspect = max(
+                self.layers[: self.layers.index(suspect) + 1], key=lambda layer: layer.isolated.max_error or 0
+            )
             opening = f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest"
         tensor, model = suspect.isolated.name, self._engine.model
         if self._engine.half and (diagnosis := self._precision_diagnosis(suspect, opening)):
@@ -115,12 +117,16 @@ class LayerComparison:
             )
             return Diagnosis("reference", suspect.name, explanation)
         behind = self._source.layers_behind(tensor, self._errors.keys())
-        rewrites = [each for each in model.decisions if each.outcome == "applied" and behind.intersection(each.layers)]
+        rewrites = [
+            decision
+            for decision in model.decisions
+            if decision.outcome == "applied" and behind.intersection(decision.layers)
+        ]
         # Fusing and placing leave the graph as it is, so they cannot show in ONNX Runtime.
-        if rewrites := [each for each in rewrites if changes_graph(each)]:
-            passes = ", ".join(dict.fromkeys(each.pass_name for each in rewrites))
+        if rewrites := [rewrite for rewrite in rewrites if changes_graph(rewrite)]:
+            passes = ", ".join(dict.fromkeys(rewrite.pass_name for rewrite in rewrites))
             explanation = f"{opening}. A pass is at fault ({passes}): the optimized graph differs in ONNX Runtime too."
-            return Diagnosis("pass", suspect.name, explanation, rewrites=[each.as_json() for each in rewrites])
+            return Diagnosis("pass", suspect.name, explanation, rewrites=[rewrite.as_json() for rewrite in rewrites])
         explanation = f"{opening}. No pass changed it, so it was edited, or its source was, or the import is at fault."
         return Diagnosis("import", suspect.name, explanation)
 
@@ -130,7 +136,7 @@ class LayerComparison:
         if not compare(tensor, wide[tensor], self.expected[tensor], self._tolerance).passed:
             return None
         # What it reads was rounded too, when the layers before stored it.
-        layers, read = {suspect.name: None}, [each for node in self._groups[tensor] for each in node.inputs]
+        layers, read = {suspect.name: None}, [operand for node in self._groups[tensor] for operand in node.inputs]
         while read:
             for writer in read.pop().inputs:
                 if writer.op in VIEWS:
@@ -142,13 +148,13 @@ class LayerComparison:
 
     def _kernel_diagnosis(self, suspect: LayerError, opening: str) -> Diagnosis:
         schedule = self._engine.plan_for(self._inputs).schedule
-        layers = [each for each in schedule.layers if each.tasks and set(each.work.names) & set(suspect.members)]
-        kernel = " + ".join(each.kernel for each in layers) or "a view"
+        layers = [layer for layer in schedule.layers if layer.tasks and set(layer.work.names) & set(suspect.members)]
+        kernel = " + ".join(layer.kernel for layer in layers) or "a view"
         explanation = f"{opening}. Its kernel is at fault ({kernel}): ONNX Runtime gets the optimized graph right."
         for layer in layers[:1]:
             task = layer.tasks[0]
-            others = (each.variant for each in candidates(task.problem, self._engine.selector.target))
-            if other := next((each for each in others if each is not task.choice.candidate.variant), None):
+            others = (candidate.variant for candidate in candidates(task.problem, self._engine.selector.target))
+            if other := next((variant for variant in others if variant is not task.choice.candidate.variant), None):
                 explanation += f" Try {shlex.quote(f'--kernel={layer.work.name}={other.name}')}."
         return Diagnosis("kernel", suspect.name, explanation, kernel)
 

@@ -132,7 +132,7 @@ class _Run:
         self.judged_exactly: list[str] = []
 
     def _compare(self, ours: Sequence[Array], expected: Sequence[Array]) -> list[Comparison]:
-        return [compare(*each, self._tolerance) for each in zip(self._ours, ours, expected, strict=True)]
+        return [compare(*named_pair, self._tolerance) for named_pair in zip(self._ours, ours, expected, strict=True)]
 
     def _outputs(self, reference: Reference, inputs: Mapping[str, Array]) -> list[Array]:
         return reference.run_in_pieces(inputs, [output.shape for output in self._ours.values()])
