@@ -77,7 +77,7 @@ def _content(engine: Engine, title: str, inputs: Mapping[str, Array], onnx: Path
 
 
 def _decisions(model: Model) -> dict[str, list[dict[str, Any]]]:
-    switchable, by_layer = {each.name for each in all_passes()}, defaultdict(list)
+    switchable, by_layer = {known_pass.name for known_pass in all_passes()}, defaultdict(list)
     for decision in model.decisions:
         has_flag = decision.outcome == "applied" and decision.pass_name in switchable
         for name in decision.layers:
@@ -97,9 +97,9 @@ def _errors(engine: Engine, inputs: Mapping[str, Array], onnx: Path | None) -> d
         log.warning(note := f"The report shows no errors by depth. {error}")
         return {"errors": [], "errors_note": note}
     errors = [
-        {"name": each.name, "cumulative": each.cumulative.max_error, "isolated": each.isolated.max_error}
-        | {"problem": each.isolated.problem or each.cumulative.problem}
-        for each in comparison.layers
+        {"name": layer.name, "cumulative": layer.cumulative.max_error, "isolated": layer.isolated.max_error}
+        | {"problem": layer.isolated.problem or layer.cumulative.problem}
+        for layer in comparison.layers
     ]
     first = comparison.first_divergent()
     note = f"{first.name} is the first layer to diverge." if first else "Every layer agrees."

@@ -14,7 +14,7 @@ _LONGEST_ROUTED = 12
 
 def lay_out(model: Model) -> dict[str, Any]:
     """A node for each input and each fused group, with its centre. An edge is a path of cubic curves."""
-    nodes: list[dict[str, Any]] = [{"kind": "input", "members": [each.name]} for each in model.graph.inputs]
+    nodes: list[dict[str, Any]] = [{"kind": "input", "members": [tensor.name]} for tensor in model.graph.inputs]
     writers = {tensor.name: number for number, tensor in enumerate(model.graph.inputs)}
     edges: dict[tuple[int, int], bool] = {}  # whether the value is written in place
     depths = [0] * len(nodes)
@@ -30,7 +30,7 @@ def lay_out(model: Model) -> dict[str, Any]:
         read = [(position, t.name) for node in group for position, t in enumerate(node.inputs) if t.name in writers]
         # Concats that share a buffer would repeat each other's edges.
         if (prefix := shorter.get(group[0].name)) and prefix.outputs[0].name in writers:
-            read = [(0, prefix.outputs[0].name), *(each for each in read if each[0] >= len(prefix.inputs))]
+            read = [(0, prefix.outputs[0].name), *(edge for edge in read if edge[0] >= len(prefix.inputs))]
         edges |= {(writers[name], number): copied is not None and position not in copied for position, name in read}
         depths.append(1 + max((depths[writers[name]] for _, name in read), default=0))
         writers |= {tensor.name: number for tensor in group[-1].outputs if tensor.name}
