@@ -74,9 +74,9 @@ def torch_intermediates(model: TorchModel, inputs: Mapping[str, Array]) -> list[
     class Recording(TorchDispatchMode):  # type: ignore[misc]
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = operator(*args, **kwargs or {})
-            for each in result if isinstance(result, list | tuple) else [result]:
-                if isinstance(each, Tensor) and each.is_floating_point():
-                    seen.append(each.detach().float().numpy().copy())  # a later operator may work in place
+            for output in result if isinstance(result, list | tuple) else [result]:
+                if isinstance(output, Tensor) and output.is_floating_point():
+                    seen.append(output.detach().float().numpy().copy())  # a later operator may work in place
             return result
 
     with Recording():
