@@ -68,10 +68,13 @@ class Description:
         _require(not any(tensor.outputs for tensor in node.outputs[1:] if tensor.name), "with a second output")
         tensors = [*step.data_inputs(), step.result]
         _require(
-            all(each.dtype == FLOAT32 and each.size for each in tensors), "on tensors that are empty or not float32"
+            all(tensor.dtype == FLOAT32 and tensor.size for tensor in tensors),
+            "on tensors that are empty or not float32",
         )
-        _require(all(each.shape or each.is_constant for each in tensors), "on a scalar")
-        _require(all(len(each.shape) <= schema.MOST_AXES for each in tensors), f"on more than {schema.MOST_AXES} axes")
+        _require(all(tensor.shape or tensor.is_constant for tensor in tensors), "on a scalar")
+        _require(
+            all(len(tensor.shape) <= schema.MOST_AXES for tensor in tensors), f"on more than {schema.MOST_AXES} axes"
+        )
         self._step = step
         _WRITERS[step.op](self, step)
         if joins and len(self.operators) > 1:
@@ -88,7 +91,7 @@ class Description:
         """HDF5 would read a slash as a path."""
         name = re.sub(r"[^\w.:-]", "_", name)
         variations = (f"{name}_{number}" if number else name for number in itertools.count())
-        self._taken.add(free := next(each for each in variations if each not in self._taken))
+        self._taken.add(free := next(variation for variation in variations if variation not in self._taken))
         return free
 
     def add(self, kind: str, inputs: list[str], /, *parameters: Array, is_last: bool = True, **options: Any) -> str:
@@ -108,7 +111,9 @@ class Description:
         options: dict[str, Any],
     ) -> None:
         names = [self._fresh(f"{name}.{position}") for position in range(len(parameters))]
-        self.weights |= {each: np.asarray(values, FLOAT32) for each, values in zip(names, parameters, strict=True)}
+        self.weights |= {
+            parameter: np.asarray(values, FLOAT32) for parameter, values in zip(names, parameters, strict=True)
+        }
         entry = {"name": name, "type": kind, "inputs": inputs, "outputs": [output], "options": options}
         self.operators.append(entry | ({"params": names} if names else {}))
 
@@ -160,9 +165,9 @@ def _product(net: Description, step: Step) -> None:
     _require(len(_input_shape(step)) == w.ndim == 2 and not step.attrs.get("transA"), "of other than rows by a matrix")
     w = w if step.attrs.get("transB") else w.T
     bias = [_weights(tensor) * step.attrs["beta"] for tensor in step.inputs[2:] if tensor]
-    _require(all(each.ndim < 2 or len(each) == 1 for each in bias), "with a bias for each row")
+    _require(all(addend.ndim < 2 or len(addend) == 1 for addend in bias), "with a bias for each row")
     parameters = [w if step.attrs.get("alpha", 1) == 1 else w * step.attrs["alpha"]]
-    parameters += [np.broadcast_to(each.ravel(), len(w)) for each in bias]
+    parameters += [np.broadcast_to(addend.ravel(), len(w)) for addend in bias]
     net.unary("InnerProduct", *parameters, outputs=len(w), inputs=w.shape[1], bias=bool(bias))
 
 

@@ -29,8 +29,8 @@ class Translation:
     def __init__(self, network: schema.Network) -> None:
         self.parameters: dict[str, Shape] = {}
         self._inputs = {
-            each.name: TensorType(INT32 if "int" in each.dtype else FLOAT32, tuple(each.shape))
-            for each in network.inputs
+            given.name: TensorType(INT32 if "int" in given.dtype else FLOAT32, tuple(given.shape))
+            for given in network.inputs
         }
         self._types, self._current = dict(self._inputs), {name: name for name in self._inputs}
         self._constants: dict[str, Array] = {}
@@ -38,7 +38,7 @@ class Translation:
         self._operations: list[Operation] = []
         self._aliases: dict[str, set[str]] = {}
         self._overwritten_by: dict[str, str] = {}
-        last_writers = {each.outputs[0]: each for each in network.operators}
+        last_writers = {operator.outputs[0]: operator for operator in network.operators}
         self._taken = {*self._inputs, *last_writers}
         for self._operator in network.operators:
             self._first_operation, self._parameters_used = len(self._operations), 0
@@ -48,7 +48,7 @@ class Translation:
                 self._operations[-1].outputs, self._types[name], value = [name], self._types[value], name
             self._current[name] = value
             self._track_aliases(name)
-        self._outputs = [self._find(each if isinstance(each, str) else each.name) for each in network.outputs]
+        self._outputs = [self._find(output if isinstance(output, str) else output.name) for output in network.outputs]
 
     def as_onnx(self, weights: Mapping[str, Array]) -> onnx.ModelProto:
         inputs, outputs = (
@@ -84,7 +84,7 @@ class Translation:
 
     def _fresh(self, name: str) -> str:
         variations = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(len(self._taken))))
-        self._taken.add(free := next(each for each in variations if each not in self._taken))
+        self._taken.add(free := next(variation for variation in variations if variation not in self._taken))
         return free
 
     def _translate(self) -> str:
@@ -221,7 +221,7 @@ def _slice(net: Translation, options: schema.Slice, x: str) -> str:
     end = extent if options.end == -1 else options.end
     if not options.begin < end <= extent:
         raise NetconvError(f"{options.begin} to {end} is no part of {extent} elements.")
-    return net.add("Slice", x, *(net.constant([each]) for each in (options.begin, end, options.dim)))
+    return net.add("Slice", x, *(net.constant([number]) for number in (options.begin, end, options.dim)))
 
 
 def _squeeze(net: Translation, options: schema.Squeeze, x: str) -> str:
