@@ -42,7 +42,9 @@ def bench(name, *flags):
 def quickest(reports):
     """Each engine's best median. The machine slows down for seconds at a time, whichever engine is running."""
     ours = min(reports, key=lambda report: report["median_ms"])
-    peers = [min(each, key=lambda peer: peer["median_ms"]) for each in zip(*(r["peers"] for r in reports), strict=True)]
+    peers = [
+        min(rounds, key=lambda peer: peer["median_ms"]) for rounds in zip(*(r["peers"] for r in reports), strict=True)
+    ]
     return ours | {"peers": [peer | {"speedup": peer["median_ms"] / ours["median_ms"]} for peer in peers]}
 
 
@@ -84,7 +86,7 @@ def peak_bytes(name, batch):
     tensors = Binder(model, LOWERINGS).bind({"x": (batch, 3, 224, 224)}).tensors
     layers, lifetimes = model.layers(), {"x": [0, 0]}
     for moment, group in enumerate(layers):
-        for tensor in (each for node in group for each in node.inputs if each.name in lifetimes):
+        for tensor in (operand for node in group for operand in node.inputs if operand.name in lifetimes):
             lifetimes[tensor.name][1] = moment
         lifetimes[group[-1].outputs[0].name] = [moment, moment]
     alive = np.zeros(len(layers), np.int64)

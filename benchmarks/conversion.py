@@ -35,7 +35,7 @@ def quickest(commands, rounds=ROUNDS):
             peak = subprocess.check_output([sys.executable, "-c", MEASURE, sys.executable, *command], cwd=folder)
             return time.perf_counter() - started, int(peak)
 
-    return [min(runs) for runs in zip(*([run(each) for each in commands] for _ in range(rounds)), strict=True)]
+    return [min(runs) for runs in zip(*([run(command) for command in commands] for _ in range(rounds)), strict=True)]
 
 
 def converting(source):
@@ -50,7 +50,7 @@ def beside_ovc():
         (seconds, peak), (their_seconds, their_peak) = quickest(
             [converting(model_path(name)), ["-c", OVC, model_path(name)]]
         )
-        times = (f"{each:.2f}" for each in (seconds, their_seconds, seconds / their_seconds))
+        times = (f"{figure:.2f}" for figure in (seconds, their_seconds, seconds / their_seconds))
         rows.append([name, *times, peak, their_peak, f"{peak / their_peak:.2f}"])
     print_markdown(["model", "netconv s>", "ovc s>", "ratio>", "netconv MiB>", "ovc MiB>", "ratio>"], rows)
 
