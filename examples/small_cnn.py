@@ -47,4 +47,4 @@ def in_turns(cases: dict[str, list], rounds: int = 5) -> dict[str, dict]:
     """Each case's quickest benchmark. At under a millisecond, whatever else the machine does would decide."""
     flags = ["--warmup", 100, "--iters", 500]
     reports = [{name: netconv("bench", *case, *flags) for name, case in cases.items()} for _ in range(rounds)]
-    return {name: min((each[name] for each in reports), key=lambda report: report["median_ms"]) for name in cases}
+    return {name: min((by_case[name] for by_case in reports), key=lambda report: report["median_ms"]) for name in cases}
