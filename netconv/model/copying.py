@@ -12,7 +12,7 @@ from netconv.model.types import TensorType
 
 Value = TypeVar("Value")
 
-_WIRING = ("nodes", "inputs", "outputs")
+_NOT_COPIED = ("nodes", "inputs", "outputs", "inferred")
 
 
 def copy_model(model: Model) -> Model:
@@ -41,7 +41,9 @@ class _Copier:
             pairs |= {id(pair[0]): pair for pair in [(original, twin), *tensors]}
         self._copies: dict[int, Any] = {key: twin for key, (_, twin) in pairs.items()}
         for original, twin in pairs.values():
-            vars(twin).update({name: self.copy(part) for name, part in vars(original).items() if name not in _WIRING})
+            vars(twin).update(
+                {name: self.copy(part) for name, part in vars(original).items() if name not in _NOT_COPIED}
+            )
 
     def copy(self, value: Value) -> Value:
         """What was one object stays one, such as the list that all members of a group refer to."""

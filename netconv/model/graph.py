@@ -165,6 +165,7 @@ class Model:
 
 def detach(node: Node) -> None:
     """Takes a node out of the data flow. `Model.tidy` then drops all such nodes in one sweep."""
+    node.inferred = None  # it holds the node's weights
     node.inputs.clear()
     node.outputs.clear()
 

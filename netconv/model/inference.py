@@ -12,7 +12,7 @@ import onnx
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.node import Constant, Node, Tensor
-from netconv.model.operation import Operation, Subgraph
+from netconv.model.operation import Operation, Subgraph, fingerprint
 from netconv.model.ops.record import Call, Kind, Known, NotKnownError
 from netconv.model.ops.shapes import common_size
 from netconv.model.ops.table import record_of
@@ -32,11 +32,17 @@ def infer_types(model: Model) -> None:
 
 
 def infer_node(model: Model, node: Node) -> None:
+    """Passes change few nodes between two inferences, so a node that has the same inputs keeps its answer."""
     inputs = [known_of(model, tensor) if tensor.name else None for tensor in node.inputs]
-    for tensor, known in zip(node.outputs, infer_operation(Operation.of(node), model.opset, inputs), strict=True):
+    described = [known and (known.type, id(known.value), id(known.sizes)) for known in inputs]
+    question = node.op, fingerprint(node.attrs), described, [tensor.name for tensor in node.outputs]
+    if node.inferred is None or node.inferred[0] != question:
+        # Holding the inputs keeps their ids from going to other arrays.
+        node.inferred = question, infer_operation(Operation.of(node), model.opset, inputs), inputs
+    for tensor, known in zip(node.outputs, node.inferred[1], strict=True):
+        if known.type.dtype is None and not known.type.container and tensor.name in model.declared:
+            known = Known(replace(model.declared[tensor.name], shape=known.type.shape))
         if tensor.name:
-            if known.type.dtype is None and not known.type.container and tensor.name in model.declared:
-                known = Known(replace(model.declared[tensor.name], shape=known.type.shape))
             set_known(model, tensor, known)
 
 

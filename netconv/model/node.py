@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_graphsurgeon as gs
 
+from netconv.model.ops.record import Known
 from netconv.model.types import Array, Dimensions, DType, Shape
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Node(gs.Node):  # type: ignore[misc]
     attrs: dict[str, Any]  # without ONNX's defaults
     inputs: list[Tensor]
     outputs: list[Tensor]
+    inferred: tuple[object, list[Known], object] | None = None  # the last question, its answer, and what that rests on
 
     # graphsurgeon finds a node among a tensor's readers with `==`, which would compare all that both nodes hold.
     __eq__ = object.__eq__

@@ -9,64 +9,67 @@ from netconv.model.inference import known_of
 from netconv.model.node import Constant, Node, Tensor
 from netconv.model.operation import fingerprint
 from netconv.model.ops.record import Kind
-from netconv.model.ops.table import record_of
+from netconv.model.ops.table import VIEWS, record_of
 from netconv.model.patch import Patch
 from netconv.model.schemas import schema_of
 from netconv.model.types import SMALL_TENSOR
 from netconv.passes.base import Match, Pass, Refusal, Stage
+from netconv.passes.clean.idleness import RESHAPES, is_off, passed_through, same_shape
 
-_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
-# Where their result has their input's shape, it is that input.
-_IDLE_AT_SAME_SHAPE = (*_RESHAPES, "Expand", "Tile")
+_INITIAL_STATES = {"GRU": (5,), "LSTM": (5, 6), "RNN": (5,)}
 
 
 def _match(model: Model, node: Node) -> Match:
     # An operator with no output at all can only be there for what it does besides.
     if not any(map(model.readers, node.outputs)) and any(tensor.name for tensor in node.outputs):
         return Patch([node], "nothing reads it")
-    if _does_nothing(model, node):
-        return _bypass(model, node)
+    if source := passed_through(model, node):
+        return _bypass(model, [node], source, "it does nothing")
+    if node.op in _INITIAL_STATES:
+        return _duplicate(model, node) or _zero_state(node)
     merge = _CHAINS.get(node.op)
     before = producer(node.inputs[0]) if merge else None
     return _duplicate(model, node) or (merge(model, before, node) if merge and before else None)
 
 
-def _same_shape(model: Model, first: Tensor, second: Tensor) -> bool:
-    shape = known_of(model, first).type.shape
-    return shape is not None and shape == known_of(model, second).type.shape
-
-
-def _does_nothing(model: Model, node: Node) -> bool:
-    if node.op == "Dropout":
-        return not any(map(model.readers, node.outputs[1:])) and _is_off(optional_input(node, 2))
-    if node.op in ("Cast", "CastLike"):
-        return node.inputs[0].dtype is not None and node.inputs[0].dtype == node.outputs[0].dtype
-    if node.op in _IDLE_AT_SAME_SHAPE:
-        return _same_shape(model, node.inputs[0], node.outputs[0])
-    if node.op == "Slice":
-        steps = constant_value(optional_input(node, 4))
-        is_forward = optional_input(node, 4) is None or (steps is not None and (steps > 0).all())
-        return bool(is_forward) and _same_shape(model, node.inputs[0], node.outputs[0])
-    if node.op == "Transpose":
-        return "perm" in node.attrs and node.attrs["perm"] == sorted(node.attrs["perm"])
-    if node.op == "Pad":
-        return _is_off(node.inputs[1])
-    return node.op == "Identity" or (node.op in ("Concat", "Split") and len(node.outputs) == 1 == len(_parts(node)))
-
-
-def _parts(node: Node) -> list[Tensor]:
-    return node.inputs if node.op == "Concat" else node.inputs[:1]
-
-
-def _is_off(tensor: Tensor | None) -> bool:
-    return tensor is None or (isinstance(tensor, Constant) and not tensor.values.any())
-
-
-def _bypass(model: Model, node: Node) -> Match:
-    source, result = node.inputs[0], node.outputs[0]
+def _bypass(model: Model, layers: list[Node], source: Tensor, reason: str) -> Match:
+    result = layers[-1].outputs[0]
     if model.is_output(result) and (not source.inputs or model.is_output(source)):
-        return Refusal([node], f"it gives the output {result.name!r} its name")
-    return Patch([node], "it does nothing").replace(result, source)
+        return Refusal(layers, f"it gives the output {result.name!r} its name")
+    return Patch(layers, reason).replace(result, source)
+
+
+def _zero_state(node: Node) -> Match:
+    """Exporters build zeros of the batch's size for a state that is zero anyway."""
+    zeros = [
+        p for p in _INITIAL_STATES[node.op] if (state := optional_input(node, p)) and state.inputs and _is_zero(state)
+    ]
+    if not zeros:
+        return None
+    patch = Patch([node], "an initial state of zeros is the default")
+    inputs = [None if position in zeros else tensor for position, tensor in enumerate(node.inputs)]
+    outputs = patch.add_with_outputs(
+        node.op, inputs, node.attrs, ["" if t.name else None for t in node.outputs], name=node.name
+    )
+    for old, new in zip(node.outputs, outputs, strict=True):
+        if old.name:
+            patch.replace(old, new)
+    return patch
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    pending, seen = [tensor], set()
+    while pending:
+        writer = producer(current := pending.pop())
+        if writer is None or writer.op == "ConstantOfShape":
+            if not (is_off(current) if writer is None else not np.any(writer.attrs.get("value", 0))):
+                return False
+        elif writer.op not in (*VIEWS, "Concat"):
+            return False
+        elif writer not in seen:
+            seen.add(writer)
+            pending += writer.inputs if writer.op == "Concat" else writer.inputs[:1]
+    return True
 
 
 def _duplicate(model: Model, node: Node) -> Match:
@@ -90,7 +93,7 @@ def _duplicate(model: Model, node: Node) -> Match:
 def _may_vary(model: Model, node: Node) -> bool:
     """For all that netconv knows, an operator of another domain is random."""
     if node.op == "Dropout":
-        return not _is_off(optional_input(node, 2))
+        return not is_off(optional_input(node, 2))
     return record_of(node.op).kind == Kind.RANDOM or schema_of(node.op, model.opset) is None
 
 
@@ -112,13 +115,21 @@ def _work(model: Model, node: Node) -> Hashable:
 
 
 def _reshape_chain(model: Model, before: Node, node: Node) -> Match:
-    if before.op in ("LogSoftmax", "Softmax"):
+    if before.op in ("LogSoftmax", "Softmax") and node.op == "Reshape":
         return _softmax_wrapper(model, before, node)
-    target = constant_value(node.inputs[1])
-    if before.op not in _RESHAPES or target is None or not (target.all() or node.attrs.get("allowzero")):
-        return None  # a 0 copies a size from its input
-    patch = Patch([before, node], "two reshapes make one")
-    return patch.replace(node.outputs[0], patch.add("Reshape", [before.inputs[0], node.inputs[1]], node.attrs))
+    if before.op not in RESHAPES:
+        return None
+    source, result, patch = before.inputs[0], node.outputs[0], Patch([before, node], "two reshapes make one")
+    if same_shape(model, source, result):
+        return _bypass(model, [before, node], source, "the second reshape undoes the first")
+    given = constant_value(node.inputs[1]) if node.op == "Reshape" else None
+    if given is not None and (given.all() or node.attrs.get("allowzero")):  # a 0 copies a size from its input
+        return patch.replace(result, patch.add("Reshape", [source, node.inputs[1]], node.attrs))
+    target = [dim if isinstance(dim, int) else -1 for dim in result.shape or ()]
+    if result.shape is None or 0 in target or target.count(-1) > 1:
+        return None
+    constant = patch.constant(f"{node.name}.shape", np.array(target, np.int64))
+    return patch.replace(result, patch.add("Reshape", [source, constant]))
 
 
 def _transpose_chain(model: Model, before: Node, node: Node) -> Match:
@@ -136,13 +147,13 @@ def _softmax_wrapper(model: Model, softmax: Node, node: Node) -> Match:
     source, result, shape = flatten.inputs[0], node.outputs[0], producer(node.inputs[1])
     last_axes = (-1,) if source.shape is None else (-1, len(source.shape) - 1)
     restores = shape is not None and shape.op == "Shape" and not shape.attrs and shape.inputs[0] is source
-    if flatten.attrs.get("axis", 1) not in last_axes or not (restores or _same_shape(model, source, result)):
+    if flatten.attrs.get("axis", 1) not in last_axes or not (restores or same_shape(model, source, result)):
         return None
     patch = Patch([flatten, softmax, node], "softmax on the last axis needs no reshaping")
     return patch.replace(result, patch.add(softmax.op, [source], {"axis": -1}, name=softmax.name))
 
 
-_CHAINS = {"Reshape": _reshape_chain, "Transpose": _transpose_chain}
+_CHAINS = {**dict.fromkeys(RESHAPES, _reshape_chain), "Transpose": _transpose_chain}
 
 SIMPLIFY = Pass(
     "simplify", "Drops identities, dropout, dead and duplicate layers; merges view chains.", Stage.CLEAN, _match
