@@ -13,8 +13,8 @@ LISTED_FOR = "1.24.0"  # another release of onnx has other cases
 WRONG_EXPECTATIONS = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
-def outcomes(names, **options):
-    return {name: conformance.outcome(conformance.cases()[name], **options) for name in names}
+def outcomes(names, change=lambda case: case):
+    return {name: conformance.outcome(change(conformance.cases()[name])) for name in names}
 
 
 def having(results, outcome):
@@ -32,7 +32,9 @@ def test_only_the_listed_cases_fail_and_the_manual_says_so():
 
 def test_constant_inputs_give_what_the_kernels_do():
     # With a constant switch, a Dropout in training mode is converted for inference.
-    results = outcomes([name for name in conformance.cases() if "training_dropout" not in name], folded=True)
+    results = outcomes(
+        [name for name in conformance.cases() if "training_dropout" not in name], conformance.with_inputs_as_weights
+    )
     assert having(results, "misses") <= WRONG_EXPECTATIONS
     assert len(having(results, "passes")) >= 1200
     if onnx.__version__ == LISTED_FOR:

@@ -1,5 +1,7 @@
 """ONNX's node conformance cases. `python -m tests.support.conformance` runs them and writes docs/operators.md."""
 
+import copy
+import dataclasses
 import functools
 import warnings
 from collections import Counter, defaultdict
@@ -19,10 +21,16 @@ TABLE_HEADING = "## Conformance\n"
 
 
 @functools.cache
-def cases():
+def all_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return {case.name: case for case in load_model_tests(kind="node") if _is_in_scope(case)}
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+@functools.cache
+def cases():
+    """Those of the types that the runtime takes."""
+    return {name: case for name, case in all_cases().items() if _is_in_scope(case)}
 
 
 def _is_in_scope(case):
@@ -38,22 +46,32 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def with_inputs_as_weights(case):
-    """The case's model on its first inputs, which it then holds itself."""
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    for info, value in zip(model.graph.input, case.data_sets[0][0], strict=True):
-        model.graph.initializer.append(onnx.numpy_helper.from_array(as_array(value), info.name))
+def with_inputs_as_weights(case, names=None):
+    """The case on its first inputs, of which the model holds these, or all, itself."""
+    model, (inputs, expected), fed = copy.deepcopy(case.model), case.data_sets[0], []
     del model.graph.input[:]
-    return model
+    for info, value in zip(case.model.graph.input, inputs, strict=True):
+        if names is None or info.name in names:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(as_array(value), info.name))
+        else:
+            model.graph.input.append(info)
+            fed.append(value)
+    model.ir_version = max(model.ir_version, 4)
+    return dataclasses.replace(case, model=model, data_sets=[(fed, expected)])
 
 
-def outcome(case, *, folded=False):
+def with_structure_as_weights(case):
+    """All but the first input, as real models have their axes, bounds and sizes."""
+    return with_inputs_as_weights(case, [info.name for info in case.model.graph.input[1:]])
+
+
+def outcome(case):
     """The case "passes", "misses" its tolerance, or is "refused" by name."""
-    model, graph = with_inputs_as_weights(case) if folded else case.model, case.model.graph
+    graph = case.model.graph
     try:
-        session = netconv.Session(convert(model))
-        for inputs, expected in case.data_sets[: 1 if folded else None]:
-            feeds = {info.name: as_array(x) for info, x in zip(graph.input, inputs, strict=True) if not folded}
+        session = netconv.Session(convert(case.model))
+        for inputs, expected in case.data_sets:
+            feeds = {info.name: as_array(x) for info, x in zip(graph.input, inputs, strict=True)}
             for actual, wanted in zip(session.run(feeds).values(), map(as_array, expected), strict=True):
                 if not is_right(case, actual, wanted):
                     return "misses"

@@ -2,20 +2,22 @@
 
 import contextlib
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx
 
+from netconv.model.assembly import capture, released
 from netconv.model.binding import Binder
 from netconv.model.errors import NetconvError, gist
 from netconv.model.graph import Model
 from netconv.model.inference import output_type
 from netconv.model.names import Names
-from netconv.model.operation import Operation
+from netconv.model.operation import Operation, Subgraph
 from netconv.model.opsets.choice import required_opset
 from netconv.model.opsets.downgrading import Downgrader
-from netconv.model.schemas import FIRST_IR_WITH_DEFAULTS, INFERENCE_OPSET
-from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, TensorType
+from netconv.model.schemas import FIRST_IR_WITH_DEFAULTS, INFERENCE_OPSET, schema_of
+from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, Array, TensorType
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ def to_onnx(model: Model, *, weights: bool = True) -> onnx.ModelProto:
     """Without `weights`, the large constants become inputs."""
     opset, constants = written_opset(model), model.constants()
     operations = list(map(Operation.of, model.graph.nodes))
+    operations = _with_local_constants(operations, model, constants)
     if opset < model.opset:
         is_source_s = opset == model.source_opset
         native = {(layer.name, layer.type) for layer in model.source_layers.values() if is_source_s}
@@ -48,6 +51,29 @@ def to_onnx(model: Model, *, weights: bool = True) -> onnx.ModelProto:
     opsets = [onnx.helper.make_opsetid(*entry) for entry in {"": opset, **model.domains}.items()]
     ir_version = max(onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True), FIRST_IR_WITH_DEFAULTS)
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
+
+
+def _with_local_constants(operations: list[Operation], model: Model, constants: Mapping[str, Array]) -> list[Operation]:
+    """An opaque operator's subgraphs get their constants back, as its engine may not let them read from outside."""
+    for index, operation in enumerate(operations):
+        if operation.subgraphs:
+            operation = operations[index] = released(operation)
+            for key, body in operation.subgraphs.items():
+                body.operations = _with_local_constants(body.operations, model, constants)
+                if schema_of(operation.op, model.opset) is None:
+                    _hold_constants(body, f"{operation.name}/{key}", constants)
+            capture(operation)
+    return operations
+
+
+def _hold_constants(body: Subgraph, prefix: str, constants: Mapping[str, Array]) -> None:
+    read = [*(name for inner in body.operations for name in inner.inputs), *body.outputs]
+    local = {name: f"{prefix}/{name}" for name in read if name in constants}
+    for inner in body.operations:
+        inner.inputs = [local.get(name, name) for name in inner.inputs]
+    body.outputs = [local.get(name, name) for name in body.outputs]
+    body.declared = {local.get(name, name): kind for name, kind in body.declared.items()}
+    body.operations[:0] = [Operation(own, "Constant", [], [own], {"value": constants[n]}) for n, own in local.items()]
 
 
 def written_opset(model: Model) -> int:

@@ -27,7 +27,7 @@ _ADDED_VALUES = {"half_pixel_symmetric": 19, "wrap": 19, "max": 18, "min": 18, "
 
 @dataclass
 class Downgrader:
-    """New constants go into `constants`. `native` layers stand in a source of this very opset, and need no check."""
+    """New constants go into `constants`. `native` lists the layers that a source of the target opset has."""
 
     opset: int
     target: int
@@ -59,8 +59,9 @@ class Downgrader:
 
     def _downgrade(self, operation: Operation, scope: MutableMapping[str, Known]) -> list[Operation]:
         layer = Layer(released(operation), self.target, scope, self.constants, self.names)
+        layer.is_native = (operation.name, operation.op) in self.native
         try:
-            _rewrite(layer, self.opset, is_native=(operation.name, operation.op) in self.native)
+            _rewrite(layer, self.opset)
         except NoSuchFormError:
             types = {name: scope[name].type for name in operation.inputs if name in scope}
             is_typed = all(name in types and types[name].dtype is not None for name in filter(None, operation.inputs))
@@ -96,14 +97,14 @@ def obstacle_in_opset(operation: Operation, inputs: Inputs, opset: int, target: 
     scope = {name: known for name, known in zip(operation.inputs, inputs, strict=True) if known}
     layer = Layer(released(operation), target, scope, {}, Names(()))
     try:
-        _rewrite(layer, opset, is_native=False)
+        _rewrite(layer, opset)
         require(not layer.before and not layer.after, "it would take several nodes")
     except NoSuchFormError as problem:
         return f"opset {target} cannot express its {operation.op}: {problem}"
     return None
 
 
-def _rewrite(layer: Layer, opset: int, *, is_native: bool) -> None:
+def _rewrite(layer: Layer, opset: int) -> None:
     new = schema_of(layer.operation.op, opset)
     if new is None or (new.since_version <= layer.opset and layer.operation.op not in _STEPS):
         return
@@ -112,13 +113,13 @@ def _rewrite(layer: Layer, opset: int, *, is_native: bool) -> None:
         step(layer)
     _inputs_to_attributes(layer)
     if (old := schema_of(layer.operation.op, layer.opset)) is None:
-        return require(is_native, "it came later")  # ONNX Runtime has some operators from before their time
+        return require(layer.is_native, "it came later")  # ONNX Runtime has some operators from before their time
     _fit_attributes(layer, old, defaults)
     inputs, outputs = layer.operation.inputs, layer.operation.outputs
     for names, most, side in ((inputs, old.max_input, "inputs"), (outputs, old.max_output, "outputs")):
         require(not any(names[most:]), f"it had fewer {side}")
         del names[most:]
-    if not is_native:
+    if not layer.is_native:
         _check_types(layer, old)
 
 
@@ -175,13 +176,25 @@ def _dropout(layer: Layer) -> None:
     require(not layer.input(2) or not _value(layer, 2).any(), "it had no training mode")
     layer.attrs.pop("seed", None)
     del layer.operation.inputs[2:]
-    if layer.opset < 10 and any(layer.operation.outputs[1:]):
+    require(layer.is_native or not any(layer.operation.outputs[1:]), "its mask had no defined value")
+    if layer.opset < 10 and any(layer.operation.outputs[1:]):  # the mask had the input's type
         layer.follow("Cast", position=1, to=onnx.TensorProto.BOOL)
 
 
 def _gemm(layer: Layer) -> None:
-    if not layer.input(2):
+    require(len(layer.known().type.shape or [None] * 2) == 2, "it took only matrices")
+    if layer.opset < 11 and not layer.input(2):
         layer.set_input(2, layer.constant("bias", [0], None))
+
+
+def _mod(layer: Layer) -> None:
+    is_float = (dtype := layer.known().type.dtype) is not None and dtype.kind not in "iu"
+    require(layer.attrs.get("fmod") or not is_float, "it took floats only with fmod")
+
+
+def _ordered_bounds(layer: Layer) -> None:
+    if layer.input(1) and layer.input(2):
+        require(_value(layer, 1) <= _value(layer, 2), "its lower bound could not exceed the upper")
 
 
 def _grid_sample(layer: Layer) -> None:
@@ -272,11 +285,13 @@ _STEPS: Mapping[str, Sequence[Step]] = {
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), (below(13, _softmax),)),
     **dict.fromkeys(("Max", "Mean", "Min", "Sum"), (below(8, _same_shapes),)),
     "CastLike": [below(15, _cast_like)],
+    "Clip": [below(11, _ordered_bounds)],
     "DFT": [below(20, lambda layer: layer.attrs.update(axis=-2))],
     "Dropout": [below(12, _dropout)],
-    "Gemm": [below(11, _gemm)],
+    "Gemm": [below(29, _gemm)],
     "GridSample": [below(20, _grid_sample)],
     "GroupNormalization": [below(21, lambda layer: require(False, "it had one scale for each group"))],
+    "Mod": [below(28, _mod)],
     "Pad": [below(18, _pad_every_axis)],
     "Reshape": [below(14, _reshape)],
     "Resize": [below(13, _resize)],
