@@ -15,7 +15,7 @@ from netconv.passes.registry import all_passes
 def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
     """Where a pass is both enabled and disabled, it is off."""
     if options.passes is None:
-        enabled = {each.name for each in all_passes() if each.default}
+        enabled = {known_pass.name for known_pass in all_passes() if known_pass.default}
     else:
         enabled = _pass_names([names for names in options.passes if names != "none"], "--passes")
     enabled |= _pass_names(options.enable_pass, "--enable-pass")
@@ -34,7 +34,7 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
 
 
 def _pass_names(lists: Iterable[str], option: str) -> set[str]:
-    known = [each.name for each in all_passes()]
+    known = [known_pass.name for known_pass in all_passes()]
     names = [name.strip() for text in lists for name in text.split(",") if name.strip()]
     for name in names:
         if name not in known:

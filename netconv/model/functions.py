@@ -43,7 +43,7 @@ def function_body(operation: Operation, opset: int, types: Mapping[str, TensorTy
     function = onnx.FunctionProto.FromString(body)
     if not function.node:
         return None
-    attributes = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.name}
+    attributes = {name: spec.default_value for name, spec in schema.attributes.items() if spec.default_value.name}
     attributes |= {attribute.name: attribute for attribute in node.attribute}
     return Subgraph(operations_of(function.node, attributes), list(function.output), list(function.input))
 

@@ -53,8 +53,8 @@ def _cast_anything(value: Expression, dtype: DType) -> Expression:
 
 
 def expression_of(step: Step, operand: Operands) -> Expression:
-    if step.op in _SPECIAL:
-        return _SPECIAL[step.op](step, operand)
+    if step.op in SPECIAL:
+        return SPECIAL[step.op](step, operand)
     if step.op == "Cast":
         return _cast_anything(operand(step.inputs[0]), step.result.dtype)
     arguments = [operand(tensor) for tensor in step.inputs]
@@ -124,7 +124,7 @@ def _bit_cast(step: Step, operand: Operands) -> Expression:
     return term(f"as_{VALUE_TYPES[dtype.name]}({{0}})", x, dtype=dtype)
 
 
-_SPECIAL = {"BitCast": _bit_cast, "BatchNormalization": _batch_norm, "Clip": _clip, "Pow": _power}
+SPECIAL = {"BitCast": _bit_cast, "BatchNormalization": _batch_norm, "Clip": _clip, "Pow": _power}
 
 
 def _lower(builder: Builder, step: Step) -> None:

@@ -33,9 +33,11 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
         for node in group:
             weights = {tensor.name for tensor in node.inputs[:2] if node.op in _WEIGHTED and _suits_half(tensor)}
             (half if narrows else wide).update(weights)
-            wide.update(each.name for each in node.inputs if isinstance(each, Constant) and each.name not in weights)
-            if weights or node.op in LINEAR or any(each.name in activations for each in node.inputs):
-                activations.update(each.name for each in node.outputs)
+            wide.update(
+                tensor.name for tensor in node.inputs if isinstance(tensor, Constant) and tensor.name not in weights
+            )
+            if weights or node.op in LINEAR or any(tensor.name in activations for tensor in node.inputs):
+                activations.update(tensor.name for tensor in node.outputs)
             if is_kept or node.op not in VIEWS:  # a view has its input's type
                 (half if narrows else wide).update(tensor.name for tensor in node.outputs if tensor.name in activations)
     for node in reversed(model.graph.nodes):

@@ -140,7 +140,7 @@ def test_weights_that_lead_to_another_file(kind, pair, tmp_path, cli):
 
 def test_a_future_version_a_wrong_edit_and_an_unknown_key(pair, tmp_path, cli):
     text = pair[0].read_text()
-    for old, new, message in (('"version": 1', '"version": 2', "Upgrade"), ('["x", "w"]', '["x", "v"]', "Layer 'a'")):
+    for old, new, message in (('"version": 1', '"version": 3', "Upgrade"), ('["x", "w"]', '["x", "v"]', "Layer 'a'")):
         pair[0].write_text(text.replace(old, new))
         assert message in refused(cli, "run", pair[0])
     (tmp_path / "c.toml").write_text("disable_fuzing = []")
@@ -204,7 +204,7 @@ def test_a_tiny_file_that_declares_too_much(kind, tmp_path):
     build, message = HUGE[kind]
     onnx.save(build(), tmp_path / "m.onnx")
     assert (tmp_path / "m.onnx").stat().st_size < 10_000
-    assert message in under_a_cap("convert", tmp_path / "m.onnx")
+    assert message in under_a_cap("run" if kind == "strides" else "convert", tmp_path / "m.onnx")
 
 
 def test_tiny_weights_that_declare_too_much(pair):
@@ -216,7 +216,7 @@ def test_tiny_weights_that_declare_too_much(pair):
 
 def test_folding_stops_at_its_total_growth(tmp_path, cli, monkeypatch):
     monkeypatch.setattr("netconv.passes.clean.fold_constants.MOST_TOTAL_GROWTH_BYTES", 100_000)
-    body = " ".join(f"k{i} = ConstantOfShape(s) t{i + 1} = Add(t{i}, k{i})" for i in range(9))
+    body = " ".join(f"k{i} = ConstantOfShape<value=float[1]{{2}}>(s) t{i + 1} = Add(t{i}, k{i})" for i in range(9))
     onnx.save(make_model("(float[1] t0) => (float[] t9)", body, s=[10_000]), tmp_path / "m.onnx")
     folding = cli("convert", tmp_path / "m.onnx", "--json").json["passes"][0]
     assert (folding["applied"], folding["declined"]) == (2, 7)

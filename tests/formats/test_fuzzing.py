@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import netconv
 from netconv.conversion.options import ConvertOptions
 from netconv.formats.onnx.parsing import parse_onnx
-from netconv.runtime.support import check_support, rehearse
+from netconv.runtime.support import check_support, why_it_cannot_run
 from tests.formats.test_dlprim import EVERY_OPERATOR, handwritten, weights_for_it, write_dlp
 from tests.support.graphs import make_model
 
@@ -75,7 +75,7 @@ def test_the_model_s_json(folder, data):
     with contextlib.suppress(netconv.NetconvError):
         model = netconv.load(folder / "fuzzed.json")
         check_support(model)
-        rehearse(model)
+        why_it_cannot_run(model)
         assert model.graph.outputs
 
 

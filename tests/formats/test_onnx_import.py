@@ -74,7 +74,7 @@ def test_one_error_lists_every_unsupported_operator():
     model = make_model("(float[2,2] x) => (float[] y)", "a = Det(x) b = NonZero(x) y = acme.Magic(a, b)")
     model.opset_import.append(onnx.helper.make_opsetid("acme", 1))
     with pytest.raises(NetconvError, match=r"(?s)Det: 'a'.*NonZero.*: 'b'.*acme\.Magic.*: 'y'"):
-        convert(model)
+        netconv.Session(convert(model))
 
 
 def test_a_model_of_other_domains_alone_is_whole():

@@ -36,18 +36,18 @@ def test_does_not_inflate_the_file(generator):
 
 def test_never_freezes_a_random_operator():
     with pytest.raises(NetconvError, match="RandomNormal"):
-        convert(make_model(MATRIX, "r = RandomNormal<shape=[6]>() y = Add(x, r)"))
+        netconv.Session(convert(make_model(MATRIX, "r = RandomNormal<shape=[6]>() y = Add(x, r)")))
 
 
 def test_shape_folds_only_its_static_sizes():
     body = """s = Shape(x) n = Gather(s, zero) c = Gather(s, one) h = Div(c, two)
               t = Concat<axis=0>(n, h, two) y = Reshape(x, t)"""
     model = make_model(MATRIX, body, zero=[0], one=[1], two=[2])
-    converted = convert(model)
-    assert operators(converted) == ["Shape", "Gather", "Concat", "Reshape"]
-    session = netconv.Session(converted)
-    for batch in (1, 5):
-        assert_agrees(session, model, random_feeds(model, N=batch))
+    for switches, expected in (([], ["Reshape"]), (["fold-shapes"], ["Shape", "Gather", "Concat", "Reshape"])):
+        converted = convert(model, disable_pass=switches)
+        assert operators(converted) == expected
+        for batch in (1, 5):
+            assert_agrees(netconv.Session(converted), model, random_feeds(model, N=batch))
     assert operators(convert(model, input_shape={"x": [4, 6]})) == ["Reshape"]
 
 
@@ -62,7 +62,13 @@ def test_shape_folds_only_its_static_sizes():
             ["LeakyRelu"] * 2 + ["Where"],
         ),
         ("a = Reshape(x, split) y = Reshape(a, flat)", ["Reshape"]),
-        ("a = Reshape(x, split) y = Reshape(a, copying)", ["Reshape"] * 2),
+        ("a = Reshape(x, split) y = Reshape(a, copying)", ["Reshape"]),
+        ("a = Reshape(x, split) y = Unsqueeze(a, flat)", ["Reshape"]),
+        ("a = Unsqueeze(x, flat) b = Squeeze(a, flat) y = Neg(b)", ["Neg"]),
+        ("a = Mul(x, one) b = Add(a, zero) c = Max(b, b) y = Exp(c)", ["Exp"]),
+        ("a = Add(x, zero) y = Reciprocal(a)", ["Add+Reciprocal"]),
+        ("a = Slice(x, start, far, start) y = Neg(a)", ["Neg"]),
+        ("a = Slice(x, flat, lowest, start, flat) y = Neg(a)", ["Slice", "Neg"]),
         (
             "a = Reshape(x, split) b = Transpose<perm=[1,2,0]>(a) y = Transpose<perm=[0,2,1]>(b)",
             ["Reshape", "Transpose"],
@@ -73,6 +79,7 @@ def test_shape_folds_only_its_static_sizes():
 )
 def test_simplify(body, expected):
     weights = {"split": [-1, 2, 3], "flat": [-1], "copying": [-1, 0], "mask": [True, False] * 3}
+    weights |= {"one": 1.0, "zero": 0.0, "start": [0], "far": [2**40], "lowest": [-(2**40)]}
     assert operators(checked(make_model(MATRIX, body, **weights))) == expected
 
 
@@ -108,3 +115,32 @@ def test_no_other_clip_is_replaced(bounds):
 def test_relu6_as_attributes_of_an_old_opset():
     model = make_model(MATRIX, "y = Clip<min=0.0, max=6.0>(x)", opset=9)
     assert operators(convert(model, relu6_to_relu=True)) == ["Relu"]
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ("n = Gather(s, first) t = Concat<axis=0>(n, rest)", ["Reshape"]),
+        ("n = Gather(s, second) t = Concat<axis=0>(n, rest)", ["Shape", "Gather", "Concat", "Reshape"]),
+        ("n = Gather(s, first) m = Gather(s, second) p = Mul(n, m) t = Concat<axis=0>(p, six)", ["Reshape"]),
+        (
+            "n = Gather(s, first) m = Gather(s, second) t = Concat<axis=0>(m, n, six)",
+            ["Shape", "Gather", "Concat", "Reshape"],
+        ),
+    ],
+)
+def test_a_computed_target_becomes_a_constant_only_where_that_holds_for_every_size(target, expected):
+    weights = {"first": [0], "second": [1], "rest": [-1], "six": [6]}
+    model = make_model("(float[N,M,6] x) => (float[] y)", f"s = Shape(x) {target} y = Reshape(x, t)", **weights)
+    converted = convert(model)
+    assert set(operators(converted)) == set(expected)
+    for sizes in ({"N": 1, "M": 4}, {"N": 5, "M": 2}):
+        assert_agrees(netconv.Session(converted), model, random_feeds(model, **sizes))
+
+
+@pytest.mark.parametrize(("fill", "expected"), [(0.0, ["RNN"]), (0.5, ["Shape", "Gather", "Concat", "Expand", "RNN"])])
+def test_an_initial_state_of_zeros_is_dropped(fill, expected):
+    body = """s = Shape(x) n = Gather(s, one) t = Concat<axis=0>(one, n, two) h = Expand(fill, t)
+              y = RNN<hidden_size=2>(x, w, r, "", "", h)"""
+    model = make_model("(float[4,N,3] x) => (float[] y)", body, one=[1], two=[2], fill=fill, w=(1, 2, 3), r=(1, 2, 2))
+    assert operators(checked(model)) == expected

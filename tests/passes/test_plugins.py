@@ -65,6 +65,6 @@ def test_a_broken_one_is_named(old, new, message, install, tmp_path, cli):
 
 
 def test_the_manual_shows_the_example():
-    assert netconv.passes.__all__ == ["Pass", "Refusal", "Rewrite", "Stage"]
+    assert netconv.passes.__all__ == ["Constant", "Node", "Pass", "Patch", "Refusal", "Rewrite", "Stage", "Tensor"]
     code = (ROOT / "examples" / "custom_pass.py").read_text().split("\n", 2)[2]
     assert code in (ROOT / "docs" / "python.md").read_text()

@@ -7,15 +7,9 @@ import torch
 
 import netconv
 from netconv import NetconvError
-from netconv.kernels.core.expressions import EXPRESSIONS
-from netconv.model.ops.table import ELEMENTWISE
 from tests.support.graphs import assert_agrees, assert_close, checked, convert, make_model, random_feeds, scheduled
 
 IMAGE = "(float[2,3,5,7] x) => (float[] y)"
-
-
-def test_every_row_of_the_expression_table_is_an_elementwise_operator():
-    assert {key.partition("/")[0] for key in EXPRESSIONS} <= ELEMENTWISE
 
 
 @pytest.mark.parametrize(
@@ -283,7 +277,7 @@ def test_a_tail_that_cannot_run_is_refused_with_a_cut_that_works(tail, reason):
     model = make_model("(float[2,2] x) => (float[] y)", f"r = Relu(x) {tail}", count=3, always=True)
     model.graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info("y"))
     with pytest.raises(NetconvError, match=f"(?s){reason}.*--outputs r\\b"):
-        convert(model)
+        netconv.Session(convert(model))
     x = random_feeds(model)["x"]
     assert_close(netconv.Session(convert(model, outputs=["r"])).run({"x": x})["r"], np.maximum(x, 0))
 

@@ -12,6 +12,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import netconv
+from tests.support import operator_list
 from tests.support.graphs import convert
 
 _T = onnx.TensorProto
@@ -118,4 +119,4 @@ def table(results):
 
 if __name__ == "__main__":
     outcomes = {name: outcome(case) for name, case in cases().items()}
-    PAGE.write_text(PAGE.read_text().partition(TABLE_HEADING)[0] + table(outcomes))
+    PAGE.write_text(PAGE.read_text().partition(operator_list.HEADING)[0] + operator_list.section() + table(outcomes))

@@ -58,8 +58,8 @@ def _check_text(message: Message) -> None:
     """Protobuf gives bytes for a string that is not UTF-8."""
     for field, value in message.ListFields():
         if field.type == field.TYPE_MESSAGE:
-            for each in [value] if isinstance(value, Message) else value:
-                _check_text(each)
+            for part in [value] if isinstance(value, Message) else value:
+                _check_text(part)
         elif (
             field.type == field.TYPE_STRING
             and not isinstance(value, str)
@@ -131,7 +131,8 @@ def _plain_type(tensor: onnx.TensorProto) -> np.dtype | None:
 def follow_links(tensors: Iterable[onnx.TensorProto], link: Path) -> None:
     """In a cache such as Hugging Face's, a model and its data are links to files of other names in one folder."""
     model = link.resolve()
-    for entry in (each for tensor in tensors for each in tensor.external_data if each.key == "location"):
+    locations = [entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"]
+    for entry in locations:
         file = link.parent / str(entry.value).replace("\0", "")
         if entry.value != model.name and file.is_file() and file.resolve().is_relative_to(model.parent):
             entry.value = file.resolve().relative_to(model.parent).as_posix()

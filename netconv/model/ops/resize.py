@@ -1,4 +1,4 @@
-"""Resize and GridSample."""
+"""Resize."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,4 @@ def _shape(call: Call) -> list[Sequence[Dimension]]:
     return [dims]
 
 
-OPERATORS = [
-    Operator("GridSample", batch=Batch.EVERY_INPUT),
-    Operator("Resize", structural=(1, 2, 3), shape=_shape, batch=Batch.RESIZE),
-]
+OPERATORS = [Operator("Resize", structural=(1, 2, 3), shape=_shape, batch=Batch.RESIZE)]

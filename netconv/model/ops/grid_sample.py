@@ -1,0 +1,5 @@
+"""GridSample."""
+
+from netconv.model.ops.record import Batch, Operator
+
+OPERATORS = [Operator("GridSample", batch=Batch.EVERY_INPUT)]
