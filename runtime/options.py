@@ -1,6 +1,6 @@
 """How a model is to be run: one field for each keyword of `Session`.
 
-A field with a `Flag` is also a flag of every command that runs a model. `--help` loads this file, so it
+A field with a `Flag` is also a flag of run, validate, bench, tune and report. `--help` loads this file, so it
 imports no heavy library.
 """
 

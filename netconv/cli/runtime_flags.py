@@ -1,4 +1,4 @@
-"""The flags of every command that runs a model, made from the fields of `RuntimeOptions`."""
+"""The flags of run, validate, bench, tune and report, made from the fields of `RuntimeOptions`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -120,7 +120,8 @@ class Application:
         operation.check(model.opset)
         self._known.update(zip(map(id, addition.outputs), infer_operation(operation, model.opset, inputs), strict=True))
         if model.target_opset and self._is_new(addition):
-            self.obstacle = self.obstacle or obstacle_in_opset(operation, inputs, model.opset, model.target_opset)
+            opsets = model.opset, model.target_opset, model.source_opset or model.opset
+            self.obstacle = self.obstacle or obstacle_in_opset(operation, inputs, *opsets)
 
     def _is_new(self, addition: _Addition) -> bool:
         """A layer that only moves out of a branch is as expressible as it was."""

@@ -34,7 +34,7 @@ def _constant_target(model: Model, node: Node) -> Match:
     resolved = known_of(model, node.outputs[0]).type.shape or sizes
     values = [fixed(axis, size) for axis, size in enumerate(resolved)]
     # Beside a size that may be 0, a -1 is ambiguous. So it is brought in only among numbers.
-    if values.count(-1) > 1 or 0 in resolved or (-1 in values and 0 in values and -1 not in sizes):
+    if values.count(-1) > 1 or 0 in resolved or (-1 in values and 0 in values and sizes[values.index(-1)] != -1):
         return None
     patch = Patch([node], "its target is the same for every input")
     return patch.replace(node.outputs[0], patch.add("Reshape", [x, patch.constant(f"{node.name}.shape", values)]))

@@ -3,12 +3,14 @@
 from netconv.model.graph import Model, constant_value, optional_input
 from netconv.model.inference import known_of
 from netconv.model.node import Constant, Node, Tensor
-from netconv.model.ops.table import ELEMENTWISE, OPERATORS, VIEWS
+from netconv.model.ops.record import Kind
+from netconv.model.ops.table import OPERATORS
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 # The operand that changes nothing, and the positions where it may stand.
 _NEUTRAL = {"Add": (0, (1, 0)), "Div": (1, (1,)), "Mul": (1, (1, 0)), "Sub": (0, (1,))}
 _SEE_THE_SIGN_OF_ZERO = ("BitCast", "Div", "Pow", "Reciprocal")
+_LOSE_THE_SIGN_OF_ZERO = (Kind.LINEAR, Kind.NORMALIZATION, Kind.SHAPE_READER)
 _FARTHEST_SEARCH = 32
 
 
@@ -41,6 +43,10 @@ def _does_nothing(model: Model, node: Node) -> bool:
             return bool(is_forward) and same_shape(model, x, result)
         case "Transpose":
             return "perm" in node.attrs and node.attrs["perm"] == sorted(node.attrs["perm"])
+        case "Resize":
+            scales = constant_value(optional_input(node, 2))
+            is_plain = node.attrs.get("coordinate_transformation_mode") == "asymmetric"
+            return is_plain and scales is not None and set(scales.flat) == {1}
         case "Pad":
             return is_off(node.inputs[1])
         case "Max" | "Min":
@@ -59,24 +65,26 @@ def _other_than_neutral(model: Model, node: Node) -> Tensor | None:
         if operand is None or not operand.size or operand.flat[0] != neutral or (operand != neutral).any():
             continue
         # Adding 0 turns -0 into +0.
-        changes_sign = not neutral and operand.dtype.kind not in "iu" and _may_tell_zeros_apart(node.outputs[0])
+        changes_sign = not neutral and operand.dtype.kind not in "iu" and _may_tell_zeros_apart(model, node.outputs[0])
         if (not operand.ndim or same_shape(model, other, node.outputs[0])) and not changes_sign:
             return other
     return None
 
 
-def _may_tell_zeros_apart(tensor: Tensor) -> bool:
-    """Whether a zero may reach a layer such as 1 / x. Sums and offsets give it a sign of their own."""
-    readers = list(tensor.outputs)
+def _may_tell_zeros_apart(model: Model, tensor: Tensor) -> bool:
+    """Whether a zero may reach a layer such as 1 / x, or leave a subgraph. Sums and offsets give it a new sign."""
+    pending = [tensor]
     for _ in range(_FARTHEST_SEARCH):
-        if not readers:
+        if not pending:
             return False
-        reader = readers.pop()
-        if reader.op in _SEE_THE_SIGN_OF_ZERO or reader.op not in OPERATORS or reader.op in ("If", "Loop", "Scan"):
+        tensor = pending.pop()
+        if model.captured and model.is_output(tensor):
             return True
-        is_offset = reader.op in ("Add", "Sub") and any(
-            isinstance(t, Constant) and t.values.all() for t in reader.inputs
-        )
-        if reader.op in (*ELEMENTWISE, *VIEWS, "Concat", "Gather") and not is_offset:
-            readers += (later for output in reader.outputs for later in output.outputs)
+        for reader in tensor.outputs:
+            if reader.op in (*_SEE_THE_SIGN_OF_ZERO, "If", "Loop", "Scan") or reader.op not in OPERATORS:
+                return True
+            constants = [operand.values for operand in reader.inputs if isinstance(operand, Constant)]
+            is_offset = reader.op in ("Add", "Sub") and any(values.all() for values in constants)
+            if not is_offset and OPERATORS[reader.op].kind not in _LOSE_THE_SIGN_OF_ZERO:
+                pending += reader.outputs
     return True

@@ -83,6 +83,28 @@ def test_simplify(body, expected):
     assert operators(checked(make_model(MATRIX, body, **weights))) == expected
 
 
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "a = Add(n, zero) b = Tile(a, ones)",
+        "a = Add(n, zero) b = ReduceMax<axes=[0]>(a)",
+        "b = If(go) <then_branch = t () => (float[] p) { a = Add(n, zero) p = Transpose(a) },"
+        "            else_branch = e () => (float[] p) { p = Transpose(x) }>",
+    ],
+)
+def test_adding_zero_stays_where_the_sign_of_zero_shows(middle):
+    body = f"n = Neg(x) {middle} y = Reciprocal(b)"
+    model = make_model("(float[1,1] x, bool go) => (float[] y)", body, zero=0.0, ones=[1, 1])
+    outputs = netconv.Session(convert(model)).run({"x": np.zeros((1, 1), np.float32), "go": np.array(True)})
+    assert outputs["y"].tolist() == [[np.inf]]
+
+
+def test_a_minus_one_does_not_move_beside_a_size_that_may_be_zero():
+    body = "s = Shape<start=2>(x) t = Concat<axis=0>(rest, s, four) y = Reshape(x, t)"
+    model = make_model("(float[A,4,B] x) => (float[] y)", body, rest=[-1], four=[4])
+    assert netconv.Session(convert(model)).run({"x": np.zeros((0, 4, 5), np.float32)})["y"].shape == (0, 5, 4)
+
+
 def test_two_outputs_of_one_value_keep_their_names():
     checked(make_model("(float[N,6] x) => (float[] y, float[] z)", "y = Neg(x) z = Identity(y)"))
     checked(make_model("(float[N,6] x) => (float[] y, float[] z)", "y = Neg(x) z = Neg(x)"))

@@ -20,6 +20,17 @@ def test_each_option_is_a_keyword_of_session_with_the_same_default():
     assert {name: keyword.default for name, keyword in keywords.items()} == defaults
 
 
+def test_session_hands_on_every_keyword(monkeypatch):
+    def record(**given):
+        received.update(given)
+        return RuntimeOptions(**given)
+
+    received = set()
+    monkeypatch.setattr("netconv.runtime.session.RuntimeOptions", record)
+    netconv.Session(convert(SOURCE))
+    assert received == set(vars(RuntimeOptions()))
+
+
 def test_an_unknown_keyword_is_refused():
     with pytest.raises(TypeError, match="precission"):
         netconv.Session(convert(SOURCE), precission="fp16")

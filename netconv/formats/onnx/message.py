@@ -30,11 +30,9 @@ def to_onnx(model: Model, *, weights: bool = True) -> onnx.ModelProto:
     operations = list(map(Operation.of, model.graph.nodes))
     operations = _with_local_constants(operations, model, constants)
     if opset < model.opset:
-        is_source_s = opset == model.source_opset
-        native = {(layer.name, layer.type) for layer in model.source_layers.values() if is_source_s}
-        downgrader = Downgrader(
-            model.opset, opset, constants, Names(constants.keys() | model.known, operations), native
-        )
+        layers = {(layer.name, layer.type) for layer in model.source_layers.values()}
+        names = Names(constants.keys() | model.known, operations)
+        downgrader = Downgrader(model.opset, opset, constants, names, model.source_opset or model.opset, layers)
         operations = downgrader.downgrade(operations, dict(model.known))
     graph = onnx.GraphProto(name="netconv", node=[operation.to_proto(opset) for operation in operations])
     graph.input.extend(_value_info(tensor.name, TensorType.of(tensor)) for tensor in model.graph.inputs)

@@ -17,23 +17,27 @@ from netconv.model.operation import Operation, Subgraph
 from netconv.model.ops.generators import constant_of
 from netconv.model.ops.record import Known
 from netconv.model.opsets.layer import BECAME_INPUTS, Layer, NoSuchFormError, Step, below, require
+from netconv.model.opsets.normalizations import spell_out_group_norm, spell_out_layer_norm
 from netconv.model.rules import Inputs
 from netconv.model.schemas import default_attributes, schema_of
-from netconv.model.types import FLOAT32, Array, static_shape
+from netconv.model.types import FLOAT32, Array
+from netconv.model.windows import Window
 
 OLDEST_WRITTEN_OPSET = 7
 _ADDED_VALUES = {"half_pixel_symmetric": 19, "wrap": 19, "max": 18, "min": 18, "mean": 29}  # of string attributes
+_UNSTABLY_DEFINED = ("GroupNormalization", "LayerNormalization")
 
 
 @dataclass
 class Downgrader:
-    """New constants go into `constants`. `native` lists the layers that a source of the target opset has."""
+    """New constants go into `constants`."""
 
     opset: int
     target: int
     constants: dict[str, Array]
     names: Names
-    native: Collection[tuple[str, str]] = ()  # name and operator
+    source_opset: int
+    source_layers: Collection[tuple[str, str]]  # name and operator
 
     def downgrade(self, operations: Iterable[Operation], scope: MutableMapping[str, Known]) -> list[Operation]:
         written = []
@@ -58,14 +62,17 @@ class Downgrader:
         return operation
 
     def _downgrade(self, operation: Operation, scope: MutableMapping[str, Known]) -> list[Operation]:
-        layer = Layer(released(operation), self.target, scope, self.constants, self.names)
-        layer.is_native = (operation.name, operation.op) in self.native
+        layer = Layer(released(operation), self.target, scope, self.constants, self.names, self.source_opset)
+        own_names = operation.name, operation.name.removesuffix(f"/{operation.op}")  # lifting may have made two of one
+        is_source_s = any((name, operation.op) in self.source_layers for name in own_names)
+        layer.is_native = is_source_s and self.target == self.source_opset
         try:
             _rewrite(layer, self.opset)
         except NoSuchFormError:
             types = {name: scope[name].type for name in operation.inputs if name in scope}
             is_typed = all(name in types and types[name].dtype is not None for name in filter(None, operation.inputs))
-            if not is_typed or not (body := function_body(operation, self.opset, types)):
+            has_definition = is_typed and operation.op not in _UNSTABLY_DEFINED
+            if not has_definition or not (body := function_body(operation, self.opset, types)):
                 raise
             return self.downgrade(self._inlined(operation, body), scope)
         capture(layer.operation)
@@ -92,10 +99,10 @@ class Downgrader:
         return operations
 
 
-def obstacle_in_opset(operation: Operation, inputs: Inputs, opset: int, target: int) -> str | None:
+def obstacle_in_opset(operation: Operation, inputs: Inputs, opset: int, target: int, source_opset: int) -> str | None:
     """Why the target opset cannot express the operation as one node, if it cannot."""
     scope = {name: known for name, known in zip(operation.inputs, inputs, strict=True) if known}
-    layer = Layer(released(operation), target, scope, {}, Names(()))
+    layer = Layer(released(operation), target, scope, {}, Names(()), source_opset)
     try:
         _rewrite(layer, opset)
         require(not layer.before and not layer.after, "it would take several nodes")
@@ -136,6 +143,9 @@ def _inputs_to_attributes(layer: Layer) -> None:
         if layer.input(position):
             value = _value(layer, position).ravel()
             if name in ("axis", "k") or dtype in (None, FLOAT32):
+                with np.errstate(over="ignore"):
+                    fits = value.dtype != np.float64 or np.array_equal(value.astype(FLOAT32), value, equal_nan=True)
+                require(fits, f"its {name} was a float32")
                 layer.attrs[name] = value.item() if dtype and dtype.kind == "i" else float(value.item())
             elif value.size or name != "axes":
                 layer.attrs[name] = value.tolist()
@@ -229,10 +239,14 @@ def _resize(layer: Layer) -> None:
         return
     is_old_kind = attrs.pop("coordinate_transformation_mode", None) == "asymmetric" and attrs.get("mode") != "cubic"
     rounding = attrs.pop("nearest_mode", None)
-    require(
-        is_old_kind and (not is_nearest or rounding == "floor"), "it knew only asymmetric coordinates, rounded down"
-    )
+    require(is_old_kind, "it knew only asymmetric coordinates, and no cubic mode")
     require(not layer.input(3), "it took scales, not sizes")
+    was_upsample = layer.source_opset < 10
+    if not layer.is_native and not was_upsample and (is_nearest or layer.opset < 10):
+        scales = _value(layer, 2)
+        require(layer.opset == 10 or (scales >= 1).all(), "it could not shrink")
+        roundings = {"ceil" if scale < 1 else "floor" for scale in scales if scale != 1 and is_nearest}
+        require(roundings <= {rounding}, "it rounded down where it enlarged, and up where it shrank")
     del layer.operation.inputs[3:], layer.operation.inputs[1]
     layer.operation.op = "Resize" if layer.opset == 10 else "Upsample"
     if layer.opset < 9:
@@ -270,27 +284,51 @@ def _softmax(layer: Layer) -> None:
 def _split(layer: Layer) -> None:
     """The last part could not be smaller unless the sizes said so."""
     count, shape = layer.attrs.pop("num_outputs", None), layer.known().type.shape
-    if count and shape and isinstance(extent := shape[layer.attrs.get("axis", 0)], int) and extent % count:
+    if not count or layer.source_opset < 18:
+        return
+    axis = layer.attrs.get("axis", 0)
+    if not shape or not isinstance(extent := shape[axis], int):
+        extents = layer.precede("Gather", [layer.precede("Shape", [layer.input(0)]), layer.constant("axis", [axis])])
+        others = layer.constant("others", [count - 1])
+        parts = layer.precede("Div", [layer.precede("Add", [extents, others]), layer.constant("count", [count])])
+        last = layer.precede("Sub", [extents, layer.precede("Mul", [parts, others])])
+        layer.set_input(1, layer.precede("Concat", [parts] * (count - 1) + [last], axis=0))
+    elif extent % count:
         part = -(-extent // count)
         layer.set_input(1, layer.constant("split", [part] * (count - 1) + [extent - part * (count - 1)]))
 
 
+def _pool(layer: Layer) -> None:
+    if not layer.attrs.get("ceil_mode") or layer.source_opset < 22:
+        return
+    size = layer.attrs["kernel_shape"]
+    window = Window.from_attributes(layer.attrs | {"auto_pad": "NOTSET"}, size, size)
+    for axis, extent in enumerate((layer.known().type.shape or [None] * len(size))[-len(size) :]):
+        span, stride, after = window.span(axis, 1), window.strides[axis], window.pads_after[axis]
+        padding = window.pads_before[axis] + after
+        overhang = (span - padding - extent) % stride if isinstance(extent, int) else stride - 1
+        require(after + overhang < span, "its ceil_mode counted a window that starts in the padding")
+
+
 def _same_shapes(layer: Layer) -> None:
-    shapes = {static_shape(layer.known(position).type.shape) for position in range(len(layer.operation.inputs))}
-    require(len(shapes - {None}) <= 1, "it did not broadcast")
+    first, *others = (layer.known(position).type.shape for position in range(len(layer.operation.inputs)))
+    are_same = all(shape is not None and None not in shape and shape == first for shape in others)
+    require(are_same or layer.source_opset < 8, "it did not broadcast")
 
 
 _STEPS: Mapping[str, Sequence[Step]] = {
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), (below(13, _per_tensor),)),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), (below(13, _softmax),)),
     **dict.fromkeys(("Max", "Mean", "Min", "Sum"), (below(8, _same_shapes),)),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), (below(22, _pool),)),
     "CastLike": [below(15, _cast_like)],
     "Clip": [below(11, _ordered_bounds)],
     "DFT": [below(20, lambda layer: layer.attrs.update(axis=-2))],
     "Dropout": [below(12, _dropout)],
     "Gemm": [below(29, _gemm)],
     "GridSample": [below(20, _grid_sample)],
-    "GroupNormalization": [below(21, lambda layer: require(False, "it had one scale for each group"))],
+    "GroupNormalization": [below(21, spell_out_group_norm)],
+    "LayerNormalization": [below(17, spell_out_layer_norm)],
     "Mod": [below(28, _mod)],
     "Pad": [below(18, _pad_every_axis)],
     "Reshape": [below(14, _reshape)],

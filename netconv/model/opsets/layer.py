@@ -41,6 +41,7 @@ class Layer:
     scope: Mapping[str, Known]
     constants: dict[str, Array]
     names: Names
+    source_opset: int  # a layer uses nothing that came after it
     is_native: bool = False  # it stands so in a source of that very opset, and so needs no check
     before: list[Operation] = field(default_factory=list)
     after: list[Operation] = field(default_factory=list)

@@ -48,7 +48,8 @@ class Lifter:
         for body in operation.subgraphs.values():
             parameters = subgraph_inputs(operation, body, [None] * len(operation.inputs))
             body.operations = self.lift(body.operations, ChainMap(parameters, scope))
-        layer = Layer(released(operation), self.opsets[operation.name], scope, self.constants, self.names)
+        own = self.opsets[operation.name]
+        layer = Layer(released(operation), own, scope, self.constants, self.names, own)
         try:
             for step in (*_STEPS.get(operation.op, ()), _attributes_to_inputs):
                 step(layer)
@@ -135,7 +136,7 @@ def _softmax(layer: Layer) -> None:
 
 
 def _resize(layer: Layer) -> None:
-    attrs, inputs = layer.attrs, layer.operation.inputs
+    attrs, inputs, may_shrink = layer.attrs, layer.operation.inputs, layer.operation.op == "Resize"
     if "height_scale" in attrs:
         attrs["scales"] = [1, 1, attrs.pop("height_scale"), attrs.pop("width_scale", 1)]
     scales = [layer.constant("scales", attrs.pop("scales"), FLOAT32)] if "scales" in attrs else inputs[1:]
@@ -143,6 +144,23 @@ def _resize(layer: Layer) -> None:
     attrs |= {"mode": attrs.get("mode", "nearest").removeprefix("bi"), "coordinate_transformation_mode": "asymmetric"}
     if attrs["mode"] == "nearest":
         attrs["nearest_mode"] = "floor"
+        if may_shrink:
+            _round_up_where_it_shrinks(layer)
+
+
+def _round_up_where_it_shrinks(layer: Layer) -> None:
+    """One mode now holds for all axes, so a Resize that may both shrink and enlarge becomes two."""
+    values = layer.known(2).value
+    if values is not None and (values >= 1).all():
+        return
+    if values is not None and (values <= 1).all():
+        layer.attrs["nearest_mode"] = "ceil"
+        return
+    shrinking, enlarging = (
+        layer.precede(op, [layer.input(2), layer.constant("one", 1, FLOAT32)]) for op in ("Min", "Max")
+    )
+    smaller = layer.precede("Resize", [layer.input(0), "", shrinking], **layer.attrs | {"nearest_mode": "ceil"})
+    layer.operation.inputs = [smaller, "", enlarging]
 
 
 def _renaming(old: str, new: str) -> Step:
