@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import netconv as api
-from benchmarks import conversion
+from benchmarks import concats, conversion
 from examples import feeds, separable
 from examples.small_cnn import netconv
 from netconv.benchmark.workflow import comparison
@@ -124,6 +124,7 @@ SECTIONS = {
     "scaling": scaling,
     "ovc": conversion.beside_ovc,
     "large": conversion.large_models,
+    "concats": concats.growth_table,
 }
 
 

@@ -40,17 +40,21 @@ def measured_cells(build, options, rounds):
         yield from (f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="Measure the models whose names hold this text.")
-    arguments = parser.parse_args()
+def growth_table(rounds=3, names=("chain", "fan")):
     cases = {name: (build, {}) for name, build in SHAPES.items()}
     for name in ("chain", "fan"):
         cases[f"{name}, not in place"] = SHAPES[name], {"disable_pass": ["concat-in-place"]}
-    rows = [[name, *measured_cells(*case, arguments.rounds)] for name, case in cases.items() if arguments.only in name]
+    rows = [[name, *measured_cells(*cases[name], rounds)] for name in names or cases]
     columns = [(f"{stage} {SMALL:,} s>", f"{stage} {LARGE:,} s>", "ratio>") for stage in ("convert", "plan")]
     print_markdown(["model", *columns[0], *columns[1]], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("names", nargs="*", help="The models to measure. The default is all of them.")
+    arguments = parser.parse_args()
+    growth_table(arguments.rounds, arguments.names)
 
 
 if __name__ == "__main__":
