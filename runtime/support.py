@@ -141,7 +141,7 @@ def _type_problems(node: Node, data: set[str]) -> Iterator[str]:
         if math.prod(dim for dim in tensor.shape or () if isinstance(dim, int)) > MOST_ELEMENTS:
             raise Operation.of(node).error(f"its tensor {tensor.name!r} has more than {MOST_ELEMENTS:,} elements.")
         kind = TensorType.of(tensor)
-        is_odd = kind.container or (kind.dtype is not None and kind.dtype.name not in DEVICE_TYPES)
+        is_odd = kind.container or (kind.dtype is not None and type_name(kind.dtype) not in DEVICE_TYPES)
         if is_odd and on_device and position not in structural:
             name = str(kind) if kind.container else type_name(kind.dtype)
             yield f"{node.op} on {name}{'s' * (name in ('map', 'optional', 'sequence', 'string'))}"

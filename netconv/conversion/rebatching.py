@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-from netconv.model.batch_tracking import BatchTracker
 from netconv.model.binding import Binder, Origin
 from netconv.model.copying import copy_model
 from netconv.model.editing import pin_input_shapes
@@ -50,6 +49,8 @@ def _batch_changes(model: Model, shapes: Mapping[str, Shape]) -> dict[str, tuple
 
 
 def _rebatch(model: Model, shapes: Mapping[str, Shape]) -> None:
+    from netconv.model.batch_tracking import BatchTracker  # few conversions need it
+
     if not (changes := _batch_changes(model, shapes)):
         return
     if len(set(changes.values())) > 1:

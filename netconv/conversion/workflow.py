@@ -120,7 +120,9 @@ def recorded_options(model: Model) -> ConvertOptions:
 
 
 def reconvert(source: Path, options: ConvertOptions) -> Model:
-    return optimize(read_source(source), options)
+    model = read_source(source, meanwhile=lambda model: optimize(model, options))
+    _record(model, options)
+    return model
 
 
 def regroup(model: Model, switches: Sequence[str]) -> Model:

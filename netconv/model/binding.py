@@ -34,6 +34,7 @@ from netconv.model.types import (
     TensorType,
     shape_text,
     static_shape,
+    type_name,
 )
 
 _MOST_EXPANSION = 16  # 8-bit weights that are widened, scaled and transposed
@@ -241,7 +242,7 @@ class _Walk:
         types = {name: kind for name, kind in named if name}
         sizes = [_checked_size(step, shape) for t in types.values() if (shape := static_shape(t.shape)) is not None]
         dtypes = {kind.dtype for kind in (*types.values(), *_input_types(step).values()) if kind.dtype}
-        has_kernel = step.op in self.device_operators and all(dtype.name in DEVICE_TYPES for dtype in dtypes)
+        has_kernel = step.op in self.device_operators and all(type_name(dtype) in DEVICE_TYPES for dtype in dtypes)
         if origin < Origin.DATA and has_kernel and not record_of(step.op).evaluate:
             origin = Origin.KERNELS
         elif origin == Origin.KERNELS and not has_kernel:

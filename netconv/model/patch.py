@@ -13,7 +13,6 @@ from netconv.model.inference import infer_operation, known_of, set_known
 from netconv.model.node import Constant, Node, Tensor, Variable
 from netconv.model.operation import Operation
 from netconv.model.ops.record import Known
-from netconv.model.opsets.downgrading import obstacle_in_opset
 from netconv.model.types import contradict
 
 
@@ -120,6 +119,8 @@ class Application:
         operation.check(model.opset)
         self._known.update(zip(map(id, addition.outputs), infer_operation(operation, model.opset, inputs), strict=True))
         if model.target_opset and self._is_new(addition):
+            from netconv.model.opsets.downgrading import obstacle_in_opset  # few conversions need it
+
             opsets = model.opset, model.target_opset, model.source_opset or model.opset
             self.obstacle = self.obstacle or obstacle_in_opset(operation, inputs, *opsets)
 

@@ -39,8 +39,15 @@ def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tenso
 
 
 def element_types(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
-    bare = [known and Known(replace(known.type, shape=None)) for known in inputs]
-    return _ask_onnx(operation, opset, bare)
+    kinds = tuple(known and (known.type.dtype, known.type.container) for known in inputs)
+    key = operation.op, fingerprint(operation.attrs), kinds, tuple(map(bool, operation.outputs))
+    bare = [kind and Known(TensorType(kind[0], None, kind[1])) for kind in kinds]
+    return list(_element_types(Question(key, operation, opset, bare)))
+
+
+@lru_cache(4096)
+def _element_types(question: Question) -> tuple[TensorType, ...]:
+    return tuple(_ask_onnx(question.operation, question.opset, question.inputs))
 
 
 def _ask_onnx(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:

@@ -11,6 +11,7 @@ import onnx
 
 # In a model, operators have the form that they have in this opset or a later one.
 OLDEST_OPSET = 21
+OLDEST_WRITTEN_OPSET = 7
 
 # Below opset 22, shape inference counts a ceil_mode pooling window that starts in the padding,
 # which no engine computes. Opset 22 otherwise only adds element types.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -93,6 +94,7 @@ def _dimension(dim: onnx.TensorShapeProto.Dimension) -> Dimension:
     return dim.dim_param if dim.dim_param not in ("", "?", "-1") else None
 
 
+@cache  # NumPy works a name out anew each time
 def type_name(dtype: DType | None) -> str | None:
     return None if dtype is None else "string" if dtype.kind == "O" else dtype.name
 

@@ -1,6 +1,7 @@
 """A source to Model."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -25,14 +26,21 @@ from netconv.model.types import TensorType
 log = logging.getLogger(__name__)
 
 
-def read_source(path: Path, *, may_invent_weights: bool = False) -> Model:
-    with blaming(path), ThreadPoolExecutor(1) as pool:
-        proto = open_source(path, with_weights=False, may_invent_weights=may_invent_weights)
-        files = source_files(path, proto)
-        digest = pool.submit(sha256_of, files)
-        model = from_proto(proto, files[0].parent)
-        named = path.parent.resolve() / path.name  # a link stays one, since its data lies beside it
-        model.source, model.read_from = Source(named, digest.result()), tuple(files)
+def read_source(
+    path: Path, *, may_invent_weights: bool = False, meanwhile: Callable[[Model], Model] = lambda model: model
+) -> Model:
+    """`meanwhile` works on the model while another core hashes its files."""
+    with ThreadPoolExecutor(1) as pool:
+        with blaming(path):
+            proto = open_source(path, with_weights=False, may_invent_weights=may_invent_weights)
+            files = source_files(path, proto)
+            digest = pool.submit(sha256_of, files)
+            model = from_proto(proto, files[0].parent)
+        del proto  # it may hold a copy of the weights
+        model = meanwhile(model)
+        with blaming(path):
+            named = path.parent.resolve() / path.name  # a link stays one, since its data lies beside it
+            model.source, model.read_from = Source(named, digest.result()), tuple(files)
     return model
 
 

@@ -8,8 +8,7 @@ import onnx
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.operation import own_opset, split_op
-from netconv.model.opsets.downgrading import OLDEST_WRITTEN_OPSET
-from netconv.model.schemas import OLDEST_OPSET, schema_of
+from netconv.model.schemas import OLDEST_OPSET, OLDEST_WRITTEN_OPSET, schema_of
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,6 @@ from netconv.model.schemas import default_attributes, schema_of
 from netconv.model.types import FLOAT32, Array
 from netconv.model.windows import Window
 
-OLDEST_WRITTEN_OPSET = 7
 _ADDED_VALUES = {"half_pixel_symmetric": 19, "wrap": 19, "max": 18, "min": 18, "mean": 29}  # of string attributes
 _UNSTABLY_DEFINED = ("GroupNormalization", "LayerNormalization")
 
