@@ -1,5 +1,6 @@
 import json
 import os
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -23,6 +24,19 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         devices = require_devices()  # no driver is a failure, not a skip
         metafunc.parametrize("device", devices, ids=[f"{each.platform.split()[0]}{each.index}" for each in devices])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Building programs takes minutes on each driver, so all but the first get every fourth case of a quick test."""
+    seen = Counter()
+    for item in items:
+        device = item.callspec.params.get("device") if "device" in item.fixturenames else None
+        if device and device.index:
+            key = item.function, device.index
+            if seen[key] % 4:
+                item.add_marker(pytest.mark.slow)
+            seen[key] += 1
 
 
 @dataclass

@@ -135,7 +135,7 @@ def test_a_clone_without_symbolic_links_runs(checkout, vovnet):
     assert str(checkout / "kernels" / "core" / "launch.py") in finished.stderr  # and not an installed netconv's
 
 
-@pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.parametrize("has_links", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_wheel_installs_one_package_that_works_elsewhere(has_links, checkout, vovnet, tmp_path):
     if not has_links:
         replace_links_by_text(checkout)

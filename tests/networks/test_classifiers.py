@@ -10,6 +10,7 @@ from examples.vovnet import build_vovnet
 from tests.support.torch_models import calibrated, export
 
 EXAMPLE = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+SLOW = ("alexnet", "densenet121", "mobilenet_v2", "resnet50", "vgg16")
 
 
 def validate_on_and_off(cli, source, module):
@@ -24,14 +25,7 @@ def validate_on_and_off(cli, source, module):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "resnet18",
-        "mobilenet_v2",
-        "squeezenet1_1",
-        "densenet121",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("alexnet", "resnet50", "vgg16")),
-    ],
+    "name", ["resnet18", "squeezenet1_1", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 )
 def test_torchvision(name, tmp_path, cli):
     module = calibrated(torchvision.models.get_model(name), EXAMPLE)

@@ -55,7 +55,7 @@ def takes(op, dtype):
     return f"tensor({name})" in schema.inputs[0].types
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "int64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow), "int8", "int64"])
 def test_elementwise_operators_at_extreme_values(dtype):
     a, b = (np.ascontiguousarray(grid) for grid in np.meshgrid(extremes(dtype), extremes(dtype)))
     layers = []

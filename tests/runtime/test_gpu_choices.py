@@ -16,6 +16,7 @@ from tests.support.gpus import GPUS
 from tests.support.public_models import model_path
 
 NETWORKS = ["alexnet", "resnet18", "resnet50", "vgg16", "mobilenet_v2", "vovnet", "minilm"]
+QUICK = ("resnet18", "mobilenet_v2", "minilm")
 
 
 @functools.lru_cache(1)
@@ -23,7 +24,7 @@ def converted(name):
     return netconv.convert(model_path(name))
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in NETWORKS])
 def test_every_launch_respects_the_limits_and_fills_the_device(name):
     model = converted(name)
     for batch in (1, 16):
