@@ -25,8 +25,9 @@ def _pool(builder: Builder, step: Step) -> None:
         builder.emit(Pool(output.of(root(p)), as_volume(powers(builder, x, p)), window, "sum"))
     elif step.op == "AveragePool":
         counts_padding = step.attrs["count_include_pad"]
-        if counts_padding and _dilated_window_overhangs(window, as_volume(x).shape[1:-1], output.shape[1:-1]):
-            problem = "ONNX's reference and ONNX Runtime disagree on the divisor of a dilated window past the padding."
+        image, rounds_up = as_volume(x).shape[1:-1], bool(step.attrs["ceil_mode"])
+        if counts_padding and _divisor_is_disputed(window, image, output.shape[1:-1], rounds_up=rounds_up):
+            problem = "ONNX's reference and ONNX Runtime disagree on the divisor of this window past the padding."
             raise step.operation.error(problem, UnsupportedError)
         builder.emit(Pool(output, as_volume(x), window, "average_with_padding" if counts_padding else "average"))
     else:
@@ -35,9 +36,9 @@ def _pool(builder: Builder, step: Step) -> None:
             _max_positions(builder, step, as_volume(x), window)
 
 
-def _dilated_window_overhangs(window: Window, image: Shape, output: Shape) -> bool:
+def _divisor_is_disputed(window: Window, image: Shape, output: Shape, *, rounds_up: bool) -> bool:
     return any(
-        dilation > 1
+        (dilation > 1 or not rounds_up)
         and window.span(axis, output[axis]) > window.pads_before[axis] + image[axis] + window.pads_after[axis]
         for axis, dilation in enumerate(window.dilations)
     )

@@ -304,3 +304,16 @@ def test_integer_results_that_float32_or_their_own_type_would_spoil():
 
 def test_an_old_float16_clip():
     checked(make_model("(float16[20] x) => (float16[] y)", "y = Clip<min=0.0, max=1.0>(x)", 10))
+
+
+@pytest.mark.parametrize(("op", "expected"), [("MaxPool", [-1, -3]), ("AveragePool", [-1.5, -3.5])])
+def test_a_pool_s_only_window_may_overhang_by_less_than_its_stride(op, expected):
+    model = make_model("(float[1,1,1,4] x) => (float[] y)", f"y = {op}<kernel_shape=[2,2], strides=[2,2]>(x)")
+    feeds = {"x": np.float32([[[[-1, -2, -3, -4]]]])}
+    assert netconv.Session(checked(model, feeds)).run(feeds)["y"].tolist() == [[[expected]]]
+
+
+def test_an_overhanging_window_that_counts_the_padding_is_refused():
+    body = "y = AveragePool<kernel_shape=[2,2], strides=[2,2], count_include_pad=1>(x)"
+    with pytest.raises(netconv.NetconvError, match="disagree on the divisor"):
+        checked(make_model("(float[1,1,1,4] x) => (float[] y)", body))

@@ -68,6 +68,8 @@ def slid(call: Call, size: Sequence[int]) -> list[Dimension]:
             extents.append(extent if (window.strides[axis], window.span(axis, 1)) == (1, padding + 1) else None)
         elif (count := window.positions(axis, extent, rounds_up=bool(call.attrs.get("ceil_mode")))) > 0 or not extent:
             extents.append(max(count, 0))
+        elif call.op.endswith("Pool") and window.span(axis, 1) < extent + padding + window.strides[axis]:
+            extents.append(1)  # engines divide towards zero, and so keep one window that overhangs
         else:
             raise ValueError(
                 f"Its window of {window.span(axis, 1)} is larger than the padded input, {extent + padding}"
