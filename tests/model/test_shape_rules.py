@@ -120,7 +120,7 @@ def test_sizes_of_one_name_are_not_taken_to_be_equal():
 
 
 @pytest.mark.parametrize(
-    "layer", ["Conv(u, w)", "MaxPool<kernel_shape=[3], strides=[3]>(u)", "Conv<dilations=[50]>(u, w)"]
+    "layer", ["Conv(u, w)", "MaxPool<kernel_shape=[3], strides=[2]>(u)", "Conv<dilations=[50]>(u, w)"]
 )
 def test_a_length_that_must_exceed_1(layer):
     model = make_model("(float[T] x) => (float[] y)", f"u = Unsqueeze(x, axes) y = {layer}", axes=[0, 1], w=(1, 1, 3))
