@@ -107,7 +107,6 @@ def optimize(model: Model, options: ConvertOptions) -> Model:
         )
     choose_opset(model, options.opset)
     run_passes(model, choice, all_passes())
-    _record(model, options)
     return model
 
 
