@@ -3,11 +3,13 @@
 from typing import Any
 
 from netconv.kernels.core.variant import Variant
+from netconv.kernels.cpu.attention_rows import RowAttention
 from netconv.kernels.cpu.conv_direct import DirectConv
 from netconv.kernels.cpu.conv_pointwise import PointwiseConv
 from netconv.kernels.cpu.conv_separable import SeparableConv
 from netconv.kernels.cpu.conv_stem import StemConv
 from netconv.kernels.cpu.conv_winograd import PooledWinogradConv, WinogradConv
+from netconv.kernels.cpu.gemm_dots import DotGemm
 from netconv.kernels.cpu.gemm_tiled import TiledGemm
 from netconv.kernels.generic.conv_depthwise import DepthwiseConv
 from netconv.kernels.generic.conv_plain import PlainConv
@@ -19,6 +21,7 @@ from netconv.kernels.generic.reduce import ReduceKernel
 from netconv.kernels.generic.scan import ScanKernel
 from netconv.kernels.generic.scatter import ScatterKernel
 from netconv.kernels.generic.top_k import TopKKernel
+from netconv.kernels.gpu.attention_teams import TeamAttention
 from netconv.kernels.gpu.conv_winograd_gemm import GemmWinogradConv
 from netconv.kernels.gpu.product_local import LocalConv, LocalGemm
 from netconv.kernels.gpu.product_registers import RegisterConv, RegisterGemm
@@ -37,9 +40,12 @@ VARIANTS: tuple[Variant[Any], ...] = (
     GemmWinogradConv(),
     PlainConv(),
     TiledGemm(),
+    DotGemm(),
     LocalGemm(),
     RegisterGemm(),
     PlainGemm(),
+    RowAttention(),
+    TeamAttention(),
     ElementwiseKernel(),
     PoolKernel(),
     ReduceKernel(),

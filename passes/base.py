@@ -43,6 +43,7 @@ class Stage(Enum):
 
     CLEAN = auto()  # repeats until nothing changes
     FOLD = auto()
+    CHAIN = auto()  # whole patterns, before FUSE takes their layers one by one
     FUSE = auto()
     PLACE = auto()
 

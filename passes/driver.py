@@ -33,8 +33,8 @@ def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass]) -> None
 
     driver.clean(model, of(Stage.CLEAN))
     driver.fold(model, of(Stage.FOLD))
-    for stage in (Stage.FUSE, Stage.PLACE):
-        driver.walk(model, of(stage), model.graph.nodes)
+    driver.fuse(model, [of(Stage.CHAIN), of(Stage.FUSE)])
+    driver.walk(model, of(Stage.PLACE), model.graph.nodes)
     switched_off = [rule for rule in passes if rule.default and rule.name not in choice.enabled]
     model.decisions += [Decision(rule.name, (), "disabled", "the pass is off") for rule in switched_off]
     model.decisions += driver.decisions()
@@ -67,6 +67,11 @@ class _Driver:
             _in_bodies(model, lambda body: self.fold(body, passes))
         if len(self._applied) > applied_before:
             infer_types(model)
+
+    def fuse(self, model: Model, stages: Sequence[Sequence[Pass]]) -> None:
+        _in_bodies(model, lambda body: self.fuse(body, stages), only="If")
+        for passes in stages:
+            self.walk(model, passes, model.graph.nodes)
 
     def walk(self, model: Model, passes: Sequence[Pass], nodes: Iterable[Node]) -> None:
         """Offers each node to each pass."""
@@ -137,9 +142,9 @@ def _apply(model: Model, match: Patch | Rewrite, *, folds: bool) -> str | None:
     return None
 
 
-def _in_bodies(model: Model, run: Callable[[Model], None]) -> None:
+def _in_bodies(model: Model, run: Callable[[Model], None], only: str | None = None) -> None:
     for node in model.graph.nodes:
-        if subgraphs_in(node.attrs):
+        if subgraphs_in(node.attrs) and only in (None, node.op):
             with opened_bodies(model, node) as bodies:
                 for body in bodies:
                     run(body)

@@ -17,11 +17,15 @@ from netconv.passes.fold.fold_pad import FOLD_PAD
 from netconv.passes.fold.merge_separable import MERGE_SEPARABLE
 from netconv.passes.fold.recognize import RECOGNIZE
 from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
+from netconv.passes.fold.tie_weights import TIE_WEIGHTS
 from netconv.passes.fuse.concat_in_place import CONCAT_IN_PLACE
 from netconv.passes.fuse.fuse_activation import FUSE_ACTIVATION
+from netconv.passes.fuse.fuse_attention import FUSE_ATTENTION
 from netconv.passes.fuse.fuse_elementwise import FUSE_ELEMENTWISE
 from netconv.passes.fuse.fuse_pool import FUSE_POOL
 from netconv.passes.fuse.fuse_residual import FUSE_RESIDUAL
+from netconv.passes.fuse.fuse_rms_norm import FUSE_RMS_NORM
+from netconv.passes.fuse.fuse_rotary import FUSE_ROTARY
 from netconv.passes.fuse.fuse_separable import FUSE_SEPARABLE
 
 _NAME = re.compile(r"[\w.-]+")
@@ -34,8 +38,12 @@ _OWN = (
     RECOGNIZE,
     DECONV_TO_CONV,
     FOLD_BN,
+    TIE_WEIGHTS,
     MERGE_SEPARABLE,
     RELU6_TO_RELU,
+    FUSE_RMS_NORM,
+    FUSE_ROTARY,
+    FUSE_ATTENTION,
     FUSE_ACTIVATION,
     FUSE_RESIDUAL,
     FUSE_ELEMENTWISE,
@@ -65,7 +73,7 @@ def all_passes() -> tuple[Pass, ...]:
 
 def marking_passes() -> list[Pass]:
     """They only group and place layers, and leave the graph as it is."""
-    return [rule for rule in _OWN if rule.stage in (Stage.FUSE, Stage.PLACE)]
+    return [rule for rule in _OWN if rule.stage in (Stage.CHAIN, Stage.FUSE, Stage.PLACE)]
 
 
 def changes_graph(decision: Decision) -> bool:

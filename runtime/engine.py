@@ -1,20 +1,28 @@
-"""Binds, schedules and prepares a model for each set of input shapes, and keeps the recent plans."""
+"""Binds, schedules and prepares a model for each class of input shapes, and keeps the recent plans and the state."""
 
 import logging
 import shlex
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from netconv.model.binding import Binder
-from netconv.model.errors import abridged
+from netconv.model.errors import DeviceError, NetconvError, abridged
 from netconv.model.graph import Model
-from netconv.model.types import Array, static_shape
+from netconv.model.signature import fits, input_types
+from netconv.model.sizes.trace import Trace
+from netconv.model.states import misfit, starting_shapes
+from netconv.model.types import Array, Shape, TensorType, static_shape
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
-from netconv.runtime.execution.allocation import Uploaded
 from netconv.runtime.execution.plan import Plan
+from netconv.runtime.execution.state import DeviceState, Held
+from netconv.runtime.execution.weights import Uploaded
+from netconv.runtime.input_sizes import InputFacts
 from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.faults import KernelError
@@ -26,7 +34,9 @@ from netconv.runtime.planning.tuning_cache import Winner
 
 log = logging.getLogger(__name__)
 
-MOST_PLANS = 8
+MOST_PLANS = 12
+# The first batch sizes get plans of their own, which can run the batch in slices.
+MOST_FIXED_BATCHES = 2
 
 
 class Engine:
@@ -40,11 +50,14 @@ class Engine:
         sizes_vary = any(t.shape is None or static_shape(t.shape[1:]) is None for t in model.graph.inputs)
         self.selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
         self.first_overflow: str | None = None  # the layer, in any run so far
+        self.pairs = {} if isinstance(options.state, str) else dict(options.state)
+        self.state = DeviceState(device)
         self._out_of_range: set[str] = set()  # the layers that a notice has named
+        self._input_types = input_types(model)
         self._binder = Binder(model, LOWERINGS)
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._plans: list[Plan] = []  # the most recently used first
         self._weights: WeakValueDictionary[Hashable, Uploaded] = WeakValueDictionary()
-        self._inputs_read: set[str] = set()
+        self._batches: set[Hashable] = set()
 
     def for_model(self, model: Model, shares_weights: bool) -> "Engine":
         """An untuned engine with these settings, for another conversion. The two may share equally named weights."""
@@ -58,13 +71,14 @@ class Engine:
 
     def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
         while True:
-            plan = self.plan_for(inputs)
+            plan, state = self._ready_for(inputs)
             try:
                 outputs = plan.run(inputs, meanwhile)
                 break
             except KernelError as error:
                 self._give_way(error)
                 self._plans.clear()
+        self.state.commit(state)
         self.first_overflow = self.first_overflow or plan.first_overflow
         for problem, layer in (("overflows", plan.first_overflow), ("underflows", plan.first_underflow)):
             if layer is not None and layer not in self._out_of_range:
@@ -73,33 +87,70 @@ class Engine:
                 log.warning(f"Layer {layer!r} {problem} half precision, so the outputs may be wrong. Add {flag}.")
         return outputs
 
+    @property
+    def last_plan(self) -> Plan:
+        return self._plans[0]
+
+    def let_arrays_go(self) -> None:
+        """Those of the last run, which its plan would keep for running again."""
+        for plan in self._plans[:1]:
+            plan.let_arrays_go()
+
     def probe(self, inputs: Mapping[str, Array], probe: Probe) -> dict[str, Array]:
         with device_faults("running the model"):
             return self.new_plan(inputs, self.selector.tuned, probe).run(inputs) if probe.watched else {}
 
     def plan_for(self, inputs: Mapping[str, Array]) -> Plan:
-        key = self._key(inputs)
-        if key not in self._plans:
-            plan = self.new_plan(inputs, self.selector.tuned)
-            key = self._key(inputs)  # binding may have found more inputs that decide a shape
-            self._plans[key] = plan
-            if len(self._plans) > MOST_PLANS:
-                self._plans.popitem(last=False)
-        self._plans.move_to_end(key)
-        return self._plans[key]
+        """It stays at these sizes until the next call. Running it does not advance the state."""
+        return self._ready_for(inputs)[0]
 
     def new_plan(self, inputs: Mapping[str, Array], tuned: Mapping[str, Winner], probe: Probe = NO_PROBE) -> Plan:
-        binding = self._binder.bind({name: array.shape for name, array in inputs.items()}, inputs)
-        self._inputs_read |= binding.inputs_read
-        while True:
-            schedule = make_schedule(self.model, binding, replace(self.selector, tuned=tuned), self.half, probe)
-            try:
-                return self.prepare(schedule)
-            except KernelError as error:
-                self._give_way(error)
+        """Without state: it takes all inputs, and gives all outputs."""
+        facts = InputFacts({name: array.shape for name, array in inputs.items()}, inputs.__getitem__)
+        return self._planned(facts, tuned, probe, {})
 
     def prepare(self, schedule: Schedule) -> Plan:
         return Plan(schedule, self.device, self._weights, self.options)
+
+    def _ready_for(self, inputs: Mapping[str, Array]) -> tuple[Plan, dict[str, Held]]:
+        shapes = {name: held.shape for name, held in self.state.held.items()}
+        shapes |= {name: array.shape for name, array in inputs.items()}
+        if len(shapes) < len(self._input_types):
+            starts = starting_shapes(self.model, self.pairs, shapes, self._output_shapes)
+            inputs = {**inputs, **{name: np.zeros(s, self._input_types[name].dtype) for name, s in starts.items()}}
+            shapes |= starts
+        facts = InputFacts(shapes, lambda name: inputs[name] if name in inputs else self.state.read(name))
+        plan = next((plan for plan in self._plans if plan.resize(facts)), None) or self._add_plan(facts, inputs)
+        self._plans = [plan, *(other for other in self._plans if other is not plan)][:MOST_PLANS]
+        return plan, self.state.attach(plan, inputs)
+
+    def _add_plan(self, facts: InputFacts, given: Mapping[str, Array]) -> Plan:
+        if len(self._batches) <= MOST_FIXED_BATCHES:
+            self._batches.add(tuple(facts.shapes[name][:1] for name in self._input_types))
+        try:
+            return self._planned(facts, self.selector.tuned, NO_PROBE, self.pairs)
+        except NetconvError as error:
+            if isinstance(error, DeviceError) or self.state.held.keys() <= given.keys():
+                raise
+            raise type(error)(f"{error} If the state of the last run does not fit these inputs, reset it.") from error
+
+    def _planned(self, facts: InputFacts, tuned: Mapping[str, Winner], probe: Probe, pairs: Mapping[str, str]) -> Plan:
+        while True:
+            trace = Trace()
+            shapes = facts.traced_shapes(trace, self.model, first_axes_vary=len(self._batches) > MOST_FIXED_BATCHES)
+            binding = self._binder.bind(shapes, partial(facts.traced_value, trace))
+            schedule = make_schedule(self.model, binding, replace(self.selector, tuned=tuned), self.half, probe, pairs)
+            for name, views in schedule.states.items():
+                if not fits(views.after.shape, (declared := self._input_types[name]).shape):
+                    raise misfit(name, declared, pairs[name], TensorType.of(views.after))
+            trace.close()
+            try:
+                return self.prepare(replace(schedule, trace=trace))
+            except KernelError as error:
+                self._give_way(error)
+
+    def _output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self._binder.bind(shapes).tensors.items()}
 
     def _give_way(self, error: KernelError) -> None:
         self.selector = self.selector.avoiding(error)
@@ -109,8 +160,3 @@ class Engine:
                 layers[str(fault)].append(repr(fault.layer))
         for problem, names in layers.items():
             log.warning(f"Trying the next kernel for {abridged(names)}, because {problem}")
-
-    def _key(self, inputs: Mapping[str, Array]) -> Hashable:
-        return tuple(
-            (array.shape, array.tobytes() if name in self._inputs_read else None) for name, array in inputs.items()
-        )

@@ -44,6 +44,15 @@ class RuntimeOptions:
         Precision, Flag("--precision", "fp16 stores weights and activations as half, and sums in float32.")
     ] = "fp32"
     keep_fp32: Annotated[Sequence[str], Flag("--keep-fp32", "With fp16: layers that stay float32.", "LAYERS")] = ()
+    state: Annotated[
+        Mapping[str, str] | Literal["auto"],
+        Flag(
+            "--state",
+            "Keep an output on the device as an input's next value. Repeatable, or `auto`.",
+            "IN=OUT",
+            "past=present",
+        ),
+    ] = field(default_factory=dict)
     progress: Progress = iter
 
     def __post_init__(self) -> None:

@@ -2,15 +2,16 @@
 
 import itertools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from netconv.kernels.core.target import Family
 from netconv.model.graph import Model
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import checked_inputs
+from netconv.model.states import state_pairs
 from netconv.model.types import Array
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import device_faults
@@ -28,7 +29,8 @@ class Session:
 
     `device` is a number from `netconv devices`, "cpu", "gpu" or part of a name. `kernels` and
     `local_sizes` override the runtime's choices, by layer selector. `precision="fp16"` stores weights
-    and activations as half, except in the layers that `keep_fp32` selects. `progress` wraps the list of
+    and activations as half, except in the layers that `keep_fp32` selects. `state` maps inputs to the
+    outputs that give their next values, which then stay on the device. `progress` wraps the list of
     programs to build, as `tqdm` would. Calls from several threads take turns.
     """
 
@@ -42,6 +44,7 @@ class Session:
         local_sizes: Mapping[str, Sequence[int]] | None = None,
         precision: Precision = "fp32",
         keep_fp32: Sequence[str] = (),
+        state: Mapping[str, str] | Literal["auto"] | None = None,
         progress: Progress = iter,
     ) -> None:
         check_support(model)
@@ -52,6 +55,7 @@ class Session:
             local_sizes={selector: tuple(size) for selector, size in (local_sizes or {}).items()},
             precision=precision,
             keep_fp32=[keep_fp32] if isinstance(keep_fp32, str) else keep_fp32,
+            state=state_pairs(model, state),
             progress=progress,
         )
         options = _with_layer_names(model, options)
@@ -59,15 +63,33 @@ class Session:
         found.refuse_if_forked()
         target, tuned = found.target(kernel_family), read_winners(found.identity)
         selector = Selector(target, options.kernels, options.local_sizes, tuned)
-        self._model, self._device = model, found
+        self._device = found
         self._engine = Engine(model, found, selector, options)
         self._lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Outputs by name. The first call with new input shapes prepares a plan for them."""
-        arrays = checked_inputs(self._model, inputs)
-        with device_faults("running the model"), locked_engine(self) as engine:
-            return engine.run(arrays)
+        """Outputs by name, without those of the state. A state that is given is set, and any other carries over."""
+        return _run(self, inputs)
+
+    def state(self) -> dict[str, Array]:
+        """A copy of the state, by input name. It is empty until a run has succeeded."""
+        with device_faults("reading the state"), locked_engine(self) as engine:
+            return {name: engine.state.read(name) for name in engine.state.held}
+
+    def reset(self) -> None:
+        """Forgets the state, so that the next run starts from zeros and from empty caches."""
+        with locked_engine(self) as engine:
+            engine.state.clear()
+
+
+def _run(
+    session: Session, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None
+) -> dict[str, Array]:
+    with device_faults("running the model"), locked_engine(session) as engine:
+        try:
+            return engine.run(checked_inputs(engine.model, inputs, optional=engine.pairs), meanwhile)
+        finally:
+            engine.let_arrays_go()
 
 
 @contextmanager
@@ -88,10 +110,7 @@ def run_stream(session: Session, batches: Iterator[Mapping[str, Array]]) -> Iter
     """
     waiting = list(itertools.islice(batches, 1))
     while waiting:
-        arrays = checked_inputs(session._model, waiting.pop())
-        with device_faults("running the model"), locked_engine(session) as engine:
-            outputs = engine.run(arrays, lambda: waiting.extend(itertools.islice(batches, 1)))
-        yield outputs
+        yield _run(session, waiting.pop(), lambda: waiting.extend(itertools.islice(batches, 1)))
 
 
 def _with_layer_names(model: Model, options: RuntimeOptions) -> RuntimeOptions:

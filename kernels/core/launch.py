@@ -16,6 +16,7 @@ import jinja2
 from netconv.kernels.core.formula import RESULT, VALUE_TYPES, Argument, Expression, Lookup, Output, walk
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.view import View
+from netconv.model.sizes.size import varies
 from netconv.model.types import INT32, Shape
 
 _TEMPLATES = jinja2.Environment(
@@ -82,13 +83,13 @@ class Call:
         self._fixed: dict[str, int | str] = {"LANES": self.lanes}
         self._passed: dict[str, View | int] = {}
         self._tensors: dict[str, _Parameter] = {}
-        self._context: dict[str, Any] = {"store": None, "inner": None}
+        self._context: dict[str, Any] = {"store": None, "inner": ()}
 
     def fix(self, **values: int | str) -> None:
         self._fixed |= {name: value if isinstance(value, str) else int(value) for name, value in values.items()}
 
     def give(self, **values: int) -> None:
-        self._passed |= {name: int(value) for name, value in values.items()}
+        self._passed |= {name: value if varies(value) else int(value) for name, value in values.items()}
 
     def give_each(self, prefix: str, axes: Iterable[object], values: Iterable[int]) -> None:
         self.give(**{f"{prefix}{axis}": value for axis, value in zip(axes, values, strict=True)})
@@ -129,9 +130,9 @@ class Call:
             self.give(SAMPLED=(2**31 - 1) // ceil_div(output.view.size, _SAMPLED_VALUES))
         self._context["store"] = self._epilogue(output, "t", vectors and self.lanes > 1)
 
-    def inner_output(self, output: Output) -> None:
-        """Defines FINISH_INNER(variable, index, ...) for the first of two layers in one kernel. It stores nothing."""
-        self._context["inner"] = self._epilogue(output, "u", vectors=True)
+    def inner_output(self, output: Output, name: str = "INNER", *, vectors: bool = True) -> None:
+        """Defines FINISH_`name`(variable, index, ...) for a layer in the middle of a kernel. It stores nothing."""
+        self._context["inner"] += ((name, self._epilogue(output, f"{name.lower()}_", vectors)),)
 
     def _epilogue(self, output: Output, prefix: str, vectors: bool) -> _Epilogue:
         assert output.suits_vectors or not vectors

@@ -1,10 +1,12 @@
 """Lays weights out in the order in which a tile reads them."""
 
+from functools import partial
+
 import numpy as np
 
 from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import View
-from netconv.model.types import Array
+from netconv.model.types import Array, Shape
 
 
 def pack_weights(weights: View, panel: int) -> View:
@@ -19,4 +21,10 @@ def pack_weights(weights: View, panel: int) -> View:
             packed[:, block, ..., : part.shape[1]] = np.moveaxis(part, 1, -1)
         return packed
 
-    return weights.derive(("panels", panel), (groups, blocks, depth, panel), pack, weights.dtype)
+    undo = partial(_unpack, tuple(map(int, weights.shape)), panel)
+    return weights.rearrange(("panels", panel), (groups, blocks, depth, panel), pack, undo)
+
+
+def _unpack(shape: Shape, panel: int, packed: Array) -> Array:
+    by_channel = np.moveaxis(packed.reshape(shape[0], -1, *shape[2:], panel), -1, 2)
+    return by_channel.reshape(shape[0], -1, *shape[2:])[:, : shape[1]]

@@ -154,9 +154,13 @@ INLINE void store_{{ access }}(const vec value, __global {{ type }}* p, const in
 #define STORE(computed{{ indices(store) }}) STORE_LANES(1, computed{{ indices(store) }})
   {% endif %}
 {% endif %}
-{% if inner %}
-// The elementwise layers between this kernel's two parts. They update their variable.
-#define FINISH_INNER_LANES(count, computed{{ indices(inner) }}) { \
-  {{ compute(inner) }}  computed = {{ inner.value }}; }
-{{ whole_or_tail("FINISH_INNER", inner, "INNER_") }}
-{% endif %}
+{% for name, epilogue in inner %}
+// The elementwise layers between two of this kernel's parts. They update their variable.
+#define FINISH_{{ name }}_LANES(count, computed{{ indices(epilogue) }}) { \
+  {{ compute(epilogue) }}  computed = {{ epilogue.value }}; }
+  {% if epilogue.vectors %}
+{{ whole_or_tail("FINISH_" ~ name, epilogue, name ~ "_") }}
+  {% else %}
+#define FINISH_{{ name }}(computed{{ indices(epilogue) }}) FINISH_{{ name }}_LANES(1, computed{{ indices(epilogue) }})
+  {% endif %}
+{% endfor %}

@@ -71,6 +71,11 @@ class MatMul(Problem):
     def flops(self) -> int:
         return 2 * self.output.view.size * self.a.shape[-1]
 
+    @property
+    def has_weights(self) -> bool:
+        """One constant b serves the whole batch."""
+        return self.b.is_constant and all(self.b.shape[axis] == 1 or self.b.strides[axis] == 0 for axis in (0, 1))
+
     @classmethod
     def batched(cls, output: Output, a: View, b: View) -> list[Self]:
         """Takes any number of batch axes, and joins them to M wherever b does not vary along them."""
@@ -88,6 +93,32 @@ class MatMul(Problem):
                 part = [view.at(0, position) for view in part]
             problems.append(cls(output.with_views(part[2:]), part[0], part[1].at(2, 0)))
         return problems
+
+
+@dataclass(frozen=True)
+class Attention(Problem):
+    """q and the output are [head axes..., member, query, channel], and k and v are [head axes..., key, channel].
+
+    The members of a group share their keys and values. `scores` turns each product of a query and a key into what
+    the softmax takes, and `weights` turns its result into what multiplies a value. Neither is stored.
+    """
+
+    q: View
+    k: View
+    v: View
+    scores: Output
+    weights: Output
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.q.shape[-3:-1])
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.k.shape[-2] * (self.q.size + self.output.view.size)
+
+    def stored_views(self) -> set[View]:
+        return set(self.views()) - {self.scores.view, self.weights.view}
 
 
 @dataclass(frozen=True)
@@ -110,10 +141,10 @@ class Reduce(Problem):
 
 @dataclass(frozen=True)
 class Normalize(Problem):
-    """Normalizes x along its last axis."""
+    """Normalizes x along its last axis. "mean_square" gives each element its row's, for the output to apply."""
 
     x: View
-    kind: Literal["softmax", "log_softmax", "layer", "rms"]
+    kind: Literal["softmax", "log_softmax", "layer", "rms", "mean_square"]
     epsilon: float = 0.0
 
 

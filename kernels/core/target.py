@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from netconv.model.sizes.size import at_each_size, sample_of
 from netconv.model.types import Shape
 
 Family = Literal["cpu", "gpu"]
@@ -41,6 +42,7 @@ class Target:
         """Vector registers. OpenCL does not report them: AVX-512 has 32, and the rest at least 16."""
         return 32 if self.lanes == 16 else 16
 
+    @at_each_size
     def share(self, count: int, work_each: int = 1, others: int = 1) -> int:
         """How many of `count` units one work-item takes, when `others` such ranges run beside it.
 
@@ -51,19 +53,23 @@ class Target:
         pieces = ceil_div(8 * self.cores, others)
         return max(1, min(count, max(ceil_div(count, pieces), ceil_div(4096, work_each))))
 
+    @at_each_size
     def workers(self, chunks: int) -> int:
         """Work-items for a kernel in which each has scratch of its own, and so they should be few."""
         return self.cores * (2 if chunks >= 8 * self.cores else 1)
 
     def group_size(self, items: int) -> int:
         """A power of two that fills the SIMD width, and otherwise leaves each compute unit a group."""
-        wanted = max(power_of_two_below(min(items // self.cores, _USUAL_GROUP)), power_of_two_above(self.simd_width))
+        wanted = max(
+            power_of_two_below(min(sample_of(items) // self.cores, _USUAL_GROUP)), power_of_two_above(self.simd_width)
+        )
         return min(wanted, power_of_two_below(self.largest_group))
 
     def work_group(self, extents: Shape) -> Shape:
         """The shape that idles the fewest work-items, and is wide along the first axis, where memory is adjacent."""
         if self.family == "cpu":
             return (1,) * len(extents)
+        extents = tuple(map(sample_of, extents))
         size = self.group_size(math.prod(extents))
         sides = [[1 << bit for bit in range(min(size, most).bit_length())] for most in self.group_extents]
 

@@ -1,12 +1,15 @@
 """A tensor on the device: a storage, an offset and strides, all counted in elements."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
+from netconv.model.node import Constant
+from netconv.model.sizes.size import found_equal, identity, sample_of, varies
 from netconv.model.types import FLOAT32, Array, DType, Shape
 
 
@@ -18,7 +21,11 @@ class Storage:
     size: int
     contents: Callable[[], Array] | None = None  # for constants; called only if a kernel reads them
     key: Hashable = None  # constants with one key are uploaded once for all plans of a session
+    is_table: bool = False  # its contents follow sizes that vary, so the host computes them anew for each
     is_narrowed: bool = False  # half where the model says float32, so stores are watched for their range
+    is_looked_up: bool = False  # a Gather reads it as it lies, so packing it would store it twice
+    origin: Constant | None = None  # the model's weights, if these contents hold all of them
+    restore: Callable[[Array], Array] | None = None  # from the contents to those, unless they are the same
 
     @property
     def nbytes(self) -> int:
@@ -34,12 +41,22 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class View:
     storage: Storage
     offset: int
     shape: Shape
     strides: Shape
+
+    @cached_property
+    def _identity(self) -> Hashable:
+        return self.storage, *map(identity, (self.offset, *self.shape, *self.strides))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, View) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
     @classmethod
     def empty(cls, shape: Shape, dtype: DType = FLOAT32, order: Sequence[int] | None = None) -> Self:
@@ -50,24 +67,46 @@ class View:
         storage = Storage(values.dtype, values.size, lambda: values, key)
         return cls(storage, 0, values.shape, dense_strides(values.shape))
 
+    @classmethod
+    def table(cls, shape: Shape, dtype: DType, compute: Callable[[], Array], follows: Iterable[object]) -> Self:
+        """Values that the host computes from the sizes that it `follows`. It is a constant if none of them varies."""
+        is_table = any(map(varies, (*shape, *follows)))
+        storage = Storage(dtype, math.prod(shape), lambda: np.asarray(compute(), dtype), is_table=is_table)
+        return cls(storage, 0, shape, dense_strides(shape))
+
     def derive(
         self, recipe: Hashable, shape: Shape, compute: Callable[[Array], Array], dtype: DType = FLOAT32
     ) -> "View":
         """A constant computed from this one, such as packed weights. `recipe` identifies `compute`."""
+        hash((recipe, shape))  # pins the sizes in them, since it is computed only once
         source = self.storage.key
         key = None if source is None else (source, self.offset, self.shape, self.strides, recipe)
         storage = Storage(dtype, math.prod(shape), lambda: np.asarray(compute(self.values()), dtype), key)
         return View(storage, 0, shape, dense_strides(shape))
 
+    def rearrange(
+        self, recipe: Hashable, shape: Shape, compute: Callable[[Array], Array], undo: Callable[[Array], Array]
+    ) -> "View":
+        """As `derive`, for an order that loses nothing. The model may keep `undo`, so it should hold only numbers."""
+        derived, source = self.derive(recipe, shape, compute, self.dtype), self.storage
+        if source.origin and not source.restore and self.size == source.size and self.permute(self.order).is_dense:
+            derived.storage.origin, derived.storage.restore = source.origin, partial(_restore, undo, self.order)
+        return derived
+
     def values(self) -> Array:
         assert self.storage.contents is not None
         flat = self.storage.contents().ravel()[self.offset :]
         strides = [stride * flat.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(flat, self.shape, strides, writeable=False)
+        return np.lib.stride_tricks.as_strided(flat, tuple(map(int, self.shape)), strides, writeable=False)
 
     @property
     def is_constant(self) -> bool:
-        return self.storage.contents is not None
+        """It holds the same values at every size, though it may repeat them a varying number of times."""
+        if self.storage.contents is None or self.storage.is_table or varies(self.offset):
+            return False
+        return not any(
+            varies(stride) or (varies(n) and stride) for n, stride in zip(self.shape, self.strides, strict=True)
+        )
 
     @property
     def dtype(self) -> DType:
@@ -84,13 +123,14 @@ class View:
     @property
     def order(self) -> Shape:
         """The axes from outermost to innermost in memory."""
-        return tuple(sorted(range(self.rank), key=lambda axis: (-abs(self.strides[axis]), self.shape[axis] == 1)))
+        ranks = [(-abs(sample_of(s)), sample_of(n) == 1) for n, s in zip(self.shape, self.strides, strict=True)]
+        return tuple(sorted(range(self.rank), key=ranks.__getitem__))
 
     def same_elements(self, other: "View") -> bool:
-        return (self.storage, self.offset, self.shape) == (other.storage, other.offset, other.shape) and all(
-            extent == 1 or ours == theirs
-            for extent, ours, theirs in zip(self.shape, self.strides, other.strides, strict=True)
-        )
+        if self.storage is not other.storage or not found_equal(self.offset, other.offset) or self.shape != other.shape:
+            return False
+        strides = zip(self.shape, self.strides, other.strides, strict=True)
+        return all(found_equal(ours, theirs) or extent == 1 for extent, ours, theirs in strides)
 
     @property
     def is_dense(self) -> bool:
@@ -99,8 +139,8 @@ class View:
 
     def aligns(self, lanes: int) -> bool:
         """Along the contiguous axis, every `lanes`-th element lies at a multiple of `lanes`."""
-        odd = [stride for extent, stride in zip(self.shape, self.strides, strict=True) if extent > 1 and stride % lanes]
-        return self.offset % lanes == 0 and odd in ([], [1])
+        odd = [s for n, s in zip(self.shape, self.strides, strict=True) if not found_equal(s % lanes, 0) and n > 1]
+        return found_equal(self.offset % lanes, 0) and odd in ([], [1])
 
     def distinct(self, axes: Sequence[int] | None = None) -> Self:
         """Without what broadcasting repeats, along the given axes or all."""
@@ -118,7 +158,7 @@ class View:
     def slice(self, axis: int, start: int, count: int, step: int = 1) -> Self:
         shape, strides = list(self.shape), list(self.strides)
         offset = self.offset + start * strides[axis]
-        shape[axis], strides[axis] = count, strides[axis] * (step if count > 1 else 1)
+        shape[axis], strides[axis] = count, strides[axis] * (step if step != 1 and count > 1 else 1)
         return replace(self, offset=offset, shape=tuple(shape), strides=tuple(strides))
 
     def at(self, axis: int, index: int) -> Self:
@@ -172,6 +212,10 @@ class View:
         return view
 
 
+def _restore(undo: Callable[[Array], Array], order: Shape, contents: Array) -> Array:
+    return undo(contents).transpose(order)
+
+
 class ShapeError(ValueError):
     """Operands that do not fit each other."""
 
@@ -185,7 +229,7 @@ def merge_axes(views: Sequence[View], start: int = 0, stop: int | None = None) -
         strides = [view.strides[axis] for view in views]
         if extent == 1:
             continue
-        if merged and merged[-1][1] == [stride * extent for stride in strides]:
+        if merged and all(map(found_equal, merged[-1][1], (stride * extent for stride in strides))):
             extent *= merged.pop()[0]
         merged.append((extent, strides))
     merged = merged or [(1, [0] * len(views))]

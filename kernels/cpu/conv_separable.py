@@ -12,6 +12,7 @@ from netconv.kernels.core.view import View
 from netconv.kernels.cpu.conv_pointwise import PointwiseConv
 from netconv.kernels.cpu.microkernel import tile_costs, with_weight_traffic
 from netconv.kernels.generic.conv_depthwise import DepthwiseConv, describe_depthwise
+from netconv.model.sizes.size import at_each_size
 
 _CHUNK_PIXELS = 112  # enough to pay for reading the pointwise weights again
 
@@ -62,6 +63,11 @@ def _as_rows(problem: ConvConv) -> tuple[int, int]:
 
 def _division(problem: ConvConv, target: Target) -> tuple[int, int, int]:
     """How many work-items, the lines of each, and the lines in a chunk."""
-    lines, chunk_lines = math.prod(problem.output.shape[:3]), ceil_div(_CHUNK_PIXELS, problem.output.shape[3])
+    return _divide_lines(math.prod(problem.output.shape[:3]), problem.output.shape[3], target)
+
+
+@at_each_size
+def _divide_lines(lines: int, width: int, target: Target) -> tuple[int, int, int]:
+    chunk_lines = ceil_div(_CHUNK_PIXELS, width)
     lines_each = ceil_div(lines, target.workers(ceil_div(lines, chunk_lines)))
     return ceil_div(lines, lines_each), lines_each, ceil_div(lines_each, ceil_div(lines_each, chunk_lines))

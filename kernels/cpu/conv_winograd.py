@@ -15,6 +15,7 @@ from netconv.kernels.core.view import View
 from netconv.kernels.core.winograd import Patches, winograd_refusal
 from netconv.kernels.cpu.microkernel import fill_lanes, tile_costs, with_weight_traffic
 from netconv.kernels.generic.elementwise import with_unit_stride
+from netconv.model.sizes.size import at_each_size
 from netconv.model.windows import Window
 
 _TRANSFORM_CYCLES = 4.0  # for each vector that a transform reads
@@ -85,11 +86,17 @@ class PooledWinogradConv(Variant[ConvPool]):
 def _division(patches: Patches, target: Target, rows: int, blocks: int) -> tuple[int, int]:
     """Patches in a chunk, and work-items. Weights that do not stay in cache need long chunks to pay."""
     is_cached = 4 * patches.weight_count <= _CACHED_WEIGHT_BYTES
-    chunks = ceil_div(patches.count, 12 if is_cached else 28 if patches.problem.x.shape[-1] <= 128 else 56)
-    if chunks * blocks % target.cores and patches.count > 2 * rows:
+    longest = 12 if is_cached else 28 if patches.problem.x.shape[-1] <= 128 else 56
+    return _divide_patches(patches.count, longest, rows, blocks, target)
+
+
+@at_each_size
+def _divide_patches(count: int, longest: int, rows: int, blocks: int, target: Target) -> tuple[int, int]:
+    chunks = ceil_div(count, longest)
+    if chunks * blocks % target.cores and count > 2 * rows:
         chunks = round_up(chunks, target.cores)
-    chunk = round_up(ceil_div(patches.count, chunks), rows)
-    chunks = ceil_div(patches.count, chunk)
+    chunk = round_up(ceil_div(count, chunks), rows)
+    chunks = ceil_div(count, chunk)
     return chunk, min(target.workers(chunks), chunks * blocks)
 
 

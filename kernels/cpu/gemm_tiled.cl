@@ -1,4 +1,7 @@
 {% include "microkernel.cl" %}
+#define STREAMS 16
+#define LEAD 4
+
 // A work-item computes ROWS_EACH rows of BLOCKS_EACH column blocks of one product, a tile at a time.
 KERNEL void gemm_tiled(PARAMETERS) {
   APPLY_OFFSETS
@@ -20,6 +23,21 @@ KERNEL void gemm_tiled(PARAMETERS) {
       }
       __global const w_type* weights = w + block * w_block;
       const long pace = w_k == PANEL ? PACE(tile) : 0;
+{% if has_weights %}
+      if (ROWS <= TILE_ROWS) {
+        // Each weight is used once, so memory sets the pace. It gives a core more if that reads at several places.
+        const long part = DEPTH / STREAMS;
+        for (long step = 0; step < part; step++) {
+          const long lead = (step + LEAD < part ? LEAD : LEAD - part + DEPTH) * PANEL;
+          #pragma nounroll
+          for (long k = step; k < part * STREAMS; k += part) {
+            EACH_VECTOR FETCH_NEAR(weights + k * PANEL + lead + v * LANES);
+            STEP(sum, rows[r][k], weights + k * PANEL)
+          }
+        }
+        for (long k = part * STREAMS; k < DEPTH; k++) STEP(sum, rows[r][k], weights + k * PANEL)
+      } else
+{% endif %}
       ACCUMULATE(sum, rows, weights, w_k, DEPTH, ahead, pace)
       EACH_ROW if (row + r < ROWS)
         EACH_VECTOR STORE(sum[r][v], outer, inner, row + r, block * PANEL + v * LANES)

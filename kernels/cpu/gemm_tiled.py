@@ -10,8 +10,9 @@ from netconv.kernels.core.sliding import float_refusal
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
-from netconv.kernels.cpu.microkernel import divide_tiles, tile_costs, with_weight_traffic
+from netconv.kernels.cpu.microkernel import NOMINAL_ROWS, divide_tiles, tile_costs, with_weight_traffic
 from netconv.kernels.generic.elementwise import elementwise, with_unit_stride
+from netconv.model.sizes.size import found_equal
 from netconv.model.types import FLOAT32
 
 
@@ -25,9 +26,13 @@ class TiledGemm(Variant[MatMul]):
 
     def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
         outer, inner, rows, columns = problem.output.shape
-        if target.sizes_vary and not _has_weights(problem):
+        if target.sizes_vary and not problem.has_weights:
             columns = 12 * target.lanes  # fills every tile width, so that the choice does not follow the size
         costs = tile_costs(rows, problem.a.shape[-1], columns, target, outer * inner)
+        if problem.has_weights and target.sizes_vary:  # one panel for a prompt and its steps, so one packing
+            nominal = tile_costs(NOMINAL_ROWS, problem.a.shape[-1], columns, target)
+            _, vectors = min(nominal, key=nominal.__getitem__)
+            costs = {tile: cycles for tile, cycles in costs.items() if tile[1] == vectors}
         return {tile: with_weight_traffic(cycles, problem.a.shape[-1] * columns) for tile, cycles in costs.items()}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
@@ -36,7 +41,7 @@ class TiledGemm(Variant[MatMul]):
         blocks = ceil_div(columns, panel)
         a, launches = with_unit_stride(problem.a, target, FLOAT32)
         call = Call("gemm_tiled", target)
-        if _has_weights(problem):
+        if problem.has_weights:
             b = pack_weights(problem.b.at(0, 0).slice(0, 0, 1).move(-1, 1), panel)
             b = b.broadcast((outer, inner, blocks, depth, panel))
             call.tensor("w", b, ["outer", "inner", "block"])
@@ -48,20 +53,15 @@ class TiledGemm(Variant[MatMul]):
             call.fix(w_block=panel)
         call.tensor("a", a, ["outer", "inner", "row"])
         call.output(problem.output)
-        call.width(columns, is_static=_has_weights(problem) or not target.sizes_vary)
+        call.width(columns, is_static=problem.has_weights or not target.sizes_vary)
         call.give(DEPTH=depth, INNER=inner, BATCHES=outer * inner)
         sizes = divide_tiles(call, target, tile, rows, depth, blocks, outer * inner)
-        return [*launches, call.launch(*sizes, outer * inner)]
-
-
-def _has_weights(problem: MatMul) -> bool:
-    b = problem.b
-    return b.is_constant and all(b.shape[axis] == 1 or b.strides[axis] == 0 for axis in (0, 1))
+        return [*launches, call.launch(*sizes, outer * inner, has_weights=problem.has_weights)]
 
 
 def _whole_panels(b: View, width: int, target: Target) -> tuple[View, list[Launch]]:
     """A computed b with rows that a tile can read to their end. What it reads past N is never stored."""
-    if b.strides[-1] == 1 and b.shape[-1] == width:
+    if b.strides[-1] == 1 and found_equal(b.shape[-1] - width, 0):
         return b, []
     distinct = b.distinct(axes=(0, 1))
     padded = View.empty((*distinct.shape[:-1], width)).slice(-1, 0, b.shape[-1])

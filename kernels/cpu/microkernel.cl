@@ -8,11 +8,13 @@
 #if defined(__has_builtin)
 #if __has_builtin(__builtin_prefetch)
 #define FETCH(p) __builtin_prefetch(p, 0, 2)
+#define FETCH_NEAR(p) __builtin_prefetch(p, 0, 3)
 #endif
 #endif
 {% endif %}
 #ifndef FETCH
 #define FETCH(p)
+#define FETCH_NEAR(p)
 #endif
 
 // One step: sum[r] += INPUT(r) * the next weights, which lie in w.
@@ -32,6 +34,13 @@
     FETCH(ahead); \
     STEP(sum, rows[r][k], weights) \
   }
+
+// Of LANES vectors, the first becomes their sums, by adding neighbouring lanes again and again.
+#define EVENS(a, b) (vec)((a).even, (b).even)
+#define ODDS(a, b) (vec)((a).odd, (b).odd)
+#define SUM_EACH(vectors) \
+  EACH(turn, {{ lanes.bit_length() - 1 }}) EACH(i, LANES / 2) if (i < LANES / 2 >> turn) \
+    vectors[i] = EVENS(vectors[2 * i], vectors[2 * i + 1]) + ODDS(vectors[2 * i], vectors[2 * i + 1]);
 
 // A tile's pace, if it is number `tile` of those that use the same weights.
 #define PACE(tile) ((tile) * 16 < PANEL ? 16 : 0)

@@ -13,12 +13,13 @@ from netconv.kernels.core.launch import Call
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile
+from netconv.model.sizes.size import at_each_size
 from netconv.model.types import Array
 
 # Each row keeps a pointer in a scalar register, and x86 has few.
 _MOST_ROWS = 8
 _MOST_VECTORS = 4
-_NOMINAL_ROWS = 840  # divisible by every tile height
+NOMINAL_ROWS = 840  # divisible by every tile height
 _CACHED_WEIGHT_BYTES = 256 * 1024
 _MEMORY_BYTES_PER_CYCLE = 5  # for each core
 
@@ -27,7 +28,7 @@ def tile_costs(
     rows: int, depth: int, columns: int, target: Target, repeats: int = 1, most_rows: int = _MOST_ROWS
 ) -> dict[Tile, float]:
     """Cycles for `repeats` products of [rows, depth] by [depth, columns], with each tile that fits."""
-    shaping_rows = _NOMINAL_ROWS if target.sizes_vary and rows > 1 else rows
+    shaping_rows = NOMINAL_ROWS if target.sizes_vary and rows > 1 else rows
     costs: dict[Tile, float] = {}
     for vectors in range(1, _MOST_VECTORS + 1):
         for height in range(1, most_rows + 1):
@@ -66,6 +67,14 @@ def divide_tiles(
     call: Call, target: Target, tile: Tile, rows: int, depth: int, blocks: int, batches: int = 1
 ) -> tuple[int, int]:
     """Gives each work-item a range of rows and of channel blocks. Returns the global size."""
+    rows_each, blocks_each = _division(target, tile, rows, depth, blocks, batches)
+    call.fix(TILE_ROWS=tile[0], TILE_VECTORS=tile[1])
+    call.give(ROWS=rows, ROWS_EACH=rows_each, BLOCKS=blocks, BLOCKS_EACH=blocks_each)
+    return ceil_div(rows, rows_each), ceil_div(blocks, blocks_each)
+
+
+@at_each_size
+def _division(target: Target, tile: Tile, rows: int, depth: int, blocks: int, batches: int) -> tuple[int, int]:
     height, vectors = tile
     tiles = ceil_div(rows, height)
     block_bytes = 4 * max(depth, 1) * vectors * target.lanes
@@ -74,6 +83,4 @@ def divide_tiles(
     tiles_each = target.share(tiles, 4096, ceil_div(blocks, blocks_each) * batches)
     if blocks_each > 1:
         tiles_each = max(1, min(tiles_each, _CACHED_WEIGHT_BYTES // (16 * max(depth, 1) * height)))
-    call.fix(TILE_ROWS=height, TILE_VECTORS=vectors)
-    call.give(ROWS=rows, ROWS_EACH=tiles_each * height, BLOCKS=blocks, BLOCKS_EACH=blocks_each)
-    return ceil_div(tiles, tiles_each), ceil_div(blocks, blocks_each)
+    return tiles_each * height, blocks_each

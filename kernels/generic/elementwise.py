@@ -8,6 +8,7 @@ from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View, merge_axes
+from netconv.model.sizes.size import nominal
 from netconv.model.types import DType
 
 _SHORT_ROW = 8
@@ -24,14 +25,18 @@ class ElementwiseKernel(Variant[Elementwise]):
 def elementwise(output: Output, target: Target) -> Launch:
     order = output.view.order
     output = output.with_views(merge_axes([view.permute(order) for view in output.views]))
-    if target.family == "cpu" and output.view.rank > 1 and output.shape[-1] < _SHORT_ROW <= output.shape[-2]:
+    if (
+        target.family == "cpu"
+        and output.view.rank > 1
+        and nominal(output.shape[-1]) < _SHORT_ROW <= nominal(output.shape[-2])
+    ):
         output = output.map(lambda view: view.move(-2, -1))
     *outer, width = output.shape
     rows = math.prod(outer)
     is_contiguous = output.view.strides[-1] == 1 and all(view.strides[-1] in (0, 1) for view in output.views)
     call = Call("elementwise", target, target.lanes if is_contiguous and output.suits_vectors else 1)
-    span = target.share(ceil_div(width, call.lanes), call.lanes, others=rows) * call.lanes
-    rows_each = target.share(rows, span, others=ceil_div(width, span))
+    span = target.share(ceil_div(width, call.lanes), call.lanes, rows) * call.lanes
+    rows_each = target.share(rows, span, ceil_div(width, span))
     call.output(output)
     call.width(width, is_static=False)
     call.give_each("EXTENT_", range(len(outer)), outer)

@@ -82,8 +82,12 @@ KERNEL void normalize_rows(PARAMETERS) {
       squares += deviation * deviation;
     }
     OVER_ROW(spread, squares, ADD)
+  {% if kind == "mean_square" %}
+    EACH_VECTOR STORE((vec)(spread / WIDTH), {{ indices(outer) }}c)
+  {% else %}
     const float scale = 1.0f / sqrt(spread / WIDTH + EPSILON);
     EACH_VECTOR STORE((VALUE - mean) * scale, {{ indices(outer) }}c)
+  {% endif %}
 {% endif %}
   }
 }

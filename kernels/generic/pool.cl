@@ -56,7 +56,7 @@ KERNEL void pool(PARAMETERS) {
       if (IS_WHOLE(D) & IS_WHOLE(H) & IS_WHOLE(W)) {  // with fixed bounds, the loops unroll
 {{ pool_pixel(all_taps, "(1.0f / (TAPS_D * TAPS_H * TAPS_W))" if kind.startswith("average") else "1.0f") }}
       } else {
-{{ pool_pixel(inner_taps, "(1.0f / (COUNTED(D) * COUNTED(H) * COUNTED(W)))") }}
+{{ pool_pixel(inner_taps, "(1.0f / max(COUNTED(D) * COUNTED(H) * COUNTED(W), 1))") }}
       }
     }
   }

@@ -40,7 +40,7 @@ class ReduceKernel(Variant[Reduce]):
         call.output(output, vectors=along_kept)
         columns = ceil_div(output.shape[-1], call.lanes if along_kept else 1)
         rows, reduced = math.prod(output.shape[:-1]), math.prod(x.shape[kept:])
-        columns_each = target.share(columns, reduced, others=rows)
+        columns_each = target.share(columns, reduced, rows)
         call.give(ROWS=rows, COLUMNS_EACH=columns_each, RUNS=math.prod(x.shape[kept:-1]))
         return [
             call.launch(

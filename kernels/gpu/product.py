@@ -20,6 +20,7 @@ from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View, merge_axes
 from netconv.kernels.generic.reduce import ReduceKernel
+from netconv.model.sizes.size import varies
 from netconv.model.types import Array
 
 QUAD = 4
@@ -110,7 +111,7 @@ class ProductVariant(Variant[Conv | MatMul]):
     def launches(self, problem: Conv | MatMul, target: Target, tile: Tile) -> list[Launch]:
         product = Product.of(problem)
         size, quads_each = product.size, _quads_each(product.size, tile[-1])
-        splits = max(1, ceil_div(size.quads, quads_each))
+        splits = tile[-1] if varies(size.quads) else max(1, ceil_div(size.quads, quads_each))
         output, adding = product.output.map(lambda view: view.unsqueeze(0)), []
         if splits > 1:
             output = Output(View.empty((splits, *product.output.shape)))

@@ -21,7 +21,8 @@ def time_feed(
     stages = {"read": 0.0, "upload": 0.0, "compute": 0.0, "download": 0.0}
     if feed == "resident":
         with locked_engine(session) as engine:
-            timing = time_calls(engine.plan_for(inputs).compute, warmup, iters)
+            (plan := engine.plan_for(inputs)).upload(inputs)
+            timing = time_calls(plan.compute, warmup, iters)
         return timing, stages | {"compute": timing.median_ms}
     if feed == "files":
         assert reader is not None

@@ -2,14 +2,16 @@
 
 import importlib.util
 import multiprocessing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import onnx
 
-from netconv.benchmark.timing import Timing, time_calls
+from netconv.benchmark.timing import Run, Timing, time_calls
 from netconv.conversion.original import recorded_source, source_for
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
@@ -21,6 +23,8 @@ from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Runner
 
 ENGINES = ("onnxruntime", "openvino", "torch")
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -53,16 +57,24 @@ def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch:
 
 
 def time_peer(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) -> Timing:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_time_here, peer, inputs, warmup, iters).result()
+    return with_peer(peer, inputs, partial(_repeat, inputs, warmup, iters), sizes_vary=False)
 
 
-def _time_here(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) -> Timing:
-    run = _runner(peer, inputs)
+def _repeat(inputs: Mapping[str, Array], warmup: int, iters: int, run: Run) -> Timing:
     return time_calls(lambda: run(inputs), warmup, iters)
 
 
-def _runner(peer: Peer, inputs: Mapping[str, Array]) -> Runner:
+def with_peer(peer: Peer, example: Mapping[str, Array], use: Callable[[Run], Result], *, sizes_vary: bool) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_use_here, peer, example, use, sizes_vary).result()
+
+
+def _use_here(peer: Peer, example: Mapping[str, Array], use: Callable[[Run], Result], sizes_vary: bool) -> Result:
+    run = _runner(peer, example, sizes_vary)
+    return use(lambda inputs: dict(zip(peer.outputs, run(inputs), strict=False)))
+
+
+def _runner(peer: Peer, inputs: Mapping[str, Array], sizes_vary: bool) -> Runner:
     if isinstance(peer.model, TorchModel):
         return torch_reference(peer.model).run
     proto, folder = source_for(peer.model, peer.outputs, inputs, may_invent_weights=True), peer.model.resolve().parent
@@ -70,4 +82,4 @@ def _runner(peer: Peer, inputs: Mapping[str, Array]) -> Runner:
     if peer.engine == "onnxruntime":
         return onnxruntime_runner(proto, folder, optimize=True)
     onnx.load_external_data_for_model(proto, str(folder))
-    return openvino_runner(proto, {name: array.shape for name, array in inputs.items()})
+    return openvino_runner(proto, {} if sizes_vary else {name: array.shape for name, array in inputs.items()})

@@ -1,11 +1,16 @@
 """Times repeated calls."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+
+from netconv.model.types import Array
+
+# Any engine, from inputs by name to outputs by name.
+Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
 _MOST_SPREAD = 0.25  # of the median
 _MOST_SLOWDOWN = 1.5  # of the median against the fastest run, which shows a load that is steady
@@ -31,11 +36,10 @@ class Timing:
 
 
 def time_calls(call: Callable[[], object], warmup: int, iters: int) -> Timing:
-    for _ in range(warmup):
-        call()
-    milliseconds = []
-    for _ in range(iters):
-        started = time.perf_counter()
-        call()
-        milliseconds.append((time.perf_counter() - started) * 1e3)
-    return Timing.of(milliseconds)
+    return Timing.of([milliseconds_of(call) for _ in range(warmup + iters)][warmup:])
+
+
+def milliseconds_of(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return (time.perf_counter() - started) * 1e3

@@ -59,12 +59,10 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
     session = open_session(model)
     with device_faults("timing the model"):
         ours, stages = time_feed(session, inputs, method.feed, reader, method.warmup, method.iters)
+    report = conditions(case, session)
     with locked_engine(session) as engine:
         plan = engine.plan_for(inputs)
-        report: dict[str, Any] = {
-            "model": str(case.path),
-            "device": str(plan.device),
-            "precision": engine.options.precision,
+        report |= {
             "batch": batch,
             "feed": method.feed,
             "warmup": method.warmup,
@@ -97,6 +95,11 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
             "Measure again when the machine is idle, or with a larger --warmup and --iters."
         )
     return report | {"noisy": bool(doubtful)}
+
+
+def conditions(case: Case, session: Session) -> dict[str, Any]:
+    with locked_engine(session) as engine:
+        return {"model": str(case.path), "device": str(engine.device), "precision": engine.options.precision}
 
 
 def speedups(report: dict[str, Any]) -> dict[str, float]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from netconv.cli import common
+from netconv.cli.bench_series import bench_series, parse_sweep
 from netconv.cli.input_flags import UnbatchedInputFlags
 from netconv.cli.output import print_json, print_markdown, print_table, say, say_wrapped
 from netconv.cli.runtime_flags import RuntimeFlags
@@ -39,6 +40,12 @@ def bench(
     feed: Annotated[
         Feed, typer.Option(help="Data on the device, copied from the host, or read from --input FOLDER.")
     ] = Feed.host,
+    sweep: Annotated[
+        str | None, typer.Option(metavar="NAME=8:128", help="Draw a new size of this dimension for each run.")
+    ] = None,
+    decode: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Time N steps of a decoder or a stream, with its state.")
+    ] = None,
     per_layer: Annotated[
         bool, typer.Option("--per-layer", help="Also show each layer's status, kernel and time.")
     ] = False,
@@ -78,6 +85,15 @@ def bench(
         for index, path in enumerate(paths)
         for size in sizes or [None]
     ]
+    if sweep or decode:
+        if len(cases) > 1 or (sweep and decode) or per_layer or csv or trace or feed != Feed.host:
+            raise NetconvError(
+                "--sweep and --decode each time one model and batch, from host arrays. They go neither together, "
+                "nor with --per-layer, --csv, --trace or --feed."
+            )
+        method, show = Method(warmup, iters, engines=engines), print_markdown if markdown else print_table
+        bench_series(cases[0], method, runtime, decode or parse_sweep(sweep or ""), None if as_json else show)
+        return
     if (csv or trace) and len(cases) > 1:
         raise NetconvError("--csv and --trace go with a single model and batch.")
     guard_outputs([csv, trace], force=force, models=[*paths, onnx], inputs=request.files, torch=torch, others=[weights])

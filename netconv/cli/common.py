@@ -20,7 +20,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else
 Force = Annotated[
     bool, typer.Option("--force", help="Replace files that you did not name and netconv did not write. Never an input.")
 ]
-InputShape = Annotated[list[str] | None, typer.Option(metavar="NAME=1,3,224,224", help="An input's shape. Repeatable.")]
+InputShape = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=1,3,224,224", help="An input's shape, or a named dimension's size. Repeatable."),
+]
 Batch = Annotated[int | None, typer.Option(min=1, help="The size of each input's first axis.")]
 Torch = Annotated[
     str | None,
@@ -30,19 +33,22 @@ Weights = Annotated[Path | None, typer.Option(help="A state dict or .safetensors
 Onnx = Annotated[Path | None, typer.Option(help="The ONNX source. Default: the one that the model records.")]
 
 
-def parse_sizes(entries: Sequence[str] | None, option: str, example: str) -> dict[str, tuple[int, ...]]:
+def parse_sizes(entries: Sequence[str] | None, option: str, example: str, least: int = 1) -> dict[str, tuple[int, ...]]:
+    """A single number may be as small as `least`."""
     sizes = {}
     for entry in entries or ():
         name, _, text = entry.rpartition("=")
         numbers = re.split(r"\s*[,x]\s*", text.strip(" []()"))
-        if not name or not all(number.isdecimal() and int(number) > 0 for number in numbers):
+        if not name or not all(
+            number.isdecimal() and int(number) >= (1 if numbers[1:] else least) for number in numbers
+        ):
             raise NetconvError(f"{option} takes a name and positive sizes, such as {example}, not {entry!r}.")
         sizes[name] = tuple(map(int, numbers))
     return sizes
 
 
 def parse_shapes(entries: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
-    return parse_sizes(entries, "--input-shape", "x=1,3,224,224")
+    return parse_sizes(entries, "--input-shape", "x=1,3,224,224", least=0)
 
 
 def torch_model(spec: str | None, weights: Path | None) -> "TorchModel | None":

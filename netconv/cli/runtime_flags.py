@@ -40,7 +40,7 @@ class Runtime:
 def _parameter(name: str, kind: Any, flag: Flag) -> Parameter:
     """A collection is a repeatable flag, a Literal is a choice, and whatever may be text is taken as text."""
     default, members = getattr(RuntimeOptions(), name), (kind, *get_args(kind))
-    if get_origin(kind) in (Mapping, Sequence):
+    if any(get_origin(member) in (Mapping, Sequence) for member in members):
         kind, default = list[str] | None, None
     elif literal := next((member for member in members if get_origin(member) is Literal), None):
         choices: Any = StrEnum(name, {choice: choice for choice in get_args(literal)})  # type: ignore[misc]
@@ -54,7 +54,13 @@ def _parameter(name: str, kind: Any, flag: Flag) -> Parameter:
 def _parse(given: Any, kind: Any, flag: Flag) -> Any:
     if kind == Mapping[str, tuple[int, ...]]:
         return parse_sizes(given, flag.name, flag.example)
-    if kind == Mapping[str, str]:
+    if any(
+        get_origin(member) is Literal and get_args(member) == tuple(given)
+        for member in get_args(kind)
+        if isinstance(given, list)
+    ):
+        return given[0]
+    if Mapping[str, str] in (kind, *get_args(kind)):
         return dict(_layer_and_choice(entry, flag) for entry in given)
     return given.value if isinstance(given, StrEnum) else given
 
@@ -62,8 +68,7 @@ def _parse(given: Any, kind: Any, flag: Flag) -> Any:
 def _layer_and_choice(entry: str, flag: Flag) -> tuple[str, str]:
     layer, _, choice = entry.rpartition("=")
     if not layer or not choice:
-        what = flag.name.removeprefix("--")
-        raise NetconvError(f"{flag.name} takes a layer and a {what}, such as {flag.example}, not {entry!r}.")
+        raise NetconvError(f"{flag.name} takes {flag.metavar}, such as {flag.example}, not {entry!r}.")
     return layer, choice
 
 

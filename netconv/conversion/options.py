@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, PositiveInt
 
 from netconv.formats.files import blaming
 from netconv.model.errors import NetconvError, suggestion
 
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Sizes = Annotated[list[NonNegativeInt], BeforeValidator(lambda value: [value] if type(value) is int else value)]
 
 
 class ConvertOptions(BaseModel):
@@ -18,7 +19,7 @@ class ConvertOptions(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    input_shape: dict[str, list[PositiveInt]] = {}
+    input_shape: dict[str, Sizes] = {}
     batch: PositiveInt | None = None
     outputs: Names = []
     passes: Names | None = None

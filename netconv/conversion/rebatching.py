@@ -1,29 +1,24 @@
 """Changes the batch size of a model that was exported at a fixed one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from netconv.model.binding import Binder, Origin
+from netconv.model.binding import Binder
+from netconv.model.bound import Origin
 from netconv.model.copying import copy_model
 from netconv.model.editing import pin_input_shapes
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS
 from netconv.model.records import Decision
-from netconv.model.signature import check_given_shapes, concrete_shapes, fits, has_batch, input_types
-from netconv.model.types import Dimension, Shape
+from netconv.model.signature import concrete_shapes, fits, given_shapes, input_types
+from netconv.model.types import Shape
 from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.support import check_support
 
 
 def set_input_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> None:
     """Pins the given shapes and the batch. Other dynamic sizes stay so, unless the model must be re-batched."""
-    check_given_shapes(model, given, batch)
-    pinned: dict[str, Sequence[Dimension]] = {
-        name: (batch, *kind.shape[1:])
-        for name, kind in input_types(model).items()
-        if batch and kind.shape and has_batch(model, name)
-    }
-    pinned |= given
+    pinned = given_shapes(model, given, batch)
     if not all(
         fits(shape[:1], kind.shape and kind.shape[:1])
         for name, kind in input_types(model).items()

@@ -9,7 +9,8 @@ from typing import TypedDict
 from netconv.conversion.rebatching import rebatched, set_input_shapes
 from netconv.formats.native.attributes import Json
 from netconv.formats.native.document import signature_entries
-from netconv.model.binding import Binder, Binding
+from netconv.model.binding import Binder
+from netconv.model.bound import Binding
 from netconv.model.copying import copy_model
 from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.graph import Model

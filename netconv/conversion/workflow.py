@@ -24,7 +24,7 @@ from netconv.model.graph import Model
 from netconv.model.opsets.choice import choose_opset
 from netconv.model.schemas import default_opset
 from netconv.model.selectors import LayerIndex
-from netconv.model.signature import check_input_names, input_types
+from netconv.model.signature import check_size_names, dimensions, input_types
 from netconv.passes.driver import run_passes
 from netconv.passes.registry import all_passes, marking_passes
 from netconv.runtime.support import check_support, why_it_cannot_run
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def convert(
     source: str | os.PathLike[str],
     *,
-    input_shape: Mapping[str, Sequence[int]] | None = None,
+    input_shape: Mapping[str, Sequence[int] | int] | None = None,
     batch: int | None = None,
     outputs: Sequence[str] = (),
     passes: Sequence[str] | None = None,
@@ -97,11 +97,11 @@ def _record(model: Model, options: ConvertOptions) -> None:
 
 def optimize(model: Model, options: ConvertOptions) -> Model:
     choice = choose_passes(options, LayerIndex(model.source_layers.values()))
-    check_input_names(model, options.input_shape)
+    check_size_names(model, options.input_shape)
     if options.outputs:
         model = cut_at(model, options.outputs)
     if options.input_shape or options.batch:
-        kept = input_types(model)
+        kept = {*input_types(model), *dimensions(model)}
         set_input_shapes(
             model, {n: tuple(shape) for n, shape in options.input_shape.items() if n in kept}, options.batch
         )

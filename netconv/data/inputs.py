@@ -1,7 +1,5 @@
 """The arrays that a command feeds to a model: read from files, or seeded random."""
 
-import contextlib
-import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,20 +9,15 @@ import numpy as np
 
 from netconv.conversion.rebatching import rebatched
 from netconv.data.array_files import read_arrays
+from netconv.data.guessing import guess_sizes
 from netconv.data.images import ImageOptions, is_image, read_images
-from netconv.model.binding import Binder
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
-from netconv.model.node import Tensor
 from netconv.model.ops.table import VIEWS
 from netconv.model.signature import check_input_names, checked_inputs, concrete_shapes, input_error, input_types
 from netconv.model.types import Array, Shape, TensorType, shape_text
-from netconv.runtime.lowering.table import LOWERINGS
-
-log = logging.getLogger(__name__)
 
 _WORDS = ("The", "quick", "brown", "fox", "42", "")
-_USUAL_LENGTHS = (64, 16_000)  # tokens, and a second of sound
 
 
 @dataclass(frozen=True)
@@ -43,8 +36,7 @@ def gather_inputs(model: Model, request: InputRequest) -> tuple[Model, dict[str,
     """
     arrays = _read_files(model, request)
     if not request.files:
-        shapes = concrete_shapes(model, request.shapes, request.batch, guess=True)
-        shapes = shapes if request.shapes or request.batch else _long_enough(model, shapes)
+        shapes = guess_sizes(model, request.shapes, request.batch).shapes()
         model = rebatched(model, shapes)
         return model, random_inputs(model, shapes, request.seed)
     if request.shapes or request.batch:
@@ -54,19 +46,6 @@ def gather_inputs(model: Model, request: InputRequest) -> tuple[Model, dict[str,
                 raise NetconvError(f"--input-shape contradicts the file's {name!r}, of {shape_text(array.shape)}.")
         model = rebatched(model, shapes)
     return model, checked_inputs(model, arrays)
-
-
-def _long_enough(model: Model, shapes: dict[str, Shape]) -> dict[str, Shape]:
-    """What was taken for a batch of 1 may be a signal's length."""
-    lengths = [t.name for t in model.graph.inputs if t.shape and len(t.shape) <= 2 and not isinstance(t.shape[0], int)]
-    for size in (1, *_USUAL_LENGTHS) if lengths else ():
-        longer = shapes | {name: (size, *shapes[name][1:]) for name in lengths}
-        with contextlib.suppress(NetconvError):
-            Binder(model, LOWERINGS).bind(longer)
-            if longer != shapes:
-                log.warning(f"The model takes no input of length 1. Assuming --batch {size}.")
-            return longer
-    return shapes
 
 
 def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:
@@ -120,7 +99,7 @@ def _arrays_in(model: Model, name: str | None, path: Path) -> dict[str, Array]:
 
 
 def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[str, Array]:
-    generator = np.random.default_rng(seed)
+    generator, rows = np.random.default_rng(seed), indexed_rows(model)
     arrays = {}
     for tensor in model.graph.inputs:
         shape, dtype = shapes[tensor.name], tensor.dtype
@@ -132,8 +111,8 @@ def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[
             values = generator.standard_normal(shape)
         elif dtype.kind == "b":
             values = generator.random(shape) < 0.9  # most are masks, which must leave something
-        elif (rows := _indexed_rows(tensor)) is not None:
-            values = generator.integers(0, min(rows, np.iinfo(dtype).max), shape)
+        elif tensor.name in rows:
+            values = generator.integers(0, min(rows[tensor.name], np.iinfo(dtype).max), shape)
         elif dtype.itemsize == 1:
             values = generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
         else:
@@ -142,14 +121,16 @@ def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[
     return arrays
 
 
-def _indexed_rows(given: Tensor) -> int | None:
-    """The size of the smallest table that the input indexes, as token ids do."""
-    sizes, pending = [], [given]
-    while pending:
-        tensor = pending.pop()
-        for reader in tensor.outputs:
-            if reader.op in ("Gather", "GatherElements") and reader.inputs[1] is tensor and reader.inputs[0].shape:
-                sizes.append(reader.inputs[0].shape[reader.attrs.get("axis", 0)])
-            elif reader.op in (*VIEWS, "Cast") and reader.inputs[0] is tensor:
-                pending += reader.outputs
-    return min((size for size in sizes if isinstance(size, int) and size), default=None)
+def indexed_rows(model: Model) -> dict[str, int]:
+    """By input: the size of the smallest table that it indexes, as token ids do."""
+    shapes = {tensor.name: tensor.shape for tensor in model.tensors()}
+    sources, rows = {tensor.name: tensor.name for tensor in model.graph.inputs}, dict[str, int]()
+    for operation in model.operations():
+        data, indices, *_ = *operation.inputs, "", ""
+        if operation.op in (*VIEWS, "Cast") and data in sources:
+            sources |= dict.fromkeys(filter(None, operation.outputs), sources[data])
+        elif operation.op in ("Gather", "GatherElements") and indices in sources and (shape := shapes.get(data)):
+            size, name = shape[operation.attrs.get("axis", 0)], sources[indices]
+            if isinstance(size, int) and size:
+                rows[name] = min(size, rows.get(name, size))
+    return rows

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from netconv.model.binding import Binding
+from netconv.model.bound import Binding
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model, detach, optional_input, values_of
 from netconv.model.node import Constant, Node, Tensor

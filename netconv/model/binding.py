@@ -6,30 +6,30 @@ for the device.
 
 import math
 from collections import ChainMap
-from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
-from typing import Any
 
 import numpy as np
 import onnx
 
+from netconv.model.bound import Binding, Origin, Step, Tensor
 from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.functions import function_body
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS, check_generated
-from netconv.model.node import Constant, Node
+from netconv.model.node import Constant
 from netconv.model.operation import Operation, Subgraph, nested
-from netconv.model.ops.record import Call, Kind, Known
+from netconv.model.ops.record import Kind, Known
 from netconv.model.ops.table import record_of
-from netconv.model.rules import evaluate, output_types
+from netconv.model.rules import output_types
 from netconv.model.schemas import schema_of
+from netconv.model.sizes.arithmetic import evaluate_sizes, known_from
+from netconv.model.sizes.size import pinned, varies
+from netconv.model.tables import tied_transposes
 from netconv.model.types import (
     DEVICE_TYPES,
     SMALL_TENSOR,
-    UNKNOWN,
     Array,
-    DType,
     Shape,
     TensorType,
     shape_text,
@@ -40,93 +40,12 @@ from netconv.model.types import (
 _MOST_EXPANSION = 16  # 8-bit weights that are widened, scaled and transposed
 
 
+# Asked for an input whose value decides a shape. Its elements may be sizes that vary.
+InputValue = Callable[[str], Array | None]
+
+
 class ValueNeededError(NetconvError):
     """Shapes alone do not bind the model."""
-
-
-class Origin(IntEnum):
-    """The most variable thing that a tensor's value depends on."""
-
-    WEIGHTS = 0
-    SHAPES = 1
-    KERNELS = 2  # constants, through an operator that only a kernel computes
-    DATA = 3
-
-
-@dataclass(eq=False)
-class Tensor:
-    name: str
-    dtype: DType
-    shape: Shape
-    origin: Origin
-    value: Array | None = None
-    producer: "Step | None" = field(default=None, repr=False)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_constant(self) -> bool:
-        """An input that decides a shape has a value too, but arithmetic on it stays on the device."""
-        return self.value is not None and self.origin <= Origin.SHAPES
-
-
-@dataclass(eq=False)
-class Step:
-    operation: Operation
-    attrs: Mapping[str, Any]  # with ONNX's defaults
-    inputs: list[Tensor | None]
-    outputs: list[Tensor | None] = field(default_factory=list)
-
-    @property
-    def op(self) -> str:
-        return self.operation.op
-
-    @property
-    def result(self) -> Tensor:
-        """The first output."""
-        assert self.outputs[0] is not None
-        return self.outputs[0]
-
-    def input(self, position: int) -> Tensor | None:
-        return self.inputs[position] if position < len(self.inputs) else None
-
-    def output(self, position: int) -> Tensor | None:
-        return self.outputs[position] if position < len(self.outputs) else None
-
-    def value(self, position: int) -> Array | None:
-        """The value of a structural input, or None if it is omitted."""
-        tensor = self.input(position)
-        return None if tensor is None else tensor.value
-
-    def integers(self, position: int) -> list[int]:
-        """A structural input as a list, which is empty if the input is omitted."""
-        value = self.value(position)
-        return [] if value is None else [int(item) for item in value.ravel()]
-
-    def call(self) -> Call:
-        outputs = [TensorType.of(tensor) if tensor else UNKNOWN for tensor in self.outputs]
-        return Call(self.op, self.attrs, _known(self), outputs)
-
-    def data_inputs(self) -> list[Tensor]:
-        structural = record_of(self.op).structural
-        return [t for position, t in enumerate(self.inputs) if t is not None and position not in structural]
-
-
-@dataclass
-class Binding:
-    tensors: dict[str, Tensor]
-    steps: dict[str, list[Step]] = field(default_factory=dict)  # by node name
-    inputs_read: set[str] = field(default_factory=set)  # the binding holds only for their given values
-
-    def call(self, node: Node, opset: int) -> Call:
-        """The node as its operator's rules see it. Constants that are newer than the binding count too."""
-        inputs = [
-            Known.of(t.values) if isinstance(t, Constant) else _as_known(self.tensors.get(t.name)) for t in node.inputs
-        ]
-        outputs = [TensorType.of(self.tensors[tensor.name]) if tensor.name else UNKNOWN for tensor in node.outputs]
-        return Call(node.op, Operation.of(node).attributes(opset), inputs, outputs)
 
 
 class Binder:
@@ -135,21 +54,29 @@ class Binder:
     def __init__(self, model: Model, device_operators: Collection[str]) -> None:
         self._model = model
         self._device_operators = device_operators
-        self._weights = model.constants()
-        self._derived_weights: dict[str, Array] = {}
+        self._weights = [tensor for tensor in model.tensors() if isinstance(tensor, Constant)]
+        self._derived_weights: dict[str, Known] = {}
+        self._tied = tied_transposes(model)
 
     def bind(
-        self, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None, *, host_limit: int = SMALL_TENSOR
+        self,
+        shapes: Mapping[str, Shape],
+        input_value: InputValue = lambda name: None,
+        *,
+        host_limit: int = SMALL_TENSOR,
     ) -> Binding:
-        """A value that follows from the shapes is left to the device if it has over `host_limit` elements."""
-        tensors = {n: Tensor(n, v.dtype, v.shape, Origin.WEIGHTS, v) for n, v in self._weights.items()}
+        """A value that follows from the shapes is left to the device if it has over `host_limit` elements, or a
+        varying number of them.
+        """
+        tensors = {t.name: Tensor(t.name, t.dtype, t.shape, Origin.WEIGHTS, weights=t) for t in self._weights}
         for given in self._model.graph.inputs:
             if given.dtype is None:
                 raise UnsupportedError(f"The input {given.name!r} is a {TensorType.of(given)}, which is not supported.")
             tensors[given.name] = Tensor(given.name, given.dtype, shapes[given.name], Origin.DATA)
-        walk = _Walk(self._model.opset, self._device_operators, self._derived_weights, values or {}, host_limit)
-        walk.stored_bytes = sum(weights.nbytes for weights in self._weights.values())
-        binding = Binding(tensors, inputs_read=walk.inputs_read)
+        walk = _Walk(self._model.opset, self._device_operators, self._derived_weights, input_value, host_limit)
+        walk.stored_bytes = sum(math.prod(weights.shape) * weights.dtype.itemsize for weights in self._weights)
+        walk.tied = self._tied
+        binding = Binding(tensors)
         for node in self._model.graph.nodes:
             binding.steps[node.name] = walk.bind(Operation.of(node), _Scope(tensors))
         return binding
@@ -172,12 +99,12 @@ class _Scope:
 class _Walk:
     opset: int
     device_operators: Collection[str]
-    derived_weights: dict[str, Array]
-    input_values: Mapping[str, Array]
+    derived_weights: dict[str, Known]
+    input_value: InputValue
     host_limit: int
-    inputs_read: set[str] = field(default_factory=set)
     stored_bytes: int = 0
     evaluated_bytes: int = 0
+    tied: Collection[str] = ()
 
     def bind(self, operation: Operation, scope: _Scope) -> list[Step]:
         """Adds the operation's outputs to the scope, and returns the steps that compute them."""
@@ -201,7 +128,8 @@ class _Walk:
         if step.op == "If":
             return self._take_branch(step, scope)
         if step.op not in self.device_operators and (origin == Origin.DATA or not record.evaluate):
-            body = function_body(operation, self.opset, _input_types(step))
+            types = (_input_types(step, size) for size in (_left_open, pinned))  # some bodies need their sizes
+            body = next(filter(None, (function_body(operation, self.opset, kinds) for kinds in types)), None)
             if body and (origin == Origin.DATA or not _has_loop(body)):
                 # A body is written for these input types, so even its constants may follow the shapes.
                 return self._inline(step, scope, body, step.inputs, "body", Origin.SHAPES)
@@ -223,9 +151,11 @@ class _Walk:
         inner = _Scope(ChainMap(given, scope.tensors), prefix, exported, least)
         omitted = set(body.parameters) - set(given)
         steps = []
-        for operation in body.operations:
+        for operation, head in ((operation, group[0]) for group in body.layers() for operation in group):
             inputs = ["" if name in omitted else name for name in operation.inputs]
-            steps += self.bind(replace(operation, name=step.operation.name, inputs=inputs), inner)
+            steps += (own_steps := self.bind(replace(operation, name=step.operation.name, inputs=inputs), inner))
+            for own_step in own_steps if step.op == "If" else ():
+                own_step.inner = own_step.inner or (operation, head)
         for own, name in results:
             if inner.tensors[own].name == scope.unique_name(name):
                 scope.tensors[name] = inner.tensors[own]
@@ -238,87 +168,90 @@ class _Walk:
 
     def _create_outputs(self, step: Step, scope: _Scope, origin: Origin) -> None:
         operation = step.operation
-        named = zip(operation.outputs, output_types(operation, self.opset, _known(step)), strict=True)
+        named = zip(
+            operation.outputs, output_types(operation, self.opset, step.known_inputs(in_full=False)), strict=True
+        )
         types = {name: kind for name, kind in named if name}
         sizes = [_checked_size(step, shape) for t in types.values() if (shape := static_shape(t.shape)) is not None]
-        dtypes = {kind.dtype for kind in (*types.values(), *_input_types(step).values()) if kind.dtype}
+        dtypes = {kind.dtype for kind in types.values() if kind.dtype} | {t.dtype for t in step.inputs if t}
         has_kernel = step.op in self.device_operators and all(type_name(dtype) in DEVICE_TYPES for dtype in dtypes)
-        if origin < Origin.DATA and has_kernel and not record_of(step.op).evaluate:
+        is_left = not record_of(step.op).evaluate or operation.outputs[0] in self.tied
+        if origin < Origin.DATA and has_kernel and is_left:
             origin = Origin.KERNELS
         elif origin == Origin.KERNELS and not has_kernel:
             origin = Origin.SHAPES
-        is_large = max(sizes + [tensor.size for tensor in step.inputs if tensor], default=0) > self.host_limit
-        is_for_device = is_large and has_kernel and len(sizes) == len(types)
-        values: Mapping[str, Array] = {}
+        shapes = [*(kind.shape or () for kind in types.values()), *(tensor.shape for tensor in _values_read(step))]
+        is_large = any(varies(dim) for shape in shapes for dim in shape) or any(
+            size > self.host_limit for size in sizes + [tensor.size for tensor in _values_read(step)]
+        )
+        is_on_host = all(tensor.is_known for tensor in _values_read(step))
+        is_for_device = (is_large or not is_on_host) and has_kernel and len(sizes) == len(types)
+        values: Mapping[str, Known] = {}
         if origin == Origin.WEIGHTS or (origin == Origin.SHAPES and not is_for_device):
             self.evaluated_bytes += sum(sizes) * max((np.dtype(t.dtype).itemsize for t in types.values()), default=0)
             what = f"Layer {operation.name!r} ({operation.op}) and the constants computed before it"
             check_generated(self.evaluated_bytes, what, _MOST_EXPANSION * self.stored_bytes)
             values = self._derived(step, scope) if origin == Origin.WEIGHTS else self._evaluate(step, operation)
         for name, kind in types.items():
-            kind = TensorType.of(values[name]) if name in values else kind
+            kind = values[name].type if name in values else kind
             if kind.dtype is None or (shape := static_shape(kind.shape)) is None:
                 raise operation.error("its output shape is not known before it runs.", UnsupportedError)
-            scope.tensors[name] = Tensor(scope.unique_name(name), kind.dtype, shape, origin, values.get(name), step)
+            scope.tensors[name] = Tensor(
+                scope.unique_name(name), kind.dtype, shape, origin, step, None, values.get(name)
+            )
         step.outputs = [scope.tensors[name] if name else None for name in operation.outputs]
 
-    def _derived(self, step: Step, scope: _Scope) -> dict[str, Array]:
+    def _derived(self, step: Step, scope: _Scope) -> dict[str, Known]:
         names = {name: scope.unique_name(name) for name in step.operation.outputs if name}
         if not self.derived_weights.keys() >= set(names.values()):
             self.derived_weights.update((names[n], value) for n, value in self._evaluate(step, step.operation).items())
         return {name: self.derived_weights[unique] for name, unique in names.items()}
 
-    def _evaluate(self, step: Step, reader: Operation) -> dict[str, Array]:
+    def _evaluate(self, step: Step, reader: Operation) -> dict[str, Known]:
         for tensor in _values_read(step):
             self._demand(tensor, reader)
-        return evaluate(step.operation, self.opset, _known(step))
+        return evaluate_sizes(step.operation, self.opset, step.known_inputs(in_full=bool(_values_read(step))))
 
-    def _demand(self, wanted: Tensor, reader: Operation) -> Array:
+    def _demand(self, wanted: Tensor, reader: Operation) -> None:
         """Evaluates a tensor, and what it needs, without recursing."""
         pending = [wanted]
         while pending:
             tensor = pending[-1]
-            if tensor.value is not None:
+            if tensor.is_known:
                 pending.pop()
             elif tensor.producer is None:
-                tensor.value = self._input_value(tensor, reader)
-            elif missing := [t for t in _values_read(tensor.producer) if t.value is None]:
+                tensor.evaluated = self._input_value(tensor, reader)
+            elif missing := [t for t in _values_read(tensor.producer) if not t.is_known]:
                 pending.extend(missing)
             else:
                 values = self._evaluate(tensor.producer, reader)
                 for name, output in zip(tensor.producer.operation.outputs, tensor.producer.outputs, strict=True):
                     if output is not None:
-                        output.value = values[name]
-        assert wanted.value is not None
-        return wanted.value
+                        output.evaluated = values[name]
 
-    def _input_value(self, tensor: Tensor, reader: Operation) -> Array:
+    def _input_value(self, tensor: Tensor, reader: Operation) -> Known:
         if len(tensor.shape) > 1 or tensor.size > SMALL_TENSOR:
             raise reader.error(f"its shape depends on the data in {tensor.name!r}.", UnsupportedError)
-        if tensor.name not in self.input_values:
+        if (value := self.input_value(tensor.name)) is None:
             raise reader.error(f"its shape depends on the value of the input {tensor.name!r}.", ValueNeededError)
-        self.inputs_read.add(tensor.name)
-        return self.input_values[tensor.name].copy()
+        return known_from(TensorType(tensor.dtype, value.shape), value.astype(object))
 
 
 def _values_read(step: Step) -> list[Tensor]:
     return [] if record_of(step.op).kind == Kind.SHAPE_READER else [tensor for tensor in step.inputs if tensor]
 
 
-def _as_known(tensor: Tensor | None) -> Known | None:
-    return Known(TensorType(tensor.dtype, tensor.shape), tensor.value) if tensor else None
-
-
-def _known(step: Step) -> list[Known | None]:
-    return list(map(_as_known, step.inputs))
-
-
 def _has_loop(body: Subgraph) -> bool:
     return any(record_of(operation.op).kind == Kind.LOOP for operation in nested(body.operations))
 
 
-def _input_types(step: Step) -> dict[str, TensorType]:
-    return {name: TensorType.of(t) for name, t in zip(step.operation.inputs, step.inputs, strict=True) if t}
+def _input_types(step: Step, size: Callable[[int], int | None]) -> dict[str, TensorType]:
+    given = {name: tensor for name, tensor in zip(step.operation.inputs, step.inputs, strict=True) if tensor}
+    return {name: TensorType(tensor.dtype, tuple(map(size, tensor.shape))) for name, tensor in given.items()}
+
+
+def _left_open(size: int) -> int | None:
+    return None if varies(size) else size
 
 
 def _checked_size(step: Step, shape: Shape) -> int:

@@ -14,7 +14,7 @@ from netconv.model.operation import Operation, Subgraph
 
 @contextmanager
 def opened_bodies(model: Model, node: Node) -> Iterator[list[Model]]:
-    """What the block changes in them is put back into the node."""
+    """What the block changes in them is put back into the node. They open without their fused groups."""
     operation = released(Operation.of(node))
     outer = {tensor.name: tensor for tensor in node.inputs}
     reads = {
@@ -56,4 +56,5 @@ def _close(model: Model, inner: Model, body: Subgraph, outer: dict[str, Tensor])
         elif isinstance(tensor := outer[name], Constant):
             tensor.values = values  # it has changed only if nothing else reads it
     model.grown_bytes = max(model.grown_bytes, inner.grown_bytes)
-    return replace(body, operations=list(map(Operation.of, inner.graph.nodes)))
+    heads = {node.name: group[0].name for group in inner.layers() if len(group) > 1 for node in group}
+    return replace(body, operations=list(map(Operation.of, inner.graph.nodes)), heads=heads)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -163,9 +164,17 @@ class Model:
         self._positions = {node.name: position for position, node in enumerate(self.graph.nodes)}
 
 
+def chain_kind(operators: Sequence[str]) -> Literal["attention", "rms_norm", "rotary"] | None:
+    """What a group is taken for, if it is more than one or two heads with their elementwise layers."""
+    later = set(operators[1:])
+    if later >= {"MatMul", "Softmax"}:
+        return "attention"
+    return "rms_norm" if "ReduceMean" in later else "rotary" if "Concat" in later else None
+
+
 def detach(node: Node) -> None:
     """Takes a node out of the data flow. `Model.tidy` then drops all such nodes in one sweep."""
-    node.inferred = None  # it holds the node's weights
+    node.inferred = None
     node.inputs.clear()
     node.outputs.clear()
 

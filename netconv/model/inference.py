@@ -17,7 +17,7 @@ from netconv.model.ops.record import Call, Kind, Known, NotKnownError
 from netconv.model.ops.shapes import common_size
 from netconv.model.ops.table import record_of
 from netconv.model.rules import Inputs, element_types, output_types
-from netconv.model.types import UNKNOWN, Array, TensorType, is_symbol, labelled, static_shape, symbol
+from netconv.model.types import SMALL_TENSOR, UNKNOWN, Array, TensorType, is_symbol, labelled, static_shape, symbol
 
 _MOST_SIZES = 64  # in one tensor of shape arithmetic
 NOTHING_KNOWN = Known(UNKNOWN)
@@ -33,7 +33,7 @@ def infer_types(model: Model) -> None:
 
 def infer_node(model: Model, node: Node) -> None:
     """Passes change few nodes between two inferences, so a node that has the same inputs keeps its answer."""
-    inputs = [known_of(model, tensor) if tensor.name else None for tensor in node.inputs]
+    inputs = [_without_weights(model, tensor) if tensor.name else None for tensor in node.inputs]
     described = [known and (known.type, id(known.value), id(known.sizes)) for known in inputs]
     question = node.op, fingerprint(node.attrs), described, [tensor.name for tensor in node.outputs]
     if node.inferred is None or node.inferred[0] != question:
@@ -44,6 +44,12 @@ def infer_node(model: Model, node: Node) -> None:
             known = Known(replace(model.declared[tensor.name], shape=known.type.shape))
         if tensor.name:
             set_known(model, tensor, known)
+
+
+def _without_weights(model: Model, tensor: Tensor) -> Known:
+    """No shape depends on their values, and a node that held them would keep them in memory."""
+    is_weights = isinstance(tensor, Constant) and tensor.dtype.kind == "f" and math.prod(tensor.shape) > SMALL_TENSOR
+    return Known(TensorType.of(tensor)) if is_weights else known_of(model, tensor)
 
 
 def set_known(model: Model, tensor: Tensor, known: Known) -> None:

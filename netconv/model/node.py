@@ -1,7 +1,7 @@
 """The nodes and tensors that passes see. They are onnx-graphsurgeon's, which declares no types for them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -33,9 +33,31 @@ if TYPE_CHECKING:
         values: Array
 
         def __init__(self, name: str, values: Array) -> None: ...
-
 else:
     Tensor, Variable, Constant = gs.Tensor, gs.Variable, gs.Constant
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Weights that exist only in the order that a kernel reads them."""
+
+    shape: Shape
+    dtype: DType
+    unpack: Callable[[], Array]
+
+
+class _PackedConstant(gs.Constant):  # type: ignore[misc]
+    """graphsurgeon's own lazy values would stay in memory once they are read."""
+
+    values = property(
+        lambda self: held.unpack() if isinstance(held := self._values, Packed) else held, gs.Constant.values.fset
+    )
+
+
+def keep_packed(constant: Any, unpack: Callable[[], Array]) -> None:
+    """The constant lets its array go, and makes it anew whenever it is asked for."""
+    constant.__class__ = _PackedConstant
+    constant.values = Packed(constant.shape, constant.dtype, unpack)
 
 
 class Node(gs.Node):  # type: ignore[misc]

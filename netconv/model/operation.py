@@ -1,5 +1,6 @@
 """A layer apart from any graph, and the subgraphs that it may hold."""
 
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
@@ -136,6 +137,12 @@ class Subgraph:
     parameters: list[str] = field(default_factory=list)
     captured: list[str] = field(default_factory=list)
     declared: dict[str, TensorType] = field(default_factory=dict)  # of its parameters and outputs
+    heads: dict[str, str] = field(default_factory=dict)  # of the fused group that each layer is in, if it is in one
+
+    def layers(self) -> list[list[Operation]]:
+        """The groups in execution order."""
+        groups = itertools.groupby(self.operations, lambda inner: self.heads.get(inner.name) or id(inner))
+        return [list(group) for _, group in groups]
 
     def to_proto(self, name: str, opset: int, arguments: Sequence[str]) -> onnx.GraphProto:
         outer = {own: given for own, given in zip(self.captured, arguments, strict=True) if own}

@@ -1,7 +1,8 @@
 """Applies one operator's rules: its output types, and its value for constant inputs."""
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -14,7 +15,8 @@ from netconv.model.operation import Operation, Question, fingerprint, split_op
 from netconv.model.ops.record import Call, Known, NotKnownError
 from netconv.model.ops.table import OPERATORS, record_of
 from netconv.model.schemas import INFERENCE_OPSET, schema_of
-from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, UNKNOWN, Array, TensorType, static_shape
+from netconv.model.sizes.size import identity, pinned, sample_of, sampling, varies
+from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, UNKNOWN, Array, Dimension, TensorType, static_shape
 
 Inputs = Sequence[Known | None]
 
@@ -23,15 +25,16 @@ def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tenso
     """One for each output, as far as the inputs decide it. Raises an error if they do not fit."""
     opset, rule = max(opset, INFERENCE_OPSET), record_of(operation.op).shape
     try:
-        shapes = None
+        shapes, unknown = None, [UNKNOWN] * len(operation.outputs)
         with contextlib.suppress(NotKnownError):
-            shapes = rule and rule(Call(operation.op, operation.attributes(opset), inputs, ()))
+            shapes = rule and rule(Call(operation.op, operation.attributes(opset), inputs, unknown))
         if not shapes:
-            return _ask_onnx(operation, opset, inputs)
+            return _ask_with_sizes(operation, opset, inputs)
         try:
             kinds = element_types(operation, opset, inputs)
         except onnx.shape_inference.InferenceError:  # some operators insist on a shape
-            kinds = _ask_onnx(operation, opset, inputs)
+            with sampling():
+                kinds = _ask_onnx(operation, opset, [known and pin_known(known) for known in inputs])
         return [TensorType(kind.dtype, tuple(shapes[min(p, len(shapes) - 1)])) for p, kind in enumerate(kinds)]
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
         given = ", ".join(str(known.type) for known in inputs if known)
@@ -48,6 +51,49 @@ def element_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tens
 @lru_cache(4096)
 def _element_types(question: Question) -> tuple[TensorType, ...]:
     return tuple(_ask_onnx(question.operation, question.opset, question.inputs))
+
+
+def pin_known(known: Known) -> Known:
+    """Without sizes that vary."""
+    if _has_varying_value(known):
+        assert known.sizes is not None
+        return Known.of(np.array([*map(pinned, known.sizes.flat)], known.type.dtype).reshape(known.sizes.shape))
+    return _with_dims(known, pinned)
+
+
+def _has_varying_value(known: Known) -> bool:
+    return known.value is None and known.sizes is not None and any(map(varies, known.sizes.flat))
+
+
+def _with_dims(known: Known, change: Callable[[Dimension], Dimension]) -> Known:
+    shape = known.type.shape
+    if shape is None or not any(map(varies, shape)):
+        return known
+    return Known(replace(known.type, shape=tuple(map(change, shape))))
+
+
+def _ask_with_sizes(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
+    """onnx checks the sample, and follows a varying size by a name. Where it loses one, all are pinned."""
+    structural = record_of(operation.op).structural
+    inputs = [known and (pin_known(known) if p in structural else known) for p, known in enumerate(inputs)]
+    dims = [(p, dim) for p, known in enumerate(inputs) if known for dim in known.type.shape or ()]
+    if not any(varies(dim) for _, dim in dims):
+        return _ask_onnx(operation, opset, inputs)
+    at_sample = _ask_onnx(operation, opset, [known and _with_dims(known, sample_of) for known in inputs])
+    # The inputs go on fitting each other as long as what is equal among them stays so.
+    for (first, a), (second, b) in itertools.combinations([*dims, (-1, 0), (-1, 1)], 2):
+        if first != second and sample_of(a) == sample_of(b):
+            bool(a == b)  # records the guard
+    sizes = {str(identity(dim)): dim for _, dim in dims if varies(dim)}
+    named = [known and _with_dims(known, lambda dim: str(identity(dim)) if varies(dim) else dim) for known in inputs]
+    kinds = [
+        replace(kind, shape=kind.shape and tuple(sizes.get(dim) if isinstance(dim, str) else dim for dim in kind.shape))
+        for kind in _ask_onnx(operation, opset, named)
+    ]
+    with sampling():
+        if kinds == at_sample:
+            return kinds
+    return _ask_onnx(operation, opset, [known and pin_known(known) for known in inputs])
 
 
 def _ask_onnx(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:

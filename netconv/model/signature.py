@@ -1,21 +1,20 @@
 """Checks arrays and shapes against the inputs that a model declares."""
 
-import logging
 import math
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from netconv.model.errors import NetconvError, UnsupportedError, suggestion
+from netconv.model.errors import NetconvError, UnsupportedError, abridged, suggestion
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS
-from netconv.model.types import Array, Dimension, Shape, TensorType, shape_text
-
-log = logging.getLogger(__name__)
+from netconv.model.types import Array, Dimension, Shape, TensorType, shape_text, static_shape
 
 _USUAL_IMAGE_SIZE = 224
-_USUAL_LENGTH = 64
+USUAL_LENGTH = 64
+_MOST_LISTED = 8
 
 
 def input_types(model: Model) -> dict[str, TensorType]:
@@ -23,12 +22,12 @@ def input_types(model: Model) -> dict[str, TensorType]:
 
 
 def input_error(model: Model, problem: str) -> NetconvError:
-    expected = ", ".join(f"{name!r} {kind}" for name, kind in input_types(model).items())
+    expected = abridged((f"{name!r} {kind}" for name, kind in input_types(model).items()), _MOST_LISTED)
     return NetconvError(f"{problem} The model expects {expected or 'no input'}.")
 
 
 def check_input_names(model: Model, names: Iterable[str]) -> None:
-    declared = input_types(model)
+    declared = {tensor.name for tensor in model.graph.inputs}
     for name in names:
         if name not in declared:
             raise input_error(model, f"There is no input {name!r}.{suggestion(name, declared)}")
@@ -41,12 +40,14 @@ def fits(shape: Sequence[Dimension], declared: Sequence[Dimension] | None) -> bo
     )
 
 
-def checked_inputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
+def checked_inputs(model: Model, inputs: Mapping[str, Array], optional: Collection[str] = ()) -> dict[str, Array]:
     """The inputs as C-ordered arrays, in the model's order."""
     check_input_names(model, inputs)
     arrays = {}
-    for name, kind in input_types(model).items():
-        if name not in inputs:
+    for kind in model.graph.inputs:
+        if (name := kind.name) not in inputs:
+            if name in optional:
+                continue
             raise input_error(model, f"The input {name!r} is missing.")
         array = np.asarray(inputs[name], order="C")
         if array.dtype != kind.dtype or not fits(array.shape, kind.shape):
@@ -63,48 +64,103 @@ def has_batch(model: Model, name: str) -> bool:
     return own is None or (bool(own) and (own[0] == leader[0] or (len(own) > 1 and not isinstance(own[0], int))))
 
 
+def dimensions(model: Model) -> dict[str, list[tuple[str, int]]]:
+    """The inputs and axes of each dynamic size, by its name in the model, and also as INPUT[AXIS]."""
+    places = defaultdict(list)
+    for name, kind in input_types(model).items():
+        for axis, dim in enumerate(kind.shape or ()):
+            for label in () if isinstance(dim, int) else filter(None, (dim, f"{name}[{axis}]")):
+                places[label].append((name, axis))
+    return dict(places)
+
+
+def check_size_names(model: Model, names: Iterable[str]) -> None:
+    known = {*input_types(model), *dimensions(model)}
+    for name in names:
+        if name not in known:
+            raise input_error(model, f"There is no input {name!r}, nor such a dimension.{suggestion(name, known)}")
+
+
 def check_given_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> None:
-    """A fixed first axis is not checked: asking for another re-batches the model."""
-    check_input_names(model, given)
-    if batch and not any(has_batch(model, name) for name in input_types(model)):
+    """Each key is an input or a dimension. A fixed first axis is not checked: asking for another re-batches."""
+    check_size_names(model, given)
+    declared = input_types(model)
+    if batch and not any(has_batch(model, name) for name in declared):
         raise input_error(model, "--batch fits no input.")
     if max([batch or 0, *map(math.prod, given.values())]) > MOST_ELEMENTS:
         raise NetconvError(f"An input may have at most {MOST_ELEMENTS:,} elements.")
     for name, shape in given.items():
-        own = input_types(model)[name].shape
+        if name not in declared:
+            if len(shape) != 1:
+                raise NetconvError(f"The dimension {name!r} takes one size, not {shape_text(shape)}.")
+            continue
+        own = declared[name].shape
         if not fits(shape, own and (None, *own[1:])):
             raise input_error(model, f"The input {name!r} cannot be {shape_text(shape)}.")
         if batch and has_batch(model, name) and shape[:1] != (batch,):
             raise NetconvError(f"--batch {batch} contradicts the shape {shape_text(shape)} of {name!r}.")
 
 
-def concrete_shapes(
-    model: Model, given: Mapping[str, Shape], batch: int | None = None, *, guess: bool = False
-) -> dict[str, Shape]:
-    """A shape for every input. A dynamic batch is 1 by default. Other sizes must be given, or may be guessed."""
+def given_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> dict[str, list[Dimension]]:
+    """The inputs that the user has said anything about, with what is left open as the model declares it."""
     check_given_shapes(model, given, batch)
-    declared = input_types(model)
-    named: dict[Dimension, int] = {
-        dim: extent
-        for name, shape in given.items()
-        for dim, extent in zip(declared[name].shape or (), shape, strict=False)
-        if isinstance(dim, str)
+    declared, places = input_types(model), dimensions(model)
+    shapes: dict[str, list[Dimension]] = {
+        name: [batch, *kind.shape[1:]]
+        for name, kind in declared.items()
+        if batch and kind.shape and has_batch(model, name)
     }
-    batch = batch or next((shape[0] for name, shape in given.items() if shape and has_batch(model, name)), None)
-    shapes = {}
+    shapes |= {name: list(shape) for name, shape in given.items() if name in declared}
+    for label in (label for label in given if label not in declared):
+        for name, axis in places[label]:
+            dims = shapes.setdefault(name, list(declared[name].shape or ()))
+            if isinstance(dims[axis], int) and (dims[axis],) != tuple(given[label]):
+                raise NetconvError(f"{label}={given[label][0]} contradicts the size {dims[axis]} given for {name!r}.")
+            dims[axis] = given[label][0]
+    return shapes
+
+
+def open_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> dict[str, list[int | str]]:
+    """Sizes of one name follow each other, and a dynamic batch is 1 by default. The rest keep their names."""
+    declared, shapes = input_types(model), given_shapes(model, given, batch)
+    named: dict[Dimension, Dimension] = {
+        dim: extent
+        for name, shape in shapes.items()
+        for dim, extent in zip(declared[name].shape or (), shape, strict=False)
+        if isinstance(dim, str) and isinstance(extent, int)
+    }
+    firsts = (shape[0] for name, shape in shapes.items() if shape and has_batch(model, name))
+    batch = batch or next((first for first in firsts if isinstance(first, int)), None)
     for name, kind in declared.items():
         if kind.container:
             raise UnsupportedError(f"The input {name!r} is a {kind}, which netconv cannot feed.")
-        dims: list[Dimension] = list(given.get(name) or (named.get(dim, dim) for dim in kind.shape or ()))
+        if kind.shape is None and name not in given:
+            raise unknown_size(model, name, ())
+        dims = shapes[name] = [named.get(dim, dim) for dim in shapes.get(name, kind.shape or ())]
         if dims and name not in given and has_batch(model, name) and (kind.shape or (None,))[0] not in named:
             dims[0] = batch or (dims[0] if isinstance(dims[0], int) else 1)
-        usual = _USUAL_IMAGE_SIZE if len(dims) > 3 else _USUAL_LENGTH
-        shapes[name] = tuple(dim if isinstance(dim, int) else usual for dim in dims)
-        is_unknown = kind.shape is None and name not in given
-        if is_unknown or list(shapes[name]) != dims:
-            flag = "--input-shape " + shlex.quote(f"{name}={','.join(map(str, shapes[name] or (1, usual)))}")
-            if is_unknown or not guess:
-                raise input_error(model, f"The size of {name!r} is dynamic: give it, as in {flag}.")
-            log.warning(f"The size of {name!r} is dynamic. Assuming {flag}.")
+    return {n: [f"{n}[{axis}]" if dim is None else dim for axis, dim in enumerate(shapes[n])] for n in declared}
+
+
+def concrete_shapes(model: Model, given: Mapping[str, Shape], batch: int | None = None) -> dict[str, Shape]:
+    """A shape for every input. Dynamic sizes other than the batch must be given."""
+    shapes = {}
+    for name, dims in open_shapes(model, given, batch).items():
+        if (shape := static_shape(tuple(dims))) is None:
+            raise unknown_size(model, name, dims)
+        shapes[name] = shape
     check_given_shapes(model, shapes, None)
     return shapes
+
+
+def usual_size(rank: int) -> int:
+    return _USUAL_IMAGE_SIZE if rank > 3 else USUAL_LENGTH
+
+
+def shape_flag(name: str, shape: Sequence[int]) -> str:
+    return "--input-shape " + shlex.quote(f"{name}={','.join(map(str, shape))}")
+
+
+def unknown_size(model: Model, name: str, dims: Sequence[Dimension]) -> NetconvError:
+    example = [dim if isinstance(dim, int) else usual_size(len(dims)) for dim in dims] or [1, USUAL_LENGTH]
+    return input_error(model, f"The size of {name!r} is dynamic: give it, as in {shape_flag(name, example)}.")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from netconv.model.sizes.size import at_each_size
 from netconv.model.types import Shape
 
 
@@ -25,7 +26,7 @@ class Window:
         before, after = tuple(pads[:rank]), tuple(pads[rank:])
         if mode.startswith("SAME"):
             totals = [
-                max(0, (-(-extent // stride) - 1) * stride + (taps - 1) * dilation + 1 - extent)
+                _same_padding(extent, (taps - 1) * dilation + 1, stride) if stride > 1 else (taps - 1) * dilation
                 for extent, taps, stride, dilation in zip(image, size, strides, dilations, strict=True)
             ]
             before, after = split_padding(totals, mode)
@@ -53,8 +54,7 @@ class Window:
         room = before + extent + self.pads_after[axis] - self.span(axis, 1)
         if not rounds_up:
             return room // stride + 1
-        count = -(-room // stride) + 1
-        return count - ((count - 1) * stride >= before + extent)
+        return _positions_rounding_up(room, stride, before + extent)
 
     def with_rank(self, rank: int) -> Self:
         """The same window, after leading axes of extent 1."""
@@ -66,6 +66,17 @@ class Window:
             zeros + self.pads_before,
             zeros + self.pads_after,
         )
+
+
+@at_each_size
+def _same_padding(extent: int, span: int, stride: int) -> int:
+    return max(0, (-(-extent // stride) - 1) * stride + span - extent)
+
+
+@at_each_size
+def _positions_rounding_up(room: int, stride: int, end: int) -> int:
+    count = -(-room // stride) + 1
+    return count - ((count - 1) * stride >= end)
 
 
 def split_padding(totals: Sequence[int], mode: str) -> tuple[Shape, Shape]:

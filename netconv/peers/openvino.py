@@ -12,7 +12,7 @@ from netconv.peers.runner import Runner, usable_cores
 
 
 def openvino_runner(proto: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Runner:
-    """With its shapes fixed, as it is fastest."""
+    """The given shapes are fixed, as that is fastest."""
     modules: dict[str, Any] = sys.modules
     modules.setdefault("openvino_telemetry", None)  # or importing it would report to its maker
     import openvino
@@ -26,7 +26,8 @@ def openvino_runner(proto: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Runn
     try:
         core = openvino.Core()
         model = core.read_model(proto.SerializeToString())
-        model.reshape({name: list(shape) for name, shape in shapes.items()})
+        if shapes:
+            model.reshape({name: list(shape) for name, shape in shapes.items()})
         request = core.compile_model(model, "CPU", settings).create_infer_request()
     except RuntimeError as error:
         raise NetconvError(f"OpenVINO refuses the model: {gist(error)}") from error

@@ -63,6 +63,21 @@ CASES = (
         {"w": (7, 9, 3, 3)},
     ),
     Case("dense layer", (3, 77), "[tested] y = Gemm<transB=1>(a, w, b)", {"w": (21, 77), "b": (21,)}),
+    Case(
+        "tied embeddings",
+        (7, 37),
+        "i = ArgMax<axis=1, keepdims=0>(x) e = Gather(w, i) s = Add(a, e) [tested] y = Gemm<transB=1>(s, w)",
+        {"w": (41, 37)},
+    ),
+    *(
+        Case(
+            f"attention of {rows} rows",
+            (2, rows, 19),
+            "[tested] s = MatMul(a, k) m = Add(s, mask) p = Softmax(m) y = MatMul(p, v)",
+            {"k": (2, 19, 21), "v": (2, 21, 18), "mask": (rows, 21)},
+        )
+        for rows in (3, 11)
+    ),
     Case("attention scores", (2, 5, 7), "t = Transpose<perm=[0,2,1]>(x) [tested] y = MatMul(a, t)", {}),
     Case("pool", (1, 6, 5, 7), f"[tested] y = AveragePool<kernel_shape=[3,3], {_PADDED}>(a)", {}),
     Case("global pool", (2, 6, 11, 13), "[tested] y = GlobalAveragePool(a)", {}),

@@ -203,13 +203,21 @@ class _Run:
         return Substitution(layers, self._compare(substituted, original), numerical)
 
 
+def _all_outputs(session: Session, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """With those that became the state."""
+    outputs, state = session.run(inputs), session.state()
+    with locked_engine(session) as engine:
+        outputs |= {output: state[name] for name, output in engine.pairs.items()}
+        return {tensor.name: outputs[tensor.name] for tensor in engine.model.graph.outputs}
+
+
 class _DeviceRun(_Run):
     def __init__(
         self, model: Model, open_session: Callable[[Model], Session], request: InputRequest, tolerance: float | None
     ) -> None:
         model, inputs = gather_inputs(model, request)
         self._open_session, self._session = open_session, open_session(model)
-        ours = self._session.run(inputs)
+        ours = _all_outputs(self._session, inputs)
         with locked_engine(self._session) as engine:
             usual = DEFAULT_TOLERANCES[engine.options.precision]
             super().__init__(model, request, inputs, ours, usual if tolerance is None else tolerance)
@@ -232,7 +240,7 @@ class _DeviceRun(_Run):
     def agrees(self, other: Model) -> bool:
         """Whether another conversion of the source agrees with it, on the same inputs."""
         other = rebatched(other, {name: array.shape for name, array in self._inputs.items()})
-        outputs = list(self._open_session(other).run(self._inputs).values())
+        outputs = list(_all_outputs(self._open_session(other), self._inputs).values())
         return any(
             self._agree(outputs, expected["onnx"]) for expected in (self._expected, self._exact) if "onnx" in expected
         )

@@ -12,7 +12,7 @@ from netconv.passes.base import Match, Partial, Pass, Refusal, Rewrite, Stage
 
 
 def _match(model: Model, node: Node) -> Match:
-    if node.op != "Concat":
+    if node.op != "Concat" or len(model.group(node)) > 1:
         return None
     producers = {
         position: model.group(tensor.inputs[0]) for position, tensor in enumerate(node.inputs) if tensor.inputs

@@ -6,7 +6,7 @@ the members read is ready by then, and grouping can make no cycle.
 
 from collections.abc import Callable, Collection, Sequence
 
-from netconv.model.graph import Model, producer
+from netconv.model.graph import Model, chain_kind, producer
 from netconv.model.limits import MOST_FUSED_OPERANDS
 from netconv.model.node import Constant, Node, Tensor
 from netconv.model.ops.table import ELEMENTWISE
@@ -19,9 +19,10 @@ LARGEST_GROUP = 16
 
 def join_producer(model: Model, followers: Sequence[Node], operands: Sequence[Tensor], heads: Collection[str]) -> Match:
     """Joins the best of the groups that compute one of `operands` and start with an operator in `heads`."""
-    if len(model.group(followers[0])) > 1:
+    if any(len(model.group(follower)) > 1 for follower in followers):
         return None
     tails = [node for node in map(producer, operands) if node is not None and model.group(node)[0].op in heads]
+    tails = [tail for tail in tails if not chain_kind([node.op for node in model.group(tail)])]
     if not tails:
         return None
 
@@ -35,6 +36,23 @@ def join_producer(model: Model, followers: Sequence[Node], operands: Sequence[Te
         return Refusal(layers, problem)
     vanishing = [node.outputs[0] for node in (tail, *followers[:-1])]
     return Rewrite(layers, lambda: model.fuse(tail, followers), vanishing)
+
+
+def as_chain(model: Model, members: Collection[Node], last: Node) -> Match:
+    """Makes one group of a whole pattern, of which only the last layer's value is to be left."""
+    layers = sorted(members, key=model.position)
+    if layers[-1] is not last or any(len(model.group(layer)) > 1 for layer in layers):
+        return None
+    if last.outputs[0].dtype != FLOAT32:
+        return Refusal(layers, "only float32 layers are fused")
+    vanishing = [tensor for layer in layers[:-1] for tensor in layer.outputs if tensor.name]
+    if unread := [tensor.name for tensor in vanishing if not model.readers(tensor)]:
+        return Refusal(layers, f"nothing reads {unread[0]!r}")
+    return Rewrite(layers, lambda: model.fuse(layers[0], layers[1:]), vanishing)
+
+
+def is_single(tensor: Tensor) -> bool:
+    return tensor.shape is not None and all(extent == 1 for extent in tensor.shape)
 
 
 def follow_convolution(model: Model, node: Node, suits: Callable[[Node], bool]) -> Match:

@@ -1,9 +1,11 @@
 """Finds OpenCL devices, and picks one."""
 
+import mmap
 import os
 import platform
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -83,16 +85,36 @@ class Device:
     def allocate(self, size: int, contents: Array | None = None) -> cl.Buffer:
         flags = cl.mem_flags.READ_WRITE
         if self.kind == "cpu" and size >= _HUGE_PAGE:
-            # NumPy asks for huge pages where drivers do not, and kernels that stream weights need far fewer
-            # page-table walks then.
-            block = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
-            aligned = block[-block.ctypes.data % _HUGE_PAGE :][:size]
+            memory = host_memory(size)
             if contents is not None:
-                aligned.view(contents.dtype).reshape(contents.shape)[...] = contents
-            return cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=aligned)
+                memory.view(contents.dtype).reshape(contents.shape)[...] = contents
+            return cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
         if contents is None or not size:
             return cl.Buffer(self.context, flags, max(size, 1))  # no buffer may be empty
         return cl.Buffer(self.context, flags | cl.mem_flags.COPY_HOST_PTR, hostbuf=np.ascontiguousarray(contents))
+
+    def borrow(self, array: Array) -> tuple[cl.Buffer, int]:
+        """A buffer over a C-ordered array's own memory, and the array's offset in it. It needs `shares_memory`."""
+        address = array.__array_interface__["data"][0]
+        offset = address % self.alignment  # drivers would copy memory that starts elsewhere
+        interface = {"data": (address - offset, False), "shape": (offset + array.nbytes,), "typestr": "|u1"}
+        memory = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory), offset
+
+    @cached_property
+    def alignment(self) -> int:
+        return int(self.handle.mem_base_addr_align) // 8
+
+    @cached_property
+    def shares_memory(self) -> bool:
+        """Whether it computes in the very memory that it borrows. A driver may keep a copy, so this tries it."""
+        if not self.description.is_cpu or mmap.PAGESIZE % self.alignment:
+            return False
+        array, marks = np.zeros(mmap.PAGESIZE, np.uint8)[1:], np.ones(8, np.uint8)
+        with device_faults(f"opening {self}"):
+            buffer, offset = self.borrow(array)
+            cl.enqueue_copy(cl.CommandQueue(self.context), buffer, marks, dst_offset=offset)
+        return bool(array[: marks.size].all())
 
     @cached_property
     def context(self) -> cl.Context:
@@ -102,6 +124,13 @@ class Device:
     @cached_property
     def programs(self) -> ProgramCache:
         return ProgramCache(self.context, self.handle, self.identity)
+
+
+def host_memory(size: int) -> Array:
+    """NumPy asks for huge pages where drivers do not. Kernels that stream weights then walk far fewer page tables."""
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
+    block = np.empty(size + 2 * alignment, np.uint8)
+    return block[-block.ctypes.data % alignment :][:size]
 
 
 @cache

@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -44,7 +44,10 @@ with suppress(ImportError, AttributeError):  # private, so another release may d
 
     invoker._generate_enqueue_and_set_args_module = functools.cache(invoker._generate_enqueue_and_set_args_module)
 
-__all__ = ["cl", "device_faults"]
+# `set_arg` tries other types first, by exceptions, which makes an integer 30 times as slow.
+set_bytes: Callable[[cl.Kernel, int, bytes], None] = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
+
+__all__ = ["cl", "device_faults", "set_bytes"]
 
 
 @contextmanager

@@ -1,54 +1,74 @@
-"""Gives each storage of a schedule its place in the device's memory, and uploads the constants."""
+"""Gives each storage of a schedule its place in the device's memory."""
 
-from collections.abc import Hashable, MutableMapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
 
 from netconv.kernels.core.launch import RANGE_FLAGS
 from netconv.kernels.core.view import Storage, View
 from netconv.model.errors import DeviceError
+from netconv.model.sizes.size import identity, sample_of, varies
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
+from netconv.runtime.execution.weights import Uploaded, upload_constants
 from netconv.runtime.planning.memory import Need, plan_memory
 from netconv.runtime.planning.schedule import Schedule
 
 _ALIGNMENT = 128
 _LARGEST_ARENA = 2**31 - 1  # offsets are 32-bit
+_LEAST_ROOM = 1 << 14  # bytes, for a size that varies
 
-
-@dataclass
-class Uploaded:
-    """Plans hold these, and a session shares them through weak references."""
-
-    buffer: cl.Buffer
+Place = tuple[cl.Buffer, int]  # and an offset in bytes
 
 
 class Allocation:
-    def __init__(self, schedule: Schedule, device: Device, shared: MutableMapping[Hashable, Uploaded]) -> None:
-        self._places: dict[Storage, tuple[cl.Buffer, int]] = {}  # offsets in bytes
-        self._uploads: list[Uploaded] = []
+    """`lent` storages lie in memory that is not the plan's own. They get their places before each run."""
+
+    def __init__(
+        self, schedule: Schedule, device: Device, shared: MutableMapping[Hashable, Uploaded], lent: Collection[Storage]
+    ) -> None:
+        self.places: dict[Storage, Place] = {}
+        self._device, self._lent = device, lent
         lifetimes = _lifetimes(schedule)
-        computed = [storage for storage in lifetimes if storage.contents is None]
-        constants = [storage for storage in lifetimes if storage.contents is not None]
+        constants = [storage for storage in lifetimes if storage.contents is not None and not storage.is_table]
+        self._weight_bytes = list({storage.key or storage: storage.nbytes for storage in constants}.values())
+        others = {*constants, *lent}
+        self._lifetimes = {storage: lifetime for storage, lifetime in lifetimes.items() if storage not in others}
+        self.tables = [storage for storage in self._lifetimes if storage.is_table]
+        self._lay_out({storage: max(storage.nbytes, _least_room(storage)) for storage in self._lifetimes})
+        self._uploads = upload_constants(device, constants, shared)
+        self.places |= {storage: (uploaded.buffer, 0) for storage, uploaded in self._uploads.items()}
 
-        needs = [Need(max(storage.nbytes, 1), *lifetimes[storage]) for storage in computed]
-        addresses, sizes = plan_memory(needs, min(device.handle.max_mem_alloc_size, _LARGEST_ARENA), _ALIGNMENT)
-        self.activation_bytes = sum(sizes)
-        weights = {storage.key or storage: storage.nbytes for storage in constants}
-        _check_fit(device, [*sizes, *weights.values()])
-        arenas = [device.allocate(size) for size in sizes]
-        for storage, address in zip(computed, addresses, strict=True):
-            self._places[storage] = arenas[address.arena], address.offset
-        for storage in constants:
-            uploaded = shared.get(storage.key) or _upload(device, storage)
-            if storage.key is not None:
-                shared[storage.key] = uploaded
-            self._uploads.append(uploaded)
-            self._places[storage] = uploaded.buffer, 0
+    @property
+    def activation_bytes(self) -> int:
+        return self._arena_bytes + sum(storage.nbytes for storage in self._lent)
 
-    def place(self, view: View) -> tuple[cl.Buffer, int]:
-        """The buffer, and the offset in bytes of the view's first element."""
-        buffer, start = self._places[view.storage]
-        return buffer, start + view.offset * view.dtype.itemsize
+    def place(self, view: View) -> Place:
+        """Of the view's first element."""
+        buffer, start = self.places[view.storage]
+        return buffer, start + sample_of(view.offset) * view.dtype.itemsize
+
+    def make_room(self) -> Collection[Storage]:
+        """For the present sizes. Returns what has moved. The room doubles, so that a growing size rarely moves any."""
+        if all(sample_of(size) <= most for size, most in self._limits):
+            return ()
+        try:
+            self._lay_out({s: max(room, 2 * s.nbytes) if varies(s.size) else room for s, room in self._room.items()})
+        except DeviceError:
+            self._lay_out({storage: max(storage.nbytes, 1) for storage in self._room})
+        return self._room.keys()
+
+    def _lay_out(self, room: Mapping[Storage, int]) -> None:
+        needs = [Need(size, *self._lifetimes[storage]) for storage, size in room.items()]
+        addresses, sizes = plan_memory(needs, min(self._device.handle.max_mem_alloc_size, _LARGEST_ARENA), _ALIGNMENT)
+        _check_fit(self._device, [*sizes, *self._weight_bytes, *(storage.nbytes for storage in self._lent)])
+        arenas = [self._device.allocate(size) for size in sizes]
+        self.places |= {storage: (arenas[at.arena], at.offset) for storage, at in zip(room, addresses, strict=True)}
+        self._room, self._arena_bytes = room, sum(sizes)
+        varying = ((s.size, size // s.dtype.itemsize) for s, size in room.items() if varies(s.size))
+        self._limits = list({(identity(size), most): (size, most) for size, most in varying}.values())
+
+
+def _least_room(storage: Storage) -> int:
+    return _LEAST_ROOM if varies(storage.size) else 1
 
 
 def _lifetimes(schedule: Schedule) -> dict[Storage, tuple[int, int]]:
@@ -62,13 +82,9 @@ def _lifetimes(schedule: Schedule) -> dict[Storage, tuple[int, int]]:
         for storage in (argument.storage for argument in arguments if isinstance(argument, View)):
             lifetimes[storage] = (lifetimes.get(storage, (moment,))[0], moment)
     lifetimes.pop(RANGE_FLAGS.storage, None)
-    # Inputs live throughout, so that a plan can run again on what it already holds.
-    return lifetimes | {view.storage: (0, len(uses)) for view in schedule.inputs.values()}
-
-
-def _upload(device: Device, storage: Storage) -> Uploaded:
-    assert storage.contents is not None
-    return Uploaded(device.allocate(storage.nbytes, storage.contents()))
+    # Inputs and tables live throughout, so that a plan can run again on what it already holds.
+    lasting = [*(view.storage for view in schedule.inputs.values()), *(s for s in lifetimes if s.is_table)]
+    return lifetimes | dict.fromkeys(lasting, (0, len(uses)))
 
 
 def _check_fit(device: Device, sizes: Sequence[int]) -> None:

@@ -1,20 +1,23 @@
 """A schedule made ready on a device, so that a run only enqueues copies and launches."""
 
-import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
 
-from netconv.kernels.core.launch import LOST, OVERFLOWED, RANGE_FLAGS, Launch
-from netconv.kernels.core.view import View
+from netconv.kernels.core.launch import LOST, OVERFLOWED, RANGE_FLAGS
+from netconv.kernels.core.view import Storage, View
 from netconv.model.errors import NetconvError
-from netconv.model.types import INT32, Array
+from netconv.model.sizes.size import sample_of
+from netconv.model.sizes.trace import Facts
+from netconv.model.types import INT32, Array, Shape
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
-from netconv.runtime.execution.allocation import Allocation, Uploaded
+from netconv.runtime.execution.allocation import Allocation, Place
+from netconv.runtime.execution.arguments import Arguments
 from netconv.runtime.execution.building import build_kernels
+from netconv.runtime.execution.weights import Uploaded
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.schedule import Schedule
@@ -33,7 +36,12 @@ class Plan:
             for view, problem in layer.work.checks
         ]
         steps = [(task, launch) for task in schedule.tasks for launch in task.launches]
-        self.memory = Allocation(schedule, device, shared)
+        states = {view.storage for state in schedule.states.values() for view in (state.before, state.after)}
+        self._borrowed = set(schedule.borrowable if device.shares_memory else ())
+        inputs = {view.storage for view in schedule.inputs.values()}
+        self._written = {n: v for n, v in schedule.outputs.items() if v.storage in self._borrowed - inputs}
+        self.memory = Allocation(schedule, device, shared, self._borrowed | states)
+        self._results: dict[str, Array] | None = None if self._borrowed else {}  # the outputs that kernels write
         # Flags for each launch, where any narrows what it stores.
         self._no_flags = np.zeros(len(steps) * any(RANGE_FLAGS in launch.arguments for _, launch in steps), INT32)
         self._range_flags = device.allocate(self._no_flags.nbytes, self._no_flags)
@@ -42,24 +50,48 @@ class Plan:
         self.first_underflow: str | None = None
         self.tasks = [task for task, _ in steps]  # one for each launch
         kernels = build_kernels(steps, device, options.progress, owner=self)
-        for number, (kernel, (_, launch)) in enumerate(zip(kernels, steps, strict=True)):
-            self._set_arguments(kernel, launch, number)
-        self.launches = [
-            (kernel, launch.global_size, launch.local_size) for kernel, (_, launch) in zip(kernels, steps, strict=True)
-        ]
+        self._arguments = Arguments(kernels, [launch for _, launch in steps], self.memory, self._range_flags)
+        self._arguments.point_to(self.memory.places)
+        self._sizes: list[object] | None = None  # that the memory and the arguments are for
+        self._follow_sizes()
 
-    def _set_arguments(self, kernel: cl.Kernel, launch: Launch, number: int) -> None:
-        values: list[cl.Buffer | int] = []
-        for argument in launch.arguments:
-            if argument is RANGE_FLAGS:
-                values += [self._range_flags, number]
-            elif isinstance(argument, View):
-                buffer, offset = self.memory.place(argument)
-                values += [buffer, offset // argument.dtype.itemsize]
-            else:
-                values.append(argument)
-        for index, value in enumerate(values):
-            kernel.set_arg(index, struct.pack("i", value) if isinstance(value, int) else value)
+    @property
+    def launches(self) -> list[tuple[cl.Kernel, Shape, Shape]]:
+        assert self._results is not None, "upload the inputs first"
+        return self._arguments.launches
+
+    def resize(self, facts: Facts) -> bool:
+        """Whether the plan serves these input sizes. If so, it is now ready for them."""
+        if not self.schedule.trace.move_to(facts):
+            return False
+        if self._sizes != self.schedule.trace.values:
+            self._follow_sizes()
+        return True
+
+    def _follow_sizes(self) -> None:
+        is_whole, self._sizes = self._sizes is not None, None  # an interrupted call leaves all to be set again
+        moved = self.memory.make_room()
+        self._arguments.point_to(moved if is_whole else self.memory.places)
+        self._arguments.resize()
+        with finishing(self._queue) as copies:
+            for table in self.memory.tables:
+                assert table.contents is not None
+                self._enqueue_write(self._queue, self.memory.places[table], table.contents(), copies)
+        self._sizes = self.schedule.trace.values
+
+    def lend(self, storage: Storage, buffer: cl.Buffer, offset: int = 0) -> None:
+        if (place := self.memory.places.get(storage)) is None or place[0] is not buffer:
+            self.memory.places[storage] = buffer, offset
+            try:
+                self._arguments.point_to([storage])
+            except BaseException:
+                del self.memory.places[storage]  # or some kernels would keep the old buffer
+                raise
+
+    def let_arrays_go(self) -> None:
+        for storage in self._borrowed:
+            self.memory.places.pop(storage, None)
+        self._results = None if self._borrowed else {}
 
     def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
         """`meanwhile` is called while the device computes."""
@@ -101,11 +133,25 @@ class Plan:
             return self.enqueue_outputs(self._queue, copies)
 
     def enqueue_upload(self, queue: cl.CommandQueue, inputs: Mapping[str, Array], copies: list[cl.Event]) -> None:
+        """A device that shares the host's memory reads the arrays themselves, and writes into new ones."""
+        self._results = None
         for name, view in self.schedule.inputs.items():
-            if view.size:
-                buffer, offset = self.memory.place(view)
-                array = np.ascontiguousarray(inputs[name])
-                copies.append(cl.enqueue_copy(queue, buffer, array, dst_offset=offset, is_blocking=False))
+            if view.storage in self._borrowed:
+                array = inputs[name]
+                is_plain = array.flags.aligned and array.flags.c_contiguous
+                self.lend(view.storage, *self.device.borrow(array if is_plain else array.copy()))
+            else:
+                self._enqueue_write(queue, self.memory.place(view), inputs[name], copies)
+        results = {}
+        for name, view in self._written.items():
+            results[name] = np.empty(tuple(map(sample_of, view.shape)), view.dtype)
+            self.lend(view.storage, *self.device.borrow(results[name]))
+        self._results = results
+
+    def _enqueue_write(self, queue: cl.CommandQueue, place: Place, array: Array, copies: list[cl.Event]) -> None:
+        if array.size:
+            array = np.ascontiguousarray(array)
+            copies.append(cl.enqueue_copy(queue, place[0], array, dst_offset=place[1], is_blocking=False))
 
     def _enqueue_launches(self) -> None:
         for task, launch in zip(self.tasks, self.launches, strict=True):
@@ -116,11 +162,17 @@ class Plan:
                 raise KernelError([Fault(task.layer.name, choice.candidate.name, reason, choice.is_forced)]) from error
 
     def enqueue_outputs(self, queue: cl.CommandQueue, copies: list[cl.Event]) -> dict[str, Array]:
-        return {name: self._enqueue_download(queue, view, copies) for name, view in self.schedule.outputs.items()}
+        results = self._results or {}
+        return {
+            name: results[name] if name in results else self._enqueue_download(queue, view, copies)
+            for name, view in self.schedule.outputs.items()
+        }
 
     def _enqueue_download(self, queue: cl.CommandQueue, view: View, copies: list[cl.Event]) -> Array:
-        array = view.values().copy() if view.is_constant else np.empty(view.shape, view.dtype)
-        if view.size and not view.is_constant:
+        if view.is_constant:
+            return view.values().copy()
+        array = np.empty(tuple(map(sample_of, view.shape)), view.dtype)
+        if array.size:
             buffer, offset = self.memory.place(view)
             copies.append(cl.enqueue_copy(queue, array, buffer, src_offset=offset, is_blocking=False))
         return array

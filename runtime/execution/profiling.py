@@ -36,11 +36,13 @@ def time_launches(plan: Plan) -> list[LaunchTime]:
 
 
 def timeline(plan: Plan, inputs: Mapping[str, Array], meanwhile: Callable[[], object]) -> list[Span]:
-    """Runs, and tells when each copy and launch did."""
-    queue = plan.profiling_queue
+    """Runs, and tells when each copy and launch did. Where the device borrows the arrays, that stands for a copy."""
+    queue, spans = plan.profiling_queue, []
     with finishing(queue) as events:
         started = time.perf_counter()
         plan.enqueue_upload(queue, inputs, events)
+        if not events:
+            spans.append(Span("upload", "upload", started, started := time.perf_counter()))
         labels = [("upload", "upload", "")] * len(events)
         events += [cl.enqueue_nd_range_kernel(queue, *launch) for launch in plan.launches]
         labels += [("kernel", task.layer.name, task.choice.candidate.name) for task in plan.tasks]
@@ -49,7 +51,8 @@ def timeline(plan: Plan, inputs: Mapping[str, Array], meanwhile: Callable[[], ob
         queue.flush()
         meanwhile()
     zero = started - min((event.profile.queued for event in events), default=0) / 1e9
-    return [
-        Span(track, name, zero + event.profile.start / 1e9, zero + event.profile.end / 1e9, kernel)
-        for event, (track, name, kernel) in zip(events, labels, strict=True)
-    ]
+    for event, (track, name, kernel) in zip(events, labels, strict=True):
+        spans.append(Span(track, name, zero + event.profile.start / 1e9, zero + event.profile.end / 1e9, kernel))
+    if spans and spans[-1].track != "download":
+        spans.append(Span("download", "download", spans[-1].end, spans[-1].end))
+    return spans

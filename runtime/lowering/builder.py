@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from netconv.kernels.core.formula import Expression, Output, computed_type, literal, operands, term
+from netconv.kernels.core.formula import Expression, Output, argument, computed_type, literal, operands, term
 from netconv.kernels.core.problems import Elementwise, Problem
 from netconv.kernels.core.view import View
-from netconv.model.binding import Origin, Step, Tensor
+from netconv.model.bound import Origin, Step, Tensor
+from netconv.model.sizes.size import varies
 from netconv.model.types import Shape
-from netconv.runtime.lowering.layout import Layout
+from netconv.runtime.lowering.layout import Layout, host_view
 
 
 class Builder:
@@ -28,9 +29,17 @@ class Builder:
     def operand(self, tensor: Tensor | None) -> Expression:
         """A scalar weight goes into the source; a scalar that follows the input's size must not."""
         assert tensor is not None
-        if tensor.origin == Origin.WEIGHTS and tensor.value is not None and tensor.size == 1:
-            return literal(tensor.value.item(), tensor.dtype)
-        return self.view(tensor)
+        return self.scalar(tensor) if tensor.is_constant and tensor.size == 1 else self.view(tensor)
+
+    def scalar(self, tensor: Tensor | None) -> Expression:
+        """Of one element, which the host knows."""
+        assert tensor is not None
+        known = tensor.known()
+        if tensor.origin == Origin.WEIGHTS and known.value is not None:
+            return literal(known.value.item(), tensor.dtype)
+        if known.sizes is not None and tensor.dtype.kind == "i" and abs(known.sizes.item()) < 2**31:
+            return term("{0}", argument(known.sizes.item()), dtype=tensor.dtype)
+        return host_view(tensor).reshape(())
 
     def define(self, tensor: Tensor | None, view: View) -> None:
         """Makes a tensor a view of what already exists."""
@@ -66,7 +75,7 @@ class Builder:
         """A view where the layout allows, else a copy."""
         if (reshaped := view.try_reshape(shape)) is not None:
             return reshaped
-        if view.is_constant:
+        if view.is_constant and not varies(view.size):
             return view.derive("dense", view.shape, lambda values: values, view.dtype).reshape(shape)
         dense = View.empty(view.shape, view.dtype)
         self.copy(view, dense)
@@ -76,7 +85,7 @@ class Builder:
         """float16 as float32, for an operator that keeps intermediate values in its operands' type."""
         if view.dtype != np.float16:
             return view
-        if view.is_constant:
+        if view.is_constant and not varies(view.size):
             return view.derive("float32", view.shape, lambda values: values)
         return self.scratch(term("{0}", view), view.shape)
 

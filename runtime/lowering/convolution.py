@@ -5,8 +5,9 @@ import math
 
 from netconv.kernels.core.formula import RESULT, Output, literal
 from netconv.kernels.core.problems import Conv, Elementwise
+from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import ShapeError, View
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.model.errors import UnsupportedError
 from netconv.model.windows import Window
 from netconv.runtime.lowering.builder import Builder, Lowering
@@ -75,7 +76,7 @@ def _conv_transpose(builder: Builder, step: Step) -> None:
         views, filters, dilations, pads = output.views, w, [], []
         for axis, phase in enumerate(phases):
             stride, dilation, shift = window.strides[axis], window.dilations[axis], phase + window.pads_before[axis]
-            count = len(range(phase, output.shape[axis + 1], stride))
+            count = ceil_div(output.shape[axis + 1] - phase, stride)
             views = [view.slice(axis + 1, phase, count, stride) for view in views]
             taps = [tap for tap in range(window.size[axis]) if (shift - tap * dilation) % stride == 0]
             gap, last = stride // math.gcd(stride, dilation), max(taps, default=0)

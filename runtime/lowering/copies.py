@@ -1,11 +1,15 @@
 """Operators that arrange copies of their inputs."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from netconv.kernels.core.formula import literal, lookup
 from netconv.kernels.core.view import ShapeError, View
-from netconv.model.binding import Step
-from netconv.model.types import INT32
+from netconv.model.bound import Step
+from netconv.model.sizes.size import sample_of
+from netconv.model.types import INT32, Array, Shape
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.indexing import along, pinned, total_offset
 
@@ -13,7 +17,7 @@ from netconv.runtime.lowering.indexing import along, pinned, total_offset
 def _concat(builder: Builder, step: Step) -> None:
     """Copies whatever is not already in its place, so no in-place mark can make the result wrong."""
     parts = [builder.view(tensor) for tensor in step.inputs]
-    whole = builder.output(step.result, max(parts, key=lambda part: part.size).order).view
+    whole = builder.output(step.result, max(parts, key=lambda part: sample_of(part.size)).order).view
     axis, start = step.attrs["axis"], 0
     for part in parts:
         place = whole.slice(axis, start, part.shape[axis])
@@ -34,12 +38,18 @@ def _repeat_border(builder: Builder, step: Step) -> None:
     for position, axis in enumerate(step.integers(3) or range(x.rank)):
         before, after = amounts[position :: len(amounts) // 2]
         if before or after:
-            kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0), dtype=INT32)
-            if not kept.size:
+            if max(-before, 0) >= x.shape[axis] + min(after, 0):
                 raise ShapeError(f"an empty axis cannot be padded in the mode {mode}")
-            sources = np.pad(kept, (max(before, 0), max(after, 0)), mode)
-            offsets[axis] = along(View.constant(sources * x.strides[axis]), axis, x.rank)
+            sizes = x.shape[axis], x.strides[axis], before, after
+            table = View.table((step.result.shape[axis],), INT32, partial(_border_offsets, mode, sizes), sizes)
+            offsets[axis] = along(table, axis, x.rank)
     builder.store(step.result, lookup(pinned(x, list(offsets)), total_offset(list(offsets.values()))), x.order)
+
+
+def _border_offsets(mode: Any, sizes: Shape) -> Array:
+    extent, stride, before, after = map(int, sizes)
+    kept = np.arange(max(-before, 0), extent + min(after, 0))
+    return np.asarray(np.pad(kept, (max(before, 0), max(after, 0)), mode) * stride)
 
 
 def _fill_border(builder: Builder, step: Step) -> None:

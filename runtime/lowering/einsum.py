@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.view import View
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.model.ops.einsum import axis_labels
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.products import multiply

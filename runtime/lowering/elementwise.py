@@ -9,7 +9,7 @@ from netconv.kernels.core.expressions import EXPRESSIONS, SELECTING_ATTRIBUTES
 from netconv.kernels.core.formula import VALUE_TYPES, Expression, Scalar, Term, literal, substitute, term
 from netconv.kernels.core.formula import operands as views_in
 from netconv.kernels.core.view import View
-from netconv.model.binding import Origin, Step, Tensor
+from netconv.model.bound import Origin, Step, Tensor
 from netconv.model.errors import UnsupportedError
 from netconv.model.ops.table import ELEMENTWISE
 from netconv.model.types import FLOAT32, INT32, INT64, DType
@@ -84,7 +84,7 @@ def _clip(step: Step, operand: Operands) -> Expression:
 def _power(step: Step, operand: Operands) -> Expression:
     base, exponent = operand(step.inputs[0]), operand(step.inputs[1])
     given = step.inputs[1]
-    power = given.value.item() if given and given.origin == Origin.WEIGHTS and given.size == 1 and given.value else None
+    power = np.asarray(given.value).item() if given and given.origin == Origin.WEIGHTS and given.size == 1 else None
     if power in (2, 3):
         return term(" * ".join(["{0}"] * int(power)), base, dtype=base.dtype)
     if "f" not in (base.dtype.kind, exponent.dtype.kind):

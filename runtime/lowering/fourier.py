@@ -6,7 +6,7 @@ import numpy as np
 
 from netconv.kernels.core.formula import Output, term
 from netconv.kernels.core.view import ShapeError, View
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.model.errors import UnsupportedError
 from netconv.model.types import FLOAT32, Array
 from netconv.runtime.lowering.builder import Builder, Lowering
@@ -32,7 +32,7 @@ def _transform(builder: Builder, step: Step, x: View, axis: int, length: int) ->
     inverse, bins, out_parts = bool(step.attrs.get("inverse")), step.result.shape[axis], step.result.shape[-1]
     is_real = inverse and bool(step.attrs["onesided"])
     x = x.slice(-2, 0, min(x.shape[-2], length // 2 + 1 if is_real else length))
-    *outer, samples, parts = x.shape
+    outer, (samples, parts, bins, length) = x.shape[:-2], map(int, (*x.shape[-2:], bins, length))
     key = ("fourier", samples, parts, bins, length, inverse, is_real)
     shape = (samples * parts, bins * out_parts)
     matrix = View.constant(np.zeros(()), key).derive(

@@ -3,8 +3,8 @@
 import numpy as np
 
 from netconv.kernels.core.formula import argument, literal, term
-from netconv.kernels.core.view import View
-from netconv.model.binding import Step
+from netconv.kernels.core.view import ShapeError, View
+from netconv.model.bound import Step
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import cast
 from netconv.runtime.lowering.indexing import positions
@@ -16,7 +16,7 @@ def _constant_of_shape(builder: Builder, step: Step) -> None:
 
 
 def _range(builder: Builder, step: Step) -> None:
-    start, delta = (View.constant(np.reshape(np.asarray(step.value(position)), ())) for position in (0, 2))
+    start, delta = (builder.scalar(step.inputs[position]) for position in (0, 2))
     builder.store(
         step.result, term("{0} + {1} * {2}", start, positions(step.result.size, 0, 1), delta, dtype=start.dtype)
     )
@@ -41,6 +41,8 @@ def _trilu(builder: Builder, step: Step) -> None:
 
 def _one_hot(builder: Builder, step: Step) -> None:
     rank, values = len(step.result.shape), builder.view(step.inputs[2])
+    if values.shape != (2,):
+        raise ShapeError(f"it takes two values, not {list(values.shape)}")
     axis = step.attrs["axis"] % rank
     depth = step.result.shape[axis]
     indices = cast(builder.view(step.inputs[0]).unsqueeze(axis), np.dtype(np.int64))

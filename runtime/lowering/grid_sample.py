@@ -5,7 +5,7 @@ import itertools
 
 from netconv.kernels.core.formula import Expression, argument, literal, lookup, term
 from netconv.kernels.core.view import ShapeError, View
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.model.types import BOOL, FLOAT32, INT32
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply, cast
@@ -52,6 +52,8 @@ def _grid_sample(builder: Builder, step: Step) -> None:
         raise step.operation.error("its mode or padding_mode is not one that ONNX defines.")
     if not x.size:
         raise ShapeError("an empty image cannot be sampled")
+    if (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.rank - 2):
+        raise ShapeError(f"the grid {list(grid.shape)} does not fit the image {list(x.shape)}")
     spatial = range(2, x.rank)
     # The grid lists x before y: the last axis first.
     per_axis = [_axis_taps(step, x, axis, grid.at(-1, x.rank - 1 - axis).unsqueeze(1)) for axis in spatial]

@@ -10,13 +10,15 @@ from netconv.kernels.core.expressions import EXPRESSIONS
 from netconv.kernels.core.formula import Expression, Output, argument, literal, lookup, term
 from netconv.kernels.core.problems import Scatter
 from netconv.kernels.core.view import ShapeError, View
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.model.errors import UnsupportedError
+from netconv.model.sizes.size import varies
 from netconv.model.types import INT32, Shape
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply
 from netconv.runtime.lowering.reductions import reduce_into
 
+_FROM_START = "{0} < 0 ? {0} + {1} : {0}"
 _COMBINE = {
     "none": "{1}",
     "add": EXPRESSIONS["Add"].code,
@@ -34,7 +36,7 @@ def along(view: View, axis: int, rank: int) -> View:
 
 def positions(extent: int, axis: int, rank: int) -> View:
     """Each element's own index along an axis."""
-    return along(View.constant(np.arange(extent, dtype=INT32)), axis, rank)
+    return along(View.table((extent,), INT32, lambda: np.arange(int(extent)), ()), axis, rank)
 
 
 def pinned(x: View, axes: Sequence[int]) -> View:
@@ -57,13 +59,21 @@ def take(x: View, axis: int, index: Expression) -> Expression:
 
 def checked_indices(builder: Builder, indices: View, extent: int) -> View:
     """The indices counted from the start, and -1 for one out of range."""
-    problem = f"an index is out of range for an axis of {extent}"
+    problem = f"an index is out of range for an axis of {'varying size' if varies(extent) else extent}"
     if indices.is_constant or not extent:
-        values = indices.values() if extent else np.zeros(indices.shape, INT32)
-        if ((values < -extent) | (values >= extent)).any():
+        distinct = indices.distinct()
+        values = distinct.values() if extent else np.zeros(distinct.shape, INT32)
+        least, most = int(values.min(initial=0)), int(values.max(initial=0))
+        if values.size and (least < -extent or most >= extent):
             raise ShapeError(problem)
-        return indices.derive(("from start", extent), indices.shape, lambda given: given % max(extent, 1), INT32)
-    code = "{0} < -{1} || {0} >= {1} ? -1 : {0} < 0 ? {0} + {1} : {0}"
+        if least < 0 and varies(extent):
+            return builder.scratch(term(_FROM_START, indices, argument(extent), dtype=INT32), indices.shape)
+        shift = extent if least < 0 else 0
+        from_start = distinct.derive(
+            ("from start", shift), distinct.shape, lambda v: v.astype(INT32) + shift * (v < 0), INT32
+        )
+        return from_start.broadcast(indices.shape)
+    code = "{0} < -{1} || {0} >= {1} ? -1 : " + _FROM_START
     checked = builder.scratch(term(code, indices, argument(extent), dtype=INT32), indices.shape)
     lowest = View.empty((), INT32)
     reduce_into(builder, Output(lowest), checked, range(checked.rank), "min")
@@ -78,10 +88,12 @@ def _readable(index: View) -> Expression:
 def _gather(builder: Builder, step: Step) -> None:
     x, indices = builder.view(step.inputs[0]), builder.view(step.inputs[1])
     axis = step.attrs["axis"] % x.rank
+    if (given := step.inputs[1]) and given.is_constant and given.size == 1:
+        (only,), extent = step.integers(1), x.shape[axis]
+        if -extent <= only < extent:
+            builder.define(step.result, x.at(axis, only + extent if only < 0 else only).unsqueeze(axis, indices.rank))
+            return
     index = checked_indices(builder, indices, x.shape[axis])
-    if index.is_constant and index.size == 1:
-        builder.define(step.result, x.at(axis, int(index.values().item())).unsqueeze(axis, index.rank))
-        return
     base = x.at(axis, 0).unsqueeze(axis, index.rank)
     offset = offset_along(x, axis, _readable(index.unsqueeze(index.rank, x.rank - axis - 1)))
     builder.store(step.result, lookup(base, offset), x.order if index.rank == 1 else None)

@@ -3,10 +3,13 @@
 import itertools
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from netconv.kernels.core.view import View
-from netconv.model.binding import Binding, Origin, Tensor
+from netconv.model.bound import Binding, Origin, Tensor
 from netconv.model.graph import Model
 from netconv.model.placement import Home
+from netconv.model.tables import embedding_tables
 from netconv.model.types import FLOAT16, FLOAT32, Shape
 
 _IMAGE_OPERATORS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
@@ -16,11 +19,23 @@ def channels_last(rank: int) -> Shape:
     return (0, *range(2, rank), 1)
 
 
+def host_view(tensor: Tensor) -> View:
+    """The value that the host has of a tensor."""
+    sizes = tensor.evaluated.sizes if tensor.evaluated else None
+    view = View.table(tensor.shape, tensor.dtype, lambda: np.asarray(tensor.value), () if sizes is None else sizes.flat)
+    view.storage.key = tensor.name if tensor.origin == Origin.WEIGHTS else None
+    view.storage.origin = tensor.weights
+    return view
+
+
 class Layout:
     def __init__(self, model: Model, binding: Binding, half: Collection[str]) -> None:
         self._half = half
+        self._tables = embedding_tables(model)
         self._homes = model.placement.homes
         self._tensors = binding.tensors
+        self._inputs = {binding.tensors[tensor.name] for tensor in model.graph.inputs}
+        self._outputs = {tensor.name for tensor in model.graph.outputs}
         self._views: dict[Tensor, View] = {}
         self._places: dict[Tensor, View] = {}  # also of Concat outputs that are not computed yet
         self._starts: dict[str, list[int]] = {}  # of each Concat's inputs
@@ -31,9 +46,10 @@ class Layout:
 
     def view(self, tensor: Tensor) -> View:
         if tensor not in self._views and tensor.is_constant:
-            assert tensor.value is not None
-            view = View.constant(tensor.value, key=tensor.name if tensor.origin == Origin.WEIGHTS else None)
-            return view.derive("half", view.shape, lambda values: values, FLOAT16) if self._narrows(tensor) else view
+            view = host_view(tensor)
+            view = view.derive("half", view.shape, lambda values: values, FLOAT16) if self._narrows(tensor) else view
+            view.storage.is_looked_up = tensor.name in self._tables
+            return view
         return self._views[tensor]
 
     def has(self, tensor: Tensor) -> bool:
@@ -43,6 +59,10 @@ class Layout:
         assert (view.shape, view.dtype.kind) == (tensor.shape, tensor.dtype.kind)
         self._views[tensor] = view
 
+    def reserve(self, tensor: Tensor, view: View) -> None:
+        """Decides where a tensor will lie."""
+        self._places[tensor] = view
+
     def allocate(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
         inner, outer = [], tensor
         while outer not in self._places and (home := self._homes.get(outer.name)):
@@ -50,6 +70,7 @@ class Layout:
             outer = self._tensors[home.concat.outputs[0].name]
         if outer not in self._places:
             order = channels_last(len(outer.shape)) if outer.name in self._image_buffers else order
+            order = None if self._is_cache(outer) else order
             self._places[outer] = View.empty(outer.shape, FLOAT16 if self._narrows(outer) else outer.dtype, order)
             self._places[outer].storage.is_narrowed = self._narrows(outer)
         view = self._places[outer]
@@ -58,6 +79,12 @@ class Layout:
             view = self._places[part] = view.slice(axis, self._start(home), part.shape[axis])
         self._views[tensor] = view
         return view
+
+    def _is_cache(self, tensor: Tensor) -> bool:
+        """An output that continues an input. Both are in the host's layout, whatever is appended."""
+        step = tensor.producer
+        continues = step is not None and step.op == "Concat" and step.inputs[0] in self._inputs
+        return continues and tensor.name in self._outputs
 
     def _start(self, home: Home) -> int:
         concat = home.concat

@@ -7,7 +7,7 @@ from dataclasses import replace
 from netconv.kernels.core.formula import RESULT, Expression, Output, literal, term
 from netconv.kernels.core.problems import Elementwise, Normalize, Reduce
 from netconv.kernels.core.view import ShapeError, View
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.indexing import along
 from netconv.runtime.lowering.reductions import mean_of, powers, reduced, root

@@ -7,7 +7,7 @@ import numpy as np
 from netconv.kernels.core.formula import RESULT, argument, term
 from netconv.kernels.core.problems import Pool
 from netconv.kernels.core.view import View, dense_strides
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.model.errors import UnsupportedError
 from netconv.model.types import Shape
 from netconv.model.windows import Window

@@ -3,7 +3,7 @@
 from netconv.kernels.core.formula import RESULT, Expression, Output, literal, term
 from netconv.kernels.core.problems import MatMul
 from netconv.kernels.core.view import ShapeError, View
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.runtime.lowering.builder import Builder, Lowering
 
 

@@ -5,7 +5,7 @@ import onnx
 
 from netconv.kernels.core.formula import Expression, Output, argument, literal, term
 from netconv.kernels.core.view import View
-from netconv.model.binding import Step, Tensor
+from netconv.model.bound import Step, Tensor
 from netconv.model.types import FLOAT16, FLOAT32, INT32, DType
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.convolution import as_volume, convolve

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from netconv.kernels.core.expressions import EXPRESSIONS
 from netconv.kernels.core.formula import RESULT, Expression, Output, argument, literal, term
-from netconv.kernels.core.view import View
-from netconv.model.binding import Step
+from netconv.kernels.core.view import ShapeError, View
+from netconv.model.bound import Step
 from netconv.model.schemas import OLDEST_OPSET, default_attributes
 from netconv.model.types import BOOL
 from netconv.runtime.lowering.builder import Builder, Lowering
@@ -16,6 +16,7 @@ from netconv.runtime.lowering.products import multiply
 Activation = Callable[[Expression], Expression]
 
 _DEFAULT_ACTIVATIONS = {"GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"], "RNN": ["Tanh"]}
+_GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 _ONLY_HERE = {"affine": "{1} * {0} + {2}", "scaledtanh": "{1} * tanh({2} * {0})"}
 _OPERATORS = {name.lower(): name for name in EXPRESSIONS}
 _ALLOWED = ("elu", "hardsigmoid", "leakyrelu", "relu", "sigmoid", "softplus", "softsign", "tanh", "thresholdedrelu")
@@ -102,6 +103,17 @@ class _Cell:
         return [apply("Mul", gate(1, cell), self.activations[2](cell)), cell]
 
 
+def _check_shapes(step: Step, batch: int, hidden: int) -> None:
+    """onnx checks none of these."""
+    directions, hidden = 1 + (step.attrs["direction"] == "bidirectional"), step.attrs.get("hidden_size", hidden)
+    width, state = _GATES[step.op] * hidden, (batch, directions) if step.attrs["layout"] else (directions, batch)
+    weights = [(directions, width, step.data_inputs()[0].shape[-1]), (directions, width, hidden)]
+    rest = [(directions, 2 * width), (batch,), (*state, hidden), (*state, hidden), (directions, 3 * hidden)]
+    for tensor, shape in zip(step.inputs[1:], weights + rest, strict=False):
+        if tensor and tensor.shape != shape:
+            raise ShapeError(f"{tensor.name!r} is {list(tensor.shape)}, and must be {list(shape)}")
+
+
 def _recurrent(builder: Builder, step: Step) -> None:
     is_batch_first = step.attrs["layout"]
 
@@ -114,6 +126,7 @@ def _recurrent(builder: Builder, step: Step) -> None:
     x, w, r = (builder.widen(builder.view(tensor)) for tensor in step.inputs[:3])
     x, bias, lengths, peepholes = time_first(x), given(3), given(4), given(7)
     (steps, batch, _), (directions, width, hidden) = x.shape, r.shape
+    _check_shapes(step, batch, hidden)
     outputs = [builder.output(tensor).view if tensor else None for tensor in map(step.output, range(3))]
     activations = list(_activations(step, directions))
     per_direction = len(_DEFAULT_ACTIVATIONS[step.op])

@@ -9,7 +9,7 @@ import numpy as np
 from netconv.kernels.core.formula import RESULT, Expression, Output, argument, computed_type, literal, term
 from netconv.kernels.core.problems import Reduce, Scan
 from netconv.kernels.core.view import View
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.model.types import FLOAT32
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply, cast

@@ -2,68 +2,93 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from netconv.kernels.core.formula import Expression, computed_type, literal, lookup, term
-from netconv.kernels.core.view import View
-from netconv.model.binding import Step
-from netconv.model.types import BOOL, FLOAT32, INT32, Array
+from netconv.kernels.core.view import ShapeError, View
+from netconv.model.bound import Step
+from netconv.model.types import BOOL, FLOAT32, INT32, Array, DType
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply, cast
 from netconv.runtime.lowering.indexing import along, pinned, total_offset
 
 _TAPS_IN_A_LAUNCH = 4
+_MODES = (
+    "align_corners",
+    "asymmetric",
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_crop_and_resize",
+    "tf_half_pixel_for_nn",
+)
 _HALF = np.float32(0.5)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Axis:
     index: int
     source: int
     target: int
-    scale: np.float32
+    given_scale: np.float32 | None  # otherwise it follows from the sizes
     crop: tuple[np.float32, np.float32]
 
-    def coordinates(self, mode: str) -> Array | None:
+    @property
+    def scale(self) -> np.float32:
+        return np.float32(self.target) / np.float32(self.source) if self.given_scale is None else self.given_scale
+
+    @property
+    def is_idle(self) -> bool:
+        return self.given_scale in (None, 1) and [*map(float, self.crop)] == [0, 1] and self.source == self.target
+
+    def table(self, x: View, dtype: DType, compute: Callable[[], Array], *follows: int) -> View:
+        return along(View.table((self.target,), dtype, compute, (self.source, *follows)), self.index, x.rank)
+
+    def coordinates(self, mode: str) -> Array:
         """In float32, as other engines compute them: with `nearest`, a last bit can pick another pixel."""
-        x, last = np.arange(self.target, dtype=np.float32), np.float32(self.source - 1)
-        steps, (start, end) = np.float32(max(self.target - 1, 1)), self.crop
-        centered = (x + _HALF) / self.scale - _HALF
-        shift = _HALF * self.source * (1 - self.target / (self.scale * self.source))
-        cropped = (
-            start * last + x * (end - start) * last / steps if self.target > 1 else x + _HALF * (start + end) * last
-        )
+        source, target, scale = int(self.source), int(self.target), self.scale
+        x, last = np.arange(target, dtype=np.float32), np.float32(source - 1)
+        steps, (start, end) = np.float32(max(target - 1, 1)), self.crop
+        centered = (x + _HALF) / scale - _HALF
+        shift = _HALF * source * (1 - target / (scale * source))
+        cropped = start * last + x * (end - start) * last / steps if target > 1 else x + _HALF * (start + end) * last
         coordinates: dict[str, Array] = {
             "align_corners": x * last / steps,
-            "asymmetric": x / self.scale,
+            "asymmetric": x / scale,
             "half_pixel": centered,
-            "half_pixel_symmetric": (shift + (x.astype(np.float64) + 0.5) / self.scale - 0.5).astype(np.float32),
-            "pytorch_half_pixel": centered if self.target > 1 else x,
+            "half_pixel_symmetric": (shift + (x.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32),
+            "pytorch_half_pixel": centered if target > 1 else x,
             "tf_crop_and_resize": cropped,
-            "tf_half_pixel_for_nn": (x + _HALF) / self.scale,
+            "tf_half_pixel_for_nn": (x + _HALF) / scale,
         }
-        return coordinates.get(mode)
+        return coordinates[mode]
 
 
 def _resized_axes(step: Step, x: View) -> list[_Axis]:
+    if not x.size:
+        raise ShapeError("an empty tensor cannot be resized to one that has elements")
     axes = [axis % x.rank for axis in step.attrs.get("axes") or range(x.rank)]
-    roi, scales, sizes = step.value(1), step.value(2), step.integers(3)
-    if sizes:
-        scales = np.array(sizes, FLOAT32) / np.array([x.shape[axis] for axis in axes], FLOAT32)
-        if (policy := step.attrs["keep_aspect_ratio_policy"]) != "stretch":
-            scales = np.full(len(axes), np.min(scales) if policy == "not_larger" else np.max(scales))
-    assert scales is not None
+    roi, sizes, policy = step.value(1), step.integers(3), step.attrs["keep_aspect_ratio_policy"]
+    scales: Sequence[np.float32 | None] = [None] * len(axes)
+    if sizes and policy != "stretch":
+        ratios = np.array(sizes, FLOAT32) / np.array([x.shape[axis] for axis in axes], FLOAT32)
+        scales = [ratios.min() if policy == "not_larger" else ratios.max()] * len(axes)
+    elif not sizes:
+        scales = list(np.asarray(step.value(2), FLOAT32))
     if step.result.shape == x.shape:  # PyTorch and ONNX Runtime then copy, whatever the scales
-        scales = np.ones(len(axes))
+        scales = [None] * len(axes)
     is_cropping = step.attrs["coordinate_transformation_mode"] == "tf_crop_and_resize" and roi is not None and roi.size
+    if is_cropping and np.asarray(roi).size != 2 * len(axes):
+        raise ShapeError("its roi needs a start and an end for each axis")
     crops = np.asarray(roi if is_cropping else [0] * len(axes) + [1] * len(axes), np.float32).reshape(2, -1).T
     found = [
-        _Axis(axis, x.shape[axis], step.result.shape[axis], np.float32(scale), (start, end))
+        _Axis(axis, x.shape[axis], step.result.shape[axis], scale, (start, end))
         for axis, scale, (start, end) in zip(axes, scales, crops, strict=True)
     ]
-    return [axis for axis in found if [axis.source, axis.scale, *axis.crop] != [axis.target, 1, 0, 1]]
+    return [axis for axis in found if not axis.is_idle]
 
 
 def _nearest(coordinates: Array, mode: str) -> Array:
@@ -75,10 +100,15 @@ def _nearest(coordinates: Array, mode: str) -> Array:
     return np.asarray(rounded[mode])
 
 
-def _filter_taps(step: Step, axis: _Axis, coordinates: Array) -> tuple[Array, Array]:
-    """Source positions and their weights, as [tap, target]."""
+def _reach(step: Step, axis: _Axis) -> tuple[int, float]:
+    """The taps on either side, and how far the filter is squeezed."""
     squeeze = min(float(axis.scale), 1) if step.attrs["antialias"] else 1
-    reach = math.ceil((2 if step.attrs["mode"] == "cubic" else 1) / squeeze)
+    return math.ceil((2 if step.attrs["mode"] == "cubic" else 1) / squeeze), squeeze
+
+
+def _filter_taps(step: Step, axis: _Axis) -> tuple[Array, Array]:
+    """Source positions and their weights, as [tap, target]."""
+    coordinates, (reach, squeeze) = axis.coordinates(step.attrs["coordinate_transformation_mode"]), _reach(step, axis)
     taps = np.floor(coordinates).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
     d, a = np.abs(taps - coordinates) * squeeze, step.attrs["cubic_coeff_a"]
     if step.attrs["mode"] == "cubic":
@@ -86,27 +116,45 @@ def _filter_taps(step: Step, axis: _Axis, coordinates: Array) -> tuple[Array, Ar
     else:
         weights = np.maximum(1 - d, 0)
     if step.attrs["exclude_outside"]:
-        weights *= (taps >= 0) & (taps < axis.source)
+        weights *= (taps >= 0) & (taps < int(axis.source))
     totals = weights.sum(axis=0)
     return taps, weights / np.where(totals == 0, 1, totals)
 
 
-def _table(x: View, axis: _Axis, values: Array) -> View:
-    return along(View.constant(values), axis.index, x.rank)
+def _offsets(x: View, axis: _Axis, sources: Callable[[], Array]) -> View:
+    stride = x.strides[axis.index]
+    return axis.table(x, INT32, lambda: np.clip(sources(), 0, int(axis.source) - 1).astype(INT32) * int(stride), stride)
 
 
-def _offsets(x: View, axis: _Axis, sources: Array) -> View:
-    return _table(x, axis, np.clip(sources, 0, axis.source - 1).astype(INT32) * x.strides[axis.index])
+def _nearest_offsets(step: Step, x: View, axis: _Axis) -> View:
+    mode, rounding = step.attrs["coordinate_transformation_mode"], step.attrs["nearest_mode"]
+    return _offsets(x, axis, lambda: _nearest(axis.coordinates(mode), rounding))
 
 
-def _filtered(builder: Builder, step: Step, x: View, axis: _Axis, coordinates: Array) -> Expression:
+def _is_outside(x: View, axis: _Axis) -> View:
+    def compute() -> Array:
+        coordinates = axis.coordinates("tf_crop_and_resize")
+        return (coordinates < 0) | (coordinates > int(axis.source) - 1)
+
+    return axis.table(x, BOOL, compute)
+
+
+def _filtered(builder: Builder, step: Step, x: View, axis: _Axis) -> Expression:
+    @functools.lru_cache(1)
+    def taps_at(source: int, target: int) -> tuple[Array, Array]:
+        return _filter_taps(step, axis)
+
+    def tap(number: int) -> Expression:
+        offsets = _offsets(x, axis, lambda: taps_at(int(axis.source), int(axis.target))[0][number])
+        weights = axis.table(x, FLOAT32, lambda: taps_at(int(axis.source), int(axis.target))[1][number])
+        return term("{0} * {1}", lookup(pinned(x, [axis.index]), offsets), weights)
+
     shape = tuple(axis.target if index == axis.index else extent for index, extent in enumerate(x.shape))
     terms: list[Expression] = []
-    for sources, weights in zip(*_filter_taps(step, axis, coordinates), strict=True):
+    for number in range(2 * _reach(step, axis)[0]):
         if len(terms) == _TAPS_IN_A_LAUNCH:
             terms = [builder.scratch(_sum(terms), shape, x.order)]
-        value = lookup(pinned(x, [axis.index]), _offsets(x, axis, sources))
-        terms.append(term("{0} * {1}", value, _table(x, axis, weights.astype(FLOAT32))))
+        terms.append(tap(number))
     return _sum(terms)
 
 
@@ -116,30 +164,26 @@ def _sum(terms: list[Expression]) -> Expression:
 
 def _resize(builder: Builder, step: Step) -> None:
     x, mode = builder.view(step.inputs[0]), step.attrs["coordinate_transformation_mode"]
-    axes = {}
-    for axis in _resized_axes(step, x):
-        if (coordinates := axis.coordinates(mode)) is None or step.attrs["mode"] not in ("nearest", "linear", "cubic"):
-            raise step.operation.error(f"ONNX defines no {step.attrs['mode']} resizing by {mode}.")
-        axes[axis] = coordinates
-    order = x.order
+    axes, order = _resized_axes(step, x), x.order
+    if axes and (mode not in _MODES or step.attrs["mode"] not in ("nearest", "linear", "cubic")):
+        raise step.operation.error(f"ONNX defines no {step.attrs['mode']} resizing by {mode}.")
     value: Expression = x
     if step.attrs["mode"] == "nearest":
-        offsets = [_offsets(x, axis, _nearest(at, step.attrs["nearest_mode"])) for axis, at in axes.items()]
+        offsets = [_nearest_offsets(step, x, axis) for axis in axes]
         value = lookup(pinned(x, [axis.index for axis in axes]), total_offset(offsets))
     elif axes:
         shape = list(x.shape)
         # The last axis first, which is the more costly one to look up, while the image is still small.
-        for axis, coordinates in sorted(axes.items(), key=lambda item: -item[0].index):
+        for axis in sorted(axes, key=lambda axis: -axis.index):
             x = value if isinstance(value, View) else builder.scratch(value, tuple(shape), order)
-            value = _filtered(builder, step, x, axis, coordinates)
+            value = _filtered(builder, step, x, axis)
             shape[axis.index] = axis.target
         if step.result.dtype.kind != "f":
             limits = np.iinfo(step.result.dtype)
             value = term("clamp(rint({0}), {1}, {2})", value, literal(limits.min), literal(limits.max))
-    for axis, coordinates in axes.items() if mode == "tf_crop_and_resize" else ():
-        is_outside = _table(x, axis, ((coordinates < 0) | (coordinates > axis.source - 1)).astype(BOOL))
+    for axis in axes if mode == "tf_crop_and_resize" else ():
         outside = cast(literal(step.attrs["extrapolation_value"]), computed_type(value.dtype))
-        value = apply("Where", is_outside, outside, value, dtype=value.dtype)
+        value = apply("Where", _is_outside(x, axis), outside, value, dtype=value.dtype)
     builder.store(step.result, value, order)
 
 

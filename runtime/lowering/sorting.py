@@ -5,7 +5,7 @@ import numpy as np
 from netconv.kernels.core.formula import Output, argument, term
 from netconv.kernels.core.problems import TopK
 from netconv.kernels.core.view import ShapeError, View
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.model.types import INT32
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.indexing import positions, take

@@ -3,7 +3,7 @@
 import numpy as np
 
 from netconv.kernels.core.formula import literal
-from netconv.model.binding import Step
+from netconv.model.bound import Step
 from netconv.model.errors import UnsupportedError
 from netconv.runtime.lowering.builder import Builder, Lowering
 

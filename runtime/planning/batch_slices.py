@@ -15,6 +15,7 @@ from netconv.kernels.core.formula import Lookup, walk
 from netconv.kernels.core.problems import Conv, Elementwise, Pair, Pool, Problem, Reduce
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.view import Storage, View
+from netconv.model.sizes.size import found_equal, sampling, varies
 from netconv.runtime.planning.layer_work import LayerWork, Work
 
 _CACHED_BYTES_PER_CORE = 4 << 20
@@ -26,18 +27,21 @@ ProblemT = TypeVar("ProblemT", bound=Problem)
 def in_batch_slices(work: Work, target: Target) -> list[Entry]:
     entries = [(layer, problem) for layer in work.layers for problem in layer.problems]
     batch = next((view.shape[0] for view in work.inputs.values() if view.rank), 1)
-    if target.family != "cpu" or batch == 1:
+    if target.family != "cpu" or varies(batch) or batch <= 1:
         return entries
     external = (
         *work.inputs.values(),
         *work.outputs.values(),
+        *(view for state in work.states.values() for view in (state.before, state.after)),
         *(view for layer in work.layers for view, _ in layer.checks),
     )
     uses = _count_uses(entries) + Counter(view.storage for view in external)
     ordered: list[Entry] = []
     for is_sliceable, stretch in itertools.groupby(entries, lambda entry: _keeps_items_apart(entry[1], batch)):
         run = list(stretch)
-        ordered += _sliced(run, _slice_sizes(run, batch, target), batch, uses) if is_sliceable else run
+        with sampling():
+            sizes = _slice_sizes(run, batch, target) if is_sliceable else []
+        ordered += _sliced(run, sizes, batch, uses)
     return ordered
 
 
@@ -48,7 +52,7 @@ def _count_uses(entries: Sequence[Entry]) -> Counter[Storage]:
 def _keeps_items_apart(problem: Problem, batch: int) -> bool:
     if isinstance(problem, Pair):
         return _keeps_items_apart(problem.first, batch) and _keeps_items_apart(problem.second, batch)
-    if not isinstance(problem, Conv | Pool | Elementwise | Reduce) or problem.output.shape[:1] != (batch,):
+    if not isinstance(problem, Conv | Pool | Elementwise | Reduce) or not _starts_with(problem.output.view, batch):
         return False
     if isinstance(problem, Conv) and not problem.w.is_constant:
         return False
@@ -56,11 +60,17 @@ def _keeps_items_apart(problem: Problem, batch: int) -> bool:
     return not has_lookup and all(view.is_constant or _lies_item_by_item(view, batch) for view in problem.views())
 
 
+def _starts_with(view: View, batch: int) -> bool:
+    return view.rank > 0 and found_equal(view.shape[0], batch)
+
+
 def _lies_item_by_item(view: View, batch: int) -> bool:
     """Item i of the view lies within the i-th equal part of its storage."""
+    if view.storage.contents is not None or not _starts_with(view, batch):
+        return False
     reaches = [(extent - 1) * stride for extent, stride in zip(view.shape[1:], view.strides[1:], strict=True)]
     last = view.offset + sum(reach for reach in reaches if reach > 0)
-    return view.shape[0] == batch and view.strides[0] * batch == view.storage.size and last < view.strides[0]
+    return found_equal(view.strides[0] * batch, view.storage.size) and last < view.strides[0]
 
 
 def _slice_sizes(run: Sequence[Entry], batch: int, target: Target) -> list[int]:

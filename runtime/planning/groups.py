@@ -3,49 +3,70 @@
 A group is one or two segments. A segment is a head and the elementwise layers that run in its store.
 """
 
+import itertools
+from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from netconv.kernels.core.formula import RESULT, Expression
-from netconv.model.binding import Step, Tensor
+from netconv.model.bound import Step, Tensor
 from netconv.model.limits import MOST_FUSED_OPERANDS
-from netconv.model.node import Node
 from netconv.model.ops.table import ELEMENTWISE, GROUP_HEADS
 from netconv.model.types import FLOAT32
 from netconv.runtime.lowering.builder import Builder
 from netconv.runtime.lowering.elementwise import expression_of
 
 
-def segments_of(group: Sequence[Node]) -> list[list[Node]]:
-    segments: list[list[Node]] = []
-    for node in group:
-        if segments and node.op in ELEMENTWISE:
-            segments[-1].append(node)
+@dataclass(frozen=True)
+class BoundLayer:
+    name: str
+    op: str
+    steps: Sequence[Step]
+    sources: Sequence[str]  # the source layers whose work it does
+
+
+def groups_in_branch(layer: BoundLayer) -> list[list[BoundLayer]]:
+    """The layers that an If has come to at these shapes. They all go by its names."""
+    inner = [(step, *(step.inner or (step.operation, step.operation))) for step in layer.steps]
+    groups = []
+    for _, group in itertools.groupby(inner, lambda entry: id(entry[2])):
+        members = (list(entries) for _, entries in itertools.groupby(group, lambda entry: id(entry[1])))
+        groups.append([BoundLayer(layer.name, m[0][1].op, [step for step, *_ in m], layer.sources) for m in members])
+    return groups
+
+
+def segments_of(group: Sequence[BoundLayer]) -> list[list[BoundLayer]]:
+    segments: list[list[BoundLayer]] = []
+    for layer in group:
+        if segments and layer.op in ELEMENTWISE:
+            segments[-1].append(layer)
         else:
-            segments.append([node])
+            segments.append([layer])
     return segments
 
 
-def fusion_obstacle(segment: Sequence[Node], steps: Sequence[Sequence[Step]], needed: Collection[Step]) -> str | None:
-    """Why a segment, whose nodes have these steps, cannot be one kernel at the bound shapes."""
-    if (
-        segment[0].op not in GROUP_HEADS
-        or any(len(node_steps) != 1 for node_steps in steps)
-        or any(steps[0][0].outputs[1:])
-    ):
+def leaks(layers: Sequence[BoundLayer], reads: Counter[Tensor]) -> bool:
+    """Whether a value other than the last layer's is read outside them."""
+    inside = Counter(tensor for layer in layers for step in layer.steps for tensor in step.data_inputs())
+    return any(reads[t] > inside[t] for layer in layers[:-1] for step in layer.steps for t in step.outputs if t)
+
+
+def fusion_obstacle(segment: Sequence[BoundLayer], needed: Collection[Step], reads: Counter[Tensor]) -> str | None:
+    """Why a segment cannot be one kernel at the bound shapes."""
+    is_simple = all(len(layer.steps) == 1 for layer in segment) and not any(segment[0].steps[0].outputs[1:])
+    if segment[0].op not in GROUP_HEADS or not is_simple:
         return f"the kernel of {segment[0].op} takes no other work"
-    head, *members = (step for (step,) in steps)
+    head, *members = (layer.steps[0] for layer in segment)
     if not all(step in needed for step in (head, *members)):
         return "part of the group is constant or unused"
-    inside = {step.result for step in (head, *members[:-1])}
-    names = {node.name for node in segment}
-    if any(reader.name not in names for node in segment[:-1] for reader in node.outputs[0].outputs):
+    if leaks(segment, reads):
         return "a later part of the group reads a value from its middle"
     if any(step.result.shape != head.result.shape for step in members):
         return "a value inside the group is broadcast to a larger shape"
     values = {tensor for step in members for tensor in (*step.data_inputs(), step.result)}
     if any(tensor.dtype != FLOAT32 for tensor in values):
         return "only float32 layers are fused"
-    operands = values - inside - {members[-1].result}
+    operands = values - {step.result for step in (head, *members)}
     if sum(not (tensor.is_constant and tensor.size == 1) for tensor in operands) > MOST_FUSED_OPERANDS:
         return "it has too many operands for one kernel"
     return None

@@ -7,6 +7,7 @@ import numpy as np
 from netconv.model.graph import Model
 from netconv.model.node import Constant, Tensor
 from netconv.model.ops.table import GROUP_HEADS, LINEAR, VIEWS
+from netconv.model.tables import tied_transposes
 from netconv.model.types import FLOAT32
 
 _WEIGHTED = LINEAR | {"Gather"}
@@ -26,13 +27,14 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
     activations: set[str] = set()
     half: set[str] = set()
     wide = {tensor.name for tensor in model.graph.outputs}
-    for group in model.layers():
+    tied = tied_transposes(model)
+    for group in (group for group in model.layers() if group[0].outputs[0].name not in tied):
         names = {name for node in group for name in model.source_names(node)}
         is_kept = not names.isdisjoint(kept)
         narrows = group[0].op in _NARROWING and not is_kept
         for node in group:
             weights = {tensor.name for tensor in node.inputs[:2] if node.op in _WEIGHTED and _suits_half(tensor)}
-            (half if narrows else wide).update(weights)
+            (half if narrows else wide).update(weights, (t.name for t in node.inputs if t.name in tied))
             wide.update(
                 tensor.name for tensor in node.inputs if isinstance(tensor, Constant) and tensor.name not in weights
             )
@@ -51,5 +53,6 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
 def _suits_half(tensor: Tensor) -> bool:
     if not isinstance(tensor, Constant) or tensor.dtype != FLOAT32 or len(tensor.shape) < 2:
         return False
-    peak = max(tensor.values.max(initial=0), -tensor.values.min(initial=0))
+    values = tensor.values
+    peak = max(values.max(initial=0), -values.min(initial=0))
     return bool(_SMALLEST_PEAK <= peak <= np.finfo(np.float16).max)

@@ -1,16 +1,20 @@
 """Turns a bound model into an ordered list of launches."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from netconv.kernels.core.launch import Launch
 from netconv.kernels.core.problems import Problem
-from netconv.kernels.core.view import View
-from netconv.model.binding import Binding
+from netconv.kernels.core.view import Storage, View
+from netconv.model.bound import Binding
 from netconv.model.graph import Model
+from netconv.model.sizes.size import found_equal
+from netconv.model.sizes.trace import Trace
 from netconv.runtime.planning.batch_slices import in_batch_slices
-from netconv.runtime.planning.layer_work import NO_PROBE, LayerWork, Probe, lower_model
+from netconv.runtime.planning.layer_work import NO_PROBE, LayerWork, Probe, Work, lower_model
 from netconv.runtime.planning.selection import Choice, Selector
+from netconv.runtime.planning.state_layout import StateViews
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,20 @@ class Schedule:
     outputs: Mapping[str, View]
     layers: Sequence[ScheduledLayer]
     tasks: Sequence[Task]  # in the order that they run, which is not by layer where the batch runs in slices
+    states: Mapping[str, StateViews] = field(default_factory=dict)
+    borrowable: Collection[Storage] = ()  # inputs and outputs for which the kernels can use the caller's arrays
+    trace: Trace = field(default_factory=Trace)  # of the sizes that vary
 
 
 def make_schedule(
-    model: Model, binding: Binding, selector: Selector, half: Collection[str] = (), probe: Probe = NO_PROBE
+    model: Model,
+    binding: Binding,
+    selector: Selector,
+    half: Collection[str] = (),
+    probe: Probe = NO_PROBE,
+    states: Mapping[str, str] | None = None,
 ) -> Schedule:
-    work = lower_model(model, binding, selector.pair_obstacle, half, probe)
+    work = lower_model(model, binding, selector.fusion_obstacle, half, probe, states)
     layers = {id(layer): ScheduledLayer(layer) for layer in work.layers}
     selector.check_overrides(work.layers)
     tasks = []
@@ -60,4 +72,15 @@ def make_schedule(
         choice = selector.choose(problem, layer.names)
         tasks.append(Task(layer, problem, choice, choice.launches(problem, selector.target)))
         layers[id(layer)].tasks.append(tasks[-1])
-    return Schedule(work.inputs, work.outputs, list(layers.values()), tasks)
+    # The GPU family needs aligned addresses, and a probe may overwrite any tensor.
+    borrowable = _whole_arrays(work) if selector.target.family == "cpu" and not probe.watched else []
+    return Schedule(work.inputs, work.outputs, list(layers.values()), tasks, work.states, borrowable)
+
+
+def _whole_arrays(work: Work) -> list[Storage]:
+    """The inputs, and the outputs that fill a storage of their own."""
+    states = [view for state in work.states.values() for view in (state.before, state.after)]
+    uses = Counter(view.storage for view in (*work.inputs.values(), *work.outputs.values(), *states))
+    own = [view for view in work.outputs.values() if uses[view.storage] == 1 and view.storage.contents is None]
+    whole = [view for view in own if found_equal(view.size, view.storage.size)]
+    return [view.storage for view in (*work.inputs.values(), *whole) if view.size]

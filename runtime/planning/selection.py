@@ -11,6 +11,7 @@ from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.registry import VARIANTS
 from netconv.model.errors import NetconvError
+from netconv.model.sizes.size import sample_of, sampling
 from netconv.model.types import Shape
 from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.layer_work import LayerWork
@@ -20,6 +21,7 @@ from netconv.runtime.planning.tuning_cache import Winner, problem_key
 _TRAFFIC_CYCLES = 0.4
 _LAUNCH_CYCLES = 20_000
 _MUCH_SLOWER = 1.25
+_COST_RANGE = 16
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,17 @@ def _variants(problem: Problem, target: Target) -> list[Variant[Any]]:
 
 def candidates(problem: Problem, target: Target) -> list[Candidate]:
     """Everything that can solve the problem, best first."""
-    found = [
-        Candidate(variant, tile, cost)
-        for variant in _variants(problem, target)
-        if variant.refusal(problem, target) is None
-        for tile, cost in variant.costs(problem, target).items()
-    ]
+    able = [variant for variant in _variants(problem, target) if variant.refusal(problem, target) is None]
+    if sum(not variant.is_fallback for variant in able) > 1:
+        _keep_near(problem.output.view.size)
+    with sampling():
+        found = [Candidate(variant, *entry) for variant in able for entry in variant.costs(problem, target).items()]
     return sorted(found, key=lambda candidate: (candidate.variant.is_fallback, candidate.cost))
+
+
+def _keep_near(size: int) -> bool:
+    """Guards a choice by cost, which is made for the sample."""
+    return sample_of(size) // _COST_RANGE <= size <= sample_of(size) * _COST_RANGE
 
 
 def _why_refused(problem: Problem, target: Target) -> str:
@@ -168,7 +174,8 @@ class Selector:
                 flag = "--kernel" if forced else "--local-size"
                 return replace(choice, note=f"forced by {flag}, in place of {best.name}", displaces=True)
             return choice
-        winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned and not faults else None
+        with sampling():
+            winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned and not faults else None
         if winner and (found := next((candidate for candidate in ranked if candidate.name == winner.kernel), None)):
             return Choice(found, winner.local_size, default.note or "tuned", is_tuned=True)
         return default
@@ -183,12 +190,14 @@ class Selector:
         listed = " or ".join(f"{size},1,1" for size in sorted(sizes))
         raise NetconvError(f"--local-size: with {self._forced(names)}, layer {names[0]!r} takes only {listed}.")
 
-    def pair_obstacle(self, pair: Pair, names: Sequence[str]) -> str | None:
-        together, forced = self._usable(pair, names), self._forced(names)
+    def fusion_obstacle(self, problem: Problem, names: Sequence[str]) -> str | None:
+        together, forced = self._usable(problem, names), self._forced(names)
         if not together:
-            return "; ".join(map(str, self._faults(names))) or _why_refused(pair, self.target)
+            return "; ".join(map(str, self._faults(names))) or _why_refused(problem, self.target)
         if forced:
             return None if any(candidate.is_named(forced) for candidate in together) else f"--kernel asks for {forced}"
-        apart = sum(candidates(part, self.target)[0].cost for part in (pair.first, pair.second))
-        saved = _TRAFFIC_CYCLES * pair.first.output.view.size + _LAUNCH_CYCLES * self.target.cores
+        if not isinstance(problem, Pair):
+            return None
+        apart = sum(candidates(part, self.target)[0].cost for part in (problem.first, problem.second))
+        saved = _TRAFFIC_CYCLES * sample_of(problem.first.output.view.size) + _LAUNCH_CYCLES * self.target.cores
         return "two kernels are estimated to be faster" if together[0].cost > apart + saved else None

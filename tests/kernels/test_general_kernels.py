@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from netconv.kernels.core.formula import RESULT, Output, lookup, term
-from netconv.kernels.core.problems import Elementwise, MatMul, Normalize, Pool, Reduce, Scan, Scatter, TopK
+from netconv.kernels.core.problems import Attention, Elementwise, MatMul, Normalize, Pool, Reduce, Scan, Scatter, TopK
 from netconv.kernels.core.view import View
 from netconv.model.windows import Window
 from netconv.runtime.planning.selection import candidates
@@ -31,6 +31,29 @@ def test_matrix_product(a_shape, b_shape, b_is, device):
     expected = expected.reshape(problem.output.shape)
     assert bench.check(device, problem, expected, device.target("cpu")) == {"gemm_tiled", "gemm_plain"}
     assert bench.check(device, problem, expected, LARGE_GPU) == {"gemm_local", "gemm_registers", "gemm_plain"}
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 300, 37), (3, 16, 5), (13, 45, 50)])
+def test_product_with_a_table(rows, depth, columns, device):
+    bench = Bench()
+    a, table = bench.normal(rows, depth), View.constant(bench.normal(columns, depth))
+    table.storage.is_looked_up = True
+    (problem,) = MatMul.batched(Output(bench.output((rows, columns))), bench.input(a), table.move(0, 1))
+    expected = (a.astype(float) @ table.values().T).reshape(problem.output.shape)
+    assert "gemm_dots" in bench.check(device, problem, expected, device.target("cpu"))
+
+
+@families
+@pytest.mark.parametrize(("members", "queries", "keys", "depth"), [(3, 1, 131, 20), (2, 7, 67, 16), (1, 9, 1, 70)])
+def test_attention(members, queries, keys, depth, family, device):
+    bench = Bench()
+    q, k, v = bench.normal(3, members, queries, depth), bench.normal(3, keys, depth), bench.normal(3, keys, depth + 1)
+    mask, inner = bench.normal(queries, keys), Output(View.empty((3, members, queries, keys)))
+    scores = inner.of(term("{0} * 0.25f + {1}", RESULT, bench.input(mask)))
+    problem = Attention(Output(bench.output((*q.shape[:3], depth + 1))), *map(bench.input, (q, k, v)), scores, inner)
+    tensors = (torch.tensor(each).double() for each in (q, k[:, None], v[:, None], mask))
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors, scale=0.25).numpy()
+    assert bench.check(device, problem, expected, device.target(family))
 
 
 @families

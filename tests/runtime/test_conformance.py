@@ -1,12 +1,16 @@
 """ONNX's node cases at their own tolerances: as they are, and with their inputs turned into weights."""
 
+import copy
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import torch
 
+import netconv
 from tests.support import conformance
+from tests.support.graphs import assert_close, convert
 
 REFUSED = set(Path(__file__).with_name("refused_cases.txt").read_text().split())
 LISTED_FOR = "1.24.0"  # another release of onnx has other cases
@@ -39,6 +43,44 @@ def test_constant_inputs_give_what_the_kernels_do():
     assert len(having(results, "passes")) >= 1200
     if onnx.__version__ == LISTED_FOR:
         assert having(results, "refused") <= REFUSED
+
+
+def with_dynamic_inputs(case):
+    model = copy.deepcopy(case.model)
+    for dim in (dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim):
+        dim.dim_param = f"size{dim.dim_value}"
+    return convert(model)
+
+
+def attempt(session, feeds):
+    try:
+        return session.run(feeds)
+    except netconv.NetconvError:
+        return None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(conformance.cases().keys() - REFUSED - WRONG_EXPECTATIONS))
+def test_a_plan_for_dynamic_sizes_passes_and_serves_no_size_wrongly(name, monkeypatch):
+    """At other sizes, it must give what a plan that was made for them gives, or refuse as that one does."""
+    monkeypatch.setattr("netconv.runtime.engine.MOST_FIXED_BATCHES", 0)
+    case = conformance.cases()[name]
+    model, (inputs, expected) = with_dynamic_inputs(case), case.data_sets[0]
+    feeds = {info.name: conformance.as_array(x) for info, x in zip(case.model.graph.input, inputs, strict=True)}
+    session = netconv.Session(model)
+    for actual, wanted in zip(session.run(feeds).values(), expected, strict=True):
+        assert conformance.is_right(case, actual, conformance.as_array(wanted))
+    extents = {extent for x in feeds.values() for extent in x.shape if extent > 1}
+    changes = [{old: new} for old in extents for new in (old - 1, 2 * old + 1)] + [{old: 2 * old for old in extents}]
+    for change in changes:
+        resized = {
+            key: np.resize(x, [change.get(n, n) for n in x.shape]) if x.dtype.kind == "f" or x.ndim > 1 else x
+            for key, x in feeds.items()
+        }
+        reused, fresh = attempt(session, resized), attempt(netconv.Session(model), resized)
+        assert (reused is None) == (fresh is None), change
+        for output in fresh or ():
+            assert_close(reused[output], fresh[output], 2e-3 if fresh[output].dtype == np.float16 else 1e-5)
 
 
 @pytest.mark.parametrize("name", sorted(WRONG_EXPECTATIONS))

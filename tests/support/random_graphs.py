@@ -86,10 +86,11 @@ class RandomGraph:
         self.values[node.output[0]] = value
         return node.output[0]
 
-    def model(self):
+    def model(self, dynamic_axes=()):
         read = {name for node in self.nodes for name in node.input}
         outputs = [node.output[0] for node in self.nodes if node.output[0] not in read or self.chance(0.1)]
-        shape = [f"size{axis}" if self.chance(0.25) else extent for axis, extent in enumerate(self.feeds["x"].shape)]
+        dynamic_axes = [axis for axis in range(4) if self.chance(0.25) or axis in dynamic_axes]
+        shape = [f"size{axis}" if axis in dynamic_axes else extent for axis, extent in enumerate(self.feeds["x"].shape)]
         return self._model(self.nodes, {"x": shape}, outputs)
 
     def options(self):

@@ -54,8 +54,8 @@ def diagnosed(cli, tmp_path, *flags, torch_file="m.pt", status=1):
 
 
 def test_a_sound_model_is_compared_with_its_fusions_on(net, tmp_path, cli, monkeypatch):
-    plans, new_plan = [], Engine.new_plan
-    monkeypatch.setattr(Engine, "new_plan", lambda *arguments: plans.append(new_plan(*arguments)) or plans[-1])
+    plans, prepare = [], Engine.prepare
+    monkeypatch.setattr(Engine, "prepare", lambda *arguments: plans.append(prepare(*arguments)) or plans[-1])
     report = diagnosed(cli, tmp_path, "--blame", status=0)
     assert (report["diagnosis"], report["first_divergent"], report["blame"]) == (None, None, None)
     assert [len(layer["members"]) for layer in report["layers"]] == [3, 3, 1, 3, 1, 1]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from netconv.formats.dlprim import schema
-from netconv.model.binding import Binding, Step, Tensor
+from netconv.model.bound import Binding, Step, Tensor
 from netconv.model.errors import UnsupportedError, abridged
 from netconv.model.graph import Model
 from netconv.model.node import Node

@@ -61,10 +61,15 @@ class Encoder:
         entry = {"name": operation.name, "type": operation.op, "inputs": operation.inputs, "outputs": operation.outputs}
         return entry | filled(options=options, folded=self._folded.get(operation.name))
 
+    def group(self, operations: Iterable[Operation]) -> Json:
+        entry, *members = map(self.operation, operations)
+        return entry | filled(fused=members)
+
     def _option(self, operation: Operation, name: str, has_schema: bool) -> Any:
         value = operation.attrs[name]
         if isinstance(value, Subgraph):
-            layers = [{**entry, "options": entry.get("options", {})} for entry in map(self.operation, value.operations)]
+            layers = [{**entry, "options": entry.get("options", {})} for entry in map(self.group, value.layers())]
+            self.needs_version_2 |= bool(value.heads)
             entry = {"inputs": value.captured, "layers": layers, "outputs": value.outputs}
             if operation.op == "If":
                 return entry
@@ -125,8 +130,9 @@ class Decoder:
     def _subgraph(self, value: Any, depth: int) -> Subgraph:
         check_nesting(depth)
         body = BranchEntry.model_validate(value)
-        operations = [self.operation(entry, depth) for entry in body.layers]
-        return Subgraph(operations, body.outputs, body.parameters, body.inputs, decode_types(body.types))
+        operations = [self.operation(entry, depth) for layer in body.layers for entry in (layer, *layer.fused)]
+        heads = {entry.name: layer.name for layer in body.layers if layer.fused for entry in (layer, *layer.fused)}
+        return Subgraph(operations, body.outputs, body.parameters, body.inputs, decode_types(body.types), heads)
 
 
 def _decode(kind: Any, value: Any) -> Any:

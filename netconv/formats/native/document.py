@@ -58,8 +58,7 @@ def signature_entries(model: Model) -> dict[str, list[Json]]:
 
 
 def _layer_entry(model: Model, group: list[Node], encoder: Encoder) -> Json:
-    entry, *members = (encoder.operation(Operation.of(node)) for node in group)
-    entry |= filled(fused=members)
+    entry = encoder.group(map(Operation.of, group))
     if group[0].op == "Concat":
         copied = model.placement.copied.get(group[0].name)
         entry |= {"in_place": False} if copied is None else {"in_place": True, "copied": copied}

@@ -68,20 +68,25 @@ class OperationEntry(Entry):
     folded: list[Name] = []
 
 
+class GroupEntry(OperationEntry):
+    """A node, with the nodes that run in its kernel."""
+
+    fused: list[OperationEntry] = []
+
+
 class BranchEntry(Entry):
     """A subgraph. `inputs` has its own names for the layer's last inputs, which it reads from outside."""
 
     inputs: list[str]
-    layers: list[OperationEntry]
+    layers: list[GroupEntry]
     outputs: list[Name]
     parameters: list[Name] = []
     types: list[TensorEntry] = []
 
 
-class LayerEntry(OperationEntry):
-    """A node, with the nodes that run in its kernel."""
+class LayerEntry(GroupEntry):
+    """A group of the main graph."""
 
-    fused: list[OperationEntry] = []
     in_place: bool = False
     copied: list[NonNegativeInt] = []
 

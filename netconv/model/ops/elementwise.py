@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from netconv.model.ops.record import Batch, Call, Evaluation, Kind, NotKnownError, Operator
 from netconv.model.ops.shapes import broadcast, like_input
+from netconv.model.sizes.size import varies
 from netconv.model.types import FLOAT32, INT32, INT64, Array, Dimension, Dimensions, DType, is_symbol
 
 Formula = Callable[..., Any]
@@ -29,11 +31,17 @@ def _evaluation(formula: Formula, attributes: tuple[str, ...]) -> Evaluation:
     return lambda call: np.asarray(formula(*map(widened, call.values()), *(call.attrs[name] for name in attributes)))
 
 
-def _arithmetic(name: str, formula: Formula, *attributes: str, on_sizes: Formula | None = None) -> Operator:
-    """`formula` takes the inputs, then the attributes. `on_sizes` takes single elements that are not all numbers."""
+def _arithmetic(
+    name: str, formula: Formula, *attributes: str, on_sizes: Formula | None = None, on_numbers: Formula | None = None
+) -> Operator:
+    """`formula` takes the inputs, then the attributes. The other two take single elements of shape arithmetic:
+    `on_sizes` those that are not all numbers, and `on_numbers` numbers of which some vary.
+    """
 
     def sizes(call: Call) -> Array:
         def element(*operands: Dimension) -> Any:
+            if any(map(varies, operands)):
+                return (on_numbers or formula)(*operands)
             if all(isinstance(operand, int) for operand in operands):
                 return np.asarray(formula(*map(np.asarray, operands))).astype(call.result_dtype).item()
             return on_sizes and on_sizes(*operands)
@@ -116,6 +124,16 @@ def _equal_sizes(a: Dimension, b: Dimension) -> bool | None:
     return False if is_negative and (is_symbol(a) or is_symbol(b)) else None
 
 
+def _divide_sizes(a: int, b: int) -> int:
+    if a < 0 or b < 1:
+        raise NotKnownError
+    return a // b
+
+
+def _choose_size(choice: bool | None, a: Dimension, b: Dimension) -> Dimension:
+    return None if choice is None else a if choice else b
+
+
 def _batch_norm(call: Call) -> Array:
     if call.attrs["training_mode"]:
         raise NotKnownError
@@ -132,7 +150,7 @@ _RECORDS = [
     _arithmetic("Abs", np.abs),
     _arithmetic("Acos", np.arccos),
     _arithmetic("Acosh", np.arccosh),
-    _arithmetic("Add", np.add, on_sizes=lambda a, b: a if b == 0 else b if a == 0 else None),
+    _arithmetic("Add", np.add, on_sizes=lambda a, b: a if b == 0 else b if a == 0 else None, on_numbers=operator.add),
     _arithmetic("And", np.logical_and),
     _arithmetic("Asin", np.arcsin),
     _arithmetic("Asinh", np.arcsinh),
@@ -160,9 +178,9 @@ _RECORDS = [
     Operator("Clip", Kind.ACTIVATION, shape=like_input, evaluate=_clip),
     _arithmetic("Cos", np.cos),
     _arithmetic("Cosh", np.cosh),
-    _arithmetic("Div", divide, on_sizes=lambda a, b: a if b == 1 else None),
+    _arithmetic("Div", divide, on_sizes=lambda a, b: a if b == 1 else None, on_numbers=_divide_sizes),
     _activation("Elu", lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)), "alpha"),
-    _arithmetic("Equal", np.equal, on_sizes=_equal_sizes),
+    _arithmetic("Equal", np.equal, on_sizes=_equal_sizes, on_numbers=operator.eq),
     _arithmetic("Erf", np.vectorize(math.erf, otypes=[float])),
     _arithmetic("Exp", np.exp),
     _arithmetic("Expm1", np.expm1),
@@ -186,7 +204,9 @@ _RECORDS = [
     _arithmetic("Min", _folded(np.minimum)),
     _activation("Mish", lambda x: x * np.tanh(np.logaddexp(x, 0))),
     _arithmetic("Mod", lambda a, b, fmod: np.fmod(a, b) if fmod else np.mod(a, b), "fmod"),
-    _arithmetic("Mul", np.multiply, on_sizes=lambda a, b: a if b == 1 else b if a == 1 else None),
+    _arithmetic(
+        "Mul", np.multiply, on_sizes=lambda a, b: a if b == 1 else b if a == 1 else None, on_numbers=operator.mul
+    ),
     _arithmetic("Neg", np.negative),
     _arithmetic("Not", np.logical_not),
     _arithmetic("Or", np.logical_or),
@@ -206,13 +226,13 @@ _RECORDS = [
     _activation("Softplus", lambda x: np.logaddexp(x, 0)),
     _activation("Softsign", lambda x: x / (1 + abs(x))),
     _arithmetic("Sqrt", np.sqrt),
-    _arithmetic("Sub", np.subtract, on_sizes=lambda a, b: a if b == 0 else None),
+    _arithmetic("Sub", np.subtract, on_sizes=lambda a, b: a if b == 0 else None, on_numbers=operator.sub),
     _arithmetic("Sum", _folded(np.add)),
     _activation("Swish", lambda x, alpha: x * _sigmoid(alpha * x), "alpha"),
     _arithmetic("Tan", np.tan),
     _activation("Tanh", np.tanh),
     _activation("ThresholdedRelu", lambda x, alpha: np.where(x > alpha, x, 0), "alpha"),
-    _arithmetic("Where", np.where, on_sizes=lambda choice, a, b: None if choice is None else a if choice else b),
+    _arithmetic("Where", np.where, on_sizes=_choose_size, on_numbers=_choose_size),
     _arithmetic("Xor", np.logical_xor),
 ]
 OPERATORS = [replace(record, batch=record.batch or Batch.BROADCAST) for record in _RECORDS]

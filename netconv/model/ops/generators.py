@@ -42,7 +42,7 @@ def _range_shape(call: Call) -> list[Dimensions]:
     start, limit, delta = (call.sizes(position).item() for position in range(3))
     if not all(isinstance(bound, int | float) for bound in (start, limit, delta)):
         return [(limit if (start, delta) == (0, 1) and is_symbol(limit) else None,)]
-    if delta == 0 or not math.isfinite((limit - start) / delta):
+    if delta == 0 or not (isinstance(delta, int) or math.isfinite((limit - start) / delta)):
         raise ValueError("Its bounds must be finite, and its step not 0")
     return [(max(0, -((start - limit) // delta) if isinstance(delta, int) else math.ceil((limit - start) / delta)),)]
 

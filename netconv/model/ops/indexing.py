@@ -4,7 +4,8 @@ import numpy as np
 
 from netconv.model.ops.elementwise import widened
 from netconv.model.ops.record import Batch, Call, NotKnownError, Operator, rearranging
-from netconv.model.types import Array
+from netconv.model.ops.shapes import axis_of
+from netconv.model.types import Array, Shape
 
 _COMBINE = {"add": np.add, "max": np.maximum, "min": np.minimum, "mul": np.multiply}
 
@@ -32,8 +33,19 @@ def _scatter(call: Call) -> Array:
     return y
 
 
+def _gather_shape(call: Call) -> list[Shape]:
+    shape = call.shape()
+    axis = axis_of(call.attrs["axis"], len(shape))
+    return [(*shape[:axis], *call.shape(1), *shape[axis + 1 :])]
+
+
 OPERATORS = [
-    rearranging("Gather", lambda call: call.value().take(call.value(1), call.attrs["axis"]), batch=Batch.GATHER),
+    rearranging(
+        "Gather",
+        lambda call: call.value().take(call.value(1), call.attrs["axis"]),
+        shape=_gather_shape,
+        batch=Batch.GATHER,
+    ),
     rearranging("GatherElements", lambda call: call.value()[_along_axis(call)], batch=Batch.CONCAT),
     rearranging("GatherND", lambda call: call.value()[_tuples(call)]),
     Operator("MaxUnpool", structural=(2,)),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from netconv.model.ops.elementwise import widened
-from netconv.model.ops.record import Batch, Call, Kind, Operator
+from netconv.model.ops.record import Batch, Call, Kind, NotKnownError, Operator
 from netconv.model.ops.shapes import broadcast
 from netconv.model.types import Array, Dimensions
 
@@ -16,9 +16,16 @@ def product_shape(a: Dimensions, b: Dimensions) -> Dimensions:
     if not a or not b:
         raise ValueError("A scalar is no matrix")
     depths = a[-1], b[max(len(b) - 2, 0)]
-    if len({depth for depth in depths if isinstance(depth, int)}) > 1:
+    if all(isinstance(depth, int) for depth in depths) and depths[0] != depths[1]:
         raise ValueError(f"The inner sizes {depths[0]} and {depths[1]} differ")
     return broadcast(a[:-2], b[:-2]) + a[-2:-1] + b[1:][-1:]
+
+
+def _gemm_shape(call: Call) -> list[Dimensions]:
+    a, b = call.shape(0), call.shape(1)
+    if len(a) != 2 or len(b) != 2:
+        raise NotKnownError
+    return [product_shape(a[:: -1 if call.attrs["transA"] else 1], b[:: -1 if call.attrs["transB"] else 1])]
 
 
 def _gemm(call: Call) -> Array:
@@ -52,6 +59,6 @@ def _attention_flops(call: Call) -> int:
 
 OPERATORS = [
     Operator("Attention", flops=_attention_flops, batch=Batch.EVERY_INPUT),
-    Operator("Gemm", Kind.LINEAR, evaluate=_gemm, flops=_product_flops, batch=Batch.PRODUCT),
+    Operator("Gemm", Kind.LINEAR, shape=_gemm_shape, evaluate=_gemm, flops=_product_flops, batch=Batch.PRODUCT),
     matrix_product("MatMul", kind=Kind.LINEAR, evaluate=lambda call: np.matmul(*map(widened, call.values()))),
 ]

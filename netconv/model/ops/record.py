@@ -65,7 +65,11 @@ class Call:
 
     def integers(self, position: int) -> list[int]:
         """Empty if the input is omitted."""
-        return [int(item) for item in self.value(position).ravel()] if self.has(position) else []
+        if not self.has(position):
+            return []
+        known = self.known(position)
+        is_known = known.sizes is not None and all(isinstance(item, int) for item in known.sizes.flat)
+        return [*self.sizes(position).flat] if is_known else [int(item) for item in self.value(position).ravel()]
 
     def sizes(self, position: int) -> Array:
         """The input as objects, as far as its elements are known."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from netconv.model.ops.elementwise import cast, divide, widened
-from netconv.model.ops.record import Batch, Call, Kind, Operator
+from netconv.model.ops.record import Batch, Call, Kind, NotKnownError, Operator
 from netconv.model.ops.shapes import axis_of
 from netconv.model.types import FLOAT32, FLOAT64, Array, Dimensions, Shape
 
@@ -18,9 +18,12 @@ def reduced_axes(call: Call) -> Shape:
 
 
 def _shape(call: Call) -> list[Dimensions]:
-    if call.has(1) and call.known(1).value is None and call.attrs["keepdims"]:
+    try:
+        axes = reduced_axes(call)
+    except NotKnownError:
+        if not call.attrs["keepdims"]:
+            raise
         return [(None,) * len(call.dims())]
-    axes = reduced_axes(call)
     kept = [(1 if axis in axes else dim, axis in axes) for axis, dim in enumerate(call.dims())]
     return [tuple(dim for dim, is_reduced in kept if call.attrs["keepdims"] or not is_reduced)]
 

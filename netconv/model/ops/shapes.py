@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from netconv.model.ops.record import Call
+from netconv.model.sizes.size import varies
 from netconv.model.types import Dimension, Dimensions, is_symbol, labelled, static_shape
 from netconv.model.windows import Window
 
@@ -19,13 +20,14 @@ def broadcast(*shapes: Sequence[Dimension]) -> Dimensions:
 
 
 def broadcast_size(sizes: Iterable[Dimension]) -> Dimension:
-    distinct = set(sizes) - {1}
-    numbers = sorted(size for size in distinct if isinstance(size, int))
-    if len(numbers) > 1:
-        raise ValueError(f"The sizes {numbers[0]} and {numbers[1]} do not broadcast")
-    if numbers or not distinct:
-        return numbers[0] if numbers else 1
-    return common_size(distinct)
+    stretching = [size for size in sizes if size != 1]
+    numbers = [size for size in stretching if isinstance(size, int)]
+    for other in numbers[1:]:
+        if other != numbers[0]:
+            raise ValueError(f"The sizes {min(numbers[0], other)} and {max(numbers[0], other)} do not broadcast")
+    if numbers or not stretching:
+        return min(numbers, key=varies, default=1)
+    return common_size(stretching)
 
 
 def common_size(sizes: Iterable[Dimension]) -> Dimension:
@@ -36,9 +38,9 @@ def common_size(sizes: Iterable[Dimension]) -> Dimension:
 
 
 def product(dims: Sequence[Dimension]) -> Dimension:
-    rest = [dim for dim in dims if dim != 1]
-    if (numbers := static_shape(rest)) is not None:
+    if (numbers := static_shape(dims)) is not None:
         return math.prod(numbers)
+    rest = [dim for dim in dims if dim != 1]
     return rest[0] if len(rest) == 1 and is_symbol(rest[0]) else None
 
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from netconv.model.ops.record import Batch, Call, Operator
-from netconv.model.types import Array
+from netconv.model.ops.record import Batch, Call, NotKnownError, Operator
+from netconv.model.ops.shapes import axis_of
+from netconv.model.types import Array, Shape
 
 
 def _ranked(x: Array, axis: int, *, largest: bool) -> Array:
@@ -24,9 +25,17 @@ def _arg_extreme(call: Call) -> Array:
     return np.reshape(x.shape[axis] - 1 - best if is_last else best, call.result_shape)
 
 
+def _top_k_shape(call: Call) -> list[Shape]:
+    shape, counts = call.shape(), call.integers(1)
+    axis = axis_of(call.attrs["axis"], len(shape))
+    if call.dims(1) != (1,) or not 0 <= counts[0] <= shape[axis]:
+        raise NotKnownError
+    return [(*shape[:axis], *counts, *shape[axis + 1 :])]
+
+
 OPERATORS = [
     Operator("ArgMax", evaluate=_arg_extreme, batch=Batch.OTHER_AXES),
     Operator("ArgMin", evaluate=_arg_extreme, batch=Batch.OTHER_AXES),
     Operator("Hardmax", batch=Batch.OTHER_AXES),
-    Operator("TopK", structural=(1,), evaluate=_top_k, batch=Batch.OTHER_AXES),
+    Operator("TopK", structural=(1,), shape=_top_k_shape, evaluate=_top_k, batch=Batch.OTHER_AXES),
 ]

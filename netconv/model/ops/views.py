@@ -55,11 +55,15 @@ def _squeeze_shape(call: Call) -> list[Dimensions]:
     return [tuple(dim for axis, dim in enumerate(dims) if axis not in axes)]
 
 
-def slice_range(start: int, end: int, step: int, extent: int) -> range:
+def _clamped(start: int, end: int, step: int, extent: int) -> tuple[int, int]:
     start, end = (index + extent if index < 0 else index for index in (start, end))
     if step > 0:
-        return range(min(max(start, 0), extent), min(max(end, 0), extent), step)
-    return range(min(max(start, 0), extent - 1), min(max(end, -1), extent - 1), step)
+        return min(max(start, 0), extent), min(max(end, 0), extent)
+    return min(max(start, 0), extent - 1), min(max(end, -1), extent - 1)
+
+
+def slice_range(start: int, end: int, step: int, extent: int) -> range:
+    return range(*_clamped(start, end, step, extent), step)
 
 
 def slice_bounds(call: Call) -> dict[int, tuple[Dimension, Dimension, Dimension]]:
@@ -77,7 +81,8 @@ def _slice_shape(call: Call) -> list[Sequence[Dimension]]:
     for axis, (start, end, step) in slice_bounds(call).items():
         extent = dims[axis]
         if isinstance(start, int) and isinstance(end, int) and isinstance(step, int) and isinstance(extent, int):
-            dims[axis] = len(slice_range(start, end, step, extent))
+            first, stop = _clamped(start, end, step, extent)
+            dims[axis] = max(-((first - stop) // step), 0)
         elif not takes_all(start, end, step, extent):
             dims[axis] = None
     return [dims]
@@ -100,6 +105,24 @@ def _slice(call: Call) -> Array:
             raise NotKnownError
         x = x.take(np.array(slice_range(start, end, step, x.shape[axis]), np.intp), axis)
     return x
+
+
+def _split_shapes(call: Call) -> list[Dimensions]:
+    shape = call.shape()
+    axis, parts = axis_of(call.attrs["axis"], len(shape)), call.integers(1)
+    if (count := call.attrs.get("num_outputs", 0)) > 0 and not call.has(1):
+        each = -(-shape[axis] // count)
+        parts = [each] * (count - 1) + [shape[axis] - each * (count - 1)]
+    if not parts or any(part < 0 for part in parts) or sum(parts) != shape[axis] or len(parts) != len(call.outputs):
+        raise NotKnownError
+    return [(*shape[:axis], part, *shape[axis + 1 :]) for part in parts]
+
+
+def _flatten_shape(call: Call) -> list[Dimensions]:
+    shape, axis = call.shape(), call.attrs["axis"]
+    if abs(axis) > len(shape):
+        raise NotKnownError
+    return [(math.prod(shape[:axis]), math.prod(shape[axis:]))]
 
 
 def _split(call: Call) -> list[Array]:
@@ -128,7 +151,7 @@ OPERATORS = [
         batch=Batch.EXPAND,
         shape=lambda call: [broadcast(call.dims(), target_of(call, 1))],
     ),
-    rearranging("Flatten", _reshaped, kind=Kind.VIEW, batch=Batch.RESHAPE),
+    rearranging("Flatten", _reshaped, kind=Kind.VIEW, shape=_flatten_shape, batch=Batch.RESHAPE),
     rearranging("Identity", Call.value, kind=Kind.VIEW, shape=like_input, batch=Batch.BROADCAST),
     rearranging("Reshape", _reshaped, kind=Kind.VIEW, structural=(1,), shape=_reshape_shape, batch=Batch.RESHAPE),
     rearranging(
@@ -140,7 +163,7 @@ OPERATORS = [
         batch=Batch.OTHER_AXES,
         along=_sliced_axes,
     ),
-    Operator("Split", Kind.VIEW, (1,), evaluate=_split, takes_any_type=True, batch=Batch.OTHER_AXES),
+    Operator("Split", Kind.VIEW, (1,), _split_shapes, evaluate=_split, takes_any_type=True, batch=Batch.OTHER_AXES),
     rearranging("Squeeze", _reshaped, kind=Kind.VIEW, structural=(1,), shape=_squeeze_shape, batch=Batch.RESHAPE),
     rearranging(
         "Transpose",

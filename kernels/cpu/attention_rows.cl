@@ -1,0 +1,131 @@
+{% from "axes.cl" import indices, offset, unravel %}
+{% include "microkernel.cl" %}
+#define DEPTH_PITCH ((DEPTH + LANES - 1) / LANES * LANES)
+#define LOAD_DEPTH(tensor, p, d) LOAD_OF(tensor, p, 1, d, DEPTH, DEPTH_TAIL)
+#define EACH_KEY_VECTOR for (int t = 0; t < KEYS; t += LANES)
+{% set place = indices(heads) ~ "(first_row + r) / QUERIES, (first_row + r) % QUERIES" %}
+
+#define OVER_LANES(name, vector, COMBINED) \
+  float name; \
+  { \
+    float lane[LANES]; \
+    store_vector(vector, lane); \
+    for (int reach = LANES / 2; reach > 0; reach /= 2) EACH(i, LANES / 2) if (i < reach) { \
+      const float a = lane[i], b = lane[i + reach]; \
+      lane[i] = COMBINED; \
+    } \
+    name = lane[0]; \
+  }
+
+// A job is a tile of one head's rows, and a work-item does JOBS_EACH of them. Their scores stay in scratch of its own,
+// where they become the weights of the values.
+KERNEL void attention_rows(PARAMETERS) {
+  APPLY_OFFSETS
+  const int first_job = get_global_id(0) * JOBS_EACH, end_job = min(first_job + JOBS_EACH, HEADS * TILES);
+  __global float* scores = scratch + get_global_id(0) * scratch_worker;
+  __global float* queries = scores + TILE_ROWS * PITCH;
+
+  for (int job = first_job; job < end_job; job++) {
+    const int head = job / TILES, first_row = job % TILES * TILE_ROWS, rows = min(TILE_ROWS, ROWS - first_row);
+    {{ unravel("head", heads) }}
+    __global const k_type* keys = k + {{ offset("k", heads) }};
+    __global const v_type* values = v + {{ offset("v", heads) }};
+    for (int r = 0; r < TILE_ROWS; r++) {  // rows past the end repeat the last
+      const int row = first_row + min(r, rows - 1);
+      __global const q_type* query = q + ({{ offset("q", heads) }} + row / QUERIES * q_member + row % QUERIES * q_row);
+      for (int d = 0; d < DEPTH; d += LANES) store_vector(LOAD_DEPTH(q, query, d), queries + r * DEPTH_PITCH + d);
+    }
+
+{% if transposes %}
+    // Once for each head, the keys become panels of [depth, key], in squares that are transposed in registers.
+    __global float* panels = queries + TILE_ROWS * DEPTH_PITCH;
+    if (first_row == 0 || job == first_job)
+      for (int t = 0; t < PITCH; t += LANES)
+        for (int d = 0; d < DEPTH; d += LANES) {
+          vec square[LANES], mixed[LANES];
+          EACH(i, LANES) square[i] = LOAD_DEPTH(k, keys + min(t + i, KEYS - 1) * k_key, d);
+          EACH(turn, {{ lanes.bit_length() - 1 }}) {
+            EACH(i, LANES / 2) {
+              mixed[i] = EVENS(square[2 * i], square[2 * i + 1]);
+              mixed[i + LANES / 2] = ODDS(square[2 * i], square[2 * i + 1]);
+            }
+            EACH(i, LANES) square[i] = mixed[i];
+          }
+          EACH(i, LANES) store_vector(square[i], panels + (t / PANEL * DEPTH_PITCH + d + i) * PANEL + t % PANEL);
+        }
+    for (int t = 0; t < KEYS; t += PANEL) {
+      vec sum[TILE_ROWS][TILE_VECTORS];
+      EACH_ROW EACH(u, TILE_VECTORS) sum[r][u] = 0.0f;
+      __global const float* panel = panels + t * DEPTH_PITCH;
+      #pragma nounroll
+      for (long d = 0; d < DEPTH; d++, panel += PANEL)
+        EACH_ROW EACH(u, TILE_VECTORS) sum[r][u] += queries[r * DEPTH_PITCH + d] * load_vector(panel + u * LANES);
+      EACH_ROW EACH(u, TILE_VECTORS) store_vector(sum[r][u], scores + r * PITCH + t + u * LANES);
+    }
+{% else %}
+    // A vector of products for each of LANES keys.
+    EACH_KEY_VECTOR
+      #pragma nounroll
+      for (int r = 0; r < rows; r++) {
+        vec products[LANES];
+        EACH(i, LANES) {
+          __global const k_type* key = keys + min(t + i, KEYS - 1) * k_key;
+          products[i] = 0.0f;
+          for (int d = 0; d < DEPTH; d += LANES) {
+            if (r == 0) FETCH_NEAR(key + LANES * k_key + d);
+            products[i] += LOAD_DEPTH(k, key, d) * load_vector(queries + r * DEPTH_PITCH + d);
+          }
+        }
+        SUM_EACH(products)
+        store_vector(products[0], scores + r * PITCH + t);
+      }
+{% endif %}
+
+    for (int r = 0; r < rows; r++) {
+      __global float* row = scores + r * PITCH;
+      vec peaks = -INFINITY, sums = 0.0f;
+      EACH_KEY_VECTOR {
+        vec score = load_vector(row + t);
+        FINISH_SCORES(score, {{ place }}, t)
+        score = LANE_NUMBERS < KEYS - t ? score : (vec)(-INFINITY);
+        peaks = score > peaks ? score : peaks;
+        store_vector(score, row + t);
+      }
+      OVER_LANES(peak, peaks, a > b ? a : b)
+      EACH_KEY_VECTOR {
+        const vec power = activation_exp(load_vector(row + t) - peak);
+        sums += power;
+        store_vector(power, row + t);
+      }
+      OVER_LANES(total, sums, a + b)
+      const float scale = 1.0f / total;
+      EACH_KEY_VECTOR {
+        vec weight = load_vector(row + t) * scale;
+        FINISH_WEIGHTS(weight, {{ place }}, t)
+        store_vector(weight, row + t);
+      }
+    }
+
+    for (int column = 0; column < WIDTH; column += VALUE_VECTORS * LANES) {
+      vec sum[TILE_ROWS][VALUE_VECTORS];
+      __global const float* weights[TILE_ROWS];
+      int at[VALUE_VECTORS];
+      EACH(u, VALUE_VECTORS) at[u] = min(column + u * LANES, (WIDTH - 1) / LANES * LANES);
+      EACH_ROW {
+        weights[r] = scores + min(r, rows - 1) * PITCH;
+        EACH(u, VALUE_VECTORS) sum[r][u] = 0.0f;
+      }
+      __global const v_type* line = values;
+      for (long t = 0; t < KEYS; t++, line += v_key)
+        EACH(u, VALUE_VECTORS) {
+{% if not transposes %}
+          FETCH_NEAR(line + LANES * v_key + at[u]);
+{% endif %}
+          const vec value = LOAD(v, line, 1, at[u]);
+          EACH_ROW sum[r][u] += weights[r][t] * value;
+        }
+      EACH_ROW if (r < rows)
+        EACH(u, VALUE_VECTORS) STORE(sum[r][u], {{ place }}, column + u * LANES)
+    }
+  }
+}

@@ -1,0 +1,76 @@
+{% from "axes.cl" import indices, offset, unravel %}
+{% include "team.cl" %}
+#define EACH_ROW EACH(r, TILE_ROWS)
+#define ROW(r) min(first_row + (r), ROWS - 1)  // rows past the end repeat the last
+#define QUADS ((DEPTH + 3) / 4)
+#define ADD(a, b) ((a) + (b))
+#define LARGER(a, b) ((a) > (b) ? (a) : (b))
+#define FINITE(peak) ((peak) == -INFINITY ? 0.0f : (peak))
+{% set place = indices(heads) ~ "ROW(r) / QUERIES, ROW(r) % QUERIES" %}
+
+{# Declares score[r] for the key t. #}
+{% macro scores() -%}
+      float score[TILE_ROWS];
+      EACH_ROW score[r] = 0.0f;
+      for (int d = 0; d < QUADS; d++) {
+        const vec key = LOAD_OF(k, k + t * k_key, 1, d * 4, DEPTH, DEPTH_TAIL);
+        EACH_ROW score[r] += dot(key, queries[r][d]);
+      }
+      EACH_ROW FINISH_SCORES(score[r], {{ place }}, t)
+{%- endmacro %}
+
+// A work-group takes TILE_ROWS rows of one head, and its members take the keys in turn. They compute each score twice:
+// first for the softmax's peak and sum, and then for the weights, which pass through local memory to the members that
+// each sum a column of the values.
+KERNEL __attribute__((reqd_work_group_size(TEAM, 1, 1))) void attention_teams(PARAMETERS) {
+  APPLY_OFFSETS
+  __local vec queries[TILE_ROWS][QUADS];
+  __local float weights[TILE_ROWS][TEAM], partials[TEAM];
+  const int member = get_local_id(0), head = get_group_id(0) / TILES, first_row = get_group_id(0) % TILES * TILE_ROWS;
+  {{ unravel("head", heads) }}
+  q += {{ offset("q", heads) }}, k += {{ offset("k", heads) }}, v += {{ offset("v", heads) }};
+  for (int i = member; i < TILE_ROWS * QUADS; i += TEAM) {
+    const int row = ROW(i / QUADS), start = row / QUERIES * q_member + row % QUERIES * q_row;
+    queries[i / QUADS][i % QUADS] = LOAD_OF(q, q + start, 1, i % QUADS * 4, DEPTH, DEPTH_TAIL);
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+
+  float peak[TILE_ROWS], total[TILE_ROWS], sum[TILE_ROWS][COLUMNS_EACH];
+  EACH_ROW peak[r] = -INFINITY, total[r] = 0.0f;
+  for (int t = member; t < KEYS; t += TEAM) {
+      {{ scores() }}
+      EACH_ROW {
+        const float higher = LARGER(score[r], peak[r]);
+        total[r] = total[r] * exp(peak[r] - FINITE(higher)) + exp(score[r] - FINITE(higher));
+        peak[r] = higher;
+      }
+  }
+  EACH_ROW {
+    const float own = peak[r];
+    TEAM_COMBINE(partials, peak[r], LARGER)
+    total[r] *= exp(own - peak[r]);
+    TEAM_COMBINE(partials, total[r], ADD)
+    EACH(c, COLUMNS_EACH) sum[r][c] = 0.0f;
+  }
+
+  for (int first_key = 0; first_key < KEYS; first_key += TEAM) {
+    {
+      const int t = min(first_key + member, KEYS - 1);
+      {{ scores() }}
+      EACH_ROW {
+        float weight = exp(score[r] - peak[r]) / total[r];
+        FINISH_WEIGHTS(weight, {{ place }}, t)
+        weights[r][member] = weight;
+      }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int i = 0; i < min(TEAM, KEYS - first_key); i++)
+      EACH(c, COLUMNS_EACH) {
+        const float value = READ(v, (first_key + i) * v_key + min(member + c * TEAM, WIDTH - 1));
+        EACH_ROW sum[r][c] += weights[r][i] * value;
+      }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+  EACH_ROW EACH(c, COLUMNS_EACH)
+    if (first_row + r < ROWS && member + c * TEAM < WIDTH) STORE(sum[r][c], {{ place }}, member + c * TEAM)
+}

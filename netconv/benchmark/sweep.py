@@ -1,0 +1,53 @@
+"""Times a model whose size changes on every call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from netconv.benchmark.peers import find_peers, with_peer
+from netconv.benchmark.timing import Run, Timing, milliseconds_of
+from netconv.benchmark.workflow import Case, Method, conditions
+from netconv.conversion.rebatching import rebatched
+from netconv.conversion.workflow import open_runnable
+from netconv.data.guessing import guess_sizes
+from netconv.data.inputs import random_inputs
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
+from netconv.model.signature import check_given_shapes
+from netconv.model.types import Array
+from netconv.runtime.session import Session
+
+_SEED = 0
+
+
+def benchmark_sweep(
+    case: Case, method: Method, open_session: Callable[[Model], Session], dimension: str, least: int, most: int
+) -> dict[str, Any]:
+    """Every engine gets the same draws. The warm-up has draws of its own."""
+    if case.request.files:
+        raise NetconvError("--sweep makes random inputs of each size. Leave out --input.")
+    model = open_runnable(case.path, may_invent_weights=True)
+    guess = guess_sizes(model, case.request.shapes, case.request.batch, swept=(dimension, most))
+    check_given_shapes(model := rebatched(model, guess.shapes()), guess.shapes(), None)
+    peers = find_peers(model, method.engines, case.onnx, case.torch)
+    sizes = np.random.default_rng(_SEED).integers(least, most, method.warmup + method.iters, endpoint=True).tolist()
+    draws = [random_inputs(model, guess.with_size(dimension, size).shapes(), n) for n, size in enumerate(sizes)]
+    session, play = open_session(model), partial(_play, draws, method.warmup)
+    ours = play(session.run)
+    theirs = {peer.engine: with_peer(peer, draws[0], play, sizes_vary=True) for peer in peers}
+    return {
+        **conditions(case, session),
+        "sweep": {"dimension": dimension, "least": least, "most": most},
+        "warmup": method.warmup,
+        "iters": method.iters,
+        **ours,
+        "peers": [{"engine": name, **t, "speedup": t["total_ms"] / ours["total_ms"]} for name, t in theirs.items()],
+    }
+
+
+def _play(draws: Sequence[Mapping[str, Array]], warmup: int, run: Run) -> dict[str, float]:
+    times = [milliseconds_of(partial(run, inputs)) for inputs in draws][warmup:]
+    return {"total_ms": sum(times), **asdict(Timing.of(times))}

@@ -1,0 +1,124 @@
+"""Guesses the dynamic sizes that the user has left open, so that they fit each other."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from netconv.model.binding import Binder, ValueNeededError
+from netconv.model.errors import NetconvError, UnsupportedError, suggestion
+from netconv.model.graph import Model
+from netconv.model.signature import (
+    USUAL_LENGTH,
+    check_given_shapes,
+    dimensions,
+    input_error,
+    open_shapes,
+    shape_flag,
+    usual_size,
+)
+from netconv.model.states import STATE_WORDS
+from netconv.model.types import Shape
+from netconv.runtime.lowering.table import LOWERINGS
+
+log = logging.getLogger(__name__)
+
+_SIGNAL_LENGTHS = (USUAL_LENGTH, 16_000)  # tokens, and a second of sound
+_MOST_TRIALS = 24
+_FEW_INPUTS = 3
+
+Terms = Sequence[int | str]
+
+
+@dataclass(frozen=True)
+class Guess:
+    dims: Mapping[str, Terms]  # by input
+    sizes: Mapping[str, int]  # by dimension
+    sums: Mapping[str, Terms]  # for those that follow others, as a mask's length follows the past and the new tokens
+
+    def size(self, dim: int | str) -> int:
+        if isinstance(dim, int):
+            return dim
+        terms = self.sums.get(dim, [dim])
+        return sum(term if isinstance(term, int) else self.sizes[term] for term in terms)
+
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tuple(map(self.size, dims)) for name, dims in self.dims.items()}
+
+    def with_size(self, dimension: str, size: int) -> "Guess":
+        sums = {label: terms for label, terms in self.sums.items() if label != dimension}
+        return replace(self, sizes={**self.sizes, dimension: size}, sums=sums)
+
+
+def guess_sizes(
+    model: Model, given: Mapping[str, Shape], batch: int | None, swept: tuple[str, int] | None = None
+) -> Guess:
+    """Says what it assumes. The `swept` dimension stays open even if a given shape covers it, and gets that size."""
+    dims, places = open_shapes(model, given, batch), dimensions(model)
+    sizes = {label: size for label, ((name, axis), *_) in places.items() if isinstance(size := dims[name][axis], int)}
+    if swept:
+        label, size = swept
+        if label not in places:
+            raise input_error(model, f"--sweep: there is no dimension {label!r}.{suggestion(label, places)}")
+        for name, axis in places[label]:
+            dims[name][axis] = label
+        sizes[label] = size
+    unknown = {dim: name for name, own in dims.items() for dim in own if isinstance(dim, str) and dim not in sizes}
+    sizes |= {dim: USUAL_LENGTH if STATE_WORDS.search(n) else usual_size(len(dims[n])) for dim, n in unknown.items()}
+    guess = Guess(dims, sizes, {label: terms for label in unknown if (terms := _spelled_sum(label, sizes))})
+    check_given_shapes(model, guess.shapes(), None)
+    trials = [guess, *_other_sizes(guess, list(unknown)), *(() if given or batch else _longer_signals(model, guess))]
+    chosen = next((trial for trial in trials if _binds(model, trial)), guess) if trials[1:] else guess
+    _tell(guess, chosen, unknown)
+    return chosen
+
+
+def _spelled_sum(label: str, sizes: Mapping[str, int]) -> Terms:
+    """Exporters name some sizes like "past_length + length"."""
+    terms = [int(term) if term.isdecimal() else term for term in map(str.strip, label.split("+"))]
+    return terms if len(terms) > 1 and all(isinstance(term, int) or term in sizes for term in terms) else ()
+
+
+def _other_sizes(guess: Guess, unknown: Sequence[str]) -> Iterator[Guess]:
+    """One size becomes the sum of two others, or 1 as in a model that takes a token at a time."""
+    if len(guess.dims) < 2:
+        return iter(())
+    inner = [dim for dim in guess.sizes if dim not in guess.sums and not dim.endswith("]")]
+    lengths = sorted(inner, key=lambda dim: guess.sizes[dim] == 1)  # a batch last
+    summed = (
+        replace(guess, sums={**guess.sums, label: pair})
+        for pair in itertools.combinations(lengths, 2)
+        for label in unknown
+        if label not in pair
+    )
+    single = (guess.with_size(label, 1) for label in unknown if label not in guess.sums)
+    return itertools.chain(itertools.islice(summed, _MOST_TRIALS), itertools.islice(single, _MOST_TRIALS))
+
+
+def _longer_signals(model: Model, guess: Guess) -> Iterator[Guess]:
+    """What was taken for a batch of 1 may be a signal's length."""
+    names = [t.name for t in model.graph.inputs if t.shape and len(t.shape) <= 2 and not isinstance(t.shape[0], int)]
+    for size in _SIGNAL_LENGTHS if names else ():
+        yield replace(guess, dims={**guess.dims, **{name: [size, *guess.dims[name][1:]] for name in names}})
+
+
+def _binds(model: Model, guess: Guess) -> bool:
+    """As far as shapes alone can tell."""
+    try:
+        with contextlib.suppress(ValueNeededError, UnsupportedError):
+            Binder(model, LOWERINGS).bind(guess.shapes())
+    except NetconvError:
+        return False
+    return True
+
+
+def _tell(first: Guess, chosen: Guess, unknown: Mapping[str, str]) -> None:
+    names, shapes = [name for name, dims in first.dims.items() if not unknown.keys().isdisjoint(dims)], chosen.shapes()
+    if len(names) > _FEW_INPUTS:
+        flags = " ".join(shape_flag(label, [chosen.size(label)]) for label in unknown)
+        log.warning(f"The sizes of {len(names)} inputs are dynamic. Assuming {flags}.")
+    for name in names if len(names) <= _FEW_INPUTS else ():
+        log.warning(f"The size of {name!r} is dynamic. Assuming {shape_flag(name, shapes[name])}.")
+    if longer := [dims[0] for name, dims in chosen.dims.items() if dims != first.dims[name]]:
+        log.warning(f"The model takes no input of length 1. Assuming --batch {longer[0]}.")

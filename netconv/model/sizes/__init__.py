@@ -1,0 +1,1 @@
+"""Sizes as expressions, so that one plan serves many input shapes."""

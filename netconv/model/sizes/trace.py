@@ -1,0 +1,158 @@
+"""Records what planning computes from sizes, and every guard, as straight-line Python. A new size only runs that."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from netconv.model.sizes import polynomial
+from netconv.model.sizes.polynomial import Bounds, Polynomial
+from netconv.model.sizes.size import Size, identity, sample_of
+
+# The numbers that a plan may depend on, such as an input's shape.
+Facts = Mapping[Hashable, Sequence[Any]]
+
+_ANY: Bounds = (-math.inf, math.inf)
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.values: list[Any] = []  # of each size, by its number
+        self.is_open = True
+        self._lines: list[str] = []
+        self._constants: dict[str, Any] = {}  # so that nothing but numbers and our own names is in the code
+        self._bounds: list[Bounds] = []
+        self._answers: dict[Hashable, Any] = {}
+        self._replay: Callable[[Facts], list[Any] | None] = lambda facts: self.values
+
+    def given(self, key: Hashable, numbers: Sequence[Any], labels: Sequence[Hashable]) -> tuple[Any, ...]:
+        """One entry of the facts. A number whose label is None stays as it is, and so do those below 2.
+
+        Equal numbers with one label become one size.
+        """
+        self._lines.append(f"given = facts[{self._constant(key)}]")
+        self._require(f"len(given) == {len(numbers)}", is_new=True)
+        sizes = []
+        for position, (number, label) in enumerate(zip(numbers, labels, strict=True)):
+            code, question = f"given[{position}]", ("given", label, number)
+            if label is None or number < 2:
+                self._require(f"{code} == {self._constant(number)}", is_new=True)
+            elif question in self._answers:
+                self._require(f"{code} == {self._code(self._answers[question])}", is_new=True)
+            else:
+                self._answers[question] = self._define(code, number, 1 << len(self.values), bounds=(2, math.inf))
+                self._require(f"{self._code(self._answers[question])} >= 2")
+            sizes.append(self._answers.get(question, number))
+        return tuple(sizes)
+
+    def close(self) -> None:
+        results = ", ".join(f"v{number}" for number in range(len(self.values)))
+        exec("\n ".join(["def replay(facts):", *self._lines, f"return [{results}]"]), self._constants)
+        self._replay, self.is_open = self._constants["replay"], False
+        self._lines, self._answers = [], {}
+
+    def move_to(self, facts: Facts) -> bool:
+        """Gives every size its value for these facts, if all guards hold."""
+        try:
+            values = self._replay(facts)
+        except (ArithmeticError, ValueError, IndexError):  # planning anew then names the layer
+            return False
+        self.values = self.values if values is None else values
+        return values is not None
+
+    def combine(self, sign: str, function: Callable[[int, int], int], a: int, b: int) -> int:
+        question = sign, identity(a), identity(b)
+        if question not in self._answers:
+            if sign in ("//", "%") and not b:
+                raise ZeroDivisionError
+            terms = _exactly(sign, _terms(a), _terms(b))
+            form = question if terms is None else frozenset(terms.items())
+            if terms is not None and terms.keys() <= {()}:
+                self._answers[form] = terms.get((), 0)
+            elif form not in self._answers:
+                code, value = f"{self._code(a)} {sign} {self._code(b)}", function(sample_of(a), sample_of(b))
+                bounds = _ANY if terms else self._division_bounds(sign, a, b)
+                self._answers[form] = self._define(code, value, _symbols(a, b), terms, bounds)
+            self._answers[question] = self._answers[form]
+        result: int = self._answers[question]
+        return result
+
+    def compare(self, sign: str, function: Callable[[float, float], bool], a: int, b: int) -> bool:
+        question, answer = (sign, identity(a), identity(b)), function(sample_of(a), sample_of(b))
+        if question not in self._answers:
+            self._answers[question] = answer
+            low, high = polynomial.bounds(polynomial.add(_terms(a), _terms(b), -1), self._bounds)
+            if any(function(difference, 0) != answer for difference in (low, high, min(max(low, 0), high))):
+                self._require(f"{'' if answer else 'not '}{self._code(a)} {sign} {self._code(b)}")
+        return answer
+
+    def pin(self, size: Size) -> None:
+        self._require(f"{self._code(size)} == {self._code(size.value)}")
+
+    def call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        question = function, *map(identity, arguments)
+        if question not in self._answers:
+            result, symbols = function(*map(sample_of, arguments)), _symbols(*arguments)
+            code = f"{self._constant(function)}({', '.join(map(self._code, arguments))})"
+            if isinstance(result, tuple):
+                self._lines.append(f"results = {code}")
+                parts = (self._define(f"results[{p}]", value, symbols) for p, value in enumerate(result))
+                self._answers[question] = tuple(parts)
+            else:
+                self._answers[question] = self._define(code, result, symbols)
+        return self._answers[question]
+
+    def _define(
+        self, code: str, value: Any, symbols: int, terms: Polynomial | None = None, bounds: Bounds = _ANY
+    ) -> Size:
+        """Without terms, it is a factor of polynomials itself."""
+        number = len(self.values)
+        size = Size(self, number, terms or {(number,): 1}, symbols)
+        self._answers[frozenset(size.terms.items())] = size
+        self.values.append(value)
+        self._bounds.append(bounds)
+        self._lines.append(f"v{number} = {code}")
+        return size
+
+    def _division_bounds(self, sign: str, a: int, b: int) -> Bounds:
+        (low, high), (least, most) = (polynomial.bounds(_terms(size), self._bounds) for size in (a, b))
+        if least < 1:
+            return _ANY
+        if sign == "%":
+            return 0, most - 1
+        if least != most:
+            return 0 if low >= 0 else low, 0 if high <= 0 else high
+        return low // least if math.isfinite(low) else low, high // least if math.isfinite(high) else high
+
+    def _require(self, condition: str, *, is_new: bool = False) -> None:
+        if is_new or condition not in self._answers:
+            self._answers[condition] = True
+            self._lines.append(f"if not ({condition}): return None")
+
+    def _code(self, value: Any) -> str:
+        if type(value) is Size:
+            return f"v{value.number}"
+        return f"({value})" if type(value) is int else self._constant(value)
+
+    def _constant(self, value: Any) -> str:
+        self._constants[name := f"c{len(self._constants)}"] = value
+        return name
+
+
+def _terms(size: int) -> Polynomial:
+    return size.terms if type(size) is Size else polynomial.constant(size)
+
+
+def _symbols(*sizes: Any) -> int:
+    symbols = 0
+    for size in sizes:
+        symbols |= size.symbols if type(size) is Size else 0
+    return symbols
+
+
+def _exactly(sign: str, a: Polynomial, b: Polynomial) -> Polynomial | None:
+    if sign in "+-":
+        return polynomial.add(a, b, 1 if sign == "+" else -1)
+    if sign == "*":
+        return polynomial.multiply(a, b)
+    quotient = polynomial.quotient(a, b)
+    return quotient if sign == "//" or quotient is None else {}

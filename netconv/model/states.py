@@ -1,0 +1,128 @@
+"""Pairs a model's inputs with the outputs that they take their next values from."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from netconv.model.errors import NetconvError, abridged, suggestion
+from netconv.model.graph import Model
+from netconv.model.inference import output_type
+from netconv.model.node import Tensor
+from netconv.model.signature import has_batch, input_error, input_types
+from netconv.model.types import Dimension, Shape, TensorType, contradict
+
+log = logging.getLogger(__name__)
+
+# How exporters name a state's input, and its output.
+_USUAL_NAMES = [
+    (r"past_key_values(.*)", [r"present\1", r"present_key_values\1"]),
+    (r"(.*)past(.*)", [r"\1present\2"]),
+    (r"(.*)_(?:in|input|0)", [r"\1_out", r"\1_output", r"\1_n"]),
+    (r"(?:in|input)_(.*)", [r"out_\1", r"output_\1"]),
+    (r"([hc])0", [r"\1n"]),
+    (r"(.*)", [r"new_\1", r"next_\1", r"\1_new", r"\1_next", r"\1_out", r"\1N"]),
+]
+STATE_WORDS = re.compile(r"past|state|cache|hidden|cell|mem|(^|[^a-z])[hc]([^a-z]|$)", re.IGNORECASE)
+
+
+def state_pairs(model: Model, wanted: Mapping[str, str] | str | None) -> dict[str, str]:
+    """Output names by input name. An input that is paired with itself keeps its value."""
+    if wanted == "auto":
+        return _usual_pairs(model)
+    if isinstance(wanted, str):
+        raise NetconvError(f"--state takes `auto`, or an input and its output such as past=present, not {wanted!r}.")
+    inputs, outputs = input_types(model), {t.name: output_type(model, t) for t in model.graph.outputs}
+    pairs = dict(wanted or {})
+    for name, output in pairs.items():
+        if name not in inputs:
+            raise input_error(model, f"--state: there is no input {name!r}.{suggestion(name, inputs)}")
+        if output not in (*outputs, name):
+            hint = suggestion(output, outputs) or f" The outputs are {abridged(map(repr, outputs))}."
+            raise NetconvError(f"--state: there is no output {output!r}.{hint}")
+        if output in outputs and contradict(inputs[name], outputs[output]):
+            raise misfit(name, inputs[name], output, outputs[output])
+        if list(pairs.values()).count(output) > 1:
+            raise NetconvError(f"--state pairs the output {output!r} with several inputs. Pair it with one.")
+    return pairs
+
+
+def misfit(name: str, declared: TensorType, output: str, kind: TensorType) -> NetconvError:
+    return NetconvError(f"--state: the input {name!r} is {declared}, and so cannot take {output!r}, which is {kind}.")
+
+
+def _usual_pairs(model: Model) -> dict[str, str]:
+    free, pairs = {tensor.name: output_type(model, tensor) for tensor in model.graph.outputs}, {}
+    for name, kind in input_types(model).items():
+        fitting = (output for output in _output_names(name) if output in free and not contradict(kind, free[output]))
+        if STATE_WORDS.search(name) and (output := next(fitting, None)):
+            pairs[name] = output
+            del free[output]
+    if not pairs:
+        raise NetconvError(
+            "--state auto finds no input and output with the usual names, such as past_key_values.0.key and "
+            "present.0.key. Name each pair, as in --state INPUT=OUTPUT."
+        )
+    listed = abridged((f"{name!r} with {output!r}" for name, output in pairs.items()), 4)
+    log.warning(f"The state pairs {listed}.")
+    return pairs
+
+
+def _output_names(name: str) -> Iterator[str]:
+    for pattern, templates in _USUAL_NAMES:
+        if match := re.fullmatch(pattern, name):
+            yield from map(match.expand, templates)
+
+
+def growing_axis(tensor: Tensor) -> int | None:
+    """The dynamic axis along which a layer appends to this input, as to a cache."""
+    for reader in tensor.outputs:
+        axis = None
+        if reader.op == "Concat" and reader.inputs[0] is tensor:
+            axis = reader.attrs["axis"]
+        elif reader.op == "Attention" and any(past is tensor for past in reader.inputs[4:6]):
+            axis = 2
+        if axis is not None and tensor.shape and not isinstance(tensor.shape[axis], int):
+            return int(axis % len(tensor.shape))
+    return None
+
+
+def starting_shapes(
+    model: Model,
+    pairs: Mapping[str, str],
+    known: Mapping[str, Shape],
+    results: Callable[[Mapping[str, Shape]], Mapping[str, Shape]],
+) -> dict[str, Shape]:
+    """For the states that are not `known`. `results` gives the outputs' shapes, or an error, for a trial.
+
+    A dynamic size is that of the other inputs, such as their batch, unless the axis grows and so starts empty.
+    """
+    tensors = {tensor.name: tensor for tensor in model.graph.inputs}
+    given = [
+        (dim, extent)
+        for name, shape in known.items()
+        for dim, extent in zip(tensors[name].shape or (None,) * len(shape), shape, strict=True)
+        if not isinstance(dim, int)
+    ]
+    named: dict[Dimension, Dimension] = {dim: extent for dim, extent in given if dim is not None}
+    dims: dict[str, list[Dimension]] = {}
+    for name in (name for name in pairs if name not in known):
+        if (declared := tensors[name].shape) is None or pairs[name] == name:
+            raise input_error(model, f"The state {name!r} has no value yet. Give it as an input once.")
+        axis = growing_axis(tensors[name])
+        dims[name] = [0 if a == axis else named.get(dim, dim) for a, dim in enumerate(declared)]
+    batch = next((shape[0] for name, shape in known.items() if shape and has_batch(model, name)), 1)
+
+    def filled(first: int, rest: int) -> dict[str, Shape]:
+        return {
+            name: tuple(dim if isinstance(dim, int) else rest if axis else first for axis, dim in enumerate(own))
+            for name, own in dims.items()
+        }
+
+    open_axes = [(n, a) for n, own in dims.items() for a, dim in enumerate(own) if not isinstance(dim, int)]
+    for extent in dict.fromkeys([batch, *(extent for _, extent in given), 1]) if open_axes else ():
+        with contextlib.suppress(NetconvError):
+            after = results({**known, **filled(extent, extent)})
+            if all(after[pairs[name]][axis : axis + 1] == (extent,) for name, axis in open_axes):
+                return filled(extent, extent)
+    return filled(batch, 0)

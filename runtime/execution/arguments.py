@@ -1,0 +1,77 @@
+"""Sets the kernels' arguments once, and after that only those that a new size or a new buffer changes."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from netconv.kernels.core.launch import RANGE_FLAGS, Launch
+from netconv.kernels.core.view import Storage, View
+from netconv.model.sizes.size import identity, sample_of, varies
+from netconv.model.types import Shape
+from netconv.runtime.device.opencl import cl, set_bytes
+from netconv.runtime.execution.allocation import Allocation
+
+_pack = struct.Struct("i").pack
+
+
+@dataclass
+class _VaryingInteger:
+    size: int
+    uses: list[tuple[cl.Kernel, int]] = field(default_factory=list)
+    value: int | None = None
+
+
+class Arguments:
+    def __init__(
+        self, kernels: Sequence[cl.Kernel], launches: Sequence[Launch], memory: Allocation, range_flags: cl.Buffer
+    ) -> None:
+        self._memory = memory
+        self._pointers: dict[Storage, list[tuple[cl.Kernel, int, View]]] = defaultdict(list)
+        integers: dict[object, _VaryingInteger] = {}
+        # The launches of each grid that varies, by their numbers.
+        self._grids: dict[object, tuple[Launch, list[int]]] = {}
+        self.launches: list[tuple[cl.Kernel, Shape, Shape]] = []
+        for number, (kernel, launch) in enumerate(zip(kernels, launches, strict=True)):
+            index = 0
+            for argument in launch.arguments:
+                if argument is RANGE_FLAGS:
+                    kernel.set_arg(index, range_flags)
+                    set_bytes(kernel, index + 1, _pack(number))
+                elif isinstance(argument, View):
+                    self._pointers[argument.storage].append((kernel, index, argument))
+                elif varies(argument):
+                    integers.setdefault(identity(argument), _VaryingInteger(argument)).uses.append((kernel, index))
+                else:
+                    set_bytes(kernel, index, _pack(argument))
+                index += 1 + isinstance(argument, View)
+            if any(map(varies, launch.extents)):
+                grid = launch.local_size, *map(identity, launch.extents)
+                self._grids.setdefault(grid, (launch, []))[1].append(number)
+            self.launches.append((kernel, launch.global_size, launch.local_size))
+        self._integers = list(integers.values())
+        self._sliding = [use for uses in self._pointers.values() for use in uses if varies(use[2].offset)]
+
+    def point_to(self, storages: Iterable[Storage]) -> None:
+        """After they have got new places."""
+        for storage in storages:
+            self._set_pointers(self._pointers.get(storage, ()))
+
+    def resize(self) -> None:
+        for integer in self._integers:
+            if (value := sample_of(integer.size)) != integer.value:
+                packed, integer.value = _pack(value), None  # it stays unknown if this is interrupted
+                for kernel, index in integer.uses:
+                    set_bytes(kernel, index, packed)
+                integer.value = value
+        self._set_pointers(use for use in self._sliding if use[2].storage in self._memory.places)
+        for launch, numbers in self._grids.values():
+            sizes = launch.global_size, launch.local_size
+            for number in numbers:
+                self.launches[number] = self.launches[number][0], *sizes
+
+    def _set_pointers(self, uses: Iterable[tuple[cl.Kernel, int, View]]) -> None:
+        for kernel, index, view in uses:
+            buffer, offset = self._memory.place(view)
+            kernel.set_arg(index, buffer)
+            set_bytes(kernel, index + 1, _pack(offset // view.dtype.itemsize))

@@ -1,0 +1,138 @@
+"""State on the device, against ONNX Runtime with the state passed as arrays."""
+
+import numpy as np
+import pytest
+
+import netconv
+from tests.support.graphs import assert_close, convert, make_model, plan_facts, random_feeds, run_onnxruntime
+from tests.support.small_decoder import PAIRS, empty_caches, small_decoder, step_feeds
+
+DECODER = small_decoder()
+
+
+def assert_follows(session, model, pairs, state, steps, tolerance=1e-5):
+    """Returns the last state."""
+    for feeds in steps:
+        expected, actual = run_onnxruntime(model, state | feeds), session.run(feeds)
+        state = {name: expected.pop(output) for name, output in pairs.items()}
+        assert (list(actual), session.state().keys()) == (list(expected), pairs.keys())
+        for name, value in (actual | session.state()).items():
+            assert_close(value, (expected | state)[name], tolerance)
+    return state
+
+
+def steps_of(counts, batch=1, past=0):
+    return [step_feeds(new, past + sum(counts[:index]), batch) for index, new in enumerate(counts)]
+
+
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+def test_a_cache_grows_past_its_room_and_starts_anew(family, device, caplog):
+    session = netconv.Session(convert(DECODER), device=device.index, kernel_family=family, state="auto")
+    assert "'past_key_values.0.key' with 'present.0.key'" in caplog.text
+    assert session.state() == {}
+    assert_follows(session, DECODER, PAIRS, empty_caches(), steps_of([5, 1, 1, 55, 1, 1, 1, 200, 1]))
+    session.reset()
+    assert_follows(session, DECODER, PAIRS, empty_caches(3), steps_of([1, 1, 1], batch=3))
+
+
+def test_half_precision():
+    session = netconv.Session(convert(DECODER), state=PAIRS, precision="fp16")
+    assert_follows(session, DECODER, PAIRS, empty_caches(), steps_of([5, 1, 1]), 1e-2)
+
+
+def test_a_step_copies_only_what_is_new():
+    feeds = random_feeds(DECODER, batch=1, past=300) | step_feeds(1, 300)
+    tasks = plan_facts(netconv.Session(convert(DECODER), state=PAIRS), feeds).schedule.tasks
+    assert sum(task.problem.output.view.size for task in tasks if task.layer.type == "Concat") <= 2 * 16
+
+
+def test_a_given_state_is_set_and_copied():
+    session = netconv.Session(convert(DECODER), state=PAIRS)
+    assert_follows(session, DECODER, PAIRS, empty_caches(), steps_of([4]))
+    saved = session.state()
+    session.run(step_feeds(9, 4))
+    given = {name: value.copy() for name, value in saved.items()}
+    state = assert_follows(session, DECODER, PAIRS, saved, [step_feeds(1, 4) | given])
+    for name, value in given.items():
+        np.testing.assert_array_equal(value, saved[name])
+        value[...] = np.nan
+    assert_follows(session, DECODER, PAIRS, state, steps_of([1], past=5))
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (step_feeds(1, 4) | {"input_ids": np.array([[50]])}, "out of range"),
+        (step_feeds(100, 4) | {"input_ids": np.full((1, 100), 50)}, "out of range"),
+        (step_feeds(1, 0) | empty_caches() | {"input_ids": np.array([[50]])}, "out of range"),
+        (step_feeds(1, 7), "reset it"),
+        (step_feeds(1, 4, batch=2), "reset it"),
+        ({}, "missing"),
+    ],
+)
+def test_a_failed_run_leaves_the_state(bad, message):
+    session = netconv.Session(convert(DECODER), state=PAIRS)
+    state = assert_follows(session, DECODER, PAIRS, empty_caches(), steps_of([3, 1]))
+    with pytest.raises(netconv.NetconvError, match=message):
+        session.run(bad)
+    assert_follows(session, DECODER, PAIRS, state, steps_of([1, 2], past=4))
+
+
+STREAMS = {
+    "recurrent": (
+        "(float[T,B,3] x, float[1,B,4] h0, float[1,B,4] c0) => (y, hn, cn)",
+        "y, hn, cn = LSTM<hidden_size=4>(x, w, r, , , h0, c0)",
+        {"w": (1, 16, 3), "r": (1, 16, 4)},
+        {"h0": "hn", "c0": "cn"},
+    ),
+    "sliding window": (
+        "(float[B,3,T] x, float[B,3,2] cache_in) => (y, cache_out)",
+        "all = Concat<axis=2>(cache_in, x) y = Conv(all, w) cache_out = Slice(all, start, end, axis)",
+        {"w": (5, 3, 3), "start": [-2], "end": [2**62], "axis": [2]},
+        {"cache_in": "cache_out"},
+    ),
+    "swapped": (
+        "(float[B,T] x, float[B,1] state_a, float[B,1] state_b) => (y, new_state_a, new_state_b)",
+        "y = Add(x, state_a) new_state_a = Identity(state_b) new_state_b = ReduceMax<axes=[1]>(y)",
+        {},
+        {"state_a": "new_state_a", "state_b": "new_state_b"},
+    ),
+    "delayed input": (
+        "(float[B,2] x, float[B,2] state) => (y, stateN)",
+        "y = Sub(x, state) stateN = Identity(x)",
+        {},
+        {"state": "stateN"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_streams_start_from_zeros(name):
+    signature, body, weights, pairs = STREAMS[name]
+    model = make_model(signature, body, **weights)
+    session = netconv.Session(convert(model), state="auto")
+    for batch in (2, 1):
+        steps = [{"x": random_feeds(model, seed, B=batch, T=size)["x"]} for seed, size in enumerate([3, 1, 7, 7, 2])]
+        zeros = {key: np.zeros_like(value) for key, value in random_feeds(model, B=batch).items() if key in pairs}
+        assert_follows(session, model, pairs, zeros, steps)
+        session.reset()
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"past_key_values.0.ky": "present.0.key"}, "Did you mean 'past_key_values.0.key'"),
+        ({"past_key_values.0.key": "present"}, "no output 'present'"),
+        ({"input_ids": "logits"}, "cannot take 'logits'"),
+        (dict.fromkeys(PAIRS, "present.0.key"), "several inputs"),
+        ("all", "takes `auto`"),
+    ],
+)
+def test_bad_pairs(state, message):
+    with pytest.raises(netconv.NetconvError, match=message):
+        netconv.Session(convert(DECODER), state=state)
+
+
+def test_auto_without_usual_names():
+    with pytest.raises(netconv.NetconvError, match="Name each pair"):
+        netconv.Session(convert(make_model("(float[2] x_in) => (x_out)", "x_out = Neg(x_in)")), state="auto")
