@@ -3,17 +3,35 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from netconv.kernels.core.formula import Output
-from netconv.kernels.core.view import View, merge_axes
+from netconv.kernels.core.view import Storage, View, merge_axes
 from netconv.model.windows import Window
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Consecutive problems that run again and again, so that their number does not follow a size."""
+
+    turns: int
+    advances: dict[Storage, int] = field(default_factory=dict)  # the elements that its views move on by in each turn
+
+    def each(self, view: View) -> View:
+        """Stands for the view's first index in the first turn, its second in the second, and so on."""
+        self.advances[view.storage] = view.strides[0]
+        return view.at(0, 0)
 
 
 @dataclass(frozen=True)
 class Problem:
     output: Output
+    loop: Loop | None = field(default=None, kw_only=True)
+
+    @property
+    def turns(self) -> int:
+        return self.loop.turns if self.loop else 1
 
     def views(self) -> Iterator[View]:
         """All that it reads and writes."""

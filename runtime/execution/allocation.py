@@ -1,5 +1,6 @@
 """Gives each storage of a schedule its place in the device's memory."""
 
+import itertools
 from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
 
 from netconv.kernels.core.launch import RANGE_FLAGS
@@ -72,11 +73,14 @@ def _least_room(storage: Storage) -> int:
 
 
 def _lifetimes(schedule: Schedule) -> dict[Storage, tuple[int, int]]:
-    """The first and last moment of each storage: the upload is moment 0, and each launch is one more."""
+    """The first and last moment of each storage: the upload is moment 0, and each launch or loop is one more."""
     downloaded = [view for view in schedule.outputs.values() if not view.is_constant]
     downloaded += [view for layer in schedule.layers for view, _ in layer.work.checks]
-    launches = (launch for task in schedule.tasks for launch in task.launches)
-    uses = [list(schedule.inputs.values()), *(launch.arguments for launch in launches), downloaded]
+    uses: list[Sequence[View | int]] = [list(schedule.inputs.values())]
+    for loop, tasks in itertools.groupby(schedule.tasks, lambda task: task.loop):
+        launches = [launch.arguments for task in tasks for launch in task.launches]
+        uses += [list(itertools.chain(*launches))] if loop else launches
+    uses.append(downloaded)
     lifetimes: dict[Storage, tuple[int, int]] = {}
     for moment, arguments in enumerate(uses):
         for storage in (argument.storage for argument in arguments if isinstance(argument, View)):

@@ -1,16 +1,19 @@
 """Sets the kernels' arguments once, and after that only those that a new size or a new buffer changes."""
 
+import itertools
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from netconv.kernels.core.launch import RANGE_FLAGS, Launch
+from netconv.kernels.core.problems import Loop
 from netconv.kernels.core.view import Storage, View
 from netconv.model.sizes.size import identity, sample_of, varies
 from netconv.model.types import Shape
 from netconv.runtime.device.opencl import cl, set_bytes
 from netconv.runtime.execution.allocation import Allocation
+from netconv.runtime.planning.schedule import Task
 
 _pack = struct.Struct("i").pack
 
@@ -24,8 +27,9 @@ class _VaryingInteger:
 
 class Arguments:
     def __init__(
-        self, kernels: Sequence[cl.Kernel], launches: Sequence[Launch], memory: Allocation, range_flags: cl.Buffer
+        self, kernels: Sequence[cl.Kernel], tasks: Sequence[Task], memory: Allocation, range_flags: cl.Buffer
     ) -> None:
+        launches = [launch for task in tasks for launch in task.launches]
         self._memory = memory
         self._pointers: dict[Storage, list[tuple[cl.Kernel, int, View]]] = defaultdict(list)
         integers: dict[object, _VaryingInteger] = {}
@@ -51,6 +55,28 @@ class Arguments:
             self.launches.append((kernel, launch.global_size, launch.local_size))
         self._integers = list(integers.values())
         self._sliding = [use for uses in self._pointers.values() for use in uses if varies(use[2].offset)]
+        self._stretches: list[tuple[range, Loop | None]] = []
+        for loop, stretch in itertools.groupby(tasks, lambda task: task.loop):
+            start = self._stretches[-1][0].stop if self._stretches else 0
+            self._stretches.append((range(start, start + sum(len(task.launches) for task in stretch)), loop))
+
+    def in_order(self) -> Iterator[int]:
+        """The numbers of a run's launches. Each must be enqueued before the next is asked for."""
+        for numbers, loop in self._stretches:
+            yield from self._turns(numbers, loop) if loop else numbers
+
+    def _turns(self, numbers: range, loop: Loop) -> Iterator[int]:
+        inside = {id(self.launches[number][0]) for number in numbers}
+        moving = [
+            (kernel, index + 1, self._memory.place(view)[1] // view.dtype.itemsize, sample_of(advance))
+            for storage, advance in loop.advances.items()
+            for kernel, index, view in self._pointers.get(storage, ())
+            if id(kernel) in inside
+        ]
+        for turn in range(sample_of(loop.turns)):
+            for kernel, index, start, advance in moving:
+                set_bytes(kernel, index, _pack(start + turn * advance))
+            yield from numbers
 
     def point_to(self, storages: Iterable[Storage]) -> None:
         """After they have got new places."""

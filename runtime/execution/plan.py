@@ -50,7 +50,7 @@ class Plan:
         self.first_underflow: str | None = None
         self.tasks = [task for task, _ in steps]  # one for each launch
         kernels = build_kernels(steps, device, options.progress, owner=self)
-        self._arguments = Arguments(kernels, [launch for _, launch in steps], self.memory, self._range_flags)
+        self._arguments = Arguments(kernels, schedule.tasks, self.memory, self._range_flags)
         self._arguments.point_to(self.memory.places)
         self._sizes: list[object] | None = None  # that the memory and the arguments are for
         self._follow_sizes()
@@ -154,12 +154,20 @@ class Plan:
             copies.append(cl.enqueue_copy(queue, place[0], array, dst_offset=place[1], is_blocking=False))
 
     def _enqueue_launches(self) -> None:
-        for task, launch in zip(self.tasks, self.launches, strict=True):
+        for _ in self.enqueue_launches(self._queue):
+            pass
+
+    def enqueue_launches(self, queue: cl.CommandQueue) -> Iterator[tuple[int, cl.Event]]:
+        """Each with its number. Those of a loop come once for each turn."""
+        launches = self.launches
+        for number in self._arguments.in_order():
             try:
-                cl.enqueue_nd_range_kernel(self._queue, *launch)
+                event = cl.enqueue_nd_range_kernel(queue, *launches[number])
             except cl.Error as error:
-                choice, reason = task.choice, f"failed to launch: {error}"
-                raise KernelError([Fault(task.layer.name, choice.candidate.name, reason, choice.is_forced)]) from error
+                task, reason = self.tasks[number], f"failed to launch: {error}"
+                fault = Fault(task.layer.name, task.choice.candidate.name, reason, task.choice.is_forced)
+                raise KernelError([fault]) from error
+            yield number, event
 
     def enqueue_outputs(self, queue: cl.CommandQueue, copies: list[cl.Event]) -> dict[str, Array]:
         results = self._results or {}

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from netconv.model.types import Array
-from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution.plan import Plan, finishing
 
 
@@ -25,14 +24,16 @@ class Span:
 
 
 def time_launches(plan: Plan) -> list[LaunchTime]:
-    """Runs again on the last inputs, and times each launch of the schedule."""
-    queue, timed = plan.profiling_queue, []
-    with finishing(queue):
-        for launch in plan.launches:
-            started = time.perf_counter()
-            event = cl.enqueue_nd_range_kernel(queue, *launch)
-            timed.append((event, time.perf_counter() - started))
-    return [LaunchTime((event.profile.end - event.profile.start) / 1e6, host * 1e3) for event, host in timed]
+    """Runs again on the last inputs, and times each launch of the schedule, over all turns of its loop."""
+    with finishing(plan.profiling_queue):
+        started = time.perf_counter()
+        timed = [(*launch, time.perf_counter()) for launch in plan.enqueue_launches(plan.profiling_queue)]
+    device_ms, host_ms = [0.0] * len(plan.tasks), [0.0] * len(plan.tasks)
+    for number, event, enqueued in timed:
+        device_ms[number] += (event.profile.end - event.profile.start) / 1e6
+        host_ms[number] += (enqueued - started) * 1e3
+        started = enqueued
+    return list(map(LaunchTime, device_ms, host_ms))
 
 
 def timeline(plan: Plan, inputs: Mapping[str, Array], meanwhile: Callable[[], object]) -> list[Span]:
@@ -44,8 +45,9 @@ def timeline(plan: Plan, inputs: Mapping[str, Array], meanwhile: Callable[[], ob
         if not events:
             spans.append(Span("upload", "upload", started, started := time.perf_counter()))
         labels = [("upload", "upload", "")] * len(events)
-        events += [cl.enqueue_nd_range_kernel(queue, *launch) for launch in plan.launches]
-        labels += [("kernel", task.layer.name, task.choice.candidate.name) for task in plan.tasks]
+        for number, event in plan.enqueue_launches(queue):
+            events.append(event)
+            labels.append(("kernel", plan.tasks[number].layer.name, plan.tasks[number].choice.candidate.name))
         plan.enqueue_outputs(queue, events)
         labels += [("download", "download", "")] * (len(events) - len(labels))
         queue.flush()

@@ -1,11 +1,13 @@
 """What a lowering works with: the views of tensors, and the list of problems to solve."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from netconv.kernels.core.formula import Expression, Output, argument, computed_type, literal, operands, term
-from netconv.kernels.core.problems import Elementwise, Problem
+from netconv.kernels.core.problems import Elementwise, Loop, Problem
 from netconv.kernels.core.view import View
 from netconv.model.bound import Origin, Step, Tensor
 from netconv.model.sizes.size import varies
@@ -56,6 +58,13 @@ class Builder:
 
     def emit(self, *problems: Problem) -> None:
         self.problems += [problem for problem in problems if problem.output.view.size]
+
+    @contextmanager
+    def repeating(self, turns: int) -> Iterator[Loop]:
+        """What is emitted meanwhile runs so many times."""
+        loop, start = Loop(turns), len(self.problems)
+        yield loop
+        self.problems[start:] = [replace(problem, loop=loop) for problem in self.problems[start:]]
 
     def store(self, tensor: Tensor | None, expression: Expression, order: Sequence[int] | None = None) -> None:
         """Computes a tensor elementwise, by default laid out like its largest operand."""

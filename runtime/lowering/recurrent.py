@@ -1,21 +1,25 @@
-"""LSTM, GRU and RNN. The inputs of all time steps are projected at once; the steps are then unrolled."""
+"""LSTM, GRU and RNN. The inputs of all time steps are projected at once, and the steps then form a loop."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from netconv.kernels.core.expressions import EXPRESSIONS
-from netconv.kernels.core.formula import RESULT, Expression, Output, argument, literal, term
+from netconv.kernels.core.formula import RESULT, Expression, Output, literal, term
+from netconv.kernels.core.target import round_up
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Step
 from netconv.model.schemas import OLDEST_OPSET, default_attributes
 from netconv.model.types import BOOL
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply
+from netconv.runtime.lowering.indexing import positions
 from netconv.runtime.lowering.products import multiply
 
 Activation = Callable[[Expression], Expression]
 
 _DEFAULT_ACTIVATIONS = {"GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"], "RNN": ["Tanh"]}
+_ALIGNMENT = 4
 _GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 _ONLY_HERE = {"affine": "{1} * {0} + {2}", "scaledtanh": "{1} * tanh({2} * {0})"}
 _OPERATORS = {name.lower(): name for name in EXPRESSIONS}
@@ -135,7 +139,7 @@ def _recurrent(builder: Builder, step: Step) -> None:
 
     for direction in range(directions):
         biases = bias and bias.at(0, direction).split(0, 2, width)
-        projected = View.empty((steps, batch, width))
+        projected = _by_step(steps, batch, width)
         value = term("{0} + {1}", RESULT, biases.at(0, 0)) if biases else RESULT
         multiply(builder, Output(projected).of(value), x, w.at(0, direction).permute((1, 0)))
         cell = _Cell(
@@ -146,26 +150,39 @@ def _recurrent(builder: Builder, step: Step) -> None:
             peepholes and peepholes.at(0, direction),
             activations[direction * per_direction :],
         )
-        state = [
-            time_first(initial).at(0, direction) if initial else builder.scratch(literal(0), (batch, hidden))
-            for initial in map(given, (5, 6) if step.op == "LSTM" else (5,))
-        ]
-        sequence = outputs[0] and time_first(outputs[0], 2).at(1, direction)
-        for t in range(steps)[:: -1 if direction or step.attrs["direction"] == "reverse" else 1]:
-            new = getattr(cell, step.op.lower())(projected.at(0, t), *state)
-            is_active = lengths and term("{0} < {1}", argument(t), lengths.unsqueeze(1), dtype=BOOL)
-            state = [
-                builder.scratch(_where(is_active, *pair), (batch, hidden)) for pair in zip(new, state, strict=True)
-            ]
-            if sequence:
-                builder.copy(_where(is_active, state[0], literal(0)), sequence.at(0, t))
-        for final, last in zip(outputs[1:], state, strict=False):
+        in_turn = partial(_in_turn, is_reversed=direction == 1 or step.attrs["direction"] == "reverse")
+        histories = []
+        for initial in map(given, (5, 6) if step.op == "LSTM" else (5,)):
+            histories.append(_by_step(steps + 1, batch, hidden))
+            builder.copy(time_first(initial).at(0, direction) if initial else literal(0), histories[-1].at(0, 0))
+        times = in_turn(positions(steps, 0, 3))
+        with builder.repeating(steps) as loop:
+            state = list(map(loop.each, histories))
+            new = getattr(cell, step.op.lower())(loop.each(in_turn(projected)), *state)
+            for history, value, old in zip(histories, new, state, strict=True):
+                builder.copy(_while_active(loop.each(times), lengths, value, old), history.at(0, 1))
+        if outputs[0]:
+            sequence = in_turn(time_first(outputs[0], 2).at(1, direction))
+            builder.copy(_while_active(times, lengths, histories[0].slice(0, 1, steps), literal(0)), sequence)
+        for final, history in zip(outputs[1:], histories, strict=False):
             if final:
-                builder.copy(last, time_first(final).at(0, direction))
+                builder.copy(history.at(0, steps), time_first(final).at(0, direction))
 
 
-def _where(condition: Expression | None, value: Expression, otherwise: Expression) -> Expression:
-    return apply("Where", condition, value, otherwise, dtype=value.dtype) if condition else value
+def _in_turn(view: View, *, is_reversed: bool) -> View:
+    return view.flip(0) if is_reversed else view
+
+
+def _by_step(steps: int, batch: int, width: int) -> View:
+    """Every step is aligned as the first is, for which the kernels are made."""
+    return View.empty((steps, batch, round_up(width, _ALIGNMENT))).slice(-1, 0, width)
+
+
+def _while_active(time: View, lengths: View | None, value: Expression, otherwise: Expression) -> Expression:
+    if lengths is None:
+        return value
+    is_active = term("{0} < {1}", time, lengths.unsqueeze(1), dtype=BOOL)
+    return apply("Where", is_active, value, otherwise, dtype=value.dtype)
 
 
 LOWERINGS: dict[str, Lowering] = dict.fromkeys(_DEFAULT_ACTIVATIONS, _recurrent)

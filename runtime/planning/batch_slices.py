@@ -50,6 +50,8 @@ def _count_uses(entries: Sequence[Entry]) -> Counter[Storage]:
 
 
 def _keeps_items_apart(problem: Problem, batch: int) -> bool:
+    if problem.loop:
+        return False
     if isinstance(problem, Pair):
         return _keeps_items_apart(problem.first, batch) and _keeps_items_apart(problem.second, batch)
     if not isinstance(problem, Conv | Pool | Elementwise | Reduce) or not _starts_with(problem.output.view, batch):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from netconv.kernels.core.launch import Launch
-from netconv.kernels.core.problems import Problem
+from netconv.kernels.core.problems import Loop, Problem
 from netconv.kernels.core.view import Storage, View
 from netconv.model.bound import Binding
 from netconv.model.graph import Model
@@ -25,6 +25,7 @@ class Task:
     problem: Problem
     choice: Choice
     launches: Sequence[Launch]
+    loop: Loop | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def make_schedule(
     tasks = []
     for layer, problem in in_batch_slices(work, selector.target):
         choice = selector.choose(problem, layer.names)
-        tasks.append(Task(layer, problem, choice, choice.launches(problem, selector.target)))
+        tasks.append(Task(layer, problem, choice, choice.launches(problem, selector.target), problem.loop))
         layers[id(layer)].tasks.append(tasks[-1])
     # The GPU family needs aligned addresses, and a probe may overwrite any tensor.
     borrowable = _whole_arrays(work) if selector.target.family == "cpu" and not probe.watched else []

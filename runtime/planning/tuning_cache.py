@@ -38,7 +38,7 @@ def _describe(part: object) -> object:
             piece.code if isinstance(piece, Term) else _describe(piece) for piece in (part.view, *walk(part.expression))
         ]
     if isinstance(part, Problem):
-        return type(part).__name__, [_describe(value) for value in vars(part).values()]
+        return type(part).__name__, [_describe(value) for name, value in vars(part).items() if name != "loop"]
     return part
 
 

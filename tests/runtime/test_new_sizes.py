@@ -42,6 +42,22 @@ def test_images_of_new_sizes(monkeypatch):
         assert_agrees(session, IMAGES, random_feeds(IMAGES, N=1, H=height, W=width))
 
 
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_recurrent_layers_of_new_lengths(op, gates, family, monkeypatch):
+    model = make_model(
+        "(float[T,3,4] x, int32[3] lengths) => (y, h)",
+        f'y, h = {op}<hidden_size=5, direction="bidirectional">(x, w, r, , lengths)',
+        w=(2, 5 * gates, 4),
+        r=(2, 5 * gates, 5),
+    )
+    monkeypatch.setattr("netconv.runtime.engine.MOST_FIXED_BATCHES", 0)  # time is the first axis here
+    session = netconv.Session(convert(model), kernel_family=family)
+    for steps in (20, 2, 7, 19):
+        assert_agrees(session, model, random_feeds(model, T=steps) | {"lengths": np.int32([steps, 1, steps - 1])}, 1e-4)
+        forbid_planning(monkeypatch)
+
+
 def test_steps_of_a_decoder(monkeypatch):
     session = netconv.Session(convert(DECODER), state=PAIRS)
     session.run(step_feeds(70, 0))
