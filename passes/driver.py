@@ -44,6 +44,7 @@ class _Driver:
     def __init__(self, choice: PassChoice) -> None:
         self._choice = choice
         self._applied: list[Decision] = []
+        self._enclosing: list[Node] = []  # the layers whose bodies are open
         self._not_applied: dict[tuple[str, str], Decision] = {}
 
     def decisions(self) -> list[Decision]:
@@ -54,7 +55,7 @@ class _Driver:
         for _ in range(_MOST_ROUNDS if passes else 0):
             applied_before = len(self._applied)
             self.walk(model, passes, model.graph.nodes)  # constants fold forwards
-            _in_bodies(model, lambda body: self.clean(body, passes))
+            self._in_bodies(model, lambda body: self.clean(body, passes))
             if len(self._applied) == applied_before:
                 return
             self.walk(model, passes, model.graph.nodes[::-1])  # dead layers fall backwards
@@ -64,12 +65,12 @@ class _Driver:
         applied_before = len(self._applied)
         self.walk(model, passes, model.graph.nodes)
         if passes:
-            _in_bodies(model, lambda body: self.fold(body, passes))
+            self._in_bodies(model, lambda body: self.fold(body, passes))
         if len(self._applied) > applied_before:
             infer_types(model)
 
     def fuse(self, model: Model, stages: Sequence[Sequence[Pass]]) -> None:
-        _in_bodies(model, lambda body: self.fuse(body, stages), only="If")
+        self._in_bodies(model, lambda body: self.fuse(body, stages), only="If")
         for passes in stages:
             self.walk(model, passes, model.graph.nodes)
 
@@ -91,6 +92,15 @@ class _Driver:
                     problem = f"The pass {rule.name} failed on layer {node.name!r}: {reason}"
                     raise NetconvError(f"{problem} Leave it out with --disable-pass {rule.name}.") from error
         model.tidy()
+
+    def _in_bodies(self, model: Model, run: Callable[[Model], None], only: str | None = None) -> None:
+        for node in model.graph.nodes:
+            if subgraphs_in(node.attrs) and only in (None, node.op):
+                self._enclosing.append(node)
+                with opened_bodies(model, node) as bodies:
+                    for body in bodies:
+                        run(body)
+                self._enclosing.pop()
 
     def _offer(self, model: Model, rule: Pass, node: Node) -> None:
         self._not_applied.pop((rule.name, node.name), None)
@@ -117,7 +127,7 @@ class _Driver:
         """The option that keeps the pass away from one of these layers, if any does."""
         if not self._choice.untouched and not self._choice.disabled_layers.get(rule.name):
             return None
-        for layer in layers:
+        for layer in (*layers, *self._enclosing):
             for name in model.source_names(layer):
                 if name in self._choice.untouched:
                     return f"--disable-fusing selects {name!r}"
@@ -140,14 +150,6 @@ def _apply(model: Model, match: Patch | Rewrite, *, folds: bool) -> str | None:
     else:
         application.apply(folds=folds)
     return None
-
-
-def _in_bodies(model: Model, run: Callable[[Model], None], only: str | None = None) -> None:
-    for node in model.graph.nodes:
-        if subgraphs_in(node.attrs) and only in (None, node.op):
-            with opened_bodies(model, node) as bodies:
-                for body in bodies:
-                    run(body)
 
 
 def _has_open_size(node: Node) -> bool:

@@ -85,7 +85,7 @@ def bench(
         for index, path in enumerate(paths)
         for size in sizes or [None]
     ]
-    if sweep or decode:
+    if sweep is not None or decode:
         if len(cases) > 1 or (sweep and decode) or per_layer or csv or trace or feed != Feed.host:
             raise NetconvError(
                 "--sweep and --decode each time one model and batch, from host arrays. They go neither together, "

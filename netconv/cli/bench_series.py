@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from netconv.cli.output import print_json, say_wrapped
@@ -30,13 +29,8 @@ def bench_series(
     from netconv.benchmark.sweep import benchmark_sweep
 
     if isinstance(series, int):
-        report = benchmark_decoding(
-            case,
-            method,
-            lambda model, pairs: Runtime(replace(runtime.options, state=pairs)).open(model),
-            runtime.options.state or "auto",
-            series,
-        )
+        state = runtime.options.state or "auto"
+        report = benchmark_decoding(case, method, lambda m, pairs: runtime.with_state(pairs).open(m), state, series)
     else:
         report = benchmark_sweep(case, method, runtime.open, *series)
     if show is None:

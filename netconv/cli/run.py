@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -35,10 +36,12 @@ def run(
     from netconv.data.folders import FolderReader, folder_of, run_folder
     from netconv.data.inputs import gather_inputs
     from netconv.data.top_classes import top_classes
+    from netconv.model.states import state_pairs
 
     guard_outputs([output], force=force, models=[path], inputs=request.files, others=[labels])
     model = open_runnable(path)
-    folder = folder_of(request)
+    pairs, folder = state_pairs(model, runtime.options.state), folder_of(request)
+    request, runtime = replace(request, states=pairs), runtime.with_state(pairs)
     reader = FolderReader(model, folder, request) if folder else None
     model, inputs = (reader.model, {}) if reader else gather_inputs(model, request)
     if not request.files:

@@ -1,7 +1,7 @@
 """The flags of run, validate, bench, tune and report, made from the fields of `RuntimeOptions`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from inspect import Parameter
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin, get_type_hints
@@ -29,6 +29,9 @@ _FLAGGED: dict[str, tuple[Any, Flag]] = {
 @dataclass(frozen=True)
 class Runtime:
     options: RuntimeOptions
+
+    def with_state(self, pairs: Mapping[str, str]) -> "Runtime":
+        return Runtime(replace(self.options, state=pairs))
 
     def open(self, model: "Model", *, quiet: bool = False) -> "Session":
         from netconv.runtime.session import Session

@@ -5,13 +5,25 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, PositiveInt
 
 from netconv.formats.files import blaming
 from netconv.model.errors import NetconvError, suggestion
 
+
+def _refuse_empty_shapes(sizes: list[int]) -> list[int]:
+    """A single dimension may be 0, as an empty cache's is."""
+    if len(sizes) > 1 and not all(sizes):
+        raise ValueError("each size of a shape should be greater than 0")
+    return sizes
+
+
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-Sizes = Annotated[list[NonNegativeInt], BeforeValidator(lambda value: [value] if type(value) is int else value)]
+Sizes = Annotated[
+    list[NonNegativeInt],
+    BeforeValidator(lambda value: [value] if type(value) is int else value),
+    AfterValidator(_refuse_empty_shapes),
+]
 
 
 class ConvertOptions(BaseModel):

@@ -42,7 +42,8 @@ class FolderReader:
 
     def __init__(self, model: Model, folder: Path, request: InputRequest) -> None:
         """`self.model` takes the batches. It is a re-batched copy, if the request changes a fixed batch."""
-        self.model, self._images, self._types = model, request.images, input_types(model)
+        self.model, self._request, self.is_stream = model, request, bool(request.states)
+        self._types = {name: kind for name, kind in input_types(model).items() if name not in request.states}
         with blaming(folder):
             visible = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
         self.files = list(filter(is_input_file, visible))
@@ -52,21 +53,25 @@ class FolderReader:
             log.warning(f"Skipping what is no .npy, .npz or image file in {folder}: {abridged(skipped)}.")
         if request.shapes:
             raise NetconvError("The files of a folder have their own shapes. Leave out --input-shape.")
+        if request.batch and self.is_stream:
+            raise NetconvError("With --state, each file is one run as it stands. Leave out --batch.")
         if request.batch:
             shapes = {name: (request.batch, *array.shape[1:]) for name, array in self._read(self.files[0]).items()}
             self.model = rebatched(model, concrete_shapes(model, shapes))
         first = (self.model.graph.inputs[0].shape or [None])[0]
-        self.fixed_size = first if isinstance(first, int) else None
+        self.fixed_size = first if isinstance(first, int) and not self.is_stream else None
         self.size = request.batch or self.fixed_size
 
     def _read(self, path: Path) -> Batch:
-        arrays = read_file(self.model, path, self._images)
+        arrays = read_file(self.model, path, self._request)
         batch = {}
         for name, kind in self._types.items():
             if name not in arrays:
                 raise input_error(self.model, f"{path} lacks the input {name!r}.")
             is_item = kind.shape is not None and arrays[name].ndim == len(kind.shape) - 1
             batch[name] = arrays[name][None] if is_item else arrays[name]
+        if self.is_stream:
+            return arrays | batch
         if len({array.shape[:1] for array in batch.values()} - {()}) != 1 or not all(a.size for a in batch.values()):
             raise NetconvError(f"{path} must hold the same number of items, one or more, for every input.")
         return batch
@@ -74,6 +79,9 @@ class FolderReader:
     def batches(self, *, endless: bool = False) -> Iterator[Batch]:
         held: list[Batch] = []
         for path in itertools.cycle(self.files) if endless else self.files:
+            if self.is_stream:
+                yield self._read(path)
+                continue
             held.append(self._read(path))
             if any(held[0][name].shape[1:] != array.shape[1:] for name, array in held[-1].items()):
                 raise NetconvError(f"{path} differs in size from the files before it. Use --resize, or --batch 1.")
@@ -95,8 +103,17 @@ def _joined(batches: Sequence[Batch]) -> Batch:
     )
 
 
+def _stacked(runs: Sequence[Batch]) -> Batch:
+    for name, first in runs[0].items():
+        if any(outputs[name].shape[1:] != first.shape[1:] for outputs in runs):
+            raise NetconvError(f"The output {name!r} changes its size, so its runs cannot be joined. Use equal files.")
+    return {name: np.concatenate([np.atleast_1d(outputs[name]) for outputs in runs]) for name in runs[0]}
+
+
 def run_folder(session: Session, reader: FolderReader) -> Batch:
     """Each output of all items, joined along its first axis."""
+    if reader.is_stream:
+        return _stacked(list(run_stream(session, reader.batches())))
     counts: list[int] = []
 
     def filled() -> Iterator[Batch]:

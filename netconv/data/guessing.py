@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from netconv.model.binding import Binder, ValueNeededError
@@ -18,7 +18,7 @@ from netconv.model.signature import (
     shape_flag,
     usual_size,
 )
-from netconv.model.states import STATE_WORDS
+from netconv.model.states import STATE_WORDS, growing_axis
 from netconv.model.types import Shape
 from netconv.runtime.lowering.table import LOWERINGS
 
@@ -61,6 +61,8 @@ def guess_sizes(
         label, size = swept
         if label not in places:
             raise input_error(model, f"--sweep: there is no dimension {label!r}.{suggestion(label, places)}")
+        if label in given:
+            raise NetconvError(f"--sweep and --input-shape both give {label!r}. Leave it out of --input-shape.")
         for name, axis in places[label]:
             dims[name][axis] = label
         sizes[label] = size
@@ -68,9 +70,14 @@ def guess_sizes(
     sizes |= {dim: USUAL_LENGTH if STATE_WORDS.search(n) else usual_size(len(dims[n])) for dim, n in unknown.items()}
     guess = Guess(dims, sizes, {label: terms for label in unknown if (terms := _spelled_sum(label, sizes))})
     check_given_shapes(model, guess.shapes(), None)
-    trials = [guess, *_other_sizes(guess, list(unknown)), *(() if given or batch else _longer_signals(model, guess))]
+    trials = [
+        *_longer_masks(model, guess, unknown),
+        guess,
+        *_other_sizes(guess, list(unknown)),
+        *(() if given or batch else _longer_signals(model, guess)),
+    ]
     chosen = next((trial for trial in trials if _binds(model, trial)), guess) if trials[1:] else guess
-    _tell(guess, chosen, unknown)
+    _tell(guess, chosen, unknown, by_dimension=swept is not None)
     return chosen
 
 
@@ -78,6 +85,16 @@ def _spelled_sum(label: str, sizes: Mapping[str, int]) -> Terms:
     """Exporters name some sizes like "past_length + length"."""
     terms = [int(term) if term.isdecimal() else term for term in map(str.strip, label.split("+"))]
     return terms if len(terms) > 1 and all(isinstance(term, int) or term in sizes for term in terms) else ()
+
+
+def _longer_masks(model: Model, guess: Guess, unknown: Collection[str]) -> Iterator[Guess]:
+    """A mask covers the past and the new tokens. One that is too short may only fail once it is read."""
+    pasts = [guess.dims[t.name][axis] for t in model.graph.inputs if (axis := growing_axis(t)) is not None]
+    own = {name: dims for name, dims in guess.dims.items() if len(dims) > 1 and "encoder" not in name}
+    news = [dims[1] for name, dims in own.items() if "mask" not in name and not STATE_WORDS.search(name)]
+    masks = [dim for name, dims in own.items() if "mask" in name and (dim := str(dims[-1])) in unknown]
+    if pasts and news and masks and not {pasts[0], news[0]} & {*masks, *guess.sums}:
+        yield replace(guess, sums={**guess.sums, **dict.fromkeys(masks, (pasts[0], news[0]))})
 
 
 def _other_sizes(guess: Guess, unknown: Sequence[str]) -> Iterator[Guess]:
@@ -113,12 +130,14 @@ def _binds(model: Model, guess: Guess) -> bool:
     return True
 
 
-def _tell(first: Guess, chosen: Guess, unknown: Mapping[str, str]) -> None:
+def _tell(first: Guess, chosen: Guess, unknown: Mapping[str, str], *, by_dimension: bool) -> None:
     names, shapes = [name for name, dims in first.dims.items() if not unknown.keys().isdisjoint(dims)], chosen.shapes()
-    if len(names) > _FEW_INPUTS:
-        flags = " ".join(shape_flag(label, [chosen.size(label)]) for label in unknown)
-        log.warning(f"The sizes of {len(names)} inputs are dynamic. Assuming {flags}.")
-    for name in names if len(names) <= _FEW_INPUTS else ():
-        log.warning(f"The size of {name!r} is dynamic. Assuming {shape_flag(name, shapes[name])}.")
+    if by_dimension or len(names) > _FEW_INPUTS:
+        told = [label for label in unknown if not (by_dimension and label in chosen.sums)]
+        if flags := " ".join(shape_flag(label, [chosen.size(label)]) for label in told):
+            log.warning(f"Some sizes are dynamic. Assuming {flags}.")
+    else:
+        for name in names:
+            log.warning(f"The size of {name!r} is dynamic. Assuming {shape_flag(name, shapes[name])}.")
     if longer := [dims[0] for name, dims in chosen.dims.items() if dims != first.dims[name]]:
         log.warning(f"The model takes no input of length 1. Assuming --batch {longer[0]}.")

@@ -1,7 +1,7 @@
 """The arrays that a command feeds to a model: read from files, or seeded random."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +27,7 @@ class InputRequest:
     batch: int | None = None
     seed: int = 0
     images: ImageOptions = field(default_factory=ImageOptions)
+    states: Collection[str] = ()  # the inputs that files may leave out
 
 
 def gather_inputs(model: Model, request: InputRequest) -> tuple[Model, dict[str, Array]]:
@@ -45,7 +46,7 @@ def gather_inputs(model: Model, request: InputRequest) -> tuple[Model, dict[str,
             if shapes[name] != array.shape:
                 raise NetconvError(f"--input-shape contradicts the file's {name!r}, of {shape_text(array.shape)}.")
         model = rebatched(model, shapes)
-    return model, checked_inputs(model, arrays)
+    return model, checked_inputs(model, arrays, optional=request.states)
 
 
 def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:
@@ -58,9 +59,9 @@ def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:
             name = entry.partition("=")[0]
         path = Path(entry if name is None else entry[len(name) + 1 :]).expanduser()
         if is_image(path):
-            images[_input_named(model, name, path)].append(path)
+            images[_input_named(model, name, path, request)].append(path)
             continue
-        loaded = _arrays_in(model, name, path)
+        loaded = _arrays_in(model, name, path, request)
         if repeated := loaded.keys() & arrays.keys():
             raise NetconvError(f"--input gives {min(repeated)!r} twice.")
         arrays |= loaded
@@ -69,25 +70,26 @@ def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:
     return arrays | {name: read_images(paths, declared[name], request.images) for name, paths in images.items()}
 
 
-def read_file(model: Model, path: Path, images: ImageOptions) -> dict[str, Array]:
+def read_file(model: Model, path: Path, request: InputRequest) -> dict[str, Array]:
     """One file that holds all inputs."""
     if is_image(path):
-        name = _input_named(model, None, path)
-        return {name: read_images([path], input_types(model)[name], images)}
-    if images != ImageOptions():
+        name = _input_named(model, None, path, request)
+        return {name: read_images([path], input_types(model)[name], request.images)}
+    if request.images != ImageOptions():
         raise NetconvError(f"--resize, --mean and --std apply to images, and {path} is none.")
-    return _arrays_in(model, None, path)
+    return _arrays_in(model, None, path, request)
 
 
-def _input_named(model: Model, name: str | None, path: Path) -> str:
-    if name is None and len(model.graph.inputs) != 1:
+def _input_named(model: Model, name: str | None, path: Path, request: InputRequest) -> str:
+    needed = [name for name in input_types(model) if name not in request.states]
+    if name is None and len(needed) != 1:
         raise input_error(model, f"Say which input {path} is, as --input NAME={path}.")
-    name = name or str(model.graph.inputs[0].name)
+    name = name or needed[0]
     check_input_names(model, [name])
     return name
 
 
-def _arrays_in(model: Model, name: str | None, path: Path) -> dict[str, Array]:
+def _arrays_in(model: Model, name: str | None, path: Path, request: InputRequest) -> dict[str, Array]:
     loaded = read_arrays(path)
     if isinstance(loaded, dict):
         if name is None and list(loaded) != ["arr_0"]:  # numpy.savez's name for an unnamed array
@@ -95,7 +97,7 @@ def _arrays_in(model: Model, name: str | None, path: Path) -> dict[str, Array]:
         if len(loaded) != 1 and name not in loaded:
             raise NetconvError(f"{path} holds several arrays, and none is named {name!r}.")
         loaded = loaded[name if name in loaded else next(iter(loaded))]
-    return {_input_named(model, name, path): loaded}
+    return {_input_named(model, name, path, request): loaded}
 
 
 def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[str, Array]:

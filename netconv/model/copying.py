@@ -4,9 +4,11 @@ import copy
 from enum import Enum
 from typing import Any, TypeVar
 
+import numpy as np
+
 from netconv.model.assembly import assemble
 from netconv.model.graph import Model
-from netconv.model.node import Graph, Node
+from netconv.model.node import Constant, Graph, Node
 from netconv.model.operation import Operation
 from netconv.model.types import TensorType
 
@@ -31,7 +33,8 @@ class _Copier:
     def __init__(self, model: Model) -> None:
         old = model.graph
         inputs, outputs = ({t.name: TensorType.of(t) for t in side} for side in (old.inputs, old.outputs))
-        new = assemble(model.opset, inputs, outputs, model.constants(), list(map(Operation.of, old.nodes)))
+        constants = {t.name: np.empty(0) for t in model.tensors() if isinstance(t, Constant)}  # filled in below
+        new = assemble(model.opset, inputs, outputs, constants, list(map(Operation.of, old.nodes)))
         nodes = {node.name: node for node in new.nodes}
         new.nodes = [nodes[node.name] for node in old.nodes]
         pairs: dict[int, tuple[Any, Any]] = {}
@@ -41,6 +44,7 @@ class _Copier:
             pairs |= {id(pair[0]): pair for pair in [(original, twin), *tensors]}
         self._copies: dict[int, Any] = {key: twin for key, (_, twin) in pairs.items()}
         for original, twin in pairs.values():
+            twin.__class__ = type(original)  # a constant may be packed
             vars(twin).update(
                 {name: self.copy(part) for name, part in vars(original).items() if name not in _NOT_COPIED}
             )

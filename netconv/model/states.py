@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 
 from netconv.model.errors import NetconvError, abridged, suggestion
@@ -52,19 +53,22 @@ def misfit(name: str, declared: TensorType, output: str, kind: TensorType) -> Ne
 
 
 def _usual_pairs(model: Model) -> dict[str, str]:
-    free, pairs = {tensor.name: output_type(model, tensor) for tensor in model.graph.outputs}, {}
+    free, pairs, doubtful = {tensor.name: output_type(model, tensor) for tensor in model.graph.outputs}, {}, []
     for name, kind in input_types(model).items():
         fitting = (output for output in _output_names(name) if output in free and not contradict(kind, free[output]))
-        if STATE_WORDS.search(name) and (output := next(fitting, None)):
+        if (output := next(fitting, None)) and STATE_WORDS.search(name):
             pairs[name] = output
             del free[output]
+        elif output:
+            doubtful.append(shlex.quote(f"{name}={output}"))
+    hint = f" These may be states too, but are not named like one: {abridged(doubtful)}." if doubtful else ""
     if not pairs:
         raise NetconvError(
-            "--state auto finds no input and output with the usual names, such as past_key_values.0.key and "
-            "present.0.key. Name each pair, as in --state INPUT=OUTPUT."
+            "No input and output have the usual names of a state, such as past_key_values.0.key and present.0.key. "
+            f"Name each pair, as in --state INPUT=OUTPUT.{hint}"
         )
     listed = abridged((f"{name!r} with {output!r}" for name, output in pairs.items()), 4)
-    log.warning(f"The state pairs {listed}.")
+    log.warning(f"The state pairs {listed}.{hint}")
     return pairs
 
 

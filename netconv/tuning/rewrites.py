@@ -63,6 +63,8 @@ def measure_rewrites(
     baseline = _plan(engine, model, inputs, shares_weights=True)
     merges = _measure_merges(engine, inputs) if has_time() else []
     marks = [decision for decision in model.decisions if decision.outcome == "applied" and not changes_graph(decision)]
+    outer = {name for node in model.graph.nodes for name in (node.name, model.source_layer(node))}
+    marks = [mark for mark in marks if mark.layers[-1] in outer]  # a branch is timed only as a whole
     surroundings = _surroundings(model, marks)
     effects = {mark: Effect(mark) for mark in marks}
     trials = _disjoint_sets(marks[::-1], surroundings)  # concats come last, and matter most

@@ -62,4 +62,6 @@ def _buffers(device: Device, storages: Sequence[Storage]) -> Iterator[cl.Buffer]
 
 
 def _unpack(placed: Array, restore: Callable[[Array], Array] | None, shape: Shape) -> Array:
-    return np.ascontiguousarray(restore(placed) if restore else placed).reshape(shape)
+    values = np.ascontiguousarray(restore(placed) if restore else placed).reshape(shape)
+    values.flags.writeable = False  # a change would be lost, or reach the device
+    return values

@@ -100,7 +100,7 @@ class _Lowerer:
         states = {}
         for name, output in pairs.items():
             before, after = inputs.pop(name), self._layout.view(tensors[output])
-            if tensors[output].is_constant and not after.size:  # a merged decoder's way of saying "as it was"
+            if "encoder" in name and tensors[output].is_constant and not after.size:  # a merged decoder's "as it was"
                 after = before
             elif not _continues(after, before):
                 after = self._dense_copy(output, layers)

@@ -1,5 +1,6 @@
 """Dimensions by name, guessed sizes, sweeps and decoding."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -55,6 +56,29 @@ def test_guessed_sizes_fit_each_other(mask_length, tmp_path, cli):
 @pytest.mark.parametrize("command", ["run", "validate", "bench", "report"])
 def test_commands_take_state(command, decoder, cli):
     assert "The state pairs" in cli(command, decoder, "--state", "auto").err
+
+
+def test_a_mask_that_is_only_looked_up_covers_the_past(tmp_path, cli):
+    model = make_model(
+        "(float[B,new] x, int64[B,total] mask, float[B,past] cache) => (y, both)",
+        """both = Concat<axis=1>(cache, x) n = Shape<start=1>(both) end = Squeeze(n) all = Range(zero, end, one)
+        y = Gather<axis=1>(mask, all)""",
+        zero=0,
+        one=1,
+    )
+    onnx.save(model, tmp_path / "m.onnx")
+    assert "mask=1,128" in cli("validate", tmp_path / "m.onnx").err
+
+
+def test_a_folder_is_one_stream(tmp_path, cli):
+    model = make_model("(float[2] x, float[2] state) => (y, new_state)", "new_state = Add(state, x) y = Neg(new_state)")
+    onnx.save(model, tmp_path / "m.onnx")
+    (tmp_path / "in").mkdir()
+    for number in range(3):
+        np.save(tmp_path / "in" / f"{number}.npy", np.float32([number, 1]))
+    for given, expected in (("in", [0, 1, 1, 2, 3, 3]), ("in/2.npy", [2, 1])):
+        cli("run", tmp_path / "m.onnx", "--input", tmp_path / given, "--state", "auto", "-o", tmp_path / "y.npy")
+        assert (-np.load(tmp_path / "y.npy")).tolist() == expected
 
 
 def test_sweep(decoder, cli):

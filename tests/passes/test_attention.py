@@ -126,7 +126,15 @@ def test_inside_a_branch():
     for use in (False, True):
         assert_agrees(session, model, feeds | {"use": np.array(use)})
         assert is_whole(session, feeds | {"use": np.array(use)}) == use
-    assert not is_whole(netconv.Session(convert(model, disable_fusing=["p"])), feeds | {"use": np.array(True)})
+    for layer in ("p", "first"):
+        assert not is_whole(netconv.Session(convert(model, disable_fusing=[layer])), feeds | {"use": np.array(True)})
+
+
+def test_tuning_a_model_with_groups_in_a_branch(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("NETCONV_CACHE_DIR", str(tmp_path))
+    onnx.save(branching("r, y"), tmp_path / "m.onnx")
+    cli("convert", tmp_path / "m.onnx")
+    assert cli("tune", tmp_path / "m.json", "--budget", 0.2, "--json").json
 
 
 def test_a_group_that_is_wrongly_written_into_a_branch(tmp_path):

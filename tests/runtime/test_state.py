@@ -134,5 +134,17 @@ def test_bad_pairs(state, message):
 
 
 def test_auto_without_usual_names():
-    with pytest.raises(netconv.NetconvError, match="Name each pair"):
+    with pytest.raises(netconv.NetconvError, match=r"Name each pair.*x_in=x_out"):
         netconv.Session(convert(make_model("(float[2] x_in) => (x_out)", "x_out = Neg(x_in)")), state="auto")
+
+
+def test_a_branch_empties_a_cache():
+    model = make_model(
+        "(float[2,T] x, float[2,P] cache, bool flush) => (y, new_cache)",
+        """y = Neg(x) new_cache = If<then_branch = a () => (e) { e = Identity(nothing) },
+        else_branch = b () => (c) { c = Concat<axis=1>(cache, x) }>(flush)""",
+        nothing=np.zeros((2, 0), np.float32),
+    )
+    steps = [{"x": random_feeds(model)["x"], "flush": np.array(flush)} for flush in (False, False, True, False)]
+    session, empty = netconv.Session(convert(model), state="auto"), {"cache": np.zeros((2, 0), np.float32)}
+    assert assert_follows(session, model, {"cache": "new_cache"}, empty, steps)["cache"].shape == (2, 3)

@@ -8,6 +8,7 @@ import pytest
 
 import netconv
 from netconv.kernels.core.view import View
+from netconv.model.copying import copy_model
 from tests.support.graphs import assert_agrees, convert, decisions, make_model, plan_facts, random_feeds
 from tests.support.small_decoder import empty_caches, small_decoder, step_feeds
 
@@ -36,6 +37,11 @@ def test_a_model_lets_its_arrays_go_and_stays_whole(device):
         del session
         for name, values in model.constants().items():
             np.testing.assert_array_equal(values, before[name], strict=True)
+
+
+def test_a_copy_after_a_run():
+    netconv.Session(model := convert(NETWORK)).run(feeds := random_feeds(NETWORK, N=1, S=33))
+    assert_agrees(netconv.Session(copy_model(model)), NETWORK, feeds)
 
 
 def test_saving_after_a_run_gives_the_same_bytes(tmp_path):

@@ -63,7 +63,7 @@ def _scaled(step: Step) -> Tensor | None:
         return None
     a, b = step.data_inputs()
     scaled = a if found_equal(b.size, 1) else b if found_equal(a.size, 1) and step.op == "Mul" else None
-    return scaled if scaled and len(scaled.shape) == len(step.result.shape) else None
+    return scaled if scaled and a is not b and len(scaled.shape) == len(step.result.shape) else None
 
 
 def _path_to(chain: Chain, tensor: Tensor | None) -> list[Step]:
