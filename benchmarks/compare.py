@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import netconv as api
-from benchmarks import concats, conversion
+from benchmarks import concats, conversion, sizes
 from examples import feeds, separable
 from examples.small_cnn import netconv
 from netconv.benchmark.workflow import comparison
@@ -118,6 +118,9 @@ SECTIONS = {
     "tuned": tuned,
     "others": lambda: beside_peers(OTHERS, [1]),
     "transformers": lambda: beside_peers(["minilm", "vit"], [1]),
+    "sweeps": sizes.sweeps,
+    "decoding": sizes.decoding,
+    "decoding_memory": sizes.decoding_memory,
     "separable": separable.main,
     "feeds": feeds.main,
     "start": start,
