@@ -11,6 +11,7 @@ from netconv.kernels.cpu.conv_stem import StemConv
 from netconv.kernels.cpu.conv_winograd import PooledWinogradConv, WinogradConv
 from netconv.kernels.cpu.gemm_dots import DotGemm
 from netconv.kernels.cpu.gemm_tiled import TiledGemm
+from netconv.kernels.generic.compact import CompactKernel
 from netconv.kernels.generic.conv_depthwise import DepthwiseConv
 from netconv.kernels.generic.conv_plain import PlainConv
 from netconv.kernels.generic.elementwise import ElementwiseKernel
@@ -18,8 +19,10 @@ from netconv.kernels.generic.gemm_plain import PlainGemm
 from netconv.kernels.generic.normalize_rows import NormalizeKernel, TeamNormalize
 from netconv.kernels.generic.pool import PoolKernel
 from netconv.kernels.generic.reduce import ReduceKernel
+from netconv.kernels.generic.roi_align import RoiAlignKernel
 from netconv.kernels.generic.scan import ScanKernel
 from netconv.kernels.generic.scatter import ScatterKernel
+from netconv.kernels.generic.suppress import SuppressKernel
 from netconv.kernels.generic.top_k import TopKKernel
 from netconv.kernels.gpu.attention_teams import TeamAttention
 from netconv.kernels.gpu.conv_winograd_gemm import GemmWinogradConv
@@ -48,6 +51,7 @@ VARIANTS: tuple[Variant[Any], ...] = (
     TeamAttention(),
     ElementwiseKernel(),
     PoolKernel(),
+    RoiAlignKernel(),
     ReduceKernel(),
     TeamReduce(),
     NormalizeKernel(),
@@ -55,4 +59,6 @@ VARIANTS: tuple[Variant[Any], ...] = (
     ScanKernel(),
     ScatterKernel(),
     TopKKernel(),
+    CompactKernel(),
+    SuppressKernel(),
 )

@@ -10,7 +10,9 @@ from netconv.passes.base import Pass, Stage
 from netconv.passes.clean.fold_constants import FOLD_CONSTANTS
 from netconv.passes.clean.fold_shapes import FOLD_SHAPES
 from netconv.passes.clean.inline_if import INLINE_IF
+from netconv.passes.clean.narrow_float64 import NARROW_FLOAT64
 from netconv.passes.clean.simplify import SIMPLIFY
+from netconv.passes.expand.expand_microsoft import EXPAND_MICROSOFT
 from netconv.passes.fold.deconv_to_conv import DECONV_TO_CONV
 from netconv.passes.fold.fold_bn import FOLD_BN
 from netconv.passes.fold.fold_pad import FOLD_PAD
@@ -34,6 +36,8 @@ _OWN = (
     INLINE_IF,
     SIMPLIFY,
     FOLD_SHAPES,
+    EXPAND_MICROSOFT,
+    NARROW_FLOAT64,
     FOLD_PAD,
     RECOGNIZE,
     DECONV_TO_CONV,

@@ -1,42 +1,45 @@
-"""Binds, schedules and prepares a model for each class of input shapes, and keeps the recent plans and the state."""
+"""Runs a model at any input shapes. It keeps the recent plans, the state, and the count of runs."""
 
+import hashlib
 import logging
 import shlex
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
-from weakref import WeakValueDictionary
+from typing import Any
 
 import numpy as np
 
-from netconv.model.binding import Binder
-from netconv.model.errors import DeviceError, NetconvError, abridged
+from netconv.model.binding import RANDOM_KEY
+from netconv.model.errors import DeviceError, NetconvError
 from netconv.model.graph import Model
-from netconv.model.signature import fits, input_types
-from netconv.model.sizes.trace import Trace
-from netconv.model.states import misfit, starting_shapes
+from netconv.model.signature import input_types
+from netconv.model.stages.cutting import cut_into_stages
+from netconv.model.stages.program import Stage
+from netconv.model.states import check_state, starting_shapes, stays_as_it_was
 from netconv.model.types import Array, Shape, TensorType, static_shape
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
-from netconv.runtime.execution.plan import Plan
+from netconv.runtime.execution.course import Course, Runnable, Staged
+from netconv.runtime.execution.plan import MOST_PLANS, Plan
+from netconv.runtime.execution.stage_plans import StagePlans
 from netconv.runtime.execution.state import DeviceState, Held
-from netconv.runtime.execution.weights import Uploaded
+from netconv.runtime.execution.values import Mover, Value, Weights
 from netconv.runtime.input_sizes import InputFacts
 from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.options import RuntimeOptions
+from netconv.runtime.planner import Planner
 from netconv.runtime.planning.faults import KernelError
 from netconv.runtime.planning.layer_work import NO_PROBE, Probe
-from netconv.runtime.planning.precision import half_tensors
-from netconv.runtime.planning.schedule import Schedule, make_schedule
 from netconv.runtime.planning.selection import Selector
 from netconv.runtime.planning.tuning_cache import Winner
 
 log = logging.getLogger(__name__)
 
-MOST_PLANS = 12
 # The first batch sizes get plans of their own, which can run the batch in slices.
 MOST_FIXED_BATCHES = 2
+
+Meanwhile = Callable[[], object] | None
 
 
 class Engine:
@@ -46,80 +49,122 @@ class Engine:
         self.device = device
         self.model = model
         self.options = options
-        self.half = half_tensors(model, frozenset(options.keep_fp32)) if options.precision == "fp16" else frozenset()
         sizes_vary = any(t.shape is None or static_shape(t.shape[1:]) is None for t in model.graph.inputs)
-        self.selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
+        selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
+        self.planner = Planner(model, device, selector, options)
         self.first_overflow: str | None = None  # the layer, in any run so far
+        self.last_run: Runnable | None = None
         self.pairs = {} if isinstance(options.state, str) else dict(options.state)
         self.state = DeviceState(device)
         self._out_of_range: set[str] = set()  # the layers that a notice has named
         self._input_types = input_types(model)
-        self._binder = Binder(model, LOWERINGS)
-        self._plans: list[Plan] = []  # the most recently used first
-        self._weights: WeakValueDictionary[Hashable, Uploaded] = WeakValueDictionary()
+        self._plans: list[Plan] = []  # of a model of one stage, the most recently used first
         self._batches: set[Hashable] = set()
+        program = cut_into_stages(model, LOWERINGS)
+        self._staged = Staged(model, program, Weights(model), device) if program else None
+        self._mover = Mover(device, may_borrow=selector.target.family == "cpu")
+        self._stage_plans = self._new_stage_plans(selector.tuned)
+        self._runs = 0  # since the last reset, each with draws of its own
+
+    @property
+    def selector(self) -> Selector:
+        return self.planner.selector
 
     def for_model(self, model: Model, shares_weights: bool) -> "Engine":
         """An untuned engine with these settings, for another conversion. The two may share equally named weights."""
         selector = Selector(self.selector.target, faults=self.selector.faults)
         other = Engine(model, self.device, selector, self.options)
-        other._weights = self._weights if shares_weights else other._weights
+        other.planner.weights = self.planner.weights if shares_weights else other.planner.weights
         return other
 
     def in_float32(self) -> "Engine":
-        return Engine(self.model, self.device, self.selector, replace(self.options, precision="fp32", keep_fp32=()))
+        other = Engine(self.model, self.device, self.selector, replace(self.options, precision="fp32", keep_fp32=()))
+        other._runs = self._runs
+        return other
 
-    def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
+    def reset(self) -> None:
+        self.state.clear()
+        self._runs = 0
+
+    def run(self, inputs: Mapping[str, Any], meanwhile: Meanwhile = None) -> dict[str, Any]:
+        self._runs += 1
         while True:
-            plan, state = self._ready_for(inputs)
             try:
-                outputs = plan.run(inputs, meanwhile)
+                done, outputs = (self._run_stages if self._staged else self._run_whole)(inputs, meanwhile)
                 break
             except KernelError as error:
-                self._give_way(error)
-                self._plans.clear()
-        self.state.commit(state)
-        self.first_overflow = self.first_overflow or plan.first_overflow
-        for problem, layer in (("overflows", plan.first_overflow), ("underflows", plan.first_underflow)):
+                self.planner.give_way(error)
+                self._plans, self._stage_plans = [], self._new_stage_plans(self.selector.tuned)
+        self.last_run, self.first_overflow = done, self.first_overflow or done.first_overflow
+        for problem, layer in (("overflows", done.first_overflow), ("underflows", done.first_underflow)):
             if layer is not None and layer not in self._out_of_range:
                 self._out_of_range.add(layer)
                 flag = shlex.quote(f"--keep-fp32={layer}")
                 log.warning(f"Layer {layer!r} {problem} half precision, so the outputs may be wrong. Add {flag}.")
         return outputs
 
-    @property
-    def last_plan(self) -> Plan:
-        return self._plans[0]
-
     def let_arrays_go(self) -> None:
-        """Those of the last run, which its plan would keep for running again."""
-        for plan in self._plans[:1]:
-            plan.let_arrays_go()
+        """Those of the last run, which would be kept for running again."""
+        if done := self._plans[0] if self._plans else self.last_run:
+            done.let_arrays_go()
 
     def probe(self, inputs: Mapping[str, Array], probe: Probe) -> dict[str, Array]:
+        """Each watched tensor as it first was."""
+        found: dict[str, Array] = {}
+        for _, copied in self.probe_turns(inputs, probe):
+            found |= {name: array for name, array in copied.items() if name not in found}
+        return found
+
+    def probe_turns(self, inputs: Mapping[str, Array], probe: Probe) -> list[tuple[Shape, Mapping[str, Array]]]:
+        """What each stage gave, with the turns of the loops around it. The random draws are the last run's."""
+        if not probe.watched:
+            return []
         with device_faults("running the model"):
-            return self.new_plan(inputs, self.selector.tuned, probe).run(inputs) if probe.watched else {}
+            made = self.new_plan(inputs, self.selector.tuned, probe)
+            return made.probed if isinstance(made, Course) else [((), made.run(inputs))]
 
-    def plan_for(self, inputs: Mapping[str, Array]) -> Plan:
+    def plan_for(self, inputs: Mapping[str, Array]) -> Runnable:
         """It stays at these sizes until the next call. Running it does not advance the state."""
-        return self._ready_for(inputs)[0]
+        if not self._staged:
+            return self._ready_for(inputs)[0]
+        return self._course(self._with_state(inputs), lambda turns: self._stage_plans, repeatable=True)
 
-    def new_plan(self, inputs: Mapping[str, Array], tuned: Mapping[str, Winner], probe: Probe = NO_PROBE) -> Plan:
+    def new_plan(self, inputs: Mapping[str, Array], tuned: Mapping[str, Winner], probe: Probe = NO_PROBE) -> Runnable:
         """Without state: it takes all inputs, and gives all outputs."""
-        facts = InputFacts({name: array.shape for name, array in inputs.items()}, inputs.__getitem__)
-        return self._planned(facts, tuned, probe, {})
+        if self._staged:
+            first = self._new_stage_plans(tuned, probe)
+            later = first if probe.in_every_turn or not probe.watched else self._new_stage_plans(tuned)
+            return self._course(inputs, lambda turns: later if any(turns) else first, probe=probe, repeatable=True)
+        facts = InputFacts({name: array.shape for name, array in inputs.items()}, partial(self._read, inputs))
+        return self._whole_plan(facts, tuned=tuned, probe=probe)
 
-    def prepare(self, schedule: Schedule) -> Plan:
-        return Plan(schedule, self.device, self._weights, self.options)
+    def _with_first_state(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Zeros stand for each state that is neither given nor held."""
+        if all(name in inputs or name in self.state.held for name in self.pairs):
+            return inputs
+        shapes = {name: held.shape for name, held in self.state.held.items()}
+        shapes |= {name: array.shape for name, array in inputs.items() if isinstance(array, np.ndarray)}
+        starts = starting_shapes(self.model, self.pairs, shapes, self.planner.output_shapes)
+        return {**inputs, **{name: np.zeros(shape, self._input_types[name].dtype) for name, shape in starts.items()}}
+
+    # A model of one stage.
+
+    def _run_whole(self, inputs: Mapping[str, Array], meanwhile: Meanwhile) -> tuple[Runnable, dict[str, Any]]:
+        plan, state = self._ready_for(inputs)
+        outputs = plan.run(inputs, meanwhile)
+        self.state.commit(state)
+        return plan, outputs
+
+    def _read(self, inputs: Mapping[str, Array], name: str) -> Array:
+        if name == RANDOM_KEY:
+            return _random_key(self.options.seed, self._runs, ())
+        return inputs[name] if name in inputs else self.state.read(name)
 
     def _ready_for(self, inputs: Mapping[str, Array]) -> tuple[Plan, dict[str, Held]]:
+        inputs = self._with_first_state(inputs)
         shapes = {name: held.shape for name, held in self.state.held.items()}
         shapes |= {name: array.shape for name, array in inputs.items()}
-        if len(shapes) < len(self._input_types):
-            starts = starting_shapes(self.model, self.pairs, shapes, self._output_shapes)
-            inputs = {**inputs, **{name: np.zeros(s, self._input_types[name].dtype) for name, s in starts.items()}}
-            shapes |= starts
-        facts = InputFacts(shapes, lambda name: inputs[name] if name in inputs else self.state.read(name))
+        facts = InputFacts(shapes, partial(self._read, inputs))
         plan = next((plan for plan in self._plans if plan.resize(facts)), None) or self._add_plan(facts, inputs)
         self._plans = [plan, *(other for other in self._plans if other is not plan)][:MOST_PLANS]
         return plan, self.state.attach(plan, inputs)
@@ -128,35 +173,59 @@ class Engine:
         if len(self._batches) <= MOST_FIXED_BATCHES:
             self._batches.add(tuple(facts.shapes[name][:1] for name in self._input_types))
         try:
-            return self._planned(facts, self.selector.tuned, NO_PROBE, self.pairs)
+            return self._whole_plan(facts, tuned=self.selector.tuned, pairs=self.pairs)
         except NetconvError as error:
             if isinstance(error, DeviceError) or self.state.held.keys() <= given.keys():
                 raise
             raise type(error)(f"{error} If the state of the last run does not fit these inputs, reset it.") from error
 
-    def _planned(self, facts: InputFacts, tuned: Mapping[str, Winner], probe: Probe, pairs: Mapping[str, str]) -> Plan:
-        while True:
-            trace = Trace()
-            shapes = facts.traced_shapes(trace, self.model, first_axes_vary=len(self._batches) > MOST_FIXED_BATCHES)
-            binding = self._binder.bind(shapes, partial(facts.traced_value, trace))
-            schedule = make_schedule(self.model, binding, replace(self.selector, tuned=tuned), self.half, probe, pairs)
-            for name, views in schedule.states.items():
-                if not fits(views.after.shape, (declared := self._input_types[name]).shape):
-                    raise misfit(name, declared, pairs[name], TensorType.of(views.after))
-            trace.close()
-            try:
-                return self.prepare(replace(schedule, trace=trace))
-            except KernelError as error:
-                self._give_way(error)
+    def _whole_plan(self, facts: InputFacts, **choices: Any) -> Plan:
+        inputs = partial(facts.traced_inputs, self.model, first_axes_vary=len(self._batches) > MOST_FIXED_BATCHES)
+        return self.planner.plan(Stage.whole(self.model), facts, inputs, **choices)
 
-    def _output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-        return {name: tensor.shape for name, tensor in self._binder.bind(shapes).tensors.items()}
+    # A model of several.
 
-    def _give_way(self, error: KernelError) -> None:
-        self.selector = self.selector.avoiding(error)
-        layers = defaultdict(list)
-        for fault in dict.fromkeys(error.faults):
-            if fault.largest_group is None:
-                layers[str(fault)].append(repr(fault.layer))
-        for problem, names in layers.items():
-            log.warning(f"Trying the next kernel for {abridged(names)}, because {problem}")
+    def _run_stages(self, inputs: Mapping[str, Any], meanwhile: Meanwhile) -> tuple[Runnable, dict[str, Any]]:
+        given = self._with_state(inputs)
+        course = self._course(given, lambda turns: self._stage_plans, meanwhile, repeatable=False)
+        if self.last_run is None and (self.options.kernels or self.options.local_sizes):
+            self.selector.check_overrides(layers := [layer.work for layer in course.schedule.layers])
+            if idle := self.selector.idle_override(self.model, layers):
+                log.warning(idle)  # and no error, as other data may give the layer work
+        outputs, after = course.download(without=[*self.pairs.values()]), {}
+        for name, output in self.pairs.items():
+            value = course.results.get(output)
+            if not isinstance(value, Value) or stays_as_it_was(name, value.shape):
+                value = given[name] if isinstance(given[name], Value) else Value.of(given[name])
+            check_state(self.model, name, output, TensorType.of(value))
+            after[name] = self._mover.owned(value)
+        self.state.hold(after)
+        return course, outputs
+
+    def _with_state(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**{name: held.value for name, held in self.state.held.items()}, **self._with_first_state(inputs)}
+
+    def _new_stage_plans(self, tuned: Mapping[str, Winner], probe: Probe = NO_PROBE) -> StagePlans:
+        return StagePlans(partial(self.planner.plan, tuned=tuned, probe=probe), self._mover)
+
+    def _course(
+        self,
+        inputs: Mapping[str, Any],
+        plans: Callable[[Shape], StagePlans],
+        meanwhile: Meanwhile = None,
+        *,
+        probe: Probe = NO_PROBE,
+        repeatable: bool,
+    ) -> Course:
+        assert self._staged is not None
+        key = partial(_random_key, self.options.seed, self._runs)
+        course = Course(self._staged, plans, key, probe, repeatable=repeatable and not probe.watched)
+        course.upload(inputs)
+        course.compute(meanwhile)
+        return course
+
+
+def _random_key(seed: int, run: int, turns: Shape) -> Array:
+    """Two numbers from 2 up, so that a plan takes them as it does sizes that vary."""
+    digest = hashlib.blake2b(repr((seed, run, turns)).encode(), digest_size=8).digest()
+    return np.frombuffer(digest, "<u4").astype(np.int64) % (2**31 - 2) + 2

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from netconv.model.bound import Origin, Tensor
 from netconv.model.graph import Model
-from netconv.model.sizes.trace import Trace
-from netconv.model.types import Array, Shape
+from netconv.model.sizes.trace import Counted, Trace
+from netconv.model.types import Array, Dimensions, Shape
 
 
 class InputFacts(dict[Hashable, Sequence[Any]]):
@@ -21,18 +22,28 @@ class InputFacts(dict[Hashable, Sequence[Any]]):
         elements: list[Any] = self._read(*key).ravel().tolist()
         return self.setdefault(key, elements)
 
-    def traced_shapes(self, trace: Trace, model: Model, *, first_axes_vary: bool) -> dict[str, Shape]:
-        shapes = {}
+    def traced_inputs(self, model: Model, trace: Trace, *, first_axes_vary: bool) -> list[Tensor]:
+        inputs = []
         for tensor in model.graph.inputs:
-            shape = self.shapes[tensor.name]
-            declared = (None,) * len(shape) if tensor.shape is None else tensor.shape
-            is_open = [not isinstance(dim, int) and (axis > 0 or first_axes_vary) for axis, dim in enumerate(declared)]
-            labels = [dim or "" if varies else None for dim, varies in zip(declared, is_open, strict=True)]
-            shapes[tensor.name] = trace.given(tensor.name, shape, labels)
-        return shapes
+            assert tensor.dtype is not None
+            labels = declared_labels(tensor.shape, len(self.shapes[tensor.name]), first_axis_varies=first_axes_vary)
+            shape = trace.given(tensor.name, self.shapes[tensor.name], labels)
+            inputs.append(Tensor(tensor.name, tensor.dtype, shape, Origin.DATA))
+        return inputs
 
-    def traced_value(self, trace: Trace, name: str) -> Array:
+    def traced_value(self, trace: Trace, name: str, *, is_counted: bool) -> Array:
         """An integer that decides a shape, such as a position, varies as a size does."""
         elements = self[name,]
-        labels = [(name, position) if type(element) is int else None for position, element in enumerate(elements)]
-        return np.array(trace.given((name,), elements, labels), object).reshape(self.shapes[name])
+        labels = [
+            None if type(element) is not int else Counted((name, position)) if is_counted else (name, position)
+            for position, element in enumerate(elements)
+        ]
+        return np.array(trace.given((name,), elements, labels), object).reshape(self._read(name).shape)
+
+
+def declared_labels(declared: Dimensions | None, rank: int, *, first_axis_varies: bool) -> list[Hashable]:
+    """None for a size that a plan takes as fixed."""
+    return [
+        None if isinstance(dim, int) or not (axis or first_axis_varies) else dim or ""
+        for axis, dim in enumerate((None,) * rank if declared is None else declared)
+    ]

@@ -53,6 +53,7 @@ class RuntimeOptions:
             "past=present",
         ),
     ] = field(default_factory=dict)
+    seed: int = 0  # of random operators. The commands' --seed sets it, as it does that of random inputs.
     progress: Progress = iter
 
     def __post_init__(self) -> None:
@@ -60,6 +61,8 @@ class RuntimeOptions:
             raise NetconvError(f"--kernel-family is cpu or gpu, not {self.kernel_family!r}.")
         if self.precision not in get_args(Precision):
             raise NetconvError(f"--precision is fp32 or fp16, not {self.precision!r}.")
+        if not isinstance(self.seed, int) or self.seed < 0:
+            raise NetconvError(f"--seed is a whole number from 0 up, not {self.seed!r}.")
         if self.keep_fp32 and self.precision == "fp32":
             raise NetconvError("--keep-fp32 goes with --precision fp16.")
         if not all(1 <= len(size) <= 3 and min(size) >= 1 for size in self.local_sizes.values()):

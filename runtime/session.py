@@ -30,8 +30,9 @@ class Session:
     `device` is a number from `netconv devices`, "cpu", "gpu" or part of a name. `kernels` and
     `local_sizes` override the runtime's choices, by layer selector. `precision="fp16"` stores weights
     and activations as half, except in the layers that `keep_fp32` selects. `state` maps inputs to the
-    outputs that give their next values, which then stay on the device. `progress` wraps the list of
-    programs to build, as `tqdm` would. Calls from several threads take turns.
+    outputs that give their next values, which then stay on the device. `seed` decides what random operators
+    draw. `progress` wraps the list of programs to build, as `tqdm` would.
+    Calls from several threads take turns.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Session:
         precision: Precision = "fp32",
         keep_fp32: Sequence[str] = (),
         state: Mapping[str, str] | Literal["auto"] | None = None,
+        seed: int = 0,
         progress: Progress = iter,
     ) -> None:
         check_support(model)
@@ -56,6 +58,7 @@ class Session:
             precision=precision,
             keep_fp32=[keep_fp32] if isinstance(keep_fp32, str) else keep_fp32,
             state=state_pairs(model, state),
+            seed=seed,
             progress=progress,
         )
         options = _with_layer_names(model, options)
@@ -77,9 +80,9 @@ class Session:
             return {name: engine.state.read(name) for name in engine.state.held}
 
     def reset(self) -> None:
-        """Forgets the state, so that the next run starts from zeros and from empty caches."""
+        """Forgets the state, so that the next run starts from zeros and empty caches, and with the first draws."""
         with locked_engine(self) as engine:
-            engine.state.clear()
+            engine.reset()
 
 
 def _run(

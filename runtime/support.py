@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from netconv.model.assembly import released
 from netconv.model.binding import Binder, ValueNeededError
 from netconv.model.errors import NetconvError, UnsupportedError, abridged
 from netconv.model.functions import has_function_body
@@ -15,10 +16,13 @@ from netconv.model.operation import Operation, own_opset, split_op
 from netconv.model.ops.record import Kind
 from netconv.model.ops.table import record_of
 from netconv.model.schemas import schema_of
-from netconv.model.types import DEVICE_TYPES, SMALL_TENSOR, TensorType, static_shape, type_name
-from netconv.runtime.lowering.table import LOWERINGS
+from netconv.model.stages.cutting import cut_into_stages
+from netconv.model.types import FLOAT64, DType, TensorType, static_shape, type_name, type_named
+from netconv.runtime.lowering.table import LOWERINGS, NARROWING, is_held, takes_type
 from netconv.runtime.planning.layer_work import lower_model
+from netconv.runtime.planning.schedule import Schedule
 
+_DIRECTED = (Kind.DATA_SHAPED, Kind.LOOP, Kind.SEQUENCE)  # stages take these apart
 _TRIAL_SIZES = (1, 64)
 
 
@@ -45,7 +49,7 @@ def unsupported_layers(model: Model) -> dict[str, list[str]]:
         for problem in dict.fromkeys([*flow.problems(Operation.of(node)), *_type_problems(node, flow.data)]):
             layers_by_problem[problem].append(node.name)
     for tensor in model.graph.inputs:
-        if type_name(tensor.dtype) not in DEVICE_TYPES and not tensor.outputs:
+        if not is_held(_element_type(TensorType.of(tensor))) and not tensor.outputs:
             layers_by_problem[f"an input of {TensorType.of(tensor)}"].append(tensor.name)
     return layers_by_problem
 
@@ -53,16 +57,28 @@ def unsupported_layers(model: Model) -> dict[str, list[str]]:
 def refusal(model: Model, unsupported: Mapping[str, Sequence[str]]) -> str:
     """Lists the layers, and where to cut the model instead."""
     lines = [f"  {problem}: {abridged(map(repr, names))}" for problem, names in unsupported.items()]
+    lines += [NARROWING] * any(problem.endswith(" on float64") for problem in unsupported)
+    if any(problem.startswith("com.microsoft.") for problem in unsupported):
+        lines.append("`netconv inspect --layer` says why expand-microsoft has left a layer.")
     if cut := _last_good_tensors(model, {name for names in unsupported.values() for name in names}):
         flags = " ".join(f"--outputs {shlex.quote(name)}" for name in cut)
         lines.append(f"To keep the part before them, convert with {flags}")
     return "\n".join(["netconv cannot run these layers:", *lines])
 
 
+def check_float64(schedule: Schedule, device: object) -> None:
+    """For a device that lacks it."""
+    layers = (task.layer.name for task in schedule.tasks if any("cl_khr_fp64" in each.source for each in task.launches))
+    if names := dict.fromkeys(layers):
+        raise UnsupportedError(f"{device} has no float64, which {abridged(map(repr, names))} need. {NARROWING}")
+
+
 def _rehearse(model: Model) -> None:
     """Lowers the model, where its shapes allow, to find what only real shapes show."""
     declared = [tensor.shape for tensor in model.graph.inputs]
     if any(shape is None or static_shape(shape[1:]) is None for shape in declared):
+        return
+    if cut_into_stages(model, LOWERINGS):
         return
     is_static = all(static_shape(shape) is not None for shape in declared)
     # A dynamic first axis may be a length, which any one size need not suit.
@@ -89,49 +105,36 @@ class _DataFlow:
     def __init__(self, model: Model) -> None:
         self._opset = model.opset
         self.data = {tensor.name for tensor in model.graph.inputs}
-        # Data that cannot decide a shape: all but what follows from short vectors, which are bound by value.
-        self._bulk = {
-            tensor.name
-            for tensor in model.graph.inputs
-            if len(tensor.shape or ()) > 1 or math.prod(static_shape(tensor.shape) or ()) > SMALL_TENSOR
-        }
 
     def problems(self, operation: Operation) -> Iterator[str]:
         op, record = operation.op, record_of(operation.op)
-        inputs = [] if record.kind == Kind.SHAPE_READER else operation.inputs
-        if any(name in self._bulk for p, name in enumerate(inputs) if p in record.structural):
-            yield f"{op}, whose {'condition' if op == 'If' else 'shape'} depends on computed data"
-        if op == "If":
-            yield from self._branch_problems(operation)
-            return
-        for kind in (self.data, self._bulk):
-            if not kind.isdisjoint(inputs):
-                kind.update(filter(None, operation.outputs))
+        is_directed = op == "If" or record.kind in _DIRECTED
+        has_data = record.kind != Kind.SHAPE_READER and not self.data.isdisjoint(operation.inputs)
+        for body in released(operation).subgraphs.values() if is_directed else ():
+            self.data.update(body.parameters)
+            for inner in body.operations:
+                yield from self.problems(inner)
+            has_data |= not self.data.isdisjoint(body.outputs)
+        if has_data or record.kind in (Kind.RANDOM, Kind.SEQUENCE):
+            self.data.update(filter(None, operation.outputs))
         if own_opset(op) and schema_of(split_op(op)[1], own_opset(op)):
             yield f"{split_op(op)[1]}, in a form that only opset {own_opset(op)} has"
         elif op == "BatchNormalization" and operation.attrs.get("training_mode"):
             yield f"{op}, whose training outputs are in use"
         elif schema_of(op, self._opset) is None:
             yield f"{op}, which is not a standard ONNX operator"
-        elif record.kind == Kind.LOOP:
-            yield f"{op}, a loop"
-        elif record.kind == Kind.SEQUENCE:
-            yield f"{op}, which works on sequences"
-        elif record.kind == Kind.RANDOM:
-            yield f"{op}, which is random"
-        elif not self.data.isdisjoint(inputs) and op not in LOWERINGS and not has_function_body(op, self._opset):
-            yield f"{op}, whose shape depends on computed data" if record.kind == Kind.DATA_SHAPED else op
+        elif has_data and not (is_directed or op in LOWERINGS or has_function_body(op, self._opset)):
+            yield op
 
-    def _branch_problems(self, operation: Operation) -> Iterator[str]:
-        for branch in operation.attrs.values():
-            self._pass_on(operation.inputs[1:], branch.captured)
-            for inner in branch.operations:
-                yield from self.problems(inner)
-            self._pass_on(branch.outputs, operation.outputs)
 
-    def _pass_on(self, sources: list[str], names: list[str]) -> None:
-        for kind in (self.data, self._bulk):
-            kind.update([name for source, name in zip(sources, names, strict=True) if name and source in kind])
+def _element_type(kind: TensorType) -> DType | None:
+    """A map counts as strings do, as neither has a place on a device."""
+    while kind.container:
+        proto = kind.to_proto()
+        if (field := proto.WhichOneof("value")) not in ("optional_type", "sequence_type"):
+            return type_named("string")
+        kind = TensorType.from_proto(getattr(proto, field).elem_type)
+    return kind.dtype
 
 
 def _type_problems(node: Node, data: set[str]) -> Iterator[str]:
@@ -141,9 +144,10 @@ def _type_problems(node: Node, data: set[str]) -> Iterator[str]:
         if math.prod(dim for dim in tensor.shape or () if isinstance(dim, int)) > MOST_ELEMENTS:
             raise Operation.of(node).error(f"its tensor {tensor.name!r} has more than {MOST_ELEMENTS:,} elements.")
         kind = TensorType.of(tensor)
-        is_odd = kind.container or (kind.dtype is not None and type_name(kind.dtype) not in DEVICE_TYPES)
-        if is_odd and on_device and position not in structural:
-            name = str(kind) if kind.container else type_name(kind.dtype)
+        if (dtype := _element_type(kind)) is None or not on_device or position in structural:
+            continue
+        if not is_held(dtype) or (dtype == FLOAT64 and node.op in LOWERINGS and not takes_type(node.op, dtype)):
+            name = str(kind) if kind.container else type_name(dtype)
             yield f"{node.op} on {name}{'s' * (name in ('map', 'optional', 'sequence', 'string'))}"
 
 

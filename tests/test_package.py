@@ -31,7 +31,7 @@ MAY_USE_BESIDE = {
     "runtime/lowering": set(),
     "runtime/planning": {"lowering", "cache_folder", "options"},
     "runtime/device": {"cache_folder", "options"},
-    "runtime/execution": {"planning", "device", "options"},
+    "runtime/execution": {"planning", "device", "input_sizes", "options"},
 }
 SOURCES = [path for folder in ("netconv", "passes", "kernels", "runtime") for path in (ROOT / folder).rglob("*.py")]
 

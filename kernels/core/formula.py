@@ -8,13 +8,16 @@ from typing import Self
 import numpy as np
 
 from netconv.kernels.core.view import View
-from netconv.model.types import FLOAT32, INT32, DType, Shape
+from netconv.model.sizes.size import found_equal
+from netconv.model.types import FLOAT32, FLOAT64, INT32, DType, Shape
 
-# The C type that holds a value while computing. float16 is only a storage format.
+# The C type that holds a value while computing. float16 is only a storage format, and only Cast opens bfloat16.
 VALUE_TYPES = {
+    "bfloat16": "ushort",
     "bool": "uchar",
     "float16": "float",
     "float32": "float",
+    "float64": "double",
     "int8": "char",
     "int16": "short",
     "int32": "int",
@@ -27,7 +30,7 @@ VALUE_TYPES = {
 
 
 def computed_type(dtype: DType) -> DType:
-    return FLOAT32 if dtype.kind == "f" else dtype
+    return FLOAT32 if dtype.kind == "f" and dtype != FLOAT64 else dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,18 @@ class Term:
 @dataclass(frozen=True, eq=False)
 class Scalar(Term):
     """Code that has no vector form."""
+
+
+@dataclass(frozen=True, eq=False)
+class OnBits(Scalar):
+    """Code that takes or gives a float64 as its bits. It stands in no expression with other terms."""
+
+
+@dataclass(frozen=True, eq=False)
+class Checked(Scalar):
+    """Code that may say FAIL, which fails the run with this text. It must give a harmless value all the same."""
+
+    problem: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +77,9 @@ Expression = Term | View
 RESULT = Term("result")
 
 
-def term(code: str, *arguments: Expression, dtype: DType = FLOAT32) -> Term:
-    return Term(code, arguments, dtype)
+def term(code: str, *arguments: Expression, dtype: DType | None = None) -> Term:
+    """A float by default, which is as wide as its widest argument."""
+    return Term(code, arguments, dtype or (FLOAT64 if any(part.dtype == FLOAT64 for part in arguments) else FLOAT32))
 
 
 def argument(value: int) -> Term:
@@ -83,7 +99,7 @@ def literal(value: float, dtype: DType = FLOAT32) -> Term:
         return Term("NAN", dtype=dtype)
     if math.isinf(value):
         return Term("INFINITY" if value > 0 else "-INFINITY", dtype=dtype)
-    return Term(f"{float(np.float32(value))!r}f", dtype=dtype)
+    return Term(f"{float(value if dtype == FLOAT64 else np.float32(value))!r}f", dtype=dtype)
 
 
 def walk(expression: Expression) -> Iterator[Expression]:
@@ -135,14 +151,15 @@ class Output:
         """The parts that change along the last axis. The rest are scalars, even in a kernel that uses vectors."""
         varying: set[Expression] = {RESULT}
         for part in walk(self.expression):
-            if part.strides[-1] != 0 if isinstance(part, View) else not varying.isdisjoint(part.arguments):
+            if not (found_equal(part.strides[-1], 0) if isinstance(part, View) else varying.isdisjoint(part.arguments)):
                 varying.add(part)
         return varying
 
     @property
     def suits_vectors(self) -> bool:
-        return all(
-            part.dtype.kind == "f" and not isinstance(part, Scalar) for part in (self.view, *self.varying_parts())
+        parts = self.view, *self.varying_parts()
+        return all(part.dtype.kind == "f" and not isinstance(part, Scalar) for part in parts) and not any(
+            part.dtype == FLOAT64 for part in (self.view, *walk(self.expression))
         )
 
     def of(self, value: Expression) -> Self:

@@ -1,4 +1,5 @@
 // What the elementwise expressions call.
+{% set code = store.lines | map(attribute="code") | join if store else "" %}
 #define UNIT_CLAMP(v) ((v) < 0.0f ? 0.0f : (v) > 1.0f ? 1.0f : (v))
 #define FLOORED(remainder, divisor) \
   (remainder != 0 && (remainder < 0) != (divisor < 0) ? remainder + divisor : remainder)
@@ -44,4 +45,33 @@ INLINE __attribute__((overloadable)) float{{ size }} normal_cdf(const float{{ si
 {% else %}
 #define activation_exp exp
 #define normal_cdf(x) (0.5f + 0.5f * erf((x) * M_SQRT1_2_F))
+{% endif %}
+
+{% if "random_bits" in code %}
+// Threefry-2x32 with 20 rounds (Salmon and others, 2011): 64 random bits for each key and counter.
+INLINE ulong random_bits(const uint key0, const uint key1, uint low, uint high) {
+  const uint keys[3] = {key0, key1, key0 ^ key1 ^ 0x1BD11BDAu}, turns[8] = {13, 15, 26, 6, 17, 29, 16, 24};
+  low += key0, high += key1;
+  EACH(i, 20) {
+    low += high;
+    high = (high << turns[i % 8] | high >> (32 - turns[i % 8])) ^ low;
+    if (i % 4 == 3) low += keys[(i / 4 + 1) % 3], high += keys[(i / 4 + 2) % 3] + i / 4 + 1;
+  }
+  return (ulong)high << 32 | low;
+}
+{% endif %}
+{% if "double_bits" in code %}
+// Between float and the bits of a double, so that a device without doubles can take and give them.
+INLINE float from_double_bits(const ulong bits) {
+  const int exponent = bits >> 52 & 0x7FF;
+  const ulong fraction = bits & 0xFFFFFFFFFFFFFUL;
+  const float size = exponent < 0x7FF ? ldexp(convert_float(fraction | 1UL << 52), exponent - 1075) : fraction ? NAN : INFINITY;
+  return bits >> 63 ? -size : size;
+}
+
+INLINE ulong to_double_bits(const float value) {
+  int exponent;
+  const ulong fraction = (ulong)(as_uint(frexp(value, &exponent)) & 0x7FFFFF) << 29, sign = (ulong)(as_uint(value) >> 31) << 63;
+  return value == 0.0f ? sign : sign | fraction | (ulong)(isfinite(value) ? exponent + 1022 : 0x7FF) << 52;
+}
 {% endif %}

@@ -5,6 +5,7 @@ their own) or `passed` (an argument). Whatever varies with the input's size must
 No text of the user's ever reaches a kernel's source.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,10 +14,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from netconv.kernels.core.formula import RESULT, VALUE_TYPES, Argument, Expression, Lookup, Output, walk
+from netconv.kernels.core.formula import RESULT, VALUE_TYPES, Argument, Checked, Expression, Lookup, Output, walk
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.view import View
-from netconv.model.sizes.size import varies
+from netconv.model.sizes.size import found_equal, varies
 from netconv.model.types import INT32, Shape
 
 _TEMPLATES = jinja2.Environment(
@@ -28,9 +29,12 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-# Stands for the integer in which a launch records how its values fit the half that they are stored as.
+# Stands for the integer in which a launch records how its values fit the half that they are stored as, and whether
+# an index was out of range.
 RANGE_FLAGS = View.empty((), INT32)
-OVERFLOWED, KEPT, LOST = 1, 2, 4
+OVERFLOWED, KEPT, LOST, FAILED = 1, 2, 4, 8
+# What makes a source compute in double: its types, the suffixes of its literals, and those of OpenCL's constants.
+_SINGLE = re.compile(r"(?<!_type )\bfloat\b|(?<=\d)f\b|(?<=[A-Z\d])_F\b")
 _SAMPLED_VALUES = 2048
 
 
@@ -76,7 +80,9 @@ class _Epilogue(NamedTuple):
 class Call:
     """Collects what a template needs, and makes the launch."""
 
-    def __init__(self, template: str, target: Target, lanes: int | None = None) -> None:
+    def __init__(self, template: str, target: Target, lanes: int | None = None, *, moves_bits: bool = False) -> None:
+        """A kernel that `moves_bits` computes nothing on float64, and so takes it as an integer."""
+        self._type_names = {"float64": "uint64"} if moves_bits else {}
         self._template = template
         self._target = target
         self.lanes = lanes or target.lanes
@@ -104,17 +110,24 @@ class Call:
 
         Vectors must start at multiples of their length along their axis, unless the tensor is `shifted`.
         """
-        self._passed[name] = view
-        access = {"float16": "half", "float32": "float"}.get(view.dtype.name)
-        # A GPU makes one 16-byte access of a vector only if it is told that the address is aligned.
-        if access and self._target.family == "gpu" and self.lanes > 1 and not shifted and view.aligns(self.lanes):
-            access = f"aligned_{access}"
-        self._tensors[name] = _Parameter(name, view.dtype.name, written, access)
+        if view.storage.is_counter:
+            self.give(**{f"{name}_offset": view.offset})
+            self.fix(**{f"{name}_read(index)": f"({name}_offset + (index))"})
+        else:
+            dtype = self._type_name(view)
+            access = {"float16": "half", "float32": "float", "float64": "float"}.get(dtype)
+            # A GPU makes one 16-byte access of a vector only if it is told that the address is aligned.
+            if access and self._target.family == "gpu" and self.lanes > 1 and not shifted and view.aligns(self.lanes):
+                access = f"aligned_{access}"
+            self._passed[name], self._tensors[name] = view, _Parameter(name, dtype, written, access)
         labels = list(range(view.rank) if axes is None else axes)
         for position, label in enumerate(labels):
             stride = view.strides[position]
-            is_fixed = stride == 0 or (stride == 1 and position == view.rank - 1)
+            is_fixed = found_equal(stride, 0) or (found_equal(stride, 1) and position == view.rank - 1)
             (self.fix if is_fixed else self.give)(**{f"{name}_{label}": stride})
+
+    def _type_name(self, part: Expression) -> str:
+        return self._type_names.get(part.dtype.name, part.dtype.name)
 
     def width(self, extent: int, *, is_static: bool, prefix: str = "") -> None:
         """Sets the extent of the axis that vectors run along."""
@@ -148,7 +161,7 @@ class Call:
             if part is RESULT:
                 continue
             names[part] = name = f"{prefix}{len(lines)}"
-            kind = "vec" if part in wide else VALUE_TYPES[part.dtype.name]
+            kind = "vec" if part in wide else VALUE_TYPES[self._type_name(part)]
             if isinstance(part, View):
                 self.tensor(f"{name}_operand", part, shifted=part in tables)
                 lines.append(_Line(kind, name, "0", f"{name}_operand"))
@@ -159,6 +172,9 @@ class Call:
                 self.give(**{f"{name}_argument": part.value})
                 lines.append(_Line(kind, name, f"{name}_argument"))
             else:
+                if isinstance(part, Checked):
+                    self.tensor("range", RANGE_FLAGS, written=True)
+                    self.fix(FAIL=f"atomic_or(range, {FAILED})")
                 arguments = (widened(argument) if part in wide else names[argument] for argument in part.arguments)
                 lines.append(_Line(kind, name, part.code.format(*arguments)))
         result_type = "vec" if vectors else self._fixed.get("RESULT_TYPE", "float")
@@ -171,13 +187,20 @@ class Call:
         """`group` is for kernels whose work-items cooperate."""
         parameters = tuple(self._tensors.get(name) or _Parameter(name) for name in self._passed)
         context |= self._context | {"fixed": tuple(self._fixed.items()), "parameters": parameters}
-        context["cpu_compiler"] = self._target.cpu_compiler
-        source = _render(self._template, lanes=self.lanes, on_cpu=self._target.family == "cpu", **context)
+        doubles = any(parameter.dtype == "float64" for parameter in parameters)
+        assert self.lanes == 1 or not doubles
+        context["cpu_compiler"] = self._target.cpu_compiler and not doubles
+        source = _render(self._template, doubles, lanes=self.lanes, on_cpu=self._target.family == "cpu", **context)
         local_size = group or self._target.work_group(extents)
         return Launch(self._template, source, tuple(self._passed.values()), extents, local_size, group is not None)
 
 
 @lru_cache(maxsize=4096)
-def _render(template: str, **context: Any) -> str:
+def _render(template: str, doubles: bool, **context: Any) -> str:
+    """A kernel that touches float64 does all of its arithmetic in double."""
     parts = (_TEMPLATES.get_template(f"{name}.cl") for name in ("prelude", template))
-    return "\n".join(part.render(value_types=VALUE_TYPES, **context) for part in parts)
+    source = "\n".join(part.render(value_types=VALUE_TYPES, **context) for part in parts)
+    if not doubles:
+        return source
+    widened = _SINGLE.sub(lambda found: "double" * (found[0] == "float"), source)
+    return f"#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n{widened}"

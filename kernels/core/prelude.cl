@@ -44,6 +44,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
+// For a loop that appends to a list. Intel's CPU compiler writes past the end if it vectorizes one.
+#define APPENDING _Pragma("clang loop vectorize(disable)")
 
 {% if lanes == 1 %}
 typedef float vec;

@@ -52,7 +52,7 @@ class Problem:
         return sum(view.distinct().size * view.dtype.itemsize for view in self.stored_views())
 
     def stored_views(self) -> set[View]:
-        return set(self.views())
+        return {view for view in self.views() if not view.storage.is_counter}
 
 
 @dataclass(frozen=True)
@@ -150,6 +150,23 @@ class Pool(Problem):
 
 
 @dataclass(frozen=True)
+class RoiAlign(Problem):
+    """x is [image, height, width, channel], and the output [region, height, width, channel].
+
+    Each of the `regions` is left, top, right and bottom, in one of the `images`. With no `samples` along a bin's side,
+    there is one for each pixel.
+    """
+
+    x: View
+    regions: View
+    images: View
+    scale: float
+    samples: int
+    is_centred: bool
+    is_max: bool
+
+
+@dataclass(frozen=True)
 class Reduce(Problem):
     """x has the output's axes, followed by those that are reduced."""
 
@@ -177,10 +194,36 @@ class Scan(Problem):
 
 @dataclass(frozen=True)
 class TopK(Problem):
-    """The positions along x's last axis of its largest or smallest elements, in order. The first of equals wins."""
+    """The positions along x's last axis of its largest or smallest elements, in order. The first of equals wins.
+
+    With a `floor`, only elements above it count, and -1 stands for those that are missing. The output is dense.
+    """
 
     x: View
     largest: bool
+    floor: View | None = None
+
+
+@dataclass(frozen=True)
+class Compact(Problem):
+    """Lists where the vector x is not zero, at the start of `positions`. The output is their count."""
+
+    x: View
+    positions: View
+
+
+@dataclass(frozen=True)
+class Suppress(Problem):
+    """Takes each class's boxes in `order`, up to a -1, and keeps those that overlap no kept one by more than `limit`.
+
+    `boxes` is [image, box, 4], as two corners or as a centre and a size. `order` is [image, class, box]. The output
+    is [image, class, most], with 1 + each kept box, and then zeros.
+    """
+
+    boxes: View
+    order: View
+    limit: View
+    is_centred: bool
 
 
 @dataclass(frozen=True)

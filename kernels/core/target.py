@@ -13,6 +13,7 @@ Family = Literal["cpu", "gpu"]
 # Larger work-groups gain nothing, and kernels size their local memory for this many.
 LARGEST_GROUP = 256
 _USUAL_GROUP = 128
+_LEAST_CPU_PART, _LEAST_GPU_PART = 8192, 64  # elements of a row that are worth another launch
 
 # A rough GPU, in cycles. Only the proportions matter.
 _CYCLES_PER_INSTRUCTION = 4  # of one work-item
@@ -57,6 +58,13 @@ class Target:
     def workers(self, chunks: int) -> int:
         """Work-items for a kernel in which each has scratch of its own, and so they should be few."""
         return self.cores * (2 if chunks >= 8 * self.cores else 1)
+
+    def parts(self, width: int, rows: int = 1) -> int:
+        """A power of two: into how many pieces to cut each row, where the rows alone would leave the device idle."""
+        least, wanted = (_LEAST_GPU_PART, self.busy_items) if self.family == "gpu" else (_LEAST_CPU_PART, self.cores)
+        if sample_of(rows) >= wanted or width < 2 * least:
+            return 1
+        return min(power_of_two_above(ceil_div(wanted, sample_of(rows))), power_of_two_below(sample_of(width) // least))
 
     def group_size(self, items: int) -> int:
         """A power of two that fills the SIMD width, and otherwise leaves each compute unit a group."""

@@ -17,6 +17,7 @@ class Variant(ABC, Generic[ProblemT]):
     solves: ClassVar[type[Problem]]
     family: ClassVar[Family | None] = None  # None suits both
     is_fallback: ClassVar[bool] = False  # chosen only if every other variant refuses
+    takes_float64: ClassVar[bool] = False
 
     def refusal(self, problem: ProblemT, target: Target) -> str | None:
         """Why the variant cannot take the problem, or None if it can."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from netconv.model.node import Constant
 from netconv.model.sizes.size import found_equal, identity, sample_of, varies
-from netconv.model.types import FLOAT32, Array, DType, Shape
+from netconv.model.types import FLOAT32, INT32, Array, DType, Shape
 
 
 @dataclass(eq=False)
@@ -25,6 +25,7 @@ class Storage:
     is_narrowed: bool = False  # half where the model says float32, so stores are watched for their range
     is_looked_up: bool = False  # a Gather reads it as it lies, so packing it would store it twice
     origin: Constant | None = None  # the model's weights, if these contents hold all of them
+    is_counter: bool = False  # it takes no memory, as each element is its own position. Only an expression reads it.
     restore: Callable[[Array], Array] | None = None  # from the contents to those, unless they are the same
 
     @property
@@ -37,7 +38,7 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] if varies(shape[axis]) and sample_of(shape[axis]) else max(shape[axis], 1)
     return tuple(strides)
 
 
@@ -66,6 +67,11 @@ class View:
     def constant(cls, values: Array, key: Hashable = None) -> Self:
         storage = Storage(values.dtype, values.size, lambda: values, key)
         return cls(storage, 0, values.shape, dense_strides(values.shape))
+
+    @classmethod
+    def counter(cls, shape: Shape) -> Self:
+        """0, 1, 2 and so on, in C order."""
+        return cls(Storage(INT32, math.prod(shape), is_counter=True), 0, shape, dense_strides(shape))
 
     @classmethod
     def table(cls, shape: Shape, dtype: DType, compute: Callable[[], Array], follows: Iterable[object]) -> Self:
@@ -144,7 +150,7 @@ class View:
 
     def distinct(self, axes: Sequence[int] | None = None) -> Self:
         """Without what broadcasting repeats, along the given axes or all."""
-        repeats = [axis for axis in (range(self.rank) if axes is None else axes) if self.strides[axis] == 0]
+        repeats = [axis for axis in (range(self.rank) if axes is None else axes) if found_equal(self.strides[axis], 0)]
         return replace(self, shape=tuple(min(n, 1) if axis in repeats else n for axis, n in enumerate(self.shape)))
 
     def permute(self, axes: Sequence[int]) -> Self:
@@ -181,15 +187,22 @@ class View:
 
     def broadcast(self, shape: Shape) -> Self:
         own = self.unsqueeze(0, len(shape) - self.rank)
-        if len(shape) != own.rank or any(a not in (1, b) for a, b in zip(own.shape, shape, strict=True)):
+        if len(shape) != own.rank or not all(
+            found_equal(a, 1) or a in (b, 1) for a, b in zip(own.shape, shape, strict=True)
+        ):
             raise ShapeError(f"{list(self.shape)} cannot be broadcast to {list(shape)}")
-        strides = (stride if a == b else 0 for a, b, stride in zip(own.shape, shape, own.strides, strict=True))
+        strides = (stride if _stays(a, b) else 0 for a, b, stride in zip(own.shape, shape, own.strides, strict=True))
         return replace(self, shape=shape, strides=tuple(strides))
 
     def try_reshape(self, shape: Shape) -> Self | None:
         """None if the elements would have to move."""
         if math.prod(shape) != self.size:
             raise ShapeError(f"{list(self.shape)} cannot be reshaped to {list(shape)}")
+        if not varies(self.size) and self.size <= 1:
+            return replace(self, shape=shape, strides=dense_strides(shape))
+        kept = [axis for axis, extent in enumerate(self.shape) if not found_equal(extent, 1)]
+        if [identity(self.shape[axis]) for axis in kept] == [identity(n) for n in shape if not found_equal(n, 1)]:
+            return self._with_unit_axes(kept, shape)
         if self.size <= 1:
             return replace(self, shape=shape, strides=dense_strides(shape))
         (merged,) = merge_axes([self])
@@ -205,11 +218,26 @@ class View:
             remaining, stride = remaining // extent, stride * extent
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
 
+    def _with_unit_axes(self, kept: Sequence[int], shape: Shape) -> Self:
+        """Where axes of extent 1 only come and go, which holds at any size."""
+        left, strides = list(kept), list[int]()
+        step = self.strides[left[-1]]
+        for extent in reversed(shape):
+            step = step if found_equal(extent, 1) else self.strides[left.pop()]
+            strides.append(step)
+            step *= extent
+        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+
     def reshape(self, shape: Shape) -> Self:
         """For reshapes that never move elements, such as splitting an axis."""
         view = self.try_reshape(shape)
         assert view is not None
         return view
+
+
+def _stays(extent: int, target: int) -> bool:
+    """In a broadcast. An extent that is always 1 may as well repeat once."""
+    return found_equal(extent, target) if found_equal(extent, 1) else extent == target
 
 
 def _restore(undo: Callable[[Array], Array], order: Shape, contents: Array) -> Array:
@@ -227,7 +255,7 @@ def merge_axes(views: Sequence[View], start: int = 0, stop: int | None = None) -
     merged: list[tuple[int, list[int]]] = []
     for axis, extent in enumerate(extents, start):
         strides = [view.strides[axis] for view in views]
-        if extent == 1:
+        if found_equal(extent, 1):
             continue
         if merged and all(map(found_equal, merged[-1][1], (stride * extent for stride in strides))):
             extent *= merged.pop()[0]

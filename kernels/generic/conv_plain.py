@@ -11,6 +11,7 @@ from netconv.kernels.core.variant import Tile, Variant
 class PlainConv(Variant[Conv]):
     name = "conv_plain"
     solves = Conv
+    takes_float64 = True
     is_fallback = True
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:

@@ -2,13 +2,13 @@
 
 import math
 
-from netconv.kernels.core.formula import Output
+from netconv.kernels.core.formula import OnBits, Output
 from netconv.kernels.core.launch import Call, Launch
 from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View, merge_axes
-from netconv.model.sizes.size import nominal
+from netconv.model.sizes.size import found_equal, nominal
 from netconv.model.types import DType
 
 _SHORT_ROW = 8
@@ -17,6 +17,7 @@ _SHORT_ROW = 8
 class ElementwiseKernel(Variant[Elementwise]):
     name = "elementwise"
     solves = Elementwise
+    takes_float64 = True
 
     def launches(self, problem: Elementwise, target: Target, tile: Tile) -> list[Launch]:
         return [elementwise(problem.output, target)]
@@ -33,8 +34,12 @@ def elementwise(output: Output, target: Target) -> Launch:
         output = output.map(lambda view: view.move(-2, -1))
     *outer, width = output.shape
     rows = math.prod(outer)
-    is_contiguous = output.view.strides[-1] == 1 and all(view.strides[-1] in (0, 1) for view in output.views)
-    call = Call("elementwise", target, target.lanes if is_contiguous and output.suits_vectors else 1)
+    is_contiguous = found_equal(output.view.strides[-1], 1) and all(
+        found_equal(view.strides[-1], 1) or found_equal(view.strides[-1], 0) for view in output.views
+    )
+    is_copy = isinstance(output.expression, View) and output.expression.dtype == output.view.dtype
+    lanes = target.lanes if is_contiguous and output.suits_vectors else 1
+    call = Call("elementwise", target, lanes, moves_bits=is_copy or isinstance(output.expression, OnBits))
     span = target.share(ceil_div(width, call.lanes), call.lanes, rows) * call.lanes
     rows_each = target.share(rows, span, ceil_div(width, span))
     call.output(output)

@@ -10,6 +10,7 @@ from netconv.kernels.core.variant import Tile, Variant
 class PlainGemm(Variant[MatMul]):
     name = "gemm_plain"
     solves = MatMul
+    takes_float64 = True
     is_fallback = True
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:

@@ -17,6 +17,7 @@ _INSTRUCTIONS = 24  # for a vector in one pass
 class NormalizeKernel(Variant[Normalize]):
     name = "normalize_rows"
     solves = Normalize
+    takes_float64 = True
 
     def costs(self, problem: Normalize, target: Target) -> Mapping[Tile, float]:
         return {(): _gpu_cycles(problem, target, 1) if target.family == "gpu" else 0.0}
@@ -29,6 +30,7 @@ class NormalizeKernel(Variant[Normalize]):
 class TeamNormalize(Variant[Normalize]):
     name = "normalize_teams"
     solves = Normalize
+    takes_float64 = True
     family = "gpu"
 
     def costs(self, problem: Normalize, target: Target) -> Mapping[Tile, float]:

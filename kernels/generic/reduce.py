@@ -13,7 +13,7 @@ from netconv.kernels.core.problems import Reduce
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import merge_axes
-from netconv.model.types import DType
+from netconv.model.types import FLOAT16, FLOAT32, DType
 
 _OPERATORS = {"sum": "Add", "product": "Mul", "max": "Max", "min": "Min"}
 
@@ -21,6 +21,7 @@ _OPERATORS = {"sum": "Add", "product": "Mul", "max": "Max", "min": "Min"}
 class ReduceKernel(Variant[Reduce]):
     name = "reduce"
     solves = Reduce
+    takes_float64 = True
 
     def costs(self, problem: Reduce, target: Target) -> Mapping[Tile, float]:
         if target.family == "cpu":
@@ -59,7 +60,7 @@ def arranged(problem: Reduce) -> Reduce:
 
 
 def _vectorizes(problem: Reduce, target: Target) -> bool:
-    return problem.x.dtype.kind == "f" and problem.output.suits_vectors and target.lanes > 1
+    return problem.x.dtype in (FLOAT16, FLOAT32) and problem.output.suits_vectors and target.lanes > 1
 
 
 def vectors_along_kept(problem: Reduce, target: Target) -> bool:

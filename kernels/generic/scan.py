@@ -1,18 +1,36 @@
 """Running sums and products."""
 
-from netconv.kernels.core.formula import VALUE_TYPES
+import math
+
+from netconv.kernels.core.formula import VALUE_TYPES, computed_type
 from netconv.kernels.core.launch import Call, Launch
 from netconv.kernels.core.problems import Scan
-from netconv.kernels.core.rows import launch_by_rows
-from netconv.kernels.core.target import Target
+from netconv.kernels.core.rows import describe_rows
+from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View
+
+_MOST_PARTS = 256  # each adds up the totals of those before it
 
 
 class ScanKernel(Variant[Scan]):
     name = "scan"
     solves = Scan
+    takes_float64 = True
 
     def launches(self, problem: Scan, target: Target, tile: Tile) -> list[Launch]:
-        call = Call("scan", target, lanes=1)
-        call.fix(RESULT_TYPE=VALUE_TYPES[problem.x.dtype.name], EXCLUSIVE=problem.exclusive)
-        return [launch_by_rows(call, target, problem.x, problem.output, kind=problem.kind)]
+        x, launches = problem.x, []
+        width, rows = x.shape[-1], math.prod(x.shape[:-1])
+        # A part of a product may overflow where the whole, which a zero has ended, does not.
+        parts = min(target.parts(width, rows), _MOST_PARTS) if problem.kind == "sum" else 1
+        totals, span = View.empty((rows * parts,), computed_type(x.dtype)), ceil_div(width, parts)
+        for only_totals in (True, False)[parts == 1 :]:
+            call, rows_each = Call("scan", target, lanes=1), target.share(rows, span, parts)
+            call.fix(RESULT_TYPE=VALUE_TYPES[x.dtype.name], EXCLUSIVE=problem.exclusive)
+            _, outer = describe_rows(call, x, problem.output)
+            if parts > 1:
+                call.tensor("totals", totals, (), written=only_totals)
+            call.give(ROWS_EACH=rows_each, PARTS=parts, SPAN=span)
+            grid, kind = (ceil_div(rows, rows_each), parts), problem.kind
+            launches.append(call.launch(*grid, outer=outer, kind=kind, only_totals=only_totals, has_totals=parts > 1))
+        return launches

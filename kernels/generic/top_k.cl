@@ -1,36 +1,45 @@
-{% from "axes.cl" import each_row, offset %}
-#define HEAP(slot) y[{{ offset("y", outer) }} + (slot) * y_{{ outer | length }}]
-#define VALUE(position) READ(x, start + (int)(position) * x_column)
-
-// NaN counts as the largest, as in PyTorch.
-INLINE bool beats(const VALUE_TYPE a, const int a_position, const VALUE_TYPE b, const int b_position) {
-  if (a == b || (a != a && b != b)) return a_position < b_position;
-  return (a > b || a != a) == LARGEST;
+{% from "axes.cl" import offset, unravel %}
+{% include "ranking.cl" %}
+// Puts `entry` at `top` of a heap of `size`, and lets it sink. The worst entry is at the root.
+INLINE void sink(__global entry* heap, const entry sinking, int slot, const int size) {
+  for (int child = 2 * slot + 1; child < size; slot = child, child = 2 * slot + 1) {
+    child += BEATS(heap[child], heap[min(child + 1, size - 1)]);
+    if (BEATS(heap[child], sinking)) break;
+    heap[slot] = heap[child];
+  }
+  heap[slot] = sinking;
 }
-#define BEATS(a, b) beats(VALUE(a), a, VALUE(b), b)
 
-// Puts `position` at `top` of a heap of `size`, and lets it sink. The worst position is at the root.
-#define SINK(position, top, size) { \
-  const int sinking = position; \
-  int slot = top; \
-  for (int child = 2 * slot + 1; child < (size); slot = child, child = 2 * slot + 1) { \
-    if (child + 1 < (size) && BEATS(HEAP(child), HEAP(child + 1))) child++; \
-    if (BEATS(HEAP(child), sinking)) break; \
-    HEAP(slot) = HEAP(child); \
-  } \
-  HEAP(slot) = sinking; }
-
-// A work-item takes ROWS_EACH rows. It keeps a row's K best positions as a heap in the output, then sorts it.
+// A work-item takes one of the PARTS of ROWS_EACH rows. It keeps the part's K best entries as a heap, then sorts it.
 KERNEL void top_k(PARAMETERS) {
   APPLY_OFFSETS
-  {{ each_row(outer) }}
-    for (int c = K - 1; c >= 0; c--) SINK(c, c, K)
-    for (int c = K; c < WIDTH; c++)
-      if (BEATS(c, HEAP(0))) SINK(c, 0, K)
-    for (int size = K - 1; size > 0; size--) {
-      const int last = HEAP(size);
-      HEAP(size) = HEAP(0);
-      SINK(last, 0, size)
+  const int part = get_global_id(0), first_row = get_global_id(1) * ROWS_EACH;
+  if (part >= PARTS) return;
+  const int first = min((long)part * SPAN, (long)WIDTH), end = first + min(SPAN, WIDTH - first);
+  for (int row = first_row; row < min(first_row + ROWS_EACH, ROWS); row++) {
+    {{ unravel("row", outer) }}
+    const int start = {{ offset("x", outer) }};
+    __global entry* heap = (__global entry*)runs + (row * PARTS + part) * K;
+    int size = 0, c = first;
+    APPENDING for (; c < end && size < K; c++) {
+      const VALUE_TYPE value = READ(x, start + c * x_column);
+      if ({{ "value > READ(floor, 0)" if has_floor else "true" }}) heap[size++] = entry_of(value, c);
     }
+    for (int slot = size / 2 - 1; slot >= 0; slot--) sink(heap, heap[slot], slot, size);
+    for (entry worst = c < end ? heap[0] : MISSING; c < end; c++) {
+      const VALUE_TYPE value = READ(x, start + c * x_column);
+      const entry next = entry_of(value, c);
+      if (BEATS(next, worst){{ " && value > READ(floor, 0)" if has_floor }}) {
+        sink(heap, next, 0, size);
+        worst = heap[0];
+      }
+    }
+#define PUT(slot, e) {{ "y[row * K + slot] = POSITION(e)" if is_last else "heap[slot] = e" }}
+    for (int last = size - 1; last >= 0; last--) {
+      const entry worst = heap[0];
+      sink(heap, heap[last], 0, last);
+      PUT(last, worst);
+    }
+    for (int slot = size; slot < K; slot++) PUT(slot, MISSING);
   }
 }

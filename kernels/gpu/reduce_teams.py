@@ -19,6 +19,7 @@ _UNCOALESCED = 4  # times the traffic
 class TeamReduce(Variant[Reduce]):
     name = "reduce_teams"
     solves = Reduce
+    takes_float64 = True
     family = "gpu"
 
     def costs(self, problem: Reduce, target: Target) -> Mapping[Tile, float]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from netconv.benchmark.timing import Timing
-from netconv.conversion.summary import absorbed_layers
+from netconv.conversion.summary import Fate, absorbed_layers
 from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.target import Target
 from netconv.model.ops.table import VIEWS
@@ -15,7 +15,7 @@ from netconv.model.types import Array, Shape
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
 from netconv.runtime.execution import profiling
-from netconv.runtime.execution.plan import Plan
+from netconv.runtime.execution.course import Runnable
 from netconv.runtime.execution.roofs import Roofs
 from netconv.runtime.planning.schedule import ScheduledLayer
 
@@ -57,12 +57,12 @@ class Profile:
     is_noisy: bool  # the layers' times or the roofs, and then no layer has a share of the roof
 
 
-def task_times(plan: Plan, iters: int) -> dict[int, Array]:
+def task_times(plan: Runnable, iters: int) -> dict[int, Array]:
     """By the id of each task: the median device and host milliseconds of its launches, a row for each."""
     return _medians(plan, [profiling.time_launches(plan) for _ in range(iters)])
 
 
-def _medians(plan: Plan, runs: Sequence[Sequence[profiling.LaunchTime]]) -> dict[int, Array]:
+def _medians(plan: Runnable, runs: Sequence[Sequence[profiling.LaunchTime]]) -> dict[int, Array]:
     pairs = [[(launch.device_ms, launch.host_ms) for launch in run] for run in runs]
     medians: Iterator[Array] = iter(np.median(pairs, axis=0))
     return {id(task): np.array([next(medians) for _ in task.launches]) for task in plan.schedule.tasks}
@@ -81,7 +81,7 @@ def profile_layers(engine: Engine, inputs: Mapping[str, Array], iters: int, roof
     return Profile([replace(row, roof_share=0.0) for row in rows] if is_noisy else rows, roofs, is_noisy)
 
 
-def _rows(engine: Engine, plan: Plan, times: Mapping[int, Array], roofs: Roofs) -> list[LayerProfile]:
+def _rows(engine: Engine, plan: Runnable, times: Mapping[int, Array], roofs: Roofs) -> list[LayerProfile]:
     model = engine.model
     runs_in = {name: layer.work.name for layer in plan.schedule.layers for name in layer.work.names}
     runs_in = {name: host for host, names in model.folded.items() for name in names} | runs_in
@@ -92,9 +92,10 @@ def _rows(engine: Engine, plan: Plan, times: Mapping[int, Array], roofs: Roofs) 
             row = _measured(row, layer, np.concatenate([times[id(task)] for task in layer.tasks]), roofs)
             row = replace(row, flags=_flags(layer, engine.selector.target))
         rows.append(row)
-    rows = _ranked(rows) + [
-        LayerProfile(gone.name, gone.status, gone.type, gone.reason) for gone in absorbed_layers(model)
-    ]
+    listed = {row.name for row in rows}
+    idle = [Fate(layer.name, layer.op, "OPTIMIZED_OUT", "it did not run on this input") for layer in model.operations()]
+    others = {fate.name: fate for fate in (*absorbed_layers(model), *idle) if fate.name not in listed}
+    rows = _ranked(rows) + [LayerProfile(fate.name, fate.status, fate.type, fate.reason) for fate in others.values()]
     rows = [row if row.rank else replace(row, absorbed_by=runs_in.get(row.name)) for row in rows]
     positions = {name: position for position, name in enumerate(model.source_layers)}
     return sorted(rows, key=lambda row: positions.get(row.name, len(positions)))

@@ -71,7 +71,7 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
             **figures(ours),
             "stages_ms": stages,
             "bottleneck": max(stages, key=stages.__getitem__),
-            "activation_bytes": plan.memory.activation_bytes,
+            "activation_bytes": plan.activation_bytes,
         }
         doubtful = ["netconv's times"] if ours.is_noisy else []
         if method.per_layer:

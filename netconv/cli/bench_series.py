@@ -30,7 +30,7 @@ def bench_series(
 
     if isinstance(series, int):
         state = runtime.options.state or "auto"
-        report = benchmark_decoding(case, method, lambda m, pairs: runtime.with_state(pairs).open(m), state, series)
+        report = benchmark_decoding(case, method, lambda m, pairs: runtime.having(state=pairs).open(m), state, series)
     else:
         report = benchmark_sweep(case, method, runtime.open, *series)
     if show is None:

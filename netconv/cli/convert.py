@@ -96,8 +96,8 @@ def convert(
     guard = guard_outputs(named, derived, force=force, models=[source], others=[config])
     if validate and (stream := next(filter(is_stream, destination.files), None)):
         raise NetconvError(f"--validate reads the model back, which {stream} does not allow. Write it to a file.")
-    model = conversion.convert(
-        source,
+    options = conversion.options_from(
+        config,
         input_shape=common.parse_shapes(input_shape),
         batch=batch,
         outputs=outputs or (),
@@ -106,9 +106,9 @@ def convert(
         disable_pass=disable_pass or (),
         disable_fusing=disable_fusing or (),
         relu6_to_relu=relu6_to_relu,
-        config=config,
         opset=_opset(opset, form),
     )
+    model = conversion.convert_with(source, options, is_for_onnx=form == "onnx")
     files = write_model(model, destination, guard)
     summary = conversion_summary(model, keeps_groups=form == "netconv")
     report: dict[str, object] = {**summary, "files": list(map(str, files))}

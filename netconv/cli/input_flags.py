@@ -25,7 +25,7 @@ Inputs = Annotated[
 Resize = Annotated[str | None, typer.Option(metavar="H,W", help="Resize images to this. Default: the model's size.")]
 Mean = Annotated[str, typer.Option(metavar="R,G,B", help="Subtract this from images, whose values run from 0 to 1.")]
 Std = Annotated[str, typer.Option(metavar="R,G,B", help="Then divide images by this.")]
-Seed = Annotated[int, typer.Option(min=0, help="The seed of random inputs.")]
+Seed = Annotated[int, typer.Option(min=0, help="The seed of random inputs and of random operators.")]
 
 
 def _request(

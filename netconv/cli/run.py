@@ -32,7 +32,7 @@ def run(
     """Run a model on an OpenCL device."""
     from netconv.cli.writing import guard_outputs
     from netconv.conversion.workflow import open_runnable
-    from netconv.data.array_files import write_arrays
+    from netconv.data.array_files import as_named_arrays, write_arrays
     from netconv.data.folders import FolderReader, folder_of, run_folder
     from netconv.data.inputs import gather_inputs
     from netconv.data.top_classes import top_classes
@@ -41,13 +41,13 @@ def run(
     guard_outputs([output], force=force, models=[path], inputs=request.files, others=[labels])
     model = open_runnable(path)
     pairs, folder = state_pairs(model, runtime.options.state), folder_of(request)
-    request, runtime = replace(request, states=pairs), runtime.with_state(pairs)
+    request, runtime = replace(request, states=pairs), runtime.having(state=pairs, seed=request.seed)
     reader = FolderReader(model, folder, request) if folder else None
     model, inputs = (reader.model, {}) if reader else gather_inputs(model, request)
     if not request.files:
         notice("Notice: there is no --input, so the inputs are random.")
     session = runtime.open(model)
-    results = run_folder(session, reader) if reader else session.run(inputs)
+    results = run_folder(session, reader) if reader else as_named_arrays(session.run(inputs))
     files = [file.name for file in reader.files] if reader else []
     if output:
         write_arrays(output, results)

@@ -30,8 +30,8 @@ _FLAGGED: dict[str, tuple[Any, Flag]] = {
 class Runtime:
     options: RuntimeOptions
 
-    def with_state(self, pairs: Mapping[str, str]) -> "Runtime":
-        return Runtime(replace(self.options, state=pairs))
+    def having(self, **changes: Any) -> "Runtime":
+        return Runtime(replace(self.options, **changes))
 
     def open(self, model: "Model", *, quiet: bool = False) -> "Session":
         from netconv.runtime.session import Session

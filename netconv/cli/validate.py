@@ -12,7 +12,7 @@ from netconv.cli.runtime_flags import RuntimeFlags
 if TYPE_CHECKING:
     from netconv.validation.blame import Blame
     from netconv.validation.metrics import Comparison
-    from netconv.validation.workflow import Validation
+    from netconv.validation.results import Validation
 
 
 def validate(
@@ -47,7 +47,7 @@ def validate(
     else:
         result = workflow.validate(
             model,
-            runtime.open,
+            runtime.having(seed=request.seed).open,
             request,
             tolerance=tolerance,
             torch=module,
@@ -73,17 +73,25 @@ def print_validation(result: "Validation") -> None:
             f"Effect of replacing ReLU6 in {len(substitution.layers)} layers, alone:", substitution.effect
         )
         _print_comparisons("Numerical error, against the source with the same replacement:", substitution.numerical)
+    if sensitivity := result.sensitivity:
+        _print_comparisons("The reference with its long sums in float64, against itself:", sensitivity.outputs)
+        worst = sensitivity.worst_layer
+        say(
+            "Rounding alone moves this model's outputs that far, so it is judged by its layers. Fed the reference's "
+            f"inputs, each agrees. The largest error is {_number(worst.isolated.max_error or 0)}, in {worst.name!r}."
+        )
     for text in result.notices:
         notice(f"Notice: {text}")
     if result.first_overflow is not None:
         say(f"The first layer that overflows half precision is {result.first_overflow!r}.")
     if result.diagnosis:
         say(result.diagnosis.explanation)
-    elif result.first_divergent is not None:
+    elif result.first_divergent is not None and not result.sensitivity:
         say(f"Layer {result.first_divergent!r} is the first to diverge, though the outputs agree with the source.")
     if result.blame:
         _print_blame(result.blame)
-    say(f"{'PASS' if result.passed else 'FAIL'} at a tolerance of {result.tolerance:g}.")
+    verdict = "PASS by layer," if result.sensitivity else "PASS" if result.passed else "FAIL"
+    say(f"{verdict} at a tolerance of {result.tolerance:g}.")
 
 
 def _number(value: float | None, form: str = ".1e") -> str:

@@ -1,7 +1,7 @@
 """Finds the source behind a converted model, and readies it for other engines."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -16,7 +16,7 @@ from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
 from netconv.model.signature import fits
 from netconv.model.types import Array, Dimensions, TensorType
-from netconv.peers.onnx_edits import leave_training_mode, select_outputs, tensor_names
+from netconv.peers.onnx_edits import leave_training_mode, repeated_names, select_outputs, tensor_names
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,13 @@ def source_for(
     outputs: Sequence[str],
     inputs: Mapping[str, Array] | None = None,
     *,
-    inside_functions: bool = False,
+    inside: Collection[str] = (),
     may_invent_weights: bool = False,
 ) -> onnx.ModelProto:
-    """The file as it is, up to these tensors. Where that cannot serve, a notice says what is done instead."""
+    """The file as it is, up to these tensors. Where that cannot serve, a notice says what is done instead.
+
+    `inside` are further tensors that it must have under the model's names, in any scope.
+    """
     with blaming(path):
         proto = open_source(path, with_weights=True, may_invent_weights=may_invent_weights)
     if kind_of(path) == "dlprim":
@@ -51,8 +54,10 @@ def source_for(
     shapes = {name: list(array.shape) for name, array in (inputs or {}).items() if name in declared}
     if not all(fits(shape, declared[name]) for name, shape in shapes.items()):
         reason = "its batch is fixed at another size"
-    elif (inside_functions and proto.functions) or not tensor_names(proto.graph).issuperset(outputs):
+    elif (inside and proto.functions) or not tensor_names(proto.graph).issuperset(outputs):
         reason, shapes = "the tensors to compare lie inside its functions or operators", {}
+    elif inside and _has_other_names(proto, inside):
+        reason, shapes = "its subgraphs give one name to several tensors", {}
     else:
         select_outputs(proto.graph, outputs)
         if leave_training_mode(proto):
@@ -64,6 +69,12 @@ def source_for(
         raise NetconvError(f"{path} has no tensor {missing[0]!r} to compare with.{suggestion(missing[0], known)}")
     log.warning(f"Part of the comparison uses netconv's own unoptimized import of {path}, as {reason}.")
     return to_onnx(optimize(imported, ConvertOptions(outputs=list(outputs), input_shape=shapes, passes=[])))
+
+
+def _has_other_names(proto: onnx.ModelProto, names: Collection[str]) -> bool:
+    """The model numbers all but the first tensor of a name."""
+    repeated = repeated_names(proto)
+    return any(name in repeated or name.rpartition("_")[0] in repeated for name in names)
 
 
 def _declared_shape(info: onnx.ValueInfoProto) -> Dimensions | None:

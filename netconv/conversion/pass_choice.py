@@ -33,6 +33,12 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
     return PassChoice(enabled, untouched, disabled_layers)
 
 
+def left_off_unless_named(options: ConvertOptions, name: str) -> ConvertOptions:
+    if options.passes is not None or name in _pass_names(options.enable_pass, "--enable-pass"):
+        return options
+    return options.extended_by(ConvertOptions(disable_pass=[name]))
+
+
 def _pass_names(lists: Iterable[str], option: str) -> set[str]:
     known = [known_pass.name for known_pass in all_passes()]
     names = [name.strip() for text in lists for name in text.split(",") if name.strip()]

@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from netconv.conversion.options import ConvertOptions
-from netconv.conversion.pass_choice import choose_passes
+from netconv.conversion.pass_choice import choose_passes, left_off_unless_named
 from netconv.conversion.rebatching import set_input_shapes
 from netconv.formats.files import blaming
 from netconv.formats.native.pair import load
@@ -21,11 +21,12 @@ from netconv.model.copying import copy_graph
 from netconv.model.editing import cut_at
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
-from netconv.model.opsets.choice import choose_opset
+from netconv.model.opsets.choice import choose_opset, required_opset
 from netconv.model.schemas import default_opset
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import check_size_names, dimensions, input_types
 from netconv.passes.driver import run_passes
+from netconv.passes.expand.expand_microsoft import EXPAND_MICROSOFT, expansion_of
 from netconv.passes.registry import all_passes, marking_passes
 from netconv.runtime.support import check_support, why_it_cannot_run
 
@@ -47,25 +48,36 @@ def convert(
     opset: int | Literal["source"] | None = None,
 ) -> Model:
     """Reads and optimizes an ONNX or DLPrimitives file. The arguments are the flags of `netconv convert`."""
-    given = {
-        "input_shape": input_shape or {},
-        "batch": batch,
-        "outputs": outputs,
-        "passes": passes,
-        "enable_pass": enable_pass,
-        "disable_pass": disable_pass,
-        "disable_fusing": disable_fusing,
-        "relu6_to_relu": relu6_to_relu,
-        "opset": opset,
-    }
+    options = options_from(
+        config,
+        input_shape=input_shape or {},
+        batch=batch,
+        outputs=outputs,
+        passes=passes,
+        enable_pass=enable_pass,
+        disable_pass=disable_pass,
+        disable_fusing=disable_fusing,
+        relu6_to_relu=relu6_to_relu,
+        opset=opset,
+    )
+    return convert_with(Path(source), options, is_for_onnx=options.opset is not None)
+
+
+def options_from(config: str | os.PathLike[str] | None, **given: object) -> ConvertOptions:
     try:
         options = ConvertOptions.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
         raise NetconvError(f"{first['loc'][0]}: {first['msg']}.") from error
-    if config is not None:
-        options = ConvertOptions.from_toml(Path(config)).extended_by(options)
-    model = _resized(Path(source), options) if is_converted(Path(source)) else reconvert(Path(source), options)
+    return options if config is None else ConvertOptions.from_toml(Path(config)).extended_by(options)
+
+
+def convert_with(source: Path, options: ConvertOptions, *, is_for_onnx: bool) -> Model:
+    """An ONNX file keeps ONNX Runtime's own operators, which are faster there, unless their expansion is asked for."""
+    if is_converted(source):
+        model = _resized(source, options)
+    else:
+        model = reconvert(source, left_off_unless_named(options, EXPAND_MICROSOFT.name) if is_for_onnx else options)
     if problem := why_it_cannot_run(model):
         log.warning(f"The model is converted, but {problem}")
     return model
@@ -106,7 +118,10 @@ def optimize(model: Model, options: ConvertOptions) -> Model:
             model, {n: tuple(shape) for n, shape in options.input_shape.items() if n in kept}, options.batch
         )
     choose_opset(model, options.opset)
+    if options.opset is None and EXPAND_MICROSOFT.name in choice.enabled:
+        model.target_opset = required_opset(model, will_go=expansion_of)
     run_passes(model, choice, all_passes())
+    model.target_opset = model.target_opset or required_opset(model)
     return model
 
 

@@ -24,6 +24,17 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
             raise NetconvError("it is not a .npy or .npz file of plain arrays. Write it with numpy.save.") from error
 
 
+def as_named_arrays(outputs: Mapping[str, Array | list[Array] | None]) -> dict[str, Array]:
+    """A sequence `y` becomes `y[0]`, `y[1]` and so on, and an empty optional is left out."""
+    arrays: dict[str, Array] = {}
+    for name, output in outputs.items():
+        if isinstance(output, list):
+            arrays |= {f"{name}[{position}]": array for position, array in enumerate(output)}
+        elif output is not None:
+            arrays[name] = output
+    return arrays
+
+
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     if path.suffix == ".npy" and len(arrays) != 1:
         raise NetconvError(f"{path} can hold one array, and the model has {len(arrays)} outputs. Use .npz.")

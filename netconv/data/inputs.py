@@ -15,7 +15,7 @@ from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.ops.table import VIEWS
 from netconv.model.signature import check_input_names, checked_inputs, concrete_shapes, input_error, input_types
-from netconv.model.types import Array, Shape, TensorType, shape_text
+from netconv.model.types import BFLOAT16, Array, Shape, TensorType, shape_text
 
 _WORDS = ("The", "quick", "brown", "fox", "42", "")
 
@@ -109,7 +109,7 @@ def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[
             raise NetconvError(f"The input {tensor.name!r} is a {TensorType.of(tensor)}, which netconv cannot feed.")
         if dtype.kind == "O":
             values: Array = generator.choice(_WORDS, shape)
-        elif dtype.kind == "f":
+        elif dtype.kind == "f" or dtype == BFLOAT16:
             values = generator.standard_normal(shape)
         elif dtype.kind == "b":
             values = generator.random(shape) < 0.9  # most are masks, which must leave something

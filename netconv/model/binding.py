@@ -14,7 +14,7 @@ import onnx
 
 from netconv.model.bound import Binding, Origin, Step, Tensor
 from netconv.model.errors import NetconvError, UnsupportedError
-from netconv.model.functions import function_body
+from netconv.model.functions import function_body, in_float32
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS, check_generated
 from netconv.model.node import Constant
@@ -25,8 +25,10 @@ from netconv.model.rules import output_types
 from netconv.model.schemas import schema_of
 from netconv.model.sizes.arithmetic import evaluate_sizes, known_from
 from netconv.model.sizes.size import pinned, varies
-from netconv.model.tables import tied_transposes
+from netconv.model.stages.program import Stage
+from netconv.model.tables import embedding_tables, tied_transposes
 from netconv.model.types import (
+    BFLOAT16,
     DEVICE_TYPES,
     SMALL_TENSOR,
     Array,
@@ -44,6 +46,10 @@ _MOST_EXPANSION = 16  # 8-bit weights that are widened, scaled and transposed
 InputValue = Callable[[str], Array | None]
 
 
+# It is asked for this too, if the model has random operators: two integers that differ from run to run.
+RANDOM_KEY = "\0random key"
+
+
 class ValueNeededError(NetconvError):
     """Shapes alone do not bind the model."""
 
@@ -56,7 +62,7 @@ class Binder:
         self._device_operators = device_operators
         self._weights = [tensor for tensor in model.tensors() if isinstance(tensor, Constant)]
         self._derived_weights: dict[str, Known] = {}
-        self._tied = tied_transposes(model)
+        self._tables, self._tied = embedding_tables(model), tied_transposes(model)
 
     def bind(
         self,
@@ -68,18 +74,23 @@ class Binder:
         """A value that follows from the shapes is left to the device if it has over `host_limit` elements, or a
         varying number of them.
         """
-        tensors = {t.name: Tensor(t.name, t.dtype, t.shape, Origin.WEIGHTS, weights=t) for t in self._weights}
+        inputs = []
         for given in self._model.graph.inputs:
             if given.dtype is None:
-                raise UnsupportedError(f"The input {given.name!r} is a {TensorType.of(given)}, which is not supported.")
-            tensors[given.name] = Tensor(given.name, given.dtype, shapes[given.name], Origin.DATA)
+                raise UnsupportedError(f"The input {given.name!r} is a {TensorType.of(given)}, which has no shape.")
+            inputs.append(Tensor(given.name, given.dtype, shapes[given.name], Origin.DATA))
+        return self.bind_stage(Stage.whole(self._model), inputs, input_value, host_limit)
+
+    def bind_stage(
+        self, stage: Stage, inputs: Sequence[Tensor], input_value: InputValue, host_limit: int = SMALL_TENSOR
+    ) -> Binding:
+        tensors = {t.name: Tensor(t.name, t.dtype, t.shape, Origin.WEIGHTS, weights=t) for t in self._weights}
+        tensors |= {tensor.name: tensor for tensor in inputs}
         walk = _Walk(self._model.opset, self._device_operators, self._derived_weights, input_value, host_limit)
         walk.stored_bytes = sum(math.prod(weights.shape) * weights.dtype.itemsize for weights in self._weights)
-        walk.tied = self._tied
-        binding = Binding(tensors)
-        for node in self._model.graph.nodes:
-            binding.steps[node.name] = walk.bind(Operation.of(node), _Scope(tensors))
-        return binding
+        walk.tied, scope = self._tied, _Scope(tensors, stage.scope)
+        groups = [[(operation, walk.bind(operation, scope)) for operation in group] for group in stage.groups]
+        return Binding(stage, tensors, groups, self._tables)
 
 
 @dataclass
@@ -121,12 +132,18 @@ class _Walk:
             return self.bind(cast, scope)
         origin = max([scope.least_origin, *(tensor.origin for tensor in step.inputs if tensor)])
         origin = {Kind.SHAPE_READER: Origin.SHAPES, Kind.RANDOM: Origin.DATA}.get(record.kind, origin)
-        if schema_of(step.op, self.opset) is None:
+        if schema_of(step.op, self.opset) is None and not record.result_type:
             raise operation.error("it is not a standard ONNX operator.", UnsupportedError)
         if record.kind == Kind.LOOP:
-            raise operation.error("it needs a loop, which is not supported.", UnsupportedError)
+            raise operation.error("what it gives is not known before it runs.", UnsupportedError)
+        if record.kind == Kind.RANDOM:
+            step.key = [0, 0] if (key := self.input_value(RANDOM_KEY)) is None else list(key)
         if step.op == "If":
             return self._take_branch(step, scope)
+        has_bfloat16 = any(tensor.dtype == BFLOAT16 for tensor in _values_read(step))
+        if has_bfloat16 and origin == Origin.DATA and step.op != "Cast" and record.kind != Kind.VIEW:
+            widened = in_float32(operation, self.opset, _input_types(step, _left_open))
+            return self._inline(step, scope, widened, step.inputs, "float32", Origin.SHAPES)
         if step.op not in self.device_operators and (origin == Origin.DATA or not record.evaluate):
             types = (_input_types(step, size) for size in (_left_open, pinned))  # some bodies need their sizes
             body = next(filter(None, (function_body(operation, self.opset, kinds) for kinds in types)), None)
@@ -153,8 +170,10 @@ class _Walk:
         steps = []
         for operation, head in ((operation, group[0]) for group in body.layers() for operation in group):
             inputs = ["" if name in omitted else name for name in operation.inputs]
-            steps += (own_steps := self.bind(replace(operation, name=step.operation.name, inputs=inputs), inner))
-            for own_step in own_steps if step.op == "If" else ():
+            is_own_layer = step.op == "If" and bool(operation.name)
+            name = operation.name if is_own_layer else step.operation.name
+            steps += (own_steps := self.bind(replace(operation, name=name, inputs=inputs), inner))
+            for own_step in own_steps if is_own_layer else ():
                 own_step.inner = own_step.inner or (operation, head)
         for own, name in results:
             if inner.tensors[own].name == scope.unique_name(name):
@@ -230,9 +249,10 @@ class _Walk:
                         output.evaluated = values[name]
 
     def _input_value(self, tensor: Tensor, reader: Operation) -> Known:
-        if len(tensor.shape) > 1 or tensor.size > SMALL_TENSOR:
+        value = self.input_value(tensor.name) if tensor.size <= SMALL_TENSOR else None
+        if value is None and (len(tensor.shape) > 1 or tensor.size > SMALL_TENSOR):
             raise reader.error(f"its shape depends on the data in {tensor.name!r}.", UnsupportedError)
-        if (value := self.input_value(tensor.name)) is None:
+        if value is None:
             raise reader.error(f"its shape depends on the value of the input {tensor.name!r}.", ValueNeededError)
         return known_from(TensorType(tensor.dtype, value.shape), value.astype(object))
 

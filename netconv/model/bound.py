@@ -1,9 +1,10 @@
 """A model at given input shapes: tensors with exact shapes, and the steps that compute them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 from netconv.model.node import Constant, Node
@@ -11,6 +12,7 @@ from netconv.model.operation import Operation
 from netconv.model.ops.record import Call, Known
 from netconv.model.ops.table import record_of
 from netconv.model.rules import pin_known
+from netconv.model.stages.program import Stage
 from netconv.model.types import SMALL_TENSOR, UNKNOWN, Array, DType, Shape, TensorType
 
 
@@ -32,6 +34,7 @@ class Tensor:
     producer: "Step | None" = field(default=None, repr=False)
     weights: Constant | None = None  # read only when needed, as they may have to be unpacked
     evaluated: Known | None = None  # with `sizes` in place of a value, if that follows sizes that vary
+    order: Shape | None = None  # of an input's axes in memory, if that is not C's
 
     @property
     def is_known(self) -> bool:
@@ -68,6 +71,7 @@ class Step:
     outputs: list[Tensor | None] = field(default_factory=list)
     # In a branch: the layer that it computes, and the first layer of that one's fused group.
     inner: tuple[Operation, Operation] | None = None
+    key: Sequence[int] = ()  # of a random operator's draws, in this run
 
     @property
     def op(self) -> str:
@@ -109,8 +113,15 @@ class Step:
 
 @dataclass
 class Binding:
+    stage: Stage
     tensors: dict[str, Tensor]
-    steps: dict[str, list[Step]] = field(default_factory=dict)  # by node name
+    groups: list[list[tuple[Operation, list[Step]]]]  # as the stage has them
+    tables: Collection[str]  # the model's embedding tables
+
+    @cached_property
+    def steps(self) -> dict[str, list[Step]]:
+        """By node name."""
+        return {operation.name: steps for group in self.groups for operation, steps in group}
 
     def call(self, node: Node, opset: int) -> Call:
         """The node as its operator's rules see it. Constants that are newer than the binding count too."""

@@ -11,7 +11,7 @@ from netconv.model.ops.record import Known
 from netconv.model.protos import operations_of
 from netconv.model.rules import element_types
 from netconv.model.schemas import schema_of
-from netconv.model.types import FLOAT16, TensorType
+from netconv.model.types import NARROW_FLOATS, TensorType
 
 
 def _versions(op: str, opset: int) -> tuple[list[int], list[int]]:
@@ -31,8 +31,8 @@ def function_body(operation: Operation, opset: int, types: Mapping[str, TensorTy
     typed, plain = _versions(operation.op, opset)
     if not typed and not plain:
         return None
-    if any(kind.dtype == FLOAT16 for kind in types.values()):
-        return _in_float32(operation, opset, types)
+    if any(kind.dtype in NARROW_FLOATS for kind in types.values()):
+        return in_float32(operation, opset, types)
     schema: Any = schema_of(operation.op, opset)
     node = operation.to_proto(opset)
     if typed:
@@ -48,8 +48,8 @@ def function_body(operation: Operation, opset: int, types: Mapping[str, TensorTy
     return Subgraph(operations_of(function.node, attributes), list(function.output), list(function.input))
 
 
-def _in_float32(operation: Operation, opset: int, types: Mapping[str, TensorType]) -> Subgraph:
-    """The operator between casts, so that it rounds to float16 once, as one with a kernel of its own does."""
+def in_float32(operation: Operation, opset: int, types: Mapping[str, TensorType]) -> Subgraph:
+    """The operator between casts, so that it rounds to its narrow type once, as one with a kernel of its own does."""
 
     def cast(source: str, result: str, to: int) -> Operation:
         return Operation(operation.name, "Cast", [source], [result], {"to": to})
@@ -60,13 +60,14 @@ def _in_float32(operation: Operation, opset: int, types: Mapping[str, TensorType
     )
     inner = replace(operation, inputs=list(body.parameters), outputs=[""] * len(kinds))
     for position, name in enumerate(operation.inputs):
-        if name and types[name].dtype == FLOAT16:
+        if name and types[name].dtype in NARROW_FLOATS:
             inner.inputs[position] = f"wide input {position}"
             body.operations.append(cast(body.parameters[position], inner.inputs[position], onnx.TensorProto.FLOAT))
     body.operations.append(inner)
     for position, (name, kind) in enumerate(zip(operation.outputs, kinds, strict=True)):
         inner.outputs[position] = name and body.outputs[position]
-        if name and kind.dtype == FLOAT16:
+        if name and kind.dtype is not None and kind.dtype in NARROW_FLOATS:
             inner.outputs[position] = f"wide output {position}"
-            body.operations.append(cast(inner.outputs[position], body.outputs[position], onnx.TensorProto.FLOAT16))
+            narrow = onnx.helper.np_dtype_to_tensor_dtype(kind.dtype)
+            body.operations.append(cast(inner.outputs[position], body.outputs[position], narrow))
     return body

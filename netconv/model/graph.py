@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from netconv.model.assembly import execution_order
+from netconv.model.assembly import execution_order, released
 from netconv.model.names import Names
 from netconv.model.node import Constant, Graph, Node, Tensor, Variable
 from netconv.model.operation import Operation, nested
@@ -119,6 +119,10 @@ class Model:
         """The groups in execution order. A group runs where its last member stands."""
         return [group for node in self.graph.nodes if (group := self.group(node))[-1] is node]
 
+    def all_layers(self) -> Iterator[list[Operation]]:
+        """The groups of subgraphs too, each before the layer that holds it. All name a tensor alike."""
+        return _with_inner([Operation.of(node) for node in group] for group in self.layers())
+
     def new_constant(self, name: str, values: Array) -> Constant:
         """A constant under `name`, or a variation of it that is still free."""
         return Constant(self.names.fresh(name), np.asarray(values))
@@ -162,6 +166,13 @@ class Model:
             self.graph.nodes, self._inserted, self._is_out_of_order = [nodes[index] for index in order], {}, False
         self.graph.nodes = [node for group in self.layers() for node in group if node.outputs]
         self._positions = {node.name: position for position, node in enumerate(self.graph.nodes)}
+
+
+def _with_inner(groups: Iterable[list[Operation]]) -> Iterator[list[Operation]]:
+    for group in groups:
+        for body in (body for operation in group for body in released(operation).subgraphs.values()):
+            yield from _with_inner(body.layers())
+        yield group
 
 
 def chain_kind(operators: Sequence[str]) -> Literal["attention", "rms_norm", "rotary"] | None:

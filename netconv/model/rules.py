@@ -28,6 +28,8 @@ def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tenso
         shapes, unknown = None, [UNKNOWN] * len(operation.outputs)
         with contextlib.suppress(NotKnownError):
             shapes = rule and rule(Call(operation.op, operation.attributes(opset), inputs, unknown))
+        if not shapes and record_of(operation.op).result_type:
+            return element_types(operation, opset, inputs)
         if not shapes:
             return _ask_with_sizes(operation, opset, inputs)
         try:
@@ -42,6 +44,8 @@ def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tenso
 
 
 def element_types(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
+    if dtype := record_of(operation.op).result_type:
+        return [TensorType(dtype, None)] * len(operation.outputs)
     kinds = tuple(known and (known.type.dtype, known.type.container) for known in inputs)
     key = operation.op, fingerprint(operation.attrs), kinds, tuple(map(bool, operation.outputs))
     bare = [kind and Known(TensorType(kind[0], None, kind[1])) for kind in kinds]

@@ -4,13 +4,16 @@ import math
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from netconv.model.errors import NetconvError, UnsupportedError, abridged, suggestion
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS
-from netconv.model.types import Array, Dimension, Shape, TensorType, shape_text, static_shape
+from netconv.model.node import Tensor
+from netconv.model.types import Dimension, Shape, TensorType, shape_text, static_shape
 
 _USUAL_IMAGE_SIZE = 224
 USUAL_LENGTH = 64
@@ -40,20 +43,32 @@ def fits(shape: Sequence[Dimension], declared: Sequence[Dimension] | None) -> bo
     )
 
 
-def checked_inputs(model: Model, inputs: Mapping[str, Array], optional: Collection[str] = ()) -> dict[str, Array]:
-    """The inputs as C-ordered arrays, in the model's order."""
+def checked_inputs(model: Model, inputs: Mapping[str, Any], optional: Collection[str] = ()) -> dict[str, Any]:
+    """As C-ordered arrays, in the model's order. A sequence is a list of them, and an empty optional is None."""
     check_input_names(model, inputs)
     arrays = {}
-    for kind in model.graph.inputs:
-        if (name := kind.name) not in inputs:
-            if name in optional:
-                continue
+    for tensor in model.graph.inputs:
+        if (name := tensor.name) in inputs:
+            arrays[name] = _checked(model, name, inputs[name], tensor if tensor.dtype else TensorType.of(tensor))
+        elif name not in optional:
             raise input_error(model, f"The input {name!r} is missing.")
-        array = np.asarray(inputs[name], order="C")
-        if array.dtype != kind.dtype or not fits(array.shape, kind.shape):
-            raise input_error(model, f"The input {name!r} is {TensorType.of(array)}.")
-        arrays[name] = array
     return arrays
+
+
+def _checked(model: Model, name: str, given: Any, kind: Tensor | TensorType) -> Any:
+    if isinstance(kind, TensorType) and kind.container:
+        proto = kind.to_proto()
+        if proto.HasField("optional_type"):
+            element = TensorType.from_proto(proto.optional_type.elem_type)
+            return None if given is None else _checked(model, name, given, element)
+        if not isinstance(given, list | tuple):
+            raise input_error(model, f"The input {name!r} must be a list of arrays.")
+        element = replace(TensorType.from_proto(proto.sequence_type.elem_type), shape=None)
+        return [_checked(model, name, item, element) for item in given]
+    array = np.asarray(given, order="C")
+    if array.dtype != kind.dtype or not fits(array.shape, kind.shape):
+        raise input_error(model, f"The input {name!r} is {TensorType.of(array)}.")
+    return array
 
 
 def has_batch(model: Model, name: str) -> bool:
@@ -133,7 +148,7 @@ def open_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> 
     batch = batch or next((first for first in firsts if isinstance(first, int)), None)
     for name, kind in declared.items():
         if kind.container:
-            raise UnsupportedError(f"The input {name!r} is a {kind}, which netconv cannot feed.")
+            raise UnsupportedError(f"The input {name!r} is a {kind}, which only Session.run can be given.")
         if kind.shape is None and name not in given:
             raise unknown_size(model, name, ())
         dims = shapes[name] = [named.get(dim, dim) for dim in shapes.get(name, kind.shape or ())]

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ from netconv.model.errors import NetconvError, abridged, suggestion
 from netconv.model.graph import Model
 from netconv.model.inference import output_type
 from netconv.model.node import Tensor
-from netconv.model.signature import has_batch, input_error, input_types
+from netconv.model.signature import fits, has_batch, input_error, input_types
 from netconv.model.types import Dimension, Shape, TensorType, contradict
 
 log = logging.getLogger(__name__)
@@ -41,14 +42,28 @@ def state_pairs(model: Model, wanted: Mapping[str, str] | str | None) -> dict[st
         if output not in (*outputs, name):
             hint = suggestion(output, outputs) or f" The outputs are {abridged(map(repr, outputs))}."
             raise NetconvError(f"--state: there is no output {output!r}.{hint}")
+        if inputs[name].container:
+            raise NetconvError(f"--state: the input {name!r} is a {inputs[name]}. Only a tensor can be a state.")
         if output in outputs and contradict(inputs[name], outputs[output]):
-            raise misfit(name, inputs[name], output, outputs[output])
+            raise _misfit(name, inputs[name], output, outputs[output])
         if list(pairs.values()).count(output) > 1:
             raise NetconvError(f"--state pairs the output {output!r} with several inputs. Pair it with one.")
     return pairs
 
 
-def misfit(name: str, declared: TensorType, output: str, kind: TensorType) -> NetconvError:
+def stays_as_it_was(name: str, next_shape: Shape) -> bool:
+    """A merged decoder says so of the encoder's cache with an empty output."""
+    return "encoder" in name and not math.prod(next_shape)
+
+
+def check_state(model: Model, name: str, output: str, kind: TensorType) -> None:
+    """That an input can take what its output has come to in a run."""
+    declared = next(tensor for tensor in model.graph.inputs if tensor.name == name)
+    if not fits(kind.shape or (), declared.shape):
+        raise _misfit(name, TensorType.of(declared), output, kind)
+
+
+def _misfit(name: str, declared: TensorType, output: str, kind: TensorType) -> NetconvError:
     return NetconvError(f"--state: the input {name!r} is {declared}, and so cannot take {output!r}, which is {kind}.")
 
 

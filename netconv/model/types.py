@@ -15,12 +15,14 @@ Shape = tuple[int, ...]
 Dimension = int | str | None
 Dimensions = tuple[Dimension, ...]
 
+BFLOAT16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
 BOOL = np.dtype(np.bool_)
 FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
+NARROW_FLOATS = (BFLOAT16, FLOAT16)  # they are computed in float32
 
 # Shapes, axes and pads are never longer than this. Anything longer is treated as weights or data.
 SMALL_TENSOR = 1024
@@ -35,6 +37,7 @@ ExtraType = Literal[
     "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "int2", "int4", "string", "uint2", "uint4",
 ]  # fmt: skip
 STORABLE_TYPES = frozenset(get_args(StorableType))
+# Any device takes these. It takes float64 and bfloat16 only as data: such constants are evaluated on the host.
 DEVICE_TYPES = STORABLE_TYPES - {"float64"}
 
 

@@ -3,6 +3,7 @@
 It shares no code with netconv's import beyond opening the file, or a fault there would pass validation.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
@@ -13,7 +14,7 @@ _OLDEST_IR = 7  # so that initializers need not be inputs
 def names_read(node: onnx.NodeProto) -> list[str]:
     """A node's inputs, and the outer names that its subgraphs read."""
     names = list(node.input)
-    for graph in _subgraphs(node):
+    for graph in subgraphs(node):
         inner = [name for other in graph.node for name in names_read(other)] + [info.name for info in graph.output]
         own = tensor_names(graph)
         names += [name for name in inner if name not in own]
@@ -26,23 +27,29 @@ def tensor_names(graph: onnx.GraphProto) -> set[str]:
     return names | {tensor.name for tensor in (*graph.input, *graph.initializer, *sparse)}
 
 
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH]
 
 
-def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
-        for graph in _subgraphs(node):
-            yield from _nested(graph.node)
+        for graph in subgraphs(node):
+            yield from nested_nodes(graph.node)
 
 
 def _all_nodes(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for holder in (proto.graph, *proto.functions) for node in _nested(holder.node)]
+    return [node for holder in (proto.graph, *proto.functions) for node in nested_nodes(holder.node)]
 
 
 def _all_graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
-    return [proto.graph, *(graph for node in _all_nodes(proto) for graph in _subgraphs(node))]
+    return [proto.graph, *(graph for node in _all_nodes(proto) for graph in subgraphs(node))]
+
+
+def repeated_names(proto: onnx.ModelProto) -> set[str]:
+    """Those that several subgraphs give to tensors of their own."""
+    counts = Counter(name for graph in _all_graphs(proto) for name in tensor_names(graph) if name)
+    return {name for name, count in counts.items() if count > 1}
 
 
 def select_outputs(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:

@@ -36,6 +36,8 @@ def onnxruntime_runner(proto: onnx.ModelProto, folder: Path, *, optimize: bool) 
         session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
     except Exception as error:  # its errors share no base class
         raise RefusedError(f"ONNX Runtime refuses the model: {gist(error)}") from error
+    if any("bfloat16" in info.type for info in (*session.get_inputs(), *session.get_outputs())):
+        raise RefusedError("ONNX Runtime exchanges no bfloat16 with NumPy.")
     return _runner(session, [given.name for given in session.get_inputs()], "ONNX Runtime")
 
 
@@ -89,14 +91,14 @@ def _runner(session: Any, names: Sequence[str], engine: str) -> Runner:
             outputs = session.run(None, {name: inputs[name] for name in names if name in inputs})
         except Exception as error:
             raise NetconvError(f"{engine} cannot run the source on these inputs: {gist(error)}") from error
-        return list(map(_as_array, outputs))
+        return list(map(as_array, outputs))
 
     return run
 
 
-def _as_array(output: Any) -> Array:
+def as_array(output: Any) -> Array:
     """A sequence, a map or an optional is compared as the list of all its values."""
     if not isinstance(output, list | dict | None):
         return np.asarray(output)
     items = output.values() if isinstance(output, dict) else output or ()
-    return np.concatenate([_as_array(item).ravel() for item in items] or [np.zeros(0)])
+    return np.concatenate([as_array(item).ravel() for item in items] or [np.zeros(0)])

@@ -1,5 +1,6 @@
 """Everything that the report shows, as plain data."""
 
+import contextlib
 import logging
 import shlex
 from collections import defaultdict
@@ -21,6 +22,7 @@ from netconv.runtime.engine import Engine
 from netconv.runtime.execution.roofs import measure_roofs
 from netconv.runtime.session import Session, locked_engine
 from netconv.runtime.support import why_it_cannot_run
+from netconv.validation.choices import same_draws, with_same_order
 from netconv.validation.layers import LayerComparison
 from netconv.validation.metrics import DEFAULT_TOLERANCES
 from netconv.validation.references import SourceGraph
@@ -89,8 +91,12 @@ def _decisions(model: Model) -> dict[str, list[dict[str, Any]]]:
 def _errors(engine: Engine, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
     """The rest of the page is worth having without them."""
     try:
-        source = SourceGraph(onnx or recorded_source(engine.model), engine.model)
-        comparison = LayerComparison(engine, source, inputs, DEFAULT_TOLERANCES[engine.options.precision])
+        path, draws = onnx or recorded_source(engine.model), same_draws(engine, inputs)
+        tolerance = DEFAULT_TOLERANCES[engine.options.precision]
+        comparison = LayerComparison(engine, SourceGraph(path, engine.model, draws), inputs, tolerance)
+        if comparison.first_divergent() and (ties := with_same_order(draws, engine, inputs, tolerance)).scores:
+            with contextlib.suppress(NetconvError):
+                comparison = LayerComparison(engine, SourceGraph(path, engine.model, ties), inputs, tolerance)
     except NetconvError as error:
         if onnx:
             raise

@@ -25,7 +25,7 @@ def run_alone(engine: Engine, task: Task, choice: Choice) -> Array:
     output = next(view for view in wholes.values() if view.storage is task.problem.output.view.storage)
     alone = replace(task, choice=choice, launches=choice.launches(task.problem, engine.selector.target))
     with device_faults("trying a kernel"):
-        return engine.prepare(Schedule(wholes, {"y": output}, [], [alone])).run(data)["y"]
+        return engine.planner.prepare(Schedule(wholes, {"y": output}, [], [alone])).run(data)["y"]
 
 
 def fault_of(engine: Engine, task: Task, choice: Choice, expected: Array) -> str | None:

@@ -25,7 +25,7 @@ from netconv.passes.fold.merge_separable import MERGE_SEPARABLE
 from netconv.passes.registry import changes_graph
 from netconv.runtime.engine import Engine
 from netconv.runtime.execution import profiling
-from netconv.runtime.execution.plan import Plan
+from netconv.runtime.execution.course import Runnable
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def measure_rewrites(
     return _advise(engine, inputs, baseline, [*merges, *effects.values()])
 
 
-def _plan(engine: Engine, model: Model, inputs: Mapping[str, Array], *, shares_weights: bool = False) -> Plan:
+def _plan(engine: Engine, model: Model, inputs: Mapping[str, Array], *, shares_weights: bool = False) -> Runnable:
     """Untuned, since only one side's kernels could have been tuned."""
     model = rebatched(model, {name: array.shape for name, array in inputs.items()})
     sibling = engine.for_model(model, shares_weights)
@@ -112,7 +112,7 @@ def _disjoint_sets(marks: Sequence[Decision], surroundings: Mapping[Decision, se
         marks = later
 
 
-def _times_in_turns(first: Plan, second: Plan) -> tuple[Array, Array]:
+def _times_in_turns(first: Runnable, second: Runnable) -> tuple[Array, Array]:
     """For each plan, the milliseconds of each launch in each turn."""
     turns: tuple[list[list[float]], ...] = ([], [])
     started = time.monotonic()
@@ -130,7 +130,7 @@ def _difference(on: Array, off: Array) -> tuple[float, float]:
     return gain, float(_STANDARD_ERRORS * standard_error)
 
 
-def _effects(on: Plan, off: Plan, surroundings: Mapping[Decision, Collection[str]]) -> list[Effect]:
+def _effects(on: Runnable, off: Runnable, surroundings: Mapping[Decision, Collection[str]]) -> list[Effect]:
     timed, effects = list(zip((on, off), _times_in_turns(on, off), strict=True)), []
     for rewrite, names in surroundings.items():
         with_it, without = (
@@ -172,7 +172,7 @@ def _with_merges(options: ConvertOptions, *, enabled: bool, exceptions: Sequence
     return options.model_copy(update={"enable_pass": wanted, "disable_pass": switches})
 
 
-def _advise(engine: Engine, inputs: Mapping[str, Array], baseline: Plan, effects: list[Effect]) -> Advice:
+def _advise(engine: Engine, inputs: Mapping[str, Array], baseline: Runnable, effects: list[Effect]) -> Advice:
     options = recorded = recorded_options(engine.model)
     applied = {switch_for(decision) for decision in engine.model.decisions if decision.outcome == "applied"}
     least = _WORTH_A_FLAG * sum(launch.device_ms for launch in profiling.time_launches(baseline))

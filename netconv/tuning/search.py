@@ -13,7 +13,7 @@ from typing import Any
 from netconv.benchmark.profile import task_times
 from netconv.model.types import Array, Shape
 from netconv.runtime.engine import Engine
-from netconv.runtime.execution.plan import Plan
+from netconv.runtime.execution.course import Runnable
 from netconv.runtime.planning.schedule import Task
 from netconv.runtime.planning.selection import Candidate, Choice, candidates
 from netconv.runtime.planning.tuning_cache import Winner, problem_key
@@ -93,20 +93,20 @@ class _Tuner:
         first, rest = hopeful[:_TILES_BEFORE_WORK_GROUPS], hopeful[_TILES_BEFORE_WORK_GROUPS:]
         return [*first, *_LOCAL_SIZES[target.family], *rest]
 
-    def _plan(self, choices: Mapping[str, Choice]) -> Plan:
+    def _plan(self, choices: Mapping[str, Choice]) -> Runnable:
         tuned = {key: _winner(choice) for key, choice in choices.items()}
         plan = self._engine.new_plan(self._inputs, tuned)
         plan.run(self._inputs)
         return plan
 
-    def _times(self, plan: Plan, iters: int) -> dict[str, float]:
+    def _times(self, plan: Runnable, iters: int) -> dict[str, float]:
         plan.compute()
         measured, totals = task_times(plan, iters), defaultdict[str, float](float)
         for task in plan.schedule.tasks:
             totals[self._key(task)] += float(measured[id(task)][:, 0].sum())
         return totals
 
-    def _compare(self, plan: Plan, turns: int) -> dict[str, tuple[float, float]]:
+    def _compare(self, plan: Runnable, turns: int) -> dict[str, tuple[float, float]]:
         """Default and trial milliseconds, taken in turns so that a change in the machine's speed hits both."""
         runs = [[self._times(timed, 3) for timed in (self._default, plan)] for _ in range(turns)]
         return {key: (min(a[key] for a, _ in runs), min(b[key] for _, b in runs)) for key in runs[0][0]}

@@ -13,9 +13,12 @@ import onnx.parser
 from netconv.conversion.workflow import convert
 from netconv.kernels.core.target import Family, Target
 from netconv.model.binding import Binder
+from netconv.model.bound import Origin, Tensor
 from netconv.model.errors import DeviceError
 from netconv.model.graph import Model
-from netconv.model.types import Array, Shape
+from netconv.model.stages.cutting import cut_into_stages
+from netconv.model.stages.program import Stage
+from netconv.model.types import FLOAT32, Array, Shape
 from netconv.peers.onnx_runtime import onnxruntime_runner
 from netconv.runtime.device.devices import Device
 from netconv.runtime.lowering.table import LOWERINGS
@@ -94,6 +97,20 @@ CASES = (
         {"i": np.array([[4], [1]]), "u": (2, 3)},
         has_half_form=False,
     ),
+    Case("non-zero", (3, 41), "r = Relu(x) [tested] i = NonZero(r) y = Cast<to=1>(i)", {}, has_half_form=False),
+    Case(
+        "non-maximum suppression",
+        (2, 37, 4),
+        "[tested] i = NonMaxSuppression(x, s, most, overlap) y = Cast<to=1>(i)",
+        {"s": (2, 2, 37), "most": np.array([20]), "overlap": np.array([0.2], np.float32)},
+        has_half_form=False,
+    ),
+    Case(
+        "regions",
+        (2, 5, 6, 7),
+        "[tested] y = RoiAlign<output_height=2, output_width=3>(a, r, i)",
+        {"r": np.array([[-1, 0.5, 4, 7], [2, 2, 3, 4]], np.float32), "i": np.array([1, 0])},
+    ),
 )
 
 
@@ -153,8 +170,12 @@ def _prepare(case: Case) -> tuple[Model, dict[str, Array], Array]:
 
 def _kernels(model: Model, case: Case, target: Target) -> list[str]:
     """The best tile of each variant, and the best that takes more launches, such as a split depth."""
-    work, best = lower_model(model, Binder(model, LOWERINGS).bind({"x": case.shape}), lambda pair, names: None), {}
-    for problem in next(layer for layer in work.layers if "tested" in layer.names).problems:
+    program = cut_into_stages(model, LOWERINGS)
+    stage, x = program.parts[0] if program else Stage.whole(model), Tensor("x", FLOAT32, case.shape, Origin.DATA)
+    assert isinstance(stage, Stage)
+    binding, best = Binder(model, LOWERINGS).bind_stage(stage, [x], lambda name: None), {}
+    layers = lower_model(model, binding, lambda pair, names: None).layers
+    for problem in (problem for layer in layers if "tested" in layer.names for problem in layer.problems):
         for candidate in reversed(candidates(problem, target)):
             best[candidate.variant.name, len(candidate.launches(problem, target))] = candidate.name
     return sorted(best.values())

@@ -41,6 +41,7 @@ def _first_unsound_layer(source: SourceGraph, torch: TorchModel, inputs: Mapping
     for name, layer in source.producers.items():
         if computed.intersection(source.inputs[layer]):
             computed.add(name)
+    computed &= source.outermost
     tensors = source.values(inputs, [name for name in source.producers if name in computed])
     # Integers are sizes and indices, which match whatever the weights are. So does a constant.
     tensors = {

@@ -14,12 +14,15 @@ from netconv.model.records import DecisionJson
 from netconv.model.types import Array
 from netconv.passes.fold.relu6_to_relu import substituted_layers
 from netconv.passes.registry import changes_graph
+from netconv.peers.bodies import open_bodies
 from netconv.peers.onnx_edits import select_outputs
 from netconv.runtime.engine import Engine
 from netconv.runtime.planning.layer_work import Probe
 from netconv.runtime.planning.selection import candidates
 from netconv.validation.metrics import Comparison, compare
 from netconv.validation.references import SourceGraph, onnx_reference
+
+_WELL_WITHIN = 0.1
 
 Stage = Literal["export", "import", "pass", "kernel", "precision", "reference"]
 
@@ -57,30 +60,37 @@ class LayerComparison:
     def __init__(self, engine: Engine, source: SourceGraph, inputs: Mapping[str, Array], tolerance: float) -> None:
         self._engine, self._source, self._inputs, self._tolerance = engine, source, inputs, tolerance
         self._groups = {
-            tensor.name: group
-            for group in engine.model.layers()
-            for tensor in group[-1].outputs
-            if tensor.name in source.producers
+            name: group for group in engine.model.all_layers() for name in group[-1].outputs if name in source.producers
         }
-        self._ours = cumulative = engine.probe(inputs, Probe(self._groups.keys()))
-        self.expected = source.values(inputs, cumulative.keys())
-        isolated = engine.probe(inputs, Probe(cumulative.keys(), self.expected))
-        self._errors = {
-            name: LayerError(
-                self._groups[name][0].name,
-                self._groups[name][0].op,
-                self._members(name),
-                *(compare(name, ours[name], self.expected[name], tolerance) for ours in (cumulative, isolated)),
-            )
-            for name in cumulative
-        }
+        self._ours = engine.probe(inputs, Probe(self._groups.keys()))
+        self.expected = source.values(inputs, self._ours.keys())
+        isolated = engine.probe(inputs, Probe(self.expected.keys(), self.expected))
+        self._errors = {name: self._error(name, isolated) for name in self._groups if name in self.expected}
+
+    def _error(self, name: str, isolated: Mapping[str, Array]) -> LayerError:
+        """A layer is missing from `isolated` if the reference's values lead to another branch."""
+        head, ours = self._groups[name][0], self._ours[name]
+        so_far, alone = (
+            compare(name, x, self.expected[name], self._tolerance) for x in (ours, isolated.get(name, ours))
+        )
+        if self._source.choices.scores and so_far.passed and not alone.passed:
+            alone = so_far  # fed the reference's scores, a ranking has left the order that both sides had agreed on
+        return LayerError(head.name, head.op, self._members(name), so_far, alone)
 
     @property
     def layers(self) -> list[LayerError]:
         return list(self._errors.values())
 
     def _members(self, tensor: str) -> list[str]:
-        return [name for node in self._groups[tensor] for name in self._engine.model.source_names(node)]
+        folded = self._engine.model.folded
+        return [name for layer in self._groups[tensor] for name in (layer.name, *folded.get(layer.name, ()))]
+
+    def worst_of_sound_layers(self) -> LayerError | None:
+        """None unless every layer, fed the reference's inputs, is well within the tolerance."""
+        worst = max(self.layers, key=lambda layer: layer.isolated.max_error or 0, default=None)
+        if not worst or self._ours.keys() != self._errors.keys() or not all(x.isolated.passed for x in self.layers):
+            return None
+        return worst if (worst.isolated.max_error or 0) <= _WELL_WITHIN * self._tolerance else None
 
     def first_divergent(self) -> LayerError | None:
         """Of the layers whose error reaches an output, the first that is wrong alone, or else the first at all."""
@@ -102,15 +112,16 @@ class LayerComparison:
             )
             opening = f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest"
         tensor, model = suspect.isolated.name, self._engine.model
-        if self._engine.half and (diagnosis := self._precision_diagnosis(suspect, opening)):
+        if self._engine.planner.half and (diagnosis := self._precision_diagnosis(suspect, opening)):
             return diagnosis
-        proto = to_onnx(model)
+        proto = self._source.choices.impose(to_onnx(model))
+        open_bodies(proto.graph, [tensor])
         select_outputs(proto.graph, [tensor])
         (optimized,) = onnx_reference(proto, self._source.path, exact=self._source.exact).run(self._inputs)
         error = compare(tensor, optimized, self.expected[tensor], self._tolerance)
         if error.passed and (error.max_error or 0) < (suspect.isolated.max_error or np.inf) / 2:
             return self._kernel_diagnosis(suspect, opening)
-        if not self._engine.half and not compare(tensor, self._ours[tensor], optimized, self._tolerance).passed:
+        if not self._engine.planner.half and not compare(tensor, self._ours[tensor], optimized, self._tolerance).passed:
             explanation = (
                 f"{opening}. ONNX Runtime's results for the source and for the optimized graph differ from each "
                 "other too, and both from netconv's. The values may be too sensitive to rounding: give real data."
@@ -131,18 +142,21 @@ class LayerComparison:
         return Diagnosis("import", suspect.name, explanation)
 
     def _precision_diagnosis(self, suspect: LayerError, opening: str) -> Diagnosis | None:
-        tensor, model = suspect.isolated.name, self._engine.model
+        tensor = suspect.isolated.name
         wide = self._engine.in_float32().probe(self._inputs, Probe(self._errors.keys(), self.expected))
-        if not compare(tensor, wide[tensor], self.expected[tensor], self._tolerance).passed:
+        if tensor not in wide or not compare(tensor, wide[tensor], self.expected[tensor], self._tolerance).passed:
             return None
         # What it reads was rounded too, when the layers before stored it.
-        layers, read = {suspect.name: None}, [operand for node in self._groups[tensor] for operand in node.inputs]
+        layers, read = {suspect.name: None}, [operand for layer in self._groups[tensor] for operand in layer.inputs]
+        groups = self._engine.model.all_layers()
+        writers = {name: (layer, group[0]) for group in groups for layer in group for name in layer.outputs if name}
         while read:
-            for writer in read.pop().inputs:
+            if (name := read.pop()) in writers:
+                writer, head = writers[name]
                 if writer.op in VIEWS:
                     read.append(writer.inputs[0])
                 else:
-                    layers[model.group(writer)[0].name] = None
+                    layers[head.name] = None
         flags = shlex.join(f"--keep-fp32={name}" for name in layers)
         return Diagnosis("precision", suspect.name, f"{opening}. It is right in float32. Try {flags}.")
 
@@ -165,5 +179,5 @@ def clippings(model: Model, source: SourceGraph, inputs: Mapping[str, Array]) ->
     return [
         Clipping(layer, float(np.mean(values[name] > 6)), float(np.nan_to_num(values[name].astype(np.float32)).max()))
         for layer, name in fed.items()
-        if values[name].size
+        if name in values and values[name].size
     ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netconv.model.types import Array, shape_text
+from netconv.model.types import BFLOAT16, Array, shape_text
 
 DEFAULT_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
 
@@ -15,6 +15,7 @@ _ROUNDING_NOISE = 1e-5
 # Fewer values than this can all be small by chance, as one class's logit is.
 _ENOUGH_VALUES = 8
 _SCALE_GAP = 16
+_BFLOAT16_STEP = 2**-7
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ def compare(name: str, ours: Array, reference: Array, tolerance: float) -> Compa
     if reference.dtype.kind in "OU":
         is_same = np.array_equal(ours, reference)
         return Comparison(name, is_same, "" if is_same else "its strings differ")
-    is_exact = reference.dtype.kind != "f"
+    is_exact = reference.dtype.kind != "f" and reference.dtype != BFLOAT16
+    tolerance = max(tolerance, _BFLOAT16_STEP) if reference.dtype == BFLOAT16 else tolerance
     unequal = int(np.count_nonzero(ours != reference))
     ours, reference = ours.astype(np.float64), reference.astype(np.float64)
     finite = np.isfinite(ours) & np.isfinite(reference)
@@ -92,6 +94,8 @@ def _top1_agreement(ours: Array, reference: Array) -> float | None:
 
 def weak_evidence(first: Array, second: Array) -> str | None:
     """Why a reference's outputs for two random inputs make a poor test, if they do."""
+    if not first.size and not second.size:
+        return "is empty"
     if first.dtype.kind != "f" or first.size < 2 or first.shape != second.shape or not np.isfinite(first).all():
         return None
     if np.abs(first - second).max() <= 1e-4 * np.abs(first).max():

@@ -1,16 +1,20 @@
 """The ONNX source as a reference, for its outputs and for any of its tensors."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx
 
 from netconv.conversion.original import source_for
 from netconv.model.assembly import execution_order
+from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.types import Array, TensorType
+from netconv.peers.bodies import open_bodies
+from netconv.peers.choices import Choices
 from netconv.peers.exact import exact_onnx_runner
-from netconv.peers.onnx_edits import names_read, select_outputs
+from netconv.peers.onnx_edits import names_read, select_outputs, subgraphs, tensor_names
 from netconv.peers.onnx_runtime import faithful_runner
 from netconv.peers.runner import Reference
 
@@ -26,25 +30,40 @@ def onnx_reference(proto: onnx.ModelProto, path: Path, *, exact: bool = False) -
 class SourceGraph:
     """The part of the source that the model's outputs need. Each run reads the file anew, as it cuts it."""
 
-    def __init__(self, path: Path, model: Model, *, exact: bool = False) -> None:
-        self.path, self.exact = path, exact
+    def __init__(self, path: Path, model: Model, choices: Choices, *, exact: bool = False) -> None:
+        self.path, self.choices, self.exact = path, choices, exact
         self._outputs = [tensor.name for tensor in model.graph.outputs]
-        nodes = source_for(path, self._outputs, inside_functions=True).graph.node
         # The model has named the unnamed layers.
-        names = {tensor: layer.name for layer in reversed(model.source_layers.values()) for tensor in layer.tensors}
-        layers = [
-            (names.get(node.output[0]) or node.name or node.output[0], names_read(node), node.output) for node in nodes
-        ]
-        layers = [layers[index] for index in execution_order(layers)]
+        self._names = {t: layer.name for layer in reversed(model.source_layers.values()) for t in layer.tensors}
+        graph = source_for(path, self._outputs, inside=self._names).graph
+        layers = list(self._layers(graph.node))
         self.producers = {tensor: name for name, _, outputs in layers for tensor in outputs if tensor}  # in order
         self.inputs = {name: inputs for name, inputs, _ in layers}
+        self.outermost = tensor_names(graph)
+
+    def _layers(self, nodes: Sequence[onnx.NodeProto]) -> Iterator[tuple[str, list[str], Sequence[str]]]:
+        """In order. A branch or a loop follows the layers inside it, and counts as reading their results."""
+        layers = [(self._names.get(n.output[0]) or n.name or n.output[0], names_read(n), n.output) for n in nodes]
+        for index in execution_order(layers):
+            (name, inputs, outputs), bodies = layers[index], subgraphs(nodes[index])
+            yield from (layer for body in bodies for layer in self._layers(body.node))
+            yield name, inputs + [info.name for body in bodies for info in body.output], outputs
 
     def values(self, inputs: Mapping[str, Array], names: Collection[str]) -> dict[str, Array]:
+        """In a loop, those of its first turn. If a body cannot run on these inputs, all bodies' are left out."""
+        if not self.outermost.issuperset(names):
+            with contextlib.suppress(NetconvError):
+                return self._values(inputs, names)
+        return self._values(inputs, [name for name in names if name in self.outermost])
+
+    def _values(self, inputs: Mapping[str, Array], names: Collection[str]) -> dict[str, Array]:
         if not names:
             return {}
         # Not a piece of the batch at a time, as for outputs: inside, its items may lie between each other.
-        proto = source_for(self.path, self._outputs, inputs, inside_functions=True)
-        select_outputs(proto.graph, list(names))
+        proto = self.choices.impose(source_for(self.path, self._outputs, inputs, inside=self._names))
+        open_bodies(proto.graph, set(names))
+        names = [*filter(tensor_names(proto.graph).__contains__, names)]
+        select_outputs(proto.graph, names)
         return dict(zip(names, onnx_reference(proto, self.path, exact=self.exact).run(inputs), strict=True))
 
     def layers_behind(self, tensor: str, boundary: Collection[str] = ()) -> set[str]:

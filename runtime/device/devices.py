@@ -12,7 +12,7 @@ import numpy as np
 from netconv.kernels.core.target import Description, Family, Target
 from netconv.model.errors import DeviceError, NetconvError
 from netconv.model.types import Array
-from netconv.runtime.device.opencl import cl, device_faults
+from netconv.runtime.device.opencl import cl, device_faults, raw
 from netconv.runtime.device.programs import ProgramCache
 
 _HUGE_PAGE = 2 << 20
@@ -79,6 +79,10 @@ class Device:
             is_cpu=self.kind == "cpu" and not handle.type & cl.device_type.GPU,  # a simulator claims to be both
         )
 
+    @cached_property
+    def has_float64(self) -> bool:
+        return "cl_khr_fp64" in self.handle.extensions.split()
+
     def target(self, family: Family | None = None) -> Target:
         return self.description.target(family or self.kind)
 
@@ -91,7 +95,7 @@ class Device:
             return cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
         if contents is None or not size:
             return cl.Buffer(self.context, flags, max(size, 1))  # no buffer may be empty
-        return cl.Buffer(self.context, flags | cl.mem_flags.COPY_HOST_PTR, hostbuf=np.ascontiguousarray(contents))
+        return cl.Buffer(self.context, flags | cl.mem_flags.COPY_HOST_PTR, hostbuf=raw(np.ascontiguousarray(contents)))
 
     def borrow(self, array: Array) -> tuple[cl.Buffer, int]:
         """A buffer over a C-ordered array's own memory, and the array's offset in it. It needs `shares_memory`."""

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from netconv.model.errors import DeviceError
+from netconv.model.types import BFLOAT16, Array
 
 
 def _unlisted_drivers() -> Iterator[str]:
@@ -47,7 +48,12 @@ with suppress(ImportError, AttributeError):  # private, so another release may d
 # `set_arg` tries other types first, by exceptions, which makes an integer 30 times as slow.
 set_bytes: Callable[[cl.Kernel, int, bytes], None] = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 
-__all__ = ["cl", "device_faults", "set_bytes"]
+__all__ = ["cl", "device_faults", "raw", "set_bytes"]
+
+
+def raw(array: Array) -> Array:
+    """Python's buffers know no bfloat16."""
+    return array.view("u2") if array.dtype == BFLOAT16 else array
 
 
 @contextmanager

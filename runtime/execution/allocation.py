@@ -75,7 +75,6 @@ def _least_room(storage: Storage) -> int:
 def _lifetimes(schedule: Schedule) -> dict[Storage, tuple[int, int]]:
     """The first and last moment of each storage: the upload is moment 0, and each launch or loop is one more."""
     downloaded = [view for view in schedule.outputs.values() if not view.is_constant]
-    downloaded += [view for layer in schedule.layers for view, _ in layer.work.checks]
     uses: list[Sequence[View | int]] = [list(schedule.inputs.values())]
     for loop, tasks in itertools.groupby(schedule.tasks, lambda task: task.loop):
         launches = [launch.arguments for task in tasks for launch in task.launches]

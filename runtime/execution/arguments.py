@@ -54,6 +54,12 @@ class Arguments:
                 self._grids.setdefault(grid, (launch, []))[1].append(number)
             self.launches.append((kernel, launch.global_size, launch.local_size))
         self._integers = list(integers.values())
+        # The launches of each output whose size varies, and of these the ones that have nothing to do at present.
+        self._outputs: dict[object, tuple[int, list[int]]] = {}
+        self._idle: set[int] = set()
+        for number, size in enumerate(task.problem.output.view.size for task in tasks for _ in task.launches):
+            if varies(size):
+                self._outputs.setdefault(identity(size), (size, []))[1].append(number)
         self._sliding = [use for uses in self._pointers.values() for use in uses if varies(use[2].offset)]
         self._stretches: list[tuple[range, Loop | None]] = []
         for loop, stretch in itertools.groupby(tasks, lambda task: task.loop):
@@ -63,9 +69,13 @@ class Arguments:
     def in_order(self) -> Iterator[int]:
         """The numbers of a run's launches. Each must be enqueued before the next is asked for."""
         for numbers, loop in self._stretches:
-            yield from self._turns(numbers, loop) if loop else numbers
+            busy = [number for number in numbers if number not in self._idle] if self._idle else numbers
+            yield from self._turns(busy, loop) if loop else busy
 
-    def _turns(self, numbers: range, loop: Loop) -> Iterator[int]:
+    def uses(self, storage: Storage) -> bool:
+        return storage in self._pointers
+
+    def _turns(self, numbers: Sequence[int], loop: Loop) -> Iterator[int]:
         inside = {id(self.launches[number][0]) for number in numbers}
         moving = [
             (kernel, index + 1, self._memory.place(view)[1] // view.dtype.itemsize, sample_of(advance))
@@ -91,6 +101,7 @@ class Arguments:
                     set_bytes(kernel, index, packed)
                 integer.value = value
         self._set_pointers(use for use in self._sliding if use[2].storage in self._memory.places)
+        self._idle = {number for size, numbers in self._outputs.values() if not sample_of(size) for number in numbers}
         for launch, numbers in self._grids.values():
             sizes = launch.global_size, launch.local_size
             for number in numbers:

@@ -6,14 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from netconv.kernels.core.launch import LOST, OVERFLOWED, RANGE_FLAGS
+from netconv.kernels.core.formula import Checked, walk
+from netconv.kernels.core.launch import FAILED, LOST, OVERFLOWED, RANGE_FLAGS
 from netconv.kernels.core.view import Storage, View
 from netconv.model.errors import NetconvError
 from netconv.model.sizes.size import sample_of
 from netconv.model.sizes.trace import Facts
 from netconv.model.types import INT32, Array, Shape
 from netconv.runtime.device.devices import Device
-from netconv.runtime.device.opencl import cl
+from netconv.runtime.device.opencl import cl, raw
 from netconv.runtime.execution.allocation import Allocation, Place
 from netconv.runtime.execution.arguments import Arguments
 from netconv.runtime.execution.building import build_kernels
@@ -21,6 +22,8 @@ from netconv.runtime.execution.weights import Uploaded
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.schedule import Schedule
+
+MOST_PLANS = 12  # that are kept, of a model or of each of its stages
 
 
 class Plan:
@@ -30,19 +33,16 @@ class Plan:
         self.schedule = schedule
         self.device = device
         self._queue = cl.CommandQueue(device.context)
-        self._checks = [
-            (view, f"Layer {layer.work.name!r} ({layer.work.type}): {problem}")
-            for layer in schedule.layers
-            for view, problem in layer.work.checks
-        ]
         steps = [(task, launch) for task in schedule.tasks for launch in task.launches]
         states = {view.storage for state in schedule.states.values() for view in (state.before, state.after)}
+        between = {view.storage for view in schedule.lent.values()}
+        between |= {view.storage for view, _ in schedule.kept.values() if view.storage.contents is None}
         self._borrowed = set(schedule.borrowable if device.shares_memory else ())
         inputs = {view.storage for view in schedule.inputs.values()}
         self._written = {n: v for n, v in schedule.outputs.items() if v.storage in self._borrowed - inputs}
-        self.memory = Allocation(schedule, device, shared, self._borrowed | states)
+        self.memory = Allocation(schedule, device, shared, self._borrowed | states | between)
         self._results: dict[str, Array] | None = None if self._borrowed else {}  # the outputs that kernels write
-        # Flags for each launch, where any narrows what it stores.
+        # Flags for each launch, where any narrows what it stores or checks an index.
         self._no_flags = np.zeros(len(steps) * any(RANGE_FLAGS in launch.arguments for _, launch in steps), INT32)
         self._range_flags = device.allocate(self._no_flags.nbytes, self._no_flags)
         # The first layer whose values were too large for half, and too small, in the last run.
@@ -79,6 +79,9 @@ class Plan:
                 self._enqueue_write(self._queue, self.memory.places[table], table.contents(), copies)
         self._sizes = self.schedule.trace.values
 
+    def uses(self, storage: Storage) -> bool:
+        return self._arguments.uses(storage)
+
     def lend(self, storage: Storage, buffer: cl.Buffer, offset: int = 0) -> None:
         if (place := self.memory.places.get(storage)) is None or place[0] is not buffer:
             self.memory.places[storage] = buffer, offset
@@ -102,21 +105,34 @@ class Plan:
                 copies.append(cl.enqueue_copy(self._queue, self._range_flags, self._no_flags, is_blocking=False))
             self._enqueue_launches()
             outputs = self.enqueue_outputs(self._queue, copies)
-            verdicts = [(self._enqueue_download(self._queue, view, copies), problem) for view, problem in self._checks]
             if flags.size:
                 copies.append(cl.enqueue_copy(self._queue, flags, self._range_flags, is_blocking=False))
             if meanwhile:
                 self._queue.flush()
                 meanwhile()
-        if flags.size:
-            self.first_overflow, self.first_underflow = (
-                self.tasks[hits.argmax()].layer.name if hits.any() else None
-                for hits in (flags & OVERFLOWED, flags == LOST)
-            )
-        for verdict, problem in verdicts:
-            if verdict < 0:
-                raise NetconvError(problem)
+        self.first_overflow = self.first_underflow = None
+        if flags.size and flags.any():
+            self._read_flags(flags)
         return outputs
+
+    def _read_flags(self, flags: Array) -> None:
+        overflowed, lost, failed = (
+            self.tasks[hits.argmax()] if hits.any() else None
+            for hits in (flags & OVERFLOWED, flags == LOST, flags & FAILED)
+        )
+        self.first_overflow, self.first_underflow = (task.layer.name if task else None for task in (overflowed, lost))
+        if failed:
+            problems = {part.problem for part in walk(failed.problem.output.expression) if isinstance(part, Checked)}
+            problem = min(problems) if len(problems) == 1 else "an index is out of range. Check the model's inputs."
+            raise NetconvError(f"Layer {failed.layer.name!r} ({failed.layer.type}): {problem}")
+
+    def for_each_plan(self, action: Callable[["Plan", int], object]) -> None:
+        """As a `Course` has it."""
+        action(self, 0)
+
+    @property
+    def activation_bytes(self) -> int:
+        return self.memory.activation_bytes
 
     # The three stages of a run, for timing each alone.
 
@@ -150,7 +166,7 @@ class Plan:
 
     def _enqueue_write(self, queue: cl.CommandQueue, place: Place, array: Array, copies: list[cl.Event]) -> None:
         if array.size:
-            array = np.ascontiguousarray(array)
+            array = raw(np.ascontiguousarray(array))
             copies.append(cl.enqueue_copy(queue, place[0], array, dst_offset=place[1], is_blocking=False))
 
     def _enqueue_launches(self) -> None:
@@ -182,7 +198,7 @@ class Plan:
         array = np.empty(tuple(map(sample_of, view.shape)), view.dtype)
         if array.size:
             buffer, offset = self.memory.place(view)
-            copies.append(cl.enqueue_copy(queue, array, buffer, src_offset=offset, is_blocking=False))
+            copies.append(cl.enqueue_copy(queue, raw(array), buffer, src_offset=offset, is_blocking=False))
         return array
 
     @cached_property

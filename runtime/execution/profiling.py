@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from netconv.model.types import Array
+from netconv.runtime.execution.course import Runnable
 from netconv.runtime.execution.plan import Plan, finishing
 
 
@@ -23,21 +24,34 @@ class Span:
     kernel: str = ""
 
 
-def time_launches(plan: Plan) -> list[LaunchTime]:
+def time_launches(whole: Runnable) -> list[LaunchTime]:
     """Runs again on the last inputs, and times each launch of the schedule, over all turns of its loop."""
-    with finishing(plan.profiling_queue):
-        started = time.perf_counter()
-        timed = [(*launch, time.perf_counter()) for launch in plan.enqueue_launches(plan.profiling_queue)]
-    device_ms, host_ms = [0.0] * len(plan.tasks), [0.0] * len(plan.tasks)
-    for number, event, enqueued in timed:
-        device_ms[number] += (event.profile.end - event.profile.start) / 1e6
-        host_ms[number] += (enqueued - started) * 1e3
-        started = enqueued
+    device_ms, host_ms = [0.0] * len(whole.tasks), [0.0] * len(whole.tasks)
+
+    def time_plan(plan: Plan, first: int) -> None:
+        with finishing(plan.profiling_queue):
+            started = time.perf_counter()
+            timed = [(*launch, time.perf_counter()) for launch in plan.enqueue_launches(plan.profiling_queue)]
+        for number, event, enqueued in timed:
+            device_ms[first + number] += (event.profile.end - event.profile.start) / 1e6
+            host_ms[first + number] += (enqueued - started) * 1e3
+            started = enqueued
+
+    whole.for_each_plan(time_plan)
     return list(map(LaunchTime, device_ms, host_ms))
 
 
-def timeline(plan: Plan, inputs: Mapping[str, Array], meanwhile: Callable[[], object]) -> list[Span]:
+def timeline(whole: Runnable, inputs: Mapping[str, Array], meanwhile: Callable[[], object]) -> list[Span]:
     """Runs, and tells when each copy and launch did. Where the device borrows the arrays, that stands for a copy."""
+    spans: list[Span] = []
+    waiting = [meanwhile]
+    whole.for_each_plan(lambda plan, _: spans.extend(_spans(plan, inputs, waiting.pop() if waiting else list)))
+    for left in waiting:
+        left()
+    return spans
+
+
+def _spans(plan: Plan, inputs: Mapping[str, Array], meanwhile: Callable[[], object]) -> list[Span]:
     queue, spans = plan.profiling_queue, []
     with finishing(queue) as events:
         started = time.perf_counter()

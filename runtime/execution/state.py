@@ -12,8 +12,9 @@ import numpy as np
 from netconv.model.sizes.size import sample_of
 from netconv.model.types import Array, DType, Shape
 from netconv.runtime.device.devices import Device
-from netconv.runtime.device.opencl import cl
+from netconv.runtime.device.opencl import cl, raw
 from netconv.runtime.execution.plan import Plan
+from netconv.runtime.execution.values import Value
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Held:
     dtype: DType
     shape: Shape
     room: Shape  # the shape that the buffer is laid out for, which may be longer along one axis
+    value: Value | None = None  # in a model of several stages: what keeps the buffer from being used again
 
 
 class DeviceState:
@@ -38,7 +40,7 @@ class DeviceState:
         held = self.held[name]
         array = np.empty(held.shape, held.dtype)
         if array.size:
-            cl.enqueue_copy(self._queue, array, self._laid_out(held, held.shape).buffer)
+            cl.enqueue_copy(self._queue, raw(array), self._laid_out(held, held.shape).buffer)
         return array
 
     def attach(self, plan: Plan, given: Mapping[str, Array]) -> dict[str, Held]:
@@ -61,6 +63,10 @@ class DeviceState:
                 )
                 plan.lend(views.after.storage, after[name].buffer)
         return after
+
+    def hold(self, values: Mapping[str, Value]) -> None:
+        """Takes the place of `attach` and `commit` in a model of several stages."""
+        self.held = {n: Held(v.place[0], v.dtype, v.shape, v.shape, v) for n, v in values.items() if v.place}
 
     def commit(self, after: dict[str, Held]) -> None:
         spare = {name: buffer for name, buffer in self._spare.items() if buffer is not after[name].buffer}

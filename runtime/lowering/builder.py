@@ -10,7 +10,7 @@ from netconv.kernels.core.formula import Expression, Output, argument, computed_
 from netconv.kernels.core.problems import Elementwise, Loop, Problem
 from netconv.kernels.core.view import View
 from netconv.model.bound import Origin, Step, Tensor
-from netconv.model.sizes.size import varies
+from netconv.model.sizes.size import found_equal, is_found_empty, nominal, sample_of, varies
 from netconv.model.types import Shape
 from netconv.runtime.lowering.layout import Layout, host_view
 
@@ -19,8 +19,6 @@ class Builder:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self.problems: list[Problem] = []
-        # Scalars that are negative if an index was out of range, each with what to tell the user then.
-        self.checks: list[tuple[View, str]] = []
         # In a fused group: the head's output, then the tensor really stored and how it follows from that.
         self.epilogue: tuple[Tensor, Tensor, Expression] | None = None
 
@@ -57,7 +55,7 @@ class Builder:
         return Output(self._layout.allocate(tensor, order))
 
     def emit(self, *problems: Problem) -> None:
-        self.problems += [problem for problem in problems if problem.output.view.size]
+        self.problems += [problem for problem in problems if not is_found_empty(problem.output.view.size)]
 
     @contextmanager
     def repeating(self, turns: int) -> Iterator[Loop]:
@@ -104,7 +102,11 @@ Lowering = Callable[[Builder, Step], None]
 
 def _order_like(expression: Expression, shape: Shape) -> Shape | None:
     for view in operands(expression):
-        is_broadcast = any(stride == 0 and extent > 1 for stride, extent in zip(view.strides, view.shape, strict=True))
-        if view.shape == shape and not view.is_constant and not is_broadcast:
+        is_broadcast = any(
+            found_equal(stride, 0) and nominal(extent) > 1
+            for stride, extent in zip(view.strides, view.shape, strict=True)
+        )
+        is_alike = [*map(sample_of, view.shape)] == [*map(sample_of, shape)]
+        if is_alike and not view.is_constant and not view.storage.is_counter and not is_broadcast:
             return view.order
     return None

@@ -30,17 +30,17 @@ def volume_output(builder: Builder, step: Step) -> Output:
     return builder.output(step.result, channels_last(rank)).map(as_volume)
 
 
-def _biased_output(builder: Builder, step: Step) -> Output:
+def biased_output(builder: Builder, step: Step, position: int = 2) -> Output:
     output = volume_output(builder, step)
-    if step.input(2) is None:
+    if step.input(position) is None:
         return output
-    bias = builder.view(step.input(2))
+    bias = builder.view(step.input(position))
     if bias.shape != output.shape[-1:]:
         raise ShapeError(f"the bias {list(bias.shape)} does not fit {output.shape[-1]} channels")
     return output.of(apply("Add", RESULT, bias))
 
 
-def _check_weights(step: Step, x: View, w: View, channels: int) -> None:
+def check_weights(step: Step, x: View, w: View, channels: int) -> None:
     """`channels` is how many input channels the weights are for."""
     groups, size = step.attrs["group"], tuple(step.attrs.get("kernel_shape", w.shape[2:]))
     if groups < 1 or x.shape[1] != channels or w.shape[0] % groups or size != w.shape[2:]:
@@ -49,20 +49,20 @@ def _check_weights(step: Step, x: View, w: View, channels: int) -> None:
 
 def convolve(builder: Builder, step: Step, output: Output, x: View, w: View) -> None:
     """x and w are in ONNX's order of axes, and the output is a volume."""
-    _check_weights(step, x, w, w.shape[1] * step.attrs["group"])
+    check_weights(step, x, w, w.shape[1] * step.attrs["group"])
     window = Window.from_attributes(step.attrs, w.shape[2:], x.shape[2:]).with_rank(SPATIAL_RANK)
     builder.emit(Conv(output, as_volume(x), as_volume(w), window, step.attrs["group"]))
 
 
 def _conv(builder: Builder, step: Step) -> None:
-    convolve(builder, step, _biased_output(builder, step), builder.view(step.inputs[0]), builder.view(step.inputs[1]))
+    convolve(builder, step, biased_output(builder, step), builder.view(step.inputs[0]), builder.view(step.inputs[1]))
 
 
 def _conv_transpose(builder: Builder, step: Step) -> None:
     """Outputs a stride apart use the same taps, so each such phase is a plain convolution, with no inserted zeros."""
     x, w, groups = builder.view(step.inputs[0]), builder.view(step.inputs[1]), step.attrs["group"]
-    _check_weights(step, x, w, w.shape[0])
-    output = _biased_output(builder, step)
+    check_weights(step, x, w, w.shape[0])
+    output = biased_output(builder, step)
     window = Window.of_transposed(step.attrs, w.shape[2:], x.shape[2:], step.result.shape[2:]).with_rank(SPATIAL_RANK)
     inputs = w.shape[0] // groups
     w = as_volume(builder.reshape(w.split(0, groups, inputs).move(2, 1), (step.result.shape[1], inputs, *w.shape[2:])))

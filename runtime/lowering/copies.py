@@ -21,7 +21,7 @@ def _concat(builder: Builder, step: Step) -> None:
     axis, start = step.attrs["axis"], 0
     for part in parts:
         place = whole.slice(axis, start, part.shape[axis])
-        if part.size and not part.same_elements(place):
+        if not part.same_elements(place):
             builder.copy(part, place)
         start += part.shape[axis]
 

@@ -6,19 +6,32 @@ from collections.abc import Callable
 import numpy as np
 
 from netconv.kernels.core.expressions import EXPRESSIONS, SELECTING_ATTRIBUTES
-from netconv.kernels.core.formula import VALUE_TYPES, Expression, Scalar, Term, literal, substitute, term
+from netconv.kernels.core.formula import (
+    VALUE_TYPES,
+    Expression,
+    OnBits,
+    Scalar,
+    Term,
+    computed_type,
+    literal,
+    substitute,
+    term,
+)
 from netconv.kernels.core.formula import operands as views_in
 from netconv.kernels.core.view import View
 from netconv.model.bound import Origin, Step, Tensor
 from netconv.model.errors import UnsupportedError
 from netconv.model.ops.table import ELEMENTWISE
-from netconv.model.types import FLOAT32, INT32, INT64, DType
+from netconv.model.types import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, NARROW_FLOATS, DType
 from netconv.runtime.lowering.builder import Builder, Lowering
 
 Operands = Callable[[Tensor | None], Expression]
 
 # A kernel's arguments must fit in 1,024 bytes.
 MOST_OPERANDS = 16
+_FROM_BFLOAT16 = "as_float((uint){0} << 16)"
+# From a float's bits: to the nearest even, and a NaN stays one.
+_TO_BFLOAT16 = "({0} & 0x7FFFFFFF) > 0x7F800000 ? {0} >> 16 | 0x40 : ({0} + 0x7FFF + ({0} >> 16 & 1)) >> 16"
 _VARIADIC = ("Max", "Mean", "Min", "Sum")
 
 
@@ -52,11 +65,22 @@ def _cast_anything(value: Expression, dtype: DType) -> Expression:
     return term(upper_half, value, signed, dtype=dtype) if dtype == np.uint64 else signed
 
 
+def _cast(step: Step, operand: Operands) -> Expression:
+    value, dtype = operand(step.inputs[0]), step.result.dtype
+    if value.dtype == dtype:
+        return value
+    if isinstance(value, View) and {computed_type(value.dtype), dtype} == {FLOAT32, FLOAT64}:
+        return OnBits("to_double_bits({0})" if dtype == FLOAT64 else "from_double_bits({0})", (value,), dtype)
+    if value.dtype == BFLOAT16:
+        value = Scalar(_FROM_BFLOAT16, (value,))
+    if dtype == BFLOAT16:
+        return term(_TO_BFLOAT16, term("as_uint(convert_float({0}))", value, dtype=np.dtype(np.uint32)), dtype=dtype)
+    return _cast_anything(value, dtype)
+
+
 def expression_of(step: Step, operand: Operands) -> Expression:
     if step.op in SPECIAL:
         return SPECIAL[step.op](step, operand)
-    if step.op == "Cast":
-        return _cast_anything(operand(step.inputs[0]), step.result.dtype)
     arguments = [operand(tensor) for tensor in step.inputs]
     if step.op in _VARIADIC:
         return _combine(step, arguments)
@@ -89,7 +113,8 @@ def _power(step: Step, operand: Operands) -> Expression:
         return term(" * ".join(["{0}"] * int(power)), base, dtype=base.dtype)
     if "f" not in (base.dtype.kind, exponent.dtype.kind):
         return apply("Pow", base, exponent)
-    rounded = _cast_anything(apply("Pow", cast(base, FLOAT32), cast(exponent, FLOAT32)), step.result.dtype)
+    wide = FLOAT64 if FLOAT64 in (base.dtype, exponent.dtype) else FLOAT32
+    rounded = _cast_anything(apply("Pow", cast(base, wide), cast(exponent, wide)), step.result.dtype)
     if base.dtype.kind == "f":
         return rounded
     # float32 does not hold every integer.
@@ -110,7 +135,7 @@ def _batch_norm(step: Step, operand: Operands) -> Expression:
     gamma, beta, mean, variance = (per_channel(operand(t), len(step.inputs[0].shape)) for t in step.inputs[1:])
     epsilon = step.attrs["epsilon"]
     scale: Expression
-    if isinstance(variance, View) and variance.is_constant:
+    if isinstance(variance, View) and variance.is_constant and variance.dtype != FLOAT64:
         scale = variance.derive(("rsqrt", epsilon), variance.shape, lambda v: (v.astype(np.float64) + epsilon) ** -0.5)
     else:
         scale = term("1.0f / sqrt({0} + {1})", variance, literal(epsilon))
@@ -119,12 +144,12 @@ def _batch_norm(step: Step, operand: Operands) -> Expression:
 
 def _bit_cast(step: Step, operand: Operands) -> Expression:
     x, dtype = operand(step.inputs[0]), step.result.dtype
-    if any(tensor and tensor.dtype == np.float16 for tensor in (step.inputs[0], step.result)):
-        raise step.operation.error("float16 is not supported.", UnsupportedError)
+    if any(tensor and tensor.dtype in NARROW_FLOATS for tensor in (step.inputs[0], step.result)):
+        raise step.operation.error("16-bit floats are not supported.", UnsupportedError)
     return term(f"as_{VALUE_TYPES[dtype.name]}({{0}})", x, dtype=dtype)
 
 
-SPECIAL = {"BitCast": _bit_cast, "BatchNormalization": _batch_norm, "Clip": _clip, "Pow": _power}
+SPECIAL = {"BitCast": _bit_cast, "BatchNormalization": _batch_norm, "Cast": _cast, "Clip": _clip, "Pow": _power}
 
 
 def _lower(builder: Builder, step: Step) -> None:

@@ -52,6 +52,7 @@ def _dft(builder: Builder, step: Step) -> None:
 
 def _stft(builder: Builder, step: Step) -> None:
     x, (hop,) = builder.view(step.inputs[0]), step.integers(1)
+    x = x.unsqueeze(2) if x.rank == 2 else x
     window = builder.view(step.input(2)) if step.input(2) else None
     (length,) = step.integers(3) or [window.size if window else x.shape[1]]
     batch, count = step.result.shape[:2]

@@ -5,6 +5,7 @@ import numpy as np
 from netconv.kernels.core.formula import argument, literal, term
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Step
+from netconv.model.types import FLOAT32
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import cast
 from netconv.runtime.lowering.indexing import positions
@@ -51,9 +52,22 @@ def _one_hot(builder: Builder, step: Step) -> None:
     builder.store(step.result, term(code, *operands, values.at(0, 0), values.at(0, 1), dtype=values.dtype))
 
 
+def _mel_weights(builder: Builder, step: Step) -> None:
+    """Triangles between bins that are evenly spaced in mels, in which log(700 + hertz) is linear."""
+    (bins, bands), (length,) = step.result.shape, step.integers(1)
+    rate, low, high = (cast(builder.view(tensor).reshape(()), FLOAT32) for tensor in step.inputs[2:])
+    hertz = "(700.0f + {0}) * pow((700.0f + {1}) / (700.0f + {0}), (float){2} / {3}) - 700.0f"
+    edge = term(hertz, low, high, positions(bands + 2, 0, 1), argument(bands + 2))
+    edges = builder.scratch(term("floor({0} * {1} / {2})", edge, argument(length + 1), rate), (bands + 2,))
+    sides = "{0} < {2} ? ({0} - {1}) / ({2} - {1}) : ({3} - {0}) / ({3} - {2})"
+    code = "{0} == {2} ? 1.0f : {0} <= {1} || {0} >= {3} ? 0.0f : " + sides
+    builder.store(step.result, term(code, positions(bins, 0, 2), *(edges.slice(0, first, bands) for first in range(3))))
+
+
 LOWERINGS: dict[str, Lowering] = {
     "ConstantOfShape": _constant_of_shape,
     "EyeLike": _eye_like,
+    "MelWeightMatrix": _mel_weights,
     "OneHot": _one_hot,
     "Range": _range,
     "Trilu": _trilu,

@@ -9,7 +9,6 @@ from netconv.kernels.core.view import View
 from netconv.model.bound import Binding, Origin, Tensor
 from netconv.model.graph import Model
 from netconv.model.placement import Home
-from netconv.model.tables import embedding_tables
 from netconv.model.types import FLOAT16, FLOAT32, Shape
 
 _IMAGE_OPERATORS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
@@ -31,17 +30,17 @@ def host_view(tensor: Tensor) -> View:
 class Layout:
     def __init__(self, model: Model, binding: Binding, half: Collection[str]) -> None:
         self._half = half
-        self._tables = embedding_tables(model)
+        self._tables = binding.tables
         self._homes = model.placement.homes
         self._tensors = binding.tensors
-        self._inputs = {binding.tensors[tensor.name] for tensor in model.graph.inputs}
-        self._outputs = {tensor.name for tensor in model.graph.outputs}
+        self._inputs = {binding.tensors[name] for name in binding.stage.inputs}
+        self._outputs = set(binding.stage.outputs)
         self._views: dict[Tensor, View] = {}
         self._places: dict[Tensor, View] = {}  # also of Concat outputs that are not computed yet
         self._starts: dict[str, list[int]] = {}  # of each Concat's inputs
         # Whichever producer comes first, a buffer that a convolution writes into is laid out for it.
         self._image_buffers = model.placement.enclosing(
-            group[-1].outputs[0].name for group in model.layers() if group[0].op in _IMAGE_OPERATORS
+            group[-1].outputs[0] for group in binding.stage.groups if group[0].op in _IMAGE_OPERATORS
         )
 
     def view(self, tensor: Tensor) -> View:
@@ -65,7 +64,7 @@ class Layout:
 
     def allocate(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
         inner, outer = [], tensor
-        while outer not in self._places and (home := self._homes.get(outer.name)):
+        while outer not in self._places and (home := self._home(outer)):
             inner.append((outer, home))
             outer = self._tensors[home.concat.outputs[0].name]
         if outer not in self._places:
@@ -79,6 +78,12 @@ class Layout:
             view = self._places[part] = view.slice(axis, self._start(home), part.shape[axis])
         self._views[tensor] = view
         return view
+
+    def _home(self, tensor: Tensor) -> Home | None:
+        """Only a Concat of the same stage can take its inputs in place."""
+        home = self._homes.get(tensor.name)
+        whole = home and self._tensors.get(home.concat.outputs[0].name)
+        return home if whole and whole.producer else None
 
     def _is_cache(self, tensor: Tensor) -> bool:
         """An output that continues an input. Both are in the host's layout, whatever is appended."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from netconv.kernels.core.formula import RESULT, Expression, Output, literal, term
+from netconv.kernels.core.formula import RESULT, Expression, Output, computed_type, literal, term
 from netconv.kernels.core.problems import Elementwise, Normalize, Reduce
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Step
@@ -41,7 +41,7 @@ def _layer_norm(builder: Builder, step: Step) -> None:
     output = builder.output(step.result).of(value)
     shape = (*x.shape[:axis], math.prod(x.shape[axis:]))
     is_direct = all(view.try_reshape(shape) for view in output.views)
-    normalized = output if is_direct else Output(View.empty(x.shape))
+    normalized = output if is_direct else Output(View.empty(x.shape, computed_type(x.dtype)))
     rows = normalized.map(lambda view: view.reshape(shape))
     builder.emit(
         Normalize(rows, builder.reshape(x, shape), "rms" if step.op == "RMSNormalization" else "layer", epsilon)

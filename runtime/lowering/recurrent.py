@@ -155,7 +155,8 @@ def _recurrent(builder: Builder, step: Step) -> None:
         for initial in map(given, (5, 6) if step.op == "LSTM" else (5,)):
             histories.append(_by_step(steps + 1, batch, hidden))
             builder.copy(time_first(initial).at(0, direction) if initial else literal(0), histories[-1].at(0, 0))
-        times = in_turn(positions(steps, 0, 3))
+        times = positions(steps, 0, 3)
+        times = in_turn(builder.scratch(times, times.shape) if lengths else times)  # only memory moves on in a loop
         with builder.repeating(steps) as loop:
             state = list(map(loop.each, histories))
             new = getattr(cell, step.op.lower())(loop.each(in_turn(projected)), *state)

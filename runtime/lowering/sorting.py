@@ -11,7 +11,7 @@ from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.indexing import positions, take
 
 
-def _best_positions(builder: Builder, x: View, axis: int, count: int, *, largest: bool) -> View:
+def best_positions(builder: Builder, x: View, axis: int, count: int, *, largest: bool) -> View:
     if count > x.shape[axis]:
         raise ShapeError(f"an axis of {x.shape[axis]} has no {count} best elements")
     x = x.move(axis, -1)
@@ -22,7 +22,7 @@ def _best_positions(builder: Builder, x: View, axis: int, count: int, *, largest
 
 def _top_k(builder: Builder, step: Step) -> None:
     x, axis = builder.view(step.inputs[0]), step.attrs["axis"]
-    best = _best_positions(builder, x, axis, step.integers(1)[0], largest=bool(step.attrs["largest"]))
+    best = best_positions(builder, x, axis, step.integers(1)[0], largest=bool(step.attrs["largest"]))
     for tensor, value in zip(step.outputs, (take(x, axis, best), best), strict=True):
         if tensor:
             builder.store(tensor, value)
@@ -30,7 +30,7 @@ def _top_k(builder: Builder, step: Step) -> None:
 
 def _arg_extreme(builder: Builder, step: Step) -> None:
     x, axis, is_last = builder.view(step.inputs[0]), step.attrs["axis"], step.attrs["select_last_index"]
-    best = _best_positions(builder, x.flip(axis) if is_last else x, axis, 1, largest=step.op == "ArgMax")
+    best = best_positions(builder, x.flip(axis) if is_last else x, axis, 1, largest=step.op == "ArgMax")
     best = best.reshape(step.result.shape)
     last = term("{0} - 1 - {1}", argument(x.shape[axis]), best, dtype=np.dtype(np.int64))
     builder.store(step.result, last if is_last else best)
@@ -38,7 +38,7 @@ def _arg_extreme(builder: Builder, step: Step) -> None:
 
 def _hardmax(builder: Builder, step: Step) -> None:
     x, axis = builder.view(step.inputs[0]), step.attrs["axis"]
-    best = _best_positions(builder, x, axis, 1, largest=True)
+    best = best_positions(builder, x, axis, 1, largest=True)
     builder.store(step.result, term("{0} == {1}", best, positions(x.shape[axis], axis, x.rank), dtype=x.dtype))
 
 

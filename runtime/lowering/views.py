@@ -13,7 +13,7 @@ def _reshape(builder: Builder, step: Step) -> None:
 
 
 def _dropout(builder: Builder, step: Step) -> None:
-    if np.any(step.value(2)):
+    if np.any(step.value(2)) and (step.input(1) is None or np.any(step.value(1))):
         raise step.operation.error("training mode is not supported.", UnsupportedError)
     builder.define(step.result, builder.view(step.inputs[0]))
     if mask := step.output(1):
@@ -35,7 +35,7 @@ def _slice(builder: Builder, step: Step) -> None:
     axes, steps = step.integers(3) or range(len(starts)), step.integers(4) or [1] * len(starts)
     for axis, start, stride in zip(axes, starts, steps, strict=True):
         extent = view.shape[axis]
-        first = max(0, min(start + extent if start < 0 else start, extent - 1))
+        first = max(0, min(start + extent if start < 0 else start, extent - (stride < 0)))
         view = view.slice(axis, first, step.result.shape[axis], stride)
     builder.define(step.result, view)
 

@@ -26,14 +26,15 @@ ProblemT = TypeVar("ProblemT", bound=Problem)
 
 def in_batch_slices(work: Work, target: Target) -> list[Entry]:
     entries = [(layer, problem) for layer in work.layers for problem in layer.problems]
-    batch = next((view.shape[0] for view in work.inputs.values() if view.rank), 1)
+    batch = next((view.shape[0] for view in (*work.inputs.values(), *work.lent.values()) if view.rank), 1)
     if target.family != "cpu" or varies(batch) or batch <= 1:
         return entries
     external = (
         *work.inputs.values(),
+        *work.lent.values(),
         *work.outputs.values(),
         *(view for state in work.states.values() for view in (state.before, state.after)),
-        *(view for layer in work.layers for view, _ in layer.checks),
+        *(kept.view for kept in work.kept.values()),
     )
     uses = _count_uses(entries) + Counter(view.storage for view in external)
     ordered: list[Entry] = []
@@ -59,7 +60,8 @@ def _keeps_items_apart(problem: Problem, batch: int) -> bool:
     if isinstance(problem, Conv) and not problem.w.is_constant:
         return False
     has_lookup = any(isinstance(part, Lookup) for part in walk(problem.output.expression))
-    return not has_lookup and all(view.is_constant or _lies_item_by_item(view, batch) for view in problem.views())
+    data = (view for view in problem.views() if not view.is_constant and not view.storage.is_counter)
+    return not has_lookup and all(_lies_item_by_item(view, batch) for view in data)
 
 
 def _starts_with(view: View, batch: int) -> bool:
@@ -96,6 +98,7 @@ def _sliced(run: Sequence[Entry], sizes: Sequence[int], batch: int, uses: Counte
     # What only this stage uses needs room for one slice, and no more.
     inside = _count_uses(stage)
     own = [storage for storage, count in inside.items() if count == uses[storage] and storage.contents is None]
+    own = [storage for storage in own if not storage.is_counter]
     ordered = []
     for start in range(0, batch, size):
         count = min(size, batch - start)

@@ -5,12 +5,13 @@ A group is one or two segments. A segment is a head and the elementwise layers t
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from netconv.kernels.core.formula import RESULT, Expression
 from netconv.model.bound import Step, Tensor
 from netconv.model.limits import MOST_FUSED_OPERANDS
+from netconv.model.operation import Operation
 from netconv.model.ops.table import ELEMENTWISE, GROUP_HEADS
 from netconv.model.types import FLOAT32
 from netconv.runtime.lowering.builder import Builder
@@ -19,20 +20,32 @@ from netconv.runtime.lowering.elementwise import expression_of
 
 @dataclass(frozen=True)
 class BoundLayer:
-    name: str
-    op: str
+    operation: Operation
     steps: Sequence[Step]
     sources: Sequence[str]  # the source layers whose work it does
+    results: Mapping[str, Tensor]  # by their names in the model
+
+    @property
+    def name(self) -> str:
+        return self.operation.name
+
+    @property
+    def op(self) -> str:
+        return self.operation.op
 
 
-def groups_in_branch(layer: BoundLayer) -> list[list[BoundLayer]]:
-    """The layers that an If has come to at these shapes. They all go by its names."""
-    inner = [(step, *(step.inner or (step.operation, step.operation))) for step in layer.steps]
-    groups = []
+def groups_in_branch(choice: BoundLayer, sources: Callable[[Operation], list[str]]) -> list[list[BoundLayer]]:
+    """The layers that an If has come to at these shapes, and then the If itself, which hands on their results."""
+    inner = [(step, *step.inner) for step in choice.steps if step.inner]
+    groups: list[list[BoundLayer]] = []
     for _, group in itertools.groupby(inner, lambda entry: id(entry[2])):
-        members = (list(entries) for _, entries in itertools.groupby(group, lambda entry: id(entry[1])))
-        groups.append([BoundLayer(layer.name, m[0][1].op, [step for step, *_ in m], layer.sources) for m in members])
-    return groups
+        groups.append([])
+        for entries in (list(entries) for _, entries in itertools.groupby(group, lambda entry: id(entry[1]))):
+            steps, layer = [step for step, *_ in entries], entries[0][1]
+            results = zip(layer.outputs, steps[0].outputs, strict=False) if len(steps) == 1 else ()
+            named = {name: tensor for name, tensor in results if tensor}
+            groups[-1].append(BoundLayer(layer, steps, [*sources(layer), *choice.sources], named))
+    return [*groups, [replace(choice, steps=[step for step in choice.steps if not step.inner])]]
 
 
 def segments_of(group: Sequence[BoundLayer]) -> list[list[BoundLayer]]:

@@ -4,19 +4,20 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from netconv.kernels.core.formula import VALUE_TYPES
 from netconv.kernels.core.problems import Attention, Pair, Problem
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Binding, Step, Tensor
 from netconv.model.errors import UnsupportedError
 from netconv.model.graph import Model, chain_kind
-from netconv.model.node import Node
-from netconv.model.types import Array
+from netconv.model.operation import Operation
+from netconv.model.sizes.size import found_equal, is_found_empty
+from netconv.model.states import stays_as_it_was
+from netconv.model.types import FLOAT64, Array, Shape
 from netconv.runtime.lowering.builder import Builder
 from netconv.runtime.lowering.layout import Layout
-from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.lowering.table import LOWERINGS, NARROWING, takes_type
 from netconv.runtime.planning.chains.attention import lower_attention
 from netconv.runtime.planning.chains.chain import Chain, SplitError
 from netconv.runtime.planning.chains.rms_norm import lower_rms_norm
@@ -34,7 +35,6 @@ class LayerWork:
     status: Status
     reason: str = ""
     problems: Sequence[Problem] = ()
-    checks: Sequence[tuple[View, str]] = ()  # as in Builder
     names: Sequence[str] = ()  # the source layers whose work this is
 
 
@@ -44,6 +44,14 @@ class Work:
     outputs: Mapping[str, View]  # dense, or constant
     layers: Sequence[LayerWork]
     states: Mapping[str, StateViews] = field(default_factory=dict)  # they are in neither the inputs nor the outputs
+    # A stage that is not the whole model has these for inputs and outputs, which stay on the device.
+    lent: Mapping[str, View] = field(default_factory=dict)
+    kept: Mapping[str, "Kept"] = field(default_factory=dict)
+
+
+class Kept(NamedTuple):
+    view: View  # it fills a storage of its own, unless the host has its contents
+    order: Shape = ()  # of its axes in memory; empty for C's
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,7 @@ class Probe:
     watched: Collection[str] = ()
     # Then overwrites them with these, so that no layer inherits another's error.
     replacements: Mapping[str, Array] = field(default_factory=dict)
+    in_every_turn: bool = False  # of a loop, and not in its first alone
 
 
 NO_PROBE = Probe()
@@ -79,48 +88,72 @@ class _Lowerer:
         self._binding = binding
         self._kernel_obstacle = kernel_obstacle
         self._layout = Layout(model, binding, half)
-        self._needed, self._reads = _needed_steps(model, binding)
+        self._needed, self._reads = _needed_steps(binding)
 
     def run(self, probe: Probe, pairs: Mapping[str, str]) -> Work:
-        tensors = self._binding.tensors
+        stage, tensors = self._binding.stage, self._binding.tensors
         rooms = place_states(self._layout, self._binding, pairs)
-        inputs = {given.name: self._layout.allocate(tensors[given.name]) for given in self._model.graph.inputs}
+        for tensor in () if stage.is_whole else map(tensors.__getitem__, stage.inputs):
+            self._layout.reserve(tensor, View.empty(tensor.shape, tensor.dtype, tensor.order))
+        inputs = {name: self._layout.allocate(tensors[name]) for name in stage.inputs}
         layers: list[LayerWork] = []
         outputs: dict[str, View] = {}
-        for group in self._model.layers():
-            bound = list(map(self._bound, group))
-            layers += (work := [self._branch(*bound)] if [n.op for n in group] == ["If"] else self._group(bound))
-            for name in (tensor.name for tensor in group[-1].outputs if tensor.name in probe.watched):
-                if self._layout.has(tensors[name]):
-                    is_written = any(layer.problems for layer in work)
-                    outputs[name], copies = self._tap(name, probe.replacements.get(name) if is_written else None)
-                    layers.append(copies)
+        for group in self._binding.groups:
+            bound = [BoundLayer(own, steps, self._sources(own), self._results(own)) for own, steps in group]
+            for part in groups_in_branch(bound[0], self._sources) if bound[0].op == "If" else [bound]:
+                layers += (work := self._group(part))
+                for name, tensor in part[-1].results.items():
+                    if name in probe.watched and name not in outputs and self._layout.has(tensor):
+                        replacement = probe.replacements.get(name) if any(layer.problems for layer in work) else None
+                        outputs[name], copies = self._tap(name, tensor, replacement)
+                        layers.append(copies)
+        if not stage.is_whole:
+            return Work({}, outputs, layers, lent=inputs, kept=self._kept(inputs, layers))
         if probe.watched:
             return Work(inputs, outputs, layers)
         states = {}
         for name, output in pairs.items():
             before, after = inputs.pop(name), self._layout.view(tensors[output])
-            if "encoder" in name and tensors[output].is_constant and not after.size:  # a merged decoder's "as it was"
+            if tensors[output].is_constant and stays_as_it_was(name, after.shape):
                 after = before
             elif not _continues(after, before):
                 after = self._dense_copy(output, layers)
             states[name] = StateViews(before, after, rooms[name])
-        for name in (wanted.name for wanted in self._model.graph.outputs if wanted.name not in pairs.values()):
+        for name in (name for name in stage.outputs if name not in pairs.values()):
             view = self._layout.view(tensors[name])
             is_ready = view.dtype == tensors[name].dtype and (view.is_constant or view.is_dense or not view.size)
             outputs[name] = view if is_ready else self._dense_copy(name, layers)
         return Work(inputs, outputs, layers, states)
 
-    def _dense_copy(self, output: str, layers: list[LayerWork]) -> View:
+    def _kept(self, inputs: Mapping[str, View], layers: list[LayerWork]) -> dict[str, Kept]:
+        stage, tensors = self._binding.stage, self._binding.tensors
+        kept = {name: Kept(View.empty(tensors[name].shape, tensors[name].dtype)) for name in stage.measured}
+        taken = {view.storage for view in inputs.values()}
+        for name in stage.outputs:
+            view = self._layout.view(tensors[name])
+            plain = tuple(range(view.rank))
+            order = plain if name in stage.dense or view.storage.contents else view.order
+            fills = (
+                view.storage not in taken and found_equal(view.size, view.storage.size) and found_equal(view.offset, 0)
+            )
+            is_ready = view.storage.contents is not None or (fills and view.permute(order).is_dense)
+            if not is_ready or view.dtype != tensors[name].dtype:
+                view = self._dense_copy(name, layers, order)
+            kept[name] = Kept(view, () if order == plain else order)
+            taken.add(view.storage)
+        return kept
+
+    def _dense_copy(self, output: str, layers: list[LayerWork], order: Sequence[int] | None = None) -> View:
         tensor, builder = self._binding.tensors[output], Builder(self._layout)
-        dense = View.empty(tensor.shape, tensor.dtype)
+        dense = View.empty(tensor.shape, tensor.dtype, order)
         builder.copy(self._layout.view(tensor), dense)
-        name, reason = f"{output} (output)", "brings the output into the host's layout"
+        reason = "brings the output into the host's layout" if order is None else "stores it for a later stage"
+        name = f"{output.partition(chr(0))[0]} (output)"
         layers.append(LayerWork(name, "Copy", "EXECUTED", reason, builder.problems, names=[name]))
         return dense
 
-    def _tap(self, name: str, replacement: Array | None) -> tuple[View, LayerWork]:
-        tensor, builder = self._binding.tensors[name], Builder(self._layout)
+    def _tap(self, name: str, tensor: Tensor, replacement: Array | None) -> tuple[View, LayerWork]:
+        builder = Builder(self._layout)
         view, copy = self._layout.view(tensor), View.empty(tensor.shape, tensor.dtype)
         builder.copy(view, copy)
         if replacement is not None and (replacement.shape, replacement.dtype) == (tensor.shape, tensor.dtype):
@@ -128,16 +161,11 @@ class _Lowerer:
         label = f"{name} (probe)"
         return copy, LayerWork(label, "Copy", "EXECUTED", problems=builder.problems, names=[label])
 
-    def _bound(self, node: Node) -> BoundLayer:
-        return BoundLayer(node.name, node.op, self._binding.steps[node.name], self._model.source_names(node))
+    def _sources(self, operation: Operation) -> list[str]:
+        return [operation.name, *self._model.folded.get(operation.name, ())]
 
-    def _branch(self, layer: BoundLayer) -> LayerWork:
-        parts = [part for group in groups_in_branch(layer) for part in self._group(group) if part.problems]
-        if not parts:
-            return self._idle(layer)
-        problems, checks = [p for part in parts for p in part.problems], [c for part in parts for c in part.checks]
-        reason = "; ".join(dict.fromkeys(part.reason for part in parts if part.reason))
-        return LayerWork(layer.name, layer.op, "EXECUTED", reason, problems, checks, layer.sources)
+    def _results(self, operation: Operation) -> dict[str, Tensor]:
+        return {name: self._binding.tensors[name] for name in operation.outputs if name}
 
     def _group(self, group: list[BoundLayer]) -> list[LayerWork]:
         # The Attention operator is defined by the same layers that exporters spell out.
@@ -169,7 +197,7 @@ class _Lowerer:
             obstacle = str(error)
         if obstacle:
             return [self._layer(layer, [], f"not fused at this size: {obstacle}") for layer in group]
-        work = LayerWork(group[0].name, group[0].op, "EXECUTED", "", builder.problems, builder.checks, names)
+        work = LayerWork(group[0].name, group[0].op, "EXECUTED", "", builder.problems, names)
         return [work, *_fused_into(group)]
 
     def _segment(self, segment: list[BoundLayer]) -> list[LayerWork]:
@@ -190,7 +218,7 @@ class _Lowerer:
         if not builder.problems:
             return self._idle(layer)
         names = [name for member in (layer, *members) for name in member.sources]
-        return LayerWork(layer.name, layer.op, "EXECUTED", reason, builder.problems, builder.checks, names)
+        return LayerWork(layer.name, layer.op, "EXECUTED", reason, builder.problems, names)
 
     def _idle(self, layer: BoundLayer) -> LayerWork:
         if not self._needed.isdisjoint(layer.steps):
@@ -214,11 +242,11 @@ def _fused_into(layers: Sequence[BoundLayer]) -> list[LayerWork]:
     return [LayerWork(layer.name, layer.op, "FUSED", f"runs in {layers[0].name!r}") for layer in layers[1:]]
 
 
-def _needed_steps(model: Model, binding: Binding) -> tuple[set[Step], Counter[Tensor]]:
+def _needed_steps(binding: Binding) -> tuple[set[Step], Counter[Tensor]]:
     """With how often each tensor is read by them, or as an output."""
-    wanted = Counter(binding.tensors[tensor.name] for tensor in model.graph.outputs)
+    wanted = Counter(binding.tensors[name] for name in binding.stage.outputs)
     needed = set()
-    for steps in reversed(binding.steps.values()):
+    for steps in reversed([steps for group in binding.groups for _, steps in group]):
         for step in reversed(steps):
             if any(tensor in wanted and not tensor.is_constant for tensor in step.outputs if tensor):
                 needed.add(step)
@@ -229,11 +257,12 @@ def _needed_steps(model: Model, binding: Binding) -> tuple[set[Step], Counter[Te
 def _lower(builder: Builder, step: Step) -> None:
     outputs = [tensor for tensor in step.outputs if tensor]
     for tensor in (*step.data_inputs(), *outputs):
-        if tensor.dtype.name not in VALUE_TYPES:
-            raise step.operation.error(f"the type {tensor.dtype} is not supported.", UnsupportedError)
+        if not takes_type(step.op, tensor.dtype):
+            hint = f" {NARROWING}" * (tensor.dtype == FLOAT64)
+            raise step.operation.error(f"the type {tensor.dtype} is not supported.{hint}", UnsupportedError)
     if step.op not in LOWERINGS:
         raise step.operation.error(f"{step.op} is not supported.", UnsupportedError)
-    if any(tensor.size for tensor in outputs):
+    if not all(is_found_empty(tensor.size) for tensor in outputs):
         LOWERINGS[step.op](builder, step)
     else:
         for tensor in outputs:

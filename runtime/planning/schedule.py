@@ -8,11 +8,12 @@ from netconv.kernels.core.launch import Launch
 from netconv.kernels.core.problems import Loop, Problem
 from netconv.kernels.core.view import Storage, View
 from netconv.model.bound import Binding
+from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.sizes.size import found_equal
 from netconv.model.sizes.trace import Trace
 from netconv.runtime.planning.batch_slices import in_batch_slices
-from netconv.runtime.planning.layer_work import NO_PROBE, LayerWork, Probe, Work, lower_model
+from netconv.runtime.planning.layer_work import NO_PROBE, Kept, LayerWork, Probe, Work, lower_model
 from netconv.runtime.planning.selection import Choice, Selector
 from netconv.runtime.planning.state_layout import StateViews
 
@@ -55,6 +56,8 @@ class Schedule:
     states: Mapping[str, StateViews] = field(default_factory=dict)
     borrowable: Collection[Storage] = ()  # inputs and outputs for which the kernels can use the caller's arrays
     trace: Trace = field(default_factory=Trace)  # of the sizes that vary
+    lent: Mapping[str, View] = field(default_factory=dict)  # as in Work
+    kept: Mapping[str, Kept] = field(default_factory=dict)
 
 
 def make_schedule(
@@ -67,7 +70,10 @@ def make_schedule(
 ) -> Schedule:
     work = lower_model(model, binding, selector.fusion_obstacle, half, probe, states)
     layers = {id(layer): ScheduledLayer(layer) for layer in work.layers}
-    selector.check_overrides(work.layers)
+    if binding.stage.is_whole:  # otherwise a layer may run in several stages
+        selector.check_overrides(work.layers)
+        if idle := selector.idle_override(model, work.layers):
+            raise NetconvError(idle)
     tasks = []
     for layer, problem in in_batch_slices(work, selector.target):
         choice = selector.choose(problem, layer.names)
@@ -75,7 +81,9 @@ def make_schedule(
         layers[id(layer)].tasks.append(tasks[-1])
     # The GPU family needs aligned addresses, and a probe may overwrite any tensor.
     borrowable = _whole_arrays(work) if selector.target.family == "cpu" and not probe.watched else []
-    return Schedule(work.inputs, work.outputs, list(layers.values()), tasks, work.states, borrowable)
+    return Schedule(
+        work.inputs, work.outputs, [*layers.values()], tasks, work.states, borrowable, lent=work.lent, kept=work.kept
+    )
 
 
 def _whole_arrays(work: Work) -> list[Storage]:

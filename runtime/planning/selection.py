@@ -1,7 +1,8 @@
 """Picks a kernel variant and a tile for each problem: the cheapest by the variants' own estimates."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,8 +12,9 @@ from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.registry import VARIANTS
 from netconv.model.errors import NetconvError
+from netconv.model.graph import Model
 from netconv.model.sizes.size import sample_of, sampling
-from netconv.model.types import Shape
+from netconv.model.types import FLOAT64, Shape
 from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.layer_work import LayerWork
 from netconv.runtime.planning.tuning_cache import Winner, problem_key
@@ -54,9 +56,15 @@ def _variants(problem: Problem, target: Target) -> list[Variant[Any]]:
     ]
 
 
+def _refusal(variant: Variant[Any], problem: Problem, target: Target) -> str | None:
+    if not variant.takes_float64 and any(view.dtype == FLOAT64 for view in problem.views()):
+        return "it takes no float64"
+    return variant.refusal(problem, target)
+
+
 def candidates(problem: Problem, target: Target) -> list[Candidate]:
     """Everything that can solve the problem, best first."""
-    able = [variant for variant in _variants(problem, target) if variant.refusal(problem, target) is None]
+    able = [variant for variant in _variants(problem, target) if _refusal(variant, problem, target) is None]
     if sum(not variant.is_fallback for variant in able) > 1:
         _keep_near(problem.output.view.size)
     with sampling():
@@ -66,14 +74,15 @@ def candidates(problem: Problem, target: Target) -> list[Candidate]:
 
 def _keep_near(size: int) -> bool:
     """Guards a choice by cost, which is made for the sample."""
-    return sample_of(size) // _COST_RANGE <= size <= sample_of(size) * _COST_RANGE
+    sample = max(sample_of(size), _COST_RANGE)
+    return size <= sample * _COST_RANGE and (sample <= _COST_RANGE**2 or sample // _COST_RANGE <= size)
 
 
 def _why_refused(problem: Problem, target: Target) -> str:
     refusals = [
         f"{variant.name}: {refusal}"
         for variant in _variants(problem, target)
-        if (refusal := variant.refusal(problem, target))
+        if (refusal := _refusal(variant, problem, target))
     ]
     return "; ".join(refusals) or f"the {target.family} family has no kernel for it"
 
@@ -138,21 +147,31 @@ class Selector:
         return next(filter(None, map(self.kernels.get, names)), None)
 
     def check_overrides(self, layers: Sequence[LayerWork]) -> None:
+        options: dict[str, list[Candidate]] = defaultdict(list)  # by source layer, which may run in several parts
         for layer in layers:
-            wanted = {self.kernels[name] for name in layer.names if name in self.kernels}
-            options = [option for problem in layer.problems if wanted for option in self._usable(problem, layer.names)]
-            if len(wanted) > 1:
+            forced = [name for name in layer.names if name in self.kernels]
+            if len({self.kernels[name] for name in forced}) > 1:
                 raise NetconvError(f"--kernel: the layers that run in {layer.name!r} cannot have different kernels.")
-            if wanted and not any(option.is_named(*wanted) for option in options):
-                available = ", ".join(dict.fromkeys(option.name for option in options))
+            for name in forced if layer.problems else ():
+                options[name] += (option for problem in layer.problems for option in self._usable(problem, layer.names))
+        for name, usable in options.items():
+            if not any(option.is_named(self.kernels[name]) for option in usable):
+                available = ", ".join(dict.fromkeys(option.name for option in usable))
                 raise NetconvError(
-                    f"--kernel: layer {layer.name!r} cannot run {min(wanted)!r}. It can run: {available}."
+                    f"--kernel: layer {name!r} cannot run {self.kernels[name]!r}. It can run: {available}."
                 )
+
+    def idle_override(self, model: Model, layers: Iterable[LayerWork]) -> str | None:
+        """What to say of a choice that none of these layers follows. One in a subgraph may run another time."""
+        if not self.kernels and not self.local_sizes:
+            return None
         running = {name for layer in layers for name in layer.names}
+        running |= {operation.name for operation in model.operations()} - {node.name for node in model.graph.nodes}
         for option, choices in (("--kernel", self.kernels), ("--local-size", self.local_sizes)):
             used = {choice for name, choice in choices.items() if name in running}
             if idle := [name for name, choice in choices.items() if choice not in used]:
-                raise NetconvError(f"{option}: layer {min(idle)!r} launches no kernel.")
+                return f"{option}: layer {min(idle)!r} launches no kernel."
+        return None
 
     def choose(self, problem: Problem, names: Sequence[str]) -> Choice:
         ranked, faults = self._usable(problem, names), self._faults(names)

@@ -12,12 +12,15 @@ from tests.support.graphs import assert_close, make_model, norm_weights, random_
 
 FRONT = "c = Conv(x, w) n = BatchNormalization(c, gamma, beta, mean, variance)"
 TAILS = {
-    "com.microsoft.QuickGelu": "y = com.microsoft.QuickGelu<alpha=2.0>(n)",
+    "com.microsoft.Trilu": "y = com.microsoft.Trilu<upper=1>(n)",
     "ai.onnx.ml.Scaler": "f = Flatten(n) y = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(f)",
+    "strings": "i = Cast<to=7>(n) s = Cast<to=8>(i) j = Concat<axis=0>(s, words) y = Cast<to=1>(j)",
+}
+RUNNING_TAILS = {
+    "com.microsoft.QuickGelu": "y = com.microsoft.QuickGelu<alpha=2.0>(n)",
     "NonZero": "r = Relu(n) i = NonZero(r) y = Cast<to=1>(i)",
     "float64": "d = Cast<to=11>(n) e = Mul(d, wide) y = Cast<to=1>(e)",
     "bfloat16": "e = Cast<to=16>(n) j = Concat<axis=0>(e, brain) y = Cast<to=1>(j)",
-    "strings": "i = Cast<to=7>(n) s = Cast<to=8>(i) j = Concat<axis=0>(s, words) y = Cast<to=1>(j)",
     "sequences": "s = SplitToSequence<axis=1>(n) y = SequenceAt(s, one)",
     "Loop": "y = Loop(one, yes, n) <body = g (int64 i, bool go, float[1,2,2,2] v) => (bool on, float[1,2,2,2] u) "
     "{ on = Identity(go) u = Add(v, n) }>",
@@ -49,7 +52,7 @@ def test_every_command_does_what_it_can(problem, source, cli):
     finished = cli("convert", source, "--json")
     assert problem in finished.err
     assert problem in str(finished.json["unsupported"])
-    assert json.loads(converted.read_text())["version"] == (1 if problem in ("NonZero", "sequences", "float64") else 2)
+    assert json.loads(converted.read_text())["version"] == 2
     described = cli("inspect", converted, "--json").json
     assert (described["layers"][0]["folded"], described["layers"][0]["flops"]) == (["n"], 32)
     assert problem in cli("inspect", source, "--batch", 1).out
@@ -65,9 +68,33 @@ def test_every_command_does_what_it_can(problem, source, cli):
     assert_close(run_onnxruntime(result, feeds)["y"], run_onnxruntime(model, feeds)["y"])
 
 
+@pytest.mark.parametrize("kind", RUNNING_TAILS)
+def test_every_command_takes_stages_and_rare_types(kind, source, cli):
+    onnx.save(model_ending_in(RUNNING_TAILS[kind]), source)
+    converted = source.with_suffix(".json")
+    assert cli("convert", source, "--json").json["unsupported"] == []
+    assert json.loads(converted.read_text())["version"] == (2 if kind in ("bfloat16", "Loop") else 1)
+    assert cli("inspect", converted, "--json").json["layers"][0]["folded"] == ["n"]
+    assert cli("validate", converted, "--per-layer", "--json").json["layers"][-1]["cumulative"]["name"] == "y"
+    rows = cli("bench", converted, "--per-layer", "--iters", 1, "--trace", source.with_name("t.json"), "--json")
+    names = [row["name"] for row in rows.json["layers"]]
+    assert {"c", "n", "y"} <= set(names)
+    assert len(names) == len(set(names))
+    for command in (["run"], ["tune", "--budget", 1], ["report"]):
+        cli(*command, converted)
+    assert "PASS" in cli("convert", converted, "--format", "onnx", "--opset", "source", "--validate").out
+
+
+def test_an_onnx_file_keeps_onnx_runtime_s_operators_unless_asked(source, cli):
+    onnx.save(model_ending_in(RUNNING_TAILS["com.microsoft.QuickGelu"]), source)
+    for flags, last in (([], "QuickGelu"), (["--enable-pass", "expand-microsoft"], "Mul")):
+        cli("convert", source, "--format", "onnx", "--validate", *flags)
+        assert onnx.load(source.with_suffix(".opt.onnx")).graph.node[-1].op_type == last
+
+
 def test_an_export_that_differs_fails_without_a_kernel(source, tmp_path, cli):
-    onnx.save(model_ending_in(TAILS["com.microsoft.QuickGelu"]), source)
-    onnx.save(model_ending_in("y = com.microsoft.QuickGelu<alpha=1.0>(n)"), tmp_path / "other.onnx")
+    onnx.save(model_ending_in(TAILS["com.microsoft.Trilu"]), source)
+    onnx.save(model_ending_in("y = com.microsoft.Trilu<upper=0>(n)"), tmp_path / "other.onnx")
     cli("validate", tmp_path / "other.onnx", "--onnx", source, status=1)
 
 

@@ -71,9 +71,9 @@ def test_local_functions_are_inlined():
 
 
 def test_one_error_lists_every_unsupported_operator():
-    model = make_model("(float[2,2] x) => (float[] y)", "a = Det(x) b = NonZero(x) y = acme.Magic(a, b)")
+    model = make_model("(float[2,2] x) => (float[] y)", "a = Cast<to=8>(x) b = acme.Trick(x) y = acme.Magic(a, b)")
     model.opset_import.append(onnx.helper.make_opsetid("acme", 1))
-    with pytest.raises(NetconvError, match=r"(?s)Det: 'a'.*NonZero.*: 'b'.*acme\.Magic.*: 'y'"):
+    with pytest.raises(NetconvError, match=r"(?s)strings: 'a'.*Trick.*: 'b'.*acme\.Magic.*: 'y'"):
         netconv.Session(convert(model))
 
 

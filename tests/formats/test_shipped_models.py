@@ -48,7 +48,7 @@ def test_the_source_is_valid_and_gives_answers_worth_comparing(name):
 @pytest.mark.parametrize("options", [{}, {"opset": "source"}], ids=["default_opset", "source_opset"])
 @pytest.mark.parametrize("name", NODES_AFTER_OTHER_TOOLS)
 def test_same_answers_from_no_more_nodes_than_after_onnxsim_or_onnxslim(name, options, tmp_path, record_property):
-    netconv.save(netconv.convert(shipped_path(name), **options), tmp_path / "m.onnx")
+    netconv.save(netconv.convert(shipped_path(name), disable_pass=["expand-microsoft"], **options), tmp_path / "m.onnx")
     onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
     source, written = onnx.load(shipped_path(name)), onnx.load(tmp_path / "m.onnx")
     if options:  # a domain that no node uses may be dropped

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import netconv
 from netconv.kernels.core.expressions import EXPRESSIONS
 from netconv.model.ops.record import Batch, Kind
-from netconv.model.ops.table import ELEMENTWISE, FAMILIES, OPERATORS
+from netconv.model.ops.table import ELEMENTWISE, FAMILIES, OPERATORS, record_of
 from netconv.runtime.lowering import elementwise
 from netconv.runtime.lowering.table import LOWERINGS
 from tests.support import conformance, operator_list
@@ -20,14 +20,14 @@ from tests.support.graphs import assert_close, convert, make_model, random_feeds
 
 def test_records_lowerings_and_the_manual_agree():
     assert sum(len(family.OPERATORS) for family in FAMILIES) == len(OPERATORS), "an operator has two records"
-    assert set(LOWERINGS) <= set(OPERATORS), "a lowering has no record"
+    assert all(record_of(op).name == op for op in LOWERINGS), "a lowering has no record"
     for family in FAMILIES:
         lowered = {operator.name for operator in family.OPERATORS} & LOWERINGS.keys()
         if lowered:
             module = importlib.import_module(family.__name__.replace("model.ops", "runtime.lowering"))
             assert set(module.LOWERINGS) == lowered, "a lowering stands in another family than its record"
     rows = {key.partition("/")[0] for key in EXPRESSIONS}
-    assert rows | set(elementwise.SPECIAL) | {"Cast", "CastLike", "Mean"} == ELEMENTWISE
+    assert rows | set(elementwise.SPECIAL) | {"CastLike", "Mean"} == ELEMENTWISE
     for name, operator in OPERATORS.items():
         schema = onnx.defs.get_schema(name)
         assert (

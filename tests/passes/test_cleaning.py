@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import netconv
-from netconv import NetconvError
 from tests.support.graphs import (
     assert_agrees,
     assert_close,
@@ -35,8 +34,8 @@ def test_does_not_inflate_the_file(generator):
 
 
 def test_never_freezes_a_random_operator():
-    with pytest.raises(NetconvError, match="RandomNormal"):
-        netconv.Session(convert(make_model(MATRIX, "r = RandomNormal<shape=[6]>() y = Add(x, r)")))
+    body = "r = RandomNormal<shape=[6]>() s = RandomNormal<shape=[6]>() d = Sub(r, s) y = Add(x, d)"
+    assert operators(convert(make_model(MATRIX, body)))[:2] == ["RandomNormal"] * 2
 
 
 def test_shape_folds_only_its_static_sizes():

@@ -1,6 +1,7 @@
 """The patch builder, through passes such as another package would add."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -23,7 +24,8 @@ PAIR = make_model("(float[N,4] x) => (float[N,4] y, float[N,4] z)", "a = Neg(x) 
 def install(monkeypatch):
     def run(added):
         added = added if isinstance(added, Pass) else Pass("added", "", Stage.FOLD, added)
-        monkeypatch.setattr(registry, "_OWN", (*registry._OWN, added))
+        own = [replace(each, default=False) if each.name == "expand-microsoft" else each for each in registry._OWN]
+        monkeypatch.setattr(registry, "_OWN", (*own, added))
         registry.all_passes.cache_clear()
 
     yield run

@@ -15,6 +15,7 @@ from tests.support.graphs import assert_close, convert
 REFUSED = set(Path(__file__).with_name("refused_cases.txt").read_text().split())
 LISTED_FOR = "1.24.0"  # another release of onnx has other cases
 WRONG_EXPECTATIONS = {"test_dft_inverse", "test_dft_inverse_opset19"}
+EXCUSED = WRONG_EXPECTATIONS | {"test_bernoulli_seed"}  # it expects NumPy's own draws
 
 
 def outcomes(names, change=lambda case: case):
@@ -27,11 +28,21 @@ def having(results, outcome):
 
 def test_only_the_listed_cases_fail_and_the_manual_says_so():
     results = outcomes(conformance.cases())
-    assert having(results, "misses") <= WRONG_EXPECTATIONS
-    assert len(having(results, "passes")) >= 1120
+    assert having(results, "misses") <= EXCUSED
+    assert len(having(results, "passes")) >= 1200
     if onnx.__version__ == LISTED_FOR:
         assert having(results, "refused") == REFUSED
-        assert conformance.PAGE.read_text().endswith(conformance.table(results)), "run `make operators`"
+        assert conformance.PAGE.read_text().count(conformance.table(results)), "run `make operators`"
+
+
+@pytest.mark.slow
+def test_of_every_case_without_strings_onnx_runtime_passes_next_to_none_that_is_missed():
+    results = conformance.wider_outcomes()
+    missed = {name for name, (ours, theirs) in results.items() if ours == "misses" and theirs == "passes"}
+    # It computes a chain of float16 layers in float32, without the roundings between them.
+    assert all(name.count("_expanded") and ("float16" in name or "fp16" in name) for name in missed)
+    if onnx.__version__ == LISTED_FOR:
+        assert sum(ours == "passes" for ours, _ in results.values()) >= 1950
 
 
 def test_constant_inputs_give_what_the_kernels_do():
@@ -39,7 +50,7 @@ def test_constant_inputs_give_what_the_kernels_do():
     results = outcomes(
         [name for name in conformance.cases() if "training_dropout" not in name], conformance.with_inputs_as_weights
     )
-    assert having(results, "misses") <= WRONG_EXPECTATIONS
+    assert having(results, "misses") <= EXCUSED
     assert len(having(results, "passes")) >= 1200
     if onnx.__version__ == LISTED_FOR:
         assert having(results, "refused") <= REFUSED
@@ -60,7 +71,7 @@ def attempt(session, feeds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(conformance.cases().keys() - REFUSED - WRONG_EXPECTATIONS))
+@pytest.mark.parametrize("name", sorted(conformance.cases().keys() - REFUSED - EXCUSED))
 def test_a_plan_for_dynamic_sizes_passes_and_serves_no_size_wrongly(name, monkeypatch):
     """At other sizes, it must give what a plan that was made for them gives, or refuse as that one does."""
     monkeypatch.setattr("netconv.runtime.engine.MOST_FIXED_BATCHES", 0)

@@ -37,7 +37,7 @@ def break_builds(monkeypatch, *templates):
     monkeypatch.setattr(
         launch,
         "_render",
-        lambda name, **context: render(name, **context) + "\n#error no such luck" * (name in templates),
+        lambda name, *rest, **context: render(name, *rest, **context) + "\n#error no such luck" * (name in templates),
     )
 
 

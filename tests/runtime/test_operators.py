@@ -263,13 +263,11 @@ def test_if_follows_the_shapes():
 @pytest.mark.parametrize(
     ("tail", "reason"),
     [
-        ("n = NonZero(r) y = Cast<to=1>(n)", "NonZero, whose shape depends on computed data: 'n'"),
-        ("k = ArgMax<keepdims=0>(r) y = Reshape(r, k)", "Reshape, whose shape depends on computed data: 'y'"),
         ("y = Cast<to=8>(r)", "Cast on strings: 'y'"),
         (
             "y = Loop(count, always, r) <body = g (int64 i, bool go, float[2,2] v) => (bool on, float[2,2] u) "
-            "{ on = Identity(go) u = Neg(v) }>",
-            "Loop, a loop: 'y'",
+            "{ on = Identity(go) u = acme.Magic(v) }>",
+            "acme.Magic, which is not a standard ONNX operator.*: 'y'",
         ),
     ],
 )

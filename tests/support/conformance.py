@@ -1,6 +1,7 @@
 """ONNX's node conformance cases. `python -m tests.support.conformance` runs them and writes docs/operators.md."""
 
 import copy
+import ctypes
 import dataclasses
 import functools
 import warnings
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx.backend.test.loader import load_model_tests
 
 import netconv
@@ -30,8 +32,20 @@ def all_cases():
 
 @functools.cache
 def cases():
-    """Those of the types that the runtime takes."""
+    """Those of the usual types, in the default domain, without subgraphs."""
     return {name: case for name, case in all_cases().items() if _is_in_scope(case)}
+
+
+@functools.cache
+def wider_cases():
+    """Every case without strings."""
+    return {name: case for name, case in all_cases().items() if not _has_strings(case)}
+
+
+def _has_strings(case):
+    graph = case.model.graph
+    declared = "".join(str(info.type) for info in (*graph.input, *graph.output))
+    return f"elem_type: {_T.STRING}\n" in declared or f"key_type: {_T.STRING}\n" in declared
 
 
 def _is_in_scope(case):
@@ -44,6 +58,8 @@ def _is_in_scope(case):
 
 
 def as_array(value):
+    if value is None or isinstance(value, list):
+        return value and list(map(as_array, value))
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
@@ -66,25 +82,68 @@ def with_structure_as_weights(case):
     return with_inputs_as_weights(case, [info.name for info in case.model.graph.input[1:]])
 
 
+def _passes(case, run):
+    for inputs, expected in case.data_sets:
+        feeds = {info.name: as_array(x) for info, x in zip(case.model.graph.input, inputs, strict=True)}
+        if not all(is_right(case, *pair) for pair in zip(run(feeds), map(as_array, expected), strict=True)):
+            return False
+    return True
+
+
 def outcome(case):
     """The case "passes", "misses" its tolerance, or is "refused" by name."""
-    graph = case.model.graph
     try:
         session = netconv.Session(convert(case.model))
-        for inputs, expected in case.data_sets:
-            feeds = {info.name: as_array(x) for info, x in zip(graph.input, inputs, strict=True)}
-            for actual, wanted in zip(session.run(feeds).values(), map(as_array, expected), strict=True):
-                if not is_right(case, actual, wanted):
-                    return "misses"
+        return "passes" if _passes(case, lambda feeds: session.run(feeds).values()) else "misses"
     except netconv.NetconvError as error:
-        if not any(node.op_type in str(error) for node in graph.node):
+        if not any(node.op_type in str(error) for node in case.model.graph.node):
             raise
         return "refused"
-    return "passes"
+
+
+def outcome_in_onnxruntime(case):
+    """Types that NumPy lacks go in and out as raw bytes."""
+
+    def given(value):
+        if not isinstance(value, np.ndarray) or value.dtype.isbuiltin == 1:
+            return value
+        tensor = onnx.numpy_helper.from_array(value)
+        raw = onnxruntime.OrtValue.ortvalue_from_shape_and_type(value.shape, tensor.data_type)
+        ctypes.memmove(raw.data_ptr(), tensor.raw_data, len(tensor.raw_data))
+        return raw
+
+    def taken(value):
+        raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        return as_array(onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=raw))
+
+    def run(feeds):
+        feeds = {name: given(value) for name, value in feeds.items()}
+        if not all(info.type.HasField("tensor_type") for info in (*case.model.graph.input, *case.model.graph.output)):
+            return session.run(None, feeds)
+        wrap = onnxruntime.OrtValue.ortvalue_from_numpy
+        feeds = {name: wrap(value) if isinstance(value, np.ndarray) else value for name, value in feeds.items()}
+        return list(map(taken, session.run_with_ort_values(None, feeds)))
+
+    (options := onnxruntime.SessionOptions()).log_severity_level = 4
+    try:
+        session = onnxruntime.InferenceSession(case.model.SerializeToString(), options)
+        return "passes" if _passes(case, run) else "misses"
+    except Exception:  # its errors share no base class
+        return "refused"
+
+
+def wider_outcomes():
+    return {name: (outcome(case), outcome_in_onnxruntime(case)) for name, case in wider_cases().items()}
 
 
 def is_right(case, actual, wanted):
     """As ONNX's own runner judges it, but for integers, which must be exact."""
+    if wanted is None or isinstance(wanted, list):
+        is_alike = type(actual) is type(wanted) and len(actual or ()) == len(wanted or ())
+        return is_alike and all(is_right(case, *pair) for pair in zip(actual or (), wanted or (), strict=True))
+    if wanted.dtype.name == "bfloat16":  # the runner allows it two units in the last place
+        wide = (array.astype(np.float32) for array in (actual, wanted))
+        return actual.dtype == wanted.dtype and is_right(dataclasses.replace(case, rtol=max(case.rtol, 2**-6)), *wide)
     if (actual.dtype, actual.shape) != (wanted.dtype, wanted.shape):
         return False
     if wanted.dtype.kind != "f":
@@ -111,12 +170,30 @@ def table(results):
         f"{TABLE_HEADING}\nonnx {onnx.__version__} has {len(results):,} node cases in the default domain with only "
         "float32, float16, signed integer, uint8 and bool tensors,\nand without subgraphs or expansions. At each "
         f"case's own tolerance **{totals['passes']:,} pass**, and {totals['refused']} are refused by name. The other\n"
-        f"{totals['misses']} are inverse DFTs whose expected output has 1.9e-7 where the exact result is 0, at a "
-        "tolerance of 1e-7, so the exact\nresult fails them too. `make operators` runs the cases and writes this "
+        f"{totals['misses']} expect what no engine owes: two inverse DFTs have 1.9e-7 where the exact result is 0, "
+        "at a tolerance of 1e-7,\nand one Bernoulli has NumPy's own draws. `make operators` runs the cases and writes this "
         f"section.\n\n| Result | Operators (cases) |\n|---|---|\n{rows}"
     )
 
 
+def wider_table(results):
+    engines = ("netconv", f"ONNX Runtime {onnxruntime.__version__}")
+    counts = map(Counter, zip(*results.values(), strict=True))
+    rows = "".join(
+        f"| {engine} | {count['passes']:,} | {count['misses']} | {count['refused']} |\n"
+        for engine, count in zip(engines, counts, strict=True)
+    )
+    return (
+        f"\nThe {len(results):,} cases without strings add the other types and domains, subgraphs, and operators "
+        "spelled out by their\ndefinitions. netconv's further misses are Bernoulli draws, and definitions that lose "
+        "precision on the way. ONNX Runtime\npasses some of those in float16, as it does not round between layers.\n\n"
+        f"| Engine | Pass | Miss the tolerance | Refused |\n|---|---:|---:|---:|\n{rows}"
+    )
+
+
 if __name__ == "__main__":
-    outcomes = {name: outcome(case) for name, case in cases().items()}
-    PAGE.write_text(PAGE.read_text().partition(operator_list.HEADING)[0] + operator_list.section() + table(outcomes))
+    outcomes = wider_outcomes()
+    tables = table({name: outcomes[name][0] for name in cases()}) + wider_table(outcomes)
+    PAGE.write_text(PAGE.read_text().partition(operator_list.HEADING)[0] + operator_list.section() + tables)
+    refused = sorted(name for name in cases() if outcomes[name][0] == "refused")
+    (PAGE.parents[1] / "tests" / "runtime" / "refused_cases.txt").write_text("\n".join(refused) + "\n")

@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from netconv.kernels.core.formula import Output
+from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.view import View
 from netconv.runtime.execution.plan import Plan
 from netconv.runtime.options import RuntimeOptions
@@ -57,7 +59,7 @@ class Bench:
     def check_launches(self, device, launches, output, expected, tolerance=1e-5):
         views = {str(index): whole for index, (whole, _) in enumerate(self.buffers.values())}
         arrays = {str(index): array for index, (_, array) in enumerate(self.buffers.values())}
-        task = Task(LayerWork("test", "test", "EXECUTED"), None, None, launches)
+        task = Task(LayerWork("test", "test", "EXECUTED"), Elementwise(Output(output)), None, launches)
         schedule = Schedule(views, {"y": self.buffers[output.storage][0]}, [], [task])
         result = Plan(schedule, device, {}, RuntimeOptions()).run(arrays)["y"]
         tolerance = max(tolerance, np.finfo(self.dtype).eps)

@@ -3,7 +3,9 @@
 import onnx
 
 from netconv.model.functions import has_function_body
-from netconv.model.ops.table import FAMILIES
+from netconv.model.ops.record import Kind
+from netconv.model.ops.table import FAMILIES, record_of
+from netconv.runtime.execution.sequences import STEPS
 from netconv.runtime.lowering.table import LOWERINGS
 
 HEADING = "## Operators by family\n"
@@ -11,26 +13,25 @@ ON_THE_HOST = {"Constant", "If", "Shape", "Size"}  # binding resolves them
 
 
 def runs(op):
-    return (
-        op in LOWERINGS
-        or op in ON_THE_HOST
-        or (has_function_body(op, onnx.defs.onnx_opset_version()) and op not in REFUSED)
-    )
-
-
-REFUSED = {"Bernoulli", "SequenceMap"}  # their definitions need a random operator or a loop
+    is_staged = record_of(op).kind in (Kind.DATA_SHAPED, Kind.LOOP) or op in STEPS
+    return op in LOWERINGS or op in ON_THE_HOST or is_staged or has_function_body(op, onnx.defs.onnx_opset_version())
 
 
 def section():
     def listed(operators):
         return ", ".join(
-            sorted(op.name + "*" * (op.evaluate is not None) + "†" * (op.flops is not None) for op in operators)
+            sorted(
+                op.name + "*" * (op.evaluate is not None) + "†" * (op.flops is not None)
+                for op in operators
+                if not op.result_type
+            )
         )
 
     rows = "".join(
         f"| {family.__name__.rpartition('.')[2]} | {listed(op for op in family.OPERATORS if runs(op.name))} "
         f"| {listed(op for op in family.OPERATORS if not runs(op.name))} |\n"
         for family in FAMILIES
+        if any(not op.result_type for op in family.OPERATORS)
     )
     return (
         f"{HEADING}\nAn asterisk marks those that are folded where their inputs are constant, and a dagger those "

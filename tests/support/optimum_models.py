@@ -1,12 +1,8 @@
 """Published transformers as optimum exports them, kept in build/models."""
 
-import site
 import subprocess
-import sysconfig
-import venv
-from pathlib import Path
 
-from tests.support.public_models import FOLDER
+from tests.support.public_models import FOLDER, tool_beside_the_tests
 
 _EXPORTS = {
     "distilbert": ("distilbert/distilbert-base-uncased", "feature-extraction"),
@@ -21,17 +17,7 @@ def exported(name):
     folder, (repository, task) = FOLDER / name, _EXPORTS[name]
     if not folder.exists():
         partial = folder.with_suffix(".partial")
-        subprocess.run([_optimum(), "export", "onnx", "-m", repository, "--task", task, partial], check=True)
+        optimum = tool_beside_the_tests("optimum", "optimum-cli", "optimum-onnx>=0.1,<0.2")
+        subprocess.run([optimum, "export", "onnx", "-m", repository, "--task", task, partial], check=True)
         partial.rename(folder)
     return folder
-
-
-def _optimum():
-    """It needs an older transformers than the tests, so it gets an environment of its own on top of theirs."""
-    home = FOLDER.parent / "optimum"
-    if not (program := home / "bin" / "optimum-cli").exists():
-        venv.create(home, with_pip=True)
-        packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
-        (packages / "tests.pth").write_text("\n".join(site.getsitepackages()))
-        subprocess.run([home / "bin" / "pip", "install", "-q", "optimum-onnx>=0.1,<0.2"], check=True)
-    return program

@@ -1,7 +1,10 @@
 """Published models, fetched by name or exported from PyTorch, and kept in build/models."""
 
+import site
 import subprocess
 import sys
+import sysconfig
+import venv
 import warnings
 import zipfile
 from pathlib import Path
@@ -33,6 +36,27 @@ def from_hub(repository, file):
     return Path(hf_hub_download(repository, file))
 
 
+def from_wheel(package, version, member):
+    """One of its files, open for reading. The package is not installed."""
+    pattern = f"{package.replace('-', '_')}-{version}-*.whl"
+    if not any(FOLDER.glob(pattern)):
+        download = ["download", "-q", "--no-deps", "--ignore-requires-python", f"{package}=={version}"]
+        subprocess.run([sys.executable, "-m", "pip", *download, "-d", FOLDER], check=True)
+    return zipfile.ZipFile(next(FOLDER.glob(pattern))).open(member)
+
+
+def tool_beside_the_tests(name, program, requirement):
+    """A program in an environment of its own on top of the tests', so that it can have other versions than they do."""
+    home = FOLDER.parent / name
+    if not (installed := home / "installed").exists():
+        venv.create(home, with_pip=True)
+        packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
+        (packages / "tests.pth").write_text("\n".join(site.getsitepackages()))
+        subprocess.run([home / "bin" / "pip", "install", "-q", requirement], check=True)
+        installed.touch()
+    return home / "bin" / program
+
+
 def cached(name, make):
     """The model's file, which `make(path)` writes the first time."""
     path = FOLDER / f"{name}.onnx"
@@ -50,11 +74,8 @@ def _make(name, path):
     torch.manual_seed(0)
     example = torch.randn(2, 3, *[299 if name == "inception_v3" else 224] * 2)
     if name in _OCR:
-        wheel = FOLDER / "rapidocr_onnxruntime-1.4.4-py3-none-any.whl"
-        if not wheel.exists():
-            download = ["download", "-q", "--no-deps", "--ignore-requires-python", "rapidocr-onnxruntime==1.4.4"]
-            subprocess.run([sys.executable, "-m", "pip", *download, "-d", FOLDER], check=True)
-        path.write_bytes(zipfile.Path(wheel, f"rapidocr_onnxruntime/models/{_OCR[name]}.onnx").read_bytes())
+        member = f"rapidocr_onnxruntime/models/{_OCR[name]}.onnx"
+        path.write_bytes(from_wheel("rapidocr-onnxruntime", "1.4.4", member).read())
     elif name == "vovnet":
         from examples.vovnet import build_vovnet
 

@@ -2,26 +2,40 @@
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
-import torchvision
-from torch import nn
 
+from tests.support.detectors import export_torchvision, export_yolo
 from tests.support.graphs import run_onnxruntime
 from tests.support.public_models import cached, from_hub, model_path
-from tests.support.torch_models import calibrated, export
+from tests.support.torch_models import export
 
-_VOICE = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-_PUBLISHED = {"piper": _VOICE, "whisper_decoder": ("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx")}
+VOICE = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+_PUBLISHED = {
+    "piper": VOICE,
+    "kokoro": (KOKORO, "onnx/model.onnx"),
+    "whisper_decoder": ("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"),
+}
+_SSDLITE = "ssdlite320_mobilenet_v3_large"
 
 
 def shipped_path(name):
     if name in _PUBLISHED:
         return from_hub(*_PUBLISHED[name])
-    makers = {"ssdlite": _make_ssdlite, "resnet18_qoperator": _make_quantized, "minilm_fused": _make_fused}
+    makers = {
+        "ssdlite": _make_sparse_ssdlite,
+        "ssdlite320": partial(export_torchvision, _SSDLITE),
+        "faster_rcnn": partial(export_torchvision, "fasterrcnn_mobilenet_v3_large_320_fpn"),
+        "mask_rcnn": partial(export_torchvision, "maskrcnn_resnet50_fpn", min_size=320, box_detections_per_img=20),
+        "yolo11n": export_yolo,
+        "resnet18_qoperator": _make_quantized,
+        "minilm_fused": _make_fused,
+    }
     return cached(name, makers[name])
 
 
@@ -49,38 +63,9 @@ def _pictures(seed, count, height, width):
     return (0.9 * pictures + 0.1 * random.random(pictures.shape)).astype(np.float32)
 
 
-class _SSDLite(nn.Module):
-    """One picture of any size in; boxes, scores and labels out, after non-maximum suppression."""
-
-    def __init__(self):
-        super().__init__()
-        # A high threshold leaves few detections, with scores too far apart for rounding to change their order.
-        self.detector = torchvision.models.detection.ssdlite320_mobilenet_v3_large(
-            weights_backbone=None, score_thresh=0.5
-        )
-        calibrated(_Scores(self.detector), torch.from_numpy(2 * _pictures(0, 16, 320, 320) - 1))
-
-    def forward(self, x):
-        (found,) = self.detector([x])
-        return found["boxes"], found["scores"], found["labels"]
-
-
-class _Scores(nn.Module):
-    """The part of a detector that runs in training mode without targets."""
-
-    def __init__(self, detector):
-        super().__init__()
-        self.backbone, self.head = detector.backbone, detector.head
-
-    def forward(self, x):
-        return self.head(list(self.backbone(x).values()))
-
-
-def _make_ssdlite(path):
-    torch.manual_seed(0)
-    example = torch.from_numpy(_ssdlite_feeds()[0]["x"])
-    options = {"output_names": ["boxes", "scores", "labels"], "do_constant_folding": True}
-    export(_SSDLite().eval(), example, path, {1: "height", 2: "width"}, **options)
+def _make_sparse_ssdlite(path):
+    """A high threshold leaves few detections, with scores too far apart for rounding to change their order."""
+    export_torchvision(_SSDLITE, path, _pictures(0, 16, 320, 320), score_thresh=0.5)
 
 
 def _ssdlite_feeds():
@@ -89,7 +74,7 @@ def _ssdlite_feeds():
 
 def _piper_feeds():
     """The scales are the noise, the length and the durations' noise. Without noise the voice is deterministic."""
-    repository, file = _VOICE
+    repository, file = VOICE
     ids = json.loads(from_hub(repository, f"{file}.json").read_text("utf-8"))["phoneme_id_map"]
     feeds = []
     for phonemes, length in (("həlˈoʊ wˈɜːld.", 1.0), ("nˈɛvɚ ɐ sˈaɪlənt ɹˈɔŋ ˈænsɚ.", 1.2)):  # noqa: RUF001

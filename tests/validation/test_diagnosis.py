@@ -15,7 +15,7 @@ from torch import nn
 from examples.relu6 import CLIPPING, build_mobilenet
 from netconv.kernels.core.formula import RESULT, term
 from netconv.passes.fold import fold_bn
-from netconv.runtime.engine import Engine
+from netconv.runtime.planner import Planner
 from netconv.runtime.planning import selection
 from netconv.validation.blame import smallest_set
 from tests.support.graphs import make_model
@@ -54,8 +54,8 @@ def diagnosed(cli, tmp_path, *flags, torch_file="m.pt", status=1):
 
 
 def test_a_sound_model_is_compared_with_its_fusions_on(net, tmp_path, cli, monkeypatch):
-    plans, prepare = [], Engine.prepare
-    monkeypatch.setattr(Engine, "prepare", lambda *arguments: plans.append(prepare(*arguments)) or plans[-1])
+    plans, prepare = [], Planner.prepare
+    monkeypatch.setattr(Planner, "prepare", lambda *arguments: plans.append(prepare(*arguments)) or plans[-1])
     report = diagnosed(cli, tmp_path, "--blame", status=0)
     assert (report["diagnosis"], report["first_divergent"], report["blame"]) == (None, None, None)
     assert [len(layer["members"]) for layer in report["layers"]] == [3, 3, 1, 3, 1, 1]

@@ -71,7 +71,7 @@ OPERATORS = [
     Operator("Constant", evaluate=lambda call: constant_of(call.attrs), takes_any_type=True),
     Operator("ConstantOfShape", structural=(0,), shape=_filled_shape, evaluate=_fill, sizes=_fill, takes_any_type=True),
     Operator("EyeLike", evaluate=lambda call: np.eye(call.shape()[0], call.shape()[1], call.attrs["k"])),
-    Operator("MelWeightMatrix", evaluate=by_reference),
+    Operator("MelWeightMatrix", structural=(0, 1), evaluate=by_reference),
     Operator("OneHot", structural=(1,), evaluate=_one_hot),
     Operator("Range", structural=(0, 1, 2), shape=_range_shape, evaluate=_range),
     *(
@@ -79,6 +79,4 @@ OPERATORS = [
         for name in ("Shape", "Size")
     ),
     Operator("Trilu", evaluate=_trilu, batch=Batch.OTHER_AXES, along=lambda _: [-2, -1]),
-    *(Operator(name, Kind.RANDOM) for name in ("Bernoulli", "Multinomial")),
-    *(Operator(f"Random{name}", Kind.RANDOM) for name in ("Normal", "NormalLike", "Uniform", "UniformLike")),
 ]

@@ -4,7 +4,7 @@ import numpy as np
 
 from netconv.model.ops.elementwise import widened
 from netconv.model.ops.record import Batch, Call, NotKnownError, Operator, rearranging
-from netconv.model.ops.shapes import axis_of
+from netconv.model.ops.shapes import axis_of, like_input
 from netconv.model.types import Array, Shape
 
 _COMBINE = {"add": np.add, "max": np.maximum, "min": np.minimum, "mul": np.multiply}
@@ -39,6 +39,24 @@ def _gather_shape(call: Call) -> list[Shape]:
     return [(*shape[:axis], *call.shape(1), *shape[axis + 1 :])]
 
 
+def _elements_shape(call: Call) -> list[Shape]:
+    axis_of(call.attrs["axis"], len(call.dims()))
+    return [call.shape(1)]
+
+
+def _tuples_shape(call: Call) -> list[Shape]:
+    shape, (*outer, count), shared = call.shape(), call.shape(1), call.attrs["batch_dims"]
+    if not 0 <= shared <= len(outer) or shared + count > len(shape):
+        raise NotKnownError
+    return [(*outer, *shape[shared + count :])]
+
+
+def _unpooled_shape(call: Call) -> list[Shape]:
+    if not call.has(2):
+        raise NotKnownError
+    return [tuple(call.integers(2))]
+
+
 OPERATORS = [
     rearranging(
         "Gather",
@@ -46,10 +64,13 @@ OPERATORS = [
         shape=_gather_shape,
         batch=Batch.GATHER,
     ),
-    rearranging("GatherElements", lambda call: call.value()[_along_axis(call)], batch=Batch.CONCAT),
-    rearranging("GatherND", lambda call: call.value()[_tuples(call)]),
-    Operator("MaxUnpool", structural=(2,)),
+    rearranging(
+        "GatherElements", lambda call: call.value()[_along_axis(call)], shape=_elements_shape, batch=Batch.CONCAT
+    ),
+    rearranging("GatherND", lambda call: call.value()[_tuples(call)], shape=_tuples_shape),
+    Operator("MaxUnpool", structural=(2,), shape=_unpooled_shape),
     Operator("ReverseSequence"),
-    Operator("ScatterElements", evaluate=_scatter),
-    Operator("ScatterND", evaluate=_scatter),
+    Operator("ScatterElements", shape=like_input, evaluate=_scatter),
+    Operator("ScatterND", shape=like_input, evaluate=_scatter),
+    Operator("TensorScatter", shape=like_input),
 ]

@@ -155,6 +155,7 @@ class Operator:
     # Without one, it is not known to treat the items apart, and so keeps a model from being re-batched.
     batch: Batch | None = None
     along: Callable[[Call], Iterable[int]] = lambda call: [call.attrs["axis"]]
+    result_type: DType | None = None  # of every output, for a step of netconv's own, which has no schema
 
 
 def by_reference(call: Call) -> Array:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from netconv.model.ops.record import Call
-from netconv.model.sizes.size import varies
+from netconv.model.sizes.size import identity, varies
 from netconv.model.types import Dimension, Dimensions, is_symbol, labelled, static_shape
 from netconv.model.windows import Window
 
@@ -20,7 +20,10 @@ def broadcast(*shapes: Sequence[Dimension]) -> Dimensions:
 
 
 def broadcast_size(sizes: Iterable[Dimension]) -> Dimension:
-    stretching = [size for size in sizes if size != 1]
+    distinct = list({identity(size): size for size in sizes if varies(size) or size != 1}.values())
+    if len(distinct) == 1 and varies(distinct[0]):
+        return distinct[0]
+    stretching = [size for size in distinct if size != 1] if any(map(varies, distinct)) else distinct
     numbers = [size for size in stretching if isinstance(size, int)]
     for other in numbers[1:]:
         if other != numbers[0]:

@@ -4,19 +4,24 @@ from netconv.model.ops import (
     control,
     convolution,
     copies,
+    determinant,
     einsum,
     elementwise,
     fourier,
     generators,
     grid_sample,
     indexing,
+    ngrams,
     normalization,
     pooling,
     products,
     quantization,
+    random,
     recurrent,
     reductions,
+    regions,
     resize,
+    searches,
     sorting,
     views,
 )
@@ -26,29 +31,34 @@ FAMILIES = (
     control,
     convolution,
     copies,
+    determinant,
     einsum,
     elementwise,
     fourier,
     generators,
     grid_sample,
     indexing,
+    ngrams,
     normalization,
     pooling,
     products,
     quantization,
+    random,
     recurrent,
     reductions,
+    regions,
     resize,
     sorting,
     views,
 )
 OPERATORS: dict[str, Operator] = {operator.name: operator for family in FAMILIES for operator in family.OPERATORS}
+_RECORDS = OPERATORS | {operator.name: operator for operator in searches.OPERATORS}
 _OPAQUE = Operator("")
 
 
 def record_of(op: str) -> Operator:
     """Of an operator without a record, netconv knows only what onnx does."""
-    return OPERATORS.get(op, _OPAQUE)
+    return _RECORDS.get(op, _OPAQUE)
 
 
 def _of_kind(*kinds: Kind) -> frozenset[str]:

@@ -55,6 +55,23 @@ def _squeeze_shape(call: Call) -> list[Dimensions]:
     return [tuple(dim for axis, dim in enumerate(dims) if axis not in axes)]
 
 
+def _unsqueeze_shape(call: Call) -> list[Dimensions]:
+    dims, axes = iter(call.dims()), call.integers(1)
+    rank = len(call.dims()) + len(axes)
+    added = {axis_of(axis, rank) for axis in axes}
+    if len(added) < len(axes) or not call.has(1):
+        raise NotKnownError
+    return [tuple(1 if axis in added else next(dims) for axis in range(rank))]
+
+
+def _transposed_shape(call: Call) -> list[Dimensions]:
+    dims = call.dims()
+    order = call.attrs.get("perm") or range(len(dims))[::-1]
+    if sorted(order) != list(range(len(dims))):
+        raise NotKnownError
+    return [tuple(dims[axis] for axis in order)]
+
+
 def _clamped(start: int, end: int, step: int, extent: int) -> tuple[int, int]:
     start, end = (index + extent if index < 0 else index for index in (start, end))
     if step > 0:
@@ -132,7 +149,7 @@ def _split(call: Call) -> list[Array]:
 
 
 def _dropout(call: Call) -> list[Array]:
-    if call.has(2) and call.value(2).any():
+    if call.has(2) and call.value(2).any() and not (call.has(1) and not call.value(1).any()):
         raise ValueError("training mode is not supported")
     return [call.value(), np.ones(call.shape(), bool)]
 
@@ -142,7 +159,7 @@ def _reshaped(call: Call) -> Array:
 
 
 OPERATORS = [
-    Operator("Dropout", Kind.VIEW, (2,), evaluate=_dropout, batch=Batch.BROADCAST),
+    Operator("Dropout", Kind.VIEW, (1, 2), evaluate=_dropout, batch=Batch.BROADCAST),
     rearranging(
         "Expand",
         lambda call: np.broadcast_to(call.value(), call.result_shape).copy(),
@@ -169,7 +186,8 @@ OPERATORS = [
         "Transpose",
         lambda call: call.value().transpose(call.attrs.get("perm")).copy(),
         kind=Kind.VIEW,
+        shape=_transposed_shape,
         batch=Batch.TRANSPOSE,
     ),
-    rearranging("Unsqueeze", _reshaped, kind=Kind.VIEW, structural=(1,), batch=Batch.RESHAPE),
+    rearranging("Unsqueeze", _reshaped, kind=Kind.VIEW, structural=(1,), shape=_unsqueeze_shape, batch=Batch.RESHAPE),
 ]

@@ -1,6 +1,7 @@
 """Which opset an ONNX file is written in."""
 
 import logging
+from collections.abc import Callable
 from typing import Literal
 
 import onnx
@@ -13,9 +14,11 @@ from netconv.model.schemas import OLDEST_OPSET, OLDEST_WRITTEN_OPSET, schema_of
 log = logging.getLogger(__name__)
 
 
-def required_opset(model: Model) -> int | None:
+def required_opset(model: Model, will_go: Callable[[str], object] = lambda op: False) -> int | None:
     """That of the layers that could not be lifted, if there are any."""
-    own = [opset for operation in model.operations() if (opset := own_opset(operation.op))]
+    own = [
+        opset for operation in model.operations() if (opset := own_opset(operation.op)) and not will_go(operation.op)
+    ]
     return max(*own, OLDEST_WRITTEN_OPSET) if own else None
 
 

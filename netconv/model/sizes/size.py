@@ -127,6 +127,11 @@ def found_equal(a: int, b: int) -> bool:
     return sample_of(a) == sample_of(b) and symbols[0] == symbols[1] and a == b
 
 
+def is_found_empty(size: int) -> bool:
+    """For work that may as well be planned, and then skipped in a run where it is empty."""
+    return sample_of(size) == 0 and size == 0
+
+
 @contextmanager
 def sampling() -> Iterator[None]:
     """Every size is `sample_of` itself meanwhile, as for estimating costs."""

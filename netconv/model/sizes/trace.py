@@ -2,20 +2,34 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from netconv.model.errors import NetconvError
 from netconv.model.sizes import polynomial
 from netconv.model.sizes.polynomial import Bounds, Polynomial
-from netconv.model.sizes.size import Size, identity, sample_of
+from netconv.model.sizes.size import Result, Size, identity, sample_of
 
 # The numbers that a plan may depend on, such as an input's shape.
 Facts = Mapping[Hashable, Sequence[Any]]
 
 _ANY: Bounds = (-math.inf, math.inf)
+_STAND_IN = 6
+
+
+@dataclass(frozen=True)
+class Counted:
+    """The label of a size that depends on data. One plan serves it at 0 and 1 too, where its guards allow."""
+
+    label: Hashable
 
 
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, *, has_stand_ins: bool = False) -> None:
+        """With stand-ins, a count of 0 or 1 gets a sample that is no special case. `move_to` must then follow."""
+        self._has_stand_ins, self.stood_in = has_stand_ins, False
+        self._labels: dict[int, Hashable] = {}
+        self._counts = 0  # a bit for each, as in `Size.symbols`
         self.values: list[Any] = []  # of each size, by its number
         self.is_open = True
         self._lines: list[str] = []
@@ -25,7 +39,8 @@ class Trace:
         self._replay: Callable[[Facts], list[Any] | None] = lambda facts: self.values
 
     def given(self, key: Hashable, numbers: Sequence[Any], labels: Sequence[Hashable]) -> tuple[Any, ...]:
-        """One entry of the facts. A number whose label is None stays as it is, and so do those below 2.
+        """One entry of the facts. A number whose label is None stays as it is, and so do those below 2 unless
+        they are `Counted`.
 
         Equal numbers with one label become one size.
         """
@@ -34,15 +49,28 @@ class Trace:
         sizes = []
         for position, (number, label) in enumerate(zip(numbers, labels, strict=True)):
             code, question = f"given[{position}]", ("given", label, number)
-            if label is None or number < 2:
+            least = 0 if isinstance(label, Counted) else 2
+            if label is None or number < least:
                 self._require(f"{code} == {self._constant(number)}", is_new=True)
             elif question in self._answers:
                 self._require(f"{code} == {self._code(self._answers[question])}", is_new=True)
             else:
-                self._answers[question] = self._define(code, number, 1 << len(self.values), bounds=(2, math.inf))
-                self._require(f"{self._code(self._answers[question])} >= 2")
+                sample = number + _STAND_IN if self._has_stand_ins and number < 2 else number
+                self.stood_in |= sample != number
+                size = self._answers[question] = self._define(
+                    code, sample, 1 << len(self.values), None, (least, math.inf)
+                )
+                self._require(f"{self._code(size)} >= {least}")
+                self._labels[size.number] = label
+                self._counts |= 0 if least else size.symbols
             sizes.append(self._answers.get(question, number))
         return tuple(sizes)
+
+    def label_of(self, size: int) -> Hashable:
+        """For a later plan that is given this size."""
+        if type(size) is not Size:
+            return None
+        return self._labels.setdefault(size.number, Counted(object()) if size.symbols & self._counts else object())
 
     def close(self) -> None:
         results = ", ".join(f"v{number}" for number in range(len(self.values)))
@@ -136,6 +164,19 @@ class Trace:
     def _constant(self, value: Any) -> str:
         self._constants[name := f"c{len(self._constants)}"] = value
         return name
+
+
+def traced(plan: Callable[[Trace], Result], facts: Facts) -> Result:
+    """`plan` closes its trace. It is first given stand-ins, so that its result may serve any count."""
+    trace = Trace(has_stand_ins=True)
+    try:
+        result = plan(trace)
+        if not trace.stood_in or trace.move_to(facts):
+            return result
+    except NetconvError:
+        if not trace.stood_in:
+            raise
+    return plan(Trace())
 
 
 def _terms(size: int) -> Polynomial:

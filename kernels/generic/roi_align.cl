@@ -1,0 +1,44 @@
+// The two neighbours of a coordinate along an axis, and the weight of each. Both are zero outside the image.
+typedef struct { int low, high; float low_weight, high_weight; } neighbours;
+
+INLINE neighbours around(const float coordinate, const int extent, const int stride) {
+  const bool is_inside = coordinate >= -1.0f && coordinate <= extent;
+  const float at = is_inside ? clamp(coordinate, 0.0f, extent - 1.0f) : 0.0f;
+  const int low = at, high = min(low + 1, extent - 1);
+  const neighbours found = {low * stride, high * stride, is_inside ? 1.0f - (at - low) : 0.0f, at - low};
+  return found;
+}
+
+// A work-item takes BLOCK vectors of channels in each of BINS_EACH bins. A bin is one output pixel of one region.
+KERNEL void roi_align(PARAMETERS) {
+  APPLY_OFFSETS
+  const int channel = get_global_id(0) * BLOCK * LANES, first = get_global_id(1) * BINS_EACH;
+  if (channel >= WIDTH) return;
+  for (int bin = first; bin < min(first + BINS_EACH, BINS); bin++) {
+    const int column = bin % COLUMNS, row = bin / COLUMNS % ROWS, region = bin / COLUMNS / ROWS;
+    float corner[4];
+    EACH(i, 4) corner[i] = READ(regions, region * regions_0 + i * regions_1) * SCALE - 0.5f * IS_CENTRED;
+    const float least = IS_CENTRED ? -INFINITY : 1.0f;
+    const float height = fmax(corner[3] - corner[1], least) / ROWS, width = fmax(corner[2] - corner[0], least) / COLUMNS;
+    const int down = SAMPLES ? SAMPLES : (int)fmin(fmax(ceil(height), 0.0f), MOST_SAMPLES);
+    const int across = SAMPLES ? SAMPLES : (int)fmin(fmax(ceil(width), 0.0f), MOST_SAMPLES);
+    const int image = images[region * images_0] * x_n;
+    vec total[BLOCK];
+    EACH(b, BLOCK) total[b] = IS_MAX && down * across ? -INFINITY : 0.0f;
+    for (int i = 0; i < down; i++) {
+      const neighbours h = around(corner[1] + row * height + (i + 0.5f) * height / down, IMAGE_HEIGHT, x_h);
+      for (int j = 0; j < across; j++) {
+        const neighbours w = around(corner[0] + column * width + (j + 0.5f) * width / across, IMAGE_WIDTH, x_w);
+        EACH(b, BLOCK) if (channel + b * LANES < WIDTH) {
+#define TAP(vertical, horizontal) \
+  (h.vertical##_weight * w.horizontal##_weight * LOAD(x, x + image + h.vertical + w.horizontal, 1, channel + b * LANES))
+          const vec p = TAP(low, low), q = TAP(low, high), r = TAP(high, low), s = TAP(high, high);
+          // ONNX's max is over the weighted neighbours, and not over their sum.
+          total[b] = IS_MAX ? fmax(total[b], fmax(fmax(p, q), fmax(r, s))) : total[b] + (p + q + r + s);
+        }
+      }
+    }
+    const float share = IS_MAX ? 1.0f : 1.0f / max(down * across, 1);
+    EACH(b, BLOCK) STORE(total[b] * share, region, row, column, channel + b * LANES)
+  }
+}

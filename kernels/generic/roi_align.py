@@ -1,0 +1,34 @@
+"""RoiAlign: vectors run along the channels."""
+
+import math
+
+from netconv.kernels.core.formula import literal
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import RoiAlign
+from netconv.kernels.core.target import Target, ceil_div
+from netconv.kernels.core.variant import Tile, Variant
+
+_CPU_BLOCK = 8  # vectors that share the work of finding a sample's neighbours
+_MOST_SAMPLES = 4096  # along a side of a bin, so that a region of absurd size cannot stall the device
+
+
+class RoiAlignKernel(Variant[RoiAlign]):
+    name = "roi_align"
+    solves = RoiAlign
+
+    def launches(self, problem: RoiAlign, target: Target, tile: Tile) -> list[Launch]:
+        call, block = Call("roi_align", target), _CPU_BLOCK if target.family == "cpu" else 1
+        (*pixels, channels), (_, height, width, _) = problem.output.shape, problem.x.shape
+        bins, blocks = math.prod(pixels), ceil_div(channels, block * call.lanes)
+        bins_each = target.share(bins, block * call.lanes, blocks)
+        call.fix(BLOCK=block, SAMPLES=problem.samples, IS_CENTRED=problem.is_centred, IS_MAX=problem.is_max)
+        call.fix(SCALE=literal(problem.scale).code, MOST_SAMPLES=literal(_MOST_SAMPLES).code)
+        call.tensor("x", problem.x, "nhwc")
+        call.tensor("regions", problem.regions)
+        call.tensor("images", problem.images)
+        call.output(problem.output)
+        call.width(channels, is_static=True)
+        call.give(
+            ROWS=pixels[1], COLUMNS=pixels[2], BINS=bins, BINS_EACH=bins_each, IMAGE_HEIGHT=height, IMAGE_WIDTH=width
+        )
+        return [call.launch(blocks, ceil_div(bins, bins_each))]

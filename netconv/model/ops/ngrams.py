@@ -1,0 +1,5 @@
+"""TfIdfVectorizer."""
+
+from netconv.model.ops.record import Operator
+
+OPERATORS = [Operator("TfIdfVectorizer")]

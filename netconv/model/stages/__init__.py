@@ -1,0 +1,1 @@
+"""Cuts a model wherever a size or a branch depends on data."""

@@ -1,0 +1,1 @@
+"""Spells out the operators of other domains."""

@@ -1,0 +1,170 @@
+"""ONNX Runtime's three attention operators, spelled out so that `fuse-attention` takes them again."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from netconv.model.graph import constant_value
+from netconv.model.node import Tensor
+from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, require
+from netconv.passes.expand.rotary import END, by_heads, by_tokens, rotated
+
+_LONG = onnx.TensorProto.INT64
+
+
+def _attend(
+    layer: ContribLayer,
+    operands: Sequence[Tensor],
+    width: int,
+    added: Sequence[Tensor | None],
+    allowed: Tensor | None,
+    cap: float = 0.0,
+) -> Tensor:
+    """The operands are [batch, head, token, width]."""
+    (q, k, v), like = operands, layer.input(0)
+    scores = layer.add("MatMul", q, layer.add("Transpose", k, perm=[0, 1, 3, 2]))
+    scores = layer.add("Mul", scores, layer.number((layer.option("scale", 0.0) or width**-0.5) / (cap or 1), like))
+    if cap:
+        scores = layer.add("Mul", layer.add("Tanh", scores), layer.number(cap, like))
+    scores = layer.plus(scores, *added)
+    if allowed:
+        scores = layer.add("Where", allowed, scores, layer.number(-np.inf, like))
+    return layer.add("MatMul", layer.add("Softmax", scores, axis=-1), v)
+
+
+def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor | None:
+    """What to add to the scores. A vector has each item's length, and after those perhaps where each starts."""
+    fill, like = layer.option("mask_filter_value", -10000.0), layer.input(0)
+    if mask is None:
+        return None
+    require(layer.rank(mask) in (1, 2, 3), f"its mask has {layer.rank(mask)} axes")
+    if layer.rank(mask) == 1:
+        batch = layer.add("Shape", like, end=1)
+        bounds = layer.add("Concat", layer.add("Cast", mask, to=_LONG), layer.add("Expand", 0, batch), axis=0)
+        bounds = layer.add("Reshape", layer.add("Slice", bounds, [0], layer.add("Add", batch, batch)), [2, -1, 1])
+        columns = layer.add("Range", 0, layer.size(keys, 2), 1)
+        is_before_end = layer.add("Less", columns, layer.add("Gather", bounds, 0))
+        is_kept = layer.add("And", is_before_end, layer.add("GreaterOrEqual", columns, layer.add("Gather", bounds, 1)))
+    else:
+        is_kept = layer.add("Greater", mask, layer.number(0, mask))
+    added = layer.add("Where", is_kept, layer.number(0, like), layer.number(fill, like))
+    return layer.add("Unsqueeze", added, [1] if layer.rank(mask) == 3 else [1, 2])
+
+
+def _causal(layer: ContribLayer, keys: Tensor, past: Tensor | None) -> Tensor | None:
+    if not layer.option("unidirectional", 0):
+        return None
+    rows = layer.add("Range", 0, layer.size(layer.input(0), 1), 1)
+    rows = layer.add("Unsqueeze", layer.plus(rows, past and layer.size(past, 2)), [1])
+    is_allowed = layer.add("LessOrEqual", layer.add("Range", 0, layer.size(keys, 2), 1), rows)
+    return layer.add("Or", is_allowed, layer.add("Equal", layer.size(layer.input(0), 1), 1))  # one token sees all
+
+
+def _appended(layer: ContribLayer, past: Tensor | None, new: Tensor) -> Tensor:
+    return layer.add("Concat", past, new, axis=2) if past else new
+
+
+def _thirds(layer: ContribLayer, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+    return layer.add_several(3, "Split", x, widths, axis=-1)
+
+
+def _attention(layer: ContribLayer) -> Sequence[Tensor | None]:
+    layer.only(do_rotary=0, past_present_share_buffer=0, rotary_embedding_dim=0)
+    weights, heads, past = layer.input(1), layer.option("num_heads"), layer.optional(4)
+    widths = layer.option("qkv_hidden_sizes", [layer.extent(weights, 1) // 3] * 3)
+    projected = layer.plus(layer.add("MatMul", layer.input(0), weights), layer.optional(2))
+    parts = zip(_thirds(layer, projected, widths), widths, strict=True)
+    q, k, v = (by_heads(layer, part, heads, width // heads) for part, width in parts)
+    past_key, past_value = (past and layer.add("Gather", past, index) for index in (0, 1))
+    k, v = _appended(layer, past_key, k), _appended(layer, past_value, v)
+    added = _padding(layer, layer.optional(3), k), layer.optional(5)
+    y = by_tokens(layer, _attend(layer, (q, k, v), widths[0] // heads, added, _causal(layer, k, past_key)), widths[2])
+    return [
+        y,
+        layer.add("Concat", *(layer.add("Unsqueeze", t, [0]) for t in (k, v)), axis=0) if layer.wants(1) else None,
+    ]
+
+
+def _multi_head(layer: ContribLayer) -> Sequence[Tensor | None]:
+    query, heads, bias = layer.input(0), layer.option("num_heads"), layer.optional(3)
+    require(layer.rank(query) == 3 and layer.rank(layer.input(1)) in (3, 4), "its operands are packed")
+    hidden, operands = layer.extent(query, -1), []
+    for position, given in enumerate((query, layer.input(1), layer.input(2))):
+        if layer.rank(given) == 3:  # keys and values that come by heads have their bias already
+            own = bias and layer.add(
+                "Slice", bias, [position * hidden], [END if position == 2 else (position + 1) * hidden]
+            )
+            is_zero = (values := constant_value(bias)) is not None and not values.any()
+            given = by_heads(
+                layer, layer.plus(given, None if is_zero else own), heads, layer.extent(given, -1) // heads
+            )
+        operands.append(given)
+    past = layer.optional(6)
+    require(not past or layer.rank(layer.input(1)) == 3, "it has a past, and keys that come by heads")
+    k, v = _appended(layer, past, operands[1]), _appended(layer, layer.optional(7), operands[2])
+    added = _padding(layer, layer.optional(4), k), layer.optional(5)
+    y = _attend(layer, (operands[0], k, v), hidden // heads, added, _causal(layer, k, past))
+    value = layer.input(2)
+    return [by_tokens(layer, y, layer.extent(value, -1) * (heads if layer.rank(value) == 4 else 1)), k, v]
+
+
+def _group_query(layer: ContribLayer) -> Sequence[Tensor | None]:
+    """An item's cache may be filled only in part. Its new tokens follow its own last one."""
+    layer.only(causal=1, qk_output=0, sliding_window_cache=0, k_quant_type="NONE", v_quant_type="NONE")
+    require(layer.option("smooth_softmax", 0) <= 0, "its softmax is smooth")
+    heads, groups, query = layer.option("num_heads"), layer.option("kv_num_heads"), layer.input(0)
+    is_packed = layer.optional(1) is None
+    width = layer.extent(query, -1) // (heads + 2 * groups * is_packed)
+    widths = [count * width for count in (heads, groups, groups)]
+    parts = _thirds(layer, query, widths) if is_packed else (query, layer.input(1), layer.input(2))
+    q, k, v = (by_heads(layer, part, own // width, width) for part, own in zip(parts, widths, strict=True))
+    tokens, total = layer.size(query, 1), layer.add("Reshape", layer.add("Cast", layer.input(6), to=_LONG), [])
+    ends = layer.add("Add", layer.add("Reshape", layer.add("Cast", layer.input(5), to=_LONG), [-1, 1]), 1)
+    starts = layer.add("Mul", layer.add("Sub", ends, tokens), layer.add("Min", layer.add("Sub", total, tokens), 1))
+    positions = layer.add("Add", starts, layer.add("Range", 0, tokens, 1))
+    caches, given = [layer.optional(7), layer.optional(8)], layer.optional(9)
+    is_interleaved = bool(layer.option("rotary_interleaved", 0))
+    if layer.option("do_rotary", 0):
+        require(not given, "it has position_ids of its own")
+        q, k = (
+            rotated(layer, x, width, positions, [*filter(None, caches)], is_interleaved=is_interleaved) for x in (q, k)
+        )
+    past = layer.optional(3)
+    columns = layer.add("Range", 0, layer.add("Max", total, layer.size(past, 2)) if past else total, 1)
+    if past:
+        k, v = (
+            _cached(layer, old, new, columns, starts, [groups, width]) for old, new in ((past, k), (layer.input(4), v))
+        )
+    rows = layer.add("Unsqueeze", positions, [1, 3])
+    allowed = layer.add("LessOrEqual", columns, rows)
+    if (window := layer.option("local_window_size", -1)) >= 0:
+        allowed = layer.add("And", allowed, layer.add("Greater", columns, layer.add("Sub", rows, window)))
+    repeated = [_for_each_member(layer, x, heads, groups, width) for x in (k, v)]
+    y = _attend(layer, (q, *repeated), width, [layer.optional(10)], allowed, layer.option("softcap", 0.0))
+    return [by_tokens(layer, y, widths[0]), k, v]
+
+
+def _cached(
+    layer: ContribLayer, past: Tensor, new: Tensor, columns: Tensor, starts: Tensor, sizes: list[int]
+) -> Tensor:
+    """Each item's past up to its start, then the new tokens, then zeros."""
+    tokens, held = layer.size(layer.input(0), 1), layer.size(past, 2)
+    among_new = layer.add("Add", layer.add("Min", layer.add("Sub", columns, starts), tokens), held)
+    sources = layer.add("Unsqueeze", layer.add("Where", layer.add("Less", columns, starts), columns, among_new), [1, 3])
+    whole = layer.add("Concat", past, layer.add("Pad", new, [0, 0, 0, 0, 0, 0, 1, 0]), axis=2)
+    return layer.add("GatherElements", whole, layer.add("Expand", sources, [1, sizes[0], 1, sizes[1]]), axis=2)
+
+
+def _for_each_member(layer: ContribLayer, x: Tensor, heads: int, groups: int, width: int) -> Tensor:
+    if heads == groups:
+        return x
+    repeated = layer.add("Expand", layer.add("Unsqueeze", x, [2]), [1, 1, heads // groups, 1, 1])
+    return layer.add("Reshape", repeated, [0, heads, -1, width])
+
+
+EXPANSIONS: dict[str, Expansion] = {
+    "Attention": _attention,
+    "GroupQueryAttention": _group_query,
+    "MultiHeadAttention": _multi_head,
+}

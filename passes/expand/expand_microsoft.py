@@ -1,0 +1,42 @@
+"""Replaces the operators that ONNX Runtime's optimizer and exporters write by standard ones, for others to fuse."""
+
+from netconv.model.graph import Model
+from netconv.model.node import Node
+from netconv.model.operation import split_op
+from netconv.model.patch import Patch
+from netconv.passes.base import Match, Pass, Refusal, Stage
+from netconv.passes.expand import attention, fused, normalizations, rotary
+from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, NoExpansionError, require
+
+_EXPANSIONS = attention.EXPANSIONS | fused.EXPANSIONS | normalizations.EXPANSIONS | rotary.EXPANSIONS
+
+
+def expansion_of(op: str) -> Expansion | None:
+    domain, name = split_op(op)
+    if domain == "com.microsoft":
+        return _EXPANSIONS.get(name)
+    return normalizations.UNMARKED.get(name) if not domain and name != op else None
+
+
+def _match(model: Model, node: Node) -> Match:
+    if (expand := expansion_of(node.op)) is None:
+        return None
+    layer = ContribLayer(node, Patch([node], "it is ONNX Runtime's own"))
+    try:
+        results = expand(layer)
+        layer.check_all_is_read()
+        for position, old in enumerate(node.outputs):
+            if old.name and position < len(results) and (new := results[position]):
+                layer.patch.replace(old, new)
+            elif old.name:
+                require(not model.readers(old), f"its output {old.name!r} is in use")
+    except NoExpansionError as error:
+        return Refusal([node], str(error))
+    except (ArithmeticError, IndexError, TypeError, ValueError):
+        return Refusal([node], "its options do not fit its inputs")
+    return layer.patch
+
+
+EXPAND_MICROSOFT = Pass(
+    "expand-microsoft", "Spells out ONNX Runtime's com.microsoft operators as standard ones.", Stage.CLEAN, _match
+)

@@ -1,0 +1,112 @@
+"""Keeps the recent plans of each stage, and lends a plan the memory of its inputs and outputs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from netconv.kernels.core.view import View
+from netconv.model.binding import RANDOM_KEY
+from netconv.model.bound import Origin, Tensor
+from netconv.model.errors import NetconvError
+from netconv.model.sizes.size import sample_of
+from netconv.model.sizes.trace import Counted, Trace
+from netconv.model.stages.program import Stage
+from netconv.model.types import Array, Shape
+from netconv.runtime.device.opencl import cl
+from netconv.runtime.execution.plan import MOST_PLANS, Plan
+from netconv.runtime.execution.values import Item, Mover, Value
+from netconv.runtime.input_sizes import InputFacts
+
+Planner = Callable[[Stage, InputFacts, Callable[[Trace], Sequence[Tensor]]], Plan]
+
+
+@dataclass(frozen=True)
+class _Output:
+    name: str
+    view: View
+    order: Shape
+    labels: Sequence[Hashable]
+    spares: list[cl.Buffer]
+
+
+@dataclass
+class _History:
+    plans: list[Plan] = field(default_factory=list)  # the most recently used first
+    outputs: dict[Plan, list[_Output]] = field(default_factory=dict)
+    spares: dict[str, list[cl.Buffer]] = field(default_factory=lambda: defaultdict(list))
+    first_shapes: dict[str, Shape] = field(default_factory=dict)
+    changed: set[tuple[str, int]] = field(default_factory=set)  # the inputs' axes that have had several sizes
+
+
+class StagePlans:
+    def __init__(self, planner: Planner, mover: Mover) -> None:
+        self._planner, self.mover = planner, mover
+        self._stages: dict[Stage, _History] = defaultdict(_History)
+
+    def ready(
+        self, stage: Stage, scope: Mapping[str, Item], key: Callable[[], Array], tried_first: Plan | None = None
+    ) -> tuple[Plan, dict[str, Item]]:
+        """A plan that only has to run, and the values that it will then have written."""
+        history, inputs = self._stages[stage], {name: _tensor(name, scope[name]) for name in stage.inputs}
+        layouts = {name: _layout(value) for name, value in inputs.items()}
+        facts = InputFacts(layouts, lambda name: key() if name == RANDOM_KEY else self.mover.array(inputs[name]))
+        known = [tried_first] if tried_first else history.plans
+        plan = next((plan for plan in known if plan.resize(facts)), None)
+        if plan is None:
+            plan = self._planner(stage, facts, partial(_traced, inputs, history))
+        if not history.plans or history.plans[0] is not plan:
+            history.plans = [plan, *(other for other in history.plans if other is not plan)][:MOST_PLANS]
+            history.outputs = {p: history.outputs.get(p) or _outputs(p, history.spares) for p in history.plans}
+        for name, view in plan.schedule.lent.items():
+            if plan.uses(view.storage):
+                plan.lend(view.storage, *self.mover.place(inputs[name]))
+        return plan, {output.name: _lend(plan, output) for output in history.outputs[plan]}
+
+
+def _tensor(name: str, item: Item) -> Value:
+    if not isinstance(item, Value):
+        raise NetconvError(f"{name!r} is a sequence or an optional, but a layer takes it for a tensor.")
+    return item
+
+
+def _layout(value: Value) -> Shape:
+    return *value.shape, *value.order, len(value.shape)
+
+
+def _traced(inputs: Mapping[str, Value], history: _History, trace: Trace) -> list[Tensor]:
+    """A size varies if it did in the stage before, or once it has been seen to change, as in a loop that appends."""
+    tensors = []
+    for name, value in inputs.items():
+        first = history.first_shapes.setdefault(name, value.shape)
+        labels = [*value.labels] or [None] * len(value.shape)
+        for axis, (before, now) in enumerate(zip(first, value.shape, strict=False)):
+            if before != now:
+                history.changed.add((name, axis))
+            if (name, axis) in history.changed and labels[axis] is None:
+                labels[axis] = Counted(before)
+        shape = trace.given(name, _layout(value), labels + [None] * (len(value.order) + 1))[: len(value.shape)]
+        tensors.append(Tensor(name, value.dtype, shape, Origin.DATA, order=value.order or None))
+    return tensors
+
+
+def _outputs(plan: Plan, spares: Mapping[str, list[cl.Buffer]]) -> list[_Output]:
+    label_of = plan.schedule.trace.label_of
+    return [
+        _Output(name, view, order, [*map(label_of, view.shape)], spares[name])
+        for name, (view, order) in plan.schedule.kept.items()
+    ]
+
+
+def _lend(plan: Plan, output: _Output) -> Value:
+    view, spares = output.view, output.spares
+    if view.storage.contents is not None:
+        return Value.of(view.values(), output.labels)
+    value = Value(view.dtype, tuple(map(sample_of, view.shape)), order=output.order, labels=output.labels)
+    if plan.uses(view.storage) or not value.nbytes:
+        buffer = spares.pop() if spares else None
+        if buffer is None or buffer.size < value.nbytes:
+            buffer = plan.device.allocate(value.nbytes if buffer is None else 2 * value.nbytes)
+        value.place, value.spares = (buffer, 0), spares
+        plan.lend(view.storage, buffer)
+    return value

@@ -1,0 +1,150 @@
+"""Tensors between the stages of a run, and the copies that sequences and loops make of them."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from netconv.model.graph import Model
+from netconv.model.limits import MOST_ELEMENTS
+from netconv.model.node import Constant
+from netconv.model.types import Array, DType, Shape, TensorType
+from netconv.runtime.device.devices import Device
+from netconv.runtime.device.opencl import cl, raw
+from netconv.runtime.execution.allocation import Place
+
+_MOST_SPARES = 2  # a loop's body reads one value while it writes the next
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """It lies on the host, on the device or on both, and never changes. One that is only measured lies nowhere."""
+
+    dtype: DType
+    shape: Shape
+    array: Array | None = None
+    place: Place | None = None
+    order: Shape = ()  # of its axes in the device's memory, from the outermost; empty for C's
+    labels: Sequence[Hashable] = ()  # of the sizes that vary, as a trace takes them
+    spares: list[cl.Buffer] | None = None  # which its buffer joins when nothing needs it any more
+
+    @classmethod
+    def of(cls, array: Array, labels: Sequence[Hashable] = ()) -> "Value":
+        return cls(array.dtype, array.shape, array, labels=labels)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __del__(self) -> None:
+        if self.spares is not None and self.place and len(self.spares) < _MOST_SPARES:
+            self.spares.append(self.place[0])
+
+
+# What a layer can give: a tensor, a sequence of them, or an empty optional.
+Item = Value | tuple[Value, ...] | None
+
+
+class Weights(dict[str, Item]):
+    """The model's constants, for a control layer that reads one or a body that returns one."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self._constants = {tensor.name: tensor for tensor in model.tensors() if isinstance(tensor, Constant)}
+
+    def __missing__(self, name: str) -> Item:
+        return self.setdefault(name, Value.of(self._constants[name].values))
+
+
+class Mover:
+    """Each of its copies is done when its call returns."""
+
+    def __init__(self, device: Device, *, may_borrow: bool) -> None:
+        self._device, self._borrows = device, may_borrow and device.shares_memory
+        self._queue = cl.CommandQueue(device.context)
+
+    def place(self, value: Value) -> Place:
+        if value.place is None:
+            assert value.array is not None
+            array = np.require(value.array, requirements=["C", "A"])
+            borrows = self._borrows and array.size
+            value.place = self._device.borrow(array) if borrows else (self._device.allocate(array.nbytes, array), 0)
+        return value.place
+
+    def array(self, value: Value) -> Array:
+        """It is the value's own, and must not be changed."""
+        if value.array is None:
+            value.array = self._download(value)
+        return value.array
+
+    def copied_out(self, value: Value) -> Array:
+        return self._download(value) if value.array is None else value.array.copy()
+
+    def _download(self, value: Value) -> Array:
+        order = value.order or range(len(value.shape))
+        array = np.empty([value.shape[axis] for axis in order], value.dtype)
+        if array.size:
+            buffer, offset = self.place(value)
+            cl.enqueue_copy(self._queue, raw(array), buffer, src_offset=offset)
+        return array.transpose(np.argsort(order)) if value.order else array
+
+    def owned(self, value: Value) -> Value:
+        """At the start of a buffer that is no array of the caller's."""
+        if value.array is None:
+            return value
+        return Value(value.dtype, value.shape, place=(self._device.allocate(value.nbytes, value.array), 0))
+
+    def join(self, parts: Sequence[Value], axis: int, *, as_new_axis: bool) -> Value:
+        """ValueError says that the parts do not fit each other."""
+        axis = _counted_from_start(axis, len(parts[0].shape) + as_new_axis)
+        shapes = [(*part.shape[:axis], 1, *part.shape[axis:]) if as_new_axis else part.shape for part in parts]
+        outer, inner = shapes[0][:axis], shapes[0][axis + 1 :]
+        for part, shape in zip(parts, shapes, strict=True):
+            if (part.dtype, len(shape), shape[:axis], shape[axis + 1 :]) != (
+                parts[0].dtype,
+                len(shapes[0]),
+                outer,
+                inner,
+            ):
+                raise ValueError(f"{TensorType.of(parts[0])} and {TensorType.of(part)} cannot be joined")
+        whole = self._empty(parts[0].dtype, (*outer, sum(shape[axis] for shape in shapes), *inner))
+        self._move(whole, parts, math.prod(outer), into_whole=True)
+        return whole
+
+    def split(self, whole: Value, axis: int, extents: Sequence[int] | None) -> tuple[Value, ...]:
+        """Without extents, into slices that lack the axis."""
+        axis = _counted_from_start(axis, len(whole.shape))
+        if extents is not None and (sum(extents) != whole.shape[axis] or min(extents, default=0) < 0):
+            raise ValueError(f"an axis of {whole.shape[axis]} cannot be split into {list(extents)}")
+        middles = [()] * whole.shape[axis] if extents is None else [(extent,) for extent in extents]
+        parts = tuple(self._empty(whole.dtype, (*whole.shape[:axis], *m, *whole.shape[axis + 1 :])) for m in middles)
+        self._move(whole, parts, math.prod(whole.shape[:axis]), into_whole=False)
+        return parts
+
+    def _empty(self, dtype: DType, shape: Shape) -> Value:
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise ValueError(f"its output has more than {MOST_ELEMENTS:,} elements")
+        return Value(dtype, shape, place=(self._device.allocate(math.prod(shape) * dtype.itemsize), 0))
+
+    def _move(self, whole: Value, parts: Sequence[Value], rows: int, *, into_whole: bool) -> None:
+        """Each row of the whole is that row of each part in turn."""
+        buffer, start = self.place(whole)
+        try:
+            for part in (part for part in parts if part.nbytes):
+                width = part.nbytes // rows
+                ends = [(buffer, start, whole.nbytes // rows), (*self.place(part), width)]
+                (target, to, target_pitch), (source, at, source_pitch) = ends if into_whole else ends[::-1]
+                origins: dict[str, Any] = {"dst_origin": (to, 0), "src_origin": (at, 0)}
+                pitches: dict[str, Any] = {"dst_pitches": (target_pitch,), "src_pitches": (source_pitch,)}
+                cl.enqueue_copy(self._queue, target, source, region=(width, rows), **origins, **pitches)
+                start += width
+        finally:
+            self._queue.finish()
+
+
+def _counted_from_start(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"there is no axis {axis}")
+    return axis % rank

@@ -1,0 +1,84 @@
+"""Binds, schedules and prepares a stage, which for most models is all of them."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from weakref import WeakValueDictionary
+
+from netconv.model.binding import Binder
+from netconv.model.bound import Tensor
+from netconv.model.errors import abridged
+from netconv.model.graph import Model
+from netconv.model.sizes.trace import Trace, traced
+from netconv.model.stages.program import Stage
+from netconv.model.states import check_state
+from netconv.model.types import Shape, TensorType
+from netconv.runtime.device.devices import Device
+from netconv.runtime.execution.plan import Plan
+from netconv.runtime.execution.weights import Uploaded
+from netconv.runtime.input_sizes import InputFacts
+from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.options import RuntimeOptions
+from netconv.runtime.planning.faults import KernelError
+from netconv.runtime.planning.layer_work import NO_PROBE, Probe
+from netconv.runtime.planning.precision import half_tensors
+from netconv.runtime.planning.schedule import Schedule, make_schedule
+from netconv.runtime.planning.selection import Selector
+from netconv.runtime.planning.tuning_cache import Winner
+from netconv.runtime.support import check_float64
+
+log = logging.getLogger(__name__)
+
+
+class Planner:
+    def __init__(self, model: Model, device: Device, selector: Selector, options: RuntimeOptions) -> None:
+        self._model, self._device, self._options, self.selector = model, device, options, selector
+        self.half = half_tensors(model, frozenset(options.keep_fp32)) if options.precision == "fp16" else frozenset()
+        self.weights: WeakValueDictionary[Hashable, Uploaded] = WeakValueDictionary()
+        self._binder = Binder(model, LOWERINGS)
+
+    def plan(
+        self,
+        stage: Stage,
+        facts: InputFacts,
+        inputs: Callable[[Trace], Sequence[Tensor]],
+        *,
+        tuned: Mapping[str, Winner],
+        probe: Probe = NO_PROBE,
+        pairs: Mapping[str, str] | None = None,
+    ) -> Plan:
+        def scheduled(trace: Trace) -> Schedule:
+            value = partial(facts.traced_value, trace, is_counted=not stage.is_whole)
+            binding = self._binder.bind_stage(stage, inputs(trace), value)
+            schedule = make_schedule(self._model, binding, replace(self.selector, tuned=tuned), self.half, probe, pairs)
+            for name, output in (pairs or {}).items():
+                check_state(self._model, name, output, TensorType.of(schedule.states[name].after))
+            trace.close()
+            return replace(schedule, trace=trace)
+
+        while True:
+            schedule = traced(scheduled, facts)
+            if not self._device.has_float64:
+                check_float64(schedule, self._device)
+            try:
+                return self.prepare(schedule)
+            except KernelError as error:
+                self.give_way(error)
+
+    def prepare(self, schedule: Schedule) -> Plan:
+        return Plan(schedule, self._device, self.weights, self._options)
+
+    def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self._binder.bind(shapes).tensors.items()}
+
+    def give_way(self, error: KernelError) -> None:
+        """Later plans avoid the kernels that have failed."""
+        self.selector = self.selector.avoiding(error)
+        layers = defaultdict(list)
+        for fault in dict.fromkeys(error.faults):
+            if fault.largest_group is None:
+                layers[str(fault)].append(repr(fault.layer))
+        for problem, names in layers.items():
+            log.warning(f"Trying the next kernel for {abridged(names)}, because {problem}")
