@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import netconv as api
-from benchmarks import concats, conversion, sizes
+from benchmarks import concats, conversion, sizes, whole_models
 from examples import feeds, separable
 from examples.small_cnn import netconv
 from netconv.benchmark.workflow import comparison
@@ -121,6 +121,7 @@ SECTIONS = {
     "sweeps": sizes.sweeps,
     "decoding": sizes.decoding,
     "decoding_memory": sizes.decoding_memory,
+    "whole": whole_models.beside_onnxruntime,
     "separable": separable.main,
     "feeds": feeds.main,
     "start": start,

@@ -11,6 +11,7 @@ KERNEL void gemm_dots(PARAMETERS) {
   const int batch = get_global_id(2), outer = batch / INNER, inner = batch % INNER;
   if (batch >= BATCHES) return;
   a += outer * a_outer + inner * a_inner;
+  w += outer * w_outer + inner * w_inner;
 
   for (int block = first_block; block < end_block; block++)
     for (int row = first_row; row < end_row; row += TILE_ROWS) {

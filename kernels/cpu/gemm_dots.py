@@ -1,4 +1,7 @@
-"""Products with an embedding table on CPU devices, which read its rows as they lie. A tile is rows by columns."""
+"""Products on CPU devices that read the second factor by rows, as an embedding table or a cache of keys lies.
+
+A tile is rows by columns.
+"""
 
 from collections.abc import Mapping
 
@@ -10,9 +13,11 @@ from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.cpu.gemm_tiled import TiledGemm
 from netconv.kernels.cpu.microkernel import divide_tiles
 from netconv.kernels.generic.elementwise import with_unit_stride
-from netconv.model.sizes.size import nominal
+from netconv.model.sizes.size import found_equal, nominal, varies
 from netconv.model.types import FLOAT32
 
+_FEW_ROWS = 8
+_TRANSPOSING = 3  # for so few rows, gemm_tiled takes this many times as long with its copy of a computed factor
 _EVEN_DEPTH = 256  # with less, adding up the lanes costs more than storing the table once is worth
 
 
@@ -22,24 +27,29 @@ class DotGemm(Variant[MatMul]):
     family = "cpu"
 
     def refusal(self, problem: MatMul, target: Target) -> str | None:
-        if not (problem.b.storage.is_looked_up and problem.has_weights and problem.b.strides[-2] == 1):
-            return "it takes only the rows of an embedding table"
+        b, is_table = problem.b, problem.has_weights and problem.b.storage.is_looked_up
+        is_seldom_read = (
+            not b.is_constant and nominal(problem.output.shape[-2]) <= _FEW_ROWS and not varies(b.shape[-2])
+        )
+        if not (is_table or is_seldom_read) or not found_equal(b.strides[-2], 1):
+            return "it takes only the rows of an embedding table, or of a computed factor that few rows meet"
         return float_refusal(problem.a, problem.output)
 
     def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
         rows = min(nominal(problem.output.shape[-2]), 6 if target.registers > 16 else 2)
         columns = min(power_of_two_below((target.registers - 1) // (rows + 1)), target.lanes)
         packed = min(TiledGemm().costs(problem, target).values())
-        return {(rows, columns): packed * (3 + _EVEN_DEPTH / problem.a.shape[-1]) / 4}
+        saving = 1 if problem.has_weights else _TRANSPOSING
+        return {(rows, columns): packed * (3 + _EVEN_DEPTH / max(problem.a.shape[-1], 1)) / 4 / saving}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         (outer, inner, rows, columns), depth = problem.output.shape, problem.b.shape[-2]
         a, launches = with_unit_stride(problem.a, target, FLOAT32)
         call = Call("gemm_dots", target)
-        call.tensor("w", problem.b.at(0, 0).at(0, 0).move(0, 1), ["column"])
+        call.tensor("w", problem.b.move(-2, -1), ["outer", "inner", "column"])
         call.tensor("a", a, ["outer", "inner", "row"])
         call.output(problem.output)
-        call.width(columns, is_static=True)
+        call.width(columns, is_static=problem.has_weights or not target.sizes_vary)
         call.fix(DEPTH=depth, DEPTH_TAIL=depth % target.lanes, TILE_COLUMNS=tile[1])
         call.give(INNER=inner, BATCHES=outer * inner)
         sizes = divide_tiles(call, target, (tile[0], 1), rows, depth, ceil_div(columns, target.lanes), outer * inner)

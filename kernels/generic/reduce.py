@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from netconv.kernels.core.expressions import EXPRESSIONS
-from netconv.kernels.core.formula import VALUE_TYPES, literal
+from netconv.kernels.core.formula import VALUE_TYPES, Output, computed_type, literal
 from netconv.kernels.core.launch import Call, Launch
 from netconv.kernels.core.problems import Reduce
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
-from netconv.kernels.core.view import merge_axes
+from netconv.kernels.core.view import View, merge_axes
 from netconv.model.types import FLOAT16, FLOAT32, DType
 
+_CHEAP = 16  # so many elements cost a vector what one costs the kernels that `Target.parts` is made for
 _OPERATORS = {"sum": "Add", "product": "Mul", "max": "Max", "min": "Min"}
 
 
@@ -33,6 +35,22 @@ class ReduceKernel(Variant[Reduce]):
 
     def launches(self, problem: Reduce, target: Target, tile: Tile) -> list[Launch]:
         problem = arranged(problem)
+        x, results = problem.x, problem.output.view.size
+        parts = target.parts(x.shape[-1] // _CHEAP, results) if target.family == "cpu" else 1
+        if parts == 1 or x.rank != problem.output.view.rank + 1:
+            return self._whole(problem, target)
+        # Too few results for the cores: each takes an equal part, and what is left over makes one more.
+        span, partial = x.shape[-1] // parts, View.empty((*x.shape[:-1], parts + 1), computed_type(x.dtype))
+        steps = (
+            Reduce(
+                Output(partial.slice(-1, 0, parts)), x.slice(-1, 0, parts * span).split(-1, parts, span), problem.kind
+            ),
+            Reduce(Output(partial.at(-1, parts)), x.slice(-1, parts * span, x.shape[-1] % parts), problem.kind),
+            replace(problem, x=partial),
+        )
+        return [launch for step in steps for launch in self._whole(step, target)]
+
+    def _whole(self, problem: Reduce, target: Target) -> list[Launch]:
         x, output, kept = problem.x, problem.output, problem.output.view.rank
         along_reduced = _vectorizes(problem, target) and x.strides[-1] == 1
         along_kept = vectors_along_kept(problem, target)

@@ -40,12 +40,12 @@ def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor |
         return None
     require(layer.rank(mask) in (1, 2, 3), f"its mask has {layer.rank(mask)} axes")
     if layer.rank(mask) == 1:
-        batch = layer.add("Shape", like, end=1)
-        bounds = layer.add("Concat", layer.add("Cast", mask, to=_LONG), layer.add("Expand", 0, batch), axis=0)
-        bounds = layer.add("Reshape", layer.add("Slice", bounds, [0], layer.add("Add", batch, batch)), [2, -1, 1])
-        columns = layer.add("Range", 0, layer.size(keys, 2), 1)
-        is_before_end = layer.add("Less", columns, layer.add("Gather", bounds, 0))
-        is_kept = layer.add("And", is_before_end, layer.add("GreaterOrEqual", columns, layer.add("Gather", bounds, 1)))
+        batch, columns = layer.size(like, 0), layer.add("Range", 0, layer.size(keys, 2), 1)
+        items = layer.add("Range", 0, batch, 1)
+        bounds = layer.add("Concat", layer.add("Cast", mask, to=_LONG), layer.add("Mul", items, 0), axis=0)
+        items = layer.add("Unsqueeze", items, [1])
+        ends, starts = (layer.add("Gather", bounds, at) for at in (items, layer.add("Add", items, batch)))
+        is_kept = layer.add("And", layer.add("Less", columns, ends), layer.add("GreaterOrEqual", columns, starts))
     else:
         is_kept = layer.add("Greater", mask, layer.number(0, mask))
     added = layer.add("Where", is_kept, layer.number(0, like), layer.number(fill, like))

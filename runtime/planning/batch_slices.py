@@ -38,11 +38,16 @@ def in_batch_slices(work: Work, target: Target) -> list[Entry]:
     )
     uses = _count_uses(entries) + Counter(view.storage for view in external)
     ordered: list[Entry] = []
-    for is_sliceable, stretch in itertools.groupby(entries, lambda entry: _keeps_items_apart(entry[1], batch)):
-        run = list(stretch)
-        with sampling():
-            sizes = _slice_sizes(run, batch, target) if is_sliceable else []
-        ordered += _sliced(run, sizes, batch, uses)
+    with sampling():
+        stretches = itertools.groupby(entries, lambda entry: _keeps_items_apart(entry[1], batch))
+        runs = [
+            (run := [*stretch], _slice_sizes(run, batch, target) if is_apart else []) for is_apart, stretch in stretches
+        ]
+    for run, sizes in runs:
+        # Only what is sliced has to keep its items apart at every size.
+        cut = [problem for (_, problem), size in zip(run, sizes, strict=False) if size < batch]
+        is_sliced = len(cut) > 1 and all(_keeps_items_apart(problem, batch) for problem in cut)
+        ordered += _sliced(run, sizes, batch, uses) if is_sliced else run
     return ordered
 
 

@@ -9,6 +9,7 @@ from netconv.model.ops.elementwise import widened
 from netconv.model.ops.record import Attributes, Batch, Call, Kind, Operator, by_reference
 from netconv.model.ops.shapes import product
 from netconv.model.ops.views import target_of
+from netconv.model.sizes.size import at_each_size
 from netconv.model.types import Array, Dimension, Dimensions, is_symbol
 
 
@@ -42,9 +43,16 @@ def _range_shape(call: Call) -> list[Dimensions]:
     start, limit, delta = (call.sizes(position).item() for position in range(3))
     if not all(isinstance(bound, int | float) for bound in (start, limit, delta)):
         return [(limit if (start, delta) == (0, 1) and is_symbol(limit) else None,)]
-    if delta == 0 or not (isinstance(delta, int) or math.isfinite((limit - start) / delta)):
-        raise ValueError("Its bounds must be finite, and its step not 0")
-    return [(max(0, -((start - limit) // delta) if isinstance(delta, int) else math.ceil((limit - start) / delta)),)]
+    if delta == 0:
+        raise ValueError("Its step must not be 0")
+    return [(max(0, -((start - limit) // delta)) if isinstance(delta, int) else _float_steps(start, limit, delta),)]
+
+
+@at_each_size
+def _float_steps(start: float, limit: float, delta: float) -> int:
+    if not math.isfinite((limit - start) / delta):
+        raise ValueError("Its bounds must be finite")
+    return max(0, math.ceil((limit - start) / delta))
 
 
 def _range(call: Call) -> Array:
