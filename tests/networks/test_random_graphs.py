@@ -2,6 +2,7 @@ import pytest
 
 import netconv
 from netconv.runtime.device.devices import find_device
+from tests.support.control_graphs import ControlGraph
 from tests.support.gpus import GPUS, pose_as
 from tests.support.graphs import assert_agrees, checked, convert
 from tests.support.random_graphs import RandomGraph
@@ -25,3 +26,14 @@ def test_the_gpu_family_agrees_with_onnxruntime(seed, monkeypatch):
     graph = RandomGraph(seed)
     model = graph.model()
     assert_agrees(netconv.Session(convert(model, **graph.options()), kernel_family="gpu"), model, graph.feeds, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 8 else ()) for seed in range(300)]
+)
+def test_loops_branches_and_sizes_from_data(seed):
+    graph = ControlGraph(seed)
+    converted = convert(graph.model, **({"passes": []} if seed % 4 == 3 else {}))
+    session = netconv.Session(converted, kernel_family="gpu" if seed % 3 == 2 else "cpu")
+    for rows, limit in ((6, 0.05), (6, 9), (1, -0.3), (13, -9), (2, 0.6), (17, 0.2), (6, -0.4)):
+        assert_agrees(session, graph.model, graph.feeds(rows, limit), 1e-4)

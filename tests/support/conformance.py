@@ -171,8 +171,8 @@ def table(results):
         "float32, float16, signed integer, uint8 and bool tensors,\nand without subgraphs or expansions. At each "
         f"case's own tolerance **{totals['passes']:,} pass**, and {totals['refused']} are refused by name. The other\n"
         f"{totals['misses']} expect what no engine owes: two inverse DFTs have 1.9e-7 where the exact result is 0, "
-        "at a tolerance of 1e-7,\nand one Bernoulli has NumPy's own draws. `make operators` runs the cases and writes this "
-        f"section.\n\n| Result | Operators (cases) |\n|---|---|\n{rows}"
+        "at a tolerance of 1e-7,\nand one Bernoulli has NumPy's own draws. `make operators` runs the cases and "
+        f"writes this section.\n\n| Result | Operators (cases) |\n|---|---|\n{rows}"
     )
 
 
