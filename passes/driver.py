@@ -70,7 +70,7 @@ class _Driver:
             infer_types(model)
 
     def fuse(self, model: Model, stages: Sequence[Sequence[Pass]]) -> None:
-        self._in_bodies(model, lambda body: self.fuse(body, stages), only="If")
+        self._in_bodies(model, lambda body: self.fuse(body, stages))
         for passes in stages:
             self.walk(model, passes, model.graph.nodes)
 
@@ -93,9 +93,9 @@ class _Driver:
                     raise NetconvError(f"{problem} Leave it out with --disable-pass {rule.name}.") from error
         model.tidy()
 
-    def _in_bodies(self, model: Model, run: Callable[[Model], None], only: str | None = None) -> None:
+    def _in_bodies(self, model: Model, run: Callable[[Model], None]) -> None:
         for node in model.graph.nodes:
-            if subgraphs_in(node.attrs) and only in (None, node.op):
+            if subgraphs_in(node.attrs):
                 self._enclosing.append(node)
                 with opened_bodies(model, node) as bodies:
                     for body in bodies:

@@ -7,7 +7,15 @@ import pytest
 
 import netconv
 from netconv.model.binding import Binder
-from tests.support.graphs import assert_agrees, assert_close, convert, make_model, random_feeds, run_onnxruntime
+from tests.support.graphs import (
+    assert_agrees,
+    assert_close,
+    convert,
+    make_model,
+    random_feeds,
+    run_onnxruntime,
+    scheduled,
+)
 
 FAMILIES = ["cpu", "gpu"]
 INTEGERS = {"zero": np.array(0), "one": np.array(1), "first": np.array([0]), "second": np.array([1]), "flat": [-1]}
@@ -92,6 +100,13 @@ def test_many_some_one_and_none(name, family):
     top = np.sort(feeds_of(model, 5, 0)["x"].ravel())
     for rows, limit in ((5, 99), (5, 1), (5, top[-2]), (9, -99), (5, 99), (1, 0), (7, 2)):
         assert_agrees(session, model, feeds_of(model, rows, limit))
+
+
+def test_layers_are_fused_inside_a_loop_unless_switched_off():
+    model = staged_model("scan")
+    for switches, status in (([], "FUSED"), (["y"], "EXECUTED")):
+        layers = scheduled(convert(model, disable_fusing=switches), feeds_of(model, 5, 0)).values()
+        assert [layer.work.status for layer in layers if layer.work.type == "Tanh"] == [status]
 
 
 def test_a_loop_that_never_turns_keeps_its_outputs_types():
