@@ -83,7 +83,7 @@ class ControlGraph:
 
     def dense(self, x):
         y = self.add("MatMul", x, self.normal(self.channels, self.channels) / self.channels**0.5)
-        return self.add(self.pick(["Tanh", "LeakyRelu"]), self.add("Add", y, self.normal(self.channels)))
+        return self.add(self.pick(["Softsign", "LeakyRelu"]), self.add("Add", y, self.normal(self.channels)))
 
     def shift(self, x):
         return self.add("Add", x, self.total(self.pick([x, "x"])))
@@ -94,8 +94,8 @@ class ControlGraph:
 
     def scan(self, x):
         def body(state, row):
-            state = self.add("Tanh", self.add("Add", state, row))
-            return state, self.add("Mul", state, "limit")
+            state = self.add("Softsign", self.add("Add", state, row))
+            return state, self.add("Add", state, self.add("Sin", "limit"))
 
         body, backwards = self.graph([self.row] * 2, [self.row] * 2, body), self.pick([0, 1])
         options = f"num_scan_inputs=1, scan_input_directions=[{backwards}], body = {body}"
