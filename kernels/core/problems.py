@@ -154,7 +154,7 @@ class RoiAlign(Problem):
     """x is [image, height, width, channel], and the output [region, height, width, channel].
 
     Each of the `regions` is left, top, right and bottom, in one of the `images`. With no `samples` along a bin's side,
-    there is one for each pixel.
+    there is one for each pixel. One that `is_rounded` takes whole pixels instead, as MaxRoiPool does.
     """
 
     x: View
@@ -164,6 +164,7 @@ class RoiAlign(Problem):
     samples: int
     is_centred: bool
     is_max: bool
+    is_rounded: bool = False
 
 
 @dataclass(frozen=True)

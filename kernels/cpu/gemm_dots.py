@@ -49,7 +49,7 @@ class DotGemm(Variant[MatMul]):
         call.tensor("w", problem.b.move(-2, -1), ["outer", "inner", "column"])
         call.tensor("a", a, ["outer", "inner", "row"])
         call.output(problem.output)
-        call.width(columns, is_static=problem.has_weights or not target.sizes_vary)
+        call.width(columns, is_static=problem.has_weights or not (target.sizes_vary or varies(columns)))
         call.fix(DEPTH=depth, DEPTH_TAIL=depth % target.lanes, TILE_COLUMNS=tile[1])
         call.give(INNER=inner, BATCHES=outer * inner)
         sizes = divide_tiles(call, target, (tile[0], 1), rows, depth, ceil_div(columns, target.lanes), outer * inner)

@@ -12,7 +12,7 @@ from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.cpu.microkernel import NOMINAL_ROWS, divide_tiles, tile_costs, with_weight_traffic
 from netconv.kernels.generic.elementwise import elementwise, with_unit_stride
-from netconv.model.sizes.size import found_equal
+from netconv.model.sizes.size import found_equal, varies
 from netconv.model.types import FLOAT32
 
 
@@ -26,7 +26,7 @@ class TiledGemm(Variant[MatMul]):
 
     def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
         outer, inner, rows, columns = problem.output.shape
-        if target.sizes_vary and not problem.has_weights:
+        if (target.sizes_vary or varies(columns)) and not problem.has_weights:
             columns = 12 * target.lanes  # fills every tile width, so that the choice does not follow the size
         costs = tile_costs(rows, problem.a.shape[-1], columns, target, outer * inner)
         if problem.has_weights and target.sizes_vary:  # one panel for a prompt and its steps, so one packing
@@ -53,7 +53,7 @@ class TiledGemm(Variant[MatMul]):
             call.fix(w_block=panel)
         call.tensor("a", a, ["outer", "inner", "row"])
         call.output(problem.output)
-        call.width(columns, is_static=problem.has_weights or not target.sizes_vary)
+        call.width(columns, is_static=problem.has_weights or not (target.sizes_vary or varies(columns)))
         call.give(DEPTH=depth, INNER=inner, BATCHES=outer * inner)
         sizes = divide_tiles(call, target, tile, rows, depth, blocks, outer * inner)
         return [*launches, call.launch(*sizes, outer * inner, has_weights=problem.has_weights)]

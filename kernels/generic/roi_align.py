@@ -1,4 +1,4 @@
-"""RoiAlign: vectors run along the channels."""
+"""RoiAlign and MaxRoiPool: vectors run along the channels."""
 
 import math
 
@@ -31,4 +31,4 @@ class RoiAlignKernel(Variant[RoiAlign]):
         call.give(
             ROWS=pixels[1], COLUMNS=pixels[2], BINS=bins, BINS_EACH=bins_each, IMAGE_HEIGHT=height, IMAGE_WIDTH=width
         )
-        return [call.launch(blocks, ceil_div(bins, bins_each))]
+        return [call.launch(blocks, ceil_div(bins, bins_each), is_rounded=problem.is_rounded)]

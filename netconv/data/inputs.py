@@ -62,6 +62,9 @@ def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:
             images[_input_named(model, name, path, request)].append(path)
             continue
         loaded = _arrays_in(model, name, path, request)
+        for key, array in loaded.items():  # a .npy file records bfloat16 as two bytes of no type
+            if array.dtype == "V2" and key in declared and declared[key].dtype == BFLOAT16:
+                loaded[key] = array.view(BFLOAT16)
         if repeated := loaded.keys() & arrays.keys():
             raise NetconvError(f"--input gives {min(repeated)!r} twice.")
         arrays |= loaded
@@ -106,7 +109,9 @@ def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[
     for tensor in model.graph.inputs:
         shape, dtype = shapes[tensor.name], tensor.dtype
         if dtype is None:
-            raise NetconvError(f"The input {tensor.name!r} is a {TensorType.of(tensor)}, which netconv cannot feed.")
+            raise NetconvError(
+                f"The input {tensor.name!r} has the type {TensorType.of(tensor)}, which netconv cannot feed."
+            )
         if dtype.kind == "O":
             values: Array = generator.choice(_WORDS, shape)
         elif dtype.kind == "f" or dtype == BFLOAT16:

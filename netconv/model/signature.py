@@ -50,6 +50,8 @@ def checked_inputs(model: Model, inputs: Mapping[str, Any], optional: Collection
     for tensor in model.graph.inputs:
         if (name := tensor.name) in inputs:
             arrays[name] = _checked(model, name, inputs[name], tensor if tensor.dtype else TensorType.of(tensor))
+        elif tensor.dtype is None and TensorType.of(tensor).to_proto().HasField("optional_type"):
+            arrays[name] = None
         elif name not in optional:
             raise input_error(model, f"The input {name!r} is missing.")
     return arrays
@@ -148,7 +150,7 @@ def open_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> 
     batch = batch or next((first for first in firsts if isinstance(first, int)), None)
     for name, kind in declared.items():
         if kind.container:
-            raise UnsupportedError(f"The input {name!r} is a {kind}, which only Session.run can be given.")
+            raise UnsupportedError(f"The input {name!r} has the type {kind}, which only Session.run can be given.")
         if kind.shape is None and name not in given:
             raise unknown_size(model, name, ())
         dims = shapes[name] = [named.get(dim, dim) for dim in shapes.get(name, kind.shape or ())]

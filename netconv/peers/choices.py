@@ -8,28 +8,45 @@ from typing import Any
 import numpy as np
 import onnx
 
-from netconv.model.types import INT64, Array, Shape
+from netconv.model.schemas import default_opset
+from netconv.model.types import INT64, Array, DType, Shape
 from netconv.peers.onnx_edits import subgraphs
 
 # The inputs that decide each one's order.
 RANKINGS = {"ArgMax": (0,), "ArgMin": (0,), "TopK": (0,), "NonMaxSuppression": (0, 1)}
+SAMPLERS = ("Bernoulli", "Multinomial")  # their input gives the chances
+_DISTRIBUTION = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0, "shape": [], "sample_size": 1}  # the defaults
 _TURNS_APART = 1_000_003  # so that one number stands for the turns of nested loops
+_AXES_AS_INPUT = 18  # the opset
 
 # A tensor's values, by the turns of the loops around it.
 Turns = Mapping[Shape, Array]
 
 
 @dataclass(frozen=True)
+class Draws:
+    op: str
+    options: Mapping[str, Any]
+    values: Turns
+    chances: Turns | None = None  # that a sampler drew from, unless the model was given them
+
+    def suits(self, node: onnx.NodeProto) -> bool:
+        options = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        pairs = ([side.get(name, usual) for side in (options, self.options)] for name, usual in _DISTRIBUTION.items())
+        return node.op_type == self.op and all(np.array_equal(np.float32(a), np.float32(b)) for a, b in pairs)
+
+
+@dataclass(frozen=True)
 class Choices:
     """A layer goes by the name of its first output.
 
-    A ranking layer orders by netconv's scores only where they lie within `tolerance` of the reference's own. It still
-    gives the reference's values, so no number of netconv's reaches an output that way.
+    A choice holds only where the scores or chances behind it lie within `tolerance` of the reference's own. A ranking
+    still gives the reference's values, so no number of netconv's reaches an output that way.
     """
 
-    draws: Mapping[str, Turns] = field(default_factory=dict)
-    scores: Mapping[str, Mapping[int, Turns]] = field(default_factory=dict)  # by the input's position
     tolerance: float = 0.0
+    draws: Mapping[str, Draws] = field(default_factory=dict)
+    scores: Mapping[str, Mapping[int, Turns]] = field(default_factory=dict)  # by the input's position
 
     @property
     def layers(self) -> set[str]:
@@ -37,13 +54,13 @@ class Choices:
 
     def impose(self, proto: onnx.ModelProto) -> onnx.ModelProto:
         if self.layers:
-            _Editor(self).edit(proto.graph, [])
+            _Editor(self, default_opset(proto) or 0).edit(proto.graph, [])
         return proto
 
 
 class _Editor:
-    def __init__(self, choices: Choices) -> None:
-        self._choices, self._numbers = choices, itertools.count()
+    def __init__(self, choices: Choices, opset: int) -> None:
+        self._choices, self._opset, self._numbers = choices, opset, itertools.count()
         self._nodes: list[onnx.NodeProto] = []  # of the graph in hand
 
     def edit(self, graph: onnx.GraphProto, counters: Sequence[str]) -> None:
@@ -52,8 +69,8 @@ class _Editor:
             layer = next(filter(None, node.output), "")
             for body in subgraphs(node):
                 self.edit(body, [*counters, *self._counter(node, body)])
-            if layer in self._choices.draws:
-                self._add("Identity", self._in_this_turn(self._choices.draws[layer], counters), into=layer)
+            if (draws := self._choices.draws.get(layer)) and draws.suits(node):
+                self._add("Identity", self._draw(node, draws, counters), into=layer)
             elif layer in self._choices.scores and node.op_type in RANKINGS:
                 self._rank(node, self._choices.scores[layer], counters)
             else:
@@ -97,18 +114,54 @@ class _Editor:
         every = self._add("SequenceConstruct", *values.values())
         return self._add("SequenceAt", every, self._add("ArgMax", is_now, keepdims=0))
 
+    def _reduce(self, op: str, x: str, axis: int) -> str:
+        return (
+            self._add(op, x, np.array([axis], INT64))
+            if self._opset >= _AXES_AS_INPUT
+            else self._add(op, x, axes=[axis])
+        )
+
+    def _is_near(self, theirs: str, ours: str, dtype: DType, scale: str | Array) -> str:
+        """False for equal infinities too."""
+        tolerance = np.array(self._choices.tolerance, dtype)
+        margin = self._add("Mul", self._add("Max", self._add("Abs", theirs), self._add("Abs", scale)), tolerance)
+        return self._add("Less", self._add("Abs", self._add("Sub", theirs, ours)), margin)
+
+    def _draw(self, node: onnx.NodeProto, draws: Draws, counters: Sequence[str]) -> str:
+        """Where a sampler's chances differ, it gives another value than netconv's, so that the mismatch shows."""
+        drawn = self._in_this_turn(draws.values, counters)
+        if node.op_type.endswith("Like"):
+            return self._add("Reshape", drawn, self._add("Shape", node.input[0]))
+        if not draws.chances:
+            return drawn
+        theirs, ours, dtype = node.input[0], self._in_this_turn(draws.chances, counters), _type_of(draws.chances)
+        is_bernoulli, to = node.op_type == "Bernoulli", onnx.helper.np_dtype_to_tensor_dtype(_type_of(draws.values))
+        scale = np.ones((), dtype) if is_bernoulli else self._reduce("ReduceMax", theirs, 1)
+        is_near = self._add("Or", self._is_near(theirs, ours, dtype, scale), self._add("Equal", theirs, ours))
+        is_off = self._add("Not", is_near)
+        if is_bernoulli:
+            return self._add(
+                "Cast", self._add("Xor", self._add("Cast", drawn, to=onnx.TensorProto.BOOL), is_off), to=to
+            )
+        classes = self._add("Cast", self._add("Gather", self._add("Shape", theirs), np.array(1, INT64)), to=to)
+        return self._add(
+            "Mod", self._add("Add", drawn, self._reduce("ReduceMax", self._add("Cast", is_off, to=to), 1)), classes
+        )
+
     def _rank(self, node: onnx.NodeProto, scores: Mapping[int, Turns], counters: Sequence[str]) -> None:
         options = {attribute.name: attribute.i for attribute in node.attribute}
-        wants_least = node.op_type == "ArgMin" or not options.get("largest", 1)
-        own, (values, *_) = node.input[0], node.output
+        best = "ReduceMin" if node.op_type == "ArgMin" or not options.get("largest", 1) else "ReduceMax"
+        own, (values, *_), axis = node.input[0], node.output, options.get("axis", -(node.op_type == "TopK"))
         for position, turns in scores.items():
             theirs, ours = node.input[position], self._in_this_turn(turns, counters)
-            best = self._add("Abs", self._add("ReduceMin" if wants_least else "ReduceMax", theirs))
-            tolerance = np.array(self._choices.tolerance, next(iter(turns.values())).dtype)
-            margin = self._add("Mul", self._add("Max", self._add("Abs", theirs), best), tolerance)
-            is_near = self._add("Less", self._add("Abs", self._add("Sub", theirs, ours)), margin)
+            along = 1 + position if node.op_type == "NonMaxSuppression" else axis
+            is_near = self._is_near(theirs, ours, _type_of(turns), self._reduce(best, theirs, along))
             node.input[position] = self._add("Where", is_near, ours, theirs)
         self._nodes.append(node)
         if node.op_type == "TopK" and values:
             node.output[:] = self._name(), node.output[1] or self._name()
-            self._add("GatherElements", own, node.output[1], into=values, axis=options.get("axis", -1))
+            self._add("GatherElements", own, node.output[1], into=values, axis=axis)
+
+
+def _type_of(values: Turns) -> DType:
+    return next(iter(values.values())).dtype

@@ -91,10 +91,10 @@ def _decisions(model: Model) -> dict[str, list[dict[str, Any]]]:
 def _errors(engine: Engine, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
     """The rest of the page is worth having without them."""
     try:
-        path, draws = onnx or recorded_source(engine.model), same_draws(engine, inputs)
-        tolerance = DEFAULT_TOLERANCES[engine.options.precision]
+        path, tolerance = onnx or recorded_source(engine.model), DEFAULT_TOLERANCES[engine.options.precision]
+        draws = same_draws(engine, inputs, tolerance)
         comparison = LayerComparison(engine, SourceGraph(path, engine.model, draws), inputs, tolerance)
-        if comparison.first_divergent() and (ties := with_same_order(draws, engine, inputs, tolerance)).scores:
+        if comparison.first_divergent() and (ties := with_same_order(draws, engine, inputs)).scores:
             with contextlib.suppress(NetconvError):
                 comparison = LayerComparison(engine, SourceGraph(path, engine.model, ties), inputs, tolerance)
     except NetconvError as error:

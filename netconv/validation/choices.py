@@ -9,24 +9,30 @@ from netconv.model.operation import Operation
 from netconv.model.ops.record import Kind
 from netconv.model.ops.table import record_of
 from netconv.model.types import Array, Shape
-from netconv.peers.choices import RANKINGS, Choices, Turns
+from netconv.peers.choices import RANKINGS, SAMPLERS, Choices, Draws, Turns
 from netconv.runtime.engine import Engine
 from netconv.runtime.planning.layer_work import Probe
 
 
 def random_layers(model: Model) -> list[Operation]:
-    return [layer for layer in model.operations() if record_of(layer.op).kind == Kind.RANDOM]
+    return [layer for group in model.all_layers() for layer in group if record_of(layer.op).kind == Kind.RANDOM]
 
 
-def same_draws(engine: Engine, inputs: Mapping[str, Array]) -> Choices:
+def same_draws(engine: Engine, inputs: Mapping[str, Array], tolerance: float) -> Choices:
     """Those of the engine's last run."""
     layers = random_layers(engine.model)
-    drawn = _by_turn(engine, inputs, [layer.outputs[0] for layer in layers])
-    found = (layer for layer in layers if layer.outputs[0] in drawn)
-    return Choices({name: drawn[layer.outputs[0]] for layer in found for name in _names(engine.model, layer)})
+    chances = {layer.name: layer.inputs[0] for layer in layers if layer.op in SAMPLERS}
+    seen = _by_turn(engine, inputs, [*chances.values(), *(layer.outputs[0] for layer in layers)])
+    draws = {
+        name: Draws(layer.op, layer.attrs, seen[layer.outputs[0]], seen.get(chances.get(layer.name, "")))
+        for layer in layers
+        if layer.outputs[0] in seen
+        for name in _names(engine.model, layer)
+    }
+    return Choices(tolerance, draws)
 
 
-def with_same_order(choices: Choices, engine: Engine, inputs: Mapping[str, Array], tolerance: float) -> Choices:
+def with_same_order(choices: Choices, engine: Engine, inputs: Mapping[str, Array]) -> Choices:
     layers = [layer for group in engine.model.all_layers() for layer in group if layer.op in RANKINGS]
     ranked = _by_turn(engine, inputs, [layer.inputs[p] for layer in layers for p in RANKINGS[layer.op]])
     ranked = {name: turns for name, turns in ranked.items() if next(iter(turns.values())).dtype.kind == "f"}
@@ -36,7 +42,7 @@ def with_same_order(choices: Choices, engine: Engine, inputs: Mapping[str, Array
         if (own := {p: ranked[layer.inputs[p]] for p in RANKINGS[layer.op] if layer.inputs[p] in ranked})
         for name in _names(engine.model, layer)
     }
-    return replace(choices, scores=scores, tolerance=tolerance)
+    return replace(choices, scores=scores)
 
 
 def _names(model: Model, layer: Operation) -> set[str]:

@@ -96,7 +96,7 @@ class _DeviceRun(Judge):
         with locked_engine(self._session) as engine:
             usual = DEFAULT_TOLERANCES[engine.options.precision]
             super().__init__(model, request, inputs, ours, usual if tolerance is None else tolerance)
-            self._first_overflow, self.choices = engine.first_overflow, same_draws(engine, inputs)
+            self._first_overflow, self.choices = engine.first_overflow, same_draws(engine, inputs, self._tolerance)
 
     def _in_our_order(self, path: Path) -> list[Array] | None:
         choices, expected = self._tied_like(self._session, path)
@@ -107,7 +107,7 @@ class _DeviceRun(Judge):
 
     def _tied_like(self, session: Session, path: Path) -> tuple[Choices, list[Array] | None]:
         with locked_engine(session) as engine:
-            choices = with_same_order(self.choices, engine, self._inputs, self._tolerance)
+            choices = with_same_order(self.choices, engine, self._inputs)
         with contextlib.suppress(NetconvError):  # the two sides rank different numbers of scores
             if choices.scores:
                 return choices, self._outputs(source_following(choices, path, list(self._ours)), self._inputs)

@@ -34,7 +34,7 @@ def _attend(
 
 
 def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor | None:
-    """What to add to the scores. A vector has each item's length, and after those perhaps where each starts."""
+    """What to add to the scores. A vector has each item's length and, if it is twice as long, where each starts."""
     fill, like = layer.option("mask_filter_value", -10000.0), layer.input(0)
     if mask is None:
         return None
@@ -44,7 +44,9 @@ def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor |
         items = layer.add("Range", 0, batch, 1)
         bounds = layer.add("Concat", layer.add("Cast", mask, to=_LONG), layer.add("Mul", items, 0), axis=0)
         items = layer.add("Unsqueeze", items, [1])
-        ends, starts = (layer.add("Gather", bounds, at) for at in (items, layer.add("Add", items, batch)))
+        length = layer.size(mask, 0)
+        gap = layer.add("Where", layer.add("Equal", length, layer.add("Add", batch, batch)), batch, length)
+        ends, starts = (layer.add("Gather", bounds, at) for at in (items, layer.add("Add", items, gap)))
         is_kept = layer.add("And", layer.add("Less", columns, ends), layer.add("GreaterOrEqual", columns, starts))
     else:
         is_kept = layer.add("Greater", mask, layer.number(0, mask))
@@ -55,10 +57,11 @@ def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor |
 def _causal(layer: ContribLayer, keys: Tensor, past: Tensor | None) -> Tensor | None:
     if not layer.option("unidirectional", 0):
         return None
-    rows = layer.add("Range", 0, layer.size(layer.input(0), 1), 1)
-    rows = layer.add("Unsqueeze", layer.plus(rows, past and layer.size(past, 2)), [1])
-    is_allowed = layer.add("LessOrEqual", layer.add("Range", 0, layer.size(keys, 2), 1), rows)
-    return layer.add("Or", is_allowed, layer.add("Equal", layer.size(layer.input(0), 1), 1))  # one token sees all
+    tokens, count = layer.size(layer.input(0), 1), layer.size(keys, 2)
+    rows = layer.add("Unsqueeze", layer.add("Range", 0, tokens, 1), [1])
+    is_last = layer.add("Equal", rows, layer.add("Sub", tokens, 1))  # it sees all keys, however many there are
+    reach = layer.add("Where", is_last, count, layer.plus(rows, past and layer.size(past, 2)))
+    return layer.add("LessOrEqual", layer.add("Range", 0, count, 1), reach)
 
 
 def _appended(layer: ContribLayer, past: Tensor | None, new: Tensor) -> Tensor:

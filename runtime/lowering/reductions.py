@@ -10,6 +10,7 @@ from netconv.kernels.core.formula import RESULT, Expression, Output, argument, c
 from netconv.kernels.core.problems import Reduce, Scan
 from netconv.kernels.core.view import View
 from netconv.model.bound import Step
+from netconv.model.sizes.size import at_each_size
 from netconv.model.types import FLOAT32
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply, cast
@@ -50,10 +51,15 @@ def reduced(builder: Builder, x: View, axes: Sequence[int], kind: Kind, value: E
     return result
 
 
+@at_each_size
+def _at_least_one(count: int) -> int:
+    return max(count, 1)
+
+
 def mean_of(x: View, axes: Sequence[int]) -> Expression:
-    """The mean, from a kernel's sum."""
+    """The mean, from a kernel's sum. That of nothing is 0, as in ONNX Runtime."""
     dtype = computed_type(x.dtype)
-    count = cast(argument(math.prod(x.shape[axis] for axis in axes)), dtype)
+    count = cast(argument(_at_least_one(math.prod(x.shape[axis] for axis in axes))), dtype)
     return apply("Div", term("{0}", RESULT, dtype=dtype), count)
 
 

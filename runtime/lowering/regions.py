@@ -1,4 +1,4 @@
-"""RoiAlign, DeformConv and Col2Im."""
+"""RoiAlign, MaxRoiPool, DeformConv and Col2Im."""
 
 import math
 from dataclasses import replace
@@ -11,6 +11,7 @@ from netconv.model.types import INT32
 from netconv.model.windows import Window
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.convolution import SPATIAL_RANK, as_volume, biased_output, check_weights
+from netconv.runtime.lowering.elementwise import cast
 from netconv.runtime.lowering.grid_sample import sampled
 from netconv.runtime.lowering.indexing import checked_indices, positions
 from netconv.runtime.lowering.layout import channels_last
@@ -21,13 +22,26 @@ def _roi_align(builder: Builder, step: Step) -> None:
     mode, transformation = step.attrs["mode"], step.attrs["coordinate_transformation_mode"]
     if mode not in ("avg", "max") or transformation not in ("half_pixel", "output_half_pixel"):
         raise step.operation.error("its mode or coordinate_transformation_mode is not one that ONNX defines.")
+    scale, samples = step.attrs["spatial_scale"], max(step.attrs["sampling_ratio"], 0)
+    operands = _region_operands(builder, step, x, regions, images)
+    builder.emit(RoiAlign(*operands, scale, samples, transformation == "half_pixel", mode == "max"))
+
+
+def _roi_pool(builder: Builder, step: Step) -> None:
+    x, regions = map(builder.view, step.inputs)
+    images = builder.scratch(cast(regions.at(1, 0), INT32), regions.shape[:1])
+    operands = _region_operands(builder, step, x, regions.slice(1, 1, 4), images)
+    builder.emit(RoiAlign(*operands, step.attrs["spatial_scale"], 0, is_centred=False, is_max=True, is_rounded=True))
+
+
+def _region_operands(
+    builder: Builder, step: Step, x: View, regions: View, images: View
+) -> tuple[Output, View, View, View]:
     if images.shape != regions.shape[:1] or not x.size:
         raise ShapeError(f"it needs an image, and an index for each of its {regions.shape[0]} regions")
     x, images = x.move(1, -1), builder.scratch(checked_indices(images, x.shape[0]), images.shape)
     x = x if x.strides[-1] == 1 else builder.scratch(x, x.shape, range(4))
-    output = builder.output(step.result, channels_last(4)).map(lambda view: view.move(1, -1))
-    scale, samples = step.attrs["spatial_scale"], max(step.attrs["sampling_ratio"], 0)
-    builder.emit(RoiAlign(output, x, regions, images, scale, samples, transformation == "half_pixel", mode == "max"))
+    return builder.output(step.result, channels_last(4)).map(lambda view: view.move(1, -1)), x, regions, images
 
 
 def _deform_conv(builder: Builder, step: Step) -> None:
@@ -89,4 +103,9 @@ def _col_to_image(builder: Builder, step: Step) -> None:
     )
 
 
-LOWERINGS: dict[str, Lowering] = {"Col2Im": _col_to_image, "DeformConv": _deform_conv, "RoiAlign": _roi_align}
+LOWERINGS: dict[str, Lowering] = {
+    "Col2Im": _col_to_image,
+    "DeformConv": _deform_conv,
+    "MaxRoiPool": _roi_pool,
+    "RoiAlign": _roi_align,
+}

@@ -13,7 +13,7 @@ from netconv.model.bound import Step, Tensor
 from netconv.model.limits import MOST_FUSED_OPERANDS
 from netconv.model.operation import Operation
 from netconv.model.ops.table import ELEMENTWISE, GROUP_HEADS
-from netconv.model.types import FLOAT32
+from netconv.model.types import FLOAT32, FLOAT64
 from netconv.runtime.lowering.builder import Builder
 from netconv.runtime.lowering.elementwise import expression_of
 
@@ -77,7 +77,7 @@ def fusion_obstacle(segment: Sequence[BoundLayer], needed: Collection[Step], rea
     if any(step.result.shape != head.result.shape for step in members):
         return "a value inside the group is broadcast to a larger shape"
     values = {tensor for step in members for tensor in (*step.data_inputs(), step.result)}
-    if any(tensor.dtype != FLOAT32 for tensor in values):
+    if any(tensor.dtype != FLOAT32 for tensor in values) or any(t.dtype == FLOAT64 for t in head.data_inputs()):
         return "only float32 layers are fused"
     operands = values - {step.result for step in (head, *members)}
     if sum(not (tensor.is_constant and tensor.size == 1) for tensor in operands) > MOST_FUSED_OPERANDS:

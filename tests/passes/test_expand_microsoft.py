@@ -55,6 +55,8 @@ CASES = {
     "rotary by heads": ("float[B,3,S,8] x, int64[B,S] ids", "y = ms.RotaryEmbedding<interleaved=1>(x, ids, cos, sin)"),
     "attention": (f"{X}, int32[B] lengths", "y = ms.Attention<num_heads=2>(x, w, b48, lengths)"),
     "attention with starts": (f"{X}, int32[C] bounds", "y = ms.Attention<num_heads=2, scale=0.1>(x, w, b48, bounds)"),
+    "attention with more than lengths": (f"{X}, int32[D] longer", "y = ms.Attention<num_heads=2>(x, w, b48, longer)"),
+    "causal across": (f"{X}, float[B,T,16] k", "y = ms.MultiHeadAttention<num_heads=2, unidirectional=1>(x, k, k)"),
     "attention with a bias": (
         f"{X}, int32[B,S,S] mask, float[1,2,S,S] z",
         "y = ms.Attention<num_heads=2, qkv_hidden_sizes=[16,16,24]>(x, wide, b56, mask, , z)",
@@ -90,6 +92,7 @@ def feeds_of(model, batch, tokens, past):
     feeds = random_feeds(model, B=batch, S=tokens, P=past, T=past + tokens, C=2 * batch)
     lengths = np.int32([tokens, max(tokens - 2, 1)][:batch])
     special = {"lengths": lengths, "bounds": np.int32([*lengths, *lengths // 2])}
+    special["longer"] = np.int32([*lengths, *range(2 * batch + 2)])
     for name, array in feeds.items():
         if name == "mask":
             feeds[name] = np.int32(np.arange(array.shape[-1]) <= abs(array[..., :1]))

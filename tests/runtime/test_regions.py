@@ -1,4 +1,4 @@
-"""RoiAlign, DeformConv, Col2Im and MaxUnpool, against PyTorch."""
+"""RoiAlign, MaxRoiPool, DeformConv, Col2Im and MaxUnpool, against PyTorch."""
 
 import numpy as np
 import pytest
@@ -32,6 +32,13 @@ def test_roi_align(count, samples, is_aligned, family):
     options = f'coordinate_transformation_mode="{"" if is_aligned else "output_"}half_pixel", sampling_ratio={samples}'
     body = f"y = RoiAlign<output_height=3, output_width=4, spatial_scale=0.5, {options}>(x, boxes, images)"
     check(family, body, {"x": x, "boxes": boxes, "images": images}, expected)
+
+
+def test_roi_pool(family):
+    x, corners = normal(2, 133, 11, 9), 9 + 8 * normal(9, 2, 2)
+    regions = torch.cat([torch.arange(9)[:, None] % 2, corners.sort(1).values.reshape(9, 4)], 1)
+    body = "y = MaxRoiPool<pooled_shape=[3,4], spatial_scale=0.5>(x, regions)"
+    check(family, body, {"x": x, "regions": regions}, ops.roi_pool(x, regions, (3, 4), 0.5))
 
 
 @pytest.mark.parametrize(("groups", "sets"), [(1, 1), (2, 3)])

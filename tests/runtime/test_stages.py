@@ -27,7 +27,7 @@ MODELS = {
     "compressed rows": (
         "(y, z)",
         """r = ReduceMax<axes=[1], keepdims=0>(x)  m = Greater(r, limit)  c = Compress<axis=0>(x, m)
-        p = MatMul(c, w)  y = Relu(p)  z = ReduceSum<keepdims=0>(y, first)""",
+        p = MatMul(c, w)  y = Relu(p)  z = ReduceMean<axes=[0], keepdims=0>(y)""",
     ),
     "unique": ("(y, i, j, n)", "r = Round(x)  y, i, j, n = Unique<sorted=0>(r)"),
     "unique rows": ("(y, i, j, n)", "g = Greater(x, limit)  r = Cast<to=1>(g)  y, i, j, n = Unique<axis=0>(r)"),
@@ -114,6 +114,23 @@ def test_a_loop_that_never_turns_keeps_its_outputs_types():
     assert_agrees(netconv.Session(convert(model)), model, feeds_of(model, 0, 1))
 
 
+def test_a_loop_that_never_turns_infers_the_shape_that_its_body_leaves_open():
+    body = """y = Loop(n, yes) <body = b (int64 i, bool c) => (bool d, float[?,?] r) { r = Neg(x)  d = Identity(c) }>"""
+    model = make_model("(float[2,3] x, int64 n) => (y)", body, yes=True)
+    assert netconv.Session(convert(model)).run(random_feeds(model) | {"n": np.array(0)})["y"].shape == (0, 2, 3)
+
+
+def test_a_loop_that_attends_to_what_it_appends_soon_stops_planning(monkeypatch):
+    body = """y = Loop(n, yes, x) <body = b (int64 i, bool c, float[?,8] v) => (bool d, float[?,8] u) {
+        t = Transpose(v)  s = MatMul(v, t)  m = ReduceMean<axes=[0]>(s)  r = MatMul(m, v)  q = Tanh(r)
+        u = Concat<axis=0>(v, q)  d = Identity(c) }>"""
+    model, plans, bind = make_model("(float[2,8] x, int64 n) => (y)", body, yes=True), [], Binder.bind_stage
+    session = netconv.Session(convert(model))
+    monkeypatch.setattr(Binder, "bind_stage", lambda *arguments: plans.append(1) or bind(*arguments))
+    assert_agrees(session, model, random_feeds(model) | {"n": np.array(40)}, 1e-4)
+    assert len(plans) < 8
+
+
 def test_counts_of_zero_and_one_need_no_new_plan(monkeypatch):
     """With a plan for each, the 90 classes of a detector would never be done with planning."""
     body = " ".join(
@@ -159,7 +176,7 @@ def test_sequences_and_optionals_go_in_and_out():
         end=np.array(-1),
     )
     session, given = netconv.Session(convert(model)), [np.float32([1, 2, 3]), np.float32([4])]
-    outputs = session.run({"given": given, "extra": None})
+    outputs = session.run({"given": given})
     assert ([part.tolist() for part in outputs["y"]], outputs["has"]) == ([[1, 2, 3], [4], [8]], False)
     assert not np.shares_memory(outputs["y"][0], given[0])
     assert session.run({"given": given, "extra": np.zeros(2, np.float32)})["has"]

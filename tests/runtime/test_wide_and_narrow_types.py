@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch.nn import functional
@@ -52,6 +53,20 @@ def test_a_device_without_float64_names_the_pass_that_narrows_it(monkeypatch):
     narrowed = convert(model, enable_pass=["narrow-float64"])
     assert len(decisions(narrowed, "narrow-float64", "applied")) >= 2
     assert_close(netconv.Session(narrowed).run({"x": X})["y"], LAYERS[body](torch.tensor(X)).numpy())
+
+
+@pytest.mark.parametrize("passes", [[], ["narrow-float64"]])
+def test_layers_on_both_sides_of_a_narrowing_cast(passes):
+    converted = convert(double_model("a = Abs(x)  s = Sqrt(a)  c = Cast<to=1>(s)  y = Neg(c)"), enable_pass=passes)
+    assert_close(netconv.Session(converted).run({"x": X})["y"], np.float32(-np.sqrt(abs(X))))
+
+
+def test_bfloat16_goes_through_files(tmp_path, cli):
+    onnx.save(make_model("(bfloat16[37,6] x) => (y)", "y = Neg(x)", 21), tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", x := W.astype(ml_dtypes.bfloat16))
+    cli("run", tmp_path / "m.onnx", "--input", tmp_path / "x.npy", "-o", tmp_path / "y.npy")
+    assert np.array_equal(np.load(tmp_path / "y.npy").view(x.dtype), -x)
+    cli("validate", tmp_path / "m.onnx", "--input", tmp_path / "x.npy")
 
 
 def test_bfloat16_rounds_after_each_layer():

@@ -61,6 +61,26 @@ def test_the_same_draws_hide_no_fault(saved, cli, wrong_tanh):
     assert "Tanh" in result["first_divergent"]
 
 
+@pytest.mark.parametrize("sampler", ["y = Multinomial<sample_size=3>(t)", "p = Abs(t)  y = Bernoulli(p)"])
+def test_a_sampler_hides_no_fault_before_it(sampler, saved, cli, request):
+    arguments = saved(model_of(f"t = Tanh(x)  {sampler}"))
+    cli("validate", *arguments)
+    request.getfixturevalue("wrong_tanh")
+    cli("validate", *arguments, status=1)
+
+
+@pytest.mark.parametrize("other", ["RandomUniformLike(x)", "RandomNormalLike<scale=2.0>(x)"])
+def test_draws_from_another_distribution_are_not_taken(other, saved, cli, tmp_path):
+    onnx.save(model_of(f"y = {other}"), tmp_path / "other.onnx")
+    cli("validate", *saved(model_of("y = RandomNormalLike(x)")), "--onnx", tmp_path / "other.onnx", status=1)
+
+
+def test_a_row_of_large_scores_excuses_nothing_in_the_others(saved, cli, tmp_path):
+    body, factors = "s = Mul(x, f)  y = ArgMax<axis=1>(s)", np.float32([[1e5], [1], [1]])
+    onnx.save(model_of(body, f=factors * np.float32([[1], [-1], [-1]])), tmp_path / "other.onnx")
+    cli("validate", *saved(model_of(body, f=factors)), "--onnx", tmp_path / "other.onnx", status=1)
+
+
 def test_the_seed_reaches_the_operators(saved, cli, tmp_path):
     arguments, drawn = saved(model_of(NOISY["normal"]), x=np.zeros((3, 4), np.float32)), []
     for seed in (1, 2, 1):

@@ -35,7 +35,7 @@ def total(x: Array, axes: Shape) -> Array:
 
 def _mean(x: Array, axes: Shape) -> Array:
     x = x if x.dtype.kind == "f" else x.astype(f"{x.dtype.kind}8")
-    return divide(total(x, axes), np.array(math.prod(x.shape[axis] for axis in axes), x.dtype))
+    return divide(total(x, axes), np.array(math.prod(x.shape[axis] for axis in axes) or 1, x.dtype))
 
 
 def _floats(x: Array) -> Array:

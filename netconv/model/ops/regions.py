@@ -15,6 +15,13 @@ def _aligned_shape(call: Call) -> list[Sequence[Dimension]]:
     return [(regions, channels, call.attrs["output_height"], call.attrs["output_width"])]
 
 
+def _pooled_shape(call: Call) -> list[Sequence[Dimension]]:
+    (_, channels, _, _), (regions, numbers), (height, width) = call.dims(), call.dims(1), call.attrs["pooled_shape"]
+    if (isinstance(numbers, int) and numbers != 5) or min(height, width) < 1:
+        raise ValueError("It needs five numbers for each region, and a positive output size")
+    return [(regions, channels, height, width)]
+
+
 def _deformed_shape(call: Call) -> list[Sequence[Dimension]]:
     return [(call.dims()[0], call.dims(1)[0], *slid(call, call.shape(1)[2:]))]
 
@@ -33,5 +40,6 @@ OPERATORS = [
         shape=_deformed_shape,
         flops=lambda call: 2 * math.prod(call.result_shape) * math.prod(call.shape(1)[1:]),
     ),
+    Operator("MaxRoiPool", shape=_pooled_shape),
     Operator("RoiAlign", shape=_aligned_shape),
 ]

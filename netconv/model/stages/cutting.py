@@ -118,10 +118,7 @@ class _Cutter:
         flow = self._flow.given(inputs)
         inner = _Cutter(flow, self._weights, self._derived, f"{self._scope}{operation.outputs[0]}\0{key}\0")
         inner.add(body.layers())
-        declared = [body.declared.get(name, UNKNOWN) for name in body.outputs]
-        kinds = [
-            replace(k, dtype=k.dtype or flow.type_of(n).dtype) for n, k in zip(body.outputs, declared, strict=True)
-        ]
+        kinds = [_completed(body.declared.get(name, UNKNOWN), flow.type_of(name)) for name in body.outputs]
         program = inner.program(body.outputs, kinds)
         return replace(program, inputs=[name for name in program.inputs if name not in body.parameters])
 
@@ -177,6 +174,13 @@ class _Cutter:
                     units[writer.position] = writer
                     heapq.heappush(pending, -writer.position)
         return members[::-1], {name: is_read for name, is_read in inputs.items() if name not in self._weights}
+
+
+def _completed(declared: TensorType, inferred: TensorType) -> TensorType:
+    shape = inferred.shape if declared.shape is None else declared.shape
+    if shape and inferred.shape and len(shape) == len(inferred.shape):
+        shape = tuple(own if isinstance(own, int) else other for own, other in zip(shape, inferred.shape, strict=True))
+    return replace(declared, dtype=declared.dtype or inferred.dtype, shape=shape)
 
 
 def _operands(unit: _Unit, is_computed: bool) -> Iterator[tuple[str, bool]]:
