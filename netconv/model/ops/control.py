@@ -9,7 +9,8 @@ OPERATORS = [
     *(Operator(name, Kind.LOOP) for name in ("Loop", "Scan", "SequenceMap")),
     *(Operator(f"Sequence{step}", Kind.SEQUENCE) for step in _SEQUENCE_STEPS),
     *(Operator(name, Kind.SEQUENCE) for name in ("ConcatFromSequence", "SplitToSequence")),
-    *(Operator(f"Optional{step}", Kind.SEQUENCE) for step in ("", "GetElement", "HasElement")),
+    *(Operator(name, Kind.SEQUENCE) for name in ("Optional", "OptionalGetElement")),
+    Operator("OptionalHasElement", Kind.SEQUENCE, evaluate=by_reference),
     *(
         Operator(name, Kind.DATA_SHAPED, evaluate=by_reference)
         for name in ("Compress", "NonMaxSuppression", "NonZero", "Unique")
