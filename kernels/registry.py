@@ -11,19 +11,21 @@ from netconv.kernels.cpu.conv_stem import StemConv
 from netconv.kernels.cpu.conv_winograd import PooledWinogradConv, WinogradConv
 from netconv.kernels.cpu.gemm_dots import DotGemm
 from netconv.kernels.cpu.gemm_tiled import TiledGemm
+from netconv.kernels.generic.channel_sums import ChannelSumsKernel
 from netconv.kernels.generic.compact import CompactKernel
 from netconv.kernels.generic.conv_depthwise import DepthwiseConv
 from netconv.kernels.generic.conv_plain import PlainConv
 from netconv.kernels.generic.elementwise import ElementwiseKernel
 from netconv.kernels.generic.gemm_plain import PlainGemm
 from netconv.kernels.generic.normalize_rows import NormalizeKernel, TeamNormalize
-from netconv.kernels.generic.pool import PoolKernel
+from netconv.kernels.generic.pool import PoolGradientKernel, PoolKernel
 from netconv.kernels.generic.reduce import ReduceKernel
 from netconv.kernels.generic.roi_align import RoiAlignKernel
 from netconv.kernels.generic.scan import ScanKernel
 from netconv.kernels.generic.scatter import ScatterKernel
 from netconv.kernels.generic.suppress import SuppressKernel
 from netconv.kernels.generic.top_k import TopKKernel
+from netconv.kernels.generic.weight_gradient import DepthwiseWeightGradient, TiledWeightGradient
 from netconv.kernels.gpu.attention_teams import TeamAttention
 from netconv.kernels.gpu.conv_winograd_gemm import GemmWinogradConv
 from netconv.kernels.gpu.product_local import LocalConv, LocalGemm
@@ -61,4 +63,8 @@ VARIANTS: tuple[Variant[Any], ...] = (
     TopKKernel(),
     CompactKernel(),
     SuppressKernel(),
+    DepthwiseWeightGradient(),
+    TiledWeightGradient(),
+    PoolGradientKernel(),
+    ChannelSumsKernel(),
 )

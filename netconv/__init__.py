@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from netconv.model.errors import NetconvError
     from netconv.model.graph import Model
     from netconv.runtime.session import Session
+    from netconv.training.trainer import Trainer
 
-__all__ = ["Model", "NetconvError", "Session", "convert", "load", "save"]
+__all__ = ["Model", "NetconvError", "Session", "Trainer", "convert", "load", "save"]
 
 # In a clone without symbolic links, the links to kernels/, passes/ and runtime/ are text files.
 if os.path.isfile(os.path.join(__path__[0], "runtime")):
@@ -26,6 +27,7 @@ _HOMES = {
     "Model": "netconv.model.graph",
     "NetconvError": "netconv.model.errors",
     "Session": "netconv.runtime.session",
+    "Trainer": "netconv.training.trainer",
     "convert": "netconv.conversion.workflow",
     "load": "netconv.formats.native.pair",
     "save": "netconv.conversion.saving",

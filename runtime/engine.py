@@ -46,6 +46,8 @@ class Engine:
     """Not safe for threads: its session's lock guards it, its siblings and their plans."""
 
     def __init__(self, model: Model, device: Device, selector: Selector, options: RuntimeOptions) -> None:
+        if model.states and options.precision != "fp32":
+            raise NetconvError("A training step runs in float32 only. Leave out --precision.")
         self.device = device
         self.model = model
         self.options = options
@@ -130,7 +132,13 @@ class Engine:
         return self._course(self._with_state(inputs), lambda turns: self._stage_plans, repeatable=True)
 
     def new_plan(self, inputs: Mapping[str, Array], tuned: Mapping[str, Winner], probe: Probe = NO_PROBE) -> Runnable:
-        """Without state: it takes all inputs, and gives all outputs."""
+        """Without state: it takes all inputs, and gives all outputs. But a model's own state stays where it is."""
+        if self.model.states and not self._staged:
+            shapes = {name: held.shape for name, held in self.state.held.items()}
+            shapes |= {name: array.shape for name, array in inputs.items()}
+            facts = InputFacts(shapes, partial(self._read, inputs))
+            self.state.attach(plan := self._whole_plan(facts, tuned=tuned, pairs=self.pairs), inputs)
+            return plan
         if self._staged:
             first = self._new_stage_plans(tuned, probe)
             later = first if probe.in_every_turn or not probe.watched else self._new_stage_plans(tuned)
@@ -142,10 +150,26 @@ class Engine:
         """Zeros stand for each state that is neither given nor held."""
         if all(name in inputs or name in self.state.held for name in self.pairs):
             return inputs
+        if self.model.states:
+            self._start_own_state()
+            return inputs
         shapes = {name: held.shape for name, held in self.state.held.items()}
         shapes |= {name: array.shape for name, array in inputs.items() if isinstance(array, np.ndarray)}
         starts = starting_shapes(self.model, self.pairs, shapes, self.planner.output_shapes)
         return {**inputs, **{name: np.zeros(shape, self._input_types[name].dtype) for name, shape in starts.items()}}
+
+    def _start_own_state(self) -> None:
+        for tensor in self.model.graph.inputs:
+            if (own := self.model.states.get(tensor.name)) and tensor.name not in self.state.held:
+                zeros = np.zeros(static_shape(tensor.shape) or (), tensor.dtype)
+                self.state.write(tensor.name, zeros if own.initial is None else own.initial)
+
+    def take_initial_state(self) -> None:
+        """Moves it from the model to the device, so that it is not kept twice."""
+        for name, own in self.model.states.items():
+            if own.initial is not None:
+                self.model.states[name] = replace(own, initial=None)
+                self.state.write(name, own.initial)
 
     # A model of one stage.
 

@@ -121,7 +121,7 @@ class _DataFlow:
             yield f"{split_op(op)[1]}, in a form that only opset {own_opset(op)} has"
         elif op == "BatchNormalization" and operation.attrs.get("training_mode"):
             yield f"{op}, whose training outputs are in use"
-        elif schema_of(op, self._opset) is None:
+        elif schema_of(op, self._opset) is None and not record.result_type:
             yield f"{op}, which is not a standard ONNX operator"
         elif has_data and not (is_directed or op in LOWERINGS or has_function_body(op, self._opset)):
             yield op

@@ -7,6 +7,8 @@ written so that NaN passes through, as it does in PyTorch.
 
 from dataclasses import dataclass
 
+from netconv.model.ops.elementwise import ACTIVATION_GRADIENT
+
 
 @dataclass(frozen=True)
 class Row:
@@ -95,4 +97,35 @@ EXPRESSIONS = {
     "Xor": Row("!{0} != !{1}"),
 }
 
-SELECTING_ATTRIBUTES = {"BitShift": "direction", "Gelu": "approximate", "Mod": "fmod"}
+# The gradient of an operator's input. {0} is that of its output, and {1} its input or its output,
+# as `netconv/training/rules/elementwise.py` lists them.
+_SIGMOID_OF = "(1.0f / (1.0f + activation_exp(-({}))))".format
+_GELU_GATE = _SIGMOID_OF("1.5957691216f * ({1} + 0.044715f * {1} * {1} * {1})")
+_SWISH_GATE, _MISH_GATE = _SIGMOID_OF("{2} * {1}"), f"tanh{_SOFTPLUS.format('{1}')}"
+_GRADIENTS = {
+    "Abs": Row("{0} * sign({1})"),
+    "Celu": Row("{1} > 0.0f ? {0} : {0} * ({1} / {2} + 1.0f)", ("alpha",)),
+    "Clip": Row("{1} > {2} && {1} < {3} ? {0} : 0.0f"),
+    "Elu": Row("{1} > 0.0f ? {0} : {0} * {2} * exp({1})", ("alpha",)),
+    "Erf": Row("{0} * 1.1283791671f * activation_exp(-{1} * {1})"),
+    "Gelu/none": Row("{0} * (normal_cdf({1}) + 0.3989422804f * {1} * activation_exp(-0.5f * {1} * {1}))"),
+    "Gelu/tanh": Row(
+        f"{{0}} * {_GELU_GATE} * (1.0f + (1.0f - {_GELU_GATE}) * {{1}} * "
+        "(1.5957691216f + 0.2140644488f * {1} * {1}))"
+    ),
+    "HardSigmoid": Row("{1} > 0.0f && {1} < 1.0f ? {0} * {2} : 0.0f", ("alpha",)),
+    "HardSwish": Row("{1} <= -3.0f ? 0.0f : {1} < 3.0f ? {0} * ({1} * (1.0f / 3.0f) + 0.5f) : {0}"),
+    "LeakyRelu": Row("{1} > 0.0f ? {0} : {0} * {2}", ("alpha",)),
+    "Mish": Row(f"{{0}} * ({_MISH_GATE} + {{1}} * {_SIGMOID_OF('{1}')} * (1.0f - {_MISH_GATE} * {_MISH_GATE}))"),
+    "Relu": Row("{1} <= 0.0f ? 0.0f : {0}"),
+    "Selu": Row("{0} * {3} * ({1} > 0.0f ? 1.0f : {2} * exp({1}))", ("alpha", "gamma")),
+    "Sigmoid": Row("{0} * {1} * (1.0f - {1})"),
+    "Softplus": Row(f"{{0}} * {_SIGMOID_OF('{1}')}"),
+    "Softsign": Row("{0} / ((1.0f + fabs({1})) * (1.0f + fabs({1})))"),
+    "Swish": Row(f"{{0}} * {_SWISH_GATE} * (1.0f + {{2}} * {{1}} * (1.0f - {_SWISH_GATE}))", ("alpha",)),
+    "Tanh": Row("{0} * (1.0f - {1} * {1})"),
+    "ThresholdedRelu": Row("{1} > {2} ? {0} : 0.0f", ("alpha",)),
+}
+EXPRESSIONS |= {f"{ACTIVATION_GRADIENT}/{key}": row for key, row in _GRADIENTS.items()}
+
+SELECTING_ATTRIBUTES = {"BitShift": "direction", "Gelu": "approximate", "Mod": "fmod", ACTIVATION_GRADIENT: "of"}

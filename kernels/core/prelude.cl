@@ -107,6 +107,8 @@ INLINE void store_{{ access }}(const vec value, __global {{ type }}* p, const in
   (tail == 0 || (at) + LANES <= width ? tensor##_load((p) + (at) * (stride), stride, LANES) \
                                       : tensor##_load((p) + (at) * (stride), stride, tail))
 #define LOAD(tensor, p, stride, at) LOAD_OF(tensor, p, stride, at, WIDTH, TAIL)
+#define STORE_AT(tensor, value, p, at) \
+  (TAIL == 0 || (at) + LANES <= WIDTH ? tensor##_store(value, (p) + (at), 1, LANES) : tensor##_store(value, (p) + (at), 1, TAIL))
 
 {% if store and store.is_watched %}
 // Records in `range` whether a finite value rounds to a half's infinity. For a sample of the stores, it also

@@ -8,6 +8,7 @@ from typing import Literal, Self
 
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.view import Storage, View, merge_axes
+from netconv.model.sizes.size import found_equal
 from netconv.model.windows import Window
 
 
@@ -90,8 +91,12 @@ class MatMul(Problem):
         return 2 * self.output.view.size * self.a.shape[-1]
 
     @property
+    def shares_b(self) -> bool:
+        """One b serves the whole batch."""
+        return all(found_equal(self.b.strides[axis], 0) or found_equal(self.b.shape[axis], 1) for axis in (0, 1))
+
+    @property
     def has_weights(self) -> bool:
-        """One constant b serves the whole batch."""
         return self.b.is_constant and all(self.b.shape[axis] == 1 or self.b.strides[axis] == 0 for axis in (0, 1))
 
     @classmethod
@@ -145,8 +150,46 @@ class Pool(Problem):
 
     x: View
     window: Window
-    kind: Literal["max", "average", "average_with_padding", "sum", "max_position"]
+    kind: Literal["max", "average", "average_with_padding", "sum", "max_position", "max_tap"]
     position_strides: tuple[int, ...] = ()  # how "max_position" numbers depth, height and width
+
+
+@dataclass(frozen=True)
+class PoolGradient(Problem):
+    """Axes as for Conv. The output has the shape of the pool's input. `taps` is the result of a "max_tap" pool."""
+
+    dy: View
+    window: Window
+    kind: str
+    taps: View | None = None
+
+
+@dataclass(frozen=True)
+class WeightGradient(Problem):
+    """x and dy are a Conv's input and the gradient of its output. The output is [taps..., channel, output channel]."""
+
+    x: View
+    dy: View
+    window: Window
+    groups: int
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.dy.shape[:-1])
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.pixels * self.output.view.size
+
+
+@dataclass(frozen=True)
+class ChannelSums(Problem):
+    """a and b are [row, channel], and each is taken less its center. The output has the sums of a, and of a * b."""
+
+    a: View
+    a_center: View
+    b: View
+    b_center: View
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ import numpy as np
 
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.problems import Conv, Pool
+from netconv.kernels.core.problems import Conv, Pool, Problem
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View
+from netconv.model.sizes.size import varies
 from netconv.model.types import DType
 
 SPATIAL_AXES = "DHW"
@@ -28,7 +29,7 @@ def describe_window(call: Call, problem: Conv | Pool) -> None:
     call.give(BATCH=problem.x.shape[0])
 
 
-def launch_by_lines(call: Call, target: Target, problem: Conv | Pool, pixels: int = 1, **context: Any) -> Launch:
+def launch_by_lines(call: Call, target: Target, problem: Problem, pixels: int = 1, **context: Any) -> Launch:
     """On a CPU a work-item takes whole lines of the output, and on a GPU one vector of channels of `pixels` pixels."""
     *outer, width, channels = problem.output.shape
     span, pixels_each = (channels, width) if target.family == "cpu" else (call.lanes, pixels)
@@ -40,8 +41,8 @@ def launch_by_lines(call: Call, target: Target, problem: Conv | Pool, pixels: in
 
 def packing_refusal(problem: Conv) -> str | None:
     """What keeps a convolution from all of the fast kernels."""
-    if not problem.w.is_constant:
-        return "its weights are computed, so they cannot be packed ahead"
+    if not problem.w.is_constant and any(map(varies, problem.w.shape)):
+        return "the size of its weights varies, so they cannot be packed"
     return float_refusal(problem.x, problem.output)
 
 

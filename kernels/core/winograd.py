@@ -63,15 +63,20 @@ class Patches:
         call.fix(OUTS=self.outputs, SIDE=self.side, A=literal(_A).code, B=literal(_B).code)
         call.give(PATCHES=self.count, PATCHES_H=self.grid[1], PATCHES_W=self.grid[2])
 
+    @property
+    def matrix(self) -> Array:
+        """It turns a line of a filter into a line of a patch."""
+        points, taps = _POINTS[self.side], self.problem.window.size[-1]
+        lagrange = [[p**k / math.prod(p - q for q in points if q != p) for k in range(taps)] for p in points]
+        return np.array([*lagrange, np.eye(taps)[-1]])
+
     def weights(self, panel: int) -> View:
         """[group, block, position, input channel, panel]. Never half: the output transform would magnify that."""
-        w, groups, points = self.problem.w, self.problem.groups, _POINTS[self.side]
+        w, groups, matrix = self.problem.w, self.problem.groups, self.matrix
         taps, inputs = w.shape[-2:]
         packed = pack_weights(w.split(0, groups, w.shape[0] // groups), panel)
 
         def transform(values: Array) -> Array:
-            lagrange = [[p**k / math.prod(p - q for q in points if q != p) for k in range(taps)] for p in points]
-            matrix = np.array([*lagrange, np.eye(taps)[-1]])
             filters = values.astype(np.float32, copy=False).reshape(-1, taps**2, inputs * panel)
             return np.asarray(np.kron(matrix, matrix).astype(np.float32) @ filters)
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 
 from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window, packing_refusal, zeros
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
-from netconv.kernels.cpu.microkernel import divide_tiles, fill_lanes, tile_costs, with_weight_traffic
+from netconv.kernels.cpu.microkernel import divide_tiles, fill_lanes, packing_cycles, tile_costs, with_weight_traffic
 from netconv.kernels.generic.elementwise import with_unit_stride
+from netconv.kernels.generic.packing import packed
 from netconv.model.types import FLOAT32
 
 # Finding a tap's pixels takes about as long as this many steps of the inner loop.
@@ -30,14 +30,17 @@ class DirectConv(Variant[Conv]):
         problem = fill_lanes(problem, target)
         depth = math.prod(problem.window.size) * (problem.w.shape[-1] + _TAP_OVERHEAD)
         costs = tile_costs(problem.pixels, depth, problem.w.shape[0] // problem.groups, target, problem.groups)
-        return {tile: with_weight_traffic(cycles, problem.w.size) for tile, cycles in costs.items()}
+        return {
+            tile: with_weight_traffic(cycles, problem.w.size) + packing_cycles(problem.w, problem.w.size)
+            for tile, cycles in costs.items()
+        }
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         problem = fill_lanes(problem, target)
         groups, inputs = problem.groups, problem.w.shape[-1]
         outputs = problem.w.shape[0] // groups
         x, copies = with_unit_stride(problem.x, target, FLOAT32)
-        w = pack_weights(problem.w.reshape((groups, outputs, *problem.w.shape[1:])), tile[1] * target.lanes)
+        w, packing = packed(problem.w.split(0, groups, outputs), tile[1] * target.lanes, target)
         call = Call("conv_direct", target)
         call.tensor("x", x, "ndhw")
         call.tensor("w", w, "")
@@ -48,4 +51,4 @@ class DirectConv(Variant[Conv]):
         (call.fix if inputs <= _UNROLLED_CHANNELS else call.give)(GROUP_INPUTS=inputs)
         call.give(GROUP_BLOCKS=w.shape[1])
         sizes = divide_tiles(call, target, tile, problem.pixels, w.shape[2], groups * w.shape[1])
-        return [*copies, call.launch(*sizes)]
+        return [*copies, *packing, call.launch(*sizes)]

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 
 from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import ConvConv
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
@@ -12,6 +11,7 @@ from netconv.kernels.core.view import View
 from netconv.kernels.cpu.conv_pointwise import PointwiseConv
 from netconv.kernels.cpu.microkernel import tile_costs, with_weight_traffic
 from netconv.kernels.generic.conv_depthwise import DepthwiseConv, describe_depthwise
+from netconv.kernels.generic.packing import packed
 from netconv.model.sizes.size import at_each_size
 
 _CHUNK_PIXELS = 112  # enough to pay for reading the pointwise weights again
@@ -43,7 +43,7 @@ class SeparableConv(Variant[ConvConv]):
         pixels, rows, vectors = tile
         workers, lines_each, chunk_lines = _division(problem, target)
         pitch = ceil_div(problem.first.groups, target.lanes) * target.lanes
-        w = pack_weights(problem.second.w.unsqueeze(0), vectors * target.lanes)
+        w, packing = packed(problem.second.w.unsqueeze(0), vectors * target.lanes, target)
         call = Call("conv_separable", target)
         copies = describe_depthwise(call, problem.first, target, pixels)
         call.inner_output(problem.first.output)
@@ -54,7 +54,7 @@ class SeparableConv(Variant[ConvConv]):
         call.width(problem.output.shape[-1], is_static=True)
         call.fix(TILE_ROWS=rows, TILE_VECTORS=vectors)
         call.give(LINES_EACH=lines_each, CHUNK_LINES=chunk_lines, BLOCKS=w.shape[1])
-        return [*copies, call.launch(workers)]
+        return [*copies, *packing, call.launch(workers)]
 
 
 def _as_rows(problem: ConvConv) -> tuple[int, int]:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window, is_planar, packing_refusal
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.cpu.microkernel import tile_costs
+from netconv.kernels.generic.packing import packed
 
 _MOST_INPUTS = 4
 _MOST_PIXELS = 14
@@ -38,10 +38,11 @@ class StemConv(Variant[Conv]):
         call = Call("conv_stem", target)
         call.tensor("x", x, "nhwc")
         call.tensor("ring", View.empty((workers, reach, x.shape[-1], pitch)), ["worker"], written=True)
-        call.tensor("w", pack_weights(problem.w.move(-1, 1).unsqueeze(0), tile[1] * target.lanes), "")
+        w, packing = packed(problem.w.move(-1, 1).unsqueeze(0), tile[1] * target.lanes, target)
+        call.tensor("w", w, "")
         call.output(problem.output)
         call.width(channels, is_static=True)
         describe_window(call, problem)
         call.fix(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], INPUTS=x.shape[-1])
         call.give(LINES_EACH=lines_each, PITCH=pitch)
-        return [call.launch(workers)]
+        return [*packing, call.launch(workers)]

@@ -13,8 +13,9 @@ from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.core.winograd import Patches, winograd_refusal
-from netconv.kernels.cpu.microkernel import fill_lanes, tile_costs, with_weight_traffic
+from netconv.kernels.cpu.microkernel import fill_lanes, packing_cycles, tile_costs, with_weight_traffic
 from netconv.kernels.generic.elementwise import with_unit_stride
+from netconv.kernels.generic.packing import winograd_weights
 from netconv.model.sizes.size import at_each_size
 from netconv.model.windows import Window
 
@@ -43,6 +44,7 @@ class WinogradConv(Variant[Conv]):
         for patches in Patches.choices(problem):
             vectors_moved = ceil_div(inputs, target.lanes) + ceil_div(channels, target.lanes)
             transforms = _TRANSFORM_CYCLES * patches.count * patches.positions * vectors_moved
+            transforms += packing_cycles(problem.w, problem.w.size + patches.weight_count)
             products = tile_costs(
                 patches.count, problem.w.shape[-1], columns, target, patches.positions * problem.groups
             )
@@ -105,7 +107,7 @@ def _launches(call: Call, problem: Conv, target: Target, tile: Tile, **context: 
     outputs, rows, vectors = tile
     patches, panel = Patches(problem, outputs), vectors * target.lanes
     x, copies = with_unit_stride(problem.x, target)
-    w = patches.weights(panel)
+    w, packing = winograd_weights(patches, panel, target)
     blocks = w.shape[0] * w.shape[1]
     chunk, workers = _division(patches, target, rows, blocks)
     jobs, pitch = ceil_div(patches.count, chunk) * blocks, round_up(x.shape[-1], target.lanes)
@@ -122,4 +124,4 @@ def _launches(call: Call, problem: Conv, target: Target, tile: Tile, **context: 
     call.fix(TILE_ROWS=rows, TILE_VECTORS=vectors)
     call.give(CHUNK=chunk, INPUT_PITCH=pitch, BLOCKS=blocks, GROUP_BLOCKS=w.shape[1], GROUP_INPUTS=problem.w.shape[-1])
     call.give(JOBS=jobs, JOBS_EACH=ceil_div(jobs, workers))
-    return [*copies, call.launch(workers, **context)]
+    return [*copies, *packing, call.launch(workers, **context)]

@@ -16,8 +16,8 @@ from netconv.kernels.generic.elementwise import with_unit_stride
 from netconv.model.sizes.size import found_equal, nominal, varies
 from netconv.model.types import FLOAT32
 
-_FEW_ROWS = 8
-_TRANSPOSING = 3  # for so few rows, gemm_tiled takes this many times as long with its copy of a computed factor
+_FEW_ROWS = 31
+_TRANSPOSING = 16  # gemm_tiled first copies a computed factor, which takes as long as this many rows
 _EVEN_DEPTH = 256  # with less, adding up the lanes costs more than storing the table once is worth
 
 
@@ -39,7 +39,7 @@ class DotGemm(Variant[MatMul]):
         rows = min(nominal(problem.output.shape[-2]), 6 if target.registers > 16 else 2)
         columns = min(power_of_two_below((target.registers - 1) // (rows + 1)), target.lanes)
         packed = min(TiledGemm().costs(problem, target).values())
-        saving = 1 if problem.has_weights else _TRANSPOSING
+        saving = 1 if problem.has_weights else 1 + _TRANSPOSING / max(nominal(problem.output.shape[-2]), 1)
         return {(rows, columns): packed * (3 + _EVEN_DEPTH / max(problem.a.shape[-1], 1)) / 4 / saving}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:

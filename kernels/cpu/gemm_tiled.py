@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import MatMul
 from netconv.kernels.core.sliding import float_refusal
 from netconv.kernels.core.target import Target, ceil_div
@@ -12,8 +11,11 @@ from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.cpu.microkernel import NOMINAL_ROWS, divide_tiles, tile_costs, with_weight_traffic
 from netconv.kernels.generic.elementwise import elementwise, with_unit_stride
-from netconv.model.sizes.size import found_equal, varies
+from netconv.kernels.generic.packing import packed
+from netconv.model.sizes.size import found_equal, nominal, varies
 from netconv.model.types import FLOAT32
+
+_MANY_ROWS, _DEEP = 32, 16
 
 
 class TiledGemm(Variant[MatMul]):
@@ -41,8 +43,9 @@ class TiledGemm(Variant[MatMul]):
         blocks = ceil_div(columns, panel)
         a, launches = with_unit_stride(problem.a, target, FLOAT32)
         call = Call("gemm_tiled", target)
-        if problem.has_weights:
-            b = pack_weights(problem.b.at(0, 0).slice(0, 0, 1).move(-1, 1), panel)
+        if problem.has_weights or _is_worth_packing(problem):
+            b, packing = packed(problem.b.at(0, 0).slice(0, 0, 1).move(-1, 1), panel, target)
+            launches += packing
             b = b.broadcast((outer, inner, blocks, depth, panel))
             call.tensor("w", b, ["outer", "inner", "block"])
             call.fix(w_k=panel)
@@ -57,6 +60,12 @@ class TiledGemm(Variant[MatMul]):
         call.give(DEPTH=depth, INNER=inner, BATCHES=outer * inner)
         sizes = divide_tiles(call, target, tile, rows, depth, blocks, outer * inner)
         return [*launches, call.launch(*sizes, outer * inner, has_weights=problem.has_weights)]
+
+
+def _is_worth_packing(problem: MatMul) -> bool:
+    """A computed b that many rows meet, as a weight does while it is trained."""
+    is_fixed = problem.shares_b and not any(map(varies, problem.b.shape[2:])) and min(problem.b.shape[2:]) > 0
+    return is_fixed and nominal(problem.output.shape[-2]) >= _MANY_ROWS and problem.b.shape[-2] >= _DEEP
 
 
 def _whole_panels(b: View, width: int, target: Target) -> tuple[View, list[Launch]]:

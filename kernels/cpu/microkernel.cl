@@ -3,19 +3,7 @@
 #define EACH_ROW EACH(r, TILE_ROWS)
 #define EACH_VECTOR EACH(v, TILE_VECTORS)
 
-{% if cpu_compiler %}
-// OpenCL's own prefetch does nothing on CPU drivers.
-#if defined(__has_builtin)
-#if __has_builtin(__builtin_prefetch)
-#define FETCH(p) __builtin_prefetch(p, 0, 2)
-#define FETCH_NEAR(p) __builtin_prefetch(p, 0, 3)
-#endif
-#endif
-{% endif %}
-#ifndef FETCH
-#define FETCH(p)
-#define FETCH_NEAR(p)
-#endif
+{% include "prefetch.cl" %}
 
 // One step: sum[r] += INPUT(r) * the next weights, which lie in w.
 #define STEP(sum, INPUT, weights) { \

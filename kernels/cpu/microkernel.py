@@ -13,6 +13,7 @@ from netconv.kernels.core.launch import Call
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile
+from netconv.kernels.core.view import View
 from netconv.model.sizes.size import at_each_size
 from netconv.model.types import Array
 
@@ -46,11 +47,16 @@ def with_weight_traffic(cycles: float, weights: int) -> float:
     return max(cycles, fetching) + min(cycles, fetching) / 4
 
 
+def packing_cycles(weights: View, stored: int) -> float:
+    """Weights that change are packed in each run, which stores so many values."""
+    return 0 if weights.is_constant else 4 * stored / _MEMORY_BYTES_PER_CYCLE
+
+
 def fill_lanes(problem: Conv, target: Target) -> Conv:
     """Joins groups that are narrower than a vector, with zero weights between them."""
     outputs, inputs = problem.w.shape[0] // problem.groups, problem.w.shape[-1]
     joined = math.gcd(problem.groups, max(1, target.lanes // outputs))
-    if joined == 1 or inputs == 1:
+    if joined == 1 or inputs == 1 or not problem.w.is_constant:
         return problem
 
     def spread(values: Array) -> Array:

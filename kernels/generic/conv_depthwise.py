@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 
 from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window, launch_by_lines, packing_refusal
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.generic.elementwise import with_unit_stride
+from netconv.kernels.generic.packing import packed
 
 _TILE_PIXELS = (7, 4)
 _GPU_TILE_PIXELS = (4, 2, 1)
@@ -64,8 +64,9 @@ def describe_depthwise(call: Call, problem: Conv, target: Target, pixels: int) -
         panel = round_up(problem.groups, target.lanes)
         call.fix(FILTER_CHANNEL=1)
         call.give(FILTER_TAP=panel)
-    call.tensor("filters", pack_weights(problem.w.unsqueeze(0), panel), "")
+    filters, packing = packed(problem.w.unsqueeze(0), panel, target)
+    call.tensor("filters", filters, "")
     call.width(problem.groups, is_static=True, prefix="INNER_")
     describe_window(call, problem)
     call.fix(TILE_PIXELS=pixels)
-    return copies
+    return copies + packing

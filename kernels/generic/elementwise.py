@@ -9,7 +9,7 @@ from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View, merge_axes
 from netconv.model.sizes.size import found_equal, nominal
-from netconv.model.types import DType
+from netconv.model.types import FLOAT32, DType
 
 _SHORT_ROW = 8
 
@@ -26,6 +26,8 @@ class ElementwiseKernel(Variant[Elementwise]):
 def elementwise(output: Output, target: Target) -> Launch:
     order = output.view.order
     output = output.with_views(merge_axes([view.permute(order) for view in output.views]))
+    if target.family == "cpu" and (launch := _transposition(output, target)):
+        return launch
     if (
         target.family == "cpu"
         and output.view.rank > 1
@@ -47,6 +49,27 @@ def elementwise(output: Output, target: Target) -> Launch:
     call.give_each("EXTENT_", range(len(outer)), outer)
     call.give(ROWS=rows, ROWS_EACH=rows_each, SPAN=span)
     return call.launch(ceil_div(width, span), ceil_div(rows, rows_each), outer=range(len(outer)))
+
+
+def _transposition(output: Output, target: Target) -> Launch | None:
+    """For a plain copy of float32 whose source is contiguous along another axis."""
+    x, y = output.expression, output.view
+    if not isinstance(x, View) or {x.dtype, y.dtype} != {FLOAT32} or not found_equal(y.strides[-1], 1):
+        return None
+    axis = next((axis for axis in range(x.rank - 1) if found_equal(x.strides[axis], 1)), None)
+    if axis is None or found_equal(x.strides[-1], 1) or min(map(nominal, (x.shape[axis], x.shape[-1]))) < target.lanes:
+        return None
+    x, y = (view.move(axis, -2) for view in (x, y))
+    (*outer, rows, columns), call = x.shape, Call("transpose", target)
+    strips, blocks = math.prod(outer) * ceil_div(rows, call.lanes), ceil_div(columns, call.lanes)
+    strips_each = target.share(strips, call.lanes**2, blocks)
+    for name, view in (("x", x), ("y", y)):
+        call.tensor(name, view, [*range(len(outer)), "row", "column"], written=view is y)
+    call.give_each("EXTENT_", range(len(outer)), outer)
+    call.give(
+        ROWS=rows, COLUMNS=columns, STRIPS=strips, STRIPS_EACH=strips_each, PLANE_STRIPS=ceil_div(rows, call.lanes)
+    )
+    return call.launch(ceil_div(strips, strips_each), blocks, outer=range(len(outer)))
 
 
 def with_unit_stride(view: View, target: Target, dtype: DType | None = None) -> tuple[View, list[Launch]]:

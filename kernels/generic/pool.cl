@@ -1,25 +1,10 @@
-// How many taps from `start` lie before `limit`.
-#define TAPS_BEFORE(limit, start, AXIS) \
-  clamp(((limit) - (start) + DILATION_##AXIS - 1) / DILATION_##AXIS, 0, TAPS_##AXIS)
-
-// The window of output `index` starts at start_AXIS. Its taps first_AXIS to end_AXIS are inside the image.
-#define WINDOW(AXIS, index) \
-  const int start_##AXIS = (index) * STRIDE_##AXIS - PAD_##AXIS; \
-  const int first_##AXIS = TAPS_BEFORE(0, start_##AXIS, AXIS), end_##AXIS = TAPS_BEFORE(IN_##AXIS, start_##AXIS, AXIS);
-#define IS_WHOLE(AXIS) (start_##AXIS >= 0 & start_##AXIS + (TAPS_##AXIS - 1) * DILATION_##AXIS < IN_##AXIS)
-
-{% if kind == "average_with_padding" %}
-#define COUNTED(AXIS) TAPS_BEFORE(IN_##AXIS + PAD_AFTER_##AXIS, start_##AXIS, AXIS)
-{% elif kind == "average" %}
-#define COUNTED(AXIS) (end_##AXIS - first_##AXIS)
-{% else %}
-#define COUNTED(AXIS) 1
-{% endif %}
+{% include "pool_window.cl" %}
 
 {% macro pool_pixel(taps, scale) %}
       for (int c = first_channel; c < end_channel; c += LANES) {
         vec pooled = {{ "-INFINITY" if kind.startswith("max") else "0.0f" }};
         int position = -1;
+        vec tap = -1.0f;
         for (int kd = {{ taps("D") }}; kd++)
           for (int kh = {{ taps("H") }}; kh++)
             for (int kw = {{ taps("W") }}; kw++) {
@@ -28,6 +13,9 @@
               const vec value = {{ "READ(x, pixel + c * x_c)" if lanes == 1 else "LOAD(x, x + pixel, x_c, c)" }};
   {% if kind == "max" %}
               pooled = value > pooled || value != value ? value : pooled;
+  {% elif kind == "max_tap" %}
+              tap = value > pooled || value != value || tap < 0.0f ? (vec)((kd * TAPS_H + kh) * TAPS_W + kw) : tap;
+              pooled = value > pooled || value != value ? value : pooled;
   {% elif kind == "max_position" %}
               if (value > pooled || value != value || position < 0)
                 pooled = value, position = id * POSITION_D + ih * POSITION_H + iw * POSITION_W;
@@ -35,7 +23,7 @@
               pooled += value;
   {% endif %}
             }
-        STORE({{ "position" if kind == "max_position" else "pooled * " ~ scale }}, n, od, oh, ow, c)
+        STORE({{ "position" if kind == "max_position" else "tap" if kind == "max_tap" else "pooled * " ~ scale }}, n, od, oh, ow, c)
       }
 {% endmacro %}
 {% macro all_taps(axis) %}0; k{{ axis | lower }} < TAPS_{{ axis }}{% endmacro %}

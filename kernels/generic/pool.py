@@ -1,7 +1,8 @@
-"""Pooling: vectors run along the channels."""
+"""Pooling and its gradient: vectors run along the channels."""
 
+from netconv.kernels.core.formula import Output
 from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.problems import Pool
+from netconv.kernels.core.problems import Pool, PoolGradient
 from netconv.kernels.core.sliding import SPATIAL_AXES, describe_window, launch_by_lines
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
@@ -26,4 +27,19 @@ class PoolKernel(Variant[Pool]):
         describe_window(call, problem)
         if problem.kind == "average_with_padding":
             call.give_each("PAD_AFTER_", SPATIAL_AXES, problem.window.pads_after)
+        return [launch_by_lines(call, target, problem, kind=problem.kind)]
+
+
+class PoolGradientKernel(Variant[PoolGradient]):
+    name = "pool_gradient"
+    solves = PoolGradient
+
+    def launches(self, problem: PoolGradient, target: Target, tile: Tile) -> list[Launch]:
+        call = Call("pool_gradient", target)
+        call.tensor("dy", problem.dy, "ndhwc")
+        if problem.taps:
+            call.tensor("taps", problem.taps, "ndhw")
+        call.output(problem.output)
+        describe_window(call, Pool(Output(problem.dy), problem.output.view, problem.window, "sum"))
+        call.give_each("PAD_AFTER_", SPATIAL_AXES, problem.window.pads_after)
         return [launch_by_lines(call, target, problem, kind=problem.kind)]

@@ -12,6 +12,7 @@ from netconv.kernels.core.target import Target, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.core.winograd import Patches, winograd_refusal
+from netconv.kernels.generic.packing import winograd_weights
 from netconv.kernels.gpu.product import QUAD, ProductVariant
 from netconv.kernels.gpu.product_local import LocalGemm
 from netconv.kernels.gpu.product_registers import RegisterGemm
@@ -39,13 +40,13 @@ class GemmWinogradConv(Variant[Conv]):
                 items = patches.count * image.shape[-1]
                 moved = image.size * image.dtype.itemsize + 4 * items * patches.positions
                 transforms += target.gpu_cycles(items, _INSTRUCTIONS * patches.positions, 2, moved)
-            for tile, cycles in _gemm(target).costs(_products(patches), target).items():
+            for tile, cycles in _gemm(target).costs(_products(patches, target)[0], target).items():
                 costs[(patches.outputs, *tile)] = transforms + cycles
         return costs
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         patches = Patches(problem, tile[0])
-        products = _products(patches)
+        products, packing = _products(patches, target)
         before, after = (Call(template, target, lanes=1) for template in ("winograd_input", "winograd_output"))
         before.tensor("x", problem.x, "ndhwc")
         before.tensor("inputs", products.a.at(0, 0), ["position", "patch"], written=True)
@@ -56,7 +57,7 @@ class GemmWinogradConv(Variant[Conv]):
             patches.describe(call)
             call.give(CHANNELS=channels)
             transforms.append(call.launch(channels, patches.count))
-        return [transforms[0], *_gemm(target).launches(products, target, tile[1:]), transforms[1]]
+        return [*packing, transforms[0], *_gemm(target).launches(products, target, tile[1:]), transforms[1]]
 
 
 def _gemm(target: Target) -> ProductVariant:
@@ -72,11 +73,12 @@ def _fitting(problem: Conv, target: Target) -> list[Patches]:
     ]
 
 
-def _products(patches: Patches) -> MatMul:
+def _products(patches: Patches, target: Target) -> tuple[MatMul, list[Launch]]:
     """One for each position in a patch: [patch, input channel] by [input channel, output channel]."""
 
     def scratch(channels: int) -> View:
         return View.empty((1, patches.positions, patches.count, round_up(channels, QUAD))).slice(-1, 0, channels)
 
     outputs, inputs = patches.problem.w.shape[0], patches.problem.w.shape[-1]
-    return MatMul(Output(scratch(outputs)), scratch(inputs), patches.weights(outputs).at(0, 0))
+    weights, packing = winograd_weights(patches, outputs, target)
+    return MatMul(Output(scratch(outputs)), scratch(inputs), weights.at(0, 0)), packing

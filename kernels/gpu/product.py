@@ -12,13 +12,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from netconv.kernels.core.formula import Output
+from netconv.kernels.core.formula import Output, literal
 from netconv.kernels.core.launch import Call, Launch
 from netconv.kernels.core.problems import Conv, MatMul, Reduce
 from netconv.kernels.core.sliding import describe_window, float_refusal, is_pointwise, packing_refusal
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View, merge_axes
+from netconv.kernels.generic.elementwise import elementwise
 from netconv.kernels.generic.reduce import ReduceKernel
 from netconv.model.sizes.size import varies
 from netconv.model.types import Array
@@ -93,7 +94,7 @@ class ProductVariant(Variant[Conv | MatMul]):
         product = Product.of(problem)
         size = product.size
         if target.sizes_vary:
-            size = _coarse(size, every_extent=not product.b.is_constant)
+            size = _coarse(size, every_extent=not product.b.is_constant and isinstance(problem, MatMul))
         results, costs = size.products * size.rows * size.columns, {}
         for shape in self.shapes(target):
             items, instructions, waits = self.effort(size, shape, target)
@@ -116,13 +117,13 @@ class ProductVariant(Variant[Conv | MatMul]):
         if splits > 1:
             output = Output(View.empty((splits, *product.output.shape)))
             adding = ReduceKernel().launches(Reduce(product.output, output.view.move(0, -1), "sum"), target, ())
-        call, packed = Call(self.template, target), product.b.is_constant
+        call, packed = Call(self.template, target), product.b.is_constant or isinstance(problem, Conv)
         if product.windowed:
             call.tensor("a", product.a, ["outer", "inner", *"ndhwk"])
             describe_window(call, product.windowed)
         else:
             call.tensor("a", product.a, ["outer", "inner", "row", "k"])
-        b = _packed(product.b) if packed else product.b
+        b, packing = _packed(product.b, target) if packed else (product.b, [])
         call.tensor("b", b, ["outer", "inner", "k", "column"])
         call.output(output)
         is_static, row_axes = packed or not target.sizes_vary, range(3, output.view.rank - 1)
@@ -133,7 +134,7 @@ class ProductVariant(Variant[Conv | MatMul]):
         call.give(ROWS=size.rows, INNER=output.shape[2], PRODUCTS=size.products)
         call.give(QUADS=size.quads, QUADS_EACH=quads_each, SPLITS=splits)
         context = {"windowed": bool(product.windowed), "packed": packed, "row_axes": row_axes}
-        return [self.launch(call, size, tile[:-1], splits, **context), *adding]
+        return [*packing, self.launch(call, size, tile[:-1], splits, **context), *adding]
 
 
 def _quads_each(size: Size, splits: int) -> int:
@@ -151,7 +152,7 @@ def _coarse(size: Size, every_extent: bool) -> Size:
     return Size(size.products, rows, quads, columns, 4 * size.products * QUAD * quads * (rows + columns))
 
 
-def _packed(b: View) -> View:
+def _packed(b: View, target: Target) -> tuple[View, list[Launch]]:
     """[outer, inner, depth, column], with each tap's channels and the columns padded to whole quads."""
     weights = b.distinct(axes=(0, 1))
     *leading, depth, columns = weights.shape
@@ -163,4 +164,9 @@ def _packed(b: View) -> View:
         return wide
 
     shape = (*padded[:2], math.prod(padded[2:-1]), padded[-1])
-    return weights.derive("quads", shape, pad, b.dtype).broadcast((*b.shape[:2], *shape[2:]))
+    if b.is_constant:
+        return weights.derive("quads", shape, pad, b.dtype).broadcast((*b.shape[:2], *shape[2:])), []
+    whole = View.empty(padded)
+    copies = [Output(whole).of(literal(0))] * (padded != weights.shape)
+    copies.append(Output(whole.slice(-2, 0, depth).slice(-1, 0, columns)).of(weights))
+    return whole.reshape(shape).broadcast((*b.shape[:2], *shape[2:])), [elementwise(copy, target) for copy in copies]

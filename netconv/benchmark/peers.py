@@ -1,5 +1,6 @@
 """Times another engine, in a process of its own: an idle engine's threads spin, and would slow the next."""
 
+import contextlib
 import importlib.util
 import multiprocessing
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,9 @@ from typing import TypeVar
 import onnx
 
 from netconv.benchmark.timing import Run, Timing, time_calls
+from netconv.conversion.options import ConvertOptions
 from netconv.conversion.original import recorded_source, source_for
+from netconv.conversion.workflow import recorded_options
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
 from netconv.model.types import Array
@@ -21,6 +24,8 @@ from netconv.peers.onnx_runtime import onnxruntime_runner
 from netconv.peers.openvino import openvino_runner
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Runner
+from netconv.peers.torch_training import Autograd
+from netconv.training.objectives import rate_of
 
 ENGINES = ("onnxruntime", "openvino", "torch")
 
@@ -32,6 +37,7 @@ class Peer:
     engine: str
     model: Path | TorchModel
     outputs: Sequence[str]
+    training: ConvertOptions | None = None
 
 
 def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch: TorchModel | None) -> list[Peer]:
@@ -44,11 +50,13 @@ def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch:
             raise NetconvError(f"--vs: there is no engine {engine!r}.{hint}")
         if importlib.util.find_spec(engine) is None:
             raise NetconvError(f"--vs {engine} needs that package: pip install {engine}.")
+        if model.states and engine != "torch":
+            raise NetconvError(f"--vs {engine} does not train. Use --vs torch.")
         if engine != "torch":
             source = source or recorded_source(model)
             peers.append(Peer(engine, source, outputs))
         elif torch:
-            peers.append(Peer(engine, torch, outputs))
+            peers.append(Peer(engine, torch, outputs, recorded_options(model) if model.states else None))
         else:
             raise NetconvError(
                 "--vs torch needs the PyTorch model: add --torch M.pt2 or --torch package.module:factory."
@@ -57,7 +65,23 @@ def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch:
 
 
 def time_peer(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) -> Timing:
+    if peer.training:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(_time_steps, peer, inputs, warmup, iters).result()
     return with_peer(peer, inputs, partial(_repeat, inputs, warmup, iters), sizes_vary=False)
+
+
+def _time_steps(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) -> Timing:
+    """With the faster of PyTorch's two layouts for images. A module that calls `view` may take only one."""
+    assert isinstance(peer.model, TorchModel)
+    assert peer.training is not None
+    autograd, rate, timings = Autograd(peer.model, peer.training), rate_of(peer.training), []
+    for channels_last in (False, True)[: 1 + any(array.ndim == 4 for array in inputs.values())]:
+        with contextlib.suppress(*[NetconvError] * channels_last):
+            timings.append(
+                time_calls(partial(autograd.stepper(rate, channels_last=channels_last), inputs), warmup, iters)
+            )
+    return min(timings, key=lambda timing: timing.median_ms)
 
 
 def _repeat(inputs: Mapping[str, Array], warmup: int, iters: int, run: Run) -> Timing:

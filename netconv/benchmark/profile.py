@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import get_args
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from netconv.runtime.execution import profiling
 from netconv.runtime.execution.course import Runnable
 from netconv.runtime.execution.roofs import Roofs
 from netconv.runtime.planning.schedule import ScheduledLayer
+from netconv.training.step import Phase, phase_of
 
 _MOST_OF_PEAK = 1.25  # a layer's FLOPs count the products with its padding too
 
@@ -60,6 +62,14 @@ class Profile:
 def task_times(plan: Runnable, iters: int) -> dict[int, Array]:
     """By the id of each task: the median device and host milliseconds of its launches, a row for each."""
     return _medians(plan, [profiling.time_launches(plan) for _ in range(iters)])
+
+
+def phase_times(plan: Runnable, iters: int) -> dict[str, float]:
+    """Of a training step. An update that is fused with its gradient's kernel counts as backward."""
+    times, phases = task_times(plan, iters), dict.fromkeys(get_args(Phase), 0.0)
+    for task in plan.schedule.tasks:
+        phases[phase_of(task.layer.name)] += float(times[id(task)][:, 0].sum())
+    return phases
 
 
 def _medians(plan: Runnable, runs: Sequence[Sequence[profiling.LaunchTime]]) -> dict[int, Array]:
@@ -139,7 +149,7 @@ def _flags(layer: ScheduledLayer, target: Target) -> list[Flag]:
         for launch in task.launches:
             if (items := math.prod(launch.local_size)) < target.simd_width:
                 flags.append(Flag("narrow work-group", f"{items} work-items fill no SIMD unit of {target.simd_width}"))
-            if launch.name == "elementwise" and not isinstance(task.problem, Elementwise):
+            if launch.name in ("elementwise", "transpose") and not isinstance(task.problem, Elementwise):
                 flags.append(Flag("layout copy", "an operand is copied into the layout or type that the kernel reads"))
     if layer.work.type in (*VIEWS, "Copy"):
         flags.append(Flag("layout copy", layer.work.reason or "its input's layout allows no view"))

@@ -11,8 +11,9 @@ from typing import Any
 from netconv.benchmark.exports import write_trace
 from netconv.benchmark.feeds import Feed, time_feed
 from netconv.benchmark.peers import find_peers, time_peer
-from netconv.benchmark.profile import profile_layers
+from netconv.benchmark.profile import phase_times, profile_layers
 from netconv.benchmark.timing import Timing
+from netconv.conversion.options import ConvertOptions
 from netconv.conversion.workflow import open_runnable
 from netconv.data.folders import FolderReader, folder_of
 from netconv.data.inputs import InputRequest, gather_inputs
@@ -22,8 +23,12 @@ from netconv.peers.pytorch import TorchModel
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.execution.roofs import measure_roofs
 from netconv.runtime.session import Session, locked_engine
+from netconv.training.opening import StepReader, open_step, step_inputs
+from netconv.training.step import phase_of
 
 log = logging.getLogger(__name__)
+
+_PHASE_ITERS = 5
 
 
 @dataclass(frozen=True)
@@ -42,14 +47,25 @@ class Case:
     request: InputRequest
     onnx: Path | None = None
     torch: TorchModel | None = None
+    training: ConvertOptions | None = None
 
 
 def benchmark(case: Case, method: Method, open_session: Callable[[Model], Session]) -> dict[str, Any]:
-    model, folder = open_runnable(case.path, may_invent_weights=True), folder_of(case.request)
+    folder = folder_of(case.request)
+    model = (
+        open_step(case.path, case.training, case.request)
+        if case.training
+        else open_runnable(case.path, may_invent_weights=True)
+    )
     if method.feed == "files" and not folder:
         raise NetconvError("--feed files needs a folder of .npy files or images, as --input FOLDER.")
-    reader = FolderReader(model, folder, case.request) if folder else None
-    model, inputs = (reader.model, next(reader.batches(endless=True))) if reader else gather_inputs(model, case.request)
+    reader = (StepReader if model.states else FolderReader)(model, folder, case.request) if folder else None
+    if reader:
+        model, inputs = model if model.states else reader.model, next(reader.batches(endless=True))
+    else:
+        model, inputs = (
+            (model, step_inputs(model, case.request)) if model.states else gather_inputs(model, case.request)
+        )
     peers = find_peers(model, method.engines, case.onnx, case.torch)
     batch = next((len(array) for array in inputs.values() if array.ndim), 1)
 
@@ -74,9 +90,13 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
             "activation_bytes": plan.activation_bytes,
         }
         doubtful = ["netconv's times"] if ours.is_noisy else []
+        if model.states:
+            report["phases_ms"] = phase_times(plan, min(method.iters, _PHASE_ITERS))
         if method.per_layer:
             profile = profile_layers(engine, inputs, method.iters, measure_roofs(plan.device))
             report |= {"roofs": asdict(profile.roofs), "layers": [asdict(row) for row in profile.layers]}
+            for row in report["layers"] if model.states else ():
+                row["phase"] = phase_of(row["name"])
             if profile.is_noisy:
                 what = "the measured roofs" if profile.roofs.noisy else "the layers' times"
                 doubtful.append(f"{what} (so no share of the roof is given)")

@@ -11,6 +11,7 @@ from netconv.cli.bench_series import bench_series, parse_sweep
 from netconv.cli.input_flags import UnbatchedInputFlags
 from netconv.cli.output import print_json, print_markdown, print_table, say, say_wrapped
 from netconv.cli.runtime_flags import RuntimeFlags
+from netconv.cli.training_flags import TrainingFlags, require_train
 from netconv.model.errors import NetconvError
 
 _SLOWEST = 5
@@ -58,6 +59,7 @@ def bench(
     weights: common.Weights = None,
     onnx: common.Onnx = None,
     request: UnbatchedInputFlags,
+    training: TrainingFlags,
     runtime: RuntimeFlags,
     csv: Annotated[Path | None, typer.Option(metavar="F.csv", help="Write the layers' times to this file.")] = None,
     trace: Annotated[Path | None, typer.Option(metavar="F.json", help="Write a Chrome trace of three runs.")] = None,
@@ -69,7 +71,9 @@ def bench(
     from netconv.benchmark.exports import write_csv
     from netconv.benchmark.workflow import Case, Method, benchmark, comparison
     from netconv.cli.writing import guard_outputs, refuse_model_suffix
+    from netconv.conversion.workflow import options_from
 
+    require_train(training)
     engines, batches = _words(vs), _words(batch)
     if not all(size.isdecimal() and int(size) for size in batches):
         raise NetconvError(f"--batch takes positive numbers such as 1,8, not {','.join(batches)!r}.")
@@ -80,16 +84,23 @@ def bench(
     if markdown and as_json:
         raise NetconvError("Give --markdown or --json, not both.")
     sizes: list[int | None] = [*map(int, batches)]
+    options = options_from(None, **training) if training else None
     cases = [
-        Case(path, replace(request, batch=size), onnx, common.torch_model(torch[index] if torch else None, weights))
+        Case(
+            path,
+            replace(request, batch=size),
+            onnx,
+            common.torch_model(torch[index] if torch else None, weights),
+            options,
+        )
         for index, path in enumerate(paths)
         for size in sizes or [None]
     ]
     if sweep is not None or decode:
-        if len(cases) > 1 or (sweep and decode) or per_layer or csv or trace or feed != Feed.host:
+        if len(cases) > 1 or (sweep and decode) or per_layer or csv or trace or training or feed != Feed.host:
             raise NetconvError(
                 "--sweep and --decode each time one model and batch, from host arrays. They go neither together, "
-                "nor with --per-layer, --csv, --trace or --feed."
+                "nor with --per-layer, --csv, --trace, --train or --feed."
             )
         method, show = Method(warmup, iters, engines=engines), print_markdown if markdown else print_table
         bench_series(cases[0], method, runtime, decode or parse_sweep(sweep or ""), None if as_json else show)
@@ -215,5 +226,7 @@ def _print_single(report: dict[str, Any]) -> None:
             for row in [report | {"engine": "netconv"}, *report["peers"]]
         ),
     )
+    if phases := report.get("phases_ms"):
+        say_wrapped(f"Milliseconds in kernels: {', '.join(f'{phase} {ms:.3f}' for phase, ms in phases.items())}.")
     stages = ", ".join(f"{stage} {ms:.3f}" for stage, ms in report["stages_ms"].items() if ms)
     say_wrapped(f"Milliseconds by stage: {stages}. The bottleneck is {report['bottleneck']}.")

@@ -8,6 +8,7 @@ import typer
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, say
 from netconv.cli.runtime_flags import Device, Runtime
+from netconv.cli.training_flags import TrainingFlags
 from netconv.cli.validate import print_validation
 from netconv.model.errors import NetconvError
 from netconv.runtime.options import RuntimeOptions
@@ -26,6 +27,7 @@ def convert(
     source: Annotated[
         Path | None, typer.Argument(metavar="MODEL", help="An ONNX file, a DLPrimitives .js, or a converted .json.")
     ] = None,
+    *,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The file to write. Default: beside the source.")
     ] = None,
@@ -61,6 +63,7 @@ def convert(
         bool, typer.Option("--validate", help="Then compare the written model with the source.")
     ] = False,
     device: Device = None,
+    training: TrainingFlags,
     script_source: Annotated[
         Path | None, typer.Option("--model", help="As in onnx2dp.py: the source, for model_dp.js and model_dp.dlp.")
     ] = None,
@@ -88,7 +91,7 @@ def convert(
     named = [file for file in (output, js, dlp, h5) if file]
     if script_source and not output and form == "dlprim":
         js, dlp = js or Path("model_dp.js"), dlp or Path("model_dp.dlp")
-    path = js or output or default_output(source, SUFFIXES[form])
+    path = js or output or default_output(source, ".train" * ("train" in training) + SUFFIXES[form])
     destination = destination_of(path, form, dlp, h5)
     derived = destination.files
     for file in named:
@@ -107,7 +110,10 @@ def convert(
         disable_fusing=disable_fusing or (),
         relu6_to_relu=relu6_to_relu,
         opset=_opset(opset, form),
+        **training,
     )
+    if options.train and (validate or form != "netconv"):
+        raise NetconvError("--train writes netconv's own format. To check the step, use `validate --train --torch`.")
     model = conversion.convert_with(source, options, is_for_onnx=form == "onnx")
     files = write_model(model, destination, guard)
     summary = conversion_summary(model, keeps_groups=form == "netconv")

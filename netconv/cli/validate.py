@@ -8,6 +8,9 @@ from netconv.cli import common
 from netconv.cli.input_flags import InputFlags
 from netconv.cli.output import notice, print_json, print_table, say
 from netconv.cli.runtime_flags import RuntimeFlags
+from netconv.cli.training_flags import TrainingFlags, require_train
+from netconv.cli.validate_training import validate_step
+from netconv.model.errors import NetconvError
 
 if TYPE_CHECKING:
     from netconv.validation.blame import Blame
@@ -31,6 +34,7 @@ def validate(
     blame: Annotated[
         bool, typer.Option("--blame", help="Find the rewrites at fault, and the flags against them.")
     ] = False,
+    training: TrainingFlags,
     runtime: RuntimeFlags,
     as_json: common.Json = False,
 ) -> None:
@@ -39,7 +43,15 @@ def validate(
     from netconv.runtime.support import why_it_cannot_run
     from netconv.validation import workflow
 
-    model, module = open_model(path), common.torch_model(torch, weights)
+    require_train(training)
+    module = common.torch_model(torch, weights)
+    if training or (model := open_model(path)).states:
+        if not module or onnx or blame:
+            raise NetconvError(
+                "A training step is compared with autograd. Give --torch, and neither --onnx nor --blame."
+            )
+        validate_step(path, training, runtime, request, module, tolerance, shows_all=per_layer, as_json=as_json)
+        return
     if not is_converted(path) and not per_layer and not blame and (problem := why_it_cannot_run(model)):
         export = path if onnx or torch else None
         notice(f"Notice: {problem}\nSo ONNX Runtime runs {export or 'the optimized graph'} instead.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from netconv.formats.files import blaming
 from netconv.model.errors import NetconvError, suggestion
@@ -24,6 +24,8 @@ Sizes = Annotated[
     BeforeValidator(lambda value: [value] if type(value) is int else value),
     AfterValidator(_refuse_empty_shapes),
 ]
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_TRAINING = {"loss", "optimizer", "lr", "momentum", "weight_decay"}
 
 
 class ConvertOptions(BaseModel):
@@ -40,6 +42,13 @@ class ConvertOptions(BaseModel):
     disable_fusing: Names = []
     relu6_to_relu: bool = False
     opset: int | Literal["source"] | None = None
+    train: bool = False
+    loss: Literal["cross-entropy", "mse"] = "cross-entropy"
+    optimizer: Literal["sgd", "adam", "rmsprop", "none"] = "sgd"
+    lr: Rate | None = None
+    momentum: Rate = 0.0
+    weight_decay: Rate = 0.0
+    freeze: Names = []
 
     @classmethod
     def from_toml(cls, path: Path) -> Self:
@@ -87,4 +96,13 @@ class ConvertOptions(BaseModel):
             disable_fusing=self.disable_fusing + other.disable_fusing,
             relu6_to_relu=self.relu6_to_relu or other.relu6_to_relu,
             opset=self.opset if other.opset is None else other.opset,
+            train=self.train or other.train,
+            freeze=self.freeze + other.freeze,
+            **self.model_dump(include=_TRAINING) | other.model_dump(include=_TRAINING, exclude_defaults=True),
         )
+
+    def check_training(self) -> None:
+        if not self.train and (given := self.model_dump(include={*_TRAINING, "freeze"}, exclude_defaults=True)):
+            raise NetconvError(f"--{next(iter(given)).replace('_', '-')} goes with --train.")
+        if self.momentum and self.optimizer == "adam":
+            raise NetconvError("--momentum goes with sgd or rmsprop. Adam has its own.")

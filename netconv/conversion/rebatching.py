@@ -39,7 +39,7 @@ def rebatched(model: Model, shapes: Mapping[str, Shape]) -> Model:
 
 def _batch_changes(model: Model, shapes: Mapping[str, Shape]) -> dict[str, tuple[int, int]]:
     """The old and the new size, by input."""
-    fixed = {t.name: t.shape[0] for t in model.graph.inputs if t.shape and isinstance(t.shape[0], int)}
+    fixed = {name: t.shape[0] for name, t in input_types(model).items() if t.shape and isinstance(t.shape[0], int)}
     return {name: (old, shapes[name][0]) for name, old in fixed.items() if old != shapes[name][0]}
 
 
@@ -48,6 +48,8 @@ def _rebatch(model: Model, shapes: Mapping[str, Shape]) -> None:
 
     if not (changes := _batch_changes(model, shapes)):
         return
+    if model.states:
+        raise NetconvError("A training step keeps its fixed batch. Make it from its source again, with --batch.")
     if len(set(changes.values())) > 1:
         raise NetconvError(f"The inputs {', '.join(map(repr, changes))} must change their batch size alike.")
     ((old, new),) = set(changes.values())

@@ -83,6 +83,8 @@ def destination_of(path: Path, kind: Format, dlp: Path | None = None, h5: Path |
 
 def write_model(model: Model, destination: Destination, guard: WriteGuard) -> list[Path]:
     """`guard` has checked the destination. Returns the files written."""
+    if model.states and destination.kind != "netconv":
+        raise NetconvError("A training step has netconv's own operators, and so can be written only in its format.")
     # Imported here, so that a conversion pays for its own format alone.
     if destination.kind == "onnx":
         from netconv.formats.onnx.exporting import write_onnx

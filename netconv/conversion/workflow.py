@@ -15,7 +15,7 @@ from netconv.conversion.pass_choice import choose_passes, left_off_unless_named
 from netconv.conversion.rebatching import set_input_shapes
 from netconv.formats.files import blaming
 from netconv.formats.native.pair import load
-from netconv.formats.onnx.importing import read_source
+from netconv.formats.onnx.importing import Mode, read_source
 from netconv.formats.opening import kind_of, open_source
 from netconv.model.copying import copy_graph
 from netconv.model.editing import cut_at
@@ -108,6 +108,7 @@ def _record(model: Model, options: ConvertOptions) -> None:
 
 
 def optimize(model: Model, options: ConvertOptions) -> Model:
+    options.check_training()
     choice = choose_passes(options, LayerIndex(model.source_layers.values()))
     check_size_names(model, options.input_shape)
     if options.outputs:
@@ -117,6 +118,10 @@ def optimize(model: Model, options: ConvertOptions) -> Model:
         set_input_shapes(
             model, {n: tuple(shape) for n, shape in options.input_shape.items() if n in kept}, options.batch
         )
+    if options.train:
+        from netconv.training.step import training_step  # few conversions need it
+
+        return training_step(model, options, choice)
     choose_opset(model, options.opset)
     if options.opset is None and EXPAND_MICROSOFT.name in choice.enabled:
         model.target_opset = required_opset(model, will_go=expansion_of)
@@ -133,15 +138,19 @@ def recorded_options(model: Model) -> ConvertOptions:
         raise NetconvError(f"The model's source.options.{first['loc'][0]}: {first['msg']}.") from error
 
 
-def reconvert(source: Path, options: ConvertOptions) -> Model:
-    model = read_source(source, meanwhile=lambda model: optimize(model, options))
+def reconvert(source: Path, options: ConvertOptions, *, drops: bool = True) -> Model:
+    """`drops` is for a training step, whose Dropout is otherwise off."""
+    mode: Mode = "inference" if not options.train else "training" if drops else "training without dropout"
+    model = read_source(
+        source, may_invent_weights=options.train, mode=mode, meanwhile=lambda model: optimize(model, options)
+    )
     _record(model, options)
     return model
 
 
 def regroup(model: Model, switches: Sequence[str]) -> Model:
     """The same layers and weights, fused and placed anew with more values of --disable-pass. Needs no source."""
-    fresh = Model(copy_graph(model), dict(model.source_layers), deepcopy(model.folded))
+    fresh = Model(copy_graph(model), dict(model.source_layers), deepcopy(model.folded), states=model.states)
     options = recorded_options(model).extended_by(ConvertOptions(disable_pass=list(switches)))
     run_passes(fresh, choose_passes(options, LayerIndex(model.source_layers.values())), marking_passes())
     return fresh

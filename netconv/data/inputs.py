@@ -106,7 +106,7 @@ def _arrays_in(model: Model, name: str | None, path: Path, request: InputRequest
 def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[str, Array]:
     generator, rows = np.random.default_rng(seed), indexed_rows(model)
     arrays = {}
-    for tensor in model.graph.inputs:
+    for tensor in (tensor for tensor in model.graph.inputs if tensor.name not in model.states):
         shape, dtype = shapes[tensor.name], tensor.dtype
         if dtype is None:
             raise NetconvError(

@@ -32,6 +32,7 @@ from netconv.model.types import (
     DEVICE_TYPES,
     SMALL_TENSOR,
     Array,
+    Dimensions,
     Shape,
     TensorType,
     shape_text,
@@ -78,7 +79,14 @@ class Binder:
         for given in self._model.graph.inputs:
             if given.dtype is None:
                 raise UnsupportedError(f"The input {given.name!r} is a {TensorType.of(given)}, which has no shape.")
-            inputs.append(Tensor(given.name, given.dtype, shapes[given.name], Origin.DATA))
+            inputs.append(
+                Tensor(
+                    given.name,
+                    given.dtype,
+                    shapes[given.name] if given.name in shapes else _fixed(given.shape),
+                    Origin.DATA,
+                )
+            )
         return self.bind_stage(Stage.whole(self._model), inputs, input_value, host_limit)
 
     def bind_stage(
@@ -255,6 +263,13 @@ class _Walk:
         if value is None:
             raise reader.error(f"its shape depends on the value of the input {tensor.name!r}.", ValueNeededError)
         return known_from(TensorType(tensor.dtype, value.shape), value.astype(object))
+
+
+def _fixed(shape: Dimensions | None) -> Shape:
+    """Of a model's own state."""
+    fixed = static_shape(shape)
+    assert fixed is not None
+    return fixed
 
 
 def _values_read(step: Step) -> list[Tensor]:

@@ -16,7 +16,7 @@ from netconv.model.node import Constant, Graph, Node, Tensor, Variable
 from netconv.model.operation import Operation, nested
 from netconv.model.ops.record import Known
 from netconv.model.placement import Placement
-from netconv.model.records import Decision, Source, SourceLayer
+from netconv.model.records import Decision, OwnState, Source, SourceLayer
 from netconv.model.types import Array, TensorType
 
 
@@ -36,6 +36,7 @@ class Model:
     source: Source | None = None
     metadata: dict[str, str] = field(default_factory=dict)  # the source's, such as class names
     domains: dict[str, int] = field(default_factory=dict)  # the version of each but the default one
+    states: dict[str, OwnState] = field(default_factory=dict)  # by input
     source_opset: int | None = None
     target_opset: int | None = None  # that an ONNX file is to have, and passes must keep to
     # The source's types of the outputs, and of what opaque layers give. They fill in what inference leaves open.

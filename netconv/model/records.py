@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from netconv.model.types import Array, Shape
+
 Outcome = Literal["applied", "declined", "disabled"]
 DecisionJson = TypedDict("DecisionJson", {"pass": str, "layers": list[str], "outcome": Outcome, "reason": str})
 
@@ -27,6 +29,15 @@ class SourceLayer:
     type: str
     tensors: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OwnState:
+    """An input that is a state in every session, as a training step's weights are."""
+
+    output: str  # that gives its next value
+    initial: Array | None = None  # or else zeros
+    axes: Shape = ()  # of the source's weight, in the order that it has them; empty if that is the source's
 
 
 @dataclass(frozen=True)

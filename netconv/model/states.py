@@ -30,6 +30,11 @@ STATE_WORDS = re.compile(r"past|state|cache|hidden|cell|mem|(^|[^a-z])[hc]([^a-z
 
 def state_pairs(model: Model, wanted: Mapping[str, str] | str | None) -> dict[str, str]:
     """Output names by input name. An input that is paired with itself keeps its value."""
+    if model.states:
+        own = {name: state.output for name, state in model.states.items()}
+        if wanted and wanted != own:
+            raise NetconvError("--state does not go with a training step, which has states of its own.")
+        return own
     if wanted == "auto":
         return _usual_pairs(model)
     if isinstance(wanted, str):

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from netconv.model.errors import NetconvError, gist
 from netconv.model.types import Array, Shape
 from netconv.peers.runner import Reference, usable_cores
 
+Loaded = TypeVar("Loaded")
 _Call = Callable[[Mapping[str, Array]], Any]
 _FixedSizes = Callable[[Mapping[str, Array]], Mapping[str | int, int]]
 
@@ -36,7 +37,7 @@ class _TorchReference(Reference):
         return Reference(self.run, self.sizes_for(inputs)).run_in_pieces(inputs, shapes)
 
 
-def torch_reference(model: TorchModel) -> Reference:
+def _loaded(model: TorchModel, load: Callable[[Any, TorchModel], Loaded]) -> Loaded:
     try:
         import torch
     except ImportError as error:
@@ -45,11 +46,23 @@ def torch_reference(model: TorchModel) -> Reference:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # TorchScript's deprecation is not the user's problem here
-            call, fixed_sizes = _load(torch, model)
+            return load(torch, model)
     except NetconvError:
         raise
     except Exception as error:  # the user's code runs here
         raise NetconvError(f"--torch {model.spec} cannot be loaded: {gist(error)}") from error
+
+
+def load_module(model: TorchModel) -> Any:
+    """One that can be trained."""
+    if Path(model.spec).suffix == ".pt2":
+        raise NetconvError("--train needs a factory or a TorchScript file as --torch, since a .pt2 has its mode fixed.")
+    return _loaded(model, _module)
+
+
+def torch_reference(model: TorchModel) -> Reference:
+    call, fixed_sizes = _loaded(model, _load)
+    import torch
 
     @contextmanager
     def running() -> Iterator[None]:
@@ -85,20 +98,24 @@ def torch_intermediates(model: TorchModel, inputs: Mapping[str, Array]) -> list[
 
 
 def _load(torch: Any, model: TorchModel) -> tuple[_Call, _FixedSizes]:
-    path = Path(model.spec)
-    if not path.is_file():
-        if ":" not in model.spec:
-            raise NetconvError(f"--torch: there is no file {model.spec}. A factory is written package.module:function.")
-        return _in_order(torch, _from_factory(torch, model))
-    if model.weights:
-        raise NetconvError(f"--weights goes with a factory; {model.spec} holds its own.")
-    if path.suffix == ".pt2":
+    if (path := Path(model.spec)).suffix == ".pt2" and path.is_file() and not model.weights:
         from netconv.peers.torch_program import ExportedProgram
 
         program = ExportedProgram(torch.export.load(path))
         return program, program.fixed_sizes
+    return _in_order(torch, _module(torch, model))
+
+
+def _module(torch: Any, model: TorchModel) -> Any:
+    path = Path(model.spec)
+    if not path.is_file():
+        if ":" not in model.spec:
+            raise NetconvError(f"--torch: there is no file {model.spec}. A factory is written package.module:function.")
+        return _from_factory(torch, model)
+    if model.weights:
+        raise NetconvError(f"--weights goes with a factory; {model.spec} holds its own.")
     try:
-        return _in_order(torch, torch.jit.load(path, map_location="cpu"))
+        return torch.jit.load(path, map_location="cpu")
     except RuntimeError as error:
         raise NetconvError(
             f"--torch: {path} is neither a .pt2 nor a TorchScript file. "

@@ -29,7 +29,7 @@ from netconv.runtime.session import Session
 from netconv.validation.metrics import compare
 
 _TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2}
-_PADDED = "pads=[1,1,1,1]"
+_PADDED, _HALVING, _SWAP = "pads=[1,1,1,1]", "kernel_shape=[2,2], strides=[2,2]", "Transpose<perm=[1,0,2,3]>"
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Case:
     body: str
     weights: Mapping[str, Shape | Array]
     has_half_form: bool = True
+    reference: str = ""  # for a layer of netconv's own: the same in ONNX's operators
 
 
 CASES = (
@@ -111,6 +112,46 @@ CASES = (
         "[tested] y = RoiAlign<output_height=2, output_width=3>(a, r, i)",
         {"r": np.array([[-1, 0.5, 4, 7], [2, 2, 3, 4]], np.float32), "i": np.array([1, 0])},
     ),
+    Case(
+        "weight gradient",
+        (2, 5, 6, 7),
+        f"[tested] y = netconv.ConvWeightGradient<{_PADDED}>(a, g, s)",
+        {"g": (2, 19, 6, 7), "s": np.array([19, 5, 3, 3])},
+        has_half_form=False,
+        reference=f"t = {_SWAP}(a) h = {_SWAP}(g) c = Conv<{_PADDED}>(t, h) y = Transpose<perm=[2,3,0,1]>(c)",
+    ),
+    Case(
+        "depthwise weight gradient",
+        (1, 6, 9, 7),
+        f"[tested] y = netconv.ConvWeightGradient<{_PADDED}, group=6>(a, g, s)",
+        {"g": (1, 6, 9, 7), "s": np.array([6, 1, 3, 3])},
+        has_half_form=False,
+        reference=f"h = {_SWAP}(g) c = Conv<{_PADDED}, group=6>(a, h) y = Transpose<perm=[2,3,0,1]>(c)",
+    ),
+    Case(
+        "pool gradient",
+        (2, 6, 4, 6),
+        f'[tested] y = netconv.PoolGradient<{_HALVING}, of="MaxPool">(g, a)',
+        {"g": (2, 6, 2, 3)},
+        has_half_form=False,
+        reference=f"p, i = MaxPool<{_HALVING}>(a) y = MaxUnpool<{_HALVING}>(g, i)",
+    ),
+    Case(
+        "batch statistics",
+        (3, 6, 5, 7),
+        "[tested] m, y = netconv.ChannelMoments(a)",
+        {},
+        has_half_form=False,
+        reference="m = ReduceMean<axes=[0,2,3]>(a) d = Sub(a, m) q = Mul(d, d) "
+        "y = ReduceMean<axes=[0,2,3], keepdims=0>(q)",
+    ),
+    Case(
+        "weights that change",
+        (2, 17, 4, 5),
+        f"n = GlobalAveragePool(x) k = ReduceSum(n) v = Mul(w, k) [tested] y = Conv<{_PADDED}>(a, v)",
+        {"w": (19, 17, 3, 3)},
+        has_half_form=False,
+    ),
 )
 
 
@@ -128,7 +169,11 @@ class Result:
 def check_kernels(device: Device, case: Case) -> Iterator[Result]:
     model, inputs, expected = _prepare(case)
     # The layer before must not fail for the tested kernel's fault.
-    before = {"first": "conv_plain" if len(case.shape) == 4 else "gemm_plain"} if "(a" in case.body else {}
+    before = (
+        {"first": "conv_plain" if len(case.shape) == 4 else "gemm_plain"}
+        if "(a" in case.body or " a)" in case.body
+        else {}
+    )
     for family in get_args(Family):
         for precision in get_args(Precision)[: 1 + case.has_half_form]:
             for kernel in _kernels(model, case, device.target(family)):
@@ -152,19 +197,23 @@ def _prepare(case: Case) -> tuple[Model, dict[str, Array], Array]:
     """A product before the layer and a sum after it put it in the middle of a network, where tensors can be half."""
     random, is_image = np.random.default_rng(0), len(case.shape) == 4
     width = case.shape[1 if is_image else -1]
-    proto = onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["": 17]> check (float{list(case.shape)} x) => (z) {{ '
-        f"[first] a = {'Conv' if is_image else 'MatMul'}(x, mixing) {case.body} [last] z = Neg(y) }}"
+    proto, reference = (
+        onnx.parser.parse_model(
+            f'<ir_version: 8, opset_import: ["": 17, "netconv": 1]> check (float{list(case.shape)} x) => (z) {{ '
+            f"[first] a = {'Conv' if is_image else 'MatMul'}(x, mixing) {body} [last] z = Neg(y) }}"
+        )
+        for body in (case.body, case.reference or case.body)
     )
     for name, value in {"mixing": (width, width, *[1, 1] * is_image), **case.weights}.items():
         if isinstance(value, tuple):
             value = random.normal(0, np.prod(value[1:]) ** -0.5, value).astype(np.float32)
-        proto.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+        for graph in (proto.graph, reference.graph):
+            graph.initializer.append(onnx.numpy_helper.from_array(value, name))
     inputs = {"x": random.standard_normal(case.shape, np.float32)}
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(proto, Path(folder, "check.onnx"))
         model = convert(Path(folder, "check.onnx"), disable_fusing=["first", "last"])
-        (expected,) = onnxruntime_runner(proto, Path(folder), optimize=False)(inputs)
+        (expected,) = onnxruntime_runner(reference, Path(folder), optimize=False)(inputs)
     return model, inputs, expected
 
 

@@ -43,6 +43,10 @@ class DeviceState:
             cl.enqueue_copy(self._queue, raw(array), self._laid_out(held, held.shape).buffer)
         return array
 
+    def write(self, name: str, array: Array) -> None:
+        array = np.asarray(array, order="C")
+        self.held[name] = Held(self._device.allocate(array.nbytes, array), array.dtype, array.shape, array.shape)
+
     def attach(self, plan: Plan, given: Mapping[str, Array]) -> dict[str, Held]:
         """Lends the plan its state, which is `given` or else held. Returns what to `commit` if the run succeeds."""
         after = {}

@@ -59,11 +59,17 @@ def _conv(builder: Builder, step: Step) -> None:
 
 
 def _conv_transpose(builder: Builder, step: Step) -> None:
-    """Outputs a stride apart use the same taps, so each such phase is a plain convolution, with no inserted zeros."""
-    x, w, groups = builder.view(step.inputs[0]), builder.view(step.inputs[1]), step.attrs["group"]
+    x, w = builder.view(step.inputs[0]), builder.view(step.inputs[1])
     check_weights(step, x, w, w.shape[0])
     output = biased_output(builder, step)
     window = Window.of_transposed(step.attrs, w.shape[2:], x.shape[2:], step.result.shape[2:]).with_rank(SPATIAL_RANK)
+    convolve_transposed(builder, step, output, x, w, window, step.attrs["group"])
+
+
+def convolve_transposed(
+    builder: Builder, step: Step, output: Output, x: View, w: View, window: Window, groups: int
+) -> None:
+    """Outputs a stride apart use the same taps, so each such phase is a plain convolution, with no inserted zeros."""
     inputs = w.shape[0] // groups
     w = as_volume(builder.reshape(w.split(0, groups, inputs).move(2, 1), (step.result.shape[1], inputs, *w.shape[2:])))
     x = as_volume(x)

@@ -12,6 +12,7 @@ from netconv.runtime.lowering import (
     elementwise,
     fourier,
     generators,
+    gradients,
     grid_sample,
     indexing,
     ngrams,
@@ -38,6 +39,7 @@ _MODULES = (
     elementwise,
     fourier,
     generators,
+    gradients,
     grid_sample,
     indexing,
     ngrams,
@@ -58,7 +60,9 @@ _MODULES = (
 LOWERINGS: dict[str, Lowering] = {op: lowering for module in _MODULES for op, lowering in module.LOWERINGS.items()}
 NARROWING = "To compute in float32 instead, convert with --enable-pass narrow-float64."
 # These keep tables or intermediate values in float32, whatever their operands are.
-_FLOAT32_INSIDE = {op for module in (fourier, quantization, recurrent, regions, resize) for op in module.LOWERINGS}
+_FLOAT32_INSIDE = {
+    op for module in (fourier, gradients, quantization, recurrent, regions, resize) for op in module.LOWERINGS
+}
 _FLOAT32_INSIDE |= {"GridSample", "LRN", "MelWeightMatrix", SUPPRESS}
 
 

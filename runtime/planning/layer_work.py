@@ -111,13 +111,15 @@ class _Lowerer:
             return Work({}, outputs, layers, lent=inputs, kept=self._kept(inputs, layers))
         if probe.watched:
             return Work(inputs, outputs, layers)
-        states = {}
+        states, taken = {}, {view.storage for view in inputs.values()}
+        taken |= {self._layout.view(tensors[name]).storage for name in stage.outputs if name not in pairs.values()}
         for name, output in pairs.items():
             before, after = inputs.pop(name), self._layout.view(tensors[output])
             if tensors[output].is_constant and stays_as_it_was(name, after.shape):
                 after = before
-            elif not _continues(after, before):
+            elif not _continues(after, before) and not (_fills(after) and after.storage not in taken):
                 after = self._dense_copy(output, layers)
+            taken.add(after.storage)
             states[name] = StateViews(before, after, rooms[name])
         for name in (name for name in stage.outputs if name not in pairs.values()):
             view = self._layout.view(tensors[name])
@@ -236,6 +238,12 @@ def _continues(after: View, before: View) -> bool:
         return False
     is_longer = all(new >= old for new, old in zip(after.shape, before.shape, strict=True))
     return is_longer and replace(after, shape=before.shape) == before
+
+
+def _fills(view: View) -> bool:
+    """It is all of a computed storage, in the host's layout and type."""
+    storage = view.storage
+    return not (storage.contents or storage.is_narrowed) and found_equal(view.size, storage.size) and view.is_dense
 
 
 def _fused_into(layers: Sequence[BoundLayer]) -> list[LayerWork]:

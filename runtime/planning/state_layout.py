@@ -20,7 +20,10 @@ class StateViews:
 
 
 def place_states(layout: Layout, binding: Binding, pairs: Mapping[str, str]) -> dict[str, Shape]:
-    """Gives each state that is only appended to the room for that. Returns every state's room."""
+    """Gives each state that is only appended to the room for that, and any other's next value the host's layout.
+
+    Returns every state's room.
+    """
     rooms = {}
     for name, output in pairs.items():
         before, after = binding.tensors[name], _behind_identities(binding.tensors[output])
@@ -36,6 +39,8 @@ def place_states(layout: Layout, binding: Binding, pairs: Mapping[str, str]) -> 
             whole = View.empty(rooms[name], before.dtype)
             for tensor in (before, after):
                 layout.reserve(tensor, whole.slice(axis, 0, tensor.shape[axis]))
+        elif after.producer:
+            layout.reserve(after, View.empty(after.shape, after.dtype))
     return rooms
 
 

@@ -29,7 +29,7 @@ def test_matrix_product(a_shape, b_shape, b_is, device):
     b_view = View.constant(b) if b_is == "weights" else bench.input(b, (0, 2, 1) if b_is == "transposed" else None)
     (problem,) = MatMul.batched(Output(bench.output(expected.shape)), bench.input(a), b_view)
     expected = expected.reshape(problem.output.shape)
-    assert bench.check(device, problem, expected, device.target("cpu")) == {"gemm_tiled", "gemm_plain"}
+    assert bench.check(device, problem, expected, device.target("cpu")) >= {"gemm_tiled", "gemm_plain"}
     assert bench.check(device, problem, expected, LARGE_GPU) == {"gemm_local", "gemm_registers", "gemm_plain"}
 
 
@@ -140,7 +140,8 @@ def test_top_k_with_ties(count, largest, device):
     bench = Bench()
     x = np.round(3 * bench.normal(5, 37))
     expected = np.argsort(-x if largest else x, kind="stable")[:, :count]
-    assert bench.check(device, TopK(Output(bench.output(expected.shape)), bench.input(x), largest), expected)
+    y = bench.output((expected.size,)).reshape(expected.shape)
+    assert bench.check(device, TopK(Output(y), bench.input(x), largest), expected)
 
 
 @families

@@ -29,6 +29,8 @@ def test_records_lowerings_and_the_manual_agree():
     rows = {key.partition("/")[0] for key in EXPRESSIONS}
     assert rows | set(elementwise.SPECIAL) | {"CastLike", "Mean"} == ELEMENTWISE
     for name, operator in OPERATORS.items():
+        if operator.result_type:  # netconv's own
+            continue
         schema = onnx.defs.get_schema(name)
         assert (
             all(position < schema.max_input for position in (*operator.structural, operator.second_factor - 1))

@@ -14,8 +14,8 @@ from netconv.model.graph import Model
 from netconv.model.inference import infer_types, output_type
 from netconv.model.node import Node
 from netconv.model.operation import Operation
-from netconv.model.records import Decision, Source, SourceLayer
-from netconv.model.types import STORABLE_TYPES, Array, TensorType, contradict, type_name
+from netconv.model.records import Decision, OwnState, Source, SourceLayer
+from netconv.model.types import STORABLE_TYPES, Array, TensorType, contradict, static_shape, type_name
 
 
 def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
@@ -33,7 +33,7 @@ def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
         "layers": [_layer_entry(model, group, encoder) for group in model.layers()],
         "constants": [
             {"name": name, "dtype": type_name(values.dtype), "shape": list(values.shape), "dataset": dataset_name(name)}
-            for name, values in model.constants().items()
+            for name, values in stored_arrays(model).items()
         ],
         "decisions": [decision.as_json() for decision in model.decisions],
         "source_layers": [
@@ -43,11 +43,17 @@ def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
         **filled(metadata=model.metadata),
     }
     dtypes = {entry["dtype"] for key in ("inputs", "outputs", "constants") for entry in document[key]}
-    if encoder.needs_version_2 or not dtypes <= STORABLE_TYPES:
+    if encoder.needs_version_2 or model.states or not dtypes <= STORABLE_TYPES:
         outputs = {tensor.name for tensor in model.graph.outputs}
         types = [encode_type(name, kind) for name, kind in model.declared.items() if name not in outputs]
-        document |= {"version": 2, **filled(domains=model.domains, types=types)}
+        states = [{"input": n, "output": own.output} | filled(axes=list(own.axes)) for n, own in model.states.items()]
+        document |= {"version": 2, **filled(domains=model.domains, types=types, states=states)}
     return document
+
+
+def stored_arrays(model: Model) -> dict[str, Array]:
+    """The constants, and the first value of each state that does not start as zeros."""
+    return model.constants() | {name: own.initial for name, own in model.states.items() if own.initial is not None}
 
 
 def signature_entries(model: Model) -> dict[str, list[Json]]:
@@ -70,7 +76,13 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
     operations = [decoder.operation(entry) for layer in document.layers for entry in (layer, *layer.fused)]
     if untyped := [entry.name for entry in document.inputs if not entry.dtype and not entry.container]:
         raise NetconvError(f'The input {untyped[0]!r} needs a "dtype".')
-    graph = assemble(document.opset, decode_types(document.inputs), outputs, constants, operations)
+    states = {e.input: OwnState(e.output, constants.get(e.input), tuple(e.axes)) for e in document.states}
+    constants = {name: values for name, values in constants.items() if name not in states}
+    graph = assemble(document.opset, inputs := decode_types(document.inputs), outputs, constants, operations)
+    for name, own in states.items():
+        is_fixed = name in inputs and static_shape(inputs[name].shape) is not None and own.output in (name, *outputs)
+        if not is_fixed or (own.initial is not None and TensorType.of(own.initial) != inputs[name]):
+            raise NetconvError(f"The state {name!r} must be an input of a fixed shape, which its value and output fit.")
     source = document.source
     model = Model(
         graph,
@@ -82,6 +94,7 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
         source=Source(Path(os.path.normpath(folder / source.file)), source.sha256, source.options) if source else None,
         metadata=document.metadata,
         domains=document.domains,
+        states=states,
         declared=decode_types(document.types) | outputs,
     )
     for node in graph.nodes:

@@ -9,7 +9,7 @@ import onnx
 
 from netconv.formats.files import blaming, read_json, refuse_pointer, sha256_of
 from netconv.formats.hdf5 import read_weights, refuse_locked, write_weights
-from netconv.formats.native.document import from_document, to_document
+from netconv.formats.native.document import from_document, stored_arrays, to_document
 from netconv.formats.native.schema import VERSION, Document
 from netconv.formats.onnx.parsing import refuse_other_files
 from netconv.formats.writing.companions import recorded_file, recorded_name
@@ -20,7 +20,7 @@ from netconv.model.graph import Model
 
 def save(model: Model, path: Path, weights: Path) -> None:
     with blaming(path), replacing(path) as new_json, replacing(weights, like=path) as new_weights:
-        identity = {"file": recorded_name(weights, path), "sha256": write_weights(new_weights, model.constants())}
+        identity = {"file": recorded_name(weights, path), "sha256": write_weights(new_weights, stored_arrays(model))}
         document = to_document(model, identity, path)
         Document.model_validate(document)
         new_json.write_text(_one_entry_per_line(document), encoding="utf-8", newline="\n")

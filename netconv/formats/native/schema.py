@@ -107,6 +107,14 @@ class SourceLayerEntry(Entry):
     modules: list[str] = []
 
 
+class StateEntry(Entry):
+    """An input that takes its next value from an output. A constant of its name is its first value, or else zeros."""
+
+    input: Name
+    output: Name
+    axes: list[int] = []
+
+
 class Document(Entry):
     """A netconv model."""
 
@@ -123,4 +131,5 @@ class Document(Entry):
     source_layers: list[SourceLayerEntry] = []
     metadata: dict[str, str] = {}
     domains: dict[str, int] = {}
+    states: list[StateEntry] = []
     types: list[TensorEntry] = []

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import onnx
 
@@ -25,9 +26,15 @@ from netconv.model.types import TensorType
 
 log = logging.getLogger(__name__)
 
+Mode = Literal["inference", "training", "training without dropout"]
+
 
 def read_source(
-    path: Path, *, may_invent_weights: bool = False, meanwhile: Callable[[Model], Model] = lambda model: model
+    path: Path,
+    *,
+    may_invent_weights: bool = False,
+    mode: Mode = "inference",
+    meanwhile: Callable[[Model], Model] = lambda model: model,
 ) -> Model:
     """`meanwhile` works on the model while another core hashes its files."""
     with ThreadPoolExecutor(1) as pool:
@@ -35,7 +42,7 @@ def read_source(
             proto = open_source(path, with_weights=False, may_invent_weights=may_invent_weights)
             files = source_files(path, proto)
             digest = pool.submit(sha256_of, files)
-            model = from_proto(proto, files[0].parent)
+            model = from_proto(proto, files[0].parent, mode=mode)
         del proto  # it may hold a copy of the weights
         model = meanwhile(model)
         with blaming(path):
@@ -44,7 +51,7 @@ def read_source(
     return model
 
 
-def from_proto(proto: onnx.ModelProto, folder: Path) -> Model:
+def from_proto(proto: onnx.ModelProto, folder: Path, *, mode: Mode = "inference") -> Model:
     """External data is looked for in `folder`."""
     reader = GraphReader(proto, folder)
     opset = max(OLDEST_OPSET, default_opset(proto) or 0, *reader.opsets.values())
@@ -59,7 +66,8 @@ def from_proto(proto: onnx.ModelProto, folder: Path) -> Model:
             f"Inputs that have an initializer become weights, and can no longer be fed: {abridged(defaults, 3)}. "
             "To keep one as an input, remove its initializer from the source."
         )
-    if trained := to_inference_form(reader.operations, list(outputs), constants):
+    trained = to_inference_form(reader.operations, list(outputs), {} if mode == "training" else constants)
+    if trained and mode == "inference":
         log.warning(
             f"The model was exported in training mode ({abridged(trained, 3)}). It is converted for inference: "
             "running statistics and no dropout. Such an export also moves the running statistics."

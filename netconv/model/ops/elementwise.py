@@ -236,3 +236,6 @@ _RECORDS = [
     _arithmetic("Xor", np.logical_xor),
 ]
 OPERATORS = [replace(record, batch=record.batch or Batch.BROADCAST) for record in _RECORDS]
+# netconv's own: dy, the input or the output of a layer whose type is `of`, and any bounds -> dx
+ACTIVATION_GRADIENT = "netconv.ActivationGradient"
+OPERATORS.append(Operator(ACTIVATION_GRADIENT, Kind.ACTIVATION, shape=_broadcast, result_type=FLOAT32))

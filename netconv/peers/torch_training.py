@@ -1,0 +1,72 @@
+"""PyTorch's autograd and optimizers, on a module from a factory or a TorchScript file."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from netconv.conversion.options import ConvertOptions
+from netconv.model.errors import NetconvError, gist
+from netconv.model.types import Array
+from netconv.peers.pytorch import TorchModel, load_module
+
+Inputs = Mapping[str, Array]  # the model's in order, and then the labels
+
+
+class Autograd:
+    def __init__(self, model: TorchModel, options: ConvertOptions) -> None:
+        self._module, self._spec, self._options = load_module(model), model.spec, options
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        return {name: tensor.detach().numpy() for name, tensor in self._module.named_parameters(remove_duplicate=False)}
+
+    def gradients(self, inputs: Inputs, trained: Collection[str], *, exact: bool) -> tuple[float, dict[str, Array]]:
+        """The loss too. Dropout is off, and a BatchNorm whose weights are not trained keeps to its statistics."""
+        module = copy.deepcopy(self._module).eval()
+        module = module.double() if exact else module
+        for path, part in module.named_modules():
+            if getattr(part, "running_mean", None) is not None:
+                part.training = part.weight is None or f"{path}.weight".lstrip(".") in trained
+        (loss := self._loss(module, inputs, np.float64 if exact else np.float32)).backward()
+        parameters = module.named_parameters(remove_duplicate=False)
+        return loss.item(), {name: tensor.grad.numpy() for name, tensor in parameters if tensor.grad is not None}
+
+    def stepper(self, rate: float, *, channels_last: bool) -> Callable[[Inputs], float]:
+        import torch
+
+        module, options = copy.deepcopy(self._module).train(), self._options
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        for tensor in module.parameters():
+            tensor.data = tensor.data.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor.data
+        kinds = {"adam": torch.optim.Adam, "rmsprop": torch.optim.RMSprop}
+        settings = {"lr": rate, "weight_decay": options.weight_decay} | (
+            {"momentum": options.momentum} if options.momentum else {}
+        )
+        optimizer = kinds.get(options.optimizer, torch.optim.SGD)(module.parameters(), **settings)
+
+        def step(inputs: Inputs) -> float:
+            optimizer.zero_grad()
+            (loss := self._loss(module, inputs, np.float32, layout)).backward()
+            if options.optimizer != "none":
+                optimizer.step()
+            return float(loss.item())
+
+        return step
+
+    def _loss(self, module: Any, inputs: Inputs, dtype: type, layout: Any = None) -> Any:
+        import torch
+        from torch.utils._pytree import tree_leaves
+
+        *given, labels = (
+            torch.tensor(x.astype(dtype, copy=False) if x.dtype.kind == "f" else x) for x in inputs.values()
+        )
+        try:
+            output = tree_leaves(
+                module(*(x.contiguous(memory_format=layout) if layout and x.ndim == 4 else x for x in given))
+            )[0]
+            functional = torch.nn.functional
+            return (functional.mse_loss if self._options.loss == "mse" else functional.cross_entropy)(output, labels)
+        except Exception as error:  # the user's code runs here
+            raise NetconvError(f"--torch {self._spec} cannot train on these inputs: {gist(error)}") from error

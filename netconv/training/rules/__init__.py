@@ -1,0 +1,1 @@
+"""For each operator, the layers that compute the gradients of its inputs."""
