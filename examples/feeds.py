@@ -1,4 +1,4 @@
-"""The three feeds, on an MNIST network small enough for its input to matter.
+"""The three feeds, on an MNIST network small enough for its input to matter, in inference and in training.
 
 python -m examples.feeds
 """
@@ -19,7 +19,8 @@ def main() -> None:
         random = np.random.default_rng(0)
         for index in range(FILES):
             np.save(Path(name, f"{index:03}.npy"), random.random((BATCH, 1, 28, 28), np.float32))
-        reports = in_turns({feed: [source, "--input", name, "--feed", feed] for feed in ("resident", "host", "files")})
+        cases = {feed: [source, "--input", name, "--feed", feed] for feed in ("resident", "host", "files")}
+        reports = in_turns(cases | {f"{feed}, training": [*case, "--train"] for feed, case in cases.items()})
     print("| feed | ms per batch | read | upload | compute | download | bottleneck |")
     print("|---|---:|---:|---:|---:|---:|---|")
     for feed, report in reports.items():

@@ -1,4 +1,4 @@
-"""What a separable convolution saves, in a CIFAR network at batch 32.
+"""What a separable convolution saves, in a CIFAR network at batch 32, in inference and in a training step with RMSProp.
 
 python -m examples.separable
 """
@@ -18,9 +18,11 @@ def main() -> None:
             netconv("convert", source, "--disable-fusing", "pool2")
             cases[f"{name} layer"] = [source.with_suffix(".json"), "--batch", 32, "--per-layer"]
             cases[f"{name} network"] = [source, "--batch", 32]
+            cases[f"{name} step"] = [source, "--batch", 32, "--train", "--optimizer", "rmsprop"]
+            cases[f"{name} layer's forward and backward"] = [*cases[f"{name} step"], "--per-layer"]
         reports = in_turns(cases)
     print("| | dense ms | separable ms | ratio |\n|---|---:|---:|---:|")
-    for part in ("layer", "network"):
+    for part in ("layer", "network", "layer's forward and backward", "step"):
         dense, separable = (milliseconds(reports[f"{name} {part}"]) for name in ("dense", "separable"))
         print(f"| {part} | {dense:.3f} | {separable:.3f} | {separable / dense:.2f} |")
 

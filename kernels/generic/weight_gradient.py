@@ -16,6 +16,7 @@ from netconv.model.sizes.size import nominal
 from netconv.model.types import FLOAT32
 
 _CHUNK_BYTES = 32 * 1024  # of the output's gradient, which stay in a CPU's first cache
+_CACHE_LINE = 16  # floats
 _MOST_TAPS_ACROSS = 16
 
 
@@ -81,7 +82,9 @@ def _padded(problem: WeightGradient, target: Target) -> tuple[View, list[Launch]
     if not any((*window.pads_before, *window.pads_after)):
         return with_unit_stride(x, target, FLOAT32)
     image = map(sum, zip(window.pads_before, x.shape[1:-1], window.pads_after, strict=True))
-    inner = whole = View.empty((x.shape[0], *image, x.shape[-1]))
+    # With a power of two between them, a channel's pixels would all fall in a few sets of the cache.
+    pitch = x.shape[-1] + _CACHE_LINE * (x.shape[-1] % (4 * _CACHE_LINE) == 0 and target.family == "cpu")
+    inner = whole = View.empty((x.shape[0], *image, pitch)).slice(-1, 0, x.shape[-1])
     borders = []
     for axis, (before, after) in enumerate(zip(window.pads_before, window.pads_after, strict=True), 1):
         borders += [inner.slice(axis, start, n) for start, n in ((0, before), (before + x.shape[axis], after)) if n]

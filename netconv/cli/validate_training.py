@@ -38,7 +38,7 @@ def validate_step(
         worst = sorted(meaningful, key=lambda each: -(each.error or 0))[:_WORST]
         shown = [each for each in result.gradients if shows_all or each in worst or not each.passed]
         count = f"{len(shown)} of {len(result.gradients)} gradients"
-        say(f"Against {torch.spec} in float64, on {result.inputs} inputs, {count}:")
+        say(f"Against {torch.spec} in float64, on {result.inputs} input{'s' * (result.inputs > 1)}, {count}:")
         rows = (
             [
                 each.name,
