@@ -17,8 +17,10 @@ from netconv.kernels.generic.conv_depthwise import DepthwiseConv
 from netconv.kernels.generic.conv_plain import PlainConv
 from netconv.kernels.generic.elementwise import ElementwiseKernel
 from netconv.kernels.generic.gemm_plain import PlainGemm
+from netconv.kernels.generic.gemm_scaled import ScaledGemm, WideningGemm
 from netconv.kernels.generic.normalize_rows import NormalizeKernel, TeamNormalize
 from netconv.kernels.generic.pool import PoolGradientKernel, PoolKernel
+from netconv.kernels.generic.quantization_range import QuantizationRangeKernel
 from netconv.kernels.generic.reduce import ReduceKernel
 from netconv.kernels.generic.roi_align import RoiAlignKernel
 from netconv.kernels.generic.scan import ScanKernel
@@ -67,4 +69,10 @@ VARIANTS: tuple[Variant[Any], ...] = (
     TiledWeightGradient(),
     PoolGradientKernel(),
     ChannelSumsKernel(),
+    *(variant.for_integers() for variant in (DepthwiseConv(), PointwiseConv(), StemConv(), DirectConv(), TiledGemm())),
+    *(variant.for_integers() for variant in (LocalConv(), RegisterConv(), LocalGemm(), RegisterGemm())),
+    *(variant.for_integers() for variant in (WinogradConv(), PlainConv(), PlainGemm())),
+    ScaledGemm(),
+    WideningGemm(),
+    QuantizationRangeKernel(),
 )

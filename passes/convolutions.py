@@ -1,14 +1,20 @@
 """Kinds of convolution that passes look for."""
 
+from netconv.model.graph import producer
 from netconv.model.node import Constant, Node
+from netconv.model.ops.quantization import DEQUANTIZE
 from netconv.model.types import Shape
 
 _NEUTRAL = {"dilations": 1, "pads": 0, "strides": 1}
 
 
 def filter_shape(node: Node) -> Shape:
-    """Empty unless the node is a Conv with constant weights."""
-    return weights.shape if node.op == "Conv" and isinstance(weights := node.inputs[1], Constant) else ()
+    """Empty unless the node is a Conv with constant weights, which may be quantized."""
+    if node.op != "Conv":
+        return ()
+    source = producer(node.inputs[1])
+    weights = source.inputs[0] if source and source.op == DEQUANTIZE else node.inputs[1]
+    return weights.shape if isinstance(weights, Constant) else ()
 
 
 def is_plain(node: Node, *attributes: str) -> bool:

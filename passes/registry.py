@@ -16,15 +16,20 @@ from netconv.passes.expand.expand_microsoft import EXPAND_MICROSOFT
 from netconv.passes.fold.deconv_to_conv import DECONV_TO_CONV
 from netconv.passes.fold.fold_bn import FOLD_BN
 from netconv.passes.fold.fold_pad import FOLD_PAD
+from netconv.passes.fold.keep_quantized import KEEP_QUANTIZED
 from netconv.passes.fold.merge_separable import MERGE_SEPARABLE
+from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS
 from netconv.passes.fold.recognize import RECOGNIZE
 from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
+from netconv.passes.fold.split_dequantize import SPLIT_DEQUANTIZE
 from netconv.passes.fold.tie_weights import TIE_WEIGHTS
 from netconv.passes.fuse.concat_in_place import CONCAT_IN_PLACE
 from netconv.passes.fuse.fuse_activation import FUSE_ACTIVATION
 from netconv.passes.fuse.fuse_attention import FUSE_ATTENTION
+from netconv.passes.fuse.fuse_dequantize import FUSE_DEQUANTIZE
 from netconv.passes.fuse.fuse_elementwise import FUSE_ELEMENTWISE
 from netconv.passes.fuse.fuse_pool import FUSE_POOL
+from netconv.passes.fuse.fuse_quantize import FUSE_QUANTIZE
 from netconv.passes.fuse.fuse_residual import FUSE_RESIDUAL
 from netconv.passes.fuse.fuse_rms_norm import FUSE_RMS_NORM
 from netconv.passes.fuse.fuse_rotary import FUSE_ROTARY
@@ -45,14 +50,19 @@ _OWN = (
     TIE_WEIGHTS,
     MERGE_SEPARABLE,
     RELU6_TO_RELU,
+    SPLIT_DEQUANTIZE,
+    KEEP_QUANTIZED,
+    QUANTIZE_WEIGHTS,
     FUSE_RMS_NORM,
     FUSE_ROTARY,
     FUSE_ATTENTION,
     FUSE_ACTIVATION,
     FUSE_RESIDUAL,
     FUSE_ELEMENTWISE,
+    FUSE_QUANTIZE,
     FUSE_SEPARABLE,
     FUSE_POOL,
+    FUSE_DEQUANTIZE,
     CONCAT_IN_PLACE,
 )
 
@@ -77,7 +87,7 @@ def all_passes() -> tuple[Pass, ...]:
 
 def marking_passes() -> list[Pass]:
     """They only group and place layers, and leave the graph as it is."""
-    return [rule for rule in _OWN if rule.stage in (Stage.CHAIN, Stage.FUSE, Stage.PLACE)]
+    return [rule for rule in _OWN if rule.stage in (Stage.CHAIN, Stage.FUSE, Stage.FEED, Stage.PLACE)]
 
 
 def changes_graph(decision: Decision) -> bool:

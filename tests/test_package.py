@@ -84,7 +84,7 @@ def test_lowering_and_planning_load_no_driver():
 
 
 def test_the_public_names():
-    assert netconv.__all__ == ["Model", "NetconvError", "Session", "convert", "load", "save"]
+    assert netconv.__all__ == ["Model", "NetconvError", "Session", "Trainer", "convert", "load", "save"]
     assert all(callable(getattr(netconv, name)) for name in netconv.__all__)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from netconv.kernels.core.view import View
 from netconv.model.sizes.size import found_equal
-from netconv.model.types import FLOAT32, FLOAT64, INT32, DType, Shape
+from netconv.model.types import FLOAT32, FLOAT64, INT32, NARROW_INTEGERS, DType, Shape
 
 # The C type that holds a value while computing. float16 is only a storage format, and only Cast opens bfloat16.
 VALUE_TYPES = {
@@ -45,6 +45,11 @@ class Term:
 @dataclass(frozen=True, eq=False)
 class Scalar(Term):
     """Code that has no vector form."""
+
+
+@dataclass(frozen=True, eq=False)
+class Widened(Term):
+    """A narrow integer as a float, which is how vectors read it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +89,15 @@ def term(code: str, *arguments: Expression, dtype: DType | None = None) -> Term:
 
 def argument(value: int) -> Term:
     return Argument("", dtype=INT32, value=value)
+
+
+def number(value: float) -> Term:
+    """A float that stays out of the source, so that layers which differ in it share a program."""
+    return term("as_float({0})", argument(int(np.float32(value).view(INT32))))
+
+
+def as_float(value: Expression) -> Expression:
+    return value if value.dtype.kind == "f" else Widened("{0}", (value,))
 
 
 def lookup(base: View, offset: Expression) -> Term:
@@ -157,10 +171,21 @@ class Output:
 
     @property
     def suits_vectors(self) -> bool:
-        parts = self.view, *self.varying_parts()
-        return all(part.dtype.kind == "f" and not isinstance(part, Scalar) for part in parts) and not any(
-            part.dtype == FLOAT64 for part in (self.view, *walk(self.expression))
+        """Vectors hold floats, which may be read from narrow integers and stored as such."""
+        varying = self.varying_parts()
+        terms = [part for part in varying if isinstance(part, Term)]
+        computed = [*terms, *(part for t in terms if not isinstance(t, Widened) for part in varying & {*t.arguments})]
+        moved = [self.view, *varying, *([self.expression] * (self.view.dtype.kind != "f"))]
+        return (
+            all(part.dtype.kind == "f" and not isinstance(part, Scalar) for part in computed)
+            and all(part.dtype.kind == "f" or part.dtype in NARROW_INTEGERS for part in moved)
+            and not any(part.dtype == FLOAT64 for part in (self.view, *walk(self.expression)))
         )
+
+    @property
+    def keeps_integers(self) -> bool:
+        """An integer kernel's sums are stored as they are."""
+        return self.expression is RESULT and self.view.dtype == INT32
 
     def of(self, value: Expression) -> Self:
         """The output that first turns the kernel's result into `value`."""

@@ -7,7 +7,7 @@ No text of the user's ever reaches a kernel's source.
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from netconv.kernels.core.formula import RESULT, VALUE_TYPES, Argument, Checked,
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.view import View
 from netconv.model.sizes.size import found_equal, varies
-from netconv.model.types import INT32, Shape
+from netconv.model.types import INT32, NARROW_INTEGERS, Shape
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader([Path(__file__).parents[1] / name for name in ("core", "cpu", "gpu", "generic")]),
@@ -57,6 +57,7 @@ class _Parameter(NamedTuple):
     dtype: str | None = None  # None for an integer
     written: bool = False
     access: str | None = None  # which of the prelude's functions move its vectors
+    per_word: int = 1  # the elements of its view in each of the kernel's
 
 
 class _Line(NamedTuple):
@@ -89,7 +90,11 @@ class Call:
         self._fixed: dict[str, int | str] = {"LANES": self.lanes}
         self._passed: dict[str, View | int] = {}
         self._tensors: dict[str, _Parameter] = {}
-        self._context: dict[str, Any] = {"store": None, "inner": ()}
+        self._context: dict[str, Any] = {"store": None, "inner": (), "integers": False, "dot": None}
+
+    def sum_integers(self, dot: str | None = None) -> None:
+        """Comes before any tensor. `dot` names one of the spellings in dots.cl, if the kernel multiplies words."""
+        self._context |= {"integers": True, "dot": dot}
 
     def fix(self, **values: int | str) -> None:
         self._fixed |= {name: value if isinstance(value, str) else int(value) for name, value in values.items()}
@@ -119,12 +124,20 @@ class Call:
             # A GPU makes one 16-byte access of a vector only if it is told that the address is aligned.
             if access and self._target.family == "gpu" and self.lanes > 1 and not shifted and view.aligns(self.lanes):
                 access = f"aligned_{access}"
+            if self.lanes > 1 and (view.dtype in NARROW_INTEGERS or (dtype == "int32" and self._context["integers"])):
+                access = VALUE_TYPES[dtype]
             self._passed[name], self._tensors[name] = view, _Parameter(name, dtype, written, access)
         labels = list(range(view.rank) if axes is None else axes)
         for position, label in enumerate(labels):
             stride = view.strides[position]
             is_fixed = found_equal(stride, 0) or (found_equal(stride, 1) and position == view.rank - 1)
             (self.fix if is_fixed else self.give)(**{f"{name}_{label}": stride})
+
+    def words(self, name: str, view: View, axes: Iterable[object]) -> None:
+        """As `tensor`, for narrow integers that the kernel reads as 32-bit words along the last axis."""
+        length = INT32.itemsize // view.dtype.itemsize
+        self.tensor(name, replace(view, strides=(*(stride // length for stride in view.strides[:-1]), 1)), axes)
+        self._passed[name], self._tensors[name] = view, _Parameter(name, "int32", False, "int", length)
 
     def _type_name(self, part: Expression) -> str:
         return self._type_names.get(part.dtype.name, part.dtype.name)
@@ -148,7 +161,7 @@ class Call:
         self._context["inner"] += ((name, self._epilogue(output, f"{name.lower()}_", vectors)),)
 
     def _epilogue(self, output: Output, prefix: str, vectors: bool) -> _Epilogue:
-        assert output.suits_vectors or not vectors
+        assert output.suits_vectors or output.keeps_integers or not vectors
         wide = output.varying_parts() if vectors else set()
         names: dict[Expression, str] = {RESULT: "result"}
 
@@ -177,11 +190,10 @@ class Call:
                     self.fix(FAIL=f"atomic_or(range, {FAILED})")
                 arguments = (widened(argument) if part in wide else names[argument] for argument in part.arguments)
                 lines.append(_Line(kind, name, part.code.format(*arguments)))
-        result_type = "vec" if vectors else self._fixed.get("RESULT_TYPE", "float")
-        stored = f"(vec)({names[output.expression]})" if vectors else names[output.expression]
-        return _Epilogue(
-            output.view.rank, vectors, str(result_type), tuple(lines), stored, output.view.storage.is_narrowed
-        )
+        result_type = "ivec" if output.keeps_integers else "vec"
+        result_type = result_type if vectors else str(self._fixed.get("RESULT_TYPE", "float"))
+        stored = f"({result_type})({names[output.expression]})" if vectors else names[output.expression]
+        return _Epilogue(output.view.rank, vectors, result_type, tuple(lines), stored, output.view.storage.is_narrowed)
 
     def launch(self, *extents: int, group: Shape | None = None, **context: Any) -> Launch:
         """`group` is for kernels whose work-items cooperate."""

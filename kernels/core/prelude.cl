@@ -11,7 +11,7 @@
 {% endif %}
 
 #define PARAMETERS \
-{% for name, dtype, written, _ in parameters %}
+{% for name, dtype, written, _, _ in parameters %}
   {% if dtype %}
   __global {{ "" if written else "const " }}{{ name }}_type* restrict {{ name }}, const int {{ name }}_offset{{ "" if loop.last else ", \\" }}
   {% else %}
@@ -19,14 +19,14 @@
   {% endif %}
 {% endfor %}
 
-#define APPLY_OFFSETS {% for each in parameters if each.dtype %}{{ each.name }} += {{ each.name }}_offset; {% endfor %}
+#define APPLY_OFFSETS {% for each in parameters if each.dtype %}{{ each.name }} += {{ each.name }}_offset{{ " / %d" % each.per_word if each.per_word > 1 }}; {% endfor %}
 
 
 // Each tensor has its own accessors, since each has its own type. READ(x, index) and WRITE(y, index, value)
 // move one element. x_load(pointer, stride, count) and y_store(value, ...) move the first lanes of a vector.
 #define READ(tensor, index) tensor##_read(index)
 #define WRITE(tensor, index, value) tensor##_write(index, value)
-{% for name, dtype, _, access in parameters if dtype %}
+{% for name, dtype, _, access, _ in parameters if dtype %}
   {% if dtype == "float16" %}
 #define {{ name }}_type half
 #define {{ name }}_read(index) vload_half(0, {{ name }} + (index))
@@ -53,44 +53,63 @@ typedef float vec;
 #define store_vector(value, p) (*(p) = (value))
 {% else %}
 typedef float{{ lanes }} vec;
+typedef int{{ lanes }} ivec;
+#define convert_vec convert_float{{ lanes }}
+#define convert_ivec convert_int{{ lanes }}
 #define load_vector(p) vload{{ lanes }}(0, p)
 #define store_vector(value, p) vstore{{ lanes }}(value, 0, p)
 #define LANE_NUMBERS (int{{ lanes }})({{ range(lanes) | join(", ") }})
 {% endif %}
 
+// A product's operands come in 32-bit words: one float, or several integers.
+{% if dot %}
+{% include "dots.cl" %}
+{% else %}
+typedef float word;
+typedef vec words;
+#define MULTIPLY_ADD(sum, input, weights) sum += (input) * (weights)
+#define START(column) 0.0f
+#define PADDING 0.0f
+{% endif %}
+
 {% for access in parameters | map(attribute="access") | select | unique %}
-  {% set is_half, is_aligned, n = access.endswith("half"), access.startswith("aligned"), "" if lanes == 1 else lanes %}
-  {% set type = "half" if is_half else "float" %}
-  {% macro get(index) %}{{ "vload_half(0, p + %s)" % index if is_half else "p[%s]" % index }}{% endmacro %}
+  {% set type, is_aligned, n = access.removeprefix("aligned_"), access.startswith("aligned"), "" if lanes == 1 else lanes %}
+  {% set is_half, is_narrow = type == "half", type not in ("float", "half", "int") %}
+  {% set vector, scalar = ("ivec", "int") if type == "int" else ("vec", "float") %}
+  {% macro get(index) %}{{ "vload_half(0, p + %s)" % index if is_half else "(%s)p[%s]" % (scalar, index) }}{% endmacro %}
   {% macro put(value, index) %}{{ "vstore_half(%s, 0, p + %s)" % (value, index) if is_half else "p[%s] = %s" % (index, value) }}{% endmacro %}
 // Lanes past `count` are never touched in memory, and read as zero.
-INLINE vec load_{{ access }}(__global const {{ type }}* p, const int stride, const int count) {
-  if (stride == 0) return (vec)({{ get(0) }});
+INLINE {{ vector }} load_{{ access }}(__global const {{ type }}* p, const int stride, const int count) {
+  if (stride == 0) return ({{ vector }})({{ get(0) }});
   {% if is_half %}
   if (stride == 1 && count == LANES) return vload{{ "a" if is_aligned else "" }}_half{{ n }}(0, p);
+  {% elif is_narrow %}
+  if (stride == 1 && count == LANES) return convert_vec(convert_ivec(load_vector(p)));
   {% else %}
   if (stride == 1 && count == LANES) return {{ "*(__global const vec*)p" if is_aligned else "load_vector(p)" }};
   {% endif %}
   {% if on_cpu %}
-  float lane[LANES];
-  store_vector((vec)(0.0f), lane);
+  {{ scalar }} lane[LANES];
+  store_vector(({{ vector }})(0), lane);
   for (int i = 0; i < count; i++) lane[i] = {{ get("i * stride") }};
   return load_vector(lane);
   {% else %}{# An array with a computed index would leave a GPU's registers. #}
-  return (vec)({% for i in range(lanes) %}count > {{ i }} ? {{ get("%d * stride" % i) }} : 0.0f{{ "" if loop.last else ", " }}{% endfor %});
+  return ({{ vector }})({% for i in range(lanes) %}count > {{ i }} ? {{ get("%d * stride" % i) }} : 0{{ "" if loop.last else ", " }}{% endfor %});
   {% endif %}
 }
 
-INLINE void store_{{ access }}(const vec value, __global {{ type }}* p, const int stride, const int count) {
+INLINE void store_{{ access }}(const {{ vector }} value, __global {{ type }}* p, const int stride, const int count) {
   if (stride == 1 && count == LANES) {
   {% if is_half %}
     vstore{{ "a" if is_aligned else "" }}_half{{ n }}(value, 0, p);
+  {% elif is_narrow %}
+    store_vector(convert_{{ type }}{{ n }}(convert_ivec(value)), p);
   {% else %}
     {{ "*(__global vec*)p = value" if is_aligned else "store_vector(value, p)" }};
   {% endif %}
   } else {
   {% if on_cpu %}
-    float lane[LANES];
+    {{ scalar }} lane[LANES];
     store_vector(value, lane);
     for (int i = 0; i < count; i++) {{ put("lane[i]", "i * stride") }};
   {% else %}
@@ -124,7 +143,7 @@ INLINE void store_{{ access }}(const vec value, __global {{ type }}* p, const in
 {% macro indices(epilogue) %}{% for axis in range(epilogue.rank) %}, i{{ axis }}{% endfor %}{% endmacro %}
 {% macro at(tensor, epilogue) %}0{% for axis in range(epilogue.rank) %} + (i{{ axis }}) * {{ tensor }}_{{ axis }}{% endfor %}{% endmacro %}
 {% macro compute(epilogue) -%}
-  const {{ epilogue.result_type }} result = computed; \
+  const {{ epilogue.result_type }} result = {{ "convert_%s(computed)" % epilogue.result_type if integers and epilogue.vectors else "computed" }}; \
   {% for type, name, code, operand in epilogue.lines %}
     {% if not operand %}
   const {{ type }} {{ name }} = {{ code }}; \

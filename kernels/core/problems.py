@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.view import Storage, View, merge_axes
@@ -100,7 +100,7 @@ class MatMul(Problem):
         return self.b.is_constant and all(self.b.shape[axis] == 1 or self.b.strides[axis] == 0 for axis in (0, 1))
 
     @classmethod
-    def batched(cls, output: Output, a: View, b: View) -> list[Self]:
+    def batched(cls, output: Output, a: View, b: View, **rest: Any) -> list[Self]:
         """Takes any number of batch axes, and joins them to M wherever b does not vary along them."""
         *rows, columns = output.shape
         depth = a.shape[-1]
@@ -114,8 +114,48 @@ class MatMul(Problem):
             part = views
             for position in index:
                 part = [view.at(0, position) for view in part]
-            problems.append(cls(output.with_views(part[2:]), part[0], part[1].at(2, 0)))
+            problems.append(cls(output.with_views(part[2:]), part[0], part[1].at(2, 0), **rest))
         return problems
+
+
+@dataclass(frozen=True)
+class IntegerConv(Conv):
+    """The exact sums of (x - zero) * w. x holds 8-bit values, perhaps as shorts, and w is constant and has 9 bits."""
+
+    zero: View
+    largest_sum: int  # of x * w, whatever x holds
+
+
+@dataclass(frozen=True)
+class IntegerMatMul(MatMul):
+    """As IntegerConv, with one b for the whole batch."""
+
+    zero: View
+
+
+@dataclass(frozen=True)
+class ScaledMatMul(MatMul):
+    """b is one constant of 4 or 8 bits. It stands for (b - zeros) * scales, which are [part of the depth, N]."""
+
+    scales: View
+    zeros: View
+    part: int
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.b.dtype.name.endswith("8") else 4
+
+    @property
+    def bytes_moved(self) -> int:
+        return super().bytes_moved - self.b.distinct().size * (8 - self.bits) // 8
+
+
+@dataclass(frozen=True)
+class QuantizationRange(Problem):
+    """The output is the scale, and `zero` the zero point, that spread the vector x and 0 over the unsigned bytes."""
+
+    x: View
+    zero: View
 
 
 @dataclass(frozen=True)
@@ -299,6 +339,8 @@ class Pair(Problem):
 
     @staticmethod
     def of(first: Problem, second: Problem) -> "Pair | None":
+        if isinstance(first, IntegerConv) or isinstance(second, IntegerConv):
+            return None
         if isinstance(first, Conv) and isinstance(second, Conv | Pool) and second.x.same_elements(first.output.view):
             if any(view.storage is second.x.storage for view in second.output.views):
                 return None

@@ -7,7 +7,7 @@ import numpy as np
 
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.problems import Conv, Pool, Problem
+from netconv.kernels.core.problems import Conv, IntegerConv, IntegerMatMul, MatMul, Pool, Problem
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View
 from netconv.model.sizes.size import varies
@@ -43,7 +43,14 @@ def packing_refusal(problem: Conv) -> str | None:
     """What keeps a convolution from all of the fast kernels."""
     if not problem.w.is_constant and any(map(varies, problem.w.shape)):
         return "the size of its weights varies, so they cannot be packed"
-    return float_refusal(problem.x, problem.output)
+    return vector_refusal(problem)
+
+
+def vector_refusal(problem: Conv | MatMul) -> str | None:
+    if isinstance(problem, IntegerConv | IntegerMatMul):
+        suits = problem.output.suits_vectors or problem.output.keeps_integers
+        return None if suits else "what is fused with it has no vector form"
+    return float_refusal(problem.x if isinstance(problem, Conv) else problem.a, problem.output)
 
 
 def float_refusal(x: View, output: Output) -> str | None:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
 from netconv.model.sizes.size import at_each_size, sample_of
@@ -23,6 +24,18 @@ _BUSY_ITEMS_PER_BYTE = 16  # memory moves a byte a cycle for this many work-item
 
 
 @dataclass(frozen=True)
+class Dots:
+    """The spellings in dots.cl that multiply 32-bit words on a device."""
+
+    of_bytes: str | None = None  # None where pairs of shorts are faster
+    of_shorts: str = "shorts"
+
+
+def plain_dots(family: Family, lanes: int) -> Dots:
+    return Dots("bytes" if family == "gpu" else None)
+
+
+@dataclass(frozen=True)
 class Target:
     family: Family
     lanes: int  # floats in the vectors that kernels compute with
@@ -37,6 +50,12 @@ class Target:
     prefers_local_memory: bool = False
     busy_items: int = 1  # work-items that keep the whole device computing
     largest_buffer: int = 2**31 - 1
+    # Finding them takes seconds the first time, so it waits for a model that needs them.
+    find_dots: Callable[[Family, int], Dots] = field(default=plain_dots, repr=False, compare=False)
+
+    @property
+    def dots(self) -> Dots:
+        return self.find_dots(self.family, self.lanes)
 
     @property
     def registers(self) -> int:

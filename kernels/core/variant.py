@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar, Generic, TypeVar
+from copy import copy
+from typing import ClassVar, Generic, Self, TypeVar
 
 from netconv.kernels.core.launch import Launch
-from netconv.kernels.core.problems import Problem
+from netconv.kernels.core.problems import Conv, IntegerConv, IntegerMatMul, Problem
 from netconv.kernels.core.target import Family, Target
 
 Tile = tuple[int, ...]
@@ -13,11 +14,17 @@ ProblemT = TypeVar("ProblemT", bound=Problem)
 
 
 class Variant(ABC, Generic[ProblemT]):
-    name: ClassVar[str]
-    solves: ClassVar[type[Problem]]
+    name: str
+    solves: type[Problem]  # and none of its subclasses
     family: ClassVar[Family | None] = None  # None suits both
     is_fallback: ClassVar[bool] = False  # chosen only if every other variant refuses
     takes_float64: ClassVar[bool] = False
+
+    def for_integers(self) -> Self:
+        """The same convolution or product on quantized operands."""
+        twin = copy(self)
+        twin.name, twin.solves = f"{self.name}_int8", IntegerConv if self.solves is Conv else IntegerMatMul
+        return twin
 
     def refusal(self, problem: ProblemT, target: Target) -> str | None:
         """Why the variant cannot take the problem, or None if it can."""

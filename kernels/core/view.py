@@ -91,10 +91,15 @@ class View:
         return View(storage, 0, shape, dense_strides(shape))
 
     def rearrange(
-        self, recipe: Hashable, shape: Shape, compute: Callable[[Array], Array], undo: Callable[[Array], Array]
+        self,
+        recipe: Hashable,
+        shape: Shape,
+        compute: Callable[[Array], Array],
+        undo: Callable[[Array], Array],
+        dtype: DType | None = None,
     ) -> "View":
         """As `derive`, for an order that loses nothing. The model may keep `undo`, so it should hold only numbers."""
-        derived, source = self.derive(recipe, shape, compute, self.dtype), self.storage
+        derived, source = self.derive(recipe, shape, compute, self.dtype if dtype is None else dtype), self.storage
         if source.origin and not source.restore and self.size == source.size and self.permute(self.order).is_dense:
             derived.storage.origin, derived.storage.restore = source.origin, partial(_restore, undo, self.order)
         return derived

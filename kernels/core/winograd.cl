@@ -11,7 +11,7 @@
   d(1) = even_a + A * odd_a, d(2) = even_a - A * odd_a; \
   d(3) = even_b + B * odd_b, d(4) = even_b - B * odd_b; }
 #define TRANSFORM_OUTPUT(m) { \
-  const vec even_a = m(1) + m(2), odd_a = m(1) - m(2), even_b = m(3) + m(4), odd_b = m(3) - m(4); \
+  const words even_a = m(1) + m(2), odd_a = m(1) - m(2), even_b = m(3) + m(4), odd_b = m(3) - m(4); \
   m(0) += even_a + even_b; \
   m(1) = OUTS == 2 ? A * odd_a + (B * odd_b + m(5)) : A * odd_a + B * odd_b; \
   m(2) = (A * A) * even_a + (B * B) * even_b; \

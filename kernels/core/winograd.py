@@ -8,22 +8,31 @@ import numpy as np
 from netconv.kernels.core.formula import literal
 from netconv.kernels.core.launch import Call
 from netconv.kernels.core.packing import pack_weights
-from netconv.kernels.core.problems import Conv
+from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import describe_window, is_planar, packing_refusal
 from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import View
-from netconv.model.types import Array, Shape
+from netconv.model.types import INT8, INT16, Array, Shape
 
 # These round about three times less than the textbook's 1 and 2, and their powers are exact in float32.
 _A, _B = 0.625, 1.5
 _POINTS = {4: (0, 1, -1), 6: (0, _A, -_A, _B, -_B)}
 _OUTPUTS: dict[Shape, Shape] = {(1, 3, 3): (4, 2), (1, 5, 5): (2,)}
+# For integers, by a patch's side: the filter's transform at the textbook's points, and how many times too large
+# that makes a result. The last line of 6 lacks a factor of 4, so that it fits shorts, and the kernel supplies that.
+_WHOLE_MATRICES = {
+    4: ((-2, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 2)),
+    6: ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 6)),
+}
+_EXCESS = {4: (1, 2), 6: (9, 6)}  # an odd factor, and a number of bits
 
 
 def winograd_refusal(problem: Conv) -> str | None:
     window = problem.window
     if window.size not in _OUTPUTS or {*window.strides, *window.dilations} != {1} or not is_planar(problem):
         return "it takes 3x3 and 5x5 filters at stride 1, without dilation"
+    if not Patches.choices(problem):
+        return "with integers, it takes 3x3 filters of 8 bits whose sums leave it room to be exact"
     return packing_refusal(problem)
 
 
@@ -34,7 +43,11 @@ class Patches:
 
     @classmethod
     def choices(cls, problem: Conv) -> list["Patches"]:
-        return [cls(problem, outputs) for outputs in _OUTPUTS[problem.window.size]]
+        every = [cls(problem, outputs) for outputs in _OUTPUTS[problem.window.size]]
+        if not isinstance(problem, IntegerConv):
+            return every
+        fits = problem.w.dtype == INT8 and problem.window.size[-1] == 3
+        return [each for each in every if fits and problem.largest_sum << _EXCESS[each.side][1] < 2**31]
 
     @property
     def side(self) -> int:
@@ -61,6 +74,9 @@ class Patches:
         """What winograd.cl needs."""
         describe_window(call, self.problem)
         call.fix(OUTS=self.outputs, SIDE=self.side, A=literal(_A).code, B=literal(_B).code)
+        if isinstance(self.problem, IntegerConv):
+            odd, bits = _EXCESS[self.side]
+            call.fix(A=1, B=2, INVERSE=pow(odd, -1, 2**32), EXCESS_BITS=bits)
         call.give(PATCHES=self.count, PATCHES_H=self.grid[1], PATCHES_W=self.grid[2])
 
     @property
@@ -82,3 +98,12 @@ class Patches:
 
         shape = (*packed.shape[:2], self.positions, inputs, panel)
         return packed.derive(("winograd", self.side, taps), shape, transform)
+
+    def whole_weights(self) -> View:
+        """Of integers: [output channel, position, input channel]."""
+        w, matrix = self.problem.w, np.array(_WHOLE_MATRICES[self.side], np.float32)
+
+        def transform(values: Array) -> Array:
+            return np.asarray(np.kron(matrix, matrix) @ values.astype(np.float32).reshape(len(values), 9, -1))
+
+        return w.derive(("winograd", self.side), (w.shape[0], self.positions, w.shape[-1]), transform, INT16)

@@ -15,13 +15,13 @@ KERNEL void conv_direct(PARAMETERS) {
     __global const w_type* ahead = w + min(block + 1, BLOCKS - 1) * BLOCK_WEIGHTS;
 
     for (int pixel = first_pixel, tile = 0; pixel < end_pixel; pixel += TILE_ROWS, tile++) {
-      vec sum[TILE_ROWS][TILE_VECTORS];
+      words sum[TILE_ROWS][TILE_VECTORS];
       int n[TILE_ROWS], od[TILE_ROWS], oh[TILE_ROWS], ow[TILE_ROWS], corner[TILE_ROWS];
       EACH_ROW {
         n[r] = next_n, od[r] = next_d, oh[r] = next_h, ow[r] = next_w;
         corner[r] = n[r] * x_n + (od[r] * STRIDE_D - PAD_D) * x_d + (oh[r] * STRIDE_H - PAD_H) * x_h
-                  + (ow[r] * STRIDE_W - PAD_W) * x_w + group * GROUP_INPUTS;
-        EACH_VECTOR sum[r][v] = 0.0f;
+                  + (ow[r] * STRIDE_W - PAD_W) * x_w + group * x_group;
+        EACH_VECTOR sum[r][v] = START(block * PANEL + v * LANES);
         if (pixel + r + 1 < ROWS && ++next_w == OUT_W) {  // pixels past the end repeat the last
           next_w = 0;
           if (++next_h == OUT_H) {
@@ -47,7 +47,7 @@ KERNEL void conv_direct(PARAMETERS) {
           #pragma nounroll
           for (int kw = 0; kw < TAPS_W * DILATION_W; kw += DILATION_W) {
             const int tap = kd * x_d + kh * x_h + kw * x_w;
-            __global const float* rows[TILE_ROWS];
+            __global const word* rows[TILE_ROWS];
             EACH_ROW rows[r] = (uint)(column[r] + kw) < IN_W ? x + (corner[r] + tap) : zeros;
             ACCUMULATE(sum, rows, weights, PANEL, GROUP_INPUTS, ahead, pace)
           }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from netconv.kernels.core.launch import Launch
-from netconv.kernels.core.problems import Conv, MatMul
+from netconv.kernels.core.problems import Conv, IntegerConv, IntegerMatMul, MatMul
 from netconv.kernels.core.sliding import is_pointwise, packing_refusal
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
@@ -30,4 +30,6 @@ class PointwiseConv(Variant[Conv]):
 
 def _products(problem: Conv) -> list[MatMul]:
     w = problem.w.reshape((problem.w.shape[0], problem.w.shape[-1]))
+    if isinstance(problem, IntegerConv):
+        return [*IntegerMatMul.batched(problem.output, problem.x, w.permute((1, 0)), zero=problem.zero)]
     return MatMul.batched(problem.output, problem.x, w.permute((1, 0)))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.problems import Conv, ConvPool
+from netconv.kernels.core.problems import Conv, ConvPool, IntegerConv
 from netconv.kernels.core.sliding import float_refusal, zeros
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
@@ -15,8 +15,10 @@ from netconv.kernels.core.view import View
 from netconv.kernels.core.winograd import Patches, winograd_refusal
 from netconv.kernels.cpu.microkernel import fill_lanes, packing_cycles, tile_costs, with_weight_traffic
 from netconv.kernels.generic.elementwise import with_unit_stride
-from netconv.kernels.generic.packing import winograd_weights
+from netconv.kernels.generic.operands import Floats, Words, shorts
+from netconv.kernels.generic.packing import packed, winograd_weights
 from netconv.model.sizes.size import at_each_size
+from netconv.model.types import FLOAT32, INT32
 from netconv.model.windows import Window
 
 _TRANSFORM_CYCLES = 4.0  # for each vector that a transform reads
@@ -35,28 +37,28 @@ class WinogradConv(Variant[Conv]):
         problem = fill_lanes(problem, target)
         if problem.groups > 1 and problem.w.shape[0] // problem.groups % target.lanes:
             return "its groups must fill whole vectors"
+        if problem.groups > 1 and isinstance(problem, IntegerConv) and problem.w.shape[-1] % 2:
+            return "its groups must fill whole words"
         return None
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
         problem = fill_lanes(problem, target)
         columns, inputs, channels = problem.w.shape[0] // problem.groups, problem.x.shape[-1], problem.w.shape[0]
         costs: dict[Tile, float] = {}
+        operands = _operands(problem, target)
         for patches in Patches.choices(problem):
             vectors_moved = ceil_div(inputs, target.lanes) + ceil_div(channels, target.lanes)
             transforms = _TRANSFORM_CYCLES * patches.count * patches.positions * vectors_moved
             transforms += packing_cycles(problem.w, problem.w.size + patches.weight_count)
-            products = tile_costs(
-                patches.count, problem.w.shape[-1], columns, target, patches.positions * problem.groups
-            )
+            steps, stored = operands.steps(problem.w.shape[-1]), operands.words_in(patches.weight_count)
+            products = tile_costs(patches.count, steps, columns, target, patches.positions * problem.groups)
             for (rows, vectors), cycles in products.items():
                 if problem.groups == 1 or columns % (vectors * target.lanes) == 0:
-                    costs[patches.outputs, rows, vectors] = transforms + with_weight_traffic(
-                        cycles, patches.weight_count
-                    )
+                    costs[patches.outputs, rows, vectors] = transforms + with_weight_traffic(cycles, stored)
         return costs
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        call = Call("conv_winograd", target)
+        call = _operands(problem, target).call("conv_winograd")
         call.output(problem.output)
         return _launches(call, problem, target, tile)
 
@@ -85,9 +87,13 @@ class PooledWinogradConv(Variant[ConvPool]):
         return _launches(call, problem.first, target, tile, kind=problem.second.kind)
 
 
+def _operands(problem: Conv, target: Target) -> Floats:
+    return shorts(problem, target) if isinstance(problem, IntegerConv) else Floats(target)
+
+
 def _division(patches: Patches, target: Target, rows: int, blocks: int) -> tuple[int, int]:
     """Patches in a chunk, and work-items. Weights that do not stay in cache need long chunks to pay."""
-    is_cached = 4 * patches.weight_count <= _CACHED_WEIGHT_BYTES
+    is_cached = 4 * _operands(patches.problem, target).words_in(patches.weight_count) <= _CACHED_WEIGHT_BYTES
     longest = 12 if is_cached else 28 if patches.problem.x.shape[-1] <= 128 else 56
     return _divide_patches(patches.count, longest, rows, blocks, target)
 
@@ -107,21 +113,31 @@ def _launches(call: Call, problem: Conv, target: Target, tile: Tile, **context: 
     outputs, rows, vectors = tile
     patches, panel = Patches(problem, outputs), vectors * target.lanes
     x, copies = with_unit_stride(problem.x, target)
-    w, packing = winograd_weights(patches, panel, target)
+    operands, by_group = _operands(problem, target), (problem.groups, problem.w.shape[0] // problem.groups)
+    if isinstance(operands, Words):
+        operands.totals(call, problem.w.split(0, *by_group), panel)
+        w, _ = packed(operands.in_words(patches.whole_weights().split(0, *by_group)), panel, target)
+        padding, before = operands.filled(x.shape[-1], x.dtype)
+    else:
+        w, before = winograd_weights(patches, panel, target)
+        padding = zeros(x.shape[-1], x.dtype)
     blocks = w.shape[0] * w.shape[1]
     chunk, workers = _division(patches, target, rows, blocks)
-    jobs, pitch = ceil_div(patches.count, chunk) * blocks, round_up(x.shape[-1], target.lanes)
+    jobs, pitch = ceil_div(patches.count, chunk) * blocks, operands.words_in(round_up(x.shape[-1], target.lanes))
     call.tensor("x", x, "ndhw")
     call.tensor("w", w, "")
-    call.tensor("zeros", zeros(x.shape[-1], x.dtype), "")
+    call.tensor("zeros", padding, "")
     for name, width in (("inputs", pitch), ("sums", panel)):
         # One line more, or the positions of a patch would all fall in one set of the cache.
-        scratch = View.empty((workers, patches.positions, chunk * width + _CACHE_LINE))
+        scratch = View.empty(
+            (workers, patches.positions, chunk * width + _CACHE_LINE), INT32 if isinstance(operands, Words) else FLOAT32
+        )
         call.tensor(name, scratch, ["worker", "position"], written=True)
     call.width(problem.w.shape[0], is_static=True)
     call.width(x.shape[-1], is_static=True, prefix="INPUT_")
     patches.describe(call)
     call.fix(TILE_ROWS=rows, TILE_VECTORS=vectors)
-    call.give(CHUNK=chunk, INPUT_PITCH=pitch, BLOCKS=blocks, GROUP_BLOCKS=w.shape[1], GROUP_INPUTS=problem.w.shape[-1])
+    call.give(CHUNK=chunk, INPUT_PITCH=pitch, BLOCKS=blocks, GROUP_BLOCKS=w.shape[1])
+    call.give(GROUP_INPUTS=operands.words_in(problem.w.shape[-1]))
     call.give(JOBS=jobs, JOBS_EACH=ceil_div(jobs, workers))
-    return [*copies, *packing, call.launch(workers, **context)]
+    return [*copies, *before, call.launch(workers, **context)]

@@ -15,11 +15,11 @@ KERNEL void gemm_tiled(PARAMETERS) {
   for (int block = first_block; block < end_block; block++) {
     __global const w_type* ahead = w + min(block + 1, BLOCKS - 1) * w_block;
     for (int row = first_row, tile = 0; row < end_row; row += TILE_ROWS, tile++) {
-      vec sum[TILE_ROWS][TILE_VECTORS];
-      __global const float* rows[TILE_ROWS];
+      words sum[TILE_ROWS][TILE_VECTORS];
+      __global const word* rows[TILE_ROWS];
       EACH_ROW {
         rows[r] = a + min(row + r, ROWS - 1) * a_row;  // rows past the end repeat the last
-        EACH_VECTOR sum[r][v] = 0.0f;
+        EACH_VECTOR sum[r][v] = START(block * PANEL + v * LANES);
       }
       __global const w_type* weights = w + block * w_block;
       const long pace = w_k == PANEL ? PACE(tile) : 0;

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 
 from netconv.kernels.core.formula import Output
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch
 from netconv.kernels.core.problems import MatMul
-from netconv.kernels.core.sliding import float_refusal
+from netconv.kernels.core.sliding import vector_refusal
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.cpu.microkernel import NOMINAL_ROWS, divide_tiles, tile_costs, with_weight_traffic
-from netconv.kernels.generic.elementwise import elementwise, with_unit_stride
+from netconv.kernels.generic.elementwise import elementwise
+from netconv.kernels.generic.operands import operands_of
 from netconv.kernels.generic.packing import packed
 from netconv.model.sizes.size import found_equal, nominal, varies
-from netconv.model.types import FLOAT32
 
 _MANY_ROWS, _DEEP = 32, 16
 
@@ -24,27 +24,30 @@ class TiledGemm(Variant[MatMul]):
     family = "cpu"
 
     def refusal(self, problem: MatMul, target: Target) -> str | None:
-        return float_refusal(problem.a, problem.output)
+        return vector_refusal(problem)
 
     def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
         outer, inner, rows, columns = problem.output.shape
         if (target.sizes_vary or varies(columns)) and not problem.has_weights:
             columns = 12 * target.lanes  # fills every tile width, so that the choice does not follow the size
-        costs = tile_costs(rows, problem.a.shape[-1], columns, target, outer * inner)
+        operands, depth = operands_of(problem, target), problem.a.shape[-1]
+        costs = tile_costs(rows, operands.steps(depth), columns, target, outer * inner)
         if problem.has_weights and target.sizes_vary:  # one panel for a prompt and its steps, so one packing
-            nominal = tile_costs(NOMINAL_ROWS, problem.a.shape[-1], columns, target)
+            nominal = tile_costs(NOMINAL_ROWS, operands.steps(depth), columns, target)
             _, vectors = min(nominal, key=nominal.__getitem__)
             costs = {tile: cycles for tile, cycles in costs.items() if tile[1] == vectors}
-        return {tile: with_weight_traffic(cycles, problem.a.shape[-1] * columns) for tile, cycles in costs.items()}
+        return {tile: with_weight_traffic(cycles, operands.words_in(depth) * columns) for tile, cycles in costs.items()}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         outer, inner, rows, columns = problem.output.shape
-        depth, panel = problem.a.shape[-1], tile[1] * target.lanes
+        operands = operands_of(problem, target)
+        depth, panel = operands.words_in(problem.a.shape[-1]), tile[1] * target.lanes
         blocks = ceil_div(columns, panel)
-        a, launches = with_unit_stride(problem.a, target, FLOAT32)
-        call = Call("gemm_tiled", target)
+        call = operands.call("gemm_tiled")
+        launches = operands.inputs(call, "a", problem.a, ["outer", "inner", "row"])
         if problem.has_weights or _is_worth_packing(problem):
-            b, packing = packed(problem.b.at(0, 0).slice(0, 0, 1).move(-1, 1), panel, target)
+            b = operands.weights(call, problem.b.at(0, 0).slice(0, 0, 1).move(-1, 1), panel)
+            b, packing = packed(b, panel, target)
             launches += packing
             b = b.broadcast((outer, inner, blocks, depth, panel))
             call.tensor("w", b, ["outer", "inner", "block"])
@@ -54,7 +57,6 @@ class TiledGemm(Variant[MatMul]):
             launches += copies
             call.tensor("w", b, ["outer", "inner", "k"])
             call.fix(w_block=panel)
-        call.tensor("a", a, ["outer", "inner", "row"])
         call.output(problem.output)
         call.width(columns, is_static=problem.has_weights or not (target.sizes_vary or varies(columns)))
         call.give(DEPTH=depth, INNER=inner, BATCHES=outer * inner)

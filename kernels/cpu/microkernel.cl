@@ -7,11 +7,11 @@
 
 // One step: sum[r] += INPUT(r) * the next weights, which lie in w.
 #define STEP(sum, INPUT, weights) { \
-  vec weight[TILE_VECTORS]; \
+  words weight[TILE_VECTORS]; \
   EACH_VECTOR weight[v] = w_load((weights) + v * LANES, 1, LANES); \
   EACH_ROW { \
-    const vec input = (vec)(INPUT); \
-    EACH_VECTOR sum[r][v] += input * weight[v]; \
+    const words input = (words)(INPUT); \
+    EACH_VECTOR MULTIPLY_ADD(sum[r][v], input, weight[v]); \
   } }
 
 // sum[r] += the dot products of `depth` inputs at rows[r] with the weights, which are `pitch` apart.

@@ -9,6 +9,7 @@ from netconv.kernels.core.sliding import describe_window, launch_by_lines, packi
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.generic.elementwise import with_unit_stride
+from netconv.kernels.generic.operands import in_floats, inexact_refusal
 from netconv.kernels.generic.packing import packed
 
 _TILE_PIXELS = (7, 4)
@@ -26,7 +27,7 @@ class DepthwiseConv(Variant[Conv]):
         window = problem.window
         if max(_TILE_PIXELS) * window.strides[-1] + (window.size[-1] - 1) * window.dilations[-1] > _WIDEST_SPAN:
             return "its window is too wide"
-        return packing_refusal(problem)
+        return packing_refusal(problem) or inexact_refusal(problem)
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
         if target.family == "gpu":
@@ -38,7 +39,7 @@ class DepthwiseConv(Variant[Conv]):
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         call = Call("conv_depthwise", target)
-        copies = describe_depthwise(call, problem, target, tile[0])
+        copies = describe_depthwise(call, in_floats(call, problem), target, tile[0])
         call.output(problem.output)
         return [*copies, launch_by_lines(call, target, problem, tile[0])]
 

@@ -17,7 +17,7 @@ KERNEL void conv_plain(PARAMETERS) {
         const int iw = ow * STRIDE_W + kw * DILATION_W - PAD_W;
         if (id < 0 || id >= IN_D || ih < 0 || ih >= IN_H || iw < 0 || iw >= IN_W) continue;
         const int input = id * x_d + ih * x_h + iw * x_w, tap = kd * w_d + kh * w_h + kw * w_w;
-        for (int c = 0; c < GROUP_INPUTS; c++) sum += READ(x, input + c * x_c) * READ(w, tap + c * w_c);
+        for (int c = 0; c < GROUP_INPUTS; c++) sum += (READ(x, input + c * x_c){{ " - ZERO" if integers }}) * READ(w, tap + c * w_c);
       }
   STORE(sum, n, od, oh, ow, channel)
 }

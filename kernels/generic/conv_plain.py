@@ -1,11 +1,11 @@
 """The convolution that takes anything."""
 
-from netconv.kernels.core.formula import VALUE_TYPES
 from netconv.kernels.core.launch import Call, Launch
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.generic.operands import describe_plain_sums
 
 
 class PlainConv(Variant[Conv]):
@@ -17,7 +17,7 @@ class PlainConv(Variant[Conv]):
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         channels = problem.w.shape[0]
         call = Call("conv_plain", target, lanes=1)
-        call.fix(RESULT_TYPE=VALUE_TYPES[problem.x.dtype.name])
+        describe_plain_sums(call, problem, problem.x.dtype)
         call.tensor("x", problem.x, "ndhwc")
         call.tensor("w", problem.w, "odhwc")
         call.output(problem.output)

@@ -20,7 +20,7 @@
             #pragma unroll
             for (int i = 0; i < TILE_SPAN; i++, line += x_w) {
               if ((uint)(left + i) >= IN_W) continue;
-              const vec input = LOAD_OF(x, line, 1, c, INNER_WIDTH, INNER_TAIL);
+              const vec input = LOAD_OF(x, line, 1, c, INNER_WIDTH, INNER_TAIL){{ " - (float)ZERO" if integers }};
               EACH_PIXEL {
                 const int reach = i - p * STRIDE_W;
                 if (reach >= 0 && reach % DILATION_W == 0 && reach / DILATION_W < TAPS_W)

@@ -7,6 +7,6 @@ KERNEL void gemm_plain(PARAMETERS) {
   const int a_start = outer * a_outer + inner * a_inner + row * a_row;
   const int b_start = outer * b_outer + inner * b_inner + column * b_column;
   RESULT_TYPE sum = 0;
-  for (int k = 0; k < DEPTH; k++) sum += READ(a, a_start + k * a_k) * READ(b, b_start + k * b_k);
+  for (int k = 0; k < DEPTH; k++) sum += (READ(a, a_start + k * a_k){{ " - ZERO" if integers }}) * READ(b, b_start + k * b_k);
   STORE(sum, outer, inner, row, column)
 }

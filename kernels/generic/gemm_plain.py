@@ -1,10 +1,10 @@
 """The matrix product that takes anything, integers too."""
 
-from netconv.kernels.core.formula import VALUE_TYPES
 from netconv.kernels.core.launch import Call, Launch
 from netconv.kernels.core.problems import MatMul
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.generic.operands import describe_plain_sums
 
 
 class PlainGemm(Variant[MatMul]):
@@ -16,7 +16,7 @@ class PlainGemm(Variant[MatMul]):
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         outer, inner, rows, columns = problem.output.shape
         call = Call("gemm_plain", target, lanes=1)
-        call.fix(RESULT_TYPE=VALUE_TYPES[problem.a.dtype.name])
+        describe_plain_sums(call, problem, problem.a.dtype)
         call.tensor("a", problem.a, ["outer", "inner", "row", "k"])
         call.tensor("b", problem.b, ["outer", "inner", "k", "column"])
         call.output(problem.output)

@@ -6,7 +6,7 @@ from netconv.kernels.core.problems import Pool, PoolGradient
 from netconv.kernels.core.sliding import SPATIAL_AXES, describe_window, launch_by_lines
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
-from netconv.model.types import FLOAT16, FLOAT32
+from netconv.model.types import FLOAT16, FLOAT32, NARROW_INTEGERS
 
 
 class PoolKernel(Variant[Pool]):
@@ -15,9 +15,8 @@ class PoolKernel(Variant[Pool]):
     takes_float64 = True
 
     def launches(self, problem: Pool, target: Target, tile: Tile) -> list[Launch]:
-        vectorizes = (
-            problem.output.suits_vectors and problem.x.dtype in (FLOAT16, FLOAT32) and problem.x.strides[-1] == 1
-        )
+        is_held = problem.x.dtype in (FLOAT16, FLOAT32, *NARROW_INTEGERS)
+        vectorizes = problem.output.suits_vectors and is_held and problem.x.strides[-1] == 1
         call = Call("pool", target, target.lanes if vectorizes else 1)
         if problem.kind == "max_position":
             call.fix(RESULT_TYPE="int")

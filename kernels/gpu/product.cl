@@ -1,6 +1,6 @@
 {% from "axes.cl" import indices, unravel %}
 // What the GPU family's products share: where their operands are, and how they store. The depth is counted in
-// quads, which are four channels of one tap. The third dimension of a launch numbers the splits of each product.
+// quads, which are four words of one tap. The third dimension of a launch numbers the splits of each product.
 #define COMPONENT(q, i) (i == 0 ? q.x : i == 1 ? q.y : i == 2 ? q.z : q.w)
 
 // A row of a, or a tap: its offset in memory, and in the image.
@@ -26,7 +26,7 @@ typedef struct { int offset, d, h, w; } Place;
 {% endif %}
 
 #define LOAD_A(row, tap, channel) \
-  (IS_INSIDE(row, tap) ? LOAD_OF(a, a + (row.offset + tap.offset), a_k, channel, INPUT_WIDTH, INPUT_TAIL) : (vec)(0.0f))
+  (IS_INSIDE(row, tap) ? LOAD_OF(a, a + (row.offset + tap.offset), a_k, channel, INPUT_WIDTH, INPUT_TAIL) : (words)(PADDING))
 {% if packed %}
 // Weights are padded to whole quads. Columns past the end repeat the last, and are never stored.
 #define LOAD_B(k, column) b_load(b + ((k) * b_k + min(column, (WIDTH - 1) & ~3)), 1, 4)
@@ -48,6 +48,9 @@ typedef struct { int offset, d, h, w; } Place;
     const int row = {{ row }};
     if (row < ROWS) {
       {{ unravel("row", row_axes) }}
+{% if dot %}
+      if (split == 0) EACH(v, TILE_VECTORS) sum[r][v] += START(inner * TOTALS_EACH + min({{ column }}, (WIDTH - 1) & ~3));
+{% endif %}
       EACH(v, TILE_VECTORS) STORE(sum[r][v], split, outer, inner, {{ indices(row_axes) }}{{ column }})
     }
   }

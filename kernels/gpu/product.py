@@ -15,14 +15,15 @@ import numpy as np
 from netconv.kernels.core.formula import Output, literal
 from netconv.kernels.core.launch import Call, Launch
 from netconv.kernels.core.problems import Conv, MatMul, Reduce
-from netconv.kernels.core.sliding import describe_window, float_refusal, is_pointwise, packing_refusal
+from netconv.kernels.core.sliding import describe_window, is_pointwise, packing_refusal, vector_refusal
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View, merge_axes
 from netconv.kernels.generic.elementwise import elementwise
+from netconv.kernels.generic.operands import Floats, Words, operands_of
 from netconv.kernels.generic.reduce import ReduceKernel
 from netconv.model.sizes.size import varies
-from netconv.model.types import Array
+from netconv.model.types import FLOAT32, INT32, Array
 
 QUAD = 4
 SLAB_QUADS = 4  # a split's depth is a multiple of this
@@ -47,12 +48,14 @@ class Product:
     output: Output  # [outer, inner, row axes..., column]
     a: View  # [outer, inner, row, k]; under a window, [1, group, batch, depth, height, width, channel]
     b: View  # [outer, inner, taps..., k, column]
+    operands: Floats
     windowed: Conv | None = None
 
     @classmethod
-    def of(cls, problem: Conv | MatMul) -> Self:
+    def of(cls, problem: Conv | MatMul, target: Target) -> Self:
+        operands = operands_of(problem, target)
         if isinstance(problem, MatMul):
-            return cls(problem.output, problem.a, problem.b)
+            return cls(problem.output, problem.a, problem.b, operands)
 
         def by_group(view: View) -> View:
             return view.split(-1, problem.groups, view.shape[-1] // problem.groups).move(-2, 0).unsqueeze(0)
@@ -60,12 +63,17 @@ class Product:
         output = problem.output.with_views(merge_axes([by_group(view) for view in problem.output.views], 2, 6))
         a, b = by_group(problem.x), by_group(problem.w.move(0, -1))
         matrix = is_pointwise(problem) and a.try_reshape((1, problem.groups, problem.pixels, a.shape[-1]))
-        return cls(output, matrix, b) if matrix else cls(output, a, b, problem)
+        return cls(output, matrix, b, operands) if matrix else cls(output, a, b, operands, problem)
+
+    @property
+    def words(self) -> int:
+        """In the depth of one tap."""
+        return self.operands.words_in(self.a.shape[-1])
 
     @property
     def size(self) -> Size:
         outer, inner, *rows, columns = self.output.shape
-        quads = math.prod(self.b.shape[2:-2]) * ceil_div(self.a.shape[-1], QUAD)
+        quads = math.prod(self.b.shape[2:-2]) * ceil_div(self.words, QUAD)
         operand_bytes = sum(view.distinct().size * view.dtype.itemsize for view in (self.a, self.b))
         return Size(outer * inner, math.prod(rows), quads, columns, operand_bytes)
 
@@ -88,10 +96,10 @@ class ProductVariant(Variant[Conv | MatMul]):
     def refusal(self, problem: Conv | MatMul, target: Target) -> str | None:
         if not self.shapes(target):
             return "the device's work-groups or local memory are too small"
-        return packing_refusal(problem) if isinstance(problem, Conv) else float_refusal(problem.a, problem.output)
+        return packing_refusal(problem) if isinstance(problem, Conv) else vector_refusal(problem)
 
     def costs(self, problem: Conv | MatMul, target: Target) -> Mapping[Tile, float]:
-        product = Product.of(problem)
+        product = Product.of(problem, target)
         size = product.size
         if target.sizes_vary:
             size = _coarse(size, every_extent=not product.b.is_constant and isinstance(problem, MatMul))
@@ -110,31 +118,46 @@ class ProductVariant(Variant[Conv | MatMul]):
         return costs
 
     def launches(self, problem: Conv | MatMul, target: Target, tile: Tile) -> list[Launch]:
-        product = Product.of(problem)
+        product = Product.of(problem, target)
         size, quads_each = product.size, _quads_each(product.size, tile[-1])
         splits = tile[-1] if varies(size.quads) else max(1, ceil_div(size.quads, quads_each))
         output, adding = product.output.map(lambda view: view.unsqueeze(0)), []
         if splits > 1:
-            output = Output(View.empty((splits, *product.output.shape)))
+            output = Output(
+                View.empty((splits, *product.output.shape), INT32 if isinstance(product.operands, Words) else FLOAT32)
+            )
             adding = ReduceKernel().launches(Reduce(product.output, output.view.move(0, -1), "sum"), target, ())
-        call, packed = Call(self.template, target), product.b.is_constant or isinstance(problem, Conv)
-        if product.windowed:
-            call.tensor("a", product.a, ["outer", "inner", *"ndhwk"])
-            describe_window(call, product.windowed)
-        else:
-            call.tensor("a", product.a, ["outer", "inner", "row", "k"])
-        b, packing = _packed(product.b, target) if packed else (product.b, [])
+        call, packed = product.operands.call(self.template), product.b.is_constant or isinstance(problem, Conv)
+        b, copies = _pass_inputs(call, product)
+        b, packing = _packed(b, target) if packed else (b, [])
         call.tensor("b", b, ["outer", "inner", "k", "column"])
         call.output(output)
         is_static, row_axes = packed or not target.sizes_vary, range(3, output.view.rank - 1)
         call.width(size.columns, is_static=is_static)
-        call.width(product.a.shape[-1], is_static=is_static, prefix="INPUT_")
-        (call.fix if product.windowed else call.give)(TAP_QUADS=ceil_div(product.a.shape[-1], QUAD))
+        call.width(product.words, is_static=is_static, prefix="INPUT_")
+        (call.fix if product.windowed else call.give)(TAP_QUADS=ceil_div(product.words, QUAD))
         call.give_each("EXTENT_", row_axes, output.shape[3:-1])
         call.give(ROWS=size.rows, INNER=output.shape[2], PRODUCTS=size.products)
         call.give(QUADS=size.quads, QUADS_EACH=quads_each, SPLITS=splits)
         context = {"windowed": bool(product.windowed), "packed": packed, "row_axes": row_axes}
-        return [*packing, self.launch(call, size, tile[:-1], splits, **context), *adding]
+        return [*copies, *packing, self.launch(call, size, tile[:-1], splits, **context), *adding]
+
+
+def _pass_inputs(call: Call, product: Product) -> tuple[View, list[Launch]]:
+    """Returns b in the same words as a, and the launches that must come first."""
+    axes, operands = ["outer", "inner", *("ndhw" if product.windowed else ["row"]), "k"], product.operands
+    if product.windowed:
+        describe_window(call, product.windowed)
+    if not isinstance(operands, Words):
+        call.tensor("a", product.a, axes)
+        return product.b, []
+    copies, by_column = (
+        operands.inputs(call, "a", product.a, axes),
+        product.b.distinct(axes=(0, 1)).at(0, 0).move(-1, 1),
+    )
+    call.give(TOTALS_EACH=round_up(by_column.shape[1], QUAD) * (by_column.shape[0] > 1))
+    b = operands.weights(call, by_column, QUAD).move(1, -1)
+    return b.broadcast((*product.b.shape[:2], *b.shape[1:])), copies
 
 
 def _quads_each(size: Size, splits: int) -> int:

@@ -13,10 +13,10 @@
   const int q = (slab) + item % SLAB_QUADS, tap_index = TAP_OF(q); \
   Place tap; \
   FIND_TAP(tap, tap_index) \
-  EACH(load, A_LOADS) next_a[load] = q < end_quad ? LOAD_A(rows[load], tap, (q - tap_index * TAP_QUADS) * 4) : (vec)(0.0f); \
+  EACH(load, A_LOADS) next_a[load] = q < end_quad ? LOAD_A(rows[load], tap, (q - tap_index * TAP_QUADS) * 4) : (words)(0); \
   EACH(load, B_LOADS) { \
     const int k = (slab) * 4 + B_ROW(load); \
-    next_b[load] = k < end_quad * 4 ? LOAD_B(k, first_column + item % BLOCK_VECTORS * 4) : (vec)(0.0f); \
+    next_b[load] = k < end_quad * 4 ? LOAD_B(k, first_column + item % BLOCK_VECTORS * 4) : (words)(0); \
   } }
 
 // A work-group computes a block of the output. It brings a and b through local memory a slab of the depth at a
@@ -24,8 +24,8 @@
 // are spread over the block, so that neighbours read neighbouring banks.
 KERNEL __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_local(PARAMETERS) {
   APPLY_OFFSETS
-  __local vec a_slab[SLAB_QUADS * 4][BLOCK_ROWS / 4 + 1];  // transposed; the spare quad spreads those writes over the banks
-  __local vec b_slab[SLAB_QUADS * 4][BLOCK_VECTORS];
+  __local words a_slab[SLAB_QUADS * 4][BLOCK_ROWS / 4 + 1];  // transposed; the spare quad spreads those writes over the banks
+  __local words b_slab[SLAB_QUADS * 4][BLOCK_VECTORS];
   const int item = get_local_id(0), down = item / ITEMS_ACROSS, across = item % ITEMS_ACROSS;
   const int block = get_group_id(0), first_row = block / BLOCKS_ACROSS * BLOCK_ROWS;
   const int first_column = block % BLOCKS_ACROSS * BLOCK_VECTORS * 4;
@@ -33,21 +33,21 @@ KERNEL __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_local(PAR
 
   Place rows[A_LOADS];
   EACH(load, A_LOADS) FIND_ROW(rows[load], first_row + A_ROW(load))
-  vec sum[TILE_ROWS][TILE_VECTORS], next_a[A_LOADS], next_b[B_LOADS];
-  EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) sum[r][v] = 0.0f;
+  words sum[TILE_ROWS][TILE_VECTORS], next_a[A_LOADS], next_b[B_LOADS];
+  EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) sum[r][v] = 0;
 
   FETCH_SLAB(first_quad)
   for (int slab = first_quad; slab < end_quad; slab += SLAB_QUADS) {
     EACH(load, A_LOADS) EACH(i, 4)
-      ((__local float*)a_slab[item % SLAB_QUADS * 4 + i])[A_ROW(load)] = COMPONENT(next_a[load], i);
+      ((__local word*)a_slab[item % SLAB_QUADS * 4 + i])[A_ROW(load)] = COMPONENT(next_a[load], i);
     EACH(load, B_LOADS) b_slab[B_ROW(load)][item % BLOCK_VECTORS] = next_b[load];
     barrier(CLK_LOCAL_MEM_FENCE);
     FETCH_SLAB(slab + SLAB_QUADS)
     EACH(k, SLAB_QUADS * 4) {
-      vec inputs[TILE_ROWS / 4], weights[TILE_VECTORS];
+      words inputs[TILE_ROWS / 4], weights[TILE_VECTORS];
       EACH(u, TILE_ROWS / 4) inputs[u] = a_slab[k][u * ITEMS_DOWN + down];
       EACH(v, TILE_VECTORS) weights[v] = b_slab[k][v * ITEMS_ACROSS + across];
-      EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) sum[r][v] += COMPONENT(inputs[r / 4], r % 4) * weights[v];
+      EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) MULTIPLY_ADD(sum[r][v], COMPONENT(inputs[r / 4], r % 4), weights[v]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }

@@ -9,10 +9,10 @@ KERNEL void product_registers(PARAMETERS) {
   {{ product.enter_product() }}
 
   Place rows[TILE_ROWS];
-  vec sum[TILE_ROWS][TILE_VECTORS];
+  words sum[TILE_ROWS][TILE_VECTORS];
   EACH(r, TILE_ROWS) {
     FIND_ROW(rows[r], first_row + r)
-    EACH(v, TILE_VECTORS) sum[r][v] = 0.0f;
+    EACH(v, TILE_VECTORS) sum[r][v] = 0;
   }
 
   for (int q = first_quad; q < end_quad;) {
@@ -20,11 +20,11 @@ KERNEL void product_registers(PARAMETERS) {
     Place tap;
     FIND_TAP(tap, tap_index)
     for (; q < end_of_tap; q++) {
-      vec inputs[TILE_ROWS];
+      words inputs[TILE_ROWS];
       EACH(r, TILE_ROWS) inputs[r] = LOAD_A(rows[r], tap, (q - tap_index * TAP_QUADS) * 4);
       EACH(i, 4) EACH(v, TILE_VECTORS) {
-        const vec weights = LOAD_B(q * 4 + i, first_column + v * 4);
-        EACH(r, TILE_ROWS) sum[r][v] += COMPONENT(inputs[r], i) * weights;
+        const words weights = LOAD_B(q * 4 + i, first_column + v * 4);
+        EACH(r, TILE_ROWS) MULTIPLY_ADD(sum[r][v], COMPONENT(inputs[r], i), weights);
       }
     }
   }

@@ -23,6 +23,11 @@ class Format(StrEnum):
     dlprim = "dlprim"
 
 
+class Width(StrEnum):
+    int8 = "int8"
+    int4 = "int4"
+
+
 def convert(
     source: Annotated[
         Path | None, typer.Argument(metavar="MODEL", help="An ONNX file, a DLPrimitives .js, or a converted .json.")
@@ -58,6 +63,9 @@ def convert(
     relu6_to_relu: Annotated[
         bool, typer.Option("--relu6-to-relu", help="Replace ReLU6 by ReLU. Changes results.")
     ] = False,
+    quantize_weights: Annotated[
+        Width | None, typer.Option(help="Round the weights of convolutions and products. Changes results.")
+    ] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of these options. Flags add to it.")] = None,
     validate: Annotated[
         bool, typer.Option("--validate", help="Then compare the written model with the source.")
@@ -109,6 +117,7 @@ def convert(
         disable_pass=disable_pass or (),
         disable_fusing=disable_fusing or (),
         relu6_to_relu=relu6_to_relu,
+        quantize_weights=quantize_weights and quantize_weights.value,
         opset=_opset(opset, form),
         **training,
     )

@@ -15,6 +15,7 @@ from netconv.model.errors import NetconvError
 if TYPE_CHECKING:
     from netconv.validation.blame import Blame
     from netconv.validation.metrics import Comparison
+    from netconv.validation.quantized import Rounding
     from netconv.validation.results import Validation
 
 
@@ -92,6 +93,8 @@ def print_validation(result: "Validation") -> None:
             "Rounding alone moves this model's outputs that far, so it is judged by its layers. Fed the reference's "
             f"inputs, each agrees. The largest error is {_number(worst.isolated.max_error or 0)}, in {worst.name!r}."
         )
+    if result.rounding:
+        _print_rounding(result.rounding, result.passed)
     for text in result.notices:
         notice(f"Notice: {text}")
     if result.first_overflow is not None:
@@ -102,7 +105,7 @@ def print_validation(result: "Validation") -> None:
         say(f"Layer {result.first_divergent!r} is the first to diverge, though the outputs agree with the source.")
     if result.blame:
         _print_blame(result.blame)
-    verdict = "PASS by layer," if result.sensitivity else "PASS" if result.passed else "FAIL"
+    verdict = "FAIL" if not result.passed else "PASS by layer," if result.sensitivity or result.rounding else "PASS"
     say(f"{verdict} at a tolerance of {result.tolerance:g}.")
 
 
@@ -128,6 +131,21 @@ def _print_layers(result: "Validation") -> None:
             for clipping in result.relu6
         )
         print_table(["layer", "above 6>", "largest>"], rows)
+
+
+def _print_rounding(rounding: "Rounding", passed: bool) -> None:
+    say("The model is quantized, and sound engines round ties differently. So it is judged by its layers.")
+    if passed:
+        say(
+            f"Fed the reference's inputs, each of {rounding.layers} agrees as far as rounding allows. "
+            f"At most {rounding.differing_share:.2%} of a layer's codes differ."
+        )
+    if rounding.outputs:
+        say("Distance from the same graph without rounding:")
+        rows = (
+            [d.name, _number(d.ours), _number(d.reference), "ok" if d.passed else "too far"] for d in rounding.outputs
+        )
+        print_table(["output", "netconv>", "reference>", "result"], rows)
 
 
 def _print_blame(blame: "Blame") -> None:

@@ -41,6 +41,7 @@ class ConvertOptions(BaseModel):
     disable_pass: Names = []
     disable_fusing: Names = []
     relu6_to_relu: bool = False
+    quantize_weights: Literal["int8", "int4"] | None = None
     opset: int | Literal["source"] | None = None
     train: bool = False
     loss: Literal["cross-entropy", "mse"] = "cross-entropy"
@@ -95,6 +96,7 @@ class ConvertOptions(BaseModel):
             disable_pass=self.disable_pass + other.disable_pass,
             disable_fusing=self.disable_fusing + other.disable_fusing,
             relu6_to_relu=self.relu6_to_relu or other.relu6_to_relu,
+            quantize_weights=other.quantize_weights or self.quantize_weights,
             opset=self.opset if other.opset is None else other.opset,
             train=self.train or other.train,
             freeze=self.freeze + other.freeze,
@@ -104,5 +106,7 @@ class ConvertOptions(BaseModel):
     def check_training(self) -> None:
         if not self.train and (given := self.model_dump(include={*_TRAINING, "freeze"}, exclude_defaults=True)):
             raise NetconvError(f"--{next(iter(given)).replace('_', '-')} goes with --train.")
+        if self.train and self.quantize_weights:
+            raise NetconvError("--quantize-weights does not go with --train. Quantize the trained model.")
         if self.momentum and self.optimizer == "adam":
             raise NetconvError("--momentum goes with sgd or rmsprop. Adam has its own.")

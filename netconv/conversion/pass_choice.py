@@ -8,6 +8,7 @@ from netconv.model.errors import NetconvError, suggestion
 from netconv.model.records import Decision
 from netconv.model.selectors import LayerIndex
 from netconv.passes.driver import PassChoice
+from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS
 from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
 from netconv.passes.registry import all_passes
 
@@ -21,6 +22,8 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
     enabled |= _pass_names(options.enable_pass, "--enable-pass")
     if options.relu6_to_relu:
         enabled.add(RELU6_TO_RELU.name)
+    if options.quantize_weights:
+        enabled.add(QUANTIZE_WEIGHTS.name)
     disabled_layers: dict[str, set[str]] = defaultdict(set)
     for entry in options.disable_pass:
         names, is_limited, selectors = entry.partition("=")
@@ -33,10 +36,11 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
     return PassChoice(enabled, untouched, disabled_layers)
 
 
-def left_off_unless_named(options: ConvertOptions, name: str) -> ConvertOptions:
-    if options.passes is not None or name in _pass_names(options.enable_pass, "--enable-pass"):
+def left_off_unless_named(options: ConvertOptions, names: Iterable[str]) -> ConvertOptions:
+    if options.passes is not None:
         return options
-    return options.extended_by(ConvertOptions(disable_pass=[name]))
+    named = _pass_names(options.enable_pass, "--enable-pass")
+    return options.extended_by(ConvertOptions(disable_pass=[name for name in names if name not in named]))
 
 
 def _pass_names(lists: Iterable[str], option: str) -> set[str]:

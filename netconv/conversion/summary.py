@@ -13,7 +13,7 @@ from netconv.model.binding import Binder
 from netconv.model.bound import Binding
 from netconv.model.copying import copy_model
 from netconv.model.errors import NetconvError, UnsupportedError
-from netconv.model.graph import Model
+from netconv.model.graph import Model, head_of
 from netconv.model.inference import known_of
 from netconv.model.node import Constant, Node
 from netconv.model.operation import Operation, nested
@@ -117,7 +117,7 @@ def planned_fates(model: Model) -> list[Fate]:
     problems = {name: problem for problem, names in unsupported_layers(model).items() for name in names}
 
     def fate(node: Node) -> Fate:
-        if (head := model.group(node)[0]) is not node:
+        if (head := head_of(model.group(node))) is not node:
             return Fate(node.name, node.op, "FUSED", f"runs in {head.name!r}")
         if node.name in problems:
             return Fate(node.name, node.op, "UNSUPPORTED", problems[node.name])
@@ -198,7 +198,7 @@ def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> De
 
 
 def _describe_layer(model: Model, group: list[Node], binding: Binding | None) -> LayerDescription:
-    head, result = group[0], next((tensor for tensor in group[-1].outputs if tensor.name), group[-1].outputs[0])
+    head, result = head_of(group), next((tensor for tensor in group[-1].outputs if tensor.name), group[-1].outputs[0])
     flops = None
     with contextlib.suppress(NotKnownError):
         flops = sum(_flops(call) for node in group for call in _calls(model, node, binding))
@@ -209,7 +209,7 @@ def _describe_layer(model: Model, group: list[Node], binding: Binding | None) ->
         parameters=sum(t.values.size for node in group for t in node.inputs if isinstance(t, Constant)),
         flops=flops,
         folded=[name for node in group for name in model.folded.get(node.name, ())],
-        fused=[node.name for node in group[1:]],
+        fused=[node.name for node in group if node is not head],
         in_place=head.name in model.placement.copied,
     )
 

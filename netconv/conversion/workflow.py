@@ -27,10 +27,15 @@ from netconv.model.selectors import LayerIndex
 from netconv.model.signature import check_size_names, dimensions, input_types
 from netconv.passes.driver import run_passes
 from netconv.passes.expand.expand_microsoft import EXPAND_MICROSOFT, expansion_of
+from netconv.passes.fold.keep_quantized import KEEP_QUANTIZED
+from netconv.passes.fold.quantize_weights import at_width
+from netconv.passes.fold.split_dequantize import SPLIT_DEQUANTIZE
 from netconv.passes.registry import all_passes, marking_passes
 from netconv.runtime.support import check_support, why_it_cannot_run
 
 log = logging.getLogger(__name__)
+
+_NOT_FOR_ONNX = (EXPAND_MICROSOFT.name, SPLIT_DEQUANTIZE.name, KEEP_QUANTIZED.name)
 
 
 def convert(
@@ -44,6 +49,7 @@ def convert(
     disable_pass: Sequence[str] = (),
     disable_fusing: Sequence[str] = (),
     relu6_to_relu: bool = False,
+    quantize_weights: Literal["int8", "int4"] | None = None,
     config: str | os.PathLike[str] | None = None,
     opset: int | Literal["source"] | None = None,
 ) -> Model:
@@ -58,6 +64,7 @@ def convert(
         disable_pass=disable_pass,
         disable_fusing=disable_fusing,
         relu6_to_relu=relu6_to_relu,
+        quantize_weights=quantize_weights,
         opset=opset,
     )
     return convert_with(Path(source), options, is_for_onnx=options.opset is not None)
@@ -73,11 +80,11 @@ def options_from(config: str | os.PathLike[str] | None, **given: object) -> Conv
 
 
 def convert_with(source: Path, options: ConvertOptions, *, is_for_onnx: bool) -> Model:
-    """An ONNX file keeps ONNX Runtime's own operators, which are faster there, unless their expansion is asked for."""
+    """Unless asked otherwise, an ONNX file keeps its quantization and ONNX Runtime's own, faster operators."""
     if is_converted(source):
         model = _resized(source, options)
     else:
-        model = reconvert(source, left_off_unless_named(options, EXPAND_MICROSOFT.name) if is_for_onnx else options)
+        model = reconvert(source, left_off_unless_named(options, _NOT_FOR_ONNX) if is_for_onnx else options)
     if problem := why_it_cannot_run(model):
         log.warning(f"The model is converted, but {problem}")
     return model
@@ -125,7 +132,7 @@ def optimize(model: Model, options: ConvertOptions) -> Model:
     choose_opset(model, options.opset)
     if options.opset is None and EXPAND_MICROSOFT.name in choice.enabled:
         model.target_opset = required_opset(model, will_go=expansion_of)
-    run_passes(model, choice, all_passes())
+    run_passes(model, choice, [at_width(rule, options.quantize_weights) for rule in all_passes()])
     model.target_opset = model.target_opset or required_opset(model)
     return model
 

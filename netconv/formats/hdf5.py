@@ -17,6 +17,7 @@ from netconv.model.limits import check_generated
 from netconv.model.types import Array, DType, type_named
 
 _LARGE = 1 << 16
+_TWO_IN_A_BYTE = ("int4", "uint4")  # as a vector, the first of a pair in the low bits
 
 
 def dataset_name(tensor: str) -> str:
@@ -25,7 +26,7 @@ def dataset_name(tensor: str) -> str:
 
 
 def _stored_type(dtype: DType) -> DType:
-    """Strings are UTF-8. A type that HDF5 lacks is kept as unsigned integers of its bits, a byte or more for each."""
+    """Strings are UTF-8. A type that HDF5 lacks is kept as unsigned integers of its bits."""
     return (
         h5py.string_dtype() if dtype.kind == "O" else dtype if dtype.isbuiltin == 1 else np.dtype(f"u{dtype.itemsize}")
     )
@@ -33,6 +34,9 @@ def _stored_type(dtype: DType) -> DType:
 
 def _as_stored(values: Array) -> Array:
     stored = _stored_type(values.dtype)
+    if values.dtype.name in _TWO_IN_A_BYTE:
+        halves = np.append(values.view(stored) & 15, np.zeros(values.size % 2, stored))
+        return np.asarray(halves[::2] | halves[1::2] << 4)
     return values.astype(stored) if stored.kind == "O" else values.view(stored)
 
 
@@ -68,7 +72,7 @@ def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[
 
 def read_weights(path: Path, entries: Sequence[ConstantEntry]) -> dict[str, Array]:
     declared = sum(math.prod(entry.shape) * type_named(entry.dtype).itemsize for entry in entries)
-    check_generated(declared, "its weights", path.stat().st_size)
+    check_generated(declared, "its weights", 2 * path.stat().st_size)
     try:
         # Through Python's file, since HDF5's own driver refuses a file that a viewer holds open.
         with path.open("rb") as stream, h5py.File(stream, "r") as file:
@@ -98,9 +102,13 @@ def _read(file: h5py.File, entry: ConstantEntry) -> Array:
             "Links and external storage are not followed."
         )
     dtype = type_named(entry.dtype)
-    if dataset.dtype != _stored_type(dtype) or list(dataset.shape) != entry.shape:
+    size, is_paired = math.prod(entry.shape), dtype.name in _TWO_IN_A_BYTE
+    if dataset.dtype != _stored_type(dtype) or list(dataset.shape) != ([(size + 1) // 2] if is_paired else entry.shape):
         raise NetconvError(
             f"the constant {entry.name!r} is {dataset.dtype}{list(dataset.shape)} here, "
             f"and {entry.dtype}{entry.shape} in the JSON."
         )
+    if is_paired:
+        pairs = dataset[()]
+        return np.stack([pairs & 15, pairs >> 4], -1).ravel()[:size].view(dtype).reshape(entry.shape)
     return np.asarray(dataset.asstr()[()], dtype) if dtype.kind == "O" else np.asarray(dataset[()]).view(dtype)

@@ -17,8 +17,9 @@ from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.functions import function_body, in_float32
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS, check_generated
-from netconv.model.node import Constant
+from netconv.model.node import Constant, lazy_constant
 from netconv.model.operation import Operation, Subgraph, nested
+from netconv.model.ops.quantization import DEQUANTIZE
 from netconv.model.ops.record import Kind, Known
 from netconv.model.ops.table import record_of
 from netconv.model.rules import output_types
@@ -214,6 +215,9 @@ class _Walk:
         is_on_host = all(tensor.is_known for tensor in _values_read(step))
         is_for_device = (is_large or not is_on_host) and has_kernel and len(sizes) == len(types)
         values: Mapping[str, Known] = {}
+        if origin == Origin.WEIGHTS and step.op == DEQUANTIZE and sum(sizes) > SMALL_TENSOR:
+            step.outputs = [self._widened_on_demand(step, scope, types[operation.outputs[0]])]
+            return
         if origin == Origin.WEIGHTS or (origin == Origin.SHAPES and not is_for_device):
             self.evaluated_bytes += sum(sizes) * max((np.dtype(t.dtype).itemsize for t in types.values()), default=0)
             what = f"Layer {operation.name!r} ({operation.op}) and the constants computed before it"
@@ -227,6 +231,19 @@ class _Walk:
                 scope.unique_name(name), kind.dtype, shape, origin, step, None, values.get(name)
             )
         step.outputs = [scope.tensors[name] if name else None for name in operation.outputs]
+
+    def _widened_on_demand(self, step: Step, scope: _Scope, kind: TensorType) -> Tensor:
+        """Most kernels read the quantized weights themselves."""
+        (name,), shape, opset = step.operation.outputs, _fixed(kind.shape), self.opset
+        unique = scope.unique_name(name)
+        assert kind.dtype is not None
+
+        def widen() -> Array:
+            return np.asarray(evaluate_sizes(step.operation, opset, step.known_inputs())[name].value)
+
+        weights = lazy_constant(unique, shape, kind.dtype, widen)
+        scope.tensors[name] = Tensor(unique, kind.dtype, shape, Origin.WEIGHTS, step, weights)
+        return scope.tensors[name]
 
     def _derived(self, step: Step, scope: _Scope) -> dict[str, Known]:
         names = {name: scope.unique_name(name) for name in step.operation.outputs if name}
@@ -266,7 +283,7 @@ class _Walk:
 
 
 def _fixed(shape: Dimensions | None) -> Shape:
-    """Of a model's own state."""
+    """Of a weight, or a model's own state."""
     fixed = static_shape(shape)
     assert fixed is not None
     return fixed

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from netconv.model.assembly import execution_order, released
 from netconv.model.names import Names
 from netconv.model.node import Constant, Graph, Node, Tensor, Variable
 from netconv.model.operation import Operation, nested
+from netconv.model.ops.quantization import DEQUANTIZE
 from netconv.model.ops.record import Known
 from netconv.model.placement import Placement
 from netconv.model.records import Decision, OwnState, Source, SourceLayer
@@ -108,7 +109,7 @@ class Model:
         return None if reader is None else f"{tensor.name!r} is also read by {reader.name!r}"
 
     def group(self, node: Node) -> list[Node]:
-        """The nodes that run as one kernel with this one, head first."""
+        """The nodes that run as one kernel with this one, in order."""
         return self._groups.get(node.name, [node])
 
     def fuse(self, node: Node, followers: Sequence[Node]) -> None:
@@ -174,6 +175,19 @@ def _with_inner(groups: Iterable[list[Operation]]) -> Iterator[list[Operation]]:
         for body in (body for operation in group for body in released(operation).subgraphs.values()):
             yield from _with_inner(body.layers())
         yield group
+
+
+class _HasOperator(Protocol):
+    @property
+    def op(self) -> str: ...
+
+
+_Layer = TypeVar("_Layer", bound=_HasOperator)
+
+
+def head_of(group: Sequence[_Layer]) -> _Layer:
+    """The layer whose kernel runs a group. Those before it dequantize what the group reads."""
+    return next((layer for layer in group if layer.op != DEQUANTIZE), group[-1])
 
 
 def chain_kind(operators: Sequence[str]) -> Literal["attention", "rms_norm", "rotary"] | None:

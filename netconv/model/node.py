@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from netconv.model.ops.record import Known
@@ -58,6 +59,13 @@ def keep_packed(constant: Any, unpack: Callable[[], Array]) -> None:
     """The constant lets its array go, and makes it anew whenever it is asked for."""
     constant.__class__ = _PackedConstant
     constant.values = Packed(constant.shape, constant.dtype, unpack)
+
+
+def lazy_constant(name: str, shape: Shape, dtype: DType, compute: Callable[[], Array]) -> Constant:
+    """It takes memory only while its values are in use."""
+    constant: Any = _PackedConstant(name, np.empty(0, dtype))
+    constant.values = Packed(shape, dtype, compute)
+    return cast("Constant", constant)
 
 
 class Node(gs.Node):  # type: ignore[misc]

@@ -20,9 +20,13 @@ BOOL = np.dtype(np.bool_)
 FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
+INT8 = np.dtype(np.int8)
+INT16 = np.dtype(np.int16)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
+UINT8 = np.dtype(np.uint8)
 NARROW_FLOATS = (BFLOAT16, FLOAT16)  # they are computed in float32
+NARROW_INTEGERS = (INT8, UINT8, INT16, np.dtype(np.uint16))  # float32 holds each of their values
 
 # Shapes, axes and pads are never longer than this. Anything longer is treated as weights or data.
 SMALL_TENSOR = 1024

@@ -42,13 +42,13 @@ def _all_nodes(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for holder in (proto.graph, *proto.functions) for node in nested_nodes(holder.node)]
 
 
-def _all_graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
+def all_graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
     return [proto.graph, *(graph for node in _all_nodes(proto) for graph in subgraphs(node))]
 
 
 def repeated_names(proto: onnx.ModelProto) -> set[str]:
     """Those that several subgraphs give to tensors of their own."""
-    counts = Counter(name for graph in _all_graphs(proto) for name in tensor_names(graph) if name)
+    counts = Counter(name for graph in all_graphs(proto) for name in tensor_names(graph) if name)
     return {name for name, count in counts.items() if count > 1}
 
 
@@ -77,9 +77,9 @@ def select_outputs(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
 def leave_training_mode(proto: onnx.ModelProto) -> bool:
     """An engine would use the batch's statistics, and drop values at random. Returns whether it was in that mode."""
     nodes, was_training = _all_nodes(proto), False
-    constants = {tensor.name: tensor for graph in _all_graphs(proto) for tensor in graph.initializer}
+    constants = {tensor.name: tensor for graph in all_graphs(proto) for tensor in graph.initializer}
     constants |= {node.output[0]: a.t for node in nodes if node.op_type == "Constant" for a in node.attribute}
-    used = {name for node in nodes for name in node.input} | {i.name for g in _all_graphs(proto) for i in g.output}
+    used = {name for node in nodes for name in node.input} | {i.name for g in all_graphs(proto) for i in g.output}
     for node in nodes:
         modes = [attribute for attribute in node.attribute if attribute.name == "training_mode"]
         switch = constants.get("".join(node.input[2:]))
@@ -105,7 +105,7 @@ def relax(proto: onnx.ModelProto) -> None:
     proto.ir_version = max(min(proto.ir_version, max(needed, _OLDEST_IR)), _OLDEST_IR)
     for node in _all_nodes(proto):
         node.name = ""
-    for graph in _all_graphs(proto):
+    for graph in all_graphs(proto):
         del graph.value_info[:]
         for info in graph.output:
             if info.type.HasField("tensor_type"):

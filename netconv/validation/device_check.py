@@ -31,6 +31,14 @@ from netconv.validation.metrics import compare
 _TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2}
 _PADDED, _HALVING, _SWAP = "pads=[1,1,1,1]", "kernel_shape=[2,2], strides=[2,2]", "Transpose<perm=[1,0,2,3]>"
 
+_DEQUANTIZED = "q = QuantizeLinear(x, s, p) d = DequantizeLinear(q, s, p) v = DequantizeLinear(w, s)"
+
+
+def _quantized(*shape: int) -> dict[str, Array]:
+    """Weights of the whole range, a scale that divides exactly, and the input's zero point."""
+    weights = np.random.default_rng(0).integers(-128, 128, shape, np.int8)
+    return {"w": weights, "s": np.array(2**-6, FLOAT32), "p": np.array(-5, np.int8)}
+
 
 @dataclass(frozen=True)
 class Case:
@@ -150,6 +158,29 @@ CASES = (
         (2, 17, 4, 5),
         f"n = GlobalAveragePool(x) k = ReduceSum(n) v = Mul(w, k) [tested] y = Conv<{_PADDED}>(a, v)",
         {"w": (19, 17, 3, 3)},
+        has_half_form=False,
+    ),
+    *(
+        Case(f"integer {name}", shape, f"{_DEQUANTIZED} [tested] y = {layer}(d, v)", _quantized(*weights), False)
+        for name, shape, layer, weights in (
+            ("convolution", (1, 3, 5, 6), f"Conv<{_PADDED}>", (7, 3, 3, 3)),
+            ("1x1 convolution", (1, 12, 2, 3), "Conv", (7, 12, 1, 1)),
+            ("depthwise", (1, 6, 4, 5), f"Conv<{_PADDED}, group=6>", (6, 1, 3, 3)),
+            ("product", (3, 21), "MatMul", (21, 9)),
+        )
+    ),
+    Case(
+        "quantized weights",
+        (3, 24),
+        "v = DequantizeLinear(w, s, p) [tested] y = MatMul(a, v)",
+        _quantized(24, 9),
+        has_half_form=False,
+    ),
+    Case(
+        "dynamic quantization",
+        (3, 411),
+        "[tested] q, s, p = DynamicQuantizeLinear(x) f = Cast<to=1>(p) y = Mul(f, s)",
+        {},
         has_half_form=False,
     ),
 )

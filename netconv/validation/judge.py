@@ -13,6 +13,7 @@ from netconv.data.inputs import InputRequest, random_inputs
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.types import Array
+from netconv.passes.fold.quantize_weights import rounded_layers
 from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU, substituted_layers
 from netconv.peers.choices import Choices
 from netconv.peers.exact import exact_torch_runner
@@ -21,6 +22,7 @@ from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Reference
 from netconv.validation.choices import random_layers
 from netconv.validation.metrics import Comparison, compare, weak_evidence
+from netconv.validation.quantized import is_judged_in_steps
 from netconv.validation.references import onnx_reference
 from netconv.validation.results import ReferenceResult, Substitution, Validation
 
@@ -28,6 +30,10 @@ log = logging.getLogger(__name__)
 
 _AS_FAR = 10  # a factor within which two distances count as alike
 _ANOTHER_ORDER = "Some scores are equal within the tolerance, so the reference took those in netconv's order."
+_ROUNDED_WEIGHTS = (
+    "--quantize-weights changes results. Give the error that you accept as --tolerance, and add --blame to find the "
+    "layers that must stay float for it."
+)
 _OTHER_DRAWS = (
     "The reference makes random draws of its own. Give inputs that turn the model's noise off, if it has such."
 )
@@ -80,6 +86,8 @@ class Judge:
         unshared = references[:-1] if self.choices.draws else references
         if random_layers(self._model) and not all(result.passed for result in unshared):
             notices.append(_OTHER_DRAWS)
+        if rounded_layers(self._model) and not all(result.passed for result in references):
+            notices.append(_ROUNDED_WEIGHTS)
         if not self._request.files and not self.choices.layers:
             notices += self._weaknesses(reference, self._expected[references[-1].engine])
         passed, overflow = all(result.passed for result in references), self._first_overflow
@@ -98,7 +106,7 @@ class Judge:
         if len(expected) != len(ours):
             raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(ours)}.")
         self._expected[engine] = expected = expected if self._agree(ours, expected) else in_our_order() or expected
-        if not self._agree(ours, expected):
+        if not self._agree(ours, expected) and not is_judged_in_steps(self._model):
             with contextlib.suppress(NetconvError):
                 self._exact[engine] = self._outputs(exact(), self._inputs)
                 if self._agree(ours, self._exact[engine]):

@@ -1,14 +1,16 @@
 """Compares each layer with the source, with the fusions left on, and finds what is at fault for the first to differ."""
 
+import contextlib
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
 from netconv.formats.onnx.message import to_onnx
-from netconv.model.graph import Model
+from netconv.model.errors import NetconvError
+from netconv.model.graph import Model, head_of
 from netconv.model.ops.table import VIEWS
 from netconv.model.records import DecisionJson
 from netconv.model.types import Array
@@ -18,6 +20,7 @@ from netconv.peers.bodies import open_bodies
 from netconv.peers.onnx_edits import select_outputs
 from netconv.runtime.engine import Engine
 from netconv.runtime.planning.layer_work import Probe
+from netconv.runtime.planning.schedule import ScheduledLayer
 from netconv.runtime.planning.selection import candidates
 from netconv.validation.metrics import Comparison, compare
 from netconv.validation.references import SourceGraph, onnx_reference
@@ -64,15 +67,21 @@ class LayerComparison:
         }
         self._ours = engine.probe(inputs, Probe(self._groups.keys()))
         self.expected = source.values(inputs, self._ours.keys())
-        isolated = engine.probe(inputs, Probe(self.expected.keys(), self.expected))
+        isolated = self._isolated(engine)
         self._errors = {name: self._error(name, isolated) for name in self._groups if name in self.expected}
+
+    def _isolated(self, engine: Engine) -> dict[str, Array]:
+        return engine.probe(self._inputs, Probe(self.expected.keys(), self.expected))
+
+    def _compare_alone(self, name: str, ours: Array) -> Comparison:
+        """A layer's result, from the reference's inputs."""
+        return compare(name, ours, self.expected[name], self._tolerance)
 
     def _error(self, name: str, isolated: Mapping[str, Array]) -> LayerError:
         """A layer is missing from `isolated` if the reference's values lead to another branch."""
-        head, ours = self._groups[name][0], self._ours[name]
-        so_far, alone = (
-            compare(name, x, self.expected[name], self._tolerance) for x in (ours, isolated.get(name, ours))
-        )
+        head, ours = head_of(self._groups[name]), self._ours[name]
+        so_far = compare(name, ours, self.expected[name], self._tolerance)
+        alone = self._compare_alone(name, isolated.get(name, ours))
         if self._source.choices.scores and so_far.passed and not alone.passed:
             alone = so_far  # fed the reference's scores, a ranking has left the order that both sides had agreed on
         return LayerError(head.name, head.op, self._members(name), so_far, alone)
@@ -120,13 +129,17 @@ class LayerComparison:
         (optimized,) = onnx_reference(proto, self._source.path, exact=self._source.exact).run(self._inputs)
         error = compare(tensor, optimized, self.expected[tensor], self._tolerance)
         if error.passed and (error.max_error or 0) < (suspect.isolated.max_error or np.inf) / 2:
-            return self._kernel_diagnosis(suspect, opening)
+            return self._kernel_diagnosis(suspect, opening, "ONNX Runtime gets the optimized graph right")
         if not self._engine.planner.half and not compare(tensor, self._ours[tensor], optimized, self._tolerance).passed:
             explanation = (
                 f"{opening}. ONNX Runtime's results for the source and for the optimized graph differ from each "
                 "other too, and both from netconv's. The values may be too sensitive to rounding: give real data."
             )
             return Diagnosis("reference", suspect.name, explanation)
+        return self._graph_diagnosis(suspect, opening)
+
+    def _graph_diagnosis(self, suspect: LayerError, opening: str) -> Diagnosis:
+        tensor, model = suspect.isolated.name, self._engine.model
         behind = self._source.layers_behind(tensor, self._errors.keys())
         rewrites = [
             decision
@@ -149,7 +162,9 @@ class LayerComparison:
         # What it reads was rounded too, when the layers before stored it.
         layers, read = {suspect.name: None}, [operand for layer in self._groups[tensor] for operand in layer.inputs]
         groups = self._engine.model.all_layers()
-        writers = {name: (layer, group[0]) for group in groups for layer in group for name in layer.outputs if name}
+        writers = {
+            name: (layer, head_of(group)) for group in groups for layer in group for name in layer.outputs if name
+        }
         while read:
             if (name := read.pop()) in writers:
                 writer, head = writers[name]
@@ -160,17 +175,30 @@ class LayerComparison:
         flags = shlex.join(f"--keep-fp32={name}" for name in layers)
         return Diagnosis("precision", suspect.name, f"{opening}. It is right in float32. Try {flags}.")
 
-    def _kernel_diagnosis(self, suspect: LayerError, opening: str) -> Diagnosis:
-        schedule = self._engine.plan_for(self._inputs).schedule
-        layers = [layer for layer in schedule.layers if layer.tasks and set(layer.work.names) & set(suspect.members)]
-        kernel = " + ".join(layer.kernel for layer in layers) or "a view"
-        explanation = f"{opening}. Its kernel is at fault ({kernel}): ONNX Runtime gets the optimized graph right."
-        for layer in layers[:1]:
-            task = layer.tasks[0]
-            others = (candidate.variant for candidate in candidates(task.problem, self._engine.selector.target))
-            if other := next((variant for variant in others if variant is not task.choice.candidate.variant), None):
-                explanation += f" Try {shlex.quote(f'--kernel={layer.work.name}={other.name}')}."
+    def _kernel_diagnosis(self, suspect: LayerError, opening: str, evidence: str) -> Diagnosis:
+        kernel = " + ".join(layer.kernel for layer in self._scheduled(suspect)) or "a view"
+        explanation = f"{opening}. Its kernel is at fault ({kernel}): {evidence}."
+        if flag := self._sound_kernel(suspect):
+            explanation += f" Try {flag}, with which the layer agrees."
         return Diagnosis("kernel", suspect.name, explanation, kernel)
+
+    def _scheduled(self, suspect: LayerError) -> list[ScheduledLayer]:
+        layers = self._engine.plan_for(self._inputs).schedule.layers
+        return [layer for layer in layers if layer.tasks and set(layer.work.names) & set(suspect.members)]
+
+    def _sound_kernel(self, suspect: LayerError) -> str | None:
+        """The flag for another kernel that has been tried, and mends a layer that is wrong alone."""
+        engine, tensor = self._engine, suspect.isolated.name
+        for layer in () if suspect.isolated.passed else self._scheduled(suspect)[:1]:
+            used = {task.choice.candidate.variant.name for task in layer.tasks}
+            offered = (each for task in layer.tasks for each in candidates(task.problem, engine.selector.target))
+            for name in dict.fromkeys(each.variant.name for each in offered if each.variant.name not in used):
+                kernels = {**engine.selector.kernels, **dict.fromkeys(layer.work.names, name)}
+                other = Engine(engine.model, engine.device, replace(engine.selector, kernels=kernels), engine.options)
+                with contextlib.suppress(NetconvError, KeyError):
+                    if self._compare_alone(tensor, self._isolated(other)[tensor]).passed:
+                        return shlex.quote(f"--kernel={layer.work.name}={name}")
+        return None
 
 
 def clippings(model: Model, source: SourceGraph, inputs: Mapping[str, Array]) -> list[Clipping]:

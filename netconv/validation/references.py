@@ -1,7 +1,7 @@
 """The ONNX source as a reference, for its outputs and for any of its tensors."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -18,6 +18,8 @@ from netconv.peers.onnx_edits import names_read, select_outputs, subgraphs, tens
 from netconv.peers.onnx_runtime import faithful_runner
 from netconv.peers.runner import Reference
 
+Edit = Callable[[onnx.ModelProto], None]
+
 
 def onnx_reference(proto: onnx.ModelProto, path: Path, *, exact: bool = False) -> Reference:
     """`path` is the file that it came from."""
@@ -30,8 +32,10 @@ def onnx_reference(proto: onnx.ModelProto, path: Path, *, exact: bool = False) -
 class SourceGraph:
     """The part of the source that the model's outputs need. Each run reads the file anew, as it cuts it."""
 
-    def __init__(self, path: Path, model: Model, choices: Choices, *, exact: bool = False) -> None:
-        self.path, self.choices, self.exact = path, choices, exact
+    def __init__(
+        self, path: Path, model: Model, choices: Choices, *, exact: bool = False, edit: Edit = lambda proto: None
+    ) -> None:
+        self.path, self.choices, self.exact, self._edit = path, choices, exact, edit
         self._outputs = [tensor.name for tensor in model.graph.outputs]
         # The model has named the unnamed layers.
         self._names = {t: layer.name for layer in reversed(model.source_layers.values()) for t in layer.tensors}
@@ -61,6 +65,7 @@ class SourceGraph:
             return {}
         # Not a piece of the batch at a time, as for outputs: inside, its items may lie between each other.
         proto = self.choices.impose(source_for(self.path, self._outputs, inputs, inside=self._names))
+        self._edit(proto)
         open_bodies(proto.graph, set(names))
         names = [*filter(tensor_names(proto.graph).__contains__, names)]
         select_outputs(proto.graph, names)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from netconv.validation.blame import Blame
 from netconv.validation.layers import Clipping, Diagnosis, LayerError
 from netconv.validation.metrics import Comparison
+from netconv.validation.quantized import Rounding
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,4 @@ class Validation:
     diagnosis: Diagnosis | None = None
     blame: Blame | None = None
     sensitivity: Sensitivity | None = None
+    rounding: Rounding | None = None  # for a quantized model that is judged by its layers

@@ -24,6 +24,7 @@ from netconv.validation.export import diagnose_export
 from netconv.validation.judge import Judge, source_following
 from netconv.validation.layers import Diagnosis, LayerComparison, clippings
 from netconv.validation.metrics import DEFAULT_TOLERANCES, Comparison
+from netconv.validation.quantized import QuantizedComparison, is_judged_in_steps
 from netconv.validation.references import SourceGraph, onnx_reference
 from netconv.validation.results import Sensitivity, Validation
 
@@ -52,7 +53,9 @@ def validate(
     run = _DeviceRun(model, open_session, request, tolerance)
     result = run.against(torch, onnx)
     own_error = None if torch else run.own_error()
-    if onnx and (per_layer or own_error or (blame_into and not result.passed)):
+    if onnx and is_judged_in_steps(model) and (per_layer or not result.references[-1].passed):
+        result = run.in_steps(result, onnx, per_layer)
+    elif onnx and (per_layer or own_error or (blame_into and not result.passed)):
         source = SourceGraph(onnx, model, run.choices, exact="onnx" in run.judged_exactly)
         result = run.explain(result, source, torch, own_error, per_layer)
     if onnx and blame_into and not result.passed and not result.references[-1].passed:
@@ -136,11 +139,28 @@ class _DeviceRun(Judge):
             return result
         return replace(result, layers=comparison.layers, relu6=clippings(self._model, source, self._inputs))
 
+    def in_steps(self, result: Validation, source: Path, per_layer: bool) -> Validation:
+        with locked_engine(self._session) as engine:
+            comparison = QuantizedComparison(engine, source, self.choices, self._inputs, self._tolerance)
+            result = replace(result, layers=comparison.layers, relu6=[]) if per_layer else result
+            if result.references[-1].passed:
+                return result
+            rounding, diagnosis = comparison.rounding(self._ours), comparison.diagnose()
+        others = result.references[:-1]
+        passed = comparison.is_sound(rounding, self._ours) and all(reference.passed for reference in others)
+        first = diagnosis.layer if diagnosis else None
+        return replace(result, passed=passed, rounding=rounding, diagnosis=diagnosis, first_divergent=first)
+
     def agrees(self, source: Path, other: Model) -> bool:
         """Whether another conversion of the source agrees with it, on the same inputs."""
         other = rebatched(other, {name: array.shape for name, array in self._inputs.items()})
-        outputs = list(_all_outputs(session := self._open_session(other), self._inputs).values())
+        named = _all_outputs(session := self._open_session(other), self._inputs)
+        outputs = list(named.values())
         if any(self._agree(outputs, known["onnx"]) for known in (self._expected, self._exact) if "onnx" in known):
             return True
+        if is_judged_in_steps(other):
+            with locked_engine(session) as engine:
+                comparison = QuantizedComparison(engine, source, self.choices, self._inputs, self._tolerance)
+                return comparison.is_sound(comparison.rounding(named), named)
         _, expected = self._tied_like(session, source)
         return expected is not None and self._agree(outputs, expected)

@@ -5,10 +5,11 @@ from netconv.model.node import Node
 from netconv.model.operation import split_op
 from netconv.model.patch import Patch
 from netconv.passes.base import Match, Pass, Refusal, Stage
-from netconv.passes.expand import attention, fused, normalizations, rotary
+from netconv.passes.expand import attention, fused, normalizations, quantized, rotary
 from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, NoExpansionError, require
 
 _EXPANSIONS = attention.EXPANSIONS | fused.EXPANSIONS | normalizations.EXPANSIONS | rotary.EXPANSIONS
+_EXPANSIONS |= quantized.EXPANSIONS
 
 
 def expansion_of(op: str) -> Expansion | None:

@@ -1,7 +1,8 @@
 """Runs any other elementwise layer in its producer's kernel."""
 
-from netconv.model.graph import Model
+from netconv.model.graph import Model, producer
 from netconv.model.node import Node
+from netconv.model.ops.quantization import SUMS_INTEGERS
 from netconv.model.ops.table import ACTIVATIONS, ELEMENTWISE, GROUP_HEADS, LINEAR
 from netconv.model.types import FLOAT32
 from netconv.passes.base import Match, Pass, Stage
@@ -13,7 +14,11 @@ _FOLLOWERS = ELEMENTWISE - ACTIVATIONS - {"BatchNormalization"}
 
 
 def _match(model: Model, node: Node) -> Match:
-    if node.op not in _FOLLOWERS or any(tensor.dtype != FLOAT32 for tensor in node.inputs + node.outputs):
+    if node.op not in _FOLLOWERS:
+        return None
+    writer = producer(node.inputs[0])
+    opens_sums = node.op == "Cast" and writer is not None and writer.op in SUMS_INTEGERS
+    if any(tensor.dtype != FLOAT32 for tensor in (*node.inputs[opens_sums:], *node.outputs)):
         return None
     return join_producer(model, [node], node.inputs, GROUP_HEADS - LINEAR if node.op in RESIDUALS else GROUP_HEADS)
 

@@ -3,15 +3,17 @@
 import mmap
 import os
 import platform
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from types import SimpleNamespace
 
 import numpy as np
 
-from netconv.kernels.core.target import Description, Family, Target
+from netconv.kernels.core.target import Description, Dots, Family, Target
 from netconv.model.errors import DeviceError, NetconvError
 from netconv.model.types import Array
+from netconv.runtime.device.dots import find_dots
 from netconv.runtime.device.opencl import cl, device_faults, raw
 from netconv.runtime.device.programs import ProgramCache
 
@@ -84,7 +86,11 @@ class Device:
         return "cl_khr_fp64" in self.handle.extensions.split()
 
     def target(self, family: Family | None = None) -> Target:
-        return self.description.target(family or self.kind)
+        return replace(self.description.target(family or self.kind), find_dots=self._find_dots)
+
+    @cached_property
+    def _find_dots(self) -> Callable[[Family, int], Dots]:
+        return cache(partial(find_dots, self))
 
     def allocate(self, size: int, contents: Array | None = None) -> cl.Buffer:
         flags = cl.mem_flags.READ_WRITE

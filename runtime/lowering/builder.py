@@ -12,6 +12,7 @@ from netconv.kernels.core.view import View
 from netconv.model.bound import Origin, Step, Tensor
 from netconv.model.sizes.size import found_equal, is_found_empty, nominal, sample_of, varies
 from netconv.model.types import Shape
+from netconv.runtime.lowering.codes import Codes
 from netconv.runtime.lowering.layout import Layout, host_view
 
 
@@ -24,12 +25,27 @@ class Builder:
 
     def view(self, tensor: Tensor | None) -> View:
         assert tensor is not None
+        if value := self._deferred(tensor):
+            self.store(tensor, value)
         return self._layout.view(tensor)
 
     def operand(self, tensor: Tensor | None) -> Expression:
         """A scalar weight goes into the source; a scalar that follows the input's size must not."""
         assert tensor is not None
-        return self.scalar(tensor) if tensor.is_constant and tensor.size == 1 else self.view(tensor)
+        if tensor.is_constant and tensor.size == 1:
+            return self.scalar(tensor)
+        return self._deferred(tensor) or self.view(tensor)
+
+    def codes(self, tensor: Tensor | None) -> Codes | None:
+        """What the tensor is dequantized from, if that is part of its reader's group."""
+        return self._layout.codes.get(tensor) if tensor else None
+
+    def code_offset(self, tensor: Tensor) -> int:
+        return self._layout.code_offset(tensor)
+
+    def _deferred(self, tensor: Tensor) -> Expression | None:
+        codes = None if tensor.is_constant or self._layout.has(tensor) else self.codes(tensor)
+        return codes.scaling.real(codes.values) if codes else None
 
     def scalar(self, tensor: Tensor | None) -> Expression:
         """Of one element, which the host knows."""

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from netconv.kernels.core.formula import RESULT, Output, literal
-from netconv.kernels.core.problems import Conv, Elementwise
+from netconv.kernels.core.problems import Conv, Elementwise, IntegerConv
 from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Step
@@ -12,6 +12,7 @@ from netconv.model.errors import UnsupportedError
 from netconv.model.windows import Window
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply
+from netconv.runtime.lowering.integer_sums import IntegerOperands
 from netconv.runtime.lowering.layout import channels_last
 
 SPATIAL_RANK = 3
@@ -47,15 +48,27 @@ def check_weights(step: Step, x: View, w: View, channels: int) -> None:
         raise ShapeError(f"the weights {list(w.shape)} do not fit the input {list(x.shape)} and its options")
 
 
+def _window(step: Step, x: View, w: View) -> Window:
+    check_weights(step, x, w, w.shape[1] * step.attrs["group"])
+    return Window.from_attributes(step.attrs, w.shape[2:], x.shape[2:]).with_rank(SPATIAL_RANK)
+
+
 def convolve(builder: Builder, step: Step, output: Output, x: View, w: View) -> None:
     """x and w are in ONNX's order of axes, and the output is a volume."""
-    check_weights(step, x, w, w.shape[1] * step.attrs["group"])
-    window = Window.from_attributes(step.attrs, w.shape[2:], x.shape[2:]).with_rank(SPATIAL_RANK)
-    builder.emit(Conv(output, as_volume(x), as_volume(w), window, step.attrs["group"]))
+    builder.emit(Conv(output, as_volume(x), as_volume(w), _window(step, x, w), step.attrs["group"]))
+
+
+def convolve_integers(builder: Builder, step: Step, output: Output, given: IntegerOperands) -> None:
+    window, volumes = _window(step, given.x, given.w), (as_volume(given.x), as_volume(given.w))
+    builder.emit(IntegerConv(output, *volumes, window, step.attrs["group"], given.zero, given.largest_sum()))
 
 
 def _conv(builder: Builder, step: Step) -> None:
-    convolve(builder, step, biased_output(builder, step), builder.view(step.inputs[0]), builder.view(step.inputs[1]))
+    output, (x, w, *_) = biased_output(builder, step), step.inputs
+    if integers := IntegerOperands.of(builder.codes(x), builder.codes(w), 0, may_wrap=False):
+        convolve_integers(builder, step, output.of(integers.scaled()), integers)
+    else:
+        convolve(builder, step, output, builder.view(x), builder.view(w))
 
 
 def _conv_transpose(builder: Builder, step: Step) -> None:

@@ -1,17 +1,19 @@
 """Gives each tensor its view, inside an in-place Concat's output where the model says so."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from netconv.kernels.core.view import View
 from netconv.model.bound import Binding, Origin, Tensor
-from netconv.model.graph import Model
+from netconv.model.graph import Model, head_of
 from netconv.model.placement import Home
-from netconv.model.types import FLOAT16, FLOAT32, Shape
+from netconv.model.types import FLOAT16, FLOAT32, INT8, UINT8, DType, Shape
+from netconv.runtime.lowering.code_storage import recodable_tensors
+from netconv.runtime.lowering.codes import Codes
 
-_IMAGE_OPERATORS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
+_IMAGE_OPERATORS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool", "QLinearConv")
 
 
 def channels_last(rank: int) -> Shape:
@@ -28,8 +30,9 @@ def host_view(tensor: Tensor) -> View:
 
 
 class Layout:
-    def __init__(self, model: Model, binding: Binding, half: Collection[str]) -> None:
-        self._half = half
+    def __init__(self, model: Model, binding: Binding, half: Collection[str], code_type: Callable[[], DType]) -> None:
+        self._half, self._recoded, self._code_type = half, recodable_tensors(binding), code_type
+        self.codes: dict[Tensor, Codes] = {}  # of floats that their readers dequantize themselves
         self._tables = binding.tables
         self._homes = model.placement.homes
         self._tensors = binding.tensors
@@ -40,7 +43,7 @@ class Layout:
         self._starts: dict[str, list[int]] = {}  # of each Concat's inputs
         # Whichever producer comes first, a buffer that a convolution writes into is laid out for it.
         self._image_buffers = model.placement.enclosing(
-            group[-1].outputs[0] for group in binding.stage.groups if group[0].op in _IMAGE_OPERATORS
+            group[-1].outputs[0] for group in binding.stage.groups if head_of(group).op in _IMAGE_OPERATORS
         )
 
     def view(self, tensor: Tensor) -> View:
@@ -55,7 +58,7 @@ class Layout:
         return tensor in self._views
 
     def define(self, tensor: Tensor, view: View) -> None:
-        assert (view.shape, view.dtype.kind) == (tensor.shape, tensor.dtype.kind)
+        assert (view.shape, view.dtype.kind) == (tensor.shape, self._stored_type(tensor).kind)
         self._views[tensor] = view
 
     def reserve(self, tensor: Tensor, view: View) -> None:
@@ -70,7 +73,7 @@ class Layout:
         if outer not in self._places:
             order = channels_last(len(outer.shape)) if outer.name in self._image_buffers else order
             order = None if self._is_cache(outer) else order
-            self._places[outer] = View.empty(outer.shape, FLOAT16 if self._narrows(outer) else outer.dtype, order)
+            self._places[outer] = View.empty(outer.shape, self._stored_type(outer), order)
             self._places[outer].storage.is_narrowed = self._narrows(outer)
         view = self._places[outer]
         for part, home in reversed(inner):
@@ -78,6 +81,13 @@ class Layout:
             view = self._places[part] = view.slice(axis, self._start(home), part.shape[axis])
         self._views[tensor] = view
         return view
+
+    def code_offset(self, tensor: Tensor) -> int:
+        """What storing adds to each element, so that signed codes fit unsigned bytes."""
+        return 128 * (tensor.dtype == INT8 and self._stored_type(tensor) == UINT8)
+
+    def _stored_type(self, tensor: Tensor) -> DType:
+        return self._code_type() if tensor in self._recoded else FLOAT16 if self._narrows(tensor) else tensor.dtype
 
     def _home(self, tensor: Tensor) -> Home | None:
         """Only a Concat of the same stage can take its inputs in place."""

@@ -1,114 +1,181 @@
 """Quantizing, dequantizing, and products of quantized operands, whose sums are exact."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 
-from netconv.kernels.core.formula import Expression, Output, argument, literal, term
-from netconv.kernels.core.view import View
+from netconv.kernels.core.formula import RESULT, Expression, Output, argument, as_float, literal, term
+from netconv.kernels.core.problems import QuantizationRange
+from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Step, Tensor
-from netconv.model.types import FLOAT16, FLOAT32, INT32, DType
+from netconv.model.ops.quantization import DEQUANTIZE, RESCALING, SUMS_INTEGERS
+from netconv.model.types import FLOAT16, FLOAT32, INT32, UINT8, DType
 from netconv.runtime.lowering.builder import Builder, Lowering
-from netconv.runtime.lowering.convolution import as_volume, convolve
+from netconv.runtime.lowering.codes import Codes, Scaling, dequantized, parameter
+from netconv.runtime.lowering.convolution import as_volume, convolve, convolve_integers, volume_output
 from netconv.runtime.lowering.elementwise import apply, cast
 from netconv.runtime.lowering.indexing import along, positions, take
+from netconv.runtime.lowering.integer_sums import IntegerOperands
 from netconv.runtime.lowering.layout import channels_last
-from netconv.runtime.lowering.products import multiply
+from netconv.runtime.lowering.products import multiply, multiply_integers
 
 # float32 holds any sum of this many products of two 9-bit differences exactly.
 _EXACT_DEPTH = 256
 
 
-def _lined_up(builder: Builder, tensor: Tensor | None, axis: int, rank: int) -> View:
+def _lined_up(builder: Builder, tensor: Tensor | None, axis: int, rank: int, absent: float = 0) -> View:
     """A scale or zero point, for the whole tensor or for each index of an axis."""
-    view = builder.view(tensor) if tensor else View.constant(np.zeros((), INT32))
+    view = builder.view(tensor) if tensor else View.constant(np.array(absent, FLOAT32 if absent else INT32))
     return view.reshape(()) if view.size == 1 else along(view, axis, rank) if view.rank == 1 else view
 
 
-def _parameter(builder: Builder, step: Step, position: int) -> Expression:
-    shape, axis, block = step.result.shape, step.attrs["axis"], step.attrs["block_size"]
-    view = _lined_up(builder, step.input(position), axis, len(shape))
-    if not block or not view.rank:
-        return view
-    index = positions(shape[axis], axis, len(shape))
-    return take(
-        view, axis, term("min({0} / {1}, {2})", index, argument(block), argument(view.shape[axis] - 1), dtype=INT32)
+def _scaling(builder: Builder, codes: Tensor | None, scale: Tensor | None, zero: Tensor | None, axis: int) -> Scaling:
+    assert codes is not None
+    rank, offset = len(codes.shape), builder.code_offset(codes)
+    zeros = _lined_up(builder, zero, axis, rank)
+    if offset and zeros.is_constant:
+        zeros = zeros.derive("unsigned", zeros.shape, lambda values: values.astype(INT32) + offset, UINT8)
+    elif offset:
+        zeros = builder.scratch(term("{0} + {1}", zeros, literal(offset, INT32), dtype=UINT8), zeros.shape)
+    return Scaling(_lined_up(builder, scale, axis, rank, 1), zeros, codes.dtype, offset, axis % max(rank, 1))
+
+
+def _scaling_of(builder: Builder, step: Step) -> Scaling:
+    """Of a QuantizeLinear or DequantizeLinear."""
+    codes = step.inputs[0] if step.op == DEQUANTIZE else step.result
+    scaling = _scaling(builder, codes, step.input(1), step.input(2), step.attrs["axis"])
+    return replace(scaling, block=step.attrs["block_size"]) if not scaling.is_uniform else scaling
+
+
+def codes_of(builder: Builder, step: Step) -> Codes:
+    """What a DequantizeLinear reads."""
+    return Codes(builder.view(step.inputs[0]), _scaling_of(builder, step))
+
+
+def _per_element(view: View, scaling: Scaling, step: Step) -> Expression:
+    if not scaling.block or not view.rank:
+        return parameter(view)
+    shape, axis = step.result.shape, scaling.axis
+    limits = argument(scaling.block), argument(view.shape[axis] - 1)
+    return as_float(
+        take(view, axis, term("min({0} / {1}, {2})", positions(shape[axis], axis, len(shape)), *limits, dtype=INT32))
     )
 
 
-def _quantized(value: Expression, zero: Expression, dtype: DType) -> Expression:
-    limits = np.iinfo(dtype)
-    return term(
-        "fmin(fmax(rint({0}) + {1}, {2}), {3})", value, zero, literal(limits.min), literal(limits.max), dtype=dtype
-    )
+def rescaled(builder: Builder, step: Step, x: Expression, *, follows_sums: bool = False) -> Expression:
+    """The value of a QuantizeLinear or DequantizeLinear.
 
-
-def _quantize(builder: Builder, step: Step) -> None:
-    scale = _parameter(builder, step, 1)
-    ratio: Expression = term("{0} / {1}", cast(builder.view(step.inputs[0]), FLOAT32), scale)
+    Dividing is slow. A value that `follows_sums` is already rounded more than multiplying instead would round it.
+    """
+    assert step.op in RESCALING
+    scaling = _scaling_of(builder, step)
+    scale, zero = (_per_element(view, scaling, step) for view in (scaling.scale, scaling.zero))
+    if step.op == DEQUANTIZE:
+        return dequantized(x, scale, zero)
+    ratio: Expression = term("{0} / {1}", cast(x, FLOAT32), scale)
+    if follows_sums and scaling.scale.is_constant and not scaling.block and (scaling.scale.values() > 1e-30).all():
+        ratio = term("{0} * {1}", x, parameter(View.constant(np.asarray(1 / scaling.scale.values().astype(FLOAT32)))))
     declared = step.inputs[1] and step.inputs[1].dtype  # --precision may have narrowed the scale itself
     is_half = declared == np.float16 and step.attrs.get("precision", 0) != onnx.TensorProto.FLOAT
-    ratio = cast(ratio, FLOAT16) if is_half else ratio
-    builder.store(step.result, _quantized(ratio, _parameter(builder, step, 2), step.result.dtype))
+    return scaling.rounded(cast(ratio, FLOAT16) if is_half else ratio, zero)
 
 
-def _dequantize(builder: Builder, step: Step) -> None:
-    centered = term("{0} - {1}", builder.view(step.inputs[0]), _parameter(builder, step, 2), dtype=INT32)
-    builder.store(step.result, term("{0} * {1}", cast(centered, FLOAT32), _parameter(builder, step, 1)))
+def _rescale(builder: Builder, step: Step) -> None:
+    builder.store(step.result, rescaled(builder, step, builder.operand(step.inputs[0])))
 
 
-def _centered(builder: Builder, x: View, zero: View, dtype: DType) -> View:
+def _quantize_dynamically(builder: Builder, step: Step) -> None:
+    x, (codes, *parameters) = builder.view(step.inputs[0]), map(step.output, range(3))
+    scale, zero = (
+        builder.output(tensor).view if tensor else View.empty((), dtype)
+        for tensor, dtype in zip(parameters, (FLOAT32, UINT8), strict=True)
+    )
+    flat = builder.reshape(x.permute(x.order), (x.size,))
+    flat = flat if flat.strides[0] == 1 else builder.scratch(flat, flat.shape)
+    builder.emit(QuantizationRange(Output(scale), flat, zero))
+    if codes:
+        builder.store(codes, Scaling(scale, zero, UINT8).rounded(term("{0} / {1}", x, scale)))
+
+
+def _operands(builder: Builder, step: Step, first_axis: int, second_axis: int) -> tuple[Codes, Codes]:
+    def codes(position: int, scale: int | None, zero: int, axis: int) -> Codes:
+        tensor = step.inputs[position]
+        view = builder.view(tensor)
+        scaling = _scaling(builder, tensor, step.input(scale) if scale else None, step.input(zero), axis)
+        return Codes(view, scaling)
+
+    if step.op in SUMS_INTEGERS:
+        return codes(0, None, 2, first_axis), codes(1, None, 3, second_axis)
+    return codes(0, 1, 2, first_axis), codes(3, 4, 5, second_axis)
+
+
+def _result_scaling(builder: Builder, step: Step, axis: int) -> Scaling:
+    return _scaling(builder, step.result, step.input(6), step.input(7), axis)
+
+
+def _from_sums(builder: Builder, step: Step, output: Output, operands: IntegerOperands, bias: View | None) -> Output:
+    if step.op in SUMS_INTEGERS:
+        return output
+    if bias and not bias.is_constant:
+        bias = builder.scratch(cast(bias, FLOAT32), bias.shape)
+    scaling, total = _result_scaling(builder, step, -1 if bias else -2), RESULT
+    total = term("{0} + {1}", total, parameter(bias)) if bias else total
+    return output.of(scaling.rounded(operands.scaled(total, scaling.scale)))
+
+
+def _centred(builder: Builder, codes: Codes, dtype: DType) -> View:
+    x, zero = codes.values, codes.scaling.zero
     if x.is_constant and zero.is_constant:
         zeros = zero.values().astype(INT32)
-        return x.derive(
-            ("centered", zeros.shape, zeros.tobytes(), dtype), x.shape, lambda values: values - zeros, dtype
-        )
-    return builder.scratch(term("{0} - {1}", x, zero, dtype=dtype), x.shape)
+        return x.derive(("centred", zeros.shape, zeros.tobytes(), dtype), x.shape, lambda values: values - zeros, dtype)
+    return builder.scratch(term("{0} - {1}", as_float(x), parameter(zero), dtype=dtype), x.shape)
 
 
-def _operands(step: Step) -> list[Tensor | None]:
-    """The first operand and its zero point, then the second and its."""
-    return [step.input(position) for position in ((0, 2, 3, 5) if step.op.startswith("QLinear") else (0, 2, 1, 3))]
-
-
-def _finish(builder: Builder, step: Step, total: Expression, first_axis: int, second_axis: int) -> None:
-    if step.op.startswith("QLinear"):
-        rank = len(step.result.shape)
-        axes = {1: first_axis, 4: second_axis, 6: first_axis, 7: first_axis}
-        a, b, y, zero = (_lined_up(builder, step.input(position), axis, rank) for position, axis in axes.items())
-        total = _quantized(term("{0} * ({1} * {2} / {3})", cast(total, FLOAT32), a, b, y), zero, step.result.dtype)
+def _finish(builder: Builder, step: Step, total: Expression, a: View, b: View, axis: int) -> None:
+    """Where the sums were stored first. a and b are the operands' scales."""
+    if step.op not in SUMS_INTEGERS:
+        scaling = _result_scaling(builder, step, axis)
+        total = scaling.rounded(term("{0} * ({1} * {2} / {3})", cast(total, FLOAT32), a, b, scaling.scale))
     builder.store(step.result, total)
 
 
 def _matmul(builder: Builder, step: Step) -> None:
-    """The fast float32 kernel, on slices of the depth that are short enough to be exact."""
-    first, first_zero, second, second_zero = _operands(step)
-    a = _centered(builder, builder.view(first), _lined_up(builder, first_zero, 0, 2), FLOAT32)
-    b = _centered(builder, builder.view(second), _lined_up(builder, second_zero, 1, 2), FLOAT32)
+    """A computed second factor takes the float32 kernel, on slices of the depth that are short enough to be exact."""
+    first, second = _operands(builder, step, -2, -1)
+    if second.values.rank == 2 and (integers := IntegerOperands.of(first, second, 1, may_wrap=True)):
+        multiply_integers(builder, _from_sums(builder, step, builder.output(step.result), integers, None), integers)
+        return
+    a, b = (_centred(builder, codes, FLOAT32) for codes in (first, second))
     total: Expression = literal(0, INT32)
     for start in range(0, a.shape[-1], _EXACT_DEPTH):
         count, part = min(_EXACT_DEPTH, a.shape[-1] - start), View.empty(step.result.shape)
         multiply(builder, Output(part), a.slice(-1, start, count), b.slice(max(b.rank - 2, 0), start, count))
         total = apply("Add", builder.scratch(total, part.shape) if start else total, cast(part, INT32))
-    _finish(builder, step, total, -2, -1)
+    _finish(builder, step, total, first.scaling.scale, second.scaling.scale, -2)
 
 
 def _conv(builder: Builder, step: Step) -> None:
-    first, first_zero, second, second_zero = _operands(step)
-    x, w = builder.view(first), builder.view(second)
-    dtype = FLOAT32 if w.size <= _EXACT_DEPTH * w.shape[0] else INT32
-    x = _centered(builder, x, _lined_up(builder, first_zero, 1, x.rank), dtype)
-    w = _centered(builder, w, _lined_up(builder, second_zero, 0, w.rank), dtype)
-    sums = View.empty(step.result.shape, dtype, channels_last(x.rank))
-    convolve(builder, step, Output(as_volume(sums)), x, w)
-    bias = _lined_up(builder, step.input(8), 1, x.rank)
-    _finish(builder, step, apply("Add", cast(sums, INT32), bias), 1, 1)
+    first, second = _operands(builder, step, 1, 0)
+    rank, bias = first.values.rank, _lined_up(builder, step.input(8), 0, 1)
+    if bias.size not in (1, step.result.shape[1]):
+        raise ShapeError(f"the bias {list(bias.shape)} does not fit {step.result.shape[1]} channels")
+    if integers := IntegerOperands.of(first, second, 0, may_wrap=True):
+        output = _from_sums(builder, step, volume_output(builder, step), integers, bias)
+        convolve_integers(builder, step, output, integers)
+        return
+    dtype = FLOAT32 if second.values.size <= _EXACT_DEPTH * second.values.shape[0] else INT32
+    sums = View.empty(step.result.shape, dtype, channels_last(rank))
+    convolve(builder, step, Output(as_volume(sums)), _centred(builder, first, dtype), _centred(builder, second, dtype))
+    total = apply("Add", cast(sums, INT32), _lined_up(builder, step.input(8), 1, rank))
+    _finish(builder, step, total, first.scaling.scale, _lined_up(builder, step.input(4), 1, rank), 1)
 
 
 LOWERINGS: dict[str, Lowering] = {
+    **dict.fromkeys(RESCALING, _rescale),
     "ConvInteger": _conv,
-    "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": _quantize_dynamically,
     "MatMulInteger": _matmul,
     "QLinearConv": _conv,
     "QLinearMatMul": _matmul,
-    "QuantizeLinear": _quantize,
 }

@@ -1,6 +1,7 @@
 """How a fused group becomes kernels.
 
-A group is one or two segments. A segment is a head and the elementwise layers that run in its store.
+A group is one or two segments. A segment is a head and the elementwise layers that run in its store. Before them
+may stand DequantizeLinear layers, whose readers then take the codes.
 """
 
 import itertools
@@ -12,10 +13,12 @@ from netconv.kernels.core.formula import RESULT, Expression
 from netconv.model.bound import Step, Tensor
 from netconv.model.limits import MOST_FUSED_OPERANDS
 from netconv.model.operation import Operation
-from netconv.model.ops.table import ELEMENTWISE, GROUP_HEADS
-from netconv.model.types import FLOAT32, FLOAT64
+from netconv.model.ops.quantization import DEQUANTIZE, RESCALING, SUMS_INTEGERS
+from netconv.model.ops.table import ELEMENTWISE, GROUP_HEADS, LINEAR
+from netconv.model.types import FLOAT32, FLOAT64, NARROW_INTEGERS
 from netconv.runtime.lowering.builder import Builder
 from netconv.runtime.lowering.elementwise import expression_of
+from netconv.runtime.lowering.quantization import rescaled
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def groups_in_branch(choice: BoundLayer, sources: Callable[[Operation], list[str
 def segments_of(group: Sequence[BoundLayer]) -> list[list[BoundLayer]]:
     segments: list[list[BoundLayer]] = []
     for layer in group:
-        if segments and layer.op in ELEMENTWISE:
+        if segments and layer.op in ELEMENTWISE | RESCALING:
             segments[-1].append(layer)
         else:
             segments.append([layer])
@@ -76,17 +79,47 @@ def fusion_obstacle(segment: Sequence[BoundLayer], needed: Collection[Step], rea
         return "a later part of the group reads a value from its middle"
     if any(step.result.shape != head.result.shape for step in members):
         return "a value inside the group is broadcast to a larger shape"
-    values = {tensor for step in members for tensor in (*step.data_inputs(), step.result)}
-    if any(tensor.dtype != FLOAT32 for tensor in values) or any(t.dtype == FLOAT64 for t in head.data_inputs()):
+    floats = (tensor for step in members for tensor in _floats_of(step, head))
+    if any(tensor.dtype != FLOAT32 for tensor in floats) or any(t.dtype == FLOAT64 for t in head.data_inputs()):
         return "only float32 layers are fused"
-    operands = values - {step.result for step in (head, *members)}
+    results = {step.result for step in (head, *members)}
+    if any(not results.isdisjoint(step.inputs[1:]) for step in members if step.op in RESCALING):
+        return "it computes a scale that it uses"
+    operands = {tensor for step in members for tensor in step.data_inputs()} - results
     if sum(not (tensor.is_constant and tensor.size == 1) for tensor in operands) > MOST_FUSED_OPERANDS:
         return "it has too many operands for one kernel"
     return None
 
 
+def _floats_of(member: Step, head: Step) -> list[Tensor]:
+    """What it reads and writes, apart from the integers that a store can hold."""
+    if member.op in RESCALING:
+        return [*member.data_inputs()[member.op == DEQUANTIZE : 2], *[member.result] * (member.op == DEQUANTIZE)]
+    is_first_cast = member.op == "Cast" and head.op in SUMS_INTEGERS and member.inputs[0] is head.result
+    return [*member.data_inputs()[is_first_cast:], member.result]
+
+
+def is_deferrable(layer: BoundLayer, readers: Sequence[BoundLayer], reads: Counter[Tensor]) -> bool:
+    """Whether these readers can do the work of a DequantizeLinear."""
+    step, *others = layer.steps
+    if others or step.op != DEQUANTIZE or step.result.dtype != FLOAT32 or not step.inputs[0]:
+        return False
+    if "int" not in step.inputs[0].dtype.name or step.inputs[0].dtype.itemsize > 2:
+        return False
+    inside = sum(tensor is step.result for reader in readers for own in reader.steps for tensor in own.data_inputs())
+    is_on_device = step.inputs[0].dtype in NARROW_INTEGERS and not step.attrs["block_size"]
+    return 0 < reads[step.result] <= inside and (step.result.is_constant or is_on_device)
+
+
 def epilogue(builder: Builder, head: Step, members: Sequence[Step]) -> tuple[Tensor, Tensor, Expression]:
     inside: dict[Tensor | None, Expression] = {head.result: RESULT}
+
+    def operand(tensor: Tensor | None) -> Expression:
+        return inside.get(tensor) or builder.operand(tensor)
+
     for step in members:
-        inside[step.result] = expression_of(step, lambda tensor: inside.get(tensor) or builder.operand(tensor))
+        if step.op in RESCALING:
+            inside[step.result] = rescaled(builder, step, operand(step.inputs[0]), follows_sums=head.op in LINEAR)
+        else:
+            inside[step.result] = expression_of(step, operand)
     return head.result, members[-1].result, inside[members[-1].result]

@@ -6,23 +6,33 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal, NamedTuple
 
+from netconv.kernels.core.formula import literal, term
 from netconv.kernels.core.problems import Attention, Pair, Problem
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Binding, Step, Tensor
 from netconv.model.errors import UnsupportedError
-from netconv.model.graph import Model, chain_kind
+from netconv.model.graph import Model, chain_kind, head_of
 from netconv.model.operation import Operation
 from netconv.model.sizes.size import found_equal, is_found_empty
 from netconv.model.states import stays_as_it_was
-from netconv.model.types import FLOAT64, Array, Shape
+from netconv.model.types import FLOAT64, INT32, UINT8, Array, DType, Shape
 from netconv.runtime.lowering.builder import Builder
 from netconv.runtime.lowering.layout import Layout
+from netconv.runtime.lowering.quantization import codes_of
 from netconv.runtime.lowering.table import LOWERINGS, NARROWING, takes_type
 from netconv.runtime.planning.chains.attention import lower_attention
 from netconv.runtime.planning.chains.chain import Chain, SplitError
 from netconv.runtime.planning.chains.rms_norm import lower_rms_norm
 from netconv.runtime.planning.chains.rotary import lower_rotary
-from netconv.runtime.planning.groups import BoundLayer, epilogue, fusion_obstacle, groups_in_branch, leaks, segments_of
+from netconv.runtime.planning.groups import (
+    BoundLayer,
+    epilogue,
+    fusion_obstacle,
+    groups_in_branch,
+    is_deferrable,
+    leaks,
+    segments_of,
+)
 from netconv.runtime.planning.state_layout import StateViews, place_states
 
 Status = Literal["EXECUTED", "FUSED", "FOLDED", "OPTIMIZED_OUT"]
@@ -77,17 +87,18 @@ def lower_model(
     half: Collection[str] = (),
     probe: Probe = NO_PROBE,
     states: Mapping[str, str] | None = None,
+    code_type: Callable[[], DType] = lambda: UINT8,
 ) -> Work:
     """With a probe, the outputs are the watched tensors that are computed on the device."""
-    return _Lowerer(model, binding, kernel_obstacle, half).run(probe, states or {})
+    return _Lowerer(model, binding, kernel_obstacle, Layout(model, binding, half, code_type)).run(probe, states or {})
 
 
 class _Lowerer:
-    def __init__(self, model: Model, binding: Binding, kernel_obstacle: KernelObstacle, half: Collection[str]) -> None:
+    def __init__(self, model: Model, binding: Binding, kernel_obstacle: KernelObstacle, layout: Layout) -> None:
         self._model = model
         self._binding = binding
         self._kernel_obstacle = kernel_obstacle
-        self._layout = Layout(model, binding, half)
+        self._layout = layout
         self._needed, self._reads = _needed_steps(binding)
 
     def run(self, probe: Probe, pairs: Mapping[str, str]) -> Work:
@@ -104,7 +115,8 @@ class _Lowerer:
                 layers += (work := self._group(part))
                 for name, tensor in part[-1].results.items():
                     if name in probe.watched and name not in outputs and self._layout.has(tensor):
-                        replacement = probe.replacements.get(name) if any(layer.problems for layer in work) else None
+                        is_written = part[-1].op == "Concat" or any(layer.problems for layer in work)
+                        replacement = probe.replacements.get(name) if is_written else None
                         outputs[name], copies = self._tap(name, tensor, replacement)
                         layers.append(copies)
         if not stage.is_whole:
@@ -157,9 +169,12 @@ class _Lowerer:
     def _tap(self, name: str, tensor: Tensor, replacement: Array | None) -> tuple[View, LayerWork]:
         builder = Builder(self._layout)
         view, copy = self._layout.view(tensor), View.empty(tensor.shape, tensor.dtype)
-        builder.copy(view, copy)
+        offset = self._layout.code_offset(tensor)
+        builder.copy(term("{0} - {1}", view, literal(offset, INT32), dtype=INT32) if offset else view, copy)
         if replacement is not None and (replacement.shape, replacement.dtype) == (tensor.shape, tensor.dtype):
-            builder.copy(View.constant(replacement), view)
+            builder.copy(
+                View.constant((replacement.astype(INT32) + offset).astype(UINT8) if offset else replacement), view
+            )
         label = f"{name} (probe)"
         return copy, LayerWork(label, "Copy", "EXECUTED", problems=builder.problems, names=[label])
 
@@ -170,6 +185,21 @@ class _Lowerer:
         return {name: self._binding.tensors[name] for name in operation.outputs if name}
 
     def _group(self, group: list[BoundLayer]) -> list[LayerWork]:
+        start = group.index(head_of(group))
+        rest, builder = group[start:], Builder(self._layout)
+        deferred = [layer for layer in group[:start] if is_deferrable(layer, rest, self._reads)]
+        apart = [self._layer(layer, []) for layer in group[:start] if layer not in deferred]
+        for step in (layer.steps[0] for layer in deferred):
+            try:
+                self._layout.codes[step.result] = codes_of(builder, step)
+            except ShapeError as error:
+                raise step.operation.error(f"{error}.") from error
+        head, *others = self._from_head(rest)
+        names = [*head.names, *(name for layer in deferred for name in layer.sources)]
+        head = replace(head, problems=[*builder.problems, *head.problems], names=names) if deferred else head
+        return [*apart, *_fused_into([rest[0], *deferred]), head, *others]
+
+    def _from_head(self, group: list[BoundLayer]) -> list[LayerWork]:
         # The Attention operator is defined by the same layers that exporters spell out.
         operators = [layer.op for layer in group]
         if kind := "attention" if operators == ["Attention"] else chain_kind(operators):

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from netconv.kernels.core.launch import Launch
 from netconv.kernels.core.problems import Loop, Problem
 from netconv.kernels.core.view import Storage, View
+from netconv.kernels.generic.operands import input_type
 from netconv.model.bound import Binding
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
@@ -68,7 +70,9 @@ def make_schedule(
     probe: Probe = NO_PROBE,
     states: Mapping[str, str] | None = None,
 ) -> Schedule:
-    work = lower_model(model, binding, selector.fusion_obstacle, half, probe, states)
+    work = lower_model(
+        model, binding, selector.fusion_obstacle, half, probe, states, partial(input_type, selector.target)
+    )
     layers = {id(layer): ScheduledLayer(layer) for layer in work.layers}
     if binding.stage.is_whole:  # otherwise a layer may run in several stages
         selector.check_overrides(work.layers)

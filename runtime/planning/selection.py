@@ -50,9 +50,7 @@ class Candidate:
 
 def _variants(problem: Problem, target: Target) -> list[Variant[Any]]:
     return [
-        variant
-        for variant in VARIANTS
-        if isinstance(problem, variant.solves) and variant.family in (None, target.family)
+        variant for variant in VARIANTS if type(problem) is variant.solves and variant.family in (None, target.family)
     ]
 
 

@@ -41,8 +41,8 @@ def test_a_forced_slow_kernel_is_ranked_first_and_flagged(vovnet, cli, monkeypat
 
 
 def test_the_other_flags(tmp_path, cli):
-    body = "a = Conv(x, w) b = Conv(a, v) c = Concat<axis=1>(b, x) y = Flatten(c)"
-    model = make_model("(float[1,8,5,5] x, float[8,8,1,1] v) => (float[1,400] y)", body, w=(8, 8, 1, 1))
+    body = "a = Conv(x, w) b = MatMul(v, v) c = Concat<axis=1>(a, x) y = Flatten(c)"
+    model = make_model("(float[1,8,5,5] x, int32[8,8] v) => (float[1,400] y, int32[8,8] b)", body, w=(8, 8, 1, 1))
     onnx.save(model, tmp_path / "m.onnx")
     flags = {name: row["flags"] for name, row in profile(cli, tmp_path / "m.onnx", "--kernel-family", "cpu").items()}
     assert [[flag["kind"] for flag in flags[name]] for name in "abcy"] == [
@@ -50,7 +50,7 @@ def test_the_other_flags(tmp_path, cli):
         ["fallback"],
         *[["layout copy"]] * 2,
     ]
-    assert "its weights are computed" in flags["b"][0]["reason"]
+    assert "floating point only" in flags["b"][0]["reason"]
     narrow = profile(cli, tmp_path / "m.onnx", "--kernel-family", "gpu", "--local-size", "a=1,1,1")["a"]["flags"]
     assert "narrow work-group" in [flag["kind"] for flag in narrow]
 

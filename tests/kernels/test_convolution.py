@@ -123,10 +123,10 @@ def test_depthwise_and_pointwise_as_one(name, device):
     assert bench.check(device, Pair.of(first[1], second), expected, device.target("cpu")) == {"conv_separable"}
 
 
-def test_computed_weights_take_the_fallback(device):
+def test_computed_weights_are_packed_on_the_device(device):
     bench, problem, expected = build(CASES["grouped"])
     problem = replace(problem, w=bench.input(problem.w.values()))
-    assert bench.check(device, problem, expected) == {"conv_plain"}
+    assert bench.check(device, problem, expected) == {"conv_direct", "conv_plain"}
 
 
 @pytest.mark.slow

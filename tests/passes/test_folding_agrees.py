@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import netconv
+from netconv.model.ops.elementwise import ACTIVATION_GRADIENT
 from netconv.model.ops.table import ELEMENTWISE, REDUCTIONS
 from tests.support.graphs import checked, convert, make_model, operators
 
@@ -59,7 +60,7 @@ def takes(op, dtype):
 def test_elementwise_operators_at_extreme_values(dtype):
     a, b = (np.ascontiguousarray(grid) for grid in np.meshgrid(extremes(dtype), extremes(dtype)))
     layers = []
-    for op in sorted(ELEMENTWISE - {"BatchNormalization", "BitCast", "Clip"}):
+    for op in sorted(ELEMENTWISE - {"BatchNormalization", "BitCast", "Clip", ACTIVATION_GRADIENT}):
         is_binary = onnx.defs.get_schema(op, OPSET).max_input > 1
         layers += [f"{form}(a{', b' * is_binary})" for form in SPELLED.get(op, [op]) if takes(op, dtype)]
     assert len(layers) > 25

@@ -12,6 +12,7 @@ import torch
 from tests.support.detectors import export_torchvision, export_yolo
 from tests.support.graphs import run_onnxruntime
 from tests.support.public_models import cached, from_hub, model_path
+from tests.support.quantized_models import quantize_static
 from tests.support.torch_models import export
 
 VOICE = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
@@ -33,7 +34,8 @@ def shipped_path(name):
         "faster_rcnn": partial(export_torchvision, "fasterrcnn_mobilenet_v3_large_320_fpn"),
         "mask_rcnn": partial(export_torchvision, "maskrcnn_resnet50_fpn", min_size=320, box_detections_per_img=20),
         "yolo11n": export_yolo,
-        "resnet18_qoperator": _make_quantized,
+        "resnet18_qoperator": partial(_make_quantized, form="QOperator", signed=False, per_channel=False),
+        "resnet18_qdq": _make_quantized,
         "minilm_fused": _make_fused,
     }
     return cached(name, makers[name])
@@ -113,22 +115,13 @@ def _normalized_pictures(seed, count):
     return {"x": (_pictures(seed, count, 224, 224) - 0.45) / 0.225}
 
 
-def _make_quantized(path):
+def _make_quantized(path, **options):
     import timm
-    from onnxruntime import quantization
-
-    class Reader(quantization.CalibrationDataReader):
-        batches = iter([_normalized_pictures(0, 8)])
-
-        def get_next(self):
-            return next(self.batches, None)
 
     with tempfile.TemporaryDirectory() as folder:
         module = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
         source = export(module, torch.zeros(2, 3, 224, 224), Path(folder, "float.onnx"), do_constant_folding=True)
-        quantization.quantize_static(
-            source, path, Reader(), quantization.QuantFormat.QOperator, activation_type=quantization.QuantType.QUInt8
-        )
+        quantize_static(source, path, [_normalized_pictures(0, 8)], **options)
 
 
 def _quantized_feeds():

@@ -10,8 +10,16 @@ from ml_dtypes import iinfo
 from netconv.model.ops.convolution import convolution
 from netconv.model.ops.elementwise import widened
 from netconv.model.ops.products import matrix_product
-from netconv.model.ops.record import Batch, Call, NotKnownError, Operator
+from netconv.model.ops.record import Batch, Call, Kind, NotKnownError, Operator
 from netconv.model.types import FLOAT32, Array
+
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+RESCALING = frozenset((QUANTIZE, DEQUANTIZE))
+# The first output of these is a tensor of *codes*: integers that stand for floats.
+WRITES_CODES = frozenset((QUANTIZE, "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"))
+SUMS_INTEGERS = frozenset(("ConvInteger", "MatMulInteger"))
+# They only pick among their inputs' elements, and would pick the same among their codes.
+PICKING = frozenset(("Concat", "Flatten", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"))
 
 
 def _parameter(call: Call, position: int) -> Array:
@@ -49,10 +57,11 @@ def _scaled_axes(call: Call) -> Sequence[int]:
 
 
 OPERATORS = [
-    convolution("ConvInteger"),
+    convolution("ConvInteger", kind=Kind.LINEAR),
     Operator("DequantizeLinear", evaluate=_dequantize, takes_any_type=True, batch=Batch.OTHER_AXES, along=_scaled_axes),
-    matrix_product("MatMulInteger"),
-    convolution("QLinearConv", weights=3),
-    matrix_product("QLinearMatMul", second_factor=3),
+    Operator("DynamicQuantizeLinear"),
+    matrix_product("MatMulInteger", kind=Kind.LINEAR),
+    convolution("QLinearConv", weights=3, kind=Kind.LINEAR),
+    matrix_product("QLinearMatMul", second_factor=3, kind=Kind.LINEAR),
     Operator("QuantizeLinear", evaluate=_quantize, takes_any_type=True, batch=Batch.OTHER_AXES, along=_scaled_axes),
 ]

@@ -74,4 +74,6 @@ LINEAR = _of_kind(Kind.LINEAR)
 REDUCTIONS = _of_kind(Kind.REDUCTION)
 POOLS = _of_kind(Kind.POOL)
 # Their kernels can do elementwise work on each result before they store it.
-GROUP_HEADS = LINEAR | ELEMENTWISE | REDUCTIONS | POOLS | _of_kind(Kind.NORMALIZATION) | {"Resize"}
+GROUP_HEADS = (
+    LINEAR | ELEMENTWISE | REDUCTIONS | POOLS | _of_kind(Kind.NORMALIZATION) | {"Resize", quantization.QUANTIZE}
+)

@@ -1,0 +1,156 @@
+"""A quantized source, edited so that ONNX Runtime computes it in floats. It shares no code with netconv's passes.
+
+ONNX Runtime's integer kernels saturate on processors without VNNI, and never show a value before it is rounded.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from netconv.peers.onnx_edits import all_graphs, names_read
+
+UNROUNDED = ":unrounded"  # ends the name of a tensor of codes, as they were before rounding
+_FLOAT, _DOUBLE, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.INT32
+# Where each operand starts, which its scale and zero point follow, and where the result's scale stands.
+_QLINEAR = {
+    **dict.fromkeys(("Add", "Mul"), ((0, 3), 6)),
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid"), ((0,), 3)),
+}
+
+
+class _Writer:
+    """Writes the nodes that take the place of one."""
+
+    def __init__(self, node: onnx.NodeProto) -> None:
+        self.inputs, self.result, self.nodes = [*node.input, *[""] * 9], node.output[0], list[onnx.NodeProto]()
+        self._replaced = node.op_type
+        self.options = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+
+    def add(self, op: str, *inputs: str, to_name: str = "", **options: Any) -> str:
+        name, given = to_name or f"{self.result}:{self._replaced}{len(self.nodes)}", list(inputs)
+        while given and not given[-1]:
+            given.pop()
+        self.nodes.append(onnx.helper.make_node(op, given, [name], **options))
+        return name
+
+    def number(self, value: float, dtype: type = np.float32) -> str:
+        return self.add("Constant", value=onnx.numpy_helper.from_array(np.array(value, dtype)))
+
+    def real(self, position: int, **options: Any) -> str:
+        return self.add("DequantizeLinear", *self.inputs[position : position + 3], **options)
+
+    def centred(self, codes: str, zero: str, to: int) -> str:
+        wide = self.add("Cast", codes, to=to)
+        return self.add("Sub", wide, self.add("Cast", zero, to=to)) if zero else wide
+
+    def finish(self, value: str, scale: int | None = None, like: str = "") -> None:
+        if scale is None or not self.inputs[scale]:
+            self.add("Identity", value, to_name=self.result)
+            return
+        zero = self.inputs[scale + 1] or self.add("Gather", self._zeros_like(like), self.number(0, np.int64))
+        self.add("QuantizeLinear", value, self.inputs[scale], zero, to_name=self.result)
+
+    def _zeros_like(self, codes: str) -> str:
+        flat = self.add("Reshape", codes, self.add("Constant", value=onnx.numpy_helper.from_array(np.array([-1]))))
+        return self.add("Sub", flat, flat)
+
+
+def spell_out(proto: onnx.ModelProto) -> None:
+    """Each integer operator that sums or rounds becomes a float one, between DequantizeLinear and QuantizeLinear."""
+    for graph in reversed(all_graphs(proto)):
+        _set_nodes(graph, [new for node in graph.node for new in _spelled(node)])
+
+
+def _set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    copies = onnx.GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(copies.node)
+
+
+def _spelled(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    op, new = node.op_type, _Writer(node)
+    given, options = new.inputs, new.options
+    if op == "QLinearConv":
+        shape = _by_channel(new, given[3])
+        scale, zero = (new.add("Reshape", parameter, shape) for parameter in given[4:6])
+        weights = new.add("Mul", new.centred(given[3], zero, _FLOAT), scale)
+        bias = given[8] and new.add("Mul", new.add("Cast", given[8], to=_FLOAT), new.add("Mul", given[1], given[4]))
+        new.finish(new.add("Conv", new.real(0), weights, bias, **options), 6)
+    elif op == "QLinearMatMul":
+        new.finish(new.add("MatMul", new.real(0), new.add("Mul", new.centred(given[3], given[5], _FLOAT), given[4])), 6)
+    elif op.startswith("QLinear") and op[7:] in _QLINEAR and not options.pop("channels_last", 0):
+        operands, position = _QLINEAR[op[7:]]
+        new.finish(new.add(op[7:], *map(new.real, operands), **options), position, given[0])
+    elif op == "QLinearConcat":
+        new.finish(new.add("Concat", *map(new.real, range(2, len(node.input), 3)), **options), 0)
+    elif op == "QGemm":
+        b = new.add("Transpose", given[3]) if options.pop("transB", 0) else given[3]
+        factors = new.real(0), new.add("Mul", new.centred(b, given[5], _FLOAT), given[4])
+        bias = new.add("Cast", given[6], to=_FLOAT) if given[6] else new.number(0)
+        bias = new.add("Mul", bias, new.add("Mul", given[1], given[4]))
+        new.finish(new.add("Gemm", *factors, bias, beta=options.get("alpha", 1.0), **options), 7)
+    elif op in ("ConvInteger", "MatMulInteger"):
+        to = _FLOAT if op == "ConvInteger" else _DOUBLE  # it has no Conv on doubles
+        zero = new.add("Reshape", given[3], _by_channel(new, given[1])) if given[3] and to == _FLOAT else given[3]
+        sums = new.add(op[:-7], new.centred(given[0], given[2], to), new.centred(given[1], zero, to), **options)
+        new.finish(new.add("Cast", sums, to=_INT32))
+    elif op in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat"):
+        if op == "DynamicQuantizeMatMul":
+            a, scale, zero = (f"{new.result}:{part}" for part in ("codes", "scale", "zero"))
+            new.nodes.append(onnx.helper.make_node("DynamicQuantizeLinear", given[:1], [a, scale, zero]))
+            given = [a, given[1], scale, given[2], zero, *given[3:]]
+        sums = new.add("MatMul", new.centred(given[0], given[4], _FLOAT), new.centred(given[1], given[5], _FLOAT))
+        y = new.add("Mul", sums, new.add("Mul", given[2], given[3]))
+        new.finish(new.add("Add", y, given[6]) if given[6] else y)
+    for attribute in node.attribute:
+        if op == "MatMulNBits" and attribute.name == "accuracy_level":
+            attribute.i = 1  # float32
+    return new.nodes or [node]
+
+
+def _by_channel(new: _Writer, weights: str) -> str:
+    """The shape [-1, 1, 1, ...], of the weights' rank."""
+    ones = new.add("Div", shape := new.add("Shape", weights), shape)
+    first, rest = (new.add("Constant", value=onnx.numpy_helper.from_array(np.array([n]))) for n in (-1, 1))
+    return new.add("Concat", first, new.add("Slice", ones, rest, new.add("Shape", ones)), axis=0)
+
+
+def add_unrounded(graph: onnx.GraphProto, *, are_read: bool) -> None:
+    """Each quantizer of data also gives its codes as they are before rounding. Their readers may take those instead."""
+    weights = {tensor.name for tensor in graph.initializer}
+    data, nodes = {info.name for info in graph.input} - weights, []
+    while reached := {out for n in graph.node if not data.isdisjoint(names_read(n)) for out in n.output if out} - data:
+        data |= reached
+    for node in graph.node:
+        new, reads_data = _Writer(node), not data.isdisjoint(node.input[:1])
+        if node.op_type == "DequantizeLinear" and reads_data and are_read:
+            scale, zero = _spread(new, node.input[0], *new.inputs[1:3])
+            new.finish(new.add("Mul", new.add("Sub", new.add("Cast", node.input[0], to=_FLOAT), zero), scale))
+        elif node.op_type in ("DynamicQuantizeLinear", "QuantizeLinear") and reads_data:
+            node.output[0] += ":rounded" * are_read
+            scale, zero = _spread(new, node.input[0], *(node.output[1:] or new.inputs[1:3]))
+            ratio = new.add("Add", new.add("Div", new.add("Cast", node.input[0], to=_FLOAT), scale), zero)
+            codes, half = new.add("Cast", node.output[0], to=_FLOAT), new.number(0.5)
+            # A value that saturates stays within half a step of its code.
+            limited = new.add("Min", new.add("Max", ratio, new.add("Sub", codes, half)), new.add("Add", codes, half))
+            new.add("Identity", limited, to_name=new.result + UNROUNDED * (not are_read))
+            nodes.append(node)
+        nodes += new.nodes or [node]
+    _set_nodes(graph, nodes)
+    if are_read:
+        del graph.value_info[:]
+        for info in graph.output:
+            info.ClearField("type")
+
+
+def _spread(new: _Writer, like: str, scale: str, zero: str) -> tuple[str, str]:
+    """The scale and the zero point of each element, as floats."""
+    ones = new.add("Expand", new.number(1, np.uint8), new.add("Shape", like))
+    options = {name: value for name, value in new.options.items() if name in ("axis", "block_size")}
+
+    def spread(parameter: str) -> str:
+        return new.add("DequantizeLinear", ones, new.add("Cast", parameter, to=_FLOAT), **options)
+
+    return spread(scale), spread(zero) if zero else new.number(0)

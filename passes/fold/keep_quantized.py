@@ -1,0 +1,48 @@
+"""Quantize(pick(Dequantize(x))) = pick(Quantize(Dequantize(x))), for a layer that only picks among its inputs.
+
+So a Concat, a MaxPool or a view works on the codes. Where the two scalings are the same, both fall away.
+"""
+
+import numpy as np
+
+from netconv.model.graph import Model, constant_value, optional_input, producer
+from netconv.model.node import Node, Tensor
+from netconv.model.ops.quantization import DEQUANTIZE, PICKING, QUANTIZE
+from netconv.model.patch import Patch
+from netconv.model.types import FLOAT32, INT8, UINT8
+from netconv.passes.base import Match, Pass, Stage
+
+
+def _uniform_scaling(node: Node, codes: Tensor) -> tuple[object, float, int] | None:
+    """The type, scale and zero point, if they are constant and keep the order of values."""
+    zero = optional_input(node, 2)
+    values = constant_value(node.inputs[1]), constant_value(zero) if zero else np.zeros((), int)
+    scale, point = (value.item() if value is not None and value.size == 1 else None for value in values)
+    is_plain = codes.dtype in (INT8, UINT8) and node.inputs[1].dtype == FLOAT32 and not node.attrs.get("block_size")
+    return (codes.dtype, scale, point) if is_plain and scale and 1e-30 < scale < 1e30 and point is not None else None
+
+
+def _match(model: Model, node: Node) -> Match:
+    picker = producer(node.inputs[0]) if node.op == QUANTIZE else None
+    if picker is None or picker.op not in PICKING or len(picker.outputs) > 1 or node.inputs[0].dtype != FLOAT32:
+        return None
+    data = picker.inputs if picker.op == "Concat" else picker.inputs[:1]
+    sources = [source for source in map(producer, data) if source and source.op == DEQUANTIZE]
+    if len(sources) < len(data) or not (wanted := _uniform_scaling(node, node.outputs[0])):
+        return None
+    alike = [source for source in dict.fromkeys(sources) if _uniform_scaling(source, source.inputs[0]) == wanted]
+    if len(alike) < len(sources) and picker.op != "Concat":
+        return None
+    gone = [source for source in alike if not model.escape(source.outputs[0], [picker])]
+    patch = Patch([*gone, picker, node])
+    codes = [
+        source.inputs[0] if source in alike else patch.add(QUANTIZE, [*source.outputs, *node.inputs[1:]], node.attrs)
+        for source in sources
+    ]
+    picked = patch.add(picker.op, [*codes, *picker.inputs[len(data) :]], picker.attrs, name=picker.name)
+    return patch.replace(node.outputs[0], picked)
+
+
+KEEP_QUANTIZED = Pass(
+    "keep-quantized", "Lets a Concat, MaxPool or view between quantizers work on the codes.", Stage.FOLD, _match
+)

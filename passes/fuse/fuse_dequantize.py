@@ -1,0 +1,47 @@
+"""Lets a group read quantized tensors as they are.
+
+A convolution or product that gets both operands so sums integers. A product that gets only its weights so widens them
+as it multiplies. Any other layer dequantizes each element as it reads it.
+"""
+
+from netconv.model.graph import Model, chain_kind, producer
+from netconv.model.node import Constant, Node
+from netconv.model.ops.quantization import DEQUANTIZE, QUANTIZE
+from netconv.model.ops.table import GROUP_HEADS
+from netconv.model.types import FLOAT32
+from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
+from netconv.passes.fuse.joining import is_plain_rescaling
+
+
+def _holds_weights(source: Node) -> bool:
+    """Training for quantization leaves float weights behind a QuantizeLinear."""
+    writer = producer(source.inputs[0])
+    return isinstance((writer if writer and writer.op == QUANTIZE else source).inputs[0], Constant)
+
+
+def _match(model: Model, node: Node) -> Match:
+    group = model.group(node)
+    if group[0] is not node or node.op not in GROUP_HEADS or chain_kind([member.op for member in group]):
+        return None
+    writers = dict.fromkeys(producer(tensor) for member in group for tensor in member.inputs)
+    sources = [
+        source
+        for source in writers
+        if source and source.op == DEQUANTIZE and len(model.group(source)) == 1 and source.outputs[0].dtype == FLOAT32
+    ]
+    activations = [source for source in sources if not _holds_weights(source) and is_plain_rescaling(source)]
+    multiplies = node.op in ("Gemm", "MatMul") or (node.op == "Conv" and producer(node.inputs[0]) in activations)
+    weights = [
+        source for source in sources if multiplies and _holds_weights(source) and source is producer(node.inputs[1])
+    ]
+    if not (wanted := activations + weights):
+        return None
+    own = [source for source in wanted if not model.escape(source.outputs[0], group)]
+    if not own:
+        return Refusal([*wanted, node], str(model.escape(wanted[0].outputs[0], group)))
+    return Rewrite([*own, *group[1:], node], lambda: model.fuse(own[0], [*own[1:], *group]))
+
+
+FUSE_DEQUANTIZE = Pass(
+    "fuse-dequantize", "Lets a kernel read quantized tensors as they are, and sum integers.", Stage.FEED, _match
+)

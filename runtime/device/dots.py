@@ -1,0 +1,113 @@
+"""Finds a device's instructions for integer dot products, and checks them once against plain arithmetic.
+
+A spelling that the driver's compiler or the processor does not know ends the process, so each is tried in a child.
+"""
+
+import contextlib
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from netconv.kernels.core.launch import Call
+from netconv.kernels.core.target import Dots, Family, Target, plain_dots
+from netconv.kernels.core.view import View
+from netconv.model.types import INT32
+from netconv.runtime.cache_folder import cache_folder, write_whole
+from netconv.runtime.device.opencl import cl
+
+if TYPE_CHECKING:
+    from netconv.runtime.device.devices import Device
+
+_FILE = TypeAdapter(Dots)
+_CHILD = "import sys; from netconv.runtime.device.dots import report; report(*sys.argv[1:])"
+_PATIENCE = 120  # seconds
+_OF_BYTES = ("bytes", "dot_4x8", "dp4a", "vpdpbusd")
+
+
+class _NoAnswerError(Exception):
+    """The child did not get as far as the instruction."""
+
+
+def find_dots(device: "Device", family: Family, lanes: int) -> Dots:
+    key = hashlib.sha256(f"{device.identity}\n{_processor_flags()}\n{family} {lanes}".encode()).hexdigest()[:24]
+    path = cache_folder() / "dots" / f"{key}.json"
+    with contextlib.suppress(OSError, ValidationError):
+        return _FILE.validate_json(path.read_bytes())
+    dots = plain_dots(family, lanes)
+    with contextlib.suppress(_NoAnswerError, OSError, subprocess.TimeoutExpired):
+        dots = _tried(device, family, lanes)
+        write_whole(path, _FILE.dump_json(dots))
+    return dots
+
+
+def _processor_flags() -> str | None:
+    """Virtual processors with one name differ in these."""
+    with contextlib.suppress(OSError):
+        return next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags")), "")
+    return None
+
+
+def _tried(device: "Device", family: Family, lanes: int) -> Dots:
+    def first_sound(spellings: Iterable[str]) -> str | None:
+        return next((each for each in spellings if _is_sound_in_child(device, family, lanes, each)), None)
+
+    plain, flags = plain_dots(family, lanes), _processor_flags()
+    if family == "gpu":
+        offered = {"dp4a": "NVIDIA" in device.handle.vendor}
+        offered["dot_4x8"] = device.kind == "gpu" and "cl_khr_integer_dot_product" in device.handle.extensions
+        return Dots(first_sound(filter(offered.get, offered)) or plain.of_bytes)
+    if not device.description.is_cpu or platform.machine() not in ("AMD64", "x86_64"):
+        return plain
+    # The intrinsic's operands are bytes in newer versions of LLVM, and words in older ones.
+    forms = ("intrinsic", "intrinsic_words", "assembly", "vex") if flags is None or "vnni" in flags else ()
+    of_bytes = first_sound(f"vpdpbusd:{form}" for form in forms)
+    fused = [f"vpdpwssd:{form}" for form in forms if of_bytes and form[:4] == of_bytes.partition(":")[2][:4]]
+    return Dots(of_bytes, first_sound([*fused, "pmaddwd"]) or plain.of_shorts)
+
+
+def _is_sound_in_child(device: "Device", family: Family, lanes: int, spelling: str) -> bool:
+    command = [sys.executable, "-c", _CHILD, str(device.index), family, str(lanes), spelling]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with tempfile.TemporaryDirectory() as folder:  # for any core dump
+        said = subprocess.run(command, capture_output=True, cwd=folder, env=environment, timeout=_PATIENCE).stdout
+    if device.identity.encode() not in said.replace(b"\r", b""):
+        raise _NoAnswerError
+    return said.split()[-1] == b"sound"
+
+
+def report(index: str, family: Family, lanes: str, spelling: str) -> None:
+    """What the child does."""
+    from netconv.runtime.device.devices import find_device
+
+    device = find_device(index)
+    print(device.identity, flush=True)
+    print("sound" if is_sound(device, Target(family, int(lanes), 1), spelling) else "wrong", flush=True)
+
+
+def is_sound(device: "Device", target: Target, spelling: str) -> bool:
+    """With values of the whole range, and the extremes at which a shortcut would saturate."""
+    types = (np.uint8, np.int8) if spelling.startswith(_OF_BYTES) else (np.int16, np.int16)
+    random = np.random.default_rng(0)
+    sums, inputs, weights = random.integers(-(2**31), 2**31, (3, 1024), INT32)
+    inputs[:2], weights[:2] = -1, (0x7F7F7F7F, -0x7F7F7F80)
+    products = inputs.view(types[0]).astype(np.int64) * weights.view(types[1])
+    expected = (sums + products.reshape(len(sums), -1).sum(1)).astype(INT32)
+    call = Call("dot_probe", target)
+    call.sum_integers(spelling)
+    arguments, queue = [], cl.CommandQueue(device.context)
+    for name, values in {"sums": sums, "inputs": inputs, "weights": weights}.items():
+        call.tensor(name, View.constant(values), "", written=values is sums)
+        arguments += [device.allocate(values.nbytes, values), np.int32(0)]
+    kernel = cl.Kernel(cl.Program(device.context, call.launch(1).source).build(["-cl-std=CL1.2", "-w"]), "dot_probe")
+    kernel(queue, (len(sums) // target.lanes,), (1,), *arguments)
+    cl.enqueue_copy(queue, sums, arguments[0])
+    return bool((sums == expected).all())
