@@ -53,6 +53,11 @@ class Widened(Term):
 
 
 @dataclass(frozen=True, eq=False)
+class Rounded(Term):
+    """Its first argument as a whole number. Storing a vector as narrow integers rounds the same way."""
+
+
+@dataclass(frozen=True, eq=False)
 class OnBits(Scalar):
     """Code that takes or gives a float64 as its bits. It stands in no expression with other terms."""
 
@@ -69,6 +74,13 @@ class Argument(Term):
     """An integer that follows the input's size, and so must stay out of the source."""
 
     value: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Term):
+    """A float that stays out of the source, so that layers which differ in it share a program."""
+
+    value: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +104,7 @@ def argument(value: int) -> Term:
 
 
 def number(value: float) -> Term:
-    """A float that stays out of the source, so that layers which differ in it share a program."""
-    return term("as_float({0})", argument(int(np.float32(value).view(INT32))))
+    return Number("as_float({0})", (argument(int(np.float32(value).view(INT32))),), value=value)
 
 
 def as_float(value: Expression) -> Expression:

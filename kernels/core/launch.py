@@ -14,7 +14,17 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from netconv.kernels.core.formula import RESULT, VALUE_TYPES, Argument, Checked, Expression, Lookup, Output, walk
+from netconv.kernels.core.formula import (
+    RESULT,
+    VALUE_TYPES,
+    Argument,
+    Checked,
+    Expression,
+    Lookup,
+    Output,
+    Rounded,
+    walk,
+)
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.view import View
 from netconv.model.sizes.size import found_equal, varies
@@ -192,7 +202,11 @@ class Call:
                 lines.append(_Line(kind, name, part.code.format(*arguments)))
         result_type = "ivec" if output.keeps_integers else "vec"
         result_type = result_type if vectors else str(self._fixed.get("RESULT_TYPE", "float"))
-        stored = f"({result_type})({names[output.expression]})" if vectors else names[output.expression]
+        value = output.expression
+        value = (
+            value.arguments[0] if vectors and isinstance(value, Rounded) and output.view.dtype.kind != "f" else value
+        )
+        stored = f"({result_type})({names[value]})" if vectors else names[value]
         return _Epilogue(output.view.rank, vectors, result_type, tuple(lines), stored, output.view.storage.is_narrowed)
 
     def launch(self, *extents: int, group: Shape | None = None, **context: Any) -> Launch:

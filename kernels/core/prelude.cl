@@ -77,7 +77,7 @@ typedef vec words;
   {% set is_half, is_narrow = type == "half", type not in ("float", "half", "int") %}
   {% set vector, scalar = ("ivec", "int") if type == "int" else ("vec", "float") %}
   {% macro get(index) %}{{ "vload_half(0, p + %s)" % index if is_half else "(%s)p[%s]" % (scalar, index) }}{% endmacro %}
-  {% macro put(value, index) %}{{ "vstore_half(%s, 0, p + %s)" % (value, index) if is_half else "p[%s] = %s" % (index, value) }}{% endmacro %}
+  {% macro put(value, index) %}{{ "vstore_half(%s, 0, p + %s)" % (value, index) if is_half else "p[%s] = %s" % (index, "as_int(%s)" % value if is_narrow else value) }}{% endmacro %}
 // Lanes past `count` are never touched in memory, and read as zero.
 INLINE {{ vector }} load_{{ access }}(__global const {{ type }}* p, const int stride, const int count) {
   if (stride == 0) return ({{ vector }})({{ get(0) }});
@@ -98,12 +98,15 @@ INLINE {{ vector }} load_{{ access }}(__global const {{ type }}* p, const int st
   {% endif %}
 }
 
-INLINE void store_{{ access }}(const {{ vector }} value, __global {{ type }}* p, const int stride, const int count) {
+INLINE void store_{{ access }}({{ vector }} value, __global {{ type }}* p, const int stride, const int count) {
+  {% if is_narrow %}
+  value += 0x1.8p23f;  // rounds it, and leaves the integer in its lowest bits
+  {% endif %}
   if (stride == 1 && count == LANES) {
   {% if is_half %}
     vstore{{ "a" if is_aligned else "" }}_half{{ n }}(value, 0, p);
   {% elif is_narrow %}
-    store_vector(convert_{{ type }}{{ n }}(convert_ivec(value)), p);
+    store_vector(convert_{{ type }}{{ n }}(as_int{{ n }}(value)), p);
   {% else %}
     {{ "*(__global vec*)p = value" if is_aligned else "store_vector(value, p)" }};
   {% endif %}
@@ -156,7 +159,8 @@ INLINE void store_{{ access }}(const {{ vector }} value, __global {{ type }}* p,
 {% endmacro %}
 {% macro whole_or_tail(name, epilogue, prefix) -%}
 #define {{ name }}(computed{{ indices(epilogue) }}) { \
-  if ((i{{ epilogue.rank - 1 }}) + LANES <= {{ prefix }}WIDTH) {{ name }}_LANES(LANES, computed{{ indices(epilogue) }}) \
+  if ({{ prefix }}TAIL == 0 ? (i{{ epilogue.rank - 1 }}) < {{ prefix }}WIDTH : (i{{ epilogue.rank - 1 }}) + LANES <= {{ prefix }}WIDTH) \
+    {{ name }}_LANES(LANES, computed{{ indices(epilogue) }}) \
   else if ({{ prefix }}TAIL != 0 && (i{{ epilogue.rank - 1 }}) < {{ prefix }}WIDTH) {{ name }}_LANES({{ prefix }}TAIL, computed{{ indices(epilogue) }}) }
 {% endmacro %}
 {% if store %}

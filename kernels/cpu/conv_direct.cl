@@ -53,8 +53,8 @@ KERNEL void conv_direct(PARAMETERS) {
           }
         }
 
-      EACH_ROW if (pixel + r < ROWS)
-        EACH_VECTOR STORE(sum[r][v], n[r], od[r], oh[r], ow[r], group, channel + v * LANES)
+      EACH_VECTOR if (channel + v * LANES < WIDTH)  // storing the last pixel again is cheaper than a test of each
+        EACH_ROW STORE(sum[r][v], n[r], od[r], oh[r], ow[r], group, channel + v * LANES)
     }
   }
 }

@@ -39,8 +39,8 @@ KERNEL void gemm_tiled(PARAMETERS) {
       } else
 {% endif %}
       ACCUMULATE(sum, rows, weights, w_k, DEPTH, ahead, pace)
-      EACH_ROW if (row + r < ROWS)
-        EACH_VECTOR STORE(sum[r][v], outer, inner, row + r, block * PANEL + v * LANES)
+      EACH_VECTOR if (block * PANEL + v * LANES < WIDTH)  // storing the last row again is cheaper than a test of each
+        EACH_ROW STORE(sum[r][v], outer, inner, min(row + r, ROWS - 1), block * PANEL + v * LANES)
     }
   }
 }

@@ -146,7 +146,8 @@ def input_type(target: Target) -> DType:
 def pass_zero(call: Call, zero: View, shift: int = 0) -> None:
     call.fix(SHIFT=shift)
     if zero.is_constant:
-        call.give(ZERO=int(zero.values()) + shift)
+        value = int(zero.values()) + shift
+        (call.give if value else call.fix)(ZERO=value)  # 0 is usual, and saves work
     else:
         call.tensor("zero", zero, "")
         call.fix(ZERO="(READ(zero, 0) + SHIFT)")

@@ -1,4 +1,4 @@
-"""Finds the quantized tensors that can be stored in whichever type the device's integer products read."""
+"""Finds the quantized tensors that can be stored unsigned, and as wide as the device's integer products read."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,11 @@ from netconv.model.types import INT8, UINT8
 _READS_CODES = {DEQUANTIZE, "QLinearConv", "QLinearMatMul", *SUMS_INTEGERS}  # as the first input
 
 
-def recodable_tensors(binding: Binding) -> set[Tensor]:
-    """Those that a product reads, and that only layers which know them as codes ever touch."""
+def recodable_tensors(binding: Binding) -> dict[Tensor, bool]:
+    """Those that only layers which know them as codes ever touch, each with whether a product reads it."""
     steps = [step for group in binding.groups for _, own in group for step in own]
     if not any(step.op in WRITES_CODES for step in steps):
-        return set()
+        return {}
     stage = binding.stage
     exposed = {binding.tensors[name] for name in (*stage.inputs, *stage.outputs)}
     links: dict[Tensor, list[Tensor]] = defaultdict(list)  # tensors that picking joins must be stored alike
@@ -32,8 +32,13 @@ def recodable_tensors(binding: Binding) -> set[Tensor]:
             exposed.update(inputs[step.op in _READS_CODES and inputs[:1] == step.inputs[:1] :])
             exposed.update(outputs[step.op in WRITES_CODES :])
     products = (step.inputs[0] for step in steps if step.op in _READS_CODES and _multiplies(step, readers))
-    wanted = {tensor for tensor in products if tensor and tensor.dtype in (INT8, UINT8)}
-    return _linked(wanted, links) - _linked(exposed, links)
+    multiplied = _linked(set(filter(None, products)), links)
+    written = {
+        step.result
+        for step in steps
+        if step.op in WRITES_CODES and step.outputs[0] and step.result.dtype in (INT8, UINT8)
+    }
+    return {tensor: tensor in multiplied for tensor in _linked(written, links) - _linked(exposed, links)}
 
 
 def _multiplies(step: Step, readers: Mapping[Tensor | None, Sequence[Step]]) -> bool:

@@ -6,11 +6,12 @@ from typing import Self
 import numpy as np
 from ml_dtypes import iinfo
 
-from netconv.kernels.core.formula import Expression, as_float, literal, number, term
+from netconv.kernels.core.formula import Expression, Rounded, as_float, literal, number, term
 from netconv.kernels.core.view import View
 from netconv.model.types import FLOAT32, INT8, INT16, INT32, Array, DType
 
 _ROUNDER = literal(1.5 * 2**23)  # adding it rounds a small float to a whole one, and a tie to the even one
+_ZERO = literal(0)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Scaling:
         limits, zero = np.iinfo(self.dtype), zero or parameter(self.zero)
         for limit, code in ((limits.min, "{0} > {1} ? {0} : {1}"), (limits.max, "{0} < {1} ? {0} : {1}")):
             ratio = term(code, ratio, term("{0} - {1}", literal(limit + self.offset), zero))
+        if zero is _ZERO:
+            return Rounded("({0} + {1}) - {1}", (ratio, _ROUNDER))
         return term("({0} + {1}) - {2}", ratio, _ROUNDER, term("{0} - {1}", _ROUNDER, zero))
 
 
@@ -87,5 +90,6 @@ def parameter(view: View) -> Expression:
     if not view.is_constant:
         return as_float(view)
     if view.size == 1:
-        return number(float(view.values().item()))
+        value = float(view.values().item())
+        return number(value) if value else _ZERO  # the zero point after a ReLU, which saves work
     return view if view.dtype == FLOAT32 else view.derive("float32", view.shape, lambda values: values)

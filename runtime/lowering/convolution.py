@@ -12,7 +12,7 @@ from netconv.model.errors import UnsupportedError
 from netconv.model.windows import Window
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.elementwise import apply
-from netconv.runtime.lowering.integer_sums import IntegerOperands
+from netconv.runtime.lowering.integer_sums import IntegerOperands, with_one_rescaling
 from netconv.runtime.lowering.layout import channels_last
 
 SPATIAL_RANK = 3
@@ -60,7 +60,9 @@ def convolve(builder: Builder, step: Step, output: Output, x: View, w: View) -> 
 
 def convolve_integers(builder: Builder, step: Step, output: Output, given: IntegerOperands) -> None:
     window, volumes = _window(step, given.x, given.w), (as_volume(given.x), as_volume(given.w))
-    builder.emit(IntegerConv(output, *volumes, window, step.attrs["group"], given.zero, given.largest_sum()))
+    builder.emit(
+        IntegerConv(with_one_rescaling(output), *volumes, window, step.attrs["group"], given.zero, given.largest_sum())
+    )
 
 
 def _conv(builder: Builder, step: Step) -> None:

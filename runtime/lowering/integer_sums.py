@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netconv.kernels.core.formula import RESULT, Expression, term
+from netconv.kernels.core.formula import RESULT, Expression, Number, Output, Term, substitute, term, walk
 from netconv.kernels.core.view import View
-from netconv.model.types import FLOAT32, INT8, INT32
+from netconv.model.sizes.size import found_equal
+from netconv.model.types import FLOAT32, INT8, INT32, Array
 from netconv.runtime.lowering.codes import Codes, parameter
 
 
@@ -46,3 +47,31 @@ class IntegerOperands:
         a, b, *unit = (view.values().astype(FLOAT32) for view in views)
         with np.errstate(all="ignore"):
             return term("{0} * {1}", value, parameter(View.constant(np.asarray(a * b / math.prod(unit)))))
+
+
+def with_one_rescaling(output: Output) -> Output:
+    """Joins the constant factors and summands that first meet a sum, since a shallow layer mostly stores."""
+    terms = [part for part in walk(output.expression) if isinstance(part, Term)]
+    value, factor, summand, steps = RESULT, np.ones(1), np.zeros(1), 0
+    while len(readers := [part for part in terms if value in part.arguments]) == 1:
+        (reader,) = readers
+        given = _by_channel(reader.arguments[-1]) if reader.arguments[0] is value else None
+        if given is None or reader.code not in ("{0} * {1}", "{0} + {1}"):
+            break
+        factor, summand = (factor * given, summand * given) if "*" in reader.code else (factor, summand + given)
+        value, steps = reader, steps + 1
+    if steps < 2 or not all((np.abs(values) < 1e30).all() for values in (factor, summand)):
+        return output
+    joined = (parameter(View.constant(values.astype(FLOAT32))) for values in (factor, summand))
+    return Output(output.view, substitute(output.expression, {value: RESULT})).of(
+        term("{0} * {1} + {2}", RESULT, *joined)
+    )
+
+
+def _by_channel(part: Expression) -> Array | None:
+    if isinstance(part, Number):
+        return np.array([part.value])
+    if not isinstance(part, View) or not part.is_constant or not part.rank:
+        return None
+    values = part.distinct()
+    return values.values().ravel().astype(np.float64) if found_equal(values.size, values.shape[-1]) else None

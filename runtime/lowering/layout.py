@@ -83,11 +83,13 @@ class Layout:
         return view
 
     def code_offset(self, tensor: Tensor) -> int:
-        """What storing adds to each element, so that signed codes fit unsigned bytes."""
-        return 128 * (tensor.dtype == INT8 and self._stored_type(tensor) == UINT8)
+        """What storing adds to each element, so that signed codes become unsigned."""
+        return 128 * (tensor.dtype == INT8 and tensor in self._recoded)
 
     def _stored_type(self, tensor: Tensor) -> DType:
-        return self._code_type() if tensor in self._recoded else FLOAT16 if self._narrows(tensor) else tensor.dtype
+        if tensor in self._recoded:
+            return self._code_type() if self._recoded[tensor] else UINT8
+        return FLOAT16 if self._narrows(tensor) else tensor.dtype
 
     def _home(self, tensor: Tensor) -> Home | None:
         """Only a Concat of the same stage can take its inputs in place."""

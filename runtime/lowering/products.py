@@ -10,7 +10,7 @@ from netconv.model.bound import Step
 from netconv.model.types import FLOAT32
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.codes import Codes
-from netconv.runtime.lowering.integer_sums import IntegerOperands
+from netconv.runtime.lowering.integer_sums import IntegerOperands, with_one_rescaling
 
 
 def multiply(builder: Builder, output: Output, a: View, b: View, kind: type[MatMul] = MatMul, **rest: Any) -> None:
@@ -25,7 +25,7 @@ def multiply(builder: Builder, output: Output, a: View, b: View, kind: type[MatM
 
 
 def multiply_integers(builder: Builder, output: Output, given: IntegerOperands) -> None:
-    multiply(builder, output, given.x, given.w, IntegerMatMul, zero=given.zero)
+    multiply(builder, with_one_rescaling(output), given.x, given.w, IntegerMatMul, zero=given.zero)
 
 
 def _product(builder: Builder, step: Step, output: Output) -> None:

@@ -41,8 +41,14 @@ def assert_within_steps(ours, expected, steps):
     [
         ("QDQ", True, True, "cpu"),
         ("QOperator", False, False, "cpu"),
-        *(pytest.param(form, signed, True, "gpu", marks=SLOW) for form, signed in (("QDQ", True), ("QOperator", False))),
-        *(pytest.param(form, signed, False, "cpu", marks=SLOW) for form, signed in (("QDQ", False), ("QOperator", True))),
+        *(
+            pytest.param(form, signed, True, "gpu", marks=SLOW)
+            for form, signed in (("QDQ", True), ("QOperator", False))
+        ),
+        *(
+            pytest.param(form, signed, False, "cpu", marks=SLOW)
+            for form, signed in (("QDQ", False), ("QOperator", True))
+        ),
     ],
 )
 def test_a_network_runs_in_integers(form, signed, per_channel, family, small_network, device):
@@ -90,7 +96,9 @@ def test_dynamic_quantization_at_varied_lengths(weight_type, tmp_path):
     body = "h = MatMul(x, w) b = Add(h, bias) y = Relu(b)"
     onnx.save(make_model("(float[2,n,36] x) => (float[2,n,70] y)", body, w=(36, 70), bias=(70,)), tmp_path / "f.onnx")
     # With 7-bit weights, ONNX Runtime does not saturate.
-    quantize_dynamic(tmp_path / "f.onnx", tmp_path / "q.onnx", per_channel=True, reduce_range=True, weight_type=weight_type)
+    quantize_dynamic(
+        tmp_path / "f.onnx", tmp_path / "q.onnx", per_channel=True, reduce_range=True, weight_type=weight_type
+    )
     model = convert(source := onnx.load(tmp_path / "q.onnx"))
     session = netconv.Session(model)
     for feeds in [*(random_feeds(source, n=n) for n in (5, 9, 1, 40)), {"x": np.zeros((2, 3, 36), np.float32)}]:
@@ -103,7 +111,9 @@ def test_dynamic_quantization_at_varied_lengths(weight_type, tmp_path):
     [({}, "cpu"), ({"is_symmetric": False, "block_size": 16}, "gpu"), pytest.param({"bits": 8}, "cpu", marks=SLOW)],
 )
 def test_narrow_weights_stay_narrow(options, family, device):
-    source = with_narrow_weights(make_model("(float[n,264] x) => (float[n,300] y)", "y = MatMul(x, w)", w=(264, 300)), **options)
+    source = with_narrow_weights(
+        make_model("(float[n,264] x) => (float[n,300] y)", "y = MatMul(x, w)", w=(264, 300)), **options
+    )
     assert [node.op_type for node in source.graph.node] == ["MatMulNBits"]
     model = convert(source)
     before = {name: values.copy() for name, values in model.constants().items()}
@@ -161,7 +171,10 @@ def test_fused_dynamic_products_and_blocked_tables():
 @given(st.data())
 def test_random_layers_between_quantizers_give_the_exact_codes(data):
     """Scales that are powers of two leave no room for rounding, so even ties must go the same way."""
-    random, dtype = np.random.default_rng(data.draw(st.integers(0, 99))), data.draw(st.sampled_from([np.int8, np.uint8]))
+    random, dtype = (
+        np.random.default_rng(data.draw(st.integers(0, 99))),
+        data.draw(st.sampled_from([np.int8, np.uint8])),
+    )
     layers = [
         "Conv<pads=[1,1,1,1]>({0}, v)", "Add({0}, {1})", "Relu({0})", "MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>({0})",
         "Mul({0}, {1})", "Transpose<perm=[0,1,3,2]>({0})", "Sub({1}, {0})",

@@ -81,7 +81,9 @@ def test_convolutions(name, family, in_bytes, dtype, device):
     x, w = codes(shape, dtype), codes(filters, np.int8, 1)
     w[0] = np.where(np.arange(w[0].size).reshape(w[0].shape) < 600, w[0], 0)  # leaves Winograd's method its room
     expected = convolved(x.astype(int) - 7, w.astype(int), **options)
-    offered = check_each_kernel(integer_model("ConvInteger", x, w, 7, 0, **options), x, expected, device, family, in_bytes)
+    offered = check_each_kernel(
+        integer_model("ConvInteger", x, w, 7, 0, **options), x, expected, device, family, in_bytes
+    )
     assert offered >= ({fast} if family == "cpu" else {"conv_local_int8", "conv_registers_int8"})
 
 
