@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import netconv as api
-from benchmarks import concats, conversion, sizes, training, whole_models
+from benchmarks import concats, conversion, quantized, sizes, training, whole_models
 from examples import feeds, separable
 from examples.small_cnn import netconv
 from netconv.benchmark.workflow import comparison
@@ -122,6 +122,8 @@ SECTIONS = {
     "decoding": sizes.decoding,
     "decoding_memory": sizes.decoding_memory,
     "whole": whole_models.beside_onnxruntime,
+    "quantized": quantized.networks,
+    "quantized_transformers": quantized.transformers,
     "training8": lambda: training.steps(8, 3),
     "training16": lambda: training.steps(16, 1),
     "training_memory": training.memory,

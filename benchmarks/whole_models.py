@@ -15,11 +15,11 @@ ROUNDS = 5
 LEAST_SECONDS = 1.5
 
 
-def mean_ms(run, inputs):
+def mean_ms(run, inputs, seconds=LEAST_SECONDS):
     """The first call is not timed: the other engine's threads are still spinning then."""
     run(inputs[-1])
     started, calls = time.perf_counter(), 0
-    while time.perf_counter() - started < LEAST_SECONDS:
+    while time.perf_counter() - started < seconds:
         for feeds in inputs:
             run(feeds)
         calls += len(inputs)

@@ -28,15 +28,17 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Building programs takes minutes on each driver, so all but the first get every fourth case of a quick test."""
+    """Building programs takes minutes, so the quick tests leave cases to the slow ones.
+
+    They keep every fourth case on each driver but the first, and every n-th of a test that is marked `thinned(n)`.
+    """
     seen = Counter()
-    for item in items:
+    for item in (item for item in items if not item.get_closest_marker("slow")):
         device = item.callspec.params.get("device") if "device" in item.fixturenames else None
-        if device and device.index:
-            key = item.function, device.index
-            if seen[key] % 4:
-                item.add_marker(pytest.mark.slow)
-            seen[key] += 1
+        driver, mark = device.index if device else 0, item.get_closest_marker("thinned")
+        if seen[item.function, driver] % ((mark.args[0] if mark else 1) * (4 if driver else 1)):
+            item.add_marker(pytest.mark.slow)
+        seen[item.function, driver] += 1
 
 
 @dataclass

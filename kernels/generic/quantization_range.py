@@ -12,7 +12,7 @@ class QuantizationRangeKernel(Variant[QuantizationRange]):
     solves = QuantizationRange
 
     def launches(self, problem: QuantizationRange, target: Target, tile: Tile) -> list[Launch]:
-        x, launches = problem.x, []
+        x, launches = problem.x, list[Launch]()
         while True:
             call, parts = Call(self.name, target), target.parts(x.size // target.lanes)
             call.tensor("x", x, "")

@@ -16,7 +16,7 @@ import onnx
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.operation import Operation
-from netconv.model.ops.quantization import DEQUANTIZE, QUANTIZE, WRITES_CODES
+from netconv.model.ops.quantization import PICKING, QUANTIZE, WRITES_CODES
 from netconv.model.types import Array
 from netconv.passes.fold.quantize_weights import rounded_layers
 from netconv.passes.fold.relu6_to_relu import substituted_layers
@@ -103,26 +103,22 @@ class QuantizedComparison(LayerComparison):
         )
 
     def _steps(self, name: str) -> tuple[float, float]:
-        """The scale of a tensor's codes, and the sum of those that are rounded to on the way from the compared ones."""
-        pending, seen, outer, inner = [name], {name}, [], []
+        """The scale of a tensor's codes, and the sum of the others on the way to it from compared tensors."""
+        last = self._writers[name]
+        own = {name, *(last.inputs if last.op in PICKING else ())}
+        pending, scales = [name], dict[str, float]()
         while pending:
-            if (layer := self._writers.get(pending.pop())) is None:
-                continue
-            if layer.op in WRITES_CODES and (scale := self._scale(layer)):
-                (outer if layer.outputs[0] == name or self._is_picked_into(layer, name) else inner).append(scale)
-            new = {read for read in layer.inputs if read not in self.expected} - seen
-            seen |= new
-            pending += new
-        return min(outer, default=1.0), sum(inner)
+            if (tensor := pending.pop()) not in scales and (layer := self._writers.get(tensor)):
+                scales[tensor] = self._scale(layer)
+                pending += (read for read in layer.inputs if read not in self.expected)
+        inner = sum(scale for tensor, scale in scales.items() if tensor not in own)
+        return max(scales.get(tensor, 0) for tensor in own) or 1, inner
 
-    def _is_picked_into(self, layer: Operation, name: str) -> bool:
-        writer = self._writers[name]
-        return writer.op not in (DEQUANTIZE, *WRITES_CODES) and layer.outputs[0] in writer.inputs
-
-    def _scale(self, layer: Operation) -> float | None:
+    def _scale(self, layer: Operation) -> float:
+        """That a layer rounds to, if it does."""
         position = 1 if layer.op == QUANTIZE else 6
         scales = self._constants.get("".join(layer.inputs[position : position + 1]))
-        return None if scales is None else float(np.abs(scales).max())
+        return float(np.abs(scales).max()) if layer.op in WRITES_CODES and scales is not None else 0
 
     @cached_property
     def _constants(self) -> dict[str, Array]:

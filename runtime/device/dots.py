@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
@@ -103,7 +103,8 @@ def is_sound(device: "Device", target: Target, spelling: str) -> bool:
     expected = (sums + products.reshape(len(sums), -1).sum(1)).astype(INT32)
     call = Call("dot_probe", target)
     call.sum_integers(spelling)
-    arguments, queue = [], cl.CommandQueue(device.context)
+    arguments: list[Any] = []
+    queue = cl.CommandQueue(device.context)
     for name, values in {"sums": sums, "inputs": inputs, "weights": weights}.items():
         call.tensor(name, View.constant(values), "", written=values is sums)
         arguments += [device.allocate(values.nbytes, values), np.int32(0)]

@@ -86,11 +86,9 @@ def _rescale(builder: Builder, step: Step) -> None:
 
 
 def _quantize_dynamically(builder: Builder, step: Step) -> None:
-    x, (codes, *parameters) = builder.view(step.inputs[0]), map(step.output, range(3))
-    scale, zero = (
-        builder.output(tensor).view if tensor else View.empty((), dtype)
-        for tensor, dtype in zip(parameters, (FLOAT32, UINT8), strict=True)
-    )
+    x, codes = builder.view(step.inputs[0]), step.output(0)
+    scale = builder.output(step.output(1)).view if step.output(1) else View.empty(())
+    zero = builder.output(step.output(2)).view if step.output(2) else View.empty((), UINT8)
     flat = builder.reshape(x.permute(x.order), (x.size,))
     flat = flat if flat.strides[0] == 1 else builder.scratch(flat, flat.shape)
     builder.emit(QuantizationRange(Output(scale), flat, zero))

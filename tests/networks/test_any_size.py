@@ -47,6 +47,7 @@ def compare(session, model, feeds):
 
 
 @pytest.mark.parametrize("seed", seeds(8, 400))
+@pytest.mark.thinned(2)
 def test_sequences(seed, monkeypatch):
     graph, pick = SequenceGraph(seed), random.Random(seed).choice
     session = session_of(convert(graph.model), seed, monkeypatch)

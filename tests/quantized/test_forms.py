@@ -176,11 +176,11 @@ def test_random_layers_between_quantizers_give_the_exact_codes(data):
         data.draw(st.sampled_from([np.int8, np.uint8])),
     )
     layers = [
-        "Conv<pads=[1,1,1,1]>({0}, v)", "Add({0}, {1})", "Relu({0})", "MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>({0})",
-        "Mul({0}, {1})", "Transpose<perm=[0,1,3,2]>({0})", "Sub({1}, {0})",
+        "Conv<pads=[1,1,1,1]>({0}, v)", "Add({0}, {1})", "MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>({0})",
+        "Relu({0})", "Mul({0}, {1})", "Transpose<perm=[0,1,3,2]>({0})", "Sub({1}, {0})",
     ]  # fmt: skip
     body, weights, made = "v = DequantizeLinear<axis=0>(w, ws) t0 = Identity(x)", {}, []
-    for n, layer in enumerate(data.draw(st.lists(st.sampled_from(layers), min_size=2, max_size=4)) + [None]):
+    for n, layer in enumerate([*data.draw(st.lists(st.sampled_from(layers), min_size=2, max_size=4)), None]):
         weights |= {f"s{n}": 2.0 ** -random.integers(3, 5), f"p{n}": np.array(random.choice([99, 100]), dtype)}
         body += f" q{n} = QuantizeLinear(t{n}, s{n}, p{n}) d{n} = DequantizeLinear(q{n}, s{n}, p{n})"
         made.append(f"d{n}")

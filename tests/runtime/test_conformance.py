@@ -45,6 +45,7 @@ def test_of_every_case_without_strings_onnx_runtime_passes_next_to_none_that_is_
         assert sum(ours == "passes" for ours, _ in results.values()) >= 1950
 
 
+@pytest.mark.slow
 def test_constant_inputs_give_what_the_kernels_do():
     # With a constant switch, a Dropout in training mode is converted for inference.
     results = outcomes(

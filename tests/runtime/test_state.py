@@ -26,6 +26,7 @@ def steps_of(counts, batch=1, past=0):
 
 
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
+@pytest.mark.thinned(2)
 def test_a_cache_grows_past_its_room_and_starts_anew(family, device, caplog):
     session = netconv.Session(convert(DECODER), device=device.index, kernel_family=family, state="auto")
     assert "'past_key_values.0.key' with 'present.0.key'" in caplog.text

@@ -39,7 +39,7 @@ def quantize_static(source, path, feeds, form="QDQ", signed=True, per_channel=Tr
 
 
 def static_path(name, form="QDQ"):
-    """An image network, per channel. ONNX Runtime is fastest on signed QDQ and on unsigned QOperator files."""
+    """An image network, per channel. Activations are signed in QDQ, which is the default, and unsigned in QOperator."""
 
     def make(path):
         with tempfile.TemporaryDirectory() as folder:

@@ -283,6 +283,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("name", "seed"), list(cases()))
+@pytest.mark.thinned(2)
 def test_against_autograd(name, seed, tmp_path):
     body, reference, weights = CASES[name](random.Random(f"{name}{seed}").choice)
     model = make_model("(float[1] x) => (z)", f"{body}  z = Mul(y, x)", 24, **weights)
