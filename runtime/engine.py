@@ -199,7 +199,7 @@ class Engine:
         try:
             return self._whole_plan(facts, tuned=self.selector.tuned, pairs=self.pairs)
         except NetconvError as error:
-            if isinstance(error, DeviceError) or self.state.held.keys() <= given.keys():
+            if isinstance(error, DeviceError) or self.model.states or self.state.held.keys() <= given.keys():
                 raise
             raise type(error)(f"{error} If the state of the last run does not fit these inputs, reset it.") from error
 
@@ -227,7 +227,9 @@ class Engine:
         return course, outputs
 
     def _with_state(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return {**{name: held.value for name, held in self.state.held.items()}, **self._with_first_state(inputs)}
+        inputs = self._with_first_state(inputs)
+        held = self.state.held.items()
+        return {**{name: self.state.read(name) if own.value is None else own.value for name, own in held}, **inputs}
 
     def _new_stage_plans(self, tuned: Mapping[str, Winner], probe: Probe = NO_PROBE) -> StagePlans:
         return StagePlans(partial(self.planner.plan, tuned=tuned, probe=probe), self._mover)

@@ -100,7 +100,11 @@ class ConvertOptions(BaseModel):
             opset=self.opset if other.opset is None else other.opset,
             train=self.train or other.train,
             freeze=self.freeze + other.freeze,
-            **self.model_dump(include=_TRAINING) | other.model_dump(include=_TRAINING, exclude_defaults=True),
+            **{
+                n: v
+                for side in (self, other)
+                for n, v in side.model_dump(include=_TRAINING, exclude_unset=True).items()
+            },
         )
 
     def check_training(self) -> None:

@@ -28,7 +28,7 @@ from netconv.model.signature import check_size_names, dimensions, input_types
 from netconv.passes.driver import run_passes
 from netconv.passes.expand.expand_microsoft import EXPAND_MICROSOFT, expansion_of
 from netconv.passes.fold.keep_quantized import KEEP_QUANTIZED
-from netconv.passes.fold.quantize_weights import at_width
+from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS, at_width, rounded_layers
 from netconv.passes.fold.split_dequantize import SPLIT_DEQUANTIZE
 from netconv.passes.registry import all_passes, marking_passes
 from netconv.runtime.support import check_support, why_it_cannot_run
@@ -133,6 +133,9 @@ def optimize(model: Model, options: ConvertOptions) -> Model:
     if options.opset is None and EXPAND_MICROSOFT.name in choice.enabled:
         model.target_opset = required_opset(model, will_go=expansion_of)
     run_passes(model, choice, [at_width(rule, options.quantize_weights) for rule in all_passes()])
+    if options.quantize_weights and not rounded_layers(model):
+        why = next((f": {made.reason}" for made in model.decisions if made.pass_name == QUANTIZE_WEIGHTS.name), "")
+        log.warning(f"--quantize-weights has changed no layer{why.rstrip('.')}.")
     model.target_opset = model.target_opset or required_opset(model)
     return model
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from netconv.peers.onnx_edits import all_graphs, names_read
+from netconv.peers.onnx_edits import all_graphs, subgraphs
 
 UNROUNDED = ":unrounded"  # ends the name of a tensor of codes, as they were before rounding
 _FLOAT, _DOUBLE, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.INT32
 # Where each operand starts, which its scale and zero point follow, and where the result's scale stands.
 _QLINEAR = {
     **dict.fromkeys(("Add", "Mul"), ((0, 3), 6)),
-    **dict.fromkeys(("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid"), ((0,), 3)),
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"), ((0,), 3)),
 }
 
 
@@ -82,7 +82,10 @@ def _spelled(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         new.finish(new.add("MatMul", new.real(0), new.add("Mul", new.centred(given[3], given[5], _FLOAT), given[4])), 6)
     elif op.startswith("QLinear") and op[7:] in _QLINEAR and not options.pop("channels_last", 0):
         operands, position = _QLINEAR[op[7:]]
+        options.pop("opset", None)  # which is the model's
         new.finish(new.add(op[7:], *map(new.real, operands), **options), position, given[0])
+    elif op == "QLinearWhere":
+        new.finish(new.add("Where", given[0], new.real(1), new.real(4)), 7)
     elif op == "QLinearConcat":
         new.finish(new.add("Concat", *map(new.real, range(2, len(node.input), 3)), **options), 0)
     elif op == "QGemm":
@@ -117,14 +120,21 @@ def _by_channel(new: _Writer, weights: str) -> str:
     return new.add("Concat", first, new.add("Slice", ones, rest, new.add("Shape", ones)), axis=0)
 
 
-def add_unrounded(graph: onnx.GraphProto, *, are_read: bool) -> None:
+def add_unrounded(proto: onnx.ModelProto, *, are_read: bool) -> None:
     """Each quantizer of data also gives its codes as they are before rounding. Their readers may take those instead."""
-    weights = {tensor.name for tensor in graph.initializer}
-    data, nodes = {info.name for info in graph.input} - weights, []
-    while reached := {out for n in graph.node if not data.isdisjoint(names_read(n)) for out in n.output if out} - data:
-        data |= reached
+    graphs = all_graphs(proto)
+    weights = {"", *(tensor.name for graph in graphs for tensor in graph.initializer)}
+    nodes = [node for graph in graphs for node in graph.node if not subgraphs(node)]
+    while computed := {name for node in nodes if weights.issuperset(node.input) for name in node.output} - weights:
+        weights |= computed
+    for graph in reversed(graphs):
+        _add_unrounded(graph, weights, are_read=are_read)
+
+
+def _add_unrounded(graph: onnx.GraphProto, weights: set[str], *, are_read: bool) -> None:
+    nodes = []
     for node in graph.node:
-        new, reads_data = _Writer(node), not data.isdisjoint(node.input[:1])
+        new, reads_data = _Writer(node), not weights.issuperset(node.input[:1])
         if node.op_type == "DequantizeLinear" and reads_data and are_read:
             scale, zero = _spread(new, node.input[0], *new.inputs[1:3])
             new.finish(new.add("Mul", new.add("Sub", new.add("Cast", node.input[0], to=_FLOAT), zero), scale))

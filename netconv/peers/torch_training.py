@@ -33,6 +33,12 @@ class Autograd:
         parameters = module.named_parameters(remove_duplicate=False)
         return loss.item(), {name: tensor.grad.numpy() for name, tensor in parameters if tensor.grad is not None}
 
+    def untrained(self, gradients: Mapping[str, Array], trained: Collection[str]) -> list[str]:
+        """The parameters with a gradient that are none of the trained ones, under any of their names."""
+        parameters = dict(self._module.named_parameters(remove_duplicate=False))
+        known = {id(parameters[name]) for name in trained}
+        return [name for name, values in gradients.items() if id(parameters[name]) not in known and values.any()]
+
     def stepper(self, rate: float, *, channels_last: bool) -> Callable[[Inputs], float]:
         import torch
 
@@ -67,6 +73,16 @@ class Autograd:
                 module(*(x.contiguous(memory_format=layout) if layout and x.ndim == 4 else x for x in given))
             )[0]
             functional = torch.nn.functional
-            return (functional.mse_loss if self._options.loss == "mse" else functional.cross_entropy)(output, labels)
+            if self._options.loss == "mse":
+                return functional.mse_loss(output, labels)
+            return functional.cross_entropy(output.log() if _ends_in_softmax(output) else output, labels)
         except Exception as error:  # the user's code runs here
             raise NetconvError(f"--torch {self._spec} cannot train on these inputs: {gist(error)}") from error
+
+
+def _ends_in_softmax(output: Any) -> bool:
+    """The step's loss then takes what came before it, which is the logarithm up to a constant."""
+    step = output.grad_fn
+    while step is not None and step.name().startswith(("View", "Reshape", "Squeeze", "Unsqueeze")):
+        step = step.next_functions[0][0]
+    return step is not None and bool(step.name().startswith("SoftmaxBackward"))

@@ -24,14 +24,14 @@ def label_type(loss: str, output: Value) -> TensorType:
 
 
 def loss_of(loss: str, output: Value, labels: Value) -> Value:
-    """The Reshapes refuse labels that would only broadcast to the output."""
+    """The Reshapes refuse labels that would only broadcast to the output, or cover a part of it."""
     if loss == "mse":
-        difference = output - labels.shaped_like(output)
-        return (difference * difference).then("ReduceMean", keepdims=0)
+        difference = output - labels
+        return (difference.shaped_like(output) * difference.shaped_like(labels)).then("ReduceMean", keepdims=0)
     classes, one_class = output.extent(1), output.then("Slice", [0], [1], [1])
     labels = labels.then("Less", 0).then("Where", classes, labels)  # out of range, and not counted from the end
-    picked = output.then("LogSoftmax", axis=1).then("GatherElements", labels.shaped_like(one_class), axis=1)
-    return -picked.then("ReduceMean", keepdims=0)
+    picked = output.then("LogSoftmax", axis=1).then("GatherElements", labels.then("Unsqueeze", [1]), axis=1)
+    return -picked.shaped_like(one_class).then("ReduceMean", keepdims=0)
 
 
 class Optimizer:

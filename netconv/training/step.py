@@ -1,6 +1,8 @@
 """Makes the training step of a model: its forward layers, the loss, the gradients and the update."""
 
+import json
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -8,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from netconv.conversion.options import ConvertOptions
+from netconv.formats.onnx.training_mode import UNTRAINABLE
 from netconv.model.assembly import assemble
 from netconv.model.editing import cut_at
 from netconv.model.errors import NetconvError, UnsupportedError
@@ -15,6 +18,7 @@ from netconv.model.graph import Model, producer
 from netconv.model.inference import infer_types, known_input, known_of
 from netconv.model.operation import Operation
 from netconv.model.ops.gradients import DOMAIN
+from netconv.model.ops.table import VIEWS
 from netconv.model.records import OwnState, SourceLayer
 from netconv.model.selectors import LayerIndex
 from netconv.model.types import FLOAT32, TensorType
@@ -40,10 +44,23 @@ def phase_of(layer: str) -> Phase:
     return "backward" if f"{BACKWARD}/" in layer else "update" if f"{UPDATE}/" in layer else "forward"
 
 
+def without_described_loss(model: Model) -> tuple[Model, str | None]:
+    """A DLPrimitives description up to its loss, and which that is. Any other model stays as it is."""
+    if options := json.loads(model.metadata.get(UNTRAINABLE, "[]")):
+        raise UnsupportedError(f"netconv trains on the plain mean of one loss, and so cannot follow {options[0]}.")
+    losses = [node for node in model.graph.nodes if node.op.partition(".")[2] in _DESCRIBED_LOSSES]
+    if not losses:
+        return model, None
+    kind, scores = losses[0].op.partition(".")[2], next(filter(producer, losses[0].inputs), losses[0].inputs[0])
+    if len(losses) > 1 or (kind == "NLLLoss" and [node.op for node in scores.inputs] != ["LogSoftmax"]):
+        raise UnsupportedError("netconv trains on one loss, and on NLLLoss only after a logarithmic Softmax.")
+    return cut_at(model, [scores.name]), _DESCRIBED_LOSSES[kind]
+
+
 def training_step(model: Model, options: ConvertOptions, choice: PassChoice) -> Model:
     """`model` is as it was imported. The step's last input is the labels, and its only plain output the loss."""
-    if (last := producer(model.graph.outputs[0])) and (own := _DESCRIBED_LOSSES.get(last.op.partition(".")[2])):
-        model, options = cut_at(model, [last.inputs[0].name]), options.model_copy(update={"loss": own})
+    model, own_loss = without_described_loss(model)
+    options = options.model_copy(update={"loss": own_loss}) if own_loss else options
     index = LayerIndex(model.source_layers.values())
     model = with_weights_as_states(
         model, {name for given in options.freeze for name in index.select(given, "--freeze")}
@@ -66,6 +83,7 @@ class _Step:
         self._updates: dict[str, Value] = {}
         self._layers: list[Operation] = []
         self._rules: dict[str, Rule] = {}
+        self._reads = Counter(tensor.name for node in model.graph.nodes for tensor in node.inputs)
         self._origins = {node.name: model.source_names(node) for node in model.graph.nodes}
 
     def model(self) -> Model:
@@ -90,8 +108,10 @@ class _Step:
         self._layers.append(operation)
         if operation.op == "BatchNormalization" and states >= set(operation.inputs[3:]):
             self._rules[operation.name], running = forward.batch_norm(tape, operation)
-            if not self._updates.keys().isdisjoint(running) or len(running) < 2:
-                raise NoGradientError("it shares its running statistics")
+            if any(self._reads[name] > 1 for name in running):
+                raise NoGradientError(
+                    "it shares its running statistics, as a dynamo export does without optimize=False"
+                )
             self._updates |= running
             self._layers[-1] = replace(operation, inputs=operation.inputs[:3])
         elif operation.op == "Dropout" and any(tape.value(name).numbers[0] for name in operation.inputs[2:] if name):
@@ -111,10 +131,6 @@ class _Step:
 
     def _loss(self) -> Value:
         tape, kind, output = self._tape, self._options.loss, self._model.graph.outputs[0]
-        last = producer(output)
-        if kind == "cross-entropy" and last and last.op == "Softmax":
-            log.warning(f"The loss includes a softmax, so it takes the input of {last.name!r}.")
-            output = last.inputs[0]
         scores, name = tape.value(output.name), tape.names.fresh("loss")
         if scores.type.dtype != FLOAT32 or len(scores.type.shape or ()) < (2 if kind == "cross-entropy" else 1):
             raise NetconvError(
@@ -122,11 +138,26 @@ class _Step:
             )
         start, self._sources[name] = len(tape.operations), SourceLayer(name, kind)
         tape.begin(name, [name])
+        scores = self._before_softmax(scores) if kind == "cross-entropy" else scores
         loss = loss_of(kind, scores, self._new_input("labels", label_type(kind, scores)))
         tape.record(Operation(name, "Identity", [loss.name], [name]))
         self._layers += tape.operations[start:]
         self._origins |= {operation.name: [name] for operation in tape.operations[start:]}
         return tape.value(name)
+
+    def _before_softmax(self, scores: Value) -> Value:
+        last = producer(self._model.graph.outputs[0])
+        while last and last.op in VIEWS:
+            last = producer(last.inputs[0])
+        if not last or last.op != "Softmax":
+            return scores
+        logits = self._tape.value(last.inputs[0].name)
+        if last.attrs.get("axis", -1) % logits.rank != 1 or logits.dims[:2] != scores.dims[:2]:
+            raise NetconvError(
+                f"The classes of {last.name!r} are not on the output's axis 1, where the loss wants them."
+            )
+        log.warning(f"The loss includes a softmax, so it takes the input of {last.name!r}.")
+        return logits if last.outputs[0].name == scores.name else logits.shaped_like(scores)
 
     def _update(self, gradients: Mapping[str, Value], loss: str) -> None:
         """Each weight's update follows its gradient at once, which then need not be kept."""

@@ -1,5 +1,6 @@
 """The public way to train a model."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from netconv.formats.onnx.importing import read_source
 from netconv.kernels.core.target import Family
 from netconv.model.assembly import assemble
 from netconv.model.copying import copy_model
-from netconv.model.errors import NetconvError
+from netconv.model.errors import NetconvError, abridged
 from netconv.model.graph import Model
 from netconv.model.inference import infer_types
 from netconv.model.node import Constant
@@ -25,8 +26,10 @@ from netconv.model.types import FLOAT32, Array, TensorType
 from netconv.passes.registry import marking_passes
 from netconv.runtime.session import Session, locked_engine
 from netconv.training.objectives import GRADIENT
-from netconv.training.step import RATE
+from netconv.training.step import RATE, without_described_loss
 from netconv.training.weights import untied
+
+log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -58,8 +61,12 @@ class Trainer:
         passes = {"batch": batch, "disable_pass": disable_pass, "disable_fusing": disable_fusing}
         self._options = options_from(None, train=True, freeze=freeze, **training, **passes)
         self._keywords: dict[str, Any] = {"device": device, "kernel_family": kernel_family, "seed": seed}
-        path = recorded_source(load(source)) if is_converted(Path(source)) else Path(source)
-        self._source = read_source(path, may_invent_weights=True, mode="training")
+        self._source, own_loss = without_described_loss(_open(Path(source)))
+        self._options = self._options.model_copy(update={"loss": own_loss}) if own_loss else self._options
+        if idle := [
+            repr(node.name) for node in self._source.graph.nodes if node.op == "Dropout" and not node.inputs[2:]
+        ]:
+            log.warning(f"{abridged(idle, 3)} will drop nothing, since the file is not in training mode.")
         self._step = optimize(copy_model(self._source), self._options)
         self._weights = [
             name for name, state in self._step.states.items() if state.initial is not None and name != RATE
@@ -115,11 +122,27 @@ class Trainer:
 
     def _with_labels(self, inputs: Mapping[str, Array], labels: Array) -> dict[str, Array]:
         *_, (name, kind) = input_types(self._step).items()
+        if not isinstance(inputs, Mapping):
+            raise NetconvError(f"Give the inputs as a dict of arrays by name, and not as a {type(inputs).__name__}.")
+        if weights := inputs.keys() & self._step.states.keys():
+            raise NetconvError(f"{min(weights)!r} is a weight, and no input.")
         if name in inputs:
             raise NetconvError(f"Give the labels as the second argument, and not as the input {name!r}.")
-        labels = np.asarray(labels)
+        try:
+            labels = np.asarray(labels)
+        except ValueError as error:
+            raise NetconvError("The labels must be one array.") from error
+        if not labels.size:
+            raise NetconvError("The batch is empty.")
         is_fitting = kind.dtype is not None and np.can_cast(labels.dtype, kind.dtype, "same_kind")
         return {**inputs, name: labels.astype(kind.dtype, copy=False) if is_fitting else labels}
+
+
+def _open(path: Path) -> Model:
+    """A converted model stands for its source, since folding cannot be undone. One that a Trainer gave has none."""
+    if is_converted(path) and not (model := load(path)).source:
+        return model
+    return read_source(recorded_source(model) if is_converted(path) else path, may_invent_weights=True, mode="training")
 
 
 def _read(session: Session, name: str) -> Array:

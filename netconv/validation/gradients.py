@@ -75,6 +75,11 @@ def validate_training(
             errors[name].append(
                 (_distance(ours[name].T if is_turned else ours[name], wanted), _distance(own.get(twin, wanted), wanted))
             )
+        if not options.freeze and (left := autograd.untrained(exact, {name for name, _ in twins.values()})):
+            raise NetconvError(
+                f"--torch {torch.spec} also trains {abridged(map(repr, left))}, which the exporter has folded or "
+                "merged. Export with do_constant_folding=False, or optimize=False."
+            )
         first, *rest = (_judged(n or "loss", layers.get(n, "loss"), pairs, tolerance) for n, pairs in errors.items())
         if (wrong := next((each.layer for each in (first, *rest) if not each.passed), None)) is None:
             break

@@ -136,10 +136,6 @@ class LayerComparison:
                 "other too, and both from netconv's. The values may be too sensitive to rounding: give real data."
             )
             return Diagnosis("reference", suspect.name, explanation)
-        return self._graph_diagnosis(suspect, opening)
-
-    def _graph_diagnosis(self, suspect: LayerError, opening: str) -> Diagnosis:
-        tensor, model = suspect.isolated.name, self._engine.model
         behind = self._source.layers_behind(tensor, self._errors.keys())
         rewrites = [
             decision

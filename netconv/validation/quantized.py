@@ -7,7 +7,7 @@ held against the same graph without rounding, beside the reference's own distanc
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,8 @@ import onnx
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.operation import Operation
-from netconv.model.ops.quantization import PICKING, QUANTIZE, WRITES_CODES
+from netconv.model.ops.quantization import RESCALING, WRITES_CODES
+from netconv.model.ops.table import ELEMENTWISE
 from netconv.model.types import Array
 from netconv.passes.fold.quantize_weights import rounded_layers
 from netconv.passes.fold.relu6_to_relu import substituted_layers
@@ -28,9 +29,10 @@ from netconv.validation.metrics import Comparison, compare
 from netconv.validation.references import SourceGraph
 
 _SPELLINGS = ("Quantiz", "QLinear", "QGemm", "Integer", "NBits")  # in an operator's name
-# A rounding inside a fused group may go the other way for this share of its results, and of one channel's.
-_RARELY, _RARELY_IN_A_CHANNEL, _BY_CHANCE = 0.005, 0.2, 3
-_STEEPEST = 2  # how much the rest of such a group may magnify that step
+# Inside a fused group, a value within this share of a step from a tie may round the other way. The group's result
+# may then be off by the second share of its range.
+_NEAR_A_TIE, _AFTER_A_TIE = 0.02, 0.1
+_SATURATED = (-32768.5, -128.5, -0.5, 127.5, 255.5, 32767.5, 65535.5)  # what such codes are before rounding
 _AS_FAR = 2
 
 
@@ -59,7 +61,7 @@ def is_judged_in_steps(model: Model) -> bool:
 
 def _with_unrounded(proto: onnx.ModelProto, *, are_read: bool = False) -> None:
     spell_out(proto)
-    add_unrounded(proto.graph, are_read=are_read)
+    add_unrounded(proto, are_read=are_read)
 
 
 class QuantizedComparison(LayerComparison):
@@ -71,8 +73,10 @@ class QuantizedComparison(LayerComparison):
 
     @cached_property
     def _unrounded(self) -> dict[str, Array]:
-        codes = [name + UNROUNDED for name, values in self.expected.items() if values.dtype.kind in "iu"]
-        return self._source.values(self._inputs, codes) if codes else {}
+        inner = (name for name, layer in self._writers.items() if layer.op in WRITES_CODES)
+        compared = (name for name, values in self.expected.items() if values.dtype.kind in "iu")
+        names = {name + UNROUNDED for name in (*inner, *compared) if name in self._source.producers}
+        return {name.removesuffix(UNROUNDED): x for name, x in self._source.values(self._inputs, names).items()}
 
     @cached_property
     def _writers(self) -> dict[str, Operation]:
@@ -82,47 +86,41 @@ class QuantizedComparison(LayerComparison):
         plain, expected = super()._compare_alone(name, ours), self.expected[name]
         if plain.passed or plain.max_error is None:
             return plain
-        ours, step, inner_steps = ours.astype(np.float64), *self._steps(name)
-        if (unrounded := self._unrounded.get(name + UNROUNDED)) is not None:
-            self._shares.append(float(np.mean(ours != expected)))
-            excess = np.abs(ours - unrounded) - 0.5 - self._tolerance * np.ptp(unrounded) / 2
-        elif expected.dtype.kind == "f":
-            excess, step = np.abs(ours - expected) - self._tolerance * np.abs(expected).max(), 1
+        ours, is_float = ours.astype(np.float64), expected.dtype.kind == "f"
+        error = np.abs(ours - expected)
+        if (unrounded := self._unrounded.get(name)) is not None:
+            self._shares.append(float(np.mean(error > 0)))
+            wrong = np.abs(ours - unrounded) > 0.5 + self._tolerance * np.ptp(unrounded) / 2
         else:
-            excess = np.abs(ours - expected) - (name not in self._source.outermost)  # a body shows no unrounded values
-        wrong = excess > 0
-        if expected.dtype.kind == "f" and not wrong.any():
-            return plain
-        if not wrong.any() or (excess.max() * step <= _STEEPEST * inner_steps and _is_rare(wrong)):
-            return replace(plain, passed=True, problem="")
-        if expected.dtype.kind == "f":
-            return plain
-        most = int(np.abs(ours - expected).max())
-        return replace(
-            plain, problem=f"{wrong.sum():,} codes are off by more than rounding explains, by up to {most} steps"
+            wrong = error > self._tolerance * np.abs(expected).max() * is_float
+        excused = self._follows_a_tie(name) & (
+            error <= max(_AFTER_A_TIE * np.ptp(expected.astype(float)), 2 * (not is_float))
         )
+        if is_float:
+            rest = super()._compare_alone(name, np.where(excused, expected, ours).astype(expected.dtype))
+            return replace(plain, passed=rest.passed, problem=rest.problem)
+        if not (wrong := wrong & ~excused).any():
+            return replace(plain, passed=True, problem="")
+        problem = (
+            f"{wrong.sum():,} codes are off by more than rounding explains, by up to {error[wrong].max():.0f} steps"
+        )
+        return replace(plain, problem=problem)
 
-    def _steps(self, name: str) -> tuple[float, float]:
-        """The scale of a tensor's codes, and the sum of the others on the way to it from compared tensors."""
-        last = self._writers[name]
-        own = {name, *(last.inputs if last.op in PICKING else ())}
-        pending, scales = [name], dict[str, float]()
-        while pending:
-            if (tensor := pending.pop()) not in scales and (layer := self._writers.get(tensor)):
-                scales[tensor] = self._scale(layer)
-                pending += (read for read in layer.inputs if read not in self.expected)
-        inner = sum(scale for tensor, scale in scales.items() if tensor not in own)
-        return max(scales.get(tensor, 0) for tensor in own) or 1, inner
-
-    def _scale(self, layer: Operation) -> float:
-        """That a layer rounds to, if it does."""
-        position = 1 if layer.op == QUANTIZE else 6
-        scales = self._constants.get("".join(layer.inputs[position : position + 1]))
-        return float(np.abs(scales).max()) if layer.op in WRITES_CODES and scales is not None else 0
-
-    @cached_property
-    def _constants(self) -> dict[str, Array]:
-        return self._engine.model.constants()
+    def _follows_a_tie(self, name: str) -> Array:
+        """Which elements are computed from a value near a tie that is rounded on the way from the compared tensors."""
+        layer, nowhere = self._writers.get(name), np.zeros((), bool)
+        if layer is None or layer.op not in (*ELEMENTWISE, *RESCALING, "Concat"):
+            return nowhere
+        parts = []
+        for read in layer.inputs[: 1 if layer.op in RESCALING else None]:
+            part = np.zeros(self.expected[read].shape, bool) if read in self.expected else self._follows_a_tie(read)
+            if read not in self.expected and (unrounded := self._unrounded.get(read)) is not None:
+                is_saturated = np.isin(unrounded, _SATURATED)
+                part = part | (np.abs(unrounded % 1 - 0.5) < _NEAR_A_TIE) & ~is_saturated
+            parts.append(part)
+        with contextlib.suppress(ValueError):  # they do not line up
+            return np.concatenate(parts, layer.attrs["axis"]) if layer.op == "Concat" else reduce(np.logical_or, parts)
+        return nowhere
 
     def rounding(self, outputs: Mapping[str, Array]) -> Rounding:
         model, source, distances = self._engine.model, self._source, []
@@ -165,13 +163,8 @@ class QuantizedComparison(LayerComparison):
         opening = f"Layer {suspect.name!r} is the first to diverge: {suspect.isolated.problem}"
         if self._sound_kernel(suspect):
             return self._kernel_diagnosis(suspect, opening, "another one gets it right")
-        return self._graph_diagnosis(suspect, opening)
-
-
-def _is_rare(wrong: Array) -> bool:
-    """Neither frequent, nor gathered in a channel."""
-    for axis in {1, wrong.ndim - 1} if wrong.ndim > 1 else ():
-        counts = wrong.sum(tuple(other for other in range(wrong.ndim) if other != axis))
-        if counts.max() > max(_BY_CHANCE, _RARELY_IN_A_CHANNEL * wrong.size / len(counts)):
-            return False
-    return bool(wrong.sum() <= max(_BY_CHANCE, _RARELY * wrong.size))
+        explanation = (
+            f"{opening}. No other kernel mends it, so the model or its source was edited, or a pass or the import is "
+            "at fault. --blame tries the passes."
+        )
+        return Diagnosis("import", suspect.name, explanation)

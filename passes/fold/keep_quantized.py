@@ -1,6 +1,7 @@
 """Quantize(pick(Dequantize(x))) = pick(Quantize(Dequantize(x))), for a layer that only picks among its inputs.
 
 So a Concat, a MaxPool or a view works on the codes. Where the two scalings are the same, both fall away.
+Without a Quantize, pick(Dequantize(x)) = Dequantize(pick(x)), which brings the codes to the next layer.
 """
 
 import numpy as np
@@ -23,7 +24,28 @@ def _uniform_scaling(node: Node, codes: Tensor) -> tuple[object, float, int] | N
 
 
 def _match(model: Model, node: Node) -> Match:
-    picker = producer(node.inputs[0]) if node.op == QUANTIZE else None
+    return _before_quantizing(model, node) if node.op == QUANTIZE else _dequantizing_later(model, node)
+
+
+def _dequantizing_later(model: Model, node: Node) -> Match:
+    source = producer(node.inputs[0]) if node.op in PICKING - {"Concat"} and len(node.outputs) == 1 else None
+    if source is None or source.op != DEQUANTIZE or all(reader.op == QUANTIZE for reader in node.outputs[0].outputs):
+        return None
+    (codes, *parameters), attrs = source.inputs, dict(source.attrs)
+    patch = Patch([node] if model.escape(source.outputs[0], [node]) else [source, node])
+    if node.op == "Transpose" and codes.shape:
+        order = list(node.attrs.get("perm") or range(len(codes.shape))[::-1])
+        attrs["axis"] = order.index(attrs.get("axis", 1) % len(order))
+        if attrs.get("block_size"):
+            parameters = [patch.add(node.op, [tensor], node.attrs) for tensor in parameters if tensor.name]
+    elif not _uniform_scaling(source, codes):
+        return None
+    picked = patch.add(node.op, [codes, *node.inputs[1:]], node.attrs, name=node.name)
+    return patch.replace(node.outputs[0], patch.add(DEQUANTIZE, [picked, *parameters], attrs))
+
+
+def _before_quantizing(model: Model, node: Node) -> Match:
+    picker = producer(node.inputs[0])
     if picker is None or picker.op not in PICKING or len(picker.outputs) > 1 or node.inputs[0].dtype != FLOAT32:
         return None
     data = picker.inputs if picker.op == "Concat" else picker.inputs[:1]
@@ -44,5 +66,5 @@ def _match(model: Model, node: Node) -> Match:
 
 
 KEEP_QUANTIZED = Pass(
-    "keep-quantized", "Lets a Concat, MaxPool or view between quantizers work on the codes.", Stage.FOLD, _match
+    "keep-quantized", "Lets a Concat, MaxPool or view of a quantized tensor work on the codes.", Stage.FOLD, _match
 )

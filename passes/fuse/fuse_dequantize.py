@@ -7,7 +7,7 @@ as it multiplies. Any other layer dequantizes each element as it reads it.
 from netconv.model.graph import Model, chain_kind, producer
 from netconv.model.node import Constant, Node
 from netconv.model.ops.quantization import DEQUANTIZE, QUANTIZE
-from netconv.model.ops.table import GROUP_HEADS
+from netconv.model.ops.table import GROUP_HEADS, VIEWS
 from netconv.model.types import FLOAT32
 from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
 from netconv.passes.fuse.joining import is_plain_rescaling
@@ -15,8 +15,10 @@ from netconv.passes.fuse.joining import is_plain_rescaling
 
 def _holds_weights(source: Node) -> bool:
     """Training for quantization leaves float weights behind a QuantizeLinear."""
-    writer = producer(source.inputs[0])
-    return isinstance((writer if writer and writer.op == QUANTIZE else source).inputs[0], Constant)
+    tensor = source.inputs[0]
+    while (writer := producer(tensor)) and writer.op in (QUANTIZE, *VIEWS):
+        tensor = writer.inputs[0]
+    return isinstance(tensor, Constant)
 
 
 def _match(model: Model, node: Node) -> Match:

@@ -70,8 +70,8 @@ def _sums(builder: Builder, a: View, a_center: View, b: View, b_center: View) ->
 
 def _moments(builder: Builder, step: Step) -> None:
     """Around the first pixel, or a mean that is far from zero would cancel the variance's digits."""
-    if not (x := _as_rows(builder, builder.view(step.inputs[0]))).shape[0]:
-        raise ShapeError("an empty batch has no statistics")
+    if (x := _as_rows(builder, builder.view(step.inputs[0]))).shape[0] < 2:
+        raise ShapeError("a batch needs at least 2 values in each channel to have statistics")
     first = builder.scratch(x.at(0, 0), x.shape[1:])
     shift, squares = (
         term("{0} / (float){1}", total, argument(x.shape[0])) for total in _sums(builder, x, first, x, first)

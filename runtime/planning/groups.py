@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from netconv.kernels.core.formula import RESULT, Expression
+from netconv.kernels.core.formula import RESULT, Expression, term
 from netconv.model.bound import Step, Tensor
 from netconv.model.limits import MOST_FUSED_OPERANDS
 from netconv.model.operation import Operation
@@ -120,6 +120,8 @@ def epilogue(builder: Builder, head: Step, members: Sequence[Step]) -> tuple[Ten
     for step in members:
         if step.op in RESCALING:
             inside[step.result] = rescaled(builder, step, operand(step.inputs[0]), follows_sums=head.op in LINEAR)
+        elif step.op == "Cast" and inside.get(step.inputs[0]) is RESULT:  # which may be a sum of integers
+            inside[step.result] = term("{0}", RESULT)
         else:
             inside[step.result] = expression_of(step, operand)
     return head.result, members[-1].result, inside[members[-1].result]

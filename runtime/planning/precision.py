@@ -6,6 +6,7 @@ import numpy as np
 
 from netconv.model.graph import Model
 from netconv.model.node import Constant, Tensor
+from netconv.model.ops.quantization import RESCALING
 from netconv.model.ops.table import GROUP_HEADS, LINEAR, VIEWS
 from netconv.model.tables import tied_transposes
 from netconv.model.types import FLOAT32
@@ -13,7 +14,8 @@ from netconv.model.types import FLOAT32
 _WEIGHTED = LINEAR | {"Gather"}
 _NARROWING = (GROUP_HEADS | {"Concat", "Gather", "Pad"}) - {"BitCast", "Cast", "CastLike"}
 # A small error in what these read is a large one in what they give. Masked scores do not even fit.
-_SENSITIVE_INPUTS = {"Div": 1, **dict.fromkeys(("Log", "LogSoftmax", "Pow", "Reciprocal", "Softmax", "Sqrt"), 0)}
+_SENSITIVE_INPUTS = dict.fromkeys(("Log", "LogSoftmax", "Pow", "Reciprocal", "Softmax", "Sqrt"), 0)
+_SENSITIVE_INPUTS |= dict.fromkeys(("Div", *RESCALING), 1)
 # Below this, even a tensor's largest weights are close to losing digits.
 _SMALLEST_PEAK = 2.0**-10
 
@@ -39,7 +41,8 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
                 tensor.name for tensor in node.inputs if isinstance(tensor, Constant) and tensor.name not in weights
             )
             if weights or node.op in LINEAR or any(tensor.name in activations for tensor in node.inputs):
-                activations.update(tensor.name for tensor in node.outputs)
+                results = node.outputs[:1] if node.op == "DynamicQuantizeLinear" else node.outputs  # not its scale
+                activations.update(tensor.name for tensor in results)
             if is_kept or node.op not in VIEWS:  # a view has its input's type
                 (half if narrows else wide).update(tensor.name for tensor in node.outputs if tensor.name in activations)
     for node in reversed(model.graph.nodes):

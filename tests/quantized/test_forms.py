@@ -188,3 +188,32 @@ def test_random_layers_between_quantizers_give_the_exact_codes(data):
     body += f" c = Concat<axis=1>({made[-1]}, {made[-2]}) y = QuantizeLinear(c, s0, p0)"
     weights |= {"w": random.integers(-9, 9, (8, 8, 3, 3), np.int8), "ws": np.float32(2.0 ** -random.integers(5, 7, 8))}
     checked(make_model(f"(float[1,8,5,5] x) => ({np.dtype(dtype)}[1,16,5,5] y)", body, **weights))
+
+
+def test_a_cast_of_integer_sums_is_a_float_in_every_kernel():
+    random, body = np.random.default_rng(0), "i = MatMulInteger(x, w) c = Cast<to=1>(i) y = Mul(c, c)"
+    x, w = (random.integers(0, 256, shape, np.uint8) for shape in ((4, 32), (32, 8)))
+    checked(make_model("(uint8[4,32] x, uint8[32,8] w) => (float[4,8] y)", body), {"x": x, "w": w})
+    model = convert(make_model("(uint8[4,32] x) => (float[4,8] y)", body, w=w))
+    (y,) = netconv.Session(model, kernels={"i": "gemm_plain_int8"}).run({"x": x}).values()
+    assert_close(y, np.float32((x.astype(int) @ w) ** 2))
+
+
+@pytest.mark.parametrize("weights", ["codes = Identity(w)", "codes = QuantizeLinear<axis=0>(f, ws, zeros)"])
+def test_views_between_a_dequantizer_and_its_product(weights):
+    body = f"""q = QuantizeLinear(x, s, p) d = DequantizeLinear(q, s, p) flat = Flatten(d)
+        {weights} v = DequantizeLinear<axis=0>(codes, ws) t = Transpose(v) y = MatMul(flat, t)"""
+    w, zeros = np.random.default_rng(0).integers(-128, 128, (40, 36), np.int8), np.zeros(40, np.int8)
+    source = make_model("(float[2,4,9] x) => (float[2,40] y)", body, w=w, f=(40, 36), ws=(40,), zeros=zeros, **U8)
+    assert "int8" in kernels(checked(source), random_feeds(source))["y"]
+
+
+def test_half_precision_keeps_a_computed_scale_wide(tmp_path):
+    model = make_model(
+        "(float[4,36] x) => (float[4,70] y)", "h = MatMul(x, v) y = MatMul(h, w)", v=(36, 36), w=(36, 70)
+    )
+    onnx.save(model, tmp_path / "f.onnx")
+    quantize_dynamic(tmp_path / "f.onnx", tmp_path / "q.onnx", reduce_range=True)
+    source, feeds = onnx.load(tmp_path / "q.onnx"), {"x": random_feeds(model)["x"] / 1e4}
+    ours = netconv.Session(convert(source), precision="fp16").run(feeds)["y"]
+    assert_close(ours, run_onnxruntime(source, feeds)["y"], 2e-2)

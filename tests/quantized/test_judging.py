@@ -48,6 +48,30 @@ def test_one_wrong_number_fails(name, change, layer, small_network, cli, tmp_pat
     assert "--kernel" not in report["diagnosis"]["explanation"]
 
 
+def test_ties_inside_a_group_pass_and_one_wrong_channel_does_not(cli, tmp_path):
+    """A quarter of the pool's results are ties, and the Mul magnifies their step."""
+    body = """q = QuantizeLinear(x, s, p) d = DequantizeLinear(q, s, p) a = AveragePool<kernel_shape=[2,2]>(d)
+        r = QuantizeLinear(a, s, p) e = DequantizeLinear(r, s, p) m = Mul(e, gain) y = QuantizeLinear(m, s, p)"""
+    gain, signature = np.full((64, 1, 1), 3, np.float32), "(float[1,64,4,4] x) => (int8[1,64,3,3] y)"
+    onnx.save(make_model(signature, body, s=0.0213, p=np.array(3, np.int8), gain=gain), source := tmp_path / "m.onnx")
+    cli("validate", source, "--per-layer")
+    faulty = planted(source, tmp_path, "gain", lambda gain: gain + 0.1 * (np.arange(64) == 7)[:, None, None])
+    cli("validate", faulty, "--onnx", source, status=1)
+
+
+def test_quantizers_in_a_branch_are_judged_alike(cli, tmp_path):
+    body = """y = If(always) <then_branch = yes () => (float[64,40] e) {
+            q = QuantizeLinear(x, s, p) d = DequantizeLinear(q, s, p) v = DequantizeLinear(w, ws)
+            m = MatMul(d, v) r = QuantizeLinear(m, t, zero) e = DequantizeLinear(r, t, p) },
+        else_branch = no () => (float[64,40] n) { n = Neg(x) }>"""
+    body = "total = ReduceSumSquare<keepdims=0>(x) always = Greater(total, s) " + body
+    w, zero = np.random.default_rng(0).integers(-128, 128, (40, 40), np.int8), np.array(3, np.int8)
+    model = make_model("(float[64,40] x) => (float[64,40] y)", body, w=w, s=0.03, t=0.11, ws=0.01, p=zero, zero=zero)
+    onnx.save(model, source := tmp_path / "m.onnx")
+    assert all(layer["isolated"]["passed"] for layer in cli("validate", source, "--per-layer", "--json").json["layers"])
+    cli("validate", planted(source, tmp_path, "zero", lambda zero: zero + 1), "--onnx", source, status=1)
+
+
 def test_the_kernel_that_is_advised_has_been_tried(small_network, cli, monkeypatch):
     def render(template, *arguments, **context):
         source = sound(template, *arguments, **context)

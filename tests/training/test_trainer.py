@@ -1,5 +1,8 @@
 """`netconv.Trainer` against `torch.optim`."""
 
+import copy
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +10,7 @@ import torch
 
 import netconv
 from tests.support import trained_models
-from tests.support.graphs import assert_close, make_model, run_onnxruntime
+from tests.support.graphs import assert_close, make_model, norm_weights, run_onnxruntime
 from tests.support.torch_models import export
 
 OPTIMIZERS = [
@@ -116,3 +119,80 @@ def test_a_layer_without_a_rule_is_named_and_freezing_passes_it(tmp_path):
     assert list(trainer.gradients({"x": np.ones((2, 3), np.float32)}, [0, 1])) == ["w"]
     with pytest.raises(netconv.NetconvError, match="nothing to train"):
         netconv.Trainer(tmp_path / "m.onnx", freeze=["a,y"])
+
+
+def trainer_of(folder, signature, body, options=(), **weights):
+    onnx.save(make_model(signature, body, **weights), folder / "m.onnx")
+    return netconv.Trainer(folder / "m.onnx", **dict(options))
+
+
+def test_copies_of_a_layer_learn_apart(tmp_path):
+    first = torch.nn.Linear(3, 3)
+    module = torch.nn.Sequential(first, torch.nn.Tanh(), copy.deepcopy(first)).eval()
+    x, labels = torch.randn(4, 3), torch.tensor([0, 1, 2, 0])
+    gradients = netconv.Trainer(export(module, x, tmp_path / "m.onnx")).gradients({"x": x.numpy()}, labels.numpy())
+    torch.nn.functional.cross_entropy(module(x), labels).backward()
+    for name, parameter in module.named_parameters():
+        assert_close(gradients[name], parameter.grad.numpy(), 1e-4)
+
+
+def test_statistics_that_cannot_be_kept_are_refused(tmp_path):
+    signature, weights = "(float[n,3] x) => (y)", norm_weights(3)
+    with pytest.raises(netconv.NetconvError, match="shares its running statistics"):
+        trainer_of(tmp_path, signature, "y = BatchNormalization(x, variance, mean, mean, variance)", **weights)
+    trainer = trainer_of(tmp_path, signature, "y = BatchNormalization(x, gamma, beta, mean, variance)", **weights)
+    with pytest.raises(netconv.NetconvError, match="at least 2 values"):
+        trainer.step({"x": np.ones((1, 3), np.float32)}, [0])
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape", "dtype"),
+    [("cross-entropy", shape, int) for shape in ((2, 5, 4), (2, 4, 1))]
+    + [("mse", shape, np.float32) for shape in ((2, 3, 5, 4), (2, 3, 1, 5))],
+)
+def test_labels_of_another_shape_are_refused(loss, shape, dtype, tmp_path):
+    trainer = trainer_of(tmp_path, "(float[n,3,h,w] x) => (y)", "y = Mul(x, g)", {"loss": loss}, g=(3, 1, 1))
+    with pytest.raises(netconv.NetconvError):
+        trainer.step({"x": np.ones((2, 3, 4, 5), np.float32)}, np.zeros(shape, dtype))
+
+
+def test_a_softmax_behind_a_view_and_a_size_from_data(tmp_path):
+    body = """n = NonZero(k) rows = Squeeze(n, zero) g = Gather(x, rows) c = Conv(g, w) s = Softmax<axis=1>(c)
+        y = Flatten(s)"""
+    w, x = np.float32(np.random.default_rng(0).standard_normal((2, 4, 3, 1, 1)))
+    trainer = trainer_of(tmp_path, "(float[4,3,1,1] x, bool[4] k) => (y)", body, {"lr": 0.5}, w=w, zero=[0])
+    weights = torch.tensor(w, requires_grad=True)
+    for _ in range(2):
+        scores = torch.conv2d(torch.tensor(x[1:]), weights).flatten(1)
+        loss = torch.nn.functional.cross_entropy(scores, torch.tensor([0, 3, 1]))
+        assert trainer.step({"x": x, "k": np.arange(4) > 0}, [0, 3, 1]) == pytest.approx(loss.item(), 1e-4)
+        weights = weights - 0.5 * torch.autograd.grad(loss, weights)[0]
+
+
+def test_a_description_s_own_options_hold(tmp_path):
+    def described(loss):
+        layers = [
+            {"name": "fc", "type": "InnerProduct", "inputs": ["x"], "options": {"outputs": 3}, "frozen": True},
+            {"name": "bn", "type": "BatchNorm", "inputs": ["fc"], "options": {"use_global_stats": True}},
+            {"name": "loss", "type": "MSELoss", "inputs": ["target", "bn"], "options": loss},
+        ]
+        inputs = [{"name": name, "shape": [4, 3]} for name in ("x", "target")]
+        operators = [layer | {"outputs": [layer["name"]]} for layer in layers]
+        (tmp_path / "m.js").write_text(
+            json.dumps({"inputs": inputs, "outputs": ["fc", "loss"], "operators": operators})
+        )
+        return netconv.Trainer(tmp_path / "m.js", lr=0.1)
+
+    trainer, (x, target) = described({}), np.random.default_rng(0).standard_normal((2, 4, 3), np.float32)
+    (y,) = netconv.Session(trainer.model()).run({"x": x}).values()
+    gradients = trainer.gradients({"x": x}, target)
+    assert gradients.keys() == {"bn.2", "bn.3"}
+    assert_close(gradients["bn.3"], (y - target).sum(0) / 6)
+    scale, bias = map(trainer.model().constants().get, ("bn.2", "bn.3"))
+    assert_close(gradients["bn.2"], ((y - target) * (y - bias) / scale).sum(0) / 6, 1e-4)
+    netconv.save(trainer.model(), tmp_path / "trained.json")
+    assert netconv.Trainer(tmp_path / "trained.json", loss="mse").step({"x": x}, target) == pytest.approx(
+        np.mean((y - target) ** 2), 1e-4
+    )
+    with pytest.raises(netconv.NetconvError, match="the reduce of 'loss'"):
+        described({"reduce": "sum"})

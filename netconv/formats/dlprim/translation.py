@@ -1,6 +1,7 @@
 """DLPrimitives' operators as ONNX nodes. The shapes of the weights follow from those of the tensors."""
 
 import itertools
+import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import onnx
 from pydantic import ValidationError
 
 from netconv.formats.dlprim import schema
+from netconv.formats.onnx.training_mode import FIXED_WEIGHTS, UNTRAINABLE
 from netconv.model.errors import NetconvError, suggestion
 from netconv.model.limits import MOST_ELEMENTS
 from netconv.model.operation import Operation
@@ -28,6 +30,9 @@ class Translation:
 
     def __init__(self, network: schema.Network) -> None:
         self.parameters: dict[str, Shape] = {}
+        self._fixed: list[str] = []  # the weights that training leaves alone
+        weighted = (out.name for out in network.outputs if not isinstance(out, str) and out.loss_weight != 1)
+        self._untrainable = [f"the loss_weight of {name!r}" for name in weighted]
         self._inputs = {
             given.name: TensorType(INT32 if "int" in given.dtype else FLOAT32, tuple(given.shape))
             for given in network.inputs
@@ -59,6 +64,8 @@ class Translation:
         opsets = [onnx.helper.make_opsetid("", INFERENCE_OPSET), onnx.helper.make_opsetid(_DOMAIN, 1)]
         graph = onnx.helper.make_graph(nodes, _DOMAIN, inputs, outputs)
         proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        notes = {FIXED_WEIGHTS: self._fixed, UNTRAINABLE: self._untrainable}
+        onnx.helper.set_model_props(proto, {key: json.dumps(names) for key, names in notes.items() if names})
         for name, values in (self._constants | {self._weight_names[n]: v for n, v in weights.items()}).items():
             proto.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
         return proto
@@ -92,6 +99,9 @@ class Translation:
         try:
             inputs = list(map(self._find, operator.inputs))
             if operator.type in _LOSSES:  # refused later, with the flag that cuts the model before it
+                self._untrainable += [f"the reduce of {operator.name!r}"] * (
+                    operator.options.get("reduce", "mean") != "mean"
+                )
                 return self.add(f"{_DOMAIN}.{operator.type}", *inputs)
             if operator.type not in _OPERATORS:
                 raise NetconvError(f"there is no such operator.{suggestion(operator.type, _OPERATORS)}")
@@ -149,7 +159,7 @@ class Translation:
         self._types[name] = TensorType.of(self._constants[name])
         return name
 
-    def parameter(self, *shape: int) -> str:
+    def parameter(self, *shape: int, is_fixed: bool = False) -> str:
         """The operator's next."""
         position, self._parameters_used = self._parameters_used, self._parameters_used + 1
         name = "".join(self._operator.params[position : position + 1])
@@ -159,6 +169,7 @@ class Translation:
         if name not in self._weight_names:
             self._weight_names[name] = self._fresh(name)
             self._types[self._weight_names[name]] = TensorType(FLOAT32, shape)
+        self._fixed += [self._weight_names[name]] * (is_fixed or self._operator.frozen)
         return self._weight_names[name]
 
     def scaled(self, x: str, factor: float) -> str:
@@ -194,14 +205,15 @@ def _inner_product(net: Translation, options: schema.InnerProduct, x: str) -> st
 def _batch_norm(net: Translation, options: schema.BatchNorm, x: str) -> str:
     channels = net.shape(x, 2)[1]
     _check_count(options.features, channels, "features")
-    statistics = [net.parameter(channels) for _ in range(2)]
+    statistics = [net.parameter(channels, is_fixed=options.use_global_stats) for _ in range(2)]
+    kept = {"momentum": 1 - options.momentum} if options.momentum != schema.BatchNorm().momentum else {}
     if options.affine:
         affine = [net.parameter(channels) for _ in range(2)]
     else:
         affine = [
             net.add("Expand", net.constant(value), net.constant([channels]), suffix=str(value)) for value in (1.0, 0.0)
         ]
-    return net.add("BatchNormalization", x, *affine, *statistics, epsilon=options.eps)
+    return net.add("BatchNormalization", x, *affine, *statistics, epsilon=options.eps, **kept)
 
 
 def _pooling(net: Translation, options: schema.Pooling, x: str) -> str:
@@ -268,7 +280,11 @@ _OPERATORS: dict[str, tuple[type[schema.Entry], int | None, Callable[..., str]]]
         ),
     ),
     "InnerProduct": (schema.InnerProduct, 1, _inner_product),
-    "Parameter": (schema.Parameter, 0, lambda net, options: net.parameter(*options.shape)),
+    "Parameter": (
+        schema.Parameter,
+        0,
+        lambda net, options: net.parameter(*options.shape, is_fixed=not options.is_trainable),
+    ),
     "Pooling2D": (schema.Pooling, 1, _pooling),
     "Reduction": (schema.Reduction, 1, _reduction),
     "Reshape": (schema.Reshape, 1, lambda net, options, x: net.add("Reshape", x, net.constant(options.dims))),

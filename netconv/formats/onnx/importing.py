@@ -11,7 +11,7 @@ import onnx
 
 from netconv.formats.files import blaming, sha256_of
 from netconv.formats.onnx.reading import GraphReader
-from netconv.formats.onnx.training_mode import to_inference_form
+from netconv.formats.onnx.training_mode import FIXED_WEIGHTS, UNTRAINABLE, to_inference_form
 from netconv.formats.opening import open_source, source_files
 from netconv.model.assembly import assemble
 from netconv.model.errors import NetconvError, UnsupportedError, abridged
@@ -75,6 +75,8 @@ def from_proto(proto: onnx.ModelProto, folder: Path, *, mode: Mode = "inference"
     lifter = Lifter(opset, reader.opsets, constants, Names([*inputs, *constants], reader.operations))
     operations = lifter.lift(reader.operations, {name: known_input(name, kind) for name, kind in inputs.items()})
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    if mode == "inference":
+        metadata = {key: value for key, value in metadata.items() if key not in (FIXED_WEIGHTS, UNTRAINABLE)}
     model = Model(assemble(opset, inputs, outputs, constants, operations), metadata=metadata, declared=dict(outputs))
     model.source_opset = default_opset(proto)
     versions = {entry.domain: entry.version for holder in (*proto.functions, proto) for entry in holder.opset_import}

@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from netconv.model.operation import Operation, nested
 from netconv.model.types import Array
 
+# Metadata by which a DLPrimitives description speaks of its training: JSON lists of weights, and of options.
+FIXED_WEIGHTS, UNTRAINABLE = "netconv.fixed_weights", "netconv.untrainable"
+
 
 def to_inference_form(
     operations: Sequence[Operation], outputs: Sequence[str], constants: Mapping[str, Array]

@@ -66,8 +66,11 @@ def _group_norm(layer: Layer) -> list[Value]:
 
 
 def _frozen_batch_norm(layer: Layer) -> list[Value]:
-    x, scale, _, _, variance = layer.inputs
-    return [layer.dy * (scale / (variance + layer.attrs["epsilon"]).then("Sqrt")).per_channel(x.rank)]
+    x, scale, _, mean, variance = layer.inputs
+    deviation, others = (variance + layer.attrs["epsilon"]).then("Sqrt"), [0, *range(2, x.rank)]
+    products = (layer.dy * (x - mean.per_channel(x.rank))).sum(others, keepdims=False)
+    dx = layer.dy * (scale / deviation).per_channel(x.rank)
+    return [dx, products / deviation, layer.dy.sum(others, keepdims=False)]
 
 
 def _running_sum(layer: Layer) -> list[Value]:
