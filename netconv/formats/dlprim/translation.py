@@ -206,7 +206,7 @@ def _batch_norm(net: Translation, options: schema.BatchNorm, x: str) -> str:
     channels = net.shape(x, 2)[1]
     _check_count(options.features, channels, "features")
     statistics = [net.parameter(channels, is_fixed=options.use_global_stats) for _ in range(2)]
-    kept = {"momentum": 1 - options.momentum} if options.momentum != schema.BatchNorm().momentum else {}
+    kept: dict[str, Any] = {"momentum": 1 - options.momentum} if options.momentum != schema.BatchNorm().momentum else {}
     if options.affine:
         affine = [net.parameter(channels) for _ in range(2)]
     else:
