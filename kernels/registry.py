@@ -5,11 +5,15 @@ from typing import Any
 from netconv.kernels.core.variant import Variant
 from netconv.kernels.cpu.attention_rows import RowAttention
 from netconv.kernels.cpu.conv_direct import DirectConv
+from netconv.kernels.cpu.conv_expanded import ExpandedConv, InvertedResidual
+from netconv.kernels.cpu.conv_gated import GatedPointwiseConv
 from netconv.kernels.cpu.conv_pointwise import PointwiseConv
 from netconv.kernels.cpu.conv_separable import SeparableConv
 from netconv.kernels.cpu.conv_stem import StemConv
 from netconv.kernels.cpu.conv_winograd import PooledWinogradConv, WinogradConv
+from netconv.kernels.cpu.conv_winograd_strided import StridedWinogradConv
 from netconv.kernels.cpu.gemm_dots import DotGemm
+from netconv.kernels.cpu.gemm_sparse import SparseGemm
 from netconv.kernels.cpu.gemm_tiled import TiledGemm
 from netconv.kernels.generic.channel_sums import ChannelSumsKernel
 from netconv.kernels.generic.compact import CompactKernel
@@ -40,14 +44,19 @@ VARIANTS: tuple[Variant[Any], ...] = (
     StemConv(),
     DirectConv(),
     WinogradConv(),
+    StridedWinogradConv(),
     PooledWinogradConv(),
     SeparableConv(),
+    GatedPointwiseConv(),
+    ExpandedConv(),
+    InvertedResidual(),
     LocalConv(),
     RegisterConv(),
     GemmWinogradConv(),
     PlainConv(),
     TiledGemm(),
     DotGemm(),
+    SparseGemm(),
     LocalGemm(),
     RegisterGemm(),
     PlainGemm(),

@@ -28,6 +28,8 @@ from netconv.passes.fuse.fuse_activation import FUSE_ACTIVATION
 from netconv.passes.fuse.fuse_attention import FUSE_ATTENTION
 from netconv.passes.fuse.fuse_dequantize import FUSE_DEQUANTIZE
 from netconv.passes.fuse.fuse_elementwise import FUSE_ELEMENTWISE
+from netconv.passes.fuse.fuse_excitation import FUSE_EXCITATION
+from netconv.passes.fuse.fuse_expansion import FUSE_EXPANSION
 from netconv.passes.fuse.fuse_pool import FUSE_POOL
 from netconv.passes.fuse.fuse_quantize import FUSE_QUANTIZE
 from netconv.passes.fuse.fuse_residual import FUSE_RESIDUAL
@@ -60,7 +62,9 @@ _OWN = (
     FUSE_RESIDUAL,
     FUSE_ELEMENTWISE,
     FUSE_QUANTIZE,
+    FUSE_EXPANSION,
     FUSE_SEPARABLE,
+    FUSE_EXCITATION,
     FUSE_POOL,
     FUSE_DEQUANTIZE,
     CONCAT_IN_PLACE,

@@ -22,14 +22,16 @@ INLINE float round_to_half(const float value) {
 {% if cpu_compiler %}
 // A CPU driver's own functions are calls that spill the registers, and go lane by lane on a masked score.
   {% for size in ([""] if lanes == 1 else ["", lanes]) %}
-// Within 3e-7 of exp from -87 to 88, and 0 or infinity beyond. It is 2^n e^r, with r small.
-INLINE __attribute__((overloadable)) float{{ size }} activation_exp(const float{{ size }} x) {
+// Within 4e-7 of exp from -10 to 10, and 2e-6 from -87 to 88. Beyond, it soon is 0 or infinity. It is 2^n 2^r, with r
+// small. The series is summed in pairs, since waiting for each other's results is what slows these steps down.
+INLINE __attribute__((overloadable)) float{{ size }} activation_exp(float{{ size }} x) {
   const float rounder = 0x1.8p23f + 127.0f;  // leaves n, biased as an exponent, in the lowest bits
-  const float{{ size }} biased = x * M_LOG2E_F + rounder, n = biased - rounder;
-  const float{{ size }} r = x - n * 0.693115234375f - n * 3.19461849e-5f;  // ln 2, whose first part multiplies exactly
-  const float{{ size }} series =
-      1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))))));
-  return x < -87.0f ? 0.0f : x > 88.0f ? INFINITY : series * as_float{{ size }}(as_uint{{ size }}(biased) << 23);
+  x = x < -88.0f ? -88.0f : x;
+  x = x > 88.7f ? 88.7f : x;
+  const float{{ size }} biased = x * M_LOG2E_F + rounder, r = x * M_LOG2E_F - (biased - rounder), square = r * r;
+  const float{{ size }} low = 1.0f + r * 0.693147004f, middle = 0.240222424f + r * 0.0555073358f;
+  const float{{ size }} high = 0.00967151299f + r * 0.00132647273f;
+  return (low + square * (middle + square * high)) * as_float{{ size }}(as_uint{{ size }}(biased) << 23);
 }
 
 // Abramowitz and Stegun, 26.2.17.

@@ -11,6 +11,8 @@ from netconv.kernels.core.view import Storage, View, merge_axes
 from netconv.model.sizes.size import found_equal
 from netconv.model.windows import Window
 
+SPATIAL_RANK = 3
+
 
 @dataclass(frozen=True, eq=False)
 class Loop:
@@ -61,6 +63,11 @@ class Elementwise(Problem):
     """The output's expression is all the work. A copy is the simplest case."""
 
 
+def as_volume(view: View) -> View:
+    """[batch, channel, spatial...] as [batch, depth, height, width, channel]."""
+    return view.move(1, -1).unsqueeze(1, SPATIAL_RANK + 2 - view.rank)
+
+
 @dataclass(frozen=True)
 class Conv(Problem):
     """x and the output are [batch, depth, height, width, channel], w is [output channel, taps..., channel]."""
@@ -85,6 +92,7 @@ class MatMul(Problem):
 
     a: View
     b: View
+    density: float = field(default=1, kw_only=True)  # a guess at the share of a that is not zero
 
     @property
     def flops(self) -> int:
@@ -321,42 +329,3 @@ class Scatter(Problem):
     offsets: View
     colliding_axes: int
     combine: str  # C, of the old value {0} and the update {1}
-
-
-@dataclass(frozen=True)
-class Pair(Problem):
-    """Two layers of a fused group, as one kernel. The second reads the first's output, which is never stored."""
-
-    first: Conv
-    second: Problem
-
-    @property
-    def flops(self) -> int:
-        return self.first.flops + self.second.flops
-
-    def stored_views(self) -> set[View]:
-        return {view for view in self.views() if view.storage is not self.first.output.view.storage}
-
-    @staticmethod
-    def of(first: Problem, second: Problem) -> "Pair | None":
-        if isinstance(first, IntegerConv) or isinstance(second, IntegerConv):
-            return None
-        if isinstance(first, Conv) and isinstance(second, Conv | Pool) and second.x.same_elements(first.output.view):
-            if any(view.storage is second.x.storage for view in second.output.views):
-                return None
-            return (
-                ConvConv(second.output, first, second)
-                if isinstance(second, Conv)
-                else ConvPool(second.output, first, second)
-            )
-        return None
-
-
-@dataclass(frozen=True)
-class ConvConv(Pair):
-    second: Conv
-
-
-@dataclass(frozen=True)
-class ConvPool(Pair):
-    second: Pool

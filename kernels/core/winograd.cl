@@ -2,7 +2,27 @@
 #define POSITIONS (SIDE * SIDE)
 
 // The transforms along one axis, in place, for the interpolation points 0, +-A (+-B) and infinity.
-#if SIDE == 6
+#if SIDE == 7
+// Here they are +-A, +-B, +-C and infinity. A pair's two lines are the even part of the inputs, plus and minus the odd.
+#define EVEN(d, P, Q) ((P * P * Q * Q) * d(1) + (d(5) - (P * P + Q * Q) * d(3)))
+#define ODD(d, P, Q) ((P * P * Q * Q) * d(0) + (d(4) - (P * P + Q * Q) * d(2)))
+#define TRANSFORM_INPUT(d) { \
+  const vec even_a = EVEN(d, B, C), even_b = EVEN(d, A, C), even_c = EVEN(d, A, B); \
+  const vec odd_a = ODD(d, B, C), odd_b = ODD(d, A, C), odd_c = ODD(d, A, B); \
+  d(6) = (A * A * B * B) * d(2) + (d(6) - (A * A + B * B) * d(4)) - (C * C) * odd_c; \
+  d(0) = even_a + A * odd_a, d(1) = even_a - A * odd_a; \
+  d(2) = even_b + B * odd_b, d(3) = even_b - B * odd_b; \
+  d(4) = even_c + C * odd_c, d(5) = even_c - C * odd_c; }
+#define TRANSFORM_OUTPUT(m) { \
+  const vec even_a = m(0) + m(1), even_b = m(2) + m(3), even_c = m(4) + m(5); \
+  const vec odd_a = m(0) - m(1), odd_b = m(2) - m(3), odd_c = m(4) - m(5); \
+  m(0) = even_a + even_b + even_c; \
+  m(1) = A * odd_a + B * odd_b + C * odd_c; \
+  m(2) = (A * A) * even_a + (B * B) * even_b + (C * C) * even_c; \
+  m(3) = (A * A * A) * odd_a + (B * B * B) * odd_b + (C * C * C) * odd_c; \
+  m(4) = (A * A * A * A) * even_a + (B * B * B * B) * even_b + (C * C * C * C) * even_c; \
+  m(OUTS - 1) += m(6); }
+#elif SIDE == 6
 #define TRANSFORM_INPUT(d) { \
   const vec even_a = d(4) - (B * B) * d(2), odd_a = d(3) - (B * B) * d(1); \
   const vec even_b = d(4) - (A * A) * d(2), odd_b = d(3) - (A * A) * d(1); \

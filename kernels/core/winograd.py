@@ -1,4 +1,4 @@
-"""What both families' Winograd convolutions share: F(4, 3), F(2, 3) and F(2, 5), and their weights."""
+"""What both families' Winograd convolutions share: their patches and weights."""
 
 import math
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from netconv.kernels.core.launch import Call
 from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import describe_window, is_planar, packing_refusal
-from netconv.kernels.core.target import ceil_div
+from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View
-from netconv.model.types import INT8, INT16, Array, Shape
+from netconv.model.types import FLOAT32, INT8, INT16, Array, Shape
 
-# These round about three times less than the textbook's 1 and 2, and their powers are exact in float32.
-_A, _B = 0.625, 1.5
-_POINTS = {4: (0, 1, -1), 6: (0, _A, -_A, _B, -_B)}
-_OUTPUTS: dict[Shape, Shape] = {(1, 3, 3): (4, 2), (1, 5, 5): (2,)}
+# By a patch's side, besides infinity. These round about three times less than the textbook's whole numbers, and
+# their powers are exact in float32. A side of 8 would round six times as much as one of 6.
+_POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5), 7: (0.375, -0.375, 0.875, -0.875, 1.5, -1.5)}
+_OUTPUTS: dict[Shape, Shape] = {(1, 3, 3): (4, 2, 5), (1, 4, 4): (4,), (1, 5, 5): (2, 3)}
+_USUAL_SIDE = 6
+_INTEGERS_REFUSED = "with integers, it takes 3x3 filters of 8 bits whose sums leave it room to be exact"
 # For integers, by a patch's side: the filter's transform at the textbook's points, and how many times too large
 # that makes a result. The last line of 6 lacks a factor of 4, so that it fits shorts, and the kernel supplies that.
 _WHOLE_MATRICES = {
@@ -27,12 +29,12 @@ _WHOLE_MATRICES = {
 _EXCESS = {4: (1, 2), 6: (9, 6)}  # an odd factor, and a number of bits
 
 
-def winograd_refusal(problem: Conv) -> str | None:
+def winograd_refusal(problem: Conv, target: Target) -> str | None:
     window = problem.window
     if window.size not in _OUTPUTS or {*window.strides, *window.dilations} != {1} or not is_planar(problem):
-        return "it takes 3x3 and 5x5 filters at stride 1, without dilation"
-    if not Patches.choices(problem):
-        return "with integers, it takes 3x3 filters of 8 bits whose sums leave it room to be exact"
+        return "it takes 3x3, 4x4 and 5x5 filters at stride 1, without dilation"
+    if not Patches.choices(problem, target):
+        return "none of its patches fits this filter" if type(problem) is Conv else _INTEGERS_REFUSED
     return packing_refusal(problem)
 
 
@@ -42,8 +44,11 @@ class Patches:
     outputs: int  # along one side of a patch
 
     @classmethod
-    def choices(cls, problem: Conv) -> list["Patches"]:
+    def choices(cls, problem: Conv, target: Target) -> list["Patches"]:
+        """The largest would spill a GPU's registers, and round too much for gradients or halves."""
+        is_plain = problem.w.is_constant and problem.x.dtype == problem.w.dtype == FLOAT32
         every = [cls(problem, outputs) for outputs in _OUTPUTS[problem.window.size]]
+        every = [each for each in every if each.side <= _USUAL_SIDE or (is_plain and target.family == "cpu")]
         if not isinstance(problem, IntegerConv):
             return every
         fits = problem.w.dtype == INT8 and problem.window.size[-1] == 3
@@ -73,7 +78,8 @@ class Patches:
     def describe(self, call: Call) -> None:
         """What winograd.cl needs."""
         describe_window(call, self.problem)
-        call.fix(OUTS=self.outputs, SIDE=self.side, A=literal(_A).code, B=literal(_B).code)
+        call.fix(OUTS=self.outputs, SIDE=self.side)
+        call.fix(**dict(zip("ABC", (literal(point).code for point in _POINTS[self.side] if point > 0), strict=False)))
         if isinstance(self.problem, IntegerConv):
             odd, bits = _EXCESS[self.side]
             call.fix(A=1, B=2, INVERSE=pow(odd, -1, 2**32), EXCESS_BITS=bits)

@@ -3,7 +3,6 @@
 #define DEPTH_PITCH ((DEPTH + LANES - 1) / LANES * LANES)
 #define LOAD_DEPTH(tensor, p, d) LOAD_OF(tensor, p, 1, d, DEPTH, DEPTH_TAIL)
 #define EACH_KEY_VECTOR for (int t = 0; t < KEYS; t += LANES)
-{% set place = indices(heads) ~ "(first_row + r) / QUERIES, (first_row + r) % QUERIES" %}
 
 #define OVER_LANES(name, vector, COMBINED) \
   float name; \
@@ -17,20 +16,25 @@
     name = lane[0]; \
   }
 
-// A job is a tile of one head's rows, and a work-item does JOBS_EACH of them. Their scores stay in scratch of its own,
+#define JOB_ROWS (JOB_TILES * TILE_ROWS)
+#define EACH_TILE for (int tile = 0; tile < rows; tile += TILE_ROWS)
+#define VALUE_PANEL (VALUE_VECTORS * LANES)
+{% set place = indices(heads) ~ "(first_row + row) / QUERIES, (first_row + row) % QUERIES" %}
+
+// A job is a few tiles of one head's rows, and a work-item does JOBS_EACH of them. Their scores stay in scratch of its own,
 // where they become the weights of the values.
 KERNEL void attention_rows(PARAMETERS) {
   APPLY_OFFSETS
-  const int first_job = get_global_id(0) * JOBS_EACH, end_job = min(first_job + JOBS_EACH, HEADS * TILES);
+  const int first_job = get_global_id(0) * JOBS_EACH, end_job = min(first_job + JOBS_EACH, HEADS * HEAD_JOBS);
   __global float* scores = scratch + get_global_id(0) * scratch_worker;
-  __global float* queries = scores + TILE_ROWS * PITCH;
+  __global float* queries = scores + JOB_ROWS * PITCH;
 
   for (int job = first_job; job < end_job; job++) {
-    const int head = job / TILES, first_row = job % TILES * TILE_ROWS, rows = min(TILE_ROWS, ROWS - first_row);
+    const int head = job / HEAD_JOBS, first_row = job % HEAD_JOBS * JOB_ROWS, rows = min(JOB_ROWS, ROWS - first_row);
     {{ unravel("head", heads) }}
     __global const k_type* keys = k + {{ offset("k", heads) }};
     __global const v_type* values = v + {{ offset("v", heads) }};
-    for (int r = 0; r < TILE_ROWS; r++) {  // rows past the end repeat the last
+    for (int r = 0; r < (rows + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS; r++) {  // rows past the end repeat the last
       const int row = first_row + min(r, rows - 1);
       __global const q_type* query = q + ({{ offset("q", heads) }} + row / QUERIES * q_member + row % QUERIES * q_row);
       for (int d = 0; d < DEPTH; d += LANES) store_vector(LOAD_DEPTH(q, query, d), queries + r * DEPTH_PITCH + d);
@@ -38,8 +42,16 @@ KERNEL void attention_rows(PARAMETERS) {
 
 {% if transposes %}
     // Once for each head, the keys become panels of [depth, key], in squares that are transposed in registers.
-    __global float* panels = queries + TILE_ROWS * DEPTH_PITCH;
-    if (first_row == 0 || job == first_job)
+    // The values become panels too, since their rows may lie so far apart that they drive each other from the cache.
+    __global float* panels = queries + JOB_ROWS * DEPTH_PITCH;
+    __global float* value_panels = panels + PITCH * DEPTH_PITCH;
+    if (first_row == 0 || job == first_job) {
+      for (int t = 0; t < KEYS; t++)
+        for (int column = 0; column < WIDTH; column += VALUE_PANEL) EACH(u, VALUE_VECTORS) {
+          const int at = min(column + u * LANES, (WIDTH - 1) / LANES * LANES);
+          FETCH_NEAR(values + min(t + LANES, KEYS - 1) * v_key + at);
+          store_vector(LOAD(v, values + t * v_key, 1, at), value_panels + (column * KEYS + t * VALUE_PANEL + u * LANES));
+        }
       for (int t = 0; t < PITCH; t += LANES)
         for (int d = 0; d < DEPTH; d += LANES) {
           vec square[LANES], mixed[LANES];
@@ -53,14 +65,16 @@ KERNEL void attention_rows(PARAMETERS) {
           }
           EACH(i, LANES) store_vector(square[i], panels + (t / PANEL * DEPTH_PITCH + d + i) * PANEL + t % PANEL);
         }
-    for (int t = 0; t < KEYS; t += PANEL) {
+    }
+    for (int t = 0; t < KEYS; t += PANEL) EACH_TILE {
       vec sum[TILE_ROWS][TILE_VECTORS];
       EACH_ROW EACH(u, TILE_VECTORS) sum[r][u] = 0.0f;
       __global const float* panel = panels + t * DEPTH_PITCH;
-      #pragma nounroll
+      __global const float* query = queries + tile * DEPTH_PITCH;
+      #pragma unroll 2
       for (long d = 0; d < DEPTH; d++, panel += PANEL)
-        EACH_ROW EACH(u, TILE_VECTORS) sum[r][u] += queries[r * DEPTH_PITCH + d] * load_vector(panel + u * LANES);
-      EACH_ROW EACH(u, TILE_VECTORS) store_vector(sum[r][u], scores + r * PITCH + t + u * LANES);
+        EACH_ROW EACH(u, TILE_VECTORS) sum[r][u] += query[r * DEPTH_PITCH + d] * load_vector(panel + u * LANES);
+      EACH_ROW EACH(u, TILE_VECTORS) store_vector(sum[r][u], scores + (tile + r) * PITCH + t + u * LANES);
     }
 {% else %}
     // A vector of products for each of LANES keys.
@@ -81,51 +95,67 @@ KERNEL void attention_rows(PARAMETERS) {
       }
 {% endif %}
 
-    for (int r = 0; r < rows; r++) {
-      __global float* row = scores + r * PITCH;
-      vec peaks = -INFINITY, sums = 0.0f;
+    // Each step takes all rows, so that one row's work covers the wait for another's maximum or sum.
+    float peak[JOB_ROWS], scale[JOB_ROWS];
+    for (int row = 0; row < rows; row++) {
+      __global float* own = scores + row * PITCH;
+      vec peaks = -INFINITY;
       EACH_KEY_VECTOR {
-        vec score = load_vector(row + t);
+        vec score = load_vector(own + t);
         FINISH_SCORES(score, {{ place }}, t)
         score = LANE_NUMBERS < KEYS - t ? score : (vec)(-INFINITY);
         peaks = score > peaks ? score : peaks;
-        store_vector(score, row + t);
+        store_vector(score, own + t);
       }
-      OVER_LANES(peak, peaks, a > b ? a : b)
+      OVER_LANES(highest, peaks, a > b ? a : b)
+      peak[row] = highest;
+    }
+    for (int row = 0; row < rows; row++) {
+      __global float* own = scores + row * PITCH;
+      vec sums = 0.0f;
       EACH_KEY_VECTOR {
-        const vec power = activation_exp(load_vector(row + t) - peak);
+        const vec power = activation_exp(load_vector(own + t) - peak[row]);
         sums += power;
-        store_vector(power, row + t);
+        store_vector(power, own + t);
       }
       OVER_LANES(total, sums, a + b)
-      const float scale = 1.0f / total;
+      scale[row] = 1.0f / total;
+    }
+    for (int row = 0; row < rows; row++) {
+      __global float* own = scores + row * PITCH;
       EACH_KEY_VECTOR {
-        vec weight = load_vector(row + t) * scale;
+        vec weight = load_vector(own + t) * scale[row];
         FINISH_WEIGHTS(weight, {{ place }}, t)
-        store_vector(weight, row + t);
+        store_vector(weight, own + t);
       }
     }
 
-    for (int column = 0; column < WIDTH; column += VALUE_VECTORS * LANES) {
+    for (int column = 0; column < WIDTH; column += VALUE_PANEL) EACH_TILE {
       vec sum[TILE_ROWS][VALUE_VECTORS];
       __global const float* weights[TILE_ROWS];
-      int at[VALUE_VECTORS];
-      EACH(u, VALUE_VECTORS) at[u] = min(column + u * LANES, (WIDTH - 1) / LANES * LANES);
       EACH_ROW {
-        weights[r] = scores + min(r, rows - 1) * PITCH;
+        weights[r] = scores + min(tile + r, rows - 1) * PITCH;
         EACH(u, VALUE_VECTORS) sum[r][u] = 0.0f;
       }
+{% if transposes %}
+      __global const float* line = value_panels + column * KEYS;
+      for (long t = 0; t < KEYS; t++, line += VALUE_PANEL)
+        EACH_ROW EACH(u, VALUE_VECTORS) sum[r][u] += weights[r][t] * load_vector(line + u * LANES);
+{% else %}
+      int at[VALUE_VECTORS];
+      EACH(u, VALUE_VECTORS) at[u] = min(column + u * LANES, (WIDTH - 1) / LANES * LANES);
       __global const v_type* line = values;
       for (long t = 0; t < KEYS; t++, line += v_key)
         EACH(u, VALUE_VECTORS) {
-{% if not transposes %}
           FETCH_NEAR(line + LANES * v_key + at[u]);
-{% endif %}
           const vec value = LOAD(v, line, 1, at[u]);
           EACH_ROW sum[r][u] += weights[r][t] * value;
         }
-      EACH_ROW if (r < rows)
-        EACH(u, VALUE_VECTORS) STORE(sum[r][u], {{ place }}, column + u * LANES)
+{% endif %}
+      EACH_ROW {
+        const int row = tile + r;
+        if (row < rows) EACH(u, VALUE_VECTORS) STORE(sum[r][u], {{ place }}, column + u * LANES)
+      }
     }
   }
 }

@@ -12,6 +12,7 @@ from netconv.kernels.generic.attention import attention_refusal, describe_attent
 from netconv.model.sizes.size import at_each_size, nominal
 
 _TILE_ROWS = 6
+_JOB_TILES = 4  # share each panel of keys while it is in cache
 _FEW_ROWS = 8  # do not pay for transposing the keys
 
 
@@ -31,18 +32,17 @@ class RowAttention(Variant[Attention]):
     def launches(self, problem: Attention, target: Target, tile: Tile) -> list[Launch]:
         call, (tile_rows,) = Call("attention_rows", target), tile
         axes, copies = describe_attention(call, problem, target, vectors=True)
-        *heads, keys, depth = problem.k.shape
+        (*heads, keys, depth), width = problem.k.shape, problem.v.shape[-1]
         vectors, transposes = target.registers // 8, tile_rows == _TILE_ROWS
-        pitch, tiles = round_up(keys, vectors * target.lanes), ceil_div(problem.rows, tile_rows)
-        workers, jobs_each = _division(math.prod(heads) * tiles, target)
-        # For each row its scores and its query, then the transposed keys.
-        floats = tile_rows * (pitch + round_up(depth, target.lanes)) + transposes * pitch * round_up(
-            depth, target.lanes
-        )
+        job_tiles, value_vectors = _JOB_TILES if transposes else 1, min(vectors, ceil_div(width, target.lanes))
+        pitch, head_jobs = round_up(keys, vectors * target.lanes), ceil_div(problem.rows, job_tiles * tile_rows)
+        workers, jobs_each = _division(math.prod(heads) * head_jobs, target)
+        # For each row its scores and its query, then the panels of keys and of values.
+        floats = job_tiles * tile_rows * (pitch + round_up(depth, target.lanes))
+        floats += transposes * pitch * (round_up(depth, target.lanes) + round_up(width, value_vectors * target.lanes))
         call.tensor("scratch", View.empty((workers, floats)), ["worker"], written=True)
-        call.fix(TILE_ROWS=tile_rows, TILE_VECTORS=vectors)
-        call.fix(VALUE_VECTORS=min(vectors, ceil_div(problem.v.shape[-1], target.lanes)))
-        call.give(PITCH=pitch, TILES=tiles, JOBS_EACH=jobs_each)
+        call.fix(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, JOB_TILES=job_tiles, VALUE_VECTORS=value_vectors)
+        call.give(PITCH=pitch, HEAD_JOBS=head_jobs, JOBS_EACH=jobs_each)
         return [*copies, call.launch(workers, heads=axes, transposes=transposes)]
 
 

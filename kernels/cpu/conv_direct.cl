@@ -32,7 +32,7 @@ KERNEL void conv_direct(PARAMETERS) {
       }
 
       __global const w_type* weights = w + block * BLOCK_WEIGHTS;
-      const long pace = PACE(tile);
+      const long pace = PACE(end_pixel - first_pixel);
       #pragma nounroll
       for (int kd = 0; kd < TAPS_D * DILATION_D; kd += DILATION_D)
         #pragma nounroll

@@ -1,12 +1,13 @@
 {% include "microkernel.cl" %}
 {% import "depthwise_tile.cl" as depthwise with context %}
+{% import "projection.cl" as projection %}
 {{ depthwise }}
 // A work-item takes LINES_EACH lines of the output, CHUNK_LINES at a time. It filters them into scratch of
 // its own, which stays in cache, and multiplies that by the pointwise weights.
 KERNEL void conv_separable(PARAMETERS) {
   APPLY_OFFSETS
   const int worker = get_global_id(0), end_line = min((worker + 1) * LINES_EACH, BATCH * OUT_D * OUT_H);
-  __global float* filtered = scratch + worker * scratch_worker;
+  filtered += worker * filtered_worker;
 
   for (int first_line = worker * LINES_EACH; first_line < end_line; first_line += CHUNK_LINES) {
     const int lines = min(CHUNK_LINES, end_line - first_line), pixels = lines * OUT_W;
@@ -17,26 +18,11 @@ KERNEL void conv_separable(PARAMETERS) {
 {{ depthwise.depthwise_tile() }}
           EACH_PIXEL if (ow + p < OUT_W) {
             FINISH_INNER(sum[p], n, od, oh, ow + p, c)
-            store_vector(sum[p], filtered + ((index - first_line) * OUT_W + ow + p) * scratch_pixel + c);
+            store_vector(sum[p], filtered + ((index - first_line) * OUT_W + ow + p) * filtered_pixel + c);
           }
         }
     }
 
-    for (int block = 0; block < BLOCKS; block++) {
-      __global const w_type* ahead = w + min(block + 1, BLOCKS - 1) * INNER_WIDTH * PANEL;
-      for (int pixel = 0, tile = 0; pixel < pixels; pixel += TILE_ROWS, tile++) {
-        vec sum[TILE_ROWS][TILE_VECTORS];
-        __global const float* rows[TILE_ROWS];
-        EACH_ROW {
-          rows[r] = filtered + min(pixel + r, pixels - 1) * scratch_pixel;
-          EACH_VECTOR sum[r][v] = 0.0f;
-        }
-        __global const w_type* weights = w + block * INNER_WIDTH * PANEL;
-        const long pace = PACE(tile);
-        ACCUMULATE(sum, rows, weights, PANEL, INNER_WIDTH, ahead, pace)
-        EACH_ROW if (pixel + r < pixels)
-          EACH_VECTOR STORE(sum[r][v], first_line * OUT_W + pixel + r, block * PANEL + v * LANES)
-      }
-    }
+{{ projection.project("first_line * OUT_W") }}
   }
 }

@@ -60,7 +60,7 @@ KERNEL void conv_winograd(PARAMETERS) {
           EACH_VECTOR sum[r][v] = 0;
         }
         __global const w_type* weights = w + panel * GROUP_INPUTS * PANEL;
-        const long pace = PACE(tile);
+        const long pace = PACE(patches);
         ACCUMULATE(sum, rows, weights, PANEL, GROUP_INPUTS, ahead, pace)
         __global word* stored = sums + (position * sums_position + p * PANEL);
         EACH_ROW EACH_VECTOR store_vector(sum[r][v], stored + r * PANEL + v * LANES);

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.problems import Conv, ConvPool, IntegerConv
+from netconv.kernels.core.pairs import ConvPool
+from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import float_refusal, zeros
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
@@ -21,7 +22,7 @@ from netconv.model.sizes.size import at_each_size
 from netconv.model.types import FLOAT32, INT32
 from netconv.model.windows import Window
 
-_TRANSFORM_CYCLES = 4.0  # for each vector that a transform reads
+_TRANSFORM_CYCLES = {4: 4, 6: 4, 7: 5.5}  # by a patch's side, for each vector that a transform reads
 _CACHED_WEIGHT_BYTES = 640 * 1024
 _CACHE_LINE = 16  # floats
 
@@ -32,7 +33,7 @@ class WinogradConv(Variant[Conv]):
     family = "cpu"
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
-        if refusal := winograd_refusal(problem):
+        if refusal := winograd_refusal(problem, target):
             return refusal
         problem = fill_lanes(problem, target)
         if problem.groups > 1 and problem.w.shape[0] // problem.groups % target.lanes:
@@ -46,9 +47,9 @@ class WinogradConv(Variant[Conv]):
         columns, inputs, channels = problem.w.shape[0] // problem.groups, problem.x.shape[-1], problem.w.shape[0]
         costs: dict[Tile, float] = {}
         operands = _operands(problem, target)
-        for patches in Patches.choices(problem):
+        for patches in Patches.choices(problem, target):
             vectors_moved = ceil_div(inputs, target.lanes) + ceil_div(channels, target.lanes)
-            transforms = _TRANSFORM_CYCLES * patches.count * patches.positions * vectors_moved
+            transforms = _TRANSFORM_CYCLES[patches.side] * patches.count * patches.positions * vectors_moved
             transforms += packing_cycles(problem.w, problem.w.size + patches.weight_count)
             steps, stored = operands.steps(problem.w.shape[-1]), operands.words_in(patches.weight_count)
             products = tile_costs(patches.count, steps, columns, target, patches.positions * problem.groups)
@@ -77,7 +78,7 @@ class PooledWinogradConv(Variant[ConvPool]):
         return float_refusal(pool.x, pool.output) or WinogradConv().refusal(problem.first, target)
 
     def costs(self, problem: ConvPool, target: Target) -> Mapping[Tile, float]:
-        return WinogradConv().costs(problem.first, target)
+        return {tile: cost for tile, cost in WinogradConv().costs(problem.first, target).items() if tile[0] % 2 == 0}
 
     def launches(self, problem: ConvPool, target: Target, tile: Tile) -> list[Launch]:
         call = Call("conv_winograd", target)

@@ -22,7 +22,7 @@ KERNEL void gemm_tiled(PARAMETERS) {
         EACH_VECTOR sum[r][v] = START(block * PANEL + v * LANES);
       }
       __global const w_type* weights = w + block * w_block;
-      const long pace = w_k == PANEL ? PACE(tile) : 0;
+      const long pace = w_k == PANEL ? PACE(end_row - first_row) : 0;
 {% if has_weights %}
       if (ROWS <= TILE_ROWS) {
         // Each weight is used once, so memory sets the pace. It gives a core more if that reads at several places.

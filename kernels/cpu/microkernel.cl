@@ -30,6 +30,6 @@
   EACH(turn, {{ lanes.bit_length() - 1 }}) EACH(i, LANES / 2) if (i < LANES / 2 >> turn) \
     vectors[i] = EVENS(vectors[2 * i], vectors[2 * i + 1]) + ODDS(vectors[2 * i], vectors[2 * i + 1]);
 
-// A tile's pace, if it is number `tile` of those that use the same weights.
-#define PACE(tile) ((tile) * 16 < PANEL ? 16 : 0)
+// The pace at which so many rows, which use the same weights, fetch as many again. Faster, they would wait for memory.
+#define PACE(rows) min((PANEL * TILE_ROWS - 1) / max(rows, TILE_ROWS) + 1, 16)
 

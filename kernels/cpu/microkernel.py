@@ -22,7 +22,7 @@ _MOST_ROWS = 8
 _MOST_VECTORS = 4
 NOMINAL_ROWS = 840  # divisible by every tile height
 _CACHED_WEIGHT_BYTES = 256 * 1024
-_MEMORY_BYTES_PER_CYCLE = 5  # for each core
+_MEMORY_BYTES_PER_CYCLE = 4.5  # for each core
 
 
 def tile_costs(
@@ -42,9 +42,9 @@ def tile_costs(
 
 
 def with_weight_traffic(cycles: float, weights: int) -> float:
-    """Weights come from memory on every run. Fetching them mostly overlaps with computing."""
+    """Weights come from memory on every run. Fetching them partly overlaps with computing."""
     fetching = 4 * weights / _MEMORY_BYTES_PER_CYCLE
-    return max(cycles, fetching) + min(cycles, fetching) / 4
+    return max(cycles, fetching) + min(cycles, fetching) / 2
 
 
 def packing_cycles(weights: View, stored: int) -> float:

@@ -58,6 +58,10 @@ def describe_depthwise(call: Call, problem: Conv, target: Target, pixels: int) -
     """What depthwise_tile.cl needs. Returns the launches that must come first."""
     x, copies = with_unit_stride(problem.x, target)
     call.tensor("x", x, "ndhw")
+    return copies + describe_filters(call, problem, target, pixels)
+
+
+def describe_filters(call: Call, problem: Conv, target: Target, pixels: int) -> list[Launch]:
     if target.family == "cpu":  # a work-item reads all taps of a vector in order
         panel = target.lanes
         call.fix(FILTER_CHANNEL=math.prod(problem.window.size), FILTER_TAP=panel)
@@ -70,4 +74,4 @@ def describe_depthwise(call: Call, problem: Conv, target: Target, pixels: int) -
     call.width(problem.groups, is_static=True, prefix="INNER_")
     describe_window(call, problem)
     call.fix(TILE_PIXELS=pixels)
-    return copies + packing
+    return packing

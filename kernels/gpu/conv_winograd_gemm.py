@@ -26,7 +26,7 @@ class GemmWinogradConv(Variant[Conv]):
     family = "gpu"
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
-        if refusal := winograd_refusal(problem):
+        if refusal := winograd_refusal(problem, target):
             return refusal
         if problem.groups > 1:
             return "it takes no groups"
@@ -68,7 +68,7 @@ def _fitting(problem: Conv, target: Target) -> list[Patches]:
     channels = round_up(max(problem.x.shape[-1], problem.output.shape[-1]), QUAD)
     return [
         patches
-        for patches in Patches.choices(problem)
+        for patches in Patches.choices(problem, target)
         if 4 * patches.positions * patches.count * channels <= target.largest_buffer
     ]
 

@@ -8,7 +8,7 @@ from netconv.model.graph import Model
 from netconv.model.node import Node
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.convolutions import filter_shape, is_plain
-from netconv.passes.fuse.joining import follow_convolution
+from netconv.passes.fuse.joining import follow_heads
 
 _FEWEST_INPUTS = 8  # with fewer, the convolution is faster without Winograd's method
 
@@ -22,9 +22,7 @@ def _match(model: Model, node: Node) -> Match:
     is_2x2 = node.attrs.get("kernel_shape") == node.attrs.get("strides") == [2, 2] and is_plain(
         node, "pads", "dilations"
     )
-    return (
-        follow_convolution(model, node, _computes_patches) if node.op in ("AveragePool", "MaxPool") and is_2x2 else None
-    )
+    return follow_heads(model, node, _computes_patches) if node.op in ("AveragePool", "MaxPool") and is_2x2 else None
 
 
 FUSE_POOL = Pass("fuse-pool", "Runs a 2x2 pool in the kernel of the 3x3 or 5x5 Conv before it.", Stage.FUSE, _match)

@@ -4,11 +4,13 @@ from netconv.model.graph import Model
 from netconv.model.node import Node
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.convolutions import is_depthwise, is_pointwise
-from netconv.passes.fuse.joining import follow_convolution
+from netconv.passes.fuse.joining import follow_heads
 
 
 def _match(model: Model, node: Node) -> Match:
-    return follow_convolution(model, node, is_depthwise) if is_pointwise(node) else None
+    if not is_pointwise(node):
+        return None
+    return follow_heads(model, node, is_depthwise) or follow_heads(model, node, is_pointwise, is_depthwise)
 
 
 FUSE_SEPARABLE = Pass(

@@ -92,11 +92,12 @@ def is_single(tensor: Tensor) -> bool:
     return tensor.shape is not None and all(extent == 1 for extent in tensor.shape)
 
 
-def follow_convolution(model: Model, node: Node, suits: Callable[[Node], bool]) -> Match:
-    """Joins a layer that is not elementwise to a convolution's group, which may hold one such."""
+def follow_heads(model: Model, node: Node, *suits: Callable[[Node], bool]) -> Match:
+    """Joins a layer that is not elementwise to a group, which has one such layer for each of the tests."""
     tail = producer(node.inputs[0])
     group = model.group(tail) if tail is not None else []
-    if not group or not suits(group[0]) or any(member.op not in ELEMENTWISE for member in group[1:]):
+    heads = [*group[:1], *(member for member in group[1:] if member.op not in ELEMENTWISE)]
+    if len(heads) != len(suits) or not all(test(head) for test, head in zip(suits, heads, strict=True)):
         return None
     if problem := _problem(group, [node]):
         return Refusal([*group, node], problem)

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from netconv.kernels.core.formula import RESULT, Output, literal
-from netconv.kernels.core.problems import Conv, Elementwise, IntegerConv
+from netconv.kernels.core.problems import SPATIAL_RANK, Conv, Elementwise, IntegerConv, as_volume
 from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Step
@@ -15,13 +15,7 @@ from netconv.runtime.lowering.elementwise import apply
 from netconv.runtime.lowering.integer_sums import IntegerOperands, with_one_rescaling
 from netconv.runtime.lowering.layout import channels_last
 
-SPATIAL_RANK = 3
 _MOST_PHASES = 4096
-
-
-def as_volume(view: View) -> View:
-    """[batch, channel, spatial...] as [batch, depth, height, width, channel]."""
-    return view.move(1, -1).unsqueeze(1, SPATIAL_RANK + 2 - view.rank)
 
 
 def volume_output(builder: Builder, step: Step) -> Output:

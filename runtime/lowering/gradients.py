@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from netconv.kernels.core.formula import Output, argument, term
-from netconv.kernels.core.problems import ChannelSums, Pool, PoolGradient, WeightGradient
+from netconv.kernels.core.problems import SPATIAL_RANK, ChannelSums, Pool, PoolGradient, WeightGradient, as_volume
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Step
 from netconv.model.ops import gradients
 from netconv.model.types import Shape
 from netconv.model.windows import Window
 from netconv.runtime.lowering.builder import Builder, Lowering
-from netconv.runtime.lowering.convolution import SPATIAL_RANK, as_volume, convolve_transposed, volume_output
+from netconv.runtime.lowering.convolution import convolve_transposed, volume_output
 from netconv.runtime.lowering.reductions import reduce_into
 
 

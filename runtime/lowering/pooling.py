@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from netconv.kernels.core.formula import RESULT, argument, term
-from netconv.kernels.core.problems import Pool
+from netconv.kernels.core.problems import SPATIAL_RANK, Pool, as_volume
 from netconv.kernels.core.view import View, dense_strides
 from netconv.model.bound import Step
 from netconv.model.errors import UnsupportedError
 from netconv.model.types import Shape
 from netconv.model.windows import Window
 from netconv.runtime.lowering.builder import Builder, Lowering
-from netconv.runtime.lowering.convolution import SPATIAL_RANK, as_volume, volume_output
+from netconv.runtime.lowering.convolution import volume_output
 from netconv.runtime.lowering.indexing import positions
 from netconv.runtime.lowering.reductions import powers, root
 

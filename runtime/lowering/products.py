@@ -10,6 +10,7 @@ from netconv.model.bound import Step
 from netconv.model.types import FLOAT32
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.codes import Codes
+from netconv.runtime.lowering.density import density_of
 from netconv.runtime.lowering.integer_sums import IntegerOperands, with_one_rescaling
 
 
@@ -43,7 +44,7 @@ def _product(builder: Builder, step: Step, output: Output) -> None:
     elif b and output.suits_vectors and (parts := _scaled_parts(b)):
         multiply(builder, output, factor(0), b.values, ScaledMatMul, **parts)
     else:
-        multiply(builder, output, factor(0), factor(1))
+        multiply(builder, output, factor(0), factor(1), density=density_of(step.inputs[0]))
 
 
 def _scaled_parts(b: Codes) -> dict[str, Any] | None:

@@ -6,14 +6,14 @@ import numpy as np
 import onnx
 
 from netconv.kernels.core.formula import RESULT, Expression, Output, argument, as_float, literal, term
-from netconv.kernels.core.problems import QuantizationRange
+from netconv.kernels.core.problems import QuantizationRange, as_volume
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Step, Tensor
 from netconv.model.ops.quantization import DEQUANTIZE, RESCALING, SUMS_INTEGERS
 from netconv.model.types import FLOAT16, FLOAT32, INT32, UINT8, DType
 from netconv.runtime.lowering.builder import Builder, Lowering
 from netconv.runtime.lowering.codes import Codes, Scaling, dequantized, parameter
-from netconv.runtime.lowering.convolution import as_volume, convolve, convolve_integers, volume_output
+from netconv.runtime.lowering.convolution import convolve, convolve_integers, volume_output
 from netconv.runtime.lowering.elementwise import apply, cast
 from netconv.runtime.lowering.indexing import along, positions, take
 from netconv.runtime.lowering.integer_sums import IntegerOperands

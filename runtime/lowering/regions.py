@@ -4,13 +4,13 @@ import math
 from dataclasses import replace
 
 from netconv.kernels.core.formula import Expression, Output, argument, literal, term
-from netconv.kernels.core.problems import Conv, RoiAlign, Scatter
+from netconv.kernels.core.problems import SPATIAL_RANK, Conv, RoiAlign, Scatter, as_volume
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Step
 from netconv.model.types import INT32
 from netconv.model.windows import Window
 from netconv.runtime.lowering.builder import Builder, Lowering
-from netconv.runtime.lowering.convolution import SPATIAL_RANK, as_volume, biased_output, check_weights
+from netconv.runtime.lowering.convolution import biased_output, check_weights
 from netconv.runtime.lowering.elementwise import cast
 from netconv.runtime.lowering.grid_sample import sampled
 from netconv.runtime.lowering.indexing import checked_indices, positions

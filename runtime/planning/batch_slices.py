@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from netconv.kernels.core.formula import Lookup, walk
-from netconv.kernels.core.problems import Conv, Elementwise, Pair, Pool, Problem, Reduce
+from netconv.kernels.core.pairs import Pair
+from netconv.kernels.core.problems import Conv, Elementwise, Pool, Problem, Reduce
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.view import Storage, View
 from netconv.model.sizes.size import found_equal, sampling, varies

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from netconv.kernels.core.formula import literal, term
-from netconv.kernels.core.problems import Attention, Pair, Problem
+from netconv.kernels.core.pairs import Pair
+from netconv.kernels.core.problems import Attention, Problem
 from netconv.kernels.core.view import ShapeError, View
 from netconv.model.bound import Binding, Step, Tensor
 from netconv.model.errors import UnsupportedError
@@ -204,19 +205,30 @@ class _Lowerer:
         operators = [layer.op for layer in group]
         if kind := "attention" if operators == ["Attention"] else chain_kind(operators):
             return self._chain(group, _CHAINS[kind])
-        first, *rest = map(self._segment, segments_of(group))
-        if not rest:
-            return first
-        layers = [layer for segment in (first, *rest) for layer in segment]
-        problems = [problem for layer in layers for problem in layer.problems]
-        names = [name for layer in layers for name in layer.names]
-        is_pair = len(problems) == 2 and first[0].problems and rest[0][0].problems and not leaks(group, self._reads)
-        pair = Pair.of(*problems) if is_pair else None
-        obstacle = self._kernel_obstacle(pair, names) if pair else "no kernel takes these layers together"
-        if pair and not obstacle:
-            return [replace(first[0], problems=[pair], names=names), *_fused_into(group)]
-        reason = f"not fused at this size: {obstacle}"
-        return first + [layer for head, *others in rest for layer in (replace(head, reason=reason), *others)]
+        segments = segments_of(group)
+        lowered, work, reason = [*map(self._segment, segments)], list[LayerWork](), ""
+        while segments:
+            count, (head, *others), obstacle = self._longest_stretch(segments, lowered)
+            work += [replace(head, reason=reason or head.reason), *others]
+            segments, lowered, reason = segments[count:], lowered[count:], f"not fused at this size: {obstacle}"
+        return work
+
+    def _longest_stretch(
+        self, segments: list[list[BoundLayer]], lowered: list[list[LayerWork]]
+    ) -> tuple[int, list[LayerWork], str | None]:
+        """How many of the first segments one kernel takes, their work, and why it takes no more."""
+        obstacle = None
+        for count in range(len(segments), 1, -1):
+            members = [layer for segment in segments[:count] for layer in segment]
+            problems = [problem for work in lowered[:count] for layer in work for problem in layer.problems]
+            names = [name for work in lowered[:count] for layer in work for name in layer.names]
+            is_chain = len(problems) == count and all(work[0].problems for work in lowered[:count])
+            pair = Pair.of(*problems) if is_chain and not leaks(members, self._reads) else None
+            refusal = self._kernel_obstacle(pair, names) if pair else "no kernel takes these layers together"
+            if pair and not refusal:
+                return count, [replace(lowered[0][0], problems=[pair], names=names), *_fused_into(members)], obstacle
+            obstacle = refusal
+        return 1, lowered[0], obstacle
 
     def _chain(self, group: list[BoundLayer], lower: Callable[[Chain], None]) -> list[LayerWork]:
         steps = [step for layer in group for step in layer.steps if step in self._needed]

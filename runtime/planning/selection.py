@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from netconv.kernels.core.launch import Launch
-from netconv.kernels.core.problems import Pair, Problem
+from netconv.kernels.core.pairs import Pair
+from netconv.kernels.core.problems import Problem
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.registry import VARIANTS
@@ -215,6 +216,21 @@ class Selector:
             return None if any(candidate.is_named(forced) for candidate in together) else f"--kernel asks for {forced}"
         if not isinstance(problem, Pair):
             return None
-        apart = sum(candidates(part, self.target)[0].cost for part in (problem.first, problem.second))
-        saved = _TRAFFIC_CYCLES * sample_of(problem.first.output.view.size) + _LAUNCH_CYCLES * self.target.cores
-        return "two kernels are estimated to be faster" if together[0].cost > apart + saved else None
+        if together[0].cost - self._saving(problem) > self._cost_apart(problem.parts):
+            return "two kernels are estimated to be faster"
+        return None
+
+    def _saving(self, pair: Pair) -> float:
+        between = (sample_of(part.output.view.size) for part in pair.parts[:-1])
+        return sum(_TRAFFIC_CYCLES * size + _LAUNCH_CYCLES * self.target.cores for size in between)
+
+    def _cost_apart(self, parts: Sequence[Problem]) -> float:
+        """At the best place to cut."""
+        return min(self._cost(parts[:cut]) + self._cost(parts[cut:]) for cut in range(1, len(parts)))
+
+    def _cost(self, parts: Sequence[Problem]) -> float:
+        if len(parts) == 1:
+            return candidates(parts[0], self.target)[0].cost
+        pair = Pair.of(*parts)
+        together = [each.cost - self._saving(pair) for each in candidates(pair, self.target)[:1]] if pair else []
+        return min([*together, self._cost_apart(parts)])

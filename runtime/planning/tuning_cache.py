@@ -22,6 +22,7 @@ class Winner:
     local_size: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=3)] | None = None
 
 
+_HINTS = ("loop", "density")
 _FILE = TypeAdapter(dict[str, Winner])
 
 
@@ -38,7 +39,7 @@ def _describe(part: object) -> object:
             piece.code if isinstance(piece, Term) else _describe(piece) for piece in (part.view, *walk(part.expression))
         ]
     if isinstance(part, Problem):
-        return type(part).__name__, [_describe(value) for name, value in vars(part).items() if name != "loop"]
+        return type(part).__name__, [_describe(value) for name, value in vars(part).items() if name not in _HINTS]
     return part
 
 

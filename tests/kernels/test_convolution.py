@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from netconv.kernels.core.formula import RESULT, Output, term
-from netconv.kernels.core.problems import Conv, Pair, Pool
+from netconv.kernels.core.pairs import Pair
+from netconv.kernels.core.problems import Conv, Pool
 from netconv.kernels.core.view import View
 from netconv.model.windows import Window
 from netconv.runtime.planning.selection import candidates

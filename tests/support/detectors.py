@@ -24,7 +24,7 @@ calibrated(yolo.model, torch.from_numpy(numpy.load("photographs.npy")))
 head.dfl.conv.weight.data = bins
 for branch in head.cv3:
     branch[-1].bias.data -= 6  # so that some hundreds of boxes pass the threshold, and not all 8,400
-shutil.move(yolo.export(format="onnx", nms=True, simplify=False), sys.argv[1])
+shutil.move(yolo.export(format="onnx", nms=sys.argv[2] == "True", simplify=False), sys.argv[1])
 """
 
 
@@ -72,10 +72,10 @@ def export_torchvision(name, path, pictures=None, **options):
     export(_OnePicture(detector).eval(), torch.from_numpy(pictures[0]), path, {1: "height", 2: "width"}, **options)
 
 
-def export_yolo(path):
+def export_yolo(path, nms=True):
     python = tool_beside_the_tests("yolo", "python", "ultralytics-opencv-headless>=8.3,<9")
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "photographs.npy"), np.stack(photographs(640)))
         settings = {"PYTHONPATH": Path(__file__).parents[2], "YOLO_CONFIG_DIR": folder, "YOLO_OFFLINE": "true"}
         settings |= {"YOLO_AUTOINSTALL": "false", "HOME": folder}
-        subprocess.run([python, "-c", _EXPORT_YOLO, path], check=True, cwd=folder, env=settings)
+        subprocess.run([python, "-c", _EXPORT_YOLO, path, str(nms)], check=True, cwd=folder, env=settings)

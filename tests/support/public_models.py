@@ -84,6 +84,15 @@ def _make(name, path):
         export(
             _Transformer(name).eval(), example, path, _ANY_SIZE if name == "detr" else None, do_constant_folding=True
         )
+    elif name == "whisper_encoder":
+        import transformers
+
+        encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+        export(encoder.eval(), torch.randn(1, 80, 3000), path, do_constant_folding=True)
+    elif name == "yolo11n_without_nms":
+        from tests.support.detectors import export_yolo
+
+        export_yolo(path, nms=False)
     elif name in ("unet", "detector"):
         export(calibrated({"unet": UNet, "detector": Detector}[name](), example), example, path, _ANY_SIZE)
     else:

@@ -1,0 +1,74 @@
+"""Problems that one kernel solves in a row, so that what lies between them stays in cache."""
+
+from dataclasses import dataclass, replace
+
+from netconv.kernels.core.problems import Conv, Elementwise, Pool, Problem, as_volume
+from netconv.kernels.core.view import View
+
+
+@dataclass(frozen=True)
+class Pair(Problem):
+    """Layers of a fused group, as one kernel. The second reads the first's output, which is never stored.
+
+    A longer chain has a Pair for its second.
+    """
+
+    first: Problem
+    second: Problem
+
+    @property
+    def parts(self) -> list[Problem]:
+        return [self.first, *(self.second.parts if isinstance(self.second, Pair) else [self.second])]
+
+    @property
+    def flops(self) -> int:
+        return self.first.flops + self.second.flops
+
+    def stored_views(self) -> set[View]:
+        inner = {part.output.view.storage for part in self.parts[:-1]}
+        return {view for view in self.views() if view.storage not in inner}
+
+    @staticmethod
+    def of(first: Problem, *rest: Problem) -> "Pair | None":
+        second, reader = Pair.of(*rest) if len(rest) > 1 else rest[0], rest[0]
+        kind = _PAIRS.get((type(first), type(second)))
+        if second is None or kind is None or not isinstance(reader, Conv | Pool):
+            return None
+        if isinstance(first, Elementwise) and 2 < first.output.view.rank <= reader.x.rank:
+            first = replace(first, output=first.output.map(as_volume))
+        others = [view for part in rest for view in part.output.views]
+        if not reader.x.same_elements(first.output.view) or any(view.storage is reader.x.storage for view in others):
+            return None
+        return kind(second.output, first, second)
+
+
+@dataclass(frozen=True)
+class GatedConv(Pair):
+    first: Elementwise  # with the axes of a Conv
+    second: Conv
+
+
+@dataclass(frozen=True)
+class ConvConv(Pair):
+    first: Conv
+    second: Conv
+
+
+@dataclass(frozen=True)
+class ConvConvConv(Pair):
+    first: Conv
+    second: ConvConv
+
+
+@dataclass(frozen=True)
+class ConvPool(Pair):
+    first: Conv
+    second: Pool
+
+
+_PAIRS: dict[tuple[type, type], type[Pair]] = {
+    (Elementwise, Conv): GatedConv,
+    (Conv, Conv): ConvConv,
+    (Conv, ConvConv): ConvConvConv,
+    (Conv, Pool): ConvPool,
+}
