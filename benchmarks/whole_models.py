@@ -7,7 +7,7 @@ import onnxruntime
 
 import netconv
 from netconv.cli.output import print_markdown
-from netconv.peers.runner import usable_cores
+from netconv.model.cores import usable_cores
 from tests.support.real_inputs import WHOLE_MODELS, real_inputs
 from tests.support.shipped_models import shipped_path
 

@@ -4,6 +4,7 @@ import math
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from netconv.model.assembly import released
 from netconv.model.binding import Binder, ValueNeededError
@@ -20,7 +21,9 @@ from netconv.model.stages.cutting import cut_into_stages
 from netconv.model.types import FLOAT64, DType, TensorType, static_shape, type_name, type_named
 from netconv.runtime.lowering.table import LOWERINGS, NARROWING, is_held, takes_type
 from netconv.runtime.planning.layer_work import lower_model
-from netconv.runtime.planning.schedule import Schedule
+
+if TYPE_CHECKING:  # converting needs no kernels
+    from netconv.runtime.planning.schedule import Schedule
 
 _DIRECTED = (Kind.DATA_SHAPED, Kind.LOOP, Kind.SEQUENCE)  # stages take these apart
 _TRIAL_SIZES = (1, 64)
@@ -66,7 +69,7 @@ def refusal(model: Model, unsupported: Mapping[str, Sequence[str]]) -> str:
     return "\n".join(["netconv cannot run these layers:", *lines])
 
 
-def check_float64(schedule: Schedule, device: object) -> None:
+def check_float64(schedule: "Schedule", device: object) -> None:
     """For a device that lacks it."""
     layers = (task.layer.name for task in schedule.tasks if any("cl_khr_fp64" in each.source for each in task.launches))
     if names := dict.fromkeys(layers):

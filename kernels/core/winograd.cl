@@ -36,6 +36,10 @@
   m(1) = OUTS == 2 ? A * odd_a + (B * odd_b + m(5)) : A * odd_a + B * odd_b; \
   m(2) = (A * A) * even_a + (B * B) * even_b; \
   m(3) = (A * A * A) * odd_a + ((B * B * B) * odd_b + m(5)); }
+#elif SIDE == 5
+// At stride 2, the two windows share only their middle input, which meets the sum of its two weights.
+#define TRANSFORM_INPUT(d) { d(0) -= d(2), d(4) -= d(2); }
+#define TRANSFORM_OUTPUT(m) { m(0) += m(1) + m(2), m(1) = m(2) + m(3) + m(4); }
 #else
 #define TRANSFORM_INPUT(d) { \
   const vec odd = d(1); \

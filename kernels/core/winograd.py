@@ -17,8 +17,14 @@ from netconv.model.types import FLOAT32, INT8, INT16, Array, Shape
 # By a patch's side, besides infinity. These round about three times less than the textbook's whole numbers, and
 # their powers are exact in float32. A side of 8 would round six times as much as one of 6.
 _POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5), 7: (0.375, -0.375, 0.875, -0.875, 1.5, -1.5)}
-_OUTPUTS: dict[Shape, Shape] = {(1, 3, 3): (4, 2, 5), (1, 4, 4): (4,), (1, 5, 5): (2, 3)}
-_USUAL_SIDE = 6
+_STRIDED_MATRIX = ((1, 0, 0), (0, 1, 0), (1, 0, 1), (0, 1, 0), (0, 0, 1))
+_OUTPUTS: dict[tuple[Shape, Shape], Shape] = {  # by filter and strides
+    ((1, 3, 3), (1, 1)): (4, 2, 5),
+    ((1, 4, 4), (1, 1)): (4,),
+    ((1, 5, 5), (1, 1)): (2, 3),
+    ((1, 3, 3), (2, 2)): (2,),
+}
+_USUAL_SIDES = (4, 6)
 _INTEGERS_REFUSED = "with integers, it takes 3x3 filters of 8 bits whose sums leave it room to be exact"
 # For integers, by a patch's side: the filter's transform at the textbook's points, and how many times too large
 # that makes a result. The last line of 6 lacks a factor of 4, so that it fits shorts, and the kernel supplies that.
@@ -31,8 +37,8 @@ _EXCESS = {4: (1, 2), 6: (9, 6)}  # an odd factor, and a number of bits
 
 def winograd_refusal(problem: Conv, target: Target) -> str | None:
     window = problem.window
-    if window.size not in _OUTPUTS or {*window.strides, *window.dilations} != {1} or not is_planar(problem):
-        return "it takes 3x3, 4x4 and 5x5 filters at stride 1, without dilation"
+    if (window.size, window.strides[1:]) not in _OUTPUTS or {*window.dilations} != {1} or not is_planar(problem):
+        return "it takes 3x3, 4x4 and 5x5 filters at stride 1, and 3x3 at stride 2, without dilation"
     if not Patches.choices(problem, target):
         return "none of its patches fits this filter" if type(problem) is Conv else _INTEGERS_REFUSED
     return packing_refusal(problem)
@@ -45,10 +51,10 @@ class Patches:
 
     @classmethod
     def choices(cls, problem: Conv, target: Target) -> list["Patches"]:
-        """The largest would spill a GPU's registers, and round too much for gradients or halves."""
+        """The other sides are for plain inference on a CPU. 7 would spill a GPU's registers, and rounds more."""
         is_plain = problem.w.is_constant and problem.x.dtype == problem.w.dtype == FLOAT32
-        every = [cls(problem, outputs) for outputs in _OUTPUTS[problem.window.size]]
-        every = [each for each in every if each.side <= _USUAL_SIDE or (is_plain and target.family == "cpu")]
+        every = [cls(problem, outputs) for outputs in _OUTPUTS[problem.window.size, problem.window.strides[1:]]]
+        every = [each for each in every if each.side in _USUAL_SIDES or (is_plain and target.family == "cpu")]
         if not isinstance(problem, IntegerConv):
             return every
         fits = problem.w.dtype == INT8 and problem.window.size[-1] == 3
@@ -56,7 +62,7 @@ class Patches:
 
     @property
     def side(self) -> int:
-        return self.outputs + self.problem.window.size[-1] - 1
+        return self.problem.window.span(2, self.outputs)
 
     @property
     def positions(self) -> int:
@@ -79,7 +85,7 @@ class Patches:
         """What winograd.cl needs."""
         describe_window(call, self.problem)
         call.fix(OUTS=self.outputs, SIDE=self.side)
-        call.fix(**dict(zip("ABC", (literal(point).code for point in _POINTS[self.side] if point > 0), strict=False)))
+        call.fix(**dict(zip("ABC", (literal(point).code for point in _POINTS.get(self.side, ()) if point > 0), strict=False)))
         if isinstance(self.problem, IntegerConv):
             odd, bits = _EXCESS[self.side]
             call.fix(A=1, B=2, INVERSE=pow(odd, -1, 2**32), EXCESS_BITS=bits)
@@ -88,6 +94,8 @@ class Patches:
     @property
     def matrix(self) -> Array:
         """It turns a line of a filter into a line of a patch."""
+        if self.side == len(_STRIDED_MATRIX):
+            return np.array(_STRIDED_MATRIX, float)
         points, taps = _POINTS[self.side], self.problem.window.size[-1]
         lagrange = [[p**k / math.prod(p - q for q in points if q != p) for k in range(taps)] for p in points]
         return np.array([*lagrange, np.eye(taps)[-1]])

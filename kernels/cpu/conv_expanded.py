@@ -61,11 +61,8 @@ class InvertedResidual(Variant[ConvConvConv]):
         division = _division(depthwise, target, target.lanes, projects=True)
         firsts = _costs(problem.first, depthwise, target, projects=True)
         seconds = chunked_costs(projection, target, division.chunk_lines * depthwise.output.shape[3])
-        first, second, idle = (
-            min(firsts, key=firsts.__getitem__),
-            min(seconds, key=seconds.__getitem__),
-            _idle(depthwise, division, target),
-        )
+        first, second = (min(costs, key=costs.__getitem__) for costs in (firsts, seconds))
+        idle = _idle(depthwise, division, target)
         tiles = [*((tile, second) for tile in firsts), *((first, tile) for tile in seconds)]
         return {(*one, *other): firsts[one] + idle * seconds[other] for one, other in tiles}
 

@@ -31,7 +31,7 @@ KERNEL void conv_winograd(PARAMETERS) {
         LOCATE(first_patch + p)
         __global const x_type* pixels[SIDE][SIDE];
         EACH(i, SIDE) EACH(j, SIDE) {
-          const int ih = oh - PAD_H + i, iw = ow - PAD_W + j;
+          const int ih = oh * STRIDE_H - PAD_H + i, iw = ow * STRIDE_W - PAD_W + j;
           pixels[i][j] = (uint)ih < IN_H & (uint)iw < IN_W ? x + (n * x_n + ih * x_h + iw * x_w) : zeros;
         }
         for (int c = 0; c < INPUT_WIDTH; c += LANES) {

@@ -22,7 +22,7 @@ from netconv.model.sizes.size import at_each_size
 from netconv.model.types import FLOAT32, INT32
 from netconv.model.windows import Window
 
-_TRANSFORM_CYCLES = {4: 4, 6: 4, 7: 5.5}  # by a patch's side, for each vector that a transform reads
+_TRANSFORM_CYCLES = {4: 4, 5: 4, 6: 4, 7: 5.5}  # by a patch's side, for each vector that a transform reads
 _CACHED_WEIGHT_BYTES = 640 * 1024
 _CACHE_LINE = 16  # floats
 

@@ -32,6 +32,8 @@ class StridedWinogradConv(Variant[Conv]):
             return "it takes strided filters on images, without groups or dilation"
         if not problem.w.is_constant or problem.x.dtype.kind != "f":
             return "it takes constant floating-point weights"
+        if any(ceil_div(window.size[axis], window.strides[axis]) < 3 for axis in (1, 2)):
+            return "it takes filters that are more than two strides wide"
         return WinogradConv().refusal(_gathered(problem, target), target)
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:

@@ -22,6 +22,7 @@ _MOST_ROWS = 8
 _MOST_VECTORS = 4
 NOMINAL_ROWS = 840  # divisible by every tile height
 _CACHED_WEIGHT_BYTES = 256 * 1024
+_FETCHING_TILES = 4  # fewer leave no time to fetch the next block of weights, so then one block meets many rows
 _MEMORY_BYTES_PER_CYCLE = 4.5  # for each core
 
 
@@ -36,6 +37,7 @@ def tile_costs(
             if (height + 1) * vectors + 1 <= target.registers:
                 # Two multiply-adds or two loads a cycle, each multiply-add taking four; loads never come quite free.
                 step = max(height * vectors / 2, (height + vectors) / 2, 4) + (height + 2 * vectors) / 8
+                step *= 1.03 if (height + 1) * vectors + 1 == target.registers else 1  # then its store spills
                 tiles = ceil_div(shaping_rows, height) * ceil_div(columns, vectors * target.lanes)
                 costs[height, vectors] = repeats * tiles * (depth * step + height * vectors) * rows / shaping_rows
     return costs
@@ -87,6 +89,7 @@ def _division(target: Target, tile: Tile, rows: int, depth: int, blocks: int, ba
     # A work-item's weights should stay in cache while its rows stream past, and its rows across its blocks.
     blocks_each = max(1, min(_CACHED_WEIGHT_BYTES // block_bytes, target.share(blocks, 4096, tiles * batches)))
     tiles_each = target.share(tiles, 4096, ceil_div(blocks, blocks_each) * batches)
-    if blocks_each > 1:
-        tiles_each = max(1, min(tiles_each, _CACHED_WEIGHT_BYTES // (16 * max(depth, 1) * height)))
-    return tiles_each * height, blocks_each
+    cached_tiles = _CACHED_WEIGHT_BYTES // (16 * max(depth, 1) * height)
+    if blocks_each > 1 and cached_tiles < min(tiles, _FETCHING_TILES):
+        return target.share(tiles, 4096, blocks * batches) * height, 1
+    return max(1, min(tiles_each, cached_tiles) if blocks_each > 1 else tiles_each) * height, blocks_each

@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from netconv.model.cores import usable_cores
 from netconv.model.errors import NetconvError, gist
 from netconv.model.schemas import default_opset
 from netconv.model.types import Array
 from netconv.peers.onnx_edits import relax
-from netconv.peers.runner import Runner, usable_cores
+from netconv.peers.runner import Runner
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import onnx
 
+from netconv.model.cores import usable_cores
 from netconv.model.errors import NetconvError, gist
 from netconv.model.types import Array, Shape
-from netconv.peers.runner import Runner, usable_cores
+from netconv.peers.runner import Runner
 
 
 def openvino_runner(proto: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Runner:

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from netconv.model.cores import usable_cores
 from netconv.model.errors import NetconvError, gist
 from netconv.model.types import Array, Shape
-from netconv.peers.runner import Reference, usable_cores
+from netconv.peers.runner import Reference
 
 Loaded = TypeVar("Loaded")
 _Call = Callable[[Mapping[str, Array]], Any]

@@ -1,6 +1,5 @@
 """The one interface that every engine stands behind."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,10 +9,6 @@ from netconv.model.types import Array, Shape
 
 # Inputs by name, in the model's order, to outputs in the model's order.
 Runner = Callable[[Mapping[str, Array]], list[Array]]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

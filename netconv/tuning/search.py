@@ -1,14 +1,16 @@
 """Tries kernels, tiles and work-group sizes, in rounds.
 
 A round gives every layer its next candidate and profiles the whole model, because a layer timed alone
-would find its weights in cache. Each time is taken as a share of the default's in the same round.
+would find its weights in cache. Each time is taken as a share of the default's in the run next to it, since the
+machine's speed changes by more than kernels differ.
 """
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
 from netconv.benchmark.profile import task_times
 from netconv.model.types import Array, Shape
@@ -21,6 +23,8 @@ from netconv.tuning.checking import fault_of, run_alone
 
 _HOPELESS = 3  # times the best estimate
 _CLEAR_GAIN = 0.97
+_TRIAL_TURNS, _FINAL_TURNS = 7, 21
+_LEAST_WINS = 16  # of the final turns. An equal kernel gets so many once in 75 times.
 _TILES_BEFORE_WORK_GROUPS = 6
 _LOCAL_SIZES: dict[str, list[Shape]] = {"cpu": [(2,), (4,)], "gpu": [(8, 8), (16, 16), (32, 4), (4, 16), (128,)]}
 
@@ -34,6 +38,17 @@ class _Search:
     best_share: float = _CLEAR_GAIN
     tried: int = 0
     rejected: list[dict[str, str]] = field(default_factory=list)
+
+
+class _Contest(NamedTuple):
+    default_ms: float
+    share: float  # the trial's time over the default's
+    wins: int
+
+    @classmethod
+    def of(cls, turns: Sequence[tuple[float, float]]) -> "_Contest":
+        shares = [trial / default if default else 1 for default, trial in turns]
+        return cls(median(default for default, _ in turns), median(shares), sum(share < 1 for share in shares))
 
 
 @dataclass(frozen=True)
@@ -64,9 +79,10 @@ def search_kernels(
 class _Tuner:
     def __init__(self, engine: Engine, inputs: Mapping[str, Array]) -> None:
         self._engine, self._inputs = engine, inputs
+        self._keys: dict[int, tuple[Task, str]] = {}
         engine.run(inputs)  # so that kernels which fail to launch have given way
         self._default = self._plan({})
-        milliseconds = self._times(self._default, 3)
+        milliseconds = self._times(self._default)
         tasks = {self._key(task): task for task in reversed(self._default.schedule.tasks)}
         self.searches = {
             key: _Search(tasks[key], self._trials(tasks[key]), tasks[key].choice)
@@ -75,7 +91,10 @@ class _Tuner:
         }
 
     def _key(self, task: Task) -> str:
-        return problem_key(task.problem, self._engine.selector.target)
+        """Kept, since the processor's other threads would fall asleep between two runs."""
+        if id(task) not in self._keys:
+            self._keys[id(task)] = task, problem_key(task.problem, self._engine.selector.target)
+        return self._keys[id(task)][1]
 
     def _trials(self, task: Task) -> list[Candidate | Shape]:
         """The best of each method first, since estimates compare tiles better than they do methods."""
@@ -99,17 +118,16 @@ class _Tuner:
         plan.run(self._inputs)
         return plan
 
-    def _times(self, plan: Runnable, iters: int) -> dict[str, float]:
-        plan.compute()
-        measured, totals = task_times(plan, iters), defaultdict[str, float](float)
+    def _times(self, plan: Runnable) -> dict[str, float]:
+        measured, totals = task_times(plan, 1), defaultdict[str, float](float)
         for task in plan.schedule.tasks:
             totals[self._key(task)] += float(measured[id(task)][:, 0].sum())
         return totals
 
-    def _compare(self, plan: Runnable, turns: int) -> dict[str, tuple[float, float]]:
-        """Default and trial milliseconds, taken in turns so that a change in the machine's speed hits both."""
-        runs = [[self._times(timed, 3) for timed in (self._default, plan)] for _ in range(turns)]
-        return {key: (min(a[key] for a, _ in runs), min(b[key] for _, b in runs)) for key in runs[0][0]}
+    def _compare(self, plan: Runnable, turns: int) -> dict[str, _Contest]:
+        """They alternate run by run, so that each finds the caches as the other left them."""
+        runs = [(self._times(self._default), self._times(plan)) for _ in range(turns + 1)][1:]
+        return {key: _Contest.of([(default[key], trial[key]) for default, trial in runs]) for key in runs[0][0]}
 
     def play_round(self, has_time: Callable[[], bool]) -> None:
         trials = {}
@@ -125,17 +143,17 @@ class _Tuner:
                     search.rejected.append({"kernel": choice.candidate.name, "reason": fault})
                 else:
                     trials[key] = choice
-        times = self._compare(self._plan(trials), turns=2) if trials else {}
+        contests = self._compare(self._plan(trials), _TRIAL_TURNS) if trials else {}
         for key, choice in trials.items():
-            default, trial = times[key]
-            if trial < self.searches[key].best_share * default:
-                self.searches[key].best, self.searches[key].best_share = choice, trial / default
+            if contests[key].share < self.searches[key].best_share:
+                self.searches[key].best, self.searches[key].best_share = choice, contests[key].share
 
     def conclude(self) -> Tuning:
         """The best of many noisy timings is flattering, so a winner has to win again."""
         leading = {key: search.best for key, search in self.searches.items() if search.best is not search.task.choice}
-        times = self._compare(self._plan(leading), turns=4)
-        won = {key for key in leading if times[key][1] < _CLEAR_GAIN * times[key][0]}
+        contests = self._compare(self._plan(leading), _FINAL_TURNS if leading else _TRIAL_TURNS)
+        won = {key for key in leading if contests[key].share < _CLEAR_GAIN and contests[key].wins >= _LEAST_WINS}
+        times = {key: (each.default_ms, each.default_ms * each.share) for key, each in contests.items()}
         layers = [
             {
                 "name": search.task.layer.name,

@@ -5,10 +5,8 @@ A spelling that the driver's compiler or the processor does not know ends the pr
 
 import contextlib
 import hashlib
-import os
 import platform
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,13 +20,13 @@ from netconv.kernels.core.target import Dots, Family, Target, plain_dots
 from netconv.kernels.core.view import View
 from netconv.model.types import INT32
 from netconv.runtime.cache_folder import cache_folder, write_whole
+from netconv.runtime.device.helpers import child_calling
 from netconv.runtime.device.opencl import cl
 
 if TYPE_CHECKING:
     from netconv.runtime.device.devices import Device
 
 _FILE = TypeAdapter(Dots)
-_CHILD = "import sys; from netconv.runtime.device.dots import report; report(*sys.argv[1:])"
 _PATIENCE = 120  # seconds
 _OF_BYTES = ("bytes", "dot_4x8", "dp4a", "vpdpbusd")
 
@@ -75,13 +73,12 @@ def _tried(device: "Device", family: Family, lanes: int) -> Dots:
 
 
 def _is_sound_in_child(device: "Device", family: Family, lanes: int, spelling: str) -> bool:
-    command = [sys.executable, "-c", _CHILD, str(device.index), family, str(lanes), spelling]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    child = child_calling(report, device.index, family, lanes, spelling)
     with tempfile.TemporaryDirectory() as folder:  # for any core dump
-        said = subprocess.run(command, capture_output=True, cwd=folder, env=environment, timeout=_PATIENCE).stdout
+        said = subprocess.run(**child, capture_output=True, cwd=folder, timeout=_PATIENCE).stdout
     if device.identity.encode() not in said.replace(b"\r", b""):
         raise _NoAnswerError
-    return said.split()[-1] == b"sound"
+    return bool(said.split()[-1] == b"sound")
 
 
 def report(index: str, family: Family, lanes: str, spelling: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import threading
 import warnings
 import weakref
@@ -30,11 +31,16 @@ class ProgramCache:
     def __contains__(self, source: str) -> bool:
         return source in self._programs
 
+    def is_stored(self, source: str) -> bool:
+        return os.path.exists(self._path(source))
+
+    def _path(self, source: str) -> Path:
+        return cache_folder() / "programs" / hashlib.sha256(f"{self._identity}\n{source}".encode()).hexdigest()
+
     def get(self, source: str) -> cl.Program:
         with self._lock:
             if source not in self._programs:
-                key = hashlib.sha256(f"{self._identity}\n{source}".encode()).hexdigest()
-                path = cache_folder() / "programs" / key
+                path = self._path(source)
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
                     self._programs[source] = self._restore(path) or self._build(source, path), []

@@ -1,11 +1,13 @@
 """Turns launches into kernel objects, and finds those that the driver does not take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from netconv.kernels.core.launch import Launch
 from netconv.model.errors import NetconvError
 from netconv.runtime.device.devices import Device
+from netconv.runtime.device.helpers import built_side_by_side
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.device.programs import build_problem
 from netconv.runtime.options import Progress
@@ -13,17 +15,27 @@ from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.schedule import Task
 
 
-def build_kernels(
+@contextmanager
+def building(
     steps: Sequence[tuple[Task, Launch]], device: Device, progress: Progress, owner: object
+) -> Iterator[list[cl.Kernel]]:
+    """Helpers may build while the block runs. The list is filled when it ends."""
+    unbuilt = list(dict.fromkeys(launch.source for _, launch in steps if launch.source not in device.programs))
+    kernels, broken = list[cl.Kernel](), {}
+    with built_side_by_side(device, unbuilt) as sources:
+        yield kernels
+        for _, source in zip(progress(unbuilt) if unbuilt else (), sources, strict=False):
+            try:
+                device.programs.get(source)
+            except cl.Error as error:
+                broken[source] = f"failed to build: {build_problem(error, device.handle)}"
+    kernels += _kernels(steps, device, broken, owner)
+
+
+def _kernels(
+    steps: Sequence[tuple[Task, Launch]], device: Device, broken: Mapping[str, str], owner: object
 ) -> list[cl.Kernel]:
     """Raises one error with every fault, so that one new schedule can avoid them all."""
-    unbuilt = list(dict.fromkeys(launch.source for _, launch in steps if launch.source not in device.programs))
-    broken = {}
-    for source in progress(unbuilt) if unbuilt else ():
-        try:
-            device.programs.get(source)
-        except cl.Error as error:
-            broken[source] = f"failed to build: {build_problem(error, device.handle)}"
     kernels, faults = [], []
     for task, launch in steps:
         if launch.source in broken:

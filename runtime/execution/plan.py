@@ -17,7 +17,7 @@ from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl, raw
 from netconv.runtime.execution.allocation import Allocation, Place
 from netconv.runtime.execution.arguments import Arguments
-from netconv.runtime.execution.building import build_kernels
+from netconv.runtime.execution.building import building
 from netconv.runtime.execution.weights import Uploaded
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.faults import Fault, KernelError
@@ -40,7 +40,8 @@ class Plan:
         self._borrowed = set(schedule.borrowable if device.shares_memory else ())
         inputs = {view.storage for view in schedule.inputs.values()}
         self._written = {n: v for n, v in schedule.outputs.items() if v.storage in self._borrowed - inputs}
-        self.memory = Allocation(schedule, device, shared, self._borrowed | states | between)
+        with building(steps, device, options.progress, owner=self) as kernels:
+            self.memory = Allocation(schedule, device, shared, self._borrowed | states | between)
         self._results: dict[str, Array] | None = None if self._borrowed else {}  # the outputs that kernels write
         # Flags for each launch, where any narrows what it stores or checks an index.
         self._no_flags = np.zeros(len(steps) * any(RANGE_FLAGS in launch.arguments for _, launch in steps), INT32)
@@ -49,7 +50,6 @@ class Plan:
         self.first_overflow: str | None = None
         self.first_underflow: str | None = None
         self.tasks = [task for task, _ in steps]  # one for each launch
-        kernels = build_kernels(steps, device, options.progress, owner=self)
         self._arguments = Arguments(kernels, schedule.tasks, self.memory, self._range_flags)
         self._arguments.point_to(self.memory.places)
         self._sizes: list[object] | None = None  # that the memory and the arguments are for

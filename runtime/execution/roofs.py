@@ -1,6 +1,5 @@
 """Measures the most that a device can compute, and move, in a second."""
 
-import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from netconv.kernels.core.formula import Output, literal
 from netconv.kernels.core.problems import Elementwise, Problem
 from netconv.kernels.core.view import View
 from netconv.kernels.generic.multiply_adds import MultiplyAdds, MultiplyAddsKernel
+from netconv.model.cores import usable_cores
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.execution import profiling
@@ -92,6 +92,5 @@ def _core_share(device: Device, cpu_seconds: float, seconds: float) -> float:
     """A steady load slows all launches alike. It shows only in the processor time that this process gets."""
     if device.kind != "cpu" or seconds * 1e3 < _LONG_ENOUGH_MS:  # the processor clock may tick only every 16 ms
         return 1.0
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores: int = min(device.handle.max_compute_units, allowed)
+    cores: int = min(device.handle.max_compute_units, usable_cores())
     return cpu_seconds / seconds / cores

@@ -7,7 +7,7 @@ import numpy as np
 
 from netconv.kernels.core.view import View
 from netconv.model.bound import Binding, Origin, Tensor
-from netconv.model.graph import Model, head_of
+from netconv.model.graph import Model
 from netconv.model.placement import Home
 from netconv.model.types import FLOAT16, FLOAT32, INT8, UINT8, DType, Shape
 from netconv.runtime.lowering.code_storage import recodable_tensors
@@ -43,7 +43,7 @@ class Layout:
         self._starts: dict[str, list[int]] = {}  # of each Concat's inputs
         # Whichever producer comes first, a buffer that a convolution writes into is laid out for it.
         self._image_buffers = model.placement.enclosing(
-            group[-1].outputs[0] for group in binding.stage.groups if head_of(group).op in _IMAGE_OPERATORS
+            group[-1].outputs[0] for group in binding.stage.groups if any(o.op in _IMAGE_OPERATORS for o in group)
         )
 
     def view(self, tensor: Tensor) -> View:

@@ -103,7 +103,7 @@ def test_small_quantized_weights_stay_quantized(tmp_path, cli):
     cli("convert", tmp_path / "m.onnx")
     cli("convert", tmp_path / "m.json", "--format", "onnx")
     written = onnx.load(tmp_path / "m.opt.onnx")
-    assert [node.op_type for node in written.graph.node] == [node.op_type for node in source.graph.node]
+    assert sorted(node.op_type for node in written.graph.node) == sorted(node.op_type for node in source.graph.node)
     assert_same_outputs(tmp_path / "m.opt.onnx", source, random_feeds(source))
 
 

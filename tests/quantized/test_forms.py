@@ -202,7 +202,7 @@ def test_a_cast_of_integer_sums_is_a_float_in_every_kernel():
 @pytest.mark.parametrize("weights", ["codes = Identity(w)", "codes = QuantizeLinear<axis=0>(f, ws, zeros)"])
 def test_views_between_a_dequantizer_and_its_product(weights):
     body = f"""q = QuantizeLinear(x, s, p) d = DequantizeLinear(q, s, p) flat = Flatten(d)
-        {weights} v = DequantizeLinear<axis=0>(codes, ws) t = Transpose(v) y = MatMul(flat, t)"""
+        {weights} v = DequantizeLinear<axis=0>(codes, ws) turned = Transpose(v) y = MatMul(flat, turned)"""
     w, zeros = np.random.default_rng(0).integers(-128, 128, (40, 36), np.int8), np.zeros(40, np.int8)
     source = make_model("(float[2,4,9] x) => (float[2,40] y)", body, w=w, f=(40, 36), ws=(40,), zeros=zeros, **U8)
     assert "int8" in kernels(checked(source), random_feeds(source))["y"]
