@@ -5,79 +5,27 @@ python -m benchmarks.compare [SECTION...]
 
 import contextlib
 import io
-import os
 import re
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 import netconv as api
-from benchmarks import concats, conversion, quantized, sizes, training, whole_models
+from benchmarks import concats, conversion, networks, quantized, sizes, training, whole_models
+from benchmarks.networks import DEPLOYED, FIVE, beside_peers, fresh_cache
 from examples import feeds, separable
 from examples.small_cnn import netconv
-from netconv.benchmark.workflow import comparison
-from netconv.cli.bench import comparison_table
 from netconv.cli.output import print_markdown
 from netconv.model.binding import Binder
 from netconv.runtime.lowering.table import LOWERINGS
 from tests.support.public_models import model_path
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-FIVE = ("alexnet", "resnet18", "resnet50", "vgg16", "mobilenet_v2")
-OTHERS = ("vovnet", "densenet121", "efficientnet_b0", "resnext50_32x4d", "unet", "ocr_detection")
-SHAPES = {"unet": "x=1,3,224,224", "ocr_detection": "x=1,3,640,640", "minilm": "input_ids=1,128"}
-TUNING_SECONDS = 20
-ROUNDS = {1: 3, 8: 2, 16: 1}  # by batch
 
 
 def bench(name, *flags):
-    shape = ["--input-shape", SHAPES[name]] if name in SHAPES else []
-    return netconv("bench", model_path(name), *shape, *flags) | {"model": name}
-
-
-def quickest(reports):
-    """Each engine's best median. The machine slows down for seconds at a time, whichever engine is running."""
-    ours = min(reports, key=lambda report: report["median_ms"])
-    peers = [
-        min(rounds, key=lambda peer: peer["median_ms"]) for rounds in zip(*(r["peers"] for r in reports), strict=True)
-    ]
-    return ours | {"peers": [peer | {"speedup": peer["median_ms"] / ours["median_ms"]} for peer in peers]}
-
-
-def beside_peers(names, batches, *flags):
-    cases = [(name, size) for name in names for size in batches]
-    reports = {case: [] for case in cases}
-    for turn in range(max(ROUNDS.values())):
-        for name, size in (case for case in cases if turn < ROUNDS[case[1]]):
-            reports[name, size].append(bench(name, "--batch", size, "--vs", "onnxruntime,openvino", *flags))
-    print_markdown(*comparison_table(comparison(list(map(quickest, reports.values())))))
-
-
-def tuned():
-    with fresh_cache():
-        for name in FIVE:
-            netconv("tune", model_path(name), "--budget", TUNING_SECONDS, "--no-rewrites")
-        beside_peers(FIVE, [1])
-
-
-def start():
-    """Whole processes, from the command line to the written result."""
-    with fresh_cache() as folder:
-        netconv("convert", model_path("resnet50"), "-o", folder / "m.json")
-        rows = []
-        for driver in ("intel", "pocl"):
-            seconds = []
-            for _ in range(2):
-                started = time.perf_counter()
-                command = [sys.executable, "-m", "netconv", "run", folder / "m.json", "--device", driver]
-                subprocess.run(command, check=True, capture_output=True)
-                seconds.append(f"{time.perf_counter() - started:.1f}")
-            rows.append([driver, *seconds])
-    print_markdown(["driver", "empty caches, s>", "after that, s>"], rows)
+    return netconv("bench", model_path(name), *flags)
 
 
 def peak_bytes(name, batch):
@@ -112,12 +60,13 @@ def scaling():
 
 
 SECTIONS = {
-    "intel": lambda: beside_peers(FIVE, [1, 8], "--device", "intel"),
-    "pocl": lambda: beside_peers(FIVE, [1, 8], "--device", "pocl"),
-    "batch16": lambda: beside_peers(FIVE, [16], "--warmup", 2, "--iters", 7),
-    "tuned": tuned,
-    "others": lambda: beside_peers(OTHERS, [1]),
-    "transformers": lambda: beside_peers(["minilm", "vit"], [1]),
+    "intel": lambda: beside_peers(FIVE, [1, 8], "intel"),
+    "pocl": lambda: beside_peers(FIVE, [1, 8], "pocl"),
+    "batch16": lambda: beside_peers(FIVE, [16]),
+    "tuned": networks.tuned,
+    "deployed": lambda: beside_peers(DEPLOYED),
+    "others": lambda: beside_peers(["vovnet", "unet", "ocr_detection"]),
+    "transformers": lambda: beside_peers(["minilm", "vit", "whisper_encoder"]),
     "sweeps": sizes.sweeps,
     "decoding": sizes.decoding,
     "decoding_memory": sizes.decoding_memory,
@@ -129,23 +78,12 @@ SECTIONS = {
     "training_memory": training.memory,
     "separable": separable.main,
     "feeds": feeds.main,
-    "start": start,
+    "start": networks.first_result,
     "scaling": scaling,
     "ovc": conversion.beside_ovc,
     "large": conversion.large_models,
     "concats": concats.growth_table,
 }
-
-
-@contextlib.contextmanager
-def fresh_cache():
-    """netconv's and PoCL's, so that nothing is built or tuned yet."""
-    before = dict(os.environ)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(NETCONV_CACHE_DIR=f"{folder}/netconv", POCL_CACHE_DIR=f"{folder}/pocl")
-        yield Path(folder)
-    os.environ.clear()
-    os.environ.update(before)
 
 
 def main():

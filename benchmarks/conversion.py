@@ -16,7 +16,7 @@ from netconv.formats.onnx.parsing import refer_to_file
 from tests.support.graphs import make_model
 from tests.support.public_models import model_path
 
-ROUNDS = 3
+ROUNDS = 5
 # OpenVINO's `ovc`, kept from reporting to its maker.
 OVC = "import sys; sys.modules['openvino_telemetry'] = None; from openvino.tools.ovc.main import main; sys.exit(main())"
 # A child's peak starts at its parent's, so a small process stands between.
@@ -25,8 +25,8 @@ subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)"""
 
 
-def quickest(commands, rounds=ROUNDS):
-    """Seconds and peak MiB of each command's quickest run. They take turns, each in an empty folder."""
+def in_turns(commands, rounds=ROUNDS):
+    """Seconds and peak MiB of each command's median run. They take turns, each in an empty folder."""
 
     def run(command):
         os.sync()
@@ -35,7 +35,8 @@ def quickest(commands, rounds=ROUNDS):
             peak = subprocess.check_output([sys.executable, "-c", MEASURE, sys.executable, *command], cwd=folder)
             return time.perf_counter() - started, int(peak)
 
-    return [min(runs) for runs in zip(*([run(command) for command in commands] for _ in range(rounds)), strict=True)]
+    turns = [[run(command) for command in commands] for _ in range(rounds)]
+    return [sorted(runs)[rounds // 2] for runs in zip(*turns, strict=True)]
 
 
 def converting(source):
@@ -47,7 +48,7 @@ def beside_ovc():
         compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     rows = []
     for name in ("vgg16", "resnet50"):
-        (seconds, peak), (their_seconds, their_peak) = quickest(
+        (seconds, peak), (their_seconds, their_peak) = in_turns(
             [converting(model_path(name)), ["-c", OVC, model_path(name)]]
         )
         times = (f"{figure:.2f}" for figure in (seconds, their_seconds, seconds / their_seconds))
@@ -83,7 +84,7 @@ def large_models():
         onnx.save(residual_blocks(2000), small)
         onnx.save(residual_blocks(20_000), large)
         save_three_gigabytes(heavy)
-        figures = quickest([converting(small), converting(large)]) + quickest([converting(heavy)], rounds=1)
+        figures = in_turns([converting(small), converting(large)]) + in_turns([converting(heavy)], rounds=1)
     names = "2,000 nodes", "20,000 nodes", "3 GiB of external data"
     rows = [[name, f"{seconds:.1f}", peak] for name, (seconds, peak) in zip(names, figures, strict=True)]
     print_markdown(["model", "s>", "MiB>"], rows)

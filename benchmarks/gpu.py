@@ -12,7 +12,7 @@ import torch
 import torchvision
 
 import netconv
-from benchmarks.compare import FIVE, fresh_cache
+from benchmarks.networks import FIVE, fresh_cache
 from netconv.benchmark.feeds import time_feed
 from netconv.benchmark.timing import time_calls
 from netconv.cli.output import print_markdown

@@ -44,7 +44,8 @@ def netconv(*arguments: object) -> dict:
 
 
 def in_turns(cases: dict[str, list], rounds: int = 5) -> dict[str, dict]:
-    """Each case's quickest benchmark. At under a millisecond, whatever else the machine does would decide."""
+    """Each case's median benchmark. At under a millisecond, a single one shows what else the machine does."""
     flags = ["--warmup", 100, "--iters", 500]
     reports = [{name: netconv("bench", *case, *flags) for name, case in cases.items()} for _ in range(rounds)]
-    return {name: min((by_case[name] for by_case in reports), key=lambda report: report["median_ms"]) for name in cases}
+    ranked = {name: sorted((turn[name] for turn in reports), key=lambda report: report["median_ms"]) for name in cases}
+    return {name: reports[rounds // 2] for name, reports in ranked.items()}

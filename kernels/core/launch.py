@@ -115,7 +115,7 @@ class Call:
     def give_each(self, prefix: str, axes: Iterable[object], values: Iterable[int]) -> None:
         self.give(**{f"{prefix}{axis}": value for axis, value in zip(axes, values, strict=True)})
 
-    def fix_each(self, prefix: str, axes: Iterable[object], values: Iterable[int]) -> None:
+    def fix_each(self, prefix: str, axes: Iterable[object], values: Iterable[int | str]) -> None:
         self.fix(**{f"{prefix}{axis}": value for axis, value in zip(axes, values, strict=True)})
 
     def tensor(

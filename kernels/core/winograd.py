@@ -12,7 +12,7 @@ from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import describe_window, is_planar, packing_refusal
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View
-from netconv.model.types import FLOAT32, INT8, INT16, Array, Shape
+from netconv.model.types import INT8, INT16, Array, Shape
 
 # By a patch's side, besides infinity. These round about three times less than the textbook's whole numbers, and
 # their powers are exact in float32. A side of 8 would round six times as much as one of 6.
@@ -52,7 +52,7 @@ class Patches:
     @classmethod
     def choices(cls, problem: Conv, target: Target) -> list["Patches"]:
         """The other sides are for plain inference on a CPU. 7 would spill a GPU's registers, and rounds more."""
-        is_plain = problem.w.is_constant and problem.x.dtype == problem.w.dtype == FLOAT32
+        is_plain = problem.w.is_constant and not isinstance(problem, IntegerConv)
         every = [cls(problem, outputs) for outputs in _OUTPUTS[problem.window.size, problem.window.strides[1:]]]
         every = [each for each in every if each.side in _USUAL_SIDES or (is_plain and target.family == "cpu")]
         if not isinstance(problem, IntegerConv):
@@ -85,7 +85,8 @@ class Patches:
         """What winograd.cl needs."""
         describe_window(call, self.problem)
         call.fix(OUTS=self.outputs, SIDE=self.side)
-        call.fix(**dict(zip("ABC", (literal(point).code for point in _POINTS.get(self.side, ()) if point > 0), strict=False)))
+        points = [literal(point).code for point in _POINTS.get(self.side, ()) if point > 0]
+        call.fix_each("", "ABC"[: len(points)], points)
         if isinstance(self.problem, IntegerConv):
             odd, bits = _EXCESS[self.side]
             call.fix(A=1, B=2, INVERSE=pow(odd, -1, 2**32), EXCESS_BITS=bits)

@@ -191,7 +191,7 @@ def head_of(group: Sequence[_Layer]) -> _Layer:
 
 
 def chain_kind(operators: Sequence[str]) -> Literal["attention", "rms_norm", "rotary"] | None:
-    """What a group is taken for, if it is more than one or two heads with their elementwise layers."""
+    """What a group is taken for, if it is more than a row of heads with their elementwise layers."""
     later = set(operators[1:])
     if later >= {"MatMul", "Softmax"}:
         return "attention"

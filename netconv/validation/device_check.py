@@ -69,6 +69,25 @@ CASES = (
         {"w": (6, 1, 3, 3), "p": (7, 6, 1, 1)},
     ),
     Case(
+        "wide first layer", (1, 2, 9, 8), "[tested] y = Conv<pads=[3,3,3,3], strides=[2,2]>(a, w)", {"w": (9, 2, 7, 7)}
+    ),
+    *(
+        Case(
+            name,
+            (2, 3, 5, 4),
+            f"[tested] e = Conv(a, w, b) d = Conv<{_PADDED}, group=11>(e, f) {last}",
+            {"w": (11, 3, 1, 1), "b": (11,), "f": (11, 1, 3, 3), "p": (3, 11, 1, 1)},
+        )
+        for name, last in (("expansion", "y = Relu(d)"), ("inverted residual", "c = Conv(d, p) y = Add(c, a)"))
+    ),
+    Case(
+        "squeeze and excite",
+        (2, 5, 3, 4),
+        "g = GlobalMaxPool(x) [tested] m = Mul(a, g) y = Conv(m, w)",
+        {"w": (7, 5, 1, 1)},
+    ),
+    Case("dense layer after a ReLU", (1, 41), "r = Relu(a) [tested] y = MatMul(r, w)", {"w": (41, 21)}),
+    Case(
         "convolution and pool",
         (1, 9, 5, 6),
         f"[tested] c = Conv<{_PADDED}>(a, w) y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)",

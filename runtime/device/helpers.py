@@ -56,7 +56,7 @@ def built_side_by_side(device: "Device", sources: Sequence[str]) -> Iterator[Ite
                 write_whole(cache_folder() / "programs" / "writable", b"")  # or they would build for nothing
                 folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
                 (folder / "sources.json").write_text(json.dumps(missing))
-                quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+                quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
                 for _ in range(count):
                     helper = subprocess.Popen(**child_calling(help_build, device.index, folder), **quiet, cwd=folder)
                     helpers.append(cleanup.enter_context(helper))

@@ -31,7 +31,8 @@ def upload_constants(
     uploads = {key: uploaded for key in distinct if (uploaded := shared.get(key))}
     missing = [storage for key, storage in distinct.items() if key not in uploads]
     # Apart, so that a model holds on to no memory but that of its own weights.
-    for storages in ([s for s in missing if _replaces_origin(s)], [s for s in missing if not _replaces_origin(s)]):
+    # Those come last, since what derives from them would otherwise have to unpack them.
+    for storages in ([s for s in missing if not _replaces_origin(s)], [s for s in missing if _replaces_origin(s)]):
         for storage, buffer in zip(storages, _buffers(device, storages), strict=True):
             uploads[storage.key or storage] = uploaded = Uploaded(buffer)
             if storage.key is not None:

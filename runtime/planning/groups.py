@@ -1,6 +1,6 @@
 """How a fused group becomes kernels.
 
-A group is one or two segments. A segment is a head and the elementwise layers that run in its store. Before them
+A group is one or more segments. A segment is a head and the elementwise layers that run in its store. Before them
 may stand DequantizeLinear layers, whose readers then take the codes.
 """
 

@@ -27,7 +27,7 @@ def source(tmp_path, monkeypatch):
 def pretend_fastest(monkeypatch, name):
     """In place of the clock, so that the tests do not depend on the machine."""
 
-    def times(self, plan, iters):
+    def times(self, plan):
         return {self._key(task): 1 if task.choice.candidate.is_named(name) else 2 for task in plan.schedule.tasks}
 
     monkeypatch.setattr(search._Tuner, "_times", times)

@@ -37,6 +37,9 @@ CASES = {
     "dilated, uneven padding": Case("conv_direct", 9, 5, dilations=(1, 2, 3), before=(0, 3, 0), after=(0, 0, 5)),
     "image smaller than the filter": Case("conv_direct", 19, 67, image=(1, 1, 2), batch=1),
     "5x5": Case("conv_winograd", 21, 19, size=(1, 5, 5), before=(0, 2, 0), after=(0, 1, 3)),
+    "3x3 at stride 2": Case("conv_winograd", 11, 19, strides=(1, 2, 2), before=(0, 0, 1)),
+    "11x11 at stride 4": Case("conv_winograd_strided", 3, 9, (1, 23, 30), (1, 11, 11), (1, 4, 4), before=(0, 2, 5)),
+    "7x7 at stride 2": Case("conv_winograd_strided", 3, 9, size=(1, 7, 7), strides=(1, 2, 2), after=(0, 3, 2)),
     "narrow groups": Case("conv_winograd", 32, 32, groups=8),
     "grouped": Case("conv_direct", 15, 21, groups=3),
     "channel multiplier": Case("conv_direct", 5, 10, groups=5),
@@ -101,7 +104,7 @@ def test_narrower_vectors(name, lanes, device):
     )
 
 
-@pytest.mark.parametrize("kernel", ["conv_winograd:4x3x2", "conv_winograd:2x4x1"])
+@pytest.mark.parametrize("kernel", ["conv_winograd:5x3x2", "conv_winograd:4x3x2", "conv_winograd:2x4x1"])
 def test_winograd_over_several_chunks_and_blocks(kernel, device):
     bench, problem, expected = build(Case("conv_winograd", 37, 75, image=(1, 21, 18)))
     target = replace(device.target("cpu"), cores=5)
@@ -124,6 +127,25 @@ def test_depthwise_and_pointwise_as_one(name, device):
     first = build(replace(CASES[name], image=(1, 31, 13)))
     bench, second, expected = build(replace(CASES["pointwise"], inputs=CASES[name].outputs), after=first)
     assert bench.check(device, Pair.of(first[1], second), expected, device.target("cpu")) == {"conv_separable"}
+
+
+@pytest.mark.parametrize("projects", [True, False])
+@pytest.mark.parametrize(
+    ("filtering", "image", "cores"),
+    [
+        ({}, (1, 31, 13), 2),
+        ({"size": (1, 5, 5), "strides": (1, 2, 2), "after": (0, 2, 3)}, (1, 6, 9), 5),
+        ({"strides": (1, 4, 1), "dilations": (1, 1, 2), "before": (0, 4, 0)}, (1, 67, 29), 2),
+    ],
+)
+def test_an_inverted_residual_as_one(filtering, image, cores, projects, device):
+    wide = CASES["depthwise"].inputs
+    chain = [build(replace(CASES["pointwise"], inputs=7, outputs=wide, image=image))]
+    chain.append(build(replace(CASES["depthwise"], **filtering), after=chain[-1]))
+    chain += [build(replace(CASES["pointwise"], inputs=wide, outputs=19), after=chain[-1])] * projects
+    (bench, _, expected), target = chain[-1], replace(device.target("cpu"), cores=cores)
+    names = bench.check(device, Pair.of(*(conv for _, conv, _ in chain)), expected, target)
+    assert names == {"conv_inverted" if projects else "conv_expanded"}
 
 
 def test_computed_weights_are_packed_on_the_device(device):

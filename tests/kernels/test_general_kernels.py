@@ -33,6 +33,18 @@ def test_matrix_product(a_shape, b_shape, b_is, device):
     assert bench.check(device, problem, expected, LARGE_GPU) == {"gemm_local", "gemm_registers", "gemm_plain"}
 
 
+@pytest.mark.parametrize(("depth", "columns"), [(131, 1100), (5, 3)])
+def test_a_row_with_zeros(depth, columns, device):
+    bench = Bench()
+    a, b = np.maximum(bench.normal(1, depth), 0), bench.normal(depth, columns)
+    a[0, :2], b[0, 1] = 0, np.inf  # skipping that zero would hide the NaN
+    (problem,) = MatMul.batched(Output(bench.output((1, columns))), bench.input(a), View.constant(b), density=0.5)
+    with np.errstate(invalid="ignore"):
+        expected = (a.astype(float).T * b).sum(0).reshape(problem.output.shape)
+    assert np.isnan(expected).sum() == 1
+    assert "gemm_sparse" in bench.check(device, problem, expected, device.target("cpu"))
+
+
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 300, 37), (3, 16, 5), (13, 45, 50)])
 def test_product_with_a_table(rows, depth, columns, device):
     bench = Bench()

@@ -1,8 +1,18 @@
-"""fuse-separable, merge-separable and fuse-pool."""
+"""The passes that join a convolution with another, a pool or a gate."""
 
 import pytest
 
-from tests.support.graphs import checked, decisions, make_model, norm_weights, operators, random_feeds, scheduled
+import netconv
+from tests.support.graphs import (
+    assert_agrees,
+    checked,
+    decisions,
+    make_model,
+    norm_weights,
+    operators,
+    random_feeds,
+    scheduled,
+)
 
 DEPTHWISE = "d = Conv<group=16, pads=[1,1,1,1]>(x, depth, b)"
 DENSE = "c = Conv<pads=[1,1,1,1]>(x, dense, b) r = Relu(c)"
@@ -22,6 +32,46 @@ def test_a_separable_block_is_one_kernel():
     layers = layers_of(model(f"{DEPTHWISE} r = Relu(d) p = Conv(r, point, b) y = Add(p, p)"))
     assert layers["d"].kernel.startswith("conv_separable")
     assert [layers[name].work.status for name in "rpy"] == ["FUSED"] * 3
+
+
+INVERTED = """t = Conv<pads=[1,1,1,1]>(x, dense) e = Conv(t, point, b) a = Relu(e)
+    d = Conv<group=16, pads=[1,1,1,1]>(a, depth, b) r = Relu(d) p = Conv(r, point) y = Add(p, t)"""
+GATED = """t = Conv<pads=[1,1,1,1]>(x, dense) s = GlobalAveragePool(t) g = Sigmoid(s)
+    m = Mul(g, t) p = Conv(m, point, b) y = Add(p, t)"""
+
+
+@pytest.mark.parametrize(
+    ("converting", "kernels", "expected"),
+    [
+        ([], {"e": "conv_inverted"}, {"e": "conv_inverted"}),
+        (["fuse-separable"], {}, {"e": "conv_expanded", "p": "conv_pointwise"}),
+        (["fuse-expansion=d"], {}, {"e": "conv_pointwise", "d": "conv_separable"}),
+        ([], {"d": "conv_separable"}, {"e": "conv_pointwise", "d": "conv_separable"}),
+        ([], {"p": "conv_direct"}, {"e": "conv_expanded", "p": "conv_direct"}),
+    ],
+)
+def test_an_inverted_residual_and_its_switches(converting, kernels, expected, tmp_path):
+    source, feeds = model(INVERTED), random_feeds(model(INVERTED), N=2)
+    netconv.save(checked(source, disable_pass=converting), tmp_path / "m.json")
+    layers = scheduled(loaded := netconv.load(tmp_path / "m.json"), feeds, kernel_family="cpu", kernels=kernels)
+    assert {name: layers[name].kernel.partition(":")[0] for name in "eadrpy" if layers[name].kernel} == expected
+    assert_agrees(netconv.Session(loaded, kernel_family="cpu", kernels=kernels), source, feeds)
+
+
+@pytest.mark.parametrize("body", [INVERTED, GATED], ids=["inverted", "gated"])
+def test_a_chain_at_many_sizes(body):
+    weights = {"depth": (16, 1, 3, 3), "point": (16, 16, 1, 1), "dense": (16, 16, 3, 3), "b": (16,)}
+    source = make_model("(float[N,16,H,W] x) => (float[] y)", body, **weights)
+    session = netconv.Session(checked(source), kernel_family="cpu")
+    for batch, height, width in ((1, 40, 33), (1, 41, 19), (1, 17, 15), (3, 9, 64), (2, 1, 1), (1, 2, 90)):
+        assert_agrees(session, source, random_feeds(source, N=batch, H=height, W=width))
+
+
+def test_a_gate_runs_in_the_convolution_after_it():
+    layers = layers_of(model(GATED), kernels={"m": "conv_gated"})
+    assert [layers[name].work.status for name in "mpy"] == ["EXECUTED", "FUSED", "FUSED"]
+    assert decisions(checked(model(GATED), disable_pass=["fuse-excitation=p"]), "fuse-excitation", "disabled")
+    assert not decisions(checked(model("m = Mul(x, x) y = Conv(m, point)")), "fuse-excitation", "applied")
 
 
 def test_the_depthwise_result_is_needed_again():

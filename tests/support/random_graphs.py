@@ -21,6 +21,7 @@ class RandomGraph:
         steps = [self.conv] * 4 + [self.concat, self.binary, self.activation, self.batch_norm] * 2
         steps += [
             self.separable,
+            self.inverted_residual,
             self.pooled_conv,
             self.pad,
             self.pool,
@@ -130,6 +131,16 @@ class RandomGraph:
         y = self.pick([self.activation, self.binary, self.batch_norm])(y)
         y = self.add("Conv", y, self.normal(self.pick([channels, 20]), channels, 1, 1) / np.sqrt(channels))
         self.pick([self.activation, self.binary])(y)
+
+    def inverted_residual(self, x):
+        channels, wide, size = self.values[x].shape[1], self.pick([6, 24, 35]), self.pick([[3, 3], [5, 5], [1, 3]])
+        y = self.add("Conv", x, self.normal(wide, channels, 1, 1) / np.sqrt(channels), self.normal(wide))
+        y = self.pick([self.activation, self.binary])(y)
+        y = self.add("Conv", y, self.normal(wide, 1, *size) / 3, group=wide, **self.window(y, size))
+        y = self.pick([self.activation, self.binary])(y)
+        if self.chance(0.4):
+            y = self.add("Mul", y, self.add("Sigmoid", self.add("GlobalAveragePool", y)))
+        self.binary(self.add("Conv", y, self.normal(channels, wide, 1, 1) / np.sqrt(wide)))
 
     def pooled_conv(self, x):
         channels = self.values[x].shape[1]
