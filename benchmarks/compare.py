@@ -18,6 +18,7 @@ from examples import feeds, separable
 from examples.small_cnn import netconv
 from netconv.cli.output import print_markdown
 from netconv.model.binding import Binder
+from netconv.runtime.device.devices import find_device
 from netconv.runtime.lowering.table import LOWERINGS
 from tests.support.public_models import model_path
 
@@ -87,6 +88,7 @@ SECTIONS = {
 
 
 def main():
+    find_device()  # before OpenVINO, which would keep Intel's runtime from loading
     with fresh_cache():
         for section in sys.argv[1:] or SECTIONS:
             with contextlib.redirect_stdout(io.StringIO()) as printed:

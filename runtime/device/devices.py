@@ -1,8 +1,10 @@
 """Finds OpenCL devices, and picks one."""
 
+import logging
 import mmap
 import os
 import platform
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -14,8 +16,10 @@ from netconv.kernels.core.target import Description, Dots, Family, Target
 from netconv.model.errors import DeviceError, NetconvError
 from netconv.model.types import Array
 from netconv.runtime.device.dots import find_dots
-from netconv.runtime.device.opencl import cl, device_faults, raw
+from netconv.runtime.device.opencl import cl, device_faults, has_intel_runtime, raw
 from netconv.runtime.device.programs import ProgramCache
+
+log = logging.getLogger(__name__)
 
 _HUGE_PAGE = 2 << 20
 _CPU_GROUP_MULTIPLE = 32
@@ -151,6 +155,8 @@ def list_devices() -> tuple[Device, ...]:
     except cl.Error:
         platforms = []
     handles = [handle for platform in platforms for handle in _devices_of(platform)]
+    if "openvino" in sys.modules and has_intel_runtime() and not any("Intel" in each.name for each in platforms):
+        log.warning("OpenVINO's own TBB library keeps Intel's OpenCL runtime from loading. Make a Session first.")
     return tuple(Device(index, handle) for index, handle in enumerate(sorted(handles, key=_merit, reverse=True)))
 
 

@@ -22,6 +22,10 @@ def _unlisted_drivers() -> Iterator[str]:
         yield "libnvidia-opencl.so.1"
 
 
+def has_intel_runtime() -> bool:
+    return "OCL_ICD_VENDORS" not in os.environ and any("intelocl" in library for library in _unlisted_drivers())
+
+
 # Whoever sets OCL_ICD_VENDORS has chosen the drivers.
 if "OCL_ICD_VENDORS" not in os.environ:
     _known = filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep))
@@ -48,7 +52,7 @@ with suppress(ImportError, AttributeError):  # private, so another release may d
 # `set_arg` tries other types first, by exceptions, which makes an integer 30 times as slow.
 set_bytes: Callable[[cl.Kernel, int, bytes], None] = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 
-__all__ = ["cl", "device_faults", "raw", "set_bytes"]
+__all__ = ["cl", "device_faults", "has_intel_runtime", "raw", "set_bytes"]
 
 
 def raw(array: Array) -> Array:

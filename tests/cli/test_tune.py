@@ -16,7 +16,7 @@ from tests.support.graphs import make_model
 def source(tmp_path, monkeypatch):
     monkeypatch.setenv("NETCONV_CACHE_DIR", str(tmp_path / "cache"))
     trials = search._Tuner._trials
-    monkeypatch.setattr(search._Tuner, "_trials", lambda self, task: trials(self, task)[:2])
+    monkeypatch.setattr(search._Tuner, "_trials", lambda self, task: trials(self, task)[:3])
     monkeypatch.setattr(search, "_HOPELESS", 100)
     onnx.save(
         make_model("(float[1,16,12,12] x) => (float[] y)", "y = Conv(x, w)", w=(16, 16, 3, 3)), tmp_path / "m.onnx"
@@ -66,7 +66,7 @@ def test_a_fast_kernel_with_a_wrong_output_is_rejected(source, cli, monkeypatch)
 
 def test_with_the_real_clock(source, cli):
     report = cli("tune", source, "--no-rewrites", "--kernel-family", "cpu", "--json").json
-    assert (report["layers"][0]["tried"], report["layers"][0]["rejected"], report["untried"]) == (2, [], 0)
+    assert (report["layers"][0]["tried"], report["layers"][0]["rejected"], report["untried"]) == (3, [], 0)
 
 
 def test_a_damaged_file_counts_as_empty(source):
