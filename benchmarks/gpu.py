@@ -23,7 +23,6 @@ from netconv.runtime.planning.tuning_cache import save_winners
 from netconv.runtime.session import locked_engine
 from netconv.tuning.search import search_kernels
 from netconv.validation.device_check import CASES, check_kernels
-from netconv.validation.workflow import validate
 from tests.support.public_models import model_path
 
 TUNING_SHARE = 0.5  # of the time that is left for a case; the rest builds, validates and times
@@ -59,7 +58,7 @@ def netconv_ms(model, batch, device, seconds, iters):
     with locked_engine(session) as engine:
         save_winners(device.identity, search_kernels(engine, inputs, seconds, lambda share: None).winners)
     session = open_session(model)
-    if not validate(model, lambda _: session, request, tolerance=1e-4).passed:
+    if not netconv.validate(model, device=device.index, kernel_family="gpu", tolerance=1e-4).passed:
         sys.exit(f"{model.source.path.stem} at batch {batch} disagrees with its source.")
     yield time_feed(session, inputs, "resident", None, 5, iters)[0].median_ms
 

@@ -1,6 +1,6 @@
 """Convert and optimize ONNX models, and run them on OpenCL devices.
 
-The names in `__all__` are the public API, with those of `netconv.passes`. Every other submodule is private.
+The names in `__all__` are the public API, with those of `netconv.passes` and `netconv.backend`. The rest is private.
 """
 
 import os
@@ -8,15 +8,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from netconv.api.benching import bench
+    from netconv.api.session import Session
+    from netconv.api.validating import validate
     from netconv.conversion.saving import save
     from netconv.conversion.workflow import convert
     from netconv.formats.native.pair import load
     from netconv.model.errors import NetconvError
     from netconv.model.graph import Model
-    from netconv.runtime.session import Session
     from netconv.training.trainer import Trainer
 
-__all__ = ["Model", "NetconvError", "Session", "Trainer", "convert", "load", "save"]
+__all__ = ["Model", "NetconvError", "Session", "Trainer", "bench", "convert", "load", "save", "validate"]
 
 # In a clone without symbolic links, the links to kernels/, passes/ and runtime/ are text files.
 if os.path.isfile(os.path.join(__path__[0], "runtime")):
@@ -26,8 +28,10 @@ if os.path.isfile(os.path.join(__path__[0], "runtime")):
 _HOMES = {
     "Model": "netconv.model.graph",
     "NetconvError": "netconv.model.errors",
-    "Session": "netconv.runtime.session",
+    "Session": "netconv.api.session",
     "Trainer": "netconv.training.trainer",
+    "bench": "netconv.api.benching",
+    "validate": "netconv.api.validating",
     "convert": "netconv.conversion.workflow",
     "load": "netconv.formats.native.pair",
     "save": "netconv.conversion.saving",
@@ -35,6 +39,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return import_module("netconv.backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'netconv' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -1,18 +1,23 @@
 """The public way to run a model."""
 
 import itertools
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Literal, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+from onnx import ModelProto
 
 from netconv.kernels.core.target import Family
 from netconv.model.graph import Model
+from netconv.model.misuse import explaining_misuse
+from netconv.model.node import Tensor
 from netconv.model.selectors import LayerIndex
 from netconv.model.signature import checked_inputs
 from netconv.model.states import state_pairs
-from netconv.model.types import Array
+from netconv.model.types import Array, Dimensions, DType, labelled
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
@@ -24,9 +29,23 @@ from netconv.runtime.support import check_support
 Choice = TypeVar("Choice")
 
 
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. A size that varies is its name, or None. A sequence has neither type nor shape."""
+
+    name: str
+    dtype: DType | None
+    shape: Dimensions | None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Port":
+        return cls(tensor.name, tensor.dtype, None if tensor.shape is None else labelled(tensor.shape))
+
+
 class Session:
     """Runs one model on one OpenCL device, at any input shapes that the model allows.
 
+    A path or a ModelProto is converted with the default passes.
     `device` is a number from `netconv devices`, "cpu", "gpu" or part of a name. `kernels` and
     `local_sizes` override the runtime's choices, by layer selector. `precision="fp16"` stores weights
     and activations as half, except in the layers that `keep_fp32` selects. `state` maps inputs to the
@@ -35,9 +54,10 @@ class Session:
     Calls from several threads take turns.
     """
 
+    @explaining_misuse
     def __init__(
         self,
-        model: Model,
+        model: Model | str | os.PathLike[str] | ModelProto,
         *,
         device: int | str | None = None,
         kernel_family: Family | None = None,
@@ -49,7 +69,7 @@ class Session:
         seed: int = 0,
         progress: Progress = iter,
     ) -> None:
-        check_support(model)
+        check_support(model := self._opened(model))
         options = RuntimeOptions(
             device=device,
             kernel_family=kernel_family,
@@ -69,9 +89,34 @@ class Session:
         self._device = found
         self._engine = Engine(model, found, selector, options)
         self._lock = threading.Lock()
+        states = {*self._engine.pairs.values()}
+        self._ports = (
+            [Port.of(tensor) for tensor in model.graph.inputs if tensor.name not in model.states],
+            [Port.of(tensor) for tensor in model.graph.outputs if tensor.name not in states],
+        )
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Outputs by name, without those of the state. A state that is given is set, and any other carries over."""
+    @staticmethod
+    def _opened(model: Any) -> Model:
+        """The public session reads files too, which the runtime knows nothing of."""
+        assert isinstance(model, Model)
+        return model
+
+    @property
+    def inputs(self) -> list[Port]:
+        """With those of the state, which a run may leave out."""
+        return list(self._ports[0])
+
+    @property
+    def outputs(self) -> list[Port]:
+        """Those that `run` returns."""
+        return list(self._ports[1])
+
+    @explaining_misuse
+    def run(self, inputs: Any) -> dict[str, Array]:
+        """Outputs by name, without those of the state. A state that is given is set, and any other carries over.
+
+        The inputs are arrays or PyTorch tensors by name. A model with a single input also takes that alone.
+        """
         return _run(self, inputs)
 
     def state(self) -> dict[str, Array]:

@@ -84,7 +84,17 @@ def test_lowering_and_planning_load_no_driver():
 
 
 def test_the_public_names():
-    assert netconv.__all__ == ["Model", "NetconvError", "Session", "Trainer", "convert", "load", "save"]
+    assert netconv.__all__ == [
+        "Model",
+        "NetconvError",
+        "Session",
+        "Trainer",
+        "bench",
+        "convert",
+        "load",
+        "save",
+        "validate",
+    ]
     assert all(callable(getattr(netconv, name)) for name in netconv.__all__)
 
 

@@ -9,7 +9,6 @@ from netconv.benchmark.peers import find_peers, with_peer
 from netconv.benchmark.steps import Played, Steps
 from netconv.benchmark.timing import Run, Timing
 from netconv.benchmark.workflow import Case, Method, conditions
-from netconv.conversion.workflow import open_runnable
 from netconv.data.inputs import gather_inputs
 from netconv.model.graph import Model
 from netconv.model.signature import open_shapes
@@ -27,13 +26,13 @@ def benchmark_decoding(
     case: Case, method: Method, open_session: OpenSession, state: Mapping[str, str] | str, count: int
 ) -> dict[str, Any]:
     """netconv runs with its state on the device, and then, like the peers, with the state passed as arrays."""
-    model = open_runnable(case.path, may_invent_weights=True)
+    model = case.runnable()
     pairs, request = state_pairs(model, state), case.request
-    if not request.files:
+    if not request.is_given:
         request = replace(request, shapes={**_empty_caches(model, pairs, case), **request.shapes})
     model, inputs = gather_inputs(model, request)
     peers = find_peers(model, method.engines, case.onnx, case.torch)
-    steps = Steps.of(model, inputs, pairs, is_random=not request.files)
+    steps = Steps.of(model, inputs, pairs, is_random=not request.is_given)
     play, session = partial(_play, steps, method.warmup, count), open_session(model, pairs)
     ours = play(session.run)
     report = {**conditions(case, session), "decode": count, "warmup": method.warmup, "state": pairs, **_figures(ours)}

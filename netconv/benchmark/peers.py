@@ -2,9 +2,10 @@
 
 import contextlib
 import importlib.util
-import multiprocessing
+import pickle
+import subprocess
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from netconv.peers.openvino import openvino_runner
 from netconv.peers.pytorch import TorchModel, torch_reference
 from netconv.peers.runner import Runner
 from netconv.peers.torch_training import Autograd
+from netconv.runtime.device.helpers import child_calling
 from netconv.training.objectives import rate_of
 
 ENGINES = ("onnxruntime", "openvino", "torch")
@@ -66,8 +68,7 @@ def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch:
 
 def time_peer(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) -> Timing:
     if peer.training:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(_time_steps, peer, inputs, warmup, iters).result()
+        return _apart(peer, partial(_time_steps, peer, inputs, warmup, iters))
     return with_peer(peer, inputs, partial(_repeat, inputs, warmup, iters), sizes_vary=False)
 
 
@@ -89,8 +90,35 @@ def _repeat(inputs: Mapping[str, Array], warmup: int, iters: int, run: Run) -> T
 
 
 def with_peer(peer: Peer, example: Mapping[str, Array], use: Callable[[Run], Result], *, sizes_vary: bool) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_use_here, peer, example, use, sizes_vary).result()
+    return _apart(peer, partial(_use_here, peer, example, use, sizes_vary))
+
+
+def _apart(peer: Peer, work: Callable[[], Result]) -> Result:
+    """A live module stays here, since its class may exist nowhere else.
+
+    The child is not multiprocessing's, which would run the user's script again.
+    """
+    if isinstance(peer.model, TorchModel) and peer.model.live is not None:
+        return work()
+    with tempfile.TemporaryDirectory() as folder:
+        (task := Path(folder, "task")).write_bytes(pickle.dumps(work))
+        if status := subprocess.run(**child_calling(do_task, task)).returncode:
+            raise NetconvError(f"--vs {peer.engine} has ended with the status {status}. Leave that engine out.")
+        outcome: Result = pickle.loads(task.read_bytes())
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def do_task(path: str) -> None:
+    """What the child does."""
+    try:
+        outcome = pickle.loads(Path(path).read_bytes())()
+    except Exception as error:
+        outcome = error
+    except KeyboardInterrupt:  # the parent has it too
+        return
+    Path(path).write_bytes(pickle.dumps(outcome))
 
 
 def _use_here(peer: Peer, example: Mapping[str, Array], use: Callable[[Run], Result], sizes_vary: bool) -> Result:

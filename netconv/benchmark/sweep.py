@@ -1,5 +1,6 @@
 """Times a model whose size changes on every call."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -11,7 +12,6 @@ from netconv.benchmark.peers import find_peers, with_peer
 from netconv.benchmark.timing import Run, Timing, milliseconds_of
 from netconv.benchmark.workflow import Case, Method, conditions
 from netconv.conversion.rebatching import rebatched
-from netconv.conversion.workflow import open_runnable
 from netconv.data.guessing import guess_sizes
 from netconv.data.inputs import random_inputs
 from netconv.model.errors import NetconvError
@@ -23,13 +23,20 @@ from netconv.runtime.session import Session
 _SEED = 0
 
 
+def parse_sweep(text: str) -> tuple[str, int, int]:
+    match = re.fullmatch(r"(.+)=\s*(\d{1,10})\s*:\s*(\d{1,10})\s*", text)
+    if not match or int(match[2]) > int(match[3]):
+        raise NetconvError(f"--sweep takes a dimension and a rising range, such as length=8:128, not {text!r}.")
+    return match[1], int(match[2]), int(match[3])
+
+
 def benchmark_sweep(
     case: Case, method: Method, open_session: Callable[[Model], Session], dimension: str, least: int, most: int
 ) -> dict[str, Any]:
     """Every engine gets the same draws. The warm-up has draws of its own."""
-    if case.request.files:
+    if case.request.is_given:
         raise NetconvError("--sweep makes random inputs of each size. Leave out --input.")
-    model = open_runnable(case.path, may_invent_weights=True)
+    model = case.runnable()
     guess = guess_sizes(model, case.request.shapes, case.request.batch, swept=(dimension, most))
     check_given_shapes(model := rebatched(model, guess.shapes()), guess.shapes(), None)
     peers = find_peers(model, method.engines, case.onnx, case.torch)

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -43,20 +42,23 @@ class Method:
 
 @dataclass(frozen=True)
 class Case:
-    path: Path
+    model: Path | Model
     request: InputRequest
     onnx: Path | None = None
     torch: TorchModel | None = None
     training: ConvertOptions | None = None
 
+    @property
+    def name(self) -> str:
+        return str(self.model if isinstance(self.model, Path) else next(iter(self.model.read_from), Path("model")).name)
+
+    def runnable(self) -> Model:
+        return open_runnable(self.model, may_invent_weights=True) if isinstance(self.model, Path) else self.model
+
 
 def benchmark(case: Case, method: Method, open_session: Callable[[Model], Session]) -> dict[str, Any]:
     folder = folder_of(case.request)
-    model = (
-        open_step(case.path, case.training, case.request)
-        if case.training
-        else open_runnable(case.path, may_invent_weights=True)
-    )
+    model = open_step(case.model, case.training, case.request) if case.training else case.runnable()
     if method.feed == "files" and not folder:
         raise NetconvError("--feed files needs a folder of .npy files or images, as --input FOLDER.")
     reader = (StepReader if model.states else FolderReader)(model, folder, case.request) if folder else None
@@ -111,7 +113,7 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
             doubtful.append(f"{peer.engine}'s times")
     if doubtful:
         log.warning(
-            f"For {case.path} at batch {batch}, {' and '.join(doubtful)} are too noisy to trust. "
+            f"For {case.name} at batch {batch}, {' and '.join(doubtful)} are too noisy to trust. "
             "Measure again when the machine is idle, or with a larger --warmup and --iters."
         )
     return report | {"noisy": bool(doubtful)}
@@ -119,18 +121,4 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
 
 def conditions(case: Case, session: Session) -> dict[str, Any]:
     with locked_engine(session) as engine:
-        return {"model": str(case.path), "device": str(engine.device), "precision": engine.options.precision}
-
-
-def speedups(report: dict[str, Any]) -> dict[str, float]:
-    """netconv's speed as a multiple of each peer's, and of the fastest's."""
-    by_engine = {peer["engine"]: peer["speedup"] for peer in report["peers"]}
-    return by_engine | ({"fastest": min(by_engine.values())} if len(by_engine) > 1 else {})
-
-
-def comparison(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    rows = [speedups(report) for report in reports]
-    return {
-        "results": reports,
-        "mean_speedups": {peer: statistics.geometric_mean(row[peer] for row in rows) for peer in rows[0]},
-    }
+        return {"model": case.name, "device": str(engine.device), "precision": engine.options.precision}

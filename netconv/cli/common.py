@@ -3,14 +3,11 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from netconv.model.errors import NetconvError
-
-if TYPE_CHECKING:
-    from netconv.peers.pytorch import TorchModel
 
 ModelFile = Annotated[
     Path,
@@ -49,11 +46,3 @@ def parse_sizes(entries: Sequence[str] | None, option: str, example: str, least:
 
 def parse_shapes(entries: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     return parse_sizes(entries, "--input-shape", "x=1,3,224,224", least=0)
-
-
-def torch_model(spec: str | None, weights: Path | None) -> "TorchModel | None":
-    from netconv.peers.pytorch import TorchModel
-
-    if weights and not spec:
-        raise NetconvError("--weights needs --torch package.module:factory.")
-    return TorchModel(spec, weights) if spec else None

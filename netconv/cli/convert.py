@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -6,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from netconv.cli import common
-from netconv.cli.output import print_json, print_table, say
+from netconv.cli.output import print_json, print_table, say, show
 from netconv.cli.runtime_flags import Device, Runtime
 from netconv.cli.training_flags import TrainingFlags
-from netconv.cli.validate import print_validation
+from netconv.display.validation import validation_blocks
 from netconv.model.errors import NetconvError
 from netconv.runtime.options import RuntimeOptions
 
@@ -136,15 +135,15 @@ def convert(
         from netconv.data.inputs import InputRequest
         from netconv.validation import workflow
 
-        original = recorded_source(model)
+        settings = workflow.Settings(onnx=recorded_source(model))
         if form == "onnx" and not device:
-            result = workflow.validate_export(model, path, InputRequest(), onnx=original)
+            result = workflow.validate(model, workflow.Export(path), InputRequest(), settings)
         else:
             open_session = Runtime(RuntimeOptions(device=device)).open
-            result = workflow.validate(conversion.open_model(path), open_session, InputRequest(), onnx=original)
-        report["validation"], passed = asdict(result), result.passed
+            result = workflow.validate(conversion.open_model(path), open_session, InputRequest(), settings)
+        report["validation"], passed = result.as_json(), result.passed
         if not as_json:
-            print_validation(result)
+            show(validation_blocks(result))
     if as_json:
         print_json(report)
     if not passed:

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 import typer
 
 from netconv.cli import common
-from netconv.cli.output import notice, print_json, print_table, progress_bar, say, say_wrapped
+from netconv.cli.output import notice, print_json, print_table, say, say_wrapped
 from netconv.cli.runtime_flags import Device
+from netconv.display.progress import progress_bar
 from netconv.model.errors import DeviceError, NetconvError
 
 

@@ -10,7 +10,7 @@ import typer
 
 from netconv.cli.common import parse_sizes
 from netconv.cli.flag_groups import FlagGroup
-from netconv.cli.output import compiling
+from netconv.display.progress import compiling
 from netconv.model.errors import NetconvError
 from netconv.runtime.options import Flag, RuntimeOptions
 
@@ -33,11 +33,14 @@ class Runtime:
     def having(self, **changes: Any) -> "Runtime":
         return Runtime(replace(self.options, **changes))
 
+    def keywords(self, *, quiet: bool = False) -> dict[str, Any]:
+        """Those of `Session`."""
+        return vars(self.options) | {"progress": iter if quiet else compiling}
+
     def open(self, model: "Model", *, quiet: bool = False) -> "Session":
         from netconv.runtime.session import Session
 
-        keywords: dict[str, Any] = vars(self.options) | {"progress": iter if quiet else compiling}
-        return Session(model, **keywords)
+        return Session(model, **self.keywords(quiet=quiet))
 
 
 def _parameter(name: str, kind: Any, flag: Flag) -> Parameter:

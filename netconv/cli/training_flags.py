@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from netconv.cli.flag_groups import FlagGroup
-from netconv.model.errors import NetconvError
 
 
 class Loss(StrEnum):
@@ -36,11 +35,6 @@ def _given(
     flags: dict[str, Any] = {"loss": loss and loss.value, "optimizer": optimizer and optimizer.value, "lr": lr}
     flags |= {"momentum": momentum, "weight_decay": weight_decay, "freeze": freeze, "train": train or None}
     return {name: value for name, value in flags.items() if value is not None}
-
-
-def require_train(given: dict[str, Any]) -> None:
-    if given and "train" not in given:
-        raise NetconvError(f"--{next(iter(given)).replace('_', '-')} goes with --train.")
 
 
 TrainingFlags = Annotated[dict[str, Any], FlagGroup.of(_given)]

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from netconv.cli import common
-from netconv.cli.output import print_json, print_table, progress_bar, say, say_wrapped
+from netconv.cli.output import print_json, print_table, say, say_wrapped
 from netconv.cli.runtime_flags import RuntimeFlags
+from netconv.display.progress import progress_bar
 from netconv.model.errors import NetconvError
 
 

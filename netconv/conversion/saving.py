@@ -13,6 +13,7 @@ from netconv.formats.writing.companions import namesake, weights_beside
 from netconv.formats.writing.guard import WriteGuard, files_of_source
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
+from netconv.model.misuse import explaining_misuse
 
 Format = Literal["netconv", "onnx", "dlprim"]
 
@@ -38,6 +39,7 @@ class Destination:
         return [file for file in (self.path, self.dlp, self.h5) if file]
 
 
+@explaining_misuse
 def save(model: Model, path: str | os.PathLike[str], *, force: bool = False) -> None:
     """Writes `path` and, beside it, the weights. The suffix .onnx chooses ONNX, and .js DLPrimitives' format.
 

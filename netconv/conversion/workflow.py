@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from netconv.conversion.in_memory import SourceLike, from_source
 from netconv.conversion.options import ConvertOptions
 from netconv.conversion.pass_choice import choose_passes, left_off_unless_named
 from netconv.conversion.rebatching import set_input_shapes
@@ -21,6 +22,7 @@ from netconv.model.copying import copy_graph
 from netconv.model.editing import cut_at
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
+from netconv.model.misuse import explaining_misuse
 from netconv.model.opsets.choice import choose_opset, required_opset
 from netconv.model.schemas import default_opset
 from netconv.model.selectors import LayerIndex
@@ -38,8 +40,12 @@ log = logging.getLogger(__name__)
 _NOT_FOR_ONNX = (EXPAND_MICROSOFT.name, SPLIT_DEQUANTIZE.name, KEEP_QUANTIZED.name)
 
 
+ModelLike = Model | SourceLike
+
+
+@explaining_misuse
 def convert(
-    source: str | os.PathLike[str],
+    source: SourceLike,
     *,
     input_shape: Mapping[str, Sequence[int] | int] | None = None,
     batch: int | None = None,
@@ -53,7 +59,7 @@ def convert(
     config: str | os.PathLike[str] | None = None,
     opset: int | Literal["source"] | None = None,
 ) -> Model:
-    """Reads and optimizes an ONNX or DLPrimitives file. The arguments are the flags of `netconv convert`."""
+    """Reads and optimizes an ONNX or DLPrimitives file, or a ModelProto. The keywords are those of the command."""
     options = options_from(
         config,
         input_shape=input_shape or {},
@@ -67,7 +73,7 @@ def convert(
         quantize_weights=quantize_weights,
         opset=opset,
     )
-    return convert_with(Path(source), options, is_for_onnx=options.opset is not None)
+    return from_source(source, lambda path: convert_with(path, options, is_for_onnx=options.opset is not None))
 
 
 def options_from(config: str | os.PathLike[str] | None, **given: object) -> ConvertOptions:
@@ -179,6 +185,14 @@ def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
     if kind_of(path) == "dlprim" and len(model.read_from) == 1 and may_invent_weights:
         log.warning(f"{path} has no weights beside it, so random ones are used.")
     return optimize(model, ConvertOptions())
+
+
+def opened(model: ModelLike) -> Model:
+    return model if isinstance(model, Model) else from_source(model, open_model)
+
+
+def file_of(model: ModelLike) -> Path | None:
+    return Path(model) if isinstance(model, str | os.PathLike) else None
 
 
 def open_runnable(path: Path, *, may_invent_weights: bool = False) -> Model:

@@ -20,6 +20,7 @@ from netconv.runtime.session import Session, run_stream
 log = logging.getLogger(__name__)
 
 Batch = dict[str, Array]
+_FILES = ""  # no input has this name
 
 
 def folder_of(request: InputRequest) -> Path | None:
@@ -33,6 +34,15 @@ def is_input_file(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".npz") or is_picture(path)
 
 
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    for path in _visible(folder):
+        yield from [path] if path.is_file() else _files_below(path) if path.is_dir() and not path.is_symlink() else []
+
+
 def _size(batch: Batch) -> int:
     return len(next(iter(batch.values())))
 
@@ -40,12 +50,18 @@ def _size(batch: Batch) -> int:
 class FolderReader:
     """Files come in order of name. Each holds one item or a batch, and is regrouped if a batch size is set."""
 
-    def __init__(self, model: Model, folder: Path, request: InputRequest) -> None:
+    def __init__(self, model: Model, folder: Path, request: InputRequest, *, with_subfolders: bool = False) -> None:
         """`self.model` takes the batches. It is a re-batched copy, if the request changes a fixed batch."""
         self.model, self._request, self.is_stream = model, request, bool(request.states)
         self._types = {name: kind for name, kind in input_types(model).items() if name not in request.states}
         with blaming(folder):
-            visible = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+            entries = _visible(folder)
+            visible, inner = [*filter(Path.is_file, entries)], [*filter(Path.is_dir, entries)] * with_subfolders
+            if inner and any(map(is_input_file, visible)):
+                log.warning(f"{folder} has input files of its own, so its subfolders are skipped.")
+                inner = []
+            visible += (file for subfolder in inner for file in _files_below(subfolder))
+        self.folder, self.subfolders = folder, [path.name for path in inner]
         self.files = list(filter(is_input_file, visible))
         if not self.files:
             raise NetconvError(f"{folder} holds no .npy, .npz or image files.")
@@ -55,9 +71,9 @@ class FolderReader:
             raise NetconvError("The files of a folder have their own shapes. Leave out --input-shape.")
         if request.batch and self.is_stream:
             raise NetconvError("With --state, each file is one run as it stands. Leave out --batch.")
-        if request.batch:
-            shapes = {name: (request.batch, *array.shape[1:]) for name, array in self._read(self.files[0]).items()}
-            self.model = rebatched(model, concrete_shapes(model, shapes))
+        example = self._read(self.files[0]) if request.batch else {}
+        self._shapes = {name: (request.batch or 0, *array.shape[1:]) for name, array in example.items()}
+        self.model = self.fitted(model)
         first = (self.model.graph.inputs[0].shape or [None])[0]
         self.fixed_size = first if isinstance(first, int) and not self.is_stream else None
         self.size = request.batch or self.fixed_size
@@ -76,13 +92,26 @@ class FolderReader:
             raise NetconvError(f"{path} must hold the same number of items, one or more, for every input.")
         return batch
 
+    def fitted(self, other: Model) -> Model:
+        """Another conversion of the model, for these batches."""
+        return rebatched(other, concrete_shapes(other, self._shapes)) if self._shapes else other
+
     def batches(self, *, endless: bool = False) -> Iterator[Batch]:
+        if self.is_stream:
+            return map(self._read, itertools.cycle(self.files) if endless else self.files)
+        return ({name: batch[name] for name in self._types} for batch in self._regrouped(endless=endless))
+
+    def numbered_batches(self) -> Iterator[tuple[Batch, Array]]:
+        """With the number of each item's file. A fixed batch is filled up with repeats, which get no numbers."""
+        for batch in self._regrouped(endless=False):
+            files = batch.pop(_FILES)
+            size = self.fixed_size or len(files)
+            yield {name: a[np.arange(size) % len(a)] if len(a) < size else a for name, a in batch.items()}, files
+
+    def _regrouped(self, *, endless: bool) -> Iterator[Batch]:
         held: list[Batch] = []
-        for path in itertools.cycle(self.files) if endless else self.files:
-            if self.is_stream:
-                yield self._read(path)
-                continue
-            held.append(self._read(path))
+        for number, path in itertools.cycle(enumerate(self.files)) if endless else enumerate(self.files):
+            held.append((batch := self._read(path)) | {_FILES: np.full(_size(batch), number)})
             if any(held[0][name].shape[1:] != array.shape[1:] for name, array in held[-1].items()):
                 raise NetconvError(f"{path} differs in size from the files before it. Use --resize, or --batch 1.")
             size = self.size or _size(held[0])
@@ -117,11 +146,9 @@ def run_folder(session: Session, reader: FolderReader) -> Batch:
     counts: list[int] = []
 
     def filled() -> Iterator[Batch]:
-        """A model of a fixed batch size gets its last batch filled up with repeats."""
-        for batch in reader.batches():
-            counts.append(count := _size(batch))
-            size = reader.fixed_size or count
-            yield {name: array[np.arange(size) % count] for name, array in batch.items()} if count < size else batch
+        for batch, files in reader.numbered_batches():
+            counts.append(len(files))
+            yield batch
 
     results: list[Batch] = []
     for outputs in run_stream(session, filled()):

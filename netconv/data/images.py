@@ -1,16 +1,19 @@
 """Image files as a model's input."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from netconv.formats.files import blaming
 from netconv.model.errors import NetconvError
-from netconv.model.types import Array, TensorType
+from netconv.model.types import Array, Shape, TensorType
 
+_EXAMPLES = {"--mean": "0.485,0.456,0.406", "--std": "0.229,0.224,0.225"}
 _MODES: dict[object, str] = {1: "L", 3: "RGB", 4: "RGBA"}
 # Pillow knows these by their extensions, and only writes them, only identifies them, or needs another program.
 _OTHER_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF")
@@ -18,9 +21,30 @@ _OTHER_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", 
 
 @dataclass(frozen=True)
 class ImageOptions:
-    size: tuple[int, int] | None = None  # height, width
+    size: Shape | None = None  # height and width, or one number
+    crop: Shape | None = None
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+
+    @classmethod
+    def of(cls, resize: object = None, crop: object = None, mean: object = 0, std: object = 1) -> "ImageOptions":
+        def sizes(given: object, option: str) -> Shape | None:
+            return None if given is None else tuple(map(int, _numbers(given, option)))
+
+        return cls(sizes(resize, "--resize"), sizes(crop, "--crop"), _numbers(mean, "--mean"), _numbers(std, "--std"))
+
+
+def _numbers(given: Any, option: str) -> tuple[float, ...]:
+    try:
+        values = tuple(np.ravel(given).astype(float, casting="same_kind").tolist())
+    except (TypeError, ValueError):
+        values = ()
+    is_size = option in ("--resize", "--crop")
+    suits = len(values) <= 2 and all(value.is_integer() and value > 0 for value in values) if is_size else True
+    if not (values and suits and all(map(math.isfinite, values))) or (option == "--std" and not all(values)):
+        shown = ",".join(f"{value:g}" for value in values) or given
+        raise NetconvError(f"{option} takes numbers such as {_EXAMPLES.get(option, '224,224')}, not {shown!r}.")
+    return values
 
 
 def is_image(path: Path) -> bool:
@@ -42,7 +66,7 @@ def read_images(paths: Sequence[Path], kind: TensorType, options: ImageOptions) 
     channels, height, width = shape[-3:] if is_channels_first else (shape[-1], *shape[-3:-1])
     if not {len(options.mean), len(options.std)} <= {1, channels}:
         raise NetconvError(f"--mean and --std take one number, or one for each of the {channels} channels.")
-    if kind.dtype.kind != "f" and options != ImageOptions(options.size):
+    if kind.dtype.kind != "f" and options != ImageOptions(options.size, options.crop):
         raise NetconvError(f"--mean and --std need a float input, and this one is {kind.dtype}.")
     is_mask = kind.dtype.kind == "b"
     if not is_mask and not np.can_cast(np.uint8, kind.dtype):
@@ -50,7 +74,7 @@ def read_images(paths: Sequence[Path], kind: TensorType, options: ImageOptions) 
             f"{paths[0]} has pixels from 0 to 255, which the input {kind} cannot hold. "
             "Quantize them as the model expects, and give them as .npy."
         )
-    pixels = [_read(path, _MODES[channels], options.size or (height, width), is_mask) for path in paths]
+    pixels = [_read(path, _MODES[channels], options, (height, width), is_mask) for path in paths]
     if len({item.shape for item in pixels}) > 1:
         raise NetconvError("The images differ in size. Give --resize H,W.")
     batch = np.stack(pixels)
@@ -62,17 +86,31 @@ def read_images(paths: Sequence[Path], kind: TensorType, options: ImageOptions) 
     return np.ascontiguousarray(batch[0] if len(shape) == 3 and len(batch) == 1 else batch, kind.dtype)
 
 
-def _read(path: Path, mode: str, size: Sequence[object], is_mask: bool) -> Array:
+def _read(path: Path, mode: str, options: ImageOptions, declared: Sequence[object], is_mask: bool) -> Array:
     with blaming(path):
         image = _decode(path, mode)
         if is_mask and any(np.count_nonzero(band.histogram()[1:]) > 1 for band in image.split()):
             raise NetconvError("it has shades, and a bool input takes a mask. Threshold it, or give it as .npy.")
-    height, width = (
-        given if isinstance(given, int) else own for given, own in zip(size, image.size[::-1], strict=True)
-    )
+        height, width = _resized(image.size[::-1], options, declared)
+        rows, columns = (options.crop[0], options.crop[-1]) if options.crop else (height, width)
+        if rows > height or columns > width:
+            raise NetconvError(f"it is resized to {height},{width}, which is less than --crop. Raise --resize.")
+        if height * width > (Image.MAX_IMAGE_PIXELS or math.inf) * 2:
+            raise NetconvError(f"it would be resized to {height},{width}, which is too large. Give --resize H,W.")
+    top, left = round((height - rows) / 2), round((width - columns) / 2)
     resampling = Image.Resampling.NEAREST if is_mask else Image.Resampling.BILINEAR
     # Band by band, as Pillow would otherwise multiply the colours by alpha, and lose those under alpha 0.
-    return np.dstack([np.asarray(band.resize((width, height), resampling)) for band in image.split()])
+    bands = (np.asarray(band.resize((width, height), resampling)) for band in image.split())
+    return np.dstack([band[top : top + rows, left : left + columns] for band in bands])
+
+
+def _resized(own: Sequence[int], options: ImageOptions, declared: Sequence[object]) -> Sequence[int]:
+    """Before a crop, an image keeps its proportions, and its longer side is rounded down, as in torchvision."""
+    if options.crop and len(options.size or ()) < 2:
+        shorter = options.size[0] if options.size else max(options.crop)
+        return [shorter * side // min(own) for side in own]
+    wanted = (options.size[0], options.size[-1]) if options.size else declared
+    return [given if isinstance(given, int) else side for given, side in zip(wanted, own, strict=True)]
 
 
 def _decode(path: Path, mode: str) -> Image.Image:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,14 @@ from netconv.data.images import ImageOptions, is_image, read_images
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.ops.table import VIEWS
-from netconv.model.signature import check_input_names, checked_inputs, concrete_shapes, input_error, input_types
+from netconv.model.signature import (
+    check_input_names,
+    checked_inputs,
+    concrete_shapes,
+    input_error,
+    input_types,
+    named_arrays,
+)
 from netconv.model.types import BFLOAT16, Array, Shape, TensorType, shape_text
 
 _WORDS = ("The", "quick", "brown", "fox", "42", "")
@@ -28,6 +36,11 @@ class InputRequest:
     seed: int = 0
     images: ImageOptions = field(default_factory=ImageOptions)
     states: Collection[str] = ()  # the inputs that files may leave out
+    arrays: Any = None  # in place of files: whatever `Session.run` takes
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.files) or self.arrays is not None
 
 
 def gather_inputs(model: Model, request: InputRequest) -> tuple[Model, dict[str, Array]]:
@@ -36,7 +49,7 @@ def gather_inputs(model: Model, request: InputRequest) -> tuple[Model, dict[str,
     They come with the model that takes them: a re-batched copy, if the request changes a fixed batch.
     """
     arrays = _read_files(model, request)
-    if not request.files:
+    if not request.is_given:
         shapes = guess_sizes(model, request.shapes, request.batch).shapes()
         model = rebatched(model, shapes)
         return model, random_inputs(model, shapes, request.seed)
@@ -44,14 +57,14 @@ def gather_inputs(model: Model, request: InputRequest) -> tuple[Model, dict[str,
         shapes = concrete_shapes(model, {n: a.shape for n, a in arrays.items()} | dict(request.shapes), request.batch)
         for name, array in arrays.items():
             if shapes[name] != array.shape:
-                raise NetconvError(f"--input-shape contradicts the file's {name!r}, of {shape_text(array.shape)}.")
+                raise NetconvError(f"--input-shape contradicts the given {name!r}, of {shape_text(array.shape)}.")
         model = rebatched(model, shapes)
     return model, checked_inputs(model, arrays, optional=request.states)
 
 
 def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:
     declared = input_types(model)
-    arrays: dict[str, Array] = {}
+    arrays = {} if request.arrays is None else named_arrays(model, request.arrays, request.states)
     images: dict[str, list[Path]] = defaultdict(list)
     for entry in request.files:
         name = next((name for name in declared if entry.startswith(f"{name}=")), None)
@@ -69,7 +82,7 @@ def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:
             raise NetconvError(f"--input gives {min(repeated)!r} twice.")
         arrays |= loaded
     if not images and request.images != ImageOptions():
-        raise NetconvError("--resize, --mean and --std apply to images, and --input gives none.")
+        raise NetconvError("--resize, --crop, --mean and --std apply to images, and --input gives none.")
     return arrays | {name: read_images(paths, declared[name], request.images) for name, paths in images.items()}
 
 
@@ -79,7 +92,7 @@ def read_file(model: Model, path: Path, request: InputRequest) -> dict[str, Arra
         name = _input_named(model, None, path, request)
         return {name: read_images([path], input_types(model)[name], request.images)}
     if request.images != ImageOptions():
-        raise NetconvError(f"--resize, --mean and --std apply to images, and {path} is none.")
+        raise NetconvError(f"--resize, --crop, --mean and --std apply to images, and {path} is none.")
     return _arrays_in(model, None, path, request)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from netconv.formats.files import blaming
+from netconv.data.classes import read_labels
 from netconv.model.errors import NetconvError
 from netconv.model.types import Array, shape_text
 
@@ -16,17 +16,12 @@ def top_classes(name: str, scores: Array, count: int, labels: Path | None) -> li
     if sum(extent != 1 for extent in rows.shape[1:]) > 1:
         raise NetconvError(f"--top needs class scores, and the output {name!r} is {shape_text(scores.shape)}.")
     rows = rows.reshape(len(rows), -1).astype(np.float64)
-    names: list[str] = []
-    if labels:
-        with blaming(labels):
-            names = labels.read_text(encoding="utf-8-sig").rstrip().splitlines()
-        if len(names) != rows.shape[1]:
-            raise NetconvError(f"{labels} has {len(names)} lines, and {name!r} has {rows.shape[1]} classes.")
+    names = read_labels(labels, rows.shape[1], name) if labels else []
     return [
         [
             {
                 "class": index,
-                "label": names[index].strip() if names else None,
+                "label": names[index] if names else None,
                 "score": float(f"{row[index]:.7g}") if np.isfinite(row[index]) else None,
             }
             for index in np.argsort(-row, kind="stable")[:count].tolist()

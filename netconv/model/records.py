@@ -47,3 +47,4 @@ class Source:
     path: Path
     sha256: str
     options: dict[str, Any] = field(default_factory=dict)
+    keeper: object = field(default=None, compare=False)  # of a temporary file, which no saved model may name

@@ -13,7 +13,7 @@ from netconv.model.errors import NetconvError, UnsupportedError, abridged, sugge
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS
 from netconv.model.node import Tensor
-from netconv.model.types import Dimension, Shape, TensorType, shape_text, static_shape
+from netconv.model.types import BFLOAT16, Dimension, Shape, TensorType, shape_text, static_shape
 
 _USUAL_IMAGE_SIZE = 224
 USUAL_LENGTH = 64
@@ -34,7 +34,7 @@ def check_input_names(model: Model, names: Iterable[str]) -> None:
     declared = {tensor.name for tensor in model.graph.inputs}
     for name in names:
         if name not in declared:
-            raise input_error(model, f"There is no input {name!r}.{suggestion(name, declared)}")
+            raise input_error(model, f"There is no input {name!r}.{suggestion(str(name), declared)}")
 
 
 def fits(shape: Sequence[Dimension], declared: Sequence[Dimension] | None) -> bool:
@@ -44,9 +44,30 @@ def fits(shape: Sequence[Dimension], declared: Sequence[Dimension] | None) -> bo
     )
 
 
-def checked_inputs(model: Model, inputs: Mapping[str, Any], optional: Collection[str] = ()) -> dict[str, Any]:
+def named_arrays(model: Model, inputs: Any, optional: Collection[str] = ()) -> dict[str, Any]:
+    """A model with one input takes that without its name. PyTorch's tensors become arrays."""
+    if not isinstance(inputs, Mapping):
+        needed = [name for name in input_types(model) if name not in optional]
+        if len(needed) != 1:
+            raise input_error(
+                model, f"Give the inputs as a dict of arrays by name, and not as a {type(inputs).__name__}."
+            )
+        inputs = {needed[0]: inputs}
+    return {name: _without_tensors(given) for name, given in inputs.items()}
+
+
+def _without_tensors(given: Any) -> Any:
+    if not hasattr(given, "detach"):
+        return [*map(_without_tensors, given)] if isinstance(given, list | tuple) else given
+    tensor = given.detach().cpu().to_dense()
+    return (
+        tensor.float().numpy().astype(BFLOAT16) if str(tensor.dtype) == "torch.bfloat16" else tensor.numpy(force=True)
+    )
+
+
+def checked_inputs(model: Model, inputs: Any, optional: Collection[str] = ()) -> dict[str, Any]:
     """As C-ordered arrays, in the model's order. A sequence is a list of them, and an empty optional is None."""
-    check_input_names(model, inputs)
+    check_input_names(model, inputs := named_arrays(model, inputs, optional))
     arrays = {}
     for tensor in model.graph.inputs:
         if (name := tensor.name) in inputs:
@@ -68,9 +89,14 @@ def _checked(model: Model, name: str, given: Any, kind: Tensor | TensorType) -> 
             raise input_error(model, f"The input {name!r} must be a list of arrays.")
         element = replace(TensorType.from_proto(proto.sequence_type.elem_type), shape=None)
         return [_checked(model, name, item, element) for item in given]
-    array = np.asarray(given, order="C")
+    try:
+        array = np.asarray(given, order="C")
+    except (TypeError, ValueError) as error:
+        raise input_error(model, f"The input {name!r} is a {type(given).__name__} that makes no array.") from error
     if array.dtype != kind.dtype or not fits(array.shape, kind.shape):
-        raise input_error(model, f"The input {name!r} is {TensorType.of(array)}.")
+        is_numeric = array.dtype.kind not in "OSU" or isinstance(given, np.ndarray)
+        found = TensorType.of(array) if is_numeric else f"a {type(given).__name__}, and no array"
+        raise input_error(model, f"The input {name!r} is {found}.")
     return array
 
 

@@ -1,5 +1,6 @@
 """PyTorch on the CPU, from an exported program, a TorchScript file or a factory function."""
 
+import copy
 import importlib
 import runpy
 import sys
@@ -22,10 +23,11 @@ _FixedSizes = Callable[[Mapping[str, Array]], Mapping[str | int, int]]
 
 @dataclass(frozen=True)
 class TorchModel:
-    """`spec` is a file, `package.module:factory` or `file.py:factory`."""
+    """`spec` is a file, `package.module:factory` or `file.py:factory`. For a `live` module it is only a name."""
 
     spec: str
     weights: Path | None = None
+    live: Any = None
 
 
 @dataclass(frozen=True)
@@ -99,15 +101,18 @@ def torch_intermediates(model: TorchModel, inputs: Mapping[str, Array]) -> list[
 
 
 def _load(torch: Any, model: TorchModel) -> tuple[_Call, _FixedSizes]:
-    if (path := Path(model.spec)).suffix == ".pt2" and path.is_file() and not model.weights:
+    is_saved = (path := Path(model.spec)).suffix == ".pt2" and path.is_file() and not model.weights
+    if is_saved or isinstance(model.live, torch.export.ExportedProgram):
         from netconv.peers.torch_program import ExportedProgram
 
-        program = ExportedProgram(torch.export.load(path))
+        program = ExportedProgram(torch.export.load(path) if is_saved else copy.deepcopy(model.live))
         return program, program.fixed_sizes
     return _in_order(torch, _module(torch, model))
 
 
 def _module(torch: Any, model: TorchModel) -> Any:
+    if model.live is not None:
+        return _own_copy(torch, model.live)
     path = Path(model.spec)
     if not path.is_file():
         if ":" not in model.spec:
@@ -122,6 +127,17 @@ def _module(torch: Any, model: TorchModel) -> Any:
             f"--torch: {path} is neither a .pt2 nor a TorchScript file. "
             "If it holds weights, give it as --weights, with --torch package.module:factory."
         ) from error
+
+
+def _own_copy(torch: Any, module: Any) -> Any:
+    """Even a forward pass in evaluation mode may change a module."""
+    if not isinstance(module, torch.nn.Module):
+        raise NetconvError(
+            f"torch must be a torch.nn.Module, a file or a factory's name, not a {type(module).__name__}."
+        )
+    # deepcopy refuses computed tensors, such as those that weight_norm keeps.
+    tensors = (value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value))
+    return copy.deepcopy(module, {id(t): t.detach().clone() for t in tensors if not t.is_leaf}).cpu()
 
 
 def _in_order(torch: Any, module: Any) -> tuple[_Call, _FixedSizes]:

@@ -21,13 +21,14 @@ from netconv.model.types import Array, static_shape
 from netconv.runtime.support import check_support
 
 
-def open_step(path: Path, options: ConvertOptions, request: InputRequest, *, drops: bool = True) -> Model:
+def open_step(origin: Path | Model, options: ConvertOptions, request: InputRequest, *, drops: bool = True) -> Model:
     """A saved step as it is, unless the flags change it. Any other is made from the source, for the sizes asked for.
 
     Unless it `drops`, Dropout is off.
     """
-    if is_converted(path):
-        step = load(path)
+    path = origin
+    if isinstance(path, Model) or is_converted(path):
+        step = path if isinstance(path, Model) else load(path)
         recorded = recorded_options(step)
         if step.states and recorded.extended_by(options) == recorded:
             return step
@@ -61,9 +62,10 @@ def step_inputs(step: Model, request: InputRequest) -> dict[str, Array]:
     """The labels are random, unless the files have them."""
     if folder := folder_of(request):
         return next(StepReader(step, folder, request).batches())
-    if any(_holds_labels(step, entry) for entry in request.files):
+    has_labels = isinstance(request.arrays, Mapping) and labels_of(step) in request.arrays
+    if has_labels or any(_holds_labels(step, entry) for entry in request.files):
         return gather_inputs(step, request)[1]
-    inputs = gather_inputs(_without_labels(step) if request.files else step, request)[1]
+    inputs = gather_inputs(_without_labels(step) if request.is_given else step, request)[1]
     return inputs | {labels_of(step): _random_labels(step, inputs, request.seed)}
 
 

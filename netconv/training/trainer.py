@@ -1,14 +1,14 @@
 """The public way to train a model."""
 
 import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from netconv.conversion.in_memory import SourceLike, from_source
 from netconv.conversion.options import ConvertOptions
 from netconv.conversion.original import recorded_source
 from netconv.conversion.workflow import is_converted, optimize, options_from
@@ -20,8 +20,9 @@ from netconv.model.copying import copy_model
 from netconv.model.errors import NetconvError, abridged
 from netconv.model.graph import Model
 from netconv.model.inference import infer_types
+from netconv.model.misuse import explaining_misuse
 from netconv.model.node import Constant
-from netconv.model.signature import input_types
+from netconv.model.signature import input_types, named_arrays
 from netconv.model.types import FLOAT32, Array, TensorType
 from netconv.passes.registry import marking_passes
 from netconv.runtime.session import Session, locked_engine
@@ -40,9 +41,10 @@ class Trainer:
     and `Session`.
     """
 
+    @explaining_misuse
     def __init__(
         self,
-        source: str | os.PathLike[str],
+        source: SourceLike,
         *,
         loss: Literal["cross-entropy", "mse"] = "cross-entropy",
         optimizer: Literal["sgd", "adam", "rmsprop", "none"] = "sgd",
@@ -61,7 +63,7 @@ class Trainer:
         passes = {"batch": batch, "disable_pass": disable_pass, "disable_fusing": disable_fusing}
         self._options = options_from(None, train=True, freeze=freeze, **training, **passes)
         self._keywords: dict[str, Any] = {"device": device, "kernel_family": kernel_family, "seed": seed}
-        self._source, own_loss = without_described_loss(_open(Path(source)))
+        self._source, own_loss = without_described_loss(from_source(source, _open))
         self._options = self._options.model_copy(update={"loss": own_loss}) if own_loss else self._options
         if idle := [
             repr(node.name) for node in self._source.graph.nodes if node.op == "Dropout" and not node.inputs[2:]
@@ -90,12 +92,14 @@ class Trainer:
         with locked_engine(self._session) as engine:
             engine.state.write(RATE, np.array(rate, FLOAT32))
 
-    def step(self, inputs: Mapping[str, Array], labels: Array) -> float:
+    @explaining_misuse
+    def step(self, inputs: Any, labels: Any) -> float:
         """Updates the weights. Returns the mean loss before that."""
         (loss,) = self._session.run(self._with_labels(inputs, labels)).values()
         return float(loss)
 
-    def gradients(self, inputs: Mapping[str, Array], labels: Array) -> dict[str, Array]:
+    @explaining_misuse
+    def gradients(self, inputs: Any, labels: Any) -> dict[str, Array]:
         """By the names of the source's weights, in its layout. It changes nothing."""
         if self._for_gradients is None:
             options = self._options.model_copy(update={"optimizer": "none", "momentum": 0.0})
@@ -120,10 +124,9 @@ class Trainer:
         infer_types(model := Model(graph, dict(source.source_layers), **kept))
         return optimize(model, ConvertOptions(passes=[rule.name for rule in marking_passes()]))
 
-    def _with_labels(self, inputs: Mapping[str, Array], labels: Array) -> dict[str, Array]:
+    def _with_labels(self, inputs: Any, labels: Any) -> dict[str, Array]:
         *_, (name, kind) = input_types(self._step).items()
-        if not isinstance(inputs, Mapping):
-            raise NetconvError(f"Give the inputs as a dict of arrays by name, and not as a {type(inputs).__name__}.")
+        inputs = named_arrays(self._step, inputs, [name])
         if weights := inputs.keys() & self._step.states.keys():
             raise NetconvError(f"{min(weights)!r} is a weight, and no input.")
         if name in inputs:

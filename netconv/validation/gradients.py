@@ -10,6 +10,8 @@ from netconv.conversion.options import ConvertOptions
 from netconv.conversion.original import recorded_source
 from netconv.conversion.workflow import is_converted, recorded_options
 from netconv.data.inputs import InputRequest
+from netconv.display.blocks import Blocks
+from netconv.display.validation import training_blocks
 from netconv.formats.native.pair import load
 from netconv.model.errors import NetconvError, abridged
 from netconv.model.graph import Model
@@ -21,6 +23,7 @@ from netconv.training.objectives import GRADIENT
 from netconv.training.opening import open_step, step_inputs
 from netconv.training.trainer import gradients_of
 from netconv.validation.metrics import DEFAULT_TOLERANCES
+from netconv.validation.results import Verdict
 
 _MOST_INPUTS = 8
 _JITTER = 1e-3  # of the values in a file, so that each further input has other ReLUs near zero
@@ -37,26 +40,31 @@ class GradientError:
     passed: bool
 
 
-@dataclass(frozen=True)
-class TrainingValidation:
-    passed: bool
+@dataclass(frozen=True, repr=False)
+class TrainingValidation(Verdict):
     tolerance: float
     inputs: int
     loss: GradientError
     gradients: list[GradientError]  # in the order of the backward pass
     first_divergent: str | None
+    torch: str  # what it was compared with
+
+    def _blocks(self) -> Blocks:
+        return training_blocks(self)
 
 
 def validate_training(
-    path: Path,
-    options: ConvertOptions,
+    origin: Path | Model,
+    options: ConvertOptions | None,
     open_session: Callable[[Model], Session],
     request: InputRequest,
     torch: TorchModel,
     tolerance: float | None,
 ) -> TrainingValidation:
-    if is_converted(path):
-        options, path = recorded_options(model := load(path)).extended_by(options), recorded_source(model)
+    path, options = origin, options or ConvertOptions()
+    if isinstance(path, Model) or is_converted(path):
+        model = path if isinstance(path, Model) else load(path)
+        options, path = recorded_options(model).extended_by(options), recorded_source(model)
     step = open_step(path, options.model_copy(update={"optimizer": "none", "momentum": 0.0}), request, drops=False)
     tolerance = DEFAULT_TOLERANCES["fp32"] if tolerance is None else tolerance
     session, autograd = open_session(step), Autograd(torch, options)
@@ -83,14 +91,14 @@ def validate_training(
         first, *rest = (_judged(n or "loss", layers.get(n, "loss"), pairs, tolerance) for n, pairs in errors.items())
         if (wrong := next((each.layer for each in (first, *rest) if not each.passed), None)) is None:
             break
-    return TrainingValidation(wrong is None, tolerance, len(errors[""]), first, rest, wrong)
+    return TrainingValidation(wrong is None, tolerance, len(errors[""]), first, rest, wrong, torch.spec)
 
 
 def _inputs(step: Model, request: InputRequest) -> Iterator[dict[str, Array]]:
     for turn in range(_MOST_INPUTS):
         inputs = step_inputs(step, replace(request, seed=request.seed + turn))
         for name, x in inputs.items():
-            if turn and request.files and x.dtype.kind == "f":
+            if turn and request.is_given and x.dtype.kind == "f":
                 inputs[name] = np.asarray(x * np.random.default_rng(turn).normal(1, _JITTER, x.shape), x.dtype)
         yield inputs
 

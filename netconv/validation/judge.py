@@ -88,7 +88,7 @@ class Judge:
             notices.append(_OTHER_DRAWS)
         if rounded_layers(self._model) and not all(result.passed for result in references):
             notices.append(_ROUNDED_WEIGHTS)
-        if not self._request.files and not self.choices.layers:
+        if not self._request.is_given and not self.choices.layers:
             notices += self._weaknesses(reference, self._expected[references[-1].engine])
         passed, overflow = all(result.passed for result in references), self._first_overflow
         return Validation(passed, self._tolerance, references, self._substitution(onnx), notices, overflow)

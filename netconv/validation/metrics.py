@@ -85,11 +85,14 @@ def _shared_scales(scales: Array) -> Array:
     return np.asarray(np.where(scales <= ordered[gaps[-1]], ordered[gaps[-1]], ordered[-1]))
 
 
+def class_scores(output: Array) -> Array | None:
+    """As [batch, classes], if it is that apart from trailing axes of extent 1."""
+    is_flat = output.ndim > 1 and output.shape[1] > 1 and 0 < output.size == output.shape[0] * output.shape[1]
+    return output.reshape(output.shape[:2]) if is_flat and output.dtype.kind not in "OU" else None
+
+
 def _top1_agreement(ours: Array, reference: Array) -> float | None:
-    """Only for class scores: [batch, classes], perhaps with trailing axes of extent 1."""
-    if ours.ndim < 2 or ours.shape[1] < 2 or not ours.size or ours.size != ours.shape[0] * ours.shape[1]:
-        return None
-    return float(np.mean(ours.argmax(1) == reference.argmax(1)))
+    return None if class_scores(ours) is None else float(np.mean(ours.argmax(1) == reference.argmax(1)))
 
 
 def weak_evidence(first: Array, second: Array) -> str | None:

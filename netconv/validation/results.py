@@ -1,7 +1,10 @@
 """What a validation finds. `validate --json` prints these fields."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
+from netconv.display.blocks import Blocks, Shown
+from netconv.display.validation import validation_blocks
 from netconv.validation.blame import Blame
 from netconv.validation.layers import Clipping, Diagnosis, LayerError
 from netconv.validation.metrics import Comparison
@@ -37,8 +40,37 @@ class Sensitivity:
 
 
 @dataclass(frozen=True)
-class Validation:
+class FolderResult:
+    files: int
+    failed: int
+    worst_file: str  # the validation's other fields are about this one
+    top1_agreement: float | None  # the share of items whose top class is the reference's
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Shares of the items, from 0 to 1."""
+
+    items: int
+    top1: float
+    top5: float
+    reference_top1: float
+    reference_top5: float
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict(Shown):
     passed: bool
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True, repr=False)
+class Validation(Verdict):
     tolerance: float
     references: list[ReferenceResult]
     substitution: Substitution | None
@@ -51,3 +83,8 @@ class Validation:
     blame: Blame | None = None
     sensitivity: Sensitivity | None = None
     rounding: Rounding | None = None  # for a quantized model that is judged by its layers
+    folder: FolderResult | None = None
+    accuracy: Accuracy | None = None
+
+    def _blocks(self) -> Blocks:
+        return validation_blocks(self)

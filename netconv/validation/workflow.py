@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -31,26 +31,60 @@ from netconv.validation.results import Sensitivity, Validation
 _ONLY_THE_FILE_DIFFERS = "Each layer agrees with netconv's own reading of the source, so the import is at fault."
 
 
-def validate(
-    model: Model,
-    open_session: Callable[[Model], Session],
-    request: InputRequest,
-    *,
-    tolerance: float | None = None,
-    torch: TorchModel | None = None,
-    onnx: Path | None = None,
-    per_layer: bool = False,
-    blame_into: Path | None = None,
-) -> Validation:
-    """Compares with each reference that is given, or else with the recorded source.
+@dataclass(frozen=True)
+class Settings:
+    tolerance: float | None = None
+    torch: TorchModel | None = None
+    onnx: Path | None = None
+    per_layer: bool = False
+    blame_into: Path | None = None  # asks for the rewrites at fault, and is where the command that avoids them writes
 
-    `blame_into` asks for the rewrites at fault, and is where the command that avoids them will write.
-    """
-    looks_inside = per_layer or blame_into is not None
-    if looks_inside or not torch:
+
+@dataclass(frozen=True)
+class Export:
+    """ONNX Runtime runs the model's ONNX file or, without one, its graph. So this needs no kernel and no device."""
+
+    path: Path | None
+
+
+Engine = Callable[[Model], Session] | Export
+
+
+class Subject:
+    """A model, ready to run on any number of inputs. Each run is as if it were the first."""
+
+    def __init__(self, model: Model, engine: Engine, tolerance: float | None) -> None:
+        self.model, self.engine = model, engine
+        self.session: Session | None = None
+        self._names, usual = [tensor.name for tensor in model.graph.outputs], DEFAULT_TOLERANCES["fp32"]
+        if isinstance(engine, Export):
+            proto = source_for(engine.path, self._names) if engine.path else to_onnx(model)
+            self._export = onnx_reference(proto, engine.path or Path())
+        else:
+            self.session = engine(model)
+            with locked_engine(self.session) as opened:
+                usual = DEFAULT_TOLERANCES[opened.options.precision]
+        self.tolerance = usual if tolerance is None else tolerance
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        if self.session is None:
+            return dict(zip(self._names, self._export.run(inputs), strict=True))
+        self.session.reset()
+        return _all_outputs(self.session, inputs)
+
+
+def validate(model: Model, engine: Engine | Subject, request: InputRequest, settings: Settings) -> Validation:
+    """Compares with each reference that is given, or else with the recorded source."""
+    torch, onnx, per_layer, blame_into = settings.torch, settings.onnx, settings.per_layer, settings.blame_into
+    if per_layer or blame_into or not torch:
         onnx = onnx or recorded_source(model)
-    check_support(model)
-    run = _DeviceRun(model, open_session, request, tolerance)
+    if callable(engine):
+        check_support(model)
+    fitted, inputs = gather_inputs(model, request)
+    subject = engine if isinstance(engine, Subject) else Subject(fitted, engine, settings.tolerance)
+    if subject.session is None:
+        return Judge(fitted, request, inputs, subject.run(inputs), subject.tolerance).against(torch, onnx)
+    run = _DeviceRun(subject, request, inputs)
     result = run.against(torch, onnx)
     own_error = None if torch else run.own_error()
     if onnx and is_judged_in_steps(model) and (per_layer or not result.references[-1].passed):
@@ -63,24 +97,6 @@ def validate(
     return result
 
 
-def validate_export(
-    model: Model,
-    export: Path | None,
-    request: InputRequest,
-    *,
-    tolerance: float | None = None,
-    torch: TorchModel | None = None,
-    onnx: Path | None = None,
-) -> Validation:
-    """ONNX Runtime runs the model's ONNX file or, without one, its graph. So this needs no kernel and no device."""
-    model, inputs = gather_inputs(model, request)
-    names = [tensor.name for tensor in model.graph.outputs]
-    proto = source_for(export, names) if export else to_onnx(model)
-    ours = dict(zip(names, onnx_reference(proto, export or Path()).run(inputs), strict=True))
-    run = Judge(model, request, inputs, ours, DEFAULT_TOLERANCES["fp32"] if tolerance is None else tolerance)
-    return run.against(torch, onnx if torch else onnx or recorded_source(model))
-
-
 def _all_outputs(session: Session, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """With those that became the state."""
     outputs, state = session.run(inputs), session.state()
@@ -90,15 +106,12 @@ def _all_outputs(session: Session, inputs: Mapping[str, Array]) -> dict[str, Arr
 
 
 class _DeviceRun(Judge):
-    def __init__(
-        self, model: Model, open_session: Callable[[Model], Session], request: InputRequest, tolerance: float | None
-    ) -> None:
-        model, inputs = gather_inputs(model, request)
-        self._open_session, self._session = open_session, open_session(model)
-        ours = _all_outputs(self._session, inputs)
+    def __init__(self, subject: Subject, request: InputRequest, inputs: dict[str, Array]) -> None:
+        assert subject.session is not None
+        assert callable(subject.engine)
+        self._open_session, self._session = subject.engine, subject.session
+        super().__init__(subject.model, request, inputs, subject.run(inputs), subject.tolerance)
         with locked_engine(self._session) as engine:
-            usual = DEFAULT_TOLERANCES[engine.options.precision]
-            super().__init__(model, request, inputs, ours, usual if tolerance is None else tolerance)
             self._first_overflow, self.choices = engine.first_overflow, same_draws(engine, inputs, self._tolerance)
 
     def _in_our_order(self, path: Path) -> list[Array] | None:

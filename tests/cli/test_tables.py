@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from netconv.cli.bench import comparison_table
-from netconv.cli.tables import table_lines
+from netconv.display.benchmark import comparison_table
+from netconv.display.tables import table_lines
 from tests.support.graphs import make_model
 
 NAMES = [f"/encoder/layers.11/{'feed_forward/' * 4}{part}" for part in ("MatMul", "Relu", "Softmax")]

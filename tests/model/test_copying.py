@@ -11,7 +11,6 @@ from netconv.conversion.workflow import regroup
 from netconv.data.folders import FolderReader
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.model.copying import copy_model
-from netconv.validation.workflow import validate
 from tests.support.graphs import convert, make_model
 
 # It has a fused group, an in-place Concat, and a constant that holds the batch size.
@@ -78,7 +77,7 @@ READERS = {
     "gather_inputs": lambda model, _: gather_inputs(model, InputRequest(batch=3))[0].graph.inputs[0].shape[0] == 3,
     "FolderReader": lambda model, folder: folder_reader(model, folder).fixed_size == 3,
     "describe": lambda model, _: describe(model, {}, 3)["layers"][-1]["shape"] == (3, 32),
-    "validate": lambda model, _: validate(model, netconv.Session, InputRequest(batch=3), per_layer=True).passed,
+    "validate": lambda model, _: netconv.validate(model, batch=3, per_layer=True).passed,
     "regroup": lambda model, _: not {*regroup(model, ["fuse-activation"]).graph.nodes} & {*model.graph.nodes},
 }
 

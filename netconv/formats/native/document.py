@@ -22,7 +22,7 @@ def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
     """In format version 1, unless the model holds something that only version 2 can."""
     encoder = Encoder(model.opset, model.folded)
     document: Json = {"format": "netconv", "version": 1, "opset": model.opset, "weights": weights}
-    if source := model.source:
+    if (source := model.source) and not source.keeper:
         document["source"] = {
             "file": recorded_name(source.path, path),
             "sha256": source.sha256,

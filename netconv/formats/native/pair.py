@@ -16,6 +16,7 @@ from netconv.formats.writing.companions import recorded_file, recorded_name
 from netconv.formats.writing.replacing import replacing
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
+from netconv.model.misuse import explaining_misuse
 
 
 def save(model: Model, path: Path, weights: Path) -> None:
@@ -38,6 +39,7 @@ def _one_entry_per_line(document: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(f"  {text(key)}: {section(value)}" for key, value in document.items()) + "\n}\n"
 
 
+@explaining_misuse
 def load(path: str | os.PathLike[str]) -> Model:
     """Reads and checks a model that `save` wrote, or that someone has edited since."""
     path = Path(path)

@@ -1,0 +1,1 @@
+"""The public functions that go through several workflows. The commands call them too."""

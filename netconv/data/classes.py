@@ -1,0 +1,48 @@
+"""The true classes of a folder that has a subfolder for each."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from netconv.formats.files import blaming
+from netconv.model.errors import NetconvError, suggestion
+
+log = logging.getLogger(__name__)
+
+
+def read_labels(path: Path, classes: int, output: str) -> list[str]:
+    with blaming(path):
+        names = path.read_text(encoding="utf-8-sig").rstrip().splitlines()
+    if len(names) != classes:
+        raise NetconvError(f"{path} has {len(names)} lines, and {output!r} has {classes} classes.")
+    return [name.strip() for name in names]
+
+
+def class_numbers(folders: Sequence[str], classes: int, output: str, labels: Path | None) -> dict[str, int] | None:
+    """By the labels, by the folders' own numbers, or in order of name. None, with a notice, if nothing tells."""
+    if labels:
+        lines = read_labels(labels, classes, output)
+        return {name: _line_of(name, lines, labels) for name in folders}
+    in_order = {name: number for number, name in enumerate(sorted(folders))}
+    if all(name.isdecimal() and int(name) < classes for name in folders):
+        numbers = {name: int(name) for name in folders}
+        if len(folders) == classes and numbers != in_order:
+            log.warning("Each subfolder's number is its class. For ImageFolder's order, give --labels.")
+        return numbers
+    if len(folders) == classes:
+        return in_order
+    log.warning(
+        f"There is no accuracy, since {len(folders)} subfolders cannot be matched to the {classes} classes of "
+        f"{output!r}. Name each by its class's number, or give --labels."
+    )
+    return None
+
+
+def _line_of(name: str, lines: Sequence[str], path: Path) -> int:
+    """A whole line, or else the first word of one, as in ImageNet's lists of synsets."""
+    for keys in (lines, [line.replace(",", " ").partition(" ")[0] for line in lines]):
+        if keys.count(name) > 1:
+            raise NetconvError(f"{path} has {name!r} on several lines, so that subfolder's class is not known.")
+        if name in keys:
+            return keys.index(name)
+    raise NetconvError(f"{path} has no line for the subfolder {name!r}.{suggestion(name, lines)}")

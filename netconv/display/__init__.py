@@ -1,0 +1,1 @@
+"""Results as text, Markdown and HTML, for the commands and for Python alike."""

@@ -1,0 +1,103 @@
+"""The parts of a printed result. Whatever comes from a model or a user is plain text, never markup or control codes."""
+
+import html
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.cells import chop_cells
+from rich.console import Console
+
+from netconv.display.tables import table_lines, wrap_words
+
+_MOST_COLUMNS = 100
+_FEWEST_COLUMNS = 40
+
+
+def plain(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def _width() -> int:
+    available = shutil.get_terminal_size().columns if sys.stdout.isatty() else _MOST_COLUMNS
+    return max(_FEWEST_COLUMNS, min(available, _MOST_COLUMNS))
+
+
+class Line:
+    """It stays in one piece, as a command or a path to copy must."""
+
+    def __init__(self, text: str = "") -> None:
+        self.text = plain(text)
+
+    def lines(self) -> Iterable[str]:
+        return [self.text]
+
+    def as_html(self) -> str:
+        return f'<div style="white-space: pre-wrap">{html.escape(self.text)}</div>'
+
+
+class Notice(Line):
+    """A command prints it on stderr."""
+
+
+class Wrapped(Line):
+    """For the sentences around a table."""
+
+    def __init__(self, text: str, indent: str = "  ") -> None:
+        super().__init__(text)
+        self._indent = indent
+
+    def lines(self) -> Iterable[str]:
+        return [piece for line in wrap_words(self.text, _width(), self._indent) for piece in chop_cells(line, _width())]
+
+
+class Table:
+    """A column whose title ends in ">" is aligned right."""
+
+    def __init__(self, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        self._columns, self._rows = columns, list(rows)
+
+    def _cells(self) -> list[list[str]]:
+        return [["" if cell is None else plain(str(cell)).replace("\n", "\\n") for cell in row] for row in self._rows]
+
+    def lines(self) -> Iterable[str]:
+        return table_lines(self._columns, self._cells(), _width(), "-" if Console().options.ascii_only else "─")
+
+    def as_markdown(self) -> Iterator[str]:
+        def line(cells: Iterable[object]) -> str:
+            escaped = (re.sub(r"[\\|<>\[\]*`&]|\b_|_\b", r"\\\g<0>", str(cell)).replace("\n", " ") for cell in cells)
+            return plain(f"| {' | '.join(escaped)} |")
+
+        yield line(title.removesuffix(">") for title in self._columns)
+        yield "|" + "".join("---:|" if title.endswith(">") else "---|" for title in self._columns)
+        yield from map(line, self._rows)
+        yield ""
+
+    def as_html(self) -> str:
+        def row(tag: str, cells: Iterable[str]) -> str:
+            sides = ("right" if title.endswith(">") else "left" for title in self._columns)
+            parts = zip(sides, map(html.escape, cells), strict=False)
+            return (
+                "<tr>" + "".join(f'<{tag} style="text-align: {side}">{text}</{tag}>' for side, text in parts) + "</tr>"
+            )
+
+        titles = row("th", (title.removesuffix(">") for title in self._columns))
+        return f"<table>{titles}{''.join(row('td', cells) for cells in self._cells())}</table>"
+
+
+Block = Line | Table
+Blocks = Iterator[Block]
+
+
+class Shown:
+    """A result that prints as its command does, and as tables in a notebook."""
+
+    def _blocks(self) -> Blocks:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n".join(line for block in self._blocks() for line in block.lines())
+
+    def _repr_html_(self) -> str:
+        return "\n".join(block.as_html() for block in self._blocks())

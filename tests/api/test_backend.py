@@ -1,0 +1,33 @@
+import re
+import unittest
+import warnings
+
+import numpy as np
+import onnx.backend.test
+import pytest
+
+import netconv
+from tests.support.graphs import make_model
+
+
+def test_onnx_s_own_runner_drives_it():
+    with warnings.catch_warnings(action="ignore"):
+        cases = onnx.backend.test.BackendTest(netconv.backend).test_cases["OnnxBackendNodeModelTest"]
+    wanted = re.compile(r"test_(relu|clip|top_k|if|sequence_insert_at_back|identity_opt|string_concat)_cpu")
+    result = unittest.TestSuite(map(cases, filter(wanted.fullmatch, dir(cases)))).run(unittest.TestResult())
+    assert (result.testsRun, result.errors, result.failures) == (7, [], [])
+    assert len(result.skipped) <= 1
+
+
+def test_one_node_and_one_model():
+    x = np.float32([[1, -2], [3, 4]])
+    assert (
+        netconv.backend.run_node(onnx.helper.make_node("Add", ["a", "a"], ["y"]), [x, x]).y.tolist() == (2 * x).tolist()
+    )
+    model = make_model("(float[2,2] x) => (float[2,2] y, float[2,2] z)", "y = Neg(x) z = Abs(x)")
+    for inputs in (x, [x], {"x": x}):
+        outputs = netconv.backend.run_model(model, inputs)
+        assert (outputs[0].tolist(), outputs["z"].tolist()) == ((-x).tolist(), abs(x).tolist())
+    assert not netconv.backend.supports_device("TPU")
+    with pytest.raises(netconv.NetconvError, match="takes 1 inputs"):
+        netconv.backend.prepare(model).run([x, x])
