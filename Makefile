@@ -2,11 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NETCONV := $(BIN)/netconv
+GPU_PYTHON ?= $(shell $(PYTHON) -c "import sys; print(*sys.version_info[:2], sep='.')")
+GPU_PLATFORMS := $(foreach glibc,2_34 2_28 2_27 2_24 2_17,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64
 DEMO := build/demo
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq
 
-.PHONY: demo test test-slow lint operators benchmarks driver test-tools
+.PHONY: demo test test-slow lint operators benchmarks gpu-kit driver test-tools
 
 demo: driver
 	$(BIN)/python examples/vovnet.py $(DEMO)/vovnet.onnx
@@ -34,6 +36,14 @@ operators: driver $(VENV)/.with-tests
 
 benchmarks: driver $(VENV)/.with-tests
 	$(BIN)/python -m benchmarks.compare
+
+# What benchmarks/gpu_kit.py installs on a machine without a network.
+gpu-kit:
+	rm -rf build/gpu-kit/wheels
+	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(GPU_PYTHON) $(GPU_PLATFORMS) -d build/gpu-kit/wheels \
+	  pytest hypothesis $$($(PYTHON) -c "import tomllib; \
+	  print(*(need for need in tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'] if not need.startswith(('plotly', 'pygraphviz'))))")
+	du -sh build/gpu-kit/wheels
 
 # A driver that is already there, else the `cpu` extra on x86-64 Linux, else Debian's PoCL.
 driver: $(VENV)/.installed

@@ -1,4 +1,4 @@
-"""Compiles the GPU family's default kernels for sm_90, and fails if any spills registers or has a stack frame.
+"""Compiles the GPU family's kernels for sm_90, and fails if any spills registers or has a stack frame.
 
 python -m benchmarks.registers     # needs Debian's clang-15 and libclc-15, and CUDA's ptxas
 """
@@ -11,19 +11,26 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import netconv
-from benchmarks.compare import FIVE
+from benchmarks.gpu_kit import FIVE
 from netconv.cli.output import print_markdown
 from netconv.model.binding import Binder
+from netconv.model.errors import DeviceError
+from netconv.runtime.device.devices import Device, find_device
 from netconv.runtime.lowering.table import LOWERINGS
+from netconv.runtime.planner import Planner
 from netconv.runtime.planning.precision import half_tensors
 from netconv.runtime.planning.schedule import make_schedule
 from netconv.runtime.planning.selection import Selector
-from tests.support.gpus import LARGE_GPU
+from netconv.validation.device_check import CASES, check_kernels
+from tests.support.gpus import GPUS
 from tests.support.public_models import model_path
 
-CLANG = "clang-15 -x cl -cl-std=CL1.2 -cl-mad-enable -w -O3 -target nvptx64-nvidia-nvcl -march=sm_80 -S"
+H100 = GPUS["NVIDIA H100"].target("gpu")
+CLANG = "clang-15 -x cl -cl-std=CL1.2 -cl-mad-enable -cl-fp32-correctly-rounded-divide-sqrt -w -O3"
+CLANG += " -target nvptx64-nvidia-nvcl -march=sm_80 -S"
 LIBCLC = "-Xclang -mlink-builtin-bitcode -Xclang /usr/lib/clc/nvptx64--nvidiacl.bc"
 
 
@@ -31,12 +38,28 @@ def default_sources():
     sources = {}
     for name in (*FIVE, "vovnet", "minilm"):
         model = netconv.convert(model_path(name))
-        selector = Selector(replace(LARGE_GPU, sizes_vary=name == "minilm"))
+        selector = Selector(replace(H100, sizes_vary=name == "minilm"))
         for batch, half in ((1, ()), (16, ()), (16, half_tensors(model, ()))):
             shape = (batch, 128) if name == "minilm" else (batch, 3, 224, 224)
             binding = Binder(model, LOWERINGS).bind({tensor.name: shape for tensor in model.graph.inputs})
             tasks = make_schedule(model, binding, selector, half).tasks
             sources |= {launch.source: launch.name for task in tasks for launch in task.launches}
+    return sources
+
+
+def checked_sources():
+    """Every variant, with what `netconv devices --check` runs. The kernels are only listed, and not built."""
+    sources = {}
+
+    def listing(planner, schedule):
+        sources.update({launch.source: launch.name for task in schedule.tasks for launch in task.launches})
+        raise DeviceError("listed")
+
+    device = find_device()
+    vars(device)["description"] = GPUS["NVIDIA H100"]
+    with mock.patch.object(Planner, "prepare", listing), mock.patch.object(Device, "kind", "gpu"):
+        for case in CASES:
+            list(check_kernels(device, case))
     return sources
 
 
@@ -51,10 +74,10 @@ def resources(source):
 
 
 def main():
-    sources, by_template = default_sources(), defaultdict(list)
+    sources, by_template = default_sources() | checked_sources(), defaultdict(list)
     with ThreadPoolExecutor() as pool:
-        for template, used in zip(sources.values(), pool.map(resources, sources), strict=True):
-            by_template[template].append(used)
+        for (source, template), used in zip(sources.items(), pool.map(resources, sources), strict=True):
+            by_template[template + " (lean)" * ("SLAB_QUADS 2" in source)].append(used)
     rows = [[name, len(used), *map(max, zip(*used, strict=True))] for name, used in sorted(by_template.items())]
     print_markdown(["template", "programs>", "most registers>", "stack bytes>", "spilled bytes>"], rows)
     sys.exit(any(stack or spilled for *_, stack, spilled in rows))

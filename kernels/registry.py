@@ -34,7 +34,8 @@ from netconv.kernels.generic.top_k import TopKKernel
 from netconv.kernels.generic.weight_gradient import DepthwiseWeightGradient, TiledWeightGradient
 from netconv.kernels.gpu.attention_teams import TeamAttention
 from netconv.kernels.gpu.conv_winograd_gemm import GemmWinogradConv
-from netconv.kernels.gpu.product_local import LocalConv, LocalGemm
+from netconv.kernels.gpu.conv_winograd_local import LocalWinogradConv
+from netconv.kernels.gpu.product_local import LeanConv, LeanGemm, LocalConv, LocalGemm
 from netconv.kernels.gpu.product_registers import RegisterConv, RegisterGemm
 from netconv.kernels.gpu.reduce_teams import TeamReduce
 
@@ -52,12 +53,15 @@ VARIANTS: tuple[Variant[Any], ...] = (
     InvertedResidual(),
     LocalConv(),
     RegisterConv(),
+    LeanConv(),
     GemmWinogradConv(),
+    LocalWinogradConv(),
     PlainConv(),
     TiledGemm(),
     DotGemm(),
     SparseGemm(),
     LocalGemm(),
+    LeanGemm(),
     RegisterGemm(),
     PlainGemm(),
     RowAttention(),

@@ -1,17 +1,18 @@
 """Runs a model at any input shapes. It keeps the recent plans, the state, and the count of runs."""
 
+import gc
 import hashlib
 import logging
 import shlex
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from netconv.model.binding import RANDOM_KEY
-from netconv.model.errors import DeviceError, NetconvError
+from netconv.model.errors import DeviceError, NetconvError, OutOfMemoryError
 from netconv.model.graph import Model
 from netconv.model.signature import input_types
 from netconv.model.stages.cutting import cut_into_stages
@@ -90,13 +91,20 @@ class Engine:
 
     def run(self, inputs: Mapping[str, Any], meanwhile: Meanwhile = None) -> dict[str, Any]:
         self._runs += 1
+        meanwhile, has_made_room = meanwhile and cache(meanwhile), False  # once, however many tries it takes
         while True:
             try:
-                done, outputs = (self._run_stages if self._staged else self._run_whole)(inputs, meanwhile)
+                with device_faults("running the model"):
+                    done, outputs = (self._run_stages if self._staged else self._run_whole)(inputs, meanwhile)
                 break
             except KernelError as error:
                 self.planner.give_way(error)
-                self._plans, self._stage_plans = [], self._new_stage_plans(self.selector.tuned)
+            except OutOfMemoryError:
+                if has_made_room:
+                    raise
+                has_made_room = True
+            self._plans, self._stage_plans, self.last_run = [], self._new_stage_plans(self.selector.tuned), None
+            gc.collect()  # plans refer to themselves, and hold their buffers until then
         self.last_run, self.first_overflow = done, self.first_overflow or done.first_overflow
         for problem, layer in (("overflows", done.first_overflow), ("underflows", done.first_underflow)):
             if layer is not None and layer not in self._out_of_range:

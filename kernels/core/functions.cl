@@ -5,6 +5,21 @@
   (remainder != 0 && (remainder < 0) != (divisor < 0) ? remainder + divisor : remainder)
 #define FLOORED_FMOD(a, b) (fmod(a, b) == 0.0f ? copysign(a - a, b) : FLOORED(fmod(a, b), b))
 
+// For results that may be rounded to whole numbers next, where 41 / 41 must not be 0.9999999.
+#define DEVICE_QUOTIENT(a, b) ((a) / (b))
+#define DEVICE_ROOT(a) sqrt(a)
+{% if divides_exactly %}
+#define QUOTIENT DEVICE_QUOTIENT
+#define RECIPROCAL(b) DEVICE_QUOTIENT(1.0f, b)
+#define ROOT DEVICE_ROOT
+{% else %}
+// This device's may be a few steps off. fma gives the exact remainder, which corrects that.
+#define CORRECTED(value, step) (isfinite(step) && (step) != 0.0f ? (value) + (step) : (value))
+#define QUOTIENT(a, b) CORRECTED(DEVICE_QUOTIENT(a, b), DEVICE_QUOTIENT(fma(-DEVICE_QUOTIENT(a, b), b, a), b))
+#define RECIPROCAL(b) CORRECTED(DEVICE_QUOTIENT(1.0f, b), DEVICE_QUOTIENT(fma(-DEVICE_QUOTIENT(1.0f, b), b, (b) * 0.0f + 1.0f), b))
+#define ROOT(a) CORRECTED(DEVICE_ROOT(a), DEVICE_QUOTIENT(fma(-DEVICE_ROOT(a), DEVICE_ROOT(a), a), 2.0f * DEVICE_ROOT(a)))
+{% endif %}
+
 INLINE long integer_power(long base, long exponent) {
   if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
   ulong power = 1;

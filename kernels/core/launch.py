@@ -216,6 +216,7 @@ class Call:
         doubles = any(parameter.dtype == "float64" for parameter in parameters)
         assert self.lanes == 1 or not doubles
         context["cpu_compiler"] = self._target.cpu_compiler and not doubles
+        context["divides_exactly"] = self._target.divides_exactly
         source = _render(self._template, doubles, lanes=self.lanes, on_cpu=self._target.family == "cpu", **context)
         local_size = group or self._target.work_group(extents)
         return Launch(self._template, source, tuple(self._passed.values()), extents, local_size, group is not None)

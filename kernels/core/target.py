@@ -50,6 +50,7 @@ class Target:
     prefers_local_memory: bool = False
     busy_items: int = 1  # work-items that keep the whole device computing
     largest_buffer: int = 2**31 - 1
+    divides_exactly: bool = field(default=True, repr=False)
     # Finding them takes seconds the first time, so it waits for a model that needs them.
     find_dots: Callable[[Family, int], Dots] = field(default=plain_dots, repr=False, compare=False)
 
@@ -129,11 +130,14 @@ class Description:
     local_memory_is_dedicated: bool
     largest_buffer: int
     is_cpu: bool = False
+    divides_exactly: bool = True
 
     def target(self, family: Family) -> Target:
         if family == "cpu":
             lanes = next((width for width in (16, 8) if self.vector_width >= width), 4)
-            return Target(family, lanes, self.compute_units, cpu_compiler=self.is_cpu)
+            return Target(
+                family, lanes, self.compute_units, cpu_compiler=self.is_cpu, divides_exactly=self.divides_exactly
+            )
         is_intel, is_adreno = (maker in self.vendor.lower() for maker in ("intel", "qualcomm"))
         return Target(
             family,
@@ -148,6 +152,7 @@ class Description:
             # What Intel calls a compute unit is a fraction of the others'.
             busy_items=self.compute_units * (64 if is_intel else 256),
             largest_buffer=min(self.largest_buffer, Target.largest_buffer),
+            divides_exactly=self.divides_exactly,
         )
 
 

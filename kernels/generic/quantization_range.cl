@@ -16,8 +16,8 @@ KERNEL void quantization_range(PARAMETERS) {
   store_vector(fmax(fmax(highs[0], highs[1]), fmax(highs[2], highs[3])), lanes + LANES);
   EACH(i, LANES) low = min(low, lanes[i]), high = max(high, lanes[LANES + i]);
 {% if store %}
-  const float scale = high == low ? 1.0f : (high - low) / 255.0f;
-  WRITE(zero, 0, convert_uchar_sat_rte(-low / scale));
+  const float scale = high == low ? 1.0f : QUOTIENT(high - low, 255.0f);
+  WRITE(zero, 0, convert_uchar_sat_rte(QUOTIENT(-low, scale)));
   STORE(scale)
 {% else %}
   extremes[2 * part] = low, extremes[2 * part + 1] = high;

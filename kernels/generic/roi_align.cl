@@ -11,7 +11,7 @@ INLINE neighbours around(const float coordinate, const int extent, const int str
 
 // The first pixel of a bin along an axis, and the one after its last.
 INLINE int2 pixels_of(const int bin, const int bins, const float first, const float last, const int extent) {
-  const float size = fmax(last - first + 1.0f, 1.0f) / bins;
+  const float size = QUOTIENT(fmax(last - first + 1.0f, 1.0f), (float)bins);
   const float2 ends = (float2)(floor(bin * size), ceil((bin + 1) * size)) + first;
   return convert_int2(fmin(fmax(ends, 0.0f), (float)extent));
 }
@@ -39,7 +39,8 @@ KERNEL void roi_align(PARAMETERS) {
     const float share = 1.0f;
 {% else %}
     const float least = IS_CENTRED ? -INFINITY : 1.0f;
-    const float height = fmax(corner[3] - corner[1], least) / ROWS, width = fmax(corner[2] - corner[0], least) / COLUMNS;
+    const float height = QUOTIENT(fmax(corner[3] - corner[1], least), (float)ROWS);
+    const float width = QUOTIENT(fmax(corner[2] - corner[0], least), (float)COLUMNS);
     const int down = SAMPLES ? SAMPLES : (int)fmin(fmax(ceil(height), 0.0f), MOST_SAMPLES);
     const int across = SAMPLES ? SAMPLES : (int)fmin(fmax(ceil(width), 0.0f), MOST_SAMPLES);
     EACH(b, BLOCK) total[b] = IS_MAX && down * across ? -INFINITY : 0.0f;

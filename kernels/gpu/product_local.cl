@@ -21,12 +21,13 @@
 
 // A work-group computes a block of the output. It brings a and b through local memory a slab of the depth at a
 // time, and fetches the next slab into registers while it multiplies. Each work-item sums a tile whose quads
-// are spread over the block, so that neighbours read neighbouring banks.
-KERNEL __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_local(PARAMETERS) {
+// are spread over the block, so that neighbours read neighbouring banks. Several TEAMS take the slabs in turn.
+KERNEL __attribute__((reqd_work_group_size(ITEMS * TEAMS, 1, 1))) void product_local(PARAMETERS) {
   APPLY_OFFSETS
-  __local words a_slab[SLAB_QUADS * 4][BLOCK_ROWS / 4 + 1];  // transposed; the spare quad spreads those writes over the banks
-  __local words b_slab[SLAB_QUADS * 4][BLOCK_VECTORS];
-  const int item = get_local_id(0), down = item / ITEMS_ACROSS, across = item % ITEMS_ACROSS;
+  __local words a_slabs[TEAMS][SLAB_QUADS * 4][BLOCK_ROWS / 4 + 1];  // transposed; the spare quad spreads those writes over the banks
+  __local words b_slabs[TEAMS][SLAB_QUADS * 4][BLOCK_VECTORS];
+  const int team = TEAMS > 1 ? get_local_id(0) / ITEMS : 0, item = get_local_id(0) - team * ITEMS;
+  const int down = item / ITEMS_ACROSS, across = item % ITEMS_ACROSS;
   const int block = get_group_id(0), first_row = block / BLOCKS_ACROSS * BLOCK_ROWS;
   const int first_column = block % BLOCKS_ACROSS * BLOCK_VECTORS * 4;
   {{ product.enter_product() }}
@@ -36,20 +37,31 @@ KERNEL __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_local(PAR
   words sum[TILE_ROWS][TILE_VECTORS], next_a[A_LOADS], next_b[B_LOADS];
   EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) sum[r][v] = 0;
 
-  FETCH_SLAB(first_quad)
-  for (int slab = first_quad; slab < end_quad; slab += SLAB_QUADS) {
+  FETCH_SLAB(first_quad + team * SLAB_QUADS)
+  for (int slab = first_quad; slab < end_quad; slab += TEAMS * SLAB_QUADS) {
     EACH(load, A_LOADS) EACH(i, 4)
-      ((__local word*)a_slab[item % SLAB_QUADS * 4 + i])[A_ROW(load)] = COMPONENT(next_a[load], i);
-    EACH(load, B_LOADS) b_slab[B_ROW(load)][item % BLOCK_VECTORS] = next_b[load];
+      ((__local word*)a_slabs[team][item % SLAB_QUADS * 4 + i])[A_ROW(load)] = COMPONENT(next_a[load], i);
+    EACH(load, B_LOADS) b_slabs[team][B_ROW(load)][item % BLOCK_VECTORS] = next_b[load];
     barrier(CLK_LOCAL_MEM_FENCE);
-    FETCH_SLAB(slab + SLAB_QUADS)
+    FETCH_SLAB(slab + (TEAMS + team) * SLAB_QUADS)
     EACH(k, SLAB_QUADS * 4) {
       words inputs[TILE_ROWS / 4], weights[TILE_VECTORS];
-      EACH(u, TILE_ROWS / 4) inputs[u] = a_slab[k][u * ITEMS_DOWN + down];
-      EACH(v, TILE_VECTORS) weights[v] = b_slab[k][v * ITEMS_ACROSS + across];
+      EACH(u, TILE_ROWS / 4) inputs[u] = a_slabs[team][k][u * ITEMS_DOWN + down];
+      EACH(v, TILE_VECTORS) weights[v] = b_slabs[team][k][v * ITEMS_ACROSS + across];
       EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) MULTIPLY_ADD(sum[r][v], COMPONENT(inputs[r / 4], r % 4), weights[v]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }
+#if TEAMS > 1
+  // The first team adds the others' sums to its own, in a fixed order.
+  EACH(r, TILE_ROWS) {
+    EACH(v, TILE_VECTORS) b_slabs[team][down][v * ITEMS_ACROSS + across] = sum[r][v];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (team == 0)
+      EACH(other, TEAMS - 1) EACH(v, TILE_VECTORS) sum[r][v] += b_slabs[other + 1][down][v * ITEMS_ACROSS + across];
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+  if (team > 0) return;
+#endif
   {{ product.store_tile("first_row + (r / 4 * ITEMS_DOWN + down) * 4 + r % 4", "first_column + (v * ITEMS_ACROSS + across) * 4") }}
 }

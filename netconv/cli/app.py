@@ -14,6 +14,7 @@ from netconv.cli import bench, convert, devices, inspect, passes, report, run, t
 from netconv.cli.flag_groups import with_flag_groups
 from netconv.cli.output import notice
 from netconv.model.errors import NetconvError
+from netconv.model.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -32,9 +33,7 @@ for command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"netconv {version('netconv')}")
+        print(f"netconv {VERSION}")
         raise typer.Exit
 
 

@@ -17,6 +17,10 @@ class DeviceError(NetconvError):
     exit_status = 3
 
 
+class OutOfMemoryError(DeviceError):
+    """It may fit once other plans are gone."""
+
+
 class UnsupportedError(NetconvError):
     """Valid ONNX that netconv cannot run."""
 

@@ -50,14 +50,16 @@ class Case:
     weights: Mapping[str, Shape | Array]
     has_half_form: bool = True
     reference: str = ""  # for a layer of netconv's own: the same in ONNX's operators
+    tries_every_tile: bool = False  # since networks get larger tiles than such small shapes do
 
 
 CASES = (
     Case(
         "3x3 convolution",
-        (2, 5, 6, 7),
+        (2, 5, 6, 11),
         f"[tested] c = Conv<{_PADDED}>(a, w, b) y = Relu(c)",
         {"w": (19, 5, 3, 3), "b": (19,)},
+        tries_every_tile=True,
     ),
     Case("first layer", (1, 3, 9, 8), f"[tested] y = Conv<{_PADDED}, strides=[2,2]>(x, w)", {"w": (8, 3, 3, 3)}),
     Case("1x1 convolution", (1, 68, 3, 3), "[tested] y = Conv(a, w)", {"w": (12, 68, 1, 1)}),
@@ -93,7 +95,13 @@ CASES = (
         f"[tested] c = Conv<{_PADDED}>(a, w) y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)",
         {"w": (7, 9, 3, 3)},
     ),
-    Case("dense layer", (3, 77), "[tested] y = Gemm<transB=1>(a, w, b)", {"w": (21, 77), "b": (21,)}),
+    Case(
+        "dense layer",
+        (3, 77),
+        "[tested] y = Gemm<transB=1>(a, w, b)",
+        {"w": (131, 77), "b": (131,)},
+        tries_every_tile=True,
+    ),
     Case(
         "tied embeddings",
         (7, 37),
@@ -217,6 +225,7 @@ class Result:
 
 
 def check_kernels(device: Device, case: Case) -> Iterator[Result]:
+    """A GPU never runs the CPU family. A CPU checks both, since it is where the GPU family gets tested."""
     model, inputs, expected = _prepare(case)
     # The layer before must not fail for the tested kernel's fault.
     before = (
@@ -224,9 +233,9 @@ def check_kernels(device: Device, case: Case) -> Iterator[Result]:
         if "(a" in case.body or " a)" in case.body
         else {}
     )
-    for family in get_args(Family):
+    for family in get_args(Family) if device.kind == "cpu" else [device.kind]:
         for precision in get_args(Precision)[: 1 + case.has_half_form]:
-            for kernel in _kernels(model, case, device.target(family)):
+            for kernel in _kernels(model, case, device.target(family), case.tries_every_tile and precision == "fp32"):
                 session = Session(
                     model,
                     device=device.index,
@@ -267,14 +276,20 @@ def _prepare(case: Case) -> tuple[Model, dict[str, Array], Array]:
     return model, inputs, expected
 
 
-def _kernels(model: Model, case: Case, target: Target) -> list[str]:
-    """The best tile of each variant, and the best that takes more launches, such as a split depth."""
+def _kernels(model: Model, case: Case, target: Target, every_tile: bool) -> list[str]:
+    """The best tile of each variant, and the best that takes more launches, such as a split depth.
+
+    `every_tile` adds each size of patch and, on a GPU, of block.
+    """
     program = cut_into_stages(model, LOWERINGS)
     stage, x = program.parts[0] if program else Stage.whole(model), Tensor("x", FLOAT32, case.shape, Origin.DATA)
     assert isinstance(stage, Stage)
-    binding, best = Binder(model, LOWERINGS).bind_stage(stage, [x], lambda name: None), {}
+    binding, best = Binder(model, LOWERINGS).bind_stage(stage, [x], lambda name: None), dict[object, str]()
     layers = lower_model(model, binding, lambda pair, names: None).layers
     for problem in (problem for layer in layers if "tested" in layer.names for problem in layer.problems):
         for candidate in reversed(candidates(problem, target)):
-            best[candidate.variant.name, len(candidate.launches(problem, target))] = candidate.name
-    return sorted(best.values())
+            name, tile = candidate.variant.name, candidate.tile
+            best[name, len(candidate.launches(problem, target))] = candidate.name
+            if every_tile:
+                best[name, tile[:1] if "winograd" in name else tile[:-1] * (target.family == "gpu")] = candidate.name
+    return sorted(set(best.values()))

@@ -17,7 +17,7 @@ from netconv.model.errors import DeviceError, NetconvError
 from netconv.model.types import Array
 from netconv.runtime.device.dots import find_dots
 from netconv.runtime.device.opencl import cl, device_faults, has_intel_runtime, raw
-from netconv.runtime.device.programs import ProgramCache
+from netconv.runtime.device.programs import ProgramCache, offers_exact_division
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +67,7 @@ class Device:
             # OpenCL 1.2 reports this of kernels only. A CPU's means nothing to either family.
             multiple = _CPU_GROUP_MULTIPLE
             if self.kind == "gpu":
-                probe = cl.Kernel(self.programs.get(_PROBE), "probe")
-                multiple = probe.get_work_group_info(
+                multiple = self.probe().get_work_group_info(
                     cl.kernel_work_group_info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE, handle
                 )
         return Description(
@@ -83,7 +82,12 @@ class Device:
             local_memory_is_dedicated=handle.local_mem_type == cl.device_local_mem_type.LOCAL,
             largest_buffer=handle.max_mem_alloc_size,
             is_cpu=self.kind == "cpu" and not handle.type & cl.device_type.GPU,  # a simulator claims to be both
+            divides_exactly=self.kind == "cpu" or offers_exact_division(handle),
         )
+
+    def probe(self) -> cl.Kernel:
+        """It writes one float for each work-item."""
+        return cl.Kernel(self.programs.get(_PROBE), "probe")
 
     @cached_property
     def has_float64(self) -> bool:

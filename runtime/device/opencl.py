@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from netconv.model.errors import DeviceError
+from netconv.model.errors import DeviceError, OutOfMemoryError
 from netconv.model.types import BFLOAT16, Array
 
 
@@ -52,7 +52,7 @@ with suppress(ImportError, AttributeError):  # private, so another release may d
 # `set_arg` tries other types first, by exceptions, which makes an integer 30 times as slow.
 set_bytes: Callable[[cl.Kernel, int, bytes], None] = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 
-__all__ = ["cl", "device_faults", "has_intel_runtime", "raw", "set_bytes"]
+__all__ = ["cl", "device_faults", "has_intel_runtime", "is_out_of_memory", "raw", "set_bytes"]
 
 
 def raw(array: Array) -> Array:
@@ -60,9 +60,18 @@ def raw(array: Array) -> Array:
     return array.view("u2") if array.dtype == BFLOAT16 else array
 
 
+def is_out_of_memory(error: cl.Error) -> bool:
+    """OUT_OF_RESOURCES is left out: it mostly means that a kernel needs too many registers."""
+    return isinstance(error, cl.MemoryError) or error.code == cl.status_code.OUT_OF_HOST_MEMORY
+
+
 @contextmanager
 def device_faults(doing: str) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
+        if is_out_of_memory(error):
+            raise OutOfMemoryError(
+                f"The device ran out of memory while {doing}. Use a smaller batch or input."
+            ) from error
         raise DeviceError(f"The OpenCL driver failed while {doing}: {error}") from error

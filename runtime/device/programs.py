@@ -12,17 +12,27 @@ from pathlib import Path
 from netconv.runtime.cache_folder import cache_folder, write_whole
 from netconv.runtime.device.opencl import cl
 
-# No fast-math options: they assume that NaN and infinity never occur.
-_OPTIONS = ["-cl-std=CL1.2", "-cl-mad-enable", "-w"]
 _DIGEST_BYTES = 32
 MOST_PROGRAMS = 512  # a driver may hold megabytes for each
+
+
+def offers_exact_division(device: cl.Device) -> bool:
+    """Otherwise a quotient may be 2.5 steps off. A driver that does not offer it refuses the option."""
+    return bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+
+
+def build_options(device: cl.Device) -> list[str]:
+    """No fast-math options: they assume that NaN and infinity never occur."""
+    exact = ["-cl-fp32-correctly-rounded-divide-sqrt"] * offers_exact_division(device)
+    return ["-cl-std=CL1.2", "-cl-mad-enable", "-w", *exact]
 
 
 class ProgramCache:
     def __init__(self, context: cl.Context, device: cl.Device, identity: str) -> None:
         self._context = context
         self._device = device
-        self._identity = "\n".join([identity, *_OPTIONS])
+        self._options = build_options(device)
+        self._identity = "\n".join([identity, *self._options])
         # Each with its idle kernels, the least recently used first.
         self._programs: OrderedDict[str, tuple[cl.Program, list[cl.Kernel]]] = OrderedDict()
         self._lock = threading.RLock()
@@ -65,13 +75,13 @@ class ProgramCache:
             binary = stored[_DIGEST_BYTES:]
             if hashlib.sha256(binary).digest() == stored[:_DIGEST_BYTES]:
                 program = cl.Program(self._context, [self._device], [binary])
-                program.build(_OPTIONS)
+                program.build(self._options)
                 return program
         return None
 
     def _build(self, source: str, path: Path) -> cl.Program:
         program = cl.Program(self._context, source)
-        program.build(_OPTIONS)
+        program.build(self._options)
         # The cache only saves time, so a full or read-only one is no error.
         with contextlib.suppress(OSError, cl.Error):
             (binary,) = program.binaries

@@ -1,11 +1,13 @@
 """Gives each storage of a schedule its place in the device's memory."""
 
 import itertools
+import threading
 from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
+from weakref import WeakSet
 
 from netconv.kernels.core.launch import RANGE_FLAGS
 from netconv.kernels.core.view import Storage, View
-from netconv.model.errors import DeviceError
+from netconv.model.errors import DeviceError, OutOfMemoryError
 from netconv.model.sizes.size import identity, sample_of, varies
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
@@ -18,6 +20,9 @@ _LARGEST_ARENA = 2**31 - 1  # offsets are 32-bit
 _LEAST_ROOM = 1 << 14  # bytes, for a size that varies
 
 Place = tuple[cl.Buffer, int]  # and an offset in bytes
+
+_IN_USE: "WeakSet[Allocation]" = WeakSet()
+_LOCK = threading.Lock()
 
 
 class Allocation:
@@ -34,13 +39,35 @@ class Allocation:
         others = {*constants, *lent}
         self._lifetimes = {storage: lifetime for storage, lifetime in lifetimes.items() if storage not in others}
         self.tables = [storage for storage in self._lifetimes if storage.is_table]
+        self._uploads = {s: upload for s in constants if s.key is not None and (upload := shared.get(s.key))}
         self._lay_out({storage: max(storage.nbytes, _least_room(storage)) for storage in self._lifetimes})
         self._uploads = upload_constants(device, constants, shared)
         self.places |= {storage: (uploaded.buffer, 0) for storage, uploaded in self._uploads.items()}
+        with _LOCK:
+            _IN_USE.add(self)
 
     @property
     def activation_bytes(self) -> int:
         return self._arena_bytes + sum(storage.nbytes for storage in self._lent)
+
+    def does_not_fit(self) -> OutOfMemoryError:
+        (whole, largest), others = _capacity(self._device), self._held_by_others() >> 20
+        held = f", and other plans and sessions hold {others:,} MiB" if others else ""
+        return OutOfMemoryError(
+            f"The model needs {sum(self._needs) >> 20:,} MiB, {max(self._needs, default=0) >> 20:,} of them in one "
+            f"buffer, which does not fit. {self._device} has {whole >> 20:,} MiB, and at most {largest >> 20:,} in one "
+            f"buffer{held}. Use a smaller batch or input."
+        )
+
+    def _held_by_others(self) -> int:
+        """A CPU's memory is the system's, which decides by itself."""
+        if self._device.description.is_cpu:
+            return 0
+        with _LOCK:
+            others = [each for each in _IN_USE if each is not self and each._device is self._device]
+        weights = {id(upload): upload.buffer.size for each in others for upload in each._uploads.values()}
+        counted = set(map(id, self._uploads.values()))
+        return sum(each._arena_bytes for each in others) + sum(weights[key] for key in weights.keys() - counted)
 
     def place(self, view: View) -> Place:
         """Of the view's first element."""
@@ -60,7 +87,10 @@ class Allocation:
     def _lay_out(self, room: Mapping[Storage, int]) -> None:
         needs = [Need(size, *self._lifetimes[storage]) for storage, size in room.items()]
         addresses, sizes = plan_memory(needs, min(self._device.handle.max_mem_alloc_size, _LARGEST_ARENA), _ALIGNMENT)
-        _check_fit(self._device, [*sizes, *self._weight_bytes, *(storage.nbytes for storage in self._lent)])
+        self._needs = [*sizes, *self._weight_bytes, *(storage.nbytes for storage in self._lent)]
+        whole, largest = _capacity(self._device)
+        if sum(self._needs) + self._held_by_others() > whole or max(self._needs, default=0) > largest:
+            raise self.does_not_fit()
         arenas = [self._device.allocate(size) for size in sizes]
         self.places |= {storage: (arenas[at.arena], at.offset) for storage, at in zip(room, addresses, strict=True)}
         self._room, self._arena_bytes = room, sum(sizes)
@@ -90,10 +120,6 @@ def _lifetimes(schedule: Schedule) -> dict[Storage, tuple[int, int]]:
     return lifetimes | dict.fromkeys(lasting, (0, len(uses)))
 
 
-def _check_fit(device: Device, sizes: Sequence[int]) -> None:
-    largest, whole = device.handle.max_mem_alloc_size, device.handle.global_mem_size
-    if sum(sizes) > whole or max(sizes, default=0) > largest:
-        raise DeviceError(
-            f"The model needs {sum(sizes) >> 20:,} MiB, {max(sizes) >> 20:,} of them in one buffer. {device} has "
-            f"{whole >> 20:,} MiB, and at most {largest >> 20:,} in one buffer. Use a smaller batch or input."
-        )
+def _capacity(device: Device) -> tuple[int, int]:
+    """In all, and of one buffer."""
+    return device.handle.global_mem_size, device.handle.max_mem_alloc_size

@@ -13,11 +13,13 @@ from netconv.model.errors import NetconvError
 from netconv.model.sizes.size import sample_of
 from netconv.model.sizes.trace import Facts
 from netconv.model.types import INT32, Array, Shape
+from netconv.runtime.device import clock
 from netconv.runtime.device.devices import Device
-from netconv.runtime.device.opencl import cl, raw
+from netconv.runtime.device.opencl import cl, is_out_of_memory
 from netconv.runtime.execution.allocation import Allocation, Place
 from netconv.runtime.execution.arguments import Arguments
 from netconv.runtime.execution.building import building
+from netconv.runtime.execution.transfers import Transfers
 from netconv.runtime.execution.weights import Uploaded
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.faults import Fault, KernelError
@@ -33,6 +35,7 @@ class Plan:
         self.schedule = schedule
         self.device = device
         self._queue = cl.CommandQueue(device.context)
+        self._transfers = Transfers(device, self._queue)
         steps = [(task, launch) for task in schedule.tasks for launch in task.launches]
         states = {view.storage for state in schedule.states.values() for view in (state.before, state.after)}
         between = {view.storage for view in schedule.lent.values()}
@@ -76,7 +79,7 @@ class Plan:
         with finishing(self._queue) as copies:
             for table in self.memory.tables:
                 assert table.contents is not None
-                self._enqueue_write(self._queue, self.memory.places[table], table.contents(), copies)
+                self._enqueue_write(self._queue, table, self.memory.places[table], table.contents(), copies)
         self._sizes = self.schedule.trace.values
 
     def uses(self, storage: Storage) -> bool:
@@ -99,14 +102,13 @@ class Plan:
     def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
         """`meanwhile` is called while the device computes."""
         flags = self._no_flags.copy()
-        with finishing(self._queue) as copies:
+        with self._finishing() as copies:
             self.enqueue_upload(self._queue, inputs, copies)
-            if flags.size:
-                copies.append(cl.enqueue_copy(self._queue, self._range_flags, self._no_flags, is_blocking=False))
+            self._enqueue_write(self._queue, RANGE_FLAGS, (self._range_flags, 0), self._no_flags, copies)
             self._enqueue_launches()
             outputs = self.enqueue_outputs(self._queue, copies)
             if flags.size:
-                copies.append(cl.enqueue_copy(self._queue, flags, self._range_flags, is_blocking=False))
+                copies.append(self._transfers.read(self._queue, RANGE_FLAGS.storage, (self._range_flags, 0), flags))
             if meanwhile:
                 self._queue.flush()
                 meanwhile()
@@ -114,6 +116,17 @@ class Plan:
         if flags.size and flags.any():
             self._read_flags(flags)
         return outputs
+
+    @contextmanager
+    def _finishing(self) -> Iterator[list[cl.Event]]:
+        try:
+            with finishing(self._queue) as copies:
+                yield copies
+        except cl.Error as error:
+            if is_out_of_memory(error):  # some drivers allocate a buffer only when a command needs it
+                raise self.memory.does_not_fit() from error
+            raise
+        self._transfers.deliver()
 
     def _read_flags(self, flags: Array) -> None:
         overflowed, lost, failed = (
@@ -145,7 +158,7 @@ class Plan:
             self._enqueue_launches()
 
     def download(self) -> dict[str, Array]:
-        with finishing(self._queue) as copies:
+        with self._finishing() as copies:
             return self.enqueue_outputs(self._queue, copies)
 
     def enqueue_upload(self, queue: cl.CommandQueue, inputs: Mapping[str, Array], copies: list[cl.Event]) -> None:
@@ -157,17 +170,18 @@ class Plan:
                 is_plain = array.flags.aligned and array.flags.c_contiguous
                 self.lend(view.storage, *self.device.borrow(array if is_plain else array.copy()))
             else:
-                self._enqueue_write(queue, self.memory.place(view), inputs[name], copies)
+                self._enqueue_write(queue, ("input", name), self.memory.place(view), inputs[name], copies)
         results = {}
         for name, view in self._written.items():
             results[name] = np.empty(tuple(map(sample_of, view.shape)), view.dtype)
             self.lend(view.storage, *self.device.borrow(results[name]))
         self._results = results
 
-    def _enqueue_write(self, queue: cl.CommandQueue, place: Place, array: Array, copies: list[cl.Event]) -> None:
+    def _enqueue_write(
+        self, queue: cl.CommandQueue, key: Hashable, place: Place, array: Array, copies: list[cl.Event]
+    ) -> None:
         if array.size:
-            array = raw(np.ascontiguousarray(array))
-            copies.append(cl.enqueue_copy(queue, place[0], array, dst_offset=place[1], is_blocking=False))
+            copies.append(self._transfers.write(queue, key, place, array))
 
     def _enqueue_launches(self) -> None:
         for _ in self.enqueue_launches(self._queue):
@@ -180,6 +194,8 @@ class Plan:
             try:
                 event = cl.enqueue_nd_range_kernel(queue, *launches[number])
             except cl.Error as error:
+                if is_out_of_memory(error):  # no fault of this kernel's
+                    raise
                 task, reason = self.tasks[number], f"failed to launch: {error}"
                 fault = Fault(task.layer.name, task.choice.candidate.name, reason, task.choice.is_forced)
                 raise KernelError([fault]) from error
@@ -188,22 +204,21 @@ class Plan:
     def enqueue_outputs(self, queue: cl.CommandQueue, copies: list[cl.Event]) -> dict[str, Array]:
         results = self._results or {}
         return {
-            name: results[name] if name in results else self._enqueue_download(queue, view, copies)
+            name: results[name] if name in results else self._enqueue_download(queue, name, view, copies)
             for name, view in self.schedule.outputs.items()
         }
 
-    def _enqueue_download(self, queue: cl.CommandQueue, view: View, copies: list[cl.Event]) -> Array:
+    def _enqueue_download(self, queue: cl.CommandQueue, name: str, view: View, copies: list[cl.Event]) -> Array:
         if view.is_constant:
             return view.values().copy()
         array = np.empty(tuple(map(sample_of, view.shape)), view.dtype)
         if array.size:
-            buffer, offset = self.memory.place(view)
-            copies.append(cl.enqueue_copy(queue, raw(array), buffer, src_offset=offset, is_blocking=False))
+            copies.append(self._transfers.read(queue, ("output", name), self.memory.place(view), array))
         return array
 
     @cached_property
     def profiling_queue(self) -> cl.CommandQueue:
-        return cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        return clock.profiling_queue(self.device)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from netconv.model.types import Array
+from netconv.runtime.device.clock import Stopwatch
 from netconv.runtime.execution.course import Runnable
 from netconv.runtime.execution.plan import Plan, finishing
 
@@ -29,13 +30,16 @@ def time_launches(whole: Runnable) -> list[LaunchTime]:
     device_ms, host_ms = [0.0] * len(whole.tasks), [0.0] * len(whole.tasks)
 
     def time_plan(plan: Plan, first: int) -> None:
+        stopwatch, numbers = Stopwatch(plan.device), []
         with finishing(plan.profiling_queue):
             started = time.perf_counter()
-            timed = [(*launch, time.perf_counter()) for launch in plan.enqueue_launches(plan.profiling_queue)]
-        for number, event, enqueued in timed:
-            device_ms[first + number] += (event.profile.end - event.profile.start) / 1e6
-            host_ms[first + number] += (enqueued - started) * 1e3
-            started = enqueued
+            for number, event in plan.enqueue_launches(plan.profiling_queue):
+                host_ms[first + number] += (time.perf_counter() - started) * 1e3
+                numbers.append(first + number)
+                stopwatch.note(event)
+                started = time.perf_counter()
+        for number, (start, end) in zip(numbers, stopwatch.spans(), strict=True):
+            device_ms[number] += (end - start) * 1e3
 
     whole.for_each_plan(time_plan)
     return list(map(LaunchTime, device_ms, host_ms))
@@ -52,23 +56,30 @@ def timeline(whole: Runnable, inputs: Mapping[str, Array], meanwhile: Callable[[
 
 
 def _spans(plan: Plan, inputs: Mapping[str, Array], meanwhile: Callable[[], object]) -> list[Span]:
-    queue, spans = plan.profiling_queue, []
+    queue, spans, labels = plan.profiling_queue, [], list[tuple[str, str, str]]()
+    stopwatch = Stopwatch(plan.device)
+
+    def note(track: str, name: str, kernel: str = "") -> None:
+        for event in events[len(labels) :]:
+            stopwatch.note(event)
+            labels.append((track, name, kernel))
+
     with finishing(queue) as events:
         started = time.perf_counter()
         plan.enqueue_upload(queue, inputs, events)
         if not events:
-            spans.append(Span("upload", "upload", started, started := time.perf_counter()))
-        labels = [("upload", "upload", "")] * len(events)
+            spans.append(Span("upload", "upload", started, time.perf_counter()))
+            stopwatch = Stopwatch(plan.device)
+        note("upload", "upload")
         for number, event in plan.enqueue_launches(queue):
             events.append(event)
-            labels.append(("kernel", plan.tasks[number].layer.name, plan.tasks[number].choice.candidate.name))
+            note("kernel", plan.tasks[number].layer.name, plan.tasks[number].choice.candidate.name)
         plan.enqueue_outputs(queue, events)
-        labels += [("download", "download", "")] * (len(events) - len(labels))
+        note("download", "download")
         queue.flush()
         meanwhile()
-    zero = started - min((event.profile.queued for event in events), default=0) / 1e9
-    for event, (track, name, kernel) in zip(events, labels, strict=True):
-        spans.append(Span(track, name, zero + event.profile.start / 1e9, zero + event.profile.end / 1e9, kernel))
+    for (start, end), (track, name, kernel) in zip(stopwatch.spans(), labels, strict=True):
+        spans.append(Span(track, name, start, end, kernel))
     if spans and spans[-1].track != "download":
         spans.append(Span("download", "download", spans[-1].end, spans[-1].end))
     return spans

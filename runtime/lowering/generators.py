@@ -58,7 +58,9 @@ def _mel_weights(builder: Builder, step: Step) -> None:
     rate, low, high = (cast(builder.view(tensor).reshape(()), FLOAT32) for tensor in step.inputs[2:])
     hertz = "(700.0f + {0}) * pow((700.0f + {1}) / (700.0f + {0}), (float){2} / {3}) - 700.0f"
     edge = term(hertz, low, high, positions(bands + 2, 0, 1), argument(bands + 2))
-    edges = builder.scratch(term("floor({0} * {1} / {2})", edge, argument(length + 1), rate), (bands + 2,))
+    edges = builder.scratch(
+        term("floor(QUOTIENT({0} * (float){1}, (float){2}))", edge, argument(length + 1), rate), (bands + 2,)
+    )
     sides = "{0} < {2} ? ({0} - {1}) / ({2} - {1}) : ({3} - {0}) / ({3} - {2})"
     code = "{0} == {2} ? 1.0f : {0} <= {1} || {0} >= {3} ? 0.0f : " + sides
     builder.store(step.result, term(code, positions(bins, 0, 2), *(edges.slice(0, first, bands) for first in range(3))))

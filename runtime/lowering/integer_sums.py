@@ -43,7 +43,9 @@ class IntegerOperands:
         """The sum, whose last axis is the channel, in the unit of the floats or of `divisor`."""
         views = (*self.scales, *filter(None, [divisor]))
         if not all(view.is_constant for view in views):
-            return term("{0} * ({1} * {2}" + " / {3}" * bool(divisor) + ")", value, *map(parameter, views))
+            return term(
+                "{0} * QUOTIENT({1} * {2}, {3})" if divisor else "{0} * ({1} * {2})", value, *map(parameter, views)
+            )
         a, b, *unit = (view.values().astype(FLOAT32) for view in views)
         with np.errstate(all="ignore"):
             return term("{0} * {1}", value, parameter(View.constant(np.asarray(a * b / math.prod(unit)))))

@@ -73,7 +73,7 @@ def rescaled(builder: Builder, step: Step, x: Expression, *, follows_sums: bool 
     scale, zero = (_per_element(view, scaling, step) for view in (scaling.scale, scaling.zero))
     if step.op == DEQUANTIZE:
         return dequantized(x, scale, zero)
-    ratio: Expression = term("{0} / {1}", cast(x, FLOAT32), scale)
+    ratio: Expression = term("QUOTIENT({0}, {1})", cast(x, FLOAT32), scale)
     if follows_sums and scaling.scale.is_constant and not scaling.block and (scaling.scale.values() > 1e-30).all():
         ratio = term("{0} * {1}", x, parameter(View.constant(np.asarray(1 / scaling.scale.values().astype(FLOAT32)))))
     declared = step.inputs[1] and step.inputs[1].dtype  # --precision may have narrowed the scale itself
@@ -93,7 +93,7 @@ def _quantize_dynamically(builder: Builder, step: Step) -> None:
     flat = flat if flat.strides[0] == 1 else builder.scratch(flat, flat.shape)
     builder.emit(QuantizationRange(Output(scale), flat, zero))
     if codes:
-        builder.store(codes, Scaling(scale, zero, UINT8).rounded(term("{0} / {1}", x, scale)))
+        builder.store(codes, Scaling(scale, zero, UINT8).rounded(term("QUOTIENT({0}, {1})", x, scale)))
 
 
 def _operands(builder: Builder, step: Step, first_axis: int, second_axis: int) -> tuple[Codes, Codes]:
@@ -134,7 +134,7 @@ def _finish(builder: Builder, step: Step, total: Expression, a: View, b: View, a
     """Where the sums were stored first. a and b are the operands' scales."""
     if step.op not in SUMS_INTEGERS:
         scaling = _result_scaling(builder, step, axis)
-        total = scaling.rounded(term("{0} * ({1} * {2} / {3})", cast(total, FLOAT32), a, b, scaling.scale))
+        total = scaling.rounded(term("{0} * QUOTIENT({1} * {2}, {3})", cast(total, FLOAT32), a, b, scaling.scale))
     builder.store(step.result, total)
 
 

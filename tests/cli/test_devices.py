@@ -3,17 +3,24 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from netconv.kernels.core import launch
+from netconv.model.errors import DeviceError
+from netconv.runtime.device.devices import find_device
 from netconv.validation import device_check
+from tests.support.gpus import pose_as
+
+CONVOLUTION = device_check.CASES[0]
 
 
 @pytest.fixture(autouse=True)
 def _one_case(monkeypatch):
-    monkeypatch.setattr(device_check, "CASES", [case for case in device_check.CASES if case.name == "dense layer"])
+    (dense,) = (case for case in device_check.CASES if case.name == "dense layer")
+    monkeypatch.setattr(device_check, "CASES", [replace(dense, tries_every_tile=False)])
 
 
 def test_check_reports_each_variant_and_the_peak(cli):
@@ -32,6 +39,22 @@ def test_check_names_a_bad_kernel(planted, status, cli, monkeypatch):
     printed = cli("devices", "--check", status=status).out
     assert all("gemm_registers" in line for line in printed.splitlines() if "the dense layer" in line)
     assert "in fp32, on the dense layer" in printed
+
+
+def test_a_gpu_checks_its_own_family_with_the_tiles_that_networks_get(monkeypatch):
+    device, tried = find_device(), []
+    pose_as("NVIDIA H100", device, monkeypatch)
+    monkeypatch.setattr(type(device), "kind", "gpu")
+    monkeypatch.setattr(device_check, "Session", lambda model, **options: tried.append(options) or Failing())
+    assert all(result.is_fault for result in device_check.check_kernels(device, CONVOLUTION))
+    assert {options["kernel_family"] for options in tried} == {"gpu"}
+    for tile in ("local:128x128", "local:128x64", "local:64x128", "registers:4x8", "winograd_gemm:4", "local_lean:128"):
+        assert any(options["kernels"]["tested"].startswith(f"conv_{tile}x") for options in tried), tile
+
+
+class Failing:
+    def run(self, inputs):
+        raise DeviceError("it is only asked")
 
 
 @pytest.mark.skipif(any(Path("/etc/OpenCL/vendors").glob("*nvidia*")), reason="NVIDIA's driver has its .icd file here")

@@ -3,7 +3,6 @@ import shutil
 
 import onnx
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.support.graphs import make_model, norm_weights
 
@@ -12,6 +11,8 @@ HOSTILE = "</script><b>[/x]"
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright  # here, so that the other tests run without it
+
     program = shutil.which("chromium")
     assert program, "install Chromium: apt-get install chromium"
     with sync_playwright() as playwright:

@@ -2,7 +2,6 @@ import json
 from pathlib import Path
 
 import h5py
-import jsonschema
 import numpy as np
 import onnx
 import pytest
@@ -32,6 +31,8 @@ def edit(path, change):
 def test_the_published_schema_is_current_and_fits(saved):
     schema = json.loads(SCHEMA.read_text())
     assert schema == Document.model_json_schema()
+    import jsonschema  # here, so that the other tests run without it
+
     jsonschema.validate(json.loads(saved.read_text()), schema)
 
 

@@ -30,7 +30,12 @@ def test_matrix_product(a_shape, b_shape, b_is, device):
     (problem,) = MatMul.batched(Output(bench.output(expected.shape)), bench.input(a), b_view)
     expected = expected.reshape(problem.output.shape)
     assert bench.check(device, problem, expected, device.target("cpu")) >= {"gemm_tiled", "gemm_plain"}
-    assert bench.check(device, problem, expected, LARGE_GPU) == {"gemm_local", "gemm_registers", "gemm_plain"}
+    assert bench.check(device, problem, expected, LARGE_GPU) == {
+        "gemm_local",
+        "gemm_local_lean",
+        "gemm_registers",
+        "gemm_plain",
+    }
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(131, 1100), (5, 3)])

@@ -38,6 +38,13 @@ def test_every_launch_respects_the_limits_and_fills_the_device(name):
                 )
 
 
+def test_resnet50_takes_few_launches_on_an_h100():
+    model = converted("resnet50")
+    binding = Binder(model, LOWERINGS).bind({"x": (1, 3, 224, 224)})
+    tasks = make_schedule(model, binding, Selector(GPUS["NVIDIA H100"].target("gpu"))).tasks
+    assert sum(len(task.launches) for task in tasks) <= 80
+
+
 def check(task, description, target, where):
     assert not task.choice.candidate.variant.is_fallback, where
     for launch in task.launches:

@@ -1,10 +1,11 @@
-"""What four GPUs report, from their makers' specifications and from `clinfo` listings that owners published."""
+"""What five GPUs report, from their makers' specifications and from `clinfo` listings that owners published."""
 
 from netconv.kernels.core.target import Description
 
 KIB, MIB = 1 << 10, 1 << 20
 
 GPUS = {
+    "NVIDIA H100": Description("NVIDIA Corporation", 132, 1, 32, 1024, (1024, 1024, 64), 48 * KIB, True, 20_000 * MIB),
     "NVIDIA A100": Description("NVIDIA Corporation", 108, 1, 32, 1024, (1024, 1024, 64), 48 * KIB, True, 10_000 * MIB),
     "AMD RX 580": Description("Advanced Micro Devices, Inc.", 36, 1, 64, 256, (256,) * 3, 32 * KIB, True, 4000 * MIB),
     "Intel HD 630": Description("Intel(R) Corporation", 24, 1, 32, 256, (256,) * 3, 64 * KIB, True, 384 * MIB),

@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +20,7 @@ from netconv.model.errors import UnsupportedError
 from netconv.model.graph import Model
 from netconv.model.opsets.choice import check_unlifted
 from netconv.model.types import Array
+from netconv.model.version import VERSION
 
 MOST_EMBEDDED_BYTES = 2000 << 20  # a protobuf message ends at 2 GiB
 _PAGE = 1 << 16  # engines map external data that is aligned to this
@@ -60,7 +60,7 @@ def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Arr
         if opset > 12 and operation.attrs.get("coordinate_transformation_mode") == _DROPPED_MODE:
             raise operation.error(f"ONNX no longer has the mode {_DROPPED_MODE}. Add --opset source.", UnsupportedError)
     proto = to_onnx(model, weights=False)
-    proto.producer_name, proto.producer_version = "netconv", version("netconv")
+    proto.producer_name, proto.producer_version = "netconv", VERSION
     onnx.helper.set_model_props(proto, model.metadata)
     declare_outputs(proto, model)
     run_checker(proto)
