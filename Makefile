@@ -37,11 +37,11 @@ operators: driver $(VENV)/.with-tests
 benchmarks: driver $(VENV)/.with-tests
 	$(BIN)/python -m benchmarks.compare
 
-# What benchmarks/gpu_kit.py installs on a machine without a network.
+# What benchmarks/gpu_kit.py installs on a machine without a network. The two older releases keep it under 60 MB.
 gpu-kit:
 	rm -rf build/gpu-kit/wheels
 	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(GPU_PYTHON) $(GPU_PLATFORMS) -d build/gpu-kit/wheels \
-	  pytest hypothesis $$($(PYTHON) -c "import tomllib; \
+	  'onnxruntime<1.24' 'pillow<11' pytest hypothesis $$($(PYTHON) -c "import tomllib; \
 	  print(*(need for need in tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'] if not need.startswith(('plotly', 'pygraphviz'))))")
 	du -sh build/gpu-kit/wheels
 

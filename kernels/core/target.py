@@ -19,7 +19,7 @@ _LEAST_CPU_PART, _LEAST_GPU_PART = 8192, 64  # elements of a row that are worth 
 # A rough GPU, in cycles. Only the proportions matter.
 _CYCLES_PER_INSTRUCTION = 4  # of one work-item
 _MEMORY_LATENCY = 400
-_LAUNCH_CYCLES = 4000
+_LAUNCH_CYCLES = 12_000  # about 7 microseconds, which is what enqueuing one takes the host
 _BUSY_ITEMS_PER_BYTE = 16  # memory moves a byte a cycle for this many work-items
 
 

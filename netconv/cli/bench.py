@@ -1,4 +1,5 @@
 from enum import StrEnum
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -71,7 +72,8 @@ def bench(
     if markdown and as_json:
         raise NetconvError("Give --markdown or --json, not both.")
     shared = runtime.keywords() | keywords_of(request) | training
-    givens = [Keywords("bench", (), shared | {"batch": size}) for size in [*map(int, batches)] or [None]]
+    sizes: list[int | None] = [*map(int, batches)]
+    givens = [Keywords("bench", (), shared | {"batch": size}) for size in sizes or [None]]
     if len(paths) * len(givens) > 1 and (is_series or csv or trace):
         raise NetconvError(ONE_SERIES if is_series else "--csv and --trace go with a single model and batch.")
     guard_outputs([csv, trace], force=force, models=[*paths, onnx], inputs=request.files, torch=torch, others=[weights])
@@ -80,7 +82,7 @@ def bench(
     method = Method(warmup, iters, feed.value, _words(vs), per_layer or csv is not None, trace)
     reports = [
         measure(path, given, method, torch=module, weights=weights, onnx=onnx, sweep=sweep, decode=decode).as_json()
-        for path, module in zip(paths, torch or [None] * len(paths), strict=True)
+        for path, module in zip_longest(paths, torch or ())
         for given in givens
     ]
     if csv:

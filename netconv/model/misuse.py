@@ -9,7 +9,8 @@ from typing import Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin
 
 from netconv.model.errors import NetconvError, suggestion
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _NAMES = {"str": "text", "int": "a whole number", "float": "a number", "bool": "True or False", "NoneType": "None"}
 _NAMES |= {"PathLike": "a path", "Callable": "a function", "Model": "a netconv.Model", "ModelProto": "a ModelProto"}

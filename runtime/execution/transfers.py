@@ -5,6 +5,7 @@ copies go through pinned memory, which a buffer of the host gives once it is map
 """
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +49,6 @@ class Transfers:
         if key not in self._pinned or self._pinned[key].size < array.nbytes:
             size = min(array.nbytes * (1 + (key in self._pinned)), _MOST_PINNED)  # with room, if it has grown before
             buffer = cl.Buffer(self._device.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
-            access = cl.map_flags.READ | cl.map_flags.WRITE
+            access: Any = cl.map_flags.READ | cl.map_flags.WRITE
             self._pinned[key], _ = cl.enqueue_map_buffer(self._queue, buffer, access, 0, (size,), np.dtype(np.uint8))
         return self._pinned[key][: array.nbytes].view(array.dtype).reshape(array.shape)

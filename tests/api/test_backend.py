@@ -13,10 +13,10 @@ from tests.support.graphs import make_model
 def test_onnx_s_own_runner_drives_it():
     with warnings.catch_warnings(action="ignore"):
         cases = onnx.backend.test.BackendTest(netconv.backend).test_cases["OnnxBackendNodeModelTest"]
-    wanted = re.compile(r"test_(relu|clip|top_k|if|sequence_insert_at_back|identity_opt|string_concat)_cpu")
+    wanted = re.compile(r"test_(relu|clip|top_k|if|sequence_insert_at_back|identity_opt)_cpu")
     result = unittest.TestSuite(map(cases, filter(wanted.fullmatch, dir(cases)))).run(unittest.TestResult())
-    assert (result.testsRun, result.errors, result.failures) == (7, [], [])
-    assert len(result.skipped) <= 1
+    assert (result.testsRun, result.errors, result.failures) == (6, [], [])
+    assert result.skipped == []
 
 
 def test_one_node_and_one_model():
@@ -28,6 +28,8 @@ def test_one_node_and_one_model():
     for inputs in (x, [x], {"x": x}):
         outputs = netconv.backend.run_model(model, inputs)
         assert (outputs[0].tolist(), outputs["z"].tolist()) == ((-x).tolist(), abs(x).tolist())
+    assert netconv.backend.is_compatible(model)
+    assert not netconv.backend.is_compatible(make_model("(string[2] x) => (string[2] y)", "y = StringConcat(x, x)", 20))
     assert not netconv.backend.supports_device("TPU")
     with pytest.raises(netconv.NetconvError, match="takes 1 inputs"):
         netconv.backend.prepare(model).run([x, x])
