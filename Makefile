@@ -43,6 +43,7 @@ gpu-kit:
 	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(GPU_PYTHON) $(GPU_PLATFORMS) -d build/gpu-kit/wheels \
 	  'onnxruntime<1.24' 'pillow<11' pytest hypothesis $$($(PYTHON) -c "import tomllib; \
 	  print(*(need for need in tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'] if not need.startswith(('plotly', 'pygraphviz'))))")
+	rm -f build/gpu-kit/wheels/sympy-* build/gpu-kit/wheels/mpmath-*  # only ONNX Runtime's tools need them
 	du -sh build/gpu-kit/wheels
 
 # A driver that is already there, else the `cpu` extra on x86-64 Linux, else Debian's PoCL.

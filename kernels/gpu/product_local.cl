@@ -44,7 +44,8 @@ KERNEL __attribute__((reqd_work_group_size(ITEMS * TEAMS, 1, 1))) void product_l
     EACH(load, B_LOADS) b_slabs[team][B_ROW(load)][item % BLOCK_VECTORS] = next_b[load];
     barrier(CLK_LOCAL_MEM_FENCE);
     FETCH_SLAB(slab + (TEAMS + team) * SLAB_QUADS)
-    EACH(k, SLAB_QUADS * 4) {
+    #pragma {{ "nounroll" if is_lean else "unroll" }}
+    for (int k = 0; k < SLAB_QUADS * 4; k++) {
       words inputs[TILE_ROWS / 4], weights[TILE_VECTORS];
       EACH(u, TILE_ROWS / 4) inputs[u] = a_slabs[team][k][u * ITEMS_DOWN + down];
       EACH(v, TILE_VECTORS) weights[v] = b_slabs[team][k][v * ITEMS_ACROSS + across];

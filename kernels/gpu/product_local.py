@@ -72,6 +72,7 @@ class LocalProduct(ProductVariant):
         call.fix(BLOCK_ROWS=shape[0], BLOCK_VECTORS=shape[1] // QUAD, SLAB_QUADS=self.slab_quads, TEAMS=_teams(shape))
         call.fix(TILE_ROWS=rows, TILE_VECTORS=columns // QUAD)
         call.give(BLOCKS_ACROSS=across)
+        context["is_lean"] = self.slab_quads < SLAB_QUADS
         items = ceil_div(size.rows, shape[0]) * across * _items(shape)
         return call.launch(items, 1, size.products * splits, group=(_items(shape), 1, 1), **context)
 
@@ -87,7 +88,7 @@ class LocalGemm(LocalProduct):
 
 
 class LeanProduct(LocalProduct):
-    """Slabs half as deep leave the largest block few enough registers for two work-groups on a multiprocessor."""
+    """Slabs half as deep, in a rolled loop, take so few registers that two work-groups fit a multiprocessor."""
 
     blocks = ((128, 128),)
     slab_quads = SLAB_QUADS // 2
