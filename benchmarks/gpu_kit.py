@@ -41,7 +41,7 @@ def steps(options):
     yield from timing("", options.batch)
     yield from timing(", training", options.batch, "--train")
     yield from timing("", 1) if options.batch > 1 else ()
-    yield "device check", ["-m", "netconv", "devices", "--check", *device]
+    yield "device check", ["-m", "netconv", "devices", "--check", "--kernel-family", "gpu", *device]
     for file in TESTS:
         yield file, ["-m", "pytest", "-q", "--tb=short", f"tests/{file}"] if has_torch else "it needs PyTorch"
     yield from timing(", tuned", options.batch, "--tune", options.tuning_seconds)

@@ -18,7 +18,7 @@ from benchmarks.gpu_kit import FIVE
 from netconv.cli.output import print_markdown
 from netconv.model.binding import Binder
 from netconv.model.errors import DeviceError
-from netconv.runtime.device.devices import Device, find_device
+from netconv.runtime.device.devices import find_device
 from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.planner import Planner
 from netconv.runtime.planning.precision import half_tensors
@@ -57,9 +57,9 @@ def checked_sources():
 
     device = find_device()
     vars(device)["description"] = GPUS["NVIDIA H100"]
-    with mock.patch.object(Planner, "prepare", listing), mock.patch.object(Device, "kind", "gpu"):
+    with mock.patch.object(Planner, "prepare", listing):
         for case in CASES:
-            list(check_kernels(device, case))
+            list(check_kernels(device, case, "gpu"))
     return sources
 
 

@@ -11,6 +11,7 @@ from netconv.api.session import Session
 from netconv.conversion.workflow import opened
 from netconv.model.errors import NetconvError, UnsupportedError
 from netconv.model.misuse import explaining_misuse
+from netconv.model.signature import without_tensors
 from netconv.model.types import TensorType
 from netconv.runtime.device.devices import list_devices
 from netconv.runtime.support import why_it_cannot_run
@@ -22,6 +23,7 @@ class _Prepared(base.BackendRep):
     def __init__(self, session: Session) -> None:
         self._session = session
 
+    @explaining_misuse
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes the inputs in order or by name. The result gives the outputs in both ways."""
         names = [port.name for port in self._session.inputs]
@@ -44,7 +46,7 @@ def _device_number(device: str) -> int | None:
     name, _, number = device.upper().partition(":")
     kind = {"CPU": "cpu", "CUDA": "gpu"}.get(name)
     found = [each.index for each in list_devices() if each.kind == kind]
-    return dict(enumerate(found)).get(int(number) if number.isdecimal() else 0)
+    return {str(place): index for place, index in enumerate(found)}.get(number or "0")
 
 
 @explaining_misuse
@@ -55,7 +57,7 @@ def supports_device(device: str) -> bool:
 @explaining_misuse
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
     try:
-        return why_it_cannot_run(opened(model)) is None
+        return supports_device(device) and why_it_cannot_run(opened(model)) is None
     except UnsupportedError:
         return False
 
@@ -88,7 +90,9 @@ def run_node(
     if len(inputs) != len(names) and not isinstance(inputs, Mapping):
         raise NetconvError(f"The node takes {len(names)} inputs, {names}, and not {len(inputs)}.")
     named = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
-    arrays = {name: np.asarray(_unpacked(value)) for name, value in named.items()}
+    arrays = {name: without_tensors(_unpacked(value)) for name, value in named.items()}
+    if wrong := [name for name, value in arrays.items() if not isinstance(value, np.ndarray | np.generic)]:
+        raise NetconvError(f"The node's input {wrong[0]!r} must be an array.")
     given = [onnx.helper.make_value_info(name, TensorType.of(array).to_proto()) for name, array in arrays.items()]
     graph = onnx.helper.make_graph([node], "node", given, [onnx.ValueInfoProto(name=n) for n in node.output if n])
     opsets = {node.domain: 1, "": opset_version or onnx.defs.onnx_opset_version()}

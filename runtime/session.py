@@ -119,11 +119,13 @@ class Session:
         """
         return _run(self, inputs)
 
+    @explaining_misuse
     def state(self) -> dict[str, Array]:
         """A copy of the state, by input name. It is empty until a run has succeeded."""
         with device_faults("reading the state"), locked_engine(self) as engine:
             return {name: engine.state.read(name) for name in engine.state.held}
 
+    @explaining_misuse
     def reset(self) -> None:
         """Forgets the state, so that the next run starts from zeros and empty caches, and with the first draws."""
         with locked_engine(self) as engine:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from operator import index
 from pathlib import Path
 from typing import Any, get_args
 
@@ -45,8 +46,10 @@ def bench(
     """
     given = Keywords("bench", [*inspect.signature(bench).parameters][:-1], options)
     engines = (vs if isinstance(vs, str) else ",".join(vs)).replace(",", " ").split()
-    method = Method(warmup, iters, feed, engines, per_layer)
-    return measure(model, given, method, torch=torch, weights=weights, onnx=onnx, sweep=sweep, decode=decode)
+    method = Method(index(warmup), index(iters), feed, engines, per_layer)
+    return measure(
+        model, given, method, torch=torch, weights=weights, onnx=onnx, sweep=sweep, decode=decode and index(decode)
+    )
 
 
 def measure(

@@ -47,6 +47,8 @@ def _request(given: Mapping[str, Any]) -> InputRequest:
     seed, inputs = RuntimeOptions(seed=given.get("seed", 0)).seed, given.get("inputs")
     files = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     are_files = isinstance(files, list | tuple) and all(isinstance(file, str | os.PathLike) for file in files)
+    if are_files and not (files and all(map(os.fspath, files))):
+        raise NetconvError("inputs is empty. Leave it out to get random inputs.")
     return InputRequest(
         [os.fspath(file) for file in files or ()] if are_files else (),
         {name: tuple(shape) for name, shape in sizes.input_shape.items()},
@@ -60,7 +62,12 @@ def _request(given: Mapping[str, Any]) -> InputRequest:
 def keywords_of(request: InputRequest) -> dict[str, Any]:
     """Those that give this request."""
     images = request.images
-    sizes = {"inputs": request.files, "input_shape": request.shapes, "batch": request.batch, "seed": request.seed}
+    sizes = {
+        "inputs": request.files or None,
+        "input_shape": request.shapes,
+        "batch": request.batch,
+        "seed": request.seed,
+    }
     return sizes | {"resize": images.size, "crop": images.crop, "mean": images.mean, "std": images.std}
 
 

@@ -46,7 +46,7 @@ def validate(
     module, source, request = torch_model(torch, weights), Path(onnx) if onnx else None, given.request
     if tolerance is not None and tolerance < 0:
         raise NetconvError(f"--tolerance must be 0 or more, not {tolerance}.")
-    path = file_of(model)
+    path, tolerance = file_of(model), None if tolerance is None else float(tolerance)
     if given.training or (model := opened(model)).states:
         if not module or source or blame:
             raise NetconvError(

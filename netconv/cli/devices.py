@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
@@ -10,18 +11,26 @@ from netconv.display.progress import progress_bar
 from netconv.model.errors import DeviceError, NetconvError
 
 
+class Family(StrEnum):
+    cpu = "cpu"
+    gpu = "gpu"
+
+
 def devices(
     check: Annotated[
         bool, typer.Option("--check", help="Test every kernel on one device, and measure its peak speed.")
     ] = False,
     device: Device = None,
+    kernel_family: Annotated[
+        Family | None, typer.Option(help="For --check. Default: a GPU's own family, or both on a CPU.")
+    ] = None,
     as_json: common.Json = False,
 ) -> None:
     """List the OpenCL devices. Number 0 is the default."""
     from netconv.runtime.device.devices import require_devices
 
-    if device and not check:
-        raise NetconvError("--device chooses the device for --check.")
+    if (device or kernel_family) and not check:
+        raise NetconvError("--device chooses the device for --check, and --kernel-family its kernels.")
     rows = [
         {
             "index": found.index,
@@ -40,7 +49,7 @@ def devices(
             ["number>", "type", "platform", "units>", "MiB>", "name"],
             ([*(row[key] for key in keys), f"{row['name']}, driver {row['driver']}"] for row in rows),
         )
-    report = _check(device) if check else None
+    report = _check(device, kernel_family and kernel_family.value) if check else None
     if as_json:
         print_json({"devices": rows} | ({"check": report} if report else {}))
     elif report:
@@ -50,7 +59,7 @@ def devices(
         raise typer.Exit(1 if is_wrong else DeviceError.exit_status)
 
 
-def _check(wanted: str | None) -> dict[str, Any]:
+def _check(wanted: str | None, family: Any) -> dict[str, Any]:
     from netconv.runtime.device.devices import find_device
     from netconv.runtime.execution.roofs import measure_roofs
     from netconv.validation.device_check import CASES, check_kernels
@@ -58,7 +67,7 @@ def _check(wanted: str | None) -> dict[str, Any]:
     device, results = find_device(wanted), []
     with progress_bar("Checking kernels") as advance:
         for number, case in enumerate(CASES, 1):
-            results += [asdict(result) for result in check_kernels(device, case)]
+            results += [asdict(result) for result in check_kernels(device, case, family)]
             advance(number / len(CASES))
     passed = not any(result["problem"] for result in results)
     roofs = measure_roofs(device)

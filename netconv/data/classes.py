@@ -24,12 +24,14 @@ def class_numbers(folders: Sequence[str], classes: int, output: str, labels: Pat
         lines = read_labels(labels, classes, output)
         return {name: _line_of(name, lines, labels) for name in folders}
     in_order = {name: number for number, name in enumerate(sorted(folders))}
-    if all(name.isdecimal() and int(name) < classes for name in folders):
-        numbers = {name: int(name) for name in folders}
+    numbers = {name: int(name) for name in folders if name.isdecimal()}
+    if sorted(numbers.values()) == [*range(1, classes + 1)]:
+        numbers = {name: number - 1 for name, number in numbers.items()}
+    if len(numbers) == len(folders) and max(numbers.values()) < classes:
         if len(folders) == classes and numbers != in_order:
-            log.warning("Each subfolder's number is its class. For ImageFolder's order, give --labels.")
+            log.warning("The subfolders are taken in the order of their numbers. For ImageFolder's, give --labels.")
         return numbers
-    if len(folders) == classes:
+    if len(folders) == classes and (len(numbers) < classes or len({*map(len, folders)}) == 1):
         return in_order
     log.warning(
         f"There is no accuracy, since {len(folders)} subfolders cannot be matched to the {classes} classes of "

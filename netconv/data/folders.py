@@ -13,8 +13,8 @@ from netconv.data.inputs import InputRequest, read_file
 from netconv.formats.files import blaming
 from netconv.model.errors import NetconvError, abridged
 from netconv.model.graph import Model
-from netconv.model.signature import concrete_shapes, input_error, input_types
-from netconv.model.types import Array, shape_text
+from netconv.model.signature import concrete_shapes, fits, input_error, input_types
+from netconv.model.types import Array, TensorType, shape_text
 from netconv.runtime.session import Session, run_stream
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,10 @@ def _visible(folder: Path) -> list[Path]:
 
 def _files_below(folder: Path) -> Iterator[Path]:
     for path in _visible(folder):
-        yield from [path] if path.is_file() else _files_below(path) if path.is_dir() and not path.is_symlink() else []
+        if not path.is_dir():
+            yield path
+        elif not any(above.samefile(path) for above in path.parents):  # a link may lead in a circle
+            yield from _files_below(path)
 
 
 def _size(batch: Batch) -> int:
@@ -60,11 +63,15 @@ class FolderReader:
             if inner and any(map(is_input_file, visible)):
                 log.warning(f"{folder} has input files of its own, so its subfolders are skipped.")
                 inner = []
-            visible += (file for subfolder in inner for file in _files_below(subfolder))
-        self.folder, self.subfolders = folder, [path.name for path in inner]
+            below = {subfolder.name: [*_files_below(subfolder)] for subfolder in inner}
+        visible += itertools.chain(*below.values())
+        # An empty subfolder keeps a class's place. One with other files only, such as logs, is no class.
+        self.subfolders = [name for name, files in below.items() if not files or any(map(is_input_file, files))]
+        self.folder = folder
         self.files = list(filter(is_input_file, visible))
         if not self.files:
-            raise NetconvError(f"{folder} holds no .npy, .npz or image files.")
+            hint = " Only `validate` reads subfolders." * (not with_subfolders and any(map(Path.is_dir, entries)))
+            raise NetconvError(f"{folder} holds no .npy, .npz or image files.{hint}")
         if skipped := [path.name for path in visible if not is_input_file(path)]:
             log.warning(f"Skipping what is no .npy, .npz or image file in {folder}: {abridged(skipped)}.")
         if request.shapes:
@@ -88,6 +95,10 @@ class FolderReader:
             batch[name] = arrays[name][None] if is_item else arrays[name]
         if self.is_stream:
             return arrays | batch
+        for name, array in batch.items():  # now, since joining files would convert it, or blame another
+            kind = self._types[name]
+            if array.dtype != kind.dtype or not fits(array.shape[1:], kind.shape and kind.shape[1:]):
+                raise input_error(self.model, f"{path}: the input {name!r} is {TensorType.of(arrays[name])}.")
         if len({array.shape[:1] for array in batch.values()} - {()}) != 1 or not all(a.size for a in batch.values()):
             raise NetconvError(f"{path} must hold the same number of items, one or more, for every input.")
         return batch

@@ -38,7 +38,8 @@ def _misuse(function: Callable[..., object], arguments: tuple[Any, ...], keyword
         given = signature.bind(*arguments, **keywords).arguments
     except TypeError as error:
         hint = "".join(suggestion(name, known) for name in keywords if name not in known)
-        return f"{error}.{hint} It takes {', '.join(known) or 'no arguments'}."
+        further = ", and further keywords" * (len(known) < len(signature.parameters.keys() - {"self"}))
+        return f"{error}.{hint} It takes {', '.join(known) or 'no arguments'}{further}."
     for name, hint in get_type_hints(function).items():
         if name in given and name in known and not _fits(given[name], hint):
             return f"{name} must be {_described(hint)}, and not this {type(given[name]).__name__}."

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from netconv.model.errors import NetconvError, UnsupportedError, abridged, suggestion
+from netconv.model.errors import NetconvError, UnsupportedError, abridged, gist, suggestion
 from netconv.model.graph import Model
 from netconv.model.limits import MOST_ELEMENTS
 from netconv.model.node import Tensor
@@ -45,24 +45,28 @@ def fits(shape: Sequence[Dimension], declared: Sequence[Dimension] | None) -> bo
 
 
 def named_arrays(model: Model, inputs: Any, optional: Collection[str] = ()) -> dict[str, Any]:
-    """A model with one input takes that without its name. PyTorch's tensors become arrays."""
+    """A model with one input takes that without its name, and a tuple of arrays gives all in order."""
     if not isinstance(inputs, Mapping):
-        needed = [name for name in input_types(model) if name not in optional]
-        if len(needed) != 1:
-            raise input_error(
-                model, f"Give the inputs as a dict of arrays by name, and not as a {type(inputs).__name__}."
-            )
-        inputs = {needed[0]: inputs}
-    return {name: _without_tensors(given) for name, given in inputs.items()}
+        needed = {name: kind for name, kind in input_types(model).items() if name not in optional}
+        is_in_order = isinstance(inputs, tuple) and all(hasattr(item, "shape") for item in inputs)
+        given = inputs if is_in_order and not any(kind.container for kind in needed.values()) else [inputs]
+        if len(needed) != len(given):
+            kind = type(inputs).__name__
+            raise input_error(model, f"Give the inputs as a dict of arrays by name, and not as this {kind}.")
+        inputs = dict(zip(needed, given, strict=True))
+    return {name: without_tensors(given) for name, given in inputs.items()}
 
 
-def _without_tensors(given: Any) -> Any:
+def without_tensors(given: Any) -> Any:
+    """PyTorch's become arrays."""
     if not hasattr(given, "detach"):
-        return [*map(_without_tensors, given)] if isinstance(given, list | tuple) else given
-    tensor = given.detach().cpu().to_dense()
-    return (
-        tensor.float().numpy().astype(BFLOAT16) if str(tensor.dtype) == "torch.bfloat16" else tensor.numpy(force=True)
-    )
+        return [*map(without_tensors, given)] if isinstance(given, list | tuple) else given
+    try:
+        tensor = given.detach().cpu().to_dense()
+        is_bfloat = str(tensor.dtype) == "torch.bfloat16"
+        return tensor.float().numpy().astype(BFLOAT16) if is_bfloat else tensor.numpy(force=True)
+    except (RuntimeError, TypeError) as error:
+        raise NetconvError(f"A tensor cannot become an array: {gist(error)} Give one that NumPy can hold.") from error
 
 
 def checked_inputs(model: Model, inputs: Any, optional: Collection[str] = ()) -> dict[str, Any]:
@@ -96,7 +100,7 @@ def _checked(model: Model, name: str, given: Any, kind: Tensor | TensorType) -> 
     if array.dtype != kind.dtype or not fits(array.shape, kind.shape):
         is_numeric = array.dtype.kind not in "OSU" or isinstance(given, np.ndarray)
         found = TensorType.of(array) if is_numeric else f"a {type(given).__name__}, and no array"
-        raise input_error(model, f"The input {name!r} is {found}.")
+        raise input_error(model, f"The input {name!r} is {found}{' with swapped bytes' * (not array.dtype.isnative)}.")
     return array
 
 

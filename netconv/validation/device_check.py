@@ -224,7 +224,7 @@ class Result:
     is_fault: bool = False  # the driver refused it, and so it gave no answer
 
 
-def check_kernels(device: Device, case: Case) -> Iterator[Result]:
+def check_kernels(device: Device, case: Case, only: Family | None = None) -> Iterator[Result]:
     """A GPU never runs the CPU family. A CPU checks both, since it is where the GPU family gets tested."""
     model, inputs, expected = _prepare(case)
     # The layer before must not fail for the tested kernel's fault.
@@ -233,7 +233,7 @@ def check_kernels(device: Device, case: Case) -> Iterator[Result]:
         if "(a" in case.body or " a)" in case.body
         else {}
     )
-    for family in get_args(Family) if device.kind == "cpu" else [device.kind]:
+    for family in get_args(Family) if device.kind == "cpu" and not only else [only or device.kind]:
         for precision in get_args(Precision)[: 1 + case.has_half_form]:
             for kernel in _kernels(model, case, device.target(family), case.tries_every_tile and precision == "fp32"):
                 session = Session(

@@ -51,16 +51,19 @@ def validate_folder(
     if callable(engine):
         check_support(model)
     folder = _Folder(FolderReader(model, path, request, with_subfolders=True), request, settings, labels)
+    if labels and not folder.reader.subfolders:
+        raise NetconvError(f"--labels names the classes of subfolders, and {path} has none.")
     subject = Subject(folder.reader.model, engine, settings.tolerance)
     with progress_bar("Validating") as advance:
         tally = folder.survey(subject, advance)
     accuracy = folder.accuracy(tally)
     has_lost = accuracy is not None and accuracy.top1 < accuracy.reference_top1
     result = folder.in_full(subject, tally.worst_inputs, replace(settings, blame_into=None))
-    failed = len(tally.failed) if not result.passed or not is_judged_in_steps(model) else 0
+    is_excused = result.passed and is_judged_in_steps(model)
+    failed = 0 if is_excused else max(len(tally.failed), int(not result.passed))
     agreement = tally.agreeing / tally.scored if tally.scored else None
     summary = FolderResult(len(folder.reader.files), failed, str(folder.reader.files[tally.worst_file]), agreement)
-    result = replace(result, passed=result.passed and not failed, folder=summary, accuracy=accuracy)
+    result = replace(result, passed=not failed, folder=summary, accuracy=accuracy)
     if not settings.blame_into or (result.passed and not has_lost):
         return result
 
@@ -94,14 +97,16 @@ class _Folder:
         tally, looks_closer = _Tally(), not is_judged_in_steps(subject.model)
         for inputs, files, ours in self._runs(subject):
             theirs = [self._expected(reference, inputs, ours) for reference in self._references]
-            errors = {file: self._error(ours, theirs, items, subject.tolerance) for file, items in _parts(files, ours)}
-            if looks_closer and not tally.failed and any(fails for fails, _ in errors.values()):
-                is_excused = self.in_full(subject, inputs, self.plainly).passed
-                errors = {file: (fails and not is_excused, error) for file, (fails, error) in errors.items()}
-            for file, error in errors.items():
-                tally.failed |= {file} if error[0] else set()
-                if error > tally.worst:
-                    tally.worst, tally.worst_file, tally.worst_inputs = error, file, self._alone(inputs, files, file)
+            size = self.reader.fixed_size or len(files)
+            errors = self._errors(ours, theirs, files, size, subject.tolerance)
+            for file, (fails, error) in errors.items():
+                alone = self._alone(inputs, files, file)
+                if fails and looks_closer and not tally.failed:  # alone too, where no other file's scale can hide it
+                    runs = [inputs, alone][: 1 + (len(errors) > 1)]
+                    fails = not all(self.in_full(subject, run, self.plainly).passed for run in runs)
+                tally.failed |= {file} if fails else set()
+                if (fails, error) > tally.worst:
+                    tally.worst, tally.worst_file, tally.worst_inputs = (fails, error), file, alone
             self._count(tally, files, ours[0], theirs[0][0])
             advance((files[-1] + 1) / len(self.reader.files))
         return tally
@@ -119,6 +124,19 @@ class _Folder:
             raise NetconvError(f"The reference gives {len(expected)} outputs, and the model has {len(ours)}.")
         return expected
 
+    def _errors(
+        self, ours: Sequence[Array], theirs: Sequence[Sequence[Array]], files: Array, size: int, tolerance: float
+    ) -> dict[int, tuple[bool, float]]:
+        """By file. Where the outputs do not go by item, or only the whole run fails, that counts for each."""
+        numbers, starts, counts = (each.tolist() for each in np.unique(files, return_index=True, return_counts=True))
+        whole = self._error(ours, theirs, None, tolerance)
+        if len(numbers) > 1 and all(output.shape[:1] == (size,) for output in ours):
+            parts = (slice(start, start + count) for start, count in zip(starts, counts, strict=True))
+            errors = [self._error(ours, theirs, items, tolerance) for items in parts]
+            if any(fails for fails, _ in errors) or not whole[0]:
+                return dict(zip(numbers, errors, strict=True))
+        return dict.fromkeys(numbers, whole)
+
     def _error(
         self, ours: Sequence[Array], theirs: Sequence[Sequence[Array]], items: slice | None, tolerance: float
     ) -> tuple[bool, float]:
@@ -134,13 +152,19 @@ class _Folder:
         return {name: array[np.resize(items, self.reader.fixed_size or len(items))] for name, array in inputs.items()}
 
     def _count(self, tally: _Tally, files: Array, ours: Array, expected: Array) -> None:
-        scores = [class_scores(side) for side in (ours, expected) if side.shape == ours.shape]
-        sides = [side[: len(files)] for side in scores if side is not None and len(side) >= len(files)]
+        scores = [self._scores(side, files) for side in (ours, expected) if side.shape == ours.shape]
+        sides = [side for side in scores if side is not None]
         if len(sides) == 2:
             self._class_count = sides[0].shape[1]
             tally.scored += len(files)
             tally.agreeing += int(np.count_nonzero(sides[0].argmax(1) == sides[1].argmax(1)))
             tally.right += [self._hits(side, files) for side in sides]
+
+    def _scores(self, output: Array, files: Array) -> Array | None:
+        """A row for each item, without the repeats that fill a fixed batch."""
+        scores = class_scores(output)
+        is_by_item = scores is not None and len(scores) == (self.reader.fixed_size or len(files))
+        return scores[: len(files)] if scores is not None and is_by_item else None
 
     def _hits(self, scores: Array, files: Array) -> tuple[int, int]:
         """Among the best, and among the best five. The first of equal scores wins, and NaN never does."""
@@ -169,14 +193,5 @@ class _Folder:
         return Accuracy(tally.scored, *(tally.right.ravel() / tally.scored).tolist())
 
     def correct(self, subject: Subject) -> int:
-        runs = ((class_scores(ours[0]), files) for _, files, ours in self._runs(subject))
-        return sum(self._hits(scores[: len(files)], files)[0] for scores, files in runs if scores is not None)
-
-
-def _parts(files: Array, outputs: Sequence[Array]) -> Iterator[tuple[int, slice | None]]:
-    """Each file's items. Where the outputs do not go by item, the whole run counts for each of its files."""
-    numbers, starts, counts = np.unique(files, return_index=True, return_counts=True)
-    sizes = {output.shape[:1] for output in outputs}
-    is_by_item = len(numbers) > 1 and len(sizes) == 1 and sizes.pop() >= (len(files),)
-    for number, start, count in zip(numbers.tolist(), starts, counts, strict=True):
-        yield number, slice(start, start + count) if is_by_item else None
+        runs = ((self._scores(ours[0], files), files) for _, files, ours in self._runs(subject))
+        return sum(self._hits(scores, files)[0] for scores, files in runs if scores is not None)

@@ -29,7 +29,7 @@ def test_a_model_in_any_form_runs_inputs_in_any_form(tmp_path):
     expected = run_onnxruntime(SOURCE, {"x": X})["y"]
     for model in (SOURCE, netconv.convert(SOURCE), tmp_path / "m.onnx", str(tmp_path / "m.json")):
         session = netconv.Session(model)
-        for inputs in (X, {"x": X}, torch.tensor(X, requires_grad=True), {"x": torch.tensor(X.T.copy()).T}):
+        for inputs in (X, (X,), {"x": X}, torch.tensor(X, requires_grad=True), {"x": torch.tensor(X.T.copy()).T}):
             assert_close(session.run(inputs)["y"], expected)
     assert SOURCE.SerializeToString() == before
     assert "source" not in json.loads((tmp_path / "m.json").read_text())
@@ -134,6 +134,9 @@ def test_a_script_needs_no_main_guard_for_peers(tmp_path):
         (lambda: netconv.Session(small_decoder()).run(X), "dict of arrays by name"),
         (lambda: netconv.Trainer(SOURCE).step(X), "missing"),
         (lambda: netconv.validate(SOURCE, input=X), "Did you mean 'inputs'"),
+        (lambda: netconv.validate(SOURCE, inputs=[]), "inputs is empty"),
+        (lambda: netconv.Session(SOURCE).run(torch.empty(3, 4, device="meta")), "cannot become an array"),
+        (lambda: netconv.Session(SOURCE).run((X, X)), "dict of arrays by name"),
         (lambda: netconv.validate(SOURCE, torch=len), "torch.nn.Module"),
         (lambda: netconv.validate(SOURCE, tolerance="tight"), "tolerance must be a number"),
         (lambda: netconv.validate(SOURCE, batch=0), "batch"),

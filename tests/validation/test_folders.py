@@ -63,6 +63,35 @@ def test_counts_accuracy_and_the_worst_file(declared, batch, tmp_path):
     assert vars(result.accuracy) == {"items": 5, "top1": 0.4, "top5": 0.8, "reference_top1": 0.4, "reference_top5": 0.8}
 
 
+@pytest.mark.parametrize(
+    ("body", "items"),
+    [
+        ("c = Clip(x, low, high) y = Transpose(c)", {"a": [1], "b": [1, 1, 1, 1, 99]}),
+        ("c = Clip(x, low, high) n = Min(x, low) y = Add(c, n)", {"a": [-9000] * 7, "b": [6.5, 1]}),
+    ],
+    ids=["the batch is not first", "another file's scale"],
+)
+def test_a_batch_hides_no_mismatch(body, items, tmp_path):
+    model = netconv.convert(make_model("(float[N,7] x) => (float[] y)", body, low=0.0, high=6.0), relu6_to_relu=True)
+    result = netconv.validate(model, inputs=scores_folder(tmp_path, items), batch=2)
+    assert (result.passed, result.folder.failed > 0) == (False, True)
+
+
+def test_a_bad_file_in_a_batch_is_named(tmp_path):
+    np.save(scores_folder(tmp_path, {"a": [1], "c": [1]}) / "b.npy", np.zeros(7, np.uint8))
+    with pytest.raises(netconv.NetconvError, match=r"b\.npy: the input 'x' is uint8"):
+        netconv.validate(limiting(), inputs=tmp_path, batch=3)
+
+
+def test_classes_that_count_from_1_beside_other_folders(tmp_path):
+    folder = scores_folder(tmp_path, {f"{n + 1}/a": np.eye(7)[n] for n in range(7)})
+    (folder / "logs").mkdir()
+    (folder / "logs" / "run.txt").touch()
+    assert netconv.validate(limiting(), inputs=folder).accuracy.top1 == 1
+    rows = make_model("(float[N,7] x) => (float[] y)", "y = Concat<axis=0>(x, x)")
+    assert netconv.validate(rows, inputs=folder, batch=3).accuracy is None
+
+
 def test_subfolders_that_need_labels(tmp_path, cli):
     folder = scores_folder(tmp_path / "data", {"n02/a": [1, 2], "n07/b": [1, 2]})
     onnx.save(make_model("(float[N,7] x) => (float[N,7] y)", "y = Relu(x)"), model := tmp_path / "m.onnx")
