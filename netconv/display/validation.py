@@ -49,7 +49,7 @@ def validation_blocks(result: "Validation") -> Blocks:
             f"Layer {result.first_divergent!r} is the first to diverge, though the outputs agree with the source."
         )
     if result.blame:
-        yield from _blame(result.blame)
+        yield from _blame(result.blame, for_accuracy=bool(result.accuracy and result.accuracy.is_lower))
     verdict = "FAIL" if not result.passed else "PASS by layer," if result.sensitivity or result.rounding else "PASS"
     yield Line(f"{verdict} at a tolerance of {result.tolerance:g}.")
 
@@ -107,16 +107,16 @@ def _rounding(rounding: "Rounding", passed: bool) -> Blocks:
         yield Table(["output", "netconv>", "reference>", "result"], rows)
 
 
-def _blame(blame: "Blame") -> Blocks:
+def _blame(blame: "Blame", *, for_accuracy: bool) -> Blocks:
     if blame.command is None:
-        state = "the accuracy is lower" if blame.goal == "accuracy" else "the outputs differ"
+        state = "the accuracy is lower" if for_accuracy else "the outputs differ"
         yield Line(f"No rewrite is at fault: {state} with all of them off.")
         return
     if blame.rewrites:
         yield Line(f"After {blame.trials} trial runs, these rewrites are at fault:")
         for rewrite in blame.rewrites:
             yield Line(f"  {rewrite['pass']} on {rewrite['layer']}")
-    outcome = "has the reference's top-1 accuracy" if blame.goal == "accuracy" else "agrees"
+    outcome = "has the reference's top-1 accuracy" if for_accuracy else "agrees"
     yield Line(
         f"This gives a model that {outcome}:" if blame.rewrites else "The source agrees if it is converted again:"
     )

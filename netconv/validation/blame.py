@@ -17,7 +17,6 @@ class Blame:
     rewrites: list[dict[str, str]]
     command: str | None  # None if no rewrite is at fault
     trials: int
-    goal: str = "agreement"  # or "accuracy", for a folder of classes
 
 
 def blame(model: Model, source: Path, output: Path, agrees: Callable[[Model], bool]) -> Blame:

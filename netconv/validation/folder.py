@@ -57,7 +57,7 @@ def validate_folder(
     with progress_bar("Validating") as advance:
         tally = folder.survey(subject, advance)
     accuracy = folder.accuracy(tally)
-    has_lost = accuracy is not None and accuracy.top1 < accuracy.reference_top1
+    has_lost = accuracy is not None and accuracy.is_lower
     result = folder.in_full(subject, tally.worst_inputs, replace(settings, blame_into=None))
     is_excused = result.passed and is_judged_in_steps(model)
     failed = 0 if is_excused else max(len(tally.failed), int(not result.passed))
@@ -75,8 +75,9 @@ def validate_folder(
             return False
         return is_judged_in_steps(other) or not folder.survey(trial, lambda share: None).failed
 
-    found = blame(model, settings.onnx or recorded_source(model), settings.blame_into, is_restored)
-    return replace(result, blame=replace(found, goal="accuracy" if has_lost else "agreement"))
+    return replace(
+        result, blame=blame(model, settings.onnx or recorded_source(model), settings.blame_into, is_restored)
+    )
 
 
 class _Folder:

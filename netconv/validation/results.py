@@ -57,6 +57,10 @@ class Accuracy:
     reference_top1: float
     reference_top5: float
 
+    @property
+    def is_lower(self) -> bool:
+        return self.top1 < self.reference_top1
+
 
 @dataclass(frozen=True, repr=False)
 class Verdict(Shown):

@@ -42,7 +42,5 @@ def test_the_accuracy_with_and_without_relu6(tmp_path):
     assert (kept.passed, kept.blame, kept.folder.top1_agreement) == (True, None, 1)
     assert kept.accuracy.top1 == replaced.accuracy.reference_top1 > 0.9
     assert replaced.accuracy.top1 < kept.accuracy.top1
-    assert (replaced.blame.goal, replaced.blame.rewrites) == (
-        "accuracy",
-        [{"pass": "relu6-to-relu", "layer": "/5/Clip"}],
-    )
+    assert replaced.blame.rewrites == [{"pass": "relu6-to-relu", "layer": "/5/Clip"}]
+    assert "has the reference's top-1 accuracy" in str(replaced)

@@ -13,7 +13,7 @@ from netconv.kernels.registry import VARIANTS
 
 # Each tensor gets a buffer of exactly its size. In an arena, a stray access would land in a neighbour unnoticed.
 PREAMBLE = """
-import json
+import dataclasses, json
 from netconv.validation.device_check import CASES, check_kernels
 from netconv.runtime.execution import plan
 from netconv.runtime.device.devices import find_device
@@ -44,8 +44,10 @@ def simulate(script, tmp_path):
     return json.loads(done.stdout), (tmp_path / "log").read_text()
 
 
-def test_every_variant_runs_clean(tmp_path):
-    results, log = simulate(CHECK, tmp_path)
+@pytest.mark.parametrize("every_tile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_variant_runs_clean(every_tile, tmp_path):
+    fewer = "CASES = [dataclasses.replace(case, tries_every_tile=False) for case in CASES]\n"
+    results, log = simulate(CHECK if every_tile else fewer + CHECK, tmp_path)
     assert log == ""
     assert [each for each in results if each[1]] == []
     assert {kernel.partition(":")[0] for kernel, _ in results} == {variant.name for variant in VARIANTS}
