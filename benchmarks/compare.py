@@ -63,7 +63,6 @@ def scaling():
 SECTIONS = {
     "intel": lambda: beside_peers(FIVE, [1, 8], "intel"),
     "pocl": lambda: beside_peers(FIVE, [1, 8], "pocl"),
-    "batch16": lambda: beside_peers(FIVE, [16]),
     "tuned": networks.tuned,
     "deployed": lambda: beside_peers(DEPLOYED),
     "others": lambda: beside_peers(["vovnet", "unet", "ocr_detection"]),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from netconv.api.session import Session
 from netconv.conversion.options import ConvertOptions
 from netconv.conversion.workflow import options_from
 from netconv.data.images import ImageOptions
@@ -14,7 +15,6 @@ from netconv.model.errors import NetconvError, suggestion
 from netconv.model.graph import Model
 from netconv.peers.pytorch import TorchModel
 from netconv.runtime.options import RuntimeOptions
-from netconv.runtime.session import Session
 
 File = str | os.PathLike[str]
 

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -39,7 +39,7 @@ def validate(
     from netconv.api.keywords import keywords_of
     from netconv.validation.results import Validation
 
-    own = {"torch": torch, "weights": weights, "onnx": onnx, "tolerance": tolerance, "labels": labels}
+    own: dict[str, Any] = {"torch": torch, "weights": weights, "onnx": onnx, "tolerance": tolerance, "labels": labels}
     shared = runtime.keywords() | keywords_of(request) | training
     result = validating.validate(path, per_layer=per_layer, blame=blame, **own | shared)
     if as_json:
