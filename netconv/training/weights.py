@@ -37,8 +37,9 @@ _WEIGHTED = (Kind.LINEAR, Kind.NORMALIZATION)
 def untied(model: Model) -> tuple[list[Operation], dict[str, Array]]:
     """An exporter stores equal weights once, such as the scales of fresh BatchNorms. Each must learn by itself."""
     constants, operations = model.constants(), []
-    for operation in map(Operation.of, model.graph.nodes):
-        values = constants.get(operation.inputs[0]) if operation.op == "Identity" else None
+    for node in model.graph.nodes:
+        operation, is_copy = Operation.of(node), node.op == "Identity" and len(node.inputs[0].outputs) > 1
+        values = constants.get(operation.inputs[0]) if is_copy else None
         if values is not None and values.ndim and operation.inputs[0] in _initializers(model, operation):
             constants[operation.outputs[0]] = values
         else:
