@@ -3,6 +3,8 @@
 #define ITEMS_DOWN (BLOCK_ROWS / TILE_ROWS)
 #define ITEMS_ACROSS (BLOCK_VECTORS / TILE_VECTORS)
 #define ITEMS (ITEMS_DOWN * ITEMS_ACROSS)
+#define A_PITCH (BLOCK_ROWS / 4 + 1)  // a's slab is transposed, and the spare quad spreads those writes over the banks
+#define TEAM_WORDS (SLAB_QUADS * 4 * (A_PITCH + BLOCK_VECTORS))
 #define A_LOADS (BLOCK_ROWS * SLAB_QUADS / ITEMS)
 #define B_LOADS (BLOCK_VECTORS * SLAB_QUADS * 4 / ITEMS)
 
@@ -24,9 +26,10 @@
 // are spread over the block, so that neighbours read neighbouring banks. Several TEAMS take the slabs in turn.
 KERNEL __attribute__((reqd_work_group_size(ITEMS * TEAMS, 1, 1))) void product_local(PARAMETERS) {
   APPLY_OFFSETS
-  __local words a_slabs[TEAMS][SLAB_QUADS * 4][BLOCK_ROWS / 4 + 1];  // transposed; the spare quad spreads those writes over the banks
-  __local words b_slabs[TEAMS][SLAB_QUADS * 4][BLOCK_VECTORS];
+  __local words slabs[TEAMS * TEAM_WORDS];
   const int team = TEAMS > 1 ? get_local_id(0) / ITEMS : 0, item = get_local_id(0) - team * ITEMS;
+  __local words* a_slab = slabs + team * TEAM_WORDS;
+  __local words* b_slab = a_slab + SLAB_QUADS * 4 * A_PITCH;
   const int down = item / ITEMS_ACROSS, across = item % ITEMS_ACROSS;
   const int block = get_group_id(0), first_row = block / BLOCKS_ACROSS * BLOCK_ROWS;
   const int first_column = block % BLOCKS_ACROSS * BLOCK_VECTORS * 4;
@@ -40,29 +43,26 @@ KERNEL __attribute__((reqd_work_group_size(ITEMS * TEAMS, 1, 1))) void product_l
   FETCH_SLAB(first_quad + team * SLAB_QUADS)
   for (int slab = first_quad; slab < end_quad; slab += TEAMS * SLAB_QUADS) {
     EACH(load, A_LOADS) EACH(i, 4)
-      ((__local word*)a_slabs[team][item % SLAB_QUADS * 4 + i])[A_ROW(load)] = COMPONENT(next_a[load], i);
-    EACH(load, B_LOADS) b_slabs[team][B_ROW(load)][item % BLOCK_VECTORS] = next_b[load];
+      ((__local word*)(a_slab + (item % SLAB_QUADS * 4 + i) * A_PITCH))[A_ROW(load)] = COMPONENT(next_a[load], i);
+    EACH(load, B_LOADS) b_slab[B_ROW(load) * BLOCK_VECTORS + item % BLOCK_VECTORS] = next_b[load];
     barrier(CLK_LOCAL_MEM_FENCE);
     FETCH_SLAB(slab + (TEAMS + team) * SLAB_QUADS)
     #pragma {{ "nounroll" if is_lean else "unroll" }}
     for (int k = 0; k < SLAB_QUADS * 4; k++) {
       words inputs[TILE_ROWS / 4], weights[TILE_VECTORS];
-      EACH(u, TILE_ROWS / 4) inputs[u] = a_slabs[team][k][u * ITEMS_DOWN + down];
-      EACH(v, TILE_VECTORS) weights[v] = b_slabs[team][k][v * ITEMS_ACROSS + across];
+      EACH(u, TILE_ROWS / 4) inputs[u] = a_slab[k * A_PITCH + u * ITEMS_DOWN + down];
+      EACH(v, TILE_VECTORS) weights[v] = b_slab[k * BLOCK_VECTORS + v * ITEMS_ACROSS + across];
       EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) MULTIPLY_ADD(sum[r][v], COMPONENT(inputs[r / 4], r % 4), weights[v]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }
 #if TEAMS > 1
-  // The first team adds the others' sums to its own, in a fixed order.
-  EACH(r, TILE_ROWS) {
-    EACH(v, TILE_VECTORS) b_slabs[team][down][v * ITEMS_ACROSS + across] = sum[r][v];
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if (team == 0)
-      EACH(other, TEAMS - 1) EACH(v, TILE_VECTORS) sum[r][v] += b_slabs[other + 1][down][v * ITEMS_ACROSS + across];
-    barrier(CLK_LOCAL_MEM_FENCE);
-  }
+  // The first team adds the others' sums to its own, in a fixed order. They fit where the slabs were.
+#define SUM_OF(other) slabs[(((other) - 1) * TILE_ROWS * TILE_VECTORS + r * TILE_VECTORS + v) * ITEMS + item]
+  if (team > 0) EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) SUM_OF(team) = sum[r][v];
+  barrier(CLK_LOCAL_MEM_FENCE);
   if (team > 0) return;
+  for (int other = 1; other < TEAMS; other++) EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) sum[r][v] += SUM_OF(other);
 #endif
   {{ product.store_tile("first_row + (r / 4 * ITEMS_DOWN + down) * 4 + r % 4", "first_column + (v * ITEMS_ACROSS + across) * 4") }}
 }

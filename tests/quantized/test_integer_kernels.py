@@ -124,7 +124,7 @@ def test_a_spelling_that_ends_the_child_is_passed_over(device, monkeypatch):
 def test_what_was_found_is_kept_unless_no_child_answered(tmp_path, monkeypatch):
     device = netconv.runtime.device.devices.find_device()
     monkeypatch.setenv("NETCONV_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(dots, "_CHILD", "raise SystemExit(1)")
+    monkeypatch.setattr(dots, "child_calling", lambda *_: {"args": ["false"]})
     assert dots.find_dots(device, "cpu", 4) == Dots()
     monkeypatch.setattr(dots, "_tried", lambda *_: Dots("found"))
     assert dots.find_dots(device, "cpu", 4) == Dots("found")
