@@ -26,6 +26,6 @@ def test_nothing_in_it_is_lost(version, tmp_path):
     netconv.save(netconv.load(released / "model.json"), tmp_path / "model.json")
     old, new = (json.loads((folder / "model.json").read_text()) for folder in (released, tmp_path))
     assert new["version"] == old["version"] == version
-    for key in ("inputs", "outputs", "layers", "constants", "decisions", "source_layers", "metadata"):
-        assert new[key] == old[key]
+    for key in ("inputs", "outputs", "layers", "constants", "decisions", "source_layers", "metadata", "domains"):
+        assert new.get(key) == old.get(key)
     assert new["source"]["options"] == old["source"]["options"]
