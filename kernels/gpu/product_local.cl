@@ -28,8 +28,9 @@ KERNEL __attribute__((reqd_work_group_size(ITEMS * TEAMS, 1, 1))) void product_l
   APPLY_OFFSETS
   __local words slabs[TEAMS * TEAM_WORDS];
   const int team = TEAMS > 1 ? get_local_id(0) / ITEMS : 0, item = get_local_id(0) - team * ITEMS;
-  __local words* a_slab = slabs + team * TEAM_WORDS;
-  __local words* b_slab = a_slab + SLAB_QUADS * 4 * A_PITCH;
+  // As rows, since flat indices take a compiler more registers.
+  __local words (*a_slab)[A_PITCH] = (__local words (*)[A_PITCH])(slabs + team * TEAM_WORDS);
+  __local words (*b_slab)[BLOCK_VECTORS] = (__local words (*)[BLOCK_VECTORS])(a_slab + SLAB_QUADS * 4);
   const int down = item / ITEMS_ACROSS, across = item % ITEMS_ACROSS;
   const int block = get_group_id(0), first_row = block / BLOCKS_ACROSS * BLOCK_ROWS;
   const int first_column = block % BLOCKS_ACROSS * BLOCK_VECTORS * 4;
@@ -43,15 +44,15 @@ KERNEL __attribute__((reqd_work_group_size(ITEMS * TEAMS, 1, 1))) void product_l
   FETCH_SLAB(first_quad + team * SLAB_QUADS)
   for (int slab = first_quad; slab < end_quad; slab += TEAMS * SLAB_QUADS) {
     EACH(load, A_LOADS) EACH(i, 4)
-      ((__local word*)(a_slab + (item % SLAB_QUADS * 4 + i) * A_PITCH))[A_ROW(load)] = COMPONENT(next_a[load], i);
-    EACH(load, B_LOADS) b_slab[B_ROW(load) * BLOCK_VECTORS + item % BLOCK_VECTORS] = next_b[load];
+      ((__local word*)a_slab[item % SLAB_QUADS * 4 + i])[A_ROW(load)] = COMPONENT(next_a[load], i);
+    EACH(load, B_LOADS) b_slab[B_ROW(load)][item % BLOCK_VECTORS] = next_b[load];
     barrier(CLK_LOCAL_MEM_FENCE);
     FETCH_SLAB(slab + (TEAMS + team) * SLAB_QUADS)
     #pragma {{ "nounroll" if is_lean else "unroll" }}
     for (int k = 0; k < SLAB_QUADS * 4; k++) {
       words inputs[TILE_ROWS / 4], weights[TILE_VECTORS];
-      EACH(u, TILE_ROWS / 4) inputs[u] = a_slab[k * A_PITCH + u * ITEMS_DOWN + down];
-      EACH(v, TILE_VECTORS) weights[v] = b_slab[k * BLOCK_VECTORS + v * ITEMS_ACROSS + across];
+      EACH(u, TILE_ROWS / 4) inputs[u] = a_slab[k][u * ITEMS_DOWN + down];
+      EACH(v, TILE_VECTORS) weights[v] = b_slab[k][v * ITEMS_ACROSS + across];
       EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) MULTIPLY_ADD(sum[r][v], COMPONENT(inputs[r / 4], r % 4), weights[v]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
