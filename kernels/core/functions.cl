@@ -37,13 +37,15 @@ INLINE float round_to_half(const float value) {
 {% if cpu_compiler %}
 // A CPU driver's own functions are calls that spill the registers, and go lane by lane on a masked score.
   {% for size in ([""] if lanes == 1 else ["", lanes]) %}
-// Within 4e-7 of exp from -10 to 10, and 2e-6 from -87 to 88. Beyond, it soon is 0 or infinity. It is 2^n 2^r, with r
+// Within 1e-6 of exp from -87 to 88. Beyond, it soon is 0 or infinity. It is 2^n 2^r, with r
 // small. The series is summed in pairs, since waiting for each other's results is what slows these steps down.
 INLINE __attribute__((overloadable)) float{{ size }} activation_exp(float{{ size }} x) {
   const float rounder = 0x1.8p23f + 127.0f;  // leaves n, biased as an exponent, in the lowest bits
   x = x < -88.0f ? -88.0f : x;
   x = x > 88.7f ? 88.7f : x;
-  const float{{ size }} biased = x * M_LOG2E_F + rounder, r = x * M_LOG2E_F - (biased - rounder), square = r * r;
+  const float{{ size }} biased = x * M_LOG2E_F + rounder;
+  const float{{ size }} coarse = x * M_LOG2E_F - (biased - rounder);
+  const float{{ size }} r = coarse + x * 1.92596303e-8f, square = r * r;  // with what a float lacks of log2(e)
   const float{{ size }} low = 1.0f + r * 0.693147004f, middle = 0.240222424f + r * 0.0555073358f;
   const float{{ size }} high = 0.00967151299f + r * 0.00132647273f;
   return (low + square * (middle + square * high)) * as_float{{ size }}(as_uint{{ size }}(biased) << 23);

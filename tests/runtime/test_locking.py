@@ -13,7 +13,7 @@ import netconv
 from netconv.runtime.engine import Engine
 from netconv.runtime.execution.plan import Plan
 from netconv.runtime.execution.roofs import Roofs
-from netconv.runtime.session import locked_engine
+from netconv.runtime.session import Session, locked_engine
 from tests.support.graphs import assert_close, convert, make_model, random_feeds
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +23,7 @@ SOURCE = make_model("(float[N,3,4,4] x) => (float[] y)", "c = Conv(x, w) y = Rel
 @pytest.fixture
 def accesses(monkeypatch):
     """For each use of an engine or a plan since the session was opened: the attribute, and whether it was locked."""
-    sessions, seen, open_session = [], [], netconv.Session.__init__
+    sessions, seen, open_session = [], [], Session.__init__
 
     def opened(session, *arguments, **options):
         open_session(session, *arguments, **options)
@@ -33,7 +33,7 @@ def accesses(monkeypatch):
         seen.extend((name, session._lock.locked()) for session in sessions)
         return object.__getattribute__(owner, name)
 
-    monkeypatch.setattr(netconv.Session, "__init__", opened)
+    monkeypatch.setattr(Session, "__init__", opened)
     monkeypatch.setattr(Engine, "__getattribute__", watched)
     monkeypatch.setattr(Plan, "__getattribute__", watched)
     return seen

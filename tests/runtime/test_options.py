@@ -32,7 +32,7 @@ def test_session_hands_on_every_keyword(monkeypatch):
 
 
 def test_an_unknown_keyword_is_refused():
-    with pytest.raises(TypeError, match="precission"):
+    with pytest.raises(netconv.NetconvError, match="precission"):
         netconv.Session(convert(SOURCE), precission="fp16")
 
 
