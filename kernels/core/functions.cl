@@ -20,6 +20,19 @@
 #define ROOT(a) CORRECTED(DEVICE_ROOT(a), DEVICE_QUOTIENT(fma(-DEVICE_ROOT(a), DEVICE_ROOT(a), a), 2.0f * DEVICE_ROOT(a)))
 {% endif %}
 
+{% if lanes == 1 %}
+#define SINE sin
+#define COSINE cos
+#define TANGENT tan
+{% else %}
+// One huge angle makes PoCL 3.1 reduce its whole vector by a method that is wrong for tiny angles. For those, two
+// terms of the series are as exact as a float.
+#define IS_TINY_ANGLE(x) (fabs(x) < 0x1p-6f)
+#define SINE(x) (IS_TINY_ANGLE(x) ? (x) * (1.0f - (x) * (x) * (1.0f / 6.0f)) : sin(x))
+#define COSINE(x) (IS_TINY_ANGLE(x) ? 1.0f - (x) * (x) * 0.5f : cos(x))
+#define TANGENT(x) (IS_TINY_ANGLE(x) ? (x) * (1.0f + (x) * (x) * (1.0f / 3.0f)) : tan(x))
+{% endif %}
+
 INLINE long integer_power(long base, long exponent) {
   if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
   ulong power = 1;
