@@ -4,12 +4,13 @@ import contextlib
 import importlib.util
 import pickle
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import onnx
 
@@ -100,25 +101,37 @@ def _apart(peer: Peer, work: Callable[[], Result]) -> Result:
     """
     if isinstance(peer.model, TorchModel) and peer.model.live is not None:
         return work()
-    with tempfile.TemporaryDirectory() as folder:
-        (task := Path(folder, "task")).write_bytes(pickle.dumps(work))
-        if status := subprocess.run(**child_calling(do_task, task)).returncode:
+    with tempfile.TemporaryFile() as task:  # it has no name, so nothing is left of it however this process ends
+        _store(task.fileno(), work)
+        if status := subprocess.run(**child_calling(do_task), stdin=task).returncode:
             raise NetconvError(f"--vs {peer.engine} has ended with the status {status}. Leave that engine out.")
-        outcome: Result = pickle.loads(task.read_bytes())
+        outcome: Result = _stored(task.fileno())
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
 
-def do_task(path: str) -> None:
-    """What the child does."""
+def do_task() -> None:
+    """What the child does. Its standard input is a file that holds the work, and then the outcome."""
     try:
-        outcome = pickle.loads(Path(path).read_bytes())()
+        outcome = _stored(sys.stdin.fileno())()
     except Exception as error:
         outcome = error
     except KeyboardInterrupt:  # the parent has it too
         return
-    Path(path).write_bytes(pickle.dumps(outcome))
+    _store(sys.stdin.fileno(), outcome)
+
+
+def _store(descriptor: int, value: object) -> None:
+    with open(descriptor, "wb", closefd=False) as file:
+        file.seek(0)
+        pickle.dump(value, file)
+
+
+def _stored(descriptor: int) -> Any:
+    with open(descriptor, "rb", closefd=False) as file:
+        file.seek(0)
+        return pickle.load(file)
 
 
 def _use_here(peer: Peer, example: Mapping[str, Array], use: Callable[[Run], Result], sizes_vary: bool) -> Result:

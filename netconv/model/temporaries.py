@@ -46,9 +46,14 @@ def _cleaning_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _clean_and_end(number: int, _frame: object) -> None:
+def remove_temporaries() -> None:
+    """For a process that is about to end without running its `finally` blocks."""
     for path in list(_in_use):
         _remove(path)
+
+
+def _clean_and_end(number: int, _frame: object) -> None:
+    remove_temporaries()
     signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
     os._exit(128 + number)  # a container's first process outlives a signal that it does not handle

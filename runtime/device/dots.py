@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import platform
 import subprocess
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,8 +73,7 @@ def _tried(device: "Device", family: Family, lanes: int) -> Dots:
 
 def _is_sound_in_child(device: "Device", family: Family, lanes: int, spelling: str) -> bool:
     child = child_calling(report, device.index, family, lanes, spelling)
-    with tempfile.TemporaryDirectory() as folder:  # for any core dump
-        said = subprocess.run(**child, capture_output=True, cwd=folder, timeout=_PATIENCE).stdout
+    said = subprocess.run(**child, capture_output=True, timeout=_PATIENCE).stdout
     if device.identity.encode() not in said.replace(b"\r", b""):
         raise _NoAnswerError
     return bool(said.split()[-1] == b"sound")

@@ -1,17 +1,16 @@
 """Child processes: for work that may end a process, and for builds, since drivers compile one program at a time."""
 
 import contextlib
-import json
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from netconv.model.cores import usable_cores
 from netconv.runtime.cache_folder import cache_folder, write_whole
+from netconv.runtime.device import child
 from netconv.runtime.device.opencl import cl
 
 if TYPE_CHECKING:
@@ -23,11 +22,12 @@ _PATIENCE = 120  # seconds
 
 
 def child_calling(function: Callable[..., object], *arguments: object) -> dict[str, Any]:
-    """Keywords for `subprocess`. The function gets the arguments as text."""
-    code = f"import sys; from {function.__module__} import {function.__name__} as call; call(*sys.argv[1:])"
+    """Keywords for `subprocess`. The function gets the arguments as text. The child ends when this process does."""
+    python = [sys.executable, "-P", "-c", f"import {child.__name__} as child; child.main()"]
+    call = os.getpid(), function.__module__, function.__name__, *arguments
     paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     paths["NETCONV_CACHE_DIR"] = os.path.abspath(cache_folder())
-    return {"args": [sys.executable, "-c", code, *map(str, arguments)], "env": os.environ | paths}
+    return {"args": [*python, *map(str, call)], "env": os.environ | paths}
 
 
 @contextlib.contextmanager
@@ -42,7 +42,7 @@ def built_side_by_side(device: "Device", sources: Sequence[str]) -> Iterator[Ite
 
     def in_order() -> Iterator[str]:
         own = set()
-        for source in _claimed(folder, missing) if helpers else missing:
+        for source in _claimed(queue.fileno(), width) if helpers else missing:
             own.add(source)
             yield source
         for helper in helpers if len(own) < len(missing) else ():
@@ -54,31 +54,38 @@ def built_side_by_side(device: "Device", sources: Sequence[str]) -> Iterator[Ite
         with contextlib.suppress(OSError):
             if count > 0:
                 write_whole(cache_folder() / "programs" / "writable", b"")  # or they would build for nothing
-                folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-                (folder / "sources.json").write_text(json.dumps(missing))
-                quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+                # The file has no name, so nothing is left of it however this process ends.
+                queue = cleanup.enter_context(tempfile.TemporaryFile())
+                width = _fill(queue.fileno(), missing)
+                quiet: dict[str, Any] = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
                 for _ in range(count):
-                    helper = subprocess.Popen(**child_calling(help_build, device.index, folder), **quiet, cwd=folder)
+                    helper = subprocess.Popen(**child_calling(help_build, device.index, width), stdin=queue, **quiet)
                     helpers.append(cleanup.enter_context(helper))
                     cleanup.callback(helper.kill)
         yield in_order()
 
 
-def _claimed(folder: Path, sources: Sequence[str]) -> Iterator[str]:
-    """Only one process can make a folder, and so each source goes to one."""
-    for number, source in enumerate(sources):
-        try:
-            (folder / str(number)).mkdir()
-        except OSError:
-            continue
-        yield source
+def _fill(queue: int, sources: Sequence[str]) -> int:
+    """Writes the sources as records of one width, and returns that."""
+    records = [source.encode() for source in sources]
+    width = max(map(len, records))
+    with open(queue, "wb", closefd=False) as file:
+        file.writelines(record.ljust(width, b"\0") for record in records)
+    os.lseek(queue, 0, os.SEEK_SET)
+    return width
 
 
-def help_build(index: str, folder: str) -> None:
+def _claimed(queue: int, width: int) -> Iterator[str]:
+    """The processes share the file's position, and so each record goes to one."""
+    while record := os.read(queue, width):
+        yield record.rstrip(b"\0").decode()
+
+
+def help_build(index: str, width: str) -> None:
     from netconv.runtime.device.devices import find_device
 
     programs = find_device(index).programs
-    for source in _claimed(Path(folder), json.loads(Path(folder, "sources.json").read_text())):
+    for source in _claimed(sys.stdin.fileno(), int(width)):
         with contextlib.suppress(cl.Error):
             programs.get(source)
     os._exit(0)  # the parent is waiting, and a driver is slow to unload
