@@ -17,12 +17,13 @@ from netconv.model.graph import Model
 from netconv.model.signature import input_types
 from netconv.model.stages.cutting import cut_into_stages
 from netconv.model.stages.program import Stage
-from netconv.model.states import check_state, starting_shapes, stays_as_it_was
+from netconv.model.states import check_state, starting_shapes, unchanged_marks
 from netconv.model.types import Array, Shape, TensorType, static_shape
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.execution.course import Course, Runnable, Staged
 from netconv.runtime.execution.plan import MOST_PLANS, Plan
+from netconv.runtime.execution.range_flags import NO_FINDINGS, Findings
 from netconv.runtime.execution.stage_plans import StagePlans
 from netconv.runtime.execution.state import DeviceState, Held
 from netconv.runtime.execution.values import Mover, Value, Weights
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 MOST_FIXED_BATCHES = 2
 
 Meanwhile = Callable[[], object] | None
+_Attempt = tuple[Runnable, dict[str, Any], Callable[[], None]]  # what ran, its outputs, and what advances the state
 
 
 class Engine:
@@ -59,19 +61,34 @@ class Engine:
         self.last_run: Runnable | None = None
         self.pairs = {} if isinstance(options.state, str) else dict(options.state)
         self.state = DeviceState(device)
-        self._out_of_range: set[str] = set()  # the layers that a notice has named
+        self._noticed: set[str] = set()
         self._input_types = input_types(model)
-        self._plans: list[Plan] = []  # of a model of one stage, the most recently used first
         self._batches: set[Hashable] = set()
         program = cut_into_stages(model, LOWERINGS)
         self._staged = Staged(model, program, Weights(model), device) if program else None
+        self._unchanged = unchanged_marks(model, self.pairs) if program else {}
         self._mover = Mover(device, may_borrow=selector.target.family == "cpu")
-        self._stage_plans = self._new_stage_plans(selector.tuned)
+        self._forget_plans()
         self._runs = 0  # since the last reset, each with draws of its own
 
     @property
     def selector(self) -> Selector:
         return self.planner.selector
+
+    @property
+    def _plans(self) -> list[Plan]:
+        """Of a model of one stage, the most recently used first."""
+        return self._whole_plans[self.planner.isolates]
+
+    @property
+    def _stage_plans(self) -> StagePlans:
+        return self._plans_of_stages[self.planner.isolates]
+
+    def _forget_plans(self) -> None:
+        """Inputs with outliers have plans of their own, so that they do not slow the others."""
+        self._whole_plans: dict[bool, list[Plan]] = {False: [], True: []}
+        self._plans_of_stages = {isolates: self._new_stage_plans(self.selector.tuned) for isolates in (False, True)}
+        self.last_run = None
 
     def for_model(self, model: Model, shares_weights: bool) -> "Engine":
         """An untuned engine with these settings, for another conversion. The two may share equally named weights."""
@@ -82,39 +99,74 @@ class Engine:
 
     def in_float32(self) -> "Engine":
         other = Engine(self.model, self.device, self.selector, replace(self.options, precision="fp32", keep_fp32=()))
-        other._runs = self._runs
+        other._runs, other.planner.isolates = self._runs, self.planner.isolates
         return other
 
     def reset(self) -> None:
         self.state.clear()
         self._runs = 0
 
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that takes back the next run, if that is still the last."""
+        runs, restore = self._runs, self.state.checkpoint()
+
+        def take_back() -> None:
+            if self._runs == runs + 1:
+                self._runs = runs
+                restore()
+
+        return take_back
+
     def run(self, inputs: Mapping[str, Any], meanwhile: Meanwhile = None) -> dict[str, Any]:
+        """A run whose results cannot be trusted is repeated with safer plans, before it changes the state."""
         self._runs += 1
+        self.planner.isolates = False
         meanwhile, has_made_room = meanwhile and cache(meanwhile), False  # once, however many tries it takes
         while True:
             try:
                 with device_faults("running the model"):
-                    done, outputs = (self._run_stages if self._staged else self._run_whole)(inputs, meanwhile)
-                break
+                    done, outputs, commit = (self._run_stages if self._staged else self._run_whole)(inputs, meanwhile)
+                    if done.findings is NO_FINDINGS or not self._avoid(done.findings):
+                        commit()
+                        self.last_run = done
+                        return outputs
+                done.let_arrays_go()
+                continue
             except KernelError as error:
                 self.planner.give_way(error)
             except OutOfMemoryError:
                 if has_made_room:
                     raise
                 has_made_room = True
-            self._plans, self._stage_plans, self.last_run = [], self._new_stage_plans(self.selector.tuned), None
+            self._forget_plans()
             gc.collect()  # plans refer to themselves, and hold their buffers until then
-        self.last_run, self.first_overflow = done, self.first_overflow or done.first_overflow
-        for problem, layer in (("overflows", done.first_overflow), ("underflows", done.first_underflow)):
-            if layer is not None and layer not in self._out_of_range:
-                self._out_of_range.add(layer)
-                flag = shlex.quote(f"--keep-fp32={layer}")
-                log.warning(f"Layer {layer!r} {problem} half precision, so the outputs may be wrong. Add {flag}.")
-        return outputs
+
+    def _avoid(self, findings: Findings) -> bool:
+        """Changes later plans so that they avoid the first problem. False if there is none that they can."""
+        if (layer := findings.overflow or findings.underflow) and self.planner.half:
+            problem, flag = "overflows" if findings.overflow else "underflows", shlex.quote(f"--keep-fp32={layer.name}")
+            self._notice(f"Layer {layer.name!r} {problem} half precision, so it runs in float32, as with {flag}.")
+            self.first_overflow = self.first_overflow or (layer.name if findings.overflow else None)
+            self.planner.widen(layer)
+            self._forget_plans()
+            return True
+        if not (layer := findings.mixing):
+            return False
+        opening = f"Layer {layer.name!r} has met a NaN, an infinity or an outlier"
+        if self.planner.isolates:
+            self._notice(f"{opening}, which the kernel that --kernel asks for spreads to nearby outputs.")
+            return False
+        self._notice(f"{opening}. Such an input runs again, on slower kernels that keep it from nearby outputs.")
+        self.planner.isolates = True
+        return True
+
+    def _notice(self, text: str) -> None:
+        if text not in self._noticed:
+            self._noticed.add(text)
+            log.warning(text)
 
     def let_arrays_go(self) -> None:
-        """Those of the last run, which would be kept for running again."""
+        """Drops the references to the last run's arrays, which would be kept for running again."""
         if done := self._plans[0] if self._plans else self.last_run:
             done.let_arrays_go()
 
@@ -159,14 +211,14 @@ class Engine:
         if all(name in inputs or name in self.state.held for name in self.pairs):
             return inputs
         if self.model.states:
-            self._start_own_state()
+            self.start_own_state()
             return inputs
         shapes = {name: held.shape for name, held in self.state.held.items()}
         shapes |= {name: array.shape for name, array in inputs.items() if isinstance(array, np.ndarray)}
         starts = starting_shapes(self.model, self.pairs, shapes, self.planner.output_shapes)
         return {**inputs, **{name: np.zeros(shape, self._input_types[name].dtype) for name, shape in starts.items()}}
 
-    def _start_own_state(self) -> None:
+    def start_own_state(self) -> None:
         for tensor in self.model.graph.inputs:
             if (own := self.model.states.get(tensor.name)) and tensor.name not in self.state.held:
                 zeros = np.zeros(static_shape(tensor.shape) or (), tensor.dtype)
@@ -181,11 +233,9 @@ class Engine:
 
     # A model of one stage.
 
-    def _run_whole(self, inputs: Mapping[str, Array], meanwhile: Meanwhile) -> tuple[Runnable, dict[str, Any]]:
+    def _run_whole(self, inputs: Mapping[str, Array], meanwhile: Meanwhile) -> _Attempt:
         plan, state = self._ready_for(inputs)
-        outputs = plan.run(inputs, meanwhile)
-        self.state.commit(state)
-        return plan, outputs
+        return plan, plan.run(inputs, meanwhile), partial(self.state.commit, state)
 
     def _read(self, inputs: Mapping[str, Array], name: str) -> Array:
         if name == RANDOM_KEY:
@@ -198,7 +248,7 @@ class Engine:
         shapes |= {name: array.shape for name, array in inputs.items()}
         facts = InputFacts(shapes, partial(self._read, inputs))
         plan = next((plan for plan in self._plans if plan.resize(facts)), None) or self._add_plan(facts, inputs)
-        self._plans = [plan, *(other for other in self._plans if other is not plan)][:MOST_PLANS]
+        self._plans[:] = [plan, *(other for other in self._plans if other is not plan)][:MOST_PLANS]
         return plan, self.state.attach(plan, inputs)
 
     def _add_plan(self, facts: InputFacts, given: Mapping[str, Array]) -> Plan:
@@ -217,7 +267,7 @@ class Engine:
 
     # A model of several.
 
-    def _run_stages(self, inputs: Mapping[str, Any], meanwhile: Meanwhile) -> tuple[Runnable, dict[str, Any]]:
+    def _run_stages(self, inputs: Mapping[str, Any], meanwhile: Meanwhile) -> _Attempt:
         given = self._with_state(inputs)
         course = self._course(given, lambda turns: self._stage_plans, meanwhile, repeatable=False)
         if self.last_run is None and (self.options.kernels or self.options.local_sizes):
@@ -227,12 +277,11 @@ class Engine:
         outputs, after = course.download(without=[*self.pairs.values()]), {}
         for name, output in self.pairs.items():
             value = course.results.get(output)
-            if not isinstance(value, Value) or stays_as_it_was(name, value.shape):
+            if not isinstance(value, Value) or value.shape in self._unchanged.get(name, ()):
                 value = given[name] if isinstance(given[name], Value) else Value.of(given[name])
             check_state(self.model, name, output, TensorType.of(value))
             after[name] = self._mover.owned(value)
-        self.state.hold(after)
-        return course, outputs
+        return course, outputs, partial(self.state.hold, after)
 
     def _with_state(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         inputs = self._with_first_state(inputs)

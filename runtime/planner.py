@@ -22,7 +22,7 @@ from netconv.runtime.input_sizes import InputFacts
 from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.faults import KernelError
-from netconv.runtime.planning.layer_work import NO_PROBE, Probe
+from netconv.runtime.planning.layer_work import NO_PROBE, LayerWork, Probe
 from netconv.runtime.planning.precision import half_tensors
 from netconv.runtime.planning.schedule import Schedule, make_schedule
 from netconv.runtime.planning.selection import Selector
@@ -36,6 +36,9 @@ class Planner:
     def __init__(self, model: Model, device: Device, selector: Selector, options: RuntimeOptions) -> None:
         self._model, self._device, self._options, self.selector = model, device, options, selector
         self.half = half_tensors(model, frozenset(options.keep_fp32)) if options.precision == "fp16" else frozenset()
+        self.widened: list[str] = []  # the layers that did not fit half precision, and so have left it
+        self.isolates = False  # as in `Target`
+        self._kept = set(options.keep_fp32)
         self.weights: WeakValueDictionary[Hashable, Uploaded] = WeakValueDictionary()
         self._binder = Binder(model, LOWERINGS)
 
@@ -52,7 +55,8 @@ class Planner:
         def scheduled(trace: Trace) -> Schedule:
             value = partial(facts.traced_value, trace, is_counted=not stage.is_whole)
             binding = self._binder.bind_stage(stage, inputs(trace), value)
-            schedule = make_schedule(self._model, binding, replace(self.selector, tuned=tuned), self.half, probe, pairs)
+            selector = replace(self.selector, tuned=tuned, target=replace(self.selector.target, isolates=self.isolates))
+            schedule = make_schedule(self._model, binding, selector, self.half, probe, pairs)
             for name, output in (pairs or {}).items():
                 check_state(self._model, name, output, TensorType.of(schedule.states[name].after))
             trace.close()
@@ -72,6 +76,13 @@ class Planner:
 
     def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         return {name: tensor.shape for name, tensor in self._binder.bind(shapes).tensors.items()}
+
+    def widen(self, layer: LayerWork) -> None:
+        """Later plans store this layer's results as float32. If its names do not achieve that, they store all so."""
+        self._kept.update(layer.names)
+        half = half_tensors(self._model, self._kept)
+        self.half = half if half < self.half else frozenset()
+        self.widened.append(layer.name)
 
     def give_way(self, error: KernelError) -> None:
         """Later plans avoid the kernels that have failed."""

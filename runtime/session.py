@@ -111,6 +111,11 @@ class Session:
         """Those that `run` returns."""
         return list(self._ports[1])
 
+    @property
+    def widened(self) -> list[str]:
+        """The layers that have left half precision for float32, since their values did not fit it in some run."""
+        return list(self._engine.planner.widened)
+
     @explaining_misuse
     def run(self, inputs: Any) -> dict[str, Array]:
         """Outputs by name, without those of the state. A state that is given is set, and any other carries over.
@@ -135,11 +140,18 @@ class Session:
 def _run(
     session: Session, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None
 ) -> dict[str, Array]:
-    with device_faults("running the model"), locked_engine(session) as engine:
-        try:
-            return engine.run(checked_inputs(engine.model, inputs, optional=engine.pairs), meanwhile)
-        finally:
-            engine.let_arrays_go()
+    take_back = None
+    try:
+        with device_faults("running the model"), locked_engine(session) as engine:
+            take_back = engine.checkpoint()
+            try:
+                return engine.run(checked_inputs(engine.model, inputs, optional=engine.pairs), meanwhile)
+            finally:
+                engine.let_arrays_go()
+    except BaseException:  # Ctrl-C may come after the state has advanced, and the caller then gets no outputs
+        if take_back:
+            take_back()
+        raise
 
 
 @contextmanager

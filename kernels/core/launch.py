@@ -39,10 +39,10 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-# Stands for the integer in which a launch records how its values fit the half that they are stored as, and whether
-# an index was out of range.
+# Stands for the integer in which a launch records how its values fit the half that they are stored as, whether an
+# index was out of range, and whether an outlier has reached outputs that do not depend on it.
 RANGE_FLAGS = View.empty((), INT32)
-OVERFLOWED, KEPT, LOST, FAILED = 1, 2, 4, 8
+OVERFLOWED, KEPT, LOST, FAILED, MIXED = 1, 2, 4, 8, 16
 # What makes a source compute in double: its types, the suffixes of its literals, and those of OpenCL's constants.
 _SINGLE = re.compile(r"(?<!_type )\bfloat\b|(?<=\d)f\b|(?<=[A-Z\d])_F\b")
 _SAMPLED_VALUES = 2048
@@ -165,6 +165,11 @@ class Call:
             self.fix(OVERFLOWED=OVERFLOWED, KEPT=KEPT, LOST=LOST)
             self.give(SAMPLED=(2**31 - 1) // ceil_div(output.view.size, _SAMPLED_VALUES))
         self._context["store"] = self._epilogue(output, "t", vectors and self.lanes > 1)
+
+    def report_mixing(self) -> None:
+        """Defines REPORT_MIXING, with which a kernel asks for the run to be repeated on kernels that do not mix."""
+        self.tensor("range", RANGE_FLAGS, written=True)
+        self.fix(REPORT_MIXING=f"atomic_or(range, {MIXED})")
 
     def inner_output(self, output: Output, name: str = "INNER", *, vectors: bool = True) -> None:
         """Defines FINISH_`name`(variable, index, ...) for a layer in the middle of a kernel. It stores nothing."""

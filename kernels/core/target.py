@@ -51,6 +51,8 @@ class Target:
     busy_items: int = 1  # work-items that keep the whole device computing
     largest_buffer: int = 2**31 - 1
     divides_exactly: bool = field(default=True, repr=False)
+    # For an input with outliers. No output may then be computed from values outside its own window and group.
+    isolates: bool = field(default=False, repr=False)
     # Finding them takes seconds the first time, so it waits for a model that needs them.
     find_dots: Callable[[Family, int], Dots] = field(default=plain_dots, repr=False, compare=False)
 

@@ -19,6 +19,7 @@ class Variant(ABC, Generic[ProblemT]):
     family: ClassVar[Family | None] = None  # None suits both
     is_fallback: ClassVar[bool] = False  # chosen only if every other variant refuses
     takes_float64: ClassVar[bool] = False
+    mixes_pixels: ClassVar[bool] = False  # so that a float's rounding error reaches outputs outside its windows
 
     def for_integers(self) -> Self:
         """The same convolution or product on quantized operands."""

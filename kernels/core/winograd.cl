@@ -49,6 +49,27 @@
 #define COLUMN(i) patch[i][j]
 #define ROW(j) patch[i][j]
 
+// Each output of a patch has the rounding errors of its largest input, also if that lies outside its window. A patch
+// is reported if it is not finite, or if it has a large value that is FAR times others.
+#define FAR 1024.0f
+#define SQUARES(count) vec squares = 0.0f; EACH(i, count) EACH(j, count) squares += patch[i][j] * patch[i][j];
+{% if lanes > 1 %}
+// By the outputs: at some pixel, all channels are small.
+#define WATCH_OUTPUTS { \
+  SQUARES(OUTS) \
+  if (!all(squares < 256.0f * 256.0f)) { \
+    const float least = sqrt({% for i in range(lanes) %}squares.s{{ "%x" % i }}{{ "" if loop.last else " + " }}{% endfor %}) / (2 * FAR); \
+    EACH(i, OUTS) EACH(j, OUTS) if (oh + i < OUT_H && ow + j < OUT_W && !any(fabs(patch[i][j]) > least)) REPORT_MIXING; } }
+{% endif %}
+// By one channel of the inputs, of which a few may be small by chance, and any number zero.
+#define WATCH_INPUTS { \
+  SQUARES(SIDE) \
+  if (!(squares < FAR * FAR)) { \
+    const float least = sqrt(squares) / (2 * FAR); \
+    int small = 0; \
+    EACH(i, SIDE) EACH(j, SIDE) small += patch[i][j] != 0.0f && fabs(patch[i][j]) < least; \
+    if (small > 5 || !(least < FAR)) REPORT_MIXING; } }
+
 // Patches are numbered across the batch.
 #define LOCATE(index) \
   const int ow = (index) % PATCHES_W * OUTS, oh = (index) / PATCHES_W % PATCHES_H * OUTS, n = (index) / PATCHES_W / PATCHES_H;

@@ -53,6 +53,12 @@ KERNEL void conv_direct(PARAMETERS) {
           }
         }
 
+#ifdef REPORT_MIXING
+      // Narrow groups share a vector, with zero weights between them. A NaN or an infinity crosses those.
+      vec total = sum[0][0];
+      EACH_ROW EACH_VECTOR if (r + v) total += sum[r][v];
+      if (!all(fabs(total) < INFINITY)) REPORT_MIXING;
+#endif
       EACH_VECTOR if (channel + v * LANES < WIDTH)  // storing the last pixel again is cheaper than a test of each
         EACH_ROW STORE(sum[r][v], n[r], od[r], oh[r], ow[r], group, channel + v * LANES)
     }

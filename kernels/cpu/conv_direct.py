@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from netconv.kernels.core.launch import Launch
-from netconv.kernels.core.problems import Conv
+from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import describe_window, packing_refusal
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
@@ -36,7 +36,7 @@ class DirectConv(Variant[Conv]):
         }
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        problem = fill_lanes(problem, target)
+        given, problem = problem, fill_lanes(problem, target)
         groups, inputs = problem.groups, problem.w.shape[-1]
         outputs = problem.w.shape[0] // groups
         operands, panel = operands_of(problem, target), tile[1] * target.lanes
@@ -45,6 +45,8 @@ class DirectConv(Variant[Conv]):
         copies += operands.padding(call, inputs)
         w, packing = packed(operands.weights(call, problem.w.split(0, groups, outputs), panel), panel, target)
         call.tensor("w", w, "")
+        if problem is not given and not isinstance(problem, IntegerConv):
+            call.report_mixing()
         call.output(problem.output.map(lambda view: view.reshape((*view.shape[:-1], groups, outputs))))
         call.width(outputs, is_static=True)
         describe_window(call, problem)

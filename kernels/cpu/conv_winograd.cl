@@ -79,6 +79,9 @@ KERNEL void conv_winograd(PARAMETERS) {
           TRANSFORM_OUTPUT(ROW)
         }
         EACH(j, OUTS) TRANSFORM_OUTPUT(COLUMN)
+#ifdef REPORT_MIXING
+        if (v == 0) WATCH_OUTPUTS  // an input reaches all channels of its group, so one vector of them shows it
+#endif
 {% if inner %}
         EACH(i, OUTS / 2) EACH(j, OUTS / 2)
           if (oh + 2 * i + 1 < OUT_H && ow + 2 * j + 1 < OUT_W) {

@@ -31,6 +31,7 @@ class WinogradConv(Variant[Conv]):
     name = "conv_winograd"
     solves = Conv
     family = "cpu"
+    mixes_pixels = True
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
         if refusal := winograd_refusal(problem, target):
@@ -68,6 +69,7 @@ class PooledWinogradConv(Variant[ConvPool]):
     name = "conv_winograd_pool"
     solves = ConvPool
     family = "cpu"
+    mixes_pixels = True
 
     def refusal(self, problem: ConvPool, target: Target) -> str | None:
         pool = problem.second
@@ -122,6 +124,7 @@ def _launches(call: Call, problem: Conv, target: Target, tile: Tile, **context: 
     else:
         w, before = winograd_weights(patches, panel, target)
         padding = zeros(x.shape[-1], x.dtype)
+        call.report_mixing()
     blocks = w.shape[0] * w.shape[1]
     chunk, workers = _division(patches, target, rows, blocks)
     jobs, pitch = ceil_div(patches.count, chunk) * blocks, operands.words_in(round_up(x.shape[-1], target.lanes))

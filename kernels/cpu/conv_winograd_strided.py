@@ -25,6 +25,7 @@ class StridedWinogradConv(Variant[Conv]):
     name = "conv_winograd_strided"
     solves = Conv
     family = "cpu"
+    mixes_pixels = True
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
         window = problem.window

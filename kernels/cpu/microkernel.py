@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from netconv.kernels.core.launch import Call
-from netconv.kernels.core.problems import Conv
+from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile
 from netconv.kernels.core.view import View
@@ -55,10 +55,11 @@ def packing_cycles(weights: View, stored: int) -> float:
 
 
 def fill_lanes(problem: Conv, target: Target) -> Conv:
-    """Joins groups that are narrower than a vector, with zero weights between them."""
+    """Joins groups that are narrower than a vector, with zero weights between them. A NaN would cross those."""
     outputs, inputs = problem.w.shape[0] // problem.groups, problem.w.shape[-1]
     joined = math.gcd(problem.groups, max(1, target.lanes // outputs))
-    if joined == 1 or inputs == 1 or not problem.w.is_constant:
+    is_kept_apart = target.isolates and not isinstance(problem, IntegerConv)
+    if joined == 1 or inputs == 1 or not problem.w.is_constant or is_kept_apart:
         return problem
 
     def spread(values: Array) -> Array:

@@ -24,6 +24,7 @@ class GemmWinogradConv(Variant[Conv]):
     name = "conv_winograd_gemm"
     solves = Conv
     family = "gpu"
+    mixes_pixels = True
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
         if refusal := winograd_refusal(problem, target):
@@ -50,6 +51,7 @@ class GemmWinogradConv(Variant[Conv]):
         before, after = (Call(template, target, lanes=1) for template in ("winograd_input", "winograd_output"))
         before.tensor("x", problem.x, "ndhwc")
         before.tensor("inputs", products.a.at(0, 0), ["position", "patch"], written=True)
+        before.report_mixing()
         after.tensor("sums", products.output.view.at(0, 0), ["position", "patch"])
         after.output(problem.output)
         transforms = []

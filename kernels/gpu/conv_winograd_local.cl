@@ -24,6 +24,7 @@ KERNEL __attribute__((reqd_work_group_size(256, 1, 1))) void conv_winograd_local
       const bool inside = (uint)ih < IN_H & (uint)iw < IN_W & slab + c < INPUTS;
       patch[i][j] = inside ? READ(x, n * x_n + ih * x_h + iw * x_w + (slab + c) * x_c) : 0.0f;
     }
+    if (block == 0) WATCH_INPUTS
     EACH(j, SIDE) TRANSFORM_INPUT(COLUMN)
     EACH(i, SIDE) {
       TRANSFORM_INPUT(ROW)

@@ -17,6 +17,7 @@ class LocalWinogradConv(Variant[Conv]):
     name = "conv_winograd_local"
     solves = Conv
     family = "gpu"
+    mixes_pixels = True
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
         if not target.prefers_local_memory or target.largest_group < _ITEMS or target.local_bytes < _LOCAL_BYTES:
@@ -37,6 +38,7 @@ class LocalWinogradConv(Variant[Conv]):
         call.tensor("x", problem.x, "ndhwc")
         call.tensor("w", w, "")
         call.output(problem.output)
+        call.report_mixing()
         patches.describe(call)
         call.give(INPUTS=problem.w.shape[-1], CHANNELS=problem.w.shape[0], BLOCKS=w.shape[1])
         return [*packing, call.launch(_groups(patches) * _ITEMS, group=(_ITEMS,))]

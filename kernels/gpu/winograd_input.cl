@@ -10,6 +10,7 @@ KERNEL void winograd_input(PARAMETERS) {
     const int ih = oh - PAD_H + i, iw = ow - PAD_W + j;
     patch[i][j] = (uint)ih < IN_H & (uint)iw < IN_W ? READ(x, n * x_n + ih * x_h + iw * x_w + c * x_c) : 0.0f;
   }
+  WATCH_INPUTS
   EACH(j, SIDE) TRANSFORM_INPUT(COLUMN)
   EACH(i, SIDE) {
     TRANSFORM_INPUT(ROW)

@@ -50,6 +50,7 @@ class Benchmark(Shown, Times):
     model: str
     device: str
     precision: str
+    widened: list[str]  # the layers that left half precision for float32
     warmup: int
     peers: list[PeerTimes]
     iters: int | None = None

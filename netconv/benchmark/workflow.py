@@ -121,4 +121,5 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
 
 def conditions(case: Case, session: Session) -> dict[str, Any]:
     with locked_engine(session) as engine:
-        return {"model": case.name, "device": str(engine.device), "precision": engine.options.precision}
+        precision = {"precision": engine.options.precision, "widened": session.widened}
+        return {"model": case.name, "device": str(engine.device), **precision}

@@ -54,7 +54,8 @@ def run(
     classes = top_classes(*next(iter(results.items())), top or _USUAL_TOP, labels) if top or labels else None
     if as_json:
         listed = [{"name": name, "dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()]
-        print_json({"outputs": listed, "file": output and str(output), "top": classes, "input_files": files})
+        found = {"outputs": listed, "file": output and str(output), "top": classes, "input_files": files}
+        print_json(found | {"widened": session.widened})
         return
     print_table(
         ["output", "type", "shape", "min>", "max>"],

@@ -2,10 +2,9 @@
 
 import contextlib
 import logging
-import math
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from netconv.model.errors import NetconvError, abridged, suggestion
 from netconv.model.graph import Model
@@ -56,9 +55,22 @@ def state_pairs(model: Model, wanted: Mapping[str, str] | str | None) -> dict[st
     return pairs
 
 
-def stays_as_it_was(name: str, next_shape: Shape) -> bool:
-    """A merged decoder says so of the encoder's cache with an empty output."""
-    return "encoder" in name and not math.prod(next_shape)
+def unchanged_marks(model: Model, pairs: Mapping[str, str]) -> dict[str, set[Shape]]:
+    """For each state, the shapes of its output that say that it stays as it was.
+
+    A merged decoder says so of its encoder's cache, with an empty constant from the branch that only reads the cache.
+    A state that some layer appends to is a cache that grows, which such a constant empties.
+    """
+    operations = list(model.operations()) if pairs else []
+    empty = {name: {values.shape} for name, values in model.constants().items() if not values.size}
+    copies = {op.outputs[0]: op.inputs[0] for op in operations if op.op == "Identity"}
+    results = dict(empty)
+    for choice in (operation for operation in operations if operation.op == "If"):
+        for name, *given in zip(choice.outputs, *(body.outputs for body in choice.subgraphs.values()), strict=False):
+            results[name] = {shape for own in given for shape in empty.get(copies.get(own, own), ())}
+    appended = {copies.get(name, name) for op in operations if op.op == "Concat" for name in op.inputs}
+    appended |= {name for op in operations if op.op == "Attention" for name in op.inputs[4:6]}
+    return {n: results.get(copies.get(output, output), set()) for n, output in pairs.items() if n not in appended}
 
 
 def check_state(model: Model, name: str, output: str, kind: TensorType) -> None:
@@ -130,11 +142,15 @@ def starting_shapes(
     ]
     named: dict[Dimension, Dimension] = {dim: extent for dim, extent in given if dim is not None}
     dims: dict[str, list[Dimension]] = {}
+    doubtful: dict[Dimension, list[tuple[str, int]]] = {}  # the axes that may grow, by their name or else their number
     for name in (name for name in pairs if name not in known):
         if (declared := tensors[name].shape) is None or pairs[name] == name:
             raise input_error(model, f"The state {name!r} has no value yet. Give it as an input once.")
-        axis = growing_axis(tensors[name])
-        dims[name] = [0 if a == axis else named.get(dim, dim) for a, dim in enumerate(declared)]
+        growing = growing_axis(tensors[name])
+        dims[name] = [0 if axis == growing else named.get(dim, dim) for axis, dim in enumerate(declared)]
+        for axis, dim in enumerate(declared if growing is None else ()):
+            if not isinstance(dim, int):
+                doubtful.setdefault(dim or axis, []).append((name, axis))
     batch = next((shape[0] for name, shape in known.items() if shape and has_batch(model, name)), 1)
 
     def filled(first: int, rest: int) -> dict[str, Shape]:
@@ -143,6 +159,14 @@ def starting_shapes(
             for name, own in dims.items()
         }
 
+    # Other layers may stand between a cache and its Concat. It then shows by growing from nothing, with whole outputs.
+    all_but_the_first = [(name, axis) for places in doubtful.values() for name, axis in places if axis]
+    for axes in (*doubtful.values(), all_but_the_first):
+        trial = {n: tuple(0 if (n, a) in axes else e for a, e in enumerate(s)) for n, s in filled(batch, batch).items()}
+        with contextlib.suppress(NetconvError):
+            if axes and _grow(model, pairs, axes, results({**known, **trial})):
+                dims |= {n: [0 if (n, a) in axes else dim for a, dim in enumerate(own)] for n, own in dims.items()}
+
     open_axes = [(n, a) for n, own in dims.items() for a, dim in enumerate(own) if not isinstance(dim, int)]
     for extent in dict.fromkeys([batch, *(extent for _, extent in given), 1]) if open_axes else ():
         with contextlib.suppress(NetconvError):
@@ -150,3 +174,9 @@ def starting_shapes(
             if all(after[pairs[name]][axis : axis + 1] == (extent,) for name, axis in open_axes):
                 return filled(extent, extent)
     return filled(batch, 0)
+
+
+def _grow(model: Model, pairs: Mapping[str, str], axes: Sequence[tuple[str, int]], after: Mapping[str, Shape]) -> bool:
+    """Whether states that are empty along these axes give results that are not."""
+    outputs = [after[tensor.name] for tensor in model.graph.outputs if tensor.name not in pairs.values()]
+    return all(map(all, outputs)) and all(any(after[pairs[name]][axis : axis + 1]) for name, axis in axes)

@@ -10,7 +10,7 @@ import numpy as np
 from netconv.model.stages.program import Control, Program, Stage
 from netconv.model.types import BOOL, FLOAT32, INT64, Shape, TensorType
 from netconv.runtime.execution.sequences import STEPS, Operands, number_in
-from netconv.runtime.execution.values import Item, Mover, Value
+from netconv.runtime.execution.values import Item, Mover, Value, ValueSequence
 
 Scope = Mapping[str, Item]
 
@@ -118,9 +118,11 @@ def _scan(given: Operands, body: _Body) -> list[Item]:
 
 
 def _map(given: Operands, body: _Body) -> list[Item]:
-    rows = [item if isinstance(item, tuple) else (item,) * len(given.sequence()) for item in given.items]
+    rows: list[Sequence[Item]] = [
+        [*item] if isinstance(item, ValueSequence) else [item] * len(given.sequence()) for item in given.items
+    ]
     turns = [Operands(body.run(arguments, turn), {}, given.mover) for turn, arguments in enumerate(_in_step(rows))]
-    return [tuple(results.tensor(position) for results in turns) for position in range(len(body.graph.outputs))]
+    return [ValueSequence(results.tensor(position) for results in turns) for position in range(len(body.graph.outputs))]
 
 
 def _in_step(rows: Sequence[Sequence[Item]]) -> list[tuple[Item, ...]]:

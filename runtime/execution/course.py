@@ -12,8 +12,9 @@ from netconv.model.types import Array, Shape, TensorType
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.control import Interpreter, Scope
 from netconv.runtime.execution.plan import Plan
+from netconv.runtime.execution.range_flags import NO_FINDINGS
 from netconv.runtime.execution.stage_plans import StagePlans
-from netconv.runtime.execution.values import Item, Value
+from netconv.runtime.execution.values import Item, Value, ValueSequence
 from netconv.runtime.input_sizes import declared_labels
 from netconv.runtime.planning.layer_work import LayerWork, Probe
 from netconv.runtime.planning.schedule import Schedule, ScheduledLayer, Task
@@ -53,8 +54,7 @@ class Course:
         self._controls: dict[Control, None] = {}
         self.results: dict[str, Item] = {}
         self.probed: list[tuple[Shape, Mapping[str, Array]]] = []  # what each stage copied out, with its turns
-        self.first_overflow: str | None = None
-        self.first_underflow: str | None = None
+        self.findings = NO_FINDINGS
 
     def run(self, inputs: Mapping[str, Any], meanwhile: Callable[[], object] | None = None) -> dict[str, Any]:
         self.upload(inputs)
@@ -66,7 +66,7 @@ class Course:
         for tensor in self._model.graph.inputs:
             given = inputs.get(tensor.name, self._given.get(tensor.name))  # a state may be left out
             if isinstance(given, list):
-                given = tuple(map(Value.of, given))
+                given = ValueSequence(map(Value.of, given))
             elif given is not None and not isinstance(given, Value):
                 given = Value.of(given, declared_labels(tensor.shape, given.ndim, first_axis_varies=False))
             self._given[tensor.name] = given
@@ -77,8 +77,8 @@ class Course:
         def run_plan(plan: Plan, turns: Shape) -> None:
             if copied := plan.run({}, waiting.pop() if waiting else None):
                 self.probed.append((turns, copied))
-            self.first_overflow = self.first_overflow or plan.first_overflow
-            self.first_underflow = self.first_underflow or plan.first_underflow
+            if plan.findings is not NO_FINDINGS:
+                self.findings |= plan.findings
 
         self._go(run_plan)
         for left in waiting:
@@ -87,7 +87,7 @@ class Course:
     def download(self, without: Sequence[str] = ()) -> dict[str, Any]:
         copied = self._mover.copied_out
         return {
-            name: item and copied(item) if not isinstance(item, tuple) else list(map(copied, item))
+            name: list(map(copied, item)) if isinstance(item, ValueSequence) else item and copied(item)
             for name, item in self.results.items()
             if name not in without
         }

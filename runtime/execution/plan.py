@@ -6,19 +6,18 @@ from functools import cached_property
 
 import numpy as np
 
-from netconv.kernels.core.formula import Checked, walk
-from netconv.kernels.core.launch import FAILED, LOST, OVERFLOWED, RANGE_FLAGS
+from netconv.kernels.core.launch import RANGE_FLAGS
 from netconv.kernels.core.view import Storage, View
-from netconv.model.errors import NetconvError
 from netconv.model.sizes.size import sample_of
 from netconv.model.sizes.trace import Facts
-from netconv.model.types import INT32, Array, Shape
+from netconv.model.types import Array, Shape
 from netconv.runtime.device import clock
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl, is_out_of_memory
 from netconv.runtime.execution.allocation import Allocation, Place
 from netconv.runtime.execution.arguments import Arguments
 from netconv.runtime.execution.building import building
+from netconv.runtime.execution.range_flags import NO_FINDINGS, RangeFlags
 from netconv.runtime.execution.transfers import Transfers
 from netconv.runtime.execution.weights import Uploaded
 from netconv.runtime.options import RuntimeOptions
@@ -46,14 +45,11 @@ class Plan:
         with building(steps, device, options.progress, owner=self) as kernels:
             self.memory = Allocation(schedule, device, shared, self._borrowed | states | between)
         self._results: dict[str, Array] | None = None if self._borrowed else {}  # the outputs that kernels write
-        # Flags for each launch, where any narrows what it stores or checks an index.
-        self._no_flags = np.zeros(len(steps) * any(RANGE_FLAGS in launch.arguments for _, launch in steps), INT32)
-        self._range_flags = device.allocate(self._no_flags.nbytes, self._no_flags)
-        # The first layer whose values were too large for half, and too small, in the last run.
-        self.first_overflow: str | None = None
-        self.first_underflow: str | None = None
         self.tasks = [task for task, _ in steps]  # one for each launch
-        self._arguments = Arguments(kernels, schedule.tasks, self.memory, self._range_flags)
+        are_used = any(argument is RANGE_FLAGS for _, launch in steps for argument in launch.arguments)
+        self._flags = RangeFlags(device, self._transfers, self.tasks, are_used=are_used)
+        self.findings = NO_FINDINGS  # of the last run
+        self._arguments = Arguments(kernels, schedule.tasks, self.memory, self._flags.buffer)
         self._arguments.point_to(self.memory.places)
         self._sizes: list[object] | None = None  # that the memory and the arguments are for
         self._follow_sizes()
@@ -101,20 +97,16 @@ class Plan:
 
     def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
         """`meanwhile` is called while the device computes."""
-        flags = self._no_flags.copy()
         with self._finishing() as copies:
             self.enqueue_upload(self._queue, inputs, copies)
-            self._enqueue_write(self._queue, RANGE_FLAGS, (self._range_flags, 0), self._no_flags, copies)
+            self._flags.enqueue_clear(self._queue, copies)
             self._enqueue_launches()
             outputs = self.enqueue_outputs(self._queue, copies)
-            if flags.size:
-                copies.append(self._transfers.read(self._queue, RANGE_FLAGS.storage, (self._range_flags, 0), flags))
+            self._flags.enqueue_read(self._queue, copies)
             if meanwhile:
                 self._queue.flush()
                 meanwhile()
-        self.first_overflow = self.first_underflow = None
-        if flags.size and flags.any():
-            self._read_flags(flags)
+        self.findings = self._flags.findings()
         return outputs
 
     @contextmanager
@@ -127,17 +119,6 @@ class Plan:
                 raise self.memory.does_not_fit() from error
             raise
         self._transfers.deliver()
-
-    def _read_flags(self, flags: Array) -> None:
-        overflowed, lost, failed = (
-            self.tasks[hits.argmax()] if hits.any() else None
-            for hits in (flags & OVERFLOWED, flags == LOST, flags & FAILED)
-        )
-        self.first_overflow, self.first_underflow = (task.layer.name if task else None for task in (overflowed, lost))
-        if failed:
-            problems = {part.problem for part in walk(failed.problem.output.expression) if isinstance(part, Checked)}
-            problem = min(problems) if len(problems) == 1 else "an index is out of range. Check the model's inputs."
-            raise NetconvError(f"Layer {failed.layer.name!r} ({failed.layer.type}): {problem}")
 
     def for_each_plan(self, action: Callable[["Plan", int], object]) -> None:
         """As a `Course` has it."""
@@ -190,6 +171,7 @@ class Plan:
     def enqueue_launches(self, queue: cl.CommandQueue) -> Iterator[tuple[int, cl.Event]]:
         """Each with its number. Those of a loop come once for each turn."""
         launches = self.launches
+        self._flags.note_launches()
         for number in self._arguments.in_order():
             try:
                 event = cl.enqueue_nd_range_kernel(queue, *launches[number])

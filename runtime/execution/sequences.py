@@ -1,4 +1,4 @@
-"""Sequences and optionals, which the host keeps as tuples of tensors on the device. ValueError is the user's fault."""
+"""Sequences and optionals, which the host keeps as lists of tensors on the device. ValueError is the user's fault."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from netconv.runtime.execution.values import Item, Mover, Value
+from netconv.runtime.execution.values import Item, Mover, Value, ValueSequence
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Operands:
             raise ValueError(f"its input {position} is no tensor")
         return item
 
-    def sequence(self, position: int = 0) -> tuple[Value, ...]:
-        if not isinstance(item := self.item(position), tuple):
+    def sequence(self, position: int = 0) -> ValueSequence:
+        if not isinstance(item := self.item(position), ValueSequence):
             raise ValueError(f"its input {position} is no sequence")
         return item
 
@@ -53,21 +53,20 @@ def number_in(mover: Mover, item: Item) -> int:
 def _insert(given: Operands) -> Item:
     sequence = given.sequence()
     index = given.index(2, len(sequence), may_be_end=True)
-    return *sequence[:index], given.tensor(1), *sequence[index:]
+    return sequence.inserted(index, given.tensor(1))
 
 
 def _erase(given: Operands) -> Item:
-    sequence, index = given.sequence(), given.index(1, -1)
-    return sequence[:index] + sequence[index + 1 :]
+    return given.sequence().erased(given.index(1, -1))
 
 
 def _concatenate(given: Operands) -> Item:
     if not given.sequence():
         raise ValueError("its sequence is empty, so its output has no shape")
-    return given.mover.join(given.sequence(), given.attrs["axis"], as_new_axis=bool(given.attrs["new_axis"]))
+    return given.mover.join([*given.sequence()], given.attrs["axis"], as_new_axis=bool(given.attrs["new_axis"]))
 
 
-def _split(given: Operands) -> Item:
+def _split(given: Operands) -> Sequence[Value]:
     x, axis = given.tensor(), given.attrs["axis"]
     if given.item(1) is None and not given.attrs["keepdims"]:
         return given.mover.split(x, axis, None)
@@ -91,10 +90,10 @@ STEPS: dict[str, Callable[[Operands], Item]] = {
     "OptionalGetElement": _element,
     "OptionalHasElement": lambda given: Value.of(np.array(given.item() is not None)),
     "SequenceAt": lambda given: given.sequence()[given.index(1)],
-    "SequenceConstruct": lambda given: tuple(map(given.tensor, range(len(given.items)))),
-    "SequenceEmpty": lambda given: (),
+    "SequenceConstruct": lambda given: ValueSequence(map(given.tensor, range(len(given.items)))),
+    "SequenceEmpty": lambda given: ValueSequence(),
     "SequenceErase": _erase,
     "SequenceInsert": _insert,
     "SequenceLength": lambda given: Value.of(np.array(len(given.sequence()), np.int64)),
-    "SplitToSequence": _split,
+    "SplitToSequence": lambda given: ValueSequence(_split(given)),
 }

@@ -4,7 +4,7 @@ A run never changes what is held: it appends behind it, or writes to another buf
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,6 +35,15 @@ class DeviceState:
 
     def clear(self) -> None:
         self.held, self._spare = {}, {}
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that takes back the next `commit` or `hold`, each of which replaces these two records."""
+        held, spare = self.held, self._spare
+
+        def restore() -> None:
+            self.held, self._spare = held, spare
+
+        return restore
 
     def read(self, name: str) -> Array:
         held = self.held[name]

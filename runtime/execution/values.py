@@ -1,7 +1,8 @@
 """Tensors between the stages of a run, and the copies that sequences and loops make of them."""
 
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +44,36 @@ class Value:
             self.spares.append(self.place[0])
 
 
+class ValueSequence:
+    """It never changes either. One that is made by appending shares its list with the shorter one."""
+
+    def __init__(self, values: Iterable[Value] = ()) -> None:
+        self._values = list(values)
+        self._length = len(self._values)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Value]:
+        return itertools.islice(self._values, self._length)
+
+    def __getitem__(self, index: int) -> Value:
+        return self._values[range(self._length)[index]]
+
+    def inserted(self, index: int, value: Value) -> "ValueSequence":
+        if not index == self._length == len(self._values):
+            return ValueSequence([*self._values[:index], value, *self._values[index : self._length]])
+        self._values.append(value)
+        longer = ValueSequence()
+        longer._values, longer._length = self._values, self._length + 1
+        return longer
+
+    def erased(self, index: int) -> "ValueSequence":
+        return ValueSequence(self._values[:index] + self._values[index + 1 : self._length])
+
+
 # What a layer can give: a tensor, a sequence of them, or an empty optional.
-Item = Value | tuple[Value, ...] | None
+Item = Value | ValueSequence | None
 
 
 class Weights(dict[str, Item]):

@@ -15,7 +15,7 @@ from netconv.model.errors import UnsupportedError
 from netconv.model.graph import Model, chain_kind, head_of
 from netconv.model.operation import Operation
 from netconv.model.sizes.size import found_equal, is_found_empty
-from netconv.model.states import stays_as_it_was
+from netconv.model.states import unchanged_marks
 from netconv.model.types import FLOAT64, INT32, UINT8, Array, DType, Shape
 from netconv.runtime.lowering.builder import Builder
 from netconv.runtime.lowering.layout import Layout
@@ -126,9 +126,10 @@ class _Lowerer:
             return Work(inputs, outputs, layers)
         states, taken = {}, {view.storage for view in inputs.values()}
         taken |= {self._layout.view(tensors[name]).storage for name in stage.outputs if name not in pairs.values()}
+        unchanged = unchanged_marks(self._model, pairs) if any(tensors[n].is_constant for n in pairs.values()) else {}
         for name, output in pairs.items():
             before, after = inputs.pop(name), self._layout.view(tensors[output])
-            if tensors[output].is_constant and stays_as_it_was(name, after.shape):
+            if tensors[output].is_constant and after.shape in unchanged.get(name, ()):
                 after = before
             elif not _continues(after, before) and not (_fills(after) and after.storage not in taken):
                 after = self._dense_copy(output, layers)

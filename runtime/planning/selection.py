@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from netconv.kernels.core.launch import Launch
 from netconv.kernels.core.pairs import Pair
-from netconv.kernels.core.problems import Problem
+from netconv.kernels.core.problems import IntegerConv, Problem
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.registry import VARIANTS
@@ -140,6 +140,9 @@ class Selector:
     def _usable(self, problem: Problem, names: Sequence[str]) -> list[Candidate]:
         broken = [fault.kernel for fault in self._faults(names) if not fault.largest_group]
         ranked = candidates(problem, _limited(self.target, self._largest_group(names)))
+        if self.target.isolates and not isinstance(problem, IntegerConv):  # whose sums are exact
+            forced = self._forced(names) or ""
+            ranked = [each for each in ranked if not each.variant.mixes_pixels or each.is_named(forced)]
         return [candidate for candidate in ranked if not any(map(candidate.is_named, broken))] if broken else ranked
 
     def _forced(self, names: Sequence[str]) -> str | None:

@@ -58,26 +58,41 @@ def overflowing():
 
 
 @families
-def test_validate_names_the_first_overflow_and_its_flag_mends_it(family, device, tmp_path, cli):
+def test_validate_names_the_layer_that_overflows_and_its_flag_avoids_that(family, device, tmp_path, cli):
     onnx.save(overflowing(), tmp_path / "m.onnx")
     command = ["validate", tmp_path / "m.onnx", "--precision", "fp16", "--kernel-family", family]
     command += ["--device", device.index, "--json"]
-    failed = cli(*command, status=1)
-    assert failed.json["first_overflow"] == "big one"
-    mended = cli(*command, *shlex.split(failed.err.rpartition("Add ")[2].rstrip(".\n")))
-    assert (mended.json["first_overflow"], mended.json["tolerance"], mended.err) == (None, 3e-2, "")
+    widened = cli(*command)
+    assert (widened.json["first_overflow"], widened.json["ran"]["widened"]) == ("big one", ["big one"])
+    kept = cli(*command, *shlex.split(widened.err.rpartition("as with ")[2].rstrip(".\n")))
+    assert (kept.json["first_overflow"], kept.json["tolerance"], kept.err) == (None, 3e-2, "")
 
 
-def test_an_overflow_is_reported_in_the_run_that_has_it(caplog):
+def test_a_layer_leaves_half_precision_in_the_run_that_overflows_it(caplog):
     model = overflowing()
     session, feeds = half_session(model), random_feeds(model)
-    small = {"x": feeds["x"] / 100}
-    assert_agrees(session, model, small, 1e-2)
-    assert not caplog.text
-    session.run(feeds)
+    assert_agrees(session, model, {"x": feeds["x"] / 100}, 1e-2)
+    assert (caplog.text, session.widened) == ("", [])
+    assert_agrees(session, model, feeds, 1e-2)
     assert "'big one' overflows" in caplog.text
-    session.run(small)
-    assert plan_facts(session, small).first_overflow is None
+    assert session.widened == ["big one"]
+    assert stored_types(session, feeds)["a"] == "float16"
+
+
+@pytest.mark.parametrize("search", ["", "n = NonZero(x)"], ids=["one stage", "several"])
+def test_an_overflow_through_several_layers_does_not_reach_the_state(search):
+    body = f"a = MatMul(x, w) b = MatMul(a, w) c = MatMul(b, w) y = Add(c, total) next = Neg(y) {search}"
+    signature = f"(float[2,4] x, float[2,4] total) => (float[2,4] y, float[2,4] next{', int64[2,?] n' * bool(search)})"
+    model, x = make_model(signature, body, w=np.eye(4, dtype=np.float32) * 2), np.full((2, 4), 6e4, np.float32)
+    session = half_session(model, state={"total": "next"})
+    assert [session.run({"x": x * k})["y"][0, 0] for k in (1, 3)] == [48e4, 96e4]
+    assert session.widened == ["a", "b"]
+
+
+@pytest.mark.parametrize("command", [["run"], ["bench", "--iters", 1]], ids=["run", "bench"])
+def test_the_json_lists_the_layers_that_left_half_precision(command, tmp_path, cli):
+    onnx.save(overflowing(), tmp_path / "m.onnx")
+    assert cli(*command, tmp_path / "m.onnx", "--precision", "fp16", "--json").json["widened"] == ["big one"]
 
 
 def test_a_kept_layer_widens_the_concat_that_it_lies_in():
@@ -123,7 +138,7 @@ def test_bad_flags(flags, message, tmp_path, cli):
 
 
 @families
-def test_a_tensor_that_underflows_is_named(family, caplog):
+def test_a_layer_that_underflows_runs_in_float32(family, caplog):
     body = "a = Conv(x, w) b = Conv(a, tiny) c = Conv(b, huge) y = Tanh(c)"
     random = np.random.default_rng(0)
     tiny, huge = (scale * random.standard_normal((8, 8, 1, 1)).astype(np.float32) for scale in (1e-9, 1e7))
@@ -131,7 +146,7 @@ def test_a_tensor_that_underflows_is_named(family, caplog):
     feeds = random_feeds(model)
     assert_agrees(half_session(model, kernel_family=family, keep_fp32=["b"]), model, feeds, 1e-2)
     assert not caplog.text
-    half_session(model, kernel_family=family).run(feeds)
+    assert_agrees(half_session(model, kernel_family=family), model, feeds, 1e-2)
     assert "'b' underflows" in caplog.text
 
 

@@ -110,6 +110,4 @@ def plan_facts(session, feeds):
 
     with locked_engine(session) as engine:
         plan = engine.plan_for(checked_inputs(engine.model, feeds))
-        return SimpleNamespace(
-            schedule=plan.schedule, activation_bytes=plan.activation_bytes, first_overflow=plan.first_overflow
-        )
+        return SimpleNamespace(schedule=plan.schedule, activation_bytes=plan.activation_bytes, findings=plan.findings)
