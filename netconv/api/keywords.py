@@ -18,7 +18,7 @@ from netconv.runtime.options import RuntimeOptions
 
 File = str | os.PathLike[str]
 
-_TRAINING = ("train", "loss", "optimizer", "lr", "momentum", "weight_decay", "freeze")
+_TRAINING = ("train", "loss", "optimizer", "lr", "momentum", "weight_decay", "freeze", "unfreeze")
 _RUNTIME = tuple(field.name for field in dataclasses.fields(RuntimeOptions))
 _IMAGES = ("resize", "crop", "mean", "std")
 _INPUTS = ("inputs", "input_shape", "batch", "seed", *_IMAGES)

@@ -15,8 +15,10 @@ from netconv.model.misuse import explaining_misuse
 from netconv.runtime.support import why_it_cannot_run
 from netconv.validation import workflow
 from netconv.validation.folder import validate_folder
-from netconv.validation.gradients import TrainingValidation, validate_training
+from netconv.validation.judge import Settings
 from netconv.validation.results import Validation
+from netconv.validation.subject import OPTIMIZED_GRAPH, Engine, Export
+from netconv.validation.training import TrainingValidation, validate_training
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ def validate(
     per_layer: bool = False,
     blame: bool = False,
     labels: File | None = None,
+    strict: bool = False,
     **options: Any,
 ) -> Validation | TrainingValidation:
     """Compares a model's outputs with PyTorch's, or with its ONNX source's, as `netconv validate` does.
@@ -53,18 +56,22 @@ def validate(
                 "A training step is compared with autograd. Give --torch, and neither --onnx nor --blame."
             )
         origin = path or (model := opened(model))
-        return validate_training(origin, given.training, given.opener(), request, module, tolerance)
+        settings = Settings(tolerance, module, strict=strict, label=str(path or "the model"))
+        return validate_training(origin, given.training, given.opener(), request, settings)
     folder = folder_of(request)
     if labels and not folder:
         raise NetconvError("--labels names the classes of a folder's subfolders. Give the folder with --input.")
     is_source = path is not None and not is_converted(path)
-    settings = workflow.Settings(tolerance, module, source, per_layer)
+    settings = Settings(tolerance, module, source, per_layer, strict=strict, label=str(path or "the model"))
     if blame:
         settings = replace(settings, blame_into=path.with_suffix(".json") if path and is_source else path or _UNSAVED)
     if is_source and not per_layer and not blame and (problem := why_it_cannot_run(model)):
-        export = path if source or module else None
-        log.warning(f"{problem}\nSo ONNX Runtime runs {export or 'the optimized graph'} instead.")
-        engine: workflow.Engine = workflow.Export(export)
+        has_other_reference = module is not None or (
+            source is not None and path is not None and source.resolve() != path.resolve()
+        )
+        export = path if has_other_reference else None
+        log.warning(f"{problem}\nSo ONNX Runtime runs {export or OPTIMIZED_GRAPH} instead.")
+        engine: Engine = Export(export, problem)
     else:
         engine = given.opener(progress=iter) if folder else given.opener()  # a folder has a progress bar of its own
     if folder:

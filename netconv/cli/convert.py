@@ -134,10 +134,13 @@ def convert(
         from netconv.conversion.original import recorded_source
         from netconv.data.inputs import InputRequest
         from netconv.validation import workflow
+        from netconv.validation.judge import Settings
+        from netconv.validation.subject import Export
 
-        settings = workflow.Settings(onnx=recorded_source(model))
+        settings = Settings(onnx=recorded_source(model), label=str(path))
         if form == "onnx" and not device:
-            result = workflow.validate(model, workflow.Export(path), InputRequest(), settings)
+            export = Export(path, "The file is written for other engines. --device runs it on netconv's runtime.")
+            result = workflow.validate(model, export, InputRequest(), settings)
         else:
             open_session = Runtime(RuntimeOptions(device=device)).open
             result = workflow.validate(conversion.open_model(path), open_session, InputRequest(), settings)

@@ -30,10 +30,15 @@ def _given(
     freeze: Annotated[
         list[str] | None, typer.Option(metavar="LAYERS", help="With --train: layers whose weights stay as they are.")
     ] = None,
+    unfreeze: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LAYERS", help="With --train: layers to train although their weights look fixed."),
+    ] = None,
 ) -> dict[str, Any]:
     """By the names of `ConvertOptions`, and empty without any of them."""
     flags: dict[str, Any] = {"loss": loss and loss.value, "optimizer": optimizer and optimizer.value, "lr": lr}
-    flags |= {"momentum": momentum, "weight_decay": weight_decay, "freeze": freeze, "train": train or None}
+    flags |= {"momentum": momentum, "weight_decay": weight_decay, "train": train or None}
+    flags |= {"freeze": freeze, "unfreeze": unfreeze}
     return {name: value for name, value in flags.items() if value is not None}
 
 

@@ -19,7 +19,7 @@ def validate(
     onnx: common.Onnx = None,
     request: InputFlags,
     tolerance: Annotated[
-        float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-3, or 3e-2 in fp16.")
+        float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-3, or 3e-2 in half precision.")
     ] = None,
     per_layer: Annotated[
         bool, typer.Option("--per-layer", help="Compare every layer too, and say which stage is at fault.")
@@ -30,6 +30,7 @@ def validate(
     labels: Annotated[
         Path | None, typer.Option(help="For a folder with a subfolder for each class: one class name on each line.")
     ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on any mismatch, whatever might explain it.")] = False,
     training: TrainingFlags,
     runtime: RuntimeFlags,
     as_json: common.Json = False,
@@ -41,7 +42,7 @@ def validate(
 
     own: dict[str, Any] = {"torch": torch, "weights": weights, "onnx": onnx, "tolerance": tolerance, "labels": labels}
     shared = runtime.keywords() | keywords_of(request) | training
-    result = validating.validate(path, per_layer=per_layer, blame=blame, **own | shared)
+    result = validating.validate(path, per_layer=per_layer, blame=blame, strict=strict, **own | shared)
     if as_json:
         print_json(result.as_json())
     elif isinstance(result, Validation):

@@ -50,6 +50,7 @@ class ConvertOptions(BaseModel):
     momentum: Rate = 0.0
     weight_decay: Rate = 0.0
     freeze: Names = []
+    unfreeze: Names = []
 
     @classmethod
     def from_toml(cls, path: Path) -> Self:
@@ -100,6 +101,7 @@ class ConvertOptions(BaseModel):
             opset=self.opset if other.opset is None else other.opset,
             train=self.train or other.train,
             freeze=self.freeze + other.freeze,
+            unfreeze=self.unfreeze + other.unfreeze,
             **{
                 n: v
                 for side in (self, other)
@@ -108,7 +110,8 @@ class ConvertOptions(BaseModel):
         )
 
     def check_training(self) -> None:
-        if not self.train and (given := self.model_dump(include={*_TRAINING, "freeze"}, exclude_defaults=True)):
+        given = self.model_dump(include={*_TRAINING, "freeze", "unfreeze"}, exclude_defaults=True)
+        if given and not self.train:
             raise NetconvError(f"--{next(iter(given)).replace('_', '-')} goes with --train.")
         if self.train and self.quantize_weights:
             raise NetconvError("--quantize-weights does not go with --train. Quantize the trained model.")

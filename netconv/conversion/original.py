@@ -1,7 +1,7 @@
 """Finds the source behind a converted model, and readies it for other engines."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -41,6 +41,7 @@ def source_for(
     *,
     inside: Collection[str] = (),
     may_invent_weights: bool = False,
+    notify: Callable[[str], None] = log.warning,
 ) -> onnx.ModelProto:
     """The file as it is, up to these tensors. Where that cannot serve, a notice says what is done instead.
 
@@ -49,7 +50,7 @@ def source_for(
     with blaming(path):
         proto = open_source(path, with_weights=True, may_invent_weights=may_invent_weights)
     if kind_of(path) == "dlprim":
-        log.warning(f"No other engine reads {path}, so netconv's own translation into ONNX stands for it.")
+        notify(f"No other engine reads {path}, so netconv's own translation into ONNX stands for it.")
     declared = {info.name: _declared_shape(info) for info in proto.graph.input}
     shapes = {name: list(array.shape) for name, array in (inputs or {}).items() if name in declared}
     if not all(fits(shape, declared[name]) for name, shape in shapes.items()):
@@ -61,13 +62,13 @@ def source_for(
     else:
         select_outputs(proto.graph, outputs)
         if leave_training_mode(proto):
-            log.warning(f"{path} was exported in training mode, so the reference is its inference form.")
+            notify(f"{path} was exported in training mode, so the reference is its inference form.")
         return proto
     imported = read_source(path, may_invent_weights=may_invent_weights)
     known = {tensor.name for tensor in imported.tensors()}
     if missing := [name for name in outputs if name not in known]:
         raise NetconvError(f"{path} has no tensor {missing[0]!r} to compare with.{suggestion(missing[0], known)}")
-    log.warning(f"Part of the comparison uses netconv's own unoptimized import of {path}, as {reason}.")
+    notify(f"Part of the comparison uses netconv's own unoptimized import of {path}, as {reason}.")
     return to_onnx(optimize(imported, ConvertOptions(outputs=list(outputs), input_shape=shapes, passes=[])))
 
 

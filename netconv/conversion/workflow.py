@@ -103,7 +103,7 @@ def _resized(path: Path, options: ConvertOptions) -> Model:
         raise NetconvError(f"{path} is converted already, so only its sizes can change. Convert its source instead.")
     if options.input_shape or options.batch:
         set_input_shapes(model, {name: tuple(shape) for name, shape in options.input_shape.items()}, options.batch)
-        _record(model, recorded_options(model).extended_by(options))
+        record_options(model, recorded_options(model).extended_by(options))
     if options.opset and model.source and model.source.path.is_file():
         with blaming(model.source.path):
             model.source_opset = default_opset(
@@ -115,7 +115,7 @@ def _resized(path: Path, options: ConvertOptions) -> Model:
     return model
 
 
-def _record(model: Model, options: ConvertOptions) -> None:
+def record_options(model: Model, options: ConvertOptions) -> None:
     if model.source:
         model.source = replace(model.source, options=options.model_dump(exclude_defaults=True))
 
@@ -154,13 +154,12 @@ def recorded_options(model: Model) -> ConvertOptions:
         raise NetconvError(f"The model's source.options.{first['loc'][0]}: {first['msg']}.") from error
 
 
-def reconvert(source: Path, options: ConvertOptions, *, drops: bool = True) -> Model:
-    """`drops` is for a training step, whose Dropout is otherwise off."""
-    mode: Mode = "inference" if not options.train else "training" if drops else "training without dropout"
+def reconvert(source: Path, options: ConvertOptions) -> Model:
+    mode: Mode = "training" if options.train else "inference"
     model = read_source(
         source, may_invent_weights=options.train, mode=mode, meanwhile=lambda model: optimize(model, options)
     )
-    _record(model, options)
+    record_options(model, options)
     return model
 
 
@@ -181,10 +180,7 @@ def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
     """A converted model, or a source converted in memory with the default passes."""
     if is_converted(path):
         return load(path)
-    model = read_source(path, may_invent_weights=may_invent_weights)
-    if kind_of(path) == "dlprim" and len(model.read_from) == 1 and may_invent_weights:
-        log.warning(f"{path} has no weights beside it, so random ones are used.")
-    return optimize(model, ConvertOptions())
+    return optimize(read_source(path, may_invent_weights=may_invent_weights), ConvertOptions())
 
 
 def opened(model: ModelLike) -> Model:

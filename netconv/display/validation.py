@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from netconv.display.blocks import Blocks, Line, Notice, Table
+from netconv.model.errors import abridged
 
 if TYPE_CHECKING:
     from netconv.validation.blame import Blame
-    from netconv.validation.gradients import TrainingValidation
     from netconv.validation.metrics import Comparison
     from netconv.validation.quantized import Rounding
     from netconv.validation.results import Accuracy, FolderResult, Validation
+    from netconv.validation.training import TrainingValidation
+    from netconv.validation.updates import StateError
 
 _WORST_GRADIENTS = 5
+_BY_LAYER = ("sensitive-model", "quantized-rounding", "extreme-input", "weak-outputs")
 
 
 def validation_blocks(result: "Validation") -> Blocks:
@@ -20,6 +23,10 @@ def validation_blocks(result: "Validation") -> Blocks:
         yield from _folder(result.folder, result.accuracy)
     if result.layers is not None:
         yield from _layers(result)
+    if len(result.inputs) > 1:
+        yield Line(f"The first input showed too little, so others were tried: {'; '.join(result.inputs[1:])}.")
+        if not result.passed and not result.missing_evidence:
+            yield Line("The figures are about the last of them.")
     for reference in result.references:
         yield from _comparisons(f"Against {reference.model} ({reference.engine}):", reference.outputs)
     if substitution := result.substitution:
@@ -34,15 +41,20 @@ def validation_blocks(result: "Validation") -> Blocks:
         worst = sensitivity.worst_layer
         yield Line(
             "Rounding alone moves this model's outputs that far, so it is judged by its layers. Fed the reference's "
-            f"inputs, each agrees. The largest error is {_number(worst.isolated.max_error or 0)}, in {worst.name!r}."
+            f"inputs, each agrees. The largest error is {_number(worst.isolated.distance)}, in {worst.name!r}."
         )
     if result.rounding:
         yield from _rounding(result.rounding, result.passed)
     for text in result.notices:
         yield Notice(f"Notice: {text}")
-    if result.first_overflow is not None:
-        yield Line(f"The first layer that overflows half precision is {result.first_overflow!r}.")
-    if result.diagnosis:
+    for explanation in result.explanations:
+        if explanation.kind in ("extreme-input", "weak-outputs"):
+            yield Line(explanation.text)
+    if widened := result.ran.widened:
+        yield Line(f"Half precision could not hold {abridged(map(repr, widened))}, which ran in float32.")
+    if result.missing_evidence:
+        yield Line(result.missing_evidence)
+    elif result.diagnosis:
         yield Line(result.diagnosis.explanation)
     elif result.first_divergent is not None and not result.sensitivity:
         yield Line(
@@ -50,8 +62,11 @@ def validation_blocks(result: "Validation") -> Blocks:
         )
     if result.blame:
         yield from _blame(result.blame, for_accuracy=bool(result.accuracy and result.accuracy.is_lower))
-    verdict = "FAIL" if not result.passed else "PASS by layer," if result.sensitivity or result.rounding else "PASS"
-    yield Line(f"{verdict} at a tolerance of {result.tolerance:g}.")
+    if result.ran.engine != "netconv":
+        yield Line(f"netconv's runtime did not run the model. This is about {result.ran.model} in ONNX Runtime.")
+    is_by_layer = any(explanation.kind in _BY_LAYER for explanation in result.explanations)
+    verdict = "FAIL" if not result.passed else "PASS by layer," if is_by_layer else "PASS"
+    yield Line(f"{verdict} at a {'strict ' if result.strict else ''}tolerance of {result.tolerance:g}.")
 
 
 def _number(value: float | None, form: str = ".1e") -> str:
@@ -60,6 +75,12 @@ def _number(value: float | None, form: str = ".1e") -> str:
 
 def _folder(folder: "FolderResult", accuracy: "Accuracy | None") -> Blocks:
     yield Line(f"{folder.files - folder.failed:,} of {folder.files:,} files agree.")
+    if folder.explained:
+        yield Line(f"For {folder.explained:,} of those, that rests on an explanation of a mismatch.")
+    if folder.unexamined:
+        yield Line(
+            f"For {folder.unexamined:,} of the others, no explanation was sought, since some had failed already."
+        )
     if folder.top1_agreement is not None:
         yield Line(f"The top class is the reference's for {folder.top1_agreement:.2%} of the items.")
     if accuracy:
@@ -77,7 +98,7 @@ def _layers(result: "Validation") -> Blocks:
         ["layer", "type", "error so far>", "error alone>", "result"],
         (
             [
-                *(layer.name, layer.type, _number(layer.cumulative.max_error), _number(layer.isolated.max_error)),
+                *(layer.name, layer.type, _number(layer.cumulative.robust_error), _number(layer.isolated.robust_error)),
                 layer.isolated.problem or ("ok" if layer.cumulative.passed else "inherits its error"),
             ]
             for layer in result.layers or ()
@@ -93,11 +114,11 @@ def _layers(result: "Validation") -> Blocks:
 
 
 def _rounding(rounding: "Rounding", passed: bool) -> Blocks:
-    yield Line("The model is quantized, and sound engines round ties differently. So it is judged by its layers.")
+    yield Line("The model is quantized, and correct engines can round ties differently. So it is judged by its layers.")
     if passed:
         yield Line(
             f"Fed the reference's inputs, each of {rounding.layers} agrees as far as rounding allows. "
-            f"At most {rounding.differing_share:.2%} of a layer's codes differ."
+            f"At most {rounding.differing_share:.2%} of a layer's values differ."
         )
     if rounding.outputs:
         yield Line("Distance from the same graph without rounding:")
@@ -130,7 +151,7 @@ def _comparisons(title: str, comparisons: Sequence["Comparison"]) -> Blocks:
         (
             [
                 comparison.name,
-                *map(_number, (comparison.max_error, comparison.mean_error, comparison.channel_error)),
+                *map(_number, (comparison.robust_error, comparison.mean_error, comparison.channel_error)),
                 _number(comparison.cosine, ".6f"),
                 _number(comparison.top1_agreement, ".0%"),
                 comparison.problem or "ok",
@@ -141,7 +162,7 @@ def _comparisons(title: str, comparisons: Sequence["Comparison"]) -> Blocks:
 
 
 def training_blocks(result: "TrainingValidation", *, shows_all: bool = False) -> Blocks:
-    meaningful = (each for each in result.gradients if each.torch_error < 1)
+    meaningful = (each for each in result.gradients if not each.is_noise)
     worst = sorted(meaningful, key=lambda each: -(each.error or 0))[:_WORST_GRADIENTS]
     shown = [each for each in result.gradients if shows_all or each in worst or not each.passed]
     count = f"{len(shown)} of {len(result.gradients)} gradients"
@@ -153,5 +174,22 @@ def training_blocks(result: "TrainingValidation", *, shows_all: bool = False) ->
     yield Table(["weight", "error>", "PyTorch's own>", "result"], rows)
     if result.first_divergent:
         yield Line(f"Layer {result.first_divergent!r} is the first to differ, going back from the loss.")
+    yield from _states("The updates", "torch.optim's", result.updates)
+    yield from _states("The saved step's results", "those of a step made anew from its source", result.saved_step)
+    if result.missing_evidence:
+        yield Line(result.missing_evidence)
+    elif idle := result.without_gradient:
+        yield Notice(f"Notice: The gradients of {abridged(map(repr, idle), 3)} were zero, and so prove nothing.")
     verdict = "PASS" if result.passed else "FAIL"
-    yield Line(f"{verdict} at a tolerance of {result.tolerance:g}, or 3 times PyTorch's error.")
+    if result.strict:
+        yield Line(f"{verdict} at a strict tolerance of {result.tolerance:g}.")
+    else:
+        yield Line(f"{verdict} at a tolerance of {result.tolerance:g}, or 3 times PyTorch's error.")
+
+
+def _states(subject: str, reference: str, errors: Sequence["StateError"]) -> Blocks:
+    if wrong := [each for each in errors if not each.passed]:
+        yield Line(f"{subject} differ from {reference}:")
+        yield Table(["state", "error>"], ([each.name, _number(each.error)] for each in wrong))
+    elif errors:
+        yield Line(f"{subject} agree with {reference}.")

@@ -37,6 +37,12 @@ class Draws:
 
 
 @dataclass(frozen=True)
+class Scores:
+    values: Turns
+    scale: float  # of the ordinary ones. A row's best score is the measure of nearness only up to this.
+
+
+@dataclass(frozen=True)
 class Choices:
     """A layer goes by the name of its first output.
 
@@ -46,7 +52,7 @@ class Choices:
 
     tolerance: float = 0.0
     draws: Mapping[str, Draws] = field(default_factory=dict)
-    scores: Mapping[str, Mapping[int, Turns]] = field(default_factory=dict)  # by the input's position
+    scores: Mapping[str, Mapping[int, Scores]] = field(default_factory=dict)  # by the input's position
 
     @property
     def layers(self) -> set[str]:
@@ -148,14 +154,15 @@ class _Editor:
             "Mod", self._add("Add", drawn, self._reduce("ReduceMax", self._add("Cast", is_off, to=to), 1)), classes
         )
 
-    def _rank(self, node: onnx.NodeProto, scores: Mapping[int, Turns], counters: Sequence[str]) -> None:
+    def _rank(self, node: onnx.NodeProto, scores: Mapping[int, Scores], counters: Sequence[str]) -> None:
         options = {attribute.name: attribute.i for attribute in node.attribute}
         best = "ReduceMin" if node.op_type == "ArgMin" or not options.get("largest", 1) else "ReduceMax"
         own, (values, *_), axis = node.input[0], node.output, options.get("axis", -(node.op_type == "TopK"))
-        for position, turns in scores.items():
-            theirs, ours = node.input[position], self._in_this_turn(turns, counters)
-            along = 1 + position if node.op_type == "NonMaxSuppression" else axis
-            is_near = self._is_near(theirs, ours, _type_of(turns), self._reduce(best, theirs, along))
+        for position, given in scores.items():
+            theirs, ours = node.input[position], self._in_this_turn(given.values, counters)
+            along, dtype = 1 + position if node.op_type == "NonMaxSuppression" else axis, _type_of(given.values)
+            scale = self._add("Min", self._add("Abs", self._reduce(best, theirs, along)), np.array(given.scale, dtype))
+            is_near = self._is_near(theirs, ours, dtype, scale)
             node.input[position] = self._add("Where", is_near, ours, theirs)
         self._nodes.append(node)
         if node.op_type == "TopK" and values:

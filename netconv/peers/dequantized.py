@@ -3,7 +3,7 @@
 ONNX Runtime's integer kernels saturate on processors without VNNI, and never show a value before it is rounded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from netconv.peers.onnx_edits import all_graphs, subgraphs
 
 UNROUNDED = ":unrounded"  # ends the name of a tensor of codes, as they were before rounding
 _FLOAT, _DOUBLE, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.INT32
+_FLOAT32_ACCURACY = 1
 # Where each operand starts, which its scale and zero point follow, and where the result's scale stands.
 _QLINEAR = {
     **dict.fromkeys(("Add", "Mul"), ((0, 3), 6)),
@@ -23,9 +24,10 @@ _QLINEAR = {
 class _Writer:
     """Writes the nodes that take the place of one."""
 
-    def __init__(self, node: onnx.NodeProto) -> None:
+    def __init__(self, node: onnx.NodeProto, purpose: str = "") -> None:
+        """`purpose` keeps the new names apart from those of another edit of the same node."""
         self.inputs, self.result, self.nodes = [*node.input, *[""] * 9], node.output[0], list[onnx.NodeProto]()
-        self._replaced = node.op_type
+        self._replaced = node.op_type + purpose
         self.options = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
 
     def add(self, op: str, *inputs: str, to_name: str = "", **options: Any) -> str:
@@ -57,10 +59,18 @@ class _Writer:
         return self.add("Sub", flat, flat)
 
 
-def spell_out(proto: onnx.ModelProto) -> None:
-    """Each integer operator that sums or rounds becomes a float one, between DequantizeLinear and QuantizeLinear."""
+def compute_in_floats(proto: onnx.ModelProto) -> bool:
+    """Each integer operator that sums or rounds becomes a float one, between DequantizeLinear and QuantizeLinear.
+
+    Returns whether there was one.
+    """
+    has_changed = False
     for graph in reversed(all_graphs(proto)):
-        _set_nodes(graph, [new for node in graph.node for new in _spelled(node)])
+        replacements = [_in_floats(node) for node in graph.node]
+        if any(replacements):
+            _set_nodes(graph, [new for old, own in zip(graph.node, replacements, strict=True) for new in own or [old]])
+            has_changed = True
+    return has_changed
 
 
 def _set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
@@ -69,7 +79,8 @@ def _set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
     graph.node.extend(copies.node)
 
 
-def _spelled(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+def _in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """The nodes that replace this one; none if it stays."""
     op, new = node.op_type, _Writer(node)
     given, options = new.inputs, new.options
     if op == "QLinearConv":
@@ -107,10 +118,10 @@ def _spelled(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         sums = new.add("MatMul", new.centred(given[0], given[4], _FLOAT), new.centred(given[1], given[5], _FLOAT))
         y = new.add("Mul", sums, new.add("Mul", given[2], given[3]))
         new.finish(new.add("Add", y, given[6]) if given[6] else y)
-    for attribute in node.attribute:
-        if op == "MatMulNBits" and attribute.name == "accuracy_level":
-            attribute.i = 1  # float32
-    return new.nodes or [node]
+    elif op == "MatMulNBits" and options.get("accuracy_level", 0) > _FLOAT32_ACCURACY:
+        options |= {"accuracy_level": _FLOAT32_ACCURACY, "domain": node.domain}
+        new.add(op, *given, to_name=new.result, **options)
+    return new.nodes
 
 
 def _by_channel(new: _Writer, weights: str) -> str:
@@ -153,6 +164,23 @@ def _add_unrounded(graph: onnx.GraphProto, weights: set[str], *, are_read: bool)
         del graph.value_info[:]
         for info in graph.output:
             info.ClearField("type")
+
+
+def nudge(proto: onnx.ModelProto, steps: Mapping[str, float]) -> None:
+    """Adds a share of a step to what these quantizers round, so that ties go one way. They go by their outputs."""
+    for graph in reversed(all_graphs(proto)):
+        _set_nodes(graph, [new for node in graph.node for new in _nudged(node, steps)])
+
+
+def _nudged(node: onnx.NodeProto, steps: Mapping[str, float]) -> list[onnx.NodeProto]:
+    if node.op_type not in ("DynamicQuantizeLinear", "QuantizeLinear") or node.output[0] not in steps:
+        return [node]
+    new, (scale, zero) = _Writer(node, " nudged"), [*node.output[1:], *node.input[1:], ""][:2]
+    node.output[0] += ":before the nudge"
+    shift = new.add("Mul", _spread(new, node.input[0], scale, zero)[0], new.number(steps[new.result]))
+    shifted = new.add("Add", new.add("Cast", node.input[0], to=_FLOAT), shift)
+    new.add("QuantizeLinear", shifted, new.add("Cast", scale, to=_FLOAT), zero, to_name=new.result, **new.options)
+    return [node, *new.nodes]
 
 
 def _spread(new: _Writer, like: str, scale: str, zero: str) -> tuple[str, str]:

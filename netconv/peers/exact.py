@@ -17,7 +17,7 @@ from netconv.model.assembly import execution_order
 from netconv.model.errors import NetconvError
 from netconv.model.types import FLOAT32, FLOAT64, Array, TensorType
 from netconv.peers.onnx_edits import names_read, relax
-from netconv.peers.onnx_runtime import evaluator_runner, onnxruntime_runner
+from netconv.peers.onnx_runtime import evaluator_runner, isolated_runner
 from netconv.peers.runner import Runner
 
 _SUMMING = ("Reduce", "Pool", "Normalization", "Softmax", "CumSum", "MatMul", "Gemm", "Einsum", "Conv")  # in the name
@@ -52,11 +52,11 @@ def _run_node(proto: onnx.ModelProto, node: onnx.NodeProto, given: Mapping[str, 
 
     if _sums_long(node, given):
         wide = {name: array.astype(FLOAT64) if array.dtype == FLOAT32 else array for name, array in given.items()}
-        for engine in (lambda *model: onnxruntime_runner(*model, optimize=False), evaluator_runner):
+        for engine in (isolated_runner, evaluator_runner):
             with contextlib.suppress(NetconvError):
                 outputs = engine(alone(wide), folder)(wide)
                 return [array.astype(FLOAT32) if array.dtype == FLOAT64 else array for array in outputs]
-    return onnxruntime_runner(alone(given), folder, optimize=False)(given)
+    return isolated_runner(alone(given), folder)(given)
 
 
 def _sums_long(node: onnx.NodeProto, given: Mapping[str, Array]) -> bool:

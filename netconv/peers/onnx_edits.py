@@ -4,9 +4,11 @@ It shares no code with netconv's import beyond opening the file, or a fault ther
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
+
+from netconv.model.types import Array, TensorType
 
 _OLDEST_IR = 7  # so that initializers need not be inputs
 
@@ -72,6 +74,15 @@ def select_outputs(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
             del graph.input[index]
     del graph.output[:]
     graph.output.extend(declared.get(name) or onnx.ValueInfoProto(name=name) for name in outputs)
+
+
+def feed(graph: onnx.GraphProto, values: Mapping[str, Array]) -> dict[str, Array]:
+    """The readers of these tensors read new inputs instead. Returns the values under the names of those inputs."""
+    names = {name: f"{name}:fed" for name in values}
+    for node in nested_nodes(graph.node):
+        node.input[:] = [names.get(name, name) for name in node.input]
+    graph.input.extend(onnx.helper.make_value_info(names[n], TensorType.of(x).to_proto()) for n, x in values.items())
+    return {names[name]: array for name, array in values.items()}
 
 
 def leave_training_mode(proto: onnx.ModelProto) -> bool:

@@ -1,8 +1,8 @@
 """ONNX Runtime on the CPU, or ONNX's own reference evaluator where it refuses a model."""
 
 import contextlib
-import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,23 @@ from netconv.model.errors import NetconvError, gist
 from netconv.model.schemas import default_opset
 from netconv.model.types import Array
 from netconv.peers.onnx_edits import relax
-from netconv.peers.runner import Runner
-
-log = logging.getLogger(__name__)
+from netconv.peers.runner import Provenance, RefusedError, Runner
+from netconv.peers.worker import CrashError, in_child_process
 
 _OLDEST_SOUND_OPSET = 14  # below it, onnx.reference's BatchNormalization and Softmax are wrong
 
 
-class RefusedError(NetconvError):
-    """The engine does not load the model."""
-
-
 def onnxruntime_runner(proto: onnx.ModelProto, folder: Path, *, optimize: bool) -> Runner:
+    """It runs in this process, so that it can be timed."""
+    return _load(proto.SerializeToString(), folder, optimize=optimize)
+
+
+def isolated_runner(proto: onnx.ModelProto, folder: Path) -> Runner:
+    """It runs in a child process, with no optimization. The first run raises RefusedError if it does not load."""
+    return in_child_process(partial(_load, proto.SerializeToString(), folder, optimize=False))
+
+
+def _load(model: bytes, folder: Path, *, optimize: bool) -> Runner:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = usable_cores()
@@ -34,7 +39,7 @@ def onnxruntime_runner(proto: onnx.ModelProto, folder: Path, *, optimize: bool) 
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     except Exception as error:  # its errors share no base class
         raise RefusedError(f"ONNX Runtime refuses the model: {gist(error)}") from error
     if any("bfloat16" in info.type for info in (*session.get_inputs(), *session.get_outputs())):
@@ -56,34 +61,38 @@ def evaluator_runner(proto: onnx.ModelProto, folder: Path) -> Runner:
         raise RefusedError(f"onnx.reference refuses the model too: {gist(error)}") from error
 
 
-def faithful_runner(proto: onnx.ModelProto, folder: Path) -> Runner:
+class FaithfulRunner:
     """Runs the model as it is, with no optimization. It does otherwise only if that fails, and then says so."""
-    chosen: list[Runner] = []
 
-    def run(inputs: Mapping[str, Array]) -> list[Array]:
-        if not chosen:
-            try:
-                outputs = (runner := onnxruntime_runner(proto, folder, optimize=False))(inputs)
-            except NetconvError as error:
-                runner, outputs = _second_best(proto, folder, inputs, error)
-            chosen.append(runner)
-            return outputs
-        return chosen[0](inputs)
+    def __init__(self, proto: onnx.ModelProto, folder: Path, provenance: Provenance) -> None:
+        self._proto, self._folder, self._provenance = proto, folder, provenance
+        self._runner = isolated_runner(proto, folder)
+        self._has_run = False
 
-    return run
+    def __call__(self, inputs: Mapping[str, Array]) -> list[Array]:
+        try:
+            outputs = self._runner(inputs)
+        except NetconvError as error:
+            if self._has_run and not isinstance(error, CrashError):
+                raise
+            outputs = self._fall_back(inputs, error)
+        self._has_run = True
+        return outputs
 
-
-def _second_best(
-    proto: onnx.ModelProto, folder: Path, inputs: Mapping[str, Array], problem: NetconvError
-) -> tuple[Runner, list[Array]]:
-    relax(relaxed := onnx.ModelProto.FromString(proto.SerializeToString()))
-    with contextlib.suppress(RefusedError):
-        outputs = (runner := onnxruntime_runner(relaxed, folder, optimize=False))(inputs)
-        log.warning(f"{problem} The reference runs without the file's declared shapes, node names and IR version.")
-        return runner, outputs
-    log.warning(f"{problem} Using onnx.reference instead, which is slow.")
-    runner = evaluator_runner(relaxed, folder)
-    return runner, runner(inputs)
+    def _fall_back(self, inputs: Mapping[str, Array], problem: NetconvError) -> list[Array]:
+        relax(relaxed := onnx.ModelProto.FromString(self._proto.SerializeToString()))
+        if not isinstance(problem, CrashError):
+            with contextlib.suppress(RefusedError):
+                outputs = (runner := isolated_runner(relaxed, self._folder))(inputs)
+                self._runner = runner
+                self._provenance.note(
+                    f"{problem} The reference runs without the file's declared shapes, node names and IR version."
+                )
+                return outputs
+        self._provenance.note(f"{problem} Using onnx.reference instead, which is slow.")
+        self._runner = evaluator_runner(relaxed, self._folder)
+        self._provenance.engine = "onnx.reference"
+        return self._runner(inputs)
 
 
 def _runner(session: Any, names: Sequence[str], engine: str) -> Runner:

@@ -1,14 +1,34 @@
 """The one interface that every engine stands behind."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from netconv.model.errors import NetconvError
 from netconv.model.types import Array, Shape
+
+log = logging.getLogger(__name__)
 
 # Inputs by name, in the model's order, to outputs in the model's order.
 Runner = Callable[[Mapping[str, Array]], list[Array]]
+
+
+class RefusedError(NetconvError):
+    """The engine does not load the model."""
+
+
+@dataclass
+class Provenance:
+    """Which engine runs a reference, and how what it runs differs from the user's file. The first run settles both."""
+
+    engine: str
+    changes: list[str] = field(default_factory=list)
+
+    def note(self, change: str) -> None:
+        log.warning(change)
+        self.changes.append(change)
 
 
 @dataclass(frozen=True)
@@ -16,6 +36,7 @@ class Reference:
     run: Runner
     # The size of an input's first axis, where it takes no other. By the input's name, or else its position.
     fixed_sizes: Mapping[str | int, int]
+    provenance: Provenance = field(default_factory=lambda: Provenance("pytorch"), kw_only=True)
 
     def run_in_pieces(self, inputs: Mapping[str, Array], shapes: Sequence[Shape]) -> list[Array]:
         """Takes any batch, even if exported at one size. `shapes` show where each output has its batch."""

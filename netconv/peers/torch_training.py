@@ -1,7 +1,7 @@
 """PyTorch's autograd and optimizers, on a module from a factory or a TorchScript file."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,10 @@ from netconv.model.types import Array
 from netconv.peers.pytorch import TorchModel, load_module
 
 Inputs = Mapping[str, Array]  # the model's in order, and then the labels
+_MOVES = (  # how autograd's nodes for moving values begin
+    *("Alias", "Clone", "Expand", "Flip", "Index", "Permute", "Reshape", "Select", "Slice", "Split", "Squeeze"),
+    *("TBackward", "ToCopy", "Transpose", "Unbind", "UnsafeView", "Unsqueeze", "View"),
+)
 
 
 class Autograd:
@@ -22,13 +26,22 @@ class Autograd:
     def weights(self) -> dict[str, Array]:
         return {name: tensor.detach().numpy() for name, tensor in self._module.named_parameters(remove_duplicate=False)}
 
-    def gradients(self, inputs: Inputs, trained: Collection[str], *, exact: bool) -> tuple[float, dict[str, Array]]:
-        """The loss too. Dropout is off, and a BatchNorm whose weights are not trained keeps to its statistics."""
+    @property
+    def frozen(self) -> list[str]:
+        """The parameters without `requires_grad`."""
+        parameters = self._module.named_parameters(remove_duplicate=False)
+        return [name for name, tensor in parameters if not tensor.requires_grad]
+
+    def gradients(
+        self, inputs: Inputs, trained: Collection[str], fixed: Collection[str], *, exact: bool
+    ) -> tuple[float, dict[str, Array]]:
+        """The loss too. Dropout is off. A BatchNorm keeps to its statistics if it is not trained, or they are fixed."""
         module = copy.deepcopy(self._module).eval()
         module = module.double() if exact else module
         for path, part in module.named_modules():
             if getattr(part, "running_mean", None) is not None:
-                part.training = part.weight is None or f"{path}.weight".lstrip(".") in trained
+                weight, mean = (f"{path}.{name}".lstrip(".") for name in ("weight", "running_mean"))
+                part.training = (part.weight is None or weight in trained) and mean not in fixed
         (loss := self._loss(module, inputs, np.float64 if exact else np.float32)).backward()
         parameters = module.named_parameters(remove_duplicate=False)
         return loss.item(), {name: tensor.grad.numpy() for name, tensor in parameters if tensor.grad is not None}
@@ -46,11 +59,7 @@ class Autograd:
         layout = torch.channels_last if channels_last else torch.contiguous_format
         for tensor in module.parameters():
             tensor.data = tensor.data.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor.data
-        kinds = {"adam": torch.optim.Adam, "rmsprop": torch.optim.RMSprop}
-        settings = {"lr": rate, "weight_decay": options.weight_decay} | (
-            {"momentum": options.momentum} if options.momentum else {}
-        )
-        optimizer = kinds.get(options.optimizer, torch.optim.SGD)(module.parameters(), **settings)
+        optimizer = _optimizer(module.parameters(), options, rate)
 
         def step(inputs: Inputs) -> float:
             optimizer.zero_grad()
@@ -80,9 +89,36 @@ class Autograd:
             raise NetconvError(f"--torch {self._spec} cannot train on these inputs: {gist(error)}") from error
 
 
+def updater(
+    weights: Mapping[str, Array], options: ConvertOptions, rate: float
+) -> Callable[[Mapping[str, Array], Mapping[str, Array]], dict[str, Array]]:
+    """A step of `torch.optim` for weights like these. It takes their values and gradients, and keeps its moments."""
+    import torch
+
+    tensors = {name: torch.zeros(values.shape, dtype=torch.float64) for name, values in weights.items()}
+    optimizer = _optimizer(tensors.values(), options, rate)
+
+    def update(values: Mapping[str, Array], gradients: Mapping[str, Array]) -> dict[str, Array]:
+        for name, tensor in tensors.items():
+            tensor.copy_(torch.tensor(values[name]))
+            tensor.grad = torch.tensor(gradients[name], dtype=torch.float64)
+        optimizer.step()
+        return {name: tensor.numpy().copy() for name, tensor in tensors.items()}
+
+    return update
+
+
+def _optimizer(parameters: Iterable[Any], options: ConvertOptions, rate: float) -> Any:
+    import torch
+
+    kind = {"adam": torch.optim.Adam, "rmsprop": torch.optim.RMSprop}.get(options.optimizer, torch.optim.SGD)
+    momentum = {"momentum": options.momentum} if options.momentum else {}
+    return kind(parameters, lr=rate, weight_decay=options.weight_decay, **momentum)
+
+
 def _ends_in_softmax(output: Any) -> bool:
     """The step's loss then takes what came before it, which is the logarithm up to a constant."""
     step = output.grad_fn
-    while step is not None and step.name().startswith(("View", "Reshape", "Squeeze", "Unsqueeze")):
+    while step is not None and step.name().startswith(_MOVES):
         step = step.next_functions[0][0]
     return step is not None and bool(step.name().startswith("SoftmaxBackward"))

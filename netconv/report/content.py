@@ -24,8 +24,8 @@ from netconv.runtime.session import Session, locked_engine
 from netconv.runtime.support import why_it_cannot_run
 from netconv.validation.choices import same_draws, with_same_order
 from netconv.validation.layers import LayerComparison
-from netconv.validation.metrics import DEFAULT_TOLERANCES
 from netconv.validation.references import SourceGraph
+from netconv.validation.tolerances import output_tolerances
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _content(engine: Engine, title: str, inputs: Mapping[str, Array], onnx: Path
         "shapes": {name: array.shape for name, array in inputs.items()},
         "roofs": asdict(profile.roofs),
         "roofs_note": _NOISE_NOTE if profile.is_noisy else "Winograd and caches can beat it.",
-        "tolerance": DEFAULT_TOLERANCES[engine.options.precision],
+        "tolerance": _tolerance(engine),
         **_errors(engine, inputs, onnx),
     }
 
@@ -88,10 +88,14 @@ def _decisions(model: Model) -> dict[str, list[dict[str, Any]]]:
     return by_layer
 
 
+def _tolerance(engine: Engine) -> float:
+    return max(output_tolerances(engine.model, engine.options.precision).values())
+
+
 def _errors(engine: Engine, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
     """The rest of the page is worth having without them."""
     try:
-        path, tolerance = onnx or recorded_source(engine.model), DEFAULT_TOLERANCES[engine.options.precision]
+        path, tolerance = onnx or recorded_source(engine.model), _tolerance(engine)
         draws = same_draws(engine, inputs, tolerance)
         comparison = LayerComparison(engine, SourceGraph(path, engine.model, draws), inputs, tolerance)
         if comparison.first_divergent() and (ties := with_same_order(draws, engine, inputs)).scores:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from netconv.model.errors import UnsupportedError
 from netconv.model.operation import Operation
+from netconv.model.ops.quantization import RESCALING
 from netconv.model.ops.record import Kind
 from netconv.model.ops.table import record_of
 from netconv.model.types import FLOAT32
@@ -21,7 +22,7 @@ def carriers(operation: Operation) -> list[str]:
     record = record_of(operation.op)
     if record.kind in (Kind.SHAPE_READER, Kind.RANDOM) or operation.op in _FLAT:
         return []
-    inputs = operation.inputs[:1] if operation.op in ("CastLike", "Resize") else operation.inputs
+    inputs = operation.inputs[:1] if operation.op in ("CastLike", "Resize", *RESCALING) else operation.inputs
     return [name for position, name in enumerate(inputs) if name and position not in record.structural]
 
 
@@ -31,12 +32,16 @@ class Backward:
     ):
         self._tape, self._layers, self._own_rules = tape, layers, own_rules
         self._follows_weights = set(weights)
+        quantized: set[str] = set()  # these integers stand for floats, so a gradient must not end at them unnoticed
         for operation in layers:
-            if not self._follows_weights.isdisjoint(carriers(operation)):
-                kinds = {name: tape.value(name).type.dtype for name in operation.outputs if name}
-                self._follows_weights.update(
-                    n for n, dtype in kinds.items() if dtype is None or dtype.kind not in "biu"
-                )
+            if self._follows_weights.isdisjoint(inputs := carriers(operation)):
+                continue
+            kinds = {name: tape.value(name).type.dtype for name in operation.outputs if name}
+            self._follows_weights.update(n for n, dtype in kinds.items() if dtype is None or dtype.kind not in "biu")
+            if operation.op.endswith("QuantizeLinear") or not quantized.isdisjoint(inputs):
+                integers = {n for n, dtype in kinds.items() if dtype and dtype.kind in "iu" and dtype.itemsize < 8}
+                quantized |= integers
+                self._follows_weights |= integers
 
     def gradients(self, loss: Value, origins: Mapping[str, Sequence[str]]) -> dict[str, Value]:
         """By tensor, of all that lies between a weight and the loss."""

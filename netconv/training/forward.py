@@ -1,12 +1,13 @@
-"""The layers that compute something else while they are trained."""
+"""The layers that compute something else while they are trained, or whose gradient is not their derivative."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from netconv.model.operation import Operation
 from netconv.model.ops.gradients import CHANNEL_MOMENTS, CHANNEL_SUMS
+from netconv.training.rules import movement
 from netconv.training.rules.layer import Layer, Rule
-from netconv.training.tape import Tape, Value
+from netconv.training.tape import NoGradientError, Tape, Value
 
 
 def _in_place_of(tape: Tape, operation: Operation) -> None:
@@ -50,3 +51,33 @@ def dropout(tape: Tape, operation: Operation) -> Rule:
         tape.record(Operation(name := tape.names.fresh(f"{operation.name}/mask"), "Identity", [is_kept.name], [mask]))
         tape.origins[name] = tape.origin
     return lambda layer: [layer.dy * factors]
+
+
+def straight_through(tape: Tape, quantize: Operation, dequantize: Operation) -> Rule:
+    """The rule of a quantize and dequantize pair, as in PyTorch: the gradient passes wherever nothing is clipped."""
+
+    def steps(values: Value, operation: Operation) -> Value:
+        scale, attrs = tape.value(operation.inputs[1]), operation.attributes(tape.opset)
+        if attrs.get("block_size"):
+            raise NoGradientError("it is quantized in blocks")
+        if scale.rank and (later := values.rank - attrs["axis"] % values.rank - 1):
+            scale = scale.then("Unsqueeze", list(range(1, later + 1)))
+        return (values / scale).then("Round")
+
+    def rule(layer: Layer) -> Sequence[Value]:
+        if (dtype := tape.value(quantize.outputs[0]).type.dtype) is None or "int" not in dtype.name:
+            raise NoGradientError("it is not quantized to integers")
+        return [steps(layer.x, quantize).then("Equal", steps(layer.y, dequantize)).then("Where", layer.dy, 0.0)]
+
+    return rule
+
+
+def padded_embedding(row: int) -> Rule:
+    """The rule of a Gather whose table has a row for padding, which it does not train."""
+
+    def rule(layer: Layer) -> Sequence[Value | None]:
+        (gradient,), count = movement.RULES["Gather"](layer), layer.x.extent(0).then("Squeeze")
+        rows = layer.tape.add("Range", 0, count, 1).then("Unsqueeze", [1])
+        return [rows.then("Equal", row).then("Where", 0.0, gradient)]
+
+    return rule

@@ -7,34 +7,44 @@ from pathlib import Path
 import numpy as np
 
 from netconv.conversion.options import ConvertOptions
-from netconv.conversion.original import recorded_source
-from netconv.conversion.workflow import is_converted, reconvert, recorded_options
+from netconv.conversion.workflow import is_converted, optimize, record_options, recorded_options
 from netconv.data.array_files import read_arrays
 from netconv.data.folders import FolderReader, folder_of, is_input_file
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.formats.native.pair import load
+from netconv.model.copying import copy_model
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.records import OwnState
 from netconv.model.signature import input_types
 from netconv.model.types import Array, static_shape
 from netconv.runtime.support import check_support
+from netconv.training.sources import open_trainable
 
 
-def open_step(origin: Path | Model, options: ConvertOptions, request: InputRequest, *, drops: bool = True) -> Model:
-    """A saved step as it is, unless the flags change it. Any other is made from the source, for the sizes asked for.
+def open_step(origin: Path | Model, options: ConvertOptions, request: InputRequest) -> Model:
+    """A saved step as it is, unless the flags change it. Any other is made from the source, for the sizes asked for."""
+    if saved := saved_step(origin, options):
+        return saved
+    source, recorded = open_trainable(origin)
+    return step_from(source, recorded.extended_by(options), request)
 
-    Unless it `drops`, Dropout is off.
-    """
-    path = origin
-    if isinstance(path, Model) or is_converted(path):
-        step = path if isinstance(path, Model) else load(path)
-        recorded = recorded_options(step)
-        if step.states and recorded.extended_by(options) == recorded:
-            return step
-        path, options = recorded_source(step), recorded.extended_by(options)
+
+def saved_step(origin: Path | Model, options: ConvertOptions) -> Model | None:
+    """None unless the file is a step that the options leave as it is."""
+    if isinstance(origin, Path) and not is_converted(origin):
+        return None
+    step = origin if isinstance(origin, Model) else load(origin)
+    recorded = recorded_options(step)
+    return step if step.states and recorded.extended_by(options) == recorded else None
+
+
+def step_from(source: Model, options: ConvertOptions, request: InputRequest) -> Model:
     sizes = ConvertOptions(batch=request.batch, input_shape={name: list(s) for name, s in request.shapes.items()})
-    check_support(step := reconvert(path, options.extended_by(sizes), drops=drops))
+    options = options.extended_by(sizes)
+    check_support(step := optimize(copy_model(source), options))
+    step.source, step.read_from = source.source, source.read_from
+    record_options(step, options)
     return step
 
 

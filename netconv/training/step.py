@@ -1,16 +1,14 @@
 """Makes the training step of a model: its forward layers, the loss, the gradients and the update."""
 
-import json
-import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from netconv.conversion.options import ConvertOptions
-from netconv.formats.onnx.training_mode import UNTRAINABLE
+from netconv.formats.onnx.training_mode import DETACHED, PADDING_ROWS, UNTRAINABLE, recorded
 from netconv.model.assembly import assemble
 from netconv.model.editing import cut_at
 from netconv.model.errors import NetconvError, UnsupportedError
@@ -18,7 +16,7 @@ from netconv.model.graph import Model, producer
 from netconv.model.inference import infer_types, known_input, known_of
 from netconv.model.operation import Operation
 from netconv.model.ops.gradients import DOMAIN
-from netconv.model.ops.table import VIEWS
+from netconv.model.ops.quantization import DEQUANTIZE, QUANTIZE
 from netconv.model.records import OwnState, SourceLayer
 from netconv.model.selectors import LayerIndex
 from netconv.model.types import FLOAT32, TensorType
@@ -28,11 +26,11 @@ from netconv.passes.registry import all_passes
 from netconv.training import forward
 from netconv.training.backward import BACKWARD, Backward
 from netconv.training.objectives import Optimizer, label_type, loss_of, rate_of
+from netconv.training.rebuilding import needed
 from netconv.training.rules.layer import Rule
+from netconv.training.scores import scores_of
 from netconv.training.tape import NoGradientError, Tape, Value
 from netconv.training.weights import with_weights_as_states
-
-log = logging.getLogger(__name__)
 
 _DESCRIBED_LOSSES = {"MSELoss": "mse", "NLLLoss": "cross-entropy", "SoftmaxWithLoss": "cross-entropy"}  # DLPrimitives'
 UPDATE = " (update)"
@@ -46,7 +44,7 @@ def phase_of(layer: str) -> Phase:
 
 def without_described_loss(model: Model) -> tuple[Model, str | None]:
     """A DLPrimitives description up to its loss, and which that is. Any other model stays as it is."""
-    if options := json.loads(model.metadata.get(UNTRAINABLE, "[]")):
+    if options := recorded(model.metadata, UNTRAINABLE):
         raise UnsupportedError(f"netconv trains on the plain mean of one loss, and so cannot follow {options[0]}.")
     losses = [node for node in model.graph.nodes if node.op.partition(".")[2] in _DESCRIBED_LOSSES]
     if not losses:
@@ -62,20 +60,29 @@ def training_step(model: Model, options: ConvertOptions, choice: PassChoice) -> 
     model, own_loss = without_described_loss(model)
     options = options.model_copy(update={"loss": own_loss}) if own_loss else options
     index = LayerIndex(model.source_layers.values())
-    model = with_weights_as_states(
-        model, {name for given in options.freeze for name in index.select(given, "--freeze")}
-    )
+    frozen = {name for given in options.freeze for name in index.select(given, "--freeze")}
+    unfrozen = {name for given in options.unfreeze for name in index.select(given, "--unfreeze")}
+    unpadded = {node.inputs[0].name for node in model.graph.nodes if node.name in unfrozen and node.inputs}
+    padding = {name: row for name, row in recorded(model.metadata, PADDING_ROWS).items() if name not in unpadded}
+    results = recorded(model.metadata, DETACHED)
+    detaching = {node.name for node in model.graph.nodes if node.op == "Identity" and node.outputs[0].name in results}
+    model = with_weights_as_states(model, frozen, unfrozen)
     # Folding is for the forward layers alone. It leaves what is trained, as that is no constant.
     early = [rule for rule in all_passes() if rule.stage in (Stage.CLEAN, Stage.FOLD) and rule.name in choice.enabled]
-    run_passes(model, choice, early)
-    step = _Step(model, options).model()
+    disabled = {rule.name: {*choice.disabled_layers.get(rule.name, ()), *detaching} for rule in early}
+    run_passes(model, replace(choice, disabled_layers=disabled), early)
+    step = _Step(model, options, padding, detaching).model()
     run_passes(step, choice, [rule for rule in all_passes() if rule not in early or rule.stage == Stage.CLEAN])
     return step
 
 
 class _Step:
-    def __init__(self, model: Model, options: ConvertOptions) -> None:
+    def __init__(
+        self, model: Model, options: ConvertOptions, padding_rows: Mapping[str, int], detaching: Collection[str]
+    ) -> None:
         self._model, self._options = model, options
+        self._padding_rows, self._detaching = padding_rows, detaching
+        self._quantizers = {n.outputs[0].name: Operation.of(n) for n in model.graph.nodes if n.op == QUANTIZE}
         known = {tensor.name: known_of(model, tensor) for tensor in model.tensors() if not tensor.inputs}
         self._tape = Tape(model.opset, model.names, known, model.constants())
         self._inputs = {tensor.name: TensorType.of(tensor) for tensor in model.graph.inputs}
@@ -118,6 +125,13 @@ class _Step:
             self._rules[operation.name] = forward.dropout(tape, operation)
         else:
             tape.record(operation)
+        if operation.op == DEQUANTIZE and (quantizer := self._quantizers.get(operation.inputs[0])):
+            self._rules[operation.name] = forward.straight_through(tape, quantizer, operation)
+            self._layers[-1] = replace(operation, inputs=quantizer.inputs[:1])
+        elif operation.op == "Gather" and operation.inputs[0] in self._padding_rows:
+            self._rules[operation.name] = forward.padded_embedding(self._padding_rows[operation.inputs[0]])
+        elif operation.name in self._detaching:
+            self._layers.pop()
 
     def _new_input(self, name: str, kind: TensorType) -> Value:
         self._inputs[name := self._tape.names.fresh(name)] = kind
@@ -138,26 +152,12 @@ class _Step:
             )
         start, self._sources[name] = len(tape.operations), SourceLayer(name, kind)
         tape.begin(name, [name])
-        scores = self._before_softmax(scores) if kind == "cross-entropy" else scores
+        scores = scores_of(tape, output) if kind == "cross-entropy" else scores
         loss = loss_of(kind, scores, self._new_input("labels", label_type(kind, scores)))
         tape.record(Operation(name, "Identity", [loss.name], [name]))
         self._layers += tape.operations[start:]
         self._origins |= {operation.name: [name] for operation in tape.operations[start:]}
         return tape.value(name)
-
-    def _before_softmax(self, scores: Value) -> Value:
-        last = producer(self._model.graph.outputs[0])
-        while last and last.op in VIEWS:
-            last = producer(last.inputs[0])
-        if not last or last.op != "Softmax":
-            return scores
-        logits = self._tape.value(last.inputs[0].name)
-        if last.attrs.get("axis", -1) % logits.rank != 1 or logits.dims[:2] != scores.dims[:2]:
-            raise NetconvError(
-                f"The classes of {last.name!r} are not on the output's axis 1, where the loss wants them."
-            )
-        log.warning(f"The loss includes a softmax, so it takes the input of {last.name!r}.")
-        return logits if last.outputs[0].name == scores.name else logits.shaped_like(scores)
 
     def _update(self, gradients: Mapping[str, Value], loss: str) -> None:
         """Each weight's update follows its gradient at once, which then need not be kept."""
@@ -184,7 +184,7 @@ class _Step:
             n: replace(s, output=self._updates[n].name) if n in self._updates else s for n, s in self._states.items()
         }
         outputs = [loss, *(value.name for value in self._updates.values())]
-        operations = _needed(tape.operations, outputs)
+        operations = needed(tape.operations, outputs)
         inputs = {name: self._inputs[name] for name in sorted(self._inputs, key=states.__contains__)}
         graph = assemble(tape.opset, inputs, dict.fromkeys(outputs), tape.constants, operations)
         folded = self._model.folded | {name: list(origin) for name, origin in tape.origins.items()}
@@ -192,12 +192,3 @@ class _Step:
         step = Model(graph, self._sources, folded, decisions=self._model.decisions, domains=domains, states=states)
         infer_types(step)
         return step
-
-
-def _needed(operations: Sequence[Operation], outputs: Sequence[str]) -> list[Operation]:
-    wanted, kept = set(outputs), []
-    for operation in reversed(operations):
-        if not wanted.isdisjoint(filter(None, operation.outputs)):
-            kept.append(operation)
-            wanted.update(operation.inputs)
-    return kept[::-1]

@@ -10,25 +10,28 @@ import numpy as np
 
 from netconv.conversion.in_memory import SourceLike, from_source
 from netconv.conversion.options import ConvertOptions
-from netconv.conversion.original import recorded_source
-from netconv.conversion.workflow import is_converted, optimize, options_from
-from netconv.formats.native.pair import load
-from netconv.formats.onnx.importing import read_source
+from netconv.conversion.pass_choice import choose_passes
+from netconv.conversion.workflow import optimize, options_from
 from netconv.kernels.core.target import Family
-from netconv.model.assembly import assemble
 from netconv.model.copying import copy_model
 from netconv.model.errors import NetconvError, abridged
 from netconv.model.graph import Model
-from netconv.model.inference import infer_types
 from netconv.model.misuse import explaining_misuse
 from netconv.model.node import Constant
+from netconv.model.ops.record import Kind
+from netconv.model.ops.table import record_of
+from netconv.model.selectors import LayerIndex
 from netconv.model.signature import input_types, named_arrays
-from netconv.model.types import FLOAT32, Array, TensorType
+from netconv.model.types import FLOAT32, Array
+from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
 from netconv.passes.registry import marking_passes
 from netconv.runtime.session import Session, locked_engine
+from netconv.training.drops import without_drops
 from netconv.training.objectives import GRADIENT
+from netconv.training.rebuilding import rebuilt
+from netconv.training.sources import for_any_batch, open_trainable
 from netconv.training.step import RATE, without_described_loss
-from netconv.training.weights import untied
+from netconv.training.weights import in_source_layout, untied
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +40,9 @@ class Trainer:
     """Trains the weights of an ONNX or DLPrimitives file on an OpenCL device, where they and their moments stay.
 
     The loss takes the model's first output, and "cross-entropy" has the classes on its axis 1. `freeze` selects layers
-    whose weights stay as they are. What is not given has PyTorch's default. The last keywords are those of `convert`
-    and `Session`.
+    whose weights stay as they are, and `unfreeze` layers that would otherwise count as fixed. What is not given is as a
+    converted file records it, or else cross-entropy and SGD with PyTorch's defaults. The last keywords are those of
+    `convert` and `Session`.
     """
 
     @explaining_misuse
@@ -46,12 +50,13 @@ class Trainer:
         self,
         source: SourceLike,
         *,
-        loss: Literal["cross-entropy", "mse"] = "cross-entropy",
-        optimizer: Literal["sgd", "adam", "rmsprop", "none"] = "sgd",
+        loss: Literal["cross-entropy", "mse"] | None = None,
+        optimizer: Literal["sgd", "adam", "rmsprop", "none"] | None = None,
         lr: float | None = None,
-        momentum: float = 0.0,
-        weight_decay: float = 0.0,
+        momentum: float | None = None,
+        weight_decay: float | None = None,
         freeze: Sequence[str] = (),
+        unfreeze: Sequence[str] = (),
         batch: int | None = None,
         disable_pass: Sequence[str] = (),
         disable_fusing: Sequence[str] = (),
@@ -60,10 +65,13 @@ class Trainer:
         seed: int = 0,
     ) -> None:
         training = {"loss": loss, "optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        training = {name: value for name, value in training.items() if value is not None}
         passes = {"batch": batch, "disable_pass": disable_pass, "disable_fusing": disable_fusing}
-        self._options = options_from(None, train=True, freeze=freeze, **training, **passes)
+        given = options_from(None, train=True, freeze=freeze, unfreeze=unfreeze, **training, **passes)
         self._keywords: dict[str, Any] = {"device": device, "kernel_family": kernel_family, "seed": seed}
-        self._source, own_loss = without_described_loss(from_source(source, _open))
+        self._recorded = ConvertOptions()
+        self._source, own_loss = without_described_loss(from_source(source, self._open))
+        self._options = for_any_batch(self._source, self._recorded).extended_by(given)
         self._options = self._options.model_copy(update={"loss": own_loss}) if own_loss else self._options
         if idle := [
             repr(node.name) for node in self._source.graph.nodes if node.op == "Dropout" and not node.inputs[2:]
@@ -81,10 +89,14 @@ class Trainer:
             engine.take_initial_state()
         self._for_gradients: Session | None = None
 
+    def _open(self, path: Path) -> Model:
+        model, self._recorded = open_trainable(path)
+        return replace(model, source=None)  # a trained model is no longer what its source gives
+
     @property
     def lr(self) -> float:
         """It may be changed between steps."""
-        return float(_read(self._session, RATE))
+        return float(read_state(self._session, RATE))
 
     @lr.setter
     def lr(self, rate: float) -> None:
@@ -111,18 +123,16 @@ class Trainer:
 
     def model(self) -> Model:
         """For inference, with the current weights. Nothing is folded, so that it can be trained further."""
-        operations, constants = untied(source := self._source)
-        operations = [replace(op, inputs=op.inputs[:2]) if op.op == "Dropout" else op for op in operations]
-        constants |= {name: _read(self._session, name) for name in self._weights}
-        inputs, outputs = (
-            {t.name: TensorType.of(t) for t in side} for side in (source.graph.inputs, source.graph.outputs)
-        )
-        graph = assemble(source.opset, inputs, outputs, constants, operations)
-        kept = {
-            name: getattr(source, name) for name in ("metadata", "domains", "declared", "source_opset", "read_from")
-        }
-        infer_types(model := Model(graph, dict(source.source_layers), **kept))
-        return optimize(model, ConvertOptions(passes=[rule.name for rule in marking_passes()]))
+        operations, constants = untied(self._source)
+        constants |= {name: read_state(self._session, name) for name in self._weights}
+        model = without_drops(rebuilt(self._source, operations, constants))
+        if draws := [repr(node.name) for node in model.graph.nodes if record_of(node.op).kind == Kind.RANDOM]:
+            log.warning(f"The trained model keeps the random draws of {abridged(draws, 3)}, which are no dropout.")
+        enabled = choose_passes(self._options, LayerIndex(model.source_layers.values())).enabled
+        passes = [rule.name for rule in (RELU6_TO_RELU, *marking_passes()) if rule.name in enabled]
+        kept = self._options.model_dump(include={"outputs", "disable_pass", "disable_fusing"})
+        sizes = self._recorded.model_dump(include={"batch", "input_shape"})
+        return optimize(model, ConvertOptions(passes=passes, **kept, **sizes))
 
     def _with_labels(self, inputs: Any, labels: Any) -> dict[str, Array]:
         *_, (name, kind) = input_types(self._step).items()
@@ -141,22 +151,14 @@ class Trainer:
         return {**inputs, name: labels.astype(kind.dtype, copy=False) if is_fitting else labels}
 
 
-def _open(path: Path) -> Model:
-    """A converted model stands for its source, since folding cannot be undone. One that a Trainer gave has none."""
-    if is_converted(path) and not (model := load(path)).source:
-        return model
-    return read_source(recorded_source(model) if is_converted(path) else path, may_invent_weights=True, mode="training")
-
-
-def _read(session: Session, name: str) -> Array:
+def read_state(session: Session, name: str) -> Array:
     """A state, in the source's layout."""
     with locked_engine(session) as engine:
-        values, axes = engine.state.read(name), engine.model.states[name].axes
-    return np.ascontiguousarray(values.transpose(np.argsort(axes))) if axes else values
+        return np.asarray(in_source_layout(engine.state.read(name), engine.model.states[name]), order="C")
 
 
 def gradients_of(session: Session) -> dict[str, Array]:
     """After a run of a step whose optimizer is "none"."""
     with locked_engine(session) as engine:
         names = [name for name in engine.model.states if name.endswith(GRADIENT)]
-    return {name.removesuffix(GRADIENT): _read(session, name) for name in names}
+    return {name.removesuffix(GRADIENT): read_state(session, name) for name in names}

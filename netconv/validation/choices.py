@@ -9,9 +9,10 @@ from netconv.model.operation import Operation
 from netconv.model.ops.record import Kind
 from netconv.model.ops.table import record_of
 from netconv.model.types import Array, Shape
-from netconv.peers.choices import RANKINGS, SAMPLERS, Choices, Draws, Turns
+from netconv.peers.choices import RANKINGS, SAMPLERS, Choices, Draws, Scores, Turns
 from netconv.runtime.engine import Engine
 from netconv.runtime.planning.layer_work import Probe
+from netconv.validation.scales import ordinary_scale
 
 
 def random_layers(model: Model) -> list[Operation]:
@@ -34,8 +35,12 @@ def same_draws(engine: Engine, inputs: Mapping[str, Array], tolerance: float) ->
 
 def with_same_order(choices: Choices, engine: Engine, inputs: Mapping[str, Array]) -> Choices:
     layers = [layer for group in engine.model.all_layers() for layer in group if layer.op in RANKINGS]
-    ranked = _by_turn(engine, inputs, [layer.inputs[p] for layer in layers for p in RANKINGS[layer.op]])
-    ranked = {name: turns for name, turns in ranked.items() if next(iter(turns.values())).dtype.kind == "f"}
+    seen = _by_turn(engine, inputs, [layer.inputs[p] for layer in layers for p in RANKINGS[layer.op]])
+    ranked = {
+        name: Scores(turns, max(map(ordinary_scale, turns.values())))
+        for name, turns in seen.items()
+        if next(iter(turns.values())).dtype.kind == "f"
+    }
     scores = {
         name: own
         for layer in layers

@@ -1,7 +1,6 @@
 """Validates on every file of a folder. It keeps only counts and the worst file, so memory stays flat."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,20 +21,28 @@ from netconv.peers.pytorch import torch_reference
 from netconv.peers.runner import Reference
 from netconv.runtime.support import check_support
 from netconv.validation.blame import blame
-from netconv.validation.judge import source_following
+from netconv.validation.evidence import weaknesses_of
+from netconv.validation.judge import Settings
 from netconv.validation.metrics import class_scores, compare
 from netconv.validation.quantized import is_judged_in_steps
-from netconv.validation.results import Accuracy, FolderResult, Validation
-from netconv.validation.workflow import Engine, Settings, Subject, validate
+from netconv.validation.references import source_reference
+from netconv.validation.results import Accuracy, Explanation, FolderResult, Validation
+from netconv.validation.subject import Engine, Subject
+from netconv.validation.workflow import validate
 
 log = logging.getLogger(__name__)
 
 _TOP = 5
+_ENOUGH_FAILURES = 3  # after these, no explanation is sought for further mismatches
 
 
 @dataclass
 class _Tally:
     failed: set[int] = field(default_factory=set)  # by the files' numbers
+    explained: set[int] = field(default_factory=set)
+    unexamined: set[int] = field(default_factory=set)
+    explanations: dict[Explanation, None] = field(default_factory=dict)
+    weak: set[str] | None = None  # the outputs that no file has given evidence on
     worst: tuple[bool, float] = (False, -1)  # whether it failed, and its error
     worst_file: int = 0
     worst_inputs: Batch = field(default_factory=dict)
@@ -53,27 +60,34 @@ def validate_folder(
     folder = _Folder(FolderReader(model, path, request, with_subfolders=True), request, settings, labels)
     if labels and not folder.reader.subfolders:
         raise NetconvError(f"--labels names the classes of subfolders, and {path} has none.")
-    subject = Subject(folder.reader.model, engine, settings.tolerance)
+    subject = Subject(folder.reader.model, engine, settings.tolerance, settings.label)
     with progress_bar("Validating") as advance:
         tally = folder.survey(subject, advance)
     accuracy = folder.accuracy(tally)
     has_lost = accuracy is not None and accuracy.is_lower
-    result = folder.in_full(subject, tally.worst_inputs, replace(settings, blame_into=None))
-    is_excused = result.passed and is_judged_in_steps(model)
-    failed = 0 if is_excused else max(len(tally.failed), int(not result.passed))
-    agreement = tally.agreeing / tally.scored if tally.scored else None
-    summary = FolderResult(len(folder.reader.files), failed, str(folder.reader.files[tally.worst_file]), agreement)
-    result = replace(result, passed=not failed, folder=summary, accuracy=accuracy)
-    if not settings.blame_into or (result.passed and not has_lost):
+    result = folder.in_full(subject, tally.worst_inputs, replace(settings, blame_into=None), is_weak=bool(tally.weak))
+    if not result.passed:
+        tally.failed.add(tally.worst_file)
+    summary = FolderResult(
+        files=len(folder.reader.files),
+        failed=len(tally.failed),
+        worst_file=str(folder.reader.files[tally.worst_file]),
+        top1_agreement=tally.agreeing / tally.scored if tally.scored else None,
+        explained=len(tally.explained - tally.failed),
+        unexamined=len(tally.unexamined),
+    )
+    explanations = list(dict.fromkeys([*result.explanations, *tally.explanations]))
+    result = replace(result, passed=not tally.failed, folder=summary, accuracy=accuracy, explanations=explanations)
+    if not settings.blame_into or (result.passed and not has_lost) or result.missing_evidence:
         return result
 
     def is_restored(other: Model) -> bool:
-        trial = Subject(folder.reader.fitted(other), engine, settings.tolerance)
+        trial = Subject(folder.reader.fitted(other), engine, settings.tolerance, settings.label)
         if has_lost:
             return folder.correct(trial) >= int(tally.right[1, 0])
         if not folder.in_full(trial, tally.worst_inputs, folder.plainly).passed:
             return False
-        return is_judged_in_steps(other) or not folder.survey(trial, lambda share: None).failed
+        return not folder.survey(trial, lambda share: None, enough_failures=1).failed
 
     return replace(
         result, blame=blame(model, settings.onnx or recorded_source(model), settings.blame_into, is_restored)
@@ -87,30 +101,53 @@ class _Folder:
         self._outputs = [tensor.name for tensor in reader.model.graph.outputs]
         self._references = [torch_reference(settings.torch)] if settings.torch else []
         if source := settings.onnx if settings.torch else settings.onnx or recorded_source(reader.model):
-            self._references.append(source_following(Choices(), source, self._outputs))
+            self._references.append(source_reference(source, self._outputs, Choices()))
         self._class_count = 0
 
-    def in_full(self, subject: Subject, inputs: Batch, settings: Settings) -> Validation:
-        return validate(subject.model, subject, InputRequest(seed=self._seed, arrays=inputs), settings)
+    def in_full(self, subject: Subject, inputs: Batch, settings: Settings, *, is_weak: bool = False) -> Validation:
+        """Other inputs are tried only if the whole folder `is_weak` as evidence."""
+        request = InputRequest(seed=self._seed, arrays=inputs)
+        return validate(subject.model, subject, request, settings, needs_evidence=is_weak)
 
-    def survey(self, subject: Subject, advance: Callable[[float], object]) -> _Tally:
-        """A mismatch may have an innocent cause, so each gets a closer look, until one has none."""
-        tally, looks_closer = _Tally(), not is_judged_in_steps(subject.model)
+    def survey(
+        self, subject: Subject, advance: Callable[[float], object], enough_failures: int = _ENOUGH_FAILURES
+    ) -> _Tally:
+        """A mismatch may have an innocent cause, so each gets a closer look, until enough have none."""
+        tally = _Tally()
         for inputs, files, ours in self._runs(subject):
             theirs = [self._expected(reference, inputs, ours) for reference in self._references]
-            size = self.reader.fixed_size or len(files)
-            errors = self._errors(ours, theirs, files, size, subject.tolerance)
-            for file, (fails, error) in errors.items():
-                alone = self._alone(inputs, files, file)
-                if fails and looks_closer and not tally.failed:  # alone too, where no other file's scale can hide it
-                    runs = [inputs, alone][: 1 + (len(errors) > 1)]
-                    fails = not all(self.in_full(subject, run, self.plainly).passed for run in runs)
-                tally.failed |= {file} if fails else set()
-                if (fails, error) > tally.worst:
-                    tally.worst, tally.worst_file, tally.worst_inputs = (fails, error), file, alone
+            errors = self._errors(ours, theirs, files, self.reader.fixed_size or len(files), subject)
+            differing = [file for file, (differs, _) in errors.items() if differs]
+            if len(tally.failed) >= enough_failures:
+                tally.unexamined.update(set(differing) - (tally.failed - tally.unexamined))
+                tally.failed.update(differing)
+            elif differing:
+                self._examine(tally, subject, inputs, files, differing)
+            for file, (_, error) in errors.items():
+                rank = (file in tally.failed and file not in tally.unexamined, error)
+                if rank > tally.worst:
+                    tally.worst, tally.worst_file, tally.worst_inputs = rank, file, self._alone(inputs, files, file)
+            if tally.weak is None or tally.weak:
+                weak = set(weaknesses_of(subject.model, theirs[-1]))
+                tally.weak = weak if tally.weak is None else tally.weak & weak
             self._count(tally, files, ours[0], theirs[0][0])
             advance((files[-1] + 1) / len(self.reader.files))
         return tally
+
+    def _examine(self, tally: _Tally, subject: Subject, inputs: Batch, files: Array, differing: Sequence[int]) -> None:
+        """Files that share a batch are judged alone too, where no other file's scale can hide an error.
+
+        A quantized model's steps have no such scale, so its files are only told apart if the batch fails.
+        """
+        whole = self.in_full(subject, inputs, self.plainly)
+        results = dict.fromkeys(differing, whole)
+        if files[0] != files[-1] and not (whole.passed and is_judged_in_steps(subject.model)):
+            results = {file: self.in_full(subject, self._alone(inputs, files, file), self.plainly) for file in results}
+        failed = {file for file, result in results.items() if not result.passed}
+        tally.failed |= failed or (set() if whole.passed else set(differing))
+        for file in results.keys() - tally.failed:
+            tally.explained.add(file)
+            tally.explanations |= dict.fromkeys([*whole.explanations, *results[file].explanations])
 
     def _runs(self, subject: Subject) -> Iterator[tuple[Batch, Array, list[Array]]]:
         for inputs, files in self.reader.numbered_batches():
@@ -126,26 +163,27 @@ class _Folder:
         return expected
 
     def _errors(
-        self, ours: Sequence[Array], theirs: Sequence[Sequence[Array]], files: Array, size: int, tolerance: float
+        self, ours: Sequence[Array], theirs: Sequence[Sequence[Array]], files: Array, size: int, subject: Subject
     ) -> dict[int, tuple[bool, float]]:
         """By file. Where the outputs do not go by item, or only the whole run fails, that counts for each."""
         numbers, starts, counts = (each.tolist() for each in np.unique(files, return_index=True, return_counts=True))
-        whole = self._error(ours, theirs, None, tolerance)
+        whole = self._error(ours, theirs, None, subject)
         if len(numbers) > 1 and all(output.shape[:1] == (size,) for output in ours):
             parts = (slice(start, start + count) for start, count in zip(starts, counts, strict=True))
-            errors = [self._error(ours, theirs, items, tolerance) for items in parts]
+            errors = [self._error(ours, theirs, items, subject) for items in parts]
             if any(fails for fails, _ in errors) or not whole[0]:
                 return dict(zip(numbers, errors, strict=True))
         return dict.fromkeys(numbers, whole)
 
     def _error(
-        self, ours: Sequence[Array], theirs: Sequence[Sequence[Array]], items: slice | None, tolerance: float
+        self, ours: Sequence[Array], theirs: Sequence[Sequence[Array]], items: slice | None, subject: Subject
     ) -> tuple[bool, float]:
-        pairs = (pair for expected in theirs for pair in zip(ours, expected, strict=True))
-        parts = ((a[items], b[items]) if items and a.shape == b.shape else (a, b) for a, b in pairs)
-        found = [compare("", *pair, tolerance) for pair in parts]
-        errors = (each.max_error if each.max_error is not None else 0 if each.passed else math.inf for each in found)
-        return not all(each.passed for each in found), max(errors)
+        found = []
+        for expected in theirs:
+            for name, a, b in zip(subject.names, ours, expected, strict=True):
+                part = items if items and a.shape == b.shape else ...
+                found.append(compare(name, a[part], b[part], subject.tolerances[name]))
+        return not all(each.passed for each in found), max(each.distance for each in found)
 
     def _alone(self, inputs: Batch, files: Array, file: int) -> Batch:
         """That file's items, repeated if the batch is fixed."""

@@ -1,34 +1,23 @@
 """Compares a training step's loss and gradients with autograd's in float64."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from netconv.conversion.options import ConvertOptions
-from netconv.conversion.original import recorded_source
-from netconv.conversion.workflow import is_converted, recorded_options
-from netconv.data.inputs import InputRequest
-from netconv.display.blocks import Blocks
-from netconv.display.validation import training_blocks
-from netconv.formats.native.pair import load
 from netconv.model.errors import NetconvError, abridged
 from netconv.model.graph import Model
 from netconv.model.types import Array
-from netconv.peers.pytorch import TorchModel
 from netconv.peers.torch_training import Autograd
 from netconv.runtime.session import Session
 from netconv.training.objectives import GRADIENT
-from netconv.training.opening import open_step, step_inputs
 from netconv.training.trainer import gradients_of
-from netconv.validation.metrics import DEFAULT_TOLERANCES
-from netconv.validation.results import Verdict
+from netconv.training.weights import in_source_layout
 
-_MOST_INPUTS = 8
-_JITTER = 1e-3  # of the values in a file, so that each further input has other ReLUs near zero
 _TIMES_TORCH = 3
 _TIMES_NOISE = 30  # for a gradient that is zero in theory, such as that of a bias before a BatchNorm
+_MOST_FROM_FLIPS = 0.04  # the typical error that ReLUs near zero may explain
 
 
 @dataclass(frozen=True)
@@ -39,68 +28,53 @@ class GradientError:
     torch_error: float  # the largest of PyTorch's own float32
     passed: bool
 
-
-@dataclass(frozen=True, repr=False)
-class TrainingValidation(Verdict):
-    tolerance: float
-    inputs: int
-    loss: GradientError
-    gradients: list[GradientError]  # in the order of the backward pass
-    first_divergent: str | None
-    torch: str  # what it was compared with
-
-    def _blocks(self) -> Blocks:
-        return training_blocks(self)
+    @property
+    def is_noise(self) -> bool:
+        return self.torch_error >= 1
 
 
-def validate_training(
-    origin: Path | Model,
-    options: ConvertOptions | None,
-    open_session: Callable[[Model], Session],
-    request: InputRequest,
-    torch: TorchModel,
-    tolerance: float | None,
-) -> TrainingValidation:
-    path, options = origin, options or ConvertOptions()
-    if isinstance(path, Model) or is_converted(path):
-        model = path if isinstance(path, Model) else load(path)
-        options, path = recorded_options(model).extended_by(options), recorded_source(model)
-    step = open_step(path, options.model_copy(update={"optimizer": "none", "momentum": 0.0}), request, drops=False)
-    tolerance = DEFAULT_TOLERANCES["fp32"] if tolerance is None else tolerance
-    session, autograd = open_session(step), Autograd(torch, options)
-    layers = _layers_by_weight(step)
-    twins = _twins(step, layers, autograd.weights, torch.spec)
-    errors: dict[str, list[tuple[float, float]]] = {name: [] for name in ("", *layers)}
-    for inputs in _inputs(step, request):
-        (loss,), ours = session.run(inputs).values(), gradients_of(session)
-        (exact_loss, exact), (own_loss, own) = (
-            autograd.gradients(inputs, {name for name, _ in twins.values()}, exact=is_exact)
-            for is_exact in (True, False)
-        )
-        errors[""].append((_distance(loss, np.array(exact_loss)), _distance(np.array(own_loss), np.array(exact_loss))))
-        for name, (twin, is_turned) in twins.items():
-            wanted = exact.get(twin, np.zeros(()))
-            errors[name].append(
-                (_distance(ours[name].T if is_turned else ours[name], wanted), _distance(own.get(twin, wanted), wanted))
-            )
-        if not options.freeze and (left := autograd.untrained(exact, {name for name, _ in twins.values()})):
+class GradientCheck:
+    """Gathers the errors of a step that updates nothing, one input at a time."""
+
+    def __init__(self, step: Model, session: Session, autograd: Autograd, spec: str, fixed: Collection[str]) -> None:
+        self._session, self._autograd, self._fixed = session, autograd, fixed
+        self.layers = _layers_by_weight(step)
+        self._twins = _twins(step, self.layers, autograd.weights, spec)
+        self._trained = {name for name, _ in self._twins.values()}
+        if frozen := [repr(name) for name, (twin, _) in self._twins.items() if twin in autograd.frozen]:
             raise NetconvError(
-                f"--torch {torch.spec} also trains {abridged(map(repr, left))}, which the exporter has folded or "
-                "merged. Export with do_constant_folding=False, or optimize=False."
+                f"--torch {spec} does not train {abridged(frozen)}, which an ONNX file cannot record. "
+                "Give these names to --freeze."
             )
-        first, *rest = (_judged(n or "loss", layers.get(n, "loss"), pairs, tolerance) for n, pairs in errors.items())
-        if (wrong := next((each.layer for each in (first, *rest) if not each.passed), None)) is None:
-            break
-    return TrainingValidation(wrong is None, tolerance, len(errors[""]), first, rest, wrong, torch.spec)
+        # netconv's error and PyTorch's, on each input that gives something other than zeros on either side
+        self._errors: dict[str, list[tuple[float, float]]] = {name: [] for name in ("", *self.layers)}
+        self.untrained: list[str] = []  # the module's parameters that have a gradient, and are no weights of the step
 
+    def add(self, inputs: Mapping[str, Array]) -> None:
+        (loss,), ours = self._session.run(inputs).values(), gradients_of(self._session)
+        (exact_loss, exact), (own_loss, own) = (
+            self._autograd.gradients(inputs, self._trained, self._fixed, exact=is_exact) for is_exact in (True, False)
+        )
+        values = {"": (loss, np.array(own_loss), np.array(exact_loss))}
+        for name, (twin, is_turned) in self._twins.items():
+            wanted = exact.get(twin, np.zeros(()))
+            values[name] = ours[name].T if is_turned else ours[name], own.get(twin, wanted), wanted
+        for name, (mine, theirs, wanted) in values.items():
+            if np.isfinite(wanted).all() and (mine.any() or wanted.any()):
+                self._errors[name].append((distance(mine, wanted), distance(theirs, wanted)))
+        self.untrained = self._autograd.untrained(exact, self._trained)
 
-def _inputs(step: Model, request: InputRequest) -> Iterator[dict[str, Array]]:
-    for turn in range(_MOST_INPUTS):
-        inputs = step_inputs(step, replace(request, seed=request.seed + turn))
-        for name, x in inputs.items():
-            if turn and request.is_given and x.dtype.kind == "f":
-                inputs[name] = np.asarray(x * np.random.default_rng(turn).normal(1, _JITTER, x.shape), x.dtype)
-        yield inputs
+    @property
+    def without_evidence(self) -> list[str]:
+        """The weights whose gradient was zero, or not finite, on every input."""
+        return [name for name in self.layers if not self._errors[name]]
+
+    def judged(self, tolerance: float, *, strict: bool) -> list[GradientError]:
+        """The loss, and then each gradient."""
+        return [
+            _judged(name or "loss", self.layers.get(name, "loss"), pairs or [(0, 0)], tolerance, strict)
+            for name, pairs in self._errors.items()
+        ]
 
 
 def _layers_by_weight(step: Model) -> dict[str, str]:
@@ -119,7 +93,7 @@ def _twins(
     for name in names:
         own = step.states[name]
         assert own.initial is not None
-        values = own.initial.transpose(np.argsort(own.axes)) if own.axes else own.initial
+        values = in_source_layout(own.initial, own)
         candidates = [name] if name in theirs else theirs
         found = (
             (n, turns)
@@ -139,15 +113,20 @@ def _twins(
     return twins
 
 
-def _distance(values: Array, exact: Array) -> float:
-    difference, size = (float(np.linalg.norm(array.ravel())) for array in (values - exact, exact))
-    return difference and (difference / size if size else np.inf)
+def distance(values: Array, exact: Array) -> float:
+    """The norm of the difference over the norm of the exact values. It is infinite where that is no number."""
+    difference, size = (float(np.linalg.norm(np.ravel(array).astype(np.float64))) for array in (values - exact, exact))
+    return difference and (difference / size if size and np.isfinite(difference) else np.inf)
 
 
-def _judged(name: str, layer: str, pairs: list[tuple[float, float]], tolerance: float) -> GradientError:
-    """A ReLU near zero flips in any float32 engine, now in one and now in the other. A fault shows on every input."""
-    ours = min(np.inf if np.isnan(error) else error for error, _ in pairs)
-    theirs = max(error for _, error in pairs)
-    allowed = max(tolerance, theirs * (_TIMES_TORCH if theirs < 1 else _TIMES_NOISE))
-    is_finite = bool(np.isfinite(ours))
-    return GradientError(name, layer, ours if is_finite else None, min(theirs, 1e30), is_finite and ours <= allowed)
+def _judged(
+    name: str, layer: str, pairs: Sequence[tuple[float, float]], tolerance: float, strict: bool
+) -> GradientError:
+    """A ReLU near zero flips in any float32 engine, now in one and now in the other. A fault shows on most inputs."""
+    ours, theirs = zip(*pairs, strict=True)
+    factor = _TIMES_NOISE if max(theirs) >= 1 else 0 if strict else _TIMES_TORCH
+    is_once_right = min(ours) <= max(tolerance, factor and factor * max(theirs))
+    usual = max(tolerance, _MOST_FROM_FLIPS, factor and factor * statistics.median_high(theirs))
+    is_finite = bool(np.isfinite(min(ours)))
+    passed = is_finite and is_once_right and statistics.median_high(ours) <= usual
+    return GradientError(name, layer, min(ours) if is_finite else None, min(max(theirs), 1e30), passed)

@@ -17,12 +17,13 @@ from netconv.model.types import Array
 from netconv.passes.fold.relu6_to_relu import substituted_layers
 from netconv.passes.registry import changes_graph
 from netconv.peers.bodies import open_bodies
+from netconv.peers.dequantized import compute_in_floats
 from netconv.peers.onnx_edits import select_outputs
 from netconv.runtime.engine import Engine
 from netconv.runtime.planning.layer_work import Probe
 from netconv.runtime.planning.schedule import ScheduledLayer
 from netconv.runtime.planning.selection import candidates
-from netconv.validation.metrics import Comparison, compare
+from netconv.validation.metrics import Comparison, compare, is_float
 from netconv.validation.references import SourceGraph, onnx_reference
 
 _WELL_WITHIN = 0.1
@@ -96,10 +97,24 @@ class LayerComparison:
 
     def worst_of_sound_layers(self) -> LayerError | None:
         """None unless every layer, fed the reference's inputs, is well within the tolerance."""
-        worst = max(self.layers, key=lambda layer: layer.isolated.max_error or 0, default=None)
-        if not worst or self._ours.keys() != self._errors.keys() or not all(x.isolated.passed for x in self.layers):
-            return None
-        return worst if (worst.isolated.max_error or 0) <= _WELL_WITHIN * self._tolerance else None
+        worst = max(self.layers, key=lambda layer: layer.isolated.distance, default=None)
+        return worst if worst and self.agrees() and worst.isolated.distance <= _WELL_WITHIN * self._tolerance else None
+
+    def agrees(self) -> bool:
+        """Whether every layer was compared and, fed the reference's inputs, passed."""
+        return self._ours.keys() == self._errors.keys() and all(layer.isolated.passed for layer in self.layers)
+
+    def first_unexercised(self) -> str | None:
+        """The first layer with weights whose result is empty on these inputs."""
+        weights = {name for name, values in self._engine.model.constants().items() if is_float(values) and values.ndim}
+        return next(
+            (
+                error.name
+                for name, error in self._errors.items()
+                if not self.expected[name].size and any(weights.intersection(x.inputs) for x in self._groups[name])
+            ),
+            None,
+        )
 
     def first_divergent(self) -> LayerError | None:
         """Of the layers whose error reaches an output, the first that is wrong alone, or else the first at all."""
@@ -116,19 +131,18 @@ class LayerComparison:
             return None
         opening = f"Layer {suspect.name!r} is the first to diverge"
         if suspect.isolated.passed:
-            suspect = max(
-                self.layers[: self.layers.index(suspect) + 1], key=lambda layer: layer.isolated.max_error or 0
-            )
+            suspect = max(self.layers[: self.layers.index(suspect) + 1], key=lambda layer: layer.isolated.distance)
             opening = f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest"
         tensor, model = suspect.isolated.name, self._engine.model
         if self._engine.planner.half and (diagnosis := self._precision_diagnosis(suspect, opening)):
             return diagnosis
         proto = self._source.choices.impose(to_onnx(model))
+        compute_in_floats(proto)
         open_bodies(proto.graph, [tensor])
         select_outputs(proto.graph, [tensor])
         (optimized,) = onnx_reference(proto, self._source.path, exact=self._source.exact).run(self._inputs)
         error = compare(tensor, optimized, self.expected[tensor], self._tolerance)
-        if error.passed and (error.max_error or 0) < (suspect.isolated.max_error or np.inf) / 2:
+        if error.passed and error.distance < (suspect.isolated.distance or np.inf) / 2:
             return self._kernel_diagnosis(suspect, opening, "ONNX Runtime gets the optimized graph right")
         if not self._engine.planner.half and not compare(tensor, self._ours[tensor], optimized, self._tolerance).passed:
             explanation = (

@@ -1,4 +1,4 @@
-"""Judges a quantized model. Two sound engines round a value near a tie differently, and that step then spreads.
+"""Judges a quantized model. Correct engines can round a value near a tie differently, and that step then spreads.
 
 So each layer is fed the reference's own inputs, and may differ from it only as rounding explains. The whole model is
 held against the same graph without rounding, beside the reference's own distance from that.
@@ -7,33 +7,33 @@ held against the same graph without rounding, beside the reference's own distanc
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from pathlib import Path
+from functools import cached_property, partial
 
 import numpy as np
 import onnx
 
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
-from netconv.model.operation import Operation
-from netconv.model.ops.quantization import RESCALING, WRITES_CODES
-from netconv.model.ops.table import ELEMENTWISE
+from netconv.model.ops.quantization import WRITES_CODES
 from netconv.model.types import Array
 from netconv.passes.fold.quantize_weights import rounded_layers
 from netconv.passes.fold.relu6_to_relu import substituted_layers
-from netconv.peers.choices import Choices
-from netconv.peers.dequantized import UNROUNDED, add_unrounded, spell_out
+from netconv.peers.dequantized import UNROUNDED, add_unrounded, nudge
 from netconv.runtime.engine import Engine
+from netconv.validation.dependence import independent_tensors
 from netconv.validation.layers import Diagnosis, LayerComparison
-from netconv.validation.metrics import Comparison, compare
+from netconv.validation.metrics import Comparison, compare, is_float
 from netconv.validation.references import SourceGraph
+from netconv.validation.tolerances import DEFAULT_TOLERANCES
 
-_SPELLINGS = ("Quantiz", "QLinear", "QGemm", "Integer", "NBits")  # in an operator's name
-# Inside a fused group, a value within this share of a step from a tie may round the other way. The group's result
-# may then be off by the second share of its range.
-_NEAR_A_TIE, _AFTER_A_TIE = 0.02, 0.1
-_SATURATED = (-32768.5, -128.5, -0.5, 127.5, 255.5, 32767.5, 65535.5)  # what such codes are before rounding
+# A value is near a tie within this share of a step, or within float32's error on the largest value, if that is more.
+_NEAR_A_TIE = 0.05
+_FLOAT32_ERROR = 2e-5
+_SHARE_OF_A_WIDER_TOLERANCE = 0.1  # takes the place of float32's error
+# Up to this many quantizers inside one group are nudged in all combinations of directions.
+_MOST_COMBINED = 3
 _AS_FAR = 2
+_FEW_VALUES = 64  # among fewer, the reference may be close to the unrounded graph by chance
 
 
 @dataclass(frozen=True)
@@ -54,79 +54,91 @@ class Rounding:
 
 
 def is_judged_in_steps(model: Model) -> bool:
-    """The source is quantized, and no pass has changed its results on purpose."""
-    is_quantized = any(word in layer.type for layer in model.source_layers.values() for word in _SPELLINGS)
-    return is_quantized and not rounded_layers(model) and not substituted_layers(model)
+    """The model rounds its data to integers, and no pass has changed its results on purpose."""
+    rounded = {layer.inputs[0] for layer in model.operations() if layer.op in WRITES_CODES}
+    if not rounded or rounded_layers(model) or substituted_layers(model):
+        return False
+    return not rounded <= independent_tensors(model)
 
 
-def _with_unrounded(proto: onnx.ModelProto, *, are_read: bool = False) -> None:
-    spell_out(proto)
-    add_unrounded(proto, are_read=are_read)
+def _nudged(steps: Mapping[str, float], proto: onnx.ModelProto) -> None:
+    nudge(proto, steps)
+    add_unrounded(proto, are_read=False)
 
 
 class QuantizedComparison(LayerComparison):
-    def __init__(
-        self, engine: Engine, path: Path, choices: Choices, inputs: Mapping[str, Array], tolerance: float
-    ) -> None:
+    def __init__(self, engine: Engine, source: SourceGraph, inputs: Mapping[str, Array], tolerance: float) -> None:
         self._shares = [0.0]
-        super().__init__(engine, SourceGraph(path, engine.model, choices, edit=_with_unrounded), inputs, tolerance)
-
-    @cached_property
-    def _unrounded(self) -> dict[str, Array]:
-        inner = (name for name, layer in self._writers.items() if layer.op in WRITES_CODES)
-        compared = (name for name, values in self.expected.items() if values.dtype.kind in "iu")
-        names = {name + UNROUNDED for name in (*inner, *compared) if name in self._source.producers}
-        return {name.removesuffix(UNROUNDED): x for name, x in self._source.values(self._inputs, names).items()}
-
-    @cached_property
-    def _writers(self) -> dict[str, Operation]:
-        return {name: layer for layer in self._engine.model.operations() for name in layer.outputs}
+        super().__init__(engine, source, inputs, tolerance)
 
     def _compare_alone(self, name: str, ours: Array) -> Comparison:
         plain, expected = super()._compare_alone(name, ours), self.expected[name]
-        if plain.passed or plain.max_error is None:
+        if plain.passed or ours.shape != expected.shape or expected.dtype.kind in "OU":
             return plain
-        ours, is_float = ours.astype(np.float64), expected.dtype.kind == "f"
-        error = np.abs(ours - expected)
-        if (unrounded := self._unrounded.get(name)) is not None:
-            self._shares.append(float(np.mean(error > 0)))
-            wrong = np.abs(ours - unrounded) > 0.5 + self._tolerance * np.ptp(unrounded) / 2
-        else:
-            wrong = error > self._tolerance * np.abs(expected).max() * is_float
-        excused = self._follows_a_tie(name) & (
-            error <= max(_AFTER_A_TIE * np.ptp(expected.astype(float)), 2 * (not is_float))
-        )
-        if is_float:
-            rest = super()._compare_alone(name, np.where(excused, expected, ours).astype(expected.dtype))
-            return replace(plain, passed=rest.passed, problem=rest.problem)
-        if not (wrong := wrong & ~excused).any():
-            return replace(plain, passed=True, problem="")
-        problem = (
-            f"{wrong.sum():,} codes are off by more than rounding explains, by up to {error[wrong].max():.0f} steps"
-        )
-        return replace(plain, problem=problem)
+        if name in self._unrounded:
+            self._shares.append(float(np.mean(ours != expected)))
+        own = self._unrounded.get(name, expected)
+        problem = self._problem(name, ours, own, own)
+        if problem and name in self._inner_quantizers:
+            problem = self._problem(name, ours, *self._bounds[name])
+        return replace(plain, passed=not problem, problem=problem)
 
-    def _follows_a_tie(self, name: str) -> Array:
-        """Which elements are computed from a value near a tie that is rounded on the way from the compared tensors."""
-        layer, nowhere = self._writers.get(name), np.zeros((), bool)
-        if layer is None or layer.op not in (*ELEMENTWISE, *RESCALING, "Concat"):
-            return nowhere
-        parts = []
-        for read in layer.inputs[: 1 if layer.op in RESCALING else None]:
-            part = np.zeros(self.expected[read].shape, bool) if read in self.expected else self._follows_a_tie(read)
-            if read not in self.expected and (unrounded := self._unrounded.get(read)) is not None:
-                is_saturated = np.isin(unrounded, _SATURATED)
-                part = part | (np.abs(unrounded % 1 - 0.5) < _NEAR_A_TIE) & ~is_saturated
-            parts.append(part)
-        with contextlib.suppress(ValueError):  # they do not line up
-            return np.concatenate(parts, layer.attrs["axis"]) if layer.op == "Concat" else reduce(np.logical_or, parts)
-        return nowhere
+    def _problem(self, name: str, ours: Array, low: Array, high: Array) -> str:
+        """What is wrong with a result that should lie between these, if anything. For integers, they are unrounded."""
+        if is_float(ours):
+            return compare(name, ours, np.clip(ours, low, high).astype(ours.dtype), self._tolerance).problem
+        values = ours.astype(np.float64)
+        error = np.abs(values - np.clip(values, low, high))
+        wrong = error > 0.5 + (self._slack(name) if name in self._unrounded else 0)
+        if not wrong.any():
+            return ""
+        return f"{wrong.sum():,} values are off by more than rounding explains, by up to {error[wrong].max():.1f} steps"
+
+    def _slack(self, name: str) -> float:
+        """How near to a tie, in steps, a quantizer may round either way."""
+        is_usual = self._tolerance <= DEFAULT_TOLERANCES["fp32"]
+        share = _FLOAT32_ERROR if is_usual else _SHARE_OF_A_WIDER_TOLERANCE * self._tolerance
+        return max(_NEAR_A_TIE, share * float(np.abs(np.nan_to_num(self._unrounded[name])).max(initial=0)))
+
+    @cached_property
+    def _unrounded(self) -> dict[str, Array]:
+        """What each quantizer of the source gives before it rounds."""
+        names = [name + UNROUNDED for name in self._source.producers]
+        values = self._source.values(self._inputs, names, partial(add_unrounded, are_read=False))
+        return {name.removesuffix(UNROUNDED): array for name, array in values.items()}
+
+    @cached_property
+    def _inner_quantizers(self) -> dict[str, list[str]]:
+        """For each compared tensor that has some: the quantizers between it and the compared tensors before it."""
+        by_layer = {self._source.producers[name]: name for name in self._unrounded if name not in self.expected}
+        behind = {name: self._source.layers_behind(name, self.expected) for name in self.expected}
+        return {
+            name: inner
+            for name, layers in behind.items()
+            if (inner := [by_layer[layer] for layer in sorted(layers & by_layer.keys())])
+        }
+
+    @cached_property
+    def _bounds(self) -> dict[str, tuple[Array, Array]]:
+        """The least and the most that the reference gives, whichever way its inner quantizers round near ties."""
+        groups = self._inner_quantizers
+        bits = {name: place % _MOST_COMBINED for inner in groups.values() for place, name in enumerate(inner)}
+        wanted = {name + UNROUNDED if name in self._unrounded else name: name for name in groups}
+        bounds = {name: (self._unrounded.get(name, self.expected[name]),) * 2 for name in groups}
+        for directions in range(2 << max(bits.values())):
+            steps = {name: self._slack(name) * (1 if directions >> bit & 1 else -1) for name, bit in bits.items()}
+            found = self._source.values(self._inputs, wanted, partial(_nudged, steps), self.expected)
+            for key, values in found.items():
+                low, high = bounds[wanted[key]]
+                if values.shape == low.shape:
+                    bounds[wanted[key]] = np.minimum(low, values), np.maximum(high, values)
+        return bounds
 
     def rounding(self, outputs: Mapping[str, Array]) -> Rounding:
-        model, source, distances = self._engine.model, self._source, []
-        unrounded = SourceGraph(source.path, model, source.choices, edit=lambda p: _with_unrounded(p, are_read=True))
+        distances = []
         with contextlib.suppress(NetconvError):
-            rounded, exact = (graph.values(self._inputs, outputs) for graph in (source, unrounded))
+            rounded = self._source.values(self._inputs, outputs)
+            exact = self._source.values(self._inputs, outputs, partial(add_unrounded, are_read=True))
             distances = [
                 self._distance(name, ours, rounded[name], exact[name])
                 for name, ours in outputs.items()
@@ -153,8 +165,9 @@ class QuantizedComparison(LayerComparison):
         near, far = (
             float(np.linalg.norm(x[finite] - exact[finite].astype(np.float64)) / size) for x in (ours, reference)
         )
-        # Among few values, the reference may be close by chance.
-        is_alike = near <= far * (_AS_FAR + 64 / max(finite.sum(), 1) ** 2)
+        # Few values say little, so it is enough that they are the ones whose layers were compared.
+        is_checked = finite.sum() < _FEW_VALUES and name in self._errors and np.array_equal(ours, self._ours[name])
+        is_alike = is_checked or near <= far * _AS_FAR
         return Distance(name, near, far, bool(is_alike or compare(name, ours, reference, self._tolerance).passed))
 
     def diagnose(self) -> Diagnosis | None:

@@ -13,29 +13,48 @@ from netconv.model.graph import Model
 from netconv.model.types import Array, TensorType
 from netconv.peers.bodies import open_bodies
 from netconv.peers.choices import Choices
+from netconv.peers.dequantized import compute_in_floats
 from netconv.peers.exact import exact_onnx_runner
-from netconv.peers.onnx_edits import names_read, select_outputs, subgraphs, tensor_names
-from netconv.peers.onnx_runtime import faithful_runner
-from netconv.peers.runner import Reference
+from netconv.peers.onnx_edits import feed, names_read, select_outputs, subgraphs, tensor_names
+from netconv.peers.onnx_runtime import FaithfulRunner
+from netconv.peers.runner import Provenance, Reference
+
+ONNX_RUNTIME = "onnxruntime"
 
 Edit = Callable[[onnx.ModelProto], None]
 
 
-def onnx_reference(proto: onnx.ModelProto, path: Path, *, exact: bool = False) -> Reference:
+def onnx_reference(
+    proto: onnx.ModelProto, path: Path, *, exact: bool = False, provenance: Provenance | None = None
+) -> Reference:
     """`path` is the file that it came from."""
     weights = {tensor.name for tensor in proto.graph.initializer}
     shapes = {i.name: TensorType.from_proto(i.type).shape for i in proto.graph.input if i.name not in weights}
     fixed: dict[str | int, int] = {name: s[0] for name, s in shapes.items() if s and isinstance(s[0], int) and s[0]}
-    return Reference((exact_onnx_runner if exact else faithful_runner)(proto, path.resolve().parent), fixed)
+    folder, provenance = path.resolve().parent, provenance or Provenance(ONNX_RUNTIME)
+    runner = exact_onnx_runner(proto, folder) if exact else FaithfulRunner(proto, folder, provenance)
+    return Reference(runner, fixed, provenance=provenance)
+
+
+def source_reference(
+    path: Path, outputs: Sequence[str], choices: Choices, *, exact: bool = False, in_floats: bool = False
+) -> Reference:
+    """With `in_floats`, it is an error if the source has no integer operator to compute in floats."""
+    provenance = Provenance(ONNX_RUNTIME)
+    proto = choices.impose(source_for(path, outputs, inside=choices.layers, notify=provenance.note))
+    if in_floats and not compute_in_floats(proto):
+        raise NetconvError(f"{path} has no integer operators.")
+    return onnx_reference(proto, path, exact=exact, provenance=provenance)
 
 
 class SourceGraph:
-    """The part of the source that the model's outputs need. Each run reads the file anew, as it cuts it."""
+    """The part of the source that the model's outputs need. Each run reads the file anew, as it cuts it.
 
-    def __init__(
-        self, path: Path, model: Model, choices: Choices, *, exact: bool = False, edit: Edit = lambda proto: None
-    ) -> None:
-        self.path, self.choices, self.exact, self._edit = path, choices, exact, edit
+    Its integer operators are computed in floats.
+    """
+
+    def __init__(self, path: Path, model: Model, choices: Choices, *, exact: bool = False) -> None:
+        self.path, self.choices, self.exact = path, choices, exact
         self._outputs = [tensor.name for tensor in model.graph.outputs]
         # The model has named the unnamed layers.
         self._names = {t: layer.name for layer in reversed(model.source_layers.values()) for t in layer.tensors}
@@ -53,21 +72,35 @@ class SourceGraph:
             yield from (layer for body in bodies for layer in self._layers(body.node))
             yield name, inputs + [info.name for body in bodies for info in body.output], outputs
 
-    def values(self, inputs: Mapping[str, Array], names: Collection[str]) -> dict[str, Array]:
-        """In a loop, those of its first turn. If a body cannot run on these inputs, all bodies' are left out."""
+    def values(
+        self,
+        inputs: Mapping[str, Array],
+        names: Collection[str],
+        edit: Edit | None = None,
+        fed: Mapping[str, Array] | None = None,
+    ) -> dict[str, Array]:
+        """In a loop, those of its first turn. If a body cannot run on these inputs, all bodies' are left out.
+
+        The readers of the `fed` tensors take those values in place of the computed ones.
+        """
         if not self.outermost.issuperset(names):
             with contextlib.suppress(NetconvError):
-                return self._values(inputs, names)
-        return self._values(inputs, [name for name in names if name in self.outermost])
+                return self._values(inputs, names, edit, fed or {})
+        return self._values(inputs, [name for name in names if name in self.outermost], edit, fed or {})
 
-    def _values(self, inputs: Mapping[str, Array], names: Collection[str]) -> dict[str, Array]:
+    def _values(
+        self, inputs: Mapping[str, Array], names: Collection[str], edit: Edit | None, fed: Mapping[str, Array]
+    ) -> dict[str, Array]:
         if not names:
             return {}
         # Not a piece of the batch at a time, as for outputs: inside, its items may lie between each other.
         proto = self.choices.impose(source_for(self.path, self._outputs, inputs, inside=self._names))
-        self._edit(proto)
+        compute_in_floats(proto)
+        if edit:
+            edit(proto)
         open_bodies(proto.graph, set(names))
         names = [*filter(tensor_names(proto.graph).__contains__, names)]
+        inputs = {**inputs, **feed(proto.graph, fed)}
         select_outputs(proto.graph, names)
         return dict(zip(names, onnx_reference(proto, self.path, exact=self.exact).run(inputs), strict=True))
 

@@ -1,7 +1,7 @@
 """What a validation finds. `validate --json` prints these fields."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 from netconv.display.blocks import Blocks, Shown
 from netconv.display.validation import validation_blocks
@@ -10,12 +10,48 @@ from netconv.validation.layers import Clipping, Diagnosis, LayerError
 from netconv.validation.metrics import Comparison
 from netconv.validation.quantized import Rounding
 
+Cause = Literal[
+    "same-draws",
+    "equal-scores",
+    "float64-reference",
+    "integer-operators-in-floats",
+    "rounding-noise",
+    "sensitive-model",
+    "quantized-rounding",
+    "extreme-input",
+    "weak-outputs",
+    "relu-near-zero",
+    "pytorch-rounding",
+]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Something other than plain agreement of the outputs that a verdict rests on."""
+
+    kind: Cause
+    text: str
+
+
+@dataclass(frozen=True)
+class Ran:
+    """What computed the outputs that were checked."""
+
+    engine: str  # "netconv", "onnxruntime" or "onnx.reference"
+    model: str
+    device: str | None = None
+    precision: str | None = None
+    widened: list[str] = field(default_factory=list)  # the layers that left half precision for float32
+    reason: str | None = None  # why it is not netconv
+
 
 @dataclass(frozen=True)
 class ReferenceResult:
-    engine: str
+    engine: str  # the option that named it: "torch" or "onnx"
     model: str
     outputs: list[Comparison]
+    runner: str  # "pytorch", "onnxruntime" or "onnx.reference"
+    changes: list[str]  # how what ran differs from the file
 
     @property
     def passed(self) -> bool:
@@ -45,6 +81,8 @@ class FolderResult:
     failed: int
     worst_file: str  # the validation's other fields are about this one
     top1_agreement: float | None  # the share of items whose top class is the reference's
+    explained: int  # of the files that pass, those whose mismatch has an explanation
+    unexamined: int  # of the files that fail, those for which none was sought, since others had failed
 
 
 @dataclass(frozen=True)
@@ -80,6 +118,11 @@ class Validation(Verdict):
     substitution: Substitution | None
     notices: list[str]
     first_overflow: str | None  # the layer, in half precision
+    ran: Ran
+    inputs: list[str]  # each that was compared, in words. The figures are about the last if it failed, else the first.
+    strict: bool
+    explanations: list[Explanation]
+    missing_evidence: str | None = None  # why it fails, though the outputs agree
     layers: list[LayerError] | None = None
     first_divergent: str | None = None
     relu6: list[Clipping] | None = None

@@ -20,7 +20,8 @@ def _match(model: Model, node: Node) -> Match:
     opens_sums = node.op == "Cast" and writer is not None and writer.op in SUMS_INTEGERS
     if any(tensor.dtype != FLOAT32 for tensor in (*node.inputs[opens_sums:], *node.outputs)):
         return None
-    return join_producer(model, [node], node.inputs, GROUP_HEADS - LINEAR if node.op in RESIDUALS else GROUP_HEADS)
+    operands = node.inputs[:1] if node.op == "CastLike" else node.inputs  # its second input gives only a type
+    return join_producer(model, [node], operands, GROUP_HEADS - LINEAR if node.op in RESIDUALS else GROUP_HEADS)
 
 
 FUSE_ELEMENTWISE = Pass("fuse-elementwise", "Runs other elementwise work in its producer's kernel.", Stage.FUSE, _match)

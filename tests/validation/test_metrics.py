@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from netconv.validation.metrics import compare, weak_evidence
+from netconv.validation.evidence import weakness_of
+from netconv.validation.metrics import compare
 
 RANDOM = np.random.default_rng(0)
 
@@ -58,6 +59,6 @@ def test_logits_that_are_small_by_chance_are_not_held_to_their_own_scale(batch):
 
 
 def test_weak_evidence():
-    assert "barely depends" in weak_evidence(np.array([1.0, 2]), np.array([1.0, 2]))
-    assert "saturated" in weak_evidence(np.array([3e-5, 0]), np.array([0, 1e-5]))
-    assert weak_evidence(np.array([0.2, 0.8]), np.array([0.7, 0.3])) is None
+    assert "barely depends" in weakness_of(np.array([1.0, 2]), np.array([1.0, 2]))
+    assert "saturated" in weakness_of(np.array([3e-5, 0]), np.array([0, 1e-5]))
+    assert weakness_of(np.array([0.2, 0.8]), np.array([0.7, 0.3])) is None

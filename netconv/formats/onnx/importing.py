@@ -11,8 +11,9 @@ import onnx
 
 from netconv.formats.files import blaming, sha256_of
 from netconv.formats.onnx.reading import GraphReader
-from netconv.formats.onnx.training_mode import FIXED_WEIGHTS, UNTRAINABLE, to_inference_form
-from netconv.formats.opening import open_source, source_files
+from netconv.formats.onnx.training_mode import TRAINING_METADATA, to_inference_form
+from netconv.formats.onnx.training_records import training_records
+from netconv.formats.opening import kind_of, open_source, source_files
 from netconv.model.assembly import assemble
 from netconv.model.errors import NetconvError, UnsupportedError, abridged
 from netconv.model.graph import Model
@@ -26,7 +27,7 @@ from netconv.model.types import TensorType
 
 log = logging.getLogger(__name__)
 
-Mode = Literal["inference", "training", "training without dropout"]
+Mode = Literal["inference", "training"]
 
 
 def read_source(
@@ -43,6 +44,8 @@ def read_source(
             files = source_files(path, proto)
             digest = pool.submit(sha256_of, files)
             model = from_proto(proto, files[0].parent, mode=mode)
+        if may_invent_weights and len(files) == 1 and kind_of(path) == "dlprim":
+            log.warning(f"{path} has no weights beside it, so random ones are used.")
         del proto  # it may hold a copy of the weights
         model = meanwhile(model)
         with blaming(path):
@@ -66,6 +69,7 @@ def from_proto(proto: onnx.ModelProto, folder: Path, *, mode: Mode = "inference"
             f"Inputs that have an initializer become weights, and can no longer be fed: {abridged(defaults, 3)}. "
             "To keep one as an input, remove its initializer from the source."
         )
+    records = training_records(proto, reader.operations, constants) if mode == "training" else {}
     trained = to_inference_form(reader.operations, list(outputs), {} if mode == "training" else constants)
     if trained and mode == "inference":
         log.warning(
@@ -76,7 +80,9 @@ def from_proto(proto: onnx.ModelProto, folder: Path, *, mode: Mode = "inference"
     operations = lifter.lift(reader.operations, {name: known_input(name, kind) for name, kind in inputs.items()})
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     if mode == "inference":
-        metadata = {key: value for key, value in metadata.items() if key not in (FIXED_WEIGHTS, UNTRAINABLE)}
+        metadata = {key: value for key, value in metadata.items() if key not in TRAINING_METADATA}
+    else:
+        metadata = records | metadata
     model = Model(assemble(opset, inputs, outputs, constants, operations), metadata=metadata, declared=dict(outputs))
     model.source_opset = default_opset(proto)
     versions = {entry.domain: entry.version for holder in (*proto.functions, proto) for entry in holder.opset_import}

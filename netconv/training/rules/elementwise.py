@@ -48,7 +48,8 @@ def _extreme(dy: Value, y: Value, *inputs: Value) -> list[Value]:
 def _power(dy: Value, y: Value, x: Value, exponent: Value) -> list[Value]:
     exponent = exponent.as_float()
     logarithm = x.then("Equal", 0.0).then("Where", 0.0, x.then("Log"))
-    return [dy * exponent * x.then("Pow", exponent - 1.0), dy * y * logarithm]
+    slope = exponent.then("Equal", 0.0).then("Where", 0.0, exponent * x.then("Pow", exponent - 1.0))  # not 0 * infinity
+    return [dy * slope, dy * y * logarithm]
 
 
 def _leaky(dy: Value, y: Value, x: Value, slope: Value) -> list[Value]:
