@@ -7,7 +7,7 @@ import onnx
 
 from netconv.model.graph import constant_value
 from netconv.model.node import Tensor
-from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, require
+from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, is_narrow, require
 from netconv.passes.expand.rotary import END, by_heads, by_tokens, rotated
 
 _LONG = onnx.TensorProto.INT64
@@ -39,6 +39,9 @@ def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor |
     if mask is None:
         return None
     require(layer.rank(mask) in (1, 2, 3), f"its mask has {layer.rank(mask)} axes")
+    width = (mask.shape or ())[-1]
+    if layer.rank(mask) == 2 and width == 1:  # one column stands for no mask, whatever it holds
+        return None
     if layer.rank(mask) == 1:
         batch, columns = layer.size(like, 0), layer.add("Range", 0, layer.size(keys, 2), 1)
         items = layer.add("Range", 0, batch, 1)
@@ -50,6 +53,8 @@ def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor |
         is_kept = layer.add("And", layer.add("Less", columns, ends), layer.add("GreaterOrEqual", columns, starts))
     else:
         is_kept = layer.add("Greater", mask, layer.number(0, mask))
+        if layer.rank(mask) == 2 and not isinstance(width, int):
+            is_kept = layer.add("Or", is_kept, layer.add("Equal", layer.size(mask, 1), 1))
     added = layer.add("Where", is_kept, layer.number(0, like), layer.number(fill, like))
     return layer.add("Unsqueeze", added, [1] if layer.rank(mask) == 3 else [1, 2])
 
@@ -83,10 +88,10 @@ def _attention(layer: ContribLayer) -> Sequence[Tensor | None]:
     k, v = _appended(layer, past_key, k), _appended(layer, past_value, v)
     added = _padding(layer, layer.optional(3), k), layer.optional(5)
     y = by_tokens(layer, _attend(layer, (q, k, v), widths[0] // heads, added, _causal(layer, k, past_key)), widths[2])
-    return [
-        y,
-        layer.add("Concat", *(layer.add("Unsqueeze", t, [0]) for t in (k, v)), axis=0) if layer.wants(1) else None,
-    ]
+    if not layer.wants(1):
+        return [layer.rounded(y)]
+    present = layer.add("Concat", *(layer.add("Unsqueeze", t, [0]) for t in (k, v)), axis=0)
+    return [layer.rounded(y), layer.rounded(present)]
 
 
 def _multi_head(layer: ContribLayer) -> Sequence[Tensor | None]:
@@ -109,11 +114,23 @@ def _multi_head(layer: ContribLayer) -> Sequence[Tensor | None]:
     added = _padding(layer, layer.optional(4), k), layer.optional(5)
     y = _attend(layer, (operands[0], k, v), hidden // heads, added, _causal(layer, k, past))
     value = layer.input(2)
-    return [by_tokens(layer, y, layer.extent(value, -1) * (heads if layer.rank(value) == 4 else 1)), k, v]
+    y = by_tokens(layer, y, layer.extent(value, -1) * (heads if layer.rank(value) == 4 else 1))
+    if not is_narrow(query):
+        return [y, k, v]
+    presents = (_narrow_present(layer, layer.optional(5 + p), operands[p]) if layer.wants(p) else None for p in (1, 2))
+    return [layer.rounded(y), *presents]
+
+
+def _narrow_present(layer: ContribLayer, past: Tensor | None, new: Tensor) -> Tensor:
+    """A Concat of the past as it is, which lets a state grow in place."""
+    return layer.add_alone("Concat", past, layer.rounded(new), axis=2) if past else layer.rounded(new)
 
 
 def _group_query(layer: ContribLayer) -> Sequence[Tensor | None]:
-    """An item's cache may be filled only in part. Its new tokens follow its own last one."""
+    """An item's cache may be filled only in part. Its new tokens follow its own last one.
+
+    A layer that shares another's cache has no new keys: those of its tokens are in the cache already.
+    """
     layer.only(causal=1, qk_output=0, sliding_window_cache=0, k_quant_type="NONE", v_quant_type="NONE")
     require(layer.option("smooth_softmax", 0) <= 0, "its softmax is smooth")
     heads, groups, query = layer.option("num_heads"), layer.option("kv_num_heads"), layer.input(0)
@@ -125,34 +142,57 @@ def _group_query(layer: ContribLayer) -> Sequence[Tensor | None]:
     tokens, total = layer.size(query, 1), layer.add("Reshape", layer.add("Cast", layer.input(6), to=_LONG), [])
     ends = layer.add("Add", layer.add("Reshape", layer.add("Cast", layer.input(5), to=_LONG), [-1, 1]), 1)
     starts = layer.add("Mul", layer.add("Sub", ends, tokens), layer.add("Min", layer.add("Sub", total, tokens), 1))
+    fresh = tokens if is_packed else layer.size(layer.input(1), 1)
     positions = layer.add("Add", starts, layer.add("Range", 0, tokens, 1))
     caches, given = [layer.optional(7), layer.optional(8)], layer.optional(9)
     is_interleaved = bool(layer.option("rotary_interleaved", 0))
     if layer.option("do_rotary", 0):
         require(not given, "it has position_ids of its own")
+        of_keys = (
+            positions if is_packed else layer.add("Slice", positions, [0], layer.add("Unsqueeze", fresh, [0]), [1])
+        )
         q, k = (
-            rotated(layer, x, width, positions, [*filter(None, caches)], is_interleaved=is_interleaved) for x in (q, k)
+            rotated(layer, x, width, at, [*filter(None, caches)], is_interleaved=is_interleaved)
+            for x, at in ((q, positions), (k, of_keys))
         )
     past = layer.optional(3)
-    columns = layer.add("Range", 0, layer.add("Max", total, layer.size(past, 2)) if past else total, 1)
+    count = layer.add("Max", total, layer.size(past, 2)) if past else total
+    columns = layer.add("Range", 0, count, 1)
     if past:
+        kept = layer.add("Where", layer.add("Equal", fresh, 0), ends, starts)
         k, v = (
-            _cached(layer, old, new, columns, starts, [groups, width]) for old, new in ((past, k), (layer.input(4), v))
+            _cached(layer, old, new, columns, kept, fresh, [groups, width])
+            for old, new in ((past, k), (layer.input(4), v))
         )
-    rows = layer.add("Unsqueeze", positions, [1, 3])
-    allowed = layer.add("LessOrEqual", columns, rows)
-    if (window := layer.option("local_window_size", -1)) >= 0:
-        allowed = layer.add("And", allowed, layer.add("Greater", columns, layer.add("Sub", rows, window)))
+    if (bias := layer.optional(10)) and past:  # it has no columns for the cache's spare capacity
+        spare = layer.add("Mul", layer.add("Sub", count, total), [0, 0, 0, 0, 0, 0, 0, 1])
+        bias = layer.add("Pad", bias, spare)
+    allowed, sees_any = _visible(layer, columns, positions, ends)
     repeated = [_for_each_member(layer, x, heads, groups, width) for x in (k, v)]
-    y = _attend(layer, (q, *repeated), width, [layer.optional(10)], allowed, layer.option("softcap", 0.0))
-    return [by_tokens(layer, y, widths[0]), k, v]
+    y = _attend(layer, (q, *repeated), width, [bias], allowed, layer.option("softcap", 0.0))
+    if sees_any:
+        y = layer.add("Where", sees_any, y, layer.number(0, query))
+    return [layer.rounded(result) for result in (by_tokens(layer, y, widths[0]), k, v)]
+
+
+def _visible(layer: ContribLayer, columns: Tensor, positions: Tensor, ends: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Which keys each query sees, and with a window, whether it sees any. No query sees a prompt's padding."""
+    rows = layer.add("Unsqueeze", positions, [1, 3])
+    last = layer.add("Min", rows, layer.add("Unsqueeze", layer.add("Sub", ends, 1), [1, 3]))
+    allowed = layer.add("LessOrEqual", columns, last)
+    if (window := layer.option("local_window_size", -1)) < 0:
+        return allowed, None
+    # In the padding, ONNX Runtime's window stops at the last token. That of its kernel for plain float32 slides on.
+    stops = is_narrow(layer.input(0)) or layer.option("softcap", 0.0)
+    before = layer.add("Sub", last if stops else rows, window)
+    return layer.add("And", allowed, layer.add("Greater", columns, before)), layer.add("Greater", last, before)
 
 
 def _cached(
-    layer: ContribLayer, past: Tensor, new: Tensor, columns: Tensor, starts: Tensor, sizes: list[int]
+    layer: ContribLayer, past: Tensor, new: Tensor, columns: Tensor, starts: Tensor, tokens: Tensor, sizes: list[int]
 ) -> Tensor:
     """Each item's past up to its start, then the new tokens, then zeros."""
-    tokens, held = layer.size(layer.input(0), 1), layer.size(past, 2)
+    held = layer.size(past, 2)
     among_new = layer.add("Add", layer.add("Min", layer.add("Sub", columns, starts), tokens), held)
     sources = layer.add("Unsqueeze", layer.add("Where", layer.add("Less", columns, starts), columns, among_new), [1, 3])
     whole = layer.add("Concat", past, layer.add("Pad", new, [0, 0, 0, 0, 0, 0, 1, 0]), axis=2)

@@ -16,13 +16,19 @@ _PARAMETERS = dict.fromkeys(_PLAIN, ()) | {
 
 
 def _gelu(approximate: str) -> Expansion:
-    return lambda layer: [layer.add("Gelu", layer.plus(layer.input(0), layer.optional(1)), approximate=approximate)]
+    def expand(layer: ContribLayer) -> Sequence[Tensor]:
+        x, bias = layer.input(0), layer.optional(1)
+        if bias is None:
+            return [layer.add_alone("Gelu", x, approximate=approximate)]
+        return [layer.rounded(layer.add("Gelu", layer.plus(x, bias), approximate=approximate))]
+
+    return expand
 
 
 def _quick_gelu(layer: ContribLayer) -> Sequence[Tensor]:
     x, alpha = layer.input(0), layer.option("alpha", 1.702)
     scaled = x if alpha == 1 else layer.add("Mul", x, layer.number(alpha, x))
-    return [layer.add("Mul", x, layer.add("Sigmoid", scaled))]
+    return [layer.rounded(layer.add("Mul", x, layer.add("Sigmoid", scaled)))]
 
 
 def _conv(layer: ContribLayer) -> Sequence[Tensor]:
@@ -30,12 +36,12 @@ def _conv(layer: ContribLayer) -> Sequence[Tensor]:
     x, activation, values = layer.input(0), layer.option("activation", ""), layer.option("activation_params", [])
     y = layer.plus(layer.add("Conv", x, layer.input(1), layer.optional(2), **options), layer.optional(3))
     if activation == "Clip" and len(values) == 2:
-        return [layer.add("Clip", y, *(layer.number(bound, x) for bound in values))]
+        return [layer.rounded(layer.add("Clip", y, *(layer.number(bound, x) for bound in values)))]
     names = _PARAMETERS.get(activation)
     require(
         not activation or (names is not None and len(names) == len(values)), f"its activation is {activation}{values}"
     )
-    return [layer.add(activation, y, **dict(zip(names or (), values, strict=True))) if activation else y]
+    return [layer.rounded(layer.add(activation, y, **dict(zip(names or (), values, strict=True))) if activation else y)]
 
 
 def _gemm(layer: ContribLayer) -> Sequence[Tensor]:
@@ -44,21 +50,23 @@ def _gemm(layer: ContribLayer) -> Sequence[Tensor]:
     given = layer.options("activation_alpha", "activation_beta", "activation_gamma")
     values = {name: given[f"activation_{name}"] for name in _PARAMETERS[activation] if f"activation_{name}" in given}
     y = layer.add("Gemm", layer.input(0), layer.input(1), layer.optional(2), **options)
-    return [layer.add(activation, y, **values)]
+    return [layer.rounded(layer.add(activation, y, **values))]
 
 
 def _matmul(layer: ContribLayer) -> Sequence[Tensor]:
+    alpha = layer.option("alpha", 1.0)
+    add = layer.add_alone if alpha == 1 else layer.add
+
     def operand(x: Tensor, side: str) -> Tensor:
         swaps, moves_first = layer.option(f"trans{side}", 0), layer.option(f"transBatch{side}", 0)
         if not (swaps or moves_first) or layer.rank(x) < 2:
             return x
         *batch, rows, columns = range(layer.rank(x))
         *batch, rows = (*batch[1:], rows, 0) if moves_first and batch else (*batch, rows)
-        return layer.add("Transpose", x, perm=[*batch, columns, rows] if swaps else [*batch, rows, columns])
+        return add("Transpose", x, perm=[*batch, columns, rows] if swaps else [*batch, rows, columns])
 
-    a, alpha = layer.input(0), layer.option("alpha", 1.0)
-    y = layer.add("MatMul", operand(a, "A"), operand(layer.input(1), "B"))
-    return [y if alpha == 1 else layer.add("Mul", y, layer.number(alpha, a))]
+    y = add("MatMul", operand(layer.input(0), "A"), operand(layer.input(1), "B"))
+    return [y if alpha == 1 else layer.rounded(layer.add("Mul", y, layer.number(alpha, layer.input(0))))]
 
 
 EXPANSIONS: dict[str, Expansion] = {

@@ -73,23 +73,28 @@ def _gemm(layer: ContribLayer) -> Sequence[Tensor]:
 
 def _scaled_sums(layer: ContribLayer, operands: Sequence[Tensor | None], a_scale: Tensor, b_scale: Tensor) -> Tensor:
     sums = layer.add("Cast", layer.add("MatMulInteger", *operands), to=1)
-    require(layer.dtype(b_scale) == FLOAT32, f"its scales are {b_scale.dtype}")
+    require(layer.computed_type(b_scale) == FLOAT32, f"its scales are {b_scale.dtype}")
     return layer.add("Mul", sums, layer.add("Mul", a_scale, b_scale))
 
 
 def _integer_product(layer: ContribLayer) -> Sequence[Tensor]:
     operands = layer.input(0), layer.input(1), layer.optional(4), layer.optional(5)
-    return [layer.plus(_scaled_sums(layer, operands, layer.input(2), layer.input(3)), layer.optional(6))]
+    y = layer.plus(_scaled_sums(layer, operands, layer.input(2), layer.input(3)), layer.optional(6))
+    return [layer.rounded(y, layer.input(2))]
 
 
 def _dynamic_product(layer: ContribLayer) -> Sequence[Tensor]:
     a, scale, zero = layer.add_several(3, "DynamicQuantizeLinear", layer.input(0))
     y = _scaled_sums(layer, (a, layer.input(1), zero, layer.optional(3)), scale, layer.input(2))
-    return [layer.plus(y, layer.optional(4))]
+    return [layer.rounded(layer.plus(y, layer.optional(4)))]
 
 
-def _rescaling(op: str) -> Expansion:
-    return lambda layer: [layer.add(op, layer.input(0), layer.input(1), layer.optional(2), **layer.options("axis"))]
+def _quantize(layer: ContribLayer) -> Sequence[Tensor]:
+    return [layer.add(QUANTIZE, layer.input(0), layer.input(1), layer.optional(2), **layer.options("axis"))]
+
+
+def _dequantize(layer: ContribLayer) -> Sequence[Tensor]:
+    return [layer.add_alone(DEQUANTIZE, layer.input(0), layer.input(1), layer.optional(2), **layer.options("axis"))]
 
 
 def _constant(tensor: Tensor) -> Array:
@@ -115,7 +120,7 @@ def _blocked(layer: ContribLayer, codes: Array, scales: Array, zeros: Array | No
         values = [codes.astype(unsigned), scales, zeros.astype(unsigned)]
     names = (f"{layer.node.name}.{name}" for name in ("codes", "scales", "zeros"))
     constants = [layer.patch.constant(name, np.ascontiguousarray(v)) for name, v in zip(names, values, strict=False)]
-    return layer.add(DEQUANTIZE, *constants, axis=axis, block_size=layer.option("block_size", 128))
+    return layer.add_alone(DEQUANTIZE, *constants, axis=axis, block_size=layer.option("block_size", 128))
 
 
 def _narrow_product(layer: ContribLayer) -> Sequence[Tensor]:
@@ -128,8 +133,9 @@ def _narrow_product(layer: ContribLayer) -> Sequence[Tensor]:
         zeros = _constant(given).reshape(columns, -1)
         zeros = _unpacked(zeros, bits, blocks) if zeros.dtype == UINT8 else zeros
         require(np.isin(zeros, range(1 << bits)).all(), "its zero points are not whole numbers")
+    scales = scales.astype(layer.computed_type(layer.input(2)))
     weights = _blocked(layer, codes.T, scales.T, None if zeros is None else zeros.T, bits, 0)
-    return [layer.plus(layer.add("MatMul", layer.input(0), weights), layer.optional(5))]
+    return [layer.rounded(layer.plus(layer.add("MatMul", layer.input(0), weights), layer.optional(5)))]
 
 
 def _narrow_table(layer: ContribLayer) -> Sequence[Tensor]:
@@ -142,12 +148,12 @@ def _narrow_table(layer: ContribLayer) -> Sequence[Tensor]:
             layer, _unpacked(values, bits, values.shape[-1] * per_byte), _constant(scales), points, bits, axis
         )
     else:
-        table = layer.add(DEQUANTIZE, data, scales, zeros, axis=axis, block_size=block)
+        table = layer.add_alone(DEQUANTIZE, data, scales, zeros, axis=axis, block_size=block)
     return [layer.add("Gather", table, layer.input(1), axis=layer.option("gather_axis", 0))]
 
 
 EXPANSIONS: dict[str, Expansion] = {
-    "DequantizeLinear": _rescaling(DEQUANTIZE),
+    "DequantizeLinear": _dequantize,
     "DynamicQuantizeMatMul": _dynamic_product,
     "GatherBlockQuantized": _narrow_table,
     "MatMulIntegerToFloat": _integer_product,
@@ -162,5 +168,5 @@ EXPANSIONS: dict[str, Expansion] = {
     "QLinearSigmoid": _unary("Sigmoid"),
     "QLinearSoftmax": _softmax,
     "QLinearWhere": _where,
-    "QuantizeLinear": _rescaling(QUANTIZE),
+    "QuantizeLinear": _quantize,
 }

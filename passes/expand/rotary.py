@@ -25,7 +25,7 @@ def rotated(
     half = layer.extent(caches[0], 1)
     require(2 * half <= width, "its caches are wider than half a head")
     turning = x if 2 * half == width else layer.add("Slice", x, [0], [2 * half], [-1])
-    angles = [layer.add("Unsqueeze", layer.add("Gather", cache, positions), [1]) for cache in caches]
+    angles = [layer.add("Unsqueeze", layer.looked_up(cache, positions), [1]) for cache in caches]
     if is_interleaved:
         turning = layer.add("Reshape", turning, [0, 0, 0, half, 2])
         angles, half = [layer.add("Unsqueeze", angle, [-1]) for angle in angles], 1
@@ -58,7 +58,7 @@ def _rotary_embedding(layer: ContribLayer) -> Sequence[Tensor]:
         caches,
         is_interleaved=is_interleaved,
     )
-    return [by_tokens(layer, y, max(heads, 0) * width) if is_flat else y]
+    return [layer.rounded(by_tokens(layer, y, max(heads, 0) * width) if is_flat else y)]
 
 
 EXPANSIONS: dict[str, Expansion] = {"RotaryEmbedding": _rotary_embedding}

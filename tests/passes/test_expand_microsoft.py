@@ -1,18 +1,34 @@
 """ONNX Runtime's own operators, against ONNX Runtime."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
 
 import netconv
-from tests.support.graphs import assert_agrees, convert, decisions, make_model, operators, random_feeds
+from tests.support.graphs import (
+    assert_agrees,
+    assert_close,
+    convert,
+    decisions,
+    make_model,
+    operators,
+    random_feeds,
+    run_onnxruntime,
+)
 
 RANDOM = np.random.default_rng(0)
-ANGLES = RANDOM.random((40, 4), np.float32) * 6
+ANGLES = RANDOM.random((40, 8), np.float32) * 6
 WEIGHTS = {
     **{"w": (16, 48), "wide": (16, 56), "b48": (48,), "b56": (56,), "g": (16,), "b": (16,), "c": (16,), "m": (16, 5)},
     **{"words": (9, 16), "places": (12, 16), "kinds": (2, 16), "f": (4, 3, 3, 3), "b4": (4,), "b5": (5,)},
-    **{"cos": np.cos(ANGLES), "sin": np.sin(ANGLES), "cos2": np.cos(ANGLES[:, :2]), "sin2": np.sin(ANGLES[:, :2])},
+    **{f"cos{suffix}": np.cos(ANGLES[:, :half]) for suffix, half in (("", 4), ("2", 2), ("8", 8))},
+    **{f"sin{suffix}": np.sin(ANGLES[:, :half]) for suffix, half in (("", 4), ("2", 2), ("8", 8))},
+    "nibbles": RANDOM.integers(0, 256, (5, 1, 8), np.uint8),
+    "bytes": RANDOM.integers(-128, 128, (16, 5), np.int8),
+    "step": 0.03,
+    "middle": np.array(128, np.uint8),
 }
 X, PAST = "float[B,S,16] x", "float[B,2,P,8] pk, float[B,2,P,8] pv"
 CASES = {
@@ -115,36 +131,121 @@ def test_each_gives_onnx_runtime_s_results(name):
         assert_agrees(session, model, feeds_of(model, *sizes), 1e-4)
 
 
+def in_float16(model):
+    """The model with all its floats rounded to float16, and one that has those very values in float32."""
+    narrow, wide = copy.deepcopy(model), copy.deepcopy(model)
+    for info in narrow.graph.input:
+        if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            info.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    for ours, theirs in zip(narrow.graph.initializer, wide.graph.initializer, strict=True):
+        if ours.data_type == onnx.TensorProto.FLOAT:
+            values = onnx.numpy_helper.to_array(ours).astype(np.float16)
+            ours.CopyFrom(onnx.numpy_helper.from_array(values, ours.name))
+            theirs.CopyFrom(onnx.numpy_helper.from_array(values.astype(np.float32), ours.name))
+    return narrow, wide
+
+
+def assert_rounds_once(model, feeds):
+    """A second rounding anywhere would move far more of the results off the nearest float16."""
+    narrow, wide = in_float16(model)
+    feeds = {name: x.astype(np.float16) if x.dtype.kind == "f" else x for name, x in feeds.items()}
+    actual = netconv.Session(convert(narrow)).run(feeds)
+    expected = run_onnxruntime(wide, {n: x.astype(np.float32) if x.dtype.kind == "f" else x for n, x in feeds.items()})
+    for name, exact in expected.items():
+        nearest = exact.astype(np.float16) if exact.dtype.kind == "f" else exact
+        assert_close(actual[name], nearest, 1e-3)
+        assert np.mean(actual[name] != nearest) < 0.03, name
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float16_is_rounded_only_in_the_results(name):
+    model = contrib_model(*CASES[name])
+    assert_rounds_once(model, feeds_of(model, 2, 5, 3))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        (X, "y = ms.MatMulNBits<K=16, N=5, bits=4, block_size=16>(x, nibbles, b5, , , b5)"),
+        ("int8[B,S,16] x", "y = ms.MatMulIntegerToFloat(x, bytes, step, b5, , , b5)"),
+        ("int8[B,S,16] x", "y = ms.DequantizeLinear(x, step)"),
+        (X, "y = ms.QuantizeLinear(x, step, middle)"),
+    ],
+)
+def test_so_it_is_in_the_quantized_operators(inputs, body):
+    model = contrib_model(inputs, body)
+    assert_rounds_once(model, random_feeds(model, B=4, S=9))
+
+
+def test_a_float16_product_may_overflow_before_it_is_scaled():
+    model = contrib_model("float[1,64] x, float[64,2] z", "y = ms.FusedMatMul<alpha=0.01>(x, z)")
+    assert_rounds_once(model, {"x": np.full((1, 64), 100.0), "z": np.full((64, 2), 50.0)})
+
+
+def test_float16_tables_keep_their_size_and_caches_their_concat():
+    embedding = convert(in_float16(contrib_model(*CASES["embedding"]))[0])
+    assert {t.dtype for t in embedding.tensors() if t.name in ("words", "places", "kinds")} == {np.dtype(np.float16)}
+    cached = convert(in_float16(contrib_model(*CASES["multi-head with a past"]))[0])
+    assert [y.inputs[0].inputs[0].name for y in cached.graph.outputs[1:]] == ["pk", "pv"]
+    assert any("Softmax+MatMul" in group for group in operators(cached))
+
+
+@pytest.mark.parametrize("declared", ["1,1", "B,1", "M,T"])
+def test_a_mask_of_one_column_is_no_mask(declared):
+    body = "y = ms.Attention<num_heads=2, mask_filter_value=-1e30>(x, w, b48, mask)"
+    model = contrib_model(f"{X}, int32[{declared}] mask", body)
+    feeds = feeds_of(model, 2, 5, 0) | {"mask": np.zeros((2 if declared == "B,1" else 1, 1), np.int32)}
+    assert_agrees(netconv.Session(convert(model)), model, feeds, 1e-4)
+
+
+def grouped_model(operands, options):
+    inputs = "float[B,S,64] q, float[B,L,32] k, float[B,L,32] v, float[B,S,128] packed, float[1,4,S,T] z"
+    body = f"y, nk, nv = ms.GroupQueryAttention<num_heads=4, kv_num_heads=2{options}>({operands})"
+    return contrib_model(f"{inputs}, int32[B] last, int32 total, {PAST.replace('8', '16')}", body)
+
+
+def grouped_feeds(model, tokens, keys, past, last):
+    feeds = random_feeds(model, B=len(last), S=tokens, L=keys, P=past, T=max(last) + 1)
+    return feeds | {"last": np.int32(last), "total": np.array(max(last) + 1, np.int32)}
+
+
+# The numbers of queries, of new keys and of places in the cache, and each item's last position.
+STEPS = {
+    "a prompt": (5, 5, 0, [4, 4]),
+    "prompts with padding": (5, 5, 0, [4, 1]),
+    "a token": (1, 1, 5, [5, 5]),
+    "more tokens": (3, 3, 6, [8]),
+    "items of different lengths": (1, 1, 7, [7, 4]),
+    "a token in a roomy cache": (1, 1, 12, [6, 2]),
+    "a prompt in a roomy cache": (4, 4, 12, [3]),
+    "a token in a shared cache": (1, 0, 6, [5, 2]),
+    "prompts in a roomy shared cache": (5, 0, 12, [4, 1]),
+}
+CACHE = "pk, pv, last, total"
+
+
 @pytest.mark.parametrize(
     ("operands", "options"),
     [
-        ("q, k, v", ""),
-        ("packed, , ", ", do_rotary=1, local_window_size=3"),
-        ("q, k, v", ", do_rotary=1, rotary_interleaved=1, softcap=0.5, scale=0.7"),
+        (f"q, k, v, {CACHE}, , , , z", ""),
+        (f"packed, , , {CACHE}, cos8, sin8", ", do_rotary=1, local_window_size=3"),
+        (f"q, k, v, {CACHE}, cos8, sin8", ", do_rotary=1, rotary_interleaved=1, softcap=0.5, scale=0.7"),
+        (f"q, k, v, {CACHE}, , , , z", ", softcap=2.0, local_window_size=2"),
     ],
+    ids=["bias", "packed", "rotary", "capped window"],
 )
-def test_grouped_queries_with_growing_and_with_fixed_caches(operands, options):
-    inputs = "float[B,S,64] q, float[B,S,32] k, float[B,S,32] v, float[B,S,128] packed, int32[B] last, int32 total"
-    body = f"y, nk, nv = ms.GroupQueryAttention<num_heads=4, kv_num_heads=2{options}>({operands}, pk, pv, last, total"
-    angles = RANDOM.random((40, 8), np.float32) * 6
-    model = contrib_model(f"{inputs}, {PAST.replace('8', '16')}", body + (", turn_cos, turn_sin)" if options else ")"))
-    for name, table in (("turn_cos", np.cos(angles)), ("turn_sin", np.sin(angles))):
-        model.graph.initializer.append(onnx.numpy_helper.from_array(table, name))
+def test_grouped_queries_with_growing_fixed_and_shared_caches(operands, options):
+    model = grouped_model(operands, options)
     session = netconv.Session(converted := convert(model))
     assert any("Softmax+MatMul" in group for group in operators(converted))
-    # A prompt; a token; more tokens; items of different lengths; a cache with room to spare.
-    for tokens, past, last in (
-        (5, 0, [4, 4]),
-        (1, 5, [5, 5]),
-        (3, 6, [8]),
-        (1, 7, [7, 4]),
-        (1, 12, [6, 2]),
-        (4, 12, [3]),
-    ):
-        feeds = random_feeds(model, B=len(last), S=tokens, P=past)
-        assert_agrees(
-            session, model, feeds | {"last": np.int32(last), "total": np.array(max(last) + 1, np.int32)}, 1e-4
-        )
+    for tokens, keys, past, last in STEPS.values():
+        if keys or "packed" not in operands:
+            assert_agrees(session, model, grouped_feeds(model, tokens, keys, past, last), 1e-4)
+
+
+def test_grouped_queries_in_float16():
+    model = grouped_model(f"q, k, v, {CACHE}, cos8, sin8, , z", ", do_rotary=1")
+    assert_rounds_once(model, grouped_feeds(model, *STEPS["more tokens"]))
 
 
 @pytest.mark.parametrize(
