@@ -150,13 +150,15 @@ def _add_unrounded(graph: onnx.GraphProto, weights: set[str], *, are_read: bool)
             scale, zero = _spread(new, node.input[0], *new.inputs[1:3])
             new.finish(new.add("Mul", new.add("Sub", new.add("Cast", node.input[0], to=_FLOAT), zero), scale))
         elif node.op_type in ("DynamicQuantizeLinear", "QuantizeLinear") and reads_data:
-            node.output[0] += ":rounded" * are_read
+            node.output[0] += ":rounded"  # so that this is read below, also if the result's readers are fed others
             scale, zero = _spread(new, node.input[0], *(node.output[1:] or new.inputs[1:3]))
             ratio = new.add("Add", new.add("Div", new.add("Cast", node.input[0], to=_FLOAT), scale), zero)
             codes, half = new.add("Cast", node.output[0], to=_FLOAT), new.number(0.5)
             # A value that saturates stays within half a step of its code.
             limited = new.add("Min", new.add("Max", ratio, new.add("Sub", codes, half)), new.add("Add", codes, half))
             new.add("Identity", limited, to_name=new.result + UNROUNDED * (not are_read))
+            if not are_read:
+                new.add("Identity", node.output[0], to_name=new.result)
             nodes.append(node)
         nodes += new.nodes or [node]
     _set_nodes(graph, nodes)
