@@ -105,6 +105,8 @@ def _ask_onnx(operation: Operation, opset: int, inputs: Inputs) -> list[TensorTy
         return [UNKNOWN] * len(operation.outputs)
     structural = record_of(operation.op).structural or (() if operation.op in OPERATORS else range(len(inputs)))
     told = [known and _told(operation.op, p, known, p in structural) for p, known in enumerate(inputs)]
+    if operation.op == "SplitToSequence" and any(told[1:]) and not operation.attrs.get("keepdims", 1):
+        told[0] = told[0] and Known(replace(told[0].type, shape=None))  # the parts' size decides their rank
     described = tuple(known and (known.type, fingerprint(known.value)) for known in told)
     key = operation.op, fingerprint(operation.attrs), described, tuple(map(bool, operation.outputs))
     return list(_answer(Question(key, operation, opset, told)))

@@ -1,5 +1,6 @@
 """Tensor types: an element type, and a shape whose dimensions may be dynamic."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -131,6 +132,21 @@ _ORIGIN = "\0"
 
 def symbol(label: Dimension, tensor: str, axis: int) -> str:
     return f"{label or ''}{_ORIGIN}{tensor}:{axis}"
+
+
+def product_symbol(number: int, symbols: Sequence[str]) -> str:
+    """The symbol of a number times other symbols. Equal products get the same one."""
+    return symbols[0] if number == 1 and len(symbols) == 1 else _ORIGIN + json.dumps([number, *sorted(symbols)])
+
+
+def factors_of(dim: int | str) -> tuple[int, list[str]]:
+    """The number and the symbols whose product a size is."""
+    if isinstance(dim, int):
+        return dim, []
+    if not dim.endswith("]"):  # any other symbol ends in its axis
+        return 1, [dim]
+    number, *symbols = json.loads(dim.removeprefix(_ORIGIN))
+    return number, symbols
 
 
 def is_symbol(dim: Dimension) -> bool:

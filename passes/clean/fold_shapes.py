@@ -1,7 +1,7 @@
 """Shortens the arithmetic that computes a dynamic shape, using what inference knows of its sizes.
 
 Reshape(x, [x.shape[0], 12, 64])  is  Reshape(x, [0, 12, 64])     a 0 copies the input's size
-Reshape(x, [n * 4, 64])           is  Reshape(x, [-1, 64])        one size follows from the others
+Reshape(x, [n * 4, 64])           is  Reshape(x, [-1, 64])        if x is known to have n * 256 elements
 Concat(Unsqueeze(s[0]), Unsqueeze(s[2]))  is  Gather(s, [0, 2])   for s = Shape(x)
 """
 
@@ -13,6 +13,7 @@ from netconv.model.node import Constant, Node, Tensor
 from netconv.model.patch import Patch
 from netconv.model.types import INT64, Dimension, is_symbol
 from netconv.passes.base import Match, Pass, Stage
+from netconv.passes.clean.idleness import always_fits
 
 
 def _match(model: Model, node: Node) -> Match:
@@ -35,6 +36,9 @@ def _constant_target(model: Model, node: Node) -> Match:
     values = [fixed(axis, size) for axis, size in enumerate(resolved)]
     # Beside a size that may be 0, a -1 is ambiguous. So it is brought in only among numbers.
     if values.count(-1) > 1 or 0 in resolved or (-1 in values and 0 in values and sizes[values.index(-1)] != -1):
+        return None
+    # A -1 takes any size, where the target may have asked for one that does not fit.
+    if -1 in values and sizes[values.index(-1)] != -1 and not always_fits(model, node):
         return None
     patch = Patch([node], "its target is the same for every input")
     return patch.replace(node.outputs[0], patch.add("Reshape", [x, patch.constant(f"{node.name}.shape", values)]))

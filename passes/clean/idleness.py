@@ -4,6 +4,7 @@ from netconv.model.graph import Model, constant_value, optional_input
 from netconv.model.inference import known_of
 from netconv.model.node import Constant, Node, Tensor
 from netconv.model.ops.record import Kind
+from netconv.model.ops.shapes import product
 from netconv.model.ops.table import OPERATORS
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -24,6 +25,14 @@ def passed_through(model: Model, node: Node) -> Tensor | None:
 def same_shape(model: Model, first: Tensor, second: Tensor) -> bool:
     shape = known_of(model, first).type.shape
     return shape is not None and shape == known_of(model, second).type.shape
+
+
+def always_fits(model: Model, reshape: Node) -> bool:
+    """Whether one of `RESHAPES` takes its input at every size. Otherwise it is a check, which a rewrite must keep."""
+    before, after = (known_of(model, tensor).type.shape for tensor in (reshape.inputs[0], reshape.outputs[0]))
+    if before is None or after is None:
+        return reshape.op in ("Flatten", "Unsqueeze")
+    return reshape.op in ("Flatten", "Unsqueeze") or (product(before) is not None and product(before) == product(after))
 
 
 def is_off(tensor: Tensor | None) -> bool:
@@ -54,8 +63,19 @@ def _does_nothing(model: Model, node: Node) -> bool:
         case "Concat" | "Sum":
             return len(node.inputs) == 1
         case "Split":
-            return len(node.outputs) == 1
-    return node.op == "Identity" or (node.op in (*RESHAPES, "Expand", "Tile") and same_shape(model, x, result))
+            return len(node.outputs) == 1 and (optional_input(node, 1) is None or same_shape(model, x, result))
+        case "Expand":
+            return same_shape(model, x, result) and _asks_for_no_other_size(model, node)
+    return node.op == "Identity" or (node.op in (*RESHAPES, "Tile") and same_shape(model, x, result))
+
+
+def _asks_for_no_other_size(model: Model, expand: Node) -> bool:
+    """An Expand of a fixed size to a dynamic one keeps the shape too, but fails where the two do not broadcast."""
+    x, target = (known_of(model, tensor) for tensor in expand.inputs)
+    sizes = target.sizes if target.value is None else target.value
+    if sizes is None:
+        return False
+    return all(size in (1, own) for size, own in zip(sizes.tolist()[::-1], (x.type.shape or ())[::-1], strict=False))
 
 
 def _other_than_neutral(model: Model, node: Node) -> Tensor | None:

@@ -12,9 +12,9 @@ from netconv.model.ops.record import Kind
 from netconv.model.ops.table import VIEWS, record_of
 from netconv.model.patch import Patch
 from netconv.model.schemas import schema_of
-from netconv.model.types import SMALL_TENSOR
+from netconv.model.types import SMALL_TENSOR, static_shape
 from netconv.passes.base import Match, Pass, Refusal, Stage
-from netconv.passes.clean.idleness import RESHAPES, is_off, passed_through, same_shape
+from netconv.passes.clean.idleness import RESHAPES, always_fits, is_off, passed_through, same_shape
 
 _INITIAL_STATES = {"GRU": (5,), "LSTM": (5, 6), "RNN": (5,)}
 
@@ -26,7 +26,7 @@ def _match(model: Model, node: Node) -> Match:
     if source := passed_through(model, node):
         return _bypass(model, [node], source, "it does nothing")
     if node.op in _INITIAL_STATES:
-        return _duplicate(model, node) or _zero_state(node)
+        return _duplicate(model, node) or _zero_state(model, node)
     merge = _CHAINS.get(node.op)
     before = producer(node.inputs[0]) if merge else None
     return _duplicate(model, node) or (merge(model, before, node) if merge and before else None)
@@ -39,11 +39,10 @@ def _bypass(model: Model, layers: list[Node], source: Tensor, reason: str) -> Ma
     return Patch(layers, reason).replace(result, source)
 
 
-def _zero_state(node: Node) -> Match:
+def _zero_state(model: Model, node: Node) -> Match:
     """Exporters build zeros of the batch's size for a state that is zero anyway."""
-    zeros = [
-        p for p in _INITIAL_STATES[node.op] if (state := optional_input(node, p)) and state.inputs and _is_zero(state)
-    ]
+    states = {p: state for p in _INITIAL_STATES[node.op] if (state := optional_input(node, p)) and state.inputs}
+    zeros = [p for p, state in states.items() if _is_zero(state) and _has_the_batch(model, node, state)]
     if not zeros:
         return None
     patch = Patch([node], "an initial state of zeros is the default")
@@ -55,6 +54,13 @@ def _zero_state(node: Node) -> Match:
         if old.name:
             patch.replace(old, new)
     return patch
+
+
+def _has_the_batch(model: Model, node: Node, state: Tensor) -> bool:
+    """A state for another batch is an error, which must stay."""
+    given, held = (known_of(model, tensor).type.shape or () for tensor in (node.inputs[0], state))
+    axis = 0 if node.attrs.get("layout") else 1
+    return len(given) == len(held) == 3 and given[axis] == held[axis]
 
 
 def _is_zero(tensor: Tensor) -> bool:
@@ -120,13 +126,16 @@ def _reshape_chain(model: Model, before: Node, node: Node) -> Match:
     if before.op not in RESHAPES:
         return None
     source, result, patch = before.inputs[0], node.outputs[0], Patch([before, node], "two reshapes make one")
-    if same_shape(model, source, result):
-        return _bypass(model, [before, node], source, "the second reshape undoes the first")
-    given = constant_value(node.inputs[1]) if node.op == "Reshape" else None
-    if given is not None and (given.all() or node.attrs.get("allowzero")):  # a 0 copies a size from its input
-        return patch.replace(result, patch.add("Reshape", [source, node.inputs[1]], node.attrs))
+    if always_fits(model, before):
+        if same_shape(model, source, result):
+            return _bypass(model, [before, node], source, "the second reshape undoes the first")
+        given = constant_value(node.inputs[1]) if node.op == "Reshape" else None
+        if given is not None and (given.all() or node.attrs.get("allowzero")):  # a 0 copies a size from its input
+            return patch.replace(result, patch.add("Reshape", [source, node.inputs[1]], node.attrs))
+    elif static_shape(before.outputs[0].shape) is None:  # a fixed target makes the same check as a fixed shape
+        return None
     target = [dim if isinstance(dim, int) else -1 for dim in result.shape or ()]
-    if result.shape is None or 0 in target or target.count(-1) > 1:
+    if result.shape is None or 0 in target or target.count(-1) > 1 or (-1 in target and not always_fits(model, node)):
         return None
     constant = patch.constant(f"{node.name}.shape", np.array(target, np.int64))
     return patch.replace(result, patch.add("Reshape", [source, constant]))

@@ -68,10 +68,10 @@ def _concatenate(given: Operands) -> Item:
 
 def _split(given: Operands) -> Sequence[Value]:
     x, axis = given.tensor(), given.attrs["axis"]
-    if given.item(1) is None and not given.attrs["keepdims"]:
-        return given.mover.split(x, axis, None)
     if given.item(1) is not None and given.tensor(1).shape:
         return given.mover.split(x, axis, given.mover.array(given.tensor(1)).tolist())
+    if given.number(1, 1) == 1 and not given.attrs["keepdims"]:  # as ONNX Runtime has it, also with a given 1
+        return given.mover.split(x, axis, None)
     if (each := given.number(1, 1)) < 1 or not -len(x.shape) <= axis < len(x.shape):
         raise ValueError(f"the axis {axis} of {list(x.shape)} cannot be split into parts of {each}")
     return given.mover.split(x, axis, [min(each, x.shape[axis] - start) for start in range(0, x.shape[axis], each)])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from netconv.model.ops.record import Batch, Call, Evaluation, Kind, NotKnownError, Operator
-from netconv.model.ops.shapes import broadcast, like_input
+from netconv.model.ops.shapes import broadcast, like_input, product
 from netconv.model.sizes.size import varies
 from netconv.model.types import FLOAT32, INT32, INT64, Array, Dimension, Dimensions, DType, is_symbol
 
@@ -204,9 +204,7 @@ _RECORDS = [
     _arithmetic("Min", _folded(np.minimum)),
     _activation("Mish", lambda x: x * np.tanh(np.logaddexp(x, 0))),
     _arithmetic("Mod", lambda a, b, fmod: np.fmod(a, b) if fmod else np.mod(a, b), "fmod"),
-    _arithmetic(
-        "Mul", np.multiply, on_sizes=lambda a, b: a if b == 1 else b if a == 1 else None, on_numbers=operator.mul
-    ),
+    _arithmetic("Mul", np.multiply, on_sizes=lambda a, b: product([a, b]), on_numbers=operator.mul),
     _arithmetic("Neg", np.negative),
     _arithmetic("Not", np.logical_not),
     _arithmetic("Or", np.logical_or),

@@ -2,12 +2,16 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from netconv.model.limits import MOST_ELEMENTS
 from netconv.model.ops.record import Call
 from netconv.model.sizes.size import identity, varies
-from netconv.model.types import Dimension, Dimensions, is_symbol, labelled, static_shape
+from netconv.model.types import Dimension, Dimensions, factors_of, is_symbol, labelled, product_symbol, static_shape
 from netconv.model.windows import Window
+
+_MOST_FACTORS = 8
 
 
 def like_input(call: Call) -> list[Dimensions]:
@@ -40,11 +44,23 @@ def common_size(sizes: Iterable[Dimension]) -> Dimension:
     return distinct[0] if len(distinct) == 1 else labels.pop() if len(labels) == 1 else None
 
 
+def factorized(dims: Sequence[Dimension]) -> tuple[int, Counter[str]] | None:
+    """The product of the sizes, as a number and symbols. None if one of them is not known."""
+    known = [factors_of(dim) for dim in dims if dim is not None and (isinstance(dim, int) or is_symbol(dim))]
+    if len(known) < len(dims):
+        return None
+    return math.prod(number for number, _ in known), Counter(symbol for _, symbols in known for symbol in symbols)
+
+
 def product(dims: Sequence[Dimension]) -> Dimension:
     if (numbers := static_shape(dims)) is not None:
         return math.prod(numbers)
-    rest = [dim for dim in dims if dim != 1]
-    return rest[0] if len(rest) == 1 and is_symbol(rest[0]) else None
+    if (factors := factorized(dims)) is None:
+        return None
+    number, symbols = factors
+    # A size that a model squares again and again would have ever longer symbols.
+    is_plain = 0 < number <= MOST_ELEMENTS and symbols.total() <= _MOST_FACTORS
+    return product_symbol(number, list(symbols.elements())) if is_plain else None
 
 
 def axis_of(axis: int, rank: int) -> int:

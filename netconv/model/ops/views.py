@@ -1,14 +1,12 @@
 """Operators that only describe their input anew."""
 
-import math
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from netconv.model.ops.record import Batch, Call, Kind, NotKnownError, Operator, rearranging
-from netconv.model.ops.shapes import axis_of, broadcast, like_input, product
-from netconv.model.types import Array, Dimension, Dimensions, is_symbol
+from netconv.model.ops.shapes import axis_of, broadcast, factorized, like_input, product
+from netconv.model.types import Array, Dimension, Dimensions, is_symbol, labelled
 
 
 def target_of(call: Call, position: int) -> list[Dimension]:
@@ -25,7 +23,7 @@ def _reshape_shape(call: Call) -> list[Sequence[Dimension]]:
     if not call.attrs["allowzero"]:
         if source is not None and 0 in target[len(source) :]:
             raise ValueError("A 0 in its target copies an axis that the input lacks")
-        target = [(None if source is None else source[axis]) if size == 0 else size for axis, size in enumerate(target)]
+        target = [_zero_copied(size, source, axis) for axis, size in enumerate(target)]
     rest = [size for size in target if size != -1]
     left = None if source is None else _quotient(source, rest)
     if len(rest) == len(target) and isinstance(left, int) and left != 1 and 0 not in rest:
@@ -33,16 +31,32 @@ def _reshape_shape(call: Call) -> list[Sequence[Dimension]]:
     return [[left if size == -1 else size for size in target]]
 
 
+def _zero_copied(size: Dimension, source: Dimensions | None, axis: int) -> Dimension:
+    """A 0 in a target copies the input's size. A symbol may be 0 too, so it holds only if the input is then empty."""
+    if not isinstance(size, str):
+        return (None if source is None else source[axis]) if size == 0 else size
+    if source is not None and (axis >= len(source) or _is_empty_with(source, size)):
+        return size
+    return labelled([size])[0]
+
+
+def _is_empty_with(shape: Dimensions, size: Dimension) -> bool:
+    """Whether a tensor is empty whenever `size` is 0."""
+    own, others = factorized([dim for dim in shape if is_symbol(dim)]), factorized([size])
+    return own is not None and others is not None and own[1].keys() >= others[1].keys()
+
+
 def _quotient(whole: Sequence[Dimension], part: Sequence[Dimension]) -> Dimension:
     """How many times `part` goes into `whole`, once the symbols that both have are cancelled."""
-    symbols = Counter(dim for dim in whole if not isinstance(dim, int))
-    symbols.subtract(dim for dim in part if not isinstance(dim, int))
-    total, divisor = (math.prod(dim for dim in dims if isinstance(dim, int)) for dims in (whole, part))
-    if -symbols or not all(map(is_symbol, symbols)) or not divisor:
+    above, below = factorized(whole), factorized(part)
+    if above is None or below is None:
+        return None
+    (total, symbols), (divisor, cancelled) = above, below
+    if cancelled - symbols or not divisor:
         return None
     if total % divisor and not symbols:
         raise ValueError(f"{total} elements do not divide by {divisor}")
-    return None if total % divisor else product([*symbols.elements(), total // divisor])
+    return None if total % divisor else product([*(symbols - cancelled).elements(), total // divisor])
 
 
 def _squeeze_shape(call: Call) -> list[Dimensions]:
@@ -136,10 +150,10 @@ def _split_shapes(call: Call) -> list[Dimensions]:
 
 
 def _flatten_shape(call: Call) -> list[Dimensions]:
-    shape, axis = call.shape(), call.attrs["axis"]
-    if abs(axis) > len(shape):
+    dims, axis = call.dims(), call.attrs["axis"]
+    if abs(axis) > len(dims):
         raise NotKnownError
-    return [(math.prod(shape[:axis]), math.prod(shape[axis:]))]
+    return [(product(dims[:axis]), product(dims[axis:]))]
 
 
 def _split(call: Call) -> list[Array]:

@@ -190,6 +190,15 @@ def _spell_out_same_padding(layer: Layer) -> None:
 
 
 _BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "PRelu", "Pow", "Sub", "Xor")
+
+
+def _unbind(layer: Layer) -> None:
+    """Parts of 1 lose their axis in ONNX Runtime and PyTorch. The onnx package agrees only if the 1 is left out."""
+    split = layer.known(1).value if layer.input(1) else None
+    if split is not None and not split.ndim and split == 1 and not layer.attrs.get("keepdims", 1):
+        del layer.operation.inputs[1:]
+
+
 _STEPS: Mapping[str, Sequence[Step]] = {
     **dict.fromkeys(_BROADCASTING, (below(7, _align_operand),)),
     **dict.fromkeys(("AveragePool", "Conv", "ConvInteger", "MaxPool", "QLinearConv"), (_drop_overruled_pads,)),
@@ -211,6 +220,7 @@ _STEPS: Mapping[str, Sequence[Step]] = {
     "Scan": [below(9, lambda layer: require(False, "its inputs have a batch axis there"))],
     "Scatter": [lambda layer: setattr(layer.operation, "op", "ScatterElements")],
     "Selu": [below(6, _keeping_defaults)],
+    "SplitToSequence": [_unbind],
     "Tile": [below(6, lambda layer: require(False, "it repeats a single axis there"))],
     "Upsample": [_resize],
 }
