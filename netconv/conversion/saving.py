@@ -1,5 +1,6 @@
 """Writes a model in any of the formats."""
 
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,9 +12,12 @@ from netconv.formats.native import pair
 from netconv.formats.opening import kind_of
 from netconv.formats.writing.companions import namesake, weights_beside
 from netconv.formats.writing.guard import WriteGuard, files_of_source
-from netconv.model.errors import NetconvError
+from netconv.model.errors import NetconvError, abridged
 from netconv.model.graph import Model
 from netconv.model.misuse import explaining_misuse
+from netconv.passes.fold.quantize_weights import rounded_layers
+
+log = logging.getLogger(__name__)
 
 Format = Literal["netconv", "onnx", "dlprim"]
 
@@ -51,9 +55,14 @@ def save(model: Model, path: str | os.PathLike[str], *, force: bool = False) -> 
     write_model(model, destination, guard)
 
 
+def _is_from_source(model: Model) -> bool:
+    """Or else it was loaded from a converted file."""
+    return model.source is not None and Path(os.path.realpath(model.source.path)) in model.read_from
+
+
 def _origins(model: Model, destination: Destination) -> Iterator[Path]:
     """The files that the model came from. A loaded model may be saved back where it was."""
-    is_from_source = model.source is not None and Path(os.path.realpath(model.source.path)) in model.read_from
+    is_from_source = _is_from_source(model)
     is_saved_back = destination.kind == "netconv" and model.read_from[:1] == (destination.path.resolve(),)
     if is_from_source or not is_saved_back:
         yield from model.read_from
@@ -95,8 +104,22 @@ def write_model(model: Model, destination: Destination, guard: WriteGuard) -> li
     if destination.kind == "dlprim":
         from netconv.formats.dlprim.writing import write_dlprim
 
+        _check_rounded_weights(model)
         write_dlprim(model, destination.path, destination.dlp, destination.h5)
     else:
         assert destination.h5 is not None
         pair.save(model, destination.path, destination.h5)
     return destination.files
+
+
+def _check_rounded_weights(model: Model) -> None:
+    """A converted file's weights are rounded for good, so writing them out loses nothing more."""
+    if not (rounded := rounded_layers(model)):
+        return
+    problem = (
+        f"DLPrimitives' format holds only float32, so the quantized weights of {abridged(map(repr, rounded), 3)} "
+        "lose accuracy and save no space."
+    )
+    if _is_from_source(model):
+        raise NetconvError(f"{problem} Leave out --quantize-weights, or write netconv's own format or ONNX.")
+    log.warning(f"{problem} For exact weights, convert the source without --quantize-weights.")

@@ -11,20 +11,35 @@ import pytest
 
 from netconv.kernels.registry import VARIANTS
 
-# Each tensor gets a buffer of exactly its size. In an arena, a stray access would land in a neighbour unnoticed.
+# `mock` refuses a name that has moved, where an assignment would silently do nothing.
 PREAMBLE = """
 import dataclasses, json
-from netconv.validation.device_check import CASES, check_kernels
-from netconv.runtime.execution import plan
-from netconv.runtime.device.devices import find_device
+from unittest import mock
+from netconv.kernels.core import launch
+from netconv.runtime.device.devices import Device, find_device
+from netconv.runtime.execution import allocation
 from netconv.runtime.planning.memory import Address
+from netconv.validation.device_check import CASES, check_kernels
 from tests.support.gpus import GPUS
 
-plan.plan_memory = lambda needs, *_: ([Address(i, 0) for i in range(len(needs))], [need.size for need in needs])
+def plant(sound, broken):
+    render = launch._render
+    mock.patch.object(launch, "_render", lambda *a, **k: render(*a, **k).replace(sound, broken)).start()
+
+mock.patch.object(Device, "description", GPUS["NVIDIA A100"]).start()
 device = find_device("oclgrind")
-vars(device)["description"] = GPUS["NVIDIA A100"]
+assert not device.shares_memory, "the weights would lie in one block"
 """
-CHECK = "print(json.dumps([[r.kernel, r.problem] for case in CASES for r in check_kernels(device, case)]))"
+# Each tensor gets a buffer of exactly its size. In an arena, a stray access would land in a neighbour unnoticed.
+APART = """
+def apart(needs, *_):
+    return [Address(index, 0) for index in range(len(needs))], [need.size for need in needs]
+
+with mock.patch.object(allocation, "plan_memory", side_effect=apart) as planner:
+    {}
+assert planner.called, "memory is planned elsewhere"
+"""
+CHECK = APART.format("print(json.dumps([[r.kernel, r.problem] for c in CASES for r in check_kernels(device, c)]))")
 
 
 def simulate(script, tmp_path):
@@ -59,9 +74,23 @@ def test_every_variant_runs_clean(every_tile, tmp_path):
 )
 def test_a_planted_fault_is_reported(sound, broken, complaint, tmp_path):
     planting = f"""
-from netconv.kernels.core import launch
-render = launch._render
-launch._render = lambda *a, **k: render(*a, **k).replace({sound!r}, {broken!r})
+plant({sound!r}, {broken!r})
 CASES = [case for case in CASES if case.name == "attention scores"]
 """
     assert complaint in simulate(planting + CHECK, tmp_path)[1]
+
+
+@pytest.mark.parametrize(
+    ("overrun", "complaint"), [("*y = t0_operand[32]", "Invalid read"), ("y[32] = 0", "Invalid write")]
+)
+def test_an_overrun_into_a_neighbouring_tensor_is_reported(overrun, complaint, tmp_path):
+    """In their arena, x and y are each followed by another tensor, which hides the overrun."""
+    planting = f"""
+import netconv
+from tests.support.graphs import convert, make_model, random_feeds
+model = make_model("(float[32] x) => (float[32] y, float[32] z)", "y = Neg(x) z = Abs(x)")
+plant("= -t0;", "= -t0; {overrun};")
+"""
+    run = "print(len(netconv.Session(convert(model), device=device.index).run(random_feeds(model))))"
+    assert complaint not in simulate(planting + run, tmp_path)[1]
+    assert complaint in simulate(planting + APART.format(run), tmp_path)[1]

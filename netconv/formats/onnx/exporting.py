@@ -10,21 +10,19 @@ import numpy as np
 import onnx
 
 from netconv.formats.files import blaming
-from netconv.formats.onnx.message import declare_outputs, run_checker, to_onnx, written_opset
+from netconv.formats.onnx.checking import checked_message
+from netconv.formats.onnx.message import written_opset
 from netconv.formats.onnx.parsing import refer_to_file
 from netconv.formats.writing.authorship import DIGEST_LENGTH, is_onnx_data, is_ours
 from netconv.formats.writing.companions import home_of
 from netconv.formats.writing.guard import WriteGuard, files_of_source
 from netconv.formats.writing.replacing import is_null_device, replacing
-from netconv.model.errors import UnsupportedError
 from netconv.model.graph import Model
-from netconv.model.opsets.choice import check_unlifted
 from netconv.model.types import Array
 from netconv.model.version import VERSION
 
 MOST_EMBEDDED_BYTES = 2000 << 20  # a protobuf message ends at 2 GiB
 _PAGE = 1 << 16  # engines map external data that is aligned to this
-_DROPPED_MODE = "tf_half_pixel_for_nn"  # at opset 13. The runtime still knows it.
 
 
 def write_onnx(model: Model, path: Path, guard: WriteGuard) -> list[Path]:
@@ -55,15 +53,9 @@ def _own_data(path: Path) -> set[Path]:
 def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """Checked while it is small."""
     opset = written_opset(model)
-    check_unlifted(model, opset)
-    for operation in model.operations():
-        if opset > 12 and operation.attrs.get("coordinate_transformation_mode") == _DROPPED_MODE:
-            raise operation.error(f"ONNX no longer has the mode {_DROPPED_MODE}. Add --opset source.", UnsupportedError)
-    proto = to_onnx(model, weights=False)
+    proto = checked_message(model, opset)
     proto.producer_name, proto.producer_version = "netconv", VERSION
     onnx.helper.set_model_props(proto, model.metadata)
-    declare_outputs(proto, model)
-    run_checker(proto)
     constants, inputs = model.constants(), len(model.graph.inputs)
     weights = {info.name: constants[info.name] for info in proto.graph.input[inputs:]}
     if onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True) < proto.ir_version and opset < 9:

@@ -1,7 +1,6 @@
 """A model's graph as an ONNX message."""
 
 import contextlib
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,24 +8,24 @@ import onnx
 
 from netconv.model.assembly import capture, released
 from netconv.model.binding import Binder
-from netconv.model.errors import NetconvError, gist
+from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
 from netconv.model.inference import output_type
 from netconv.model.names import Names
 from netconv.model.operation import Operation, Subgraph
 from netconv.model.opsets.choice import required_opset
 from netconv.model.opsets.downgrading import Downgrader
+from netconv.model.opsets.lifting import upgraded
 from netconv.model.schemas import FIRST_IR_WITH_DEFAULTS, INFERENCE_OPSET, schema_of
 from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, Array, TensorType
-
-log = logging.getLogger(__name__)
 
 _TRIAL_SIZE = 64
 
 
-def to_onnx(model: Model, *, weights: bool = True) -> onnx.ModelProto:
-    """Without `weights`, the large constants become inputs."""
-    opset, constants = written_opset(model), model.constants()
+def to_onnx(model: Model, *, weights: bool = True, opset: int | None = None) -> onnx.ModelProto:
+    """Without `weights`, the model's large constants become inputs."""
+    opset, constants = opset or written_opset(model), model.constants()
+    left_out = set() if weights else {name for name, values in constants.items() if _is_large(values)}
     operations = list(map(Operation.of, model.graph.nodes))
     operations = _with_local_constants(operations, model, constants)
     if opset < model.opset:
@@ -34,6 +33,8 @@ def to_onnx(model: Model, *, weights: bool = True) -> onnx.ModelProto:
         names = Names(constants.keys() | model.known, operations)
         downgrader = Downgrader(model.opset, opset, constants, names, model.source_opset or model.opset, layers)
         operations = downgrader.downgrade(operations, dict(model.known))
+    elif opset > model.opset:
+        operations = [upgraded(operation, model.opset, opset) for operation in operations]
     graph = onnx.GraphProto(name="netconv", node=[operation.to_proto(opset) for operation in operations])
     graph.input.extend(_value_info(tensor.name, TensorType.of(tensor)) for tensor in model.graph.inputs)
     outputs = {tensor.name: replace(TensorType.of(tensor), shape=None) for tensor in model.graph.outputs}
@@ -42,13 +43,17 @@ def to_onnx(model: Model, *, weights: bool = True) -> onnx.ModelProto:
     graph.value_info.extend(_value_info(name, kind) for name, kind in model.declared.items() if name in written)
     used = {name for operation in operations for name in operation.inputs} | outputs.keys()
     for name, values in constants.items():
-        if name in used and (weights or values.size <= SMALL_TENSOR or values.dtype.name not in STORABLE_TYPES):
+        if name in used and name not in left_out:
             graph.initializer.append(onnx.numpy_helper.from_array(values, name))
         elif name in used:
             graph.input.append(_value_info(name, TensorType.of(values)))
     opsets = [onnx.helper.make_opsetid(*entry) for entry in {"": opset, **model.domains}.items()]
     ir_version = max(onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True), FIRST_IR_WITH_DEFAULTS)
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
+
+
+def _is_large(values: Array) -> bool:
+    return values.size > SMALL_TENSOR and values.dtype.name in STORABLE_TYPES
 
 
 def _with_local_constants(operations: list[Operation], model: Model, constants: Mapping[str, Array]) -> list[Operation]:
@@ -112,11 +117,3 @@ def _trial_shape(model: Model, output: str) -> tuple[None, ...] | None:
             binding = Binder(model, {node.op for node in model.graph.nodes}).bind(shapes)
             return (None,) * len(binding.tensors[output].shape)
     return None
-
-
-def run_checker(proto: onnx.ModelProto) -> None:
-    """A source may fail the checker and still run in the engines, so this only gives a notice."""
-    try:
-        onnx.checker.check_model(proto, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        log.warning(f"ONNX's checker does not accept the written model: {gist(error)}")

@@ -27,6 +27,8 @@ BECAME_INPUTS: Mapping[str, tuple[int, Mapping[str, tuple[int, DType | None]]]] 
     **dict.fromkeys(("Squeeze", "Unsqueeze"), (13, {"axes": (1, INT64)})),
 }
 
+HAMMING_BEFORE_29 = {"alpha": float(np.float32(25 / 46)), "beta": float(np.float32(21 / 46))}
+
 
 class NoSuchFormError(Exception):
     """The other opset cannot express the layer. The text says why."""
@@ -38,6 +40,7 @@ class Layer:
 
     operation: Operation
     opset: int  # the old one
+    model_opset: int
     scope: Mapping[str, Known]
     constants: dict[str, Array]
     names: Names
@@ -58,8 +61,15 @@ class Layer:
         self.operation.inputs[position] = name
 
     def known(self, position: int = 0) -> Known:
-        name = self.input(position)
+        return self.known_as(self.input(position))
+
+    def known_as(self, name: str) -> Known:
         return Known.of(self.constants[name]) if name in self.constants else self.scope.get(name, NOTHING_KNOWN)
+
+    def value(self, position: int) -> Array:
+        if (value := self.known(position).value) is None:
+            raise NoSuchFormError(f"its input {position} had to be a constant")
+        return value
 
     def rank(self, position: int = 0) -> int:
         if (shape := self.known(position).type.shape) is None:

@@ -7,6 +7,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx
 
@@ -15,12 +16,14 @@ from netconv.model.inference import infer_in_scope, subgraph_inputs
 from netconv.model.names import Names
 from netconv.model.operation import Operation, at_own_opset
 from netconv.model.ops.record import Known
-from netconv.model.opsets.layer import BECAME_INPUTS, Layer, NoSuchFormError, Step, below, require
+from netconv.model.opsets.layer import BECAME_INPUTS, HAMMING_BEFORE_29, Layer, NoSuchFormError, Step, below, require
 from netconv.model.schemas import schema_of
 from netconv.model.types import FLOAT32, Array, static_shape
 from netconv.model.windows import split_padding
 
 _LAST_TO_NEED_TYPES = 12
+# The changes of meaning after opset 21: from which opset on, and the attributes that keep the earlier one.
+_NEW_DEFAULTS: Mapping[str, tuple[int, Mapping[str, Any]]] = {"HammingWindow": (29, HAMMING_BEFORE_29)}
 
 
 @dataclass
@@ -49,7 +52,7 @@ class Lifter:
             parameters = subgraph_inputs(operation, body, [None] * len(operation.inputs))
             body.operations = self.lift(body.operations, ChainMap(parameters, scope))
         own = self.opsets[operation.name]
-        layer = Layer(released(operation), own, scope, self.constants, self.names, own)
+        layer = Layer(released(operation), own, self.opset, scope, self.constants, self.names, own)
         try:
             for step in (*_STEPS.get(operation.op, ()), _attributes_to_inputs):
                 step(layer)
@@ -57,8 +60,22 @@ class Lifter:
         except NoSuchFormError:
             capture(operation)
             return [replace(operation, op=at_own_opset(operation.op, layer.opset))]
+        layer.operation.attrs = _with_old_defaults(layer.operation, own, self.opset)
         capture(layer.operation)
         return [*layer.before, layer.operation, *layer.after]
+
+
+def upgraded(operation: Operation, opset: int, target: int) -> Operation:
+    """An operation of a model, for a file in a later opset than the model's."""
+    attrs = _with_old_defaults(operation, opset, target)
+    for key, body in operation.subgraphs.items():
+        attrs[key] = replace(body, operations=[upgraded(inner, opset, target) for inner in body.operations])
+    return replace(operation, attrs=attrs)
+
+
+def _with_old_defaults(operation: Operation, opset: int, target: int) -> dict[str, Any]:
+    since, old = _NEW_DEFAULTS.get(operation.op, (0, {}))
+    return {**(old if opset < since <= target else {}), **operation.attrs}
 
 
 def _attributes_to_inputs(layer: Layer) -> None:

@@ -7,12 +7,9 @@ import numpy as np
 import onnx
 
 from netconv.model.operation import Operation
+from netconv.model.opsets.element_types import type_code
 from netconv.model.opsets.layer import Layer, NoSuchFormError
-from netconv.model.types import FLOAT32, DType
-
-
-def _type_code(dtype: DType) -> int:
-    return onnx.helper.np_dtype_to_tensor_dtype(dtype)
+from netconv.model.types import FLOAT32
 
 
 def _standardized(layer: Layer, x: str, axes: range) -> tuple[str, str, str]:
@@ -21,14 +18,14 @@ def _standardized(layer: Layer, x: str, axes: range) -> tuple[str, str, str]:
         raise NoSuchFormError("the type of its input is not known")
     wide, over = FLOAT32 if dtype.itemsize < FLOAT32.itemsize else dtype, layer.constant("axes", axes)
     if wide != dtype:
-        x = layer.precede("Cast", [x], to=_type_code(wide))
+        x = layer.precede("Cast", [x], to=type_code(wide))
     mean = layer.precede("ReduceMean", [x, over])
     centred = layer.precede("Sub", [x, mean])
     variance = layer.precede("ReduceMean", [layer.precede("Mul", [centred, centred]), over])
     epsilon = layer.constant("epsilon", layer.attrs.get("epsilon", np.float32(1e-5)), wide)
     deviation = layer.precede("Sqrt", [layer.precede("Add", [variance, epsilon])])
     result = layer.precede("Div", [centred, deviation])
-    return result if wide == dtype else layer.precede("Cast", [result], to=_type_code(dtype)), mean, deviation
+    return result if wide == dtype else layer.precede("Cast", [result], to=type_code(dtype)), mean, deviation
 
 
 def _become_affine(layer: Layer, x: str, scale: str, bias: str) -> None:
