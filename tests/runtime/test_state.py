@@ -1,5 +1,9 @@
 """State on the device, against ONNX Runtime with the state passed as arrays."""
 
+import inspect
+import itertools
+import sys
+
 import numpy as np
 import pytest
 
@@ -26,7 +30,6 @@ def steps_of(counts, batch=1, past=0):
 
 
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
-@pytest.mark.thinned(2)
 def test_a_cache_grows_past_its_room_and_starts_anew(family, device, caplog):
     session = netconv.Session(convert(DECODER), device=device.index, kernel_family=family, state="auto")
     assert "'past_key_values.0.key' with 'present.0.key'" in caplog.text
@@ -149,3 +152,69 @@ def test_a_branch_empties_a_cache():
     steps = [{"x": random_feeds(model)["x"], "flush": np.array(flush)} for flush in (False, False, True, False)]
     session, empty = netconv.Session(convert(model), state="auto"), {"cache": np.zeros((2, 0), np.float32)}
     assert assert_follows(session, model, {"cache": "new_cache"}, empty, steps)["cache"].shape == (2, 3)
+
+
+@pytest.mark.parametrize("name", ["encoder_frames", "frames"])
+def test_a_state_may_become_empty_whatever_its_name(name):
+    body = f"""y = Concat<axis=1>({name}, x) rest = Slice(y, two, far, one) places = NonZero(x)"""
+    model = make_model(f"(float[1,T] x, float[1,P] {name}) => (y, rest, places)", body, two=[2], far=[99], one=[1])
+    steps = [{"x": random_feeds(model, seed, T=size)["x"]} for seed, size in enumerate([3, 1, 4])]
+    session, empty = netconv.Session(convert(model), state={name: "rest"}), {name: np.zeros((1, 0), np.float32)}
+    assert_follows(session, model, {name: "rest"}, empty, steps)
+
+
+@pytest.mark.parametrize("name", ["past_encoder_key", "past_cross_key"])
+def test_a_merged_decoder_keeps_the_cache_that_it_only_reads(name):
+    body = f"""y, present = If<
+        then_branch = later () => (a, b) {{ a = ReduceSum({name}) b = Identity(nothing) }},
+        else_branch = first () => (c, d) {{ c = ReduceSum(x) d = Neg(x) }}>(has_past)"""
+    signature = f"(float[1,T] x, float[1,P] {name}, bool has_past) => (y, present)"
+    model = make_model(signature, body, nothing=np.zeros((1, 0), np.float32))
+    session, x = netconv.Session(convert(model), state={name: "present"}), np.float32([[1, 2, 3]])
+    sums = [session.run({"x": x, "has_past": np.array(step > 0)})["y"].item() for step in range(3)]
+    assert sums == [6, -6, -6]
+
+
+@pytest.mark.parametrize("prompt", [2, 4, 6])
+@pytest.mark.parametrize(
+    "before",
+    [
+        "wide = Cast<to=11>(past) old = Cast<to=1>(wide)",
+        "old = Slice(past, start, end, axis)",
+        "old = Gather(past, items)",
+    ],
+)
+def test_a_sliding_window_starts_empty(before, prompt):
+    body = f"{before} y = Concat<axis=1>(old, x) present = Slice(y, start, end, axis)"
+    weights = {"start": [-4], "end": [2**62], "axis": [1], "items": [1, 0]}
+    model = make_model("(float[2,T,3] x, float[2,P,3] past) => (y, present)", body, **weights)
+    steps = [{"x": random_feeds(model, seed, T=size)["x"]} for seed, size in enumerate([prompt, 1, 1, 1])]
+    session, pairs = netconv.Session(convert(model), state={"past": "present"}), {"past": "present"}
+    assert_follows(session, model, pairs, {"past": np.zeros((2, 0, 3), np.float32)}, steps)
+
+
+@pytest.mark.parametrize("extra", ["z = Neg(x)", "z = NonZero(x)"], ids=["one stage", "several"])
+def test_a_run_that_is_interrupted_at_any_call_leaves_the_state(extra):
+    body = f"present = Concat<axis=1>(past, x) y = ReduceSum(present) {extra}"
+    model = make_model("(float[1,1] x, float[1,P] past) => (y, present, z)", body)
+    session, x = netconv.Session(convert(model), state={"past": "present"}), np.ones((1, 1), np.float32)
+    for _ in range(3):
+        session.run({"x": x})
+    for stop in itertools.count():
+        calls = itertools.count()
+
+        def interrupt(frame, event, _, stop=stop, calls=calls):
+            is_ours = frame.f_globals.get("__name__", "").startswith("netconv.runtime")
+            may_be_ignored = frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__del__"
+            if is_ours and not may_be_ignored and next(calls) == stop:
+                raise KeyboardInterrupt
+
+        sys.settrace(interrupt)
+        try:
+            y = session.run({"x": x})["y"]
+            break
+        except KeyboardInterrupt:
+            assert session.state()["past"].tolist() == [[1, 1, 1]]
+        finally:
+            sys.settrace(None)
+    assert (stop > 20, y.item()) == (True, 4)
