@@ -1,9 +1,12 @@
 """Small models in ONNX's text syntax, and their check against ONNX Runtime."""
 
+import hashlib
+import json
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import h5py
 import numpy as np
 import onnx
 import onnx.parser
@@ -111,3 +114,13 @@ def plan_facts(session, feeds):
     with locked_engine(session) as engine:
         plan = engine.plan_for(checked_inputs(engine.model, feeds))
         return SimpleNamespace(schedule=plan.schedule, activation_bytes=plan.activation_bytes, findings=plan.findings)
+
+
+def edit_weights(path, name, change):
+    """Changes one tensor of a converted model, in the way that the manual describes."""
+    document = json.loads(path.read_text())
+    (entry,) = [entry for entry in document["constants"] if entry["name"] == name]
+    with h5py.File(weights := path.with_name(document["weights"]["file"]), "r+") as file:
+        file[entry["dataset"]][...] = change(file[entry["dataset"]][()])
+    document["weights"]["sha256"] = hashlib.sha256(weights.read_bytes()).hexdigest()
+    path.write_text(json.dumps(document))

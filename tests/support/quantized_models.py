@@ -13,14 +13,14 @@ from tests.support.optimum_models import exported
 from tests.support.public_models import cached, model_path
 
 
-def quantize_static(source, path, feeds, form="QDQ", signed=True, per_channel=True, **options):
+def quantize_static(source, path, feeds, form="QDQ", signed=True, per_channel=True, bits=8, **options):
     class Reader(quantization.CalibrationDataReader):
         batches = iter(feeds)
 
         def get_next(self):
             return next(self.batches, None)
 
-    activations = quantization.QuantType.QInt8 if signed else quantization.QuantType.QUInt8
+    activations = quantization.QuantType[f"QInt{bits}" if signed else f"QUInt{bits}"]
     logging.disable(logging.WARNING)  # it advises on every call
     try:
         quantization.quantize_static(
