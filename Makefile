@@ -21,7 +21,7 @@ demo: driver
 	$(NETCONV) bench $(DEMO)/vovnet-copy.json --per-layer
 
 test: driver test-tools $(VENV)/.with-tests
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --require-reach
 
 test-slow: driver $(VENV)/.with-tests
 	$(BIN)/pytest -q -m slow
@@ -41,7 +41,7 @@ benchmarks: driver $(VENV)/.with-tests
 gpu-kit:
 	rm -rf build/gpu-kit/wheels
 	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(GPU_PYTHON) $(GPU_PLATFORMS) -d build/gpu-kit/wheels \
-	  'onnxruntime<1.24' 'pillow<11' pytest hypothesis $$($(PYTHON) -c "import tomllib; \
+	  'onnxruntime<1.25' 'pillow<11' pytest hypothesis $$($(PYTHON) -c "import tomllib; \
 	  print(*(need for need in tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'] if not need.startswith(('plotly', 'pygraphviz'))))")
 	rm -f build/gpu-kit/wheels/sympy-* build/gpu-kit/wheels/mpmath-*  # only ONNX Runtime's tools need them
 	du -sh build/gpu-kit/wheels

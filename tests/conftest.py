@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from netconv.cli.app import main
 from netconv.runtime.device.devices import require_devices
+from tests.support import reach
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -15,7 +16,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-reach", action="store_true", help="fail unless every gradient rule, kernel and lowering is tested"
+    )
+
+
 def pytest_configure(config):
+    if config.getoption("require_reach"):
+        config.pluginmanager.register(reach.Check())
     # Not the user's cache, but kept between runs, since compiling is most of the tests' time.
     os.environ["NETCONV_CACHE_DIR"] = str(config.rootpath / "build" / "test-cache")
 
@@ -28,17 +37,13 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Building programs takes minutes, so the quick tests leave cases to the slow ones.
-
-    They keep every fourth case on each driver but the first, and every n-th of a test that is marked `thinned(n)`.
-    """
+    """Every case runs on the first driver. Any other repeats every fourth, and leaves the rest to the slow tests."""
     seen = Counter()
-    for item in (item for item in items if not item.get_closest_marker("slow")):
-        device = item.callspec.params.get("device") if "device" in item.fixturenames else None
-        driver, mark = device.index if device else 0, item.get_closest_marker("thinned")
-        if seen[item.function, driver] % ((mark.args[0] if mark else 1) * (4 if driver else 1)):
-            item.add_marker(pytest.mark.slow)
-        seen[item.function, driver] += 1
+    for item in (item for item in items if "device" in item.fixturenames and not item.get_closest_marker("slow")):
+        if driver := item.callspec.params["device"].index:
+            if seen[item.function, driver] % 4:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function, driver] += 1
 
 
 @dataclass

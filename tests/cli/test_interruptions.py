@@ -63,7 +63,6 @@ def test_a_full_disk(name, convert_again, tmp_path):
 
 @formats
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-@pytest.mark.thinned(3)
 def test_a_signal_before_the_renames_leaves_the_earlier_pair(name, sent, convert_again, tmp_path):
     done = convert_again("-c", SIGNALLING, 1, int(sent), cleans_up=sent != signal.SIGKILL)
     assert done.returncode == (130 if sent == signal.SIGINT else -sent)

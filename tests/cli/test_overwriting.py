@@ -89,7 +89,6 @@ def inputs(cli):
 
 @pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
 @pytest.mark.parametrize(("command", "output", "flags"), WRITES, ids=[f"{row[0]}: {row[1]}" for row in WRITES])
-@pytest.mark.thinned(3)
 def test_no_output_is_a_link_to_an_input(command, output, flags, link, inputs, cli):
     for arguments, files in (MODELS | {f"m.onnx {flag}": files for flag, files in flags.items()}).items():
         for file in files:

@@ -77,7 +77,6 @@ def test_every_variant(name, device):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.thinned(3)
 def test_every_gpu_variant(name, device):
     case = CASES[name]
     bench, problem, expected = build(case, aligned=case.inputs % 2 == 0 or case.outputs % 7 == 0)
@@ -88,7 +87,6 @@ def test_every_gpu_variant(name, device):
 
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
 @pytest.mark.parametrize("name", ["dense", "first layer", "pointwise", "depthwise"])
-@pytest.mark.thinned(3)
 def test_half_storage(name, family, device):
     bench, problem, expected = build(CASES[name], dtype=np.float16, aligned=name != "pointwise")
     assert len(bench.check(device, problem, expected, LARGE_GPU if family == "gpu" else device.target("cpu"))) > 1

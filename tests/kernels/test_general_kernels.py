@@ -119,7 +119,6 @@ def test_reduce_with_each_axis_innermost(kind, reference, order, device):
 
 @pytest.mark.parametrize("order", [None, (2, 0, 1)], ids=["contiguous", "strided"])
 @pytest.mark.parametrize("kind", ["softmax", "log_softmax", "layer", "rms"])
-@pytest.mark.thinned(3)
 def test_normalize(kind, order, device):
     bench = Bench()
     x = 3 * bench.normal(2, 5, 37) - 100

@@ -27,7 +27,6 @@ class Tokens(nn.Module):
 
 @pytest.mark.parametrize("exported_batch", [1, 2])
 @pytest.mark.parametrize(("network", "dynamo"), [(small_network, True), (Detector, False), (Tokens, False)])
-@pytest.mark.thinned(3)
 def test_a_fixed_batch_is_changed(network, dynamo, exported_batch, tmp_path, cli):
     x = torch.randn(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     module, source = calibrated(network(), x), tmp_path / "m.onnx"

@@ -46,8 +46,7 @@ def compare(session, model, feeds):
     return True
 
 
-@pytest.mark.parametrize("seed", seeds(8, 400))
-@pytest.mark.thinned(2)
+@pytest.mark.parametrize("seed", seeds(4, 400))
 def test_sequences(seed, monkeypatch):
     graph, pick = SequenceGraph(seed), random.Random(seed).choice
     session = session_of(convert(graph.model), seed, monkeypatch)

@@ -27,7 +27,6 @@ def validate_on_and_off(cli, source, module):
 @pytest.mark.parametrize(
     "name", ["resnet18", "squeezenet1_1", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 )
-@pytest.mark.thinned(2)
 def test_torchvision(name, tmp_path, cli):
     module = calibrated(torchvision.models.get_model(name), EXAMPLE)
     converted = validate_on_and_off(cli, export(module, EXAMPLE, tmp_path / f"{name}.onnx"), module)

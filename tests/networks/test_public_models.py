@@ -38,7 +38,6 @@ def validate(cli, converted, record, *flags):
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in SHAPES])
-@pytest.mark.thinned(2)
 def test_two_shapes_from_one_file(name, tmp_path, cli, record_property):
     cli("convert", model_path(name), "-o", tmp_path / "m.json")
     for shape in SHAPES[name]:

@@ -9,9 +9,8 @@ from tests.support.random_graphs import RandomGraph
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 24 else ()) for seed in range(2000)]
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 12 else ()) for seed in range(2000)]
 )
-@pytest.mark.thinned(2)
 def test_agrees_with_onnxruntime_with_passes_on_and_off(seed):
     graph = RandomGraph(seed)
     model = graph.model()
@@ -30,9 +29,8 @@ def test_the_gpu_family_agrees_with_onnxruntime(seed, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 8 else ()) for seed in range(300)]
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 4 else ()) for seed in range(300)]
 )
-@pytest.mark.thinned(2)
 def test_loops_branches_and_sizes_from_data(seed):
     graph = ControlGraph(seed)
     converted = convert(graph.model, **({"passes": []} if seed % 4 == 3 else {}))

@@ -76,7 +76,6 @@ def check_each_kernel(model, x, expected, device, family, in_bytes=False):
         *(pytest.param(*case, marks=SLOW) for case in (("cpu", True, np.int8), ("gpu", False, np.int8))),
     ],
 )
-@pytest.mark.thinned(2)
 def test_convolutions(name, family, in_bytes, dtype, device):
     shape, filters, options, fast = CONVOLUTIONS[name]
     x, w = codes(shape, dtype), codes(filters, np.int8, 1)

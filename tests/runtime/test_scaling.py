@@ -52,7 +52,6 @@ def test_converting_takes_linear_work(shape):
 @pytest.mark.parametrize(
     ("build", "options", "precision"), [(chain, {}, "fp32"), (chain, {}, "fp16"), (fan, NOT_IN_PLACE, "fp32")]
 )
-@pytest.mark.thinned(2)
 def test_planning_takes_linear_work(build, options, precision):
     def work(nodes):
         model, feeds = convert(build(nodes), **options), random_feeds(build(nodes))

@@ -26,7 +26,6 @@ TIED = small_decoder(vocabulary=601, width=440)
 TIED_FEEDS = [step_feeds(length, 0) | empty_caches(width=440) for length in (1, 13)]
 
 
-@pytest.mark.thinned(2)
 def test_a_model_lets_its_arrays_go_and_stays_whole(device):
     model = convert(NETWORK)
     before = {name: values.copy() for name, values in model.constants().items()}

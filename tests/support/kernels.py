@@ -12,6 +12,7 @@ from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planning.layer_work import LayerWork
 from netconv.runtime.planning.schedule import Schedule, Task
 from netconv.runtime.planning.selection import candidates
+from tests.support import reach
 from tests.support.graphs import assert_close
 
 GUARD = -12344  # exact in half too
@@ -54,6 +55,7 @@ class Bench:
             best.setdefault((candidate.variant.name, len(candidate.launches(problem, target))), candidate)
         for candidate in best.values():
             self.check_launches(device, candidate.launches(problem, target), problem.output.view, expected, tolerance)
+        reach.note(reach.VARIANT, *(name for name, _ in best))
         return {name for name, _ in best}
 
     def check_launches(self, device, launches, output, expected, tolerance=1e-5):

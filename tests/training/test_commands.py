@@ -19,7 +19,6 @@ def source(tmp_path):
 
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
 @pytest.mark.parametrize("name", ["network", "transformer"])
-@pytest.mark.thinned(3)
 def test_validate(name, family, tmp_path, cli):
     source = trained_models.exported(getattr(trained_models, name), tmp_path / "m.onnx")
     flags = ["--torch", f"tests.support.trained_models:{name}", "--batch", 4, "--kernel-family", family]
@@ -68,7 +67,6 @@ def test_fusions_in_the_backward_pass_follow_the_layer_s_switch(source, cli):
 
 
 @pytest.mark.parametrize("feed", ["resident", "host", "files"])
-@pytest.mark.thinned(2)
 def test_bench_splits_the_step(feed, source, cli, tmp_path):
     (folder := tmp_path / "data").mkdir()
     np.save(folder / "a.npy", np.ones((4, 3, 10, 10), np.float32))

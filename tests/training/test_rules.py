@@ -278,12 +278,11 @@ def test_every_rule_has_a_case():
 def cases():
     for name in CASES:
         for seed in range(24 if name.startswith(VARIED) else 3):
-            is_quick = seed < (3 if name.startswith(VARIED) else 1)
+            is_quick = seed == 0 or (seed == 2 and name.startswith(VARIED))  # the second is for the GPU kernels
             yield pytest.param(name, seed, marks=() if is_quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("name", "seed"), list(cases()))
-@pytest.mark.thinned(2)
 def test_against_autograd(name, seed, tmp_path):
     body, reference, weights = CASES[name](random.Random(f"{name}{seed}").choice)
     model = make_model("(float[1] x) => (z)", f"{body}  z = Mul(y, x)", 24, **weights)
