@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from netconv.model.errors import NetconvError, gist
+from netconv.model.ops.own_schemas import own_operator_problem
 from netconv.model.ops.record import Attributes, Known
 from netconv.model.schemas import attribute_proto, default_attributes, schema_of
 from netconv.model.types import UNKNOWN, TensorType
@@ -101,8 +102,12 @@ class Operation:
             raise self.error("it needs a condition, a then_branch and an else_branch.")
         for name, body in self.subgraphs.items():
             self._check_subgraph(name, body, opset)
+        if problem := own_operator_problem(self.op, self.inputs, self.outputs, self.attrs):
+            raise self.error(problem)
         if self.subgraphs or schema_of(self.op, opset) is None:
             return  # out of its graph, the checker would miss the names that a subgraph reads
+        if isinstance(axis := self.attrs.get("axis"), int) and abs(axis) >= 2**31:  # onnx checks only its low bits
+            raise self.error(f"no tensor has an axis {axis}.")
         form = (
             self.op,
             opset,
@@ -119,9 +124,21 @@ class Operation:
             if not defined.issuperset(operation.inputs):
                 raise self.error(f"its {name} reads {min(set(operation.inputs) - defined)!r} before defining it.")
             defined.update(operation.outputs)
-        fits = self.own_count + len(body.captured) == len(self.inputs) and defined.issuperset(body.outputs)
-        if not fits or (self.op == "If" and len(body.outputs) != len(self.outputs)):
+        fits = 0 <= self.own_count == len(self.inputs) - len(body.captured) and defined.issuperset(body.outputs)
+        if not fits or not self._suits(body):
             raise self.error(f"the inputs or outputs of its {name} do not match its own.")
+
+    def _suits(self, body: "Subgraph") -> bool:
+        """Whether a branch or a loop's body takes and gives as many values as this operator has for it."""
+        takes, gives = len(body.parameters), len(body.outputs)
+        if self.op == "If":
+            return gives == len(self.outputs)
+        if self.op == "Loop":  # the body also gives a condition
+            return takes == max(2, self.own_count) and gives > max(takes - 2, len(self.outputs))
+        if self.op == "Scan":
+            scanned = self.attrs.get("num_scan_inputs", 0)
+            return 0 < scanned <= min(takes, self.own_count) and gives >= max(takes - scanned, len(self.outputs))
+        return self.op != "SequenceMap" or (takes == self.own_count and gives >= len(self.outputs))
 
 
 @dataclass

@@ -10,6 +10,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from netconv.model.errors import NetconvError
+
 Array = NDArray[Any]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
@@ -61,9 +63,15 @@ class TensorType:
 
     @classmethod
     def from_proto(cls, proto: onnx.TypeProto) -> Self:
-        if proto.WhichOneof("value") not in (None, "tensor_type"):
+        if (field := proto.WhichOneof("value")) not in (None, "tensor_type"):
+            if field in ("optional_type", "sequence_type"):
+                cls.from_proto(getattr(proto, field).elem_type)  # checks it
             return cls(None, None, proto.SerializeToString())
         tensor = proto.tensor_type
+        if tensor.elem_type not in onnx.TensorProto.DataType.values():
+            raise NetconvError(
+                f"ONNX has no element type {tensor.elem_type}. The file is damaged, or needs a newer onnx."
+            )
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
         if not tensor.HasField("shape"):
             return cls(dtype, None)

@@ -21,6 +21,7 @@ from netconv.kernels.core.formula import operands as views_in
 from netconv.kernels.core.view import View
 from netconv.model.bound import Origin, Step, Tensor
 from netconv.model.errors import UnsupportedError
+from netconv.model.ops.elementwise import ACTIVATION_GRADIENT
 from netconv.model.ops.table import ELEMENTWISE
 from netconv.model.types import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, NARROW_FLOATS, DType
 from netconv.runtime.lowering.builder import Builder, Lowering
@@ -87,6 +88,10 @@ def expression_of(step: Step, operand: Operands) -> Expression:
     key = f"{step.op}/{step.attrs[SELECTING_ATTRIBUTES[step.op]]}" if step.op in SELECTING_ATTRIBUTES else step.op
     if key not in EXPRESSIONS:
         raise step.operation.error(f"its {SELECTING_ATTRIBUTES[step.op]} is not one that ONNX defines.")
+    if step.op == ACTIVATION_GRADIENT:  # no schema says what each takes
+        count = 4 if step.attrs["of"] == "Clip" else 2
+        if len(arguments) != count or not step.attrs.keys() >= set(EXPRESSIONS[key].attributes):
+            raise step.operation.error(f"its inputs and options are not those for {step.attrs['of']}.")
     return apply(
         key, *arguments, *(literal(step.attrs[name]) for name in EXPRESSIONS[key].attributes), dtype=step.result.dtype
     )

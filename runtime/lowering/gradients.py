@@ -18,6 +18,10 @@ from netconv.runtime.lowering.reductions import reduce_into
 
 def _window(step: Step, size: Shape, x: Shape, dy: Shape) -> Window:
     """A file may have been edited, and the kernels trust the sizes."""
+    rank = len(x) - 2
+    lengths = {"dilations": rank, "pads": 2 * rank, "strides": rank}
+    if {len(size), len(dy) - 2} != {rank} or any(len(step.attrs[n]) != lengths[n] for n in lengths if n in step.attrs):
+        raise ShapeError(f"its options and its inputs are not all for {rank} spatial axes")
     window = Window.from_attributes(step.attrs, size, x[2:])
     rounds_up = bool(step.attrs.get("ceil_mode"))
     if (x[0], *(window.positions(axis, n, rounds_up=rounds_up) for axis, n in enumerate(x[2:]))) != (dy[0], *dy[2:]):

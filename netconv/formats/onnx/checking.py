@@ -17,7 +17,7 @@ from netconv.model.schemas import OLDEST_WRITTEN_OPSET
 log = logging.getLogger(__name__)
 
 _DROPPED_MODE = "tf_half_pixel_for_nn"  # at opset 13. The runtime still knows it.
-_REJECTIONS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+_REJECTIONS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError)
 _IN_INFERENCE = re.compile(r"\(op_type:(?P<op>\w+), node name: (?P<name>.*?)\): ")
 _IN_CHECKER = re.compile(r"Bad node spec for node\. Name: (?P<name>.*) OpType: (?P<op>\w+)")
 
@@ -49,8 +49,11 @@ def _message(model: Model, opset: int) -> onnx.ModelProto:
     for operation in model.operations():
         if opset > 12 and operation.attrs.get("coordinate_transformation_mode") == _DROPPED_MODE:
             raise operation.error(f"ONNX no longer has the mode {_DROPPED_MODE}.", UnsupportedError)
-    proto = to_onnx(model, weights=False, opset=opset)
-    declare_outputs(proto, model)
+    try:
+        proto = to_onnx(model, weights=False, opset=opset)
+        declare_outputs(proto, model)
+    except _REJECTIONS as error:  # from onnx's inference, or from its definition of an operator
+        raise UnsupportedError(f"The model is not valid ONNX in opset {opset}: {gist(error)}") from error
     return proto
 
 
