@@ -1,6 +1,5 @@
 import json
 import os
-from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -37,13 +36,13 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Every case runs on the first driver. Any other repeats every fourth, and leaves the rest to the slow tests."""
-    seen = Counter()
+    """Every case runs on the first driver. Any other repeats each test's last, and the rest in the slow tests."""
+    last = {}
     for item in (item for item in items if "device" in item.fixturenames and not item.get_closest_marker("slow")):
         if driver := item.callspec.params["device"].index:
-            if seen[item.function, driver] % 4:
-                item.add_marker(pytest.mark.slow)
-            seen[item.function, driver] += 1
+            if earlier := last.get((item.function, driver)):
+                earlier.add_marker(pytest.mark.slow)
+            last[item.function, driver] = item
 
 
 @dataclass

@@ -25,7 +25,7 @@ def validate_on_and_off(cli, source, module):
 
 
 @pytest.mark.parametrize(
-    "name", ["resnet18", "squeezenet1_1", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+    "name", ["squeezenet1_1", *(pytest.param(name, marks=pytest.mark.slow) for name in ("resnet18", *SLOW))]
 )
 def test_torchvision(name, tmp_path, cli):
     module = calibrated(torchvision.models.get_model(name), EXAMPLE)

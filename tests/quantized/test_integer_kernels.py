@@ -1,5 +1,6 @@
 """Every integer kernel against sums in int64, with values of the whole range."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -67,15 +68,15 @@ def check_each_kernel(model, x, expected, device, family, in_bytes=False):
     return {name for name, _ in best}
 
 
-@pytest.mark.parametrize("name", CONVOLUTIONS)
-@pytest.mark.parametrize(
-    ("family", "in_bytes", "dtype"),
-    [
-        ("cpu", False, np.uint8),
-        *(pytest.param(*case, marks=SLOW) for case in (("cpu", False, np.int8), ("cpu", True, np.uint8))),
-        *(pytest.param(*case, marks=SLOW) for case in (("cpu", True, np.int8), ("gpu", False, np.int8))),
-    ],
-)
+def convolution_cases():
+    """The quick tests have every convolution in the usual form, and one of them in each other form."""
+    usual = ("cpu", False, np.uint8)
+    others = ("cpu", False, np.int8), ("cpu", True, np.uint8), ("cpu", True, np.int8), ("gpu", False, np.int8)
+    for form, name in itertools.product((*others, usual), CONVOLUTIONS):
+        yield pytest.param(name, *form, marks=() if form == usual or name == "grouped" else SLOW)
+
+
+@pytest.mark.parametrize(("name", "family", "in_bytes", "dtype"), list(convolution_cases()))
 def test_convolutions(name, family, in_bytes, dtype, device):
     shape, filters, options, fast = CONVOLUTIONS[name]
     x, w = codes(shape, dtype), codes(filters, np.int8, 1)

@@ -25,6 +25,7 @@ def run(session, x=0.0, rows=COUNT // 4):
     [
         ("RandomUniformLike<low=-1.0, high=3.0>(x)", torch.distributions.Uniform(-1, 3)),
         ("RandomNormalLike<mean=2.0, scale=0.5>(x)", torch.distributions.Normal(2, 0.5)),
+        (f"RandomUniform<shape=[{COUNT}], high=2.0>()", torch.distributions.Uniform(0, 2)),
         (f"RandomNormal<shape=[{COUNT}], dtype=11>()", torch.distributions.Normal(0, 1)),
     ],
 )

@@ -10,7 +10,11 @@ from netconv.runtime.lowering.table import LOWERINGS
 from netconv.training.backward import RULES
 
 RULE, LOWERING, VARIANT = "gradient rule", "lowering", "kernel variant"
-PARTS = {RULE: set(RULES), LOWERING: set(LOWERINGS), VARIANT: {variant.name for variant in VARIANTS}}
+PARTS = {
+    RULE: set(RULES),
+    LOWERING: set(LOWERINGS) - {"CastLike"},  # binding makes each a Cast
+    VARIANT: {variant.name for variant in VARIANTS},
+}
 
 _reached = set()  # by the current test
 

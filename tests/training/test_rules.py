@@ -295,7 +295,10 @@ def test_against_autograd(name, seed, tmp_path):
     y = reference(*tensors.values())
     labels = np.random.default_rng(1).standard_normal(y.shape, np.float32)
     f.mse_loss(y, torch.tensor(labels, dtype=torch.float64)).backward()
-    trainer = netconv.Trainer(tmp_path / "m.onnx", loss="mse", kernel_family="gpu" if seed % 3 == 2 else "cpu")
+    options = {"kernel_family": "gpu" if seed % 3 == 2 else "cpu"}
+    if name.startswith(("Cast", "Dropout")):  # the pass would remove them
+        options["disable_pass"] = ["simplify"]
+    trainer = netconv.Trainer(tmp_path / "m.onnx", loss="mse", **options)
     gradients = trainer.gradients({"x": np.ones(1, np.float32)}, labels)
     expected = {key: tensor.grad.float().numpy() for key, tensor in tensors.items() if tensor.grad is not None}
     assert gradients.keys() == expected.keys()
