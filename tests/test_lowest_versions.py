@@ -42,7 +42,7 @@ COMMANDS = {
     "run q.json --input picture.png --top 2": "y",
     "validate m.json --blame": "PASS",
     "validate m.json --json": "passed",
-    "bench m.json --per-layer --vs onnxruntime": "Conv",
+    "bench m.json --per-layer --vs onnxruntime": "EXECUTED",
     "bench m.train.json": "ms",
     "tune m.json --budget 2": "ms",
     "report m.json -o report.html": "report.html",

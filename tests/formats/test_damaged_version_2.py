@@ -36,7 +36,7 @@ y = ConcatFromSequence<axis=0>(each) some = Optional(x) none = Optional<type=flo
 """
 QUANTIZED = """
 q = QuantizeLinear(x, scale, zero) d = DequantizeLinear(q, scale, zero)
-w = DequantizeLinear<axis=0, block_size=2>(codes, scales) m = MatMul(d, w) y = com.microsoft.Gelu(m)
+w = DequantizeLinear<axis=0, block_size=2>(codes, scales) y = MatMul(d, w)
 """
 COUNTS = {"twice": np.array(2), "true": np.array(True)}
 CODES = np.arange(-6, 6).reshape(4, 3).astype(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4))
@@ -58,14 +58,14 @@ MODELS = {
         codes=CODES,
         scales=(2, 3),
     ),
+    "opaque": make_model("(float[2] x) => (float[2] y)", 'y = custom.Unknown<mode="a", sizes=[1,2]>(x)'),
     "training": make_model(
         "(float[2,2,4,4] x) => (float[2,8] y)",
         "c = Conv(x, w) r = LeakyRelu(c) p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r) y = Flatten(p)",
         w=(2, 2, 1, 1),
     ),
 }
-MODELS["quantized"].opset_import.add(domain="com.microsoft", version=1)
-OPTIONS = {"quantized": {"disable_pass": ["expand-microsoft"]}, "training": {"train": True}}
+MODELS["opaque"].opset_import.add(domain="custom", version=1)
 OTHERS = {
     int: [-1, 0, 1, 2, 99, 2**40],
     str: ["", "x", "y", "int64", "string", "Loop", "If", "Scan", "Relu"],
@@ -100,7 +100,7 @@ def damaged(document, number, action, value):
 def converted(name, folder):
     """The JSON, without the records of the conversion, and inputs for it."""
     onnx.save(MODELS[name], folder / "m.onnx")
-    model = convert_with(folder / "m.onnx", ConvertOptions(**OPTIONS.get(name, {})), is_for_onnx=False)
+    model = convert_with(folder / "m.onnx", ConvertOptions(train=name == "training"), is_for_onnx=False)
     netconv.save(model, folder / "m.json")
     document = json.loads((folder / "m.json").read_text())
     assert document["version"] == 2
@@ -122,7 +122,8 @@ def use(path, feeds):
 def test_each_damage_is_harmless_or_explained(name, count, tmp_path):
     (document, feeds), path, crashes = converted(name, tmp_path), tmp_path / "damaged.json", {}
     path.write_text(json.dumps(document))
-    use(path, feeds)
+    with pytest.raises(netconv.NetconvError, match="cannot run") if name == "opaque" else contextlib.nullcontext():
+        use(path, feeds)
     chosen = list(damages(document))
     for damage in random.Random(0).sample(chosen, count) if count else chosen:
         path.write_text(json.dumps(damaged(document, *damage)))

@@ -20,8 +20,8 @@ EXPORTERS = ["torchscript", "dynamo"]
 
 
 def exported(module, example, exporter, folder):
-    """As the manual recommends. It exports a copy, since an export in training mode moves the running statistics."""
-    module, path = copy.deepcopy(module), folder / "m.onnx"
+    """As the manual recommends."""
+    path = folder / "m.onnx"
     if exporter == "torchscript":
         mode = torch.onnx.TrainingMode.PRESERVE
         return export(module, example, path, training=mode)
