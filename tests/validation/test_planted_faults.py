@@ -5,6 +5,7 @@ ONNX Runtime and PyTorch measure how far a fault moves the outputs, so netconv h
 
 import copy
 import itertools
+import re
 
 import numpy as np
 import onnx
@@ -175,5 +176,5 @@ def test_a_saved_step(seed, tmp_path, cli):
         assert not netconv.validate(step, torch=module, batch=4).passed, name
         for path, content in sound.items():
             path.write_bytes(content)
-    step.write_text(step.read_text().replace('"type": "Sub"', '"type": "Add"', 1))
+    step.write_text(re.sub(r'(weight \(update\)/Sub", "type": )"Sub"', r'\1"Add"', step.read_text(), count=1))
     assert not netconv.validate(step, torch=module, batch=4).passed
