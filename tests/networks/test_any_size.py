@@ -38,7 +38,8 @@ def compare(session, model, feeds):
     try:
         outputs = session.run(feeds)
     except netconv.NetconvError as error:
-        if "larger than the padded input" in str(error):  # engines differ there
+        # Engines differ on a window that is larger than the image.
+        if "larger than the padded input" in str(error) or "disagree on the divisor" in str(error):
             return False
         raise
     for name, actual in outputs.items():

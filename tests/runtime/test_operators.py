@@ -300,6 +300,12 @@ def test_integer_results_that_float32_or_their_own_type_would_spoil():
     checked(model, {"x": np.full(3, 2**30 + 1, np.int32)})
 
 
+def test_resize_multiplies_by_its_scale_in_float32():
+    """As ONNX Runtime does. In float64, as ONNX's shape inference has it, the product is just under 23."""
+    model = make_model("(float[1,1,1,10] x) => (float[] y)", 'y = Resize(x, "", scales)', scales=[1.0, 1.0, 1.0, 2.3])
+    assert netconv.Session(checked(model)).run(random_feeds(model))["y"].shape == (1, 1, 1, 23)
+
+
 def test_an_old_float16_clip():
     checked(make_model("(float16[20] x) => (float16[] y)", "y = Clip<min=0.0, max=1.0>(x)", 10))
 

@@ -78,6 +78,9 @@ class RandomGraph:
         feeds = {each: self.values[each] for each in inputs if each in self.values}
         value = None
         with contextlib.suppress(Exception):  # its errors share no base class
+            # ONNX Runtime loads no graph whose inferred sizes clash, and Resize's can differ from the real ones.
+            whole = self._model([*self.nodes, node], {"x": self.feeds["x"].shape}, node.output)
+            onnx.shape_inference.infer_shapes(whole, strict_mode=True)
             shapes = {each: array.shape for each, array in feeds.items()}
             (value,) = run_onnxruntime(self._model([node], shapes, node.output), feeds).values()
         # A result that is nearly nothing, such as x - x, would have its rounding errors compared.
