@@ -107,13 +107,12 @@ class Engine:
         self._runs = 0
 
     def checkpoint(self) -> Callable[[], None]:
-        """Returns a function that takes back the next run, if that is still the last."""
+        """Returns a function that takes back the next run."""
         runs, restore = self._runs, self.state.checkpoint()
 
         def take_back() -> None:
-            if self._runs == runs + 1:
-                self._runs = runs
-                restore()
+            self._runs = runs
+            restore()
 
         return take_back
 

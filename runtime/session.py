@@ -27,6 +27,7 @@ from netconv.runtime.planning.tuning_cache import read_winners
 from netconv.runtime.support import check_support
 
 Choice = TypeVar("Choice")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -127,42 +128,55 @@ class Session:
     @explaining_misuse
     def state(self) -> dict[str, Array]:
         """A copy of the state, by input name. It is empty until a run has succeeded."""
-        with device_faults("reading the state"), locked_engine(self) as engine:
-            return {name: engine.state.read(name) for name in engine.state.held}
+        with device_faults("reading the state"):
+            return call_with_engine(self, lambda engine: {name: engine.state.read(name) for name in engine.state.held})
 
     @explaining_misuse
     def reset(self) -> None:
         """Forgets the state, so that the next run starts from zeros and empty caches, and with the first draws."""
-        with locked_engine(self) as engine:
-            engine.reset()
+        call_with_engine(self, Engine.reset)
 
 
 def _run(
     session: Session, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None
 ) -> dict[str, Array]:
-    take_back = None
-    try:
-        with device_faults("running the model"), locked_engine(session) as engine:
-            take_back = engine.checkpoint()
-            try:
-                return engine.run(checked_inputs(engine.model, inputs, optional=engine.pairs), meanwhile)
-            finally:
-                engine.let_arrays_go()
-    except BaseException:  # Ctrl-C may come after the state has advanced, and the caller then gets no outputs
-        if take_back:
+    def run(engine: Engine) -> dict[str, Array]:
+        take_back = engine.checkpoint()
+        try:
+            with device_faults("running the model"):
+                try:
+                    return engine.run(checked_inputs(engine.model, inputs, optional=engine.pairs), meanwhile)
+                finally:
+                    engine.let_arrays_go()
+        except BaseException:  # Ctrl-C may come after the state has advanced, and the caller then gets no outputs
             take_back()
-        raise
+            raise
+
+    return call_with_engine(session, run)
+
+
+def call_with_engine(session: Session, action: Callable[[Engine], Result]) -> Result:
+    """Calls `action` under the session's lock. Other threads wait meanwhile, and so would `session.run` inside it.
+
+    Neither the engine nor a plan of it may be kept beyond the call: a plan's buffers hold the run in progress.
+    """
+    with _lock_of(session):
+        return action(session._engine)
 
 
 @contextmanager
 def locked_engine(session: Session) -> Iterator[Engine]:
-    """The only way to the engine. Other threads wait meanwhile, and so would a call of `session.run` inside.
+    """`call_with_engine` as a block, only for a session that is dropped after Ctrl-C.
 
-    Neither the engine nor a plan of it may be kept beyond the block: a plan's buffers hold the run in progress.
+    An interrupt can land as a context manager enters or leaves its block, and would then leave the lock held.
     """
-    session._device.refuse_if_forked()  # first, as a child may have inherited the lock while it was held
-    with session._lock:
+    with _lock_of(session):
         yield session._engine
+
+
+def _lock_of(session: Session) -> threading.Lock:
+    session._device.refuse_if_forked()  # first, as a child may have inherited the lock while it was held
+    return session._lock
 
 
 def run_stream(session: Session, batches: Iterator[Mapping[str, Array]]) -> Iterator[dict[str, Array]]:

@@ -25,7 +25,7 @@ from netconv.model.signature import input_types, named_arrays
 from netconv.model.types import FLOAT32, Array
 from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
 from netconv.passes.registry import marking_passes
-from netconv.runtime.session import Session, locked_engine
+from netconv.runtime.session import Session, call_with_engine
 from netconv.training.drops import without_drops
 from netconv.training.objectives import GRADIENT
 from netconv.training.rebuilding import rebuilt
@@ -85,8 +85,7 @@ class Trainer:
             if isinstance(tensor, Constant) and tensor.name in self._weights and tensor.values.ndim > 1:
                 tensor.values = np.broadcast_to(FLOAT32.type(0), tensor.shape)
         self._session = Session(self._step, **self._keywords)
-        with locked_engine(self._session) as engine:
-            engine.take_initial_state()
+        call_with_engine(self._session, lambda engine: engine.take_initial_state())
         self._for_gradients: Session | None = None
 
     def _open(self, path: Path) -> Model:
@@ -101,8 +100,7 @@ class Trainer:
     @lr.setter
     def lr(self, rate: float) -> None:
         options_from(None, train=True, lr=rate)  # checks it
-        with locked_engine(self._session) as engine:
-            engine.state.write(RATE, np.array(rate, FLOAT32))
+        call_with_engine(self._session, lambda engine: engine.state.write(RATE, np.array(rate, FLOAT32)))
 
     @explaining_misuse
     def step(self, inputs: Any, labels: Any) -> float:
@@ -116,8 +114,7 @@ class Trainer:
         if self._for_gradients is None:
             options = self._options.model_copy(update={"optimizer": "none", "momentum": 0.0})
             self._for_gradients = Session(optimize(copy_model(self._source), options), **self._keywords)
-        with locked_engine(self._session) as engine:
-            weights = {name: engine.state.read(name) for name in self._weights}
+        weights = call_with_engine(self._session, lambda engine: {n: engine.state.read(n) for n in self._weights})
         self._for_gradients.run(self._with_labels(inputs, labels) | weights)
         return gradients_of(self._for_gradients)
 
@@ -153,12 +150,12 @@ class Trainer:
 
 def read_state(session: Session, name: str) -> Array:
     """A state, in the source's layout."""
-    with locked_engine(session) as engine:
-        return np.asarray(in_source_layout(engine.state.read(name), engine.model.states[name]), order="C")
+    array, state = call_with_engine(session, lambda engine: (engine.state.read(name), engine.model.states[name]))
+    return np.asarray(in_source_layout(array, state), order="C")
 
 
 def gradients_of(session: Session) -> dict[str, Array]:
     """After a run of a step whose optimizer is "none"."""
-    with locked_engine(session) as engine:
-        names = [name for name in engine.model.states if name.endswith(GRADIENT)]
+    states = call_with_engine(session, lambda engine: engine.model.states)
+    names = [name for name in states if name.endswith(GRADIENT)]
     return {name.removesuffix(GRADIENT): read_state(session, name) for name in names}

@@ -1,8 +1,8 @@
 """A schedule made ready on a device, so that a run only enqueues copies and launches."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.schedule import Schedule
 
 MOST_PLANS = 12  # that are kept, of a model or of each of its stages
+
+Result = TypeVar("Result")
 
 
 class Plan:
@@ -72,11 +74,13 @@ class Plan:
         moved = self.memory.make_room()
         self._arguments.point_to(moved if is_whole else self.memory.places)
         self._arguments.resize()
-        with finishing(self._queue) as copies:
-            for table in self.memory.tables:
-                assert table.contents is not None
-                self._enqueue_write(self._queue, table, self.memory.places[table], table.contents(), copies)
+        enqueue_and_wait(self._queue, self._enqueue_tables)
         self._sizes = self.schedule.trace.values
+
+    def _enqueue_tables(self, copies: list[cl.Event]) -> None:
+        for table in self.memory.tables:
+            assert table.contents is not None
+            self._enqueue_write(self._queue, table, self.memory.places[table], table.contents(), copies)
 
     def uses(self, storage: Storage) -> bool:
         return self._arguments.uses(storage)
@@ -97,7 +101,8 @@ class Plan:
 
     def run(self, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None) -> dict[str, Array]:
         """`meanwhile` is called while the device computes."""
-        with self._finishing() as copies:
+
+        def enqueue(copies: list[cl.Event]) -> dict[str, Array]:
             self.enqueue_upload(self._queue, inputs, copies)
             self._flags.enqueue_clear(self._queue, copies)
             self._enqueue_launches()
@@ -106,19 +111,21 @@ class Plan:
             if meanwhile:
                 self._queue.flush()
                 meanwhile()
+            return outputs
+
+        outputs = self._outputs_of(enqueue)
         self.findings = self._flags.findings()
         return outputs
 
-    @contextmanager
-    def _finishing(self) -> Iterator[list[cl.Event]]:
+    def _outputs_of(self, enqueue: Callable[[list[cl.Event]], dict[str, Array]]) -> dict[str, Array]:
         try:
-            with finishing(self._queue) as copies:
-                yield copies
+            outputs = enqueue_and_wait(self._queue, enqueue)
         except cl.Error as error:
             if is_out_of_memory(error):  # some drivers allocate a buffer only when a command needs it
                 raise self.memory.does_not_fit() from error
             raise
         self._transfers.deliver()
+        return outputs
 
     def for_each_plan(self, action: Callable[["Plan", int], object]) -> None:
         """As a `Course` has it."""
@@ -131,16 +138,13 @@ class Plan:
     # The three stages of a run, for timing each alone.
 
     def upload(self, inputs: Mapping[str, Array]) -> None:
-        with finishing(self._queue) as copies:
-            self.enqueue_upload(self._queue, inputs, copies)
+        enqueue_and_wait(self._queue, partial(self.enqueue_upload, self._queue, inputs))
 
     def compute(self) -> None:
-        with finishing(self._queue):
-            self._enqueue_launches()
+        enqueue_and_wait(self._queue, lambda _: self._enqueue_launches())
 
     def download(self) -> dict[str, Array]:
-        with self._finishing() as copies:
-            return self.enqueue_outputs(self._queue, copies)
+        return self._outputs_of(partial(self.enqueue_outputs, self._queue))
 
     def enqueue_upload(self, queue: cl.CommandQueue, inputs: Mapping[str, Array], copies: list[cl.Event]) -> None:
         """A device that shares the host's memory reads the arrays themselves, and writes into new ones."""
@@ -203,14 +207,14 @@ class Plan:
         return clock.profiling_queue(self.device)
 
 
-@contextmanager
-def finishing(queue: cl.CommandQueue) -> Iterator[list[cl.Event]]:
-    """Keeps the events of copies, each of which would wait for its copy if it were dropped.
+def enqueue_and_wait(queue: cl.CommandQueue, enqueue: Callable[[list[cl.Event]], Result]) -> Result:
+    """`enqueue` gets a list to keep the events of its copies in, since dropping such an event waits for its copy.
 
-    It also waits after Ctrl-C, or kernels would go on writing to memory that Python has freed.
+    The wait also happens after Ctrl-C, or kernels would go on writing to memory that Python has freed. A context
+    manager could not promise that, because Ctrl-C can land at the start of its `__exit__`.
     """
     copies: list[cl.Event] = []
     try:
-        yield copies
+        return enqueue(copies)
     finally:
         queue.finish()

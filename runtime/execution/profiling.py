@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from netconv.model.types import Array
 from netconv.runtime.device.clock import Stopwatch
+from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution.course import Runnable
-from netconv.runtime.execution.plan import Plan, finishing
+from netconv.runtime.execution.plan import Plan, enqueue_and_wait
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,16 @@ def time_launches(whole: Runnable) -> list[LaunchTime]:
 
     def time_plan(plan: Plan, first: int) -> None:
         stopwatch, numbers = Stopwatch(plan.device), []
-        with finishing(plan.profiling_queue):
+
+        def enqueue(_: list[cl.Event]) -> None:
             started = time.perf_counter()
             for number, event in plan.enqueue_launches(plan.profiling_queue):
                 host_ms[first + number] += (time.perf_counter() - started) * 1e3
                 numbers.append(first + number)
                 stopwatch.note(event)
                 started = time.perf_counter()
+
+        enqueue_and_wait(plan.profiling_queue, enqueue)
         for number, (start, end) in zip(numbers, stopwatch.spans(), strict=True):
             device_ms[number] += (end - start) * 1e3
 
@@ -59,25 +63,28 @@ def _spans(plan: Plan, inputs: Mapping[str, Array], meanwhile: Callable[[], obje
     queue, spans, labels = plan.profiling_queue, [], list[tuple[str, str, str]]()
     stopwatch = Stopwatch(plan.device)
 
-    def note(track: str, name: str, kernel: str = "") -> None:
+    def note(events: list[cl.Event], track: str, name: str, kernel: str = "") -> None:
         for event in events[len(labels) :]:
             stopwatch.note(event)
             labels.append((track, name, kernel))
 
-    with finishing(queue) as events:
+    def enqueue(events: list[cl.Event]) -> None:
+        nonlocal stopwatch
         started = time.perf_counter()
         plan.enqueue_upload(queue, inputs, events)
         if not events:
             spans.append(Span("upload", "upload", started, time.perf_counter()))
             stopwatch = Stopwatch(plan.device)
-        note("upload", "upload")
+        note(events, "upload", "upload")
         for number, event in plan.enqueue_launches(queue):
             events.append(event)
-            note("kernel", plan.tasks[number].layer.name, plan.tasks[number].choice.candidate.name)
+            note(events, "kernel", plan.tasks[number].layer.name, plan.tasks[number].choice.candidate.name)
         plan.enqueue_outputs(queue, events)
-        note("download", "download")
+        note(events, "download", "download")
         queue.flush()
         meanwhile()
+
+    enqueue_and_wait(queue, enqueue)
     for (start, end), (track, name, kernel) in zip(stopwatch.spans(), labels, strict=True):
         spans.append(Span(track, name, start, end, kernel))
     if spans and spans[-1].track != "download":

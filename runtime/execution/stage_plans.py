@@ -13,9 +13,8 @@ from netconv.model.sizes.size import sample_of
 from netconv.model.sizes.trace import Counted, Trace
 from netconv.model.stages.program import Stage
 from netconv.model.types import Array, Shape
-from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution.plan import MOST_PLANS, Plan
-from netconv.runtime.execution.values import Item, Mover, Value
+from netconv.runtime.execution.values import BufferPool, Item, Mover, Value
 from netconv.runtime.input_sizes import InputFacts
 
 Planner = Callable[[Stage, InputFacts, Callable[[Trace], Sequence[Tensor]]], Plan]
@@ -27,14 +26,14 @@ class _Output:
     view: View
     order: Shape
     labels: Sequence[Hashable]
-    spares: list[cl.Buffer]
+    pool: BufferPool
 
 
 @dataclass
 class _History:
     plans: list[Plan] = field(default_factory=list)  # the most recently used first
     outputs: dict[Plan, list[_Output]] = field(default_factory=dict)
-    spares: dict[str, list[cl.Buffer]] = field(default_factory=lambda: defaultdict(list))
+    pools: dict[str, BufferPool] = field(default_factory=lambda: defaultdict(BufferPool))
     first_shapes: dict[str, Shape] = field(default_factory=dict)
     changed: set[tuple[str, int]] = field(default_factory=set)  # the inputs' axes that have had several sizes
 
@@ -57,7 +56,7 @@ class StagePlans:
             plan = self._planner(stage, facts, partial(_traced, inputs, history))
         if not history.plans or history.plans[0] is not plan:
             history.plans = [plan, *(other for other in history.plans if other is not plan)][:MOST_PLANS]
-            history.outputs = {p: history.outputs.get(p) or _outputs(p, history.spares) for p in history.plans}
+            history.outputs = {p: history.outputs.get(p) or _outputs(p, history.pools) for p in history.plans}
         for name, view in plan.schedule.lent.items():
             if plan.uses(view.storage):
                 plan.lend(view.storage, *self.mover.place(inputs[name]))
@@ -90,23 +89,19 @@ def _traced(inputs: Mapping[str, Value], history: _History, trace: Trace) -> lis
     return tensors
 
 
-def _outputs(plan: Plan, spares: Mapping[str, list[cl.Buffer]]) -> list[_Output]:
+def _outputs(plan: Plan, pools: Mapping[str, BufferPool]) -> list[_Output]:
     label_of = plan.schedule.trace.label_of
     return [
-        _Output(name, view, order, [*map(label_of, view.shape)], spares[name])
+        _Output(name, view, order, [*map(label_of, view.shape)], pools[name])
         for name, (view, order) in plan.schedule.kept.items()
     ]
 
 
 def _lend(plan: Plan, output: _Output) -> Value:
-    view, spares = output.view, output.spares
+    view = output.view
     if view.storage.contents is not None:
         return Value.of(view.values(), output.labels)
     value = Value(view.dtype, tuple(map(sample_of, view.shape)), order=output.order, labels=output.labels)
     if plan.uses(view.storage) or not value.nbytes:
-        buffer = spares.pop() if spares else None
-        if buffer is None or buffer.size < value.nbytes:
-            buffer = plan.device.allocate(value.nbytes if buffer is None else 2 * value.nbytes)
-        value.place, value.spares = (buffer, 0), spares
-        plan.lend(view.storage, buffer)
+        plan.lend(view.storage, output.pool.give_buffer(value, plan.device))
     return value

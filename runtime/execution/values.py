@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import weakref
+from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +21,7 @@ from netconv.runtime.execution.allocation import Place
 _MOST_SPARES = 2  # a loop's body reads one value while it writes the next
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Value:
     """It lies on the host, on the device or on both, and never changes. One that is only measured lies nowhere."""
 
@@ -29,7 +31,7 @@ class Value:
     place: Place | None = None
     order: Shape = ()  # of its axes in the device's memory, from the outermost; empty for C's
     labels: Sequence[Hashable] = ()  # of the sizes that vary, as a trace takes them
-    spares: list[cl.Buffer] | None = None  # which its buffer joins when nothing needs it any more
+    claim: "_Claim | None" = None  # on a buffer of a pool
 
     @classmethod
     def of(cls, array: Array, labels: Sequence[Hashable] = ()) -> "Value":
@@ -39,9 +41,28 @@ class Value:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def __del__(self) -> None:
-        if self.spares is not None and self.place and len(self.spares) < _MOST_SPARES:
-            self.spares.append(self.place[0])
+
+class _Claim(weakref.ref[Value]):
+    """A weak reference to a value, which still knows the value's buffer when the value is gone."""
+
+    buffer: cl.Buffer
+
+
+class BufferPool:
+    """Gives values their buffers, and takes each buffer back when nothing refers to its value any more."""
+
+    def __init__(self) -> None:
+        self._released: deque[_Claim] = deque(maxlen=_MOST_SPARES)
+
+    def give_buffer(self, value: Value, device: Device) -> cl.Buffer:
+        buffer = self._released.pop().buffer if self._released else None
+        if buffer is None or buffer.size < value.nbytes:
+            buffer = device.allocate(value.nbytes if buffer is None else 2 * value.nbytes)
+        # The callback is a built-in method. Python discards a Ctrl-C that lands in a finalizer written in Python.
+        claim = _Claim(value, self._released.append)
+        claim.buffer = buffer
+        value.place, value.claim = (buffer, 0), claim
+        return buffer
 
 
 class ValueSequence:

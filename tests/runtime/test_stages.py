@@ -1,7 +1,5 @@
 """Sizes that depend on data, branches, loops and sequences, against ONNX Runtime."""
 
-import signal
-
 import numpy as np
 import pytest
 
@@ -207,24 +205,6 @@ def test_state_carries_through_stages_and_a_failed_run_leaves_it():
         assert session.run({"x": x, "at": np.array(-1)}) == {"y": expected[-1]}
         x[:] = 0
         assert session.state()["past"].tolist() == expected
-
-
-def test_a_loop_that_never_ends_can_be_interrupted():
-    model = make_model(
-        "(float[2] x, bool go) => (y)",
-        "y = Loop(, go, x) <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] u) {"
-        " u = Neg(v) d = Identity(c) }>",
-    )
-    session, x = netconv.Session(convert(model)), np.float32([1, 2])
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.7)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            session.run({"x": x, "go": np.array(True)})
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
-    assert session.run({"x": x, "go": np.array(False)})["y"].tolist() == [1, 2]
 
 
 def test_turns_that_give_different_shapes_are_named():

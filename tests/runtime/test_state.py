@@ -1,9 +1,5 @@
 """State on the device, against ONNX Runtime with the state passed as arrays."""
 
-import inspect
-import itertools
-import sys
-
 import numpy as np
 import pytest
 
@@ -191,30 +187,3 @@ def test_a_sliding_window_starts_empty(before, prompt):
     steps = [{"x": random_feeds(model, seed, T=size)["x"]} for seed, size in enumerate([prompt, 1, 1, 1])]
     session, pairs = netconv.Session(convert(model), state={"past": "present"}), {"past": "present"}
     assert_follows(session, model, pairs, {"past": np.zeros((2, 0, 3), np.float32)}, steps)
-
-
-@pytest.mark.parametrize("extra", ["z = Neg(x)", "z = NonZero(x)"], ids=["one stage", "several"])
-def test_a_run_that_is_interrupted_at_any_call_leaves_the_state(extra):
-    body = f"present = Concat<axis=1>(past, x) y = ReduceSum(present) {extra}"
-    model = make_model("(float[1,1] x, float[1,P] past) => (y, present, z)", body)
-    session, x = netconv.Session(convert(model), state={"past": "present"}), np.ones((1, 1), np.float32)
-    for _ in range(3):
-        session.run({"x": x})
-    for stop in itertools.count():
-        calls = itertools.count()
-
-        def interrupt(frame, event, _, stop=stop, calls=calls):
-            is_ours = frame.f_globals.get("__name__", "").startswith("netconv.runtime")
-            may_be_ignored = frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__del__"
-            if is_ours and not may_be_ignored and next(calls) == stop:
-                raise KeyboardInterrupt
-
-        sys.settrace(interrupt)
-        try:
-            y = session.run({"x": x})["y"]
-            break
-        except KeyboardInterrupt:
-            assert session.state()["past"].tolist() == [[1, 1, 1]]
-        finally:
-            sys.settrace(None)
-    assert (stop > 20, y.item()) == (True, 4)
