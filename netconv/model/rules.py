@@ -15,7 +15,7 @@ from netconv.model.operation import Operation, Question, fingerprint, split_op
 from netconv.model.ops.record import Call, Known, NotKnownError
 from netconv.model.ops.table import OPERATORS, record_of
 from netconv.model.schemas import INFERENCE_OPSET, schema_of
-from netconv.model.sizes.size import identity, pinned, sample_of, sampling, varies
+from netconv.model.sizes.size import identity, pinned, sample_of, varies, without_guards
 from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, UNKNOWN, Array, Dimension, TensorType, static_shape
 
 Inputs = Sequence[Known | None]
@@ -35,8 +35,7 @@ def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tenso
         try:
             kinds = element_types(operation, opset, inputs)
         except onnx.shape_inference.InferenceError:  # some operators insist on a shape
-            with sampling():
-                kinds = _ask_onnx(operation, opset, [known and pin_known(known) for known in inputs])
+            kinds = without_guards(lambda: _ask_pinned(operation, opset, inputs))
         return [TensorType(kind.dtype, tuple(shapes[min(p, len(shapes) - 1)])) for p, kind in enumerate(kinds)]
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
         given = ", ".join(str(known.type) for known in inputs if known)
@@ -94,9 +93,12 @@ def _ask_with_sizes(operation: Operation, opset: int, inputs: Inputs) -> list[Te
         replace(kind, shape=kind.shape and tuple(sizes.get(dim) if isinstance(dim, str) else dim for dim in kind.shape))
         for kind in _ask_onnx(operation, opset, named)
     ]
-    with sampling():
-        if kinds == at_sample:
-            return kinds
+    if without_guards(lambda: kinds == at_sample):
+        return kinds
+    return _ask_pinned(operation, opset, inputs)
+
+
+def _ask_pinned(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
     return _ask_onnx(operation, opset, [known and pin_known(known) for known in inputs])
 
 

@@ -31,8 +31,7 @@ class _Output:
 
 @dataclass
 class _History:
-    plans: list[Plan] = field(default_factory=list)  # the most recently used first
-    outputs: dict[Plan, list[_Output]] = field(default_factory=dict)
+    plans: dict[Plan, list[_Output]] = field(default_factory=dict)  # the most recently used first
     pools: dict[str, BufferPool] = field(default_factory=lambda: defaultdict(BufferPool))
     first_shapes: dict[str, Shape] = field(default_factory=dict)
     changed: set[tuple[str, int]] = field(default_factory=set)  # the inputs' axes that have had several sizes
@@ -54,13 +53,13 @@ class StagePlans:
         plan = next((plan for plan in known if plan.resize(facts)), None)
         if plan is None:
             plan = self._planner(stage, facts, partial(_traced, inputs, history))
-        if not history.plans or history.plans[0] is not plan:
-            history.plans = [plan, *(other for other in history.plans if other is not plan)][:MOST_PLANS]
-            history.outputs = {p: history.outputs.get(p) or _outputs(p, history.pools) for p in history.plans}
+        if next(iter(history.plans), None) is not plan:
+            recent = [plan, *(other for other in history.plans if other is not plan)][:MOST_PLANS]
+            history.plans = {p: history.plans.get(p) or _outputs(p, history.pools) for p in recent}
         for name, view in plan.schedule.lent.items():
             if plan.uses(view.storage):
                 plan.lend(view.storage, *self.mover.place(inputs[name]))
-        return plan, {output.name: _lend(plan, output) for output in history.outputs[plan]}
+        return plan, {output.name: _lend(plan, output) for output in history.plans[plan]}
 
 
 def _tensor(name: str, item: Item) -> Value:

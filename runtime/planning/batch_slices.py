@@ -16,7 +16,7 @@ from netconv.kernels.core.pairs import Pair
 from netconv.kernels.core.problems import Conv, Elementwise, Pool, Problem, Reduce
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.view import Storage, View
-from netconv.model.sizes.size import found_equal, sampling, varies
+from netconv.model.sizes.size import found_equal, varies, without_guards
 from netconv.runtime.planning.layer_work import LayerWork, Work
 
 _CACHED_BYTES_PER_CORE = 4 << 20
@@ -39,12 +39,14 @@ def in_batch_slices(work: Work, target: Target) -> list[Entry]:
     )
     uses = _count_uses(entries) + Counter(view.storage for view in external)
     ordered: list[Entry] = []
-    with sampling():
+
+    def runs_with_sizes() -> list[tuple[list[Entry], list[int]]]:
         stretches = itertools.groupby(entries, lambda entry: _keeps_items_apart(entry[1], batch))
-        runs = [
+        return [
             (run := [*stretch], _slice_sizes(run, batch, target) if is_apart else []) for is_apart, stretch in stretches
         ]
-    for run, sizes in runs:
+
+    for run, sizes in without_guards(runs_with_sizes):
         # Only what is sliced has to keep its items apart at every size.
         cut = [problem for (_, problem), size in zip(run, sizes, strict=False) if size < batch]
         is_sliced = len(cut) > 1 and all(_keeps_items_apart(problem, batch) for problem in cut)

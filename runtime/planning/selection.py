@@ -14,7 +14,7 @@ from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.registry import VARIANTS
 from netconv.model.errors import NetconvError
 from netconv.model.graph import Model
-from netconv.model.sizes.size import sample_of, sampling
+from netconv.model.sizes.size import sample_of, without_guards
 from netconv.model.types import FLOAT64, Shape
 from netconv.runtime.planning.faults import Fault, KernelError
 from netconv.runtime.planning.layer_work import LayerWork
@@ -66,8 +66,9 @@ def candidates(problem: Problem, target: Target) -> list[Candidate]:
     able = [variant for variant in _variants(problem, target) if _refusal(variant, problem, target) is None]
     if sum(not variant.is_fallback for variant in able) > 1:
         _keep_near(problem.output.view.size)
-    with sampling():
-        found = [Candidate(variant, *entry) for variant in able for entry in variant.costs(problem, target).items()]
+    found = without_guards(
+        lambda: [Candidate(variant, *entry) for variant in able for entry in variant.costs(problem, target).items()]
+    )
     return sorted(found, key=lambda candidate: (candidate.variant.is_fallback, candidate.cost))
 
 
@@ -195,8 +196,9 @@ class Selector:
                 flag = "--kernel" if forced else "--local-size"
                 return replace(choice, note=f"forced by {flag}, in place of {best.name}", displaces=True)
             return choice
-        with sampling():
-            winner = self.tuned.get(problem_key(problem, self.target)) if self.tuned and not faults else None
+        winner = None
+        if self.tuned and not faults:
+            winner = self.tuned.get(without_guards(lambda: problem_key(problem, self.target)))
         if winner and (found := next((candidate for candidate in ranked if candidate.name == winner.kernel), None)):
             return Choice(found, winner.local_size, default.note or "tuned", is_tuned=True)
         return default

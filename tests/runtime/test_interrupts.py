@@ -5,47 +5,57 @@ import inspect
 import itertools
 import signal
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
 import netconv
 from netconv.runtime.device.opencl import cl
-from tests.support.graphs import convert, make_model, random_feeds
+from tests.support.graphs import assert_close, convert, make_model, random_feeds, run_onnxruntime
 
 LOOP = "Loop({}) <body = b (int64 i, bool c, float[1,1] v) => (bool d, float[1,1] u) {{ u = Neg(v) d = Identity(c) }}>"
 ONE = np.ones((1, 1), np.float32)
+INTERRUPTED = object()
 
 
-def interrupt_at_each_call(action, check):
-    """Repeats `action` with an interrupt at its first call, its second and so on. Returns the result of a whole one.
+def interrupt(action, chooses, check):
+    """Interrupts `action` at the first call whose frame `chooses` accepts. Returns its result if there is none.
 
     `check` runs while the exception still holds the interrupted frames, as it does in a notebook.
     """
+    interrupted = []
+
+    def trace(frame, *_):
+        # Closing a generator is traced as a call too, but Python does not handle signals there.
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+        if not is_generator and frame.f_globals is not globals() and chooses(frame):
+            interrupted.append(frame.f_code.co_qualname)
+            raise KeyboardInterrupt
+
+    tracer = sys.gettrace()
+    gc.disable()  # or it would run the finalizers of what other tests have left
+    sys.settrace(trace)
+    try:
+        result = action()
+    except KeyboardInterrupt:
+        check()
+        return INTERRUPTED
+    finally:
+        sys.settrace(tracer)
+        gc.enable()
+    assert not interrupted, "the interrupt was lost"
+    return result
+
+
+def interrupt_at_each_call(action, check):
+    """Repeats `action` with an interrupt at its first call, its second and so on. Returns the result of a whole one."""
     for stop in itertools.count():
-        calls, interrupted = itertools.count(), []
-
-        def interrupt(frame, *_, stop=stop, calls=calls, interrupted=interrupted):
-            # Closing a generator is traced as a call too, but Python does not handle signals there.
-            is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
-            if not is_generator and frame.f_globals is not globals() and next(calls) == stop:
-                interrupted.append(frame.f_code.co_qualname)
-                raise KeyboardInterrupt
-
-        tracer = sys.gettrace()
-        gc.disable()  # or it would run the finalizers of what other tests have left
-        sys.settrace(interrupt)
-        try:
-            result = action()
-        except KeyboardInterrupt:
-            check()
-        else:
-            assert not interrupted, "the interrupt was lost"
+        calls = itertools.count()
+        result = interrupt(action, lambda _, stop=stop, calls=calls: next(calls) == stop, check)
+        if result is not INTERRUPTED:
             assert stop > 3
             return result
-        finally:
-            sys.settrace(tracer)
-            gc.enable()
 
 
 @pytest.fixture
@@ -83,6 +93,30 @@ def test_a_run_that_is_interrupted_at_any_call_leaves_the_state(layer, busy_queu
 
     interrupt_at_each_call(lambda: session.state(), check)
     assert interrupt_at_each_call(lambda: session.run(feeds), check)["y"].item() == 4
+
+
+@pytest.mark.parametrize("layer", [pytest.param("Neg(y)", marks=pytest.mark.slow), "NonZero(y)"])
+def test_after_an_interrupt_in_planning_other_sizes_are_right(layer):
+    """Each function is interrupted once for each of its callers."""
+    model = make_model("(float[1,T] x) => (y, z)", f"e = Exp(x) y = Softmax(e) z = {layer}")
+    feeds = [random_feeds(model, T=size) for size in (3, 70)]
+    converted, expected, seen = convert(model), [run_onnxruntime(model, each)["y"] for each in feeds], set()
+
+    def is_new(frame):
+        call = frame.f_code, frame.f_back.f_code
+        return call not in seen and not seen.add(call)
+
+    def check():
+        for each, y in zip(feeds, expected, strict=True):
+            assert_close(session.run(each)["y"], y)
+
+    session = netconv.Session(converted)
+    check()  # builds the programs
+    while True:
+        session = netconv.Session(converted)
+        if interrupt(partial(session.run, feeds[0]), is_new, check) is not INTERRUPTED:
+            break
+    assert len(seen) > 100
 
 
 def test_a_trainer_that_is_interrupted_at_any_call_keeps_its_weights():

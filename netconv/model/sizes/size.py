@@ -7,9 +7,8 @@ as `range(size)`, *pins* it, with a guard that it keeps its value. So code that 
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import numpy as np
@@ -132,14 +131,11 @@ def is_found_empty(size: int) -> bool:
     return sample_of(size) == 0 and size == 0
 
 
-@contextmanager
-def sampling() -> Iterator[None]:
-    """Every size is `sample_of` itself meanwhile, as for estimating costs."""
-    token = _is_sampling.set(True)
-    try:
-        yield
-    finally:
-        _is_sampling.reset(token)
+def without_guards(function: Callable[[], Result]) -> Result:
+    """Calls a function in which every size is `sample_of` itself, as for estimating costs."""
+    context = copy_context()  # nothing has to be set back, so Ctrl-C cannot leave the guards off for later plans
+    context.run(_is_sampling.set, True)
+    return context.run(function)
 
 
 def at_each_size(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
