@@ -20,8 +20,9 @@ demo: driver
 	$(NETCONV) validate $(DEMO)/vovnet-copy.json
 	$(NETCONV) bench $(DEMO)/vovnet-copy.json --per-layer
 
+# A test that hangs fails after ten minutes, with its name and its stack.
 test: driver test-tools $(VENV)/.with-tests
-	$(BIN)/pytest -q -n auto --require-reach
+	$(BIN)/pytest -q -n auto --require-reach -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 
 test-slow: driver $(VENV)/.with-tests
 	$(BIN)/pytest -q -m slow

@@ -107,12 +107,13 @@ class Engine:
         self._runs = 0
 
     def checkpoint(self) -> Callable[[], None]:
-        """Returns a function that takes back the next run."""
+        """Returns a function that takes back the next run, if that is still the last."""
         runs, restore = self._runs, self.state.checkpoint()
 
         def take_back() -> None:
-            self._runs = runs
-            restore()
+            if self._runs == runs + 1:
+                self._runs = runs
+                restore()
 
         return take_back
 

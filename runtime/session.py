@@ -140,19 +140,25 @@ class Session:
 def _run(
     session: Session, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None
 ) -> dict[str, Array]:
+    take_back: Callable[[], None] | None = None
+
     def run(engine: Engine) -> dict[str, Array]:
+        nonlocal take_back
+        checked = checked_inputs(engine.model, inputs, optional=engine.pairs)
         take_back = engine.checkpoint()
         try:
-            with device_faults("running the model"):
-                try:
-                    return engine.run(checked_inputs(engine.model, inputs, optional=engine.pairs), meanwhile)
-                finally:
-                    engine.let_arrays_go()
-        except BaseException:  # Ctrl-C may come after the state has advanced, and the caller then gets no outputs
-            take_back()
-            raise
+            return engine.run(checked, meanwhile)
+        finally:
+            engine.let_arrays_go()
 
-    return call_with_engine(session, run)
+    try:
+        with device_faults("running the model"):
+            return call_with_engine(session, run)
+    except BaseException:  # Ctrl-C may come after the state has advanced, and the caller then gets no outputs
+        if take_back:
+            with _lock_of(session):
+                take_back()
+        raise
 
 
 def call_with_engine(session: Session, action: Callable[[Engine], Result]) -> Result:

@@ -1,4 +1,4 @@
-"""Wherever Ctrl-C lands, it reaches the caller and leaves the session usable, with its state as it was."""
+"""Wherever Ctrl-C lands in a run, it reaches the caller and leaves the session usable, with its state as it was."""
 
 import gc
 import inspect
@@ -27,9 +27,11 @@ def interrupt(action, chooses, check):
     interrupted = []
 
     def trace(frame, *_):
+        # Other libraries may swallow an interrupt. contextlib stands for our own context managers.
+        is_ours = frame.f_globals.get("__name__", "").startswith(("netconv.", "contextlib"))
         # Closing a generator is traced as a call too, but Python does not handle signals there.
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
-        if not is_generator and frame.f_globals is not globals() and chooses(frame):
+        if is_ours and not is_generator and chooses(frame):
             interrupted.append(frame.f_code.co_qualname)
             raise KeyboardInterrupt
 
@@ -54,7 +56,7 @@ def interrupt_at_each_call(action, check):
         calls = itertools.count()
         result = interrupt(action, lambda _, stop=stop, calls=calls: next(calls) == stop, check)
         if result is not INTERRUPTED:
-            assert stop > 3
+            assert stop > 2
             return result
 
 
