@@ -109,6 +109,7 @@ def test_after_an_interrupt_in_planning_other_sizes_are_right(layer):
         return call not in seen and not seen.add(call)
 
     def check():
+        assert not session._lock.locked()
         for each, y in zip(feeds, expected, strict=True):
             assert_close(session.run(each)["y"], y)
 
