@@ -50,13 +50,13 @@ def interrupt(action, chooses, check):
     return result
 
 
-def interrupt_at_each_call(action, check):
+def interrupt_at_each_call(action, check, more_calls_than=2):
     """Repeats `action` with an interrupt at its first call, its second and so on. Returns the result of a whole one."""
     for stop in itertools.count():
         calls = itertools.count()
         result = interrupt(action, lambda _, stop=stop, calls=calls: next(calls) == stop, check)
         if result is not INTERRUPTED:
-            assert stop > 2
+            assert stop > more_calls_than
             return result
 
 
@@ -93,8 +93,8 @@ def test_a_run_that_is_interrupted_at_any_call_leaves_the_state(layer, busy_queu
         assert not busy_queues
         assert session.state()["past"].tolist() == [[1, 1, 1]]
 
-    interrupt_at_each_call(lambda: session.state(), check)
-    assert interrupt_at_each_call(lambda: session.run(feeds), check)["y"].item() == 4
+    interrupt_at_each_call(session.state, check)
+    assert interrupt_at_each_call(lambda: session.run(feeds), check, more_calls_than=20)["y"].item() == 4
 
 
 @pytest.mark.parametrize("layer", [pytest.param("Neg(y)", marks=pytest.mark.slow), "NonZero(y)"])
