@@ -16,10 +16,10 @@ from benchmarks import concats, conversion, networks, quantized, sizes, training
 from benchmarks.networks import DEPLOYED, FIVE, beside_peers, fresh_cache
 from examples import feeds, separable
 from examples.small_cnn import netconv
+from netconv.analysis.binding import Binder
 from netconv.cli.output import print_markdown
-from netconv.model.binding import Binder
+from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.lowering.table import LOWERINGS
 from tests.support.public_models import model_path
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"

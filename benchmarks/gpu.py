@@ -10,10 +10,10 @@ import json
 
 import netconv
 from examples.vovnet import build_vovnet
-from netconv.benchmark.timing import time_calls
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.runtime.session import locked_engine
-from netconv.tuning.workflow import tune
+from netconv.workflows.benchmark.timing import time_calls
+from netconv.workflows.tuning.workflow import tune
 
 
 def source_of(name, train):

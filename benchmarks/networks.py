@@ -14,12 +14,12 @@ import onnx
 
 import netconv
 from benchmarks.conversion import OVC
-from netconv.benchmark.timing import milliseconds_of
 from netconv.cli.output import print_markdown
 from netconv.peers.onnx_runtime import onnxruntime_runner
 from netconv.peers.openvino import openvino_runner
 from netconv.runtime.session import locked_engine
-from netconv.tuning.workflow import tune
+from netconv.workflows.benchmark.timing import milliseconds_of
+from netconv.workflows.tuning.workflow import tune
 from tests.support.public_models import model_path
 
 FIVE = ("alexnet", "resnet18", "resnet50", "vgg16", "mobilenet_v2")

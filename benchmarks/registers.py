@@ -15,16 +15,16 @@ from unittest import mock
 
 import netconv
 from benchmarks.gpu_kit import FIVE
+from netconv.analysis.binding import Binder
+from netconv.base.errors import DeviceError
 from netconv.cli.output import print_markdown
-from netconv.model.binding import Binder
-from netconv.model.errors import DeviceError
+from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.runtime.compiler.precision import half_tensors
+from netconv.runtime.compiler.schedule import make_schedule
+from netconv.runtime.compiler.selection import Selector
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.planner import Planner
-from netconv.runtime.planning.precision import half_tensors
-from netconv.runtime.planning.schedule import make_schedule
-from netconv.runtime.planning.selection import Selector
-from netconv.validation.device_check import CASES, check_kernels
+from netconv.workflows.validation.device_check import CASES, check_kernels
 from tests.support.gpus import GPUS
 from tests.support.public_models import model_path
 

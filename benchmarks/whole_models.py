@@ -6,8 +6,8 @@ import time
 import onnxruntime
 
 import netconv
+from netconv.base.cores import usable_cores
 from netconv.cli.output import print_markdown
-from netconv.model.cores import usable_cores
 from tests.support.real_inputs import WHOLE_MODELS, real_inputs
 from tests.support.shipped_models import shipped_path
 

@@ -2,42 +2,42 @@
 
 from typing import Any
 
+from netconv.kernels.attention.attention_rows import RowAttention
+from netconv.kernels.attention.attention_teams import TeamAttention
+from netconv.kernels.conv.conv_depthwise import DepthwiseConv
+from netconv.kernels.conv.conv_direct import DirectConv
+from netconv.kernels.conv.conv_expanded import ExpandedConv, InvertedResidual
+from netconv.kernels.conv.conv_gated import GatedPointwiseConv
+from netconv.kernels.conv.conv_plain import PlainConv
+from netconv.kernels.conv.conv_pointwise import PointwiseConv
+from netconv.kernels.conv.conv_separable import SeparableConv
+from netconv.kernels.conv.conv_stem import StemConv
+from netconv.kernels.conv.conv_winograd import PooledWinogradConv, WinogradConv
+from netconv.kernels.conv.conv_winograd_gemm import GemmWinogradConv
+from netconv.kernels.conv.conv_winograd_local import LocalWinogradConv
+from netconv.kernels.conv.conv_winograd_strided import StridedWinogradConv
+from netconv.kernels.conv.weight_gradient import DepthwiseWeightGradient, TiledWeightGradient
 from netconv.kernels.core.variant import Variant
-from netconv.kernels.cpu.attention_rows import RowAttention
-from netconv.kernels.cpu.conv_direct import DirectConv
-from netconv.kernels.cpu.conv_expanded import ExpandedConv, InvertedResidual
-from netconv.kernels.cpu.conv_gated import GatedPointwiseConv
-from netconv.kernels.cpu.conv_pointwise import PointwiseConv
-from netconv.kernels.cpu.conv_separable import SeparableConv
-from netconv.kernels.cpu.conv_stem import StemConv
-from netconv.kernels.cpu.conv_winograd import PooledWinogradConv, WinogradConv
-from netconv.kernels.cpu.conv_winograd_strided import StridedWinogradConv
-from netconv.kernels.cpu.gemm_dots import DotGemm
-from netconv.kernels.cpu.gemm_sparse import SparseGemm
-from netconv.kernels.cpu.gemm_tiled import TiledGemm
-from netconv.kernels.generic.channel_sums import ChannelSumsKernel
-from netconv.kernels.generic.compact import CompactKernel
-from netconv.kernels.generic.conv_depthwise import DepthwiseConv
-from netconv.kernels.generic.conv_plain import PlainConv
-from netconv.kernels.generic.elementwise import ElementwiseKernel
-from netconv.kernels.generic.gemm_plain import PlainGemm
-from netconv.kernels.generic.gemm_scaled import ScaledGemm, WideningGemm
-from netconv.kernels.generic.normalize_rows import NormalizeKernel, TeamNormalize
-from netconv.kernels.generic.pool import PoolGradientKernel, PoolKernel
-from netconv.kernels.generic.quantization_range import QuantizationRangeKernel
-from netconv.kernels.generic.reduce import ReduceKernel
-from netconv.kernels.generic.roi_align import RoiAlignKernel
-from netconv.kernels.generic.scan import ScanKernel
-from netconv.kernels.generic.scatter import ScatterKernel
-from netconv.kernels.generic.suppress import SuppressKernel
-from netconv.kernels.generic.top_k import TopKKernel
-from netconv.kernels.generic.weight_gradient import DepthwiseWeightGradient, TiledWeightGradient
-from netconv.kernels.gpu.attention_teams import TeamAttention
-from netconv.kernels.gpu.conv_winograd_gemm import GemmWinogradConv
-from netconv.kernels.gpu.conv_winograd_local import LocalWinogradConv
-from netconv.kernels.gpu.product_local import LeanConv, LeanGemm, LocalConv, LocalGemm
-from netconv.kernels.gpu.product_registers import RegisterConv, RegisterGemm
-from netconv.kernels.gpu.reduce_teams import TeamReduce
+from netconv.kernels.elementwise.elementwise import ElementwiseKernel
+from netconv.kernels.gemm.gemm_dots import DotGemm
+from netconv.kernels.gemm.gemm_plain import PlainGemm
+from netconv.kernels.gemm.gemm_scaled import ScaledGemm, WideningGemm
+from netconv.kernels.gemm.gemm_sparse import SparseGemm
+from netconv.kernels.gemm.gemm_tiled import TiledGemm
+from netconv.kernels.gemm.product_local import LeanConv, LeanGemm, LocalConv, LocalGemm
+from netconv.kernels.gemm.product_registers import RegisterConv, RegisterGemm
+from netconv.kernels.pool.pool import PoolGradientKernel, PoolKernel
+from netconv.kernels.pool.roi_align import RoiAlignKernel
+from netconv.kernels.reduce.channel_sums import ChannelSumsKernel
+from netconv.kernels.reduce.normalize_rows import NormalizeKernel, TeamNormalize
+from netconv.kernels.reduce.quantization_range import QuantizationRangeKernel
+from netconv.kernels.reduce.reduce import ReduceKernel
+from netconv.kernels.reduce.reduce_teams import TeamReduce
+from netconv.kernels.reduce.scan import ScanKernel
+from netconv.kernels.search.compact import CompactKernel
+from netconv.kernels.search.scatter import ScatterKernel
+from netconv.kernels.search.suppress import SuppressKernel
+from netconv.kernels.search.top_k import TopKKernel
 
 VARIANTS: tuple[Variant[Any], ...] = (
     DepthwiseConv(),

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from netconv.api.benching import bench
     from netconv.api.session import Session
     from netconv.api.validating import validate
-    from netconv.conversion.saving import save
-    from netconv.conversion.workflow import convert
+    from netconv.base.errors import NetconvError
     from netconv.formats.native.pair import load
-    from netconv.model.errors import NetconvError
-    from netconv.model.graph import Model
-    from netconv.training.trainer import Trainer
+    from netconv.ir.graph import Model
+    from netconv.workflows.conversion.saving import save
+    from netconv.workflows.conversion.workflow import convert
+    from netconv.workflows.training.trainer import Trainer
 
 __all__ = ["Model", "NetconvError", "Session", "Trainer", "bench", "convert", "load", "save", "validate"]
 
@@ -26,15 +26,15 @@ if os.path.isfile(os.path.join(__path__[0], "runtime")):
 
 # Imported on first use, so that the command line starts without NumPy, ONNX or OpenCL.
 _HOMES = {
-    "Model": "netconv.model.graph",
-    "NetconvError": "netconv.model.errors",
+    "Model": "netconv.ir.graph",
+    "NetconvError": "netconv.base.errors",
     "Session": "netconv.api.session",
-    "Trainer": "netconv.training.trainer",
+    "Trainer": "netconv.workflows.training.trainer",
     "bench": "netconv.api.benching",
     "validate": "netconv.api.validating",
-    "convert": "netconv.conversion.workflow",
+    "convert": "netconv.workflows.conversion.workflow",
     "load": "netconv.formats.native.pair",
-    "save": "netconv.conversion.saving",
+    "save": "netconv.workflows.conversion.saving",
 }
 
 

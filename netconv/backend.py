@@ -7,14 +7,14 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from netconv.analysis.signature import without_tensors
 from netconv.api.session import Session
-from netconv.conversion.workflow import opened
-from netconv.model.errors import NetconvError, UnsupportedError
-from netconv.model.misuse import explaining_misuse
-from netconv.model.signature import without_tensors
-from netconv.model.types import TensorType
+from netconv.base.errors import NetconvError, UnsupportedError
+from netconv.base.misuse import explaining_misuse
+from netconv.ir.types import TensorType
+from netconv.runtime.compiler.support import why_it_cannot_run
 from netconv.runtime.device.devices import list_devices
-from netconv.runtime.support import why_it_cannot_run
+from netconv.workflows.conversion.workflow import opened
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from netconv.model.graph import Model
-from netconv.model.node import Node, Tensor
-from netconv.model.patch import Patch
+from netconv.ir.graph import Model
+from netconv.ir.node import Node, Tensor
+from netconv.ir.patch import Patch
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Kinds of convolution that passes look for."""
 
-from netconv.model.graph import producer
-from netconv.model.node import Constant, Node
-from netconv.model.ops.quantization import DEQUANTIZE
-from netconv.model.types import Shape
+from netconv.ir.graph import producer
+from netconv.ir.node import Constant, Node
+from netconv.ir.ops.quantization import DEQUANTIZE
+from netconv.ir.types import Shape
 
 _NEUTRAL = {"dilations": 1, "pads": 0, "strides": 1}
 

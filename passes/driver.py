@@ -3,15 +3,15 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from netconv.model.bodies import opened_bodies
-from netconv.model.errors import NetconvError
-from netconv.model.graph import Model
-from netconv.model.inference import infer_node, infer_types
-from netconv.model.node import Node
-from netconv.model.operation import subgraphs_in
-from netconv.model.patch import Application, Patch, removed_layers, vanishing
-from netconv.model.records import Decision, Outcome
-from netconv.model.types import static_shape
+from netconv.base.errors import NetconvError
+from netconv.ir.bodies import opened_bodies
+from netconv.ir.graph import Model
+from netconv.ir.inference import infer_node, infer_types
+from netconv.ir.node import Node
+from netconv.ir.operation import subgraphs_in
+from netconv.ir.patch import Application, Patch, removed_layers, vanishing
+from netconv.ir.records import Decision, Outcome
+from netconv.ir.types import static_shape
 from netconv.passes.base import Partial, Pass, Refusal, Rewrite, Stage
 
 _MOST_ROUNDS = 100  # real models take a few, and passes that undo each other would never end

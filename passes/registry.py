@@ -4,8 +4,8 @@ import re
 from functools import cache
 from importlib.metadata import entry_points
 
-from netconv.model.errors import NetconvError
-from netconv.model.records import Decision
+from netconv.base.errors import NetconvError
+from netconv.ir.records import Decision
 from netconv.passes.base import Pass, Stage
 from netconv.passes.clean.fold_constants import FOLD_CONSTANTS
 from netconv.passes.clean.fold_shapes import FOLD_SHAPES

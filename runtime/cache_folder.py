@@ -5,7 +5,7 @@ from pathlib import Path
 
 import platformdirs
 
-from netconv.model.temporaries import temporary_file
+from netconv.base.temporaries import temporary_file
 
 _PRIVATE = 0o700
 

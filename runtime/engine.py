@@ -11,14 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from netconv.model.binding import RANDOM_KEY
-from netconv.model.errors import DeviceError, NetconvError, OutOfMemoryError
-from netconv.model.graph import Model
-from netconv.model.signature import input_types
-from netconv.model.stages.cutting import cut_into_stages
-from netconv.model.stages.program import Stage
-from netconv.model.states import check_state, starting_shapes, unchanged_marks
-from netconv.model.types import Array, Shape, TensorType, static_shape
+from netconv.analysis.binding import RANDOM_KEY
+from netconv.analysis.partition.partitioning import partition
+from netconv.analysis.partition.program import Segment
+from netconv.analysis.signature import input_types
+from netconv.analysis.states import check_state, starting_shapes, unchanged_marks
+from netconv.base.errors import DeviceError, NetconvError, OutOfMemoryError
+from netconv.ir.graph import Model
+from netconv.ir.types import Array, Shape, TensorType, static_shape
+from netconv.runtime.compiler.faults import KernelError
+from netconv.runtime.compiler.input_sizes import InputFacts
+from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe
+from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.runtime.compiler.selection import Selector
+from netconv.runtime.compiler.tuning_cache import TunedConfig
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.execution.course import Course, Runnable, Staged
@@ -27,14 +33,8 @@ from netconv.runtime.execution.range_flags import NO_FINDINGS, Findings
 from netconv.runtime.execution.stage_plans import StagePlans
 from netconv.runtime.execution.state import DeviceState, Held
 from netconv.runtime.execution.values import Mover, Value, Weights
-from netconv.runtime.input_sizes import InputFacts
-from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.planner import Planner
-from netconv.runtime.planning.faults import KernelError
-from netconv.runtime.planning.layer_work import NO_PROBE, Probe
-from netconv.runtime.planning.selection import Selector
-from netconv.runtime.planning.tuning_cache import Winner
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Engine:
         self._noticed: set[str] = set()
         self._input_types = input_types(model)
         self._batches: set[Hashable] = set()
-        program = cut_into_stages(model, LOWERINGS)
+        program = partition(model, LOWERINGS)
         self._staged = Staged(model, program, Weights(model), device) if program else None
         self._unchanged = unchanged_marks(model, self.pairs) if program else {}
         self._mover = Mover(device, may_borrow=selector.target.family == "cpu")
@@ -77,7 +77,7 @@ class Engine:
 
     @property
     def _plans(self) -> list[Plan]:
-        """Of a model of one stage, the most recently used first."""
+        """Of a model of one segment, the most recently used first."""
         return self._whole_plans[self.planner.isolates]
 
     @property
@@ -178,7 +178,7 @@ class Engine:
         return found
 
     def probe_turns(self, inputs: Mapping[str, Array], probe: Probe) -> list[tuple[Shape, Mapping[str, Array]]]:
-        """What each stage gave, with the turns of the loops around it. The random draws are the last run's."""
+        """What each segment gave, with the turns of the loops around it. The random draws are the last run's."""
         if not probe.watched:
             return []
         with device_faults("running the model"):
@@ -191,7 +191,9 @@ class Engine:
             return self._ready_for(inputs)[0]
         return self._course(self._with_state(inputs), lambda turns: self._stage_plans, repeatable=True)
 
-    def new_plan(self, inputs: Mapping[str, Array], tuned: Mapping[str, Winner], probe: Probe = NO_PROBE) -> Runnable:
+    def new_plan(
+        self, inputs: Mapping[str, Array], tuned: Mapping[str, TunedConfig], probe: Probe = NO_PROBE
+    ) -> Runnable:
         """Without state: it takes all inputs, and gives all outputs. But a model's own state stays where it is."""
         if self.model.states and not self._staged:
             shapes = {name: held.shape for name, held in self.state.held.items()}
@@ -231,7 +233,7 @@ class Engine:
                 self.model.states[name] = replace(own, initial=None)
                 self.state.write(name, own.initial)
 
-    # A model of one stage.
+    # A model of one segment.
 
     def _run_whole(self, inputs: Mapping[str, Array], meanwhile: Meanwhile) -> _Attempt:
         plan, state = self._ready_for(inputs)
@@ -263,7 +265,7 @@ class Engine:
 
     def _whole_plan(self, facts: InputFacts, **choices: Any) -> Plan:
         inputs = partial(facts.traced_inputs, self.model, first_axes_vary=len(self._batches) > MOST_FIXED_BATCHES)
-        return self.planner.plan(Stage.whole(self.model), facts, inputs, **choices)
+        return self.planner.plan(Segment.whole(self.model), facts, inputs, **choices)
 
     # A model of several.
 
@@ -288,7 +290,7 @@ class Engine:
         held = self.state.held.items()
         return {**{name: self.state.read(name) if own.value is None else own.value for name, own in held}, **inputs}
 
-    def _new_stage_plans(self, tuned: Mapping[str, Winner], probe: Probe = NO_PROBE) -> StagePlans:
+    def _new_stage_plans(self, tuned: Mapping[str, TunedConfig], probe: Probe = NO_PROBE) -> StagePlans:
         return StagePlans(partial(self.planner.plan, tuned=tuned, probe=probe), self._mover)
 
     def _course(

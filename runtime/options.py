@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, get_args
 
-from netconv.model.errors import NetconvError
+from netconv.base.errors import NetconvError
 
 Precision = Literal["fp32", "fp16"]
 # Wraps the sources that have to be built, for instance in a progress bar.

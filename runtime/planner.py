@@ -1,4 +1,4 @@
-"""Binds, schedules and prepares a stage, which for most models is all of them."""
+"""Binds, schedules and prepares a segment, which for most models is all of them."""
 
 import logging
 from collections import defaultdict
@@ -7,27 +7,28 @@ from dataclasses import replace
 from functools import partial
 from weakref import WeakValueDictionary
 
-from netconv.model.binding import Binder
-from netconv.model.bound import Tensor
-from netconv.model.errors import abridged
-from netconv.model.graph import Model
-from netconv.model.sizes.trace import Trace, traced
-from netconv.model.stages.program import Stage
-from netconv.model.states import check_state
-from netconv.model.types import Shape, TensorType
+from netconv.analysis.binding import Binder
+from netconv.analysis.bound import BoundTensor
+from netconv.analysis.partition.program import Segment
+from netconv.analysis.states import check_state
+from netconv.base.errors import abridged
+from netconv.ir.graph import Model
+from netconv.ir.sizes.trace import Trace, traced
+from netconv.ir.types import Shape, TensorType
+from netconv.runtime.compiler.faults import KernelError
+from netconv.runtime.compiler.input_sizes import InputFacts
+from netconv.runtime.compiler.lowering.layers import LayerWork
+from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe
+from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.runtime.compiler.precision import half_tensors
+from netconv.runtime.compiler.schedule import Schedule, make_schedule
+from netconv.runtime.compiler.selection import Selector
+from netconv.runtime.compiler.support import check_float64
+from netconv.runtime.compiler.tuning_cache import TunedConfig
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.plan import Plan
 from netconv.runtime.execution.weights import Uploaded
-from netconv.runtime.input_sizes import InputFacts
-from netconv.runtime.lowering.table import LOWERINGS
 from netconv.runtime.options import RuntimeOptions
-from netconv.runtime.planning.faults import KernelError
-from netconv.runtime.planning.layer_work import NO_PROBE, LayerWork, Probe
-from netconv.runtime.planning.precision import half_tensors
-from netconv.runtime.planning.schedule import Schedule, make_schedule
-from netconv.runtime.planning.selection import Selector
-from netconv.runtime.planning.tuning_cache import Winner
-from netconv.runtime.support import check_float64
 
 log = logging.getLogger(__name__)
 
@@ -44,17 +45,17 @@ class Planner:
 
     def plan(
         self,
-        stage: Stage,
+        segment: Segment,
         facts: InputFacts,
-        inputs: Callable[[Trace], Sequence[Tensor]],
+        inputs: Callable[[Trace], Sequence[BoundTensor]],
         *,
-        tuned: Mapping[str, Winner],
+        tuned: Mapping[str, TunedConfig],
         probe: Probe = NO_PROBE,
         pairs: Mapping[str, str] | None = None,
     ) -> Plan:
         def scheduled(trace: Trace) -> Schedule:
-            value = partial(facts.traced_value, trace, is_counted=not stage.is_whole)
-            binding = self._binder.bind_stage(stage, inputs(trace), value)
+            value = partial(facts.traced_value, trace, is_counted=not segment.is_whole)
+            binding = self._binder.bind_stage(segment, inputs(trace), value)
             selector = replace(self.selector, tuned=tuned, target=replace(self.selector.target, isolates=self.isolates))
             schedule = make_schedule(self._model, binding, selector, self.half, probe, pairs)
             for name, output in (pairs or {}).items():

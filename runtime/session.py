@@ -10,21 +10,21 @@ from typing import Any, Literal, TypeVar
 
 from onnx import ModelProto
 
+from netconv.analysis.selectors import LayerIndex
+from netconv.analysis.signature import checked_inputs
+from netconv.analysis.states import state_pairs
+from netconv.base.misuse import explaining_misuse
+from netconv.ir.graph import Model
+from netconv.ir.node import Tensor
+from netconv.ir.types import Array, Dimensions, DType, labelled
 from netconv.kernels.core.target import Family
-from netconv.model.graph import Model
-from netconv.model.misuse import explaining_misuse
-from netconv.model.node import Tensor
-from netconv.model.selectors import LayerIndex
-from netconv.model.signature import checked_inputs
-from netconv.model.states import state_pairs
-from netconv.model.types import Array, Dimensions, DType, labelled
+from netconv.runtime.compiler.selection import Selector
+from netconv.runtime.compiler.support import check_support
+from netconv.runtime.compiler.tuning_cache import read_tuned
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.engine import Engine
 from netconv.runtime.options import Precision, Progress, RuntimeOptions
-from netconv.runtime.planning.selection import Selector
-from netconv.runtime.planning.tuning_cache import read_winners
-from netconv.runtime.support import check_support
 
 Choice = TypeVar("Choice")
 Result = TypeVar("Result")
@@ -85,7 +85,7 @@ class Session:
         options = _with_layer_names(model, options)
         found = find_device(device)
         found.refuse_if_forked()
-        target, tuned = found.target(kernel_family), read_winners(found.identity)
+        target, tuned = found.target(kernel_family), read_tuned(found.identity)
         selector = Selector(target, options.kernels, options.local_sizes, tuned)
         self._device = found
         self._engine = Engine(model, found, selector, options)

@@ -14,7 +14,9 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize("page", ["outputs-differ.md", "model-is-slow.md"])
 def test_guide(page, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("netconv.tuning.workflow.save_winners", lambda *_: "nowhere")  # the other tests expect none
+    monkeypatch.setattr(
+        "netconv.workflows.tuning.workflow.save_tuned", lambda *_: "nowhere"
+    )  # the other tests expect none
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     lines = "".join(blocks).replace("\\\n", "").splitlines()
     assert len(lines) > 4

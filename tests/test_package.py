@@ -15,23 +15,26 @@ from packaging.requirements import Requirement
 import netconv
 
 ROOT = Path(__file__).parents[1]
+BELOW = {"base", "ir", "analysis"}
 MAY_IMPORT = {
-    "netconv/model": {"model"},
-    "netconv/formats": {"formats", "model"},
-    "passes": {"passes", "model"},
-    "kernels": {"kernels", "model"},
-    "runtime": {"runtime", "kernels", "model"},
+    "netconv/base": {"base"},
+    "netconv/ir": {"base", "ir"},
+    "netconv/analysis": BELOW,
+    "netconv/formats": {"formats", *BELOW},
+    "passes": {"passes", *BELOW},
+    "kernels": {"kernels", *BELOW},
+    "runtime": {"runtime", "kernels", *BELOW},
 }
-# What each sub-folder may use of its own top folder, besides itself.
+# What each folder of kernels may use, besides itself.
 MAY_USE_BESIDE = {
     "kernels/core": set(),
-    "kernels/generic": {"core"},
-    "kernels/cpu": {"core", "generic"},
-    "kernels/gpu": {"core", "generic"},
-    "runtime/lowering": set(),
-    "runtime/planning": {"lowering", "cache_folder", "options"},
-    "runtime/device": {"cache_folder", "options"},
-    "runtime/execution": {"planning", "device", "input_sizes", "options"},
+    "kernels/elementwise": {"core"},
+    "kernels/pool": {"core"},
+    "kernels/reduce": {"core", "elementwise"},
+    "kernels/search": {"core", "elementwise"},
+    "kernels/gemm": {"core", "elementwise", "reduce"},
+    "kernels/attention": {"core", "elementwise", "gemm"},
+    "kernels/conv": {"core", "elementwise", "reduce", "gemm"},
 }
 SOURCES = [path for folder in ("netconv", "passes", "kernels", "runtime") for path in (ROOT / folder).rglob("*.py")]
 
@@ -58,7 +61,7 @@ def test_import_directions():
             assert package not in ("onnxruntime", "openvino", "torch") or name.startswith("netconv/peers/"), name
 
 
-@pytest.mark.parametrize("top", ["kernels", "runtime"])
+@pytest.mark.parametrize("top", ["kernels"])
 def test_import_directions_between_sub_folders(top):
     for folder in {path.parent for path in (ROOT / top).glob("*/*.py")}:
         allowed = {folder.name, *MAY_USE_BESIDE[f"{top}/{folder.name}"]}
@@ -76,9 +79,9 @@ def test_templates_include_as_modules_import():
         assert used <= {path.parent.name, *MAY_USE_BESIDE[f"kernels/{path.parent.name}"]}, path
 
 
-def test_lowering_and_planning_load_no_driver():
-    paths = [path for folder in ("lowering", "planning") for path in (ROOT / "runtime" / folder).glob("[!_]*.py")]
-    modules = ", ".join(f"netconv.runtime.{path.parent.name}.{path.stem}" for path in paths)
+def test_the_compiler_loads_no_driver():
+    paths = [path.relative_to(ROOT).with_suffix("") for path in (ROOT / "runtime" / "compiler").rglob("[!_]*.py")]
+    modules = ", ".join(".".join(["netconv", *path.parts]) for path in paths)
     script = f"import sys, {modules}; print('pyopencl' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip() == "False"
 

@@ -7,7 +7,7 @@ written so that NaN passes through, as it does in PyTorch.
 
 from dataclasses import dataclass
 
-from netconv.model.ops.elementwise import ACTIVATION_GRADIENT
+from netconv.ir.ops.elementwise import ACTIVATION_GRADIENT
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ EXPRESSIONS = {
 }
 
 # The gradient of an operator's input. {0} is that of its output, and {1} its input or its output,
-# as `netconv/training/rules/elementwise.py` lists them.
+# as `netconv/workflows/training/rules/elementwise.py` lists them.
 _SIGMOID_OF = "(1.0f / (1.0f + activation_exp(-({}))))".format
 _GELU_GATE = _SIGMOID_OF("1.5957691216f * ({1} + 0.044715f * {1} * {1} * {1})")
 _SWISH_GATE, _MISH_GATE = _SIGMOID_OF("{2} * {1}"), f"tanh{_SOFTPLUS.format('{1}')}"

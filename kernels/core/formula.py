@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
+from netconv.ir.sizes.size import found_equal
+from netconv.ir.types import FLOAT32, FLOAT64, INT32, NARROW_INTEGERS, DType, Shape
 from netconv.kernels.core.view import View
-from netconv.model.sizes.size import found_equal
-from netconv.model.types import FLOAT32, FLOAT64, INT32, NARROW_INTEGERS, DType, Shape
 
 # The C type that holds a value while computing. float16 is only a storage format, and only Cast opens bfloat16.
 VALUE_TYPES = {

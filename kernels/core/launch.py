@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from netconv.ir.sizes.size import found_equal, varies
+from netconv.ir.types import INT32, NARROW_INTEGERS, Shape
 from netconv.kernels.core.formula import (
     RESULT,
     VALUE_TYPES,
@@ -27,11 +29,9 @@ from netconv.kernels.core.formula import (
 )
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.view import View
-from netconv.model.sizes.size import found_equal, varies
-from netconv.model.types import INT32, NARROW_INTEGERS, Shape
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader([Path(__file__).parents[1] / name for name in ("core", "cpu", "gpu", "generic")]),
+    loader=jinja2.FileSystemLoader(sorted(path.parent for path in Path(__file__).parents[1].glob("*/__init__.py"))),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 
+from netconv.ir.types import Array, Shape
 from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import View
-from netconv.model.types import Array, Shape
 
 
 def pack_weights(weights: View, panel: int) -> View:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from netconv.ir.sizes.size import found_equal
+from netconv.ir.windows import Window
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.view import Storage, View, merge_axes
-from netconv.model.sizes.size import found_equal
-from netconv.model.windows import Window
 
 SPATIAL_RANK = 3
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from netconv.ir.sizes.size import varies
+from netconv.ir.types import DType
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.launch import Call, Launch
 from netconv.kernels.core.problems import Conv, IntegerConv, IntegerMatMul, MatMul, Pool, Problem
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View
-from netconv.model.sizes.size import varies
-from netconv.model.types import DType
 
 SPATIAL_AXES = "DHW"
 

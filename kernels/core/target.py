@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from netconv.model.sizes.size import at_each_size, sample_of
-from netconv.model.types import Shape
+from netconv.ir.sizes.size import at_each_size, size_hint
+from netconv.ir.types import Shape
 
 Family = Literal["cpu", "gpu"]
 
@@ -84,14 +84,14 @@ class Target:
     def parts(self, width: int, rows: int = 1) -> int:
         """A power of two: into how many pieces to cut each row, where the rows alone would leave the device idle."""
         least, wanted = (_LEAST_GPU_PART, self.busy_items) if self.family == "gpu" else (_LEAST_CPU_PART, self.cores)
-        if sample_of(rows) >= wanted or width < 2 * least:
+        if size_hint(rows) >= wanted or width < 2 * least:
             return 1
-        return min(power_of_two_above(ceil_div(wanted, sample_of(rows))), power_of_two_below(sample_of(width) // least))
+        return min(power_of_two_above(ceil_div(wanted, size_hint(rows))), power_of_two_below(size_hint(width) // least))
 
     def group_size(self, items: int) -> int:
         """A power of two that fills the SIMD width, and otherwise leaves each compute unit a group."""
         wanted = max(
-            power_of_two_below(min(sample_of(items) // self.cores, _USUAL_GROUP)), power_of_two_above(self.simd_width)
+            power_of_two_below(min(size_hint(items) // self.cores, _USUAL_GROUP)), power_of_two_above(self.simd_width)
         )
         return min(wanted, power_of_two_below(self.largest_group))
 
@@ -99,7 +99,7 @@ class Target:
         """The shape that idles the fewest work-items, and is wide along the first axis, where memory is adjacent."""
         if self.family == "cpu":
             return (1,) * len(extents)
-        extents = tuple(map(sample_of, extents))
+        extents = tuple(map(size_hint, extents))
         size = self.group_size(math.prod(extents))
         sides = [[1 << bit for bit in range(min(size, most).bit_length())] for most in self.group_extents]
 

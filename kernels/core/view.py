@@ -8,9 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from netconv.model.node import Constant
-from netconv.model.sizes.size import found_equal, identity, sample_of, varies
-from netconv.model.types import FLOAT32, INT32, Array, DType, Shape
+from netconv.ir.node import Constant
+from netconv.ir.sizes.size import found_equal, identity, size_hint, varies
+from netconv.ir.types import FLOAT32, INT32, Array, DType, Shape
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= shape[axis] if varies(shape[axis]) and sample_of(shape[axis]) else max(shape[axis], 1)
+        step *= shape[axis] if varies(shape[axis]) and size_hint(shape[axis]) else max(shape[axis], 1)
     return tuple(strides)
 
 
@@ -134,7 +134,7 @@ class View:
     @property
     def order(self) -> Shape:
         """The axes from outermost to innermost in memory."""
-        ranks = [(-abs(sample_of(s)), sample_of(n) == 1) for n, s in zip(self.shape, self.strides, strict=True)]
+        ranks = [(-abs(size_hint(s)), size_hint(n) == 1) for n, s in zip(self.shape, self.strides, strict=True)]
         return tuple(sorted(range(self.rank), key=ranks.__getitem__))
 
     def same_elements(self, other: "View") -> bool:

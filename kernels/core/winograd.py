@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from netconv.ir.types import INT8, INT16, Array, Shape
 from netconv.kernels.core.formula import literal
 from netconv.kernels.core.launch import Call
 from netconv.kernels.core.packing import pack_weights
@@ -12,7 +13,6 @@ from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import describe_window, is_planar, packing_refusal
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View
-from netconv.model.types import INT8, INT16, Array, Shape
 
 # By a patch's side, besides infinity. These round about three times less than the textbook's whole numbers, and
 # their powers are exact in float32. A side of 8 would round six times as much as one of 6.

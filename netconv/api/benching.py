@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any, get_args
 
 from netconv.api.keywords import File, Keywords, torch_model
-from netconv.benchmark.decoding import benchmark_decoding
-from netconv.benchmark.feeds import Feed
-from netconv.benchmark.results import Benchmark
-from netconv.benchmark.sweep import benchmark_sweep, parse_sweep
-from netconv.benchmark.workflow import Case, Method, benchmark
-from netconv.conversion.workflow import ModelLike, file_of, opened
-from netconv.model.errors import NetconvError
-from netconv.model.graph import Model
-from netconv.model.misuse import explaining_misuse
+from netconv.base.errors import NetconvError
+from netconv.base.misuse import explaining_misuse
+from netconv.ir.graph import Model
 from netconv.runtime.session import Session
+from netconv.workflows.benchmark.decoding import benchmark_decoding
+from netconv.workflows.benchmark.feeds import Feed
+from netconv.workflows.benchmark.results import Benchmark
+from netconv.workflows.benchmark.sweep import benchmark_sweep, parse_sweep
+from netconv.workflows.benchmark.workflow import Case, Method, benchmark
+from netconv.workflows.conversion.workflow import ModelLike, file_of, opened
 
 ONE_SERIES = (
     "--sweep and --decode each time one model and batch, from host arrays. They go neither together, "

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from netconv.api.session import Session
-from netconv.conversion.options import ConvertOptions
-from netconv.conversion.workflow import options_from
+from netconv.base.errors import NetconvError, suggestion
 from netconv.data.images import ImageOptions
 from netconv.data.inputs import InputRequest
-from netconv.model.errors import NetconvError, suggestion
-from netconv.model.graph import Model
+from netconv.ir.graph import Model
 from netconv.peers.pytorch import TorchModel
 from netconv.runtime.options import RuntimeOptions
+from netconv.workflows.conversion.options import ConvertOptions
+from netconv.workflows.conversion.workflow import options_from
 
 File = str | os.PathLike[str]
 

@@ -1,8 +1,8 @@
 """The runtime's session, for a model in any form."""
 
-from netconv.conversion.workflow import ModelLike, opened
-from netconv.model.graph import Model
+from netconv.ir.graph import Model
 from netconv.runtime import session
+from netconv.workflows.conversion.workflow import ModelLike, opened
 
 
 class Session(session.Session):

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from netconv.api.keywords import File, Keywords, torch_model
-from netconv.conversion.in_memory import NAME
-from netconv.conversion.workflow import ModelLike, file_of, is_converted, opened
+from netconv.base.errors import NetconvError
+from netconv.base.misuse import explaining_misuse
 from netconv.data.folders import folder_of
-from netconv.model.errors import NetconvError
-from netconv.model.misuse import explaining_misuse
-from netconv.runtime.support import why_it_cannot_run
-from netconv.validation import workflow
-from netconv.validation.folder import validate_folder
-from netconv.validation.judge import Settings
-from netconv.validation.results import Validation
-from netconv.validation.subject import OPTIMIZED_GRAPH, Engine, Export
-from netconv.validation.training import TrainingValidation, validate_training
+from netconv.runtime.compiler.support import why_it_cannot_run
+from netconv.workflows.conversion.in_memory import NAME
+from netconv.workflows.conversion.workflow import ModelLike, file_of, is_converted, opened
+from netconv.workflows.validation import workflow
+from netconv.workflows.validation.folder import validate_folder
+from netconv.workflows.validation.judge import Settings
+from netconv.workflows.validation.results import Validation
+from netconv.workflows.validation.subject import OPTIMIZED_GRAPH, Engine, Export
+from netconv.workflows.validation.training import TrainingValidation, validate_training
 
 log = logging.getLogger(__name__)
 

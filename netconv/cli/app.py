@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
+from netconv.base.errors import NetconvError
+from netconv.base.version import VERSION
 from netconv.cli import bench, convert, devices, inspect, passes, report, run, tune, validate
 from netconv.cli.flag_groups import with_flag_groups
 from netconv.cli.output import notice
-from netconv.model.errors import NetconvError
-from netconv.model.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (

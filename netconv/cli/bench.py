@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from netconv.benchmark.comparison import comparison
+from netconv.base.errors import NetconvError
 from netconv.cli import common
 from netconv.cli.input_flags import UnbatchedInputFlags
 from netconv.cli.output import print_json, show
@@ -13,7 +13,7 @@ from netconv.cli.runtime_flags import RuntimeFlags
 from netconv.cli.training_flags import TrainingFlags
 from netconv.display.benchmark import comparison_table, layer_blocks, summary_blocks
 from netconv.display.blocks import Table
-from netconv.model.errors import NetconvError
+from netconv.workflows.benchmark.comparison import comparison
 
 
 class Feed(StrEnum):
@@ -60,9 +60,9 @@ def bench(
     """Time models, alone or beside other engines."""
     from netconv.api.benching import ONE_SERIES, measure
     from netconv.api.keywords import Keywords, keywords_of
-    from netconv.benchmark.exports import write_csv
-    from netconv.benchmark.workflow import Method
     from netconv.cli.writing import guard_outputs, refuse_model_suffix
+    from netconv.workflows.benchmark.exports import write_csv
+    from netconv.workflows.benchmark.workflow import Method
 
     batches, is_series = _words(batch), sweep is not None or decode
     if not all(size.isdecimal() and int(size) for size in batches):

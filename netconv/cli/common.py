@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from netconv.model.errors import NetconvError
+from netconv.base.errors import NetconvError
 
 ModelFile = Annotated[
     Path,

@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from netconv.base.errors import NetconvError
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, say, show
 from netconv.cli.runtime_flags import Device, Runtime
 from netconv.cli.training_flags import TrainingFlags
 from netconv.display.validation import validation_blocks
-from netconv.model.errors import NetconvError
 from netconv.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
-    from netconv.conversion.summary import ConversionSummary
+    from netconv.workflows.conversion.summary import ConversionSummary
 
 
 class Format(StrEnum):
@@ -82,10 +82,10 @@ def convert(
 ) -> None:
     """Convert and optimize an ONNX model into JSON and HDF5, ONNX, or DLPrimitives' format."""
     from netconv.cli.writing import guard_outputs
-    from netconv.conversion import workflow as conversion
-    from netconv.conversion.saving import SUFFIXES, default_output, destination_of, format_of, write_model
-    from netconv.conversion.summary import conversion_summary
     from netconv.formats.writing.replacing import is_stream
+    from netconv.workflows.conversion import workflow as conversion
+    from netconv.workflows.conversion.saving import SUFFIXES, default_output, destination_of, format_of, write_model
+    from netconv.workflows.conversion.summary import conversion_summary
 
     if device and not validate:
         raise NetconvError("--device is for --validate. The converted model suits every device.")
@@ -131,11 +131,11 @@ def convert(
         say(f"Wrote {' and '.join(map(str, files))}.")
     passed = True
     if validate:
-        from netconv.conversion.original import recorded_source
         from netconv.data.inputs import InputRequest
-        from netconv.validation import workflow
-        from netconv.validation.judge import Settings
-        from netconv.validation.subject import Export
+        from netconv.workflows.conversion.original import recorded_source
+        from netconv.workflows.validation import workflow
+        from netconv.workflows.validation.judge import Settings
+        from netconv.workflows.validation.subject import Export
 
         settings = Settings(onnx=recorded_source(model), label=str(path))
         if form == "onnx" and not device:

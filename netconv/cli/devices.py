@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
+from netconv.base.errors import DeviceError, NetconvError
 from netconv.cli import common
 from netconv.cli.output import notice, print_json, print_table, say, say_wrapped
 from netconv.cli.runtime_flags import Device
 from netconv.display.progress import progress_bar
-from netconv.model.errors import DeviceError, NetconvError
 
 
 class Family(StrEnum):
@@ -61,8 +61,8 @@ def devices(
 
 def _check(wanted: str | None, family: Any) -> dict[str, Any]:
     from netconv.runtime.device.devices import find_device
-    from netconv.runtime.execution.roofs import measure_roofs
-    from netconv.validation.device_check import CASES, check_kernels
+    from netconv.runtime.execution.peaks import measure_peaks
+    from netconv.workflows.validation.device_check import CASES, check_kernels
 
     device, results = find_device(wanted), []
     with progress_bar("Checking kernels") as advance:
@@ -70,7 +70,7 @@ def _check(wanted: str | None, family: Any) -> dict[str, Any]:
             results += [asdict(result) for result in check_kernels(device, case, family)]
             advance(number / len(CASES))
     passed = not any(result["problem"] for result in results)
-    roofs = measure_roofs(device)
+    roofs = measure_peaks(device)
     if roofs.noisy:
         notice("Notice: the measured peak is too noisy to trust. Measure again when the machine is idle.")
     return {"device": str(device), "passed": passed, "kernels": results, **asdict(roofs)}

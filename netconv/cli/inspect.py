@@ -2,12 +2,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from netconv.base.errors import abridged
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, say, say_wrapped
-from netconv.model.errors import abridged
 
 if TYPE_CHECKING:
-    from netconv.conversion.summary import Description, LayerDescription, LayerStory
+    from netconv.workflows.conversion.summary import Description, LayerDescription, LayerStory
 
 
 def inspect(
@@ -20,8 +20,8 @@ def inspect(
     as_json: common.Json = False,
 ) -> None:
     """Show a model's layers, shapes, parameters and FLOPs."""
-    from netconv.conversion.summary import describe, explain_layers
-    from netconv.conversion.workflow import open_model
+    from netconv.workflows.conversion.summary import describe, explain_layers
+    from netconv.workflows.conversion.workflow import open_model
 
     model = open_model(path, may_invent_weights=True)
     if layer is None:
@@ -35,7 +35,7 @@ def inspect(
 
 
 def _print_model(report: "Description") -> None:
-    from netconv.model.types import shape_text
+    from netconv.ir.types import shape_text
 
     def merged(layer: "LayerDescription") -> str:
         listed = {"folded": layer["folded"], "fused": layer["fused"]}

@@ -23,10 +23,10 @@ def report(
 ) -> None:
     """Write one HTML page with the graph, and each layer's decisions, time and error. It works offline."""
     from netconv.cli.writing import guard_outputs, require_suffix
-    from netconv.conversion.saving import default_output
-    from netconv.conversion.workflow import open_model
-    from netconv.report.content import gather_content
-    from netconv.report.page import write_page
+    from netconv.workflows.conversion.saving import default_output
+    from netconv.workflows.conversion.workflow import open_model
+    from netconv.workflows.report.content import gather_content
+    from netconv.workflows.report.page import write_page
 
     derived = [] if output else [default_output(path, ".html")]
     guard_outputs([output], derived, force=force, models=[path, onnx], inputs=request.files)

@@ -30,13 +30,13 @@ def run(
     as_json: common.Json = False,
 ) -> None:
     """Run a model on an OpenCL device."""
+    from netconv.analysis.states import state_pairs
     from netconv.cli.writing import guard_outputs
-    from netconv.conversion.workflow import open_runnable
     from netconv.data.array_files import as_named_arrays, write_arrays
     from netconv.data.folders import FolderReader, folder_of, run_folder
     from netconv.data.inputs import gather_inputs
     from netconv.data.top_classes import top_classes
-    from netconv.model.states import state_pairs
+    from netconv.workflows.conversion.workflow import open_runnable
 
     guard_outputs([output], force=force, models=[path], inputs=request.files, others=[labels])
     model = open_runnable(path)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin,
 
 import typer
 
+from netconv.base.errors import NetconvError
 from netconv.cli.common import parse_sizes
 from netconv.cli.flag_groups import FlagGroup
 from netconv.display.progress import compiling
-from netconv.model.errors import NetconvError
 from netconv.runtime.options import Flag, RuntimeOptions
 
 if TYPE_CHECKING:
-    from netconv.model.graph import Model
+    from netconv.ir.graph import Model
     from netconv.runtime.session import Session
 
 # By field: its type, and its flag.

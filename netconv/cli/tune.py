@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
+from netconv.base.errors import NetconvError
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, say, say_wrapped
 from netconv.cli.runtime_flags import RuntimeFlags
 from netconv.display.progress import progress_bar
-from netconv.model.errors import NetconvError
 
 
 def tune(
@@ -27,10 +27,10 @@ def tune(
 ) -> None:
     """Measure what each rewrite gains, and search for the fastest kernels. Later runs at these shapes use those."""
     from netconv.cli.writing import guard_outputs, require_suffix
-    from netconv.conversion.workflow import open_runnable
     from netconv.data.inputs import InputRequest, gather_inputs
     from netconv.runtime.session import locked_engine
-    from netconv.tuning import workflow
+    from netconv.workflows.conversion.workflow import open_runnable
+    from netconv.workflows.tuning import workflow
 
     guard_outputs([output], force=force, models=[path])
     if output:

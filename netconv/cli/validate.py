@@ -38,7 +38,7 @@ def validate(
     """Compare a model's outputs with PyTorch's, or with its ONNX source's. Exits 1 if they disagree."""
     from netconv.api import validating
     from netconv.api.keywords import keywords_of
-    from netconv.validation.results import Validation
+    from netconv.workflows.validation.results import Validation
 
     own: dict[str, Any] = {"torch": torch, "weights": weights, "onnx": onnx, "tolerance": tolerance, "labels": labels}
     shared = runtime.keywords() | keywords_of(request) | training

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from netconv.base.errors import NetconvError
 from netconv.formats.files import blaming
 from netconv.formats.writing.guard import WriteGuard, model_files
 from netconv.formats.writing.replacing import descriptor_of, is_stream
-from netconv.model.errors import NetconvError
 
 _STDOUT = 1
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from netconv.base.errors import NetconvError
 from netconv.formats.files import blaming
 from netconv.formats.writing.replacing import replacing
-from netconv.model.errors import NetconvError
-from netconv.model.types import Array
+from netconv.ir.types import Array
 
 
 def read_arrays(path: Path) -> Array | dict[str, Array]:

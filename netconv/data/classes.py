@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from netconv.base.errors import NetconvError, suggestion
 from netconv.formats.files import blaming
-from netconv.model.errors import NetconvError, suggestion
 
 log = logging.getLogger(__name__)
 

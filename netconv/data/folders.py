@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from netconv.conversion.rebatching import rebatched
+from netconv.analysis.signature import concrete_shapes, fits, input_error, input_types
+from netconv.base.errors import NetconvError, abridged
 from netconv.data.images import is_picture
 from netconv.data.inputs import InputRequest, read_file
 from netconv.formats.files import blaming
-from netconv.model.errors import NetconvError, abridged
-from netconv.model.graph import Model
-from netconv.model.signature import concrete_shapes, fits, input_error, input_types
-from netconv.model.types import Array, TensorType, shape_text
+from netconv.ir.graph import Model
+from netconv.ir.types import Array, TensorType, shape_text
+from netconv.runtime.compiler.rebatching import rebatched
 from netconv.runtime.session import Session, run_stream
 
 log = logging.getLogger(__name__)

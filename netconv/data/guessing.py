@@ -6,10 +6,8 @@ import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from netconv.model.binding import Binder, ValueNeededError
-from netconv.model.errors import NetconvError, UnsupportedError, suggestion
-from netconv.model.graph import Model
-from netconv.model.signature import (
+from netconv.analysis.binding import Binder, ValueNeededError
+from netconv.analysis.signature import (
     USUAL_LENGTH,
     check_given_shapes,
     dimensions,
@@ -18,9 +16,11 @@ from netconv.model.signature import (
     shape_flag,
     usual_size,
 )
-from netconv.model.states import STATE_WORDS, growing_axis
-from netconv.model.types import Shape
-from netconv.runtime.lowering.table import LOWERINGS
+from netconv.analysis.states import STATE_WORDS, growing_axis
+from netconv.base.errors import NetconvError, UnsupportedError, suggestion
+from netconv.ir.graph import Model
+from netconv.ir.types import Shape
+from netconv.runtime.compiler.lowering.table import LOWERINGS
 
 log = logging.getLogger(__name__)
 

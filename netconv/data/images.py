@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from netconv.base.errors import NetconvError
 from netconv.formats.files import blaming
-from netconv.model.errors import NetconvError
-from netconv.model.types import Array, Shape, TensorType
+from netconv.ir.types import Array, Shape, TensorType
 
 _EXAMPLES = {"--mean": "0.485,0.456,0.406", "--std": "0.229,0.224,0.225"}
 _MODES: dict[object, str] = {1: "L", 3: "RGB", 4: "RGBA"}

@@ -8,14 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from netconv.conversion.rebatching import rebatched
-from netconv.data.array_files import read_arrays
-from netconv.data.guessing import guess_sizes
-from netconv.data.images import ImageOptions, is_image, read_images
-from netconv.model.errors import NetconvError
-from netconv.model.graph import Model
-from netconv.model.ops.table import VIEWS
-from netconv.model.signature import (
+from netconv.analysis.signature import (
     check_input_names,
     checked_inputs,
     concrete_shapes,
@@ -23,7 +16,14 @@ from netconv.model.signature import (
     input_types,
     named_arrays,
 )
-from netconv.model.types import BFLOAT16, Array, Shape, TensorType, shape_text
+from netconv.base.errors import NetconvError
+from netconv.data.array_files import read_arrays
+from netconv.data.guessing import guess_sizes
+from netconv.data.images import ImageOptions, is_image, read_images
+from netconv.ir.graph import Model
+from netconv.ir.ops.table import VIEWS
+from netconv.ir.types import BFLOAT16, Array, Shape, TensorType, shape_text
+from netconv.runtime.compiler.rebatching import rebatched
 
 _WORDS = ("The", "quick", "brown", "fox", "42", "")
 

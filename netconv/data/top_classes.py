@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from netconv.base.errors import NetconvError
 from netconv.data.classes import read_labels
-from netconv.model.errors import NetconvError
-from netconv.model.types import Array, shape_text
+from netconv.ir.types import Array, shape_text
 
 
 def top_classes(name: str, scores: Array, count: int, labels: Path | None) -> list[list[dict[str, Any]]]:

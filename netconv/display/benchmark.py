@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from netconv.benchmark.comparison import speedups
 from netconv.display.blocks import Blocks, Line, Table, Wrapped
+from netconv.workflows.benchmark.comparison import speedups
 
 _SLOWEST = 5
 # By title: a layer's key, and its format.

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from netconv.base.errors import abridged
 from netconv.display.blocks import Blocks, Line, Notice, Table
-from netconv.model.errors import abridged
 
 if TYPE_CHECKING:
-    from netconv.validation.blame import Blame
-    from netconv.validation.metrics import Comparison
-    from netconv.validation.quantized import Rounding
-    from netconv.validation.results import Accuracy, FolderResult, Validation
-    from netconv.validation.training import TrainingValidation
-    from netconv.validation.updates import StateError
+    from netconv.workflows.validation.blame import Blame
+    from netconv.workflows.validation.metrics import Comparison
+    from netconv.workflows.validation.quantized import Rounding
+    from netconv.workflows.validation.results import Accuracy, FolderResult, Validation
+    from netconv.workflows.validation.training import TrainingValidation
+    from netconv.workflows.validation.updates import StateError
 
 _WORST_GRADIENTS = 5
 _BY_LAYER = ("sensitive-model", "quantized-rounding", "extreme-input", "weak-outputs")

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from netconv.model.errors import NetconvError
+from netconv.base.errors import NetconvError
 
 
 def sha256_of(paths: Iterable[Path]) -> str:

@@ -10,11 +10,11 @@ from urllib.parse import quote
 import h5py
 import numpy as np
 
+from netconv.base.errors import NetconvError
+from netconv.base.limits import check_generated
 from netconv.formats.native.schema import ConstantEntry
 from netconv.formats.writing.authorship import HDF5_MARK
-from netconv.model.errors import NetconvError
-from netconv.model.limits import check_generated
-from netconv.model.types import Array, DType, type_named
+from netconv.ir.types import Array, DType, type_named
 
 _LARGE = 1 << 16
 _TWO_IN_A_BYTE = ("int4", "uint4")  # as a vector, the first of a pair in the low bits

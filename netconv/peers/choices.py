@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from netconv.model.schemas import default_opset
-from netconv.model.types import INT64, Array, DType, Shape
+from netconv.ir.schemas import default_opset
+from netconv.ir.types import INT64, Array, DType, Shape
 from netconv.peers.onnx_edits import subgraphs
 
 # The inputs that decide each one's order.

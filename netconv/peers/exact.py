@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from netconv.model.assembly import execution_order
-from netconv.model.errors import NetconvError
-from netconv.model.types import FLOAT32, FLOAT64, Array, TensorType
+from netconv.base.errors import NetconvError
+from netconv.ir.assembly import execution_order
+from netconv.ir.types import FLOAT32, FLOAT64, Array, TensorType
 from netconv.peers.onnx_edits import names_read, relax
 from netconv.peers.onnx_runtime import evaluator_runner, isolated_runner
 from netconv.peers.runner import Runner

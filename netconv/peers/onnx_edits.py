@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
 
-from netconv.model.types import Array, TensorType
+from netconv.ir.types import Array, TensorType
 
 _OLDEST_IR = 7  # so that initializers need not be inputs
 

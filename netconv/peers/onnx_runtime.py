@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from netconv.model.cores import usable_cores
-from netconv.model.errors import NetconvError, gist
-from netconv.model.schemas import default_opset
-from netconv.model.types import Array
+from netconv.base.cores import usable_cores
+from netconv.base.errors import NetconvError, gist
+from netconv.ir.schemas import default_opset
+from netconv.ir.types import Array
 from netconv.peers.onnx_edits import relax
 from netconv.peers.runner import Provenance, RefusedError, Runner
 from netconv.peers.worker import CrashError, in_child_process

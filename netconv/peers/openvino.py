@@ -6,9 +6,9 @@ from typing import Any
 
 import onnx
 
-from netconv.model.cores import usable_cores
-from netconv.model.errors import NetconvError, gist
-from netconv.model.types import Array, Shape
+from netconv.base.cores import usable_cores
+from netconv.base.errors import NetconvError, gist
+from netconv.ir.types import Array, Shape
 from netconv.peers.runner import Runner
 
 

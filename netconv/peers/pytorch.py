@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from netconv.model.cores import usable_cores
-from netconv.model.errors import NetconvError, gist
-from netconv.model.types import Array, Shape
+from netconv.base.cores import usable_cores
+from netconv.base.errors import NetconvError, gist
+from netconv.ir.types import Array, Shape
 from netconv.peers.runner import Reference
 
 Loaded = TypeVar("Loaded")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from netconv.model.errors import NetconvError
-from netconv.model.types import Array, Shape
+from netconv.base.errors import NetconvError
+from netconv.ir.types import Array, Shape
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import torch
 from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils import _pytree as pytree
 
-from netconv.model.errors import NetconvError, abridged
-from netconv.model.types import Array
+from netconv.base.errors import NetconvError, abridged
+from netconv.ir.types import Array
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from netconv.conversion.options import ConvertOptions
-from netconv.model.errors import NetconvError, gist
-from netconv.model.types import Array
+from netconv.base.errors import NetconvError, gist
+from netconv.ir.types import Array
 from netconv.peers.pytorch import TorchModel, load_module
+from netconv.workflows.conversion.options import ConvertOptions
 
 Inputs = Mapping[str, Array]  # the model's in order, and then the labels
 _MOVES = (  # how autograd's nodes for moving values begin

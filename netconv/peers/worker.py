@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from netconv.model.errors import NetconvError
-from netconv.model.types import Array
+from netconv.base.errors import NetconvError
+from netconv.ir.types import Array
 from netconv.peers.runner import RefusedError, Runner
 from netconv.runtime.device.helpers import child_calling
 

@@ -6,18 +6,18 @@ Shape folds only over the sizes that are static, so a dynamic batch stays dynami
 import math
 from collections.abc import Mapping
 
-from netconv.model.errors import NetconvError
-from netconv.model.functions import has_function_body
-from netconv.model.graph import Model
-from netconv.model.inference import known_of
-from netconv.model.node import Constant, Node
-from netconv.model.operation import Operation
-from netconv.model.ops.record import Kind, Known
-from netconv.model.ops.table import OPERATORS, record_of
-from netconv.model.patch import Patch
-from netconv.model.rules import Inputs, evaluate, output_types
-from netconv.model.schemas import schema_of
-from netconv.model.types import STORABLE_TYPES, Array, static_shape
+from netconv.base.errors import NetconvError
+from netconv.ir.functions import has_function_body
+from netconv.ir.graph import Model
+from netconv.ir.inference import known_of
+from netconv.ir.node import Constant, Node
+from netconv.ir.operation import Operation
+from netconv.ir.ops.record import Kind, Known
+from netconv.ir.ops.table import OPERATORS, record_of
+from netconv.ir.patch import Patch
+from netconv.ir.rules import Inputs, evaluate, output_types
+from netconv.ir.schemas import schema_of
+from netconv.ir.types import STORABLE_TYPES, Array, static_shape
 from netconv.passes.base import Match, Pass, Refusal, Stage
 
 MOST_GROWTH_BYTES = 64 * 1024

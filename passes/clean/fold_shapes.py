@@ -7,11 +7,11 @@ Concat(Unsqueeze(s[0]), Unsqueeze(s[2]))  is  Gather(s, [0, 2])   for s = Shape(
 
 import numpy as np
 
-from netconv.model.graph import Model, producer
-from netconv.model.inference import known_of
-from netconv.model.node import Constant, Node, Tensor
-from netconv.model.patch import Patch
-from netconv.model.types import INT64, Dimension, is_symbol
+from netconv.ir.graph import Model, producer
+from netconv.ir.inference import known_of
+from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.patch import Patch
+from netconv.ir.types import INT64, Dimension, is_symbol
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.clean.idleness import always_fits
 

@@ -1,11 +1,11 @@
 """Tells the layers whose result is one of their inputs."""
 
-from netconv.model.graph import Model, constant_value, optional_input
-from netconv.model.inference import known_of
-from netconv.model.node import Constant, Node, Tensor
-from netconv.model.ops.record import Kind
-from netconv.model.ops.shapes import product
-from netconv.model.ops.table import OPERATORS
+from netconv.ir.graph import Model, constant_value, optional_input
+from netconv.ir.inference import known_of
+from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.ops.record import Kind
+from netconv.ir.ops.shapes import product
+from netconv.ir.ops.table import OPERATORS
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 # The operand that changes nothing, and the positions where it may stand.

@@ -1,11 +1,11 @@
 """Replaces an If whose condition is known by the layers of the branch that it takes."""
 
-from netconv.model.assembly import released
-from netconv.model.graph import Model
-from netconv.model.inference import known_of
-from netconv.model.node import Node
-from netconv.model.operation import Operation
-from netconv.model.patch import Patch
+from netconv.ir.assembly import released
+from netconv.ir.graph import Model
+from netconv.ir.inference import known_of
+from netconv.ir.node import Node
+from netconv.ir.operation import Operation
+from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Stage
 
 

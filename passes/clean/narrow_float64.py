@@ -6,14 +6,14 @@ Each layer goes between casts, and the casts between two such layers cancel.
 import numpy as np
 import onnx
 
-from netconv.model.graph import Model, producer
-from netconv.model.node import Constant, Node, Tensor
-from netconv.model.operation import subgraphs_in
-from netconv.model.ops.record import Kind
-from netconv.model.ops.table import record_of
-from netconv.model.patch import Patch
-from netconv.model.schemas import schema_of
-from netconv.model.types import FLOAT32, FLOAT64, type_name
+from netconv.ir.graph import Model, producer
+from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.operation import subgraphs_in
+from netconv.ir.ops.record import Kind
+from netconv.ir.ops.table import record_of
+from netconv.ir.patch import Patch
+from netconv.ir.schemas import schema_of
+from netconv.ir.types import FLOAT32, FLOAT64, type_name
 from netconv.passes.base import Match, Pass, Stage
 
 _FLOAT, _DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE

@@ -4,15 +4,15 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from netconv.model.graph import Model, constant_value, optional_input, producer
-from netconv.model.inference import known_of
-from netconv.model.node import Constant, Node, Tensor
-from netconv.model.operation import fingerprint
-from netconv.model.ops.record import Kind
-from netconv.model.ops.table import VIEWS, record_of
-from netconv.model.patch import Patch
-from netconv.model.schemas import schema_of
-from netconv.model.types import SMALL_TENSOR, static_shape
+from netconv.ir.graph import Model, constant_value, optional_input, producer
+from netconv.ir.inference import known_of
+from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.operation import fingerprint
+from netconv.ir.ops.record import Kind
+from netconv.ir.ops.table import VIEWS, record_of
+from netconv.ir.patch import Patch
+from netconv.ir.schemas import schema_of
+from netconv.ir.types import SMALL_TENSOR, static_shape
 from netconv.passes.base import Match, Pass, Refusal, Stage
 from netconv.passes.clean.idleness import RESHAPES, always_fits, is_off, passed_through, same_shape
 

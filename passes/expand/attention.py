@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from netconv.model.graph import constant_value
-from netconv.model.node import Tensor
+from netconv.ir.graph import constant_value
+from netconv.ir.node import Tensor
 from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, is_narrow, require
 from netconv.passes.expand.rotary import END, by_heads, by_tokens, rotated
 

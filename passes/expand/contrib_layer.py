@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from netconv.model.graph import optional_input
-from netconv.model.node import Node, Tensor
-from netconv.model.patch import Patch
-from netconv.model.types import FLOAT32, INT64, NARROW_FLOATS, DType
+from netconv.ir.graph import optional_input
+from netconv.ir.node import Node, Tensor
+from netconv.ir.patch import Patch
+from netconv.ir.types import FLOAT32, INT64, NARROW_FLOATS, DType
 
 Operand = Tensor | float | Sequence[int] | None
 

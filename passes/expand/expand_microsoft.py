@@ -1,9 +1,9 @@
 """Replaces the operators that ONNX Runtime's optimizer and exporters write by standard ones, for others to fuse."""
 
-from netconv.model.graph import Model
-from netconv.model.node import Node
-from netconv.model.operation import split_op
-from netconv.model.patch import Patch
+from netconv.ir.graph import Model
+from netconv.ir.node import Node
+from netconv.ir.operation import split_op
+from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Refusal, Stage
 from netconv.passes.expand import attention, fused, normalizations, quantized, rotary
 from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, NoExpansionError, require

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from netconv.model.node import Tensor
+from netconv.ir.node import Tensor
 from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, require
 
 _PLAIN = ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from netconv.model.node import Tensor
+from netconv.ir.node import Tensor
 from netconv.passes.expand.contrib_layer import ContribLayer, Expansion
 
 _SKIP_EPSILON = 1e-12

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from ml_dtypes import int4, uint4
 
-from netconv.model.graph import constant_value
-from netconv.model.node import Tensor
-from netconv.model.ops.quantization import DEQUANTIZE, QUANTIZE
-from netconv.model.types import FLOAT32, UINT8, Array
+from netconv.ir.graph import constant_value
+from netconv.ir.node import Tensor
+from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
+from netconv.ir.types import FLOAT32, UINT8, Array
 from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, require
 
 _WINDOW = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")

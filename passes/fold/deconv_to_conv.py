@@ -6,9 +6,9 @@ becomes (taps - 1) * dilation - p.
 
 import numpy as np
 
-from netconv.model.graph import Model, constant_value
-from netconv.model.node import Node
-from netconv.model.patch import Patch
+from netconv.ir.graph import Model, constant_value
+from netconv.ir.node import Node
+from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Refusal, Stage
 
 

@@ -8,11 +8,11 @@ Mul, Div, Add and Sub by a per-channel constant are the same thing. Scale and sh
 
 import numpy as np
 
-from netconv.model.graph import Model, constant_value, optional_input, producer, values_of
-from netconv.model.node import Constant, Node
-from netconv.model.ops.table import LINEAR
-from netconv.model.patch import Patch
-from netconv.model.types import FLOAT32, Array, Shape
+from netconv.ir.graph import Model, constant_value, optional_input, producer, values_of
+from netconv.ir.node import Constant, Node
+from netconv.ir.ops.table import LINEAR
+from netconv.ir.patch import Patch
+from netconv.ir.types import FLOAT32, Array, Shape
 from netconv.passes.base import Match, Pass, Refusal, Stage
 from netconv.passes.fold.rounding import swamps
 

@@ -6,9 +6,9 @@ then count them in its divisor, as it did when they were data.
 
 import numpy as np
 
-from netconv.model.graph import Model, constant_value, optional_input, producer, values_of
-from netconv.model.node import Constant, Node
-from netconv.model.patch import Patch
+from netconv.ir.graph import Model, constant_value, optional_input, producer, values_of
+from netconv.ir.node import Constant, Node
+from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Refusal, Stage
 
 _FILL = {"Conv": 0.0, "AveragePool": 0.0, "MaxPool": -np.inf}

@@ -6,11 +6,11 @@ Without a Quantize, pick(Dequantize(x)) = Dequantize(pick(x)), which brings the 
 
 import numpy as np
 
-from netconv.model.graph import Model, constant_value, optional_input, producer
-from netconv.model.node import Node, Tensor
-from netconv.model.ops.quantization import DEQUANTIZE, PICKING, QUANTIZE
-from netconv.model.patch import Patch
-from netconv.model.types import FLOAT32, INT8, UINT8
+from netconv.ir.graph import Model, constant_value, optional_input, producer
+from netconv.ir.node import Node, Tensor
+from netconv.ir.ops.quantization import DEQUANTIZE, PICKING, QUANTIZE
+from netconv.ir.patch import Patch
+from netconv.ir.types import FLOAT32, INT8, UINT8
 from netconv.passes.base import Match, Pass, Stage
 
 

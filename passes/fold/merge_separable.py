@@ -7,10 +7,10 @@ That is more arithmetic, but faster on devices that run depthwise layers badly.
 
 import numpy as np
 
-from netconv.model.graph import Model, optional_input, producer, values_of
-from netconv.model.node import Constant, Node
-from netconv.model.patch import Patch
-from netconv.model.types import FLOAT32
+from netconv.ir.graph import Model, optional_input, producer, values_of
+from netconv.ir.node import Constant, Node
+from netconv.ir.patch import Patch
+from netconv.ir.types import FLOAT32
 from netconv.passes.base import Match, Pass, Refusal, Stage
 from netconv.passes.convolutions import is_depthwise, is_pointwise
 

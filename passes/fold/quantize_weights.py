@@ -10,11 +10,11 @@ from typing import Literal
 import numpy as np
 from ml_dtypes import int4
 
-from netconv.model.graph import Model, constant_value
-from netconv.model.node import Node
-from netconv.model.ops.quantization import DEQUANTIZE
-from netconv.model.patch import Patch
-from netconv.model.types import FLOAT32, SMALL_TENSOR, Array
+from netconv.ir.graph import Model, constant_value
+from netconv.ir.node import Node
+from netconv.ir.ops.quantization import DEQUANTIZE
+from netconv.ir.patch import Patch
+from netconv.ir.types import FLOAT32, SMALL_TENSOR, Array
 from netconv.passes.base import Match, Pass, Refusal, Stage
 
 Width = Literal["int8", "int4"]

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from netconv.model.graph import Model, constant_value, optional_input, producer, values_of
-from netconv.model.node import Constant, Node, Tensor
-from netconv.model.patch import Patch
+from netconv.ir.graph import Model, constant_value, optional_input, producer, values_of
+from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fold.rounding import swamps
 

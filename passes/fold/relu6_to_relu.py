@@ -1,8 +1,8 @@
 """Replaces Clip(0, 6), and no other Clip, by Relu. The result differs wherever a value exceeds 6."""
 
-from netconv.model.graph import Model, constant_value, optional_input, values_of
-from netconv.model.node import Node
-from netconv.model.patch import Patch
+from netconv.ir.graph import Model, constant_value, optional_input, values_of
+from netconv.ir.node import Node
+from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Refusal, Stage
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from netconv.model.types import Array
+from netconv.ir.types import Array
 
 # An offset this many times a sum takes half of float32's 24 bits from it.
 _SWAMPING = 2.0**12

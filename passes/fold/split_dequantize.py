@@ -1,10 +1,10 @@
 """Gives each reader of a DequantizeLinear one of its own, since a layer can be part of only one group."""
 
-from netconv.model.graph import Model, producer
-from netconv.model.node import Node, Tensor
-from netconv.model.ops.quantization import DEQUANTIZE, PICKING
-from netconv.model.ops.table import GROUP_HEADS
-from netconv.model.patch import Patch
+from netconv.ir.graph import Model, producer
+from netconv.ir.node import Node, Tensor
+from netconv.ir.ops.quantization import DEQUANTIZE, PICKING
+from netconv.ir.ops.table import GROUP_HEADS
+from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Stage
 
 _CAN_READ_CODES = GROUP_HEADS | PICKING

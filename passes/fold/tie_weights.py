@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from netconv.model.graph import Model, values_of
-from netconv.model.node import Constant, Node, Tensor
-from netconv.model.patch import Patch
-from netconv.model.types import Array
+from netconv.ir.graph import Model, values_of
+from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.patch import Patch
+from netconv.ir.types import Array
 from netconv.passes.base import Match, Pass, Stage
 
 _LEAST_SIZE = 1 << 18

@@ -1,13 +1,13 @@
 """Lets the producers of a Concat's inputs write straight into its output.
 
 Every kernel writes through a strided view, so this holds on any axis, at any batch and size.
-An input that cannot be placed is still copied; `netconv.model.placement` says which.
+An input that cannot be placed is still copied; `netconv.ir.placement` says which.
 """
 
 from collections.abc import Mapping
 
-from netconv.model.graph import Model
-from netconv.model.node import Node
+from netconv.ir.graph import Model
+from netconv.ir.node import Node
 from netconv.passes.base import Match, Partial, Pass, Refusal, Rewrite, Stage
 
 

@@ -1,8 +1,8 @@
 """Applies an activation in its producer's kernel, just before the store."""
 
-from netconv.model.graph import Model
-from netconv.model.node import Node
-from netconv.model.ops.table import ACTIVATIONS, GROUP_HEADS
+from netconv.ir.graph import Model
+from netconv.ir.node import Node
+from netconv.ir.ops.table import ACTIVATIONS, GROUP_HEADS
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse.joining import join_producer
 

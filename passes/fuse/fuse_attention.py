@@ -4,10 +4,10 @@ Any elementwise layers may stand before and after the softmax, so masks may be a
 also takes a factor on the queries or the keys, and the Reshape that repeats keys and values for grouped heads.
 """
 
-from netconv.model.graph import Model, producer
-from netconv.model.inference import known_of
-from netconv.model.node import Node, Tensor
-from netconv.model.ops.table import ELEMENTWISE, VIEWS
+from netconv.ir.graph import Model, producer
+from netconv.ir.inference import known_of
+from netconv.ir.node import Node, Tensor
+from netconv.ir.ops.table import ELEMENTWISE, VIEWS
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse.joining import as_chain, is_single
 

@@ -4,11 +4,11 @@ A convolution or product that gets both operands so sums integers. A product tha
 as it multiplies. Any other layer dequantizes each element as it reads it.
 """
 
-from netconv.model.graph import Model, chain_kind, producer
-from netconv.model.node import Constant, Node
-from netconv.model.ops.quantization import DEQUANTIZE, QUANTIZE
-from netconv.model.ops.table import GROUP_HEADS, VIEWS
-from netconv.model.types import FLOAT32
+from netconv.ir.graph import Model, chain_kind, producer
+from netconv.ir.node import Constant, Node
+from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
+from netconv.ir.ops.table import GROUP_HEADS, VIEWS
+from netconv.ir.types import FLOAT32
 from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
 from netconv.passes.fuse.joining import is_plain_rescaling
 

@@ -1,10 +1,10 @@
 """Runs any other elementwise layer in its producer's kernel."""
 
-from netconv.model.graph import Model, producer
-from netconv.model.node import Node
-from netconv.model.ops.quantization import SUMS_INTEGERS
-from netconv.model.ops.table import ACTIVATIONS, ELEMENTWISE, GROUP_HEADS, LINEAR
-from netconv.model.types import FLOAT32
+from netconv.ir.graph import Model, producer
+from netconv.ir.node import Node
+from netconv.ir.ops.quantization import SUMS_INTEGERS
+from netconv.ir.ops.table import ACTIVATIONS, ELEMENTWISE, GROUP_HEADS, LINEAR
+from netconv.ir.types import FLOAT32
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse.fuse_residual import RESIDUALS
 from netconv.passes.fuse.joining import join_producer

@@ -1,7 +1,7 @@
 """Applies a squeeze-and-excite gate in the kernel of the pointwise Conv after it, which saves storing the product."""
 
-from netconv.model.graph import Model
-from netconv.model.node import Constant, Node
+from netconv.ir.graph import Model
+from netconv.ir.node import Constant, Node
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.convolutions import is_pointwise
 from netconv.passes.fuse.joining import follow_heads

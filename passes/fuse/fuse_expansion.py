@@ -3,8 +3,8 @@
 With `fuse-separable`, that makes one group of a whole inverted-residual block.
 """
 
-from netconv.model.graph import Model
-from netconv.model.node import Node
+from netconv.ir.graph import Model
+from netconv.ir.node import Node
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.convolutions import is_depthwise, is_pointwise
 from netconv.passes.fuse.joining import follow_heads

@@ -4,8 +4,8 @@ It pays where the kernel has whole windows at hand: a 2x2 pool after a 3x3 or 5x
 stride 1, which Winograd's method computes in patches of 2x2 or 4x4.
 """
 
-from netconv.model.graph import Model
-from netconv.model.node import Node
+from netconv.ir.graph import Model
+from netconv.ir.node import Node
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.convolutions import filter_shape, is_plain
 from netconv.passes.fuse.joining import follow_heads

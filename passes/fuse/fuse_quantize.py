@@ -1,9 +1,9 @@
 """Quantizes a value in the kernel that computes it, so that the float is never stored."""
 
-from netconv.model.graph import Model
-from netconv.model.node import Node
-from netconv.model.ops.quantization import QUANTIZE
-from netconv.model.ops.table import GROUP_HEADS
+from netconv.ir.graph import Model
+from netconv.ir.node import Node
+from netconv.ir.ops.quantization import QUANTIZE
+from netconv.ir.ops.table import GROUP_HEADS
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse.joining import is_plain_rescaling, join_producer
 

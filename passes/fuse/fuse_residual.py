@@ -1,8 +1,8 @@
 """Adds or subtracts another tensor in the kernel of the convolution or matrix product before it."""
 
-from netconv.model.graph import Model
-from netconv.model.node import Node
-from netconv.model.ops.table import LINEAR
+from netconv.ir.graph import Model
+from netconv.ir.node import Node
+from netconv.ir.ops.table import LINEAR
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse.joining import join_producer
 

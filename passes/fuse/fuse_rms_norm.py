@@ -1,8 +1,8 @@
 """Runs x / sqrt(mean(x^2) + epsilon) * scale as one kernel, however the part after the mean is spelled."""
 
-from netconv.model.graph import Model, constant_value, optional_input, producer
-from netconv.model.node import Node
-from netconv.model.ops.table import ELEMENTWISE
+from netconv.ir.graph import Model, constant_value, optional_input, producer
+from netconv.ir.node import Node
+from netconv.ir.ops.table import ELEMENTWISE
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse.joining import as_chain, is_single
 

@@ -1,7 +1,7 @@
 """Runs a rotary embedding, x * cos + Concat(-x[half:], x[:half]) * sin, as one kernel."""
 
-from netconv.model.graph import Model, producer
-from netconv.model.node import Node
+from netconv.ir.graph import Model, producer
+from netconv.ir.node import Node
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse.joining import as_chain
 

@@ -1,7 +1,7 @@
 """Runs a depthwise Conv and the pointwise Conv after it in one kernel, so that the tensor between stays in cache."""
 
-from netconv.model.graph import Model
-from netconv.model.node import Node
+from netconv.ir.graph import Model
+from netconv.ir.node import Node
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.convolutions import is_depthwise, is_pointwise
 from netconv.passes.fuse.joining import follow_heads

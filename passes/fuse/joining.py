@@ -6,12 +6,12 @@ the members read is ready by then, and grouping can make no cycle.
 
 from collections.abc import Callable, Collection, Sequence
 
-from netconv.model.graph import Model, chain_kind, producer
-from netconv.model.limits import MOST_FUSED_OPERANDS
-from netconv.model.node import Constant, Node, Tensor
-from netconv.model.ops.quantization import DEQUANTIZE, RESCALING, SUMS_INTEGERS, WRITES_CODES
-from netconv.model.ops.table import ELEMENTWISE
-from netconv.model.types import FLOAT32, NARROW_INTEGERS
+from netconv.base.limits import MOST_FUSED_OPERANDS
+from netconv.ir.graph import Model, chain_kind, producer
+from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.ops.quantization import DEQUANTIZE, RESCALING, SUMS_INTEGERS, WRITES_CODES
+from netconv.ir.ops.table import ELEMENTWISE
+from netconv.ir.types import FLOAT32, NARROW_INTEGERS
 from netconv.passes.base import Match, Refusal, Rewrite
 
 # A tiled kernel repeats the group's code for each of its registers.

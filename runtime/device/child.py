@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 
-from netconv.model.temporaries import remove_temporaries
+from netconv.base.temporaries import remove_temporaries
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from netconv.base.errors import DeviceError, NetconvError
+from netconv.ir.types import Array
 from netconv.kernels.core.target import Description, Dots, Family, Target
-from netconv.model.errors import DeviceError, NetconvError
-from netconv.model.types import Array
 from netconv.runtime.device.dots import find_dots
 from netconv.runtime.device.opencl import cl, device_faults, has_intel_runtime, raw
 from netconv.runtime.device.programs import ProgramCache, offers_exact_division

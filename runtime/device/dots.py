@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from netconv.ir.types import INT32
 from netconv.kernels.core.launch import Call
 from netconv.kernels.core.target import Dots, Family, Target, plain_dots
 from netconv.kernels.core.view import View
-from netconv.model.types import INT32
 from netconv.runtime.cache_folder import cache_folder, write_whole
 from netconv.runtime.device.helpers import child_calling
 from netconv.runtime.device.opencl import cl

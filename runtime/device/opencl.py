@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from netconv.model.errors import DeviceError, OutOfMemoryError
-from netconv.model.types import BFLOAT16, Array
+from netconv.base.errors import DeviceError, OutOfMemoryError
+from netconv.ir.types import BFLOAT16, Array
 
 
 def _unlisted_drivers() -> Iterator[str]:

@@ -5,15 +5,15 @@ import threading
 from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
 from weakref import WeakSet
 
+from netconv.base.errors import DeviceError, OutOfMemoryError
+from netconv.ir.sizes.size import identity, size_hint, varies
 from netconv.kernels.core.launch import RANGE_FLAGS
 from netconv.kernels.core.view import Storage, View
-from netconv.model.errors import DeviceError, OutOfMemoryError
-from netconv.model.sizes.size import identity, sample_of, varies
+from netconv.runtime.compiler.memory import Need, plan_memory
+from netconv.runtime.compiler.schedule import Schedule
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution.weights import Uploaded, upload_constants
-from netconv.runtime.planning.memory import Need, plan_memory
-from netconv.runtime.planning.schedule import Schedule
 
 _ALIGNMENT = 128
 _LARGEST_ARENA = 2**31 - 1  # offsets are 32-bit
@@ -72,11 +72,11 @@ class Allocation:
     def place(self, view: View) -> Place:
         """Of the view's first element."""
         buffer, start = self.places[view.storage]
-        return buffer, start + sample_of(view.offset) * view.dtype.itemsize
+        return buffer, start + size_hint(view.offset) * view.dtype.itemsize
 
     def make_room(self) -> Collection[Storage]:
         """For the present sizes. Returns what has moved. The room doubles, so that a growing size rarely moves any."""
-        if all(sample_of(size) <= most for size, most in self._limits):
+        if all(size_hint(size) <= most for size, most in self._limits):
             return ()
         try:
             self._lay_out({s: max(room, 2 * s.nbytes) if varies(s.size) else room for s, room in self._room.items()})

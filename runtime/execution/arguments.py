@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from netconv.ir.sizes.size import identity, size_hint, varies
+from netconv.ir.types import Shape
 from netconv.kernels.core.launch import RANGE_FLAGS, Launch
 from netconv.kernels.core.problems import Loop
 from netconv.kernels.core.view import Storage, View
-from netconv.model.sizes.size import identity, sample_of, varies
-from netconv.model.types import Shape
+from netconv.runtime.compiler.schedule import Task
 from netconv.runtime.device.opencl import cl, set_bytes
 from netconv.runtime.execution.allocation import Allocation
-from netconv.runtime.planning.schedule import Task
 
 _pack = struct.Struct("i").pack
 
@@ -78,12 +78,12 @@ class Arguments:
     def _turns(self, numbers: Sequence[int], loop: Loop) -> Iterator[int]:
         inside = {id(self.launches[number][0]) for number in numbers}
         moving = [
-            (kernel, index + 1, self._memory.place(view)[1] // view.dtype.itemsize, sample_of(advance))
+            (kernel, index + 1, self._memory.place(view)[1] // view.dtype.itemsize, size_hint(advance))
             for storage, advance in loop.advances.items()
             for kernel, index, view in self._pointers.get(storage, ())
             if id(kernel) in inside
         ]
-        for turn in range(sample_of(loop.turns)):
+        for turn in range(size_hint(loop.turns)):
             for kernel, index, start, advance in moving:
                 set_bytes(kernel, index, _pack(start + turn * advance))
             yield from numbers
@@ -95,13 +95,13 @@ class Arguments:
 
     def resize(self) -> None:
         for integer in self._integers:
-            if (value := sample_of(integer.size)) != integer.value:
+            if (value := size_hint(integer.size)) != integer.value:
                 packed, integer.value = _pack(value), None  # it stays unknown if this is interrupted
                 for kernel, index in integer.uses:
                     set_bytes(kernel, index, packed)
                 integer.value = value
         self._set_pointers(use for use in self._sliding if use[2].storage in self._memory.places)
-        self._idle = {number for size, numbers in self._outputs.values() if not sample_of(size) for number in numbers}
+        self._idle = {number for size, numbers in self._outputs.values() if not size_hint(size) for number in numbers}
         for launch, numbers in self._grids.values():
             sizes = launch.global_size, launch.local_size
             for number in numbers:

@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from netconv.base.errors import NetconvError
 from netconv.kernels.core.launch import Launch
-from netconv.model.errors import NetconvError
+from netconv.runtime.compiler.faults import Fault, KernelError
+from netconv.runtime.compiler.schedule import Task
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.helpers import built_side_by_side
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.device.programs import build_problem
 from netconv.runtime.options import Progress
-from netconv.runtime.planning.faults import Fault, KernelError
-from netconv.runtime.planning.schedule import Task
 
 
 @contextmanager

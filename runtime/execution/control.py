@@ -1,4 +1,4 @@
-"""Goes through a program: runs its stages, takes its branches and turns its loops."""
+"""Goes through a program: runs its segments, takes its branches and turns its loops."""
 
 import itertools
 from collections import ChainMap
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from netconv.model.stages.program import Control, Program, Stage
-from netconv.model.types import BOOL, FLOAT32, INT64, Shape, TensorType
+from netconv.analysis.partition.program import Control, Program, Segment
+from netconv.ir.types import BOOL, FLOAT32, INT64, Shape, TensorType
 from netconv.runtime.execution.sequences import STEPS, Operands, number_in
 from netconv.runtime.execution.values import Item, Mover, Value, ValueSequence
 
@@ -19,14 +19,14 @@ Scope = Mapping[str, Item]
 class Interpreter:
     mover: Mover
     opset: int
-    run_stage: Callable[[Stage, Scope, Shape], Scope]  # it is told the turns too
+    run_stage: Callable[[Segment, Scope, Shape], Scope]  # it is told the turns too
     note: Callable[[Control, Scope, Shape], Scope]  # it sees what a control layer gives, and may change that
     turns: Shape = ()  # of the loops that are open
 
     def run(self, program: Program, given: Scope, weights: Scope) -> list[Item]:
         scope = ChainMap(dict(given), weights)  # type: ignore[arg-type]
         for part in program.parts:
-            if isinstance(part, Stage):
+            if isinstance(part, Segment):
                 scope.maps[0].update(self.run_stage(part, scope, self.turns))
             else:
                 results = dict(zip(part.operation.outputs, self._control(part, scope), strict=False))

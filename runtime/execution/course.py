@@ -1,4 +1,4 @@
-"""One run of a model of several stages. Profiles and tuning can take it again, as they do a plan."""
+"""One run of a model of several segments. Profiles and tuning can take it again, as they do a plan."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,18 +6,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from netconv.model.graph import Model
-from netconv.model.stages.program import Control, Program, Stage
-from netconv.model.types import Array, Shape, TensorType
+from netconv.analysis.partition.program import Control, Program, Segment
+from netconv.ir.graph import Model
+from netconv.ir.types import Array, Shape, TensorType
+from netconv.runtime.compiler.input_sizes import declared_labels
+from netconv.runtime.compiler.lowering.layers import LayerWork
+from netconv.runtime.compiler.lowering.segment import Probe
+from netconv.runtime.compiler.schedule import Schedule, ScheduledLayer, Task
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.control import Interpreter, Scope
 from netconv.runtime.execution.plan import Plan
 from netconv.runtime.execution.range_flags import NO_FINDINGS
 from netconv.runtime.execution.stage_plans import StagePlans
 from netconv.runtime.execution.values import Item, Value, ValueSequence
-from netconv.runtime.input_sizes import declared_labels
-from netconv.runtime.planning.layer_work import LayerWork, Probe
-from netconv.runtime.planning.schedule import Schedule, ScheduledLayer, Task
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Course:
         self._runs = Counter[Plan]()
         self._controls: dict[Control, None] = {}
         self.results: dict[str, Item] = {}
-        self.probed: list[tuple[Shape, Mapping[str, Array]]] = []  # what each stage copied out, with its turns
+        self.probed: list[tuple[Shape, Mapping[str, Array]]] = []  # what each segment copied out, with its turns
         self.findings = NO_FINDINGS
 
     def run(self, inputs: Mapping[str, Any], meanwhile: Callable[[], object] | None = None) -> dict[str, Any]:
@@ -62,7 +63,7 @@ class Course:
         return self.download()
 
     def upload(self, inputs: Mapping[str, Any]) -> None:
-        """Each is an array, a list of them, None or a `Value`. The copying waits until a stage needs it."""
+        """Each is an array, a list of them, None or a `Value`. The copying waits until a segment needs it."""
         for tensor in self._model.graph.inputs:
             given = inputs.get(tensor.name, self._given.get(tensor.name))  # a state may be left out
             if isinstance(given, list):
@@ -105,8 +106,8 @@ class Course:
     def _go(self, run_plan: Callable[[Plan, Shape], object]) -> None:
         is_first, way = not self._runs, iter(self._way[:])
 
-        def run_stage(stage: Stage, scope: Scope, turns: Shape) -> Scope:
-            plan, outputs = self._plans(turns).ready(stage, scope, partial(self._key, turns), next(way, None))
+        def run_stage(segment: Segment, scope: Scope, turns: Shape) -> Scope:
+            plan, outputs = self._plans(turns).ready(segment, scope, partial(self._key, turns), next(way, None))
             if is_first:
                 self._way += [plan] * self._is_repeatable
                 self._runs[plan] += 1
@@ -137,7 +138,7 @@ class Course:
 
     @cached_property
     def schedule(self) -> Schedule:
-        """Each layer once, with all that it did in any stage and turn."""
+        """Each layer once, with all that it did in any segment and turn."""
         types = {operation.name: operation.op for operation in self._model.operations()}
         layers: dict[str, ScheduledLayer] = {}
         for layer in self._layers():

@@ -6,11 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from netconv.ir.sizes.size import size_hint
+from netconv.ir.sizes.trace import Facts
+from netconv.ir.types import Array, Shape
 from netconv.kernels.core.launch import RANGE_FLAGS
 from netconv.kernels.core.view import Storage, View
-from netconv.model.sizes.size import sample_of
-from netconv.model.sizes.trace import Facts
-from netconv.model.types import Array, Shape
+from netconv.runtime.compiler.faults import Fault, KernelError
+from netconv.runtime.compiler.schedule import Schedule
 from netconv.runtime.device import clock
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl, is_out_of_memory
@@ -21,10 +23,8 @@ from netconv.runtime.execution.range_flags import NO_FINDINGS, RangeFlags
 from netconv.runtime.execution.transfers import Transfers
 from netconv.runtime.execution.weights import Uploaded
 from netconv.runtime.options import RuntimeOptions
-from netconv.runtime.planning.faults import Fault, KernelError
-from netconv.runtime.planning.schedule import Schedule
 
-MOST_PLANS = 12  # that are kept, of a model or of each of its stages
+MOST_PLANS = 12  # that are kept, of a model or of each of its segments
 
 Result = TypeVar("Result")
 
@@ -135,7 +135,7 @@ class Plan:
     def activation_bytes(self) -> int:
         return self.memory.activation_bytes
 
-    # The three stages of a run, for timing each alone.
+    # The three segments of a run, for timing each alone.
 
     def upload(self, inputs: Mapping[str, Array]) -> None:
         enqueue_and_wait(self._queue, partial(self.enqueue_upload, self._queue, inputs))
@@ -158,7 +158,7 @@ class Plan:
                 self._enqueue_write(queue, ("input", name), self.memory.place(view), inputs[name], copies)
         results = {}
         for name, view in self._written.items():
-            results[name] = np.empty(tuple(map(sample_of, view.shape)), view.dtype)
+            results[name] = np.empty(tuple(map(size_hint, view.shape)), view.dtype)
             self.lend(view.storage, *self.device.borrow(results[name]))
         self._results = results
 
@@ -197,7 +197,7 @@ class Plan:
     def _enqueue_download(self, queue: cl.CommandQueue, name: str, view: View, copies: list[cl.Event]) -> Array:
         if view.is_constant:
             return view.values().copy()
-        array = np.empty(tuple(map(sample_of, view.shape)), view.dtype)
+        array = np.empty(tuple(map(size_hint, view.shape)), view.dtype)
         if array.size:
             copies.append(self._transfers.read(queue, ("output", name), self.memory.place(view), array))
         return array

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from netconv.model.types import Array
+from netconv.ir.types import Array
 from netconv.runtime.device.clock import Stopwatch
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution.course import Runnable

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from netconv.base.errors import NetconvError
+from netconv.ir.types import INT32
 from netconv.kernels.core.formula import Checked, walk
 from netconv.kernels.core.launch import FAILED, LOST, MIXED, OVERFLOWED, RANGE_FLAGS
-from netconv.model.errors import NetconvError
-from netconv.model.types import INT32
+from netconv.runtime.compiler.lowering.layers import LayerWork
+from netconv.runtime.compiler.schedule import Task
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution.transfers import Transfers
-from netconv.runtime.planning.layer_work import LayerWork
-from netconv.runtime.planning.schedule import Task
 
 
 @dataclass(frozen=True)

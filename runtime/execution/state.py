@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from netconv.model.sizes.size import sample_of
-from netconv.model.types import Array, DType, Shape
+from netconv.ir.sizes.size import size_hint
+from netconv.ir.types import Array, DType, Shape
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl, raw
 from netconv.runtime.execution.plan import Plan
@@ -23,7 +23,7 @@ class Held:
     dtype: DType
     shape: Shape
     room: Shape  # the shape that the buffer is laid out for, which may be longer along one axis
-    value: Value | None = None  # in a model of several stages: what keeps the buffer from being used again
+    value: Value | None = None  # in a model of several segments: what keeps the buffer from being used again
 
 
 class DeviceState:
@@ -60,7 +60,7 @@ class DeviceState:
         """Lends the plan its state, which is `given` or else held. Returns what to `commit` if the run succeeds."""
         after = {}
         for name, views in plan.schedule.states.items():
-            room, shape = (tuple(map(sample_of, sizes)) for sizes in (views.room, views.after.shape))
+            room, shape = (tuple(map(size_hint, sizes)) for sizes in (views.room, views.after.shape))
             if name in given:
                 array = given[name]
                 before = Held(self._device.allocate(array.nbytes, array), array.dtype, array.shape, array.shape)
@@ -78,7 +78,7 @@ class DeviceState:
         return after
 
     def hold(self, values: Mapping[str, Value]) -> None:
-        """Takes the place of `attach` and `commit` in a model of several stages."""
+        """Takes the place of `attach` and `commit` in a model of several segments."""
         self.held = {n: Held(v.place[0], v.dtype, v.shape, v.shape, v) for n, v in values.items() if v.place}
 
     def commit(self, after: dict[str, Held]) -> None:

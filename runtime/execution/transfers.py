@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from netconv.model.types import Array
+from netconv.ir.types import Array
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl, raw
 from netconv.runtime.execution.allocation import Place

@@ -1,4 +1,4 @@
-"""Tensors between the stages of a run, and the copies that sequences and loops make of them."""
+"""Tensors between the segments of a run, and the copies that sequences and loops make of them."""
 
 import itertools
 import math
@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from netconv.model.graph import Model
-from netconv.model.limits import MOST_ELEMENTS
-from netconv.model.node import Constant
-from netconv.model.types import Array, DType, Shape, TensorType
+from netconv.base.limits import MOST_ELEMENTS
+from netconv.ir.graph import Model
+from netconv.ir.node import Constant
+from netconv.ir.types import Array, DType, Shape, TensorType
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl, raw
 from netconv.runtime.execution.allocation import Place

@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
+from netconv.ir.node import keep_packed
+from netconv.ir.types import SMALL_TENSOR, Array, Shape
 from netconv.kernels.core.target import round_up
 from netconv.kernels.core.view import Storage
-from netconv.model.node import keep_packed
-from netconv.model.types import SMALL_TENSOR, Array, Shape
 from netconv.runtime.device.devices import Device, host_memory
 from netconv.runtime.device.opencl import cl
 

@@ -11,8 +11,8 @@ import onnx
 import pytest
 import torch
 
+from netconv.base import limits
 from netconv.formats.files import sha256_of
-from netconv.model import limits
 from tests.support.graphs import make_model
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"

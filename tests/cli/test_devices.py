@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from netconv.base.errors import DeviceError
 from netconv.kernels.core import launch
-from netconv.model.errors import DeviceError
 from netconv.runtime.device.devices import find_device
-from netconv.validation import device_check
+from netconv.workflows.validation import device_check
 from tests.support.gpus import pose_as
 
 CONVOLUTION = device_check.CASES[0]

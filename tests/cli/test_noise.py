@@ -5,12 +5,13 @@ import itertools
 import onnx
 import pytest
 
-from netconv.benchmark.timing import Timing
-from netconv.kernels.generic.multiply_adds import MultiplyAdds
+from netconv.kernels.gemm.multiply_adds import MultiplyAdds
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.execution import profiling, roofs
+from netconv.runtime.execution import peaks as roofs
+from netconv.runtime.execution import profiling
+from netconv.runtime.execution.peaks import Peaks
 from netconv.runtime.execution.profiling import LaunchTime
-from netconv.runtime.execution.roofs import Roofs
+from netconv.workflows.benchmark.timing import Timing
 from tests.support.graphs import make_model
 
 STEADY, SCATTERED = [10, 10.2, 10.1, 10.4, 30], [10, 10, 12, 20, 25]
@@ -37,7 +38,7 @@ def test_the_roofs_are_the_best_rates_and_a_lasting_load_shows(slowdowns, core_s
         return [idle_ms * (next(load) if idle_ms > 4 else 1) for _ in range(5)], core_share
 
     monkeypatch.setattr(roofs, "_launch_times", launch_times)
-    measured = roofs.measure_roofs.__wrapped__(find_device(None))
+    measured = roofs.measure_peaks.__wrapped__(find_device(None))
     assert (measured.gflops, measured.noisy) == (pytest.approx(100), is_noisy)
 
 
@@ -46,11 +47,11 @@ def bench(tmp_path, cli, monkeypatch):
     """The model has 2 MFLOP, so that 10 ms are 0.2 GFLOP/s."""
     onnx.save(make_model("(float[100,100] x) => (float[] y)", "y = MatMul(x, w)", w=(100, 100)), tmp_path / "m.onnx")
 
-    def run(*flags, whole=STEADY, layers=STEADY, peer=STEADY, peak=Roofs(1, 1)):  # noqa: B008
+    def run(*flags, whole=STEADY, layers=STEADY, peer=STEADY, peak=Peaks(1, 1)):  # noqa: B008
         times = itertools.cycle(layers)
-        monkeypatch.setattr("netconv.benchmark.feeds.time_calls", lambda *_: Timing.of(whole))
-        monkeypatch.setattr("netconv.benchmark.workflow.time_peer", lambda *_: Timing.of(peer))
-        monkeypatch.setattr("netconv.benchmark.workflow.measure_roofs", lambda _: peak)
+        monkeypatch.setattr("netconv.workflows.benchmark.feeds.time_calls", lambda *_: Timing.of(whole))
+        monkeypatch.setattr("netconv.workflows.benchmark.workflow.time_peer", lambda *_: Timing.of(peer))
+        monkeypatch.setattr("netconv.workflows.benchmark.workflow.measure_peaks", lambda _: peak)
         monkeypatch.setattr(
             profiling, "time_launches", lambda plan: [LaunchTime(next(times) / len(plan.tasks), 0)] * len(plan.tasks)
         )
@@ -66,8 +67,8 @@ def bench(tmp_path, cli, monkeypatch):
         ({"whole": SCATTERED}, "netconv's times", True),
         ({"peer": SCATTERED}, "onnxruntime's times", True),
         ({"layers": SCATTERED}, "the layers' times", False),
-        ({"peak": Roofs(1, 1, noisy=True)}, "the measured roofs", False),
-        ({"peak": Roofs(0.05, 1)}, "the measured roofs", False),
+        ({"peak": Peaks(1, 1, noisy=True)}, "the measured roofs", False),
+        ({"peak": Peaks(0.05, 1)}, "the measured roofs", False),
     ],
 )
 def test_noise_is_told_and_withholds_the_share_of_the_roof(injected, culprit, has_share, bench):
@@ -80,4 +81,4 @@ def test_noise_is_told_and_withholds_the_share_of_the_roof(injected, culprit, ha
 
 
 def test_a_layer_that_the_caches_take_past_the_roof(bench):
-    assert ">100%" in bench(peak=Roofs(1, 0.003)).out
+    assert ">100%" in bench(peak=Peaks(1, 0.003)).out

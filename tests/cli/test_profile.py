@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 from netconv.runtime.execution import profiling
+from netconv.runtime.execution.peaks import Peaks
 from netconv.runtime.execution.profiling import LaunchTime
-from netconv.runtime.execution.roofs import Roofs
 from tests.support.graphs import make_model
 
 QUICK = ["--warmup", 0, "--iters", 1]
@@ -33,7 +33,7 @@ def test_a_forced_slow_kernel_is_ranked_first_and_flagged(vovnet, cli, monkeypat
         return [LaunchTime(9 if task.choice.candidate.variant.is_fallback else 1, 0) for task in plan.tasks]
 
     monkeypatch.setattr(profiling, "time_launches", by_kernel)
-    monkeypatch.setattr("netconv.benchmark.workflow.measure_roofs", lambda device: Roofs(100, 10))
+    monkeypatch.setattr("netconv.workflows.benchmark.workflow.measure_peaks", lambda device: Peaks(100, 10))
     flags = ["--kernel", "OSA_20-2_Conv=conv_plain"]
     row = profile(cli, vovnet, *flags)["OSA_20-2_Conv"]
     assert (row["rank"], row["flags"][0]["kind"]) == (1, "fallback")

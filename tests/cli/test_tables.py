@@ -29,7 +29,7 @@ def widest(text):
 )
 def test_long_names_fit_and_stay_whole_where_a_line_holds_them(command, stretch, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("netconv.tuning.workflow.save_winners", lambda *_: "nowhere")
+    monkeypatch.setattr("netconv.workflows.tuning.workflow.save_tuned", lambda *_: "nowhere")
     model = make_model("(float[4,8] x) => (float[] y)", "a = MatMul(x, w) b = Relu(a) y = Softmax(b)", w=(8, 8))
     for node, name in zip(model.graph.node, NAMES, strict=True):
         node.name = name * stretch

@@ -3,12 +3,12 @@ import dataclasses
 import onnx
 import pytest
 
+from netconv.kernels.conv.conv_direct import DirectConv
+from netconv.kernels.conv.conv_winograd import WinogradConv
 from netconv.kernels.core.formula import RESULT, term
-from netconv.kernels.cpu.conv_direct import DirectConv
-from netconv.kernels.cpu.conv_winograd import WinogradConv
+from netconv.runtime.compiler.tuning_cache import TunedConfig, read_tuned, save_tuned
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.planning.tuning_cache import Winner, read_winners, save_winners
-from netconv.tuning import search
+from netconv.workflows.tuning import search
 from tests.support.graphs import make_model
 
 
@@ -70,7 +70,7 @@ def test_with_the_real_clock(source, cli):
 
 
 def test_a_damaged_file_counts_as_empty(source):
-    path = save_winners(find_device().identity, {"key": Winner("conv_plain", (2,))})
-    assert read_winners(find_device().identity) == {"key": Winner("conv_plain", (2,))}
+    path = save_tuned(find_device().identity, {"key": TunedConfig("conv_plain", (2,))})
+    assert read_tuned(find_device().identity) == {"key": TunedConfig("conv_plain", (2,))}
     path.write_text('{"key": {"kernel": "conv_plain", "local_size": [0]}}')
-    assert read_winners(find_device().identity) == {}
+    assert read_tuned(find_device().identity) == {}

@@ -9,7 +9,7 @@ import pytest
 import netconv
 from netconv.runtime.execution import profiling
 from netconv.runtime.execution.profiling import LaunchTime
-from netconv.tuning import search
+from netconv.workflows.tuning import search
 from tests.support.graphs import make_model, operators
 
 BODY = """a = Conv(x, w) r = Relu(a) b = Conv(r, w) first = Concat<axis=1>(r, b)

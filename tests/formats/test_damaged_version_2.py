@@ -10,8 +10,8 @@ import onnx
 import pytest
 
 import netconv
-from netconv.conversion.options import ConvertOptions
-from netconv.conversion.workflow import convert_with
+from netconv.workflows.conversion.options import ConvertOptions
+from netconv.workflows.conversion.workflow import convert_with
 from tests.formats.test_fuzzing import places
 from tests.support.graphs import make_model
 

@@ -6,7 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import netconv
-from netconv.model.opsets import old_forms
+from netconv.ir.opsets import old_forms
 from tests.support.graphs import assert_close, make_model, norm_weights, random_feeds, run_onnxruntime
 
 HALF_NORM = {name: np.linspace(0.5, 2, 3, dtype=np.float16) for name in ("gamma", "beta")}

@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 
 import netconv
+from netconv.ir.ops.record import Call, Known
+from netconv.ir.ops.table import OPERATORS
 from netconv.kernels.core.expressions import EXPRESSIONS, SELECTING_ATTRIBUTES
 from netconv.kernels.core.formula import Output, literal, term
 from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.view import View
-from netconv.kernels.generic.elementwise import elementwise
-from netconv.model.ops.record import Call, Known
-from netconv.model.ops.table import OPERATORS
+from netconv.kernels.elementwise.elementwise import elementwise
+from netconv.runtime.compiler.lowering.layers import LayerWork
+from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.device.devices import require_devices
 from netconv.runtime.execution.plan import Plan
 from netconv.runtime.options import RuntimeOptions
-from netconv.runtime.planning.layer_work import LayerWork
-from netconv.runtime.planning.schedule import Schedule, Task
 from tests.support.graphs import convert, make_model, operators
 
 # Not the `device` fixture, which leaves most cases of a second driver to the slow tests.

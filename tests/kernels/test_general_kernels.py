@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from netconv.ir.windows import Window
 from netconv.kernels.core.formula import RESULT, Output, lookup, term
 from netconv.kernels.core.problems import Attention, Elementwise, MatMul, Normalize, Pool, Reduce, Scan, Scatter, TopK
 from netconv.kernels.core.view import View
-from netconv.model.windows import Window
-from netconv.runtime.planning.selection import candidates
+from netconv.runtime.compiler.selection import candidates
 from tests.support.gpus import LARGE_GPU
 from tests.support.kernels import Bench
 

@@ -18,8 +18,8 @@ from unittest import mock
 from netconv.kernels.core import launch
 from netconv.runtime.device.devices import Device, find_device
 from netconv.runtime.execution import allocation
-from netconv.runtime.planning.memory import Address
-from netconv.validation.device_check import CASES, check_kernels
+from netconv.runtime.compiler.memory import Address
+from netconv.workflows.validation.device_check import CASES, check_kernels
 from tests.support.gpus import GPUS
 
 def plant(sound, broken):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import netconv
-from netconv.model.binding import Binder
+from netconv.analysis.binding import Binder
 from tests.support.real_inputs import WHOLE_MODELS, real_inputs
 from tests.support.shipped_models import shipped_path
 

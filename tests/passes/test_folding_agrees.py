@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import netconv
-from netconv.model.ops.elementwise import ACTIVATION_GRADIENT
-from netconv.model.ops.table import ELEMENTWISE, REDUCTIONS
+from netconv.ir.ops.elementwise import ACTIVATION_GRADIENT
+from netconv.ir.ops.table import ELEMENTWISE, REDUCTIONS
 from tests.support.graphs import checked, convert, make_model, operators
 
 OPSET = onnx.defs.onnx_opset_version()

@@ -9,8 +9,8 @@ import torch
 
 import netconv
 from netconv.kernels.core.target import Dots, Target
+from netconv.runtime.compiler.selection import candidates
 from netconv.runtime.device import dots
-from netconv.runtime.planning.selection import candidates
 from netconv.runtime.session import locked_engine
 from tests.support.graphs import convert, make_model, scheduled
 

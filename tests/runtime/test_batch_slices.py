@@ -1,7 +1,7 @@
 import pytest
 
 import netconv
-from netconv.runtime.planning import batch_slices
+from netconv.runtime.compiler import batch_slices
 from tests.support.graphs import checked, make_model, plan_facts, random_feeds, scheduled
 from tests.support.random_graphs import RandomGraph
 

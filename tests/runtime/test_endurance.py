@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import netconv
-from netconv.model.errors import DeviceError
+from netconv.base.errors import DeviceError
 from netconv.runtime.device.devices import Device, find_device
 from netconv.runtime.device.programs import ProgramCache
 from tests.support.graphs import assert_agrees, convert, make_model, random_feeds

@@ -5,8 +5,8 @@ import math
 import pytest
 
 import netconv
+from netconv.base.errors import DeviceError, NetconvError
 from netconv.kernels.core import launch
-from netconv.model.errors import DeviceError, NetconvError
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution import building

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 import netconv
+from netconv.analysis.binding import Binder
 from netconv.kernels.core.problems import Conv, MatMul
-from netconv.model.binding import Binder
-from netconv.runtime.lowering.table import LOWERINGS
-from netconv.runtime.planning.schedule import make_schedule
-from netconv.runtime.planning.selection import Selector
+from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.runtime.compiler.schedule import make_schedule
+from netconv.runtime.compiler.selection import Selector
 from tests.support.gpus import GPUS
 from tests.support.public_models import model_path
 

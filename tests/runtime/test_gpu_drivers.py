@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import netconv
+from netconv.base.errors import DeviceError
 from netconv.kernels.core import launch
-from netconv.model.errors import DeviceError
 from netconv.runtime.device import clock, programs
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import cl

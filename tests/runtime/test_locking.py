@@ -11,8 +11,8 @@ import pytest
 
 import netconv
 from netconv.runtime.engine import Engine
+from netconv.runtime.execution.peaks import Peaks
 from netconv.runtime.execution.plan import Plan
-from netconv.runtime.execution.roofs import Roofs
 from netconv.runtime.session import Session, locked_engine
 from tests.support.graphs import assert_close, convert, make_model, random_feeds
 
@@ -53,9 +53,9 @@ def accesses(monkeypatch):
 )
 def test_no_command_goes_around_the_lock(arguments, accesses, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("netconv.tuning.workflow.save_winners", lambda *_: "nowhere")
+    monkeypatch.setattr("netconv.workflows.tuning.workflow.save_tuned", lambda *_: "nowhere")
     for module in ("benchmark.workflow", "report.content"):
-        monkeypatch.setattr(f"netconv.{module}.measure_roofs", lambda _: Roofs(100, 10))
+        monkeypatch.setattr(f"netconv.{module}.measure_peaks", lambda _: Peaks(100, 10))
     onnx.save(SOURCE, "m.onnx")
     Path("folder").mkdir()
     np.save("folder/a.npy", random_feeds(SOURCE)["x"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import netconv
-from netconv.model.binding import Binder
+from netconv.analysis.binding import Binder
 from netconv.runtime.device.devices import Device
 from tests.support.graphs import assert_agrees, convert, make_model, random_feeds
 from tests.support.small_decoder import PAIRS, empty_caches, small_decoder, step_feeds

@@ -6,7 +6,7 @@ import torch
 
 import netconv
 from netconv.kernels.registry import VARIANTS
-from netconv.runtime.planning import selection
+from netconv.runtime.compiler import selection
 from tests.support.gpus import pose_as
 from tests.support.graphs import convert, make_model, scheduled
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import netconv
-from netconv.model.binding import Binder
+from netconv.analysis.binding import Binder
 from tests.support.graphs import (
     assert_agrees,
     assert_close,

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import netconv
+from netconv.ir.copying import copy_model
 from netconv.kernels.core.view import View
-from netconv.model.copying import copy_model
 from tests.support.graphs import assert_agrees, convert, decisions, make_model, plan_facts, random_feeds
 from tests.support.small_decoder import empty_caches, small_decoder, step_feeds
 

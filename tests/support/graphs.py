@@ -13,7 +13,7 @@ import onnx.parser
 import onnxruntime
 
 import netconv
-from netconv.model.signature import checked_inputs
+from netconv.analysis.signature import checked_inputs
 
 
 def make_model(signature, body, opset=17, **weights):

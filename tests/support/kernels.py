@@ -7,11 +7,11 @@ import numpy as np
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.view import View
+from netconv.runtime.compiler.lowering.layers import LayerWork
+from netconv.runtime.compiler.schedule import Schedule, Task
+from netconv.runtime.compiler.selection import candidates
 from netconv.runtime.execution.plan import Plan
 from netconv.runtime.options import RuntimeOptions
-from netconv.runtime.planning.layer_work import LayerWork
-from netconv.runtime.planning.schedule import Schedule, Task
-from netconv.runtime.planning.selection import candidates
 from tests.support import reach
 from tests.support.graphs import assert_close
 

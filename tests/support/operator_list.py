@@ -2,11 +2,11 @@
 
 import onnx
 
-from netconv.model.functions import has_function_body
-from netconv.model.ops.record import Kind
-from netconv.model.ops.table import FAMILIES, record_of
+from netconv.ir.functions import has_function_body
+from netconv.ir.ops.record import Kind
+from netconv.ir.ops.table import FAMILIES, record_of
+from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.execution.sequences import STEPS
-from netconv.runtime.lowering.table import LOWERINGS
 
 HEADING = "## Operators by family\n"
 ON_THE_HOST = {"Constant", "If", "Shape", "Size"}  # binding resolves them

@@ -5,9 +5,9 @@ import functools
 import pytest
 
 from netconv.kernels.registry import VARIANTS
+from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.execution.plan import Plan
-from netconv.runtime.lowering.table import LOWERINGS
-from netconv.training.backward import RULES
+from netconv.workflows.training.backward import RULES
 
 RULE, LOWERING, VARIANT = "gradient rule", "lowering", "kernel variant"
 PARTS = {

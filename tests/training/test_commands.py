@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import netconv
-from netconv.training import backward
+from netconv.workflows.training import backward
 from tests.support import trained_models
 
 FACTORY = "tests.support.trained_models:network"

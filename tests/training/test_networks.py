@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from examples import train_digits
-from netconv.training import backward
+from netconv.workflows.training import backward
 from tests.support.trained_models import FIVE, trainable_path
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as f
 
 import netconv
-from netconv.training.backward import RULES
+from netconv.workflows.training.backward import RULES
 from tests.support.graphs import assert_close, make_model
 
 UNARY = {

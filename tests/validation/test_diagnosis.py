@@ -15,9 +15,9 @@ from torch import nn
 from examples.relu6 import CLIPPING, build_mobilenet
 from netconv.kernels.core.formula import RESULT, term
 from netconv.passes.fold import fold_bn
+from netconv.runtime.compiler import selection
 from netconv.runtime.planner import Planner
-from netconv.runtime.planning import selection
-from netconv.validation.blame import smallest_set
+from netconv.workflows.validation.blame import smallest_set
 from tests.support.graphs import make_model
 from tests.support.torch_models import calibrated, export
 

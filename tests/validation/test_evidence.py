@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import netconv
-from netconv.validation.quantized import is_judged_in_steps
+from netconv.workflows.validation.quantized import is_judged_in_steps
 from tests.support.graphs import edit_weights, make_model
 
 PRODUCT = "(float[8,16] x) => (y)"

@@ -15,7 +15,7 @@ from torchvision import transforms
 import netconv
 from benchmarks.conversion import MEASURE
 from netconv.data.images import ImageOptions, read_images
-from netconv.model.types import FLOAT32, TensorType
+from netconv.ir.types import FLOAT32, TensorType
 from tests.support.detectors import PHOTOGRAPHS
 from tests.support.graphs import make_model
 from tests.support.public_models import from_wheel

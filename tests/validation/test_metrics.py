@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from netconv.validation.evidence import weakness_of
-from netconv.validation.metrics import compare
+from netconv.workflows.validation.evidence import weakness_of
+from netconv.workflows.validation.metrics import compare
 
 RANDOM = np.random.default_rng(0)
 

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import netconv
-from netconv.training import backward
-from netconv.training.step import RATE
+from netconv.workflows.training import backward
+from netconv.workflows.training.step import RATE
 from tests.support.graphs import edit_weights, make_model, run_onnxruntime
 from tests.support.quantized_models import quantize_static
 from tests.support.torch_models import export

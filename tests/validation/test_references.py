@@ -5,9 +5,9 @@ import onnx
 import onnx.parser
 import pytest
 
+from netconv.base.errors import gist
 from netconv.formats.onnx import importing, reading
-from netconv.model.errors import gist
-from netconv.model.opsets import lifting
+from netconv.ir.opsets import upgrading as lifting
 from netconv.passes.fold import rounding
 from tests.support.graphs import make_model, norm_weights
 

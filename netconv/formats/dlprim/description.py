@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from netconv.analysis.bound import Binding, BoundTensor, Step
+from netconv.base.errors import UnsupportedError, abridged
 from netconv.formats.dlprim import schema
-from netconv.model.bound import Binding, Step, Tensor
-from netconv.model.errors import UnsupportedError, abridged
-from netconv.model.graph import Model
-from netconv.model.node import Node
-from netconv.model.types import FLOAT32, Array
-from netconv.model.windows import Window
+from netconv.ir.graph import Model
+from netconv.ir.node import Node
+from netconv.ir.types import FLOAT32, Array
+from netconv.ir.windows import Window
 
 _ACTIVATING = ("Convolution2D", "Elementwise", "InnerProduct", "TransposedConvolution2D")
 
@@ -117,7 +117,7 @@ class Description:
         entry = {"name": name, "type": kind, "inputs": inputs, "outputs": [output], "options": options}
         self.operators.append(entry | ({"params": names} if names else {}))
 
-    def operand(self, tensor: Tensor | None) -> str:
+    def operand(self, tensor: BoundTensor | None) -> str:
         assert tensor is not None
         if tensor.is_constant and tensor.name not in self._parameter_tensors:
             self._parameter_tensors.add(tensor.name)
@@ -129,7 +129,7 @@ class Description:
         self.add(kind, [self.operand(self._step.inputs[0])], *parameters, **options)
 
 
-def _weights(tensor: Tensor | None) -> Array:
+def _weights(tensor: BoundTensor | None) -> Array:
     if tensor is None or tensor.value is None or not tensor.is_constant:
         raise _InexpressibleError("with computed weights")
     return tensor.value

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from netconv.base.errors import NetconvError
+from netconv.base.limits import check_generated
 from netconv.formats.dlprim.schema import Network
 from netconv.formats.dlprim.translation import Translation
 from netconv.formats.dlprim.weights import read_parameters
 from netconv.formats.files import read_json, refuse_pointer, sha256_of
 from netconv.formats.hdf5 import refuse_locked
 from netconv.formats.writing.companions import namesake, recorded_file
-from netconv.model.errors import NetconvError
-from netconv.model.limits import check_generated
-from netconv.model.types import Array, Shape
+from netconv.ir.types import Array, Shape
 
 
 def weights_files(path: Path) -> list[Path]:

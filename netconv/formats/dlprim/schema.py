@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from netconv.base.limits import MOST_ELEMENTS, MOST_LAYERS
 from netconv.formats.native.schema import Digest, FileName, Name
-from netconv.model.limits import MOST_ELEMENTS, MOST_LAYERS
 
 MOST_AXES = 8
 

@@ -10,15 +10,15 @@ import numpy as np
 import onnx
 from pydantic import ValidationError
 
+from netconv.base.errors import NetconvError, suggestion
+from netconv.base.limits import MOST_ELEMENTS
 from netconv.formats.dlprim import schema
 from netconv.formats.onnx.training_mode import FIXED_WEIGHTS, UNTRAINABLE
-from netconv.model.errors import NetconvError, suggestion
-from netconv.model.limits import MOST_ELEMENTS
-from netconv.model.operation import Operation
-from netconv.model.ops.record import Known
-from netconv.model.rules import output_types
-from netconv.model.schemas import INFERENCE_OPSET
-from netconv.model.types import FLOAT32, INT32, UNKNOWN, Array, Shape, TensorType, static_shape
+from netconv.ir.operation import Operation
+from netconv.ir.ops.record import Known
+from netconv.ir.rules import output_types
+from netconv.ir.schemas import INFERENCE_OPSET
+from netconv.ir.types import FLOAT32, INT32, UNKNOWN, Array, Shape, TensorType, static_shape
 
 _LOSSES = ("MSELoss", "NLLLoss", "SoftmaxWithLoss")
 _ALIASING = ("Flatten", "Reshape", "Squeeze")  # their output is their input's memory

@@ -12,13 +12,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
+from netconv.base.errors import NetconvError
+from netconv.base.limits import check_generated
 from netconv.formats.files import blaming, refuse_pointer
 from netconv.formats.hdf5 import read_weights
 from netconv.formats.native.schema import ConstantEntry
 from netconv.formats.writing.authorship import PRODUCER
-from netconv.model.errors import NetconvError
-from netconv.model.limits import check_generated
-from netconv.model.types import FLOAT32, Array, Shape
+from netconv.ir.types import FLOAT32, Array, Shape
 
 _START, _MAGIC = struct.Struct(">4sI"), b"DLPW"
 

@@ -4,16 +4,16 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
+from netconv.analysis.binding import Binder
+from netconv.analysis.signature import concrete_shapes
+from netconv.base.limits import MOST_ELEMENTS
 from netconv.formats.dlprim.description import Description
 from netconv.formats.dlprim.weights import write_dlp
 from netconv.formats.files import blaming, sha256_of
 from netconv.formats.hdf5 import write_weights
 from netconv.formats.writing.companions import recorded_name
 from netconv.formats.writing.replacing import replacing
-from netconv.model.binding import Binder
-from netconv.model.graph import Model
-from netconv.model.limits import MOST_ELEMENTS
-from netconv.model.signature import concrete_shapes
+from netconv.ir.graph import Model
 
 
 def write_dlprim(model: Model, js: Path, dlp: Path | None, h5: Path | None) -> None:

@@ -11,12 +11,12 @@ import numpy as np
 import onnx
 from google.protobuf import json_format
 
+from netconv.base.errors import NetconvError, suggestion
+from netconv.base.limits import check_nesting
 from netconv.formats.native.schema import BranchEntry, OperationEntry, TensorEntry
-from netconv.model.errors import NetconvError, suggestion
-from netconv.model.limits import check_nesting
-from netconv.model.operation import Operation, Subgraph, own_opset, split_op
-from netconv.model.schemas import attribute_proto, attribute_value, schema_of
-from netconv.model.types import STORABLE_TYPES, UNKNOWN, TensorType, type_name, type_named
+from netconv.ir.operation import Operation, Subgraph, own_opset, split_op
+from netconv.ir.schemas import attribute_proto, attribute_value, schema_of
+from netconv.ir.types import STORABLE_TYPES, UNKNOWN, TensorType, type_name, type_named
 
 Json = dict[str, Any]
 _Kind = onnx.defs.OpSchema.AttrType

@@ -4,18 +4,18 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from netconv.base.errors import NetconvError
 from netconv.formats.hdf5 import dataset_name
 from netconv.formats.native.attributes import Decoder, Encoder, Json, decode_types, encode_type, filled
 from netconv.formats.native.schema import Document, LayerEntry
 from netconv.formats.writing.companions import recorded_name
-from netconv.model.assembly import assemble
-from netconv.model.errors import NetconvError
-from netconv.model.graph import Model
-from netconv.model.inference import infer_types, output_type
-from netconv.model.node import Node
-from netconv.model.operation import Operation
-from netconv.model.records import Decision, OwnState, Source, SourceLayer
-from netconv.model.types import STORABLE_TYPES, Array, TensorType, contradict, static_shape, type_name
+from netconv.ir.assembly import assemble
+from netconv.ir.graph import Model
+from netconv.ir.inference import infer_types, output_type
+from netconv.ir.node import Node
+from netconv.ir.operation import Operation
+from netconv.ir.records import Decision, OwnState, Source, SourceLayer
+from netconv.ir.types import STORABLE_TYPES, Array, TensorType, contradict, static_shape, type_name
 
 
 def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:

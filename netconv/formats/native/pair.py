@@ -7,6 +7,8 @@ from typing import Any
 
 import onnx
 
+from netconv.base.errors import NetconvError
+from netconv.base.misuse import explaining_misuse
 from netconv.formats.files import blaming, read_json, refuse_pointer, sha256_of
 from netconv.formats.hdf5 import read_weights, refuse_locked, write_weights
 from netconv.formats.native.document import from_document, stored_arrays, to_document
@@ -14,9 +16,7 @@ from netconv.formats.native.schema import VERSION, Document
 from netconv.formats.onnx.parsing import refuse_other_files
 from netconv.formats.writing.companions import recorded_file, recorded_name
 from netconv.formats.writing.replacing import replacing
-from netconv.model.errors import NetconvError
-from netconv.model.graph import Model
-from netconv.model.misuse import explaining_misuse
+from netconv.ir.graph import Model
 
 
 def save(model: Model, path: Path, weights: Path) -> None:

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, StringConstraints
 
-from netconv.model.limits import MOST_ELEMENTS, MOST_LAYERS
-from netconv.model.records import Outcome
-from netconv.model.types import ExtraType, StorableType
+from netconv.base.limits import MOST_ELEMENTS, MOST_LAYERS
+from netconv.ir.records import Outcome
+from netconv.ir.types import ExtraType, StorableType
 
 VERSION = 2  # the newest. A model that version 1 can hold is written in that.
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import onnx
 
+from netconv.base.errors import NetconvError, UnsupportedError, gist
 from netconv.formats.onnx.message import declare_outputs, to_onnx
 from netconv.formats.opening import kind_of
-from netconv.model.errors import NetconvError, UnsupportedError, gist
-from netconv.model.graph import Model
-from netconv.model.opsets.choice import check_unlifted
-from netconv.model.schemas import OLDEST_WRITTEN_OPSET
+from netconv.ir.graph import Model
+from netconv.ir.opsets.choice import check_unlifted
+from netconv.ir.schemas import OLDEST_WRITTEN_OPSET
 
 log = logging.getLogger(__name__)
 

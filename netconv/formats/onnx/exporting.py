@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from netconv.base.version import VERSION
 from netconv.formats.files import blaming
 from netconv.formats.onnx.checking import checked_message
 from netconv.formats.onnx.message import written_opset
@@ -17,9 +18,8 @@ from netconv.formats.writing.authorship import DIGEST_LENGTH, is_onnx_data, is_o
 from netconv.formats.writing.companions import home_of
 from netconv.formats.writing.guard import WriteGuard, files_of_source
 from netconv.formats.writing.replacing import is_null_device, replacing
-from netconv.model.graph import Model
-from netconv.model.types import Array
-from netconv.model.version import VERSION
+from netconv.ir.graph import Model
+from netconv.ir.types import Array
 
 MOST_EMBEDDED_BYTES = 2000 << 20  # a protobuf message ends at 2 GiB
 _PAGE = 1 << 16  # engines map external data that is aligned to this

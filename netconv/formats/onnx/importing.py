@@ -9,21 +9,21 @@ from typing import Literal
 
 import onnx
 
+from netconv.base.errors import NetconvError, UnsupportedError, abridged
 from netconv.formats.files import blaming, sha256_of
 from netconv.formats.onnx.reading import GraphReader
 from netconv.formats.onnx.training_mode import TRAINING_METADATA, to_inference_form
 from netconv.formats.onnx.training_records import training_records
 from netconv.formats.opening import kind_of, open_source, source_files
-from netconv.model.assembly import assemble
-from netconv.model.errors import NetconvError, UnsupportedError, abridged
-from netconv.model.graph import Model
-from netconv.model.inference import infer_types, known_input
-from netconv.model.names import Names
-from netconv.model.operation import split_op
-from netconv.model.opsets.lifting import Lifter
-from netconv.model.records import Source, SourceLayer
-from netconv.model.schemas import FIRST_IR_WITH_DEFAULTS, OLDEST_OPSET, default_opset, schema_of
-from netconv.model.types import TensorType
+from netconv.ir.assembly import assemble
+from netconv.ir.graph import Model
+from netconv.ir.inference import infer_types, known_input
+from netconv.ir.names import Names
+from netconv.ir.operation import split_op
+from netconv.ir.opsets.upgrading import Lifter
+from netconv.ir.records import Source, SourceLayer
+from netconv.ir.schemas import FIRST_IR_WITH_DEFAULTS, OLDEST_OPSET, default_opset, schema_of
+from netconv.ir.types import TensorType
 
 log = logging.getLogger(__name__)
 

@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import onnx
 
-from netconv.model.assembly import capture, released
-from netconv.model.binding import Binder
-from netconv.model.errors import NetconvError
-from netconv.model.graph import Model
-from netconv.model.inference import output_type
-from netconv.model.names import Names
-from netconv.model.operation import Operation, Subgraph
-from netconv.model.opsets.choice import required_opset
-from netconv.model.opsets.downgrading import Downgrader
-from netconv.model.opsets.lifting import upgraded
-from netconv.model.schemas import FIRST_IR_WITH_DEFAULTS, INFERENCE_OPSET, schema_of
-from netconv.model.types import SMALL_TENSOR, STORABLE_TYPES, Array, TensorType
+from netconv.analysis.binding import Binder
+from netconv.base.errors import NetconvError
+from netconv.ir.assembly import capture, released
+from netconv.ir.graph import Model
+from netconv.ir.inference import output_type
+from netconv.ir.names import Names
+from netconv.ir.operation import Operation, Subgraph
+from netconv.ir.opsets.choice import required_opset
+from netconv.ir.opsets.downgrading import Downgrader
+from netconv.ir.opsets.upgrading import upgraded
+from netconv.ir.schemas import FIRST_IR_WITH_DEFAULTS, INFERENCE_OPSET, schema_of
+from netconv.ir.types import SMALL_TENSOR, STORABLE_TYPES, Array, TensorType
 
 _TRIAL_SIZE = 64
 

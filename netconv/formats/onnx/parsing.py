@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
+from netconv.base.errors import NetconvError, gist
 from netconv.formats.files import refuse_pointer
-from netconv.model.errors import NetconvError, gist
-from netconv.model.types import STORABLE_TYPES, Array
+from netconv.ir.types import STORABLE_TYPES, Array
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types

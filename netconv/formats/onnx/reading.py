@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import onnx
 
+from netconv.base.errors import NetconvError, gist
+from netconv.base.limits import check_generated, check_layers, check_nesting
 from netconv.formats.onnx.module_paths import module_paths
 from netconv.formats.onnx.parsing import read_tensor
-from netconv.model.assembly import capture, execution_order
-from netconv.model.errors import NetconvError, gist
-from netconv.model.limits import check_generated, check_layers, check_nesting
-from netconv.model.names import Names
-from netconv.model.operation import Operation, Subgraph, listed_subgraph, nested, op_name, split_op
-from netconv.model.ops.generators import constant_of
-from netconv.model.protos import attributes_of
-from netconv.model.records import SourceLayer
-from netconv.model.schemas import OLDEST_OPSET, attribute_value, default_opset, schema_of
-from netconv.model.types import Array, TensorType
+from netconv.ir.assembly import capture, execution_order
+from netconv.ir.names import Names
+from netconv.ir.operation import Operation, Subgraph, listed_subgraph, nested, op_name, split_op
+from netconv.ir.ops.generators import constant_of
+from netconv.ir.protos import attributes_of
+from netconv.ir.records import SourceLayer
+from netconv.ir.schemas import OLDEST_OPSET, attribute_value, default_opset, schema_of
+from netconv.ir.types import Array, TensorType
 
 
 @dataclass(frozen=True)

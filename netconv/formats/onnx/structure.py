@@ -5,7 +5,7 @@ from functools import cache
 
 import onnx
 
-from netconv.model.limits import check_layers, check_nesting
+from netconv.base.limits import check_layers, check_nesting
 
 
 def _graphs(attribute: onnx.AttributeProto) -> Iterable[onnx.GraphProto]:

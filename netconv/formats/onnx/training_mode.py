@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from netconv.model.operation import Operation, nested
-from netconv.model.types import Array
+from netconv.ir.operation import Operation, nested
+from netconv.ir.types import Array
 
 # The metadata in which a model that is opened for training keeps what its file records about that. Each value is JSON.
 FIXED_WEIGHTS = "netconv.fixed_weights"  # the constants that are not trained

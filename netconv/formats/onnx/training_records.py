@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx
 
+from netconv.base.errors import abridged
 from netconv.formats.onnx.training_mode import COPIES, DETACHED, FIXED_WEIGHTS, PADDING_ROWS, PARAMETERS
-from netconv.model.errors import abridged
-from netconv.model.operation import Operation
-from netconv.model.types import Array
+from netconv.ir.operation import Operation
+from netconv.ir.types import Array
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from netconv.base.errors import NetconvError
 from netconv.formats.files import read_json, sha256_of
 from netconv.formats.writing.companions import recorded_file
-from netconv.model.errors import NetconvError
 
 PRODUCER = "netconv"
 HDF5_MARK = b"written by netconv"

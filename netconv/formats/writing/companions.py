@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from netconv.base.errors import NetconvError
 from netconv.formats.writing.replacing import descriptor_of, is_null_device, is_stream
-from netconv.model.errors import NetconvError
 
 
 def namesake(description: Path, suffix: str) -> Path:

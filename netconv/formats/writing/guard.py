@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from netconv.base.errors import NetconvError
 from netconv.formats.files import blaming, read_json
 from netconv.formats.opening import kind_of, open_source, source_files
 from netconv.formats.writing.authorship import is_ours, recorded_weights
 from netconv.formats.writing.replacing import is_null_device, is_stream
-from netconv.model.errors import NetconvError
 
 
 class WriteGuard:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from netconv.base.temporaries import temporary_file
 from netconv.formats.files import blaming
-from netconv.model.temporaries import temporary_file
 
 _PRIVATE = 0o600
 _MOST_LINKS = 40

@@ -1,0 +1,53 @@
+"""Attention for CPU devices. A tile is the rows whose scores a work-item holds at a time."""
+
+import math
+from collections.abc import Mapping
+
+from netconv.ir.sizes.size import at_each_size, nominal
+from netconv.kernels.attention.attention import attention_refusal, describe_attention
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import Attention
+from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View
+
+_TILE_ROWS = 6
+_JOB_TILES = 4  # share each panel of keys while it is in cache
+_FEW_ROWS = 8  # do not pay for transposing the keys
+
+
+class RowAttention(Variant[Attention]):
+    name = "attention_rows"
+    solves = Attention
+    family = "cpu"
+
+    def refusal(self, problem: Attention, target: Target) -> str | None:
+        return attention_refusal(problem)
+
+    def costs(self, problem: Attention, target: Target) -> Mapping[Tile, float]:
+        rows, heads = nominal(problem.rows), math.prod(map(nominal, problem.k.shape[:-2]))
+        tile = _TILE_ROWS if rows > _FEW_ROWS else 1 if heads < target.cores else ceil_div(rows, ceil_div(rows, 4))
+        return {(tile,): problem.flops / (2 * target.lanes)}
+
+    def launches(self, problem: Attention, target: Target, tile: Tile) -> list[Launch]:
+        call, (tile_rows,) = Call("attention_rows", target), tile
+        axes, copies = describe_attention(call, problem, target, vectors=True)
+        (*heads, keys, depth), width = problem.k.shape, problem.v.shape[-1]
+        vectors, transposes = target.registers // 8, tile_rows == _TILE_ROWS
+        job_tiles, value_vectors = _JOB_TILES if transposes else 1, min(vectors, ceil_div(width, target.lanes))
+        pitch, head_jobs = round_up(keys, vectors * target.lanes), ceil_div(problem.rows, job_tiles * tile_rows)
+        workers, jobs_each = _division(math.prod(heads) * head_jobs, target)
+        # For each row its scores and its query, then the panels of keys and of values.
+        floats = job_tiles * tile_rows * (pitch + round_up(depth, target.lanes))
+        floats += transposes * pitch * (round_up(depth, target.lanes) + round_up(width, value_vectors * target.lanes))
+        call.tensor("scratch", View.empty((workers, floats)), ["worker"], written=True)
+        call.fix(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, JOB_TILES=job_tiles, VALUE_VECTORS=value_vectors)
+        call.give(PITCH=pitch, HEAD_JOBS=head_jobs, JOBS_EACH=jobs_each)
+        return [*copies, call.launch(workers, heads=axes, transposes=transposes)]
+
+
+@at_each_size
+def _division(jobs: int, target: Target) -> tuple[int, int]:
+    """The work-items, and the jobs of each."""
+    jobs_each = ceil_div(jobs, target.workers(jobs))
+    return ceil_div(jobs, jobs_each), jobs_each

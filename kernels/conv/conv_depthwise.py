@@ -1,0 +1,77 @@
+"""Depthwise convolution: vectors run along the channels. A tile is the pixels of a line that share their loads."""
+
+import math
+from collections.abc import Mapping
+
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import Conv
+from netconv.kernels.core.sliding import describe_window, launch_by_lines, packing_refusal
+from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.elementwise.elementwise import with_unit_stride
+from netconv.kernels.gemm.operands import in_floats, inexact_refusal
+from netconv.kernels.gemm.packing import packed
+
+_TILE_PIXELS = (7, 4)
+_GPU_TILE_PIXELS = (4, 2, 1)
+_WIDEST_SPAN = 96  # the inputs that a tile reads in one line are unrolled
+
+
+class DepthwiseConv(Variant[Conv]):
+    name = "conv_depthwise"
+    solves = Conv
+
+    def refusal(self, problem: Conv, target: Target) -> str | None:
+        if not problem.groups == problem.w.shape[0] == problem.x.shape[-1]:
+            return "it takes one filter for each channel"
+        window = problem.window
+        if max(_TILE_PIXELS) * window.strides[-1] + (window.size[-1] - 1) * window.dilations[-1] > _WIDEST_SPAN:
+            return "its window is too wide"
+        return packing_refusal(problem) or inexact_refusal(problem)
+
+    def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
+        if target.family == "gpu":
+            tiles = (2,) if target.sizes_vary else _GPU_TILE_PIXELS
+            return {(pixels,): _gpu_cycles(problem, target, pixels) for pixels in tiles}
+        steps = problem.pixels * ceil_div(problem.groups, target.lanes) * math.prod(problem.window.size)
+        width = math.prod(_TILE_PIXELS) if target.sizes_vary else problem.output.shape[3]
+        return {(pixels,): steps * ceil_div(width, pixels) * (pixels + 2) / width / 2 for pixels in _TILE_PIXELS}
+
+    def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
+        call = Call("conv_depthwise", target)
+        copies = describe_depthwise(call, in_floats(call, problem), target, tile[0])
+        call.output(problem.output)
+        return [*copies, launch_by_lines(call, target, problem, tile[0])]
+
+
+def _gpu_cycles(problem: Conv, target: Target, pixels: int) -> float:
+    *lines, width, channels = problem.output.shape
+    items = math.prod(lines) * ceil_div(width, pixels) * ceil_div(channels, target.lanes)
+    *tap_lines, taps = problem.window.size
+    loads = (pixels - 1) * problem.window.strides[-1] + 2 * taps
+    instructions = 60 + math.prod(tap_lines) * (8 * loads + target.lanes * pixels * taps)
+    moved = sum(view.size * view.dtype.itemsize for view in (problem.x, problem.output.view))
+    return target.gpu_cycles(items, instructions, math.prod(tap_lines), moved)
+
+
+def describe_depthwise(call: Call, problem: Conv, target: Target, pixels: int) -> list[Launch]:
+    """What depthwise_tile.cl needs. Returns the launches that must come first."""
+    x, copies = with_unit_stride(problem.x, target)
+    call.tensor("x", x, "ndhw")
+    return copies + describe_filters(call, problem, target, pixels)
+
+
+def describe_filters(call: Call, problem: Conv, target: Target, pixels: int) -> list[Launch]:
+    if target.family == "cpu":  # a work-item reads all taps of a vector in order
+        panel = target.lanes
+        call.fix(FILTER_CHANNEL=math.prod(problem.window.size), FILTER_TAP=panel)
+    else:  # neighbouring work-items read one tap of neighbouring vectors
+        panel = round_up(problem.groups, target.lanes)
+        call.fix(FILTER_CHANNEL=1)
+        call.give(FILTER_TAP=panel)
+    filters, packing = packed(problem.w.unsqueeze(0), panel, target)
+    call.tensor("filters", filters, "")
+    call.width(problem.groups, is_static=True, prefix="INNER_")
+    describe_window(call, problem)
+    call.fix(TILE_PIXELS=pixels)
+    return packing

@@ -1,0 +1,56 @@
+"""Dense and grouped convolution for CPU devices, by register tiles."""
+
+import math
+from collections.abc import Mapping
+
+from netconv.kernels.core.launch import Launch
+from netconv.kernels.core.problems import Conv, IntegerConv
+from netconv.kernels.core.sliding import describe_window, packing_refusal
+from netconv.kernels.core.target import Target
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.gemm.microkernel import divide_tiles, fill_lanes, packing_cycles, tile_costs, with_weight_traffic
+from netconv.kernels.gemm.operands import operands_of
+from netconv.kernels.gemm.packing import packed
+
+# Finding a tap's pixels takes about as long as this many steps of the inner loop.
+_TAP_OVERHEAD = 2
+_UNROLLED_WORDS = 8
+
+
+class DirectConv(Variant[Conv]):
+    name = "conv_direct"
+    solves = Conv
+    family = "cpu"
+
+    def refusal(self, problem: Conv, target: Target) -> str | None:
+        return packing_refusal(problem)
+
+    def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
+        problem, operands = fill_lanes(problem, target), operands_of(problem, target)
+        depth = math.prod(problem.window.size) * (operands.steps(problem.w.shape[-1]) + _TAP_OVERHEAD)
+        costs = tile_costs(problem.pixels, depth, problem.w.shape[0] // problem.groups, target, problem.groups)
+        return {
+            tile: with_weight_traffic(cycles, operands.words_in(problem.w.size))
+            + packing_cycles(problem.w, problem.w.size)
+            for tile, cycles in costs.items()
+        }
+
+    def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
+        given, problem = problem, fill_lanes(problem, target)
+        groups, inputs = problem.groups, problem.w.shape[-1]
+        outputs = problem.w.shape[0] // groups
+        operands, panel = operands_of(problem, target), tile[1] * target.lanes
+        call, words = operands.call("conv_direct"), operands.words_in(inputs)
+        copies = operands.inputs(call, "x", problem.x.split(-1, groups, inputs), [*"ndhw", "group"])
+        copies += operands.padding(call, inputs)
+        w, packing = packed(operands.weights(call, problem.w.split(0, groups, outputs), panel), panel, target)
+        call.tensor("w", w, "")
+        if problem is not given and not isinstance(problem, IntegerConv):
+            call.report_mixing()
+        call.output(problem.output.map(lambda view: view.reshape((*view.shape[:-1], groups, outputs))))
+        call.width(outputs, is_static=True)
+        describe_window(call, problem)
+        (call.fix if words <= _UNROLLED_WORDS else call.give)(GROUP_INPUTS=words)
+        call.give(GROUP_BLOCKS=w.shape[1])
+        sizes = divide_tiles(call, target, tile, problem.pixels, w.shape[2], groups * w.shape[1])
+        return [*copies, *packing, call.launch(*sizes)]

@@ -1,0 +1,150 @@
+"""A pointwise convolution and the depthwise one after it, in one kernel for CPU devices.
+
+With a second pointwise convolution, that is the whole inverted-residual block. A tile is the first one's rows and
+vectors, the depthwise pixels, and then the second one's rows and vectors.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from netconv.ir.sizes.size import at_each_size
+from netconv.ir.types import FLOAT32
+from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_filters
+from netconv.kernels.conv.projection import as_rows, chunked_costs, describe_projection, pointwise_refusal, rows_of
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.pairs import ConvConv, ConvConvConv
+from netconv.kernels.core.problems import Conv
+from netconv.kernels.core.sliding import is_planar
+from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View
+from netconv.kernels.elementwise.elementwise import with_unit_stride
+from netconv.kernels.gemm.packing import packed
+
+_CHUNK_PIXELS = 168
+_SMALL_IMAGE = 256  # pixels, which are one chunk
+
+
+class _Division(NamedTuple):
+    lines_each: int
+    chunk_lines: int
+    panels_each: int
+    rings: int  # of each work-item: one for each panel, if lines carry over from chunk to chunk
+
+
+class ExpandedConv(Variant[ConvConv]):
+    name = "conv_expanded"
+    solves = ConvConv
+    family = "cpu"
+
+    def refusal(self, problem: ConvConv, target: Target) -> str | None:
+        return _refusal(problem.first, problem.second, target)
+
+    def costs(self, problem: ConvConv, target: Target) -> Mapping[Tile, float]:
+        return _costs(problem.first, problem.second, target, projects=False)
+
+    def launches(self, problem: ConvConv, target: Target, tile: Tile) -> list[Launch]:
+        return _launches(problem.first, problem.second, None, target, tile)
+
+
+class InvertedResidual(Variant[ConvConvConv]):
+    name = "conv_inverted"
+    solves = ConvConvConv
+    family = "cpu"
+
+    def refusal(self, problem: ConvConvConv, target: Target) -> str | None:
+        return _refusal(problem.first, problem.second.first, target) or pointwise_refusal(problem.second.second, target)
+
+    def costs(self, problem: ConvConvConv, target: Target) -> Mapping[Tile, float]:
+        depthwise, projection = problem.second.first, problem.second.second
+        division = _division(depthwise, target, target.lanes, projects=True)
+        firsts = _costs(problem.first, depthwise, target, projects=True)
+        seconds = chunked_costs(projection, target, division.chunk_lines * depthwise.output.shape[3])
+        first, second = (min(costs, key=costs.__getitem__) for costs in (firsts, seconds))
+        idle = _idle(depthwise, division, target)
+        tiles = [*((tile, second) for tile in firsts), *((first, tile) for tile in seconds)]
+        return {(*one, *other): firsts[one] + idle * seconds[other] for one, other in tiles}
+
+    def launches(self, problem: ConvConvConv, target: Target, tile: Tile) -> list[Launch]:
+        return _launches(problem.first, problem.second.first, problem.second.second, target, tile)
+
+
+def _refusal(expansion: Conv, depthwise: Conv, target: Target) -> str | None:
+    if refusal := pointwise_refusal(expansion, target) or DepthwiseConv().refusal(depthwise, target):
+        return refusal
+    if not is_planar(depthwise) or min(*depthwise.window.pads_before, *depthwise.window.pads_after) < 0:
+        return "it takes whole images"
+    is_even = expansion.x.strides[-1] != 1 or as_rows(expansion.x, expansion)
+    return None if is_even else "it needs the input's pixels evenly spaced"
+
+
+def _costs(expansion: Conv, depthwise: Conv, target: Target, *, projects: bool) -> dict[Tile, float]:
+    division = _division(depthwise, target, target.lanes, projects=projects)
+    (pixels,), filtering = min(DepthwiseConv().costs(depthwise, target).items(), key=lambda item: item[1])
+    height, stride = depthwise.output.shape[2], depthwise.window.strides[1]
+    # Where a work-item starts inside an image, it expands some of its neighbour's lines again.
+    shared = max(depthwise.window.span(1, 1) - stride, 0) / 2 * bool(division.lines_each % height)
+    repeats, idle = 1 + shared / (division.lines_each * stride), _idle(depthwise, division, target)
+    products = chunked_costs(expansion, target, division.chunk_lines * stride * depthwise.x.shape[3])
+    return {(*tile, pixels): idle * (repeats * cycles + filtering) for tile, cycles in products.items()}
+
+
+def _idle(depthwise: Conv, division: _Division, target: Target) -> float:
+    """How many times as long it takes as if all cores had equal shares."""
+    lines, panels = math.prod(depthwise.output.shape[:3]), ceil_div(depthwise.groups, target.lanes)
+    workers = ceil_div(lines, division.lines_each) * ceil_div(panels, division.panels_each)
+    return round_up(workers, target.cores) * division.lines_each * division.panels_each / (lines * panels)
+
+
+def _division(depthwise: Conv, target: Target, panel: int, *, projects: bool) -> _Division:
+    batch, _, height, width, channels = depthwise.output.shape
+    return _Division(*_divide(batch, height, width, ceil_div(channels, panel), target, projects))
+
+
+@at_each_size
+def _divide(batch: int, height: int, width: int, panels: int, target: Target, projects: bool) -> tuple[int, ...]:
+    """By lines. Small images go by panels instead, unless a projection needs all channels of a pixel."""
+    is_small = height * width <= _SMALL_IMAGE
+    chunk_lines = height if is_small else ceil_div(_CHUNK_PIXELS, width)
+    if is_small and not projects:
+        parts = target.workers(panels)
+        return ceil_div(batch * height, ceil_div(target.cores, panels)), height, ceil_div(panels, parts), 1
+    lines_each = ceil_div(batch * height, target.cores)
+    chunk_lines = min(chunk_lines, lines_each)
+    return lines_each, chunk_lines, panels, 1 if chunk_lines >= min(lines_each, height) else panels
+
+
+def _launches(expansion: Conv, depthwise: Conv, projection: Conv | None, target: Target, tile: Tile) -> list[Launch]:
+    rows, vectors, pixels = tile[:3]
+    (batch, _, height, width, channels), panel, window = (
+        depthwise.output.shape,
+        vectors * target.lanes,
+        depthwise.window,
+    )
+    division = _division(depthwise, target, panel, projects=projection is not None)
+    workers = ceil_div(batch * height, division.lines_each), ceil_div(ceil_div(channels, panel), division.panels_each)
+    ring_lines, pitch = (
+        window.span(1, division.chunk_lines),
+        window.span(2, round_up(width, pixels)) + window.strides[2],
+    )
+    x, before = with_unit_stride(expansion.x, target, FLOAT32)
+    w, packing = packed(expansion.w.unsqueeze(0), panel, target)
+    call = Call("conv_expanded", target)
+    call.tensor("x", rows_of(x, expansion), ["pixel"])
+    call.tensor("w", w, "")
+    rings = View.empty((*workers, division.rings, ring_lines, pitch, panel))
+    call.tensor("rings", rings, ["lines", "panels"], written=True)
+    call.inner_output(expansion.output.map(lambda view: rows_of(view, expansion)), "EXPANDED")
+    call.width(channels, is_static=True, prefix="EXPANDED_")
+    before += packing + describe_filters(call, depthwise, target, pixels)
+    if projection:
+        call.inner_output(depthwise.output)
+        before += describe_projection(call, projection, target, tile[3:], workers[0], division.chunk_lines * width)
+    else:
+        call.output(depthwise.output)
+        call.width(channels, is_static=True)
+    call.fix(TILE_ROWS=rows, TILE_VECTORS=vectors)
+    call.give(INPUTS=x.shape[-1], PANELS=w.shape[1], PANELS_EACH=division.panels_each, RINGS=division.rings)
+    call.give(LINES_EACH=division.lines_each, CHUNK_LINES=division.chunk_lines, RING_LINES=ring_lines, PITCH=pitch)
+    return [*before, call.launch(*workers, projects=projection is not None)]

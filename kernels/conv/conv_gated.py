@@ -1,0 +1,53 @@
+"""A pointwise convolution that gates its input as it reads it, for CPU devices. A tile is its rows and vectors."""
+
+import math
+from collections.abc import Mapping
+
+from netconv.ir.sizes.size import at_each_size
+from netconv.ir.types import Shape
+from netconv.kernels.conv.projection import chunked_costs, describe_projection, pointwise_refusal
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.pairs import GatedConv
+from netconv.kernels.core.target import Target, ceil_div
+from netconv.kernels.core.variant import Tile, Variant
+
+_CHUNK_PIXELS = 60
+
+
+class GatedPointwiseConv(Variant[GatedConv]):
+    name = "conv_gated"
+    solves = GatedConv
+    family = "cpu"
+
+    def refusal(self, problem: GatedConv, target: Target) -> str | None:
+        gating = problem.first.output
+        if not gating.suits_vectors or not all(view.try_reshape(_by_image(problem)) for view in gating.views):
+            return "it needs floating-point inputs whose pixels are evenly spaced"
+        return pointwise_refusal(problem.second, target)
+
+    def costs(self, problem: GatedConv, target: Target) -> Mapping[Tile, float]:
+        conv = problem.second
+        workers, _, chunk = _division(conv.pixels, target)
+        idle, gating = target.cores / min(workers, target.cores), conv.x.size / target.lanes
+        return {tile: idle * (gating + cycles) for tile, cycles in chunked_costs(conv, target, chunk).items()}
+
+    def launches(self, problem: GatedConv, target: Target, tile: Tile) -> list[Launch]:
+        call, shape = Call("conv_gated", target), _by_image(problem)
+        workers, pixels_each, chunk = _division(problem.second.pixels, target)
+        call.inner_output(problem.first.output.map(lambda view: view.reshape(shape)))
+        call.width(shape[-1], is_static=True, prefix="INNER_")
+        packing = describe_projection(call, problem.second, target, tile, workers, chunk)
+        call.give(PIXELS=problem.second.pixels, IMAGE_PIXELS=shape[1], PIXELS_EACH=pixels_each, CHUNK=chunk)
+        return [*packing, call.launch(workers)]
+
+
+def _by_image(problem: GatedConv) -> Shape:
+    batch, *image, channels = problem.second.x.shape
+    return batch, math.prod(image), channels
+
+
+@at_each_size
+def _division(pixels: int, target: Target) -> tuple[int, int, int]:
+    """How many work-items, the pixels of each, and the pixels in a chunk."""
+    pixels_each = max(1, ceil_div(pixels, target.workers(ceil_div(pixels, _CHUNK_PIXELS))))
+    return ceil_div(pixels, pixels_each), pixels_each, min(pixels_each, _CHUNK_PIXELS)

@@ -1,0 +1,26 @@
+"""The convolution that takes anything."""
+
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import Conv
+from netconv.kernels.core.sliding import describe_window
+from netconv.kernels.core.target import Target
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.gemm.operands import describe_plain_sums
+
+
+class PlainConv(Variant[Conv]):
+    name = "conv_plain"
+    solves = Conv
+    takes_float64 = True
+    is_fallback = True
+
+    def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
+        channels = problem.w.shape[0]
+        call = Call("conv_plain", target, lanes=1)
+        describe_plain_sums(call, problem, problem.x.dtype)
+        call.tensor("x", problem.x, "ndhwc")
+        call.tensor("w", problem.w, "odhwc")
+        call.output(problem.output)
+        describe_window(call, problem)
+        call.give(CHANNELS=channels, GROUP_OUTPUTS=channels // problem.groups, GROUP_INPUTS=problem.w.shape[-1])
+        return [call.launch(channels, problem.pixels)]

@@ -1,0 +1,63 @@
+"""A network's first convolution, for CPU devices. With so few channels, `conv_direct` would mostly find its taps."""
+
+import math
+from collections.abc import Mapping
+
+from netconv.ir.types import FLOAT32, INT32, UINT8
+from netconv.kernels.core.launch import Launch
+from netconv.kernels.core.problems import Conv
+from netconv.kernels.core.sliding import describe_window, is_planar, packing_refusal
+from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View
+from netconv.kernels.gemm.microkernel import tile_costs
+from netconv.kernels.gemm.operands import Floats, Words, in_floats, inexact_refusal, operands_of
+from netconv.kernels.gemm.packing import packed
+
+_MOST_INPUTS = 4
+_MOST_PIXELS = 14
+
+
+class StemConv(Variant[Conv]):
+    name = "conv_stem"
+    solves = Conv
+    family = "cpu"
+
+    def refusal(self, problem: Conv, target: Target) -> str | None:
+        if problem.groups > 1 or problem.x.shape[-1] > _MOST_INPUTS or not is_planar(problem):
+            return f"it takes images of up to {_MOST_INPUTS} channels, without groups"
+        return packing_refusal(problem) or inexact_refusal(problem)
+
+    def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
+        batch, _, height, width, channels = problem.output.shape
+        steps = math.prod(problem.window.size) * _operands(problem, target).steps(problem.x.shape[-1])
+        return tile_costs(width, steps, channels, target, batch * height, _MOST_PIXELS)
+
+    def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
+        batch, _, height, width, channels = problem.output.shape
+        x, window, lines = problem.x.at(1, 0), problem.window, batch * height
+        reach, pitch = window.span(1, 1), round_up(window.span(2, round_up(width, tile[0])), target.lanes)
+        lines_each = target.share(lines, width * channels)
+        workers = ceil_div(lines, lines_each)
+        operands, panel = _operands(problem, target), tile[1] * target.lanes
+        call = operands.call("conv_stem")
+        w = operands.weights(
+            call, (problem if isinstance(operands, Words) else in_floats(call, problem)).w.unsqueeze(0), panel
+        )
+        ring = View.empty((workers, reach, w.shape[-1], pitch), INT32 if isinstance(operands, Words) else FLOAT32)
+        call.tensor("x", x, "nhwc")
+        call.tensor("ring", ring, ["worker"], written=True)
+        w, packing = packed(w.move(-1, 2), panel, target)
+        call.tensor("w", w, "")
+        call.output(problem.output)
+        call.width(channels, is_static=True)
+        describe_window(call, problem)
+        call.fix(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], INPUTS=ring.shape[2], CHANNELS=x.shape[-1])
+        call.give(LINES_EACH=lines_each, PITCH=pitch)
+        return [*packing, call.launch(workers)]
+
+
+def _operands(problem: Conv, target: Target) -> Floats:
+    """Integers pay only where one word holds a whole pixel."""
+    operands = operands_of(problem, target)
+    return operands if isinstance(operands, Words) and operands.dtype == UINT8 else Floats(target)

@@ -1,0 +1,147 @@
+"""Winograd's convolution for CPU devices, alone or with a 2x2 pool.
+
+A tile here is the outputs along one side of a patch, then the rows and vectors of the register tile.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from netconv.ir.sizes.size import at_each_size
+from netconv.ir.types import FLOAT32, INT32
+from netconv.ir.windows import Window
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.pairs import ConvPool
+from netconv.kernels.core.problems import Conv, IntegerConv
+from netconv.kernels.core.sliding import float_refusal, zeros
+from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View
+from netconv.kernels.core.winograd import Patches, winograd_refusal
+from netconv.kernels.elementwise.elementwise import with_unit_stride
+from netconv.kernels.gemm.microkernel import fill_lanes, packing_cycles, tile_costs, with_weight_traffic
+from netconv.kernels.gemm.operands import Floats, Words, shorts
+from netconv.kernels.gemm.packing import packed, winograd_weights
+
+_TRANSFORM_CYCLES = {4: 4, 5: 4, 6: 4, 7: 5.5}  # by a patch's side, for each vector that a transform reads
+_CACHED_WEIGHT_BYTES = 640 * 1024
+_CACHE_LINE = 16  # floats
+
+
+class WinogradConv(Variant[Conv]):
+    name = "conv_winograd"
+    solves = Conv
+    family = "cpu"
+    mixes_pixels = True
+
+    def refusal(self, problem: Conv, target: Target) -> str | None:
+        if refusal := winograd_refusal(problem, target):
+            return refusal
+        problem = fill_lanes(problem, target)
+        if problem.groups > 1 and problem.w.shape[0] // problem.groups % target.lanes:
+            return "its groups must fill whole vectors"
+        if problem.groups > 1 and isinstance(problem, IntegerConv) and problem.w.shape[-1] % 2:
+            return "its groups must fill whole words"
+        return None
+
+    def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
+        problem = fill_lanes(problem, target)
+        columns, inputs, channels = problem.w.shape[0] // problem.groups, problem.x.shape[-1], problem.w.shape[0]
+        costs: dict[Tile, float] = {}
+        operands = _operands(problem, target)
+        for patches in Patches.choices(problem, target):
+            vectors_moved = ceil_div(inputs, target.lanes) + ceil_div(channels, target.lanes)
+            transforms = _TRANSFORM_CYCLES[patches.side] * patches.count * patches.positions * vectors_moved
+            transforms += packing_cycles(problem.w, problem.w.size + patches.weight_count)
+            steps, stored = operands.steps(problem.w.shape[-1]), operands.words_in(patches.weight_count)
+            products = tile_costs(patches.count, steps, columns, target, patches.positions * problem.groups)
+            for (rows, vectors), cycles in products.items():
+                if problem.groups == 1 or columns % (vectors * target.lanes) == 0:
+                    costs[patches.outputs, rows, vectors] = transforms + with_weight_traffic(cycles, stored)
+        return costs
+
+    def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
+        call = _operands(problem, target).call("conv_winograd")
+        call.output(problem.output)
+        return _launches(call, problem, target, tile)
+
+
+class PooledWinogradConv(Variant[ConvPool]):
+    name = "conv_winograd_pool"
+    solves = ConvPool
+    family = "cpu"
+    mixes_pixels = True
+
+    def refusal(self, problem: ConvPool, target: Target) -> str | None:
+        pool = problem.second
+        halves = pool.output.shape[2:4] == tuple(extent // 2 for extent in pool.x.shape[2:4])
+        is_2x2 = pool.window == Window((2, 2), (2, 2), (1, 1), (0, 0), (0, 0)).with_rank(3)
+        if not (halves and is_2x2 and pool.kind in ("max", "average", "average_with_padding")):
+            return "it takes whole 2x2 windows at stride 2"
+        return float_refusal(pool.x, pool.output) or WinogradConv().refusal(problem.first, target)
+
+    def costs(self, problem: ConvPool, target: Target) -> Mapping[Tile, float]:
+        return {tile: cost for tile, cost in WinogradConv().costs(problem.first, target).items() if tile[0] % 2 == 0}
+
+    def launches(self, problem: ConvPool, target: Target, tile: Tile) -> list[Launch]:
+        call = Call("conv_winograd", target)
+        call.output(problem.output)
+        call.inner_output(problem.first.output)
+        call.width(problem.output.shape[-1], is_static=True, prefix="INNER_")
+        return _launches(call, problem.first, target, tile, kind=problem.second.kind)
+
+
+def _operands(problem: Conv, target: Target) -> Floats:
+    return shorts(problem, target) if isinstance(problem, IntegerConv) else Floats(target)
+
+
+def _division(patches: Patches, target: Target, rows: int, blocks: int) -> tuple[int, int]:
+    """Patches in a chunk, and work-items. Weights that do not stay in cache need long chunks to pay."""
+    is_cached = 4 * _operands(patches.problem, target).words_in(patches.weight_count) <= _CACHED_WEIGHT_BYTES
+    longest = 12 if is_cached else 28 if patches.problem.x.shape[-1] <= 128 else 56
+    return _divide_patches(patches.count, longest, rows, blocks, target)
+
+
+@at_each_size
+def _divide_patches(count: int, longest: int, rows: int, blocks: int, target: Target) -> tuple[int, int]:
+    chunks = ceil_div(count, longest)
+    if chunks * blocks % target.cores and count > 2 * rows:
+        chunks = round_up(chunks, target.cores)
+    chunk = round_up(ceil_div(count, chunks), rows)
+    chunks = ceil_div(count, chunk)
+    return chunk, min(target.workers(chunks), chunks * blocks)
+
+
+def _launches(call: Call, problem: Conv, target: Target, tile: Tile, **context: Any) -> list[Launch]:
+    problem = fill_lanes(problem, target)
+    outputs, rows, vectors = tile
+    patches, panel = Patches(problem, outputs), vectors * target.lanes
+    x, copies = with_unit_stride(problem.x, target)
+    operands, by_group = _operands(problem, target), (problem.groups, problem.w.shape[0] // problem.groups)
+    if isinstance(operands, Words):
+        operands.totals(call, problem.w.split(0, *by_group), panel)
+        w, _ = packed(operands.in_words(patches.whole_weights().split(0, *by_group)), panel, target)
+        padding, before = operands.filled(x.shape[-1], x.dtype)
+    else:
+        w, before = winograd_weights(patches, panel, target)
+        padding = zeros(x.shape[-1], x.dtype)
+        call.report_mixing()
+    blocks = w.shape[0] * w.shape[1]
+    chunk, workers = _division(patches, target, rows, blocks)
+    jobs, pitch = ceil_div(patches.count, chunk) * blocks, operands.words_in(round_up(x.shape[-1], target.lanes))
+    call.tensor("x", x, "ndhw")
+    call.tensor("w", w, "")
+    call.tensor("zeros", padding, "")
+    for name, width in (("inputs", pitch), ("sums", panel)):
+        # One line more, or the positions of a patch would all fall in one set of the cache.
+        scratch = View.empty(
+            (workers, patches.positions, chunk * width + _CACHE_LINE), INT32 if isinstance(operands, Words) else FLOAT32
+        )
+        call.tensor(name, scratch, ["worker", "position"], written=True)
+    call.width(problem.w.shape[0], is_static=True)
+    call.width(x.shape[-1], is_static=True, prefix="INPUT_")
+    patches.describe(call)
+    call.fix(TILE_ROWS=rows, TILE_VECTORS=vectors)
+    call.give(CHUNK=chunk, INPUT_PITCH=pitch, BLOCKS=blocks, GROUP_BLOCKS=w.shape[1])
+    call.give(GROUP_INPUTS=operands.words_in(problem.w.shape[-1]))
+    call.give(JOBS=jobs, JOBS_EACH=ceil_div(jobs, workers))
+    return [*copies, *before, call.launch(workers, **context)]

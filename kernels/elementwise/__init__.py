@@ -1,0 +1,1 @@
+"""Elementwise work, copies and transposes."""

@@ -1,0 +1,1 @@
+"""Matrix products, and the register tiles that convolutions share with them."""

@@ -1,0 +1,24 @@
+"""The matrix product that takes anything, integers too."""
+
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import MatMul
+from netconv.kernels.core.target import Target
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.gemm.operands import describe_plain_sums
+
+
+class PlainGemm(Variant[MatMul]):
+    name = "gemm_plain"
+    solves = MatMul
+    takes_float64 = True
+    is_fallback = True
+
+    def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
+        outer, inner, rows, columns = problem.output.shape
+        call = Call("gemm_plain", target, lanes=1)
+        describe_plain_sums(call, problem, problem.a.dtype)
+        call.tensor("a", problem.a, ["outer", "inner", "row", "k"])
+        call.tensor("b", problem.b, ["outer", "inner", "k", "column"])
+        call.output(problem.output)
+        call.give(ROWS=rows, COLUMNS=columns, DEPTH=problem.a.shape[-1], INNER=inner, BATCHES=outer * inner)
+        return [call.launch(columns, rows, outer * inner)]

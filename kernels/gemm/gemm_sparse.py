@@ -1,0 +1,67 @@
+"""A dense layer on one row, for CPU devices. Memory sets its pace, so it reads no weights for the zeros of a ReLU.
+
+A tile is the columns of a panel. They are many, since memory delivers more than it is asked for.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from netconv.ir.sizes.size import found_equal
+from netconv.ir.types import FLOAT32, INT32, UINT8, Array
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import MatMul
+from netconv.kernels.core.sliding import float_refusal
+from netconv.kernels.core.target import Target, ceil_div
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View
+from netconv.kernels.elementwise.elementwise import with_unit_stride
+from netconv.kernels.gemm.microkernel import with_weight_traffic
+from netconv.kernels.gemm.packing import packed
+
+_PANELS = (128, 256, 512, 1024)
+_OVERREAD = 64  # floats that memory delivers past the end of a row
+
+
+class SparseGemm(Variant[MatMul]):
+    name = "gemm_sparse"
+    solves = MatMul
+    family = "cpu"
+
+    def refusal(self, problem: MatMul, target: Target) -> str | None:
+        if problem.density == 1 or not found_equal(math.prod(problem.output.shape[:-1]), 1):
+            return "it takes one row, in which a ReLU has left zeros"
+        if not problem.has_weights or not problem.b.size or target.sizes_vary:
+            return "it takes constant weights, which no other size has packed in another way"
+        return float_refusal(problem.a, problem.output)
+
+    def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
+        depth, columns = problem.b.shape[-2:]
+        each = {panel: ceil_div(ceil_div(columns, panel), target.cores) * (panel + _OVERREAD) for panel in _PANELS}
+        read = {panel: round(depth * problem.density) * target.cores * width for panel, width in each.items()}
+        return {(panel,): with_weight_traffic(count / target.lanes, count) for panel, count in read.items()}
+
+    def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
+        (panel,), b = tile, problem.b.at(0, 0).at(0, 0)
+        depth, columns = b.shape
+        a, copies = with_unit_stride(problem.a, target, FLOAT32)
+        w, _ = packed(b.move(-1, 0).unsqueeze(0), panel, target)
+        panels_each = ceil_div(w.shape[1], 2 * target.cores)
+        workers = ceil_div(w.shape[1], panels_each)
+        call = Call("gemm_sparse", target)
+        call.tensor("a", a, "")
+        call.tensor("w", w, "")
+        call.tensor("unskippable", b.derive("not finite", (depth,), _are_not_finite, UINT8), "")
+        call.tensor("listed", View.empty((workers, depth), INT32), ["worker"], written=True)
+        call.output(problem.output)
+        call.width(columns, is_static=True)
+        call.fix(PANEL=panel)
+        call.give(DEPTH=depth, PANELS=w.shape[1], PANELS_EACH=panels_each)
+        return [*copies, call.launch(workers)]
+
+
+def _are_not_finite(rows: Array) -> Array:
+    """Zero times such a weight must still give NaN. A sum that overflows only costs a row's reading."""
+    with np.errstate(all="ignore"):
+        return np.asarray(~np.isfinite(rows.sum(1)))

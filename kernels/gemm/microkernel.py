@@ -1,0 +1,96 @@
+"""What the CPU family's convolution and GEMM share: tile shapes, their cost, and their division among work-items.
+
+A tile is `rows` pixels by `vectors` of output channels, held in registers. Each step broadcasts
+one input of each row and multiplies it by the next weight vectors.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from netconv.ir.sizes.size import at_each_size
+from netconv.ir.types import Array
+from netconv.kernels.core.launch import Call
+from netconv.kernels.core.problems import Conv, IntegerConv
+from netconv.kernels.core.target import Target, ceil_div
+from netconv.kernels.core.variant import Tile
+from netconv.kernels.core.view import View
+
+# Each row keeps a pointer in a scalar register, and x86 has few.
+_MOST_ROWS = 8
+_MOST_VECTORS = 4
+NOMINAL_ROWS = 840  # divisible by every tile height
+_CACHED_WEIGHT_BYTES = 256 * 1024
+_FETCHING_TILES = 4  # fewer leave no time to fetch the next block of weights, so then one block meets many rows
+_MEMORY_BYTES_PER_CYCLE = 4.5  # for each core
+
+
+def tile_costs(
+    rows: int, depth: int, columns: int, target: Target, repeats: int = 1, most_rows: int = _MOST_ROWS
+) -> dict[Tile, float]:
+    """Cycles for `repeats` products of [rows, depth] by [depth, columns], with each tile that fits."""
+    shaping_rows = NOMINAL_ROWS if target.sizes_vary and rows > 1 else rows
+    costs: dict[Tile, float] = {}
+    for vectors in range(1, _MOST_VECTORS + 1):
+        for height in range(1, most_rows + 1):
+            if (height + 1) * vectors + 1 <= target.registers:
+                # Two multiply-adds or two loads a cycle, each multiply-add taking four; loads never come quite free.
+                step = max(height * vectors / 2, (height + vectors) / 2, 4) + (height + 2 * vectors) / 8
+                step *= 1.03 if (height + 1) * vectors + 1 == target.registers else 1  # then its store spills
+                tiles = ceil_div(shaping_rows, height) * ceil_div(columns, vectors * target.lanes)
+                costs[height, vectors] = repeats * tiles * (depth * step + height * vectors) * rows / shaping_rows
+    return costs
+
+
+def with_weight_traffic(cycles: float, weights: int) -> float:
+    """Weights come from memory on every run. Fetching them partly overlaps with computing."""
+    fetching = 4 * weights / _MEMORY_BYTES_PER_CYCLE
+    return max(cycles, fetching) + min(cycles, fetching) / 2
+
+
+def packing_cycles(weights: View, stored: int) -> float:
+    """Weights that change are packed in each run, which stores so many values."""
+    return 0 if weights.is_constant else 4 * stored / _MEMORY_BYTES_PER_CYCLE
+
+
+def fill_lanes(problem: Conv, target: Target) -> Conv:
+    """Joins groups that are narrower than a vector, with zero weights between them. A NaN would cross those."""
+    outputs, inputs = problem.w.shape[0] // problem.groups, problem.w.shape[-1]
+    joined = math.gcd(problem.groups, max(1, target.lanes // outputs))
+    is_kept_apart = target.isolates and not isinstance(problem, IntegerConv)
+    if joined == 1 or inputs == 1 or not problem.w.is_constant or is_kept_apart:
+        return problem
+
+    def spread(values: Array) -> Array:
+        wide = np.zeros((*values.shape[:-1], joined, inputs), values.dtype)
+        channels = np.arange(len(values))
+        wide[channels, ..., channels // outputs % joined, :] = values
+        return wide.reshape(*values.shape[:-1], joined * inputs)
+
+    w = problem.w.derive(("joined", outputs, joined), (*problem.w.shape[:-1], joined * inputs), spread, problem.w.dtype)
+    return replace(problem, w=w, groups=problem.groups // joined)
+
+
+def divide_tiles(
+    call: Call, target: Target, tile: Tile, rows: int, depth: int, blocks: int, batches: int = 1
+) -> tuple[int, int]:
+    """Gives each work-item a range of rows and of channel blocks. Returns the global size."""
+    rows_each, blocks_each = _division(target, tile, rows, depth, blocks, batches)
+    call.fix(TILE_ROWS=tile[0], TILE_VECTORS=tile[1])
+    call.give(ROWS=rows, ROWS_EACH=rows_each, BLOCKS=blocks, BLOCKS_EACH=blocks_each)
+    return ceil_div(rows, rows_each), ceil_div(blocks, blocks_each)
+
+
+@at_each_size
+def _division(target: Target, tile: Tile, rows: int, depth: int, blocks: int, batches: int) -> tuple[int, int]:
+    height, vectors = tile
+    tiles = ceil_div(rows, height)
+    block_bytes = 4 * max(depth, 1) * vectors * target.lanes
+    # A work-item's weights should stay in cache while its rows stream past, and its rows across its blocks.
+    blocks_each = max(1, min(_CACHED_WEIGHT_BYTES // block_bytes, target.share(blocks, 4096, tiles * batches)))
+    tiles_each = target.share(tiles, 4096, ceil_div(blocks, blocks_each) * batches)
+    cached_tiles = _CACHED_WEIGHT_BYTES // (16 * max(depth, 1) * height)
+    if blocks_each > 1 and cached_tiles < min(tiles, _FETCHING_TILES):
+        return target.share(tiles, 4096, blocks * batches) * height, 1
+    return max(1, min(tiles_each, cached_tiles) if blocks_each > 1 else tiles_each) * height, blocks_each

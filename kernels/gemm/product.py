@@ -1,0 +1,195 @@
+"""What the GPU family's convolutions and matrix products share. To it, both are batches of products.
+
+The last number of a tile is how many ways the depth is split. Splits give a small output enough work-items;
+a second launch adds them up in a fixed order, and applies the epilogue.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from netconv.ir.sizes.size import varies
+from netconv.ir.types import FLOAT32, INT32, Array
+from netconv.kernels.core.formula import Output, literal
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import Conv, MatMul, Reduce
+from netconv.kernels.core.sliding import describe_window, is_pointwise, packing_refusal, vector_refusal
+from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View, merge_axes
+from netconv.kernels.elementwise.elementwise import elementwise
+from netconv.kernels.gemm.operands import Floats, Words, operands_of
+from netconv.kernels.reduce.reduce import ReduceKernel
+
+QUAD = 4
+SLAB_QUADS = 4  # a split's depth is a multiple of this
+_SPLITS = (1, 2, 4, 8, 16, 32, 64)
+_FEWEST_QUADS = 8  # in a split
+_COARSE_EXTENTS = ((1, 1), (48, 32), (768, 192), (12288, 3072), (math.inf, 49152))  # up to, and what it counts as
+
+
+@dataclass(frozen=True)
+class Size:
+    """`products` times [rows, quads] by [quads, columns]."""
+
+    products: int
+    rows: int
+    quads: int
+    columns: int
+    operand_bytes: int
+
+
+@dataclass(frozen=True)
+class Product:
+    output: Output  # [outer, inner, row axes..., column]
+    a: View  # [outer, inner, row, k]; under a window, [1, group, batch, depth, height, width, channel]
+    b: View  # [outer, inner, taps..., k, column]
+    operands: Floats
+    windowed: Conv | None = None
+
+    @classmethod
+    def of(cls, problem: Conv | MatMul, target: Target) -> Self:
+        operands = operands_of(problem, target)
+        if isinstance(problem, MatMul):
+            return cls(problem.output, problem.a, problem.b, operands)
+
+        def by_group(view: View) -> View:
+            return view.split(-1, problem.groups, view.shape[-1] // problem.groups).move(-2, 0).unsqueeze(0)
+
+        output = problem.output.with_views(merge_axes([by_group(view) for view in problem.output.views], 2, 6))
+        a, b = by_group(problem.x), by_group(problem.w.move(0, -1))
+        matrix = is_pointwise(problem) and a.try_reshape((1, problem.groups, problem.pixels, a.shape[-1]))
+        return cls(output, matrix, b, operands) if matrix else cls(output, a, b, operands, problem)
+
+    @property
+    def words(self) -> int:
+        """In the depth of one tap."""
+        return self.operands.words_in(self.a.shape[-1])
+
+    @property
+    def size(self) -> Size:
+        outer, inner, *rows, columns = self.output.shape
+        quads = math.prod(self.b.shape[2:-2]) * ceil_div(self.words, QUAD)
+        operand_bytes = sum(view.distinct().size * view.dtype.itemsize for view in (self.a, self.b))
+        return Size(outer * inner, math.prod(rows), quads, columns, operand_bytes)
+
+
+class ProductVariant(Variant[Conv | MatMul]):
+    family = "gpu"
+    template: str
+
+    @abstractmethod
+    def shapes(self, target: Target) -> list[Tile]:
+        """The rows and columns of each tile that the device can run."""
+
+    @abstractmethod
+    def effort(self, size: Size, shape: Tile, target: Target) -> tuple[int, float, float]:
+        """The work-items of one split, and for each quad of the depth their instructions and waits for memory."""
+
+    @abstractmethod
+    def launch(self, call: Call, size: Size, shape: Tile, splits: int, **context: Any) -> Launch: ...
+
+    def refusal(self, problem: Conv | MatMul, target: Target) -> str | None:
+        if not self.shapes(target):
+            return "the device's work-groups or local memory are too small"
+        return packing_refusal(problem) if isinstance(problem, Conv) else vector_refusal(problem)
+
+    def costs(self, problem: Conv | MatMul, target: Target) -> Mapping[Tile, float]:
+        product = Product.of(problem, target)
+        size = product.size
+        if target.sizes_vary:
+            size = _coarse(size, every_extent=not product.b.is_constant and isinstance(problem, MatMul))
+        results, costs = size.products * size.rows * size.columns, {}
+        for shape in self.shapes(target):
+            items, instructions, waits = self.effort(size, shape, target)
+            for splits in _SPLITS:
+                if splits > 1 and (size.quads < splits * _FEWEST_QUADS or items * splits > 4 * target.busy_items):
+                    break
+                quads, stored = _quads_each(size, splits) + 1, 4 * results * splits  # one more, for the store
+                cost = target.gpu_cycles(
+                    items * splits, quads * instructions, quads * waits, size.operand_bytes + stored
+                )
+                adding = target.gpu_cycles(results // QUAD, 8 * splits, splits / 4, stored) if splits > 1 else 0
+                costs[(*shape, splits)] = cost + adding
+        return costs
+
+    def launches(self, problem: Conv | MatMul, target: Target, tile: Tile) -> list[Launch]:
+        product = Product.of(problem, target)
+        size, quads_each = product.size, _quads_each(product.size, tile[-1])
+        splits = tile[-1] if varies(size.quads) else max(1, ceil_div(size.quads, quads_each))
+        output, adding = product.output.map(lambda view: view.unsqueeze(0)), []
+        if splits > 1:
+            output = Output(
+                View.empty((splits, *product.output.shape), INT32 if isinstance(product.operands, Words) else FLOAT32)
+            )
+            adding = ReduceKernel().launches(Reduce(product.output, output.view.move(0, -1), "sum"), target, ())
+        call, packed = product.operands.call(self.template), product.b.is_constant or isinstance(problem, Conv)
+        b, copies = _pass_inputs(call, product)
+        b, packing = _packed(b, target) if packed else (b, [])
+        call.tensor("b", b, ["outer", "inner", "k", "column"])
+        call.output(output)
+        is_static, row_axes = packed or not target.sizes_vary, range(3, output.view.rank - 1)
+        call.width(size.columns, is_static=is_static)
+        call.width(product.words, is_static=is_static, prefix="INPUT_")
+        (call.fix if product.windowed else call.give)(TAP_QUADS=ceil_div(product.words, QUAD))
+        call.give_each("EXTENT_", row_axes, output.shape[3:-1])
+        call.give(ROWS=size.rows, INNER=output.shape[2], PRODUCTS=size.products)
+        call.give(QUADS=size.quads, QUADS_EACH=quads_each, SPLITS=splits)
+        context = {"windowed": bool(product.windowed), "packed": packed, "row_axes": row_axes}
+        return [*copies, *packing, self.launch(call, size, tile[:-1], splits, **context), *adding]
+
+
+def _pass_inputs(call: Call, product: Product) -> tuple[View, list[Launch]]:
+    """Returns b in the same words as a, and the launches that must come first."""
+    axes, operands = ["outer", "inner", *("ndhw" if product.windowed else ["row"]), "k"], product.operands
+    if product.windowed:
+        describe_window(call, product.windowed)
+    if not isinstance(operands, Words):
+        call.tensor("a", product.a, axes)
+        return product.b, []
+    copies, by_column = (
+        operands.inputs(call, "a", product.a, axes),
+        product.b.distinct(axes=(0, 1)).at(0, 0).move(-1, 1),
+    )
+    call.give(TOTALS_EACH=round_up(by_column.shape[1], QUAD) * (by_column.shape[0] > 1))
+    b = operands.weights(call, by_column, QUAD).move(1, -1)
+    return b.broadcast((*product.b.shape[:2], *b.shape[1:])), copies
+
+
+def _quads_each(size: Size, splits: int) -> int:
+    return round_up(ceil_div(size.quads, splits), SLAB_QUADS)
+
+
+def _coarse(size: Size, every_extent: bool) -> Size:
+    """The same for many input sizes, so that they choose the same tile and share its program."""
+
+    def step(extent: int) -> int:
+        return next(nominal for most, nominal in _COARSE_EXTENTS if extent <= most)
+
+    rows = step(size.rows)
+    quads, columns = (step(size.quads), step(size.columns)) if every_extent else (size.quads, size.columns)
+    return Size(size.products, rows, quads, columns, 4 * size.products * QUAD * quads * (rows + columns))
+
+
+def _packed(b: View, target: Target) -> tuple[View, list[Launch]]:
+    """[outer, inner, depth, column], with each tap's channels and the columns padded to whole quads."""
+    weights = b.distinct(axes=(0, 1))
+    *leading, depth, columns = weights.shape
+    padded = (*leading, round_up(depth, QUAD), round_up(columns, QUAD))
+
+    def pad(values: Array) -> Array:
+        wide = np.zeros(padded, values.dtype)
+        wide[..., :depth, :columns] = values
+        return wide
+
+    shape = (*padded[:2], math.prod(padded[2:-1]), padded[-1])
+    if b.is_constant:
+        return weights.derive("quads", shape, pad, b.dtype).broadcast((*b.shape[:2], *shape[2:])), []
+    whole = View.empty(padded)
+    copies = [Output(whole).of(literal(0))] * (padded != weights.shape)
+    copies.append(Output(whole.slice(-2, 0, depth).slice(-1, 0, columns)).of(weights))
+    return whole.reshape(shape).broadcast((*b.shape[:2], *shape[2:])), [elementwise(copy, target) for copy in copies]

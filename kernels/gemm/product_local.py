@@ -1,0 +1,104 @@
+"""Implicit-GEMM convolution and batched GEMM for GPUs, tiled through local memory.
+
+A tile is the rows and columns of a work-group's block, then the splits. Between them may stand the number of teams
+among which the work-group divides the depth. Unlike splits, teams need no second launch.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import Conv, MatMul
+from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.variant import Tile
+from netconv.kernels.gemm.product import QUAD, SLAB_QUADS, ProductVariant, Size
+
+# Each block, with the rows and columns that one work-item sums.
+_BLOCKS: dict[Tile, Tile] = {
+    (128, 128): (8, 8),
+    (128, 64): (8, 4),
+    (64, 128): (4, 8),
+    (64, 64): (8, 4),
+    (128, 32): (8, 4),
+    (64, 32): (4, 4),
+    (32, 64): (4, 4),
+    (32, 32): (4, 4),
+    (64, 32, 2): (4, 4),
+    (32, 32, 4): (4, 4),
+    (16, 32, 8): (4, 4),
+}
+# In multiply-adds. Staging a quad takes finding it, loading it and writing it to local memory.
+_LOCAL_READ, _STAGING, _BARRIERS = 4, 24, 8
+_WITHOUT_FAST_LOCAL_MEMORY = 2
+
+
+def _teams(block: Tile) -> int:
+    return math.prod(block[2:])
+
+
+def _items(block: Tile) -> int:
+    return math.prod(block) // (_BLOCKS[block][0] * _BLOCKS[block][1])
+
+
+class LocalProduct(ProductVariant):
+    template = "product_local"
+    blocks: Sequence[Tile] = tuple(_BLOCKS)
+    slab_quads = SLAB_QUADS
+
+    def shapes(self, target: Target) -> list[Tile]:
+        return [
+            block
+            for block in self.blocks
+            if min(target.simd_width, target.largest_group) <= _items(block) <= target.largest_group
+            and 4 * self.slab_quads * QUAD * (sum(block[:2]) + QUAD) * _teams(block) <= target.local_bytes
+        ]
+
+    def effort(self, size: Size, shape: Tile, target: Target) -> tuple[int, float, float]:
+        (rows, columns), teams = _BLOCKS[shape], _teams(shape)
+        groups = size.products * ceil_div(size.rows, shape[0]) * ceil_div(size.columns, shape[1])
+        staging = _STAGING * sum(shape[:2]) * teams / _items(shape) + _BARRIERS * SLAB_QUADS / self.slab_quads
+        instructions = QUAD * rows * columns + _LOCAL_READ * (rows + columns) + staging
+        if not target.prefers_local_memory:
+            instructions *= _WITHOUT_FAST_LOCAL_MEMORY
+        # Groups come in waves, and the last one leaves some units idle.
+        waves = round_up(groups, target.cores) if groups > target.cores else groups
+        # Each team takes its share of the slabs, and adding up costs about as much as one more quad.
+        share = (round_up(size.quads, teams * SLAB_QUADS) / teams + 1) / max(size.quads, 1) if teams > 1 else 1
+        return waves * _items(shape), instructions * share, share / self.slab_quads
+
+    def launch(self, call: Call, size: Size, shape: Tile, splits: int, **context: Any) -> Launch:
+        (rows, columns), across = _BLOCKS[shape], ceil_div(size.columns, shape[1])
+        call.fix(BLOCK_ROWS=shape[0], BLOCK_VECTORS=shape[1] // QUAD, SLAB_QUADS=self.slab_quads, TEAMS=_teams(shape))
+        call.fix(TILE_ROWS=rows, TILE_VECTORS=columns // QUAD)
+        call.give(BLOCKS_ACROSS=across)
+        context["is_lean"] = self.slab_quads < SLAB_QUADS
+        items = ceil_div(size.rows, shape[0]) * across * _items(shape)
+        return call.launch(items, 1, size.products * splits, group=(_items(shape), 1, 1), **context)
+
+
+class LocalConv(LocalProduct):
+    name = "conv_local"
+    solves = Conv
+
+
+class LocalGemm(LocalProduct):
+    name = "gemm_local"
+    solves = MatMul
+
+
+class LeanProduct(LocalProduct):
+    """Slabs half as deep, in a rolled loop, take so few registers that two work-groups fit a multiprocessor."""
+
+    blocks = ((128, 128),)
+    slab_quads = SLAB_QUADS // 2
+
+
+class LeanConv(LeanProduct):
+    name = "conv_local_lean"
+    solves = Conv
+
+
+class LeanGemm(LeanProduct):
+    name = "gemm_local_lean"
+    solves = MatMul

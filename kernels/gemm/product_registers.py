@@ -1,0 +1,40 @@
+"""Convolution and batched GEMM for GPUs whose local memory is no faster than their caches, and for thin products.
+
+A tile is the rows and columns that one work-item sums, then the splits.
+"""
+
+from typing import Any
+
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import Conv, MatMul
+from netconv.kernels.core.target import Target, ceil_div
+from netconv.kernels.core.variant import Tile
+from netconv.kernels.gemm.product import QUAD, ProductVariant, Size
+
+
+class RegisterProduct(ProductVariant):
+    template = "product_registers"
+
+    def shapes(self, target: Target) -> list[Tile]:
+        return [(4, 8), (2, 16), (8, 4), (2, 8), (4, 4), (2, 4), (1, 4)]
+
+    def effort(self, size: Size, shape: Tile, target: Target) -> tuple[int, float, float]:
+        rows, columns = shape
+        load = 14 if target.prefers_local_memory else 5  # in multiply-adds
+        items = size.products * ceil_div(size.rows, rows) * ceil_div(size.columns, columns)
+        return items, QUAD * rows * columns + load * (rows + columns), 1
+
+    def launch(self, call: Call, size: Size, shape: Tile, splits: int, **context: Any) -> Launch:
+        call.fix(TILE_ROWS=shape[0], TILE_VECTORS=shape[1] // QUAD)
+        extents = ceil_div(size.columns, shape[1]), ceil_div(size.rows, shape[0]), size.products * splits
+        return call.launch(*extents, **context)
+
+
+class RegisterConv(RegisterProduct):
+    name = "conv_registers"
+    solves = Conv
+
+
+class RegisterGemm(RegisterProduct):
+    name = "gemm_registers"
+    solves = MatMul

@@ -1,1 +1,0 @@
-"""The kernels that serve both families."""

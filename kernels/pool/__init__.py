@@ -1,0 +1,1 @@
+"""Pooling over windows and regions."""

@@ -1,0 +1,28 @@
+"""BatchNormalization's statistics, and the sums of its gradient, each in one pass over the data."""
+
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import ChannelSums
+from netconv.kernels.core.target import Target, ceil_div
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View
+from netconv.kernels.reduce.partial_sums import added_up, parts_for
+
+_LEAST_ROWS = 32
+
+
+class ChannelSumsKernel(Variant[ChannelSums]):
+    name = "channel_sums"
+    solves = ChannelSums
+
+    def launches(self, problem: ChannelSums, target: Target, tile: Tile) -> list[Launch]:
+        (rows, channels), call = problem.a.shape, Call("channel_sums", target)
+        span = channels if target.family == "cpu" else call.lanes
+        parts = parts_for(rows, ceil_div(channels, span), _LEAST_ROWS, target)
+        partial = View.empty((parts, 2, channels))
+        for name in ("a", "b", "a_center", "b_center"):
+            call.tensor(name, view := getattr(problem, name), ["row", "c"][-view.rank :])
+        call.tensor("sums", partial, ["part", "second"], written=True)
+        call.width(channels, is_static=True)
+        call.fix(BLOCK=8 if target.family == "cpu" else 256)
+        call.give(ROWS=rows, ROWS_EACH=ceil_div(rows, parts), PARTS=parts, SPAN=span)
+        return [call.launch(ceil_div(channels, span), parts), *added_up(partial, problem.output, target)]

@@ -1,0 +1,31 @@
+"""Lists where a vector is not zero."""
+
+from netconv.ir.types import INT32
+from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.problems import Compact
+from netconv.kernels.core.target import Target, ceil_div
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View
+
+_MOST_PARTS = 1024  # each adds up the counts of those before it
+
+
+class CompactKernel(Variant[Compact]):
+    name = "compact"
+    solves = Compact
+    takes_float64 = True
+
+    def launches(self, problem: Compact, target: Target, tile: Tile) -> list[Launch]:
+        parts = min(target.parts(problem.x.size), _MOST_PARTS)
+        counts, launches = View.empty((parts,), INT32), []
+        for only_counts in (True, False)[parts == 1 :]:
+            call = Call("compact", target, lanes=1)
+            call.tensor("x", problem.x)
+            if parts > 1:
+                call.tensor("counts", counts, written=only_counts)
+            if not only_counts:
+                call.tensor("positions", problem.positions, (), written=True)
+                call.tensor("y", problem.output.view, (), written=True)
+            call.give(WIDTH=problem.x.size, PARTS=parts, SPAN=ceil_div(problem.x.size, parts))
+            launches.append(call.launch(parts, only_counts=only_counts, has_counts=parts > 1))
+        return launches

@@ -1,0 +1,43 @@
+"""A model as a list of parts: segments, which each run as one plan, and the control layers between them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from netconv.ir.graph import Model
+from netconv.ir.operation import Operation
+from netconv.ir.types import TensorType
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Layers whose shapes all follow from the shapes of their inputs, and from the values of a few short ones."""
+
+    groups: Sequence[Sequence[Operation]]  # fused, in order
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    measured: Collection[str] = ()  # further outputs, of which only the shape is wanted
+    dense: Collection[str] = ()  # outputs that must lie in C order
+    scope: str = ""  # tells a body's tensors from those of any other
+    is_whole: bool = False  # it is all of the model, and so takes and gives host arrays
+
+    @classmethod
+    def whole(cls, model: Model) -> Self:
+        inputs, outputs = ([tensor.name for tensor in side] for side in (model.graph.inputs, model.graph.outputs))
+        return cls([list(map(Operation.of, group)) for group in model.layers()], inputs, outputs, is_whole=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Control:
+    """A branch, a loop, or a step on a sequence. The host directs it, and computes nothing."""
+
+    operation: Operation  # with its own inputs alone
+    bodies: Mapping[str, "Program"]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    parts: Sequence[Segment | Control]
+    inputs: Sequence[str]  # all that it reads and does not compute, but for weights
+    outputs: Sequence[str]
+    output_types: Sequence[TensorType]  # as far as they are known

@@ -1,0 +1,182 @@
+"""Pairs a model's inputs with the outputs that they take their next values from."""
+
+import contextlib
+import logging
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from netconv.analysis.signature import fits, has_batch, input_error, input_types
+from netconv.base.errors import NetconvError, abridged, suggestion
+from netconv.ir.graph import Model
+from netconv.ir.inference import output_type
+from netconv.ir.node import Tensor
+from netconv.ir.types import Dimension, Shape, TensorType, contradict
+
+log = logging.getLogger(__name__)
+
+# How exporters name a state's input, and its output.
+_USUAL_NAMES = [
+    (r"past_key_values(.*)", [r"present\1", r"present_key_values\1"]),
+    (r"(.*)past(.*)", [r"\1present\2"]),
+    (r"(.*)_(?:in|input|0)", [r"\1_out", r"\1_output", r"\1_n"]),
+    (r"(?:in|input)_(.*)", [r"out_\1", r"output_\1"]),
+    (r"([hc])0", [r"\1n"]),
+    (r"(.*)", [r"new_\1", r"next_\1", r"\1_new", r"\1_next", r"\1_out", r"\1N"]),
+]
+STATE_WORDS = re.compile(r"past|state|cache|hidden|cell|mem|(^|[^a-z])[hc]([^a-z]|$)", re.IGNORECASE)
+
+
+def state_pairs(model: Model, wanted: Mapping[str, str] | str | None) -> dict[str, str]:
+    """Output names by input name. An input that is paired with itself keeps its value."""
+    if model.states:
+        own = {name: state.output for name, state in model.states.items()}
+        if wanted and wanted != own:
+            raise NetconvError("--state does not go with a training step, which has states of its own.")
+        return own
+    if wanted == "auto":
+        return _usual_pairs(model)
+    if isinstance(wanted, str):
+        raise NetconvError(f"--state takes `auto`, or an input and its output such as past=present, not {wanted!r}.")
+    inputs, outputs = input_types(model), {t.name: output_type(model, t) for t in model.graph.outputs}
+    pairs = dict(wanted or {})
+    for name, output in pairs.items():
+        if name not in inputs:
+            raise input_error(model, f"--state: there is no input {name!r}.{suggestion(name, inputs)}")
+        if output not in (*outputs, name):
+            hint = suggestion(output, outputs) or f" The outputs are {abridged(map(repr, outputs))}."
+            raise NetconvError(f"--state: there is no output {output!r}.{hint}")
+        if inputs[name].container:
+            raise NetconvError(f"--state: the input {name!r} is a {inputs[name]}. Only a tensor can be a state.")
+        if output in outputs and contradict(inputs[name], outputs[output]):
+            raise _misfit(name, inputs[name], output, outputs[output])
+        if list(pairs.values()).count(output) > 1:
+            raise NetconvError(f"--state pairs the output {output!r} with several inputs. Pair it with one.")
+    return pairs
+
+
+def unchanged_marks(model: Model, pairs: Mapping[str, str]) -> dict[str, set[Shape]]:
+    """For each state, the shapes of its output that say that it stays as it was.
+
+    A merged decoder says so of its encoder's cache, with an empty constant from the branch that only reads the cache.
+    A state that some layer appends to is a cache that grows, which such a constant empties.
+    """
+    operations = list(model.operations()) if pairs else []
+    empty = {name: {values.shape} for name, values in model.constants().items() if not values.size}
+    copies = {op.outputs[0]: op.inputs[0] for op in operations if op.op == "Identity"}
+    results = dict(empty)
+    for choice in (operation for operation in operations if operation.op == "If"):
+        for name, *given in zip(choice.outputs, *(body.outputs for body in choice.subgraphs.values()), strict=False):
+            results[name] = {shape for own in given for shape in empty.get(copies.get(own, own), ())}
+    appended = {copies.get(name, name) for op in operations if op.op == "Concat" for name in op.inputs}
+    appended |= {name for op in operations if op.op == "Attention" for name in op.inputs[4:6]}
+    return {n: results.get(copies.get(output, output), set()) for n, output in pairs.items() if n not in appended}
+
+
+def check_state(model: Model, name: str, output: str, kind: TensorType) -> None:
+    """That an input can take what its output has come to in a run."""
+    declared = next(tensor for tensor in model.graph.inputs if tensor.name == name)
+    if not fits(kind.shape or (), declared.shape):
+        raise _misfit(name, TensorType.of(declared), output, kind)
+
+
+def _misfit(name: str, declared: TensorType, output: str, kind: TensorType) -> NetconvError:
+    return NetconvError(f"--state: the input {name!r} is {declared}, and so cannot take {output!r}, which is {kind}.")
+
+
+def _usual_pairs(model: Model) -> dict[str, str]:
+    free, pairs, doubtful = {tensor.name: output_type(model, tensor) for tensor in model.graph.outputs}, {}, []
+    for name, kind in input_types(model).items():
+        fitting = (output for output in _output_names(name) if output in free and not contradict(kind, free[output]))
+        if (output := next(fitting, None)) and STATE_WORDS.search(name):
+            pairs[name] = output
+            del free[output]
+        elif output:
+            doubtful.append(shlex.quote(f"{name}={output}"))
+    hint = f" These may be states too, but are not named like one: {abridged(doubtful)}." if doubtful else ""
+    if not pairs:
+        raise NetconvError(
+            "No input and output have the usual names of a state, such as past_key_values.0.key and present.0.key. "
+            f"Name each pair, as in --state INPUT=OUTPUT.{hint}"
+        )
+    listed = abridged((f"{name!r} with {output!r}" for name, output in pairs.items()), 4)
+    log.warning(f"The state pairs {listed}.{hint}")
+    return pairs
+
+
+def _output_names(name: str) -> Iterator[str]:
+    for pattern, templates in _USUAL_NAMES:
+        if match := re.fullmatch(pattern, name):
+            yield from map(match.expand, templates)
+
+
+def growing_axis(tensor: Tensor) -> int | None:
+    """The dynamic axis along which a layer appends to this input, as to a cache."""
+    for reader in tensor.outputs:
+        axis = None
+        if reader.op == "Concat" and reader.inputs[0] is tensor:
+            axis = reader.attrs["axis"]
+        elif reader.op == "Attention" and any(past is tensor for past in reader.inputs[4:6]):
+            axis = 2
+        if axis is not None and tensor.shape and not isinstance(tensor.shape[axis], int):
+            return int(axis % len(tensor.shape))
+    return None
+
+
+def starting_shapes(
+    model: Model,
+    pairs: Mapping[str, str],
+    known: Mapping[str, Shape],
+    results: Callable[[Mapping[str, Shape]], Mapping[str, Shape]],
+) -> dict[str, Shape]:
+    """For the states that are not `known`. `results` gives the outputs' shapes, or an error, for a trial.
+
+    A dynamic size is that of the other inputs, such as their batch, unless the axis grows and so starts empty.
+    """
+    tensors = {tensor.name: tensor for tensor in model.graph.inputs}
+    given = [
+        (dim, extent)
+        for name, shape in known.items()
+        for dim, extent in zip(tensors[name].shape or (None,) * len(shape), shape, strict=True)
+        if not isinstance(dim, int)
+    ]
+    named: dict[Dimension, Dimension] = {dim: extent for dim, extent in given if dim is not None}
+    dims: dict[str, list[Dimension]] = {}
+    doubtful: dict[Dimension, list[tuple[str, int]]] = {}  # the axes that may grow, by their name or else their number
+    for name in (name for name in pairs if name not in known):
+        if (declared := tensors[name].shape) is None or pairs[name] == name:
+            raise input_error(model, f"The state {name!r} has no value yet. Give it as an input once.")
+        growing = growing_axis(tensors[name])
+        dims[name] = [0 if axis == growing else named.get(dim, dim) for axis, dim in enumerate(declared)]
+        for axis, dim in enumerate(declared if growing is None else ()):
+            if not isinstance(dim, int):
+                doubtful.setdefault(dim or axis, []).append((name, axis))
+    batch = next((shape[0] for name, shape in known.items() if shape and has_batch(model, name)), 1)
+
+    def filled(first: int, rest: int) -> dict[str, Shape]:
+        return {
+            name: tuple(dim if isinstance(dim, int) else rest if axis else first for axis, dim in enumerate(own))
+            for name, own in dims.items()
+        }
+
+    # Other layers may stand between a cache and its Concat. It then shows by growing from nothing, with whole outputs.
+    all_but_the_first = [(name, axis) for places in doubtful.values() for name, axis in places if axis]
+    for axes in (*doubtful.values(), all_but_the_first):
+        trial = {n: tuple(0 if (n, a) in axes else e for a, e in enumerate(s)) for n, s in filled(batch, batch).items()}
+        with contextlib.suppress(NetconvError):
+            if axes and _grow(model, pairs, axes, results({**known, **trial})):
+                dims |= {n: [0 if (n, a) in axes else dim for a, dim in enumerate(own)] for n, own in dims.items()}
+
+    open_axes = [(n, a) for n, own in dims.items() for a, dim in enumerate(own) if not isinstance(dim, int)]
+    for extent in dict.fromkeys([batch, *(extent for _, extent in given), 1]) if open_axes else ():
+        with contextlib.suppress(NetconvError):
+            after = results({**known, **filled(extent, extent)})
+            if all(after[pairs[name]][axis : axis + 1] == (extent,) for name, axis in open_axes):
+                return filled(extent, extent)
+    return filled(batch, 0)
+
+
+def _grow(model: Model, pairs: Mapping[str, str], axes: Sequence[tuple[str, int]], after: Mapping[str, Shape]) -> bool:
+    """Whether states that are empty along these axes give results that are not."""
+    outputs = [after[tensor.name] for tensor in model.graph.outputs if tensor.name not in pairs.values()]
+    return all(map(all, outputs)) and all(any(after[pairs[name]][axis : axis + 1]) for name, axis in axes)

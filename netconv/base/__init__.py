@@ -1,0 +1,1 @@
+"""What every other package uses: errors, limits, temporary files and the version."""

@@ -1,0 +1,60 @@
+"""Opens a branch or a loop's body as a model of its own, so that passes need not know where they are."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from netconv.ir.assembly import assemble, capture, released
+from netconv.ir.graph import Model, constant_value
+from netconv.ir.inference import infer_types, known_of, subgraph_inputs
+from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.operation import Operation, Subgraph
+
+
+@contextmanager
+def opened_bodies(model: Model, node: Node) -> Iterator[list[Model]]:
+    """What the block changes in them is put back into the node. They open without their fused groups."""
+    operation = released(Operation.of(node))
+    outer = {tensor.name: tensor for tensor in node.inputs}
+    reads = {
+        name: {o for inner in b.operations for o in inner.inputs} | {*b.outputs}
+        for name, b in operation.subgraphs.items()
+    }
+    users = Counter([*operation.inputs, *(tensor for names in reads.values() for tensor in names)])
+    shared = {name for name, tensor in outer.items() if model.readers(tensor) - 1 + users[name] > 1}
+    bodies = {
+        name: _open(model, operation, body, {n: t for n, t in outer.items() if n and n in reads[name]}, shared)
+        for name, body in operation.subgraphs.items()
+    }
+    yield list(bodies.values())
+    for name, inner in bodies.items():
+        operation.attrs[name] = _close(model, inner, operation.attrs[name], outer)
+    capture(operation)
+    node.attrs, node.inputs = operation.attrs, [outer[name] for name in operation.inputs]
+
+
+def _open(model: Model, operation: Operation, body: Subgraph, captured: dict[str, Tensor], shared: set[str]) -> Model:
+    constants = {name: value for name, tensor in captured.items() if (value := constant_value(tensor)) is not None}
+    given = subgraph_inputs(operation, body, [None] * len(operation.inputs))
+    given |= {name: known_of(model, tensor) for name, tensor in captured.items() if name not in constants}
+    inputs, outputs = {name: known.type for name, known in given.items()}, dict.fromkeys(body.outputs)
+    graph = assemble(model.opset, inputs, outputs, constants, body.operations)
+    inner = replace(
+        model, graph=graph, known={}, captured=given, shared=shared, declared=model.declared | body.declared
+    )
+    inner.names = model.names
+    infer_types(inner)
+    return inner
+
+
+def _close(model: Model, inner: Model, body: Subgraph, outer: dict[str, Tensor]) -> Subgraph:
+    """The body's constants are the outer graph's, so new ones move out. No other scope has their names."""
+    for name, values in inner.constants().items():
+        if name not in outer:
+            outer[name] = Constant(name, values)
+        elif isinstance(tensor := outer[name], Constant):
+            tensor.values = values  # it has changed only if nothing else reads it
+    model.grown_bytes = max(model.grown_bytes, inner.grown_bytes)
+    heads = {node.name: group[0].name for group in inner.layers() if len(group) > 1 for node in group}
+    return replace(body, operations=list(map(Operation.of, inner.graph.nodes)), heads=heads)

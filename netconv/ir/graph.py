@@ -1,0 +1,228 @@
+"""The model: an ONNX graph, its fusion groups and in-place marks, and the decisions behind them."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, Protocol, TypeVar
+
+import numpy as np
+
+from netconv.ir.assembly import execution_order, released
+from netconv.ir.names import Names
+from netconv.ir.node import Constant, Graph, Node, Tensor, Variable
+from netconv.ir.operation import Operation, nested
+from netconv.ir.ops.quantization import DEQUANTIZE
+from netconv.ir.ops.record import Known
+from netconv.ir.placement import Placement
+from netconv.ir.records import Decision, OwnState, Source, SourceLayer
+from netconv.ir.types import Array, TensorType
+
+
+@dataclass(eq=False, repr=False)
+class Model:
+    """A converted network. Make one with `convert` or `load`; its attributes are private.
+
+    Nodes are in execution order and uniquely named. The members of a fused group stay
+    ordinary nodes, so that the graph is always plain ONNX.
+    """
+
+    graph: Graph
+    source_layers: dict[str, SourceLayer] = field(default_factory=dict)
+    folded: dict[str, list[str]] = field(default_factory=dict)
+    placement: Placement = field(default_factory=Placement)
+    decisions: list[Decision] = field(default_factory=list)
+    source: Source | None = None
+    metadata: dict[str, str] = field(default_factory=dict)  # the source's, such as class names
+    domains: dict[str, int] = field(default_factory=dict)  # the version of each but the default one
+    states: dict[str, OwnState] = field(default_factory=dict)  # by input
+    source_opset: int | None = None
+    target_opset: int | None = None  # that an ONNX file is to have, and passes must keep to
+    # The source's types of the outputs, and of what opaque layers give. They fill in what inference leaves open.
+    declared: dict[str, TensorType] = field(default_factory=dict)
+    read_from: tuple[Path, ...] = ()  # the files, resolved
+    grown_bytes: int = 0  # by folding constants
+    known: dict[str, Known] = field(default_factory=dict)  # of inputs and computed tensors, by `infer_types`
+    # In a subgraph: what is known of its inputs, and the constants that are read outside it too.
+    captured: dict[str, Known] = field(default_factory=dict)
+    shared: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        self._groups: dict[str, list[Node]] = {}
+        self._output_names = {tensor.name for tensor in self.graph.outputs}
+        self.first_to_do: dict[Hashable, Node] = {}  # by what a node computes, as `simplify` has seen them
+        self._inserted: dict[Node, list[Node]] = {}  # before each
+        self._is_out_of_order = False
+        self.tidy()
+
+    @cached_property
+    def names(self) -> Names:
+        taken = [*(tensor.name for tensor in self.tensors()), *self.source_layers]
+        return Names(taken, map(Operation.of, self.graph.nodes))
+
+    @property
+    def opset(self) -> int:
+        return self.graph.opset
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Every tensor once, in order of first appearance."""
+        seen = {""}
+        operands = (tensor for node in self.graph.nodes for tensor in node.inputs + node.outputs)
+        for tensor in itertools.chain(self.graph.inputs, operands, self.graph.outputs):
+            if tensor.name not in seen:
+                seen.add(tensor.name)
+                yield tensor
+
+    def operations(self) -> Iterator[Operation]:
+        """Every layer, those inside subgraphs too."""
+        return nested(map(Operation.of, self.graph.nodes))
+
+    def constants(self) -> dict[str, Array]:
+        return {tensor.name: tensor.values for tensor in self.tensors() if isinstance(tensor, Constant)}
+
+    def source_names(self, node: Node) -> list[str]:
+        """The source layers whose work the node does."""
+        return [node.name, *self.folded.get(node.name, ())]
+
+    def source_layer(self, node: Node) -> str:
+        """The node's name or, if a pass added it, that of the layer that it came from."""
+        return next((name for name in self.source_names(node) if name in self.source_layers), node.name)
+
+    def position(self, node: Node) -> int:
+        return self._positions[node.name]
+
+    def is_output(self, tensor: Tensor) -> bool:
+        return tensor.name in self._output_names
+
+    def readers(self, tensor: Tensor) -> int:
+        """How often the value is read, also as an output or outside a subgraph."""
+        return len(tensor.outputs) + self.is_output(tensor) + (tensor.name in self.shared)
+
+    def escape(self, tensor: Tensor, inside: Sequence[Node]) -> str | None:
+        """How the value is seen from outside the given nodes, if it is."""
+        if self.is_output(tensor):
+            return f"{tensor.name!r} is an output of the model"
+        names = {node.name for node in inside}
+        reader = next((node for node in tensor.outputs if node.name not in names), None)
+        return None if reader is None else f"{tensor.name!r} is also read by {reader.name!r}"
+
+    def group(self, node: Node) -> list[Node]:
+        """The nodes that run as one kernel with this one, in order."""
+        return self._groups.get(node.name, [node])
+
+    def fuse(self, node: Node, followers: Sequence[Node]) -> None:
+        """Appends `followers` to the group of `node`."""
+        group = [*self.group(node), *followers]
+        self._groups.update((member.name, group) for member in group)
+
+    def layers(self) -> list[list[Node]]:
+        """The groups in execution order. A group runs where its last member stands."""
+        return [group for node in self.graph.nodes if (group := self.group(node))[-1] is node]
+
+    def all_layers(self) -> Iterator[list[Operation]]:
+        """The groups of subgraphs too, each before the layer that holds it. All name a tensor alike."""
+        return _with_inner([Operation.of(node) for node in group] for group in self.layers())
+
+    def new_constant(self, name: str, values: Array) -> Constant:
+        """A constant under `name`, or a variation of it that is still free."""
+        return Constant(self.names.fresh(name), np.asarray(values))
+
+    def set_constant_input(self, node: Node, position: int, name: str, values: Array) -> None:
+        """Gives the node new values at an input, leaving other readers of the old ones as they are."""
+        while len(node.inputs) <= position:
+            node.inputs.append(Variable(""))
+        old = node.inputs[position]
+        if isinstance(old, Constant) and self.readers(old) == 1:
+            old.values = np.asarray(values)
+        else:
+            node.inputs[position] = self.new_constant(name, values)
+
+    def absorb(self, node: Node, others: Sequence[Node]) -> None:
+        """Removes `others`, whose work `node` now does."""
+        for other in others:
+            self.folded.setdefault(node.name, []).extend([other.name, *self.folded.pop(other.name, [])])
+            detach(other)
+
+    def settle(self, nodes: Sequence[Node], anchor: Node) -> None:
+        """Takes in nodes that are new or rewired. New ones stand before `anchor`, until `tidy` finds their place."""
+        for node in nodes:
+            if self._positions.setdefault(node.name, -1) < 0:
+                self._inserted.setdefault(anchor, []).append(node)
+                self._positions[node.name], self._is_out_of_order = self.position(anchor), True
+        for node in nodes:
+            writers, readers = (
+                [n for t in node.inputs for n in t.inputs],
+                [n for t in node.outputs for n in t.outputs],
+            )
+            self._is_out_of_order |= any(self.position(writer) > self.position(node) for writer in writers)
+            self._is_out_of_order |= any(self.position(reader) < self.position(node) for reader in readers)
+
+    def tidy(self) -> None:
+        """Drops detached nodes, places new ones, and brings the members of each group together."""
+        if self._is_out_of_order:
+            nodes = [node for old in self.graph.nodes for node in (*self._inserted.pop(old, ()), old) if node.outputs]
+            nodes += [node for added in self._inserted.values() for node in added if node.outputs]
+            order = execution_order([(op.name, op.inputs, op.outputs) for op in map(Operation.of, nodes)])
+            self.graph.nodes, self._inserted, self._is_out_of_order = [nodes[index] for index in order], {}, False
+        self.graph.nodes = [node for group in self.layers() for node in group if node.outputs]
+        self._positions = {node.name: position for position, node in enumerate(self.graph.nodes)}
+
+
+def _with_inner(groups: Iterable[list[Operation]]) -> Iterator[list[Operation]]:
+    for group in groups:
+        for body in (body for operation in group for body in released(operation).subgraphs.values()):
+            yield from _with_inner(body.layers())
+        yield group
+
+
+class _HasOperator(Protocol):
+    @property
+    def op(self) -> str: ...
+
+
+_Layer = TypeVar("_Layer", bound=_HasOperator)
+
+
+def head_of(group: Sequence[_Layer]) -> _Layer:
+    """The layer whose kernel runs a group. Those before it dequantize what the group reads."""
+    return next((layer for layer in group if layer.op != DEQUANTIZE), group[-1])
+
+
+def chain_kind(operators: Sequence[str]) -> Literal["attention", "rms_norm", "rotary"] | None:
+    """What a group is taken for, if it is more than a row of heads with their elementwise layers."""
+    later = set(operators[1:])
+    if later >= {"MatMul", "Softmax"}:
+        return "attention"
+    return "rms_norm" if "ReduceMean" in later else "rotary" if "Concat" in later else None
+
+
+def detach(node: Node) -> None:
+    """Takes a node out of the data flow. `Model.tidy` then drops all such nodes in one sweep."""
+    node.inferred = None
+    node.inputs.clear()
+    node.outputs.clear()
+
+
+def producer(tensor: Tensor) -> Node | None:
+    return tensor.inputs[0] if tensor.inputs else None
+
+
+def optional_input(node: Node, position: int) -> Tensor | None:
+    return node.inputs[position] if position < len(node.inputs) and node.inputs[position].name else None
+
+
+def constant_value(tensor: Tensor | None) -> Array | None:
+    return np.asarray(tensor.values) if isinstance(tensor, Constant) else None
+
+
+def values_of(tensor: Tensor) -> Array:
+    """Of a tensor that is known to be constant."""
+    assert isinstance(tensor, Constant)
+    return tensor.values
+
+
+def redirect_readers(old: Tensor, new: Tensor) -> None:
+    for reader, count in Counter(old.outputs).items():
+        reader.replace_input(old, new, count)

@@ -1,0 +1,110 @@
+"""The nodes and tensors that passes see. They are onnx-graphsurgeon's, which declares no types for them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from netconv.ir.ops.record import Known
+from netconv.ir.types import Array, Dimensions, DType, Shape
+
+if TYPE_CHECKING:
+
+    class Tensor:
+        """An omitted optional input or output is named ""."""
+
+        name: str
+        dtype: DType | None
+        shape: Dimensions | None
+        container: bytes  # as in TensorType, and only set where there is one
+        inputs: list["Node"]  # the node that writes it, if one does
+        outputs: list["Node"]  # its readers, once for each time that they read it
+
+        def to_constant(self, values: Array) -> "Constant": ...
+
+    class Variable(Tensor):
+        def __init__(self, name: str, dtype: DType | None = None, shape: Dimensions | None = None) -> None: ...
+
+    class Constant(Tensor):
+        dtype: DType
+        shape: Shape
+        values: Array
+
+        def __init__(self, name: str, values: Array) -> None: ...
+else:
+    Tensor, Variable, Constant = gs.Tensor, gs.Variable, gs.Constant
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Weights that exist only in the order that a kernel reads them."""
+
+    shape: Shape
+    dtype: DType
+    unpack: Callable[[], Array]
+
+
+class _PackedConstant(gs.Constant):  # type: ignore[misc]
+    """graphsurgeon's own lazy values would stay in memory once they are read."""
+
+    values = property(
+        lambda self: held.unpack() if isinstance(held := self._values, Packed) else held, gs.Constant.values.fset
+    )
+
+
+def keep_packed(constant: Any, unpack: Callable[[], Array]) -> None:
+    """The constant lets its array go, and makes it anew whenever it is asked for."""
+    constant.__class__ = _PackedConstant
+    constant.values = Packed(constant.shape, constant.dtype, unpack)
+
+
+def lazy_constant(name: str, shape: Shape, dtype: DType, compute: Callable[[], Array]) -> Constant:
+    """It takes memory only while its values are in use."""
+    constant: Any = _PackedConstant(name, np.empty(0, dtype))
+    constant.values = Packed(shape, dtype, compute)
+    return cast("Constant", constant)
+
+
+class Node(gs.Node):  # type: ignore[misc]
+    """Changing its `inputs` or `outputs` updates those tensors too."""
+
+    op: str  # `domain.Name` outside ONNX's default domain
+    name: str
+    attrs: dict[str, Any]  # without ONNX's defaults
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    inferred: tuple[object, list[Known], object] | None = None  # the last question, its answer, and what that rests on
+
+    # graphsurgeon finds a node among a tensor's readers with `==`, which would compare all that both nodes hold.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(
+        self, op: str, name: str, attrs: dict[str, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        super().__init__(op, name, attrs, inputs, outputs)
+        # The positions of each input. Any pass may have changed them since, so they are checked before use.
+        self._last_seen: dict[str, list[int]] = defaultdict(list)
+
+    def replace_input(self, old: Tensor, new: Tensor, count: int) -> None:
+        """Reads `new` at each of the `count` positions where it reads `old`. A wide node is searched only once."""
+        positions = {p for p in self._last_seen.pop(old.name, ()) if p < len(self.inputs) and self.inputs[p] is old}
+        if len(positions) < count:
+            self._last_seen.clear()
+            for position, tensor in enumerate(self.inputs):
+                self._last_seen[tensor.name].append(position)
+            positions = {p for p in self._last_seen.pop(old.name) if self.inputs[p] is old}
+        for position in positions:
+            self.inputs[position] = new
+        self._last_seen[new.name] += positions
+
+
+@dataclass(eq=False)
+class Graph:
+    nodes: list[Node]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    opset: int

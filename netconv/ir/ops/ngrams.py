@@ -1,0 +1,5 @@
+"""TfIdfVectorizer."""
+
+from netconv.ir.ops.record import Operator
+
+OPERATORS = [Operator("TfIdfVectorizer")]

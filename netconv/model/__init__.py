@@ -1,1 +1,0 @@
-"""The graph, its decisions and shape binding. Imports nothing else of netconv."""

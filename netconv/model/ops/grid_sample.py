@@ -1,5 +1,0 @@
-"""GridSample."""
-
-from netconv.model.ops.record import Batch, Operator
-
-OPERATORS = [Operator("GridSample", batch=Batch.EVERY_INPUT)]

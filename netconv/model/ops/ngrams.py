@@ -1,5 +1,0 @@
-"""TfIdfVectorizer."""
-
-from netconv.model.ops.record import Operator
-
-OPERATORS = [Operator("TfIdfVectorizer")]

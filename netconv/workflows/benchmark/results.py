@@ -1,0 +1,85 @@
+"""What a benchmark finds. `bench --json` prints these fields, without those that its kind lacks."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from netconv.display.benchmark import benchmark_blocks
+from netconv.display.blocks import Blocks, Shown
+from netconv.runtime.execution.peaks import Peaks
+from netconv.workflows.benchmark.profile import LayerProfile
+
+
+@dataclass(frozen=True, kw_only=True)
+class Times:
+    median_ms: float
+    min_ms: float
+    max_ms: float
+    spread_ms: float
+    items_per_second: float | None = None
+    noisy: bool | None = None
+    total_ms: float | None = None  # of a sweep
+    # Of decoding:
+    prompt_ms: float | None = None
+    steps_per_second: float | None = None
+    same_tokens: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerTimes(Times):
+    engine: str
+    speedup: float  # netconv's speed, where this engine's is 1
+    speedup_as_arrays: float | None = None
+
+
+@dataclass(frozen=True)
+class LayerTimes(LayerProfile):
+    phase: str | None = None  # in a training step
+
+
+@dataclass(frozen=True)
+class Sweep:
+    dimension: str
+    least: int
+    most: int
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Benchmark(Shown, Times):
+    model: str
+    device: str
+    precision: str
+    widened: list[str]  # the layers that left half precision for float32
+    warmup: int
+    peers: list[PeerTimes]
+    iters: int | None = None
+    batch: int | None = None
+    feed: str | None = None
+    tuned: bool | None = None
+    stages_ms: dict[str, float] | None = None
+    bottleneck: str | None = None
+    activation_bytes: int | None = None
+    phases_ms: dict[str, float] | None = None
+    roofs: Peaks | None = None
+    layers: list[LayerTimes] | None = None
+    sweep: Sweep | None = None
+    # Of decoding:
+    decode: int | None = None
+    state: dict[str, str] | None = None
+    as_arrays: Times | None = None
+    tokens: list[Any] | None = None
+    gigabytes_per_second: float | None = None
+    roof_gigabytes_per_second: float | None = None
+    roof_share: float | None = None
+    _report: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(report: dict[str, Any]) -> "Benchmark":
+        return replace(TypeAdapter(Benchmark).validate_python(report), _report=report)
+
+    def as_json(self) -> dict[str, Any]:
+        return self._report
+
+    def _blocks(self) -> Blocks:
+        return benchmark_blocks(self._report)

@@ -1,0 +1,60 @@
+"""Times a model whose size changes on every call."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from netconv.analysis.signature import check_given_shapes
+from netconv.base.errors import NetconvError
+from netconv.data.guessing import guess_sizes
+from netconv.data.inputs import random_inputs
+from netconv.ir.graph import Model
+from netconv.ir.types import Array
+from netconv.runtime.compiler.rebatching import rebatched
+from netconv.runtime.session import Session
+from netconv.workflows.benchmark.peers import find_peers, with_peer
+from netconv.workflows.benchmark.timing import Run, Timing, milliseconds_of
+from netconv.workflows.benchmark.workflow import Case, Method, conditions
+
+_SEED = 0
+
+
+def parse_sweep(text: str) -> tuple[str, int, int]:
+    match = re.fullmatch(r"(.+)=\s*(\d{1,10})\s*:\s*(\d{1,10})\s*", text)
+    if not match or int(match[2]) > int(match[3]):
+        raise NetconvError(f"--sweep takes a dimension and a rising range, such as length=8:128, not {text!r}.")
+    return match[1], int(match[2]), int(match[3])
+
+
+def benchmark_sweep(
+    case: Case, method: Method, open_session: Callable[[Model], Session], dimension: str, least: int, most: int
+) -> dict[str, Any]:
+    """Every engine gets the same draws. The warm-up has draws of its own."""
+    if case.request.is_given:
+        raise NetconvError("--sweep makes random inputs of each size. Leave out --input.")
+    model = case.runnable()
+    guess = guess_sizes(model, case.request.shapes, case.request.batch, swept=(dimension, most))
+    check_given_shapes(model := rebatched(model, guess.shapes()), guess.shapes(), None)
+    peers = find_peers(model, method.engines, case.onnx, case.torch)
+    sizes = np.random.default_rng(_SEED).integers(least, most, method.warmup + method.iters, endpoint=True).tolist()
+    draws = [random_inputs(model, guess.with_size(dimension, size).shapes(), n) for n, size in enumerate(sizes)]
+    session, play = open_session(model), partial(_play, draws, method.warmup)
+    ours = play(session.run)
+    theirs = {peer.engine: with_peer(peer, draws[0], play, sizes_vary=True) for peer in peers}
+    return {
+        **conditions(case, session),
+        "sweep": {"dimension": dimension, "least": least, "most": most},
+        "warmup": method.warmup,
+        "iters": method.iters,
+        **ours,
+        "peers": [{"engine": name, **t, "speedup": t["total_ms"] / ours["total_ms"]} for name, t in theirs.items()],
+    }
+
+
+def _play(draws: Sequence[Mapping[str, Array]], warmup: int, run: Run) -> dict[str, float]:
+    times = [milliseconds_of(partial(run, inputs)) for inputs in draws][warmup:]
+    return {"total_ms": sum(times), **asdict(Timing.of(times))}

@@ -1,0 +1,119 @@
+"""The options of a conversion, from arguments and from a TOML file."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from netconv.base.errors import NetconvError, suggestion
+from netconv.formats.files import blaming
+
+
+def _refuse_empty_shapes(sizes: list[int]) -> list[int]:
+    """A single dimension may be 0, as an empty cache's is."""
+    if len(sizes) > 1 and not all(sizes):
+        raise ValueError("each size of a shape should be greater than 0")
+    return sizes
+
+
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Sizes = Annotated[
+    list[NonNegativeInt],
+    BeforeValidator(lambda value: [value] if type(value) is int else value),
+    AfterValidator(_refuse_empty_shapes),
+]
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_TRAINING = {"loss", "optimizer", "lr", "momentum", "weight_decay"}
+
+
+class ConvertOptions(BaseModel):
+    """Each field is named like its flag."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    input_shape: dict[str, Sizes] = {}
+    batch: PositiveInt | None = None
+    outputs: Names = []
+    passes: Names | None = None
+    enable_pass: Names = []
+    disable_pass: Names = []
+    disable_fusing: Names = []
+    relu6_to_relu: bool = False
+    quantize_weights: Literal["int8", "int4"] | None = None
+    opset: int | Literal["source"] | None = None
+    train: bool = False
+    loss: Literal["cross-entropy", "mse"] = "cross-entropy"
+    optimizer: Literal["sgd", "adam", "rmsprop", "none"] = "sgd"
+    lr: Rate | None = None
+    momentum: Rate = 0.0
+    weight_decay: Rate = 0.0
+    freeze: Names = []
+    unfreeze: Names = []
+
+    @classmethod
+    def from_toml(cls, path: Path) -> Self:
+        with blaming(path):
+            try:
+                table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            except (tomllib.TOMLDecodeError, RecursionError) as error:
+                raise NetconvError(f"it is not valid TOML: {error}.") from error
+            fields: dict[str, Any] = {}
+            for key, value in table.items():
+                name = key.replace("-", "_")
+                if name not in cls.model_fields:
+                    hint = suggestion(name, cls.model_fields) or f" The keys are {', '.join(cls.model_fields)}."
+                    raise NetconvError(f"there is no key {key!r}.{hint}")
+                if name in fields:
+                    raise NetconvError(f"the key {name!r} stands twice, once with dashes.")
+                fields[name] = value
+            return cls.model_validate(fields)
+
+    def as_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(exclude_defaults=True))
+
+    def as_flags(self) -> list[str]:
+        values = self.model_dump(exclude_defaults=True)
+        if self.input_shape:
+            values["input_shape"] = [f"{name}={','.join(map(str, shape))}" for name, shape in self.input_shape.items()]
+        if self.passes == []:
+            values["passes"] = ["none"]
+        words = []
+        for key, value in values.items():
+            flag = f"--{key.replace('_', '-')}"
+            for item in value if isinstance(value, list) else [value]:
+                words += [flag] if item is True else [flag, str(item)]
+        return words
+
+    def extended_by(self, other: Self) -> Self:
+        """Lists add up. Where both give a size, the outputs or the whole set of passes, `other` wins."""
+        return type(self)(
+            input_shape=self.input_shape | other.input_shape,
+            batch=other.batch or self.batch,
+            outputs=other.outputs or self.outputs,
+            passes=self.passes if other.passes is None else other.passes,
+            enable_pass=self.enable_pass + other.enable_pass,
+            disable_pass=self.disable_pass + other.disable_pass,
+            disable_fusing=self.disable_fusing + other.disable_fusing,
+            relu6_to_relu=self.relu6_to_relu or other.relu6_to_relu,
+            quantize_weights=other.quantize_weights or self.quantize_weights,
+            opset=self.opset if other.opset is None else other.opset,
+            train=self.train or other.train,
+            freeze=self.freeze + other.freeze,
+            unfreeze=self.unfreeze + other.unfreeze,
+            **{
+                n: v
+                for side in (self, other)
+                for n, v in side.model_dump(include=_TRAINING, exclude_unset=True).items()
+            },
+        )
+
+    def check_training(self) -> None:
+        given = self.model_dump(include={*_TRAINING, "freeze", "unfreeze"}, exclude_defaults=True)
+        if given and not self.train:
+            raise NetconvError(f"--{next(iter(given)).replace('_', '-')} goes with --train.")
+        if self.train and self.quantize_weights:
+            raise NetconvError("--quantize-weights does not go with --train. Quantize the trained model.")
+        if self.momentum and self.optimizer == "adam":
+            raise NetconvError("--momentum goes with sgd or rmsprop. Adam has its own.")

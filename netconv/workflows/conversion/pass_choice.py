@@ -1,0 +1,58 @@
+"""Works out, from a conversion's options, which passes run and which layers they leave alone."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from netconv.analysis.selectors import LayerIndex
+from netconv.base.errors import NetconvError, suggestion
+from netconv.ir.records import Decision
+from netconv.passes.driver import PassChoice
+from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS
+from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
+from netconv.passes.registry import all_passes
+from netconv.workflows.conversion.options import ConvertOptions
+
+
+def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
+    """Where a pass is both enabled and disabled, it is off."""
+    if options.passes is None:
+        enabled = {known_pass.name for known_pass in all_passes() if known_pass.default}
+    else:
+        enabled = _pass_names([names for names in options.passes if names != "none"], "--passes")
+    enabled |= _pass_names(options.enable_pass, "--enable-pass")
+    if options.relu6_to_relu:
+        enabled.add(RELU6_TO_RELU.name)
+    if options.quantize_weights:
+        enabled.add(QUANTIZE_WEIGHTS.name)
+    disabled_layers: dict[str, set[str]] = defaultdict(set)
+    for entry in options.disable_pass:
+        names, is_limited, selectors = entry.partition("=")
+        for name in _pass_names([names], "--disable-pass"):
+            if is_limited:
+                disabled_layers[name] |= index.select(selectors, f"--disable-pass {name}")
+            else:
+                enabled.discard(name)
+    untouched = {name for selectors in options.disable_fusing for name in index.select(selectors, "--disable-fusing")}
+    return PassChoice(enabled, untouched, disabled_layers)
+
+
+def left_off_unless_named(options: ConvertOptions, names: Iterable[str]) -> ConvertOptions:
+    if options.passes is not None:
+        return options
+    named = _pass_names(options.enable_pass, "--enable-pass")
+    return options.extended_by(ConvertOptions(disable_pass=[name for name in names if name not in named]))
+
+
+def _pass_names(lists: Iterable[str], option: str) -> set[str]:
+    known = [known_pass.name for known_pass in all_passes()]
+    names = [name.strip() for text in lists for name in text.split(",") if name.strip()]
+    for name in names:
+        if name not in known:
+            hint = suggestion(name, known) or f" The passes are {', '.join(known)}."
+            raise NetconvError(f"{option}: there is no pass {name!r}.{hint}")
+    return set(names)
+
+
+def switch_for(decision: Decision) -> str:
+    """The value of --disable-pass that prevents a rewrite. Its last layer is the one that fewest others share."""
+    return f"{decision.pass_name}={decision.layers[-1]}"

@@ -1,0 +1,125 @@
+"""Writes a model in any of the formats."""
+
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from netconv.base.errors import NetconvError, abridged
+from netconv.base.misuse import explaining_misuse
+from netconv.formats.files import blaming
+from netconv.formats.native import pair
+from netconv.formats.opening import kind_of
+from netconv.formats.writing.companions import namesake, weights_beside
+from netconv.formats.writing.guard import WriteGuard, files_of_source
+from netconv.ir.graph import Model
+from netconv.passes.fold.quantize_weights import rounded_layers
+
+log = logging.getLogger(__name__)
+
+Format = Literal["netconv", "onnx", "dlprim"]
+
+SUFFIXES: dict[Format, str] = {"netconv": ".json", "onnx": ".opt.onnx", "dlprim": ".js"}
+_MISLEADING: dict[Format, tuple[str, ...]] = {
+    "netconv": (".dlp", ".h5", ".js", ".onnx"),
+    "onnx": (".dlp", ".h5", ".js", ".json"),
+    "dlprim": (".dlp", ".h5", ".onnx"),
+}
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The files that a model becomes."""
+
+    kind: Format
+    path: Path
+    h5: Path | None = None
+    dlp: Path | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for file in (self.path, self.dlp, self.h5) if file]
+
+
+@explaining_misuse
+def save(model: Model, path: str | os.PathLike[str], *, force: bool = False) -> None:
+    """Writes `path` and, beside it, the weights. The suffix .onnx chooses ONNX, and .js DLPrimitives' format.
+
+    `force` lets the weights replace a file that netconv did not write. The model's source is never replaced.
+    """
+    destination = destination_of(Path(path), format_of(Path(path)))
+    guard = WriteGuard(_origins(model, destination), force=force)
+    guard.check(named=destination.files[:1], derived=destination.files[1:])
+    write_model(model, destination, guard)
+
+
+def _is_from_source(model: Model) -> bool:
+    """Or else it was loaded from a converted file."""
+    return model.source is not None and Path(os.path.realpath(model.source.path)) in model.read_from
+
+
+def _origins(model: Model, destination: Destination) -> Iterator[Path]:
+    """The files that the model came from. A loaded model may be saved back where it was."""
+    is_from_source = _is_from_source(model)
+    is_saved_back = destination.kind == "netconv" and model.read_from[:1] == (destination.path.resolve(),)
+    if is_from_source or not is_saved_back:
+        yield from model.read_from
+    if model.source and not is_from_source:
+        yield from files_of_source(model.source.path)
+
+
+def format_of(path: Path) -> Format:
+    return "onnx" if path.suffix.lower() == ".onnx" else "dlprim" if path.suffix.lower() == ".js" else "netconv"
+
+
+def default_output(model: Path, suffix: str) -> Path:
+    with blaming(model):
+        return model.parent / f"{model.stem}{suffix}" if kind_of(model) == "onnx" else namesake(model, suffix)
+
+
+def destination_of(path: Path, kind: Format, dlp: Path | None = None, h5: Path | None = None) -> Destination:
+    """`dlp` and `h5` are for DLPrimitives' format."""
+    if os.path.isdir(path) or not path.name or path.suffix.lower() in _MISLEADING[kind]:
+        raise NetconvError(
+            f"{path} cannot be the output. Give a file name that ends in .{SUFFIXES[kind].rpartition('.')[2]}."
+        )
+    if kind == "netconv":
+        h5 = weights_beside(path, ".h5")
+    elif kind == "dlprim" and not dlp and not h5:
+        dlp = weights_beside(path, ".dlp")
+    return Destination(kind, path, h5, dlp)
+
+
+def write_model(model: Model, destination: Destination, guard: WriteGuard) -> list[Path]:
+    """`guard` has checked the destination. Returns the files written."""
+    if model.states and destination.kind != "netconv":
+        raise NetconvError("A training step has netconv's own operators, and so can be written only in its format.")
+    # Imported here, so that a conversion pays for its own format alone.
+    if destination.kind == "onnx":
+        from netconv.formats.onnx.exporting import write_onnx
+
+        return write_onnx(model, destination.path, guard)
+    if destination.kind == "dlprim":
+        from netconv.formats.dlprim.writing import write_dlprim
+
+        _check_rounded_weights(model)
+        write_dlprim(model, destination.path, destination.dlp, destination.h5)
+    else:
+        assert destination.h5 is not None
+        pair.save(model, destination.path, destination.h5)
+    return destination.files
+
+
+def _check_rounded_weights(model: Model) -> None:
+    """A converted file's weights are rounded for good, so writing them out loses nothing more."""
+    if not (rounded := rounded_layers(model)):
+        return
+    problem = (
+        f"DLPrimitives' format holds only float32, so the quantized weights of {abridged(map(repr, rounded), 3)} "
+        "lose accuracy and save no space."
+    )
+    if _is_from_source(model):
+        raise NetconvError(f"{problem} Leave out --quantize-weights, or write netconv's own format or ONNX.")
+    log.warning(f"{problem} For exact weights, convert the source without --quantize-weights.")

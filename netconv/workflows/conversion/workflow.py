@@ -1,0 +1,197 @@
+"""The conversion workflow: import, cut, optimize, check."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from netconv.analysis.selectors import LayerIndex
+from netconv.analysis.signature import check_size_names, dimensions, input_types
+from netconv.base.errors import NetconvError
+from netconv.base.misuse import explaining_misuse
+from netconv.formats.files import blaming
+from netconv.formats.native.pair import load
+from netconv.formats.onnx.importing import Mode, read_source
+from netconv.formats.opening import kind_of, open_source
+from netconv.ir.copying import copy_graph
+from netconv.ir.editing import cut_at
+from netconv.ir.graph import Model
+from netconv.ir.opsets.choice import choose_opset, required_opset
+from netconv.ir.schemas import default_opset
+from netconv.passes.driver import run_passes
+from netconv.passes.expand.expand_microsoft import EXPAND_MICROSOFT, expansion_of
+from netconv.passes.fold.keep_quantized import KEEP_QUANTIZED
+from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS, at_width, rounded_layers
+from netconv.passes.fold.split_dequantize import SPLIT_DEQUANTIZE
+from netconv.passes.registry import all_passes, marking_passes
+from netconv.runtime.compiler.rebatching import set_input_shapes
+from netconv.runtime.compiler.support import check_support, why_it_cannot_run
+from netconv.workflows.conversion.in_memory import SourceLike, from_source
+from netconv.workflows.conversion.options import ConvertOptions
+from netconv.workflows.conversion.pass_choice import choose_passes, left_off_unless_named
+
+log = logging.getLogger(__name__)
+
+_NOT_FOR_ONNX = (EXPAND_MICROSOFT.name, SPLIT_DEQUANTIZE.name, KEEP_QUANTIZED.name)
+
+
+ModelLike = Model | SourceLike
+
+
+@explaining_misuse
+def convert(
+    source: SourceLike,
+    *,
+    input_shape: Mapping[str, Sequence[int] | int] | None = None,
+    batch: int | None = None,
+    outputs: Sequence[str] = (),
+    passes: Sequence[str] | None = None,
+    enable_pass: Sequence[str] = (),
+    disable_pass: Sequence[str] = (),
+    disable_fusing: Sequence[str] = (),
+    relu6_to_relu: bool = False,
+    quantize_weights: Literal["int8", "int4"] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    opset: int | Literal["source"] | None = None,
+) -> Model:
+    """Reads and optimizes an ONNX or DLPrimitives file, or a ModelProto. The keywords are those of the command."""
+    options = options_from(
+        config,
+        input_shape=input_shape or {},
+        batch=batch,
+        outputs=outputs,
+        passes=passes,
+        enable_pass=enable_pass,
+        disable_pass=disable_pass,
+        disable_fusing=disable_fusing,
+        relu6_to_relu=relu6_to_relu,
+        quantize_weights=quantize_weights,
+        opset=opset,
+    )
+    return from_source(source, lambda path: convert_with(path, options, is_for_onnx=options.opset is not None))
+
+
+def options_from(config: str | os.PathLike[str] | None, **given: object) -> ConvertOptions:
+    try:
+        options = ConvertOptions.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise NetconvError(f"{first['loc'][0]}: {first['msg']}.") from error
+    return options if config is None else ConvertOptions.from_toml(Path(config)).extended_by(options)
+
+
+def convert_with(source: Path, options: ConvertOptions, *, is_for_onnx: bool) -> Model:
+    """Unless asked otherwise, an ONNX file keeps its quantization and ONNX Runtime's own, faster operators."""
+    if is_converted(source):
+        model = _resized(source, options)
+    else:
+        model = reconvert(source, left_off_unless_named(options, _NOT_FOR_ONNX) if is_for_onnx else options)
+    if problem := why_it_cannot_run(model):
+        log.warning(f"The model is converted, but {problem}")
+    return model
+
+
+def _resized(path: Path, options: ConvertOptions) -> Model:
+    """A converted model keeps its decisions: folding cannot be undone."""
+    model = load(path)
+    if options != ConvertOptions(input_shape=options.input_shape, batch=options.batch, opset=options.opset):
+        raise NetconvError(f"{path} is converted already, so only its sizes can change. Convert its source instead.")
+    if options.input_shape or options.batch:
+        set_input_shapes(model, {name: tuple(shape) for name, shape in options.input_shape.items()}, options.batch)
+        record_options(model, recorded_options(model).extended_by(options))
+    if options.opset and model.source and model.source.path.is_file():
+        with blaming(model.source.path):
+            model.source_opset = default_opset(
+                open_source(model.source.path, with_weights=False, may_invent_weights=True)
+            )
+    elif options.opset == "source":
+        raise NetconvError(f"--opset source: the source of {path} has moved or is gone. Give the opset's number.")
+    choose_opset(model, options.opset)
+    return model
+
+
+def record_options(model: Model, options: ConvertOptions) -> None:
+    if model.source:
+        model.source = replace(model.source, options=options.model_dump(exclude_defaults=True))
+
+
+def optimize(model: Model, options: ConvertOptions) -> Model:
+    options.check_training()
+    choice = choose_passes(options, LayerIndex(model.source_layers.values()))
+    check_size_names(model, options.input_shape)
+    if options.outputs:
+        model = cut_at(model, options.outputs)
+    if options.input_shape or options.batch:
+        kept = {*input_types(model), *dimensions(model)}
+        set_input_shapes(
+            model, {n: tuple(shape) for n, shape in options.input_shape.items() if n in kept}, options.batch
+        )
+    if options.train:
+        from netconv.workflows.training.step import training_step  # few conversions need it
+
+        return training_step(model, options, choice)
+    choose_opset(model, options.opset)
+    if options.opset is None and EXPAND_MICROSOFT.name in choice.enabled:
+        model.target_opset = required_opset(model, will_go=expansion_of)
+    run_passes(model, choice, [at_width(rule, options.quantize_weights) for rule in all_passes()])
+    if options.quantize_weights and not rounded_layers(model):
+        why = next((f": {made.reason}" for made in model.decisions if made.pass_name == QUANTIZE_WEIGHTS.name), "")
+        log.warning(f"--quantize-weights has changed no layer{why.rstrip('.')}.")
+    model.target_opset = model.target_opset or required_opset(model)
+    return model
+
+
+def recorded_options(model: Model) -> ConvertOptions:
+    try:
+        return ConvertOptions.model_validate(model.source.options if model.source else {})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise NetconvError(f"The model's source.options.{first['loc'][0]}: {first['msg']}.") from error
+
+
+def reconvert(source: Path, options: ConvertOptions) -> Model:
+    mode: Mode = "training" if options.train else "inference"
+    model = read_source(
+        source, may_invent_weights=options.train, mode=mode, meanwhile=lambda model: optimize(model, options)
+    )
+    record_options(model, options)
+    return model
+
+
+def regroup(model: Model, switches: Sequence[str]) -> Model:
+    """The same layers and weights, fused and placed anew with more values of --disable-pass. Needs no source."""
+    fresh = Model(copy_graph(model), dict(model.source_layers), deepcopy(model.folded), states=model.states)
+    options = recorded_options(model).extended_by(ConvertOptions(disable_pass=list(switches)))
+    run_passes(fresh, choose_passes(options, LayerIndex(model.source_layers.values())), marking_passes())
+    return fresh
+
+
+def is_converted(path: Path) -> bool:
+    with blaming(path):
+        return kind_of(path) == "netconv"
+
+
+def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
+    """A converted model, or a source converted in memory with the default passes."""
+    if is_converted(path):
+        return load(path)
+    return optimize(read_source(path, may_invent_weights=may_invent_weights), ConvertOptions())
+
+
+def opened(model: ModelLike) -> Model:
+    return model if isinstance(model, Model) else from_source(model, open_model)
+
+
+def file_of(model: ModelLike) -> Path | None:
+    return Path(model) if isinstance(model, str | os.PathLike) else None
+
+
+def open_runnable(path: Path, *, may_invent_weights: bool = False) -> Model:
+    """As `open_model`, but a model that the runtime cannot run is refused before anything else is asked of the user."""
+    check_support(model := open_model(path, may_invent_weights=may_invent_weights))
+    return model

@@ -1,0 +1,69 @@
+"""The losses and the optimizers. Their defaults and formulas are PyTorch's."""
+
+from collections.abc import Callable
+
+from netconv.ir.types import FLOAT32, INT64, TensorType, labelled
+from netconv.workflows.conversion.options import ConvertOptions
+from netconv.workflows.training.tape import Value
+
+GRADIENT = " (gradient)"  # after a weight's name, the state in which the optimizer "none" leaves its gradient
+_USUAL_RATES = {"sgd": 1e-3, "adam": 1e-3, "rmsprop": 1e-2, "none": 0.0}
+_BETAS, _ALPHA, _EPSILON = (0.9, 0.999), 0.99, 1e-8
+
+# It takes a name and what a new state is shaped like, and gives that state's value. It starts as zeros.
+NewState = Callable[[str, Value], Value]
+
+
+def rate_of(options: ConvertOptions) -> float:
+    return _USUAL_RATES[options.optimizer] if options.lr is None else options.lr
+
+
+def label_type(loss: str, output: Value) -> TensorType:
+    dims = labelled(output.dims)
+    return TensorType(FLOAT32, dims) if loss == "mse" else TensorType(INT64, dims[:1] + dims[2:])
+
+
+def loss_of(loss: str, output: Value, labels: Value) -> Value:
+    """The Reshapes refuse labels that would only broadcast to the output, or cover a part of it."""
+    if loss == "mse":
+        difference = output - labels
+        return (difference.shaped_like(output) * difference.shaped_like(labels)).then("ReduceMean", keepdims=0)
+    classes, one_class = output.extent(1), output.then("Slice", [0], [1], [1])
+    labels = labels.then("Less", 0).then("Where", classes, labels)  # out of range, and not counted from the end
+    picked = output.then("LogSoftmax", axis=1).then("GatherElements", labels.then("Unsqueeze", [1]), axis=1)
+    return -picked.shaped_like(one_class).then("ReduceMean", keepdims=0)
+
+
+class Optimizer:
+    def __init__(self, options: ConvertOptions, rate: Value, new_state: NewState) -> None:
+        self._options, self._rate, self._new_state = options, rate, new_state
+        self.updates: dict[str, Value] = {}  # the next value of each of its states
+        if options.optimizer == "adam":
+            # Each is 1 - beta ** steps, which is the running average of ones.
+            first, second = (self._average(f"correction {beta}", rate, 1.0, beta) for beta in _BETAS)
+            self._rate, self._root = rate / first, second.then("Sqrt")
+
+    def _keep(self, name: str, like: Value, update: Callable[[Value], Value]) -> Value:
+        old = self._new_state(name, like)
+        self.updates[old.name] = update(old)
+        return self.updates[old.name]
+
+    def _average(self, name: str, like: Value, new: Value | float, kept: float) -> Value:
+        return self._keep(name, like, lambda old: old * kept + new * (1 - kept))
+
+    def update(self, weight: Value, gradient: Value) -> None:
+        options, name = self._options, weight.name
+        if options.optimizer == "none":
+            self._keep(name + GRADIENT, weight, lambda _: gradient.then("Identity"))
+            return
+        step = gradient + weight * options.weight_decay if options.weight_decay else gradient
+        if options.optimizer == "adam":
+            squares = self._average(f"{name} (squares)", weight, step * step, _BETAS[1])
+            step = self._average(f"{name} (average)", weight, step, _BETAS[0]) / (
+                squares.then("Sqrt") / self._root + _EPSILON
+            )
+        elif options.optimizer == "rmsprop":
+            step = step / (self._average(f"{name} (squares)", weight, step * step, _ALPHA).then("Sqrt") + _EPSILON)
+        if options.momentum:
+            step = self._keep(f"{name} (momentum)", weight, lambda old: step + old * options.momentum)
+        self.updates[name] = weight - step * self._rate

@@ -1,0 +1,108 @@
+"""The training step and its inputs, as the commands get them from a file and their flags."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from netconv.analysis.signature import input_types
+from netconv.base.errors import NetconvError
+from netconv.data.array_files import read_arrays
+from netconv.data.folders import FolderReader, folder_of, is_input_file
+from netconv.data.inputs import InputRequest, gather_inputs
+from netconv.formats.native.pair import load
+from netconv.ir.copying import copy_model
+from netconv.ir.graph import Model
+from netconv.ir.records import OwnState
+from netconv.ir.types import Array, static_shape
+from netconv.runtime.compiler.support import check_support
+from netconv.workflows.conversion.options import ConvertOptions
+from netconv.workflows.conversion.workflow import is_converted, optimize, record_options, recorded_options
+from netconv.workflows.training.sources import open_trainable
+
+
+def open_step(origin: Path | Model, options: ConvertOptions, request: InputRequest) -> Model:
+    """A saved step as it is, unless the flags change it. Any other is made from the source, for the sizes asked for."""
+    if saved := saved_step(origin, options):
+        return saved
+    source, recorded = open_trainable(origin)
+    return step_from(source, recorded.extended_by(options), request)
+
+
+def saved_step(origin: Path | Model, options: ConvertOptions) -> Model | None:
+    """None unless the file is a step that the options leave as it is."""
+    if isinstance(origin, Path) and not is_converted(origin):
+        return None
+    step = origin if isinstance(origin, Model) else load(origin)
+    recorded = recorded_options(step)
+    return step if step.states and recorded.extended_by(options) == recorded else None
+
+
+def step_from(source: Model, options: ConvertOptions, request: InputRequest) -> Model:
+    sizes = ConvertOptions(batch=request.batch, input_shape={name: list(s) for name, s in request.shapes.items()})
+    options = options.extended_by(sizes)
+    check_support(step := optimize(copy_model(source), options))
+    step.source, step.read_from = source.source, source.read_from
+    record_options(step, options)
+    return step
+
+
+def labels_of(step: Model) -> str:
+    return [*input_types(step)][-1]
+
+
+class StepReader(FolderReader):
+    """Where the files have no labels, it draws some."""
+
+    def __init__(self, step: Model, folder: Path, request: InputRequest) -> None:
+        first = next(filter(is_input_file, sorted(folder.iterdir())), folder)
+        self._step, self._has_labels = step, _holds_labels(step, str(first))
+        super().__init__(step if self._has_labels else _without_labels(step), folder, request)
+
+    def batches(self, *, endless: bool = False) -> Iterator[dict[str, Array]]:
+        labels: dict[int, Array] = {}
+        for batch in super().batches(endless=endless):
+            if not self._has_labels and (size := len(next(iter(batch.values())))) not in labels:
+                labels[size] = _random_labels(self._step, batch, self._request.seed)
+            yield batch if self._has_labels else batch | {labels_of(self._step): labels[size]}
+
+
+def step_inputs(step: Model, request: InputRequest) -> dict[str, Array]:
+    """The labels are random, unless the files have them."""
+    if folder := folder_of(request):
+        return next(StepReader(step, folder, request).batches())
+    has_labels = isinstance(request.arrays, Mapping) and labels_of(step) in request.arrays
+    if has_labels or any(_holds_labels(step, entry) for entry in request.files):
+        return gather_inputs(step, request)[1]
+    inputs = gather_inputs(_without_labels(step) if request.is_given else step, request)[1]
+    return inputs | {labels_of(step): _random_labels(step, inputs, request.seed)}
+
+
+def _holds_labels(step: Model, entry: str) -> bool:
+    name = labels_of(step)
+    return entry.startswith(f"{name}=") or (
+        entry.endswith(".npz") and "=" not in entry and name in read_arrays(Path(entry))
+    )
+
+
+def _without_labels(step: Model) -> Model:
+    """Only for its signature."""
+    (other := copy.copy(step)).states = step.states | {(name := labels_of(step)): OwnState(name)}
+    return other
+
+
+def _random_labels(step: Model, inputs: Mapping[str, Array], seed: int) -> Array:
+    (*given, (name, kind)), generator = input_types(step).items(), np.random.default_rng(seed)
+    sizes = {dim: n for key, own in given for dim, n in zip(own.shape or (), inputs[key].shape, strict=False) if dim}
+    dims = [dim if isinstance(dim, int) else sizes.get(dim or "") for dim in kind.shape or ()]
+    shape = static_shape((dims[0] or len(next(iter(inputs.values()))), *dims[1:]))
+    scores = [node.inputs[0] for node in step.graph.nodes if node.op == "LogSoftmax"]
+    classes = (scores[-1].shape or ())[1] if kind.dtype != np.float32 else 1
+    if shape is None or not isinstance(classes, int):
+        raise NetconvError(f"The shape of {name!r} is not known. Give it in an --input file, or use --input-shape.")
+    return (
+        generator.standard_normal(shape, np.float32)
+        if kind.dtype == np.float32
+        else generator.integers(0, classes, shape)
+    )

@@ -1,0 +1,77 @@
+"""Convolutions, matrix products and pools."""
+
+from typing import Any
+
+from netconv.ir.ops.gradients import CHANNEL_SUMS, DATA_GRADIENT, POOL_GRADIENT, WEIGHT_GRADIENT
+from netconv.workflows.training.rules.layer import Layer, Rule
+from netconv.workflows.training.tape import NoGradientError, Value
+
+_WINDOW = ("auto_pad", "dilations", "group", "pads", "strides")
+
+
+def _window(layer: Layer) -> dict[str, Any]:
+    return {name: value for name, value in layer.operation.attrs.items() if name in _WINDOW}
+
+
+def _weight_gradient(layer: Layer, x: Value, dy: Value) -> Value:
+    w = layer.inputs[1]
+    filters_last = x.then(WEIGHT_GRADIENT, dy, w.shape(), **_window(layer))
+    return filters_last.then("Transpose", perm=[w.rank - 1, w.rank - 2, *range(w.rank - 2)])
+
+
+def _conv(layer: Layer) -> list[Value]:
+    (x, w, *_), dy = layer.inputs, layer.dy
+    dw, db = _weight_gradient(layer, x, dy), dy.then(CHANNEL_SUMS)
+    return [dy.then(DATA_GRADIENT, w, x.shape(), **_window(layer)), dw, db]
+
+
+def _conv_transpose(layer: Layer) -> list[Value]:
+    (x, w, *_), dy = layer.inputs, layer.dy
+    if layer.attrs["auto_pad"].startswith("SAME") or layer.attrs.get("output_shape"):
+        raise NoGradientError("its padding follows from auto_pad or output_shape")
+    return [dy.then("Conv", w, **_window(layer)), _weight_gradient(layer, dy, x), dy.then(CHANNEL_SUMS)]
+
+
+def _gemm(layer: Layer) -> list[Value | None]:
+    (a, b, *_), dy, c = layer.inputs, layer.dy, layer.optional(2)
+    alpha, beta, turns_a, turns_b = (layer.attrs[name] for name in ("alpha", "beta", "transA", "transB"))
+
+    def product(left: Value, right: Value, turns_left: int, turns_right: int) -> Value:
+        return left.then("Gemm", right, alpha=alpha, transA=int(turns_left), transB=int(turns_right))
+
+    da = product(b, dy, turns_b, 1) if turns_a else product(dy, b, 0, not turns_b)
+    db = product(dy, a, 1, turns_a) if turns_b else product(a, dy, not turns_a, 0)
+    return [da, db, c and dy.summed_to(c) * float(beta)]
+
+
+def _transposed(x: Value) -> Value:
+    return x.then("Transpose", perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def _matmul(layer: Layer) -> list[Value]:
+    (a, b), dy = layer.inputs, layer.dy
+    left, right = a, b
+    if b.rank == 1:
+        right, dy = b.then("Unsqueeze", [1]), dy.then("Unsqueeze", [-1])
+    if a.rank == 1:
+        left, dy = a.then("Unsqueeze", [0]), dy.then("Unsqueeze", [-2])
+    da = dy.then("MatMul", _transposed(right)).summed_to(left)
+    if right.rank == 2:  # one product over all rows, and not one for each item
+        db = left.then("Flatten", axis=left.rank - 1).then("Gemm", dy.then("Flatten", axis=-1), transA=1)
+    else:
+        db = _transposed(left).then("MatMul", dy).summed_to(right)
+    return [da if left is a else da.shaped_like(a), db if right is b else db.shaped_like(b)]
+
+
+def _pool(layer: Layer) -> list[Value]:
+    return [layer.dy.then(POOL_GRADIENT, layer.x, of=layer.op, **layer.operation.attrs)]
+
+
+RULES: dict[str, Rule] = {
+    "AveragePool": _pool,
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "Gemm": _gemm,
+    "MatMul": _matmul,
+    "MaxPool": _pool,
+}

@@ -1,0 +1,148 @@
+"""Views, copies, lookups and Resize. Where a layer picks positions along an axis, its gradient is added back there."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from netconv.workflows.training.rules.layer import Layer, Rule
+from netconv.workflows.training.tape import NoGradientError, Value
+
+
+def _zeros(shape: Value) -> Value:
+    return shape.then("ConstantOfShape")
+
+
+def _positions(x: Value, axis: int) -> Value:
+    return x.tape.add("Range", 0, x.extent(axis).then("Squeeze"), 1)
+
+
+def _with_extent(x: Value, axis: int, extent: Value) -> Value:
+    return x.then("Shape", end=axis).then("Concat", extent, x.then("Shape", start=axis + 1), axis=0)
+
+
+def _added_back(dy: Value, x: Value, axis: int, positions: Value) -> Value:
+    """dy with x's extent along the axis. Its entry i goes to `positions[i]`."""
+    others = [other for other in range(x.rank) if other != axis]
+    places = (positions.then("Unsqueeze", others) if others else positions).then("Expand", dy.shape())
+    return _zeros(_with_extent(dy, axis, x.extent(axis))).then(
+        "ScatterElements", places, dy, axis=axis, reduction="add"
+    )
+
+
+def _picking(layer: Layer, axes: Iterable[int], pick: Callable[[Value, int], Value]) -> list[Value]:
+    """`pick` does to an axis's positions what the layer does along the axis of that number in `axes`."""
+    x, dx = layer.x, layer.dy
+    for number, axis in enumerate(axis % x.rank for axis in axes):
+        dx = _added_back(dx, x, axis, pick(_positions(x, axis), number))
+    return [dx]
+
+
+def _entry(vector: Value | None, *numbers: int) -> Value | None:
+    return vector and vector.then("Gather", list(numbers))
+
+
+def _slice(layer: Layer) -> list[Value]:
+    starts, ends, given, steps = map(layer.optional, range(1, 5))
+    assert starts is not None
+    if not given and not isinstance(starts.dims[0], int):
+        raise NoGradientError("the number of its axes is not known")
+    axes = given.numbers if given else range(int(starts.dims[0] or 0))
+    return _picking(
+        layer, axes, lambda at, n: at.then("Slice", _entry(starts, n), _entry(ends, n), [0], _entry(steps, n))
+    )
+
+
+def _pad(layer: Layer) -> list[Value]:
+    pads, given, mode = layer.inputs[1], layer.optional(3), layer.attrs["mode"]
+    if mode == "constant":
+        return [layer.dy.then("Pad", -pads, None, given)]
+    axes = given.numbers if given else range(layer.x.rank)
+    padded = [n for n in range(len(axes)) if pads.numbers[n] or pads.numbers[n + len(axes)]]
+    amounts = [_entry(pads, n, n + len(axes)) for n in padded]
+    return _picking(layer, [axes[n] for n in padded], lambda at, n: at.then("Pad", amounts[n], mode=mode))
+
+
+def _tile(layer: Layer) -> list[Value]:
+    return _picking(layer, range(layer.x.rank), lambda at, n: at.then("Tile", _entry(layer.inputs[1], n)))
+
+
+def _gather(layer: Layer) -> list[Value]:
+    x, indices = layer.inputs
+    axis = layer.attrs["axis"] % x.rank
+    dy = layer.dy.then("Reshape", _with_extent(x, axis, indices.then("Size").then("Unsqueeze", [0])), allowzero=1)
+    return [_added_back(dy, x, axis, indices.then("Reshape", [-1]))]
+
+
+def _gather_elements(layer: Layer) -> list[Value]:
+    x, indices = layer.inputs
+    return [_zeros(x.shape()).then("ScatterElements", indices, layer.dy, axis=layer.attrs["axis"], reduction="add")]
+
+
+def _gather_tuples(layer: Layer) -> list[Value]:
+    if layer.attrs["batch_dims"]:
+        raise NoGradientError("it has batch_dims")
+    return [_zeros(layer.x.shape()).then("ScatterND", layer.inputs[1], layer.dy, reduction="add")]
+
+
+def _concat(layer: Layer) -> list[Value]:
+    axis = layer.attrs["axis"]
+    extents = layer.tape.add("Concat", *(x.extent(axis) for x in layer.inputs), axis=0)
+    return layer.tape.add_several(len(layer.inputs), "Split", layer.dy, extents, axis=axis)
+
+
+def _split(layer: Layer) -> list[Value]:
+    parts = (layer.gradients.get(name) or _zeros(layer.tape.value(name).shape()) for name in layer.operation.outputs)
+    return [layer.tape.add("Concat", *parts, axis=layer.attrs["axis"])]
+
+
+def _transpose(layer: Layer) -> list[Value]:
+    order = layer.attrs.get("perm")
+    return [layer.dy.then("Transpose", **({"perm": np.argsort(order).tolist()} if order else {}))]
+
+
+def _depth_to_space(layer: Layer) -> list[Value]:
+    block, (_, channels, _, _) = layer.attrs["blocksize"], layer.x.dims
+    dx = layer.dy.then("SpaceToDepth", blocksize=block)
+    if layer.attrs["mode"] == "DCR":
+        return [dx]
+    if not isinstance(channels, int):
+        raise NoGradientError("the number of its channels is not fixed")
+    return [dx.then("Gather", np.arange(channels).reshape(block**2, -1).T.ravel().tolist(), axis=1)]
+
+
+def _resize(layer: Layer) -> list[Value]:
+    """It is linear along each axis, and resizing an identity matrix gives its matrix there."""
+    x, dx, options = layer.x, layer.dy, {name: value for name, value in layer.operation.attrs.items() if name != "axes"}
+    if layer.attrs["keep_aspect_ratio_policy"] != "stretch" or "crop" in layer.attrs["coordinate_transformation_mode"]:
+        raise NoGradientError("it crops, or keeps the aspect ratio")
+    scales = given if (given := layer.optional(2)) and given.dims != (0,) else None
+    for number, axis in enumerate(axis % x.rank for axis in layer.attrs.get("axes") or range(x.rank)):
+        is_kept = x.dims[axis] is not None and x.dims[axis] == layer.y.dims[axis]
+        if is_kept and (not scales or scales.numbers[number] == 1):
+            continue
+        identity = _zeros(x.extent(axis).then("Tile", [2])).then("EyeLike")
+        target = (_entry(scales, number), None) if scales else (None, layer.y.extent(axis))
+        matrix, order = identity.then("Resize", None, *target, axes=[0], **options), list(range(x.rank))
+        order[axis], order[-2 + (x.rank == 1)] = order[-2 + (x.rank == 1)], order[axis]
+        dx = matrix.then("Transpose").then("MatMul", dx.then("Transpose", perm=order)).then("Transpose", perm=order)
+    return [dx]
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), lambda layer: [layer.dy.shaped_like(layer.x)]),
+    **dict.fromkeys(("Cast", "CastLike", "Dropout", "Identity"), lambda layer: [layer.dy]),
+    "Concat": _concat,
+    "DepthToSpace": _depth_to_space,
+    "Expand": lambda layer: [layer.dy.summed_to(layer.x)],
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_tuples,
+    "Pad": _pad,
+    "Resize": _resize,
+    "Slice": _slice,
+    "SpaceToDepth": lambda layer: [layer.dy.then("DepthToSpace", **layer.operation.attrs)],
+    "Split": _split,
+    "Tile": _tile,
+    "Transpose": _transpose,
+    "Trilu": lambda layer: [layer.dy.then("Trilu", layer.optional(1), **layer.operation.attrs)],
+}

@@ -1,0 +1,96 @@
+"""Reductions, global pools, softmax and the normalizations that have no running statistics."""
+
+from collections.abc import Callable, Sequence
+
+from netconv.workflows.training.rules.layer import Layer, Rule
+from netconv.workflows.training.tape import Value
+
+
+def _reduction(gradient: Callable[[Value, Value, Value, Sequence[int]], Value]) -> Rule:
+    """`gradient` takes dy and y with the reduced axes kept, then x and those axes."""
+
+    def rule(layer: Layer) -> list[Value]:
+        x, dy, y, given = layer.x, layer.dy, layer.y, layer.optional(1)
+        axes = list(range(2, x.rank)) if layer.op.startswith("Global") else given.numbers if given else []
+        if not axes and not layer.op.startswith("Global") and not layer.attrs["noop_with_empty_axes"]:
+            axes = list(range(x.rank))
+        if axes and not layer.attrs.get("keepdims", 1):
+            dy, y = (value.then("Unsqueeze", axes) for value in (dy, y))
+        return [gradient(dy, y, x, axes).then("Expand", x.shape())]
+
+    return rule
+
+
+def _extreme(dy: Value, y: Value, x: Value, axes: Sequence[int]) -> Value:
+    winners = x.then("Equal", y).as_float()
+    return winners * (dy / winners.sum(axes))
+
+
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    return x.then("ReduceMean", list(axes))
+
+
+def _softmax(layer: Layer) -> list[Value]:
+    y, dy = layer.y, layer.dy
+    return [(dy - (dy * y).sum([layer.attrs["axis"]])) * y]
+
+
+def _log_softmax(layer: Layer) -> list[Value]:
+    return [layer.dy - layer.y.then("Exp") * layer.dy.sum([layer.attrs["axis"]])]
+
+
+def _normalized(dy: Value, x: Value, axes: Sequence[int], epsilon: float, *, centers: bool = True) -> list[Value]:
+    """The gradient of x, given that of its normalized value, and that value itself."""
+    x = x - _mean(x, axes) if centers else x
+    inverse = (_mean(x * x, axes) + epsilon).then("Sqrt").then("Reciprocal")
+    unit = x * inverse
+    rest = dy - unit * _mean(dy * unit, axes)
+    return [(rest - _mean(dy, axes) if centers else rest) * inverse, unit]
+
+
+def _layer_norm(layer: Layer) -> list[Value | None]:
+    (x, scale, *_), dy, bias = layer.inputs, layer.dy, layer.optional(2)
+    axes, centers = range(layer.attrs["axis"] % x.rank, x.rank), layer.op == "LayerNormalization"
+    dx, unit = _normalized(dy * scale, x, axes, layer.attrs["epsilon"], centers=centers)
+    return [dx, (dy * unit).summed_to(scale), bias and dy.summed_to(bias)]
+
+
+def _group_norm(layer: Layer) -> list[Value]:
+    (x, scale, _), dy = layer.inputs, layer.dy
+    groups, others = [0, layer.attrs.get("num_groups", 0), -1], [0, *range(2, x.rank)]
+    grouped = (value.then("Reshape", groups) for value in (dy * scale.per_channel(x.rank), x))
+    dx, unit = (
+        value.shaped_like(x) for value in _normalized(next(grouped), next(grouped), [2], layer.attrs["epsilon"])
+    )
+    return [dx, (dy * unit).sum(others, keepdims=False), dy.sum(others, keepdims=False)]
+
+
+def _frozen_batch_norm(layer: Layer) -> list[Value]:
+    x, scale, _, mean, variance = layer.inputs
+    deviation, others = (variance + layer.attrs["epsilon"]).then("Sqrt"), [0, *range(2, x.rank)]
+    products = (layer.dy * (x - mean.per_channel(x.rank))).sum(others, keepdims=False)
+    dx = layer.dy * (scale / deviation).per_channel(x.rank)
+    return [dx, products / deviation, layer.dy.sum(others, keepdims=False)]
+
+
+def _running_sum(layer: Layer) -> list[Value]:
+    options = {"exclusive": layer.attrs["exclusive"], "reverse": 1 - layer.attrs["reverse"]}
+    return [layer.dy.then("CumSum", layer.inputs[1], **options)]
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("GlobalAveragePool", "ReduceMean"), _reduction(lambda dy, y, x, _: dy * (dy.count() / x.count()))),
+    **dict.fromkeys(("GlobalMaxPool", "ReduceMax", "ReduceMin"), _reduction(_extreme)),
+    "ReduceL1": _reduction(lambda dy, y, x, _: x.then("Sign") * dy),
+    "ReduceL2": _reduction(lambda dy, y, x, _: x * y.then("Equal", 0.0).then("Where", 0.0, dy / y)),
+    "ReduceLogSum": _reduction(lambda dy, y, x, _: dy / y.then("Exp")),
+    "ReduceLogSumExp": _reduction(lambda dy, y, x, _: (x - y).then("Exp") * dy),
+    "ReduceSum": _reduction(lambda dy, y, x, _: dy),
+    "ReduceSumSquare": _reduction(lambda dy, y, x, _: x * (dy * 2.0)),
+    **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), _group_norm),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _layer_norm),
+    "BatchNormalization": _frozen_batch_norm,
+    "CumSum": _running_sum,
+    "LogSoftmax": _log_softmax,
+    "Softmax": _softmax,
+}

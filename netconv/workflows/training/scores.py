@@ -1,0 +1,63 @@
+"""The scores that cross-entropy takes where a model ends in a Softmax, which the loss includes."""
+
+import logging
+from dataclasses import replace
+
+from netconv.base.errors import NetconvError
+from netconv.ir.graph import producer
+from netconv.ir.node import Node, Tensor
+from netconv.ir.operation import Operation
+from netconv.ir.ops.shapes import product
+from netconv.ir.ops.table import VIEWS
+from netconv.workflows.training.tape import Tape, Value
+
+log = logging.getLogger(__name__)
+
+_MOVES = VIEWS | {"Cast", "CastLike", "Gather"}
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+
+
+def scores_of(tape: Tape, output: Tensor) -> Value:
+    """The Softmax's input, moved as the layers after it move its result. Without a Softmax it is the output."""
+    moves: list[tuple[Node, Tensor]] = []
+    tensor = output
+    while (last := producer(tensor)) and last.op in _MOVES:
+        moves.insert(0, (last, tensor))
+        tensor = last.inputs[0]
+    if not last or last.op != "Softmax":
+        return tape.value(output.name)
+    scores = tape.value(last.inputs[0].name)
+    own_axis: int = last.attrs.get("axis", -1) % scores.rank
+    axis: int | None = own_axis
+    for node, result in moves:
+        axis = (
+            None if axis is None else _axis_after(node, tape.value(node.inputs[0].name), tape.value(result.name), axis)
+        )
+    if axis not in (1, None):
+        raise NetconvError(f"The classes of {last.name!r} are not on the output's axis 1, where the loss wants them.")
+    log.warning(f"The loss includes a softmax, so it takes the input of {last.name!r}.")
+    if axis is None:  # the logarithms are right wherever the classes went
+        scores = scores.then("LogSoftmax", axis=own_axis)
+    for node, result in moves:
+        operation = Operation.of(node)
+        name = tape.names.fresh(f"{tape.prefix}/{node.op}")
+        outputs = [tape.names.fresh(f"{name}:{position}") for position in range(len(node.outputs))]
+        inputs = [scores.name, *operation.inputs[1 : 2 if node.op == "Dropout" else None]]
+        tape.origins[name] = tape.origin
+        tape.record(replace(operation, name=name, inputs=inputs, outputs=outputs))
+        scores = tape.value(outputs[operation.outputs.index(result.name)])
+    return scores
+
+
+def _axis_after(node: Node, before: Value, after: Value, axis: int) -> int | None:
+    """Where a layer puts an axis. None if it splits or merges it, or if the sizes do not tell."""
+    if node.op == "Transpose":
+        return list(node.attrs.get("perm") or range(before.rank)[::-1]).index(axis)
+    if node.op in _RESHAPES:
+        sizes = before.dims[axis], product(before.dims[axis + 1 :])
+        places = (p for p in range(after.rank) if (after.dims[p], product(after.dims[p + 1 :])) == sizes)
+        return None if None in sizes or sizes[0] == 1 else next(places, None)
+    picked = node.attrs.get("axis", 0) % before.rank if node.op == "Gather" else -1
+    if after.rank == before.rank or axis < picked:
+        return axis
+    return None if axis == picked else axis + after.rank - before.rank

@@ -1,0 +1,161 @@
+"""The public way to train a model."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from netconv.analysis.selectors import LayerIndex
+from netconv.analysis.signature import input_types, named_arrays
+from netconv.base.errors import NetconvError, abridged
+from netconv.base.misuse import explaining_misuse
+from netconv.ir.copying import copy_model
+from netconv.ir.graph import Model
+from netconv.ir.node import Constant
+from netconv.ir.ops.record import Kind
+from netconv.ir.ops.table import record_of
+from netconv.ir.types import FLOAT32, Array
+from netconv.kernels.core.target import Family
+from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
+from netconv.passes.registry import marking_passes
+from netconv.runtime.session import Session, call_with_engine
+from netconv.workflows.conversion.in_memory import SourceLike, from_source
+from netconv.workflows.conversion.options import ConvertOptions
+from netconv.workflows.conversion.pass_choice import choose_passes
+from netconv.workflows.conversion.workflow import optimize, options_from
+from netconv.workflows.training.drops import without_drops
+from netconv.workflows.training.objectives import GRADIENT
+from netconv.workflows.training.rebuilding import rebuilt
+from netconv.workflows.training.sources import for_any_batch, open_trainable
+from netconv.workflows.training.step import RATE, without_described_loss
+from netconv.workflows.training.weights import in_source_layout, untied
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Trains the weights of an ONNX or DLPrimitives file on an OpenCL device, where they and their moments stay.
+
+    The loss takes the model's first output, and "cross-entropy" has the classes on its axis 1. `freeze` selects layers
+    whose weights stay as they are, and `unfreeze` layers that would otherwise count as fixed. What is not given is as a
+    converted file records it, or else cross-entropy and SGD with PyTorch's defaults. The last keywords are those of
+    `convert` and `Session`.
+    """
+
+    @explaining_misuse
+    def __init__(
+        self,
+        source: SourceLike,
+        *,
+        loss: Literal["cross-entropy", "mse"] | None = None,
+        optimizer: Literal["sgd", "adam", "rmsprop", "none"] | None = None,
+        lr: float | None = None,
+        momentum: float | None = None,
+        weight_decay: float | None = None,
+        freeze: Sequence[str] = (),
+        unfreeze: Sequence[str] = (),
+        batch: int | None = None,
+        disable_pass: Sequence[str] = (),
+        disable_fusing: Sequence[str] = (),
+        device: int | str | None = None,
+        kernel_family: Family | None = None,
+        seed: int = 0,
+    ) -> None:
+        training = {"loss": loss, "optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        training = {name: value for name, value in training.items() if value is not None}
+        passes = {"batch": batch, "disable_pass": disable_pass, "disable_fusing": disable_fusing}
+        given = options_from(None, train=True, freeze=freeze, unfreeze=unfreeze, **training, **passes)
+        self._keywords: dict[str, Any] = {"device": device, "kernel_family": kernel_family, "seed": seed}
+        self._recorded = ConvertOptions()
+        self._source, own_loss = without_described_loss(from_source(source, self._open))
+        self._options = for_any_batch(self._source, self._recorded).extended_by(given)
+        self._options = self._options.model_copy(update={"loss": own_loss}) if own_loss else self._options
+        if idle := [
+            repr(node.name) for node in self._source.graph.nodes if node.op == "Dropout" and not node.inputs[2:]
+        ]:
+            log.warning(f"{abridged(idle, 3)} will drop nothing, since the file is not in training mode.")
+        self._step = optimize(copy_model(self._source), self._options)
+        self._weights = [
+            name for name, state in self._step.states.items() if state.initial is not None and name != RATE
+        ]
+        for tensor in self._source.tensors():  # the device has the only copy that counts
+            if isinstance(tensor, Constant) and tensor.name in self._weights and tensor.values.ndim > 1:
+                tensor.values = np.broadcast_to(FLOAT32.type(0), tensor.shape)
+        self._session = Session(self._step, **self._keywords)
+        call_with_engine(self._session, lambda engine: engine.take_initial_state())
+        self._for_gradients: Session | None = None
+
+    def _open(self, path: Path) -> Model:
+        model, self._recorded = open_trainable(path)
+        return replace(model, source=None)  # a trained model is no longer what its source gives
+
+    @property
+    def lr(self) -> float:
+        """It may be changed between steps."""
+        return float(read_state(self._session, RATE))
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        options_from(None, train=True, lr=rate)  # checks it
+        call_with_engine(self._session, lambda engine: engine.state.write(RATE, np.array(rate, FLOAT32)))
+
+    @explaining_misuse
+    def step(self, inputs: Any, labels: Any) -> float:
+        """Updates the weights. Returns the mean loss before that."""
+        (loss,) = self._session.run(self._with_labels(inputs, labels)).values()
+        return float(loss)
+
+    @explaining_misuse
+    def gradients(self, inputs: Any, labels: Any) -> dict[str, Array]:
+        """By the names of the source's weights, in its layout. It changes nothing."""
+        if self._for_gradients is None:
+            options = self._options.model_copy(update={"optimizer": "none", "momentum": 0.0})
+            self._for_gradients = Session(optimize(copy_model(self._source), options), **self._keywords)
+        weights = call_with_engine(self._session, lambda engine: {n: engine.state.read(n) for n in self._weights})
+        self._for_gradients.run(self._with_labels(inputs, labels) | weights)
+        return gradients_of(self._for_gradients)
+
+    def model(self) -> Model:
+        """For inference, with the current weights. Nothing is folded, so that it can be trained further."""
+        operations, constants = untied(self._source)
+        constants |= {name: read_state(self._session, name) for name in self._weights}
+        model = without_drops(rebuilt(self._source, operations, constants))
+        if draws := [repr(node.name) for node in model.graph.nodes if record_of(node.op).kind == Kind.RANDOM]:
+            log.warning(f"The trained model keeps the random draws of {abridged(draws, 3)}, which are no dropout.")
+        enabled = choose_passes(self._options, LayerIndex(model.source_layers.values())).enabled
+        passes = [rule.name for rule in (RELU6_TO_RELU, *marking_passes()) if rule.name in enabled]
+        kept = self._options.model_dump(include={"outputs", "disable_pass", "disable_fusing"})
+        sizes = self._recorded.model_dump(include={"batch", "input_shape"})
+        return optimize(model, ConvertOptions(passes=passes, **kept, **sizes))
+
+    def _with_labels(self, inputs: Any, labels: Any) -> dict[str, Array]:
+        *_, (name, kind) = input_types(self._step).items()
+        inputs = named_arrays(self._step, inputs, [name])
+        if weights := inputs.keys() & self._step.states.keys():
+            raise NetconvError(f"{min(weights)!r} is a weight, and no input.")
+        if name in inputs:
+            raise NetconvError(f"Give the labels as the second argument, and not as the input {name!r}.")
+        try:
+            labels = np.asarray(labels)
+        except ValueError as error:
+            raise NetconvError("The labels must be one array.") from error
+        if not labels.size:
+            raise NetconvError("The batch is empty.")
+        is_fitting = kind.dtype is not None and np.can_cast(labels.dtype, kind.dtype, "same_kind")
+        return {**inputs, name: labels.astype(kind.dtype, copy=False) if is_fitting else labels}
+
+
+def read_state(session: Session, name: str) -> Array:
+    """A state, in the source's layout."""
+    array, state = call_with_engine(session, lambda engine: (engine.state.read(name), engine.model.states[name]))
+    return np.asarray(in_source_layout(array, state), order="C")
+
+
+def gradients_of(session: Session) -> dict[str, Array]:
+    """After a run of a step whose optimizer is "none"."""
+    states = call_with_engine(session, lambda engine: engine.model.states)
+    names = [name for name in states if name.endswith(GRADIENT)]
+    return {name.removesuffix(GRADIENT): read_state(session, name) for name in names}

@@ -1,0 +1,62 @@
+"""Turns the constants that are trained into states."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from netconv.formats.onnx.training_mode import COPIES, recorded
+from netconv.ir.assembly import assemble
+from netconv.ir.graph import Model
+from netconv.ir.inference import infer_types
+from netconv.ir.operation import Operation
+from netconv.ir.records import OwnState
+from netconv.ir.types import Array, TensorType
+from netconv.workflows.training.choosing import trained_constants
+
+
+def untied(model: Model) -> tuple[list[Operation], dict[str, Array]]:
+    """An exporter stores equal weights once, such as the scales of fresh BatchNorms. Each must learn by itself."""
+    constants, operations = model.constants(), []
+    copies = set(recorded(model.metadata, COPIES))
+    copies |= {t.name for node in model.graph.nodes if node.op == "BatchNormalization" for t in node.inputs[3:]}
+    for operation in map(Operation.of, model.graph.nodes):
+        is_copy = operation.op == "Identity" and operation.outputs[0] in copies
+        if is_copy and operation.inputs[0] in constants and constants[operation.inputs[0]].ndim:
+            constants[operation.outputs[0]] = constants[operation.inputs[0]]
+        else:
+            operations.append(operation)
+    return operations, constants
+
+
+def in_source_layout(values: Array, state: OwnState) -> Array:
+    return values.transpose(np.argsort(state.axes)) if state.axes else values
+
+
+def with_weights_as_states(model: Model, frozen: Collection[str], unfrozen: Collection[str]) -> Model:
+    """A convolution's weights lie as [taps..., input, output], in which order their gradient is computed."""
+    operations, constants = untied(model)
+    origins = trained_constants(model, operations, constants, frozen, unfrozen)
+    filters = {op.inputs[1] for op in operations if op.op in ("Conv", "ConvTranspose")}
+    inputs, states = {tensor.name: TensorType.of(tensor) for tensor in model.graph.inputs}, {}
+    turned = {}
+    for name in origins:
+        values = constants.pop(name)
+        axes = (*range(2, values.ndim), 1, 0) if name in filters else ()
+        states[name] = OwnState(name, values.transpose(axes) if axes else values, axes)
+        inputs[name] = TensorType.of(states[name].initial)
+        if axes:
+            view = turned[name] = model.names.fresh(f"{name} (as in the source)")
+            operations.append(Operation(view, "Transpose", [name], [view], {"perm": np.argsort(axes).tolist()}))
+            model.folded[view] = [origins[name]]
+    operations = [
+        op if op.name in turned.values() else replace(op, inputs=[turned.get(n, n) for n in op.inputs])
+        for op in operations
+    ]
+    outputs = {tensor.name: None for tensor in model.graph.outputs[:1]}
+    graph = assemble(model.opset, inputs, outputs, constants, operations)
+    result = Model(
+        graph, model.source_layers, model.folded, decisions=model.decisions, domains=model.domains, states=states
+    )
+    infer_types(result)
+    return result

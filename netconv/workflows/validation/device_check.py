@@ -1,0 +1,295 @@
+"""Runs every kernel variant on a device, on small odd shapes, and compares it with ONNX Runtime."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import onnx
+import onnx.parser
+
+from netconv.analysis.binding import Binder
+from netconv.analysis.bound import BoundTensor, Origin
+from netconv.analysis.partition.partitioning import partition
+from netconv.analysis.partition.program import Segment
+from netconv.base.errors import DeviceError
+from netconv.ir.graph import Model
+from netconv.ir.types import FLOAT32, Array, Shape
+from netconv.kernels.core.target import Family, Target
+from netconv.peers.onnx_runtime import onnxruntime_runner
+from netconv.runtime.compiler.lowering.segment import lower_model
+from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.runtime.compiler.selection import candidates
+from netconv.runtime.device.devices import Device
+from netconv.runtime.options import Precision
+from netconv.runtime.session import Session
+from netconv.workflows.conversion.workflow import convert
+from netconv.workflows.validation.metrics import compare
+
+_TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2}
+_PADDED, _HALVING, _SWAP = "pads=[1,1,1,1]", "kernel_shape=[2,2], strides=[2,2]", "Transpose<perm=[1,0,2,3]>"
+
+_DEQUANTIZED = "q = QuantizeLinear(x, s, p) d = DequantizeLinear(q, s, p) v = DequantizeLinear(w, s)"
+
+
+def _quantized(*shape: int) -> dict[str, Array]:
+    """Weights of the whole range, a scale that divides exactly, and the input's zero point."""
+    weights = np.random.default_rng(0).integers(-128, 128, shape, np.int8)
+    return {"w": weights, "s": np.array(2**-6, FLOAT32), "p": np.array(-5, np.int8)}
+
+
+@dataclass(frozen=True)
+class Case:
+    """ONNX's text, to y from the input x, or from a, which is computed. The layer under test is named `tested`."""
+
+    name: str
+    shape: Shape
+    body: str
+    weights: Mapping[str, Shape | Array]
+    has_half_form: bool = True
+    reference: str = ""  # for a layer of netconv's own: the same in ONNX's operators
+    tries_every_tile: bool = False  # since networks get larger tiles than such small shapes do
+
+
+CASES = (
+    Case(
+        "3x3 convolution",
+        (2, 5, 6, 11),
+        f"[tested] c = Conv<{_PADDED}>(a, w, b) y = Relu(c)",
+        {"w": (19, 5, 3, 3), "b": (19,)},
+        tries_every_tile=True,
+    ),
+    Case("first layer", (1, 3, 9, 8), f"[tested] y = Conv<{_PADDED}, strides=[2,2]>(x, w)", {"w": (8, 3, 3, 3)}),
+    Case("1x1 convolution", (1, 68, 3, 3), "[tested] y = Conv(a, w)", {"w": (12, 68, 1, 1)}),
+    Case("depthwise", (1, 6, 7, 9), f"[tested] y = Conv<{_PADDED}, strides=[2,2], group=6>(a, w)", {"w": (6, 1, 3, 3)}),
+    Case(
+        "separable convolution",
+        (1, 6, 5, 5),
+        f"[tested] d = Conv<{_PADDED}, group=6>(a, w) y = Conv(d, p)",
+        {"w": (6, 1, 3, 3), "p": (7, 6, 1, 1)},
+    ),
+    Case(
+        "wide first layer", (1, 2, 9, 8), "[tested] y = Conv<pads=[3,3,3,3], strides=[2,2]>(a, w)", {"w": (9, 2, 7, 7)}
+    ),
+    *(
+        Case(
+            name,
+            (2, 3, 5, 4),
+            f"[tested] e = Conv(a, w, b) d = Conv<{_PADDED}, group=11>(e, f) {last}",
+            {"w": (11, 3, 1, 1), "b": (11,), "f": (11, 1, 3, 3), "p": (3, 11, 1, 1)},
+        )
+        for name, last in (("expansion", "y = Relu(d)"), ("inverted residual", "c = Conv(d, p) y = Add(c, a)"))
+    ),
+    Case(
+        "squeeze and excite",
+        (2, 5, 3, 4),
+        "g = GlobalMaxPool(x) [tested] m = Mul(a, g) y = Conv(m, w)",
+        {"w": (7, 5, 1, 1)},
+    ),
+    Case("dense layer after a ReLU", (1, 41), "r = Relu(a) [tested] y = MatMul(r, w)", {"w": (41, 21)}),
+    Case(
+        "convolution and pool",
+        (1, 9, 5, 6),
+        f"[tested] c = Conv<{_PADDED}>(a, w) y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)",
+        {"w": (7, 9, 3, 3)},
+    ),
+    Case(
+        "dense layer",
+        (3, 77),
+        "[tested] y = Gemm<transB=1>(a, w, b)",
+        {"w": (131, 77), "b": (131,)},
+        tries_every_tile=True,
+    ),
+    Case(
+        "tied embeddings",
+        (7, 37),
+        "i = ArgMax<axis=1, keepdims=0>(x) e = Gather(w, i) s = Add(a, e) [tested] y = Gemm<transB=1>(s, w)",
+        {"w": (41, 37)},
+    ),
+    *(
+        Case(
+            f"attention of {rows} rows",
+            (2, rows, 19),
+            "[tested] s = MatMul(a, k) m = Add(s, mask) p = Softmax(m) y = MatMul(p, v)",
+            {"k": (2, 19, 21), "v": (2, 21, 18), "mask": (rows, 21)},
+        )
+        for rows in (3, 11)
+    ),
+    Case("attention scores", (2, 5, 7), "t = Transpose<perm=[0,2,1]>(x) [tested] y = MatMul(a, t)", {}),
+    Case("pool", (1, 6, 5, 7), f"[tested] y = AveragePool<kernel_shape=[3,3], {_PADDED}>(a)", {}),
+    Case("global pool", (2, 6, 11, 13), "[tested] y = GlobalAveragePool(a)", {}),
+    Case("maximum of rows", (3, 131), "[tested] y = ReduceMax<axes=[1]>(a)", {}),
+    Case("softmax", (3, 37), "[tested] y = Softmax(a)", {}),
+    Case("layer normalization", (3, 37), "[tested] y = LayerNormalization(a, b, b)", {"b": (37,)}),
+    Case("elementwise", (3, 5, 7), "[tested] s = Mul(a, b) y = Tanh(s)", {"b": (7,)}),
+    Case("running sum", (3, 9), "[tested] y = CumSum(x, axis)", {"axis": np.array(1)}, has_half_form=False),
+    Case("top k", (3, 9), "[tested] y, i = TopK(x, k)", {"k": np.array([4])}, has_half_form=False),
+    Case(
+        "scatter",
+        (5, 3),
+        "[tested] y = ScatterND(x, i, u)",
+        {"i": np.array([[4], [1]]), "u": (2, 3)},
+        has_half_form=False,
+    ),
+    Case("non-zero", (3, 41), "r = Relu(x) [tested] i = NonZero(r) y = Cast<to=1>(i)", {}, has_half_form=False),
+    Case(
+        "non-maximum suppression",
+        (2, 37, 4),
+        "[tested] i = NonMaxSuppression(x, s, most, overlap) y = Cast<to=1>(i)",
+        {"s": (2, 2, 37), "most": np.array([20]), "overlap": np.array([0.2], np.float32)},
+        has_half_form=False,
+    ),
+    Case(
+        "regions",
+        (2, 5, 6, 7),
+        "[tested] y = RoiAlign<output_height=2, output_width=3>(a, r, i)",
+        {"r": np.array([[-1, 0.5, 4, 7], [2, 2, 3, 4]], np.float32), "i": np.array([1, 0])},
+    ),
+    Case(
+        "weight gradient",
+        (2, 5, 6, 7),
+        f"[tested] y = netconv.ConvWeightGradient<{_PADDED}>(a, g, s)",
+        {"g": (2, 19, 6, 7), "s": np.array([19, 5, 3, 3])},
+        has_half_form=False,
+        reference=f"t = {_SWAP}(a) h = {_SWAP}(g) c = Conv<{_PADDED}>(t, h) y = Transpose<perm=[2,3,0,1]>(c)",
+    ),
+    Case(
+        "depthwise weight gradient",
+        (1, 6, 9, 7),
+        f"[tested] y = netconv.ConvWeightGradient<{_PADDED}, group=6>(a, g, s)",
+        {"g": (1, 6, 9, 7), "s": np.array([6, 1, 3, 3])},
+        has_half_form=False,
+        reference=f"h = {_SWAP}(g) c = Conv<{_PADDED}, group=6>(a, h) y = Transpose<perm=[2,3,0,1]>(c)",
+    ),
+    Case(
+        "pool gradient",
+        (2, 6, 4, 6),
+        f'[tested] y = netconv.PoolGradient<{_HALVING}, of="MaxPool">(g, a)',
+        {"g": (2, 6, 2, 3)},
+        has_half_form=False,
+        reference=f"p, i = MaxPool<{_HALVING}>(a) y = MaxUnpool<{_HALVING}>(g, i)",
+    ),
+    Case(
+        "batch statistics",
+        (3, 6, 5, 7),
+        "[tested] m, y = netconv.ChannelMoments(a)",
+        {},
+        has_half_form=False,
+        reference="m = ReduceMean<axes=[0,2,3]>(a) d = Sub(a, m) q = Mul(d, d) "
+        "y = ReduceMean<axes=[0,2,3], keepdims=0>(q)",
+    ),
+    Case(
+        "weights that change",
+        (2, 17, 4, 5),
+        f"n = GlobalAveragePool(x) k = ReduceSum(n) v = Mul(w, k) [tested] y = Conv<{_PADDED}>(a, v)",
+        {"w": (19, 17, 3, 3)},
+        has_half_form=False,
+    ),
+    *(
+        Case(f"integer {name}", shape, f"{_DEQUANTIZED} [tested] y = {layer}(d, v)", _quantized(*weights), False)
+        for name, shape, layer, weights in (
+            ("convolution", (1, 3, 5, 6), f"Conv<{_PADDED}>", (7, 3, 3, 3)),
+            ("1x1 convolution", (1, 12, 2, 3), "Conv", (7, 12, 1, 1)),
+            ("depthwise", (1, 6, 4, 5), f"Conv<{_PADDED}, group=6>", (6, 1, 3, 3)),
+            ("product", (3, 21), "MatMul", (21, 9)),
+        )
+    ),
+    Case(
+        "quantized weights",
+        (3, 24),
+        "v = DequantizeLinear(w, s, p) [tested] y = MatMul(a, v)",
+        _quantized(24, 9),
+        has_half_form=False,
+    ),
+    Case(
+        "dynamic quantization",
+        (3, 411),
+        "[tested] q, s, p = DynamicQuantizeLinear(x) f = Cast<to=1>(p) y = Mul(f, s)",
+        {},
+        has_half_form=False,
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    family: Family
+    precision: Precision
+    kernel: str
+    max_error: float | None
+    problem: str = ""
+    is_fault: bool = False  # the driver refused it, and so it gave no answer
+
+
+def check_kernels(device: Device, case: Case, only: Family | None = None) -> Iterator[Result]:
+    """A GPU never runs the CPU family. A CPU checks both, since it is where the GPU family gets tested."""
+    model, inputs, expected = _prepare(case)
+    # The layer before must not fail for the tested kernel's fault.
+    before = (
+        {"first": "conv_plain" if len(case.shape) == 4 else "gemm_plain"}
+        if "(a" in case.body or " a)" in case.body
+        else {}
+    )
+    for family in get_args(Family) if device.kind == "cpu" and not only else [only or device.kind]:
+        for precision in get_args(Precision)[: 1 + case.has_half_form]:
+            for kernel in _kernels(model, case, device.target(family), case.tries_every_tile and precision == "fp32"):
+                session = Session(
+                    model,
+                    device=device.index,
+                    kernel_family=family,
+                    kernels=before | {"tested": kernel},
+                    precision=precision,
+                )
+                try:
+                    (output,) = session.run(inputs).values()
+                except DeviceError as error:
+                    yield Result(case.name, family, precision, kernel, None, str(error), is_fault=True)
+                else:
+                    comparison = compare("y", output, expected, _TOLERANCES[precision])
+                    yield Result(case.name, family, precision, kernel, comparison.max_error, comparison.problem)
+
+
+def _prepare(case: Case) -> tuple[Model, dict[str, Array], Array]:
+    """A product before the layer and a sum after it put it in the middle of a network, where tensors can be half."""
+    random, is_image = np.random.default_rng(0), len(case.shape) == 4
+    width = case.shape[1 if is_image else -1]
+    proto, reference = (
+        onnx.parser.parse_model(
+            f'<ir_version: 8, opset_import: ["": 17, "netconv": 1]> check (float{list(case.shape)} x) => (z) {{ '
+            f"[first] a = {'Conv' if is_image else 'MatMul'}(x, mixing) {body} [last] z = Neg(y) }}"
+        )
+        for body in (case.body, case.reference or case.body)
+    )
+    for name, value in {"mixing": (width, width, *[1, 1] * is_image), **case.weights}.items():
+        if isinstance(value, tuple):
+            value = random.normal(0, np.prod(value[1:]) ** -0.5, value).astype(np.float32)
+        for graph in (proto.graph, reference.graph):
+            graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+    inputs = {"x": random.standard_normal(case.shape, np.float32)}
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(proto, Path(folder, "check.onnx"))
+        model = convert(Path(folder, "check.onnx"), disable_fusing=["first", "last"])
+        (expected,) = onnxruntime_runner(reference, Path(folder), optimize=False)(inputs)
+    return model, inputs, expected
+
+
+def _kernels(model: Model, case: Case, target: Target, every_tile: bool) -> list[str]:
+    """The best tile of each variant, and the best that takes more launches, such as a split depth.
+
+    `every_tile` adds each size of patch and, on a GPU, of block.
+    """
+    program = partition(model, LOWERINGS)
+    stage, x = program.parts[0] if program else Segment.whole(model), BoundTensor("x", FLOAT32, case.shape, Origin.DATA)
+    assert isinstance(stage, Segment)
+    binding, best = Binder(model, LOWERINGS).bind_stage(stage, [x], lambda name: None), dict[object, str]()
+    layers = lower_model(model, binding, lambda pair, names: None).layers
+    for problem in (problem for layer in layers if "tested" in layer.names for problem in layer.problems):
+        for candidate in reversed(candidates(problem, target)):
+            name, tile = candidate.variant.name, candidate.tile
+            best[name, len(candidate.launches(problem, target))] = candidate.name
+            if every_tile:
+                best[name, tile[:1] if "winograd" in name else tile[:-1] * (target.family == "gpu")] = candidate.name
+    return sorted(set(best.values()))

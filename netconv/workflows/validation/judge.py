@@ -1,0 +1,225 @@
+"""Holds one run's outputs against the references', and looks for innocent causes of a mismatch."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from netconv.base.errors import NetconvError
+from netconv.ir.types import Array
+from netconv.passes.fold.quantize_weights import rounded_layers
+from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU, substituted_layers
+from netconv.peers.choices import Choices
+from netconv.peers.exact import exact_torch_runner
+from netconv.peers.onnx_edits import nested_nodes
+from netconv.peers.pytorch import TorchModel, torch_reference
+from netconv.peers.runner import Reference
+from netconv.workflows.conversion.original import recorded_source, source_for
+from netconv.workflows.validation.choices import random_layers
+from netconv.workflows.validation.evidence import jittered
+from netconv.workflows.validation.metrics import Comparison, compare
+from netconv.workflows.validation.quantized import is_judged_in_steps
+from netconv.workflows.validation.references import onnx_reference, source_reference
+from netconv.workflows.validation.results import Cause, Explanation, ReferenceResult, Substitution, Validation
+from netconv.workflows.validation.subject import Subject
+
+log = logging.getLogger(__name__)
+
+_AS_FAR = 10  # a factor within which two distances count as alike
+_JITTER = 1e-3  # of the tolerance: the size of a few rounding errors
+_CAUSES: dict[Cause, str] = {
+    "same-draws": "The ONNX reference took netconv's random draws in place of its own.",
+    "equal-scores": "Some scores are equal within the tolerance, so the reference took those in netconv's order.",
+    "integer-operators-in-floats": "ONNX Runtime's integer kernels are inexact here, so it computed them in floats.",
+    "float64-reference": (
+        "The rounding of the {engine} reference's own sums exceeds the tolerance, so they were made in float64."
+    ),
+    "rounding-noise": "Some small values differ, but the {engine} reference's move as far when its input is rounded.",
+}
+_ROUNDED_WEIGHTS = (
+    "--quantize-weights changes results. Give the error that you accept as --tolerance, and add --blame to find the "
+    "layers that must stay float for it."
+)
+_OTHER_DRAWS = (
+    "The reference makes random draws of its own. Give inputs that turn the model's noise off, if it has such."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    tolerance: float | None = None
+    torch: TorchModel | None = None
+    onnx: Path | None = None
+    per_layer: bool = False
+    blame_into: Path | None = None  # asks for the rewrites at fault, and is where the command that avoids them writes
+    strict: bool = False
+    label: str = "the model"  # how the result names what was run
+
+
+class Comparator:
+    def __init__(self, subject: Subject, inputs: dict[str, Array], settings: Settings) -> None:
+        self.inputs = inputs
+        self._subject, self._model, self._settings = subject, subject.model, settings
+        self._ours = subject.run(inputs)
+        self._first_overflow: str | None = None
+        self._references: dict[str, Reference] = {}  # by engine
+        self._expected: dict[str, list[Array]] = {}
+        self._exact: dict[str, list[Array]] = {}  # only after a mismatch
+        self._accepted: list[tuple[str, Cause]] = []  # each with its engine
+        self.choices = Choices()  # netconv's, which the ONNX reference follows
+
+    def _compare(
+        self, ours: Sequence[Array], expected: Sequence[Array], noise: Sequence[Array | None] = ()
+    ) -> list[Comparison]:
+        rows = zip(self._ours, ours, expected, noise or [None] * len(ours), strict=True)
+        return [compare(name, a, b, self._subject.tolerances[name], moved) for name, a, b, moved in rows]
+
+    def _outputs(self, reference: Reference, inputs: Mapping[str, Array]) -> list[Array]:
+        return reference.run_in_pieces(inputs, [output.shape for output in self._ours.values()])
+
+    def _agree(self, ours: Sequence[Array], expected: Sequence[Array]) -> bool:
+        return all(comparison.passed for comparison in self._compare(ours, expected))
+
+    def _source(self, path: Path, **changes: bool) -> Reference:
+        return source_reference(path, self._subject.names, self.choices, **changes)
+
+    def _in_our_order(self, path: Path) -> list[Array] | None:
+        """The source's outputs if it orders equal scores as netconv does, provided that they then agree."""
+        return None
+
+    def verdict(self, description: str) -> Validation:
+        """`description` says what the inputs are."""
+        torch, onnx, references = self._settings.torch, self._settings.onnx, []
+        if torch:
+            reference = torch_reference(torch)
+            exact = replace(reference, run=exact_torch_runner(reference.run))
+            references.append(self._judge("torch", torch.spec, reference, lambda: exact, {}))
+        if onnx:
+            retries: dict[Cause, Callable[[], list[Array] | None]] = {
+                "integer-operators-in-floats": lambda: self._outputs(self._source(onnx, in_floats=True), self.inputs),
+                "equal-scores": partial(self._in_our_order, onnx),
+            }
+            exactly = partial(self._source, onnx, exact=True)
+            references.append(self._judge("onnx", str(onnx), self._source(onnx), exactly, retries))
+        explanations = [Explanation(kind, _CAUSES[kind].format(engine=engine)) for engine, kind in self._accepted]
+        notices = [explanation.text for explanation in explanations]
+        if onnx and self.choices.draws:
+            explanations.append(Explanation("same-draws", _CAUSES["same-draws"]))
+        unshared = references[:-1] if self.choices.draws and onnx else references
+        if random_layers(self._model) and not all(result.passed for result in unshared):
+            notices.append(_OTHER_DRAWS)
+        if rounded_layers(self._model) and not all(result.passed for result in references):
+            notices.append(_ROUNDED_WEIGHTS)
+        return Validation(
+            passed=all(result.passed for result in references),
+            tolerance=self._subject.tolerance,
+            references=references,
+            substitution=self._substitution(onnx),
+            notices=notices,
+            first_overflow=self._first_overflow,
+            ran=self._subject.ran(),
+            inputs=[description],
+            strict=self._settings.strict,
+            explanations=explanations,
+        )
+
+    def _judge(
+        self,
+        engine: str,
+        label: str,
+        reference: Reference,
+        exact: Callable[[], Reference],
+        retries: Mapping[Cause, Callable[[], list[Array] | None]],
+    ) -> ReferenceResult:
+        """On a mismatch, each retry gives the reference's outputs without one innocent cause of it."""
+        ours, expected = list(self._ours.values()), self._outputs(reference, self.inputs)
+        if len(expected) != len(ours):
+            raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(ours)}.")
+        self._references[engine], self._expected[engine] = reference, expected
+        comparisons = self._compare(ours, expected)
+        if not self._settings.strict and not all(comparison.passed for comparison in comparisons):
+            if not is_judged_in_steps(self._model):
+                retries = {**retries, "float64-reference": partial(self._run_exactly, engine, exact)}
+            comparisons = self._retried(engine, retries) or self._within_noise(engine, comparisons) or comparisons
+        return ReferenceResult(engine, label, comparisons, reference.provenance.engine, reference.provenance.changes)
+
+    def _run_exactly(self, engine: str, exact: Callable[[], Reference]) -> list[Array]:
+        self._exact[engine] = self._outputs(exact(), self.inputs)
+        return self._exact[engine]
+
+    def _retried(
+        self, engine: str, retries: Mapping[Cause, Callable[[], list[Array] | None]]
+    ) -> list[Comparison] | None:
+        ours = list(self._ours.values())
+        for cause, retry in retries.items():
+            with contextlib.suppress(NetconvError):
+                if (expected := retry()) and self._agree(ours, expected):
+                    self._expected[engine] = expected
+                    self._accepted.append((engine, cause))
+                    return self._compare(ours, expected)
+        return None
+
+    def _within_noise(self, engine: str, comparisons: Sequence[Comparison]) -> list[Comparison] | None:
+        """Small values beside large ones may be the difference of two large ones, and have their rounding errors."""
+        tolerances, expected = self._subject.tolerances, self._expected[engine]
+        is_far = any(each.max_error is None or each.max_error > tolerances[each.name] for each in comparisons)
+        if is_far or random_layers(self._model) or is_judged_in_steps(self._model):
+            return None
+        with contextlib.suppress(NetconvError), np.errstate(invalid="ignore"):
+            moved = self._outputs(self._references[engine], jittered(self.inputs, _JITTER * self._subject.tolerance, 0))
+            noise = [
+                np.abs(a.astype(np.float64) - b.astype(np.float64)) if a.shape == b.shape else None
+                for a, b in zip(moved, expected, strict=True)
+            ]
+            again = self._compare(list(self._ours.values()), expected, noise)
+            if all(each.passed for each in again):
+                self._accepted.append((engine, "rounding-noise"))
+                return again
+        return None
+
+    def own_error(self) -> list[Comparison] | None:
+        """The ONNX reference's distance from its more exact self, if that is about as large as netconv's from it."""
+        if "onnx" not in self._exact:
+            return None
+        ours, theirs = (self._compare(x, self._expected["onnx"]) for x in ([*self._ours.values()], self._exact["onnx"]))
+        failing = [(our.mean_error, their) for our, their in zip(ours, theirs, strict=True) if not our.passed]
+        is_alike = all(
+            error is not None and not their.passed and error <= _AS_FAR * (their.mean_error or 0)
+            for error, their in failing
+        )
+        return theirs if failing and is_alike else None
+
+    @property
+    def expected(self) -> list[Array]:
+        """The last reference's outputs."""
+        return [*self._expected.values()][-1]
+
+    def plain_reference(self) -> Callable[[Mapping[str, Array]], list[Array]]:
+        """The last reference, for other inputs. netconv's choices do not hold for those."""
+        reference = [*self._references.values()][-1]
+        if self.choices.draws and self._settings.onnx:
+            reference = source_reference(self._settings.onnx, self._subject.names, Choices())
+        return partial(self._outputs, reference)
+
+    def _substitution(self, onnx: Path | None) -> Substitution | None:
+        if not (layers := substituted_layers(self._model)):
+            return None
+        try:
+            onnx = onnx or recorded_source(self._model)
+        except NetconvError as error:
+            log.warning(f"The effect of {RELU6_TO_RELU.name} cannot be told apart from numerical error. {error}")
+            return None
+        original = self._expected.get("onnx") or self._outputs(self._source(onnx), self.inputs)
+        clipped = {tensor for name in layers for tensor in self._model.source_layers[name].tensors}
+        proto = self.choices.impose(source_for(onnx, list(self._ours), inside=clipped | self.choices.layers))
+        for node in nested_nodes(proto.graph.node):
+            if node.op_type == "Clip" and node.output[0] in clipped:
+                node.op_type = "Relu"
+                del node.input[1:], node.attribute[:]
+        substituted = self._outputs(onnx_reference(proto, onnx), self.inputs)
+        numerical = self._compare(list(self._ours.values()), substituted)
+        return Substitution(layers, self._compare(substituted, original), numerical)

@@ -1,0 +1,221 @@
+"""Compares each layer with the source, with the fusions left on, and finds what is at fault for the first to differ."""
+
+import contextlib
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from netconv.base.errors import NetconvError
+from netconv.formats.onnx.message import to_onnx
+from netconv.ir.graph import Model, head_of
+from netconv.ir.ops.table import VIEWS
+from netconv.ir.records import DecisionJson
+from netconv.ir.types import Array
+from netconv.passes.fold.relu6_to_relu import substituted_layers
+from netconv.passes.registry import changes_graph
+from netconv.peers.bodies import open_bodies
+from netconv.peers.dequantized import compute_in_floats
+from netconv.peers.onnx_edits import select_outputs
+from netconv.runtime.compiler.lowering.segment import Probe
+from netconv.runtime.compiler.schedule import ScheduledLayer
+from netconv.runtime.compiler.selection import candidates
+from netconv.runtime.engine import Engine
+from netconv.workflows.validation.metrics import Comparison, compare, is_float
+from netconv.workflows.validation.references import SourceGraph, onnx_reference
+
+_WELL_WITHIN = 0.1
+
+Stage = Literal["export", "import", "pass", "kernel", "precision", "reference"]
+
+
+@dataclass(frozen=True)
+class LayerError:
+    name: str
+    type: str
+    members: list[str]  # the source layers whose work it does
+    cumulative: Comparison  # in a normal run
+    isolated: Comparison  # fed the reference's inputs
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    stage: Stage
+    layer: str | None
+    explanation: str
+    kernel: str = ""
+    rewrites: list[DecisionJson] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """How the reference's values stand to the bound of a replaced ReLU6."""
+
+    name: str
+    share_above_6: float
+    largest: float
+
+
+class LayerComparison:
+    """Only a fused group's last value exists, so a group is one layer here."""
+
+    def __init__(self, engine: Engine, source: SourceGraph, inputs: Mapping[str, Array], tolerance: float) -> None:
+        self._engine, self._source, self._inputs, self._tolerance = engine, source, inputs, tolerance
+        self._groups = {
+            name: group for group in engine.model.all_layers() for name in group[-1].outputs if name in source.producers
+        }
+        self._ours = engine.probe(inputs, Probe(self._groups.keys()))
+        self.expected = source.values(inputs, self._ours.keys())
+        isolated = self._isolated(engine)
+        self._errors = {name: self._error(name, isolated) for name in self._groups if name in self.expected}
+
+    def _isolated(self, engine: Engine) -> dict[str, Array]:
+        return engine.probe(self._inputs, Probe(self.expected.keys(), self.expected))
+
+    def _compare_alone(self, name: str, ours: Array) -> Comparison:
+        """A layer's result, from the reference's inputs."""
+        return compare(name, ours, self.expected[name], self._tolerance)
+
+    def _error(self, name: str, isolated: Mapping[str, Array]) -> LayerError:
+        """A layer is missing from `isolated` if the reference's values lead to another branch."""
+        head, ours = head_of(self._groups[name]), self._ours[name]
+        so_far = compare(name, ours, self.expected[name], self._tolerance)
+        alone = self._compare_alone(name, isolated.get(name, ours))
+        if self._source.choices.scores and so_far.passed and not alone.passed:
+            alone = so_far  # fed the reference's scores, a ranking has left the order that both sides had agreed on
+        return LayerError(head.name, head.op, self._members(name), so_far, alone)
+
+    @property
+    def layers(self) -> list[LayerError]:
+        return list(self._errors.values())
+
+    def _members(self, tensor: str) -> list[str]:
+        folded = self._engine.model.folded
+        return [name for layer in self._groups[tensor] for name in (layer.name, *folded.get(layer.name, ()))]
+
+    def worst_of_sound_layers(self) -> LayerError | None:
+        """None unless every layer, fed the reference's inputs, is well within the tolerance."""
+        worst = max(self.layers, key=lambda layer: layer.isolated.distance, default=None)
+        return worst if worst and self.agrees() and worst.isolated.distance <= _WELL_WITHIN * self._tolerance else None
+
+    def agrees(self) -> bool:
+        """Whether every layer was compared and, fed the reference's inputs, passed."""
+        return self._ours.keys() == self._errors.keys() and all(layer.isolated.passed for layer in self.layers)
+
+    def first_unexercised(self) -> str | None:
+        """The first layer with weights whose result is empty on these inputs."""
+        weights = {name for name, values in self._engine.model.constants().items() if is_float(values) and values.ndim}
+        return next(
+            (
+                error.name
+                for name, error in self._errors.items()
+                if not self.expected[name].size and any(weights.intersection(x.inputs) for x in self._groups[name])
+            ),
+            None,
+        )
+
+    def first_divergent(self) -> LayerError | None:
+        """Of the layers whose error reaches an output, the first that is wrong alone, or else the first at all."""
+        sound = {name for name, layer in self._errors.items() if layer.cumulative.passed}
+        outputs = {tensor.name for tensor in self._engine.model.graph.outputs} - sound
+        behind = {layer for name in outputs & self._errors.keys() for layer in self._source.layers_behind(name, sound)}
+        reaching = [layer for name, layer in self._errors.items() if self._source.producers[name] in behind]
+        wrong = (layer for layer in reaching or self.layers if not layer.isolated.passed)
+        return next(wrong, reaching[0] if reaching else None)
+
+    def diagnose(self) -> Diagnosis | None:
+        """ONNX Runtime runs the optimized graph too. If it differs as netconv does, the kernels are not at fault."""
+        if (suspect := self.first_divergent()) is None:
+            return None
+        opening = f"Layer {suspect.name!r} is the first to diverge"
+        if suspect.isolated.passed:
+            suspect = max(self.layers[: self.layers.index(suspect) + 1], key=lambda layer: layer.isolated.distance)
+            opening = f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest"
+        tensor, model = suspect.isolated.name, self._engine.model
+        if self._engine.planner.half and (diagnosis := self._precision_diagnosis(suspect, opening)):
+            return diagnosis
+        proto = self._source.choices.impose(to_onnx(model))
+        compute_in_floats(proto)
+        open_bodies(proto.graph, [tensor])
+        select_outputs(proto.graph, [tensor])
+        (optimized,) = onnx_reference(proto, self._source.path, exact=self._source.exact).run(self._inputs)
+        error = compare(tensor, optimized, self.expected[tensor], self._tolerance)
+        if error.passed and error.distance < (suspect.isolated.distance or np.inf) / 2:
+            return self._kernel_diagnosis(suspect, opening, "ONNX Runtime gets the optimized graph right")
+        if not self._engine.planner.half and not compare(tensor, self._ours[tensor], optimized, self._tolerance).passed:
+            explanation = (
+                f"{opening}. ONNX Runtime's results for the source and for the optimized graph differ from each "
+                "other too, and both from netconv's. The values may be too sensitive to rounding: give real data."
+            )
+            return Diagnosis("reference", suspect.name, explanation)
+        behind = self._source.layers_behind(tensor, self._errors.keys())
+        rewrites = [
+            decision
+            for decision in model.decisions
+            if decision.outcome == "applied" and behind.intersection(decision.layers)
+        ]
+        # Fusing and placing leave the graph as it is, so they cannot show in ONNX Runtime.
+        if rewrites := [rewrite for rewrite in rewrites if changes_graph(rewrite)]:
+            passes = ", ".join(dict.fromkeys(rewrite.pass_name for rewrite in rewrites))
+            explanation = f"{opening}. A pass is at fault ({passes}): the optimized graph differs in ONNX Runtime too."
+            return Diagnosis("pass", suspect.name, explanation, rewrites=[rewrite.as_json() for rewrite in rewrites])
+        explanation = f"{opening}. No pass changed it, so it was edited, or its source was, or the import is at fault."
+        return Diagnosis("import", suspect.name, explanation)
+
+    def _precision_diagnosis(self, suspect: LayerError, opening: str) -> Diagnosis | None:
+        tensor = suspect.isolated.name
+        wide = self._engine.in_float32().probe(self._inputs, Probe(self._errors.keys(), self.expected))
+        if tensor not in wide or not compare(tensor, wide[tensor], self.expected[tensor], self._tolerance).passed:
+            return None
+        # What it reads was rounded too, when the layers before stored it.
+        layers, read = {suspect.name: None}, [operand for layer in self._groups[tensor] for operand in layer.inputs]
+        groups = self._engine.model.all_layers()
+        writers = {
+            name: (layer, head_of(group)) for group in groups for layer in group for name in layer.outputs if name
+        }
+        while read:
+            if (name := read.pop()) in writers:
+                writer, head = writers[name]
+                if writer.op in VIEWS:
+                    read.append(writer.inputs[0])
+                else:
+                    layers[head.name] = None
+        flags = shlex.join(f"--keep-fp32={name}" for name in layers)
+        return Diagnosis("precision", suspect.name, f"{opening}. It is right in float32. Try {flags}.")
+
+    def _kernel_diagnosis(self, suspect: LayerError, opening: str, evidence: str) -> Diagnosis:
+        kernel = " + ".join(layer.kernel for layer in self._scheduled(suspect)) or "a view"
+        explanation = f"{opening}. Its kernel is at fault ({kernel}): {evidence}."
+        if flag := self._sound_kernel(suspect):
+            explanation += f" Try {flag}, with which the layer agrees."
+        return Diagnosis("kernel", suspect.name, explanation, kernel)
+
+    def _scheduled(self, suspect: LayerError) -> list[ScheduledLayer]:
+        layers = self._engine.plan_for(self._inputs).schedule.layers
+        return [layer for layer in layers if layer.tasks and set(layer.work.names) & set(suspect.members)]
+
+    def _sound_kernel(self, suspect: LayerError) -> str | None:
+        """The flag for another kernel that has been tried, and mends a layer that is wrong alone."""
+        engine, tensor = self._engine, suspect.isolated.name
+        for layer in () if suspect.isolated.passed else self._scheduled(suspect)[:1]:
+            used = {task.choice.candidate.variant.name for task in layer.tasks}
+            offered = (each for task in layer.tasks for each in candidates(task.problem, engine.selector.target))
+            for name in dict.fromkeys(each.variant.name for each in offered if each.variant.name not in used):
+                kernels = {**engine.selector.kernels, **dict.fromkeys(layer.work.names, name)}
+                other = Engine(engine.model, engine.device, replace(engine.selector, kernels=kernels), engine.options)
+                with contextlib.suppress(NetconvError, KeyError):
+                    if self._compare_alone(tensor, self._isolated(other)[tensor]).passed:
+                        return shlex.quote(f"--kernel={layer.work.name}={name}")
+        return None
+
+
+def clippings(model: Model, source: SourceGraph, inputs: Mapping[str, Array]) -> list[Clipping]:
+    fed = {layer: source.inputs[layer][0] for layer in substituted_layers(model) if layer in source.inputs}
+    values = source.values(inputs, dict.fromkeys(fed.values()))
+    return [
+        Clipping(layer, float(np.mean(values[name] > 6)), float(np.nan_to_num(values[name].astype(np.float32)).max()))
+        for layer, name in fed.items()
+        if name in values and values[name].size
+    ]

@@ -1,0 +1,183 @@
+"""Judges a quantized model. Correct engines can round a value near a tie differently, and that step then spreads.
+
+So each layer is fed the reference's own inputs, and may differ from it only as rounding explains. The whole model is
+held against the same graph without rounding, beside the reference's own distance from that.
+"""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+import onnx
+
+from netconv.base.errors import NetconvError
+from netconv.ir.graph import Model
+from netconv.ir.ops.quantization import WRITES_CODES
+from netconv.ir.types import Array
+from netconv.passes.fold.quantize_weights import rounded_layers
+from netconv.passes.fold.relu6_to_relu import substituted_layers
+from netconv.peers.dequantized import UNROUNDED, add_unrounded, nudge
+from netconv.runtime.engine import Engine
+from netconv.workflows.validation.dependence import independent_tensors
+from netconv.workflows.validation.layers import Diagnosis, LayerComparison
+from netconv.workflows.validation.metrics import Comparison, compare, is_float
+from netconv.workflows.validation.references import SourceGraph
+from netconv.workflows.validation.tolerances import DEFAULT_TOLERANCES
+
+# A value is near a tie within this share of a step, or within float32's error on the largest value, if that is more.
+_NEAR_A_TIE = 0.05
+_FLOAT32_ERROR = 2e-5
+_SHARE_OF_A_WIDER_TOLERANCE = 0.1  # takes the place of float32's error
+# Up to this many quantizers inside one group are nudged in all combinations of directions.
+_MOST_COMBINED = 3
+_AS_FAR = 2
+_FEW_VALUES = 64  # among fewer, the reference may be close to the unrounded graph by chance
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Of one output from that of the graph without rounding: root mean squares, relative to that output's own."""
+
+    name: str
+    ours: float
+    reference: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Rounding:
+    outputs: list[Distance]  # empty if the graph does not run without rounding
+    layers: int  # that were compared
+    differing_share: float  # of the codes, in the layer where it is largest
+
+
+def is_judged_in_steps(model: Model) -> bool:
+    """The model rounds its data to integers, and no pass has changed its results on purpose."""
+    rounded = {layer.inputs[0] for layer in model.operations() if layer.op in WRITES_CODES}
+    if not rounded or rounded_layers(model) or substituted_layers(model):
+        return False
+    return not rounded <= independent_tensors(model)
+
+
+def _nudged(steps: Mapping[str, float], proto: onnx.ModelProto) -> None:
+    nudge(proto, steps)
+    add_unrounded(proto, are_read=False)
+
+
+class QuantizedComparison(LayerComparison):
+    def __init__(self, engine: Engine, source: SourceGraph, inputs: Mapping[str, Array], tolerance: float) -> None:
+        self._shares = [0.0]
+        super().__init__(engine, source, inputs, tolerance)
+
+    def _compare_alone(self, name: str, ours: Array) -> Comparison:
+        plain, expected = super()._compare_alone(name, ours), self.expected[name]
+        if plain.passed or ours.shape != expected.shape or expected.dtype.kind in "OU":
+            return plain
+        if name in self._unrounded:
+            self._shares.append(float(np.mean(ours != expected)))
+        own = self._unrounded.get(name, expected)
+        problem = self._problem(name, ours, own, own)
+        if problem and name in self._inner_quantizers:
+            problem = self._problem(name, ours, *self._bounds[name])
+        return replace(plain, passed=not problem, problem=problem)
+
+    def _problem(self, name: str, ours: Array, low: Array, high: Array) -> str:
+        """What is wrong with a result that should lie between these, if anything. For integers, they are unrounded."""
+        if is_float(ours):
+            return compare(name, ours, np.clip(ours, low, high).astype(ours.dtype), self._tolerance).problem
+        values = ours.astype(np.float64)
+        error = np.abs(values - np.clip(values, low, high))
+        wrong = error > 0.5 + (self._slack(name) if name in self._unrounded else 0)
+        if not wrong.any():
+            return ""
+        return f"{wrong.sum():,} values are off by more than rounding explains, by up to {error[wrong].max():.1f} steps"
+
+    def _slack(self, name: str) -> float:
+        """How near to a tie, in steps, a quantizer may round either way."""
+        is_usual = self._tolerance <= DEFAULT_TOLERANCES["fp32"]
+        share = _FLOAT32_ERROR if is_usual else _SHARE_OF_A_WIDER_TOLERANCE * self._tolerance
+        return max(_NEAR_A_TIE, share * float(np.abs(np.nan_to_num(self._unrounded[name])).max(initial=0)))
+
+    @cached_property
+    def _unrounded(self) -> dict[str, Array]:
+        """What each quantizer of the source gives before it rounds."""
+        names = [name + UNROUNDED for name in self._source.producers]
+        values = self._source.values(self._inputs, names, partial(add_unrounded, are_read=False))
+        return {name.removesuffix(UNROUNDED): array for name, array in values.items()}
+
+    @cached_property
+    def _inner_quantizers(self) -> dict[str, list[str]]:
+        """For each compared tensor that has some: the quantizers between it and the compared tensors before it."""
+        by_layer = {self._source.producers[name]: name for name in self._unrounded if name not in self.expected}
+        behind = {name: self._source.layers_behind(name, self.expected) for name in self.expected}
+        return {
+            name: inner
+            for name, layers in behind.items()
+            if (inner := [by_layer[layer] for layer in sorted(layers & by_layer.keys())])
+        }
+
+    @cached_property
+    def _bounds(self) -> dict[str, tuple[Array, Array]]:
+        """The least and the most that the reference gives, whichever way its inner quantizers round near ties."""
+        groups = self._inner_quantizers
+        bits = {name: place % _MOST_COMBINED for inner in groups.values() for place, name in enumerate(inner)}
+        wanted = {name + UNROUNDED if name in self._unrounded else name: name for name in groups}
+        bounds = {name: (self._unrounded.get(name, self.expected[name]),) * 2 for name in groups}
+        for directions in range(2 << max(bits.values())):
+            steps = {name: self._slack(name) * (1 if directions >> bit & 1 else -1) for name, bit in bits.items()}
+            found = self._source.values(self._inputs, wanted, partial(_nudged, steps), self.expected)
+            for key, values in found.items():
+                low, high = bounds[wanted[key]]
+                if values.shape == low.shape:
+                    bounds[wanted[key]] = np.minimum(low, values), np.maximum(high, values)
+        return bounds
+
+    def rounding(self, outputs: Mapping[str, Array]) -> Rounding:
+        distances = []
+        with contextlib.suppress(NetconvError):
+            rounded = self._source.values(self._inputs, outputs)
+            exact = self._source.values(self._inputs, outputs, partial(add_unrounded, are_read=True))
+            distances = [
+                self._distance(name, ours, rounded[name], exact[name])
+                for name, ours in outputs.items()
+                if name in exact
+                and exact[name].dtype.kind == "f"
+                and ours.shape == rounded[name].shape == exact[name].shape
+            ]
+        return Rounding(distances, len(self.layers), max(self._shares))
+
+    def is_sound(self, rounding: Rounding, outputs: Mapping[str, Array]) -> bool:
+        """An output that is neither a compared layer nor a float must simply agree."""
+        agreeing = {distance.name for distance in rounding.outputs if distance.passed}
+        unjudged = outputs.keys() - self._errors.keys() - agreeing
+        expected = self._source.values(self._inputs, unjudged) if unjudged else {}
+        return (
+            all(layer.isolated.passed for layer in self.layers)
+            and len(agreeing) == len(rounding.outputs)
+            and all(n in expected and compare(n, outputs[n], expected[n], self._tolerance).passed for n in unjudged)
+        )
+
+    def _distance(self, name: str, ours: Array, reference: Array, exact: Array) -> Distance:
+        finite = np.isfinite(exact)
+        size = np.linalg.norm(exact[finite]) or 1
+        near, far = (
+            float(np.linalg.norm(x[finite] - exact[finite].astype(np.float64)) / size) for x in (ours, reference)
+        )
+        # Few values say little, so it is enough that they are the ones whose layers were compared.
+        is_checked = finite.sum() < _FEW_VALUES and name in self._errors and np.array_equal(ours, self._ours[name])
+        is_alike = is_checked or near <= far * _AS_FAR
+        return Distance(name, near, far, bool(is_alike or compare(name, ours, reference, self._tolerance).passed))
+
+    def diagnose(self) -> Diagnosis | None:
+        if (suspect := next((layer for layer in self.layers if not layer.isolated.passed), None)) is None:
+            return None
+        opening = f"Layer {suspect.name!r} is the first to diverge: {suspect.isolated.problem}"
+        if self._sound_kernel(suspect):
+            return self._kernel_diagnosis(suspect, opening, "another one gets it right")
+        explanation = (
+            f"{opening}. No other kernel mends it, so the model or its source was edited, or a pass or the import is "
+            "at fault. --blame tries the passes."
+        )
+        return Diagnosis("import", suspect.name, explanation)

@@ -1,0 +1,73 @@
+"""The side that is checked: a model on netconv's runtime or, in its place, on ONNX Runtime."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from netconv.formats.onnx.message import to_onnx
+from netconv.ir.graph import Model
+from netconv.ir.types import Array
+from netconv.peers.onnx_runtime import as_array
+from netconv.runtime.session import Session, locked_engine
+from netconv.workflows.conversion.original import source_for
+from netconv.workflows.validation.references import onnx_reference
+from netconv.workflows.validation.results import Ran
+from netconv.workflows.validation.tolerances import output_tolerances
+
+OPTIMIZED_GRAPH = "the optimized graph"
+
+
+@dataclass(frozen=True)
+class Export:
+    """ONNX Runtime runs the model's ONNX file or, without one, its graph. So this needs no kernel and no device."""
+
+    path: Path | None
+    reason: str
+
+
+Engine = Callable[[Model], Session] | Export
+
+
+class Subject:
+    """A model, ready to run on any number of inputs. Each run is as if it were the first."""
+
+    def __init__(self, model: Model, engine: Engine, tolerance: float | None, label: str) -> None:
+        self.model, self.engine, self._label = model, engine, label
+        self.session: Session | None = None
+        self.names = [tensor.name for tensor in model.graph.outputs]
+        precision = "fp32"
+        if isinstance(engine, Export):
+            proto = source_for(engine.path, self.names) if engine.path else to_onnx(model)
+            self._export = onnx_reference(proto, engine.path or Path())
+        else:
+            self.session = engine(model)
+            with locked_engine(self.session) as opened:
+                precision = opened.options.precision
+        self.tolerances = output_tolerances(model, precision, tolerance)
+        self.tolerance = max(self.tolerances.values())  # for layers and scores, which belong to no one output
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        if self.session is None:
+            return dict(zip(self.names, self._export.run(inputs), strict=True))
+        self.session.reset()
+        return all_outputs(self.session, inputs)
+
+    def ran(self) -> Ran:
+        if isinstance(self.engine, Export):
+            label = str(self.engine.path or OPTIMIZED_GRAPH)
+            return Ran(self._export.provenance.engine, label, reason=self.engine.reason)
+        assert self.session is not None
+        return ran_in(self.session, self._label)
+
+
+def ran_in(session: Session, label: str) -> Ran:
+    with locked_engine(session) as engine:
+        return Ran("netconv", label, str(engine.device), engine.options.precision, session.widened)
+
+
+def all_outputs(session: Session, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """With those that became the state."""
+    outputs, state = session.run(inputs), session.state()
+    with locked_engine(session) as engine:
+        outputs |= {output: state[name] for name, output in engine.pairs.items()}
+        return {tensor.name: as_array(outputs[tensor.name]) for tensor in engine.model.graph.outputs}

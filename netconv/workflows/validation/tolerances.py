@@ -1,0 +1,34 @@
+"""The relative error that each output may have."""
+
+import math
+
+from netconv.base.errors import NetconvError
+from netconv.ir.graph import Model
+from netconv.ir.operation import Operation
+from netconv.ir.types import NARROW_FLOATS
+from netconv.workflows.validation.dependence import independent_tensors
+
+DEFAULT_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
+
+
+def output_tolerances(model: Model, precision: str, given: float | None = None) -> dict[str, float]:
+    """By default, an output that the file itself computes through 16-bit floats gets half precision's."""
+    if given is not None and not math.isfinite(given):
+        raise NetconvError(f"--tolerance must be a finite number, not {given}.")
+    narrow = _computed_in_half(model)
+    return {
+        tensor.name: DEFAULT_TOLERANCES["fp16" if tensor.name in narrow else precision] if given is None else given
+        for tensor in model.graph.outputs
+    }
+
+
+def _computed_in_half(model: Model) -> set[str]:
+    """Weights and inputs that are only stored so do not count, since both sides read the same values."""
+    narrow = {tensor.name for tensor in model.tensors() if tensor.dtype in NARROW_FLOATS}
+    if not narrow:
+        return narrow
+    independent, computed = independent_tensors(model), set[str]()
+    for layer in map(Operation.of, model.graph.nodes):
+        follows = not computed.isdisjoint(layer.inputs)
+        computed |= {name for name in layer.outputs if name not in independent and (follows or name in narrow)}
+    return computed

@@ -1,0 +1,100 @@
+"""Checks what a training step does to its weights: against `torch.optim`, and a saved step against a new one."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from netconv.ir.graph import Model
+from netconv.ir.types import Array
+from netconv.peers.torch_training import updater
+from netconv.runtime.session import Session, locked_engine
+from netconv.workflows.conversion.options import ConvertOptions
+from netconv.workflows.training.objectives import rate_of
+from netconv.workflows.training.trainer import gradients_of, read_state
+from netconv.workflows.training.weights import in_source_layout
+from netconv.workflows.validation.gradients import distance
+
+_STEPS = 2  # the second is the first that reads the optimizer's moments
+# The two sides may flip a ReLU near zero, or the sign of a gradient that is nearly zero, which Adam magnifies.
+_LEAST_TOLERANCE = 0.03
+
+
+@dataclass(frozen=True)
+class StateError:
+    name: str  # of a state, or "loss"
+    error: float | None  # the largest over the steps, relative to the change that was due; None if it is not finite
+    passed: bool
+
+
+def check_updates(
+    step: Session,
+    for_gradients: Session,
+    options: ConvertOptions,
+    weights: Collection[str],
+    inputs: Mapping[str, Array],
+    tolerance: float,
+) -> list[StateError]:
+    """`torch.optim` takes netconv's gradients, which have been compared with autograd's."""
+    _start(step)
+    before = {name: read_state(step, name) for name in weights}
+    update, errors = updater(before, options, rate_of(options)), dict.fromkeys(weights, 0.0)
+    for _ in range(_STEPS):
+        state = step.state()
+        for_gradients.run({**inputs, **{name: state[name] for name in for_gradients.state() if name in state}})
+        expected = update(before, gradients_of(for_gradients))
+        step.run(inputs)
+        after = {name: read_state(step, name) for name in weights}
+        errors = {n: max(errors[n], _error_of_change(before[n], after[n], expected[n])) for n in weights}
+        before = after
+    return _judged(errors, max(tolerance, _LEAST_TOLERANCE))
+
+
+def check_saved_step(
+    saved: tuple[Model, Session],
+    new: tuple[Model, Session],
+    noisy: Collection[str],
+    inputs: Mapping[str, Array],
+    tolerance: float,
+) -> list[StateError]:
+    """Both start each step from the same state. The changes of the `noisy` weights are only rounding errors."""
+    (saved_model, ours), (new_model, theirs) = saved, new
+    errors = {name: _initial_error(saved_model, new_model, name) for name in new_model.states | saved_model.states}
+    if not all(error <= tolerance for error in errors.values()):
+        return _judged(errors, tolerance)
+    names = [name for name in errors if not any(name == own or name.startswith(f"{own} (") for own in noisy)]
+    loss = 0.0
+    _start(ours)
+    for _ in range(_STEPS):
+        before = ours.state()
+        (our_loss,), (their_loss,) = ours.run(inputs).values(), theirs.run({**inputs, **before}).values()
+        loss, after, expected = max(loss, distance(our_loss, their_loss)), ours.state(), theirs.state()
+        errors |= {n: max(errors[n], _error_of_change(before[n], after[n], expected[n])) for n in names}
+    return _judged({"loss": loss}, tolerance) + _judged(errors, max(tolerance, _LEAST_TOLERANCE))
+
+
+def _start(session: Session) -> None:
+    with locked_engine(session) as engine:
+        engine.start_own_state()
+
+
+def _initial_error(saved: Model, new: Model, name: str) -> float:
+    if name not in saved.states or name not in new.states:
+        return np.inf
+    ours, theirs = (
+        np.zeros(()) if own.initial is None else in_source_layout(own.initial, own)
+        for own in (saved.states[name], new.states[name])
+    )
+    return distance(ours, theirs) if ours.shape == theirs.shape else np.inf
+
+
+def _error_of_change(before: Array, after: Array, expected: Array) -> float:
+    """What float32 cannot hold of a small change does not count."""
+    change, error = expected - before, after - expected
+    return distance(change + np.sign(error) * np.maximum(np.abs(error) - np.spacing(np.abs(after)), 0), change)
+
+
+def _judged(errors: Mapping[str, float], tolerance: float) -> list[StateError]:
+    return [
+        StateError(name, error if np.isfinite(error) else None, error <= tolerance) for name, error in errors.items()
+    ]

@@ -1,0 +1,95 @@
+"""Runs a model and its references on the same inputs, and on others if those show too little."""
+
+import contextlib
+from dataclasses import replace
+from functools import partial
+
+from netconv.base.errors import NetconvError
+from netconv.data.inputs import InputRequest, gather_inputs
+from netconv.ir.graph import Model
+from netconv.ir.types import Array
+from netconv.runtime.compiler.support import check_support
+from netconv.workflows.conversion.original import recorded_source
+from netconv.workflows.validation.blame import blame
+from netconv.workflows.validation.device_judge import DeviceComparator
+from netconv.workflows.validation.evidence import gather_evidence
+from netconv.workflows.validation.judge import Comparator, Settings
+from netconv.workflows.validation.layers import LayerComparison
+from netconv.workflows.validation.results import Explanation, Validation
+from netconv.workflows.validation.subject import Engine, Subject
+
+_GIVE_DATA = "Give data on which it shows more, with --input."
+_WEAK_OUTPUTS = Explanation("weak-outputs", "The outputs show little, so each layer was compared too, and agrees.")
+_EXTREME_INPUT = "The outputs differ on a further input ({}), far from the usual range. Each layer agrees on it."
+
+
+def validate(
+    model: Model, engine: Engine | Subject, request: InputRequest, settings: Settings, *, needs_evidence: bool = True
+) -> Validation:
+    """Compares with each reference that is given, or else with the recorded source."""
+    if settings.per_layer or settings.blame_into or not settings.torch:
+        settings = replace(settings, onnx=settings.onnx or recorded_source(model))
+    if callable(engine):
+        check_support(model)
+    fitted, inputs = gather_inputs(model, request)
+    subject = engine if isinstance(engine, Subject) else Subject(fitted, engine, settings.tolerance, settings.label)
+    judge = _judge(subject, inputs, settings)
+    result = judge.verdict("given" if request.is_given else f"random, seed {request.seed}")
+    if result.passed and needs_evidence:
+        judge, result = _with_evidence(subject, judge, result, request, settings)
+    is_unlike_source = not result.passed and not result.references[-1].passed
+    if settings.onnx and settings.blame_into and is_unlike_source and isinstance(judge, DeviceComparator):
+        agrees = partial(judge.agrees, settings.onnx)
+        result = replace(result, blame=blame(model, settings.onnx, settings.blame_into, agrees))
+    return result
+
+
+def _judge(subject: Subject, inputs: dict[str, Array], settings: Settings) -> Comparator:
+    return (Comparator if subject.session is None else DeviceComparator)(subject, inputs, settings)
+
+
+def _with_evidence(
+    subject: Subject, judge: Comparator, result: Validation, request: InputRequest, settings: Settings
+) -> tuple[Comparator, Validation]:
+    """Outputs that agree prove nothing if no fault could move them. Returns the judge that the result is about."""
+    evidence = gather_evidence(subject.model, request, judge.inputs, judge.expected, judge.plain_reference())
+    for description, inputs in evidence.others.items():
+        further = (other := _judge(subject, inputs, settings)).verdict(description)
+        explanations, tried = [*result.explanations, *further.explanations], [*result.inputs, description]
+        if not further.passed:
+            layers = None if settings.strict else _layers(subject, other, settings)
+            if not layers or not layers.worst_of_sound_layers():
+                return other, replace(further, inputs=tried)
+            explanations.append(Explanation("extreme-input", _EXTREME_INPUT.format(description)))
+        result = replace(result, inputs=tried, explanations=list(dict.fromkeys(explanations)), ran=further.ran)
+        judge = other
+    if not evidence.weaknesses:
+        return judge, result
+    if problem := evidence.problem(subject.model):
+        return judge, _without_evidence(result, problem)
+    notices = [f"The reference's {name!r} {weakness}. {_GIVE_DATA}" for name, weakness in evidence.weaknesses.items()]
+    return judge, _by_layers(replace(result, notices=[*result.notices, *notices]), _layers(subject, judge, settings))
+
+
+def _layers(subject: Subject, judge: Comparator, settings: Settings) -> LayerComparison | None:
+    """None if the layers cannot be compared, as when there is no ONNX source."""
+    with contextlib.suppress(NetconvError):
+        if isinstance(judge, DeviceComparator):
+            return judge.layers(settings.onnx or recorded_source(subject.model))
+    return None
+
+
+def _by_layers(result: Validation, layers: LayerComparison | None) -> Validation:
+    """The verdict where some output stays weak on every input."""
+    if layers is None:
+        return _without_evidence(result, "Some output shows too little, and the layers cannot be compared instead")
+    if wrong := next((layer for layer in layers.layers if not layer.isolated.passed), None):
+        problem = f"The outputs show too little, and layer {wrong.name!r} differs: {wrong.isolated.problem}."
+        return replace(result, passed=False, missing_evidence=problem, first_divergent=wrong.name)
+    if idle := layers.first_unexercised():
+        return _without_evidence(result, f"On every input that was tried, layer {idle!r} has nothing to compute")
+    return replace(result, explanations=[*result.explanations, _WEAK_OUTPUTS])
+
+
+def _without_evidence(result: Validation, problem: str) -> Validation:
+    return replace(result, passed=False, missing_evidence=f"{problem}, so agreement proves nothing. {_GIVE_DATA}")

@@ -1,0 +1,25 @@
+"""Kernels that a driver would not build or launch, so that others can take their place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from netconv.base.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Fault:
+    layer: str
+    kernel: str  # a variant, or one of its tiles
+    reason: str
+    is_forced: bool = False
+    # Set if the kernel is sound, and only wants a smaller work-group than the device's largest.
+    largest_group: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kernel} {self.reason}"
+
+
+class KernelError(DeviceError):
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        super().__init__(f"Layer {faults[0].layer!r}: {faults[0]}")
+        self.faults = faults

@@ -1,0 +1,58 @@
+"""Finds the quantized tensors that can be stored unsigned, and as wide as the device's integer products read."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from netconv.analysis.bound import Binding, BoundTensor, Step
+from netconv.ir.ops.quantization import DEQUANTIZE, PICKING, SUMS_INTEGERS, WRITES_CODES
+from netconv.ir.ops.table import LINEAR
+from netconv.ir.types import INT8, UINT8
+
+_READS_CODES = {DEQUANTIZE, "QLinearConv", "QLinearMatMul", *SUMS_INTEGERS}  # as the first input
+
+
+def recodable_tensors(binding: Binding) -> dict[BoundTensor, bool]:
+    """Those that only layers which know them as codes ever touch, each with whether a product reads it."""
+    steps = [step for group in binding.groups for _, own in group for step in own]
+    if not any(step.op in WRITES_CODES for step in steps):
+        return {}
+    segment = binding.segment
+    exposed = {binding.tensors[name] for name in (*segment.inputs, *segment.outputs)}
+    links: dict[BoundTensor, list[BoundTensor]] = defaultdict(list)  # tensors that picking joins must be stored alike
+    readers: dict[BoundTensor | None, list[Step]] = defaultdict(list)
+    for step in steps:
+        inputs, outputs = ([t for t in side if t and t.dtype in (INT8, UINT8)] for side in (step.inputs, step.outputs))
+        readers[step.input(0)].append(step)
+        exposed.update(tensor for tensor in (*inputs, *outputs) if tensor.is_known)
+        if step.op in PICKING and outputs:
+            for tensor in (*inputs, *outputs[1:]):
+                links[tensor].append(outputs[0])
+                links[outputs[0]].append(tensor)
+        else:
+            exposed.update(inputs[step.op in _READS_CODES and inputs[:1] == step.inputs[:1] :])
+            exposed.update(outputs[step.op in WRITES_CODES :])
+    products = (step.inputs[0] for step in steps if step.op in _READS_CODES and _multiplies(step, readers))
+    multiplied = _linked(set(filter(None, products)), links)
+    written = {
+        step.result
+        for step in steps
+        if step.op in WRITES_CODES and step.outputs[0] and step.result.dtype in (INT8, UINT8)
+    }
+    return {tensor: tensor in multiplied for tensor in _linked(written, links) - _linked(exposed, links)}
+
+
+def _multiplies(step: Step, readers: Mapping[BoundTensor | None, Sequence[Step]]) -> bool:
+    """A depthwise convolution reads any type as it is."""
+    if step.op == DEQUANTIZE:
+        return any(_multiplies(reader, readers) for reader in readers.get(step.result, ()) if reader.op in LINEAR)
+    groups = step.attrs.get("group", 1)
+    return bool(groups == 1 or groups != step.result.shape[1])
+
+
+def _linked(tensors: set[BoundTensor], links: Mapping[BoundTensor, Sequence[BoundTensor]]) -> set[BoundTensor]:
+    found, pending = set(tensors), list(tensors)
+    while pending:
+        new = set(links.get(pending.pop(), ())) - found
+        found |= new
+        pending += new
+    return found

@@ -1,0 +1,95 @@
+"""A quantized tensor on the device, and the arithmetic between its codes and the floats that they stand for."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from ml_dtypes import iinfo
+
+from netconv.ir.types import FLOAT32, INT8, INT16, INT32, Array, DType
+from netconv.kernels.core.formula import Expression, Rounded, as_float, literal, number, term
+from netconv.kernels.core.view import View
+
+_ROUNDER = literal(1.5 * 2**23)  # adding it rounds a small float to a whole one, and a tie to the even one
+_ZERO = literal(0)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A float is (code - zero) * scale. Both broadcast against the codes, unless each is for a `block` along `axis`."""
+
+    scale: View
+    zero: View
+    dtype: DType  # the model's, whichever the codes are stored in
+    offset: int = 0  # that storing adds to the codes, and that `zero` includes
+    axis: int = 0
+    block: int = 0
+
+    @property
+    def bits(self) -> int:
+        return int(iinfo(self.dtype).bits)  # type: ignore[no-untyped-call]
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.scale.size == self.zero.size == 1
+
+    def real(self, codes: Expression) -> Expression:
+        return dequantized(codes, parameter(self.scale), parameter(self.zero))
+
+    def rounded(self, ratio: Expression, zero: Expression | None = None) -> Expression:
+        """The code, as a float, of a value that is already divided by the scale. NaN gives the lowest."""
+        limits, zero = np.iinfo(self.dtype), zero or parameter(self.zero)
+        for limit, code in ((limits.min, "{0} > {1} ? {0} : {1}"), (limits.max, "{0} < {1} ? {0} : {1}")):
+            ratio = term(code, ratio, term("{0} - {1}", literal(limit + self.offset), zero))
+        if zero is _ZERO:
+            return Rounded("({0} + {1}) - {1}", (ratio, _ROUNDER))
+        return term("({0} + {1}) - {2}", ratio, _ROUNDER, term("{0} - {1}", _ROUNDER, zero))
+
+
+@dataclass(frozen=True)
+class Codes:
+    values: View
+    scaling: Scaling
+
+    def transposed(self) -> Self:
+        """Of a matrix."""
+        old = self.scaling
+        values, scale, zero = (v.unsqueeze(0, 2 - v.rank).permute((1, 0)) for v in (self.values, old.scale, old.zero))
+        return replace(self, values=values, scaling=replace(old, scale=scale, zero=zero, axis=1 - old.axis))
+
+    @property
+    def is_constant(self) -> bool:
+        return all(view.is_constant for view in (self.values, self.scaling.scale, self.scaling.zero))
+
+    def varies_only_along(self, axis: int) -> bool:
+        views = (view.broadcast(self.values.shape) for view in (self.scaling.scale, self.scaling.zero))
+        return not self.scaling.block and all(view.at(axis, 0).distinct().size == 1 for view in views)
+
+    def centred(self) -> View:
+        """Constant codes less their zero points, as bytes if they fit."""
+        zeros = self.scaling.zero.values().astype(INT16)
+        if self.values.dtype == INT8 and not zeros.any():
+            return self.values
+
+        def centre(values: Array) -> Array:
+            return values.astype(INT16) - zeros
+
+        centred = centre(self.values.values())
+        dtype = INT8 if centred.min() >= -128 and centred.max() <= 127 else INT16
+        return self.values.derive(("centred", zeros.shape, zeros.tobytes()), self.values.shape, centre, dtype)
+
+
+def dequantized(codes: Expression, scale: Expression, zero: Expression) -> Expression:
+    if codes.dtype == INT32:  # a float does not hold each of them
+        return term("(float)({0} - (int){1}) * {2}", codes, zero, scale)
+    return term("({0} - {1}) * {2}", as_float(codes), zero, scale)
+
+
+def parameter(view: View) -> Expression:
+    """As a float."""
+    if not view.is_constant:
+        return as_float(view)
+    if view.size == 1:
+        value = float(view.values().item())
+        return number(value) if value else _ZERO  # the zero point after a ReLU, which saves work
+    return view if view.dtype == FLOAT32 else view.derive("float32", view.shape, lambda values: values)

@@ -1,0 +1,79 @@
+"""Whether a convolution or product of quantized operands can run as exact sums of integers."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from netconv.ir.sizes.size import found_equal
+from netconv.ir.types import FLOAT32, INT8, INT32, Array
+from netconv.kernels.core.formula import RESULT, Expression, Number, Output, Term, substitute, term, walk
+from netconv.kernels.core.view import View
+from netconv.runtime.compiler.lowering.codes import Codes, parameter
+
+
+@dataclass(frozen=True)
+class IntegerOperands:
+    x: View
+    zero: View
+    w: View  # centred
+    scales: tuple[View, View]  # of x, and of each output channel
+
+    @classmethod
+    def of(cls, x: Codes | None, w: Codes | None, channel_axis: int, *, may_wrap: bool) -> "IntegerOperands | None":
+        """A sum `may_wrap` around only where the operator itself is defined on int32."""
+        if not (x and w and x.scaling.bits == 8 and w.scaling.bits <= 8 and x.scaling.is_uniform and w.is_constant):
+            return None
+        if not w.values.size or not w.varies_only_along(channel_axis):
+            return None
+        centred = w.centred()
+        largest = w.values.size // w.values.shape[channel_axis] * 255 * (128 if centred.dtype == INT8 else 255)
+        if largest >= 2**31 and not may_wrap:
+            return None
+        scales = (view.reshape(() if view.size == 1 else (view.size,)) for view in (x.scaling.scale, w.scaling.scale))
+        return cls(x.values, x.scaling.zero.reshape(()), centred, (next(scales), next(scales)))
+
+    def largest_sum(self) -> int:
+        """For weights whose first axis is the output channel."""
+        rows = self.w.values().reshape(self.w.shape[0], -1)
+        positive, total = np.maximum(rows, 0).sum(1, INT32), rows.sum(1, INT32)
+        return 256 * int(np.maximum(positive, positive - total).max())
+
+    def scaled(self, value: Expression = RESULT, divisor: View | None = None) -> Expression:
+        """The sum, whose last axis is the channel, in the unit of the floats or of `divisor`."""
+        views = (*self.scales, *filter(None, [divisor]))
+        if not all(view.is_constant for view in views):
+            return term(
+                "{0} * QUOTIENT({1} * {2}, {3})" if divisor else "{0} * ({1} * {2})", value, *map(parameter, views)
+            )
+        a, b, *unit = (view.values().astype(FLOAT32) for view in views)
+        with np.errstate(all="ignore"):
+            return term("{0} * {1}", value, parameter(View.constant(np.asarray(a * b / math.prod(unit)))))
+
+
+def with_one_rescaling(output: Output) -> Output:
+    """Joins the constant factors and summands that first meet a sum, since a shallow layer mostly stores."""
+    terms = [part for part in walk(output.expression) if isinstance(part, Term)]
+    value, factor, summand, steps = RESULT, np.ones(1), np.zeros(1), 0
+    while len(readers := [part for part in terms if value in part.arguments]) == 1:
+        (reader,) = readers
+        given = _by_channel(reader.arguments[-1]) if reader.arguments[0] is value else None
+        if given is None or reader.code not in ("{0} * {1}", "{0} + {1}"):
+            break
+        factor, summand = (factor * given, summand * given) if "*" in reader.code else (factor, summand + given)
+        value, steps = reader, steps + 1
+    if steps < 2 or not all((np.abs(values) < 1e30).all() for values in (factor, summand)):
+        return output
+    joined = (parameter(View.constant(values.astype(FLOAT32))) for values in (factor, summand))
+    return Output(output.view, substitute(output.expression, {value: RESULT})).of(
+        term("{0} * {1} + {2}", RESULT, *joined)
+    )
+
+
+def _by_channel(part: Expression) -> Array | None:
+    if isinstance(part, Number):
+        return np.array([part.value])
+    if not isinstance(part, View) or not part.is_constant or not part.rank:
+        return None
+    values = part.distinct()
+    return values.values().ravel().astype(np.float64) if found_equal(values.size, values.shape[-1]) else None

@@ -1,0 +1,114 @@
+"""Gives each tensor its view, inside an in-place Concat's output where the model says so."""
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from netconv.analysis.bound import Binding, BoundTensor, Origin
+from netconv.ir.graph import Model
+from netconv.ir.placement import Home
+from netconv.ir.types import FLOAT16, FLOAT32, INT8, UINT8, DType, Shape
+from netconv.kernels.core.view import View
+from netconv.runtime.compiler.lowering.code_storage import recodable_tensors
+from netconv.runtime.compiler.lowering.codes import Codes
+
+_IMAGE_OPERATORS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool", "QLinearConv")
+
+
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+def host_view(tensor: BoundTensor) -> View:
+    """The value that the host has of a tensor."""
+    sizes = tensor.evaluated.sizes if tensor.evaluated else None
+    view = View.table(tensor.shape, tensor.dtype, lambda: np.asarray(tensor.value), () if sizes is None else sizes.flat)
+    view.storage.key = tensor.name if tensor.origin == Origin.WEIGHTS else None
+    view.storage.origin = tensor.weights
+    return view
+
+
+class Layout:
+    def __init__(self, model: Model, binding: Binding, half: Collection[str], code_type: Callable[[], DType]) -> None:
+        self._half, self._recoded, self._code_type = half, recodable_tensors(binding), code_type
+        self.codes: dict[BoundTensor, Codes] = {}  # of floats that their readers dequantize themselves
+        self._tables = binding.tables
+        self._homes = model.placement.homes
+        self._tensors = binding.tensors
+        self._inputs = {binding.tensors[name] for name in binding.segment.inputs}
+        self._outputs = set(binding.segment.outputs)
+        self._views: dict[BoundTensor, View] = {}
+        self._places: dict[BoundTensor, View] = {}  # also of Concat outputs that are not computed yet
+        self._starts: dict[str, list[int]] = {}  # of each Concat's inputs
+        # Whichever producer comes first, a buffer that a convolution writes into is laid out for it.
+        self._image_buffers = model.placement.enclosing(
+            group[-1].outputs[0] for group in binding.segment.groups if any(o.op in _IMAGE_OPERATORS for o in group)
+        )
+
+    def view(self, tensor: BoundTensor) -> View:
+        if tensor not in self._views and tensor.is_constant:
+            view = host_view(tensor)
+            view = view.derive("half", view.shape, lambda values: values, FLOAT16) if self._narrows(tensor) else view
+            view.storage.is_looked_up = tensor.name in self._tables
+            return view
+        return self._views[tensor]
+
+    def has(self, tensor: BoundTensor) -> bool:
+        return tensor in self._views
+
+    def define(self, tensor: BoundTensor, view: View) -> None:
+        assert (view.shape, view.dtype.kind) == (tensor.shape, self._stored_type(tensor).kind)
+        self._views[tensor] = view
+
+    def reserve(self, tensor: BoundTensor, view: View) -> None:
+        """Decides where a tensor will lie."""
+        self._places[tensor] = view
+
+    def allocate(self, tensor: BoundTensor, order: Sequence[int] | None = None) -> View:
+        inner, outer = [], tensor
+        while outer not in self._places and (home := self._home(outer)):
+            inner.append((outer, home))
+            outer = self._tensors[home.concat.outputs[0].name]
+        if outer not in self._places:
+            order = channels_last(len(outer.shape)) if outer.name in self._image_buffers else order
+            order = None if self._is_cache(outer) else order
+            self._places[outer] = View.empty(outer.shape, self._stored_type(outer), order)
+            self._places[outer].storage.is_narrowed = self._narrows(outer)
+        view = self._places[outer]
+        for part, home in reversed(inner):
+            axis = home.concat.attrs["axis"]
+            view = self._places[part] = view.slice(axis, self._start(home), part.shape[axis])
+        self._views[tensor] = view
+        return view
+
+    def code_offset(self, tensor: BoundTensor) -> int:
+        """What storing adds to each element, so that signed codes become unsigned."""
+        return 128 * (tensor.dtype == INT8 and tensor in self._recoded)
+
+    def _stored_type(self, tensor: BoundTensor) -> DType:
+        if tensor in self._recoded:
+            return self._code_type() if self._recoded[tensor] else UINT8
+        return FLOAT16 if self._narrows(tensor) else tensor.dtype
+
+    def _home(self, tensor: BoundTensor) -> Home | None:
+        """Only a Concat of the same segment can take its inputs in place."""
+        home = self._homes.get(tensor.name)
+        whole = home and self._tensors.get(home.concat.outputs[0].name)
+        return home if whole and whole.producer else None
+
+    def _is_cache(self, tensor: BoundTensor) -> bool:
+        """An output that continues an input. Both are in the host's layout, whatever is appended."""
+        step = tensor.producer
+        continues = step is not None and step.op == "Concat" and step.inputs[0] in self._inputs
+        return continues and tensor.name in self._outputs
+
+    def _start(self, home: Home) -> int:
+        concat = home.concat
+        if concat.name not in self._starts:
+            extents = (self._tensors[part.name].shape[concat.attrs["axis"]] for part in concat.inputs)
+            self._starts[concat.name] = [0, *itertools.accumulate(extents)]
+        return self._starts[concat.name][home.position]
+
+    def _narrows(self, tensor: BoundTensor) -> bool:
+        return tensor.dtype == FLOAT32 and tensor.name in self._half and self._tensors[tensor.name] is tensor

@@ -1,0 +1,102 @@
+"""Operators that arrange copies of their inputs."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from netconv.analysis.bound import Step
+from netconv.ir.sizes.size import size_hint
+from netconv.ir.types import INT32, Array, Shape
+from netconv.kernels.core.formula import literal, lookup
+from netconv.kernels.core.view import ShapeError, View
+from netconv.runtime.compiler.lowering.builder import Builder, Lowering
+from netconv.runtime.compiler.lowering.operators.indexing import along, pinned, total_offset
+
+
+def _concat(builder: Builder, step: Step) -> None:
+    """Copies whatever is not already in its place, so no in-place mark can make the result wrong."""
+    parts = [builder.view(tensor) for tensor in step.inputs]
+    whole = builder.output(step.result, max(parts, key=lambda part: size_hint(part.size)).order).view
+    axis, start = step.attrs["axis"], 0
+    for part in parts:
+        place = whole.slice(axis, start, part.shape[axis])
+        if not part.same_elements(place):
+            builder.copy(part, place)
+        start += part.shape[axis]
+
+
+def _pad(builder: Builder, step: Step) -> None:
+    (_fill_border if step.attrs["mode"] == "constant" else _repeat_border)(builder, step)
+
+
+def _repeat_border(builder: Builder, step: Step) -> None:
+    x, amounts, mode = builder.view(step.inputs[0]), step.integers(1), step.attrs["mode"]
+    if mode not in ("edge", "reflect", "wrap"):
+        raise step.operation.error(f"ONNX defines no mode {mode!r}.")
+    offsets = {}
+    for position, axis in enumerate(step.integers(3) or range(x.rank)):
+        before, after = amounts[position :: len(amounts) // 2]
+        if before or after:
+            if max(-before, 0) >= x.shape[axis] + min(after, 0):
+                raise ShapeError(f"an empty axis cannot be padded in the mode {mode}")
+            sizes = x.shape[axis], x.strides[axis], before, after
+            table = View.table((step.result.shape[axis],), INT32, partial(_border_offsets, mode, sizes), sizes)
+            offsets[axis] = along(table, axis, x.rank)
+    builder.store(step.result, lookup(pinned(x, list(offsets)), total_offset(list(offsets.values()))), x.order)
+
+
+def _border_offsets(mode: Any, sizes: Shape) -> Array:
+    extent, stride, before, after = map(int, sizes)
+    kept = np.arange(max(-before, 0), extent + min(after, 0))
+    return np.asarray(np.pad(kept, (max(before, 0), max(after, 0)), mode) * stride)
+
+
+def _fill_border(builder: Builder, step: Step) -> None:
+    x = builder.view(step.inputs[0])
+    padded = builder.output(step.result, x.order).view
+    amounts = step.integers(1)
+    fill = builder.operand(step.input(2)) if step.input(2) else literal(0, x.dtype)
+    if isinstance(fill, View):
+        fill = fill.reshape(())
+    for position, axis in enumerate(step.integers(3) or range(x.rank)):
+        before, extent = amounts[position], padded.shape[axis]
+        start = min(max(before, 0), extent)
+        end = max(start, min(before + x.shape[axis], extent))
+        builder.copy(fill, padded.slice(axis, 0, start))
+        builder.copy(fill, padded.slice(axis, end, extent - end))
+        padded, x = padded.slice(axis, start, end - start), x.slice(axis, start - before, end - start)
+    builder.copy(x, padded)
+
+
+def _tile(builder: Builder, step: Step) -> None:
+    x = builder.view(step.inputs[0])
+    y = builder.output(step.result, x.order).view
+    for axis, repeats in reversed(list(enumerate(step.integers(1)))):
+        x, y = x.unsqueeze(axis), y.split(axis, repeats, x.shape[axis])
+    builder.copy(x, y)
+
+
+def _move_blocks(builder: Builder, step: Step) -> None:
+    """DepthToSpace and SpaceToDepth are one copy, in either direction."""
+    x, block = builder.view(step.inputs[0]), step.attrs["blocksize"]
+    y = builder.output(step.result, x.order).view
+    deep, wide = (x, y) if step.op == "DepthToSpace" else (y, x)
+    _, channels, height, width = wide.shape
+    if deep.size != wide.size:
+        raise ShapeError(f"{list(x.shape)} does not divide into blocks of {block}")
+    wide = wide.split(3, width // block, block).split(2, height // block, block)
+    if step.attrs.get("mode", "DCR") == "DCR":
+        deep = deep.split(1, block, block, channels).permute((0, 3, 4, 1, 5, 2))
+    else:
+        deep = deep.split(1, channels, block, block).permute((0, 1, 4, 2, 5, 3))
+    builder.copy(*((deep, wide) if step.op == "DepthToSpace" else (wide, deep)))
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Concat": _concat,
+    "DepthToSpace": _move_blocks,
+    "Pad": _pad,
+    "SpaceToDepth": _move_blocks,
+    "Tile": _tile,
+}

@@ -1,0 +1,124 @@
+"""Reductions, global pools and running totals."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from netconv.analysis.bound import Step
+from netconv.ir.sizes.size import at_each_size
+from netconv.ir.types import FLOAT32
+from netconv.kernels.core.formula import RESULT, Expression, Output, argument, computed_type, literal, term
+from netconv.kernels.core.problems import Reduce, Scan
+from netconv.kernels.core.view import View
+from netconv.runtime.compiler.lowering.builder import Builder, Lowering
+from netconv.runtime.compiler.lowering.operators.elementwise import apply, cast
+
+Kind = Literal["sum", "product", "max", "min"]
+
+_PLAIN: dict[str, Kind] = {
+    "GlobalMaxPool": "max",
+    "ReduceMax": "max",
+    "ReduceMin": "min",
+    "ReduceProd": "product",
+    "ReduceSum": "sum",
+}
+_SUMS = (
+    "GlobalAveragePool",
+    "GlobalLpPool",
+    "ReduceL1",
+    "ReduceL2",
+    "ReduceLogSum",
+    "ReduceLogSumExp",
+    "ReduceMean",
+    "ReduceSumSquare",
+)
+
+
+def reduce_into(builder: Builder, output: Output, x: View, axes: Sequence[int], kind: Kind) -> None:
+    """`output` may keep the reduced axes, with extent 1."""
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    shape = tuple(x.shape[axis] for axis in kept)
+    builder.emit(Reduce(output.map(lambda view: view.reshape(shape)), x.permute([*kept, *axes]), kind))
+
+
+def reduced(builder: Builder, x: View, axes: Sequence[int], kind: Kind, value: Expression = RESULT) -> View:
+    """A scratch result that broadcasts against x."""
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+    result = View.empty(shape, computed_type(x.dtype), x.order)
+    reduce_into(builder, Output(result).of(value), x, axes, kind)
+    return result
+
+
+@at_each_size
+def _at_least_one(count: int) -> int:
+    return max(count, 1)
+
+
+def mean_of(x: View, axes: Sequence[int]) -> Expression:
+    """The mean, from a kernel's sum. That of nothing is 0, as in ONNX Runtime."""
+    dtype = computed_type(x.dtype)
+    count = cast(argument(_at_least_one(math.prod(x.shape[axis] for axis in axes))), dtype)
+    return apply("Div", term("{0}", RESULT, dtype=dtype), count)
+
+
+def powers(builder: Builder, x: View, p: int) -> View:
+    """The terms of a p-norm."""
+    magnitude = term("{0}", apply("Abs", x), dtype=computed_type(x.dtype))
+    if p > 2:
+        return builder.scratch(apply("Pow", magnitude, literal(p)), x.shape)
+    return builder.scratch(magnitude if p == 1 else apply("Mul", magnitude, magnitude), x.shape)
+
+
+def root(p: int) -> Expression:
+    """The p-norm, from a kernel's sum."""
+    total = term("{0}", RESULT)
+    return RESULT if p == 1 else apply("Sqrt", total) if p == 2 else apply("Pow", total, literal(1 / p))
+
+
+def _axes(step: Step, rank: int) -> list[int]:
+    if step.op.startswith("Global"):
+        return list(range(2, rank))
+    axes = step.integers(1) or ([] if step.attrs["noop_with_empty_axes"] else range(rank))
+    return sorted({axis % rank for axis in axes})
+
+
+def _as_sum(builder: Builder, step: Step, x: View, axes: Sequence[int]) -> tuple[View, Expression]:
+    """What to add up, and how the result follows from the sum."""
+    if step.op in ("GlobalAveragePool", "ReduceMean"):
+        if x.dtype.kind != "f":  # the sum may not fit where the mean does
+            x = builder.scratch(cast(x, np.dtype(f"{x.dtype.kind}8")), x.shape)
+        return x, mean_of(x, axes)
+    if step.op == "ReduceLogSum":
+        return x, term("log((float){0})" if x.dtype.kind != "f" else "log({0})", RESULT)
+    if step.op == "ReduceLogSumExp":
+        x = x if x.dtype.kind == "f" else builder.scratch(cast(x, FLOAT32), x.shape)
+        peak = reduced(builder, x, axes, "max", term("isinf({0}) ? 0.0f : {0}", RESULT))
+        exponentials = builder.scratch(term("exp({0} - {1})", x, peak), x.shape)
+        return exponentials, term("log({0}) + {1}", RESULT, peak.reshape(step.result.shape))
+    p = step.attrs.get("p", 1 if step.op == "ReduceL1" else 2)
+    return powers(builder, x, p), RESULT if step.op == "ReduceSumSquare" else root(p)
+
+
+def _reduce(builder: Builder, step: Step) -> None:
+    x = builder.view(step.inputs[0])
+    axes = _axes(step, x.rank)
+    output = builder.output(step.result, x.order if len(step.result.shape) == x.rank else None)
+    x, value = (x, RESULT) if step.op in _PLAIN else _as_sum(builder, step, x, axes)
+    reduce_into(builder, output.of(value), x, axes, _PLAIN.get(step.op, "sum"))
+
+
+def _scan(builder: Builder, step: Step) -> None:
+    x, (axis,) = builder.view(step.inputs[0]), step.integers(1)
+    if not -x.rank <= axis < x.rank:
+        raise step.operation.error(f"it has no axis {axis}.")
+
+    def arranged(view: View) -> View:
+        return (view.flip(axis) if step.attrs["reverse"] else view).move(axis, -1)
+
+    output = builder.output(step.result, x.order).map(arranged)
+    builder.emit(Scan(output, arranged(x), "sum" if step.op == "CumSum" else "product", bool(step.attrs["exclusive"])))
+
+
+LOWERINGS: dict[str, Lowering] = {**dict.fromkeys((*_PLAIN, *_SUMS), _reduce), "CumProd": _scan, "CumSum": _scan}

@@ -1,0 +1,241 @@
+"""Picks a kernel variant and a tile for each problem: the cheapest by the variants' own estimates."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from netconv.base.errors import NetconvError
+from netconv.ir.graph import Model
+from netconv.ir.sizes.size import size_hint, without_guards
+from netconv.ir.types import FLOAT64, Shape
+from netconv.kernels.core.launch import Launch
+from netconv.kernels.core.pairs import Pair
+from netconv.kernels.core.problems import IntegerConv, Problem
+from netconv.kernels.core.target import Target
+from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.registry import VARIANTS
+from netconv.runtime.compiler.faults import Fault, KernelError
+from netconv.runtime.compiler.lowering.layers import LayerWork
+from netconv.runtime.compiler.tuning_cache import TunedConfig, problem_key
+
+# What one kernel saves over two: storing and loading each element between them, and a launch.
+_TRAFFIC_CYCLES = 0.4
+_LAUNCH_CYCLES = 20_000
+_MUCH_SLOWER = 1.25
+_COST_RANGE = 16
+
+
+@dataclass(frozen=True)
+class Candidate:
+    variant: Variant[Any]
+    tile: Tile
+    cost: float
+
+    @property
+    def name(self) -> str:
+        """Such as `conv_direct:6x4`."""
+        return self.variant.name + (f":{'x'.join(map(str, self.tile))}" if self.tile else "")
+
+    def is_named(self, name: str) -> bool:
+        return name in (self.name, self.variant.name)
+
+    def launches(self, problem: Problem, target: Target) -> list[Launch]:
+        return self.variant.launches(problem, target, self.tile)
+
+    def rigid_size(self, problem: Problem, target: Target) -> Shape | None:
+        """The only work-group that it takes, if it takes no other."""
+        return next((launch.local_size for launch in self.launches(problem, target) if launch.is_rigid), None)
+
+
+def _variants(problem: Problem, target: Target) -> list[Variant[Any]]:
+    return [
+        variant for variant in VARIANTS if type(problem) is variant.solves and variant.family in (None, target.family)
+    ]
+
+
+def _refusal(variant: Variant[Any], problem: Problem, target: Target) -> str | None:
+    if not variant.takes_float64 and any(view.dtype == FLOAT64 for view in problem.views()):
+        return "it takes no float64"
+    return variant.refusal(problem, target)
+
+
+def candidates(problem: Problem, target: Target) -> list[Candidate]:
+    """Everything that can solve the problem, best first."""
+    able = [variant for variant in _variants(problem, target) if _refusal(variant, problem, target) is None]
+    if sum(not variant.is_fallback for variant in able) > 1:
+        _keep_near(problem.output.view.size)
+    found = without_guards(
+        lambda: [Candidate(variant, *entry) for variant in able for entry in variant.costs(problem, target).items()]
+    )
+    return sorted(found, key=lambda candidate: (candidate.variant.is_fallback, candidate.cost))
+
+
+def _keep_near(size: int) -> bool:
+    """Guards a choice by cost, which is made for the sample."""
+    sample = max(size_hint(size), _COST_RANGE)
+    return size <= sample * _COST_RANGE and (sample <= _COST_RANGE**2 or sample // _COST_RANGE <= size)
+
+
+def _why_refused(problem: Problem, target: Target) -> str:
+    refusals = [
+        f"{variant.name}: {refusal}"
+        for variant in _variants(problem, target)
+        if (refusal := _refusal(variant, problem, target))
+    ]
+    return "; ".join(refusals) or f"the {target.family} family has no kernel for it"
+
+
+@dataclass(frozen=True)
+class Choice:
+    candidate: Candidate
+    local_size: Shape | None = None
+    note: str = ""
+    is_forced: bool = False
+    is_tuned: bool = False
+    displaces: bool = False  # forced, in place of a kernel that is estimated to be much faster
+    largest_group: int | None = None  # where the built kernel takes less than the device
+
+    def launches(self, problem: Problem, target: Target) -> list[Launch]:
+        launches = self.candidate.launches(problem, _limited(target, self.largest_group))
+        return [_with_local_size(launch, self.local_size) for launch in launches] if self.local_size else launches
+
+
+def _limited(target: Target, largest_group: int | None) -> Target:
+    return replace(target, largest_group=min(largest_group, target.largest_group)) if largest_group else target
+
+
+def _with_local_size(launch: Launch, local_size: Shape) -> Launch:
+    """A kernel with fewer dimensions gets the rest of the work-group along its last."""
+    rank = len(launch.extents)
+    local = (*(*local_size, 1, 1)[: rank - 1], math.prod(local_size[rank - 1 :]))
+    return launch if launch.is_rigid else replace(launch, local_size=local)
+
+
+@dataclass(frozen=True)
+class Selector:
+    """The user's choice comes first, then what tuning found, then the estimates."""
+
+    target: Target
+    kernels: Mapping[str, str] = field(default_factory=dict)  # by source layer
+    local_sizes: Mapping[str, Shape] = field(default_factory=dict)
+    tuned: Mapping[str, TunedConfig] = field(default_factory=dict)  # by `problem_key`
+    faults: Mapping[str, Sequence[Fault]] = field(default_factory=dict)  # by layer
+
+    def avoiding(self, error: KernelError) -> Self:
+        """Raises a fault again if avoiding it has been tried, or would ignore --kernel."""
+        faults = dict(self.faults)
+        for fault in error.faults:
+            if fault in self.faults.get(fault.layer, ()) or (fault.is_forced and not fault.largest_group):
+                raise KernelError([fault]) from error
+            faults[fault.layer] = [*faults.get(fault.layer, ()), fault]
+        return replace(self, faults=faults)
+
+    def _faults(self, names: Sequence[str]) -> list[Fault]:
+        return list(dict.fromkeys(fault for name in names for fault in self.faults.get(name, ())))
+
+    def _largest_group(self, names: Sequence[str]) -> int | None:
+        return min((fault.largest_group for fault in self._faults(names) if fault.largest_group), default=None)
+
+    def _usable(self, problem: Problem, names: Sequence[str]) -> list[Candidate]:
+        broken = [fault.kernel for fault in self._faults(names) if not fault.largest_group]
+        ranked = candidates(problem, _limited(self.target, self._largest_group(names)))
+        if self.target.isolates and not isinstance(problem, IntegerConv):  # whose sums are exact
+            forced = self._forced(names) or ""
+            ranked = [each for each in ranked if not each.variant.mixes_pixels or each.is_named(forced)]
+        return [candidate for candidate in ranked if not any(map(candidate.is_named, broken))] if broken else ranked
+
+    def _forced(self, names: Sequence[str]) -> str | None:
+        return next(filter(None, map(self.kernels.get, names)), None)
+
+    def check_overrides(self, layers: Sequence[LayerWork]) -> None:
+        options: dict[str, list[Candidate]] = defaultdict(list)  # by source layer, which may run in several parts
+        for layer in layers:
+            forced = [name for name in layer.names if name in self.kernels]
+            if len({self.kernels[name] for name in forced}) > 1:
+                raise NetconvError(f"--kernel: the layers that run in {layer.name!r} cannot have different kernels.")
+            for name in forced if layer.problems else ():
+                options[name] += (option for problem in layer.problems for option in self._usable(problem, layer.names))
+        for name, usable in options.items():
+            if not any(option.is_named(self.kernels[name]) for option in usable):
+                available = ", ".join(dict.fromkeys(option.name for option in usable))
+                raise NetconvError(
+                    f"--kernel: layer {name!r} cannot run {self.kernels[name]!r}. It can run: {available}."
+                )
+
+    def idle_override(self, model: Model, layers: Iterable[LayerWork]) -> str | None:
+        """What to say of a choice that none of these layers follows. One in a subgraph may run another time."""
+        if not self.kernels and not self.local_sizes:
+            return None
+        running = {name for layer in layers for name in layer.names}
+        running |= {operation.name for operation in model.operations()} - {node.name for node in model.graph.nodes}
+        for option, choices in (("--kernel", self.kernels), ("--local-size", self.local_sizes)):
+            used = {choice for name, choice in choices.items() if name in running}
+            if idle := [name for name, choice in choices.items() if choice not in used]:
+                return f"{option}: layer {min(idle)!r} launches no kernel."
+        return None
+
+    def choose(self, problem: Problem, names: Sequence[str]) -> Choice:
+        ranked, faults = self._usable(problem, names), self._faults(names)
+        if not ranked:
+            raise KernelError(faults[::-1])
+        notes = list(map(str, faults))
+        if ranked[0].variant.is_fallback and not faults:
+            notes.append(f"the fast kernels refuse it; {_why_refused(problem, self.target)}")
+        default = Choice(ranked[0], note="; ".join(notes), largest_group=self._largest_group(names))
+        forced, local_size = self._forced(names), next(filter(None, map(self.local_sizes.get, names)), None)
+        if forced or local_size:
+            ranked = [candidate for candidate in ranked if forced and candidate.is_named(forced)] or ranked
+            candidate = self._taking(local_size, ranked, problem, names) if local_size else ranked[0]
+            choice, best = (
+                replace(default, candidate=candidate, local_size=local_size, is_forced=True),
+                default.candidate,
+            )
+            if candidate.variant.is_fallback > best.variant.is_fallback or candidate.cost > _MUCH_SLOWER * best.cost:
+                flag = "--kernel" if forced else "--local-size"
+                return replace(choice, note=f"forced by {flag}, in place of {best.name}", displaces=True)
+            return choice
+        winner = None
+        if self.tuned and not faults:
+            winner = self.tuned.get(without_guards(lambda: problem_key(problem, self.target)))
+        if winner and (found := next((candidate for candidate in ranked if candidate.name == winner.kernel), None)):
+            return Choice(found, winner.local_size, default.note or "tuned", is_tuned=True)
+        return default
+
+    def _taking(self, local_size: Shape, ranked: list[Candidate], problem: Problem, names: Sequence[str]) -> Candidate:
+        sizes = set()
+        for candidate in ranked:
+            rigid = candidate.rigid_size(problem, self.target)
+            if rigid is None or (*rigid, 1, 1)[:3] == (*local_size, 1, 1)[:3]:
+                return candidate
+            sizes.add(rigid[0])
+        listed = " or ".join(f"{size},1,1" for size in sorted(sizes))
+        raise NetconvError(f"--local-size: with {self._forced(names)}, layer {names[0]!r} takes only {listed}.")
+
+    def fusion_obstacle(self, problem: Problem, names: Sequence[str]) -> str | None:
+        together, forced = self._usable(problem, names), self._forced(names)
+        if not together:
+            return "; ".join(map(str, self._faults(names))) or _why_refused(problem, self.target)
+        if forced:
+            return None if any(candidate.is_named(forced) for candidate in together) else f"--kernel asks for {forced}"
+        if not isinstance(problem, Pair):
+            return None
+        if together[0].cost - self._saving(problem) > self._cost_apart(problem.parts):
+            return "two kernels are estimated to be faster"
+        return None
+
+    def _saving(self, pair: Pair) -> float:
+        between = (size_hint(part.output.view.size) for part in pair.parts[:-1])
+        return sum(_TRAFFIC_CYCLES * size + _LAUNCH_CYCLES * self.target.cores for size in between)
+
+    def _cost_apart(self, parts: Sequence[Problem]) -> float:
+        """At the best place to cut."""
+        return min(self._cost(parts[:cut]) + self._cost(parts[cut:]) for cut in range(1, len(parts)))
+
+    def _cost(self, parts: Sequence[Problem]) -> float:
+        if len(parts) == 1:
+            return candidates(parts[0], self.target)[0].cost
+        pair = Pair.of(*parts)
+        together = [each.cost - self._saving(pair) for each in candidates(pair, self.target)[:1]] if pair else []
+        return min([*together, self._cost_apart(parts)])

@@ -1,0 +1,96 @@
+"""Measures the most that a device can compute, and move, in a second."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from netconv.base.cores import usable_cores
+from netconv.kernels.core.formula import Output, literal
+from netconv.kernels.core.problems import Elementwise, Problem
+from netconv.kernels.core.view import View
+from netconv.kernels.gemm.multiply_adds import MultiplyAdds, MultiplyAddsKernel
+from netconv.runtime.compiler.lowering.layers import LayerWork
+from netconv.runtime.compiler.schedule import Schedule, Task
+from netconv.runtime.compiler.selection import Candidate, Choice, candidates
+from netconv.runtime.device.devices import Device
+from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.execution import profiling
+from netconv.runtime.execution.plan import Plan
+from netconv.runtime.options import RuntimeOptions
+
+_STREAMED_BYTES = 256 << 20  # each way: more than caches hold
+_LONG_ENOUGH_MS = 20
+_SHORT_MS = 0.5  # a launch of about this length often runs between two turns of another process
+_REPEATS = 5
+_MOST_ROUNDS = 3
+_STEADY_SHARE = 0.75  # of the best rate and of the cores' time, which long launches reach on an idle machine
+
+
+@dataclass(frozen=True)
+class Peaks:
+    gflops: float  # of float32 multiply-adds
+    gigabytes_per_second: float  # of a copy, counting what it reads and what it writes
+    noisy: bool = False  # the launches disagreed, or shared their cores with other work
+
+
+@cache
+def measure_peaks(device: Device) -> Peaks:
+    """Other work only slows a launch down, so the best one counts. It tries again while they disagree."""
+    gflops = bandwidth = 0.0
+    with device_faults("measuring its peak"):
+        for _ in range(_MOST_ROUNDS):
+            (brief, sustained, core_share), copies = _gflops(device), _bandwidths(device)
+            gflops, bandwidth = max(gflops, *brief, *sustained), max(bandwidth, *copies)
+            if core_share >= _STEADY_SHARE and _is_steady(sustained, gflops) and _is_steady(copies, bandwidth):
+                return Peaks(gflops, bandwidth)
+    return Peaks(gflops, bandwidth, noisy=True)
+
+
+def _is_steady(rates: Sequence[float], best: float) -> bool:
+    return statistics.median(rates) >= _STEADY_SHARE * best
+
+
+def _gflops(device: Device) -> tuple[list[float], list[float], float]:
+    """The rates of short launches, those of long ones, and the share of the cores that the long ones got."""
+    target = device.target()
+    values, rounds = View.empty((16 * max(target.cores, target.busy_items) * target.lanes,)), 2
+    brief: list[float] = []
+    while True:
+        problem = MultiplyAdds(Output(values), rounds)
+        times, core_share = _launch_times(device, values, problem, Candidate(MultiplyAddsKernel(), (), 0))
+        rates = [problem.flops / milliseconds / 1e6 for milliseconds in times if milliseconds >= _SHORT_MS]
+        if min(times) >= _LONG_ENOUGH_MS or rounds > 2**24:
+            return brief, rates or [problem.flops / max(times) / 1e6], core_share
+        brief += rates
+        rounds *= 4
+
+
+def _bandwidths(device: Device) -> list[float]:
+    size = min(_STREAMED_BYTES, device.description.largest_buffer // 2) // 4
+    source, destination = View.empty((size,)), View.empty((size,))
+    problem = Elementwise(Output(destination).of(source))
+    times, _ = _launch_times(device, source, problem, candidates(problem, device.target())[0])
+    return [8 * size / milliseconds / 1e6 for milliseconds in times]
+
+
+def _launch_times(device: Device, source: View, problem: Problem, candidate: Candidate) -> tuple[list[float], float]:
+    """`source` is filled first, since memory that was never written may not be there to read."""
+    target, layer = device.target(), LayerWork("peak", "", "EXECUTED")
+    filling = Elementwise(Output(source).of(literal(0.5)))
+    steps = (filling, candidates(filling, target)[0]), (problem, candidate)
+    tasks = [Task(layer, work, Choice(kernel), kernel.launches(work, target)) for work, kernel in steps]
+    plan = Plan(Schedule({}, {}, [], tasks), device, {}, RuntimeOptions())
+    profiling.time_launches(plan)  # the first launch also maps its output's pages
+    started, cpu_started = time.perf_counter(), time.process_time()
+    times = [profiling.time_launches(plan)[-1].device_ms for _ in range(_REPEATS)]
+    return times, _core_share(device, time.process_time() - cpu_started, time.perf_counter() - started)
+
+
+def _core_share(device: Device, cpu_seconds: float, seconds: float) -> float:
+    """A steady load slows all launches alike. It shows only in the processor time that this process gets."""
+    if device.kind != "cpu" or seconds * 1e3 < _LONG_ENOUGH_MS:  # the processor clock may tick only every 16 ms
+        return 1.0
+    cores: int = min(device.handle.max_compute_units, usable_cores())
+    return cpu_seconds / seconds / cores
