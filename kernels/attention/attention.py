@@ -3,7 +3,7 @@
 import math
 
 from netconv.ir.sizes.size import varies
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Attention
 from netconv.kernels.core.sliding import float_refusal
 from netconv.kernels.core.target import Target
@@ -17,7 +17,9 @@ def attention_refusal(problem: Attention) -> str | None:
     return "the size of a head varies" if varies(problem.q.shape[-1]) or varies(problem.v.shape[-1]) else None
 
 
-def describe_attention(call: Call, problem: Attention, target: Target, *, vectors: bool) -> tuple[range, list[Launch]]:
+def describe_attention(
+    call: LaunchBuilder, problem: Attention, target: Target, *, vectors: bool
+) -> tuple[range, list[Launch]]:
     """Returns the axes that number the keys' heads, and the launches that must come first.
 
     A head's ROWS are the QUERIES of each member of its group in turn.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from netconv.ir.sizes.size import at_each_size, nominal
 from netconv.kernels.attention.attention import attention_refusal, describe_attention
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Attention
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
@@ -30,7 +30,7 @@ class RowAttention(Variant[Attention]):
         return {(tile,): problem.flops / (2 * target.lanes)}
 
     def launches(self, problem: Attention, target: Target, tile: Tile) -> list[Launch]:
-        call, (tile_rows,) = Call("attention_rows", target), tile
+        call, (tile_rows,) = LaunchBuilder("attention_rows", target), tile
         axes, copies = describe_attention(call, problem, target, vectors=True)
         (*heads, keys, depth), width = problem.k.shape, problem.v.shape[-1]
         vectors, transposes = target.registers // 8, tile_rows == _TILE_ROWS

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from netconv.ir.sizes.size import nominal
 from netconv.kernels.attention.attention import attention_refusal, describe_attention
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Attention
 from netconv.kernels.core.target import Target, ceil_div, power_of_two_below
 from netconv.kernels.core.variant import Tile, Variant
@@ -36,7 +36,7 @@ class TeamAttention(Variant[Attention]):
         return costs
 
     def launches(self, problem: Attention, target: Target, tile: Tile) -> list[Launch]:
-        call, (tile_rows, team) = Call("attention_teams", target), tile
+        call, (tile_rows, team) = LaunchBuilder("attention_teams", target), tile
         axes, copies = describe_attention(call, problem, target, vectors=False)
         tiles = ceil_div(problem.rows, tile_rows)
         call.fix(TILE_ROWS=tile_rows, TEAM=team, APART=1, COLUMNS_EACH=ceil_div(problem.v.shape[-1], team))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window, launch_by_lines, packing_refusal
 from netconv.kernels.core.target import Target, ceil_div, round_up
@@ -38,7 +38,7 @@ class DepthwiseConv(Variant[Conv]):
         return {(pixels,): steps * ceil_div(width, pixels) * (pixels + 2) / width / 2 for pixels in _TILE_PIXELS}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        call = Call("conv_depthwise", target)
+        call = LaunchBuilder("conv_depthwise", target)
         copies = describe_depthwise(call, in_floats(call, problem), target, tile[0])
         call.output(problem.output)
         return [*copies, launch_by_lines(call, target, problem, tile[0])]
@@ -54,14 +54,14 @@ def _gpu_cycles(problem: Conv, target: Target, pixels: int) -> float:
     return target.gpu_cycles(items, instructions, math.prod(tap_lines), moved)
 
 
-def describe_depthwise(call: Call, problem: Conv, target: Target, pixels: int) -> list[Launch]:
+def describe_depthwise(call: LaunchBuilder, problem: Conv, target: Target, pixels: int) -> list[Launch]:
     """What depthwise_tile.cl needs. Returns the launches that must come first."""
     x, copies = with_unit_stride(problem.x, target)
     call.tensor("x", x, "ndhw")
     return copies + describe_filters(call, problem, target, pixels)
 
 
-def describe_filters(call: Call, problem: Conv, target: Target, pixels: int) -> list[Launch]:
+def describe_filters(call: LaunchBuilder, problem: Conv, target: Target, pixels: int) -> list[Launch]:
     if target.family == "cpu":  # a work-item reads all taps of a vector in order
         panel = target.lanes
         call.fix(FILTER_CHANNEL=math.prod(problem.window.size), FILTER_TAP=panel)

@@ -12,8 +12,8 @@ from netconv.ir.sizes.size import at_each_size
 from netconv.ir.types import FLOAT32
 from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_filters
 from netconv.kernels.conv.projection import as_rows, chunked_costs, describe_projection, pointwise_refusal, rows_of
-from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.pairs import ConvConv, ConvConvConv
+from netconv.kernels.core.fused_convs import ConvConv, ConvConvConv
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import is_planar
 from netconv.kernels.core.target import Target, ceil_div, round_up
@@ -130,7 +130,7 @@ def _launches(expansion: Conv, depthwise: Conv, projection: Conv | None, target:
     )
     x, before = with_unit_stride(expansion.x, target, FLOAT32)
     w, packing = packed(expansion.w.unsqueeze(0), panel, target)
-    call = Call("conv_expanded", target)
+    call = LaunchBuilder("conv_expanded", target)
     call.tensor("x", rows_of(x, expansion), ["pixel"])
     call.tensor("w", w, "")
     rings = View.empty((*workers, division.rings, ring_lines, pitch, panel))

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from netconv.ir.sizes.size import at_each_size
 from netconv.ir.types import Shape
 from netconv.kernels.conv.projection import chunked_costs, describe_projection, pointwise_refusal
-from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.pairs import GatedConv
+from netconv.kernels.core.fused_convs import GatedConv
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 
@@ -32,7 +32,7 @@ class GatedPointwiseConv(Variant[GatedConv]):
         return {tile: idle * (gating + cycles) for tile, cycles in chunked_costs(conv, target, chunk).items()}
 
     def launches(self, problem: GatedConv, target: Target, tile: Tile) -> list[Launch]:
-        call, shape = Call("conv_gated", target), _by_image(problem)
+        call, shape = LaunchBuilder("conv_gated", target), _by_image(problem)
         workers, pixels_each, chunk = _division(problem.second.pixels, target)
         call.inner_output(problem.first.output.map(lambda view: view.reshape(shape)))
         call.width(shape[-1], is_static=True, prefix="INNER_")

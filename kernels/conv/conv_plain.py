@@ -1,6 +1,6 @@
 """The convolution that takes anything."""
 
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window
 from netconv.kernels.core.target import Target
@@ -16,7 +16,7 @@ class PlainConv(Variant[Conv]):
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         channels = problem.w.shape[0]
-        call = Call("conv_plain", target, lanes=1)
+        call = LaunchBuilder("conv_plain", target, lanes=1)
         describe_plain_sums(call, problem, problem.x.dtype)
         call.tensor("x", problem.x, "ndhwc")
         call.tensor("w", problem.w, "odhwc")

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from netconv.ir.sizes.size import at_each_size
 from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_depthwise
 from netconv.kernels.conv.projection import chunked_costs, describe_projection, pointwise_refusal
-from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.pairs import ConvConv
+from netconv.kernels.core.fused_convs import ConvConv
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 
@@ -32,7 +32,7 @@ class SeparableConv(Variant[ConvConv]):
 
     def launches(self, problem: ConvConv, target: Target, tile: Tile) -> list[Launch]:
         workers, lines_each, chunk_lines = _division(problem, target)
-        call, chunk = Call("conv_separable", target), chunk_lines * problem.output.shape[3]
+        call, chunk = LaunchBuilder("conv_separable", target), chunk_lines * problem.output.shape[3]
         copies = describe_depthwise(call, problem.first, target, tile[0])
         call.inner_output(problem.first.output)
         packing = describe_projection(call, problem.second, target, tile[1:], workers, chunk)

@@ -9,8 +9,8 @@ from typing import Any
 from netconv.ir.sizes.size import at_each_size
 from netconv.ir.types import FLOAT32, INT32
 from netconv.ir.windows import Window
-from netconv.kernels.core.launch import Call, Launch
-from netconv.kernels.core.pairs import ConvPool
+from netconv.kernels.core.fused_convs import ConvPool
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import float_refusal, zeros
 from netconv.kernels.core.target import Target, ceil_div, round_up
@@ -83,7 +83,7 @@ class PooledWinogradConv(Variant[ConvPool]):
         return {tile: cost for tile, cost in WinogradConv().costs(problem.first, target).items() if tile[0] % 2 == 0}
 
     def launches(self, problem: ConvPool, target: Target, tile: Tile) -> list[Launch]:
-        call = Call("conv_winograd", target)
+        call = LaunchBuilder("conv_winograd", target)
         call.output(problem.output)
         call.inner_output(problem.first.output)
         call.width(problem.output.shape[-1], is_static=True, prefix="INNER_")
@@ -111,7 +111,7 @@ def _divide_patches(count: int, longest: int, rows: int, blocks: int, target: Ta
     return chunk, min(target.workers(chunks), chunks * blocks)
 
 
-def _launches(call: Call, problem: Conv, target: Target, tile: Tile, **context: Any) -> list[Launch]:
+def _launches(call: LaunchBuilder, problem: Conv, target: Target, tile: Tile, **context: Any) -> list[Launch]:
     problem = fill_lanes(problem, target)
     outputs, rows, vectors = tile
     patches, panel = Patches(problem, outputs), vectors * target.lanes

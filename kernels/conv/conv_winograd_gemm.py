@@ -6,7 +6,7 @@ A tile is the outputs along one side of a patch, then the products' tile.
 from collections.abc import Mapping
 
 from netconv.kernels.core.formula import Output
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, MatMul
 from netconv.kernels.core.target import Target, round_up
 from netconv.kernels.core.variant import Tile, Variant
@@ -48,7 +48,7 @@ class GemmWinogradConv(Variant[Conv]):
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         patches = Patches(problem, tile[0])
         products, packing = _products(patches, target)
-        before, after = (Call(template, target, lanes=1) for template in ("winograd_input", "winograd_output"))
+        before, after = (LaunchBuilder(template, target, lanes=1) for template in ("winograd_input", "winograd_output"))
         before.tensor("x", problem.x, "ndhwc")
         before.tensor("inputs", products.a.at(0, 0), ["position", "patch"], written=True)
         before.report_mixing()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
@@ -33,7 +33,7 @@ class LocalWinogradConv(Variant[Conv]):
         return {(): target.gpu_cycles(items, slabs * _INSTRUCTIONS, 2 * slabs, moved)}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        patches, call = Patches(problem, 2), Call("conv_winograd_local", target, lanes=1)
+        patches, call = Patches(problem, 2), LaunchBuilder("conv_winograd_local", target, lanes=1)
         w, packing = winograd_weights(patches, _BLOCK, target)
         call.tensor("x", problem.x, "ndhwc")
         call.tensor("w", w, "")

@@ -11,7 +11,7 @@ import numpy as np
 from netconv.ir.types import Array
 from netconv.ir.windows import Window
 from netconv.kernels.conv.conv_winograd import WinogradConv
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.sliding import describe_window, is_planar
 from netconv.kernels.core.target import Target, ceil_div
@@ -43,7 +43,7 @@ class StridedWinogradConv(Variant[Conv]):
         return {tile: cycles + _COPY_CYCLES * gathered.x.size for tile, cycles in costs.items()}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        gathered, call = _gathered(problem, target), Call("space_to_depth", target)
+        gathered, call = _gathered(problem, target), LaunchBuilder("space_to_depth", target)
         batch, _, height, width, channels = gathered.x.shape
         lines_each = target.share(batch * height, width * channels)
         call.tensor("x", problem.x, "ndhwc")

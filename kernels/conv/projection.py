@@ -1,7 +1,7 @@
 """The pointwise convolution that ends a chain. It reads a chunk of pixels from scratch that stays in cache."""
 
 from netconv.kernels.conv.conv_pointwise import PointwiseConv
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.target import Target, round_up
 from netconv.kernels.core.variant import Tile
@@ -30,7 +30,9 @@ def chunked_costs(conv: Conv, target: Target, chunk: int) -> dict[Tile, float]:
     return {tile: with_weight_traffic(cycles * conv.pixels / chunk, conv.w.size) for tile, cycles in costs.items()}
 
 
-def describe_projection(call: Call, conv: Conv, target: Target, tile: Tile, workers: int, chunk: int) -> list[Launch]:
+def describe_projection(
+    call: LaunchBuilder, conv: Conv, target: Target, tile: Tile, workers: int, chunk: int
+) -> list[Launch]:
     """What projection.cl needs. Returns the launches that must come first."""
     w, packing = packed(conv.w.unsqueeze(0), tile[1] * target.lanes, target)
     call.tensor("projecting", w, "")

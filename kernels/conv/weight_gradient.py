@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from netconv.ir.sizes.size import nominal
 from netconv.ir.types import FLOAT32
 from netconv.kernels.core.formula import Output, literal
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, WeightGradient
 from netconv.kernels.core.sliding import describe_window
 from netconv.kernels.core.target import Target, ceil_div
@@ -50,7 +50,7 @@ class TiledWeightGradient(Variant[WeightGradient]):
         if on_cpu and nominal(problem.pixels) < rows * 8:  # a part's sums cost more than an even load gains
             parts = min(parts, target.cores // math.gcd(target.cores, blocks))
         partial = View.empty((parts, rows, problem.groups, columns))
-        call = Call("weight_gradient", target)
+        call = LaunchBuilder("weight_gradient", target)
         call.tensor("x", x, "ndhw")
         call.tensor("dy", dy, "ndhw", shifted=problem.groups > 1)
         call.tensor("sums", partial, ["part", "row", "group"], written=True)
@@ -104,7 +104,11 @@ class DepthwiseWeightGradient(Variant[WeightGradient]):
 
     def launches(self, problem: WeightGradient, target: Target, tile: Tile) -> list[Launch]:
         (x, copies), (dy, more) = (with_unit_stride(view, target) for view in (problem.x, problem.dy))
-        channels, lines, call = problem.groups, math.prod(dy.shape[:3]), Call("weight_gradient_depthwise", target)
+        channels, lines, call = (
+            problem.groups,
+            math.prod(dy.shape[:3]),
+            LaunchBuilder("weight_gradient_depthwise", target),
+        )
         span = channels if target.family == "cpu" else call.lanes
         parts = parts_for(lines, ceil_div(channels, span), 4 if target.family == "cpu" else 1, target)
         partial = View.empty((parts, *problem.output.shape))

@@ -55,7 +55,7 @@ class Launch:
     arguments: tuple[View | int, ...]  # a view stands for two: its buffer and its offset
     extents: Shape  # the work-items that it needs; kernels guard against more
     local_size: Shape
-    is_rigid: bool = False  # its work-items cooperate, so it takes no other local size
+    requires_local_size: bool = False  # its work-items cooperate, so it takes no other local size
 
     @property
     def global_size(self) -> Shape:
@@ -88,7 +88,7 @@ class _Epilogue(NamedTuple):
     is_watched: bool
 
 
-class Call:
+class LaunchBuilder:
     """Collects what a template needs, and makes the launch."""
 
     def __init__(self, template: str, target: Target, lanes: int | None = None, *, moves_bits: bool = False) -> None:

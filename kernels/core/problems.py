@@ -18,11 +18,11 @@ SPATIAL_RANK = 3
 class Loop:
     """Consecutive problems that run again and again, so that their number does not follow a size."""
 
-    turns: int
-    advances: dict[Storage, int] = field(default_factory=dict)  # the elements that its views move on by in each turn
+    iterations: int
+    advances: dict[Storage, int] = field(default_factory=dict)  # elements that a view moves on in each iteration
 
     def each(self, view: View) -> View:
-        """Stands for the view's first index in the first turn, its second in the second, and so on."""
+        """Stands for the view's first index in the first iteration, its second in the second, and so on."""
         self.advances[view.storage] = view.strides[0]
         return view.at(0, 0)
 
@@ -33,8 +33,8 @@ class Problem:
     loop: Loop | None = field(default=None, kw_only=True)
 
     @property
-    def turns(self) -> int:
-        return self.loop.turns if self.loop else 1
+    def iterations(self) -> int:
+        return self.loop.iterations if self.loop else 1
 
     def views(self) -> Iterator[View]:
         """All that it reads and writes."""

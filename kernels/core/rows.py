@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from netconv.kernels.core.formula import Output
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View, merge_axes
 
 
-def describe_rows(call: Call, x: View, output: Output) -> tuple[int, range]:
+def describe_rows(call: LaunchBuilder, x: View, output: Output) -> tuple[int, range]:
     """WIDTH is the length of a row of x. Returns the number of rows, and the axes that number them."""
     x, *views = merge_axes([x, *output.views], 0, x.rank - 1)
     *outer, width = x.shape
@@ -21,7 +21,7 @@ def describe_rows(call: Call, x: View, output: Output) -> tuple[int, range]:
     return math.prod(outer), range(len(outer))
 
 
-def launch_by_rows(call: Call, target: Target, x: View, output: Output, **context: Any) -> Launch:
+def launch_by_rows(call: LaunchBuilder, target: Target, x: View, output: Output, **context: Any) -> Launch:
     """Each work-item takes ROWS_EACH rows."""
     rows, outer = describe_rows(call, x, output)
     rows_each = target.share(rows, x.shape[-1])

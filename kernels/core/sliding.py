@@ -8,7 +8,7 @@ import numpy as np
 from netconv.ir.sizes.size import varies
 from netconv.ir.types import DType
 from netconv.kernels.core.formula import Output
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, IntegerConv, IntegerMatMul, MatMul, Pool, Problem
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View
@@ -16,7 +16,7 @@ from netconv.kernels.core.view import View
 SPATIAL_AXES = "DHW"
 
 
-def describe_window(call: Call, problem: Conv | Pool) -> None:
+def describe_window(call: LaunchBuilder, problem: Conv | Pool) -> None:
     """The window is fixed. The image, and with it SAME padding, may vary; an absent depth axis is fixed away."""
     window = problem.window
     call.fix_each("TAPS_", SPATIAL_AXES, window.size)
@@ -29,7 +29,7 @@ def describe_window(call: Call, problem: Conv | Pool) -> None:
     call.give(BATCH=problem.x.shape[0])
 
 
-def launch_by_lines(call: Call, target: Target, problem: Problem, pixels: int = 1, **context: Any) -> Launch:
+def launch_by_lines(call: LaunchBuilder, target: Target, problem: Problem, pixels: int = 1, **context: Any) -> Launch:
     """On a CPU a work-item takes whole lines of the output, and on a GPU one vector of channels of `pixels` pixels."""
     *outer, width, channels = problem.output.shape
     span, pixels_each = (channels, width) if target.family == "cpu" else (call.lanes, pixels)

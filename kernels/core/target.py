@@ -24,15 +24,15 @@ _BUSY_ITEMS_PER_BYTE = 16  # memory moves a byte a cycle for this many work-item
 
 
 @dataclass(frozen=True)
-class Dots:
+class DotInstructions:
     """The spellings in dots.cl that multiply 32-bit words on a device."""
 
     of_bytes: str | None = None  # None where pairs of shorts are faster
     of_shorts: str = "shorts"
 
 
-def plain_dots(family: Family, lanes: int) -> Dots:
-    return Dots("bytes" if family == "gpu" else None)
+def portable_dot_instructions(family: Family, lanes: int) -> DotInstructions:
+    return DotInstructions("bytes" if family == "gpu" else None)
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,13 @@ class Target:
     # For an input with outliers. No output may then be computed from values outside its own window and group.
     isolates: bool = field(default=False, repr=False)
     # Finding them takes seconds the first time, so it waits for a model that needs them.
-    find_dots: Callable[[Family, int], Dots] = field(default=plain_dots, repr=False, compare=False)
+    find_dot_instructions: Callable[[Family, int], DotInstructions] = field(
+        default=portable_dot_instructions, repr=False, compare=False
+    )
 
     @property
-    def dots(self) -> Dots:
-        return self.find_dots(self.family, self.lanes)
+    def dot_instructions(self) -> DotInstructions:
+        return self.find_dot_instructions(self.family, self.lanes)
 
     @property
     def registers(self) -> int:
@@ -119,7 +121,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Description:
+class DeviceDescription:
     """What a driver reports of its device."""
 
     vendor: str

@@ -7,7 +7,7 @@ import numpy as np
 
 from netconv.ir.types import INT8, INT16, Array, Shape
 from netconv.kernels.core.formula import literal
-from netconv.kernels.core.launch import Call
+from netconv.kernels.core.launch import LaunchBuilder
 from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import describe_window, is_planar, packing_refusal
@@ -81,7 +81,7 @@ class Patches:
     def weight_count(self) -> int:
         return self.positions * self.problem.w.shape[0] * self.problem.w.shape[-1]
 
-    def describe(self, call: Call) -> None:
+    def describe(self, call: LaunchBuilder) -> None:
         """What winograd.cl needs."""
         describe_window(call, self.problem)
         call.fix(OUTS=self.outputs, SIDE=self.side)

@@ -5,7 +5,7 @@ import math
 from netconv.ir.sizes.size import found_equal, nominal
 from netconv.ir.types import FLOAT32, DType
 from netconv.kernels.core.formula import OnBits, Output
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
@@ -41,7 +41,7 @@ def elementwise(output: Output, target: Target) -> Launch:
     )
     is_copy = isinstance(output.expression, View) and output.expression.dtype == output.view.dtype
     lanes = target.lanes if is_contiguous and output.suits_vectors else 1
-    call = Call("elementwise", target, lanes, moves_bits=is_copy or isinstance(output.expression, OnBits))
+    call = LaunchBuilder("elementwise", target, lanes, moves_bits=is_copy or isinstance(output.expression, OnBits))
     span = target.share(ceil_div(width, call.lanes), call.lanes, rows) * call.lanes
     rows_each = target.share(rows, span, ceil_div(width, span))
     call.output(output)
@@ -60,7 +60,7 @@ def _transposition(output: Output, target: Target) -> Launch | None:
     if axis is None or found_equal(x.strides[-1], 1) or min(map(nominal, (x.shape[axis], x.shape[-1]))) < target.lanes:
         return None
     x, y = (view.move(axis, -2) for view in (x, y))
-    (*outer, rows, columns), call = x.shape, Call("transpose", target)
+    (*outer, rows, columns), call = x.shape, LaunchBuilder("transpose", target)
     strips, blocks = math.prod(outer) * ceil_div(rows, call.lanes), ceil_div(columns, call.lanes)
     strips_each = target.share(strips, call.lanes**2, blocks)
     for name, view in (("x", x), ("y", y)):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from netconv.ir.sizes.size import found_equal, nominal, varies
 from netconv.ir.types import FLOAT32
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import MatMul
 from netconv.kernels.core.sliding import float_refusal
 from netconv.kernels.core.target import Target, ceil_div, power_of_two_below
@@ -45,7 +45,7 @@ class DotGemm(Variant[MatMul]):
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         (outer, inner, rows, columns), depth = problem.output.shape, problem.b.shape[-2]
         a, launches = with_unit_stride(problem.a, target, FLOAT32)
-        call = Call("gemm_dots", target)
+        call = LaunchBuilder("gemm_dots", target)
         call.tensor("w", problem.b.move(-2, -1), ["outer", "inner", "column"])
         call.tensor("a", a, ["outer", "inner", "row"])
         call.output(problem.output)

@@ -1,6 +1,6 @@
 """The matrix product that takes anything, integers too."""
 
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import MatMul
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
@@ -15,7 +15,7 @@ class PlainGemm(Variant[MatMul]):
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         outer, inner, rows, columns = problem.output.shape
-        call = Call("gemm_plain", target, lanes=1)
+        call = LaunchBuilder("gemm_plain", target, lanes=1)
         describe_plain_sums(call, problem, problem.a.dtype)
         call.tensor("a", problem.a, ["outer", "inner", "row", "k"])
         call.tensor("b", problem.b, ["outer", "inner", "k", "column"])

@@ -7,7 +7,7 @@ import numpy as np
 from ml_dtypes import iinfo
 
 from netconv.ir.types import FLOAT32, INT32, UINT8, Array, DType, Shape
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import ScaledMatMul
 from netconv.kernels.core.target import Target, ceil_div, round_up
@@ -32,7 +32,7 @@ class ScaledGemm(Variant[ScaledMatMul]):
     def launches(self, problem: ScaledMatMul, target: Target, tile: Tile) -> list[Launch]:
         (outer, inner, rows, columns), depth = problem.output.shape, problem.a.shape[-1]
         vectors = 1 if target.family == "gpu" else 4 if target.registers > 16 else 2
-        call, panel = Call("gemm_scaled", target), vectors * target.lanes
+        call, panel = LaunchBuilder("gemm_scaled", target), vectors * target.lanes
         a, copies = with_unit_stride(problem.a, target, FLOAT32)
         call.tensor("a", a, ["outer", "inner", "row"])
         has_zeros = _pass_weights(call, problem, target, panel)
@@ -67,7 +67,7 @@ def _steps(problem: ScaledMatMul, target: Target) -> float:
     return outer * inner * problem.a.shape[-1] * columns / target.lanes / 2
 
 
-def _pass_weights(call: Call, problem: ScaledMatMul, target: Target, panel: int) -> bool:
+def _pass_weights(call: LaunchBuilder, problem: ScaledMatMul, target: Target, panel: int) -> bool:
     """A CPU's work-item reads its panel in order, and a GPU's neighbours read one row. Returns whether zeros vary."""
     b, bits = problem.b.at(0, 0).at(0, 0), problem.bits
     (depth, columns), lowest = b.shape, _lowest(b.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 
 from netconv.ir.sizes.size import found_equal
 from netconv.ir.types import FLOAT32, INT32, UINT8, Array
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import MatMul
 from netconv.kernels.core.sliding import float_refusal
 from netconv.kernels.core.target import Target, ceil_div
@@ -49,7 +49,7 @@ class SparseGemm(Variant[MatMul]):
         w, _ = packed(b.move(-1, 0).unsqueeze(0), panel, target)
         panels_each = ceil_div(w.shape[1], 2 * target.cores)
         workers = ceil_div(w.shape[1], panels_each)
-        call = Call("gemm_sparse", target)
+        call = LaunchBuilder("gemm_sparse", target)
         call.tensor("a", a, "")
         call.tensor("w", w, "")
         call.tensor("unskippable", b.derive("not finite", (depth,), _are_not_finite, UINT8), "")

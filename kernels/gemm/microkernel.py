@@ -11,7 +11,7 @@ import numpy as np
 
 from netconv.ir.sizes.size import at_each_size
 from netconv.ir.types import Array
-from netconv.kernels.core.launch import Call
+from netconv.kernels.core.launch import LaunchBuilder
 from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile
@@ -73,7 +73,7 @@ def fill_lanes(problem: Conv, target: Target) -> Conv:
 
 
 def divide_tiles(
-    call: Call, target: Target, tile: Tile, rows: int, depth: int, blocks: int, batches: int = 1
+    call: LaunchBuilder, target: Target, tile: Tile, rows: int, depth: int, blocks: int, batches: int = 1
 ) -> tuple[int, int]:
     """Gives each work-item a range of rows and of channel blocks. Returns the global size."""
     rows_each, blocks_each = _division(target, tile, rows, depth, blocks, batches)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Problem
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
@@ -24,7 +24,7 @@ class MultiplyAddsKernel(Variant[MultiplyAdds]):
     solves = MultiplyAdds
 
     def launches(self, problem: MultiplyAdds, target: Target, tile: Tile) -> list[Launch]:
-        call = Call("multiply_adds", target)
+        call = LaunchBuilder("multiply_adds", target)
         items = problem.output.view.size // call.lanes
         call.tensor("y", problem.output.view, written=True)
         call.fix(CHAINS=_CHAINS, STEPS=_STEPS)

@@ -8,7 +8,7 @@ import numpy as np
 from netconv.ir.sizes.size import found_equal
 from netconv.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 from netconv.kernels.core.formula import VALUE_TYPES, Output, as_float, literal, term
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, IntegerConv, IntegerMatMul, MatMul
 from netconv.kernels.core.sliding import zeros
 from netconv.kernels.core.target import Target, ceil_div, round_up
@@ -29,20 +29,20 @@ class Floats:
     def words_in(self, depth: int) -> int:
         return depth
 
-    def call(self, template: str) -> Call:
-        return Call(template, self.target)
+    def call(self, template: str) -> LaunchBuilder:
+        return LaunchBuilder(template, self.target)
 
-    def inputs(self, call: Call, name: str, x: View, axes: Iterable[object]) -> list[Launch]:
+    def inputs(self, call: LaunchBuilder, name: str, x: View, axes: Iterable[object]) -> list[Launch]:
         """Passes x, whose last axis is the depth. Returns the launches that must come first."""
         x, copies = with_unit_stride(x, self.target, FLOAT32)
         call.tensor(name, x, axes)
         return copies
 
-    def weights(self, call: Call, w: View, panel: int) -> View:
+    def weights(self, call: LaunchBuilder, w: View, panel: int) -> View:
         """[group, channel, taps..., depth], with words along the depth."""
         return w
 
-    def padding(self, call: Call, depth: int) -> list[Launch]:
+    def padding(self, call: LaunchBuilder, depth: int) -> list[Launch]:
         """Passes `zeros`, which a tap in the padding points to."""
         call.tensor("zeros", zeros(depth, FLOAT32), "")
         return []
@@ -65,13 +65,13 @@ class Words(Floats):
     def words_in(self, depth: int) -> int:
         return ceil_div(depth, self.length)
 
-    def call(self, template: str) -> Call:
-        call = Call(template, self.target)
+    def call(self, template: str) -> LaunchBuilder:
+        call = LaunchBuilder(template, self.target)
         call.sum_integers(self.dot)
         pass_zero(call, self.zero, self.shift)
         return call
 
-    def inputs(self, call: Call, name: str, x: View, axes: Iterable[object]) -> list[Launch]:
+    def inputs(self, call: LaunchBuilder, name: str, x: View, axes: Iterable[object]) -> list[Launch]:
         *rows, depth = x.shape
         copies = []
         if (
@@ -87,11 +87,11 @@ class Words(Floats):
         call.words(name, x, axes)
         return copies
 
-    def weights(self, call: Call, w: View, panel: int) -> View:
+    def weights(self, call: LaunchBuilder, w: View, panel: int) -> View:
         self.totals(call, w, panel)
         return self.in_words(w)
 
-    def totals(self, call: Call, w: View, panel: int) -> None:
+    def totals(self, call: LaunchBuilder, w: View, panel: int) -> None:
         """Passes the sum of each channel's weights, in whole panels."""
         groups, channels = w.shape[:2]
         shape = groups, round_up(channels, panel)
@@ -119,7 +119,7 @@ class Words(Floats):
         row = View.empty((count,), dtype)
         return row, [elementwise(Output(row).of(term("{0} + {1}", self.zero, literal(self.shift))), self.target)]
 
-    def padding(self, call: Call, depth: int) -> list[Launch]:
+    def padding(self, call: LaunchBuilder, depth: int) -> list[Launch]:
         row, filling = self.filled(round_up(depth, self.length), self.dtype)
         call.words("zeros", row, "")
         return filling
@@ -129,21 +129,21 @@ def operands_of(problem: Conv | MatMul, target: Target) -> Floats:
     if not isinstance(problem, IntegerConv | IntegerMatMul):
         return Floats(target)
     x, w = (problem.x, problem.w) if isinstance(problem, Conv) else (problem.a, problem.b)
-    if (dot := target.dots.of_bytes) and w.dtype == INT8 and x.dtype != INT16:
+    if (dot := target.dot_instructions.of_bytes) and w.dtype == INT8 and x.dtype != INT16:
         return Words(target, dot, UINT8, problem.zero, 128 * (x.dtype == INT8))
     return shorts(problem, target)
 
 
 def shorts(problem: IntegerConv | IntegerMatMul, target: Target) -> Words:
-    return Words(target, target.dots.of_shorts, INT16, problem.zero, 0)
+    return Words(target, target.dot_instructions.of_shorts, INT16, problem.zero, 0)
 
 
 def input_type(target: Target) -> DType:
     """Stored in this type, a quantized tensor needs no copy on its way into a product."""
-    return UINT8 if target.dots.of_bytes else INT16
+    return UINT8 if target.dot_instructions.of_bytes else INT16
 
 
-def pass_zero(call: Call, zero: View, shift: int = 0) -> None:
+def pass_zero(call: LaunchBuilder, zero: View, shift: int = 0) -> None:
     call.fix(SHIFT=shift)
     if zero.is_constant:
         value = int(zero.values()) + shift
@@ -153,7 +153,7 @@ def pass_zero(call: Call, zero: View, shift: int = 0) -> None:
         call.fix(ZERO="(READ(zero, 0) + SHIFT)")
 
 
-def describe_plain_sums(call: Call, problem: Conv | MatMul, dtype: DType) -> None:
+def describe_plain_sums(call: LaunchBuilder, problem: Conv | MatMul, dtype: DType) -> None:
     """For a kernel that takes one element of that type at a time."""
     if isinstance(problem, IntegerConv | IntegerMatMul):
         dtype = INT32
@@ -168,7 +168,7 @@ def inexact_refusal(problem: Conv) -> str | None:
     return "its sums are too large to be exact as floats" if is_inexact else None
 
 
-def in_floats(call: Call, problem: Conv) -> Conv:
+def in_floats(call: LaunchBuilder, problem: Conv) -> Conv:
     """For such a kernel, which takes the ZERO off each input."""
     if not isinstance(problem, IntegerConv):
         return problem

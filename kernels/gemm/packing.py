@@ -3,7 +3,7 @@
 import math
 
 from netconv.kernels.core.formula import Output, literal
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View
@@ -35,7 +35,7 @@ def winograd_weights(patches: Patches, panel: int, target: Target) -> tuple[View
         return patches.weights(panel), []
     filters, launches = packed(w.split(0, groups, w.shape[0] // groups), panel, target)
     transformed = View.empty((*filters.shape[:2], patches.positions, w.shape[-1], panel))
-    call, panels, width = Call("winograd_weights", target), groups * filters.shape[1], w.shape[-1] * panel
+    call, panels, width = LaunchBuilder("winograd_weights", target), groups * filters.shape[1], w.shape[-1] * panel
     call.tensor("x", filters.reshape((panels, w.shape[-2] ** 2, width)), ["panel", "tap"])
     call.tensor("y", transformed.reshape((panels, patches.positions, width)), ["panel", "position"], written=True)
     call.width(width, is_static=False)

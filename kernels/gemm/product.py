@@ -15,7 +15,7 @@ import numpy as np
 from netconv.ir.sizes.size import varies
 from netconv.ir.types import FLOAT32, INT32, Array
 from netconv.kernels.core.formula import Output, literal
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, MatMul, Reduce
 from netconv.kernels.core.sliding import describe_window, is_pointwise, packing_refusal, vector_refusal
 from netconv.kernels.core.target import Target, ceil_div, round_up
@@ -91,7 +91,7 @@ class ProductVariant(Variant[Conv | MatMul]):
         """The work-items of one split, and for each quad of the depth their instructions and waits for memory."""
 
     @abstractmethod
-    def launch(self, call: Call, size: Size, shape: Tile, splits: int, **context: Any) -> Launch: ...
+    def launch(self, call: LaunchBuilder, size: Size, shape: Tile, splits: int, **context: Any) -> Launch: ...
 
     def refusal(self, problem: Conv | MatMul, target: Target) -> str | None:
         if not self.shapes(target):
@@ -143,7 +143,7 @@ class ProductVariant(Variant[Conv | MatMul]):
         return [*copies, *packing, self.launch(call, size, tile[:-1], splits, **context), *adding]
 
 
-def _pass_inputs(call: Call, product: Product) -> tuple[View, list[Launch]]:
+def _pass_inputs(call: LaunchBuilder, product: Product) -> tuple[View, list[Launch]]:
     """Returns b in the same words as a, and the launches that must come first."""
     axes, operands = ["outer", "inner", *("ndhw" if product.windowed else ["row"]), "k"], product.operands
     if product.windowed:

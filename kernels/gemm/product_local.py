@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, MatMul
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile
@@ -67,7 +67,7 @@ class LocalProduct(ProductVariant):
         share = (round_up(size.quads, teams * SLAB_QUADS) / teams + 1) / max(size.quads, 1) if teams > 1 else 1
         return waves * _items(shape), instructions * share, share / self.slab_quads
 
-    def launch(self, call: Call, size: Size, shape: Tile, splits: int, **context: Any) -> Launch:
+    def launch(self, call: LaunchBuilder, size: Size, shape: Tile, splits: int, **context: Any) -> Launch:
         (rows, columns), across = _BLOCKS[shape], ceil_div(size.columns, shape[1])
         call.fix(BLOCK_ROWS=shape[0], BLOCK_VECTORS=shape[1] // QUAD, SLAB_QUADS=self.slab_quads, TEAMS=_teams(shape))
         call.fix(TILE_ROWS=rows, TILE_VECTORS=columns // QUAD)

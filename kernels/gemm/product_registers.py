@@ -5,7 +5,7 @@ A tile is the rows and columns that one work-item sums, then the splits.
 
 from typing import Any
 
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, MatMul
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile
@@ -24,7 +24,7 @@ class RegisterProduct(ProductVariant):
         items = size.products * ceil_div(size.rows, rows) * ceil_div(size.columns, columns)
         return items, QUAD * rows * columns + load * (rows + columns), 1
 
-    def launch(self, call: Call, size: Size, shape: Tile, splits: int, **context: Any) -> Launch:
+    def launch(self, call: LaunchBuilder, size: Size, shape: Tile, splits: int, **context: Any) -> Launch:
         call.fix(TILE_ROWS=shape[0], TILE_VECTORS=shape[1] // QUAD)
         extents = ceil_div(size.columns, shape[1]), ceil_div(size.rows, shape[0]), size.products * splits
         return call.launch(*extents, **context)

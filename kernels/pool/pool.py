@@ -2,7 +2,7 @@
 
 from netconv.ir.types import FLOAT16, FLOAT32, NARROW_INTEGERS
 from netconv.kernels.core.formula import Output
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Pool, PoolGradient
 from netconv.kernels.core.sliding import SPATIAL_AXES, describe_window, launch_by_lines
 from netconv.kernels.core.target import Target
@@ -17,7 +17,7 @@ class PoolKernel(Variant[Pool]):
     def launches(self, problem: Pool, target: Target, tile: Tile) -> list[Launch]:
         is_held = problem.x.dtype in (FLOAT16, FLOAT32, *NARROW_INTEGERS)
         vectorizes = problem.output.suits_vectors and is_held and problem.x.strides[-1] == 1
-        call = Call("pool", target, target.lanes if vectorizes else 1)
+        call = LaunchBuilder("pool", target, target.lanes if vectorizes else 1)
         if problem.kind == "max_position":
             call.fix(RESULT_TYPE="int")
             call.give_each("POSITION_", SPATIAL_AXES, problem.position_strides)
@@ -34,7 +34,7 @@ class PoolGradientKernel(Variant[PoolGradient]):
     solves = PoolGradient
 
     def launches(self, problem: PoolGradient, target: Target, tile: Tile) -> list[Launch]:
-        call = Call("pool_gradient", target)
+        call = LaunchBuilder("pool_gradient", target)
         call.tensor("dy", problem.dy, "ndhwc")
         if problem.taps:
             call.tensor("taps", problem.taps, "ndhw")

@@ -3,7 +3,7 @@
 import math
 
 from netconv.kernels.core.formula import literal
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import RoiAlign
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
@@ -17,7 +17,7 @@ class RoiAlignKernel(Variant[RoiAlign]):
     solves = RoiAlign
 
     def launches(self, problem: RoiAlign, target: Target, tile: Tile) -> list[Launch]:
-        call, block = Call("roi_align", target), _CPU_BLOCK if target.family == "cpu" else 1
+        call, block = LaunchBuilder("roi_align", target), _CPU_BLOCK if target.family == "cpu" else 1
         (*pixels, channels), (_, height, width, _) = problem.output.shape, problem.x.shape
         bins, blocks = math.prod(pixels), ceil_div(channels, block * call.lanes)
         bins_each = target.share(bins, block * call.lanes, blocks)

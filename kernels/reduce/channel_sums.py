@@ -1,6 +1,6 @@
 """BatchNormalization's statistics, and the sums of its gradient, each in one pass over the data."""
 
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import ChannelSums
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
@@ -15,7 +15,7 @@ class ChannelSumsKernel(Variant[ChannelSums]):
     solves = ChannelSums
 
     def launches(self, problem: ChannelSums, target: Target, tile: Tile) -> list[Launch]:
-        (rows, channels), call = problem.a.shape, Call("channel_sums", target)
+        (rows, channels), call = problem.a.shape, LaunchBuilder("channel_sums", target)
         span = channels if target.family == "cpu" else call.lanes
         parts = parts_for(rows, ceil_div(channels, span), _LEAST_ROWS, target)
         partial = View.empty((parts, 2, channels))

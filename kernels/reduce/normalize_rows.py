@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from netconv.kernels.core.formula import literal
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Normalize
 from netconv.kernels.core.rows import describe_rows, launch_by_rows
 from netconv.kernels.core.target import LARGEST_GROUP, Target, ceil_div
@@ -50,8 +50,8 @@ def _lanes(problem: Normalize, target: Target) -> int:
     return target.lanes if problem.output.suits_vectors and problem.x.strides[-1] == 1 else 1
 
 
-def _call(problem: Normalize, target: Target) -> Call:
-    call = Call("normalize_rows", target, _lanes(problem, target))
+def _call(problem: Normalize, target: Target) -> LaunchBuilder:
+    call = LaunchBuilder("normalize_rows", target, _lanes(problem, target))
     call.fix(EPSILON=literal(problem.epsilon).code)
     return call
 

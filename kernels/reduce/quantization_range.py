@@ -1,6 +1,6 @@
 """The scale and the zero point of a tensor that is quantized as the model runs."""
 
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import QuantizationRange
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
@@ -14,7 +14,7 @@ class QuantizationRangeKernel(Variant[QuantizationRange]):
     def launches(self, problem: QuantizationRange, target: Target, tile: Tile) -> list[Launch]:
         x, launches = problem.x, list[Launch]()
         while True:
-            call, parts = Call(self.name, target), target.parts(x.size // target.lanes)
+            call, parts = LaunchBuilder(self.name, target), target.parts(x.size // target.lanes)
             call.tensor("x", x, "")
             call.width(x.size, is_static=False)
             call.give(PARTS=parts, SPAN=round_up(ceil_div(x.size, parts), call.lanes))

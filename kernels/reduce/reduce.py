@@ -10,7 +10,7 @@ import numpy as np
 from netconv.ir.types import FLOAT16, FLOAT32, DType
 from netconv.kernels.core.expressions import EXPRESSIONS
 from netconv.kernels.core.formula import VALUE_TYPES, Output, computed_type, literal
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Reduce
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
@@ -54,7 +54,7 @@ class ReduceKernel(Variant[Reduce]):
         x, output, kept = problem.x, problem.output, problem.output.view.rank
         along_reduced = _vectorizes(problem, target) and x.strides[-1] == 1
         along_kept = vectors_along_kept(problem, target)
-        call = Call("reduce", target, target.lanes if along_reduced or along_kept else 1)
+        call = LaunchBuilder("reduce", target, target.lanes if along_reduced or along_kept else 1)
         context = describe_reduction(call, problem)
         call.output(output, vectors=along_kept)
         columns = ceil_div(output.shape[-1], call.lanes if along_kept else 1)
@@ -86,7 +86,7 @@ def vectors_along_kept(problem: Reduce, target: Target) -> bool:
     return _vectorizes(problem, target) and strides[-1] != 1 and strides[problem.output.view.rank - 1] == 1
 
 
-def describe_reduction(call: Call, problem: Reduce) -> dict[str, Any]:
+def describe_reduction(call: LaunchBuilder, problem: Reduce) -> dict[str, Any]:
     """Passes the input of an arranged problem. Returns the template's context."""
     x = problem.x
     call.fix(RESULT_TYPE=VALUE_TYPES[x.dtype.name], NEUTRAL=literal(_neutral(problem.kind, x.dtype), x.dtype).code)

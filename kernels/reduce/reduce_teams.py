@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from netconv.kernels.core.formula import Output, computed_type
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Reduce
 from netconv.kernels.core.target import LARGEST_GROUP, Target, ceil_div
 from netconv.kernels.core.team import team_group, team_instructions, team_sizes
@@ -43,7 +43,10 @@ class TeamReduce(Variant[Reduce]):
         if splits > 1:
             output = Output(View.empty((splits, *problem.output.shape), computed_type(x.dtype)))
             adding = ReduceKernel().launches(Reduce(problem.output, output.view.move(0, -1), problem.kind), target, ())
-        call, group = Call("reduce_teams", target, target.lanes if along_kept else 1), team_group(team, slots, target)
+        call, group = (
+            LaunchBuilder("reduce_teams", target, target.lanes if along_kept else 1),
+            team_group(team, slots, target),
+        )
         context = describe_reduction(call, problem)
         call.output(output)
         call.fix(LARGEST_GROUP=LARGEST_GROUP)

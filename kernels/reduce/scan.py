@@ -3,7 +3,7 @@
 import math
 
 from netconv.kernels.core.formula import VALUE_TYPES, computed_type
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Scan
 from netconv.kernels.core.rows import describe_rows
 from netconv.kernels.core.target import Target, ceil_div
@@ -25,7 +25,7 @@ class ScanKernel(Variant[Scan]):
         parts = min(target.parts(width, rows), _MOST_PARTS) if problem.kind == "sum" else 1
         totals, span = View.empty((rows * parts,), computed_type(x.dtype)), ceil_div(width, parts)
         for only_totals in (True, False)[parts == 1 :]:
-            call, rows_each = Call("scan", target, lanes=1), target.share(rows, span, parts)
+            call, rows_each = LaunchBuilder("scan", target, lanes=1), target.share(rows, span, parts)
             call.fix(RESULT_TYPE=VALUE_TYPES[x.dtype.name], EXCLUSIVE=problem.exclusive)
             _, outer = describe_rows(call, x, problem.output)
             if parts > 1:

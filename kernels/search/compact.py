@@ -1,7 +1,7 @@
 """Lists where a vector is not zero."""
 
 from netconv.ir.types import INT32
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Compact
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
@@ -19,7 +19,7 @@ class CompactKernel(Variant[Compact]):
         parts = min(target.parts(problem.x.size), _MOST_PARTS)
         counts, launches = View.empty((parts,), INT32), []
         for only_counts in (True, False)[parts == 1 :]:
-            call = Call("compact", target, lanes=1)
+            call = LaunchBuilder("compact", target, lanes=1)
             call.tensor("x", problem.x)
             if parts > 1:
                 call.tensor("counts", counts, written=only_counts)

@@ -5,7 +5,7 @@ from typing import Any
 
 from netconv.ir.types import INT32
 from netconv.kernels.core.formula import VALUE_TYPES, Output
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Scatter, TopK
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
@@ -26,7 +26,7 @@ class ScatterKernel(Variant[Scatter]):
         y, updates, offsets = merge_axes(views, apart)
         shape = y.shape
         rows, steps = math.prod(shape[:apart]), math.prod(shape[apart:])
-        call = Call("scatter", target, lanes=1)
+        call = LaunchBuilder("scatter", target, lanes=1)
         call.fix(VALUE_TYPE=VALUE_TYPES[updates.dtype.name])
         call.tensor("y", y, written=True)
         call.tensor("updates", updates)

@@ -1,6 +1,6 @@
 """Non-maximum suppression. A CPU tests a box against a vector of kept ones, and a GPU tests a team's boxes at once."""
 
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Suppress
 from netconv.kernels.core.target import LARGEST_GROUP, Target, power_of_two_below
 from netconv.kernels.core.variant import Tile, Variant
@@ -13,7 +13,7 @@ class SuppressKernel(Variant[Suppress]):
 
     def launches(self, problem: Suppress, target: Target, tile: Tile) -> list[Launch]:
         (images, classes, room), teams = problem.output.shape, target.family == "gpu"
-        call, team = Call("suppress", target, 1 if teams else None), power_of_two_below(target.largest_group)
+        call, team = LaunchBuilder("suppress", target, 1 if teams else None), power_of_two_below(target.largest_group)
         call.tensor("boxes", problem.boxes)
         call.tensor("order", problem.order, ())
         call.tensor("limit", problem.limit)

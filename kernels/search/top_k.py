@@ -7,7 +7,7 @@ import numpy as np
 
 from netconv.ir.sizes.size import at_each_size
 from netconv.kernels.core.formula import RESULT, VALUE_TYPES
-from netconv.kernels.core.launch import Call, Launch
+from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import TopK
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
@@ -34,7 +34,7 @@ class TopKKernel(Variant[TopK]):
         def new_runs() -> View:
             return View.empty((rows * parts * length * (1 + is_wide),), np.dtype(np.uint64))
 
-        call, runs, rows_each = Call("top_k", target, lanes=1), new_runs(), target.share(rows, span, parts)
+        call, runs, rows_each = LaunchBuilder("top_k", target, lanes=1), new_runs(), target.share(rows, span, parts)
         call.fix(VALUE_TYPE=VALUE_TYPES[x.dtype.name], LARGEST=problem.largest)
         call.tensor("x", x, [*range(len(outer)), "column"])
         call.tensor("runs", runs, (), written=True)
@@ -52,7 +52,7 @@ class TopKKernel(Variant[TopK]):
         }
         launches = [call.launch(parts, ceil_div(rows, rows_each), outer=range(len(outer)), **context)]
         while parts > 1:
-            call, ways, given = Call("top_k_merge", target, lanes=1), min(parts, _WAYS), length
+            call, ways, given = LaunchBuilder("top_k_merge", target, lanes=1), min(parts, _WAYS), length
             call.tensor("runs", runs, ())
             parts //= ways
             length = count if parts == 1 else _smaller(count, ways * given)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from netconv.ir.sizes.size import found_equal, varies, without_guards
 from netconv.kernels.core.formula import Lookup, walk
-from netconv.kernels.core.pairs import Pair
+from netconv.kernels.core.fused_convs import FusedConvs
 from netconv.kernels.core.problems import Conv, Elementwise, Pool, Problem, Reduce
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.view import Storage, View
@@ -62,7 +62,7 @@ def _count_uses(entries: Sequence[Entry]) -> Counter[Storage]:
 def _keeps_items_apart(problem: Problem, batch: int) -> bool:
     if problem.loop:
         return False
-    if isinstance(problem, Pair):
+    if isinstance(problem, FusedConvs):
         return _keeps_items_apart(problem.first, batch) and _keeps_items_apart(problem.second, batch)
     if not isinstance(problem, Conv | Pool | Elementwise | Reduce) or not _starts_with(problem.output.view, batch):
         return False
@@ -127,7 +127,7 @@ def _items(smaller: Mapping[Storage, Storage], start: int, count: int, view: Vie
 
 def _with_items(problem: ProblemT, items: Callable[[View], View]) -> ProblemT:
     changes: dict[str, Any] = {"output": problem.output.map(items)}
-    if isinstance(problem, Pair):
+    if isinstance(problem, FusedConvs):
         changes |= {"first": _with_items(problem.first, items), "second": _with_items(problem.second, items)}
     elif isinstance(problem, Conv | Pool | Reduce):
         changes["x"] = items(problem.x)

@@ -10,8 +10,8 @@ from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model
 from netconv.ir.sizes.size import size_hint, without_guards
 from netconv.ir.types import FLOAT64, Shape
+from netconv.kernels.core.fused_convs import FusedConvs
 from netconv.kernels.core.launch import Launch
-from netconv.kernels.core.pairs import Pair
 from netconv.kernels.core.problems import IntegerConv, Problem
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
@@ -44,9 +44,11 @@ class Candidate:
     def launches(self, problem: Problem, target: Target) -> list[Launch]:
         return self.variant.launches(problem, target, self.tile)
 
-    def rigid_size(self, problem: Problem, target: Target) -> Shape | None:
-        """The only work-group that it takes, if it takes no other."""
-        return next((launch.local_size for launch in self.launches(problem, target) if launch.is_rigid), None)
+    def required_local_size(self, problem: Problem, target: Target) -> Shape | None:
+        """The work-group size that the candidate requires, or None if it takes any."""
+        return next(
+            (launch.local_size for launch in self.launches(problem, target) if launch.requires_local_size), None
+        )
 
 
 def _variants(problem: Problem, target: Target) -> list[Variant[Any]]:
@@ -110,7 +112,7 @@ def _with_local_size(launch: Launch, local_size: Shape) -> Launch:
     """A kernel with fewer dimensions gets the rest of the work-group along its last."""
     rank = len(launch.extents)
     local = (*(*local_size, 1, 1)[: rank - 1], math.prod(local_size[rank - 1 :]))
-    return launch if launch.is_rigid else replace(launch, local_size=local)
+    return launch if launch.requires_local_size else replace(launch, local_size=local)
 
 
 @dataclass(frozen=True)
@@ -206,10 +208,10 @@ class Selector:
     def _taking(self, local_size: Shape, ranked: list[Candidate], problem: Problem, names: Sequence[str]) -> Candidate:
         sizes = set()
         for candidate in ranked:
-            rigid = candidate.rigid_size(problem, self.target)
-            if rigid is None or (*rigid, 1, 1)[:3] == (*local_size, 1, 1)[:3]:
+            required = candidate.required_local_size(problem, self.target)
+            if required is None or (*required, 1, 1)[:3] == (*local_size, 1, 1)[:3]:
                 return candidate
-            sizes.add(rigid[0])
+            sizes.add(required[0])
         listed = " or ".join(f"{size},1,1" for size in sorted(sizes))
         raise NetconvError(f"--local-size: with {self._forced(names)}, layer {names[0]!r} takes only {listed}.")
 
@@ -219,14 +221,14 @@ class Selector:
             return "; ".join(map(str, self._faults(names))) or _why_refused(problem, self.target)
         if forced:
             return None if any(candidate.is_named(forced) for candidate in together) else f"--kernel asks for {forced}"
-        if not isinstance(problem, Pair):
+        if not isinstance(problem, FusedConvs):
             return None
         if together[0].cost - self._saving(problem) > self._cost_apart(problem.parts):
             return "two kernels are estimated to be faster"
         return None
 
-    def _saving(self, pair: Pair) -> float:
-        between = (size_hint(part.output.view.size) for part in pair.parts[:-1])
+    def _saving(self, fused: FusedConvs) -> float:
+        between = (size_hint(part.output.view.size) for part in fused.parts[:-1])
         return sum(_TRAFFIC_CYCLES * size + _LAUNCH_CYCLES * self.target.cores for size in between)
 
     def _cost_apart(self, parts: Sequence[Problem]) -> float:
@@ -236,6 +238,6 @@ class Selector:
     def _cost(self, parts: Sequence[Problem]) -> float:
         if len(parts) == 1:
             return candidates(parts[0], self.target)[0].cost
-        pair = Pair.of(*parts)
-        together = [each.cost - self._saving(pair) for each in candidates(pair, self.target)[:1]] if pair else []
+        fused = FusedConvs.of(*parts)
+        together = [each.cost - self._saving(fused) for each in candidates(fused, self.target)[:1]] if fused else []
         return min([*together, self._cost_apart(parts)])

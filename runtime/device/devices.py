@@ -14,8 +14,8 @@ import numpy as np
 
 from netconv.base.errors import DeviceError, NetconvError
 from netconv.ir.types import Array
-from netconv.kernels.core.target import Description, Dots, Family, Target
-from netconv.runtime.device.dots import find_dots
+from netconv.kernels.core.target import DeviceDescription, DotInstructions, Family, Target
+from netconv.runtime.device.dot_instructions import find_dot_instructions
 from netconv.runtime.device.opencl import cl, device_faults, has_intel_runtime, raw
 from netconv.runtime.device.programs import ProgramCache, offers_exact_division
 
@@ -61,7 +61,7 @@ class Device:
         return f"{self.name} ({self.platform})"
 
     @cached_property
-    def description(self) -> Description:
+    def description(self) -> DeviceDescription:
         handle = self.handle
         with device_faults(f"describing {self}"):
             # OpenCL 1.2 reports this of kernels only. A CPU's means nothing to either family.
@@ -70,7 +70,7 @@ class Device:
                 multiple = self.probe().get_work_group_info(
                     cl.kernel_work_group_info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE, handle
                 )
-        return Description(
+        return DeviceDescription(
             vendor=handle.vendor,
             compute_units=handle.max_compute_units,
             # Intel's runtime prefers width 1, because it would rather vectorize across work-items.
@@ -94,11 +94,11 @@ class Device:
         return "cl_khr_fp64" in self.handle.extensions.split()
 
     def target(self, family: Family | None = None) -> Target:
-        return replace(self.description.target(family or self.kind), find_dots=self._find_dots)
+        return replace(self.description.target(family or self.kind), find_dot_instructions=self._find_dot_instructions)
 
     @cached_property
-    def _find_dots(self) -> Callable[[Family, int], Dots]:
-        return cache(partial(find_dots, self))
+    def _find_dot_instructions(self) -> Callable[[Family, int], DotInstructions]:
+        return cache(partial(find_dot_instructions, self))
 
     def allocate(self, size: int, contents: Array | None = None) -> cl.Buffer:
         flags = cl.mem_flags.READ_WRITE

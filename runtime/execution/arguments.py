@@ -83,7 +83,7 @@ class Arguments:
             for kernel, index, view in self._pointers.get(storage, ())
             if id(kernel) in inside
         ]
-        for turn in range(size_hint(loop.turns)):
+        for turn in range(size_hint(loop.iterations)):
             for kernel, index, start, advance in moving:
                 set_bytes(kernel, index, _pack(start + turn * advance))
             yield from numbers

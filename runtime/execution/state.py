@@ -60,7 +60,7 @@ class DeviceState:
         """Lends the plan its state, which is `given` or else held. Returns what to `commit` if the run succeeds."""
         after = {}
         for name, views in plan.schedule.states.items():
-            room, shape = (tuple(map(size_hint, sizes)) for sizes in (views.room, views.after.shape))
+            room, shape = (tuple(map(size_hint, sizes)) for sizes in (views.capacity, views.after.shape))
             if name in given:
                 array = given[name]
                 before = Held(self._device.allocate(array.nbytes, array), array.dtype, array.shape, array.shape)

@@ -6,7 +6,7 @@ import torch
 
 from netconv.ir.windows import Window
 from netconv.kernels.core.formula import RESULT, Output, term
-from netconv.kernels.core.pairs import Pair
+from netconv.kernels.core.fused_convs import FusedConvs
 from netconv.kernels.core.problems import Conv, Pool
 from netconv.kernels.core.view import View
 from netconv.runtime.compiler.selection import candidates
@@ -56,7 +56,7 @@ def build(case, after=None, **layout):
     bench = after[0] if after else Bench(**layout)
     x = after[2] if after else bench.normal(case.batch, *case.image, case.inputs)
     w = bench.normal(case.outputs, *case.size, case.inputs // case.groups)
-    pads = [pad for pair in reversed(list(zip(case.before, case.after, strict=True))) for pad in pair]
+    pads = [pad for fused in reversed(list(zip(case.before, case.after, strict=True))) for pad in fused]
     padded = torch.nn.functional.pad(torch.tensor(x).double().movedim(-1, 1), pads)
     filters = torch.tensor(w).double().movedim(-1, 1)
     sums = torch.conv3d(padded, filters, None, case.strides, 0, case.dilations, case.groups).movedim(1, -1).numpy()
@@ -116,15 +116,15 @@ def test_convolution_and_pool_as_one(kind, device):
     windows = features[:, :, :8, :10].reshape(3, 1, 4, 2, 5, 2, -1)
     expected = (np.max if kind == "max" else np.mean)(windows, axis=(3, 5))
     window = Window((2, 2), (2, 2), (1, 1), (0, 0), (0, 0)).with_rank(3)
-    pair = Pair.of(conv, Pool(Output(bench.output(expected.shape)), conv.output.view, window, kind))
-    assert bench.check(device, pair, expected, device.target("cpu")) == {"conv_winograd_pool"}
+    fused = FusedConvs.of(conv, Pool(Output(bench.output(expected.shape)), conv.output.view, window, kind))
+    assert bench.check(device, fused, expected, device.target("cpu")) == {"conv_winograd_pool"}
 
 
 @pytest.mark.parametrize("name", ["depthwise", "depthwise, stride 2"])
 def test_depthwise_and_pointwise_as_one(name, device):
     first = build(replace(CASES[name], image=(1, 31, 13)))
     bench, second, expected = build(replace(CASES["pointwise"], inputs=CASES[name].outputs), after=first)
-    assert bench.check(device, Pair.of(first[1], second), expected, device.target("cpu")) == {"conv_separable"}
+    assert bench.check(device, FusedConvs.of(first[1], second), expected, device.target("cpu")) == {"conv_separable"}
 
 
 @pytest.mark.parametrize("projects", [True, False])
@@ -142,7 +142,7 @@ def test_an_inverted_residual_as_one(filtering, image, cores, projects, device):
     chain.append(build(replace(CASES["depthwise"], **filtering), after=chain[-1]))
     chain += [build(replace(CASES["pointwise"], inputs=wide, outputs=19), after=chain[-1])] * projects
     (bench, _, expected), target = chain[-1], replace(device.target("cpu"), cores=cores)
-    names = bench.check(device, Pair.of(*(conv for _, conv, _ in chain)), expected, target)
+    names = bench.check(device, FusedConvs.of(*(conv for _, conv, _ in chain)), expected, target)
     assert names == {"conv_inverted" if projects else "conv_expanded"}
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import netconv
-from netconv.kernels.core.target import Dots, Target
+from netconv.kernels.core.target import DotInstructions, Target
 from netconv.runtime.compiler.selection import candidates
-from netconv.runtime.device import dots
+from netconv.runtime.device import dot_instructions
 from netconv.runtime.session import locked_engine
 from tests.support.graphs import convert, make_model, scheduled
 
@@ -53,8 +53,8 @@ def check_each_kernel(model, x, expected, device, family, in_bytes=False):
         made = netconv.Session(model, device=device.index, kernel_family=family, **options)
         with locked_engine(made) as engine:
             target = engine.selector.target
-            if in_bytes and not target.dots.of_bytes:  # the layout of a processor with VNNI, in plain code
-                target = replace(target, find_dots=lambda *_: Dots("bytes"))
+            if in_bytes and not target.dot_instructions.of_bytes:  # the layout of a processor with VNNI, in plain code
+                target = replace(target, find_dot_instructions=lambda *_: DotInstructions("bytes"))
                 engine.planner.selector = replace(engine.selector, target=target)
         return made, target
 
@@ -115,18 +115,18 @@ def test_winograd_s_method_stands_back_where_it_would_overflow():
 
 def test_a_spelling_that_ends_the_child_is_passed_over(device, monkeypatch):
     lanes = device.target("cpu").lanes
-    assert not dots._is_sound_in_child(device, "cpu", lanes, "no_such_instruction:intrinsic")
-    assert dots.is_sound(device, Target("cpu", lanes, 1), "shorts")
-    monkeypatch.setattr(dots, "_OF_BYTES", ())  # now the host expects other sums
-    assert not dots.is_sound(device, Target("cpu", lanes, 1), "bytes")
+    assert not dot_instructions._is_sound_in_child(device, "cpu", lanes, "no_such_instruction:intrinsic")
+    assert dot_instructions.is_sound(device, Target("cpu", lanes, 1), "shorts")
+    monkeypatch.setattr(dot_instructions, "_OF_BYTES", ())  # now the host expects other sums
+    assert not dot_instructions.is_sound(device, Target("cpu", lanes, 1), "bytes")
 
 
 def test_what_was_found_is_kept_unless_no_child_answered(tmp_path, monkeypatch):
     device = netconv.runtime.device.devices.find_device()
     monkeypatch.setenv("NETCONV_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(dots, "child_calling", lambda *_: {"args": ["false"]})
-    assert dots.find_dots(device, "cpu", 4) == Dots()
-    monkeypatch.setattr(dots, "_tried", lambda *_: Dots("found"))
-    assert dots.find_dots(device, "cpu", 4) == Dots("found")
-    monkeypatch.setattr(dots, "_tried", None)
-    assert dots.find_dots(device, "cpu", 4) == Dots("found")
+    monkeypatch.setattr(dot_instructions, "child_calling", lambda *_: {"args": ["false"]})
+    assert dot_instructions.find_dot_instructions(device, "cpu", 4) == DotInstructions()
+    monkeypatch.setattr(dot_instructions, "_tried", lambda *_: DotInstructions("found"))
+    assert dot_instructions.find_dot_instructions(device, "cpu", 4) == DotInstructions("found")
+    monkeypatch.setattr(dot_instructions, "_tried", None)
+    assert dot_instructions.find_dot_instructions(device, "cpu", 4) == DotInstructions("found")

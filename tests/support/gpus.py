@@ -1,15 +1,21 @@
 """What five GPUs report, from their makers' specifications and from `clinfo` listings that owners published."""
 
-from netconv.kernels.core.target import Description
+from netconv.kernels.core.target import DeviceDescription
 
 KIB, MIB = 1 << 10, 1 << 20
 
 GPUS = {
-    "NVIDIA H100": Description("NVIDIA Corporation", 132, 1, 32, 1024, (1024, 1024, 64), 48 * KIB, True, 20_000 * MIB),
-    "NVIDIA A100": Description("NVIDIA Corporation", 108, 1, 32, 1024, (1024, 1024, 64), 48 * KIB, True, 10_000 * MIB),
-    "AMD RX 580": Description("Advanced Micro Devices, Inc.", 36, 1, 64, 256, (256,) * 3, 32 * KIB, True, 4000 * MIB),
-    "Intel HD 630": Description("Intel(R) Corporation", 24, 1, 32, 256, (256,) * 3, 64 * KIB, True, 384 * MIB),
-    "Mali-G71": Description("ARM", 8, 4, 4, 384, (256,) * 3, 32 * KIB, False, 700 * MIB),
+    "NVIDIA H100": DeviceDescription(
+        "NVIDIA Corporation", 132, 1, 32, 1024, (1024, 1024, 64), 48 * KIB, True, 20_000 * MIB
+    ),
+    "NVIDIA A100": DeviceDescription(
+        "NVIDIA Corporation", 108, 1, 32, 1024, (1024, 1024, 64), 48 * KIB, True, 10_000 * MIB
+    ),
+    "AMD RX 580": DeviceDescription(
+        "Advanced Micro Devices, Inc.", 36, 1, 64, 256, (256,) * 3, 32 * KIB, True, 4000 * MIB
+    ),
+    "Intel HD 630": DeviceDescription("Intel(R) Corporation", 24, 1, 32, 256, (256,) * 3, 64 * KIB, True, 384 * MIB),
+    "Mali-G71": DeviceDescription("ARM", 8, 4, 4, 384, (256,) * 3, 32 * KIB, False, 700 * MIB),
 }
 LARGE_GPU = GPUS["NVIDIA A100"].target("gpu")
 

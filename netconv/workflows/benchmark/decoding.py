@@ -80,7 +80,7 @@ def _traffic(session: Session, played: Played) -> dict[str, float]:
     """What the last step must read and write at least, against the time that it took and the device's copy rate."""
     with locked_engine(session) as engine:
         layers = engine.last_run.schedule.layers if engine.last_run else ()
-        moved = sum(problem.bytes_moved * problem.turns for layer in layers for problem in layer.work.problems)
+        moved = sum(problem.bytes_moved * problem.iterations for layer in layers for problem in layer.work.problems)
         roof = measure_peaks(engine.device).gigabytes_per_second
     rate = moved / Timing.of(played.step_ms[-_LAST_STEPS:]).median_ms / 1e6
     return {"gigabytes_per_second": rate, "roof_gigabytes_per_second": roof, "roof_share": rate / roof}

@@ -115,7 +115,7 @@ def _measured(row: LayerProfile, layer: ScheduledLayer, times: Array, roofs: Pea
     slowest = layer.launches[int(times[:, 0].argmax())]
     device_ms, host_ms = times.sum(axis=0).tolist()
     flops, moved = (
-        sum(getattr(problem, count) * problem.turns for problem in layer.work.problems)
+        sum(getattr(problem, count) * problem.iterations for problem in layer.work.problems)
         for count in ("flops", "bytes_moved")
     )
     gflops, bandwidth = (count / device_ms / 1e6 if device_ms else 0.0 for count in (flops, moved))

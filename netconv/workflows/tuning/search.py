@@ -135,7 +135,9 @@ class _Tuner:
             if search.pending and has_time():
                 step = search.pending.pop(0)
                 choice = Choice(step) if isinstance(step, Candidate) else replace(search.best, local_size=step)
-                if choice.local_size and choice.candidate.rigid_size(search.task.problem, self._engine.selector.target):
+                if choice.local_size and choice.candidate.required_local_size(
+                    search.task.problem, self._engine.selector.target
+                ):
                     continue
                 search.tried += 1
                 expected = run_alone(self._engine, search.task, search.task.choice)

@@ -40,8 +40,8 @@ class Builder:
         """What the tensor is dequantized from, if that is part of its reader's group."""
         return self._layout.codes.get(tensor) if tensor else None
 
-    def code_offset(self, tensor: BoundTensor) -> int:
-        return self._layout.code_offset(tensor)
+    def quantized_offset(self, tensor: BoundTensor) -> int:
+        return self._layout.quantized_offset(tensor)
 
     def _deferred(self, tensor: BoundTensor) -> Expression | None:
         codes = None if tensor.is_constant or self._layout.has(tensor) else self.codes(tensor)
@@ -74,9 +74,9 @@ class Builder:
         self.problems += [problem for problem in problems if not is_found_empty(problem.output.view.size)]
 
     @contextmanager
-    def repeating(self, turns: int) -> Iterator[Loop]:
+    def repeating(self, iterations: int) -> Iterator[Loop]:
         """What is emitted meanwhile runs so many times."""
-        loop, start = Loop(turns), len(self.problems)
+        loop, start = Loop(iterations), len(self.problems)
         yield loop
         self.problems[start:] = [replace(problem, loop=loop) for problem in self.problems[start:]]
 

@@ -12,7 +12,7 @@ from netconv.ir.graph import Model, chain_kind, head_of
 from netconv.ir.operation import Operation
 from netconv.ir.sizes.size import is_found_empty
 from netconv.ir.types import FLOAT64
-from netconv.kernels.core.pairs import Pair
+from netconv.kernels.core.fused_convs import FusedConvs
 from netconv.kernels.core.problems import Attention, Problem
 from netconv.kernels.core.view import ShapeError
 from netconv.runtime.compiler.lowering.builder import Builder
@@ -109,10 +109,10 @@ class LayerLowerer:
             problems = [problem for work in lowered[:count] for layer in work for problem in layer.problems]
             names = [name for work in lowered[:count] for layer in work for name in layer.names]
             is_chain = len(problems) == count and all(work[0].problems for work in lowered[:count])
-            pair = Pair.of(*problems) if is_chain and not leaks(members, self._reads) else None
-            refusal = self._kernel_obstacle(pair, names) if pair else "no kernel takes these layers together"
-            if pair and not refusal:
-                return count, [replace(lowered[0][0], problems=[pair], names=names), *_fused_into(members)], obstacle
+            fused = FusedConvs.of(*problems) if is_chain and not leaks(members, self._reads) else None
+            refusal = self._kernel_obstacle(fused, names) if fused else "no kernel takes these layers together"
+            if fused and not refusal:
+                return count, [replace(lowered[0][0], problems=[fused], names=names), *_fused_into(members)], obstacle
             obstacle = refusal
         return 1, lowered[0], obstacle
 

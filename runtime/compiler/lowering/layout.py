@@ -30,8 +30,10 @@ def host_view(tensor: BoundTensor) -> View:
 
 
 class Layout:
-    def __init__(self, model: Model, binding: Binding, half: Collection[str], code_type: Callable[[], DType]) -> None:
-        self._half, self._recoded, self._code_type = half, recodable_tensors(binding), code_type
+    def __init__(
+        self, model: Model, binding: Binding, half: Collection[str], quantized_type: Callable[[], DType]
+    ) -> None:
+        self._half, self._recoded, self._quantized_type = half, recodable_tensors(binding), quantized_type
         self.codes: dict[BoundTensor, Codes] = {}  # of floats that their readers dequantize themselves
         self._tables = binding.tables
         self._homes = model.placement.homes
@@ -82,13 +84,13 @@ class Layout:
         self._views[tensor] = view
         return view
 
-    def code_offset(self, tensor: BoundTensor) -> int:
+    def quantized_offset(self, tensor: BoundTensor) -> int:
         """What storing adds to each element, so that signed codes become unsigned."""
         return 128 * (tensor.dtype == INT8 and tensor in self._recoded)
 
     def _stored_type(self, tensor: BoundTensor) -> DType:
         if tensor in self._recoded:
-            return self._code_type() if self._recoded[tensor] else UINT8
+            return self._quantized_type() if self._recoded[tensor] else UINT8
         return FLOAT16 if self._narrows(tensor) else tensor.dtype
 
     def _home(self, tensor: BoundTensor) -> Home | None:

@@ -53,10 +53,12 @@ def lower_model(
     half: Collection[str] = (),
     probe: Probe = NO_PROBE,
     states: Mapping[str, str] | None = None,
-    code_type: Callable[[], DType] = lambda: UINT8,
+    quantized_type: Callable[[], DType] = lambda: UINT8,
 ) -> Work:
     """With a probe, the outputs are the watched tensors that are computed on the device."""
-    return _Lowerer(model, binding, kernel_obstacle, Layout(model, binding, half, code_type)).run(probe, states or {})
+    return _Lowerer(model, binding, kernel_obstacle, Layout(model, binding, half, quantized_type)).run(
+        probe, states or {}
+    )
 
 
 class _Lowerer:
@@ -68,7 +70,7 @@ class _Lowerer:
 
     def run(self, probe: Probe, pairs: Mapping[str, str]) -> Work:
         segment, tensors = self._binding.segment, self._binding.tensors
-        rooms = place_states(self._layout, self._binding, pairs)
+        capacities = place_states(self._layout, self._binding, pairs)
         for tensor in () if segment.is_whole else map(tensors.__getitem__, segment.inputs):
             self._layout.reserve(tensor, View.empty(tensor.shape, tensor.dtype, tensor.order))
         inputs = {name: self._layout.allocate(tensors[name]) for name in segment.inputs}
@@ -96,7 +98,7 @@ class _Lowerer:
             elif not _continues(after, before) and not (_fills(after) and after.storage not in taken):
                 after = self._dense_copy(output, layers)
             taken.add(after.storage)
-            states[name] = StateViews(before, after, rooms[name])
+            states[name] = StateViews(before, after, capacities[name])
         for name in (name for name in segment.outputs if name not in pairs.values()):
             view = self._layout.view(tensors[name])
             is_ready = view.dtype == tensors[name].dtype and (view.is_constant or view.is_dense or not view.size)
@@ -133,7 +135,7 @@ class _Lowerer:
     def _tap(self, name: str, tensor: BoundTensor, replacement: Array | None) -> tuple[View, LayerWork]:
         builder = Builder(self._layout)
         view, copy = self._layout.view(tensor), View.empty(tensor.shape, tensor.dtype)
-        offset = self._layout.code_offset(tensor)
+        offset = self._layout.quantized_offset(tensor)
         builder.copy(term("{0} - {1}", view, literal(offset, INT32), dtype=INT32) if offset else view, copy)
         if replacement is not None and (replacement.shape, replacement.dtype) == (tensor.shape, tensor.dtype):
             builder.copy(

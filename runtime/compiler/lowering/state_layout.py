@@ -9,25 +9,25 @@ from netconv.ir.types import Shape
 from netconv.kernels.core.view import View
 from netconv.runtime.compiler.lowering.layout import Layout
 
-_LEAST_ROOM = 64
+_LEAST_CAPACITY = 64
 
 
 @dataclass(frozen=True)
 class StateViews:
     before: View
     after: View  # in the same storage if the state is appended to, or stays as it is
-    room: Shape  # the dense shape that `before` is the start of
+    capacity: Shape  # the dense shape that `before` is the start of
 
 
 def place_states(layout: Layout, binding: Binding, pairs: Mapping[str, str]) -> dict[str, Shape]:
-    """Gives each state that is only appended to the room for that, and any other's next value the host's layout.
+    """Gives each state that is only appended to spare capacity, and any other's next value the host's layout.
 
-    Returns every state's room.
+    Returns every state's capacity.
     """
-    rooms = {}
+    capacities = {}
     for name, output in pairs.items():
         before, after = binding.tensors[name], _behind_identities(binding.tensors[output])
-        rooms[name] = before.shape
+        capacities[name] = before.shape
         if (
             (step := after.producer)
             and step.op == "Concat"
@@ -35,19 +35,19 @@ def place_states(layout: Layout, binding: Binding, pairs: Mapping[str, str]) -> 
             and _behind_identities(step.inputs[0]) is before
         ):
             axis = step.attrs["axis"] % len(before.shape)
-            rooms[name] = (*before.shape[:axis], _room(after.shape[axis]), *before.shape[axis + 1 :])
-            whole = View.empty(rooms[name], before.dtype)
+            capacities[name] = (*before.shape[:axis], _capacity(after.shape[axis]), *before.shape[axis + 1 :])
+            whole = View.empty(capacities[name], before.dtype)
             for tensor in (before, after):
                 layout.reserve(tensor, whole.slice(axis, 0, tensor.shape[axis]))
         elif after.producer:
             layout.reserve(after, View.empty(after.shape, after.dtype))
-    return rooms
+    return capacities
 
 
 @at_each_size
-def _room(extent: int) -> int:
+def _capacity(extent: int) -> int:
     """The next power of two, so that a growing state rarely moves."""
-    return max(1 << extent.bit_length(), _LEAST_ROOM)
+    return max(1 << extent.bit_length(), _LEAST_CAPACITY)
 
 
 def _behind_identities(tensor: BoundTensor) -> BoundTensor:

@@ -34,7 +34,7 @@ def _scaling(
     builder: Builder, codes: BoundTensor | None, scale: BoundTensor | None, zero: BoundTensor | None, axis: int
 ) -> Scaling:
     assert codes is not None
-    rank, offset = len(codes.shape), builder.code_offset(codes)
+    rank, offset = len(codes.shape), builder.quantized_offset(codes)
     zeros = _lined_up(builder, zero, axis, rank)
     if offset and zeros.is_constant:
         zeros = zeros.derive("unsigned", zeros.shape, lambda values: values.astype(INT32) + offset, UINT8)

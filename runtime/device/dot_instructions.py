@@ -15,8 +15,8 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from netconv.ir.types import INT32
-from netconv.kernels.core.launch import Call
-from netconv.kernels.core.target import Dots, Family, Target, plain_dots
+from netconv.kernels.core.launch import LaunchBuilder
+from netconv.kernels.core.target import DotInstructions, Family, Target, portable_dot_instructions
 from netconv.kernels.core.view import View
 from netconv.runtime.cache_folder import cache_folder, write_whole
 from netconv.runtime.device.helpers import child_calling
@@ -25,7 +25,7 @@ from netconv.runtime.device.opencl import cl
 if TYPE_CHECKING:
     from netconv.runtime.device.devices import Device
 
-_FILE = TypeAdapter(Dots)
+_FILE = TypeAdapter(DotInstructions)
 _PATIENCE = 120  # seconds
 _OF_BYTES = ("bytes", "dot_4x8", "dp4a", "vpdpbusd")
 
@@ -34,16 +34,16 @@ class _NoAnswerError(Exception):
     """The child did not get as far as the instruction."""
 
 
-def find_dots(device: "Device", family: Family, lanes: int) -> Dots:
+def find_dot_instructions(device: "Device", family: Family, lanes: int) -> DotInstructions:
     key = hashlib.sha256(f"{device.identity}\n{_processor_flags()}\n{family} {lanes}".encode()).hexdigest()[:24]
     path = cache_folder() / "dots" / f"{key}.json"
     with contextlib.suppress(OSError, ValidationError):
         return _FILE.validate_json(path.read_bytes())
-    dots = plain_dots(family, lanes)
+    instructions = portable_dot_instructions(family, lanes)
     with contextlib.suppress(_NoAnswerError, OSError, subprocess.TimeoutExpired):
-        dots = _tried(device, family, lanes)
-        write_whole(path, _FILE.dump_json(dots))
-    return dots
+        instructions = _tried(device, family, lanes)
+        write_whole(path, _FILE.dump_json(instructions))
+    return instructions
 
 
 def _processor_flags() -> str | None:
@@ -53,22 +53,22 @@ def _processor_flags() -> str | None:
     return None
 
 
-def _tried(device: "Device", family: Family, lanes: int) -> Dots:
+def _tried(device: "Device", family: Family, lanes: int) -> DotInstructions:
     def first_sound(spellings: Iterable[str]) -> str | None:
         return next((each for each in spellings if _is_sound_in_child(device, family, lanes, each)), None)
 
-    plain, flags = plain_dots(family, lanes), _processor_flags()
+    plain, flags = portable_dot_instructions(family, lanes), _processor_flags()
     if family == "gpu":
         offered = {"dp4a": "NVIDIA" in device.handle.vendor}
         offered["dot_4x8"] = device.kind == "gpu" and "cl_khr_integer_dot_product" in device.handle.extensions
-        return Dots(first_sound(filter(offered.get, offered)) or plain.of_bytes)
+        return DotInstructions(first_sound(filter(offered.get, offered)) or plain.of_bytes)
     if not device.description.is_cpu or platform.machine() not in ("AMD64", "x86_64"):
         return plain
     # The intrinsic's operands are bytes in newer versions of LLVM, and words in older ones.
     forms = ("intrinsic", "intrinsic_words", "assembly", "vex") if flags is None or "vnni" in flags else ()
     of_bytes = first_sound(f"vpdpbusd:{form}" for form in forms)
     fused = [f"vpdpwssd:{form}" for form in forms if of_bytes and form[:4] == of_bytes.partition(":")[2][:4]]
-    return Dots(of_bytes, first_sound([*fused, "pmaddwd"]) or plain.of_shorts)
+    return DotInstructions(of_bytes, first_sound([*fused, "pmaddwd"]) or plain.of_shorts)
 
 
 def _is_sound_in_child(device: "Device", family: Family, lanes: int, spelling: str) -> bool:
@@ -96,14 +96,14 @@ def is_sound(device: "Device", target: Target, spelling: str) -> bool:
     inputs[:2], weights[:2] = -1, (0x7F7F7F7F, -0x7F7F7F80)
     products = inputs.view(types[0]).astype(np.int64) * weights.view(types[1])
     expected = (sums + products.reshape(len(sums), -1).sum(1)).astype(INT32)
-    call = Call("dot_probe", target)
-    call.sum_integers(spelling)
+    builder = LaunchBuilder("dot_probe", target)
+    builder.sum_integers(spelling)
     arguments: list[Any] = []
     queue = cl.CommandQueue(device.context)
     for name, values in {"sums": sums, "inputs": inputs, "weights": weights}.items():
-        call.tensor(name, View.constant(values), "", written=values is sums)
+        builder.tensor(name, View.constant(values), "", written=values is sums)
         arguments += [device.allocate(values.nbytes, values), np.int32(0)]
-    kernel = cl.Kernel(cl.Program(device.context, call.launch(1).source).build(["-cl-std=CL1.2", "-w"]), "dot_probe")
+    kernel = cl.Kernel(cl.Program(device.context, builder.launch(1).source).build(["-cl-std=CL1.2", "-w"]), "dot_probe")
     kernel(queue, (len(sums) // target.lanes,), (1,), *arguments)
     cl.enqueue_copy(queue, sums, arguments[0])
     return bool((sums == expected).all())

@@ -7,10 +7,10 @@ from netconv.kernels.core.view import View
 
 
 @dataclass(frozen=True)
-class Pair(Problem):
+class FusedConvs(Problem):
     """Layers of a fused group, as one kernel. The second reads the first's output, which is never stored.
 
-    A longer chain has a Pair for its second.
+    A longer chain has a FusedConvs for its second.
     """
 
     first: Problem
@@ -18,7 +18,7 @@ class Pair(Problem):
 
     @property
     def parts(self) -> list[Problem]:
-        return [self.first, *(self.second.parts if isinstance(self.second, Pair) else [self.second])]
+        return [self.first, *(self.second.parts if isinstance(self.second, FusedConvs) else [self.second])]
 
     @property
     def flops(self) -> int:
@@ -29,9 +29,9 @@ class Pair(Problem):
         return {view for view in self.views() if view.storage not in inner}
 
     @staticmethod
-    def of(first: Problem, *rest: Problem) -> "Pair | None":
-        second, reader = Pair.of(*rest) if len(rest) > 1 else rest[0], rest[0]
-        kind = _PAIRS.get((type(first), type(second)))
+    def of(first: Problem, *rest: Problem) -> "FusedConvs | None":
+        second, reader = FusedConvs.of(*rest) if len(rest) > 1 else rest[0], rest[0]
+        kind = _KINDS.get((type(first), type(second)))
         if second is None or kind is None or not isinstance(reader, Conv | Pool):
             return None
         if isinstance(first, Elementwise) and 2 < first.output.view.rank <= reader.x.rank:
@@ -43,30 +43,30 @@ class Pair(Problem):
 
 
 @dataclass(frozen=True)
-class GatedConv(Pair):
+class GatedConv(FusedConvs):
     first: Elementwise  # with the axes of a Conv
     second: Conv
 
 
 @dataclass(frozen=True)
-class ConvConv(Pair):
+class ConvConv(FusedConvs):
     first: Conv
     second: Conv
 
 
 @dataclass(frozen=True)
-class ConvConvConv(Pair):
+class ConvConvConv(FusedConvs):
     first: Conv
     second: ConvConv
 
 
 @dataclass(frozen=True)
-class ConvPool(Pair):
+class ConvPool(FusedConvs):
     first: Conv
     second: Pool
 
 
-_PAIRS: dict[tuple[type, type], type[Pair]] = {
+_KINDS: dict[tuple[type, type], type[FusedConvs]] = {
     (Elementwise, Conv): GatedConv,
     (Conv, Conv): ConvConv,
     (Conv, ConvConv): ConvConvConv,
