@@ -88,9 +88,9 @@ class Binder:
                     Origin.DATA,
                 )
             )
-        return self.bind_stage(Segment.whole(self._model), inputs, input_value, host_limit)
+        return self.bind_segment(Segment.whole(self._model), inputs, input_value, host_limit)
 
-    def bind_stage(
+    def bind_segment(
         self, segment: Segment, inputs: Sequence[BoundTensor], input_value: InputValue, host_limit: int = SMALL_TENSOR
     ) -> Binding:
         tensors = {t.name: BoundTensor(t.name, t.dtype, t.shape, Origin.WEIGHTS, weights=t) for t in self._weights}
@@ -100,6 +100,8 @@ class Binder:
         walk.tied, scope = self._tied, _Scope(tensors, segment.scope)
         groups = [[(operation, walk.bind(operation, scope)) for operation in group] for group in segment.groups]
         return Binding(segment, tensors, groups, self._tables)
+
+    bind_stage = bind_segment
 
 
 @dataclass

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from netconv.analysis.binding import Binder, ValueNeededError
-from netconv.analysis.partition.partitioning import partition
+from netconv.analysis.partition.partitioning import is_one_segment, partition_model
 from netconv.base.errors import NetconvError, UnsupportedError, abridged
 from netconv.base.limits import MOST_ELEMENTS
 from netconv.ir.assembly import released
@@ -81,7 +81,7 @@ def _rehearse(model: Model) -> None:
     declared = [tensor.shape for tensor in model.graph.inputs]
     if any(shape is None or static_shape(shape[1:]) is None for shape in declared):
         return
-    if partition(model, LOWERINGS):
+    if not is_one_segment(partition_model(model, LOWERINGS)):
         return
     is_static = all(static_shape(shape) is not None for shape in declared)
     # A dynamic first axis may be a length, which any one size need not suit.

@@ -41,15 +41,26 @@ class _Unit:
 
 
 def partition(model: Model, device_operators: Collection[str]) -> Program | None:
-    """None if the whole model is one segment."""
+    """Partitions the model, or returns None if the whole model is one segment."""
+    program = partition_model(model, device_operators)
+    return None if is_one_segment(program) else program
+
+
+def is_one_segment(program: Program) -> bool:
+    return any(isinstance(part, Segment) and part.is_whole for part in program.parts)
+
+
+def partition_model(model: Model, device_operators: Collection[str]) -> Program:
+    """Partitions the model into segments and control layers. Most models are a single segment."""
     weights = {tensor.name: _weights_known(tensor) for tensor in model.tensors() if isinstance(tensor, Constant)}
     whole, inputs = Segment.whole(model), {tensor.name: known_of(model, tensor) for tensor in model.graph.inputs}
     flow = Flow(model.opset, device_operators, ChainMap(weights, model.known), ChainMap()).given(inputs)
     partitioner = _Partitioner(flow, weights.keys(), ChainMap(), "")
     partitioner.add(whole.groups)
+    output_types = [flow.type_of(name) for name in whole.outputs]
     if partitioner.is_one_segment and not any(known.type.container for known in inputs.values()):
-        return None
-    return partitioner.program(whole.outputs, [flow.type_of(name) for name in whole.outputs])
+        return Program([whole], whole.inputs, whole.outputs, output_types)
+    return partitioner.program(whole.outputs, output_types)
 
 
 def _weights_known(tensor: Constant) -> Known:

@@ -12,7 +12,7 @@ import onnx.parser
 
 from netconv.analysis.binding import Binder
 from netconv.analysis.bound import BoundTensor, Origin
-from netconv.analysis.partition.partitioning import partition
+from netconv.analysis.partition.partitioning import partition_model
 from netconv.analysis.partition.program import Segment
 from netconv.base.errors import DeviceError
 from netconv.ir.graph import Model
@@ -281,10 +281,10 @@ def _kernels(model: Model, case: Case, target: Target, every_tile: bool) -> list
 
     `every_tile` adds each size of patch and, on a GPU, of block.
     """
-    program = partition(model, LOWERINGS)
-    stage, x = program.parts[0] if program else Segment.whole(model), BoundTensor("x", FLOAT32, case.shape, Origin.DATA)
-    assert isinstance(stage, Segment)
-    binding, best = Binder(model, LOWERINGS).bind_stage(stage, [x], lambda name: None), dict[object, str]()
+    segment = partition_model(model, LOWERINGS).parts[0]
+    assert isinstance(segment, Segment)
+    x = BoundTensor("x", FLOAT32, case.shape, Origin.DATA)
+    binding, best = Binder(model, LOWERINGS).bind_segment(segment, [x], lambda name: None), dict[object, str]()
     layers = lower_model(model, binding, lambda pair, names: None).layers
     for problem in (problem for layer in layers if "tested" in layer.names for problem in layer.problems):
         for candidate in reversed(candidates(problem, target)):
