@@ -9,8 +9,8 @@ from onnx.backend import base
 
 from netconv.analysis.signature import without_tensors
 from netconv.api.session import Session
+from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError, UnsupportedError
-from netconv.base.misuse import explaining_misuse
 from netconv.ir.types import TensorType
 from netconv.runtime.compiler.support import why_it_cannot_run
 from netconv.runtime.device.devices import list_devices
@@ -23,7 +23,7 @@ class _Prepared(base.BackendRep):
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    @explaining_misuse
+    @checked_call()
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes the inputs in order or by name. The result gives the outputs in both ways."""
         names = [port.name for port in self._session.inputs]
@@ -49,12 +49,12 @@ def _device_number(device: str) -> int | None:
     return {str(place): index for place, index in enumerate(found)}.get(number or "0")
 
 
-@explaining_misuse
+@checked_call()
 def supports_device(device: str) -> bool:
     return _device_number(device) is not None
 
 
-@explaining_misuse
+@checked_call(model=Any)
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
     try:
         return supports_device(device) and why_it_cannot_run(opened(model)) is None
@@ -62,7 +62,7 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -
         return False
 
 
-@explaining_misuse
+@checked_call(model=Any)
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> base.BackendRep:
     """The options are those of `Session`. Tolerances, which ONNX's test runner passes along, are ignored."""
     if (number := _device_number(device)) is None:
@@ -71,12 +71,12 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> base
     return _Prepared(Session(model, device=number, **options))
 
 
-@explaining_misuse
+@checked_call(model=Any)
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
     return prepare(model, device, **options).run(inputs)
 
 
-@explaining_misuse
+@checked_call()
 def run_node(
     node: onnx.NodeProto,
     inputs: Sequence[Any] | Mapping[str, Any],

@@ -13,7 +13,7 @@ from onnx import ModelProto
 from netconv.analysis.selectors import LayerIndex
 from netconv.analysis.signature import checked_inputs
 from netconv.analysis.states import state_pairs
-from netconv.base.misuse import explaining_misuse
+from netconv.base.calls import checked_call
 from netconv.ir.graph import Model
 from netconv.ir.node import Tensor
 from netconv.ir.types import Array, Dimensions, DType, labelled
@@ -55,7 +55,7 @@ class Session:
     Calls from several threads take turns.
     """
 
-    @explaining_misuse
+    @checked_call(model=Any, keep_fp32=str | Sequence[str])  # `_opened` checks the model
     def __init__(
         self,
         model: Model | str | os.PathLike[str] | ModelProto,
@@ -117,7 +117,7 @@ class Session:
         """The layers that have left half precision for float32, since their values did not fit it in some run."""
         return list(self._engine.planner.widened)
 
-    @explaining_misuse
+    @checked_call()
     def run(self, inputs: Any) -> dict[str, Array]:
         """Outputs by name, without those of the state. A state that is given is set, and any other carries over.
 
@@ -125,13 +125,13 @@ class Session:
         """
         return _run(self, inputs)
 
-    @explaining_misuse
+    @checked_call()
     def state(self) -> dict[str, Array]:
         """A copy of the state, by input name. It is empty until a run has succeeded."""
         with device_faults("reading the state"):
             return call_with_engine(self, lambda engine: {name: engine.state.read(name) for name in engine.state.held})
 
-    @explaining_misuse
+    @checked_call()
     def reset(self) -> None:
         """Forgets the state, so that the next run starts from zeros and empty caches, and with the first draws."""
         call_with_engine(self, Engine.reset)

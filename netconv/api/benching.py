@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from netconv.api.keywords import File, Keywords, torch_model
+from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError
-from netconv.base.misuse import explaining_misuse
 from netconv.ir.graph import Model
 from netconv.runtime.session import Session
 from netconv.workflows.benchmark.decoding import benchmark_decoding
@@ -24,7 +24,7 @@ ONE_SERIES = (
 )
 
 
-@explaining_misuse
+@checked_call(model=Any)
 def bench(
     model: ModelLike,
     *,

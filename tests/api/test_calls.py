@@ -5,7 +5,9 @@ import gc
 import json
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,6 +16,7 @@ import torch
 from torch import nn
 
 import netconv
+from netconv.base.calls import checked_call
 from tests.support.graphs import assert_close, make_model, run_onnxruntime
 from tests.support.small_decoder import small_decoder
 from tests.support.torch_models import export
@@ -79,6 +82,25 @@ def test_a_series_has_typed_fields_too():
     assert all(hasattr(result, key) for result in (sweep, decoding) for key in result.as_json())
 
 
+def test_numpy_numbers_sets_and_single_names_serve_as_arguments():
+    model = netconv.convert(SOURCE, input_shape={"x": np.array([3, 4])}, outputs="y", disable_pass={"fold-bn"})
+    assert netconv.Session(model, precision="fp16", keep_fp32="y").inputs[0].shape == (3, 4)
+    assert netconv.validate(SOURCE, batch=np.int64(2), tolerance=np.float32(1e-3), per_layer=np.True_)
+
+
+def test_a_checked_function_gets_the_callers_own_objects_and_keeps_its_own_errors():
+    @checked_call()
+    def first(arrays: Mapping[str, Any], sizes: Sequence[int]):
+        return arrays, sizes, len(arrays["x"])
+
+    arrays, sizes = {"x": X}, [np.int64(1)]
+    given_arrays, given_sizes, _ = first(arrays, sizes)
+    assert given_arrays is arrays
+    assert given_sizes is sizes
+    with pytest.raises(TypeError, match="has no len"):
+        first({"x": 1}, sizes)
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -123,7 +145,13 @@ def test_a_script_needs_no_main_guard_for_peers(tmp_path):
         (lambda: netconv.Session(Path("absent.onnx")), "absent.onnx"),
         (lambda: netconv.Session(SOURCE, "cpu"), "too many positional"),
         (lambda: netconv.Session(SOURCE, kernels=["y"]), "kernels must be a dict"),
-        (lambda: netconv.Session(SOURCE, local_sizes={"y": 4}), "local_sizes must be a dict"),
+        (lambda: netconv.Session(SOURCE, local_sizes={"y": 4}), "local_sizes holds 4 where it must hold a list"),
+        (lambda: netconv.Session(SOURCE, seed="1"), "^Session: seed must be a whole number, and not '1'.$"),
+        (lambda: netconv.Session(SOURCE, progress=True), "progress must be a function"),
+        (lambda: netconv.convert(SOURCE, batch="8"), "batch must be a whole number"),
+        (lambda: netconv.convert(SOURCE, batch=True), "batch must be a whole number"),
+        (lambda: netconv.convert(SOURCE, relu6_to_relu="no"), "relu6_to_relu must be True or False"),
+        (lambda: netconv.convert(SOURCE, input_shape={"x": (1, 4.0)}), "input_shape holds .* whole number"),
         (lambda: netconv.Session(SOURCE).run(), "missing"),
         (lambda: netconv.Session(SOURCE).run(None, {"x": X}), "It takes inputs"),
         (lambda: netconv.Session(SOURCE).run(None), "no array.*expects 'x' float32"),
@@ -145,8 +173,8 @@ def test_a_script_needs_no_main_guard_for_peers(tmp_path):
         (lambda: netconv.bench(SOURCE, batch=[1, 8]), "batch"),
         (lambda: netconv.bench(SOURCE, iters=0), "1 or more"),
         (lambda: netconv.bench(SOURCE, iters=2.5), "iters must be a whole number"),
-        (lambda: netconv.bench(SOURCE, feed="disk"), "resident or host or files"),
-        (lambda: netconv.bench(SOURCE, precision=16), "fp32 or fp16"),
+        (lambda: netconv.bench(SOURCE, feed="disk"), "'resident', 'host' or 'files'"),
+        (lambda: netconv.bench(SOURCE, precision=16), "'fp32' or 'fp16'"),
     ],
 )
 def test_misuse(call, expected):

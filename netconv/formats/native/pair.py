@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx
 
+from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError
-from netconv.base.misuse import explaining_misuse
 from netconv.formats.files import blaming, read_json, refuse_pointer, sha256_of
 from netconv.formats.hdf5 import read_weights, refuse_locked, write_weights
 from netconv.formats.native.document import from_document, stored_arrays, to_document
@@ -39,7 +39,7 @@ def _one_entry_per_line(document: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(f"  {text(key)}: {section(value)}" for key, value in document.items()) + "\n}\n"
 
 
-@explaining_misuse
+@checked_call()
 def load(path: str | os.PathLike[str]) -> Model:
     """Reads and checks a model that `save` wrote, or that someone has edited since."""
     path = Path(path)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError, abridged
-from netconv.base.misuse import explaining_misuse
 from netconv.formats.files import blaming
 from netconv.formats.native import pair
 from netconv.formats.opening import kind_of
@@ -43,7 +43,7 @@ class Destination:
         return [file for file in (self.path, self.dlp, self.h5) if file]
 
 
-@explaining_misuse
+@checked_call()
 def save(model: Model, path: str | os.PathLike[str], *, force: bool = False) -> None:
     """Writes `path` and, beside it, the weights. The suffix .onnx chooses ONNX, and .js DLPrimitives' format.
 

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
 from netconv.analysis.selectors import LayerIndex
 from netconv.analysis.signature import check_size_names, dimensions, input_types
+from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError
-from netconv.base.misuse import explaining_misuse
 from netconv.formats.files import blaming
 from netconv.formats.native.pair import load
 from netconv.formats.onnx.importing import Mode, read_source
@@ -43,17 +43,17 @@ _NOT_FOR_ONNX = (EXPAND_MICROSOFT.name, SPLIT_DEQUANTIZE.name, KEEP_QUANTIZED.na
 ModelLike = Model | SourceLike
 
 
-@explaining_misuse
+@checked_call(source=Any)
 def convert(
     source: SourceLike,
     *,
     input_shape: Mapping[str, Sequence[int] | int] | None = None,
     batch: int | None = None,
-    outputs: Sequence[str] = (),
-    passes: Sequence[str] | None = None,
-    enable_pass: Sequence[str] = (),
-    disable_pass: Sequence[str] = (),
-    disable_fusing: Sequence[str] = (),
+    outputs: str | Sequence[str] = (),
+    passes: str | Sequence[str] | None = None,
+    enable_pass: str | Sequence[str] = (),
+    disable_pass: str | Sequence[str] = (),
+    disable_fusing: str | Sequence[str] = (),
     relu6_to_relu: bool = False,
     quantize_weights: Literal["int8", "int4"] | None = None,
     config: str | os.PathLike[str] | None = None,
@@ -184,7 +184,7 @@ def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
 
 
 def opened(model: ModelLike) -> Model:
-    return model if isinstance(model, Model) else from_source(model, open_model)
+    return model if isinstance(model, Model) else from_source(model, open_model, argument="model")
 
 
 def file_of(model: ModelLike) -> Path | None:
