@@ -53,6 +53,7 @@ class RuntimeOptions:
             "past=present",
         ),
     ] = field(default_factory=dict)
+    use_tuning: Annotated[bool, Flag("--no-tuning", "Ignore the kernels that `netconv tune` has stored.")] = True
     seed: int = 0  # of random operators. The commands' --seed sets it, as it does that of random inputs.
     progress: Progress = iter
 

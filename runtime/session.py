@@ -67,6 +67,7 @@ class Session:
         precision: Precision = "fp32",
         keep_fp32: Sequence[str] = (),
         state: Mapping[str, str] | Literal["auto"] | None = None,
+        use_tuning: bool = True,
         seed: int = 0,
         progress: Progress = iter,
     ) -> None:
@@ -79,14 +80,15 @@ class Session:
             precision=precision,
             keep_fp32=[keep_fp32] if isinstance(keep_fp32, str) else keep_fp32,
             state=state_pairs(model, state),
+            use_tuning=use_tuning,
             seed=seed,
             progress=progress,
         )
         options = _with_layer_names(model, options)
         found = find_device(device)
         found.refuse_if_forked()
-        target, tuned = found.target(kernel_family), read_tuned(found.identity)
-        selector = Selector(target, options.kernels, options.local_sizes, tuned)
+        tuned = read_tuned(found.identity) if use_tuning else {}
+        selector = Selector(found.target(kernel_family), options.kernels, options.local_sizes, tuned)
         self._device = found
         self._engine = Engine(model, found, selector, options)
         self._lock = threading.Lock()
