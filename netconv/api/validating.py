@@ -14,10 +14,10 @@ from netconv.runtime.compiler.support import why_it_cannot_run
 from netconv.workflows.conversion.in_memory import NAME
 from netconv.workflows.conversion.workflow import ModelLike, file_of, is_converted, opened
 from netconv.workflows.validation import workflow
+from netconv.workflows.validation.comparator import Settings
 from netconv.workflows.validation.folder import validate_folder
-from netconv.workflows.validation.judge import Settings
 from netconv.workflows.validation.results import Validation
-from netconv.workflows.validation.subject import OPTIMIZED_GRAPH, Engine, Export
+from netconv.workflows.validation.subject import OPTIMIZED_GRAPH, Backend, Export
 from netconv.workflows.validation.training import TrainingValidation, validate_training
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def validate(
         )
         export = path if has_other_reference else None
         log.warning(f"{problem}\nSo ONNX Runtime runs {export or OPTIMIZED_GRAPH} instead.")
-        engine: Engine = Export(export, problem)
+        engine: Backend = Export(export, problem)
     else:
         engine = given.opener(progress=iter) if folder else given.opener()  # a folder has a progress bar of its own
     if folder:

@@ -134,7 +134,7 @@ def convert(
         from netconv.data.inputs import InputRequest
         from netconv.workflows.conversion.original import recorded_source
         from netconv.workflows.validation import workflow
-        from netconv.workflows.validation.judge import Settings
+        from netconv.workflows.validation.comparator import Settings
         from netconv.workflows.validation.subject import Export
 
         settings = Settings(onnx=recorded_source(model), label=str(path))

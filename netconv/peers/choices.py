@@ -12,25 +12,26 @@ from netconv.ir.schemas import default_opset
 from netconv.ir.types import INT64, Array, DType, Shape
 from netconv.peers.onnx_edits import subgraphs
 
-# The inputs that decide each one's order.
+# The operators that rank values, each with the positions of the inputs that decide the order.
 RANKINGS = {"ArgMax": (0,), "ArgMin": (0,), "TopK": (0,), "NonMaxSuppression": (0, 1)}
-SAMPLERS = ("Bernoulli", "Multinomial")  # their input gives the chances
+SAMPLERS = ("Bernoulli", "Multinomial")  # their input gives the probabilities
 _DISTRIBUTION = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0, "shape": [], "sample_size": 1}  # the defaults
-_TURNS_APART = 1_000_003  # so that one number stands for the turns of nested loops
+_ITERATION_RADIX = 1_000_003  # combines the iteration numbers of nested loops into one number
 _AXES_AS_INPUT = 18  # the opset
 
-# A tensor's values, by the turns of the loops around it.
-Turns = Mapping[Shape, Array]
+# A tensor's values, by the iteration numbers of the loops around it.
+ByIteration = Mapping[Shape, Array]
 
 
 @dataclass(frozen=True)
 class Draws:
     op: str
     options: Mapping[str, Any]
-    values: Turns
-    chances: Turns | None = None  # that a sampler drew from, unless the model was given them
+    values: ByIteration
+    probabilities: ByIteration | None = None  # that a sampler drew from, unless the model was given them
 
     def suits(self, node: onnx.NodeProto) -> bool:
+        """Whether the node draws from the same distribution."""
         options = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         pairs = ([side.get(name, usual) for side in (options, self.options)] for name, usual in _DISTRIBUTION.items())
         return node.op_type == self.op and all(np.array_equal(np.float32(a), np.float32(b)) for a, b in pairs)
@@ -38,16 +39,16 @@ class Draws:
 
 @dataclass(frozen=True)
 class Scores:
-    values: Turns
-    scale: float  # of the ordinary ones. A row's best score is the measure of nearness only up to this.
+    values: ByIteration
+    scale: float  # of the scores that are not outliers. Nearness is relative to a row's best score, capped at this.
 
 
 @dataclass(frozen=True)
 class Choices:
-    """A layer goes by the name of its first output.
+    """The draws and rankings that netconv made, by the name of each layer's first output.
 
-    A choice holds only where the scores or chances behind it lie within `tolerance` of the reference's own. A ranking
-    still gives the reference's values, so no number of netconv's reaches an output that way.
+    A choice is imposed only where the scores or probabilities behind it lie within `tolerance` of the reference's
+    own. A ranking still returns the reference's values, so netconv's numbers do not reach an output through it.
     """
 
     tolerance: float = 0.0
@@ -65,12 +66,17 @@ class Choices:
 
 
 class _Editor:
+    """Rewrites the random and ranking nodes of an ONNX graph, so that they follow the choices."""
+
     def __init__(self, choices: Choices, opset: int) -> None:
-        self._choices, self._opset, self._numbers = choices, opset, itertools.count()
-        self._nodes: list[onnx.NodeProto] = []  # of the graph in hand
+        self._choices = choices
+        self._opset = opset
+        self._numbers = itertools.count()
+        self._nodes: list[onnx.NodeProto] = []  # of the graph that is being edited
 
     def edit(self, graph: onnx.GraphProto, counters: Sequence[str]) -> None:
-        outer, self._nodes = self._nodes, []
+        outer = self._nodes
+        self._nodes = []
         for node in graph.node:
             layer = next(filter(None, node.output), "")
             for body in subgraphs(node):
@@ -97,7 +103,7 @@ class _Editor:
         return self._add("Constant", value=onnx.numpy_helper.from_array(np.asarray(values)))
 
     def _counter(self, node: onnx.NodeProto, body: onnx.GraphProto) -> list[str]:
-        """A Scan has none, and is given one as a further state."""
+        """The name of a loop's iteration counter. A Scan has no counter, so it gets one as a further state."""
         if node.op_type != "Scan":
             return [body.input[0].name] if node.op_type == "Loop" else []
         now, one, then = self._name(), self._name(), self._name()
@@ -109,14 +115,15 @@ class _Editor:
         body.node.append(onnx.helper.make_node("Add", [now, one], [then]))
         return [now]
 
-    def _in_this_turn(self, values: Turns, counters: Sequence[str]) -> str:
+    def _in_this_iteration(self, values: ByIteration, counters: Sequence[str]) -> str:
         if len(values) == 1:
             return self._constant(*values.values())
-        turn, codes = self._constant(np.zeros(1, INT64)), np.zeros(len(values), INT64)
+        current = self._constant(np.zeros(1, INT64))
+        keys = np.zeros(len(values), INT64)
         for counter, column in zip(counters, np.array([*values]).T, strict=False):
-            turn = self._add("Add", self._add("Mul", turn, np.array(_TURNS_APART, INT64)), counter)
-            codes = codes * _TURNS_APART + column
-        is_now = self._add("Cast", self._add("Equal", codes, turn), to=onnx.TensorProto.FLOAT)
+            current = self._add("Add", self._add("Mul", current, np.array(_ITERATION_RADIX, INT64)), counter)
+            keys = keys * _ITERATION_RADIX + column
+        is_now = self._add("Cast", self._add("Equal", keys, current), to=onnx.TensorProto.FLOAT)
         every = self._add("SequenceConstruct", *values.values())
         return self._add("SequenceAt", every, self._add("ArgMax", is_now, keepdims=0))
 
@@ -128,20 +135,23 @@ class _Editor:
         )
 
     def _is_near(self, theirs: str, ours: str, dtype: DType, scale: str | Array) -> str:
-        """False for equal infinities too."""
+        """Adds nodes that test which values are within the tolerance. Infinities never are, even if equal."""
         tolerance = np.array(self._choices.tolerance, dtype)
         margin = self._add("Mul", self._add("Max", self._add("Abs", theirs), self._add("Abs", scale)), tolerance)
         return self._add("Less", self._add("Abs", self._add("Sub", theirs, ours)), margin)
 
     def _draw(self, node: onnx.NodeProto, draws: Draws, counters: Sequence[str]) -> str:
-        """Where a sampler's chances differ, it gives another value than netconv's, so that the mismatch shows."""
-        drawn = self._in_this_turn(draws.values, counters)
+        """Adds netconv's draws. Where a sampler's probabilities differ, the draw is changed to show the mismatch."""
+        drawn = self._in_this_iteration(draws.values, counters)
         if node.op_type.endswith("Like"):
             return self._add("Reshape", drawn, self._add("Shape", node.input[0]))
-        if not draws.chances:
+        if not draws.probabilities:
             return drawn
-        theirs, ours, dtype = node.input[0], self._in_this_turn(draws.chances, counters), _type_of(draws.chances)
-        is_bernoulli, to = node.op_type == "Bernoulli", onnx.helper.np_dtype_to_tensor_dtype(_type_of(draws.values))
+        theirs = node.input[0]
+        ours = self._in_this_iteration(draws.probabilities, counters)
+        dtype = _type_of(draws.probabilities)
+        is_bernoulli = node.op_type == "Bernoulli"
+        to = onnx.helper.np_dtype_to_tensor_dtype(_type_of(draws.values))
         scale = np.ones((), dtype) if is_bernoulli else self._reduce("ReduceMax", theirs, 1)
         is_near = self._add("Or", self._is_near(theirs, ours, dtype, scale), self._add("Equal", theirs, ours))
         is_off = self._add("Not", is_near)
@@ -157,10 +167,13 @@ class _Editor:
     def _rank(self, node: onnx.NodeProto, scores: Mapping[int, Scores], counters: Sequence[str]) -> None:
         options = {attribute.name: attribute.i for attribute in node.attribute}
         best = "ReduceMin" if node.op_type == "ArgMin" or not options.get("largest", 1) else "ReduceMax"
-        own, (values, *_), axis = node.input[0], node.output, options.get("axis", -(node.op_type == "TopK"))
+        own = node.input[0]
+        values = node.output[0]
+        axis = options.get("axis", -1 if node.op_type == "TopK" else 0)
         for position, given in scores.items():
-            theirs, ours = node.input[position], self._in_this_turn(given.values, counters)
-            along, dtype = 1 + position if node.op_type == "NonMaxSuppression" else axis, _type_of(given.values)
+            theirs, ours = node.input[position], self._in_this_iteration(given.values, counters)
+            along = 1 + position if node.op_type == "NonMaxSuppression" else axis
+            dtype = _type_of(given.values)
             scale = self._add("Min", self._add("Abs", self._reduce(best, theirs, along)), np.array(given.scale, dtype))
             is_near = self._is_near(theirs, ours, dtype, scale)
             node.input[position] = self._add("Where", is_near, ours, theirs)
@@ -170,5 +183,5 @@ class _Editor:
             self._add("GatherElements", own, node.output[1], into=values, axis=axis)
 
 
-def _type_of(values: Turns) -> DType:
+def _type_of(values: ByIteration) -> DType:
     return next(iter(values.values())).dtype

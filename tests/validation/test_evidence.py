@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import netconv
-from netconv.workflows.validation.quantized import is_judged_in_steps
+from netconv.workflows.validation.quantized import needs_quantized_comparison
 from tests.support.graphs import edit_weights, make_model
 
 PRODUCT = "(float[8,16] x) => (y)"
@@ -67,7 +67,7 @@ def test_only_a_real_quantizer_selects_the_quantized_tests(op, tmp_path):
     model = make_model("(float[4] x) => (float[4] y)", f"y = custom.{op}(x)")
     model.opset_import.add(domain="custom", version=1)
     onnx.save(model, tmp_path / "m.onnx")
-    assert not is_judged_in_steps(netconv.convert(tmp_path / "m.onnx"))
+    assert not needs_quantized_comparison(netconv.convert(tmp_path / "m.onnx"))
 
 
 TIES = """q = QuantizeLinear(x, s, zero) d = DequantizeLinear(q, s, zero) a = AveragePool<kernel_shape=[1,2]>(d)

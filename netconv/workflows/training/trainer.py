@@ -37,12 +37,12 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Trains the weights of an ONNX or DLPrimitives file on an OpenCL device, where they and their moments stay.
+    """Trains the weights of an ONNX or DLPrimitives file. They and the optimizer's moments stay on the OpenCL device.
 
     The loss takes the model's first output, and "cross-entropy" has the classes on its axis 1. `freeze` selects layers
-    whose weights stay as they are, and `unfreeze` layers that would otherwise count as fixed. What is not given is as a
-    converted file records it, or else cross-entropy and SGD with PyTorch's defaults. The last keywords are those of
-    `convert` and `Session`.
+    whose weights stay as they are, and `unfreeze` layers that would otherwise count as fixed. An option that is not
+    given comes from the converted file, or else defaults to cross-entropy and SGD as in PyTorch. The last keywords are
+    those of `convert` and `Session`.
     """
 
     @explaining_misuse
@@ -72,16 +72,16 @@ class Trainer:
         self._recorded = ConvertOptions()
         self._source, own_loss = without_described_loss(from_source(source, self._open))
         self._options = for_any_batch(self._source, self._recorded).extended_by(given)
-        self._options = self._options.model_copy(update={"loss": own_loss}) if own_loss else self._options
-        if idle := [
-            repr(node.name) for node in self._source.graph.nodes if node.op == "Dropout" and not node.inputs[2:]
-        ]:
+        if own_loss:
+            self._options = self._options.model_copy(update={"loss": own_loss})
+        idle = [repr(node.name) for node in self._source.graph.nodes if node.op == "Dropout" and not node.inputs[2:]]
+        if idle:
             log.warning(f"{abridged(idle, 3)} will drop nothing, since the file is not in training mode.")
         self._step = optimize(copy_model(self._source), self._options)
         self._weights = [
             name for name, state in self._step.states.items() if state.initial is not None and name != RATE
         ]
-        for tensor in self._source.tensors():  # the device has the only copy that counts
+        for tensor in self._source.tensors():  # frees the host's copies, since the device now holds the weights
             if isinstance(tensor, Constant) and tensor.name in self._weights and tensor.values.ndim > 1:
                 tensor.values = np.broadcast_to(FLOAT32.type(0), tensor.shape)
         self._session = Session(self._step, **self._keywords)
@@ -94,7 +94,7 @@ class Trainer:
 
     @property
     def lr(self) -> float:
-        """It may be changed between steps."""
+        """The learning rate. It may be changed between steps."""
         return float(read_state(self._session, RATE))
 
     @lr.setter
@@ -104,13 +104,13 @@ class Trainer:
 
     @explaining_misuse
     def step(self, inputs: Any, labels: Any) -> float:
-        """Updates the weights. Returns the mean loss before that."""
+        """Updates the weights, and returns the mean loss before the update."""
         (loss,) = self._session.run(self._with_labels(inputs, labels)).values()
         return float(loss)
 
     @explaining_misuse
     def gradients(self, inputs: Any, labels: Any) -> dict[str, Array]:
-        """By the names of the source's weights, in its layout. It changes nothing."""
+        """Computes the gradients without updating anything. They have the names and layouts of the source's weights."""
         if self._for_gradients is None:
             options = self._options.model_copy(update={"optimizer": "none", "momentum": 0.0})
             self._for_gradients = Session(optimize(copy_model(self._source), options), **self._keywords)
@@ -119,12 +119,12 @@ class Trainer:
         return gradients_of(self._for_gradients)
 
     def model(self) -> Model:
-        """For inference, with the current weights. Nothing is folded, so that it can be trained further."""
+        """The inference model with the current weights. Nothing is folded, so that it can be trained further."""
         operations, constants = untied(self._source)
         constants |= {name: read_state(self._session, name) for name in self._weights}
         model = without_drops(rebuilt(self._source, operations, constants))
         if draws := [repr(node.name) for node in model.graph.nodes if record_of(node.op).kind == Kind.RANDOM]:
-            log.warning(f"The trained model keeps the random draws of {abridged(draws, 3)}, which are no dropout.")
+            log.warning(f"The trained model keeps the random draws of {abridged(draws, 3)}, which are not dropout.")
         enabled = choose_passes(self._options, LayerIndex(model.source_layers.values())).enabled
         passes = [rule.name for rule in (RELU6_TO_RELU, *marking_passes()) if rule.name in enabled]
         kept = self._options.model_dump(include={"outputs", "disable_pass", "disable_fusing"})
@@ -135,7 +135,7 @@ class Trainer:
         *_, (name, kind) = input_types(self._step).items()
         inputs = named_arrays(self._step, inputs, [name])
         if weights := inputs.keys() & self._step.states.keys():
-            raise NetconvError(f"{min(weights)!r} is a weight, and no input.")
+            raise NetconvError(f"{min(weights)!r} is a weight, not an input.")
         if name in inputs:
             raise NetconvError(f"Give the labels as the second argument, and not as the input {name!r}.")
         try:
@@ -149,13 +149,13 @@ class Trainer:
 
 
 def read_state(session: Session, name: str) -> Array:
-    """A state, in the source's layout."""
+    """Reads a state, in the source's layout."""
     array, state = call_with_engine(session, lambda engine: (engine.state.read(name), engine.model.states[name]))
     return np.asarray(in_source_layout(array, state), order="C")
 
 
 def gradients_of(session: Session) -> dict[str, Array]:
-    """After a run of a step whose optimizer is "none"."""
+    """Reads the gradients after a run of a step whose optimizer is "none"."""
     states = call_with_engine(session, lambda engine: engine.model.states)
     names = [name for name in states if name.endswith(GRADIENT)]
     return {name.removesuffix(GRADIENT): read_state(session, name) for name in names}

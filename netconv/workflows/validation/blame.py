@@ -20,8 +20,9 @@ class Blame:
 
 
 def blame(model: Model, source: Path, output: Path, agrees: Callable[[Model], bool]) -> Blame:
-    """Each trial is a real conversion, with the very flags that the command will have."""
-    options, trials = recorded_options(model), 0
+    """Finds the rewrites at fault. Each trial is a real conversion, with the flags of the suggested command."""
+    options = recorded_options(model)
+    trials = 0
 
     def without(switches: Sequence[str]) -> ConvertOptions:
         return options.extended_by(ConvertOptions(disable_pass=list(switches)))
@@ -59,7 +60,7 @@ def _switches(model: Model) -> list[str]:
 
 
 def smallest_set(items: Sequence[str], suffices: Callable[[Sequence[str]], bool]) -> list[str] | None:
-    """A subset that suffices, and from which nothing can go; None if even all do not.
+    """A minimal subset of the items that suffices, or None if even all of them do not.
 
     Each member is found as the end of the shortest prefix that suffices, in about log2(len(items)) trials.
     """
@@ -71,7 +72,10 @@ def smallest_set(items: Sequence[str], suffices: Callable[[Sequence[str]], bool]
         too_few = 0
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
-            too_few, enough = (too_few, middle) if suffices([*found, *items[:middle]]) else (middle, enough)
+            if suffices([*found, *items[:middle]]):
+                enough = middle
+            else:
+                too_few = middle
         enough -= 1
         found.append(items[enough])
     return sorted(found, key=items.index)

@@ -1,4 +1,4 @@
-"""Reads from the runtime what it drew, and the scores that it ranked."""
+"""Reads the random values that the runtime drew, and the scores that it ranked."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Kind
 from netconv.ir.ops.table import record_of
 from netconv.ir.types import Array, Shape
-from netconv.peers.choices import RANKINGS, SAMPLERS, Choices, Draws, Scores, Turns
+from netconv.peers.choices import RANKINGS, SAMPLERS, ByIteration, Choices, Draws, Scores
 from netconv.runtime.compiler.lowering.segment import Probe
 from netconv.runtime.engine import Engine
 from netconv.workflows.validation.scales import ordinary_scale
@@ -20,12 +20,12 @@ def random_layers(model: Model) -> list[Operation]:
 
 
 def same_draws(engine: Engine, inputs: Mapping[str, Array], tolerance: float) -> Choices:
-    """Those of the engine's last run."""
+    """The random draws of the engine's last run, for a reference to repeat."""
     layers = random_layers(engine.model)
-    chances = {layer.name: layer.inputs[0] for layer in layers if layer.op in SAMPLERS}
-    seen = _by_turn(engine, inputs, [*chances.values(), *(layer.outputs[0] for layer in layers)])
+    probabilities = {layer.name: layer.inputs[0] for layer in layers if layer.op in SAMPLERS}
+    seen = _by_iteration(engine, inputs, [*probabilities.values(), *(layer.outputs[0] for layer in layers)])
     draws = {
-        name: Draws(layer.op, layer.attrs, seen[layer.outputs[0]], seen.get(chances.get(layer.name, "")))
+        name: Draws(layer.op, layer.attrs, seen[layer.outputs[0]], seen.get(probabilities.get(layer.name, "")))
         for layer in layers
         if layer.outputs[0] in seen
         for name in _names(engine.model, layer)
@@ -34,12 +34,13 @@ def same_draws(engine: Engine, inputs: Mapping[str, Array], tolerance: float) ->
 
 
 def with_same_order(choices: Choices, engine: Engine, inputs: Mapping[str, Array]) -> Choices:
+    """Adds the scores that the engine ranked, so that a reference can break ties in the same order."""
     layers = [layer for group in engine.model.all_layers() for layer in group if layer.op in RANKINGS]
-    seen = _by_turn(engine, inputs, [layer.inputs[p] for layer in layers for p in RANKINGS[layer.op]])
+    seen = _by_iteration(engine, inputs, [layer.inputs[p] for layer in layers for p in RANKINGS[layer.op]])
     ranked = {
-        name: Scores(turns, max(map(ordinary_scale, turns.values())))
-        for name, turns in seen.items()
-        if next(iter(turns.values())).dtype.kind == "f"
+        name: Scores(values, max(map(ordinary_scale, values.values())))
+        for name, values in seen.items()
+        if next(iter(values.values())).dtype.kind == "f"
     }
     scores = {
         name: own
@@ -51,16 +52,16 @@ def with_same_order(choices: Choices, engine: Engine, inputs: Mapping[str, Array
 
 
 def _names(model: Model, layer: Operation) -> set[str]:
-    """Of its first output, in the model and in the source."""
+    """The names of a layer's first output, in the model and in the source."""
     source = model.source_layers.get(layer.name)
     return {next(filter(None, layer.outputs)), *(source.tensors[:1] if source else ())}
 
 
-def _by_turn(engine: Engine, inputs: Mapping[str, Array], names: Collection[str]) -> dict[str, Turns]:
+def _by_iteration(engine: Engine, inputs: Mapping[str, Array], names: Collection[str]) -> dict[str, ByIteration]:
     found: dict[str, dict[Shape, Array]] = defaultdict(dict)
-    for turns, copied in engine.probe_turns(inputs, Probe(set(names), in_every_turn=True)):
+    for iteration, copied in engine.probe_turns(inputs, Probe(set(names), in_every_turn=True)):
         for name, array in copied.items():
-            found[name][turns] = array
-    # A loop's body may compute again what is known outside it, where it holds for every turn.
+            found[name][iteration] = array
+    # A loop's body may recompute a tensor from outside it. The outer value then holds for every iteration.
     depths = {name: min(map(len, values)) for name, values in found.items()}
     return {name: {at: x for at, x in values.items() if len(at) == depths[name]} for name, values in found.items()}

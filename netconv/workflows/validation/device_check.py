@@ -41,8 +41,11 @@ def _quantized(*shape: int) -> dict[str, Array]:
 
 
 @dataclass(frozen=True)
-class Case:
-    """ONNX's text, to y from the input x, or from a, which is computed. The layer under test is named `tested`."""
+class KernelCase:
+    """A small model in ONNX's text syntax, whose layer under test is named `tested`.
+
+    The body computes y from the input x, or from a, which an earlier layer computes.
+    """
 
     name: str
     shape: Shape
@@ -54,27 +57,29 @@ class Case:
 
 
 CASES = (
-    Case(
+    KernelCase(
         "3x3 convolution",
         (2, 5, 6, 11),
         f"[tested] c = Conv<{_PADDED}>(a, w, b) y = Relu(c)",
         {"w": (19, 5, 3, 3), "b": (19,)},
         tries_every_tile=True,
     ),
-    Case("first layer", (1, 3, 9, 8), f"[tested] y = Conv<{_PADDED}, strides=[2,2]>(x, w)", {"w": (8, 3, 3, 3)}),
-    Case("1x1 convolution", (1, 68, 3, 3), "[tested] y = Conv(a, w)", {"w": (12, 68, 1, 1)}),
-    Case("depthwise", (1, 6, 7, 9), f"[tested] y = Conv<{_PADDED}, strides=[2,2], group=6>(a, w)", {"w": (6, 1, 3, 3)}),
-    Case(
+    KernelCase("first layer", (1, 3, 9, 8), f"[tested] y = Conv<{_PADDED}, strides=[2,2]>(x, w)", {"w": (8, 3, 3, 3)}),
+    KernelCase("1x1 convolution", (1, 68, 3, 3), "[tested] y = Conv(a, w)", {"w": (12, 68, 1, 1)}),
+    KernelCase(
+        "depthwise", (1, 6, 7, 9), f"[tested] y = Conv<{_PADDED}, strides=[2,2], group=6>(a, w)", {"w": (6, 1, 3, 3)}
+    ),
+    KernelCase(
         "separable convolution",
         (1, 6, 5, 5),
         f"[tested] d = Conv<{_PADDED}, group=6>(a, w) y = Conv(d, p)",
         {"w": (6, 1, 3, 3), "p": (7, 6, 1, 1)},
     ),
-    Case(
+    KernelCase(
         "wide first layer", (1, 2, 9, 8), "[tested] y = Conv<pads=[3,3,3,3], strides=[2,2]>(a, w)", {"w": (9, 2, 7, 7)}
     ),
     *(
-        Case(
+        KernelCase(
             name,
             (2, 3, 5, 4),
             f"[tested] e = Conv(a, w, b) d = Conv<{_PADDED}, group=11>(e, f) {last}",
@@ -82,34 +87,34 @@ CASES = (
         )
         for name, last in (("expansion", "y = Relu(d)"), ("inverted residual", "c = Conv(d, p) y = Add(c, a)"))
     ),
-    Case(
+    KernelCase(
         "squeeze and excite",
         (2, 5, 3, 4),
         "g = GlobalMaxPool(x) [tested] m = Mul(a, g) y = Conv(m, w)",
         {"w": (7, 5, 1, 1)},
     ),
-    Case("dense layer after a ReLU", (1, 41), "r = Relu(a) [tested] y = MatMul(r, w)", {"w": (41, 21)}),
-    Case(
+    KernelCase("dense layer after a ReLU", (1, 41), "r = Relu(a) [tested] y = MatMul(r, w)", {"w": (41, 21)}),
+    KernelCase(
         "convolution and pool",
         (1, 9, 5, 6),
         f"[tested] c = Conv<{_PADDED}>(a, w) y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)",
         {"w": (7, 9, 3, 3)},
     ),
-    Case(
+    KernelCase(
         "dense layer",
         (3, 77),
         "[tested] y = Gemm<transB=1>(a, w, b)",
         {"w": (131, 77), "b": (131,)},
         tries_every_tile=True,
     ),
-    Case(
+    KernelCase(
         "tied embeddings",
         (7, 37),
         "i = ArgMax<axis=1, keepdims=0>(x) e = Gather(w, i) s = Add(a, e) [tested] y = Gemm<transB=1>(s, w)",
         {"w": (41, 37)},
     ),
     *(
-        Case(
+        KernelCase(
             f"attention of {rows} rows",
             (2, rows, 19),
             "[tested] s = MatMul(a, k) m = Add(s, mask) p = Softmax(m) y = MatMul(p, v)",
@@ -117,37 +122,37 @@ CASES = (
         )
         for rows in (3, 11)
     ),
-    Case("attention scores", (2, 5, 7), "t = Transpose<perm=[0,2,1]>(x) [tested] y = MatMul(a, t)", {}),
-    Case("pool", (1, 6, 5, 7), f"[tested] y = AveragePool<kernel_shape=[3,3], {_PADDED}>(a)", {}),
-    Case("global pool", (2, 6, 11, 13), "[tested] y = GlobalAveragePool(a)", {}),
-    Case("maximum of rows", (3, 131), "[tested] y = ReduceMax<axes=[1]>(a)", {}),
-    Case("softmax", (3, 37), "[tested] y = Softmax(a)", {}),
-    Case("layer normalization", (3, 37), "[tested] y = LayerNormalization(a, b, b)", {"b": (37,)}),
-    Case("elementwise", (3, 5, 7), "[tested] s = Mul(a, b) y = Tanh(s)", {"b": (7,)}),
-    Case("running sum", (3, 9), "[tested] y = CumSum(x, axis)", {"axis": np.array(1)}, has_half_form=False),
-    Case("top k", (3, 9), "[tested] y, i = TopK(x, k)", {"k": np.array([4])}, has_half_form=False),
-    Case(
+    KernelCase("attention scores", (2, 5, 7), "t = Transpose<perm=[0,2,1]>(x) [tested] y = MatMul(a, t)", {}),
+    KernelCase("pool", (1, 6, 5, 7), f"[tested] y = AveragePool<kernel_shape=[3,3], {_PADDED}>(a)", {}),
+    KernelCase("global pool", (2, 6, 11, 13), "[tested] y = GlobalAveragePool(a)", {}),
+    KernelCase("maximum of rows", (3, 131), "[tested] y = ReduceMax<axes=[1]>(a)", {}),
+    KernelCase("softmax", (3, 37), "[tested] y = Softmax(a)", {}),
+    KernelCase("layer normalization", (3, 37), "[tested] y = LayerNormalization(a, b, b)", {"b": (37,)}),
+    KernelCase("elementwise", (3, 5, 7), "[tested] s = Mul(a, b) y = Tanh(s)", {"b": (7,)}),
+    KernelCase("running sum", (3, 9), "[tested] y = CumSum(x, axis)", {"axis": np.array(1)}, has_half_form=False),
+    KernelCase("top k", (3, 9), "[tested] y, i = TopK(x, k)", {"k": np.array([4])}, has_half_form=False),
+    KernelCase(
         "scatter",
         (5, 3),
         "[tested] y = ScatterND(x, i, u)",
         {"i": np.array([[4], [1]]), "u": (2, 3)},
         has_half_form=False,
     ),
-    Case("non-zero", (3, 41), "r = Relu(x) [tested] i = NonZero(r) y = Cast<to=1>(i)", {}, has_half_form=False),
-    Case(
+    KernelCase("non-zero", (3, 41), "r = Relu(x) [tested] i = NonZero(r) y = Cast<to=1>(i)", {}, has_half_form=False),
+    KernelCase(
         "non-maximum suppression",
         (2, 37, 4),
         "[tested] i = NonMaxSuppression(x, s, most, overlap) y = Cast<to=1>(i)",
         {"s": (2, 2, 37), "most": np.array([20]), "overlap": np.array([0.2], np.float32)},
         has_half_form=False,
     ),
-    Case(
+    KernelCase(
         "regions",
         (2, 5, 6, 7),
         "[tested] y = RoiAlign<output_height=2, output_width=3>(a, r, i)",
         {"r": np.array([[-1, 0.5, 4, 7], [2, 2, 3, 4]], np.float32), "i": np.array([1, 0])},
     ),
-    Case(
+    KernelCase(
         "weight gradient",
         (2, 5, 6, 7),
         f"[tested] y = netconv.ConvWeightGradient<{_PADDED}>(a, g, s)",
@@ -155,7 +160,7 @@ CASES = (
         has_half_form=False,
         reference=f"t = {_SWAP}(a) h = {_SWAP}(g) c = Conv<{_PADDED}>(t, h) y = Transpose<perm=[2,3,0,1]>(c)",
     ),
-    Case(
+    KernelCase(
         "depthwise weight gradient",
         (1, 6, 9, 7),
         f"[tested] y = netconv.ConvWeightGradient<{_PADDED}, group=6>(a, g, s)",
@@ -163,7 +168,7 @@ CASES = (
         has_half_form=False,
         reference=f"h = {_SWAP}(g) c = Conv<{_PADDED}, group=6>(a, h) y = Transpose<perm=[2,3,0,1]>(c)",
     ),
-    Case(
+    KernelCase(
         "pool gradient",
         (2, 6, 4, 6),
         f'[tested] y = netconv.PoolGradient<{_HALVING}, of="MaxPool">(g, a)',
@@ -171,7 +176,7 @@ CASES = (
         has_half_form=False,
         reference=f"p, i = MaxPool<{_HALVING}>(a) y = MaxUnpool<{_HALVING}>(g, i)",
     ),
-    Case(
+    KernelCase(
         "batch statistics",
         (3, 6, 5, 7),
         "[tested] m, y = netconv.ChannelMoments(a)",
@@ -180,7 +185,7 @@ CASES = (
         reference="m = ReduceMean<axes=[0,2,3]>(a) d = Sub(a, m) q = Mul(d, d) "
         "y = ReduceMean<axes=[0,2,3], keepdims=0>(q)",
     ),
-    Case(
+    KernelCase(
         "weights that change",
         (2, 17, 4, 5),
         f"n = GlobalAveragePool(x) k = ReduceSum(n) v = Mul(w, k) [tested] y = Conv<{_PADDED}>(a, v)",
@@ -188,7 +193,7 @@ CASES = (
         has_half_form=False,
     ),
     *(
-        Case(f"integer {name}", shape, f"{_DEQUANTIZED} [tested] y = {layer}(d, v)", _quantized(*weights), False)
+        KernelCase(f"integer {name}", shape, f"{_DEQUANTIZED} [tested] y = {layer}(d, v)", _quantized(*weights), False)
         for name, shape, layer, weights in (
             ("convolution", (1, 3, 5, 6), f"Conv<{_PADDED}>", (7, 3, 3, 3)),
             ("1x1 convolution", (1, 12, 2, 3), "Conv", (7, 12, 1, 1)),
@@ -196,14 +201,14 @@ CASES = (
             ("product", (3, 21), "MatMul", (21, 9)),
         )
     ),
-    Case(
+    KernelCase(
         "quantized weights",
         (3, 24),
         "v = DequantizeLinear(w, s, p) [tested] y = MatMul(a, v)",
         _quantized(24, 9),
         has_half_form=False,
     ),
-    Case(
+    KernelCase(
         "dynamic quantization",
         (3, 411),
         "[tested] q, s, p = DynamicQuantizeLinear(x) f = Cast<to=1>(p) y = Mul(f, s)",
@@ -221,20 +226,20 @@ class Result:
     kernel: str
     max_error: float | None
     problem: str = ""
-    is_fault: bool = False  # the driver refused it, and so it gave no answer
+    is_fault: bool = False  # the driver refused the kernel, so there is no result
 
 
-def check_kernels(device: Device, case: Case, only: Family | None = None) -> Iterator[Result]:
-    """A GPU never runs the CPU family. A CPU checks both, since it is where the GPU family gets tested."""
+def check_kernels(device: Device, case: KernelCase, only: Family | None = None) -> Iterator[Result]:
+    """Runs one case with each kernel that takes it. A GPU checks its own family of kernels, and a CPU both."""
     model, inputs, expected = _prepare(case)
-    # The layer before must not fail for the tested kernel's fault.
-    before = (
-        {"first": "conv_plain" if len(case.shape) == 4 else "gemm_plain"}
-        if "(a" in case.body or " a)" in case.body
-        else {}
-    )
-    for family in get_args(Family) if device.kind == "cpu" and not only else [only or device.kind]:
-        for precision in get_args(Precision)[: 1 + case.has_half_form]:
+    # The layer before gets a plain kernel, so that a fault of the tested kernel shows only in the tested layer.
+    before = {}
+    if "(a" in case.body or " a)" in case.body:
+        before["first"] = "conv_plain" if len(case.shape) == 4 else "gemm_plain"
+    families = get_args(Family) if device.kind == "cpu" and not only else [only or device.kind]
+    precisions: list[Precision] = ["fp32", "fp16"] if case.has_half_form else ["fp32"]
+    for family in families:
+        for precision in precisions:
             for kernel in _kernels(model, case, device.target(family), case.tries_every_tile and precision == "fp32"):
                 session = Session(
                     model,
@@ -252,9 +257,13 @@ def check_kernels(device: Device, case: Case, only: Family | None = None) -> Ite
                     yield Result(case.name, family, precision, kernel, comparison.max_error, comparison.problem)
 
 
-def _prepare(case: Case) -> tuple[Model, dict[str, Array], Array]:
-    """A product before the layer and a sum after it put it in the middle of a network, where tensors can be half."""
-    random, is_image = np.random.default_rng(0), len(case.shape) == 4
+def _prepare(case: KernelCase) -> tuple[Model, dict[str, Array], Array]:
+    """Returns a case's model, its inputs and its expected output.
+
+    A layer before the body and one after it put the body in the middle of a network, where tensors can be half.
+    """
+    random = np.random.default_rng(0)
+    is_image = len(case.shape) == 4
     width = case.shape[1 if is_image else -1]
     proto, reference = (
         onnx.parser.parse_model(
@@ -263,7 +272,8 @@ def _prepare(case: Case) -> tuple[Model, dict[str, Array], Array]:
         )
         for body in (case.body, case.reference or case.body)
     )
-    for name, value in {"mixing": (width, width, *[1, 1] * is_image), **case.weights}.items():
+    mixing = (width, width, 1, 1) if is_image else (width, width)
+    for name, value in {"mixing": mixing, **case.weights}.items():
         if isinstance(value, tuple):
             value = random.normal(0, np.prod(value[1:]) ** -0.5, value).astype(np.float32)
         for graph in (proto.graph, reference.graph):
@@ -276,20 +286,23 @@ def _prepare(case: Case) -> tuple[Model, dict[str, Array], Array]:
     return model, inputs, expected
 
 
-def _kernels(model: Model, case: Case, target: Target, every_tile: bool) -> list[str]:
-    """The best tile of each variant, and the best that takes more launches, such as a split depth.
+def _kernels(model: Model, case: KernelCase, target: Target, every_tile: bool) -> list[str]:
+    """The best tile of each variant, and the best that takes more launches, such as one with split-K.
 
     `every_tile` adds each size of patch and, on a GPU, of block.
     """
     segment = partition_model(model, LOWERINGS).parts[0]
     assert isinstance(segment, Segment)
     x = BoundTensor("x", FLOAT32, case.shape, Origin.DATA)
-    binding, best = Binder(model, LOWERINGS).bind_segment(segment, [x], lambda name: None), dict[object, str]()
+    binding = Binder(model, LOWERINGS).bind_segment(segment, [x], lambda name: None)
+    best: dict[object, str] = {}
     layers = lower_model(model, binding, lambda pair, names: None).layers
     for problem in (problem for layer in layers if "tested" in layer.names for problem in layer.problems):
         for candidate in reversed(candidates(problem, target)):
             name, tile = candidate.variant.name, candidate.tile
             best[name, len(candidate.launches(problem, target))] = candidate.name
-            if every_tile:
-                best[name, tile[:1] if "winograd" in name else tile[:-1] * (target.family == "gpu")] = candidate.name
+            if every_tile and "winograd" in name:
+                best[name, tile[:1]] = candidate.name
+            elif every_tile:
+                best[name, tile[:-1] if target.family == "gpu" else ()] = candidate.name
     return sorted(set(best.values()))

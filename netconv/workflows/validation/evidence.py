@@ -1,4 +1,4 @@
-"""Whether a reference's outputs could show a fault at all, and other inputs for when they could not."""
+"""Checks whether a reference's outputs could show a fault at all, and finds other inputs if they could not."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ _SATURATED = 1e-3
 
 Inputs = dict[str, Array]
 
-# What becomes of normal random values in each further try. The mildest come first.
+# How each further attempt transforms normal random values. The mildest come first.
 _OTHER_RANGES: dict[str, Callable[[Array], Array]] = {
     "between 0 and 1": lambda x: 1 / (1 + np.exp(-x)),
     "times 0.01": lambda x: x / 100,
@@ -39,7 +39,7 @@ class Evidence:
     weaknesses: dict[str, str]  # of the outputs that no input gave any on
 
     def problem(self, model: Model) -> str | None:
-        """Why there can be no PASS, if there cannot."""
+        """Why the evidence is too weak for a PASS, or None."""
         has_none = self.weaknesses.keys() >= set(_dependent_outputs(model))
         return next(
             (
@@ -75,8 +75,12 @@ def weakness_of(output: Array, other: Array | None = None) -> str | None:
 
 
 def weaknesses_of(model: Model, outputs: Sequence[Array], others: Sequence[Array] | None = None) -> dict[str, str]:
-    """Indices and flags often stay the same by chance, so they count only if no output has anything to show."""
-    names, dependent = [tensor.name for tensor in model.graph.outputs], _dependent_outputs(model)
+    """The weakness of each output that has one.
+
+    Indices and flags often stay the same by chance, so they count only if every output is weak.
+    """
+    names = [tensor.name for tensor in model.graph.outputs]
+    dependent = _dependent_outputs(model)
     seconds = dict(zip(names, others or (), strict=False))
     pairs = ((name, weakness_of(output, seconds.get(name))) for name, output in zip(names, outputs, strict=True))
     found = {name: weakness for name, weakness in pairs if weakness and name in dependent}
@@ -88,12 +92,16 @@ def weaknesses_of(model: Model, outputs: Sequence[Array], others: Sequence[Array
 def gather_evidence(
     model: Model, request: InputRequest, inputs: Inputs, expected: Sequence[Array], run: Callable[[Inputs], list[Array]]
 ) -> Evidence:
-    """`run` is the reference. It alone chooses the inputs, so that a fault cannot."""
+    """Looks for inputs on which the weak outputs show more.
+
+    `run` is the reference. Only its outputs choose the inputs, so that a fault in netconv cannot affect the choice.
+    """
     second = None
     if not request.is_given:
         with contextlib.suppress(NetconvError):
             second = run(_drawn(model, request, inputs, 1))
-    weaknesses, others = weaknesses_of(model, expected, second), {}
+    weaknesses = weaknesses_of(model, expected, second)
+    others = {}
     for description, pair in _candidates(model, request, inputs):
         if not weaknesses:
             break
@@ -101,7 +109,8 @@ def gather_evidence(
             found = weaknesses_of(model, *map(run, pair))
             merged = {name: min(old, found[name], key=_severity) for name, old in weaknesses.items() if name in found}
             if sum(map(_severity, merged.values())) < sum(map(_severity, weaknesses.values())):
-                others[description], weaknesses = pair[0], merged
+                others[description] = pair[0]
+                weaknesses = merged
     return Evidence(others, weaknesses)
 
 
@@ -115,7 +124,7 @@ def _dependent_outputs(model: Model) -> list[str]:
 
 
 def _candidates(model: Model, request: InputRequest, inputs: Inputs) -> Iterator[tuple[str, list[Inputs]]]:
-    """Two inputs of each range, so that it shows whether the outputs depend on them."""
+    """Yields two inputs of each range, which show whether the outputs depend on them."""
     if not any(map(is_float, inputs.values())):
         return
     drawn = [_drawn(model, request, inputs, number) for number in (2, 3)]
@@ -126,7 +135,7 @@ def _candidates(model: Model, request: InputRequest, inputs: Inputs) -> Iterator
 
 
 def _drawn(model: Model, request: InputRequest, inputs: Mapping[str, Array], number: int) -> Inputs:
-    """Integers that the user gave stay, since they may be sizes or indices that only some values fit."""
+    """New random inputs. Integers that the user gave are kept, since they may be sizes or indices."""
     if not request.is_given:
         return random_inputs(model, {name: array.shape for name, array in inputs.items()}, request.seed + number)
     generator = np.random.default_rng(request.seed + number)
@@ -138,6 +147,6 @@ def _changed(inputs: Mapping[str, Array], change: Callable[[Array], Array]) -> I
 
 
 def jittered(inputs: Mapping[str, Array], share: float, seed: int) -> Inputs:
-    """Each float, moved at random by about this share of itself."""
+    """The inputs, with each float moved at random by about `share` of its value."""
     generator = np.random.default_rng(seed)
     return _changed(inputs, lambda x: x * generator.normal(1, share, x.shape))

@@ -1,6 +1,6 @@
 """Finds where an ONNX source departs from its PyTorch model.
 
-Names do not survive an export, so tensors are matched by value: a layer of the source is sound if PyTorch
+Names do not survive an export, so tensors are matched by value: a layer of the source is correct if PyTorch
 computed its output too, or anything that follows from it.
 """
 
@@ -23,7 +23,7 @@ _MATCH = 1e-4  # above the rounding of a deep network, and below what a toleranc
 def diagnose_export(model: Model, source: SourceGraph, torch: TorchModel, inputs: Mapping[str, Array]) -> Diagnosis:
     opening = "The export is at fault: the ONNX source itself disagrees with PyTorch"
     try:
-        layer = _first_unsound_layer(source, torch, inputs)
+        layer = _first_unmatched_layer(source, torch, inputs)
     except NetconvError:
         return Diagnosis("export", None, f"{opening}. To find the layer, give inputs of a batch that both take.")
     if layer is None:
@@ -33,7 +33,7 @@ def diagnose_export(model: Model, source: SourceGraph, torch: TorchModel, inputs
     return Diagnosis("export", layer, f"{opening}, from {where} on. Do both have the same weights, in eval mode?")
 
 
-def _first_unsound_layer(source: SourceGraph, torch: TorchModel, inputs: Mapping[str, Array]) -> str | None:
+def _first_unmatched_layer(source: SourceGraph, torch: TorchModel, inputs: Mapping[str, Array]) -> str | None:
     by_size = defaultdict(list)
     for values in torch_intermediates(torch, inputs):
         by_size[values.size].append(values.ravel())
@@ -47,11 +47,11 @@ def _first_unsound_layer(source: SourceGraph, torch: TorchModel, inputs: Mapping
     tensors = {
         name: array for name, array in tensors.items() if array.dtype.kind == "f" and array.size and np.ptp(array)
     }
-    sound: set[str] = set()
+    matched: set[str] = set()
     for name, values in reversed(tensors.items()):
-        if source.producers[name] not in sound and _has_match(values.ravel(), by_size[values.size]):
-            sound |= source.layers_behind(name)
-    return next((source.producers[name] for name in tensors if source.producers[name] not in sound), None)
+        if source.producers[name] not in matched and _has_match(values.ravel(), by_size[values.size]):
+            matched |= source.layers_behind(name)
+    return next((source.producers[name] for name in tensors if source.producers[name] not in matched), None)
 
 
 def _has_match(values: Array, others: Sequence[Array]) -> bool:

@@ -1,4 +1,4 @@
-"""Compares each layer with the source, with the fusions left on, and finds what is at fault for the first to differ."""
+"""Compares each layer with the source, with the fusions left on, and diagnoses the first layer that differs."""
 
 import contextlib
 import shlex
@@ -28,7 +28,7 @@ from netconv.workflows.validation.references import SourceGraph, onnx_reference
 
 _WELL_WITHIN = 0.1
 
-Stage = Literal["export", "import", "pass", "kernel", "precision", "reference"]
+Culprit = Literal["export", "import", "pass", "kernel", "precision", "reference"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class LayerError:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    stage: Stage
+    """What is at fault for a mismatch."""
+
+    stage: Culprit  # `validate --json` prints it under this name
     layer: str | None
     explanation: str
     kernel: str = ""
@@ -51,7 +53,7 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Clipping:
-    """How the reference's values stand to the bound of a replaced ReLU6."""
+    """How far the reference's values exceed the bound of a replaced ReLU6."""
 
     name: str
     share_above_6: float
@@ -59,7 +61,7 @@ class Clipping:
 
 
 class LayerComparison:
-    """Only a fused group's last value exists, so a group is one layer here."""
+    """Compares the layers of one run. A fused group counts as one layer, since only its last value is stored."""
 
     def __init__(self, engine: Engine, source: SourceGraph, inputs: Mapping[str, Array], tolerance: float) -> None:
         self._engine, self._source, self._inputs, self._tolerance = engine, source, inputs, tolerance
@@ -75,16 +77,18 @@ class LayerComparison:
         return engine.probe(self._inputs, Probe(self.expected.keys(), self.expected))
 
     def _compare_alone(self, name: str, ours: Array) -> Comparison:
-        """A layer's result, from the reference's inputs."""
+        """Compares the result that a layer gives on the reference's inputs."""
         return compare(name, ours, self.expected[name], self._tolerance)
 
     def _error(self, name: str, isolated: Mapping[str, Array]) -> LayerError:
-        """A layer is missing from `isolated` if the reference's values lead to another branch."""
-        head, ours = head_of(self._groups[name]), self._ours[name]
+        """A layer's two errors. It is missing from `isolated` if the reference's values lead to another branch."""
+        head = head_of(self._groups[name])
+        ours = self._ours[name]
         so_far = compare(name, ours, self.expected[name], self._tolerance)
         alone = self._compare_alone(name, isolated.get(name, ours))
         if self._source.choices.scores and so_far.passed and not alone.passed:
-            alone = so_far  # fed the reference's scores, a ranking has left the order that both sides had agreed on
+            # On the reference's scores, a ranking can break a tie differently from the order that both sides used.
+            alone = so_far
         return LayerError(head.name, head.op, self._members(name), so_far, alone)
 
     @property
@@ -95,8 +99,8 @@ class LayerComparison:
         folded = self._engine.model.folded
         return [name for layer in self._groups[tensor] for name in (layer.name, *folded.get(layer.name, ()))]
 
-    def worst_of_sound_layers(self) -> LayerError | None:
-        """None unless every layer, fed the reference's inputs, is well within the tolerance."""
+    def worst_layer_if_all_agree(self) -> LayerError | None:
+        """The layer with the largest isolated error, or None unless every layer is well within the tolerance."""
         worst = max(self.layers, key=lambda layer: layer.isolated.distance, default=None)
         return worst if worst and self.agrees() and worst.isolated.distance <= _WELL_WITHIN * self._tolerance else None
 
@@ -118,22 +122,28 @@ class LayerComparison:
 
     def first_divergent(self) -> LayerError | None:
         """Of the layers whose error reaches an output, the first that is wrong alone, or else the first at all."""
-        sound = {name for name, layer in self._errors.items() if layer.cumulative.passed}
-        outputs = {tensor.name for tensor in self._engine.model.graph.outputs} - sound
-        behind = {layer for name in outputs & self._errors.keys() for layer in self._source.layers_behind(name, sound)}
+        agreeing = {name for name, layer in self._errors.items() if layer.cumulative.passed}
+        outputs = {tensor.name for tensor in self._engine.model.graph.outputs} - agreeing
+        behind = {
+            layer for name in outputs & self._errors.keys() for layer in self._source.layers_behind(name, agreeing)
+        }
         reaching = [layer for name, layer in self._errors.items() if self._source.producers[name] in behind]
         wrong = (layer for layer in reaching or self.layers if not layer.isolated.passed)
         return next(wrong, reaching[0] if reaching else None)
 
     def diagnose(self) -> Diagnosis | None:
-        """ONNX Runtime runs the optimized graph too. If it differs as netconv does, the kernels are not at fault."""
+        """Finds what is at fault for the first layer that diverges.
+
+        ONNX Runtime runs the optimized graph too. If it differs as netconv does, the kernels are not at fault.
+        """
         if (suspect := self.first_divergent()) is None:
             return None
         opening = f"Layer {suspect.name!r} is the first to diverge"
         if suspect.isolated.passed:
             suspect = max(self.layers[: self.layers.index(suspect) + 1], key=lambda layer: layer.isolated.distance)
             opening = f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest"
-        tensor, model = suspect.isolated.name, self._engine.model
+        tensor = suspect.isolated.name
+        model = self._engine.model
         if self._engine.planner.half and (diagnosis := self._precision_diagnosis(suspect, opening)):
             return diagnosis
         proto = self._source.choices.impose(to_onnx(model))
@@ -169,8 +179,9 @@ class LayerComparison:
         wide = self._engine.in_float32().probe(self._inputs, Probe(self._errors.keys(), self.expected))
         if tensor not in wide or not compare(tensor, wide[tensor], self.expected[tensor], self._tolerance).passed:
             return None
-        # What it reads was rounded too, when the layers before stored it.
-        layers, read = {suspect.name: None}, [operand for layer in self._groups[tensor] for operand in layer.inputs]
+        # The layer's inputs were rounded too when they were stored, so their writers must also stay in float32.
+        layers = {suspect.name: None}
+        read = [operand for layer in self._groups[tensor] for operand in layer.inputs]
         groups = self._engine.model.all_layers()
         writers = {
             name: (layer, head_of(group)) for group in groups for layer in group for name in layer.outputs if name
@@ -188,7 +199,7 @@ class LayerComparison:
     def _kernel_diagnosis(self, suspect: LayerError, opening: str, evidence: str) -> Diagnosis:
         kernel = " + ".join(layer.kernel for layer in self._scheduled(suspect)) or "a view"
         explanation = f"{opening}. Its kernel is at fault ({kernel}): {evidence}."
-        if flag := self._sound_kernel(suspect):
+        if flag := self._working_kernel(suspect):
             explanation += f" Try {flag}, with which the layer agrees."
         return Diagnosis("kernel", suspect.name, explanation, kernel)
 
@@ -196,10 +207,13 @@ class LayerComparison:
         layers = self._engine.plan_for(self._inputs).schedule.layers
         return [layer for layer in layers if layer.tasks and set(layer.work.names) & set(suspect.members)]
 
-    def _sound_kernel(self, suspect: LayerError) -> str | None:
-        """The flag for another kernel that has been tried, and mends a layer that is wrong alone."""
-        engine, tensor = self._engine, suspect.isolated.name
-        for layer in () if suspect.isolated.passed else self._scheduled(suspect)[:1]:
+    def _working_kernel(self, suspect: LayerError) -> str | None:
+        """Tries other kernels for a layer that is wrong alone, and returns the flag for one that fixes it."""
+        if suspect.isolated.passed:
+            return None
+        engine = self._engine
+        tensor = suspect.isolated.name
+        for layer in self._scheduled(suspect)[:1]:
             used = {task.choice.candidate.variant.name for task in layer.tasks}
             offered = (each for task in layer.tasks for each in candidates(task.problem, engine.selector.target))
             for name in dict.fromkeys(each.variant.name for each in offered if each.variant.name not in used):

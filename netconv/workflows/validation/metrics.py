@@ -32,8 +32,10 @@ class Comparison:
 
     @property
     def distance(self) -> float:
-        """For ranking. A mismatch that has no figure is the worst."""
-        return self.robust_error if self.robust_error is not None else 0.0 if self.passed else math.inf
+        """The error by which comparisons are ranked. A mismatch that has no figure ranks as the worst."""
+        if self.robust_error is not None:
+            return self.robust_error
+        return 0.0 if self.passed else math.inf
 
 
 def is_float(array: Array) -> bool:
@@ -41,7 +43,10 @@ def is_float(array: Array) -> bool:
 
 
 def compare(name: str, ours: Array, reference: Array, tolerance: float, noise: Array | None = None) -> Comparison:
-    """`noise` is how far rounding alone moves each value of the reference. It can excuse only the small values."""
+    """Compares a tensor with the reference's.
+
+    `noise` is how far rounding alone moves each value of the reference. It can excuse only the small values.
+    """
     if ours.shape != reference.shape:
         return Comparison(name, False, f"its shape is {shape_text(ours.shape)}, not {shape_text(reference.shape)}")
     if reference.dtype.kind in "OU":
@@ -52,7 +57,7 @@ def compare(name: str, ours: Array, reference: Array, tolerance: float, noise: A
     ours, reference = ours.astype(np.float64), reference.astype(np.float64)
     finite = np.isfinite(ours) & np.isfinite(reference)
     if not np.array_equal(ours[~finite], reference[~finite], equal_nan=True):
-        return Comparison(name, False, "NaN or infinity stands where the other has none")
+        return Comparison(name, False, "it differs from the reference in where it has NaN or infinity")
     top1 = _top1_agreement(ours, reference)
     ours, reference = np.where(finite, ours, 0), np.where(finite, reference, 0)
     error, size = np.abs(ours - reference), np.abs(reference)
@@ -86,14 +91,14 @@ def _cosine(first: Array, second: Array) -> float:
 
 
 def _is_noise(error: Array, differing: Array, noise: Array | None) -> bool:
-    """The noise is taken as a quantile, since a few values may jump at a threshold."""
+    """Whether the noise explains the errors. It uses a quantile, since a few values may jump at a threshold."""
     if noise is None or noise.shape != error.shape:
         return False
     return bool(error[differing].max() <= _TIMES_THE_NOISE * np.quantile(noise[differing], 0.75, method="lower"))
 
 
 def class_scores(output: Array) -> Array | None:
-    """As [batch, classes], if it is that apart from trailing axes of extent 1."""
+    """The output as [batch, classes], or None unless it has that shape apart from trailing axes of extent 1."""
     is_flat = output.ndim > 1 and output.shape[1] > 1 and 0 < output.size == output.shape[0] * output.shape[1]
     return output.reshape(output.shape[:2]) if is_flat and output.dtype.kind not in "OU" else None
 

@@ -1,7 +1,7 @@
-"""Judges a quantized model. Correct engines can round a value near a tie differently, and that step then spreads.
+"""Compares a quantized model. Correct engines can round a value near a tie differently, and the difference spreads.
 
-So each layer is fed the reference's own inputs, and may differ from it only as rounding explains. The whole model is
-held against the same graph without rounding, beside the reference's own distance from that.
+So each layer is fed the reference's own inputs, and may differ from it only as rounding explains. The outputs are
+compared with those of the same graph without rounding, and must be about as close to them as the reference's are.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ _FEW_VALUES = 64  # among fewer, the reference may be close to the unrounded gra
 
 @dataclass(frozen=True)
 class Distance:
-    """Of one output from that of the graph without rounding: root mean squares, relative to that output's own."""
+    """How far an output is from that of the graph without rounding, as a relative root mean square."""
 
     name: str
     ours: float
@@ -50,11 +50,11 @@ class Distance:
 class Rounding:
     outputs: list[Distance]  # empty if the graph does not run without rounding
     layers: int  # that were compared
-    differing_share: float  # of the codes, in the layer where it is largest
+    differing_share: float  # of the quantized values, in the layer where it is largest
 
 
-def is_judged_in_steps(model: Model) -> bool:
-    """The model rounds its data to integers, and no pass has changed its results on purpose."""
+def needs_quantized_comparison(model: Model) -> bool:
+    """Whether the model rounds its data to integers, and no pass has changed its results on purpose."""
     rounded = {layer.inputs[0] for layer in model.operations() if layer.op in WRITES_CODES}
     if not rounded or rounded_layers(model) or substituted_layers(model):
         return False
@@ -84,7 +84,7 @@ class QuantizedComparison(LayerComparison):
         return replace(plain, passed=not problem, problem=problem)
 
     def _problem(self, name: str, ours: Array, low: Array, high: Array) -> str:
-        """What is wrong with a result that should lie between these, if anything. For integers, they are unrounded."""
+        """What is wrong with a result that should lie between `low` and `high`. For integers, these are unrounded."""
         if is_float(ours):
             return compare(name, ours, np.clip(ours, low, high).astype(ours.dtype), self._tolerance).problem
         values = ours.astype(np.float64)
@@ -109,7 +109,7 @@ class QuantizedComparison(LayerComparison):
 
     @cached_property
     def _inner_quantizers(self) -> dict[str, list[str]]:
-        """For each compared tensor that has some: the quantizers between it and the compared tensors before it."""
+        """By compared tensor: the quantizers that lie between it and the compared tensors before it."""
         by_layer = {self._source.producers[name]: name for name in self._unrounded if name not in self.expected}
         behind = {name: self._source.layers_behind(name, self.expected) for name in self.expected}
         return {
@@ -148,15 +148,15 @@ class QuantizedComparison(LayerComparison):
             ]
         return Rounding(distances, len(self.layers), max(self._shares))
 
-    def is_sound(self, rounding: Rounding, outputs: Mapping[str, Array]) -> bool:
-        """An output that is neither a compared layer nor a float must simply agree."""
+    def is_within_rounding(self, rounding: Rounding, outputs: Mapping[str, Array]) -> bool:
+        """Whether rounding explains every difference. An output that is no compared layer or float must agree."""
         agreeing = {distance.name for distance in rounding.outputs if distance.passed}
-        unjudged = outputs.keys() - self._errors.keys() - agreeing
-        expected = self._source.values(self._inputs, unjudged) if unjudged else {}
+        uncompared = outputs.keys() - self._errors.keys() - agreeing
+        expected = self._source.values(self._inputs, uncompared) if uncompared else {}
         return (
             all(layer.isolated.passed for layer in self.layers)
             and len(agreeing) == len(rounding.outputs)
-            and all(n in expected and compare(n, outputs[n], expected[n], self._tolerance).passed for n in unjudged)
+            and all(n in expected and compare(n, outputs[n], expected[n], self._tolerance).passed for n in uncompared)
         )
 
     def _distance(self, name: str, ours: Array, reference: Array, exact: Array) -> Distance:
@@ -165,7 +165,7 @@ class QuantizedComparison(LayerComparison):
         near, far = (
             float(np.linalg.norm(x[finite] - exact[finite].astype(np.float64)) / size) for x in (ours, reference)
         )
-        # Few values say little, so it is enough that they are the ones whose layers were compared.
+        # The distance of a few values is unreliable, so it is enough that the layer which wrote them was compared.
         is_checked = finite.sum() < _FEW_VALUES and name in self._errors and np.array_equal(ours, self._ours[name])
         is_alike = is_checked or near <= far * _AS_FAR
         return Distance(name, near, far, bool(is_alike or compare(name, ours, reference, self._tolerance).passed))
@@ -174,10 +174,10 @@ class QuantizedComparison(LayerComparison):
         if (suspect := next((layer for layer in self.layers if not layer.isolated.passed), None)) is None:
             return None
         opening = f"Layer {suspect.name!r} is the first to diverge: {suspect.isolated.problem}"
-        if self._sound_kernel(suspect):
+        if self._working_kernel(suspect):
             return self._kernel_diagnosis(suspect, opening, "another one gets it right")
         explanation = (
-            f"{opening}. No other kernel mends it, so the model or its source was edited, or a pass or the import is "
+            f"{opening}. No other kernel fixes it, so the model or its source was edited, or a pass or the import is "
             "at fault. --blame tries the passes."
         )
         return Diagnosis("import", suspect.name, explanation)

@@ -27,11 +27,12 @@ Edit = Callable[[onnx.ModelProto], None]
 def onnx_reference(
     proto: onnx.ModelProto, path: Path, *, exact: bool = False, provenance: Provenance | None = None
 ) -> Reference:
-    """`path` is the file that it came from."""
+    """A reference that runs an ONNX model. `path` is the model's file, beside which its external weights lie."""
     weights = {tensor.name for tensor in proto.graph.initializer}
     shapes = {i.name: TensorType.from_proto(i.type).shape for i in proto.graph.input if i.name not in weights}
     fixed: dict[str | int, int] = {name: s[0] for name, s in shapes.items() if s and isinstance(s[0], int) and s[0]}
-    folder, provenance = path.resolve().parent, provenance or Provenance(ONNX_RUNTIME)
+    folder = path.resolve().parent
+    provenance = provenance or Provenance(ONNX_RUNTIME)
     runner = exact_onnx_runner(proto, folder) if exact else FaithfulRunner(proto, folder, provenance)
     return Reference(runner, fixed, provenance=provenance)
 
@@ -39,7 +40,7 @@ def onnx_reference(
 def source_reference(
     path: Path, outputs: Sequence[str], choices: Choices, *, exact: bool = False, in_floats: bool = False
 ) -> Reference:
-    """With `in_floats`, it is an error if the source has no integer operator to compute in floats."""
+    """A reference that runs the source. With `in_floats`, it is an error if the source has no integer operator."""
     provenance = Provenance(ONNX_RUNTIME)
     proto = choices.impose(source_for(path, outputs, inside=choices.layers, notify=provenance.note))
     if in_floats and not compute_in_floats(proto):
@@ -48,7 +49,7 @@ def source_reference(
 
 
 class SourceGraph:
-    """The part of the source that the model's outputs need. Each run reads the file anew, as it cuts it.
+    """The part of the source that the model's outputs need. Each run edits it, and so reads the file anew.
 
     Its integer operators are computed in floats.
     """
@@ -65,10 +66,11 @@ class SourceGraph:
         self.outermost = tensor_names(graph)
 
     def _layers(self, nodes: Sequence[onnx.NodeProto]) -> Iterator[tuple[str, list[str], Sequence[str]]]:
-        """In order. A branch or a loop follows the layers inside it, and counts as reading their results."""
+        """Yields the layers in order. A branch or loop follows the layers inside it, and reads their results."""
         layers = [(self._names.get(n.output[0]) or n.name or n.output[0], names_read(n), n.output) for n in nodes]
         for index in execution_order(layers):
-            (name, inputs, outputs), bodies = layers[index], subgraphs(nodes[index])
+            name, inputs, outputs = layers[index]
+            bodies = subgraphs(nodes[index])
             yield from (layer for body in bodies for layer in self._layers(body.node))
             yield name, inputs + [info.name for body in bodies for info in body.output], outputs
 
@@ -79,8 +81,9 @@ class SourceGraph:
         edit: Edit | None = None,
         fed: Mapping[str, Array] | None = None,
     ) -> dict[str, Array]:
-        """In a loop, those of its first turn. If a body cannot run on these inputs, all bodies' are left out.
+        """Computes the named tensors. One inside a loop gets its value in the first iteration.
 
+        If a body cannot run on these inputs, the tensors of all bodies are left out.
         The readers of the `fed` tensors take those values in place of the computed ones.
         """
         if not self.outermost.issuperset(names):
@@ -93,7 +96,7 @@ class SourceGraph:
     ) -> dict[str, Array]:
         if not names:
             return {}
-        # Not a piece of the batch at a time, as for outputs: inside, its items may lie between each other.
+        # The batch runs whole, since an inner tensor may interleave its items and could not be joined from pieces.
         proto = self.choices.impose(source_for(self.path, self._outputs, inputs, inside=self._names))
         compute_in_floats(proto)
         if edit:

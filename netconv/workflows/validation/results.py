@@ -69,7 +69,7 @@ class Substitution:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Why a model is judged by its layers: no engine's rounding leaves its outputs within the tolerance."""
+    """Why a model is compared by its layers: rounding alone moves its outputs past the tolerance."""
 
     outputs: list[Comparison]  # the reference with its long sums in float64, against itself without
     worst_layer: LayerError  # fed the reference's inputs
@@ -87,7 +87,7 @@ class FolderResult:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Shares of the items, from 0 to 1."""
+    """The shares of the items that were classified correctly, from 0 to 1."""
 
     items: int
     top1: float
@@ -129,7 +129,7 @@ class Validation(Verdict):
     diagnosis: Diagnosis | None = None
     blame: Blame | None = None
     sensitivity: Sensitivity | None = None
-    rounding: Rounding | None = None  # for a quantized model that is judged by its layers
+    rounding: Rounding | None = None  # for a quantized model that is compared by its layers
     folder: FolderResult | None = None
     accuracy: Accuracy | None = None
 

@@ -38,7 +38,7 @@ def value_scales(sizes: Array) -> Array:
 
 
 def ordinary_scale(values: Array) -> float:
-    """The scale of those values that are no outliers."""
+    """The scale of those values that are not outliers."""
     sizes = np.abs(values[np.isfinite(values)], dtype=np.float64)
     return float(value_scales(sizes).min()) if sizes.size else 0.0
 

@@ -19,28 +19,31 @@ OPTIMIZED_GRAPH = "the optimized graph"
 
 @dataclass(frozen=True)
 class Export:
-    """ONNX Runtime runs the model's ONNX file or, without one, its graph. So this needs no kernel and no device."""
+    """A backend that needs no device: ONNX Runtime runs the model's ONNX file or, without one, its graph."""
 
     path: Path | None
     reason: str
 
 
-Engine = Callable[[Model], Session] | Export
+# What runs the model: a function that opens a session on netconv's runtime, or ONNX Runtime.
+Backend = Callable[[Model], Session] | Export
 
 
 class Subject:
     """A model, ready to run on any number of inputs. Each run is as if it were the first."""
 
-    def __init__(self, model: Model, engine: Engine, tolerance: float | None, label: str) -> None:
-        self.model, self.engine, self._label = model, engine, label
+    def __init__(self, model: Model, backend: Backend, tolerance: float | None, label: str) -> None:
+        self.model = model
+        self.backend = backend
+        self._label = label
         self.session: Session | None = None
         self.names = [tensor.name for tensor in model.graph.outputs]
         precision = "fp32"
-        if isinstance(engine, Export):
-            proto = source_for(engine.path, self.names) if engine.path else to_onnx(model)
-            self._export = onnx_reference(proto, engine.path or Path())
+        if isinstance(backend, Export):
+            proto = source_for(backend.path, self.names) if backend.path else to_onnx(model)
+            self._export = onnx_reference(proto, backend.path or Path())
         else:
-            self.session = engine(model)
+            self.session = backend(model)
             with locked_engine(self.session) as opened:
                 precision = opened.options.precision
         self.tolerances = output_tolerances(model, precision, tolerance)
@@ -53,9 +56,9 @@ class Subject:
         return all_outputs(self.session, inputs)
 
     def ran(self) -> Ran:
-        if isinstance(self.engine, Export):
-            label = str(self.engine.path or OPTIMIZED_GRAPH)
-            return Ran(self._export.provenance.engine, label, reason=self.engine.reason)
+        if isinstance(self.backend, Export):
+            label = str(self.backend.path or OPTIMIZED_GRAPH)
+            return Ran(self._export.provenance.engine, label, reason=self.backend.reason)
         assert self.session is not None
         return ran_in(self.session, self._label)
 
@@ -66,8 +69,9 @@ def ran_in(session: Session, label: str) -> Ran:
 
 
 def all_outputs(session: Session, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """With those that became the state."""
-    outputs, state = session.run(inputs), session.state()
+    """Runs the session, and returns all of the model's outputs, including those that became its state."""
+    outputs = session.run(inputs)
+    state = session.state()
     with locked_engine(session) as engine:
         outputs |= {output: state[name] for name, output in engine.pairs.items()}
         return {tensor.name: as_array(outputs[tensor.name]) for tensor in engine.model.graph.outputs}

@@ -12,7 +12,7 @@ DEFAULT_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
 
 
 def output_tolerances(model: Model, precision: str, given: float | None = None) -> dict[str, float]:
-    """By default, an output that the file itself computes through 16-bit floats gets half precision's."""
+    """Each output's tolerance. One that the file computes through 16-bit floats defaults to that of fp16."""
     if given is not None and not math.isfinite(given):
         raise NetconvError(f"--tolerance must be a finite number, not {given}.")
     narrow = _computed_in_half(model)
@@ -23,11 +23,15 @@ def output_tolerances(model: Model, precision: str, given: float | None = None) 
 
 
 def _computed_in_half(model: Model) -> set[str]:
-    """Weights and inputs that are only stored so do not count, since both sides read the same values."""
+    """The tensors that are computed through 16-bit floats.
+
+    Weights and inputs that are only stored in 16 bits do not count, since both sides read the same values.
+    """
     narrow = {tensor.name for tensor in model.tensors() if tensor.dtype in NARROW_FLOATS}
     if not narrow:
         return narrow
-    independent, computed = independent_tensors(model), set[str]()
+    independent = independent_tensors(model)
+    computed: set[str] = set()
     for layer in map(Operation.of, model.graph.nodes):
         follows = not computed.isdisjoint(layer.inputs)
         computed |= {name for name in layer.outputs if name not in independent and (follows or name in narrow)}

@@ -19,9 +19,9 @@ from netconv.workflows.conversion.workflow import recorded_options
 from netconv.workflows.training.drops import without_drops
 from netconv.workflows.training.opening import saved_step, step_from, step_inputs
 from netconv.workflows.training.sources import for_any_batch, open_trainable
+from netconv.workflows.validation.comparator import Settings
 from netconv.workflows.validation.evidence import jittered
 from netconv.workflows.validation.gradients import GradientCheck, GradientError
-from netconv.workflows.validation.judge import Settings
 from netconv.workflows.validation.results import Explanation, Ran, Verdict
 from netconv.workflows.validation.subject import ran_in
 from netconv.workflows.validation.tolerances import DEFAULT_TOLERANCES
@@ -61,7 +61,8 @@ def validate_training(
     settings: Settings,
 ) -> TrainingValidation:
     assert settings.torch is not None
-    spec, given = settings.torch.spec, given or ConvertOptions()
+    spec = settings.torch.spec
+    given = given or ConvertOptions()
     tolerance = DEFAULT_TOLERANCES["fp32"] if settings.tolerance is None else settings.tolerance
     if saved := saved_step(origin, given):
         source, options = open_trainable(recorded_source(saved))[0], recorded_options(saved)
@@ -73,7 +74,8 @@ def validate_training(
     session = open_session(step)
     fixed = [name for name in recorded(source.metadata, FIXED_WEIGHTS) if name not in step.states]
     check = GradientCheck(step, session, Autograd(settings.torch, options), spec, fixed)
-    tried, has_differed = [], False
+    tried = []
+    has_differed = False
     for inputs in _inputs(step, request):
         check.add(inputs)
         tried.append(inputs)
@@ -82,12 +84,15 @@ def validate_training(
                 f"--torch {spec} also trains {abridged(map(repr, check.untrained))}. If the exporter has folded or "
                 "merged them, export with do_constant_folding=False, or optimize=False. Otherwise --unfreeze them."
             )
-        errors = check.judged(tolerance, strict=settings.strict)
+        errors = check.errors(tolerance, strict=settings.strict)
         wrong = next((each.layer for each in errors if not each.passed), None)
         has_differed |= wrong is not None
-        if settings.strict if wrong else not check.without_evidence:
+        # Further inputs can clear a mismatch, or show a gradient that has been zero so far.
+        if (wrong and settings.strict) or (not wrong and not check.without_evidence):
             break
-    idle, updates, of_saved = check.without_evidence, [], []
+    idle = check.without_evidence
+    updates = []
+    of_saved = []
     noisy = {each.name for each in errors if each.is_noise}.union(idle)
     if wrong is None and options.optimizer != "none" and (weights := [n for n in check.layers if n not in noisy]):
         updating = open_session(step_from(undropped, options, request))

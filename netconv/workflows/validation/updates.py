@@ -35,10 +35,11 @@ def check_updates(
     inputs: Mapping[str, Array],
     tolerance: float,
 ) -> list[StateError]:
-    """`torch.optim` takes netconv's gradients, which have been compared with autograd's."""
+    """Compares the updates with those that `torch.optim` makes from netconv's gradients, which are checked already."""
     _start(step)
     before = {name: read_state(step, name) for name in weights}
-    update, errors = updater(before, options, rate_of(options)), dict.fromkeys(weights, 0.0)
+    update = updater(before, options, rate_of(options))
+    errors = dict.fromkeys(weights, 0.0)
     for _ in range(_STEPS):
         state = step.state()
         for_gradients.run({**inputs, **{name: state[name] for name in for_gradients.state() if name in state}})
@@ -47,7 +48,7 @@ def check_updates(
         after = {name: read_state(step, name) for name in weights}
         errors = {n: max(errors[n], _error_of_change(before[n], after[n], expected[n])) for n in weights}
         before = after
-    return _judged(errors, max(tolerance, _LEAST_TOLERANCE))
+    return _state_errors(errors, max(tolerance, _LEAST_TOLERANCE))
 
 
 def check_saved_step(
@@ -57,20 +58,24 @@ def check_saved_step(
     inputs: Mapping[str, Array],
     tolerance: float,
 ) -> list[StateError]:
-    """Both start each step from the same state. The changes of the `noisy` weights are only rounding errors."""
+    """Compares a saved step with a new one, starting both from the same state each time.
+
+    The `noisy` weights are left out, since their changes are only rounding errors.
+    """
     (saved_model, ours), (new_model, theirs) = saved, new
     errors = {name: _initial_error(saved_model, new_model, name) for name in new_model.states | saved_model.states}
     if not all(error <= tolerance for error in errors.values()):
-        return _judged(errors, tolerance)
+        return _state_errors(errors, tolerance)
     names = [name for name in errors if not any(name == own or name.startswith(f"{own} (") for own in noisy)]
     loss = 0.0
     _start(ours)
     for _ in range(_STEPS):
         before = ours.state()
         (our_loss,), (their_loss,) = ours.run(inputs).values(), theirs.run({**inputs, **before}).values()
-        loss, after, expected = max(loss, distance(our_loss, their_loss)), ours.state(), theirs.state()
+        loss = max(loss, distance(our_loss, their_loss))
+        after, expected = ours.state(), theirs.state()
         errors |= {n: max(errors[n], _error_of_change(before[n], after[n], expected[n])) for n in names}
-    return _judged({"loss": loss}, tolerance) + _judged(errors, max(tolerance, _LEAST_TOLERANCE))
+    return _state_errors({"loss": loss}, tolerance) + _state_errors(errors, max(tolerance, _LEAST_TOLERANCE))
 
 
 def _start(session: Session) -> None:
@@ -89,12 +94,12 @@ def _initial_error(saved: Model, new: Model, name: str) -> float:
 
 
 def _error_of_change(before: Array, after: Array, expected: Array) -> float:
-    """What float32 cannot hold of a small change does not count."""
+    """The relative error of an update, without the part that float32 cannot represent."""
     change, error = expected - before, after - expected
     return distance(change + np.sign(error) * np.maximum(np.abs(error) - np.spacing(np.abs(after)), 0), change)
 
 
-def _judged(errors: Mapping[str, float], tolerance: float) -> list[StateError]:
+def _state_errors(errors: Mapping[str, float], tolerance: float) -> list[StateError]:
     return [
         StateError(name, error if np.isfinite(error) else None, error <= tolerance) for name, error in errors.items()
     ]

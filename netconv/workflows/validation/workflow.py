@@ -11,12 +11,12 @@ from netconv.ir.types import Array
 from netconv.runtime.compiler.support import check_support
 from netconv.workflows.conversion.original import recorded_source
 from netconv.workflows.validation.blame import blame
-from netconv.workflows.validation.device_judge import DeviceComparator
+from netconv.workflows.validation.comparator import Comparator, Settings
+from netconv.workflows.validation.device_comparator import DeviceComparator
 from netconv.workflows.validation.evidence import gather_evidence
-from netconv.workflows.validation.judge import Comparator, Settings
 from netconv.workflows.validation.layers import LayerComparison
 from netconv.workflows.validation.results import Explanation, Validation
-from netconv.workflows.validation.subject import Engine, Subject
+from netconv.workflows.validation.subject import Backend, Subject
 
 _GIVE_DATA = "Give data on which it shows more, with --input."
 _WEAK_OUTPUTS = Explanation("weak-outputs", "The outputs show little, so each layer was compared too, and agrees.")
@@ -24,58 +24,69 @@ _EXTREME_INPUT = "The outputs differ on a further input ({}), far from the usual
 
 
 def validate(
-    model: Model, engine: Engine | Subject, request: InputRequest, settings: Settings, *, needs_evidence: bool = True
+    model: Model, backend: Backend | Subject, request: InputRequest, settings: Settings, *, needs_evidence: bool = True
 ) -> Validation:
     """Compares with each reference that is given, or else with the recorded source."""
     if settings.per_layer or settings.blame_into or not settings.torch:
         settings = replace(settings, onnx=settings.onnx or recorded_source(model))
-    if callable(engine):
+    if callable(backend):
         check_support(model)
     fitted, inputs = gather_inputs(model, request)
-    subject = engine if isinstance(engine, Subject) else Subject(fitted, engine, settings.tolerance, settings.label)
-    judge = _judge(subject, inputs, settings)
-    result = judge.verdict("given" if request.is_given else f"random, seed {request.seed}")
+    subject = backend if isinstance(backend, Subject) else Subject(fitted, backend, settings.tolerance, settings.label)
+    comparator = _comparator(subject, inputs, settings)
+    result = comparator.verdict("given" if request.is_given else f"random, seed {request.seed}")
     if result.passed and needs_evidence:
-        judge, result = _with_evidence(subject, judge, result, request, settings)
+        comparator, result = _with_evidence(subject, comparator, result, request, settings)
     is_unlike_source = not result.passed and not result.references[-1].passed
-    if settings.onnx and settings.blame_into and is_unlike_source and isinstance(judge, DeviceComparator):
-        agrees = partial(judge.agrees, settings.onnx)
+    if settings.onnx and settings.blame_into and is_unlike_source and isinstance(comparator, DeviceComparator):
+        agrees = partial(comparator.agrees, settings.onnx)
         result = replace(result, blame=blame(model, settings.onnx, settings.blame_into, agrees))
     return result
 
 
-def _judge(subject: Subject, inputs: dict[str, Array], settings: Settings) -> Comparator:
-    return (Comparator if subject.session is None else DeviceComparator)(subject, inputs, settings)
+def _comparator(subject: Subject, inputs: dict[str, Array], settings: Settings) -> Comparator:
+    if subject.session is None:
+        return Comparator(subject, inputs, settings)
+    return DeviceComparator(subject, inputs, settings)
 
 
 def _with_evidence(
-    subject: Subject, judge: Comparator, result: Validation, request: InputRequest, settings: Settings
+    subject: Subject, comparator: Comparator, result: Validation, request: InputRequest, settings: Settings
 ) -> tuple[Comparator, Validation]:
-    """Outputs that agree prove nothing if no fault could move them. Returns the judge that the result is about."""
-    evidence = gather_evidence(subject.model, request, judge.inputs, judge.expected, judge.plain_reference())
+    """Compares on further inputs if no fault could move the outputs, since their agreement then proves nothing.
+
+    Returns the result, and the comparator that it is about.
+    """
+    evidence = gather_evidence(
+        subject.model, request, comparator.inputs, comparator.expected, comparator.plain_reference()
+    )
     for description, inputs in evidence.others.items():
-        further = (other := _judge(subject, inputs, settings)).verdict(description)
-        explanations, tried = [*result.explanations, *further.explanations], [*result.inputs, description]
+        other = _comparator(subject, inputs, settings)
+        further = other.verdict(description)
+        explanations = [*result.explanations, *further.explanations]
+        tried = [*result.inputs, description]
         if not further.passed:
             layers = None if settings.strict else _layers(subject, other, settings)
-            if not layers or not layers.worst_of_sound_layers():
+            if not layers or not layers.worst_layer_if_all_agree():
                 return other, replace(further, inputs=tried)
             explanations.append(Explanation("extreme-input", _EXTREME_INPUT.format(description)))
         result = replace(result, inputs=tried, explanations=list(dict.fromkeys(explanations)), ran=further.ran)
-        judge = other
+        comparator = other
     if not evidence.weaknesses:
-        return judge, result
+        return comparator, result
     if problem := evidence.problem(subject.model):
-        return judge, _without_evidence(result, problem)
+        return comparator, _without_evidence(result, problem)
     notices = [f"The reference's {name!r} {weakness}. {_GIVE_DATA}" for name, weakness in evidence.weaknesses.items()]
-    return judge, _by_layers(replace(result, notices=[*result.notices, *notices]), _layers(subject, judge, settings))
+    return comparator, _by_layers(
+        replace(result, notices=[*result.notices, *notices]), _layers(subject, comparator, settings)
+    )
 
 
-def _layers(subject: Subject, judge: Comparator, settings: Settings) -> LayerComparison | None:
-    """None if the layers cannot be compared, as when there is no ONNX source."""
+def _layers(subject: Subject, comparator: Comparator, settings: Settings) -> LayerComparison | None:
+    """Compares the layers, or returns None if that is impossible, as when there is no ONNX source."""
     with contextlib.suppress(NetconvError):
-        if isinstance(judge, DeviceComparator):
-            return judge.layers(settings.onnx or recorded_source(subject.model))
+        if isinstance(comparator, DeviceComparator):
+            return comparator.layers(settings.onnx or recorded_source(subject.model))
     return None
 
 

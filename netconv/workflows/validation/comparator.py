@@ -1,4 +1,4 @@
-"""Holds one run's outputs against the references', and looks for innocent causes of a mismatch."""
+"""Compares one run's outputs with the references', and looks for harmless causes of a mismatch."""
 
 import contextlib
 import logging
@@ -22,7 +22,7 @@ from netconv.workflows.conversion.original import recorded_source, source_for
 from netconv.workflows.validation.choices import random_layers
 from netconv.workflows.validation.evidence import jittered
 from netconv.workflows.validation.metrics import Comparison, compare
-from netconv.workflows.validation.quantized import is_judged_in_steps
+from netconv.workflows.validation.quantized import needs_quantized_comparison
 from netconv.workflows.validation.references import onnx_reference, source_reference
 from netconv.workflows.validation.results import Cause, Explanation, ReferenceResult, Substitution, Validation
 from netconv.workflows.validation.subject import Subject
@@ -61,9 +61,13 @@ class Settings:
 
 
 class Comparator:
+    """Runs the subject on one set of inputs, and compares its outputs with each reference's."""
+
     def __init__(self, subject: Subject, inputs: dict[str, Array], settings: Settings) -> None:
         self.inputs = inputs
-        self._subject, self._model, self._settings = subject, subject.model, settings
+        self._subject = subject
+        self._model = subject.model
+        self._settings = settings
         self._ours = subject.run(inputs)
         self._first_overflow: str | None = None
         self._references: dict[str, Reference] = {}  # by engine
@@ -92,19 +96,20 @@ class Comparator:
         return None
 
     def verdict(self, description: str) -> Validation:
-        """`description` says what the inputs are."""
-        torch, onnx, references = self._settings.torch, self._settings.onnx, []
+        """Runs the references and compares the outputs. `description` says what the inputs are."""
+        torch, onnx = self._settings.torch, self._settings.onnx
+        references = []
         if torch:
             reference = torch_reference(torch)
             exact = replace(reference, run=exact_torch_runner(reference.run))
-            references.append(self._judge("torch", torch.spec, reference, lambda: exact, {}))
+            references.append(self._compare_with("torch", torch.spec, reference, lambda: exact, {}))
         if onnx:
             retries: dict[Cause, Callable[[], list[Array] | None]] = {
                 "integer-operators-in-floats": lambda: self._outputs(self._source(onnx, in_floats=True), self.inputs),
                 "equal-scores": partial(self._in_our_order, onnx),
             }
             exactly = partial(self._source, onnx, exact=True)
-            references.append(self._judge("onnx", str(onnx), self._source(onnx), exactly, retries))
+            references.append(self._compare_with("onnx", str(onnx), self._source(onnx), exactly, retries))
         explanations = [Explanation(kind, _CAUSES[kind].format(engine=engine)) for engine, kind in self._accepted]
         notices = [explanation.text for explanation in explanations]
         if onnx and self.choices.draws:
@@ -127,7 +132,7 @@ class Comparator:
             explanations=explanations,
         )
 
-    def _judge(
+    def _compare_with(
         self,
         engine: str,
         label: str,
@@ -135,14 +140,16 @@ class Comparator:
         exact: Callable[[], Reference],
         retries: Mapping[Cause, Callable[[], list[Array] | None]],
     ) -> ReferenceResult:
-        """On a mismatch, each retry gives the reference's outputs without one innocent cause of it."""
-        ours, expected = list(self._ours.values()), self._outputs(reference, self.inputs)
+        """Compares with one reference. On a mismatch, each retry runs it again without one harmless cause."""
+        ours = list(self._ours.values())
+        expected = self._outputs(reference, self.inputs)
         if len(expected) != len(ours):
             raise NetconvError(f"{label} gives {len(expected)} outputs, and the model has {len(ours)}.")
-        self._references[engine], self._expected[engine] = reference, expected
+        self._references[engine] = reference
+        self._expected[engine] = expected
         comparisons = self._compare(ours, expected)
         if not self._settings.strict and not all(comparison.passed for comparison in comparisons):
-            if not is_judged_in_steps(self._model):
+            if not needs_quantized_comparison(self._model):
                 retries = {**retries, "float64-reference": partial(self._run_exactly, engine, exact)}
             comparisons = self._retried(engine, retries) or self._within_noise(engine, comparisons) or comparisons
         return ReferenceResult(engine, label, comparisons, reference.provenance.engine, reference.provenance.changes)
@@ -164,10 +171,14 @@ class Comparator:
         return None
 
     def _within_noise(self, engine: str, comparisons: Sequence[Comparison]) -> list[Comparison] | None:
-        """Small values beside large ones may be the difference of two large ones, and have their rounding errors."""
-        tolerances, expected = self._subject.tolerances, self._expected[engine]
+        """Compares again, allowing small values the error that rounding the inputs causes in the reference.
+
+        A small value may be the difference of two large ones, and then has their rounding errors.
+        """
+        tolerances = self._subject.tolerances
+        expected = self._expected[engine]
         is_far = any(each.max_error is None or each.max_error > tolerances[each.name] for each in comparisons)
-        if is_far or random_layers(self._model) or is_judged_in_steps(self._model):
+        if is_far or random_layers(self._model) or needs_quantized_comparison(self._model):
             return None
         with contextlib.suppress(NetconvError), np.errstate(invalid="ignore"):
             moved = self._outputs(self._references[engine], jittered(self.inputs, _JITTER * self._subject.tolerance, 0))
@@ -182,7 +193,7 @@ class Comparator:
         return None
 
     def own_error(self) -> list[Comparison] | None:
-        """The ONNX reference's distance from its more exact self, if that is about as large as netconv's from it."""
+        """The ONNX reference's own rounding error, measured in float64, if it is about as large as netconv's error."""
         if "onnx" not in self._exact:
             return None
         ours, theirs = (self._compare(x, self._expected["onnx"]) for x in ([*self._ours.values()], self._exact["onnx"]))
@@ -199,7 +210,7 @@ class Comparator:
         return [*self._expected.values()][-1]
 
     def plain_reference(self) -> Callable[[Mapping[str, Array]], list[Array]]:
-        """The last reference, for other inputs. netconv's choices do not hold for those."""
+        """A runner of the last reference without netconv's choices, which do not hold for other inputs."""
         reference = [*self._references.values()][-1]
         if self.choices.draws and self._settings.onnx:
             reference = source_reference(self._settings.onnx, self._subject.names, Choices())

@@ -1,4 +1,4 @@
-"""Judges a run on netconv's own runtime, whose draws, scores and layers can be looked at."""
+"""Compares a run on netconv's own runtime, whose random draws, scores and layers can be read back."""
 
 import contextlib
 from dataclasses import replace
@@ -12,11 +12,11 @@ from netconv.runtime.compiler.rebatching import rebatched
 from netconv.runtime.engine import Engine
 from netconv.runtime.session import Session, locked_engine
 from netconv.workflows.validation.choices import same_draws, with_same_order
+from netconv.workflows.validation.comparator import Comparator, Settings
 from netconv.workflows.validation.export import diagnose_export
-from netconv.workflows.validation.judge import Comparator, Settings
 from netconv.workflows.validation.layers import Diagnosis, LayerComparison, clippings
 from netconv.workflows.validation.metrics import Comparison
-from netconv.workflows.validation.quantized import QuantizedComparison, is_judged_in_steps
+from netconv.workflows.validation.quantized import QuantizedComparison, needs_quantized_comparison
 from netconv.workflows.validation.references import SourceGraph, source_reference
 from netconv.workflows.validation.results import Explanation, Sensitivity, Validation
 from netconv.workflows.validation.subject import Subject, all_outputs
@@ -29,33 +29,36 @@ _QUANTIZED = Explanation("quantized-rounding", "Some ties were rounded the other
 class DeviceComparator(Comparator):
     def __init__(self, subject: Subject, inputs: dict[str, Array], settings: Settings) -> None:
         assert subject.session is not None
-        assert callable(subject.engine)
-        self._open_session, self._session = subject.engine, subject.session
+        assert callable(subject.backend)
+        self._open_session = subject.backend
+        self._session = subject.session
         super().__init__(subject, inputs, settings)
         with locked_engine(self._session) as engine:
             self._first_overflow = engine.first_overflow
             self.choices = same_draws(engine, inputs, subject.tolerance)
 
     def verdict(self, description: str) -> Validation:
-        result, settings = super().verdict(description), self._settings
+        result = super().verdict(description)
+        settings = self._settings
         if not settings.onnx:
             return result
-        if is_judged_in_steps(self._model):
+        if needs_quantized_comparison(self._model):
             needs_layers = settings.per_layer or not result.references[-1].passed
-            return self._in_steps(result, settings.onnx) if needs_layers else result
+            return self._compare_quantized(result, settings.onnx) if needs_layers else result
         own_error = None if settings.torch else self.own_error()
         if settings.per_layer or own_error or (settings.blame_into and not result.passed):
             return self._explain(result, settings.onnx, own_error)
         return result
 
     def _in_our_order(self, path: Path) -> list[Array] | None:
-        choices, expected = self._tied_like(self._session, path)
+        choices, expected = self._with_same_ties(self._session, path)
         if expected is None or not self._agree(list(self._ours.values()), expected):
             return None
         self.choices = choices
         return expected
 
-    def _tied_like(self, session: Session, path: Path) -> tuple[Choices, list[Array] | None]:
+    def _with_same_ties(self, session: Session, path: Path) -> tuple[Choices, list[Array] | None]:
+        """The session's choices, and the outputs of a reference that breaks ties in the same order."""
         with locked_engine(session) as engine:
             choices = with_same_order(self.choices, engine, self.inputs)
         with contextlib.suppress(NetconvError):  # the two sides rank different numbers of scores
@@ -71,16 +74,19 @@ class DeviceComparator(Comparator):
 
     def layers(self, path: Path) -> LayerComparison:
         with locked_engine(self._session) as engine:
-            if is_judged_in_steps(self._model):
+            if needs_quantized_comparison(self._model):
                 return self._quantized(engine, path)
             return LayerComparison(engine, self._source_graph(path, self._model), self.inputs, self._subject.tolerance)
 
     def _explain(self, result: Validation, path: Path, own_error: list[Comparison] | None) -> Validation:
-        source, torch, diagnosis = self._source_graph(path, self._model), self._settings.torch, None
+        """Compares the layers, and adds what they show to the result."""
+        source = self._source_graph(path, self._model)
+        torch = self._settings.torch
+        diagnosis = None
         with locked_engine(self._session) as engine:
             comparison = LayerComparison(engine, source, self.inputs, self._subject.tolerance)
-            if own_error and (worst := comparison.worst_of_sound_layers()):
-                result = _passed_since(replace(result, sensitivity=Sensitivity(own_error, worst)), _SENSITIVE)
+            if own_error and (worst := comparison.worst_layer_if_all_agree()):
+                result = _passed_because(replace(result, sensitivity=Sensitivity(own_error, worst)), _SENSITIVE)
             elif not result.references[-1].passed:
                 diagnosis = comparison.diagnose() or Diagnosis("import", None, _ONLY_THE_FILE_DIFFERS)
             elif torch and not result.passed:
@@ -91,36 +97,38 @@ class DeviceComparator(Comparator):
             return result
         return replace(result, layers=comparison.layers, relu6=clippings(self._model, source, self.inputs))
 
-    def _in_steps(self, result: Validation, path: Path) -> Validation:
+    def _compare_quantized(self, result: Validation, path: Path) -> Validation:
         with locked_engine(self._session) as engine:
             comparison = self._quantized(engine, path)
             if self._settings.per_layer:
                 result = replace(result, layers=comparison.layers, relu6=[])
             if result.references[-1].passed:
                 return result
-            rounding, diagnosis = comparison.rounding(self._ours), comparison.diagnose()
+            rounding = comparison.rounding(self._ours)
+            diagnosis = comparison.diagnose()
         first = diagnosis.layer if diagnosis else None
         result = replace(result, rounding=rounding, diagnosis=diagnosis, first_divergent=first)
         if self._settings.strict or not all(reference.passed for reference in result.references[:-1]):
             return result
-        return _passed_since(result, _QUANTIZED) if comparison.is_sound(rounding, self._ours) else result
+        return _passed_because(result, _QUANTIZED) if comparison.is_within_rounding(rounding, self._ours) else result
 
     def agrees(self, source: Path, other: Model) -> bool:
         """Whether another conversion of the source agrees with it, on the same inputs."""
         other = rebatched(other, {name: array.shape for name, array in self.inputs.items()})
-        named = all_outputs(session := self._open_session(other), self.inputs)
+        session = self._open_session(other)
+        named = all_outputs(session, self.inputs)
         outputs = list(named.values())
         if any(self._agree(outputs, known["onnx"]) for known in (self._expected, self._exact) if "onnx" in known):
             return True
         if self._settings.strict:
             return False
-        if is_judged_in_steps(other):
+        if needs_quantized_comparison(other):
             with locked_engine(session) as engine:
                 comparison = self._quantized(engine, source)
-                return comparison.is_sound(comparison.rounding(named), named)
-        _, expected = self._tied_like(session, source)
+                return comparison.is_within_rounding(comparison.rounding(named), named)
+        _, expected = self._with_same_ties(session, source)
         return expected is not None and self._agree(outputs, expected)
 
 
-def _passed_since(result: Validation, explanation: Explanation) -> Validation:
+def _passed_because(result: Validation, explanation: Explanation) -> Validation:
     return replace(result, passed=True, explanations=[*result.explanations, explanation])
