@@ -26,7 +26,7 @@ from netconv.ir.ops.record import Kind, Known
 from netconv.ir.ops.table import record_of
 from netconv.ir.rules import output_types
 from netconv.ir.schemas import schema_of
-from netconv.ir.sizes.arithmetic import evaluate_sizes, known_from
+from netconv.ir.sizes.arithmetic import evaluate_sizes, known_from, would_specialize
 from netconv.ir.sizes.size import specialized, varies
 from netconv.ir.types import (
     BFLOAT16,
@@ -221,7 +221,10 @@ class _Walk:
             size > self.host_limit for size in sizes + [tensor.size for tensor in _values_read(step)]
         )
         is_on_host = all(tensor.is_known for tensor in _values_read(step))
-        is_for_device = (is_large or not is_on_host) and has_kernel and len(sizes) == len(types)
+        is_for_device = has_kernel and len(sizes) == len(types)
+        if is_for_device and is_on_host and not is_large:
+            # The device serves any size with one plan. If a shape needs the value, it is still evaluated here.
+            is_for_device = would_specialize(operation, self.opset, step.known_inputs(in_full=False))
         values: Mapping[str, Known] = {}
         if origin == Origin.WEIGHTS and step.op == DEQUANTIZE and sum(sizes) > SMALL_TENSOR:
             step.outputs = [self._widened_on_demand(step, scope, types[operation.outputs[0]])]

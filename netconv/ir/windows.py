@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from netconv.ir.sizes.size import at_each_size
+from netconv.ir.sizes.size import is_less, maximum
 from netconv.ir.types import Shape
 
 
@@ -68,15 +68,13 @@ class Window:
         )
 
 
-@at_each_size
 def _same_padding(extent: int, span: int, stride: int) -> int:
-    return max(0, (-(-extent // stride) - 1) * stride + span - extent)
+    return maximum(0, (-(-extent // stride) - 1) * stride + span - extent)
 
 
-@at_each_size
 def _positions_rounding_up(room: int, stride: int, end: int) -> int:
     count = -(-room // stride) + 1
-    return count - ((count - 1) * stride >= end)
+    return count - 1 + is_less((count - 1) * stride, end)
 
 
 def split_padding(totals: Sequence[int], mode: str) -> tuple[Shape, Shape]:

@@ -1,15 +1,31 @@
 """A trace either refuses new sizes, or gives what the same code gives on plain integers."""
 
+import dataclasses
 import operator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from netconv.ir.sizes.size import at_each_size, size_hint
-from netconv.ir.sizes.trace import Trace
+from netconv.base.size_program import Instruction, Opcode, SizeProgram
+from netconv.ir.sizes.size import bit_length, is_equal, is_less, maximum, minimum, next_power_of_two, select, size_hint
+from netconv.ir.sizes.trace import Counted, Trace
 
+GUARD_FREE_STEPS = [
+    operator.add,
+    operator.sub,
+    minimum,
+    maximum,
+    is_less,
+    is_equal,
+    lambda a, b: a // maximum(b, 1),
+    lambda a, b: a % maximum(b, 3),
+    lambda a, b: select(is_less(b, a), bit_length(a), b * 2),
+    lambda a, b: select(a, b, 7),
+    lambda a, b: next_power_of_two(minimum(maximum(a, 0), 999)),
+]
 STEPS = [
     *(getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")),
     min,
@@ -22,10 +38,13 @@ STEPS = [
     lambda a, b: len(range(a % 3)),
     lambda a, b: int(np.float32(0.5) * a),
     lambda a, b: {a % 2: 5}.get(1, b),
-    at_each_size(lambda a, b: a.bit_length() if a > b else 0),
+    *GUARD_FREE_STEPS,
 ]
 SIZES = st.tuples(st.integers(0, 40), st.integers(0, 40))
-PROGRAMS = st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 99), st.integers(0, 99)), min_size=1, max_size=8)
+
+
+def programs(steps):
+    return st.lists(st.tuples(st.sampled_from(steps), st.integers(0, 99), st.integers(0, 99)), min_size=1, max_size=8)
 
 
 def execute(program, sizes):
@@ -42,8 +61,8 @@ def traced(compute, sample, labels=("a", "b")):
     return trace, results
 
 
-@settings(max_examples=600)
-@given(PROGRAMS, SIZES, st.lists(SIZES, max_size=6), st.sampled_from([("a", "b"), ("a", "a"), ("a", None)]))
+@settings(max_examples=1000, derandomize=True)
+@given(programs(STEPS), SIZES, st.lists(SIZES, max_size=6), st.sampled_from([("a", "b"), ("a", "a"), ("a", None)]))
 def test_guards_never_let_a_wrong_value_through(program, sample, others, labels):
     try:
         trace, results = traced(lambda sizes: execute(program, sizes), sample, labels)
@@ -69,3 +88,51 @@ def test_what_holds_for_all_sizes_needs_no_guard():
     assert trace.move_to({"x": (1000, 2)})
     assert list(map(size_hint, results)) == [0, 1000]
     assert not trace.move_to({"x": (1, 2)})
+
+
+@settings(max_examples=500, derandomize=True)
+@given(programs(GUARD_FREE_STEPS), SIZES, st.lists(SIZES, min_size=3, max_size=6))
+def test_choices_without_guards_serve_every_size(program, sample, others):
+    trace, results = traced(lambda sizes: execute(program, sizes), sample, (Counted("a"), Counted("b")))
+    for sizes in others:
+        assert trace.move_to({"x": sizes})
+        assert list(map(size_hint, results)) == execute(program, sizes)
+
+
+def test_the_helpers_agree_with_python_on_plain_integers():
+    for a, b in np.random.default_rng(0).integers(-9, 9, (200, 2)).tolist():
+        assert (minimum(a, b), maximum(a, b), is_less(a, b), is_equal(a, b)) == (min(a, b), max(a, b), a < b, a == b)
+    assert [next_power_of_two(size) for size in (0, 1, 2, 3, 4, 1023, 1024)] == [1, 2, 4, 4, 8, 1024, 2048]
+
+
+def test_a_program_is_plain_data_that_threads_can_share():
+    trace, result = traced(lambda sizes: maximum(sizes[0] * sizes[1] // 3, 10), (5, 7))
+    instructions, constants, keys = dataclasses.astuple(trace.program)
+    copy = SizeProgram(tuple(Instruction(*map(int, row)) for row in instructions), constants, keys)
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda size: copy.run({"x": (size, 4)})[result.number], range(2, 200))
+    assert list(results) == [max(size * 4 // 3, 10) for size in range(2, 200)]
+
+
+def test_an_input_is_read_only_after_the_guards_before_it():
+    trace = Trace()
+    trace.given("x", (3,), (None,))
+    trace.given(("y",), (0.5,), (None,))
+    trace.close()
+    assert trace.program.run({"x": (4,)}) is None
+    assert trace.program.run({"x": (3,), ("y",): (0.25,)}) is None
+    assert trace.program.run({"x": (3,), ("y",): (0.5,)}) == []
+
+
+def test_division_by_zero_counts_as_a_failed_guard():
+    program = SizeProgram((Instruction(Opcode.FLOOR_DIVIDE, -1, -2),), (1, 0))
+    assert program.run({}) is None
+
+
+@pytest.mark.parametrize(
+    "instruction",
+    [(Opcode.ADD, 0, -1, 0), (Opcode.ADD, -1, -2, 0), (Opcode.READ, 0, 0, 0), (0, 1, 0, 0), (99, 0, 0, 0)],
+)
+def test_a_malformed_program_is_refused(instruction):
+    with pytest.raises(ValueError, match="A size program"):
+        SizeProgram((Instruction(*instruction),), (1,), ("x",)).run({"x": (1,)})

@@ -1,7 +1,5 @@
 """Operators whose values follow from attributes, from shapes or from each element's position."""
 
-import math
-
 import numpy as np
 import onnx
 
@@ -9,7 +7,8 @@ from netconv.ir.ops.elementwise import widened
 from netconv.ir.ops.record import Attributes, Batch, Call, Kind, Operator, by_reference
 from netconv.ir.ops.shapes import product
 from netconv.ir.ops.views import target_of
-from netconv.ir.sizes.size import at_each_size
+from netconv.ir.sizes import floats
+from netconv.ir.sizes.size import maximum
 from netconv.ir.types import Array, Dimension, Dimensions, is_symbol
 
 
@@ -48,11 +47,12 @@ def _range_shape(call: Call) -> list[Dimensions]:
     return [(max(0, -((start - limit) // delta)) if isinstance(delta, int) else _float_steps(start, limit, delta),)]
 
 
-@at_each_size
 def _float_steps(start: float, limit: float, delta: float) -> int:
-    if not math.isfinite((limit - start) / delta):
-        raise ValueError("Its bounds must be finite")
-    return max(0, math.ceil((limit - start) / delta))
+    try:
+        steps = floats.divide(floats.subtract(floats.to_float(limit), floats.to_float(start)), delta)
+    except FloatingPointError:
+        raise ValueError("Its bounds must be finite") from None
+    return maximum(0, floats.to_integer(floats.ceil(steps)))
 
 
 def _range(call: Call) -> Array:

@@ -4,19 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from netconv.ir.ops.record import Batch, Call, NotKnownError, Operator
 from netconv.ir.ops.shapes import axis_of
 from netconv.ir.ops.views import target_of
-from netconv.ir.sizes.size import at_each_size, size_hint
-from netconv.ir.types import Dimension
+from netconv.ir.sizes import floats
+from netconv.ir.sizes.size import size_hint
+from netconv.ir.types import FLOAT32, Dimension
 
 
-@at_each_size
 def _scaled(extent: Any, scale: Any) -> int:
-    """In float32, as engines do it: 10 * 0.7 is then 7, where the onnx package gets 6."""
-    return int(np.float32(extent) * np.float32(scale))
+    """Multiplies in float32, as engines do: 10 * 0.7 is then 7, where the onnx package gets 6."""
+    product = floats.multiply(floats.to_float(extent, FLOAT32), floats.to_float(scale, FLOAT32))
+    return floats.to_integer(floats.to_float(product, FLOAT32))
 
 
 def _shape(call: Call) -> list[Sequence[Dimension]]:

@@ -1,18 +1,19 @@
 """A size that varies between calls, and the few ways in which planning code treats one specially.
 
 Planning code computes with a `Size` as with an int. Arithmetic gives another `Size`. A comparison gives the answer
-for the sample, and records a guard: the plan then serves only the sizes that give the same answer. Any other use, such
-as `range(size)`, *pins* it, with a guard that it keeps its value. So code that knows nothing of this is still right.
+for the size hint, and records a guard: the plan then serves only the sizes that give the same answer. Any other use,
+such as `range(size)`, *specializes* it, with a guard that it keeps its value. So code that knows nothing of this is
+still right. To choose without a guard, use `minimum`, `maximum`, `is_less`, `is_equal` and `select`.
 """
 
-import functools
 import operator
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar, copy_context
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
+from netconv.base.size_program import Opcode, function_of
 from netconv.ir.sizes.polynomial import Polynomial
 
 if TYPE_CHECKING:
@@ -22,15 +23,14 @@ if TYPE_CHECKING:
 else:
     _Base = object  # C code would read an int's value without asking, and so without a guard
 
-Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _LARGE = 1024
-_is_sampling = ContextVar("is_sampling", default=False)
+_uses_hints = ContextVar("uses_hints", default=False)
 
 
 class Size(_Base):
-    """Once its trace is closed, it is simply its value at the plan's current sizes."""
+    """The register `number` of a trace. Once the trace is closed, a size is simply its current value."""
 
     def __init__(self, trace: "Trace", number: int, terms: Polynomial, symbols: int) -> None:
         self.trace, self.number, self.terms = trace, number, terms
@@ -38,7 +38,7 @@ class Size(_Base):
 
     @property
     def value(self) -> Any:
-        """Without a guard. Shape arithmetic may make it a float."""
+        """The current value, read without a guard. Shape arithmetic may make it a float."""
         return self.trace.values[self.number]
 
     @property  # type: ignore[misc]
@@ -48,7 +48,7 @@ class Size(_Base):
 
     @property
     def is_recording(self) -> bool:
-        return self.trace.is_open and not _is_sampling.get()
+        return self.trace.is_open and not _uses_hints.get()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return getattr(ufunc, method)(*map(specialized, inputs), **options)
@@ -63,22 +63,23 @@ class Size(_Base):
         return -self if self < 0 else self
 
 
-def _traced(name: str, sign: str, record: str, *, is_reflected: bool = False) -> Callable[[Size, Any], Any]:
+def _traced(name: str, opcode: Opcode | None, *, is_reflected: bool = False) -> Callable[[Size, Any], Any]:
+    """The method for one of Python's binary operators. Without an opcode, it is a comparison."""
     function = getattr(operator, name)
 
     def method(size: Size, other: Any) -> Any:
-        other = int(other) if type(other) is bool or isinstance(other, np.integer) else other
+        other = _plain(other)
         a, b = (other, size) if is_reflected else (size, other)
         if not size.is_recording or isinstance(other, str | None):
             return function(size_hint(a), size_hint(b))
         if type(size_hint(a)) is type(size_hint(b)) is int:
-            return getattr(size.trace, record)(sign, function, a, b)
+            return size.trace.compare(function, a, b) if opcode is None else size.trace.combine(opcode, a, b)
         return function(specialized(a), specialized(b))
 
     return method
 
 
-def _pinning(name: str) -> Callable[..., Any]:
+def _specializing(name: str) -> Callable[..., Any]:
     def method(size: Size, *others: Any) -> Any:
         value, others = specialized(size), tuple(map(specialized, others))
         return getattr(float(value) if name.endswith("truediv__") else value, name)(*others)
@@ -86,13 +87,26 @@ def _pinning(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}.items():
-    setattr(Size, f"__{_name}__", _traced(_name, _sign, "combine"))
-    setattr(Size, f"__r{_name}__", _traced(_name, _sign, "combine", is_reflected=True))
-for _name, _sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
-    setattr(Size, f"__{_name}__", _traced(_name, _sign, "compare"))
+def _plain(number: Any) -> Any:
+    """Turns truth values and NumPy's integers into ints."""
+    kind = type(number)
+    return int(number) if kind is bool or issubclass(kind, np.integer) else number
+
+
+_ARITHMETIC = {
+    "add": Opcode.ADD,
+    "sub": Opcode.SUBTRACT,
+    "mul": Opcode.MULTIPLY,
+    "floordiv": Opcode.FLOOR_DIVIDE,
+    "mod": Opcode.MODULO,
+}
+for _name, _opcode in _ARITHMETIC.items():
+    setattr(Size, f"__{_name}__", _traced(_name, _opcode))
+    setattr(Size, f"__r{_name}__", _traced(_name, _opcode, is_reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Size, f"__{_name}__", _traced(_name, None))
 for _name in ("index", "int", "float", "hash", "repr", "format", "truediv", "rtruediv", "pow", "divmod", "rdivmod"):
-    setattr(Size, f"__{_name}__", _pinning(f"__{_name}__"))
+    setattr(Size, f"__{_name}__", _specializing(f"__{_name}__"))
 
 
 def varies(size: object) -> bool:
@@ -100,57 +114,93 @@ def varies(size: object) -> bool:
 
 
 def size_hint(size: Result) -> Result:
-    """Its present value, with no guard. Only for a choice that is right at any size, whichever way it goes."""
+    """The size's current value, with no guard. Only for a choice that is right at any size, whichever way it goes."""
     return cast(Result, cast(Size, size).value) if type(size) is Size else size
 
 
 def nominal(size: int) -> int:
-    """For a choice that should not depend on which size came first: one that varies counts as large."""
+    """Takes a size that varies as large, for a choice that should not depend on which size came first."""
     return _LARGE if varies(size) else size
 
 
 def specialized(size: Result) -> Result:
     if type(size) is Size and (varying := cast(Size, size)).is_recording:
-        varying.trace.pin(varying)
+        varying.trace.specialize(varying)
     return size_hint(size)
 
 
 def identity(size: object) -> Hashable:
-    """Equal for sizes that are always equal. Hashing the size itself would pin it."""
+    """A key that is equal for sizes that are always equal. Hashing the size itself would specialize it."""
     return ("size", size.number) if type(size) is Size else size
 
 
 def found_equal(a: int, b: int) -> bool:
-    """For a shortcut that equal sizes allow. A no needs no guard, and a likely coincidence counts as a no."""
+    """Whether to take a shortcut that equal sizes allow. False needs no guard, and a likely coincidence is False."""
     symbols = [size.symbols if type(size) is Size else 0 for size in (a, b)]
     return size_hint(a) == size_hint(b) and symbols[0] == symbols[1] and a == b
 
 
 def is_found_empty(size: int) -> bool:
-    """For work that may as well be planned, and then skipped in a run where it is empty."""
+    """Whether to leave out empty work. False needs no guard, since a run skips the launches that are empty."""
     return size_hint(size) == 0 and size == 0
 
 
 def without_guards(function: Callable[[], Result]) -> Result:
     """Calls a function in which every size is `size_hint` itself, as for estimating costs."""
     context = copy_context()  # nothing has to be set back, so Ctrl-C cannot leave the guards off for later plans
-    context.run(_is_sampling.set, True)
+    context.run(_uses_hints.set, True)
     return context.run(function)
 
 
-def at_each_size(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Runs a pure function anew for each size, so that its branches need no guards.
+def compute(opcode: Opcode, *operands: Any) -> Any:
+    """One instruction's result. It is recorded, without a guard, if an operand varies."""
+    for operand in operands:
+        if type(operand) is Size and operand.is_recording:
+            return operand.trace.compute(opcode, *map(_plain, operands))
+    return function_of(opcode)(*map(size_hint, operands))
 
-    It takes hashable positional arguments, and returns a number or a tuple of a fixed length.
-    """
 
-    @functools.wraps(function)
-    def traced(*arguments: Any) -> Any:
-        size = next((argument for argument in arguments if type(argument) is Size), None)
-        if size is None:
-            return function(*arguments)  # type: ignore[call-arg]
-        if not size.is_recording:
-            return function(*map(size_hint, arguments))  # type: ignore[call-arg]
-        return size.trace.call(function, arguments)
+def minimum(a: int, b: int) -> int:
+    if type(a) is Size or type(b) is Size:
+        return cast(int, compute(Opcode.MINIMUM, a, b))
+    return a if a < b else b
 
-    return traced  # type: ignore[return-value]
+
+def maximum(a: int, b: int) -> int:
+    if type(a) is Size or type(b) is Size:
+        return cast(int, compute(Opcode.MAXIMUM, a, b))
+    return b if a < b else a
+
+
+def is_less(a: int, b: int) -> int:
+    """1 if a < b, and otherwise 0. Multiply such results for "and"."""
+    if type(a) is Size or type(b) is Size:
+        return cast(int, compute(Opcode.LESS, a, b))
+    return 1 if a < b else 0
+
+
+def is_equal(a: int, b: int) -> int:
+    """1 if a == b, and otherwise 0."""
+    if type(a) is Size or type(b) is Size:
+        return cast(int, compute(Opcode.EQUAL, a, b))
+    return 1 if a == b else 0
+
+
+def select(condition: int, if_true: Result, if_false: Result) -> Result:
+    """Chooses between two numbers. Both are computed at every size, so neither may divide by zero."""
+    if type(condition) is Size:
+        return cast(Result, compute(Opcode.SELECT, condition, if_true, if_false))
+    return if_true if condition else if_false
+
+
+def bit_length(size: int) -> int:
+    return cast(int, compute(Opcode.BIT_LENGTH, size))
+
+
+def next_power_of_two(size: int) -> int:
+    """The least power of two that is greater than the size, which must not be negative."""
+    return cast(int, compute(Opcode.POWER_OF_TWO, bit_length(size)))
+
+
+def at_each_size(function: Result) -> Result:
+    return function

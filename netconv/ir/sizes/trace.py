@@ -1,20 +1,39 @@
-"""Records what planning computes from sizes, and every guard, as straight-line Python. A new size only runs that."""
+"""Records what planning computes from sizes, and every guard, as a `SizeProgram`. A new size only runs that program."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from netconv.base.errors import NetconvError
+from netconv.base.size_program import GuardInputs, Instruction, Opcode, SizeProgram, function_of
 from netconv.ir.sizes import polynomial
 from netconv.ir.sizes.polynomial import Bounds, Polynomial
 from netconv.ir.sizes.size import Result, Size, identity, size_hint
 
-# The numbers that a plan may depend on, such as an input's shape.
-Facts = Mapping[Hashable, Sequence[Any]]
+Facts = GuardInputs
+
+Comparison = Callable[[float, float], bool]
 
 _ANY: Bounds = (-math.inf, math.inf)
 _STAND_IN = 6
+
+# For each comparison and its answer: the guard, and whether that takes the operands in the other order.
+_GUARDS: dict[tuple[Comparison, bool], tuple[Opcode, bool]] = {
+    (operator.eq, True): (Opcode.GUARD_EQUAL, False),
+    (operator.eq, False): (Opcode.GUARD_NOT_EQUAL, False),
+    (operator.ne, True): (Opcode.GUARD_NOT_EQUAL, False),
+    (operator.ne, False): (Opcode.GUARD_EQUAL, False),
+    (operator.lt, True): (Opcode.GUARD_LESS, False),
+    (operator.lt, False): (Opcode.GUARD_LESS_EQUAL, True),
+    (operator.le, True): (Opcode.GUARD_LESS_EQUAL, False),
+    (operator.le, False): (Opcode.GUARD_LESS, True),
+    (operator.gt, True): (Opcode.GUARD_LESS, True),
+    (operator.gt, False): (Opcode.GUARD_LESS_EQUAL, False),
+    (operator.ge, True): (Opcode.GUARD_LESS_EQUAL, True),
+    (operator.ge, False): (Opcode.GUARD_LESS, False),
+}
 
 
 @dataclass(frozen=True)
@@ -26,152 +45,182 @@ class Counted:
 
 class Trace:
     def __init__(self, *, has_stand_ins: bool = False) -> None:
-        """With stand-ins, a count of 0 or 1 gets a sample that is no special case. `move_to` must then follow."""
-        self._has_stand_ins, self.stood_in = has_stand_ins, False
-        self._labels: dict[int, Hashable] = {}
-        self._counts = 0  # a bit for each, as in `Size.symbols`
-        self.values: list[Any] = []  # of each size, by its number
+        """With stand-ins, a count of 0 or 1 gets a size hint that is no special case. `move_to` must then follow."""
+        self._has_stand_ins = has_stand_ins
+        self.stood_in = False
         self.is_open = True
-        self._lines: list[str] = []
-        self._constants: dict[str, Any] = {}  # so that nothing but numbers and our own names is in the code
-        self._bounds: list[Bounds] = []
-        self._answers: dict[Hashable, Any] = {}
-        self._replay: Callable[[Facts], list[Any] | None] = lambda facts: self.values
+        self.program = SizeProgram()  # empty until `close`
+        self.values: list[Any] = []  # of each register
+        self._bounds: list[Bounds] = []  # of each register
+        self._labels: dict[int, Hashable] = {}
+        self._counts = 0  # a bit for each size that depends on data, as in `Size.symbols`
+        self._instructions: list[Instruction] = []
+        self._constants: list[Any] = []
+        self._keys: list[Hashable] = []
+        self._guards: set[Instruction] = set()
+        self._constant_operands: dict[Hashable, int] = {}
+        self._answers: dict[Hashable, Any] = {}  # so that nothing is recorded twice
 
     def given(self, key: Hashable, numbers: Sequence[Any], labels: Sequence[Hashable]) -> tuple[Any, ...]:
-        """One entry of the facts. A number whose label is None stays as it is, and so do those below 2 unless
-        they are `Counted`.
+        """Turns one of the guard inputs into sizes. Equal numbers with one label become one size.
 
-        Equal numbers with one label become one size.
+        A number whose label is None is specialized, and so are those below 2 unless they are `Counted`.
         """
-        self._lines.append(f"given = facts[{self._constant(key)}]")
-        self._require(f"len(given) == {len(numbers)}", is_new=True)
+        source = len(self._keys)
+        self._keys.append(key)
+        self._guard(Opcode.GUARD_LENGTH, source, len(numbers))
         sizes = []
         for position, (number, label) in enumerate(zip(numbers, labels, strict=True)):
-            code, question = f"given[{position}]", ("given", label, number)
-            least = 0 if isinstance(label, Counted) else 2
-            if label is None or number < least:
-                self._require(f"{code} == {self._constant(number)}", is_new=True)
-            elif question in self._answers:
-                self._require(f"{code} == {self._code(self._answers[question])}", is_new=True)
+            question, least = ("given", label, number), 0 if isinstance(label, Counted) else 2
+            if label is None or number < least or question in self._answers:
+                size = self._answers.get(question, number)
+                self._guard(Opcode.GUARD_INPUT, source, position, self._operand(size))
             else:
-                sample = number + _STAND_IN if self._has_stand_ins and number < 2 else number
-                self.stood_in |= sample != number
-                size = self._answers[question] = self._define(
-                    code, sample, 1 << len(self.values), None, (least, math.inf)
-                )
-                self._require(f"{self._code(size)} >= {least}")
+                hint = number + _STAND_IN if self._has_stand_ins and number < 2 else number
+                self.stood_in |= hint != number
+                read = Instruction(Opcode.READ, source, position)
+                size = self._answers[question] = self._define(read, hint, 1 << len(self.values), (least, math.inf))
+                self._guard(Opcode.GUARD_LESS_EQUAL, self._operand(least), size.number)
                 self._labels[size.number] = label
                 self._counts |= 0 if least else size.symbols
-            sizes.append(self._answers.get(question, number))
+            sizes.append(size)
         return tuple(sizes)
 
     def label_of(self, size: int) -> Hashable:
-        """For a later plan that is given this size."""
+        """The label under which a later plan should be given this size."""
         if type(size) is not Size:
             return None
         return self._labels.setdefault(size.number, Counted(object()) if size.symbols & self._counts else object())
 
     def close(self) -> None:
-        results = ", ".join(f"v{number}" for number in range(len(self.values)))
-        exec("\n ".join(["def replay(facts):", *self._lines, f"return [{results}]"]), self._constants)
-        self._replay, self.is_open = self._constants["replay"], False
-        self._lines, self._answers = [], {}
+        self.program = SizeProgram(tuple(self._instructions), tuple(self._constants), tuple(self._keys))
+        self.is_open = False
+        for scratch in (self._instructions, self._guards, self._constant_operands, self._answers):
+            scratch.clear()
 
-    def move_to(self, facts: Facts) -> bool:
-        """Gives every size its value for these facts, if all guards hold."""
-        try:
-            values = self._replay(facts)
-        except (ArithmeticError, ValueError, IndexError):  # planning anew then names the layer
-            return False
-        self.values = self.values if values is None else values
+    def move_to(self, inputs: GuardInputs) -> bool:
+        """Gives every size its value for these inputs, if all guards hold."""
+        values = self.program.run(inputs)
+        if values is not None:
+            self.values = values
         return values is not None
 
-    def combine(self, sign: str, function: Callable[[int, int], int], a: int, b: int) -> int:
-        question = sign, identity(a), identity(b)
+    def combine(self, opcode: Opcode, a: int, b: int) -> int:
+        """Integer arithmetic. Results with equal polynomials share a register."""
+        question = opcode, identity(a), identity(b)
         if question not in self._answers:
-            if sign in ("//", "%") and not b:
+            if opcode in (Opcode.FLOOR_DIVIDE, Opcode.MODULO) and not b:
                 raise ZeroDivisionError
-            terms = _exactly(sign, _terms(a), _terms(b))
+            terms = _exactly(opcode, _terms(a), _terms(b))
             form = question if terms is None else frozenset(terms.items())
             if terms is not None and terms.keys() <= {()}:
                 self._answers[form] = terms.get((), 0)
             elif form not in self._answers:
-                code, value = f"{self._code(a)} {sign} {self._code(b)}", function(size_hint(a), size_hint(b))
-                bounds = _ANY if terms else self._division_bounds(sign, a, b)
-                self._answers[form] = self._define(code, value, _symbols(a, b), terms, bounds)
+                bounds = _ANY if terms else _division_bounds(opcode, self._bounds_of(a), self._bounds_of(b))
+                self._answers[form] = self._record(opcode, (a, b), bounds, terms)
             self._answers[question] = self._answers[form]
         result: int = self._answers[question]
         return result
 
-    def compare(self, sign: str, function: Callable[[float, float], bool], a: int, b: int) -> bool:
-        question, answer = (sign, identity(a), identity(b)), function(size_hint(a), size_hint(b))
+    def compute(self, opcode: Opcode, *operands: Any) -> Any:
+        """Any instruction that polynomials do not describe. It records no guard."""
+        question = opcode, *map(self._operand, operands)
         if question not in self._answers:
-            self._answers[question] = answer
-            low, high = polynomial.bounds(polynomial.add(_terms(a), _terms(b), -1), self._bounds)
-            if any(function(difference, 0) != answer for difference in (low, high, min(max(low, 0), high))):
-                self._require(f"{'' if answer else 'not '}{self._code(a)} {sign} {self._code(b)}")
-        return answer
-
-    def pin(self, size: Size) -> None:
-        self._require(f"{self._code(size)} == {self._code(size.value)}")
-
-    def call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        question = function, *map(identity, arguments)
-        if question not in self._answers:
-            result, symbols = function(*map(size_hint, arguments)), _symbols(*arguments)
-            code = f"{self._constant(function)}({', '.join(map(self._code, arguments))})"
-            if isinstance(result, tuple):
-                self._lines.append(f"results = {code}")
-                parts = (self._define(f"results[{p}]", value, symbols) for p, value in enumerate(result))
-                self._answers[question] = tuple(parts)
-            else:
-                self._answers[question] = self._define(code, result, symbols)
+            result = self._simplified(opcode, *operands)
+            if result is None:
+                result = self._record(opcode, operands, self._result_bounds(opcode, operands))
+            self._answers[question] = result
         return self._answers[question]
 
+    def compare(self, comparison: Comparison, a: int, b: int) -> bool:
+        """Gives the answer for the size hints, and records a guard unless the bounds imply it."""
+        question, answer = (comparison, identity(a), identity(b)), comparison(size_hint(a), size_hint(b))
+        if question not in self._answers:
+            self._answers[question] = answer
+            if not self._always_gives(answer, comparison, a, b):
+                opcode, is_swapped = _GUARDS[comparison, answer]
+                self._guard(opcode, *map(self._operand, (b, a) if is_swapped else (a, b)))
+        return answer
+
+    def specialize(self, size: Size) -> None:
+        """Records a guard that the size keeps its value."""
+        if type(size.value) is float:
+            self.specialize(self.compute(Opcode.FLOAT_EQUAL, size, size.value))
+        else:
+            self._guard(Opcode.GUARD_EQUAL, size.number, self._operand(size.value))
+
+    def _always_gives(self, answer: bool, comparison: Comparison, a: int, b: int) -> bool:
+        low, high = polynomial.bounds(polynomial.add(_terms(a), _terms(b), -1), self._bounds)
+        return all(comparison(difference, 0) == answer for difference in (low, high, min(max(low, 0), high)))
+
+    def _simplified(self, opcode: Opcode, a: Any, b: Any = None, c: Any = None) -> Any:
+        """The result, if it is the same operand or constant at every size. Otherwise None."""
+        if opcode in (Opcode.MINIMUM, Opcode.MAXIMUM):
+            for smaller, larger in ((a, b), (b, a)):
+                if self._always_gives(True, operator.le, smaller, larger):
+                    return smaller if opcode == Opcode.MINIMUM else larger
+        elif opcode in (Opcode.EQUAL, Opcode.LESS):
+            comparison = operator.eq if opcode == Opcode.EQUAL else operator.lt
+            answer = comparison(size_hint(a), size_hint(b))
+            if self._always_gives(answer, comparison, a, b):
+                return int(answer)
+        elif opcode == Opcode.SELECT and self._operand(b) == self._operand(c):
+            return b
+        return None
+
+    def _result_bounds(self, opcode: Opcode, operands: Sequence[Any]) -> Bounds:
+        if opcode in (Opcode.MINIMUM, Opcode.MAXIMUM):
+            low, high = map(min if opcode == Opcode.MINIMUM else max, *map(self._bounds_of, operands))
+            return low, high
+        if opcode == Opcode.SELECT:
+            lows, highs = zip(*map(self._bounds_of, operands[1:]), strict=True)
+            return min(lows), max(highs)
+        if opcode in (Opcode.EQUAL, Opcode.LESS, Opcode.FLOAT_EQUAL, Opcode.FLOAT_LESS):
+            return 0, 1
+        return {Opcode.BIT_LENGTH: (0, math.inf), Opcode.POWER_OF_TWO: (1, math.inf)}.get(opcode, _ANY)
+
+    def _bounds_of(self, size: int) -> Bounds:
+        return polynomial.bounds(_terms(size), self._bounds)
+
+    def _record(self, opcode: Opcode, operands: Sequence[Any], bounds: Bounds, terms: Polynomial | None = None) -> Size:
+        value = function_of(opcode)(*map(size_hint, operands))
+        instruction = Instruction(opcode, *map(self._operand, operands))
+        return self._define(instruction, value, _symbols(operands), bounds, terms)
+
     def _define(
-        self, code: str, value: Any, symbols: int, terms: Polynomial | None = None, bounds: Bounds = _ANY
+        self, instruction: Instruction, value: Any, symbols: int, bounds: Bounds, terms: Polynomial | None = None
     ) -> Size:
-        """Without terms, it is a factor of polynomials itself."""
+        """Adds a register. Without terms, it is itself a factor of later polynomials."""
         number = len(self.values)
         size = Size(self, number, terms or {(number,): 1}, symbols)
         self._answers[frozenset(size.terms.items())] = size
         self.values.append(value)
         self._bounds.append(bounds)
-        self._lines.append(f"v{number} = {code}")
+        self._instructions.append(instruction)
         return size
 
-    def _division_bounds(self, sign: str, a: int, b: int) -> Bounds:
-        (low, high), (least, most) = (polynomial.bounds(_terms(size), self._bounds) for size in (a, b))
-        if least < 1:
-            return _ANY
-        if sign == "%":
-            return 0, most - 1
-        if least != most:
-            return 0 if low >= 0 else low, 0 if high <= 0 else high
-        return low // least if math.isfinite(low) else low, high // least if math.isfinite(high) else high
+    def _guard(self, opcode: Opcode, *operands: int) -> None:
+        if (guard := Instruction(opcode, *operands)) not in self._guards:
+            self._guards.add(guard)
+            self._instructions.append(guard)
 
-    def _require(self, condition: str, *, is_new: bool = False) -> None:
-        if is_new or condition not in self._answers:
-            self._answers[condition] = True
-            self._lines.append(f"if not ({condition}): return None")
-
-    def _code(self, value: Any) -> str:
+    def _operand(self, value: Any) -> int:
         if type(value) is Size:
-            return f"v{value.number}"
-        return f"({value})" if type(value) is int else self._constant(value)
+            return value.number
+        value = int(value) if type(value) is bool else value
+        key = value if type(value) is int else repr(value)  # 0, 0.0 and -0.0 are equal, but different constants
+        if key not in self._constant_operands:
+            self._constant_operands[key] = ~len(self._constants)
+            self._constants.append(value)
+        return self._constant_operands[key]
 
-    def _constant(self, value: Any) -> str:
-        self._constants[name := f"c{len(self._constants)}"] = value
-        return name
 
-
-def traced(plan: Callable[[Trace], Result], facts: Facts) -> Result:
-    """`plan` closes its trace. It is first given stand-ins, so that its result may serve any count."""
+def traced(plan: Callable[[Trace], Result], inputs: GuardInputs) -> Result:
+    """Calls `plan`, which must close its trace. It first gets stand-ins, so that its result may serve any count."""
     trace = Trace(has_stand_ins=True)
     try:
         result = plan(trace)
-        if not trace.stood_in or trace.move_to(facts):
+        if not trace.stood_in or trace.move_to(inputs):
             return result
     except NetconvError:
         if not trace.stood_in:
@@ -183,17 +232,28 @@ def _terms(size: int) -> Polynomial:
     return size.terms if type(size) is Size else polynomial.constant(size)
 
 
-def _symbols(*sizes: Any) -> int:
+def _symbols(sizes: Sequence[Any]) -> int:
     symbols = 0
     for size in sizes:
         symbols |= size.symbols if type(size) is Size else 0
     return symbols
 
 
-def _exactly(sign: str, a: Polynomial, b: Polynomial) -> Polynomial | None:
-    if sign in "+-":
-        return polynomial.add(a, b, 1 if sign == "+" else -1)
-    if sign == "*":
+def _exactly(opcode: Opcode, a: Polynomial, b: Polynomial) -> Polynomial | None:
+    if opcode in (Opcode.ADD, Opcode.SUBTRACT):
+        return polynomial.add(a, b, 1 if opcode == Opcode.ADD else -1)
+    if opcode == Opcode.MULTIPLY:
         return polynomial.multiply(a, b)
     quotient = polynomial.quotient(a, b)
-    return quotient if sign == "//" or quotient is None else {}
+    return quotient if opcode == Opcode.FLOOR_DIVIDE or quotient is None else {}
+
+
+def _division_bounds(opcode: Opcode, dividend: Bounds, divisor: Bounds) -> Bounds:
+    (low, high), (least, most) = dividend, divisor
+    if least < 1:
+        return _ANY
+    if opcode == Opcode.MODULO:
+        return 0, most - 1
+    if least != most:
+        return 0 if low >= 0 else low, 0 if high <= 0 else high
+    return low // least if math.isfinite(low) else low, high // least if math.isfinite(high) else high

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from netconv.analysis.bound import Binding, BoundTensor
-from netconv.ir.sizes.size import at_each_size
+from netconv.ir.sizes.size import maximum, next_power_of_two
 from netconv.ir.types import Shape
 from netconv.kernels.core.view import View
 from netconv.runtime.compiler.lowering.layout import Layout
@@ -44,10 +44,9 @@ def place_states(layout: Layout, binding: Binding, pairs: Mapping[str, str]) -> 
     return capacities
 
 
-@at_each_size
 def _capacity(extent: int) -> int:
     """The next power of two, so that a growing state rarely moves."""
-    return max(1 << extent.bit_length(), _LEAST_CAPACITY)
+    return maximum(next_power_of_two(extent), _LEAST_CAPACITY)
 
 
 def _behind_identities(tensor: BoundTensor) -> BoundTensor:

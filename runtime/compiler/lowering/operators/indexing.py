@@ -8,7 +8,7 @@ import numpy as np
 
 from netconv.analysis.bound import Step
 from netconv.base.errors import UnsupportedError
-from netconv.ir.sizes.size import at_each_size, varies
+from netconv.ir.sizes.size import is_equal, is_less, varies
 from netconv.ir.types import INT32, INT64, Shape
 from netconv.kernels.core.expressions import EXPRESSIONS
 from netconv.kernels.core.formula import Checked, Expression, Output, argument, literal, lookup, term
@@ -56,9 +56,8 @@ def take(x: View, axis: int, index: Expression) -> Expression:
     return lookup(pinned(x, [axis]), offset_along(x, axis, index))
 
 
-@at_each_size
 def _has_nothing_to_index(extent: int, indices: int) -> bool:
-    return indices > 0 and extent == 0
+    return is_less(0, indices) * is_equal(extent, 0) == 1
 
 
 def checked_indices(indices: View, extent: int, otherwise: int = 0) -> Expression:

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from netconv.analysis.bound import Step
-from netconv.ir.sizes.size import at_each_size
+from netconv.ir.sizes.size import maximum
 from netconv.ir.types import FLOAT32
 from netconv.kernels.core.formula import RESULT, Expression, Output, argument, computed_type, literal, term
 from netconv.kernels.core.problems import Reduce, Scan
@@ -51,15 +51,10 @@ def reduced(builder: Builder, x: View, axes: Sequence[int], kind: Kind, value: E
     return result
 
 
-@at_each_size
-def _at_least_one(count: int) -> int:
-    return max(count, 1)
-
-
 def mean_of(x: View, axes: Sequence[int]) -> Expression:
     """The mean, from a kernel's sum. That of nothing is 0, as in ONNX Runtime."""
     dtype = computed_type(x.dtype)
-    count = cast(argument(_at_least_one(math.prod(x.shape[axis] for axis in axes))), dtype)
+    count = cast(argument(maximum(math.prod(x.shape[axis] for axis in axes), 1)), dtype)
     return apply("Div", term("{0}", RESULT, dtype=dtype), count)
 
 
