@@ -77,7 +77,7 @@ def main():
     sources, by_template = default_sources() | checked_sources(), defaultdict(list)
     with ThreadPoolExecutor() as pool:
         for (source, template), used in zip(sources.items(), pool.map(resources, sources), strict=True):
-            by_template[template + " (lean)" * ("SLAB_QUADS 2" in source)].append(used)
+            by_template[template + " (lean)" * ("K_TILE_VEC4S 2" in source)].append(used)
     rows = [[name, len(used), *map(max, zip(*used, strict=True))] for name, used in sorted(by_template.items())]
     print_markdown(["template", "programs>", "most registers>", "stack bytes>", "spilled bytes>"], rows)
     sys.exit(any(stack or spilled for *_, stack, spilled in rows))

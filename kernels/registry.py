@@ -3,7 +3,7 @@
 from typing import Any
 
 from netconv.kernels.attention.attention_rows import RowAttention
-from netconv.kernels.attention.attention_teams import TeamAttention
+from netconv.kernels.attention.attention_teams import CooperativeAttention
 from netconv.kernels.conv.conv_depthwise import DepthwiseConv
 from netconv.kernels.conv.conv_direct import DirectConv
 from netconv.kernels.conv.conv_expanded import ExpandedConv, InvertedResidual
@@ -29,10 +29,10 @@ from netconv.kernels.gemm.product_registers import RegisterConv, RegisterGemm
 from netconv.kernels.pool.pool import PoolGradientKernel, PoolKernel
 from netconv.kernels.pool.roi_align import RoiAlignKernel
 from netconv.kernels.reduce.channel_sums import ChannelSumsKernel
-from netconv.kernels.reduce.normalize_rows import NormalizeKernel, TeamNormalize
+from netconv.kernels.reduce.normalize_rows import CooperativeNormalize, NormalizeKernel
 from netconv.kernels.reduce.quantization_range import QuantizationRangeKernel
 from netconv.kernels.reduce.reduce import ReduceKernel
-from netconv.kernels.reduce.reduce_teams import TeamReduce
+from netconv.kernels.reduce.reduce_teams import CooperativeReduce
 from netconv.kernels.reduce.scan import ScanKernel
 from netconv.kernels.search.compact import CompactKernel
 from netconv.kernels.search.scatter import ScatterKernel
@@ -65,14 +65,14 @@ VARIANTS: tuple[Variant[Any], ...] = (
     RegisterGemm(),
     PlainGemm(),
     RowAttention(),
-    TeamAttention(),
+    CooperativeAttention(),
     ElementwiseKernel(),
     PoolKernel(),
     RoiAlignKernel(),
     ReduceKernel(),
-    TeamReduce(),
+    CooperativeReduce(),
     NormalizeKernel(),
-    TeamNormalize(),
+    CooperativeNormalize(),
     ScanKernel(),
     ScatterKernel(),
     TopKKernel(),

@@ -18,13 +18,13 @@ def attention_refusal(problem: Attention) -> str | None:
 
 
 def describe_attention(
-    call: LaunchBuilder, problem: Attention, target: Target, *, vectors: bool
+    builder: LaunchBuilder, problem: Attention, target: Target, *, vectors: bool
 ) -> tuple[range, list[Launch]]:
     """Returns the axes that number the keys' heads, and the launches that must come first.
 
     A head's ROWS are the QUERIES of each member of its group in turn.
     """
-    *heads, _, queries, depth = problem.q.shape
+    *heads, _, queries, head_size = problem.q.shape
     axes, copies = range(len(heads)), []
     for name, view, inner in (
         ("q", problem.q, ["member", "row"]),
@@ -32,14 +32,14 @@ def describe_attention(
         ("v", problem.v, ["key"]),
     ):
         view, copy = with_unit_stride(view, target)
-        call.tensor(name, view, [*axes, *inner])
+        builder.tensor(name, view, [*axes, *inner])
         copies += copy
     for name, output in (("SCORES", problem.scores), ("WEIGHTS", problem.weights)):
-        call.inner_output(output, name, vectors=vectors)
-        call.width(output.shape[-1], is_static=False, prefix=f"{name}_")
-    call.output(problem.output, vectors=vectors)
-    call.width(problem.v.shape[-1], is_static=True)
-    call.fix(DEPTH=depth, DEPTH_TAIL=depth % call.lanes)
-    call.give_each("EXTENT_", axes, heads)
-    call.give(KEYS=problem.k.shape[-2], QUERIES=queries, ROWS=problem.rows, HEADS=math.prod(heads))
+        builder.inner_output(output, name, vectors=vectors)
+        builder.width(output.shape[-1], is_static=False, prefix=f"{name}_")
+    builder.output(problem.output, vectors=vectors)
+    builder.width(problem.v.shape[-1], is_static=True)
+    builder.define(HEAD_SIZE=head_size, HEAD_TAIL=head_size % builder.lanes)
+    builder.pass_each("EXTENT_", axes, heads)
+    builder.pass_in(KEYS=problem.k.shape[-2], QUERIES=queries, ROWS=problem.rows, HEADS=math.prod(heads))
     return axes, copies

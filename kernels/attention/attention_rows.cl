@@ -1,7 +1,7 @@
 {% from "axes.cl" import indices, offset, unravel %}
 {% include "microkernel.cl" %}
-#define DEPTH_PITCH ((DEPTH + LANES - 1) / LANES * LANES)
-#define LOAD_DEPTH(tensor, p, d) LOAD_OF(tensor, p, 1, d, DEPTH, DEPTH_TAIL)
+#define HEAD_PITCH ((HEAD_SIZE + LANES - 1) / LANES * LANES)
+#define LOAD_CHANNELS(tensor, p, d) LOAD_OF(tensor, p, 1, d, HEAD_SIZE, HEAD_TAIL)
 #define EACH_KEY_VECTOR for (int t = 0; t < KEYS; t += LANES)
 
 #define OVER_LANES(name, vector, COMBINED) \
@@ -21,8 +21,8 @@
 #define VALUE_PANEL (VALUE_VECTORS * LANES)
 {% set place = indices(heads) ~ "(first_row + row) / QUERIES, (first_row + row) % QUERIES" %}
 
-// A job is a few tiles of one head's rows, and a work-item does JOBS_EACH of them. Their scores stay in scratch of its own,
-// where they become the weights of the values.
+// Attention for CPUs. A job is a few tiles of one head's rows, and a work-item does JOBS_EACH of them. It keeps their
+// scores in scratch of its own, where the softmax turns them into the weights of the values.
 KERNEL void attention_rows(PARAMETERS) {
   APPLY_OFFSETS
   const int first_job = get_global_id(0) * JOBS_EACH, end_job = min(first_job + JOBS_EACH, HEADS * HEAD_JOBS);
@@ -37,14 +37,14 @@ KERNEL void attention_rows(PARAMETERS) {
     for (int r = 0; r < (rows + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS; r++) {  // rows past the end repeat the last
       const int row = first_row + min(r, rows - 1);
       __global const q_type* query = q + ({{ offset("q", heads) }} + row / QUERIES * q_member + row % QUERIES * q_row);
-      for (int d = 0; d < DEPTH; d += LANES) store_vector(LOAD_DEPTH(q, query, d), queries + r * DEPTH_PITCH + d);
+      for (int d = 0; d < HEAD_SIZE; d += LANES) store_vector(LOAD_CHANNELS(q, query, d), queries + r * HEAD_PITCH + d);
     }
 
 {% if transposes %}
-    // Once for each head, the keys become panels of [depth, key], in squares that are transposed in registers.
+    // Once for each head, the keys become panels of [channel, key], in squares that are transposed in registers.
     // The values become panels too, since their rows may lie so far apart that they drive each other from the cache.
-    __global float* panels = queries + JOB_ROWS * DEPTH_PITCH;
-    __global float* value_panels = panels + PITCH * DEPTH_PITCH;
+    __global float* panels = queries + JOB_ROWS * HEAD_PITCH;
+    __global float* value_panels = panels + PITCH * HEAD_PITCH;
     if (first_row == 0 || job == first_job) {
       for (int t = 0; t < KEYS; t++)
         for (int column = 0; column < WIDTH; column += VALUE_PANEL) EACH(u, VALUE_VECTORS) {
@@ -53,27 +53,27 @@ KERNEL void attention_rows(PARAMETERS) {
           store_vector(LOAD(v, values + t * v_key, 1, at), value_panels + (column * KEYS + t * VALUE_PANEL + u * LANES));
         }
       for (int t = 0; t < PITCH; t += LANES)
-        for (int d = 0; d < DEPTH; d += LANES) {
+        for (int d = 0; d < HEAD_SIZE; d += LANES) {
           vec square[LANES], mixed[LANES];
-          EACH(i, LANES) square[i] = LOAD_DEPTH(k, keys + min(t + i, KEYS - 1) * k_key, d);
-          EACH(turn, {{ lanes.bit_length() - 1 }}) {
+          EACH(i, LANES) square[i] = LOAD_CHANNELS(k, keys + min(t + i, KEYS - 1) * k_key, d);
+          EACH(level, {{ lanes.bit_length() - 1 }}) {
             EACH(i, LANES / 2) {
               mixed[i] = EVENS(square[2 * i], square[2 * i + 1]);
               mixed[i + LANES / 2] = ODDS(square[2 * i], square[2 * i + 1]);
             }
             EACH(i, LANES) square[i] = mixed[i];
           }
-          EACH(i, LANES) store_vector(square[i], panels + (t / PANEL * DEPTH_PITCH + d + i) * PANEL + t % PANEL);
+          EACH(i, LANES) store_vector(square[i], panels + (t / PANEL * HEAD_PITCH + d + i) * PANEL + t % PANEL);
         }
     }
     for (int t = 0; t < KEYS; t += PANEL) EACH_TILE {
       vec sum[TILE_ROWS][TILE_VECTORS];
       EACH_ROW EACH(u, TILE_VECTORS) sum[r][u] = 0.0f;
-      __global const float* panel = panels + t * DEPTH_PITCH;
-      __global const float* query = queries + tile * DEPTH_PITCH;
+      __global const float* panel = panels + t * HEAD_PITCH;
+      __global const float* query = queries + tile * HEAD_PITCH;
       #pragma unroll 2
-      for (long d = 0; d < DEPTH; d++, panel += PANEL)
-        EACH_ROW EACH(u, TILE_VECTORS) sum[r][u] += query[r * DEPTH_PITCH + d] * load_vector(panel + u * LANES);
+      for (long d = 0; d < HEAD_SIZE; d++, panel += PANEL)
+        EACH_ROW EACH(u, TILE_VECTORS) sum[r][u] += query[r * HEAD_PITCH + d] * load_vector(panel + u * LANES);
       EACH_ROW EACH(u, TILE_VECTORS) store_vector(sum[r][u], scores + (tile + r) * PITCH + t + u * LANES);
     }
 {% else %}
@@ -85,9 +85,9 @@ KERNEL void attention_rows(PARAMETERS) {
         EACH(i, LANES) {
           __global const k_type* key = keys + min(t + i, KEYS - 1) * k_key;
           products[i] = 0.0f;
-          for (int d = 0; d < DEPTH; d += LANES) {
+          for (int d = 0; d < HEAD_SIZE; d += LANES) {
             if (r == 0) FETCH_NEAR(key + LANES * k_key + d);
-            products[i] += LOAD_DEPTH(k, key, d) * load_vector(queries + r * DEPTH_PITCH + d);
+            products[i] += LOAD_CHANNELS(k, key, d) * load_vector(queries + r * HEAD_PITCH + d);
           }
         }
         SUM_EACH(products)

@@ -18,6 +18,7 @@ _FEW_ROWS = 8  # do not pay for transposing the keys
 
 class RowAttention(Variant[Attention]):
     name = "attention_rows"
+    templates = ("attention_rows",)
     solves = Attention
     family = "cpu"
 
@@ -30,20 +31,22 @@ class RowAttention(Variant[Attention]):
         return {(tile,): problem.flops / (2 * target.lanes)}
 
     def launches(self, problem: Attention, target: Target, tile: Tile) -> list[Launch]:
-        call, (tile_rows,) = LaunchBuilder("attention_rows", target), tile
-        axes, copies = describe_attention(call, problem, target, vectors=True)
-        (*heads, keys, depth), width = problem.k.shape, problem.v.shape[-1]
+        builder, (tile_rows,) = LaunchBuilder("attention_rows", target), tile
+        axes, copies = describe_attention(builder, problem, target, vectors=True)
+        (*heads, keys, head_size), width = problem.k.shape, problem.v.shape[-1]
         vectors, transposes = target.registers // 8, tile_rows == _TILE_ROWS
         job_tiles, value_vectors = _JOB_TILES if transposes else 1, min(vectors, ceil_div(width, target.lanes))
         pitch, head_jobs = round_up(keys, vectors * target.lanes), ceil_div(problem.rows, job_tiles * tile_rows)
         workers, jobs_each = _division(math.prod(heads) * head_jobs, target)
         # For each row its scores and its query, then the panels of keys and of values.
-        floats = job_tiles * tile_rows * (pitch + round_up(depth, target.lanes))
-        floats += transposes * pitch * (round_up(depth, target.lanes) + round_up(width, value_vectors * target.lanes))
-        call.tensor("scratch", View.empty((workers, floats)), ["worker"], written=True)
-        call.fix(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, JOB_TILES=job_tiles, VALUE_VECTORS=value_vectors)
-        call.give(PITCH=pitch, HEAD_JOBS=head_jobs, JOBS_EACH=jobs_each)
-        return [*copies, call.launch(workers, heads=axes, transposes=transposes)]
+        floats = job_tiles * tile_rows * (pitch + round_up(head_size, target.lanes))
+        floats += (
+            transposes * pitch * (round_up(head_size, target.lanes) + round_up(width, value_vectors * target.lanes))
+        )
+        builder.tensor("scratch", View.empty((workers, floats)), ["worker"], written=True)
+        builder.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, JOB_TILES=job_tiles, VALUE_VECTORS=value_vectors)
+        builder.pass_in(PITCH=pitch, HEAD_JOBS=head_jobs, JOBS_EACH=jobs_each)
+        return [*copies, builder.launch(workers, heads=axes, transposes=transposes)]
 
 
 @at_each_size

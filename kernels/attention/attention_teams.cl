@@ -1,8 +1,8 @@
 {% from "axes.cl" import indices, offset, unravel %}
-{% include "team.cl" %}
+{% include "local_reduction.cl" %}
 #define EACH_ROW EACH(r, TILE_ROWS)
 #define ROW(r) min(first_row + (r), ROWS - 1)  // rows past the end repeat the last
-#define QUADS ((DEPTH + 3) / 4)
+#define HEAD_VEC4S ((HEAD_SIZE + 3) / 4)
 #define ADD(a, b) ((a) + (b))
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
 #define FINITE(peak) ((peak) == -INFINITY ? 0.0f : (peak))
@@ -12,32 +12,32 @@
 {% macro scores() -%}
       float score[TILE_ROWS];
       EACH_ROW score[r] = 0.0f;
-      for (int d = 0; d < QUADS; d++) {
-        const vec key = LOAD_OF(k, k + t * k_key, 1, d * 4, DEPTH, DEPTH_TAIL);
+      for (int d = 0; d < HEAD_VEC4S; d++) {
+        const vec key = LOAD_OF(k, k + t * k_key, 1, d * 4, HEAD_SIZE, HEAD_TAIL);
         EACH_ROW score[r] += dot(key, queries[r][d]);
       }
       EACH_ROW FINISH_SCORES(score[r], {{ place }}, t)
 {%- endmacro %}
 
-// A work-group takes TILE_ROWS rows of one head, and its members take the keys in turn. They compute each score twice:
-// first for the softmax's peak and sum, and then for the weights, which pass through local memory to the members that
-// each sum a column of the values.
-KERNEL __attribute__((reqd_work_group_size(TEAM, 1, 1))) void attention_teams(PARAMETERS) {
+// Attention for GPUs. A work-group takes TILE_ROWS rows of one head, and its work-items share out the keys. They
+// compute each score twice: first for the softmax's maximum and sum, and then for the weights. The weights pass through
+// local memory, and each work-item sums COLUMNS_EACH columns of the values.
+KERNEL __attribute__((reqd_work_group_size(REDUCTION_ITEMS, 1, 1))) void attention_teams(PARAMETERS) {
   APPLY_OFFSETS
-  __local vec queries[TILE_ROWS][QUADS];
-  __local float weights[TILE_ROWS][TEAM], partials[TEAM];
+  __local vec queries[TILE_ROWS][HEAD_VEC4S];
+  __local float weights[TILE_ROWS][REDUCTION_ITEMS], partials[REDUCTION_ITEMS];
   const int member = get_local_id(0), head = get_group_id(0) / TILES, first_row = get_group_id(0) % TILES * TILE_ROWS;
   {{ unravel("head", heads) }}
   q += {{ offset("q", heads) }}, k += {{ offset("k", heads) }}, v += {{ offset("v", heads) }};
-  for (int i = member; i < TILE_ROWS * QUADS; i += TEAM) {
-    const int row = ROW(i / QUADS), start = row / QUERIES * q_member + row % QUERIES * q_row;
-    queries[i / QUADS][i % QUADS] = LOAD_OF(q, q + start, 1, i % QUADS * 4, DEPTH, DEPTH_TAIL);
+  for (int i = member; i < TILE_ROWS * HEAD_VEC4S; i += REDUCTION_ITEMS) {
+    const int row = ROW(i / HEAD_VEC4S), start = row / QUERIES * q_member + row % QUERIES * q_row;
+    queries[i / HEAD_VEC4S][i % HEAD_VEC4S] = LOAD_OF(q, q + start, 1, i % HEAD_VEC4S * 4, HEAD_SIZE, HEAD_TAIL);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 
   float peak[TILE_ROWS], total[TILE_ROWS], sum[TILE_ROWS][COLUMNS_EACH];
   EACH_ROW peak[r] = -INFINITY, total[r] = 0.0f;
-  for (int t = member; t < KEYS; t += TEAM) {
+  for (int t = member; t < KEYS; t += REDUCTION_ITEMS) {
       {{ scores() }}
       EACH_ROW {
         const float higher = LARGER(score[r], peak[r]);
@@ -47,13 +47,13 @@ KERNEL __attribute__((reqd_work_group_size(TEAM, 1, 1))) void attention_teams(PA
   }
   EACH_ROW {
     const float own = peak[r];
-    TEAM_COMBINE(partials, peak[r], LARGER)
+    COMBINE_ACROSS_ITEMS(partials, peak[r], LARGER)
     total[r] *= exp(own - peak[r]);
-    TEAM_COMBINE(partials, total[r], ADD)
+    COMBINE_ACROSS_ITEMS(partials, total[r], ADD)
     EACH(c, COLUMNS_EACH) sum[r][c] = 0.0f;
   }
 
-  for (int first_key = 0; first_key < KEYS; first_key += TEAM) {
+  for (int first_key = 0; first_key < KEYS; first_key += REDUCTION_ITEMS) {
     {
       const int t = min(first_key + member, KEYS - 1);
       {{ scores() }}
@@ -64,13 +64,13 @@ KERNEL __attribute__((reqd_work_group_size(TEAM, 1, 1))) void attention_teams(PA
       }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int i = 0; i < min(TEAM, KEYS - first_key); i++)
+    for (int i = 0; i < min(REDUCTION_ITEMS, KEYS - first_key); i++)
       EACH(c, COLUMNS_EACH) {
-        const float value = READ(v, (first_key + i) * v_key + min(member + c * TEAM, WIDTH - 1));
+        const float value = READ(v, (first_key + i) * v_key + min(member + c * REDUCTION_ITEMS, WIDTH - 1));
         EACH_ROW sum[r][c] += weights[r][i] * value;
       }
     barrier(CLK_LOCAL_MEM_FENCE);
   }
   EACH_ROW EACH(c, COLUMNS_EACH)
-    if (first_row + r < ROWS && member + c * TEAM < WIDTH) STORE(sum[r][c], {{ place }}, member + c * TEAM)
+    if (first_row + r < ROWS && member + c * REDUCTION_ITEMS < WIDTH) STORE(sum[r][c], {{ place }}, member + c * REDUCTION_ITEMS)
 }

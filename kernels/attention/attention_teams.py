@@ -10,35 +10,40 @@ from netconv.kernels.core.problems import Attention
 from netconv.kernels.core.target import Target, ceil_div, power_of_two_below
 from netconv.kernels.core.variant import Tile, Variant
 
-_MOST_DEPTH = 256  # a work-item keeps its columns in registers, and a group its queries in local memory
+_LARGEST_HEAD = 256  # a work-item keeps its columns in registers, and a group its queries in local memory
 
 
-class TeamAttention(Variant[Attention]):
+class CooperativeAttention(Variant[Attention]):
     name = "attention_teams"
+    templates = ("attention_teams",)
     solves = Attention
     family = "gpu"
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
         refusal = attention_refusal(problem)
-        if not refusal and max(problem.q.shape[-1], problem.v.shape[-1]) > _MOST_DEPTH:
-            return f"it takes heads of up to {_MOST_DEPTH} channels"
+        if not refusal and max(problem.q.shape[-1], problem.v.shape[-1]) > _LARGEST_HEAD:
+            return f"it takes heads of up to {_LARGEST_HEAD} channels"
         return refusal
 
     def costs(self, problem: Attention, target: Target) -> Mapping[Tile, float]:
-        *heads, keys, depth = map(nominal, problem.k.shape)
+        *heads, keys, head_size = map(nominal, problem.k.shape)
         rows, costs = nominal(problem.rows), dict[Tile, float]()
-        for team in {min(size, power_of_two_below(target.largest_group)) for size in (64, 128)}:
+        for items in {min(size, power_of_two_below(target.largest_group)) for size in (64, 128)}:
             for tile_rows in (1, 4, 8):
-                groups, turns = math.prod(heads) * ceil_div(rows, tile_rows), ceil_div(keys, team)
-                each_turn = (1.25 * tile_rows + 2) * (2 * depth + team * ceil_div(problem.v.shape[-1], team))
-                moved = 4 * math.prod(heads) * keys * (depth + problem.v.shape[-1])
-                costs[tile_rows, team] = target.gpu_cycles(groups * team, turns * each_turn, 4 * turns, moved)
+                groups, iterations = math.prod(heads) * ceil_div(rows, tile_rows), ceil_div(keys, items)
+                instructions = (1.25 * tile_rows + 2) * (2 * head_size + items * ceil_div(problem.v.shape[-1], items))
+                moved = 4 * math.prod(heads) * keys * (head_size + problem.v.shape[-1])
+                costs[tile_rows, items] = target.gpu_cycles(
+                    groups * items, iterations * instructions, 4 * iterations, moved
+                )
         return costs
 
     def launches(self, problem: Attention, target: Target, tile: Tile) -> list[Launch]:
-        call, (tile_rows, team) = LaunchBuilder("attention_teams", target), tile
-        axes, copies = describe_attention(call, problem, target, vectors=False)
+        builder, (tile_rows, items) = LaunchBuilder("attention_teams", target), tile
+        axes, copies = describe_attention(builder, problem, target, vectors=False)
         tiles = ceil_div(problem.rows, tile_rows)
-        call.fix(TILE_ROWS=tile_rows, TEAM=team, APART=1, COLUMNS_EACH=ceil_div(problem.v.shape[-1], team))
-        call.give(TILES=tiles)
-        return [*copies, call.launch(math.prod(problem.k.shape[:-2]) * tiles * team, group=(team,), heads=axes)]
+        builder.define(
+            TILE_ROWS=tile_rows, REDUCTION_ITEMS=items, APART=1, COLUMNS_EACH=ceil_div(problem.v.shape[-1], items)
+        )
+        builder.pass_in(TILES=tiles)
+        return [*copies, builder.launch(math.prod(problem.k.shape[:-2]) * tiles * items, group=(items,), heads=axes)]

@@ -1,7 +1,7 @@
 {% import "depthwise_tile.cl" as depthwise with context %}
 {{ depthwise }}
-// A work-item computes SPAN channels of PIXELS_EACH pixels in each of LINES_EACH lines, TILE_PIXELS pixels by one
-// vector of channels at a time.
+// Depthwise convolution. A work-item computes SPAN channels of PIXELS_EACH pixels in each of LINES_EACH lines,
+// TILE_PIXELS pixels by one vector of channels at a time.
 KERNEL void conv_depthwise(PARAMETERS) {
   APPLY_OFFSETS
   const int first_channel = get_global_id(0) * SPAN, end_channel = min(first_channel + SPAN, WIDTH);

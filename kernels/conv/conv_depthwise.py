@@ -10,7 +10,7 @@ from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.elementwise.elementwise import with_unit_stride
 from netconv.kernels.gemm.operands import in_floats, inexact_refusal
-from netconv.kernels.gemm.packing import packed
+from netconv.kernels.gemm.weight_packing import packed
 
 _TILE_PIXELS = (7, 4)
 _GPU_TILE_PIXELS = (4, 2, 1)
@@ -19,6 +19,7 @@ _WIDEST_SPAN = 96  # the inputs that a tile reads in one line are unrolled
 
 class DepthwiseConv(Variant[Conv]):
     name = "conv_depthwise"
+    templates = ("conv_depthwise",)
     solves = Conv
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
@@ -38,10 +39,10 @@ class DepthwiseConv(Variant[Conv]):
         return {(pixels,): steps * ceil_div(width, pixels) * (pixels + 2) / width / 2 for pixels in _TILE_PIXELS}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        call = LaunchBuilder("conv_depthwise", target)
-        copies = describe_depthwise(call, in_floats(call, problem), target, tile[0])
-        call.output(problem.output)
-        return [*copies, launch_by_lines(call, target, problem, tile[0])]
+        builder = LaunchBuilder("conv_depthwise", target)
+        copies = describe_depthwise(builder, in_floats(builder, problem), target, tile[0])
+        builder.output(problem.output)
+        return [*copies, launch_by_lines(builder, target, problem, tile[0])]
 
 
 def _gpu_cycles(problem: Conv, target: Target, pixels: int) -> float:
@@ -54,24 +55,24 @@ def _gpu_cycles(problem: Conv, target: Target, pixels: int) -> float:
     return target.gpu_cycles(items, instructions, math.prod(tap_lines), moved)
 
 
-def describe_depthwise(call: LaunchBuilder, problem: Conv, target: Target, pixels: int) -> list[Launch]:
+def describe_depthwise(builder: LaunchBuilder, problem: Conv, target: Target, pixels: int) -> list[Launch]:
     """What depthwise_tile.cl needs. Returns the launches that must come first."""
     x, copies = with_unit_stride(problem.x, target)
-    call.tensor("x", x, "ndhw")
-    return copies + describe_filters(call, problem, target, pixels)
+    builder.tensor("x", x, "ndhw")
+    return copies + describe_filters(builder, problem, target, pixels)
 
 
-def describe_filters(call: LaunchBuilder, problem: Conv, target: Target, pixels: int) -> list[Launch]:
+def describe_filters(builder: LaunchBuilder, problem: Conv, target: Target, pixels: int) -> list[Launch]:
     if target.family == "cpu":  # a work-item reads all taps of a vector in order
         panel = target.lanes
-        call.fix(FILTER_CHANNEL=math.prod(problem.window.size), FILTER_TAP=panel)
+        builder.define(FILTER_CHANNEL=math.prod(problem.window.size), FILTER_TAP=panel)
     else:  # neighbouring work-items read one tap of neighbouring vectors
         panel = round_up(problem.groups, target.lanes)
-        call.fix(FILTER_CHANNEL=1)
-        call.give(FILTER_TAP=panel)
+        builder.define(FILTER_CHANNEL=1)
+        builder.pass_in(FILTER_TAP=panel)
     filters, packing = packed(problem.w.unsqueeze(0), panel, target)
-    call.tensor("filters", filters, "")
-    call.width(problem.groups, is_static=True, prefix="INNER_")
-    describe_window(call, problem)
-    call.fix(TILE_PIXELS=pixels)
+    builder.tensor("filters", filters, "")
+    builder.width(problem.groups, is_static=True, prefix="INNER_")
+    describe_window(builder, problem)
+    builder.define(TILE_PIXELS=pixels)
     return packing

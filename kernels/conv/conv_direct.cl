@@ -1,8 +1,8 @@
 {% include "microkernel.cl" %}
 #define BLOCK_WEIGHTS (TAPS_D * TAPS_H * TAPS_W * PANEL * GROUP_INPUTS)
 
-// A work-item computes ROWS_EACH pixels of BLOCKS_EACH channel blocks, a tile at a time. A tile's pixels
-// are consecutive across rows and images, so no width wastes it. A tap in the padding reads `zeros`.
+// Direct convolution for CPUs. A work-item computes ROWS_EACH pixels of BLOCKS_EACH channel blocks, a tile at a time.
+// A tile's pixels continue across rows and images, so tiles are full at any width. A tap in the padding reads `zeros`.
 KERNEL void conv_direct(PARAMETERS) {
   APPLY_OFFSETS
   const int first_pixel = get_global_id(0) * ROWS_EACH, end_pixel = min(first_pixel + ROWS_EACH, ROWS);
@@ -15,7 +15,7 @@ KERNEL void conv_direct(PARAMETERS) {
     __global const w_type* ahead = w + min(block + 1, BLOCKS - 1) * BLOCK_WEIGHTS;
 
     for (int pixel = first_pixel, tile = 0; pixel < end_pixel; pixel += TILE_ROWS, tile++) {
-      words sum[TILE_ROWS][TILE_VECTORS];
+      operand_vec sum[TILE_ROWS][TILE_VECTORS];
       int n[TILE_ROWS], od[TILE_ROWS], oh[TILE_ROWS], ow[TILE_ROWS], corner[TILE_ROWS];
       EACH_ROW {
         n[r] = next_n, od[r] = next_d, oh[r] = next_h, ow[r] = next_w;
@@ -47,7 +47,7 @@ KERNEL void conv_direct(PARAMETERS) {
           #pragma nounroll
           for (int kw = 0; kw < TAPS_W * DILATION_W; kw += DILATION_W) {
             const int tap = kd * x_d + kh * x_h + kw * x_w;
-            __global const word* rows[TILE_ROWS];
+            __global const operand* rows[TILE_ROWS];
             EACH_ROW rows[r] = (uint)(column[r] + kw) < IN_W ? x + (corner[r] + tap) : zeros;
             ACCUMULATE(sum, rows, weights, PANEL, GROUP_INPUTS, ahead, pace)
           }

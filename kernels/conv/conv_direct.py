@@ -8,17 +8,18 @@ from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import describe_window, packing_refusal
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
-from netconv.kernels.gemm.microkernel import divide_tiles, fill_lanes, packing_cycles, tile_costs, with_weight_traffic
+from netconv.kernels.gemm.cpu_tiling import divide_tiles, fill_lanes, packing_cycles, tile_costs, with_weight_traffic
 from netconv.kernels.gemm.operands import operands_of
-from netconv.kernels.gemm.packing import packed
+from netconv.kernels.gemm.weight_packing import packed
 
 # Finding a tap's pixels takes about as long as this many steps of the inner loop.
 _TAP_OVERHEAD = 2
-_UNROLLED_WORDS = 8
+_UNROLLED_K = 8
 
 
 class DirectConv(Variant[Conv]):
     name = "conv_direct"
+    templates = ("conv_direct",)
     solves = Conv
     family = "cpu"
 
@@ -27,10 +28,10 @@ class DirectConv(Variant[Conv]):
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
         problem, operands = fill_lanes(problem, target), operands_of(problem, target)
-        depth = math.prod(problem.window.size) * (operands.steps(problem.w.shape[-1]) + _TAP_OVERHEAD)
-        costs = tile_costs(problem.pixels, depth, problem.w.shape[0] // problem.groups, target, problem.groups)
+        k = math.prod(problem.window.size) * (operands.steps(problem.w.shape[-1]) + _TAP_OVERHEAD)
+        costs = tile_costs(problem.pixels, k, problem.w.shape[0] // problem.groups, target, problem.groups)
         return {
-            tile: with_weight_traffic(cycles, operands.words_in(problem.w.size))
+            tile: with_weight_traffic(cycles, operands.packed_length(problem.w.size))
             + packing_cycles(problem.w, problem.w.size)
             for tile, cycles in costs.items()
         }
@@ -40,17 +41,17 @@ class DirectConv(Variant[Conv]):
         groups, inputs = problem.groups, problem.w.shape[-1]
         outputs = problem.w.shape[0] // groups
         operands, panel = operands_of(problem, target), tile[1] * target.lanes
-        call, words = operands.call("conv_direct"), operands.words_in(inputs)
-        copies = operands.inputs(call, "x", problem.x.split(-1, groups, inputs), [*"ndhw", "group"])
-        copies += operands.padding(call, inputs)
-        w, packing = packed(operands.weights(call, problem.w.split(0, groups, outputs), panel), panel, target)
-        call.tensor("w", w, "")
+        builder, packed_k = operands.builder("conv_direct"), operands.packed_length(inputs)
+        copies = operands.inputs(builder, "x", problem.x.split(-1, groups, inputs), [*"ndhw", "group"])
+        copies += operands.padding(builder, inputs)
+        w, packing = packed(operands.weights(builder, problem.w.split(0, groups, outputs), panel), panel, target)
+        builder.tensor("w", w, "")
         if problem is not given and not isinstance(problem, IntegerConv):
-            call.report_mixing()
-        call.output(problem.output.map(lambda view: view.reshape((*view.shape[:-1], groups, outputs))))
-        call.width(outputs, is_static=True)
-        describe_window(call, problem)
-        (call.fix if words <= _UNROLLED_WORDS else call.give)(GROUP_INPUTS=words)
-        call.give(GROUP_BLOCKS=w.shape[1])
-        sizes = divide_tiles(call, target, tile, problem.pixels, w.shape[2], groups * w.shape[1])
-        return [*copies, *packing, call.launch(*sizes)]
+            builder.report_mixing()
+        builder.output(problem.output.map(lambda view: view.reshape((*view.shape[:-1], groups, outputs))))
+        builder.width(outputs, is_static=True)
+        describe_window(builder, problem)
+        builder.define_if(packed_k <= _UNROLLED_K, GROUP_INPUTS=packed_k)
+        builder.pass_in(GROUP_BLOCKS=w.shape[1])
+        sizes = divide_tiles(builder, target, tile, problem.pixels, w.shape[2], groups * w.shape[1])
+        return [*copies, *packing, builder.launch(*sizes)]

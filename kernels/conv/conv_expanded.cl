@@ -4,6 +4,7 @@
 {{ depthwise }}
 #define REACH ((TAPS_H - 1) * DILATION_H + 1)
 
+// A pointwise convolution that expands the channels, a depthwise one, and perhaps a pointwise projection.
 // A work-item takes LINES_EACH lines of the output, CHUNK_LINES at a time, and PANELS_EACH panels of the expanded
 // channels. For each panel it expands the input lines that the chunk adds into a ring, which has zeros at both ends of
 // each line, and filters them from there. So the expanded tensor never leaves the cache.

@@ -20,7 +20,7 @@ from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import with_unit_stride
-from netconv.kernels.gemm.packing import packed
+from netconv.kernels.gemm.weight_packing import packed
 
 _CHUNK_PIXELS = 168
 _SMALL_IMAGE = 256  # pixels, which are one chunk
@@ -35,6 +35,7 @@ class _Division(NamedTuple):
 
 class ExpandedConv(Variant[ConvConv]):
     name = "conv_expanded"
+    templates = ("conv_expanded",)
     solves = ConvConv
     family = "cpu"
 
@@ -50,6 +51,7 @@ class ExpandedConv(Variant[ConvConv]):
 
 class InvertedResidual(Variant[ConvConvConv]):
     name = "conv_inverted"
+    templates = ("conv_expanded",)
     solves = ConvConvConv
     family = "cpu"
 
@@ -130,21 +132,23 @@ def _launches(expansion: Conv, depthwise: Conv, projection: Conv | None, target:
     )
     x, before = with_unit_stride(expansion.x, target, FLOAT32)
     w, packing = packed(expansion.w.unsqueeze(0), panel, target)
-    call = LaunchBuilder("conv_expanded", target)
-    call.tensor("x", rows_of(x, expansion), ["pixel"])
-    call.tensor("w", w, "")
+    builder = LaunchBuilder("conv_expanded", target)
+    builder.tensor("x", rows_of(x, expansion), ["pixel"])
+    builder.tensor("w", w, "")
     rings = View.empty((*workers, division.rings, ring_lines, pitch, panel))
-    call.tensor("rings", rings, ["lines", "panels"], written=True)
-    call.inner_output(expansion.output.map(lambda view: rows_of(view, expansion)), "EXPANDED")
-    call.width(channels, is_static=True, prefix="EXPANDED_")
-    before += packing + describe_filters(call, depthwise, target, pixels)
+    builder.tensor("rings", rings, ["lines", "panels"], written=True)
+    builder.inner_output(expansion.output.map(lambda view: rows_of(view, expansion)), "EXPANDED")
+    builder.width(channels, is_static=True, prefix="EXPANDED_")
+    before += packing + describe_filters(builder, depthwise, target, pixels)
     if projection:
-        call.inner_output(depthwise.output)
-        before += describe_projection(call, projection, target, tile[3:], workers[0], division.chunk_lines * width)
+        builder.inner_output(depthwise.output)
+        before += describe_projection(builder, projection, target, tile[3:], workers[0], division.chunk_lines * width)
     else:
-        call.output(depthwise.output)
-        call.width(channels, is_static=True)
-    call.fix(TILE_ROWS=rows, TILE_VECTORS=vectors)
-    call.give(INPUTS=x.shape[-1], PANELS=w.shape[1], PANELS_EACH=division.panels_each, RINGS=division.rings)
-    call.give(LINES_EACH=division.lines_each, CHUNK_LINES=division.chunk_lines, RING_LINES=ring_lines, PITCH=pitch)
-    return [*before, call.launch(*workers, projects=projection is not None)]
+        builder.output(depthwise.output)
+        builder.width(channels, is_static=True)
+    builder.define(TILE_ROWS=rows, TILE_VECTORS=vectors)
+    builder.pass_in(INPUTS=x.shape[-1], PANELS=w.shape[1], PANELS_EACH=division.panels_each, RINGS=division.rings)
+    builder.pass_in(
+        LINES_EACH=division.lines_each, CHUNK_LINES=division.chunk_lines, RING_LINES=ring_lines, PITCH=pitch
+    )
+    return [*before, builder.launch(*workers, projects=projection is not None)]

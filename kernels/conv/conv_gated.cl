@@ -1,6 +1,7 @@
 {% include "microkernel.cl" %}
 
 {% import "projection.cl" as projection %}
+// An elementwise gate, followed by a pointwise convolution.
 // A work-item takes PIXELS_EACH pixels, CHUNK at a time. It computes their inputs into scratch of its own, which stays
 // in cache, and multiplies that by the weights.
 KERNEL void conv_gated(PARAMETERS) {

@@ -16,6 +16,7 @@ _CHUNK_PIXELS = 60
 
 class GatedPointwiseConv(Variant[GatedConv]):
     name = "conv_gated"
+    templates = ("conv_gated",)
     solves = GatedConv
     family = "cpu"
 
@@ -32,13 +33,13 @@ class GatedPointwiseConv(Variant[GatedConv]):
         return {tile: idle * (gating + cycles) for tile, cycles in chunked_costs(conv, target, chunk).items()}
 
     def launches(self, problem: GatedConv, target: Target, tile: Tile) -> list[Launch]:
-        call, shape = LaunchBuilder("conv_gated", target), _by_image(problem)
+        builder, shape = LaunchBuilder("conv_gated", target), _by_image(problem)
         workers, pixels_each, chunk = _division(problem.second.pixels, target)
-        call.inner_output(problem.first.output.map(lambda view: view.reshape(shape)))
-        call.width(shape[-1], is_static=True, prefix="INNER_")
-        packing = describe_projection(call, problem.second, target, tile, workers, chunk)
-        call.give(PIXELS=problem.second.pixels, IMAGE_PIXELS=shape[1], PIXELS_EACH=pixels_each, CHUNK=chunk)
-        return [*packing, call.launch(workers)]
+        builder.inner_output(problem.first.output.map(lambda view: view.reshape(shape)))
+        builder.width(shape[-1], is_static=True, prefix="INNER_")
+        packing = describe_projection(builder, problem.second, target, tile, workers, chunk)
+        builder.pass_in(PIXELS=problem.second.pixels, IMAGE_PIXELS=shape[1], PIXELS_EACH=pixels_each, CHUNK=chunk)
+        return [*packing, builder.launch(workers)]
 
 
 def _by_image(problem: GatedConv) -> Shape:

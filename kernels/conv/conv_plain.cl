@@ -1,4 +1,4 @@
-// A work-item computes one element.
+// A convolution of any shape and element type. A work-item computes one element of the output.
 KERNEL void conv_plain(PARAMETERS) {
   APPLY_OFFSETS
   const int channel = get_global_id(0), pixel = get_global_id(1);

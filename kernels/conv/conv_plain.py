@@ -10,17 +10,18 @@ from netconv.kernels.gemm.operands import describe_plain_sums
 
 class PlainConv(Variant[Conv]):
     name = "conv_plain"
+    templates = ("conv_plain",)
     solves = Conv
     takes_float64 = True
     is_fallback = True
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         channels = problem.w.shape[0]
-        call = LaunchBuilder("conv_plain", target, lanes=1)
-        describe_plain_sums(call, problem, problem.x.dtype)
-        call.tensor("x", problem.x, "ndhwc")
-        call.tensor("w", problem.w, "odhwc")
-        call.output(problem.output)
-        describe_window(call, problem)
-        call.give(CHANNELS=channels, GROUP_OUTPUTS=channels // problem.groups, GROUP_INPUTS=problem.w.shape[-1])
-        return [call.launch(channels, problem.pixels)]
+        builder = LaunchBuilder("conv_plain", target, lanes=1)
+        describe_plain_sums(builder, problem, problem.x.dtype)
+        builder.tensor("x", problem.x, "ndhwc")
+        builder.tensor("w", problem.w, "odhwc")
+        builder.output(problem.output)
+        describe_window(builder, problem)
+        builder.pass_in(CHANNELS=channels, GROUP_OUTPUTS=channels // problem.groups, GROUP_INPUTS=problem.w.shape[-1])
+        return [builder.launch(channels, problem.pixels)]

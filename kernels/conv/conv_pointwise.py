@@ -12,6 +12,7 @@ from netconv.kernels.gemm.gemm_tiled import TiledGemm
 
 class PointwiseConv(Variant[Conv]):
     name = "conv_pointwise"
+    templates = ("gemm_tiled",)
     solves = Conv
     family = "cpu"
 

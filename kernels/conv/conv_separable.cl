@@ -2,6 +2,7 @@
 {% import "depthwise_tile.cl" as depthwise with context %}
 {% import "projection.cl" as projection %}
 {{ depthwise }}
+// A depthwise convolution, followed by a pointwise one.
 // A work-item takes LINES_EACH lines of the output, CHUNK_LINES at a time. It filters them into scratch of
 // its own, which stays in cache, and multiplies that by the pointwise weights.
 KERNEL void conv_separable(PARAMETERS) {

@@ -16,6 +16,7 @@ _CHUNK_PIXELS = 112  # enough to pay for reading the pointwise weights again
 
 class SeparableConv(Variant[ConvConv]):
     name = "conv_separable"
+    templates = ("conv_separable",)
     solves = ConvConv
     family = "cpu"
 
@@ -32,12 +33,12 @@ class SeparableConv(Variant[ConvConv]):
 
     def launches(self, problem: ConvConv, target: Target, tile: Tile) -> list[Launch]:
         workers, lines_each, chunk_lines = _division(problem, target)
-        call, chunk = LaunchBuilder("conv_separable", target), chunk_lines * problem.output.shape[3]
-        copies = describe_depthwise(call, problem.first, target, tile[0])
-        call.inner_output(problem.first.output)
-        packing = describe_projection(call, problem.second, target, tile[1:], workers, chunk)
-        call.give(LINES_EACH=lines_each, CHUNK_LINES=chunk_lines)
-        return [*copies, *packing, call.launch(workers)]
+        builder, chunk = LaunchBuilder("conv_separable", target), chunk_lines * problem.output.shape[3]
+        copies = describe_depthwise(builder, problem.first, target, tile[0])
+        builder.inner_output(problem.first.output)
+        packing = describe_projection(builder, problem.second, target, tile[1:], workers, chunk)
+        builder.pass_in(LINES_EACH=lines_each, CHUNK_LINES=chunk_lines)
+        return [*copies, *packing, builder.launch(workers)]
 
 
 def _division(problem: ConvConv, target: Target) -> tuple[int, int, int]:

@@ -1,11 +1,12 @@
 {% include "microkernel.cl" %}
+// A convolution with few input channels, such as a network's first.
 // A work-item computes LINES_EACH lines of the output. It keeps the REACH input lines that one of them reads in a
 // ring of its own, by channel and with zeros around. A tile is pixels of one line, so all its inputs lie at fixed
 // distances from one pointer, and nothing is checked in the loop.
 #define REACH ((TAPS_H - 1) * DILATION_H + 1)
 #define RING_LINE(padded_row, c) (ring + ((uint)(padded_row) % REACH * INPUTS + (c)) * PITCH)
 
-// What the ring holds of `count` pixels. A word of integers has all of a pixel's channels.
+// PIXELS loads `count` pixels in the form that the ring holds. With integers, a lane packs all of a pixel's channels.
 {% if dot %}
 #define CHANNEL(index, count, c) (c < CHANNELS ? convert_ivec(x_load(x + ((index) + c * x_c), x_w, count)) + SHIFT << 8 * c : 0)
 #define PIXELS(index, count) (CHANNEL(index, count, 0) | CHANNEL(index, count, 1) | CHANNEL(index, count, 2) | CHANNEL(index, count, 3))
@@ -22,8 +23,8 @@ KERNEL void conv_stem(PARAMETERS) {
     const int kept = line == first_line || oh == 0 ? 0 : max(REACH - STRIDE_H, 0);
     for (int row = top + kept; row < top + REACH; row++)
       for (int c = 0; c < INPUTS; c++) {
-        __global word* padded = RING_LINE(row, c);
-        for (int i = 0; i < PITCH; i += LANES) store_vector((words)(PADDING), padded + i);
+        __global operand* padded = RING_LINE(row, c);
+        for (int i = 0; i < PITCH; i += LANES) store_vector((operand_vec)(PADDING), padded + i);
         if ((uint)(row - PAD_H) >= IN_H) continue;
         const int start = n * x_n + c * x_c + (row - PAD_H) * x_h - PAD_W * x_w, end = min(PAD_W + IN_W, PITCH);
         int i = max(PAD_W, 0);
@@ -34,18 +35,18 @@ KERNEL void conv_stem(PARAMETERS) {
         for (; i < end; i++) padded[i] = PIXELS(start + i * x_w, 1).s0;
       }
 
-    __global const word* lines[TAPS_H];
+    __global const operand* lines[TAPS_H];
     for (int kh = 0; kh < TAPS_H; kh++) lines[kh] = RING_LINE(top + kh * DILATION_H, 0);
     for (int channel = 0; channel < WIDTH; channel += PANEL)
       for (int ow = 0; ow < OUT_W; ow += TILE_ROWS) {
-        words sum[TILE_ROWS][TILE_VECTORS];
+        operand_vec sum[TILE_ROWS][TILE_VECTORS];
         EACH_ROW EACH_VECTOR sum[r][v] = START(channel + v * LANES);
         __global const w_type* weights = w + channel * (INPUTS * TAPS_H * TAPS_W);
         #pragma nounroll
         for (int c = 0; c < INPUTS; c++)
           #pragma nounroll
           for (int kh = 0; kh < TAPS_H; kh++) {
-            __global const word* pixels = lines[kh] + (c * PITCH + ow * STRIDE_W);
+            __global const operand* pixels = lines[kh] + (c * PITCH + ow * STRIDE_W);
             #pragma nounroll
             for (int kw = 0; kw < TAPS_W; kw++, pixels += DILATION_W, weights += PANEL)
               STEP(sum, pixels[r * STRIDE_W], weights)

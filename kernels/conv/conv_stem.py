@@ -10,9 +10,9 @@ from netconv.kernels.core.sliding import describe_window, is_planar, packing_ref
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
-from netconv.kernels.gemm.microkernel import tile_costs
-from netconv.kernels.gemm.operands import Floats, Words, in_floats, inexact_refusal, operands_of
-from netconv.kernels.gemm.packing import packed
+from netconv.kernels.gemm.cpu_tiling import tile_costs
+from netconv.kernels.gemm.operands import FloatOperands, PackedOperands, in_floats, inexact_refusal, operands_of
+from netconv.kernels.gemm.weight_packing import packed
 
 _MOST_INPUTS = 4
 _MOST_PIXELS = 14
@@ -20,6 +20,7 @@ _MOST_PIXELS = 14
 
 class StemConv(Variant[Conv]):
     name = "conv_stem"
+    templates = ("conv_stem",)
     solves = Conv
     family = "cpu"
 
@@ -40,24 +41,28 @@ class StemConv(Variant[Conv]):
         lines_each = target.share(lines, width * channels)
         workers = ceil_div(lines, lines_each)
         operands, panel = _operands(problem, target), tile[1] * target.lanes
-        call = operands.call("conv_stem")
+        builder = operands.builder("conv_stem")
         w = operands.weights(
-            call, (problem if isinstance(operands, Words) else in_floats(call, problem)).w.unsqueeze(0), panel
+            builder,
+            (problem if isinstance(operands, PackedOperands) else in_floats(builder, problem)).w.unsqueeze(0),
+            panel,
         )
-        ring = View.empty((workers, reach, w.shape[-1], pitch), INT32 if isinstance(operands, Words) else FLOAT32)
-        call.tensor("x", x, "nhwc")
-        call.tensor("ring", ring, ["worker"], written=True)
+        ring = View.empty(
+            (workers, reach, w.shape[-1], pitch), INT32 if isinstance(operands, PackedOperands) else FLOAT32
+        )
+        builder.tensor("x", x, "nhwc")
+        builder.tensor("ring", ring, ["worker"], written=True)
         w, packing = packed(w.move(-1, 2), panel, target)
-        call.tensor("w", w, "")
-        call.output(problem.output)
-        call.width(channels, is_static=True)
-        describe_window(call, problem)
-        call.fix(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], INPUTS=ring.shape[2], CHANNELS=x.shape[-1])
-        call.give(LINES_EACH=lines_each, PITCH=pitch)
-        return [*packing, call.launch(workers)]
+        builder.tensor("w", w, "")
+        builder.output(problem.output)
+        builder.width(channels, is_static=True)
+        describe_window(builder, problem)
+        builder.define(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], INPUTS=ring.shape[2], CHANNELS=x.shape[-1])
+        builder.pass_in(LINES_EACH=lines_each, PITCH=pitch)
+        return [*packing, builder.launch(workers)]
 
 
-def _operands(problem: Conv, target: Target) -> Floats:
+def _operands(problem: Conv, target: Target) -> FloatOperands:
     """Integers pay only where one word holds a whole pixel."""
     operands = operands_of(problem, target)
-    return operands if isinstance(operands, Words) and operands.dtype == UINT8 else Floats(target)
+    return operands if isinstance(operands, PackedOperands) and operands.dtype == UINT8 else FloatOperands(target)

@@ -3,20 +3,20 @@
 {% if dot %}
 // Transformed inputs are whole numbers that fit shorts. Sums wrap around, and come out a whole multiple too large.
 // Multiplying by the INVERSE of its odd part, and shifting the rest out, gives the exact result.
-#define PER_WORD 2
+#define PER_LANE 2
 #define KEEP(value, p) vstore{{ lanes // 2 }}(as_int{{ lanes // 2 }}(convert_short{{ lanes }}(convert_ivec(value))), 0, p)
 #define WEIGHED(sum, i, j) ((sum) << 2 * ((i == 5) + (j == 5)))
 #define FINISHED(sum, c) (((sum) * INVERSE >> EXCESS_BITS) + START(c))
 {% else %}
-#define PER_WORD 1
+#define PER_LANE 1
 #define KEEP(value, p) store_vector(value, p)
 #define WEIGHED(sum, i, j) sum
 #define FINISHED(sum, c) sum
 {% endif %}
 
-// Patches are taken in chunks. A job is one chunk and one block of output
-// channels, and a work-item does JOBS_EACH of them. Its three steps pass their results through scratch of
-// its own, which stays in cache.
+// Winograd's convolution for CPUs. A job is one CHUNK of patches and one block of output channels, and a work-item
+// does JOBS_EACH of them. It transforms the inputs, multiplies them at each position, and transforms the sums. These
+// steps pass their results through scratch of its own, which stays in cache.
 KERNEL void conv_winograd(PARAMETERS) {
   APPLY_OFFSETS
   const int worker = get_global_id(0), first_job = worker * JOBS_EACH, end_job = min(first_job + JOBS_EACH, JOBS);
@@ -40,7 +40,7 @@ KERNEL void conv_winograd(PARAMETERS) {
             EACH(i, SIDE) patch[i][j] = LOAD_OF(x, pixels[i][j], 1, c, INPUT_WIDTH, INPUT_TAIL);
             TRANSFORM_INPUT(COLUMN)
           }
-          __global word* transformed = inputs + (p * INPUT_PITCH + c / PER_WORD);
+          __global operand* transformed = inputs + (p * INPUT_PITCH + c / PER_LANE);
           EACH(i, SIDE) {
             TRANSFORM_INPUT(ROW)
             EACH(j, SIDE) KEEP(patch[i][j], transformed), transformed += inputs_position;
@@ -50,11 +50,11 @@ KERNEL void conv_winograd(PARAMETERS) {
 
     for (int position = 0; position < POSITIONS; position++) {
       const int panel = block * POSITIONS + position;
-      __global const word* transformed = inputs + (position * inputs_position + block / GROUP_BLOCKS * GROUP_INPUTS);
+      __global const operand* transformed = inputs + (position * inputs_position + block / GROUP_BLOCKS * GROUP_INPUTS);
       __global const w_type* ahead = w + (panel + 1 < BLOCKS * POSITIONS ? panel + 1 : 0) * GROUP_INPUTS * PANEL;
       for (int p = 0, tile = 0; p < patches; p += TILE_ROWS, tile++) {
-        words sum[TILE_ROWS][TILE_VECTORS];
-        __global const word* rows[TILE_ROWS];
+        operand_vec sum[TILE_ROWS][TILE_VECTORS];
+        __global const operand* rows[TILE_ROWS];
         EACH_ROW {
           rows[r] = transformed + min(p + r, patches - 1) * INPUT_PITCH;
           EACH_VECTOR sum[r][v] = 0;
@@ -62,7 +62,7 @@ KERNEL void conv_winograd(PARAMETERS) {
         __global const w_type* weights = w + panel * GROUP_INPUTS * PANEL;
         const long pace = PACE(patches);
         ACCUMULATE(sum, rows, weights, PANEL, GROUP_INPUTS, ahead, pace)
-        __global word* stored = sums + (position * sums_position + p * PANEL);
+        __global operand* stored = sums + (position * sums_position + p * PANEL);
         EACH_ROW EACH_VECTOR store_vector(sum[r][v], stored + r * PANEL + v * LANES);
       }
     }
@@ -72,8 +72,8 @@ KERNEL void conv_winograd(PARAMETERS) {
       #pragma nounroll
       for (int v = 0; v < PANEL; v += LANES) {
         const int c = block * PANEL + v;
-        words patch[SIDE][SIDE];
-        __global const word* stored = sums + (p * PANEL + v);
+        operand_vec patch[SIDE][SIDE];
+        __global const operand* stored = sums + (p * PANEL + v);
         EACH(i, SIDE) {
           EACH(j, SIDE) patch[i][j] = WEIGHED(load_vector(stored), i, j), stored += sums_position;
           TRANSFORM_OUTPUT(ROW)

@@ -18,9 +18,9 @@ from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.core.winograd import Patches, winograd_refusal
 from netconv.kernels.elementwise.elementwise import with_unit_stride
-from netconv.kernels.gemm.microkernel import fill_lanes, packing_cycles, tile_costs, with_weight_traffic
-from netconv.kernels.gemm.operands import Floats, Words, shorts
-from netconv.kernels.gemm.packing import packed, winograd_weights
+from netconv.kernels.gemm.cpu_tiling import fill_lanes, packing_cycles, tile_costs, with_weight_traffic
+from netconv.kernels.gemm.operands import FloatOperands, PackedOperands, shorts
+from netconv.kernels.gemm.weight_packing import packed, winograd_weights
 
 _TRANSFORM_CYCLES = {4: 4, 5: 4, 6: 4, 7: 5.5}  # by a patch's side, for each vector that a transform reads
 _CACHED_WEIGHT_BYTES = 640 * 1024
@@ -29,6 +29,7 @@ _CACHE_LINE = 16  # floats
 
 class WinogradConv(Variant[Conv]):
     name = "conv_winograd"
+    templates = ("conv_winograd", "winograd_weights")
     solves = Conv
     family = "cpu"
     mixes_pixels = True
@@ -52,7 +53,7 @@ class WinogradConv(Variant[Conv]):
             vectors_moved = ceil_div(inputs, target.lanes) + ceil_div(channels, target.lanes)
             transforms = _TRANSFORM_CYCLES[patches.side] * patches.count * patches.positions * vectors_moved
             transforms += packing_cycles(problem.w, problem.w.size + patches.weight_count)
-            steps, stored = operands.steps(problem.w.shape[-1]), operands.words_in(patches.weight_count)
+            steps, stored = operands.steps(problem.w.shape[-1]), operands.packed_length(patches.weight_count)
             products = tile_costs(patches.count, steps, columns, target, patches.positions * problem.groups)
             for (rows, vectors), cycles in products.items():
                 if problem.groups == 1 or columns % (vectors * target.lanes) == 0:
@@ -60,13 +61,14 @@ class WinogradConv(Variant[Conv]):
         return costs
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        call = _operands(problem, target).call("conv_winograd")
-        call.output(problem.output)
-        return _launches(call, problem, target, tile)
+        builder = _operands(problem, target).builder("conv_winograd")
+        builder.output(problem.output)
+        return _launches(builder, problem, target, tile)
 
 
 class PooledWinogradConv(Variant[ConvPool]):
     name = "conv_winograd_pool"
+    templates = ("conv_winograd", "winograd_weights")
     solves = ConvPool
     family = "cpu"
     mixes_pixels = True
@@ -83,20 +85,20 @@ class PooledWinogradConv(Variant[ConvPool]):
         return {tile: cost for tile, cost in WinogradConv().costs(problem.first, target).items() if tile[0] % 2 == 0}
 
     def launches(self, problem: ConvPool, target: Target, tile: Tile) -> list[Launch]:
-        call = LaunchBuilder("conv_winograd", target)
-        call.output(problem.output)
-        call.inner_output(problem.first.output)
-        call.width(problem.output.shape[-1], is_static=True, prefix="INNER_")
-        return _launches(call, problem.first, target, tile, kind=problem.second.kind)
+        builder = LaunchBuilder("conv_winograd", target)
+        builder.output(problem.output)
+        builder.inner_output(problem.first.output)
+        builder.width(problem.output.shape[-1], is_static=True, prefix="INNER_")
+        return _launches(builder, problem.first, target, tile, kind=problem.second.kind)
 
 
-def _operands(problem: Conv, target: Target) -> Floats:
-    return shorts(problem, target) if isinstance(problem, IntegerConv) else Floats(target)
+def _operands(problem: Conv, target: Target) -> FloatOperands:
+    return shorts(problem, target) if isinstance(problem, IntegerConv) else FloatOperands(target)
 
 
 def _division(patches: Patches, target: Target, rows: int, blocks: int) -> tuple[int, int]:
     """Patches in a chunk, and work-items. Weights that do not stay in cache need long chunks to pay."""
-    is_cached = 4 * _operands(patches.problem, target).words_in(patches.weight_count) <= _CACHED_WEIGHT_BYTES
+    is_cached = 4 * _operands(patches.problem, target).packed_length(patches.weight_count) <= _CACHED_WEIGHT_BYTES
     longest = 12 if is_cached else 28 if patches.problem.x.shape[-1] <= 128 else 56
     return _divide_patches(patches.count, longest, rows, blocks, target)
 
@@ -111,37 +113,38 @@ def _divide_patches(count: int, longest: int, rows: int, blocks: int, target: Ta
     return chunk, min(target.workers(chunks), chunks * blocks)
 
 
-def _launches(call: LaunchBuilder, problem: Conv, target: Target, tile: Tile, **context: Any) -> list[Launch]:
+def _launches(builder: LaunchBuilder, problem: Conv, target: Target, tile: Tile, **context: Any) -> list[Launch]:
     problem = fill_lanes(problem, target)
     outputs, rows, vectors = tile
     patches, panel = Patches(problem, outputs), vectors * target.lanes
     x, copies = with_unit_stride(problem.x, target)
     operands, by_group = _operands(problem, target), (problem.groups, problem.w.shape[0] // problem.groups)
-    if isinstance(operands, Words):
-        operands.totals(call, problem.w.split(0, *by_group), panel)
-        w, _ = packed(operands.in_words(patches.whole_weights().split(0, *by_group)), panel, target)
+    if isinstance(operands, PackedOperands):
+        operands.totals(builder, problem.w.split(0, *by_group), panel)
+        w, _ = packed(operands.pack_lanes(patches.whole_weights().split(0, *by_group)), panel, target)
         padding, before = operands.filled(x.shape[-1], x.dtype)
     else:
         w, before = winograd_weights(patches, panel, target)
         padding = zeros(x.shape[-1], x.dtype)
-        call.report_mixing()
+        builder.report_mixing()
     blocks = w.shape[0] * w.shape[1]
     chunk, workers = _division(patches, target, rows, blocks)
-    jobs, pitch = ceil_div(patches.count, chunk) * blocks, operands.words_in(round_up(x.shape[-1], target.lanes))
-    call.tensor("x", x, "ndhw")
-    call.tensor("w", w, "")
-    call.tensor("zeros", padding, "")
+    jobs, pitch = ceil_div(patches.count, chunk) * blocks, operands.packed_length(round_up(x.shape[-1], target.lanes))
+    builder.tensor("x", x, "ndhw")
+    builder.tensor("w", w, "")
+    builder.tensor("zeros", padding, "")
     for name, width in (("inputs", pitch), ("sums", panel)):
         # One line more, or the positions of a patch would all fall in one set of the cache.
         scratch = View.empty(
-            (workers, patches.positions, chunk * width + _CACHE_LINE), INT32 if isinstance(operands, Words) else FLOAT32
+            (workers, patches.positions, chunk * width + _CACHE_LINE),
+            INT32 if isinstance(operands, PackedOperands) else FLOAT32,
         )
-        call.tensor(name, scratch, ["worker", "position"], written=True)
-    call.width(problem.w.shape[0], is_static=True)
-    call.width(x.shape[-1], is_static=True, prefix="INPUT_")
-    patches.describe(call)
-    call.fix(TILE_ROWS=rows, TILE_VECTORS=vectors)
-    call.give(CHUNK=chunk, INPUT_PITCH=pitch, BLOCKS=blocks, GROUP_BLOCKS=w.shape[1])
-    call.give(GROUP_INPUTS=operands.words_in(problem.w.shape[-1]))
-    call.give(JOBS=jobs, JOBS_EACH=ceil_div(jobs, workers))
-    return [*copies, *before, call.launch(workers, **context)]
+        builder.tensor(name, scratch, ["worker", "position"], written=True)
+    builder.width(problem.w.shape[0], is_static=True)
+    builder.width(x.shape[-1], is_static=True, prefix="INPUT_")
+    patches.describe(builder)
+    builder.define(TILE_ROWS=rows, TILE_VECTORS=vectors)
+    builder.pass_in(CHUNK=chunk, INPUT_PITCH=pitch, BLOCKS=blocks, GROUP_BLOCKS=w.shape[1])
+    builder.pass_in(GROUP_INPUTS=operands.packed_length(problem.w.shape[-1]))
+    builder.pass_in(JOBS=jobs, JOBS_EACH=ceil_div(jobs, workers))
+    return [*copies, *before, builder.launch(workers, **context)]

@@ -12,16 +12,17 @@ from netconv.kernels.core.target import Target, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.core.winograd import Patches, winograd_refusal
-from netconv.kernels.gemm.packing import winograd_weights
-from netconv.kernels.gemm.product import QUAD, ProductVariant
+from netconv.kernels.gemm.product import VEC4, ProductVariant
 from netconv.kernels.gemm.product_local import LocalGemm
 from netconv.kernels.gemm.product_registers import RegisterGemm
+from netconv.kernels.gemm.weight_packing import winograd_weights
 
 _INSTRUCTIONS = 16  # for each position that a transform moves
 
 
 class GemmWinogradConv(Variant[Conv]):
     name = "conv_winograd_gemm"
+    templates = ("winograd_weights", "winograd_input", "product_local", "product_registers", "winograd_output")
     solves = Conv
     family = "gpu"
     mixes_pixels = True
@@ -55,10 +56,10 @@ class GemmWinogradConv(Variant[Conv]):
         after.tensor("sums", products.output.view.at(0, 0), ["position", "patch"])
         after.output(problem.output)
         transforms = []
-        for call, channels in ((before, problem.x.shape[-1]), (after, problem.output.shape[-1])):
-            patches.describe(call)
-            call.give(CHANNELS=channels)
-            transforms.append(call.launch(channels, patches.count))
+        for builder, channels in ((before, problem.x.shape[-1]), (after, problem.output.shape[-1])):
+            patches.describe(builder)
+            builder.pass_in(CHANNELS=channels)
+            transforms.append(builder.launch(channels, patches.count))
         return [*packing, transforms[0], *_gemm(target).launches(products, target, tile[1:]), transforms[1]]
 
 
@@ -67,7 +68,7 @@ def _gemm(target: Target) -> ProductVariant:
 
 
 def _fitting(problem: Conv, target: Target) -> list[Patches]:
-    channels = round_up(max(problem.x.shape[-1], problem.output.shape[-1]), QUAD)
+    channels = round_up(max(problem.x.shape[-1], problem.output.shape[-1]), VEC4)
     return [
         patches
         for patches in Patches.choices(problem, target)
@@ -79,7 +80,7 @@ def _products(patches: Patches, target: Target) -> tuple[MatMul, list[Launch]]:
     """One for each position in a patch: [patch, input channel] by [input channel, output channel]."""
 
     def scratch(channels: int) -> View:
-        return View.empty((1, patches.positions, patches.count, round_up(channels, QUAD))).slice(-1, 0, channels)
+        return View.empty((1, patches.positions, patches.count, round_up(channels, VEC4))).slice(-1, 0, channels)
 
     outputs, inputs = patches.problem.w.shape[0], patches.problem.w.shape[-1]
     weights, packing = winograd_weights(patches, outputs, target)

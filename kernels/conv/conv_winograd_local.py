@@ -7,14 +7,15 @@ from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.winograd import Patches, winograd_refusal
-from netconv.kernels.gemm.packing import winograd_weights
+from netconv.kernels.gemm.weight_packing import winograd_weights
 
-_ITEMS, _BLOCK, _SLAB, _LOCAL_BYTES = 256, 32, 8, 32 << 10
+_ITEMS, _BLOCK, _K_TILE, _LOCAL_BYTES = 256, 32, 8, 32 << 10
 _INSTRUCTIONS = 1000  # for a slab, of which 512 multiply. Finishing takes about as many.
 
 
 class LocalWinogradConv(Variant[Conv]):
     name = "conv_winograd_local"
+    templates = ("conv_winograd_local", "winograd_weights")
     solves = Conv
     family = "gpu"
     mixes_pixels = True
@@ -27,21 +28,21 @@ class LocalWinogradConv(Variant[Conv]):
         return winograd_refusal(problem, target)
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
-        patches, slabs = Patches(problem, 2), ceil_div(problem.w.shape[-1], _SLAB) + 1
+        patches, k_tiles = Patches(problem, 2), ceil_div(problem.w.shape[-1], _K_TILE) + 1
         moved = 4 * (problem.x.size + problem.output.view.size + patches.weight_count)
         items = round_up(_groups(patches), target.cores) * _ITEMS
-        return {(): target.gpu_cycles(items, slabs * _INSTRUCTIONS, 2 * slabs, moved)}
+        return {(): target.gpu_cycles(items, k_tiles * _INSTRUCTIONS, 2 * k_tiles, moved)}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        patches, call = Patches(problem, 2), LaunchBuilder("conv_winograd_local", target, lanes=1)
+        patches, builder = Patches(problem, 2), LaunchBuilder("conv_winograd_local", target, lanes=1)
         w, packing = winograd_weights(patches, _BLOCK, target)
-        call.tensor("x", problem.x, "ndhwc")
-        call.tensor("w", w, "")
-        call.output(problem.output)
-        call.report_mixing()
-        patches.describe(call)
-        call.give(INPUTS=problem.w.shape[-1], CHANNELS=problem.w.shape[0], BLOCKS=w.shape[1])
-        return [*packing, call.launch(_groups(patches) * _ITEMS, group=(_ITEMS,))]
+        builder.tensor("x", problem.x, "ndhwc")
+        builder.tensor("w", w, "")
+        builder.output(problem.output)
+        builder.report_mixing()
+        patches.describe(builder)
+        builder.pass_in(INPUTS=problem.w.shape[-1], CHANNELS=problem.w.shape[0], BLOCKS=w.shape[1])
+        return [*packing, builder.launch(_groups(patches) * _ITEMS, group=(_ITEMS,))]
 
 
 def _groups(patches: Patches) -> int:

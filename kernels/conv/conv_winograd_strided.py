@@ -23,6 +23,7 @@ _COPY_CYCLES = 1.5  # for each element
 
 class StridedWinogradConv(Variant[Conv]):
     name = "conv_winograd_strided"
+    templates = ("space_to_depth", "conv_winograd")
     solves = Conv
     family = "cpu"
     mixes_pixels = True
@@ -43,15 +44,15 @@ class StridedWinogradConv(Variant[Conv]):
         return {tile: cycles + _COPY_CYCLES * gathered.x.size for tile, cycles in costs.items()}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        gathered, call = _gathered(problem, target), LaunchBuilder("space_to_depth", target)
+        gathered, builder = _gathered(problem, target), LaunchBuilder("space_to_depth", target)
         batch, _, height, width, channels = gathered.x.shape
         lines_each = target.share(batch * height, width * channels)
-        call.tensor("x", problem.x, "ndhwc")
-        call.tensor("y", gathered.x, "ndhw", written=True)
-        describe_window(call, problem)
-        call.fix(CHANNELS=problem.x.shape[-1])
-        call.give(BLOCKS_H=height, BLOCKS_W=width, LINES_EACH=lines_each)
-        return [call.launch(ceil_div(batch * height, lines_each)), *WinogradConv().launches(gathered, target, tile)]
+        builder.tensor("x", problem.x, "ndhwc")
+        builder.tensor("y", gathered.x, "ndhw", written=True)
+        describe_window(builder, problem)
+        builder.define(CHANNELS=problem.x.shape[-1])
+        builder.pass_in(BLOCKS_H=height, BLOCKS_W=width, LINES_EACH=lines_each)
+        return [builder.launch(ceil_div(batch * height, lines_each)), *WinogradConv().launches(gathered, target, tile)]
 
 
 def _gathered(problem: Conv, target: Target) -> Conv:

@@ -1,3 +1,4 @@
+// The depthwise filter that several kernels share. A work-item sums TILE_PIXELS pixels of one vector of channels.
 #define EACH_PIXEL EACH(p, TILE_PIXELS)
 #define TILE_SPAN ((TILE_PIXELS - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1)
 

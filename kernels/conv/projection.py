@@ -6,8 +6,8 @@ from netconv.kernels.core.problems import Conv
 from netconv.kernels.core.target import Target, round_up
 from netconv.kernels.core.variant import Tile
 from netconv.kernels.core.view import View
-from netconv.kernels.gemm.microkernel import tile_costs, with_weight_traffic
-from netconv.kernels.gemm.packing import packed
+from netconv.kernels.gemm.cpu_tiling import tile_costs, with_weight_traffic
+from netconv.kernels.gemm.weight_packing import packed
 
 
 def as_rows(view: View, conv: Conv) -> View | None:
@@ -31,15 +31,15 @@ def chunked_costs(conv: Conv, target: Target, chunk: int) -> dict[Tile, float]:
 
 
 def describe_projection(
-    call: LaunchBuilder, conv: Conv, target: Target, tile: Tile, workers: int, chunk: int
+    builder: LaunchBuilder, conv: Conv, target: Target, tile: Tile, workers: int, chunk: int
 ) -> list[Launch]:
     """What projection.cl needs. Returns the launches that must come first."""
     w, packing = packed(conv.w.unsqueeze(0), tile[1] * target.lanes, target)
-    call.tensor("projecting", w, "")
+    builder.tensor("projecting", w, "")
     filtered = View.empty((workers, chunk, round_up(conv.w.shape[-1], target.lanes)))
-    call.tensor("filtered", filtered, ["worker", "pixel"], written=True)
-    call.output(conv.output.map(lambda view: rows_of(view, conv)))
-    call.width(conv.w.shape[0], is_static=True)
-    call.fix(PROJECTING_ROWS=tile[0], PROJECTING_VECTORS=tile[1])
-    call.give(BLOCKS=w.shape[1])
+    builder.tensor("filtered", filtered, ["worker", "pixel"], written=True)
+    builder.output(conv.output.map(lambda view: rows_of(view, conv)))
+    builder.width(conv.w.shape[0], is_static=True)
+    builder.define(PROJECTING_ROWS=tile[0], PROJECTING_VECTORS=tile[1])
+    builder.pass_in(BLOCKS=w.shape[1])
     return packing

@@ -1,4 +1,5 @@
-// A work-item writes LINES_EACH lines of y. Each of their pixels is a block of x's, with zeros for the padding.
+// Gathers each block of x's pixels into the channels of one pixel of y, with zeros for the padding.
+// A work-item writes LINES_EACH lines of y.
 KERNEL void space_to_depth(PARAMETERS) {
   APPLY_OFFSETS
   const int first_line = get_global_id(0) * LINES_EACH, end_line = min(first_line + LINES_EACH, BATCH * BLOCKS_H);

@@ -11,8 +11,9 @@
 #define GRADIENT(v) (channel + (v) * LANES < WIDTH \
   ? LOAD(dy, dy + (n * dy_n + od * dy_d + oh * dy_h + ow * dy_w), 1, channel + (v) * LANES) : (vec)(0.0f))
 
-// x has its padding, and a row is one tap's input channel. A work-item takes ROWS_EACH rows of one block of output
-// channels, over one part of the pixels. It adds to that part's sums after each CHUNK of pixels.
+// The gradient of a convolution's weights. x is already padded, and a row is one input channel of one tap.
+// A work-item takes ROWS_EACH rows of one block of output channels, over one part of the pixels. It adds to that
+// part's sums after each CHUNK of pixels.
 KERNEL void weight_gradient(PARAMETERS) {
   APPLY_OFFSETS
   const int block = get_global_id(0), first_row = get_global_id(1) * ROWS_EACH, part = get_global_id(2);

@@ -24,6 +24,7 @@ class TiledWeightGradient(Variant[WeightGradient]):
     """A tile is rows, which are taps and input channels, by vectors of output channels."""
 
     name = "weight_gradient"
+    templates = ("weight_gradient", "reduce")
     solves = WeightGradient
 
     def costs(self, problem: WeightGradient, target: Target) -> Mapping[Tile, float]:
@@ -50,23 +51,23 @@ class TiledWeightGradient(Variant[WeightGradient]):
         if on_cpu and nominal(problem.pixels) < rows * 8:  # a part's sums cost more than an even load gains
             parts = min(parts, target.cores // math.gcd(target.cores, blocks))
         partial = View.empty((parts, rows, problem.groups, columns))
-        call = LaunchBuilder("weight_gradient", target)
-        call.tensor("x", x, "ndhw")
-        call.tensor("dy", dy, "ndhw", shifted=problem.groups > 1)
-        call.tensor("sums", partial, ["part", "row", "group"], written=True)
+        builder = LaunchBuilder("weight_gradient", target)
+        builder.tensor("x", x, "ndhw")
+        builder.tensor("dy", dy, "ndhw", shifted=problem.groups > 1)
+        builder.tensor("sums", partial, ["part", "row", "group"], written=True)
         if on_cpu:
-            call.tensor("w", View.empty((parts * blocks, chunk * panel)), ["item"], written=True)
-        describe_window(call, Conv(Output(dy), x, x, problem.window, problem.groups))
-        call.width(columns, is_static=True)
-        call.fix(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], CHUNK=chunk)
-        call.give(ROWS=rows, ROWS_EACH=ceil_div(rows, row_groups * tile[0]) * tile[0], BLOCKS=blocks, PARTS=parts)
-        call.give(GROUP_INPUTS=problem.output.shape[-2], GROUP_BLOCKS=ceil_div(columns, panel))
-        call.give(PIXELS=problem.pixels, PIXELS_EACH=ceil_div(problem.pixels, parts))
+            builder.tensor("w", View.empty((parts * blocks, chunk * panel)), ["item"], written=True)
+        describe_window(builder, Conv(Output(dy), x, x, problem.window, problem.groups))
+        builder.width(columns, is_static=True)
+        builder.define(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], CHUNK=chunk)
+        builder.pass_in(ROWS=rows, ROWS_EACH=ceil_div(rows, row_groups * tile[0]) * tile[0], BLOCKS=blocks, PARTS=parts)
+        builder.pass_in(GROUP_INPUTS=problem.output.shape[-2], GROUP_BLOCKS=ceil_div(columns, panel))
+        builder.pass_in(PIXELS=problem.pixels, PIXELS_EACH=ceil_div(problem.pixels, parts))
         sums = partial.reshape((parts, *problem.output.shape))
         return [
             *copies,
             *more,
-            call.launch(blocks, row_groups, parts, packs=on_cpu),
+            builder.launch(blocks, row_groups, parts, packs=on_cpu),
             *added_up(sums, problem.output, target),
         ]
 
@@ -95,6 +96,7 @@ def _padded(problem: WeightGradient, target: Target) -> tuple[View, list[Launch]
 
 class DepthwiseWeightGradient(Variant[WeightGradient]):
     name = "weight_gradient_depthwise"
+    templates = ("weight_gradient_depthwise", "reduce")
     solves = WeightGradient
 
     def refusal(self, problem: WeightGradient, target: Target) -> str | None:
@@ -104,19 +106,19 @@ class DepthwiseWeightGradient(Variant[WeightGradient]):
 
     def launches(self, problem: WeightGradient, target: Target, tile: Tile) -> list[Launch]:
         (x, copies), (dy, more) = (with_unit_stride(view, target) for view in (problem.x, problem.dy))
-        channels, lines, call = (
+        channels, lines, builder = (
             problem.groups,
             math.prod(dy.shape[:3]),
             LaunchBuilder("weight_gradient_depthwise", target),
         )
-        span = channels if target.family == "cpu" else call.lanes
+        span = channels if target.family == "cpu" else builder.lanes
         parts = parts_for(lines, ceil_div(channels, span), 4 if target.family == "cpu" else 1, target)
         partial = View.empty((parts, *problem.output.shape))
-        call.tensor("x", x, "ndhw")
-        call.tensor("dy", dy, "ndhw")
-        call.tensor("sums", partial, ["part"], written=True)
-        describe_window(call, Conv(Output(dy), x, x, problem.window, channels))
-        call.width(channels, is_static=True)
-        call.give(SPAN=span, PARTS=parts, LINES=lines, LINES_EACH=ceil_div(lines, parts))
-        launch = call.launch(ceil_div(channels, span), parts)
+        builder.tensor("x", x, "ndhw")
+        builder.tensor("dy", dy, "ndhw")
+        builder.tensor("sums", partial, ["part"], written=True)
+        describe_window(builder, Conv(Output(dy), x, x, problem.window, channels))
+        builder.width(channels, is_static=True)
+        builder.pass_in(SPAN=span, PARTS=parts, LINES=lines, LINES_EACH=ceil_div(lines, parts))
+        launch = builder.launch(ceil_div(channels, span), parts)
         return [*copies, *more, launch, *added_up(partial, problem.output, target)]

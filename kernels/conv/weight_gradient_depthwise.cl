@@ -1,5 +1,5 @@
-// Vectors run along the channels. A work-item takes SPAN of them in LINES_EACH lines of the output's gradient, and
-// adds each line's sums to those of its part.
+// The gradient of a depthwise convolution's weights. A work-item takes SPAN channels in LINES_EACH lines of the
+// output's gradient, and adds each line's sums to those of its part. Vectors run along the channels.
 KERNEL void weight_gradient_depthwise(PARAMETERS) {
   APPLY_OFFSETS
   const int first_channel = get_global_id(0) * SPAN, end_channel = min(first_channel + SPAN, WIDTH);

@@ -1,4 +1,4 @@
-{# Helpers for kernels of any rank. Axis k has the index `ik` and the extent `EXTENT_k`. #}
+{# Index arithmetic for kernels of any rank. Axis k has the index `ik` and the extent `EXTENT_k`. #}
 
 {% macro unravel(flat, axes) -%}
   int rest_of_{{ flat }} = {{ flat }};

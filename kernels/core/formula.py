@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from netconv.ir.sizes.size import found_equal
 from netconv.ir.types import FLOAT32, FLOAT64, INT32, NARROW_INTEGERS, DType, Shape
 from netconv.kernels.core.view import View
 
-# The C type that holds a value while computing. float16 is only a storage format, and only Cast opens bfloat16.
+# The C type of a value of each element type. float16 is only a storage format, and only Cast decodes bfloat16.
 VALUE_TYPES = {
     "bfloat16": "ushort",
     "bool": "uchar",
@@ -30,16 +31,37 @@ VALUE_TYPES = {
 
 
 def computed_type(dtype: DType) -> DType:
+    """The type in which values of an element type are computed: float32 for the 16-bit floats."""
     return FLOAT32 if dtype.kind == "f" and dtype != FLOAT64 else dtype
+
+
+def variable_type(dtype: DType) -> str:
+    """The C type of a variable that holds such a value. Every float has the kernel's compute type, `real`."""
+    return "real" if dtype.kind == "f" else VALUE_TYPES[dtype.name]
+
+
+class Opcode(Enum):
+    """What a term computes, for the code that needs to recognize it."""
+
+    OTHER = auto()
+    ADD = auto()
+    MULTIPLY = auto()
+    RANDOM_BITS = auto()
+    DOUBLE_BITS = auto()  # converts between a float and the bits of a double
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """OpenCL C, with {0}, {1} and so on for its arguments. All-float code must suit vectors too."""
+    """One operation of an expression.
+
+    `code` is OpenCL C, with {0}, {1} and so on for the arguments. It writes `real` for a floating-point type and
+    REAL(0.5) for a literal, so that it suits float and double. Code that has only floats must suit vectors too.
+    """
 
     code: str
     arguments: tuple["Expression", ...] = ()
     dtype: DType = FLOAT32
+    opcode: Opcode = field(default=Opcode.OTHER, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,9 +116,19 @@ Expression = Term | View
 RESULT = Term("result")
 
 
-def term(code: str, *arguments: Expression, dtype: DType | None = None) -> Term:
-    """A float by default, which is as wide as its widest argument."""
-    return Term(code, arguments, dtype or (FLOAT64 if any(part.dtype == FLOAT64 for part in arguments) else FLOAT32))
+def term(code: str, *arguments: Expression, dtype: DType | None = None, opcode: Opcode = Opcode.OTHER) -> Term:
+    """Makes a term. Its type is by default a float that is as wide as its widest argument."""
+    if dtype is None:
+        dtype = FLOAT64 if any(part.dtype == FLOAT64 for part in arguments) else FLOAT32
+    return Term(code, arguments, dtype, opcode=opcode)
+
+
+def plus(a: Expression, b: Expression, dtype: DType | None = None) -> Term:
+    return term("{0} + {1}", a, b, dtype=dtype, opcode=Opcode.ADD)
+
+
+def times(a: Expression, b: Expression, dtype: DType | None = None) -> Term:
+    return term("{0} * {1}", a, b, dtype=dtype, opcode=Opcode.MULTIPLY)
 
 
 def argument(value: int) -> Term:
@@ -124,7 +156,7 @@ def literal(value: float, dtype: DType = FLOAT32) -> Term:
         return Term("NAN", dtype=dtype)
     if math.isinf(value):
         return Term("INFINITY" if value > 0 else "-INFINITY", dtype=dtype)
-    return Term(f"{float(value if dtype == FLOAT64 else np.float32(value))!r}f", dtype=dtype)
+    return Term(f"REAL({float(value if dtype == FLOAT64 else np.float32(value))!r})", dtype=dtype)
 
 
 def walk(expression: Expression) -> Iterator[Expression]:

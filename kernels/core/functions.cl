@@ -1,23 +1,22 @@
-// What the elementwise expressions call.
-{% set code = store.lines | map(attribute="code") | join if store else "" %}
-#define UNIT_CLAMP(v) ((v) < 0.0f ? 0.0f : (v) > 1.0f ? 1.0f : (v))
+// The functions and macros that elementwise expressions call.
+#define UNIT_CLAMP(v) ((v) < REAL(0.0) ? REAL(0.0) : (v) > REAL(1.0) ? REAL(1.0) : (v))
 #define FLOORED(remainder, divisor) \
   (remainder != 0 && (remainder < 0) != (divisor < 0) ? remainder + divisor : remainder)
-#define FLOORED_FMOD(a, b) (fmod(a, b) == 0.0f ? copysign(a - a, b) : FLOORED(fmod(a, b), b))
+#define FLOORED_FMOD(a, b) (fmod(a, b) == REAL(0.0) ? copysign(a - a, b) : FLOORED(fmod(a, b), b))
 
-// For results that may be rounded to whole numbers next, where 41 / 41 must not be 0.9999999.
+// QUOTIENT, RECIPROCAL and ROOT are for results that may be rounded next, where 41 / 41 must not be 0.9999999.
 #define DEVICE_QUOTIENT(a, b) ((a) / (b))
 #define DEVICE_ROOT(a) sqrt(a)
 {% if divides_exactly %}
 #define QUOTIENT DEVICE_QUOTIENT
-#define RECIPROCAL(b) DEVICE_QUOTIENT(1.0f, b)
+#define RECIPROCAL(b) DEVICE_QUOTIENT(REAL(1.0), b)
 #define ROOT DEVICE_ROOT
 {% else %}
-// This device's may be a few steps off. fma gives the exact remainder, which corrects that.
-#define CORRECTED(value, step) (isfinite(step) && (step) != 0.0f ? (value) + (step) : (value))
+// This device's division and square root may be a few ulp off. fma gives the exact remainder, which corrects that.
+#define CORRECTED(value, step) (isfinite(step) && (step) != REAL(0.0) ? (value) + (step) : (value))
 #define QUOTIENT(a, b) CORRECTED(DEVICE_QUOTIENT(a, b), DEVICE_QUOTIENT(fma(-DEVICE_QUOTIENT(a, b), b, a), b))
-#define RECIPROCAL(b) CORRECTED(DEVICE_QUOTIENT(1.0f, b), DEVICE_QUOTIENT(fma(-DEVICE_QUOTIENT(1.0f, b), b, (b) * 0.0f + 1.0f), b))
-#define ROOT(a) CORRECTED(DEVICE_ROOT(a), DEVICE_QUOTIENT(fma(-DEVICE_ROOT(a), DEVICE_ROOT(a), a), 2.0f * DEVICE_ROOT(a)))
+#define RECIPROCAL(b) CORRECTED(DEVICE_QUOTIENT(REAL(1.0), b), DEVICE_QUOTIENT(fma(-DEVICE_QUOTIENT(REAL(1.0), b), b, (b) * REAL(0.0) + REAL(1.0)), b))
+#define ROOT(a) CORRECTED(DEVICE_ROOT(a), DEVICE_QUOTIENT(fma(-DEVICE_ROOT(a), DEVICE_ROOT(a), a), REAL(2.0) * DEVICE_ROOT(a)))
 {% endif %}
 
 {% if lanes == 1 %}
@@ -27,10 +26,10 @@
 {% else %}
 // One huge angle makes PoCL 3.1 reduce its whole vector by a method that is wrong for tiny angles. For those, two
 // terms of the series are as exact as a float.
-#define IS_TINY_ANGLE(x) (fabs(x) < 0x1p-6f)
-#define SINE(x) (IS_TINY_ANGLE(x) ? (x) * (1.0f - (x) * (x) * (1.0f / 6.0f)) : sin(x))
-#define COSINE(x) (IS_TINY_ANGLE(x) ? 1.0f - (x) * (x) * 0.5f : cos(x))
-#define TANGENT(x) (IS_TINY_ANGLE(x) ? (x) * (1.0f + (x) * (x) * (1.0f / 3.0f)) : tan(x))
+#define IS_TINY_ANGLE(x) (fabs(x) < REAL(0x1p-6))
+#define SINE(x) (IS_TINY_ANGLE(x) ? (x) * (REAL(1.0) - (x) * (x) * (REAL(1.0) / REAL(6.0))) : sin(x))
+#define COSINE(x) (IS_TINY_ANGLE(x) ? REAL(1.0) - (x) * (x) * REAL(0.5) : cos(x))
+#define TANGENT(x) (IS_TINY_ANGLE(x) ? (x) * (REAL(1.0) + (x) * (x) * (REAL(1.0) / REAL(3.0))) : tan(x))
 {% endif %}
 
 INLINE long integer_power(long base, long exponent) {
@@ -41,7 +40,7 @@ INLINE long integer_power(long base, long exponent) {
   return power;
 }
 
-INLINE float round_to_half(const float value) {
+INLINE real round_to_half(const real value) {
   ushort bits;
   vstore_half(value, 0, (half*)&bits);
   return vload_half(0, (const half*)&bits);
@@ -50,8 +49,8 @@ INLINE float round_to_half(const float value) {
 {% if cpu_compiler %}
 // A CPU driver's own functions are calls that spill the registers, and go lane by lane on a masked score.
   {% for size in ([""] if lanes == 1 else ["", lanes]) %}
-// Within 1e-6 of exp from -87 to 88. Beyond, it soon is 0 or infinity. It is 2^n 2^r, with r
-// small. The series is summed in pairs, since waiting for each other's results is what slows these steps down.
+// activation_exp is within 1e-6 of exp from -87 to 88, and soon is 0 or infinity beyond. It computes 2^n 2^r, with r
+// small. The series is summed in pairs, since the latency of dependent operations limits its speed.
 INLINE __attribute__((overloadable)) float{{ size }} activation_exp(float{{ size }} x) {
   const float rounder = 0x1.8p23f + 127.0f;  // leaves n, biased as an exponent, in the lowest bits
   x = x < -88.0f ? -88.0f : x;
@@ -76,24 +75,24 @@ INLINE __attribute__((overloadable)) float{{ size }} normal_cdf(const float{{ si
   {% endfor %}
 {% else %}
 #define activation_exp exp
-#define normal_cdf(x) (0.5f + 0.5f * erf((x) * M_SQRT1_2_F))
+#define normal_cdf(x) (REAL(0.5) + REAL(0.5) * erf((x) * REAL(0.7071067811865476)))
 {% endif %}
 
-{% if "random_bits" in code %}
+{% if Opcode.RANDOM_BITS in opcodes %}
 // Threefry-2x32 with 20 rounds (Salmon and others, 2011): 64 random bits for each key and counter.
 INLINE ulong random_bits(const uint key0, const uint key1, uint low, uint high) {
-  const uint keys[3] = {key0, key1, key0 ^ key1 ^ 0x1BD11BDAu}, turns[8] = {13, 15, 26, 6, 17, 29, 16, 24};
+  const uint keys[3] = {key0, key1, key0 ^ key1 ^ 0x1BD11BDAu}, rotations[8] = {13, 15, 26, 6, 17, 29, 16, 24};
   low += key0, high += key1;
   EACH(i, 20) {
     low += high;
-    high = (high << turns[i % 8] | high >> (32 - turns[i % 8])) ^ low;
+    high = (high << rotations[i % 8] | high >> (32 - rotations[i % 8])) ^ low;
     if (i % 4 == 3) low += keys[(i / 4 + 1) % 3], high += keys[(i / 4 + 2) % 3] + i / 4 + 1;
   }
   return (ulong)high << 32 | low;
 }
 {% endif %}
-{% if "double_bits" in code %}
-// Between float and the bits of a double, so that a device without doubles can take and give them.
+{% if Opcode.DOUBLE_BITS in opcodes %}
+// These convert between a float and the bits of a double, so that a device without doubles can read and write them.
 INLINE float from_double_bits(const ulong bits) {
   const int exponent = bits >> 52 & 0x7FF;
   const ulong fraction = bits & 0xFFFFFFFFFFFFFUL;

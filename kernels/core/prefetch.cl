@@ -1,3 +1,4 @@
+// FETCH and FETCH_NEAR prefetch into the outer and the first cache. They do nothing where the compiler has no such hint.
 {% if cpu_compiler %}
 // OpenCL's own prefetch does nothing on CPU drivers.
 #if defined(__has_builtin)

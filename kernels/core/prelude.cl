@@ -1,5 +1,16 @@
-// What every kernel starts with: its constants and parameters, and how it reads and stores.
-{% for name, value in fixed %}
+// Every kernel starts with this: its compute type, constants and parameters, and how it reads and stores.
+
+// Arithmetic is done in `real`, and REAL(0.5) is a literal of that type. Kernels that never take float64 write float.
+{% if uses_float64 %}
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+typedef double real;
+#define REAL(literal) literal
+{% else %}
+typedef float real;
+#define REAL(literal) literal##f
+{% endif %}
+
+{% for name, value in defines %}
 #define {{ name }} {{ value }}
 {% endfor %}
 
@@ -19,7 +30,7 @@
   {% endif %}
 {% endfor %}
 
-#define APPLY_OFFSETS {% for each in parameters if each.dtype %}{{ each.name }} += {{ each.name }}_offset{{ " / %d" % each.per_word if each.per_word > 1 }}; {% endfor %}
+#define APPLY_OFFSETS {% for each in parameters if each.dtype %}{{ each.name }} += {{ each.name }}_offset{{ " / %d" % each.per_lane if each.per_lane > 1 }}; {% endfor %}
 
 
 // Each tensor has its own accessors, since each has its own type. READ(x, index) and WRITE(y, index, value)
@@ -30,15 +41,15 @@
   {% if dtype == "float16" %}
 #define {{ name }}_type half
 #define {{ name }}_read(index) vload_half(0, {{ name }} + (index))
-#define {{ name }}_write(index, value) vstore_half((float)(value), 0, {{ name }} + (index))
+#define {{ name }}_write(index, value) vstore_half((real)(value), 0, {{ name }} + (index))
   {% else %}
-#define {{ name }}_type {{ value_types[dtype] }}
+#define {{ name }}_type {{ element_types[dtype] }}
 #define {{ name }}_read(index) {{ name }}[index]
 #define {{ name }}_write(index, value) {{ name }}[index] = (value)
   {% endif %}
   {% if access %}
-#define {{ name }}_load load_{{ access }}
-#define {{ name }}_store store_{{ access }}
+#define {{ name }}_load load_{{ access.name }}
+#define {{ name }}_store store_{{ access.name }}
   {% endif %}
 {% endfor %}
 
@@ -48,7 +59,7 @@
 #define APPENDING _Pragma("clang loop vectorize(disable)")
 
 {% if lanes == 1 %}
-typedef float vec;
+typedef real vec;
 #define load_vector(p) (*(p))
 #define store_vector(value, p) (*(p) = (value))
 {% else %}
@@ -61,25 +72,28 @@ typedef int{{ lanes }} ivec;
 #define LANE_NUMBERS (int{{ lanes }})({{ range(lanes) | join(", ") }})
 {% endif %}
 
-// A product's operands come in 32-bit words: one float, or several integers.
+// Each 32-bit lane of a product's operands holds one float, or several packed integers.
 {% if dot %}
-{% include "dots.cl" %}
+{% include "dot_instructions.cl" %}
 {% else %}
-typedef float word;
-typedef vec words;
+typedef float operand;
+typedef vec operand_vec;
 #define MULTIPLY_ADD(sum, input, weights) sum += (input) * (weights)
 #define START(column) 0.0f
 #define PADDING 0.0f
 {% endif %}
 
 {% for access in parameters | map(attribute="access") | select | unique %}
-  {% set type, is_aligned, n = access.removeprefix("aligned_"), access.startswith("aligned"), "" if lanes == 1 else lanes %}
-  {% set is_half, is_narrow = type == "half", type not in ("float", "half", "int") %}
-  {% set vector, scalar = ("ivec", "int") if type == "int" else ("vec", "float") %}
+  {% set type = access.element_type %}
+  {% set n = "" if lanes == 1 else lanes %}
+  {% set is_aligned = access.is_aligned %}
+  {% set is_half = access.dtype == "float16" %}
+  {% set is_narrow = access.dtype not in ("float32", "float16", "int32") %}
+  {% set vector, scalar = ("ivec", "int") if access.dtype == "int32" else ("vec", "real") %}
   {% macro get(index) %}{{ "vload_half(0, p + %s)" % index if is_half else "(%s)p[%s]" % (scalar, index) }}{% endmacro %}
   {% macro put(value, index) %}{{ "vstore_half(%s, 0, p + %s)" % (value, index) if is_half else "p[%s] = %s" % (index, "as_int(%s)" % value if is_narrow else value) }}{% endmacro %}
 // Lanes past `count` are never touched in memory, and read as zero.
-INLINE {{ vector }} load_{{ access }}(__global const {{ type }}* p, const int stride, const int count) {
+INLINE {{ vector }} load_{{ access.name }}(__global const {{ type }}* p, const int stride, const int count) {
   if (stride == 0) return ({{ vector }})({{ get(0) }});
   {% if is_half %}
   if (stride == 1 && count == LANES) return vload{{ "a" if is_aligned else "" }}_half{{ n }}(0, p);
@@ -98,7 +112,7 @@ INLINE {{ vector }} load_{{ access }}(__global const {{ type }}* p, const int st
   {% endif %}
 }
 
-INLINE void store_{{ access }}({{ vector }} value, __global {{ type }}* p, const int stride, const int count) {
+INLINE void store_{{ access.name }}({{ vector }} value, __global {{ type }}* p, const int stride, const int count) {
   {% if is_narrow %}
   value += 0x1.8p23f;  // rounds it, and leaves the integer in its lowest bits
   {% endif %}
@@ -124,7 +138,7 @@ INLINE void store_{{ access }}({{ vector }} value, __global {{ type }}* p, const
 }
 
 {% endfor %}
-// The vector that starts at element `at` of an axis of WIDTH elements, whose last TAIL fill no vector.
+// LOAD and STORE_AT move the vector at element `at` of an axis of WIDTH elements. The last vector has TAIL lanes.
 #define LOAD_OF(tensor, p, stride, at, width, tail) \
   (tail == 0 || (at) + LANES <= width ? tensor##_load((p) + (at) * (stride), stride, LANES) \
                                       : tensor##_load((p) + (at) * (stride), stride, tail))
@@ -147,10 +161,10 @@ INLINE void store_{{ access }}({{ vector }} value, __global {{ type }}* p, const
 {% macro at(tensor, epilogue) %}0{% for axis in range(epilogue.rank) %} + (i{{ axis }}) * {{ tensor }}_{{ axis }}{% endfor %}{% endmacro %}
 {% macro compute(epilogue) -%}
   const {{ epilogue.result_type }} result = {{ "convert_%s(computed)" % epilogue.result_type if integers and epilogue.vectors else "computed" }}; \
-  {% for type, name, code, operand in epilogue.lines %}
+  {% for type, name, code, operand, is_vector in epilogue.lines %}
     {% if not operand %}
   const {{ type }} {{ name }} = {{ code }}; \
-    {% elif type == "vec" %}
+    {% elif is_vector %}
   const vec {{ name }} = {{ operand }}_load({{ operand }} + ({{ at(operand, epilogue) }} + {{ code }}), {{ operand }}_{{ epilogue.rank - 1 }}, count); \
     {% else %}
   const {{ type }} {{ name }} = READ({{ operand }}, {{ at(operand, epilogue) }} + {{ code }}); \
@@ -164,7 +178,7 @@ INLINE void store_{{ access }}({{ vector }} value, __global {{ type }}* p, const
   else if ({{ prefix }}TAIL != 0 && (i{{ epilogue.rank - 1 }}) < {{ prefix }}WIDTH) {{ name }}_LANES({{ prefix }}TAIL, computed{{ indices(epilogue) }}) }
 {% endmacro %}
 {% if store %}
-// The fused elementwise layers, then the store.
+// STORE applies the fused elementwise layers to a result, and stores it.
 #define STORE_LANES(count, computed{{ indices(store) }}) { \
   {{ compute(store) }}{% if store.vectors %}
     {% if store.is_watched %}
@@ -175,14 +189,14 @@ INLINE void store_{{ access }}({{ vector }} value, __global {{ type }}* p, const
 {{ whole_or_tail("STORE", store, "") }}
   {% else %}
     {% if store.is_watched %}
-  WATCH((bool), (float)({{ store.value }}), {{ at("y", store) }}) \
+  WATCH((bool), (real)({{ store.value }}), {{ at("y", store) }}) \
     {% endif %}
   WRITE(y, {{ at("y", store) }}, {{ store.value }}); }
 #define STORE(computed{{ indices(store) }}) STORE_LANES(1, computed{{ indices(store) }})
   {% endif %}
 {% endif %}
 {% for name, epilogue in inner %}
-// The elementwise layers between two of this kernel's parts. They update their variable.
+// FINISH_{{ name }} applies the elementwise layers between two of this kernel's parts to a variable, in place.
 #define FINISH_{{ name }}_LANES(count, computed{{ indices(epilogue) }}) { \
   {{ compute(epilogue) }}  computed = {{ epilogue.value }}; }
   {% if epilogue.vectors %}

@@ -111,9 +111,9 @@ class MatMul(Problem):
     def batched(cls, output: Output, a: View, b: View, **rest: Any) -> list[Self]:
         """Takes any number of batch axes, and joins them to M wherever b does not vary along them."""
         *rows, columns = output.shape
-        depth = a.shape[-1]
-        b_by_row = b.unsqueeze(b.rank - 2).broadcast((*rows, depth, columns))
-        views = merge_axes([a.broadcast((*rows, depth)), b_by_row, *output.views], 0, len(rows))
+        k = a.shape[-1]
+        b_by_row = b.unsqueeze(b.rank - 2).broadcast((*rows, k, columns))
+        views = merge_axes([a.broadcast((*rows, k)), b_by_row, *output.views], 0, len(rows))
         if views[1].strides[-3] != 0:  # M was 1, and a batch axis has taken its place
             views = [view.unsqueeze(views[0].rank - 1) for view in views]
         views = [view.unsqueeze(0, max(0, 4 - views[0].rank)) for view in views]

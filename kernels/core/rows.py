@@ -9,21 +9,21 @@ from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View, merge_axes
 
 
-def describe_rows(call: LaunchBuilder, x: View, output: Output) -> tuple[int, range]:
+def describe_rows(builder: LaunchBuilder, x: View, output: Output) -> tuple[int, range]:
     """WIDTH is the length of a row of x. Returns the number of rows, and the axes that number them."""
     x, *views = merge_axes([x, *output.views], 0, x.rank - 1)
     *outer, width = x.shape
-    call.tensor("x", x, [*range(len(outer)), "column"])
-    call.output(output.with_views(views))
-    call.width(width, is_static=False)
-    call.give_each("EXTENT_", range(len(outer)), outer)
-    call.give(ROWS=math.prod(outer))
+    builder.tensor("x", x, [*range(len(outer)), "column"])
+    builder.output(output.with_views(views))
+    builder.width(width, is_static=False)
+    builder.pass_each("EXTENT_", range(len(outer)), outer)
+    builder.pass_in(ROWS=math.prod(outer))
     return math.prod(outer), range(len(outer))
 
 
-def launch_by_rows(call: LaunchBuilder, target: Target, x: View, output: Output, **context: Any) -> Launch:
+def launch_by_rows(builder: LaunchBuilder, target: Target, x: View, output: Output, **context: Any) -> Launch:
     """Each work-item takes ROWS_EACH rows."""
-    rows, outer = describe_rows(call, x, output)
+    rows, outer = describe_rows(builder, x, output)
     rows_each = target.share(rows, x.shape[-1])
-    call.give(ROWS_EACH=rows_each)
-    return call.launch(ceil_div(rows, rows_each), outer=outer, **context)
+    builder.pass_in(ROWS_EACH=rows_each)
+    return builder.launch(ceil_div(rows, rows_each), outer=outer, **context)

@@ -16,27 +16,31 @@ from netconv.kernels.core.view import View
 SPATIAL_AXES = "DHW"
 
 
-def describe_window(call: LaunchBuilder, problem: Conv | Pool) -> None:
+def describe_window(builder: LaunchBuilder, problem: Conv | Pool) -> None:
     """The window is fixed. The image, and with it SAME padding, may vary; an absent depth axis is fixed away."""
     window = problem.window
-    call.fix_each("TAPS_", SPATIAL_AXES, window.size)
-    call.fix_each("STRIDE_", SPATIAL_AXES, window.strides)
-    call.fix_each("DILATION_", SPATIAL_AXES, window.dilations)
+    builder.define_each("TAPS_", SPATIAL_AXES, window.size)
+    builder.define_each("STRIDE_", SPATIAL_AXES, window.strides)
+    builder.define_each("DILATION_", SPATIAL_AXES, window.dilations)
     for axis, name in enumerate(SPATIAL_AXES):
         extents = (problem.x.shape[1 + axis], problem.output.shape[1 + axis], window.pads_before[axis])
-        declare = call.fix_each if name == "D" and extents == (1, 1, 0) else call.give_each
+        declare = builder.define_each if name == "D" and extents == (1, 1, 0) else builder.pass_each
         declare("", (f"IN_{name}", f"OUT_{name}", f"PAD_{name}"), extents)
-    call.give(BATCH=problem.x.shape[0])
+    builder.pass_in(BATCH=problem.x.shape[0])
 
 
-def launch_by_lines(call: LaunchBuilder, target: Target, problem: Problem, pixels: int = 1, **context: Any) -> Launch:
+def launch_by_lines(
+    builder: LaunchBuilder, target: Target, problem: Problem, pixels: int = 1, **context: Any
+) -> Launch:
     """On a CPU a work-item takes whole lines of the output, and on a GPU one vector of channels of `pixels` pixels."""
     *outer, width, channels = problem.output.shape
-    span, pixels_each = (channels, width) if target.family == "cpu" else (call.lanes, pixels)
+    span, pixels_each = (channels, width) if target.family == "cpu" else (builder.lanes, pixels)
     lines, lines_each = math.prod(outer), target.share(math.prod(outer), width * channels)
-    call.width(channels, is_static=True)
-    call.give(SPAN=span, PIXELS_EACH=pixels_each, LINES_EACH=lines_each)
-    return call.launch(ceil_div(channels, span), ceil_div(width, pixels_each), ceil_div(lines, lines_each), **context)
+    builder.width(channels, is_static=True)
+    builder.pass_in(SPAN=span, PIXELS_EACH=pixels_each, LINES_EACH=lines_each)
+    return builder.launch(
+        ceil_div(channels, span), ceil_div(width, pixels_each), ceil_div(lines, lines_each), **context
+    )
 
 
 def packing_refusal(problem: Conv) -> str | None:

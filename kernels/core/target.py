@@ -25,7 +25,7 @@ _BUSY_ITEMS_PER_BYTE = 16  # memory moves a byte a cycle for this many work-item
 
 @dataclass(frozen=True)
 class DotInstructions:
-    """The spellings in dots.cl that multiply 32-bit words on a device."""
+    """The spellings in dot_instructions.cl that multiply 32-bit words on a device."""
 
     of_bytes: str | None = None  # None where pairs of shorts are faster
     of_shorts: str = "shorts"

@@ -1,3 +1,4 @@
+// Winograd's transforms, which all of its kernels include.
 // A patch of SIDE x SIDE inputs gives OUTS x OUTS outputs from SIDE x SIDE products for each pair of channels.
 #define POSITIONS (SIDE * SIDE)
 
@@ -31,7 +32,7 @@
   d(1) = even_a + A * odd_a, d(2) = even_a - A * odd_a; \
   d(3) = even_b + B * odd_b, d(4) = even_b - B * odd_b; }
 #define TRANSFORM_OUTPUT(m) { \
-  const words even_a = m(1) + m(2), odd_a = m(1) - m(2), even_b = m(3) + m(4), odd_b = m(3) - m(4); \
+  const operand_vec even_a = m(1) + m(2), odd_a = m(1) - m(2), even_b = m(3) + m(4), odd_b = m(3) - m(4); \
   m(0) += even_a + even_b; \
   m(1) = OUTS == 2 ? A * odd_a + (B * odd_b + m(5)) : A * odd_a + B * odd_b; \
   m(2) = (A * A) * even_a + (B * B) * even_b; \
@@ -54,14 +55,14 @@
 #define FAR 1024.0f
 #define SQUARES(count) vec squares = 0.0f; EACH(i, count) EACH(j, count) squares += patch[i][j] * patch[i][j];
 {% if lanes > 1 %}
-// By the outputs: at some pixel, all channels are small.
+// WATCH_OUTPUTS reports a patch with a large output, and a pixel whose channels are all small.
 #define WATCH_OUTPUTS { \
   SQUARES(OUTS) \
   if (!all(squares < 256.0f * 256.0f)) { \
     const float least = sqrt({% for i in range(lanes) %}squares.s{{ "%x" % i }}{{ "" if loop.last else " + " }}{% endfor %}) / (2 * FAR); \
     EACH(i, OUTS) EACH(j, OUTS) if (oh + i < OUT_H && ow + j < OUT_W && !any(fabs(patch[i][j]) > least)) REPORT_MIXING; } }
 {% endif %}
-// By one channel of the inputs, of which a few may be small by chance, and any number zero.
+// WATCH_INPUTS looks at one channel of the inputs. A few of them may be small by chance, and any number may be zero.
 #define WATCH_INPUTS { \
   SQUARES(SIDE) \
   if (!(squares < FAR * FAR)) { \

@@ -7,8 +7,8 @@ import numpy as np
 
 from netconv.ir.types import INT8, INT16, Array, Shape
 from netconv.kernels.core.formula import literal
+from netconv.kernels.core.host_packing import pack_weights
 from netconv.kernels.core.launch import LaunchBuilder
-from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import describe_window, is_planar, packing_refusal
 from netconv.kernels.core.target import Target, ceil_div
@@ -81,16 +81,16 @@ class Patches:
     def weight_count(self) -> int:
         return self.positions * self.problem.w.shape[0] * self.problem.w.shape[-1]
 
-    def describe(self, call: LaunchBuilder) -> None:
+    def describe(self, builder: LaunchBuilder) -> None:
         """What winograd.cl needs."""
-        describe_window(call, self.problem)
-        call.fix(OUTS=self.outputs, SIDE=self.side)
+        describe_window(builder, self.problem)
+        builder.define(OUTS=self.outputs, SIDE=self.side)
         points = [literal(point).code for point in _POINTS.get(self.side, ()) if point > 0]
-        call.fix_each("", "ABC"[: len(points)], points)
+        builder.define_each("", "ABC"[: len(points)], points)
         if isinstance(self.problem, IntegerConv):
             odd, bits = _EXCESS[self.side]
-            call.fix(A=1, B=2, INVERSE=pow(odd, -1, 2**32), EXCESS_BITS=bits)
-        call.give(PATCHES=self.count, PATCHES_H=self.grid[1], PATCHES_W=self.grid[2])
+            builder.define(A=1, B=2, INVERSE=pow(odd, -1, 2**32), EXCESS_BITS=bits)
+        builder.pass_in(PATCHES=self.count, PATCHES_H=self.grid[1], PATCHES_W=self.grid[2])
 
     @property
     def matrix(self) -> Array:

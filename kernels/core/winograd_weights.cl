@@ -1,6 +1,7 @@
 {% set side, taps = matrix | length, matrix[0] | length %}
 {% macro mixed(row, operand) %}({% for factor in row %}{% if factor %} + {{ factor }} * {{ operand % loop.index0 }}{% endif %}{% endfor %}){% endmacro %}
-// Turns each filter g into G g G'. A work-item takes SPAN filters of one panel.
+// Winograd's transform of weights that are not constant: each filter g becomes G g G'.
+// A work-item takes SPAN filters of one panel.
 KERNEL void winograd_weights(PARAMETERS) {
   APPLY_OFFSETS
   const int first = get_global_id(0) * SPAN, panel = get_global_id(1);

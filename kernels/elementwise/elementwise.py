@@ -16,6 +16,7 @@ _SHORT_ROW = 8
 
 class ElementwiseKernel(Variant[Elementwise]):
     name = "elementwise"
+    templates = ("elementwise", "transpose")
     solves = Elementwise
     takes_float64 = True
 
@@ -41,14 +42,14 @@ def elementwise(output: Output, target: Target) -> Launch:
     )
     is_copy = isinstance(output.expression, View) and output.expression.dtype == output.view.dtype
     lanes = target.lanes if is_contiguous and output.suits_vectors else 1
-    call = LaunchBuilder("elementwise", target, lanes, moves_bits=is_copy or isinstance(output.expression, OnBits))
-    span = target.share(ceil_div(width, call.lanes), call.lanes, rows) * call.lanes
+    builder = LaunchBuilder("elementwise", target, lanes, moves_bits=is_copy or isinstance(output.expression, OnBits))
+    span = target.share(ceil_div(width, builder.lanes), builder.lanes, rows) * builder.lanes
     rows_each = target.share(rows, span, ceil_div(width, span))
-    call.output(output)
-    call.width(width, is_static=False)
-    call.give_each("EXTENT_", range(len(outer)), outer)
-    call.give(ROWS=rows, ROWS_EACH=rows_each, SPAN=span)
-    return call.launch(ceil_div(width, span), ceil_div(rows, rows_each), outer=range(len(outer)))
+    builder.output(output)
+    builder.width(width, is_static=False)
+    builder.pass_each("EXTENT_", range(len(outer)), outer)
+    builder.pass_in(ROWS=rows, ROWS_EACH=rows_each, SPAN=span)
+    return builder.launch(ceil_div(width, span), ceil_div(rows, rows_each), outer=range(len(outer)))
 
 
 def _transposition(output: Output, target: Target) -> Launch | None:
@@ -60,16 +61,16 @@ def _transposition(output: Output, target: Target) -> Launch | None:
     if axis is None or found_equal(x.strides[-1], 1) or min(map(nominal, (x.shape[axis], x.shape[-1]))) < target.lanes:
         return None
     x, y = (view.move(axis, -2) for view in (x, y))
-    (*outer, rows, columns), call = x.shape, LaunchBuilder("transpose", target)
-    strips, blocks = math.prod(outer) * ceil_div(rows, call.lanes), ceil_div(columns, call.lanes)
-    strips_each = target.share(strips, call.lanes**2, blocks)
+    (*outer, rows, columns), builder = x.shape, LaunchBuilder("transpose", target)
+    strips, blocks = math.prod(outer) * ceil_div(rows, builder.lanes), ceil_div(columns, builder.lanes)
+    strips_each = target.share(strips, builder.lanes**2, blocks)
     for name, view in (("x", x), ("y", y)):
-        call.tensor(name, view, [*range(len(outer)), "row", "column"], written=view is y)
-    call.give_each("EXTENT_", range(len(outer)), outer)
-    call.give(
-        ROWS=rows, COLUMNS=columns, STRIPS=strips, STRIPS_EACH=strips_each, PLANE_STRIPS=ceil_div(rows, call.lanes)
+        builder.tensor(name, view, [*range(len(outer)), "row", "column"], written=view is y)
+    builder.pass_each("EXTENT_", range(len(outer)), outer)
+    builder.pass_in(
+        ROWS=rows, COLUMNS=columns, STRIPS=strips, STRIPS_EACH=strips_each, PLANE_STRIPS=ceil_div(rows, builder.lanes)
     )
-    return call.launch(ceil_div(strips, strips_each), blocks, outer=range(len(outer)))
+    return builder.launch(ceil_div(strips, strips_each), blocks, outer=range(len(outer)))
 
 
 def with_unit_stride(view: View, target: Target, dtype: DType | None = None) -> tuple[View, list[Launch]]:

@@ -13,7 +13,7 @@ KERNEL void transpose(PARAMETERS) {
     if (row + LANES <= ROWS && column + LANES <= COLUMNS) {
       vec square[LANES], next[LANES];
       EACH(i, LANES) square[i] = load_vector(from + i * x_column);
-      EACH(turn, {{ lanes.bit_length() - 1 }}) {
+      EACH(level, {{ lanes.bit_length() - 1 }}) {
         EACH(i, LANES / 2) {
           next[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
           next[LANES / 2 + i] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);

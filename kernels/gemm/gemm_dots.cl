@@ -2,8 +2,8 @@
 #define EACH_COLUMN EACH(c, TILE_COLUMNS)
 #define LEAD 256
 
-// The work is divided as in gemm_tiled, with blocks of LANES columns. Vectors run along the depth here, so each
-// result is first a vector of partial sums.
+// A matrix product that reads its second factor unpacked. A work-item computes ROWS_EACH rows of BLOCKS_EACH blocks
+// of LANES columns. Vectors run along K, so each result is first a vector of partial sums.
 KERNEL void gemm_dots(PARAMETERS) {
   APPLY_OFFSETS
   const int first_row = get_global_id(0) * ROWS_EACH, end_row = min(first_row + ROWS_EACH, ROWS);
@@ -27,15 +27,15 @@ KERNEL void gemm_dots(PARAMETERS) {
           EACH_ROW sum[r][c] = 0.0f;
         }
         #pragma nounroll
-        for (long k = 0; k < DEPTH; k += LANES) {
-          const long lead = k + LEAD < DEPTH ? LEAD : LEAD - DEPTH + TILE_COLUMNS * w_column;
+        for (long k = 0; k < K; k += LANES) {
+          const long lead = k + LEAD < K ? LEAD : LEAD - K + TILE_COLUMNS * w_column;
           vec weight[TILE_COLUMNS];
           EACH_COLUMN {
             FETCH_NEAR(columns[c] + k + lead);
-            weight[c] = LOAD_OF(w, columns[c], 1, k, DEPTH, DEPTH_TAIL);
+            weight[c] = LOAD_OF(w, columns[c], 1, k, K, K_TAIL);
           }
           EACH_ROW {
-            const vec input = LOAD_OF(a, rows[r], 1, k, DEPTH, DEPTH_TAIL);
+            const vec input = LOAD_OF(a, rows[r], 1, k, K, K_TAIL);
             EACH_COLUMN sum[r][c] += input * weight[c];
           }
         }

@@ -13,16 +13,17 @@ from netconv.kernels.core.sliding import float_refusal
 from netconv.kernels.core.target import Target, ceil_div, power_of_two_below
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.elementwise.elementwise import with_unit_stride
+from netconv.kernels.gemm.cpu_tiling import divide_tiles
 from netconv.kernels.gemm.gemm_tiled import TiledGemm
-from netconv.kernels.gemm.microkernel import divide_tiles
 
 _FEW_ROWS = 31
 _TRANSPOSING = 16  # gemm_tiled first copies a computed factor, which takes as long as this many rows
-_EVEN_DEPTH = 256  # with less, adding up the lanes costs more than storing the table once is worth
+_BREAK_EVEN_K = 256  # with less, adding up the lanes costs more than storing the table once is worth
 
 
 class DotGemm(Variant[MatMul]):
     name = "gemm_dots"
+    templates = ("gemm_dots",)
     solves = MatMul
     family = "cpu"
 
@@ -40,17 +41,17 @@ class DotGemm(Variant[MatMul]):
         columns = min(power_of_two_below((target.registers - 1) // (rows + 1)), target.lanes)
         packed = min(TiledGemm().costs(problem, target).values())
         saving = 1 if problem.has_weights else 1 + _TRANSPOSING / max(nominal(problem.output.shape[-2]), 1)
-        return {(rows, columns): packed * (3 + _EVEN_DEPTH / max(problem.a.shape[-1], 1)) / 4 / saving}
+        return {(rows, columns): packed * (3 + _BREAK_EVEN_K / max(problem.a.shape[-1], 1)) / 4 / saving}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
-        (outer, inner, rows, columns), depth = problem.output.shape, problem.b.shape[-2]
+        (outer, inner, rows, columns), k = problem.output.shape, problem.b.shape[-2]
         a, launches = with_unit_stride(problem.a, target, FLOAT32)
-        call = LaunchBuilder("gemm_dots", target)
-        call.tensor("w", problem.b.move(-2, -1), ["outer", "inner", "column"])
-        call.tensor("a", a, ["outer", "inner", "row"])
-        call.output(problem.output)
-        call.width(columns, is_static=problem.has_weights or not (target.sizes_vary or varies(columns)))
-        call.fix(DEPTH=depth, DEPTH_TAIL=depth % target.lanes, TILE_COLUMNS=tile[1])
-        call.give(INNER=inner, BATCHES=outer * inner)
-        sizes = divide_tiles(call, target, (tile[0], 1), rows, depth, ceil_div(columns, target.lanes), outer * inner)
-        return [*launches, call.launch(*sizes, outer * inner)]
+        builder = LaunchBuilder("gemm_dots", target)
+        builder.tensor("w", problem.b.move(-2, -1), ["outer", "inner", "column"])
+        builder.tensor("a", a, ["outer", "inner", "row"])
+        builder.output(problem.output)
+        builder.width(columns, is_static=problem.has_weights or not (target.sizes_vary or varies(columns)))
+        builder.define(K=k, K_TAIL=k % target.lanes, TILE_COLUMNS=tile[1])
+        builder.pass_in(INNER=inner, BATCHES=outer * inner)
+        sizes = divide_tiles(builder, target, (tile[0], 1), rows, k, ceil_div(columns, target.lanes), outer * inner)
+        return [*launches, builder.launch(*sizes, outer * inner)]

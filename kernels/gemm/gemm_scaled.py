@@ -7,8 +7,8 @@ import numpy as np
 from ml_dtypes import iinfo
 
 from netconv.ir.types import FLOAT32, INT32, UINT8, Array, DType, Shape
+from netconv.kernels.core.host_packing import pack_weights
 from netconv.kernels.core.launch import Launch, LaunchBuilder
-from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.problems import ScaledMatMul
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
@@ -20,6 +20,7 @@ _WIDENING = 2.5  # in multiply-adds, for each weight
 
 class ScaledGemm(Variant[ScaledMatMul]):
     name = "gemm_scaled"
+    templates = ("gemm_scaled",)
     solves = ScaledMatMul
     widens_first = False
 
@@ -30,26 +31,26 @@ class ScaledGemm(Variant[ScaledMatMul]):
         }
 
     def launches(self, problem: ScaledMatMul, target: Target, tile: Tile) -> list[Launch]:
-        (outer, inner, rows, columns), depth = problem.output.shape, problem.a.shape[-1]
+        (outer, inner, rows, columns), k = problem.output.shape, problem.a.shape[-1]
         vectors = 1 if target.family == "gpu" else 4 if target.registers > 16 else 2
-        call, panel = LaunchBuilder("gemm_scaled", target), vectors * target.lanes
+        builder, panel = LaunchBuilder("gemm_scaled", target), vectors * target.lanes
         a, copies = with_unit_stride(problem.a, target, FLOAT32)
-        call.tensor("a", a, ["outer", "inner", "row"])
-        has_zeros = _pass_weights(call, problem, target, panel)
-        blocks, per_word = ceil_div(columns, panel), 32 // problem.bits
+        builder.tensor("a", a, ["outer", "inner", "row"])
+        has_zeros = _pass_weights(builder, problem, target, panel)
+        blocks, per_lane = ceil_div(columns, panel), 32 // problem.bits
         blocks_each = ceil_div(blocks, target.workers(blocks)) if target.family == "cpu" else 1
         rows_each = round_up(rows, tile[0]) if target.family == "cpu" else tile[0]
         if self.widens_first:
-            panels = View.empty((ceil_div(blocks, blocks_each), outer * inner, depth, panel))
-            call.tensor("w", panels, ["worker", "batch"], written=True)
-        call.output(problem.output, vectors=True)
-        call.width(columns, is_static=True)
-        call.fix(TILE_ROWS=tile[0], TILE_VECTORS=vectors, BITS=problem.bits)
-        call.give(WORDS=depth // per_word, PART_WORDS=problem.part // per_word, PARTS=problem.scales.shape[0])
-        call.give(ROWS=rows, ROWS_EACH=rows_each, BLOCKS=blocks, BLOCKS_EACH=blocks_each)
-        call.give(INNER=inner, BATCHES=outer * inner)
+            panels = View.empty((ceil_div(blocks, blocks_each), outer * inner, k, panel))
+            builder.tensor("w", panels, ["worker", "batch"], written=True)
+        builder.output(problem.output, vectors=True)
+        builder.width(columns, is_static=True)
+        builder.define(TILE_ROWS=tile[0], TILE_VECTORS=vectors, BITS=problem.bits)
+        builder.pass_in(PACKED_K=k // per_lane, PACKED_PART=problem.part // per_lane, PARTS=problem.scales.shape[0])
+        builder.pass_in(ROWS=rows, ROWS_EACH=rows_each, BLOCKS=blocks, BLOCKS_EACH=blocks_each)
+        builder.pass_in(INNER=inner, BATCHES=outer * inner)
         extents = ceil_div(blocks, blocks_each), ceil_div(rows, rows_each), outer * inner
-        return [*copies, call.launch(*extents, has_zeros=has_zeros, widens_first=self.widens_first)]
+        return [*copies, builder.launch(*extents, has_zeros=has_zeros, widens_first=self.widens_first)]
 
 
 class WideningGemm(ScaledGemm):
@@ -67,15 +68,15 @@ def _steps(problem: ScaledMatMul, target: Target) -> float:
     return outer * inner * problem.a.shape[-1] * columns / target.lanes / 2
 
 
-def _pass_weights(call: LaunchBuilder, problem: ScaledMatMul, target: Target, panel: int) -> bool:
+def _pass_weights(builder: LaunchBuilder, problem: ScaledMatMul, target: Target, panel: int) -> bool:
     """A CPU's work-item reads its panel in order, and a GPU's neighbours read one row. Returns whether zeros vary."""
     b, bits = problem.b.at(0, 0).at(0, 0), problem.bits
-    (depth, columns), lowest = b.shape, _lowest(b.dtype)
+    (k, columns), lowest = b.shape, _lowest(b.dtype)
     width = panel if target.family == "cpu" else round_up(columns, panel)
-    shape = ceil_div(columns, width), depth * bits // 32, width
-    undo = partial(_from_words, shape, columns, bits, b.dtype)
+    shape = ceil_div(columns, width), k * bits // 32, width
+    undo = partial(_unpack_lanes, shape, columns, bits, b.dtype)
     tensors = {
-        "codes": b.rearrange(("words", width), shape, partial(_in_words, shape, bits), undo, INT32),
+        "quantized": b.rearrange(("packed lanes", width), shape, partial(_pack_lanes, shape, bits), undo, INT32),
         "scales": pack_weights(problem.scales.permute((1, 0)).unsqueeze(0), width).at(0, 0),
     }
     if has_zeros := bool((problem.zeros.distinct().values().astype(INT32) - lowest != 1 << bits - 1).any()):
@@ -84,9 +85,9 @@ def _pass_weights(call: LaunchBuilder, problem: ScaledMatMul, target: Target, pa
         )
         tensors["zeros"] = pack_weights(zeros.permute((1, 0)).unsqueeze(0), width).at(0, 0)
     for name, view in tensors.items():
-        call.tensor(name, view, "")
-        call.give(**{f"{name}_block": view.strides[0] if target.family == "cpu" else panel})
-        (call.fix if target.family == "cpu" else call.give)(**{f"{name}_k": width})
+        builder.tensor(name, view, "")
+        builder.pass_in(**{f"{name}_block": view.strides[0] if target.family == "cpu" else panel})
+        builder.define_if(target.family == "cpu", **{f"{name}_k": width})
     return has_zeros
 
 
@@ -94,16 +95,16 @@ def _lowest(dtype: DType) -> int:
     return int(iinfo(dtype).min)  # type: ignore[no-untyped-call]
 
 
-def _in_words(shape: Shape, bits: int, values: Array) -> Array:
+def _pack_lanes(shape: Shape, bits: int, values: Array) -> Array:
     """[block, word, column], with each word holding consecutive weights of its column, counted from the lowest."""
-    blocks, words, width = shape
+    blocks, packed_k, width = shape
     unsigned = np.zeros((len(values), blocks * width), UINT8)
     unsigned[:, : values.shape[1]] = (values.view(UINT8) ^ -_lowest(values.dtype)) & (1 << bits) - 1
     pairs = unsigned[::2] | unsigned[1::2] << 4 if bits == 4 else unsigned
-    return np.ascontiguousarray(pairs.reshape(words, 4, blocks, width).transpose(2, 0, 3, 1)).view(INT32)
+    return np.ascontiguousarray(pairs.reshape(packed_k, 4, blocks, width).transpose(2, 0, 3, 1)).view(INT32)
 
 
-def _from_words(shape: Shape, columns: int, bits: int, dtype: DType, packed: Array) -> Array:
+def _unpack_lanes(shape: Shape, columns: int, bits: int, dtype: DType, packed: Array) -> Array:
     pairs = packed.view(UINT8).reshape(*shape, 4).transpose(1, 3, 0, 2).reshape(4 * shape[1], -1)[:, :columns]
     unsigned = np.stack([pairs & 15, pairs >> 4], 1).reshape(-1, columns) if bits == 4 else pairs
     return np.asarray(unsigned ^ -_lowest(dtype)).view(dtype)

@@ -11,13 +11,13 @@ KERNEL void gemm_sparse(PARAMETERS) {
   if (first_panel >= end_panel) return;
   listed += get_global_id(0) * listed_worker;
   int count = 0;
-  APPENDING for (int k = 0; k < DEPTH; k++) {
+  APPENDING for (int k = 0; k < K; k++) {
     listed[count] = k;
     count += a[k] != 0.0f | unskippable[k];
   }
 
   for (int panel = first_panel; panel < end_panel; panel++) {
-    __global const w_type* weights = w + panel * DEPTH * PANEL;
+    __global const w_type* weights = w + panel * K * PANEL;
     vec sum[PANEL / LANES];
     for (int v = 0; v < PANEL / LANES; v++) sum[v] = 0.0f;
     int done = 0;

@@ -17,8 +17,8 @@ from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import with_unit_stride
-from netconv.kernels.gemm.microkernel import with_weight_traffic
-from netconv.kernels.gemm.packing import packed
+from netconv.kernels.gemm.cpu_tiling import with_weight_traffic
+from netconv.kernels.gemm.weight_packing import packed
 
 _PANELS = (128, 256, 512, 1024)
 _OVERREAD = 64  # floats that memory delivers past the end of a row
@@ -26,6 +26,7 @@ _OVERREAD = 64  # floats that memory delivers past the end of a row
 
 class SparseGemm(Variant[MatMul]):
     name = "gemm_sparse"
+    templates = ("gemm_sparse",)
     solves = MatMul
     family = "cpu"
 
@@ -37,28 +38,28 @@ class SparseGemm(Variant[MatMul]):
         return float_refusal(problem.a, problem.output)
 
     def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
-        depth, columns = problem.b.shape[-2:]
+        k, columns = problem.b.shape[-2:]
         each = {panel: ceil_div(ceil_div(columns, panel), target.cores) * (panel + _OVERREAD) for panel in _PANELS}
-        read = {panel: round(depth * problem.density) * target.cores * width for panel, width in each.items()}
+        read = {panel: round(k * problem.density) * target.cores * width for panel, width in each.items()}
         return {(panel,): with_weight_traffic(count / target.lanes, count) for panel, count in read.items()}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         (panel,), b = tile, problem.b.at(0, 0).at(0, 0)
-        depth, columns = b.shape
+        k, columns = b.shape
         a, copies = with_unit_stride(problem.a, target, FLOAT32)
         w, _ = packed(b.move(-1, 0).unsqueeze(0), panel, target)
         panels_each = ceil_div(w.shape[1], 2 * target.cores)
         workers = ceil_div(w.shape[1], panels_each)
-        call = LaunchBuilder("gemm_sparse", target)
-        call.tensor("a", a, "")
-        call.tensor("w", w, "")
-        call.tensor("unskippable", b.derive("not finite", (depth,), _are_not_finite, UINT8), "")
-        call.tensor("listed", View.empty((workers, depth), INT32), ["worker"], written=True)
-        call.output(problem.output)
-        call.width(columns, is_static=True)
-        call.fix(PANEL=panel)
-        call.give(DEPTH=depth, PANELS=w.shape[1], PANELS_EACH=panels_each)
-        return [*copies, call.launch(workers)]
+        builder = LaunchBuilder("gemm_sparse", target)
+        builder.tensor("a", a, "")
+        builder.tensor("w", w, "")
+        builder.tensor("unskippable", b.derive("not finite", (k,), _are_not_finite, UINT8), "")
+        builder.tensor("listed", View.empty((workers, k), INT32), ["worker"], written=True)
+        builder.output(problem.output)
+        builder.width(columns, is_static=True)
+        builder.define(PANEL=panel)
+        builder.pass_in(K=k, PANELS=w.shape[1], PANELS_EACH=panels_each)
+        return [*copies, builder.launch(workers)]
 
 
 def _are_not_finite(rows: Array) -> Array:

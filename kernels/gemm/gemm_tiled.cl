@@ -2,7 +2,8 @@
 #define STREAMS 16
 #define LEAD 4
 
-// A work-item computes ROWS_EACH rows of BLOCKS_EACH column blocks of one product, a tile at a time.
+// A batched matrix product for CPUs. A work-item computes ROWS_EACH rows of BLOCKS_EACH column blocks of one product,
+// a register tile at a time.
 KERNEL void gemm_tiled(PARAMETERS) {
   APPLY_OFFSETS
   const int first_row = get_global_id(0) * ROWS_EACH, end_row = min(first_row + ROWS_EACH, ROWS);
@@ -15,8 +16,8 @@ KERNEL void gemm_tiled(PARAMETERS) {
   for (int block = first_block; block < end_block; block++) {
     __global const w_type* ahead = w + min(block + 1, BLOCKS - 1) * w_block;
     for (int row = first_row, tile = 0; row < end_row; row += TILE_ROWS, tile++) {
-      words sum[TILE_ROWS][TILE_VECTORS];
-      __global const word* rows[TILE_ROWS];
+      operand_vec sum[TILE_ROWS][TILE_VECTORS];
+      __global const operand* rows[TILE_ROWS];
       EACH_ROW {
         rows[r] = a + min(row + r, ROWS - 1) * a_row;  // rows past the end repeat the last
         EACH_VECTOR sum[r][v] = START(block * PANEL + v * LANES);
@@ -25,20 +26,20 @@ KERNEL void gemm_tiled(PARAMETERS) {
       const long pace = w_k == PANEL ? PACE(end_row - first_row) : 0;
 {% if has_weights %}
       if (ROWS <= TILE_ROWS) {
-        // Each weight is used once, so memory sets the pace. It gives a core more if that reads at several places.
-        const long part = DEPTH / STREAMS;
+        // Each weight is used once, so memory is the limit. A core gets more bandwidth from several streams.
+        const long part = K / STREAMS;
         for (long step = 0; step < part; step++) {
-          const long lead = (step + LEAD < part ? LEAD : LEAD - part + DEPTH) * PANEL;
+          const long lead = (step + LEAD < part ? LEAD : LEAD - part + K) * PANEL;
           #pragma nounroll
           for (long k = step; k < part * STREAMS; k += part) {
             EACH_VECTOR FETCH_NEAR(weights + k * PANEL + lead + v * LANES);
             STEP(sum, rows[r][k], weights + k * PANEL)
           }
         }
-        for (long k = part * STREAMS; k < DEPTH; k++) STEP(sum, rows[r][k], weights + k * PANEL)
+        for (long k = part * STREAMS; k < K; k++) STEP(sum, rows[r][k], weights + k * PANEL)
       } else
 {% endif %}
-      ACCUMULATE(sum, rows, weights, w_k, DEPTH, ahead, pace)
+      ACCUMULATE(sum, rows, weights, w_k, K, ahead, pace)
       EACH_VECTOR if (block * PANEL + v * LANES < WIDTH)  // storing the last row again is cheaper than a test of each
         EACH_ROW STORE(sum[r][v], outer, inner, min(row + r, ROWS - 1), block * PANEL + v * LANES)
     }

@@ -11,15 +11,16 @@ from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import elementwise
-from netconv.kernels.gemm.microkernel import NOMINAL_ROWS, divide_tiles, tile_costs, with_weight_traffic
+from netconv.kernels.gemm.cpu_tiling import NOMINAL_ROWS, divide_tiles, tile_costs, with_weight_traffic
 from netconv.kernels.gemm.operands import operands_of
-from netconv.kernels.gemm.packing import packed
+from netconv.kernels.gemm.weight_packing import packed
 
-_MANY_ROWS, _DEEP = 32, 16
+_MANY_ROWS, _LEAST_K = 32, 16
 
 
 class TiledGemm(Variant[MatMul]):
     name = "gemm_tiled"
+    templates = ("gemm_tiled",)
     solves = MatMul
     family = "cpu"
 
@@ -30,44 +31,46 @@ class TiledGemm(Variant[MatMul]):
         outer, inner, rows, columns = problem.output.shape
         if (target.sizes_vary or varies(columns)) and not problem.has_weights:
             columns = 12 * target.lanes  # fills every tile width, so that the choice does not follow the size
-        operands, depth = operands_of(problem, target), problem.a.shape[-1]
-        costs = tile_costs(rows, operands.steps(depth), columns, target, outer * inner)
+        operands, k = operands_of(problem, target), problem.a.shape[-1]
+        costs = tile_costs(rows, operands.steps(k), columns, target, outer * inner)
         if problem.has_weights and target.sizes_vary:  # one panel for a prompt and its steps, so one packing
-            nominal = tile_costs(NOMINAL_ROWS, operands.steps(depth), columns, target)
+            nominal = tile_costs(NOMINAL_ROWS, operands.steps(k), columns, target)
             _, vectors = min(nominal, key=nominal.__getitem__)
             costs = {tile: cycles for tile, cycles in costs.items() if tile[1] == vectors}
-        return {tile: with_weight_traffic(cycles, operands.words_in(depth) * columns) for tile, cycles in costs.items()}
+        return {
+            tile: with_weight_traffic(cycles, operands.packed_length(k) * columns) for tile, cycles in costs.items()
+        }
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         outer, inner, rows, columns = problem.output.shape
         operands = operands_of(problem, target)
-        depth, panel = operands.words_in(problem.a.shape[-1]), tile[1] * target.lanes
+        k, panel = operands.packed_length(problem.a.shape[-1]), tile[1] * target.lanes
         blocks = ceil_div(columns, panel)
-        call = operands.call("gemm_tiled")
-        launches = operands.inputs(call, "a", problem.a, ["outer", "inner", "row"])
+        builder = operands.builder("gemm_tiled")
+        launches = operands.inputs(builder, "a", problem.a, ["outer", "inner", "row"])
         if problem.has_weights or _is_worth_packing(problem):
-            b = operands.weights(call, problem.b.at(0, 0).slice(0, 0, 1).move(-1, 1), panel)
+            b = operands.weights(builder, problem.b.at(0, 0).slice(0, 0, 1).move(-1, 1), panel)
             b, packing = packed(b, panel, target)
             launches += packing
-            b = b.broadcast((outer, inner, blocks, depth, panel))
-            call.tensor("w", b, ["outer", "inner", "block"])
-            call.fix(w_k=panel)
+            b = b.broadcast((outer, inner, blocks, k, panel))
+            builder.tensor("w", b, ["outer", "inner", "block"])
+            builder.define(w_k=panel)
         else:
             b, copies = _whole_panels(problem.b, blocks * panel, target)
             launches += copies
-            call.tensor("w", b, ["outer", "inner", "k"])
-            call.fix(w_block=panel)
-        call.output(problem.output)
-        call.width(columns, is_static=problem.has_weights or not (target.sizes_vary or varies(columns)))
-        call.give(DEPTH=depth, INNER=inner, BATCHES=outer * inner)
-        sizes = divide_tiles(call, target, tile, rows, depth, blocks, outer * inner)
-        return [*launches, call.launch(*sizes, outer * inner, has_weights=problem.has_weights)]
+            builder.tensor("w", b, ["outer", "inner", "k"])
+            builder.define(w_block=panel)
+        builder.output(problem.output)
+        builder.width(columns, is_static=problem.has_weights or not (target.sizes_vary or varies(columns)))
+        builder.pass_in(K=k, INNER=inner, BATCHES=outer * inner)
+        sizes = divide_tiles(builder, target, tile, rows, k, blocks, outer * inner)
+        return [*launches, builder.launch(*sizes, outer * inner, has_weights=problem.has_weights)]
 
 
 def _is_worth_packing(problem: MatMul) -> bool:
     """A computed b that many rows meet, as a weight does while it is trained."""
     is_fixed = problem.shares_b and not any(map(varies, problem.b.shape[2:])) and min(problem.b.shape[2:]) > 0
-    return is_fixed and nominal(problem.output.shape[-2]) >= _MANY_ROWS and problem.b.shape[-2] >= _DEEP
+    return is_fixed and nominal(problem.output.shape[-2]) >= _MANY_ROWS and problem.b.shape[-2] >= _LEAST_K
 
 
 def _whole_panels(b: View, width: int, target: Target) -> tuple[View, list[Launch]]:

@@ -21,12 +21,13 @@ class MultiplyAdds(Problem):
 
 class MultiplyAddsKernel(Variant[MultiplyAdds]):
     name = "multiply_adds"
+    templates = ("multiply_adds",)
     solves = MultiplyAdds
 
     def launches(self, problem: MultiplyAdds, target: Target, tile: Tile) -> list[Launch]:
-        call = LaunchBuilder("multiply_adds", target)
-        items = problem.output.view.size // call.lanes
-        call.tensor("y", problem.output.view, written=True)
-        call.fix(CHAINS=_CHAINS, STEPS=_STEPS)
-        call.give(ITEMS=items, ROUNDS=problem.rounds)
-        return [call.launch(items)]
+        builder = LaunchBuilder("multiply_adds", target)
+        items = problem.output.view.size // builder.lanes
+        builder.tensor("y", problem.output.view, written=True)
+        builder.define(CHAINS=_CHAINS, STEPS=_STEPS)
+        builder.pass_in(ITEMS=items, ROUNDS=problem.rounds)
+        return [builder.launch(items)]

@@ -1,6 +1,6 @@
 {% from "axes.cl" import indices, unravel %}
-// What the GPU family's products share: where their operands are, and how they store. The depth is counted in
-// quads, which are four words of one tap. The third dimension of a launch numbers the splits of each product.
+// How the GPU family's products address their operands and store their results. K is counted in vec4s, each of which
+// holds four lanes of one tap. The third dimension of a launch numbers the products, and the SPLIT_K parts of each.
 #define COMPONENT(q, i) (i == 0 ? q.x : i == 1 ? q.y : i == 2 ? q.z : q.w)
 
 // A row of a, or a tap: its offset in memory, and in the image.
@@ -12,7 +12,7 @@ typedef struct { int offset, d, h, w; } Place;
   const int pixel = min(index, ROWS - 1), line = pixel / OUT_W, plane = line / OUT_H; \
   row.d = plane % OUT_D * STRIDE_D - PAD_D, row.h = line % OUT_H * STRIDE_H - PAD_H, row.w = pixel % OUT_W * STRIDE_W - PAD_W; \
   row.offset = plane / OUT_D * a_n + row.d * a_d + row.h * a_h + row.w * a_w; }
-#define TAP_OF(q) ((q) / TAP_QUADS)
+#define TAP_OF(q) ((q) / TAP_VEC4S)
 #define FIND_TAP(tap, index) { \
   tap.d = index / (TAPS_W * TAPS_H) % TAPS_D * DILATION_D; \
   tap.h = index / TAPS_W % TAPS_H * DILATION_H, tap.w = index % TAPS_W * DILATION_W; \
@@ -26,18 +26,18 @@ typedef struct { int offset, d, h, w; } Place;
 {% endif %}
 
 #define LOAD_A(row, tap, channel) \
-  (IS_INSIDE(row, tap) ? LOAD_OF(a, a + (row.offset + tap.offset), a_k, channel, INPUT_WIDTH, INPUT_TAIL) : (words)(PADDING))
+  (IS_INSIDE(row, tap) ? LOAD_OF(a, a + (row.offset + tap.offset), a_k, channel, INPUT_WIDTH, INPUT_TAIL) : (operand_vec)(PADDING))
 {% if packed %}
-// Weights are padded to whole quads. Columns past the end repeat the last, and are never stored.
+// Weights are padded to whole vec4s. Columns past the end repeat the last, and are never stored.
 #define LOAD_B(k, column) b_load(b + ((k) * b_k + min(column, (WIDTH - 1) & ~3)), 1, 4)
 {% else %}
 #define LOAD_B(k, column) ((k) < INPUT_WIDTH && (column) < WIDTH ? LOAD(b, b + (k) * b_k, b_column, column) : (vec)(0.0f))
 {% endif %}
 
 {% macro enter_product() -%}
-  const int split = get_global_id(2) % SPLITS, product = get_global_id(2) / SPLITS;
+  const int split = get_global_id(2) % SPLIT_K, product = get_global_id(2) / SPLIT_K;
   const int outer = product / INNER, inner = product % INNER;
-  const int first_quad = split * QUADS_EACH, end_quad = min(first_quad + QUADS_EACH, QUADS);
+  const int first_vec4 = split * VEC4S_EACH, end_vec4 = min(first_vec4 + VEC4S_EACH, K_VEC4S);
   a += outer * a_outer + inner * a_inner;
   b += outer * b_outer + inner * b_inner;
 {%- endmacro %}

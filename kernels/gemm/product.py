@@ -22,23 +22,23 @@ from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View, merge_axes
 from netconv.kernels.elementwise.elementwise import elementwise
-from netconv.kernels.gemm.operands import Floats, Words, operands_of
+from netconv.kernels.gemm.operands import FloatOperands, PackedOperands, operands_of
 from netconv.kernels.reduce.reduce import ReduceKernel
 
-QUAD = 4
-SLAB_QUADS = 4  # a split's depth is a multiple of this
-_SPLITS = (1, 2, 4, 8, 16, 32, 64)
-_FEWEST_QUADS = 8  # in a split
+VEC4 = 4
+K_TILE_VEC4S = 4  # a split's depth is a multiple of this
+_SPLIT_K = (1, 2, 4, 8, 16, 32, 64)
+_FEWEST_VEC4S = 8  # in a split
 _COARSE_EXTENTS = ((1, 1), (48, 32), (768, 192), (12288, 3072), (math.inf, 49152))  # up to, and what it counts as
 
 
 @dataclass(frozen=True)
-class Size:
+class ProductSize:
     """`products` times [rows, quads] by [quads, columns]."""
 
     products: int
     rows: int
-    quads: int
+    k_vec4s: int
     columns: int
     operand_bytes: int
 
@@ -48,7 +48,7 @@ class Product:
     output: Output  # [outer, inner, row axes..., column]
     a: View  # [outer, inner, row, k]; under a window, [1, group, batch, depth, height, width, channel]
     b: View  # [outer, inner, taps..., k, column]
-    operands: Floats
+    operands: FloatOperands
     windowed: Conv | None = None
 
     @classmethod
@@ -66,32 +66,33 @@ class Product:
         return cls(output, matrix, b, operands) if matrix else cls(output, a, b, operands, problem)
 
     @property
-    def words(self) -> int:
+    def packed_k(self) -> int:
         """In the depth of one tap."""
-        return self.operands.words_in(self.a.shape[-1])
+        return self.operands.packed_length(self.a.shape[-1])
 
     @property
-    def size(self) -> Size:
+    def size(self) -> ProductSize:
         outer, inner, *rows, columns = self.output.shape
-        quads = math.prod(self.b.shape[2:-2]) * ceil_div(self.words, QUAD)
+        k_vec4s = math.prod(self.b.shape[2:-2]) * ceil_div(self.packed_k, VEC4)
         operand_bytes = sum(view.distinct().size * view.dtype.itemsize for view in (self.a, self.b))
-        return Size(outer * inner, math.prod(rows), quads, columns, operand_bytes)
+        return ProductSize(outer * inner, math.prod(rows), k_vec4s, columns, operand_bytes)
 
 
 class ProductVariant(Variant[Conv | MatMul]):
     family = "gpu"
-    template: str
 
     @abstractmethod
     def shapes(self, target: Target) -> list[Tile]:
         """The rows and columns of each tile that the device can run."""
 
     @abstractmethod
-    def effort(self, size: Size, shape: Tile, target: Target) -> tuple[int, float, float]:
+    def effort(self, size: ProductSize, shape: Tile, target: Target) -> tuple[int, float, float]:
         """The work-items of one split, and for each quad of the depth their instructions and waits for memory."""
 
     @abstractmethod
-    def launch(self, call: LaunchBuilder, size: Size, shape: Tile, splits: int, **context: Any) -> Launch: ...
+    def launch(
+        self, builder: LaunchBuilder, size: ProductSize, shape: Tile, split_k: int, **context: Any
+    ) -> Launch: ...
 
     def refusal(self, problem: Conv | MatMul, target: Target) -> str | None:
         if not self.shapes(target):
@@ -106,90 +107,95 @@ class ProductVariant(Variant[Conv | MatMul]):
         results, costs = size.products * size.rows * size.columns, {}
         for shape in self.shapes(target):
             items, instructions, waits = self.effort(size, shape, target)
-            for splits in _SPLITS:
-                if splits > 1 and (size.quads < splits * _FEWEST_QUADS or items * splits > 4 * target.busy_items):
+            for split_k in _SPLIT_K:
+                if split_k > 1 and (size.k_vec4s < split_k * _FEWEST_VEC4S or items * split_k > 4 * target.busy_items):
                     break
-                quads, stored = _quads_each(size, splits) + 1, 4 * results * splits  # one more, for the store
+                k_vec4s, stored = _vec4s_each(size, split_k) + 1, 4 * results * split_k  # one more, for the store
                 cost = target.gpu_cycles(
-                    items * splits, quads * instructions, quads * waits, size.operand_bytes + stored
+                    items * split_k, k_vec4s * instructions, k_vec4s * waits, size.operand_bytes + stored
                 )
-                adding = target.gpu_cycles(results // QUAD, 8 * splits, splits / 4, stored) if splits > 1 else 0
-                costs[(*shape, splits)] = cost + adding
+                adding = target.gpu_cycles(results // VEC4, 8 * split_k, split_k / 4, stored) if split_k > 1 else 0
+                costs[(*shape, split_k)] = cost + adding
         return costs
 
     def launches(self, problem: Conv | MatMul, target: Target, tile: Tile) -> list[Launch]:
         product = Product.of(problem, target)
-        size, quads_each = product.size, _quads_each(product.size, tile[-1])
-        splits = tile[-1] if varies(size.quads) else max(1, ceil_div(size.quads, quads_each))
+        size, vec4s_each = product.size, _vec4s_each(product.size, tile[-1])
+        split_k = tile[-1] if varies(size.k_vec4s) else max(1, ceil_div(size.k_vec4s, vec4s_each))
         output, adding = product.output.map(lambda view: view.unsqueeze(0)), []
-        if splits > 1:
+        if split_k > 1:
             output = Output(
-                View.empty((splits, *product.output.shape), INT32 if isinstance(product.operands, Words) else FLOAT32)
+                View.empty(
+                    (split_k, *product.output.shape), INT32 if isinstance(product.operands, PackedOperands) else FLOAT32
+                )
             )
             adding = ReduceKernel().launches(Reduce(product.output, output.view.move(0, -1), "sum"), target, ())
-        call, packed = product.operands.call(self.template), product.b.is_constant or isinstance(problem, Conv)
-        b, copies = _pass_inputs(call, product)
+        builder, packed = (
+            product.operands.builder(self.templates[0]),
+            product.b.is_constant or isinstance(problem, Conv),
+        )
+        b, copies = _pass_inputs(builder, product)
         b, packing = _packed(b, target) if packed else (b, [])
-        call.tensor("b", b, ["outer", "inner", "k", "column"])
-        call.output(output)
+        builder.tensor("b", b, ["outer", "inner", "k", "column"])
+        builder.output(output)
         is_static, row_axes = packed or not target.sizes_vary, range(3, output.view.rank - 1)
-        call.width(size.columns, is_static=is_static)
-        call.width(product.words, is_static=is_static, prefix="INPUT_")
-        (call.fix if product.windowed else call.give)(TAP_QUADS=ceil_div(product.words, QUAD))
-        call.give_each("EXTENT_", row_axes, output.shape[3:-1])
-        call.give(ROWS=size.rows, INNER=output.shape[2], PRODUCTS=size.products)
-        call.give(QUADS=size.quads, QUADS_EACH=quads_each, SPLITS=splits)
+        builder.width(size.columns, is_static=is_static)
+        builder.width(product.packed_k, is_static=is_static, prefix="INPUT_")
+        builder.define_if(product.windowed is not None, TAP_VEC4S=ceil_div(product.packed_k, VEC4))
+        builder.pass_each("EXTENT_", row_axes, output.shape[3:-1])
+        builder.pass_in(ROWS=size.rows, INNER=output.shape[2], PRODUCTS=size.products)
+        builder.pass_in(K_VEC4S=size.k_vec4s, VEC4S_EACH=vec4s_each, SPLIT_K=split_k)
         context = {"windowed": bool(product.windowed), "packed": packed, "row_axes": row_axes}
-        return [*copies, *packing, self.launch(call, size, tile[:-1], splits, **context), *adding]
+        return [*copies, *packing, self.launch(builder, size, tile[:-1], split_k, **context), *adding]
 
 
-def _pass_inputs(call: LaunchBuilder, product: Product) -> tuple[View, list[Launch]]:
+def _pass_inputs(builder: LaunchBuilder, product: Product) -> tuple[View, list[Launch]]:
     """Returns b in the same words as a, and the launches that must come first."""
     axes, operands = ["outer", "inner", *("ndhw" if product.windowed else ["row"]), "k"], product.operands
     if product.windowed:
-        describe_window(call, product.windowed)
-    if not isinstance(operands, Words):
-        call.tensor("a", product.a, axes)
+        describe_window(builder, product.windowed)
+    if not isinstance(operands, PackedOperands):
+        builder.tensor("a", product.a, axes)
         return product.b, []
     copies, by_column = (
-        operands.inputs(call, "a", product.a, axes),
+        operands.inputs(builder, "a", product.a, axes),
         product.b.distinct(axes=(0, 1)).at(0, 0).move(-1, 1),
     )
-    call.give(TOTALS_EACH=round_up(by_column.shape[1], QUAD) * (by_column.shape[0] > 1))
-    b = operands.weights(call, by_column, QUAD).move(1, -1)
+    builder.pass_in(TOTALS_EACH=round_up(by_column.shape[1], VEC4) * (by_column.shape[0] > 1))
+    b = operands.weights(builder, by_column, VEC4).move(1, -1)
     return b.broadcast((*product.b.shape[:2], *b.shape[1:])), copies
 
 
-def _quads_each(size: Size, splits: int) -> int:
-    return round_up(ceil_div(size.quads, splits), SLAB_QUADS)
+def _vec4s_each(size: ProductSize, split_k: int) -> int:
+    return round_up(ceil_div(size.k_vec4s, split_k), K_TILE_VEC4S)
 
 
-def _coarse(size: Size, every_extent: bool) -> Size:
+def _coarse(size: ProductSize, every_extent: bool) -> ProductSize:
     """The same for many input sizes, so that they choose the same tile and share its program."""
 
     def step(extent: int) -> int:
         return next(nominal for most, nominal in _COARSE_EXTENTS if extent <= most)
 
     rows = step(size.rows)
-    quads, columns = (step(size.quads), step(size.columns)) if every_extent else (size.quads, size.columns)
-    return Size(size.products, rows, quads, columns, 4 * size.products * QUAD * quads * (rows + columns))
+    k_vec4s, columns = (step(size.k_vec4s), step(size.columns)) if every_extent else (size.k_vec4s, size.columns)
+    return ProductSize(size.products, rows, k_vec4s, columns, 4 * size.products * VEC4 * k_vec4s * (rows + columns))
 
 
 def _packed(b: View, target: Target) -> tuple[View, list[Launch]]:
     """[outer, inner, depth, column], with each tap's channels and the columns padded to whole quads."""
     weights = b.distinct(axes=(0, 1))
-    *leading, depth, columns = weights.shape
-    padded = (*leading, round_up(depth, QUAD), round_up(columns, QUAD))
+    *leading, k, columns = weights.shape
+    padded = (*leading, round_up(k, VEC4), round_up(columns, VEC4))
 
     def pad(values: Array) -> Array:
         wide = np.zeros(padded, values.dtype)
-        wide[..., :depth, :columns] = values
+        wide[..., :k, :columns] = values
         return wide
 
     shape = (*padded[:2], math.prod(padded[2:-1]), padded[-1])
     if b.is_constant:
-        return weights.derive("quads", shape, pad, b.dtype).broadcast((*b.shape[:2], *shape[2:])), []
+        return weights.derive("vec4", shape, pad, b.dtype).broadcast((*b.shape[:2], *shape[2:])), []
     whole = View.empty(padded)
     copies = [Output(whole).of(literal(0))] * (padded != weights.shape)
-    copies.append(Output(whole.slice(-2, 0, depth).slice(-1, 0, columns)).of(weights))
+    copies.append(Output(whole.slice(-2, 0, k).slice(-1, 0, columns)).of(weights))
     return whole.reshape(shape).broadcast((*b.shape[:2], *shape[2:])), [elementwise(copy, target) for copy in copies]

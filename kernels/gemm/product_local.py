@@ -12,7 +12,7 @@ from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, MatMul
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile
-from netconv.kernels.gemm.product import QUAD, SLAB_QUADS, ProductVariant, Size
+from netconv.kernels.gemm.product import K_TILE_VEC4S, VEC4, ProductSize, ProductVariant
 
 # Each block, with the rows and columns that one work-item sums.
 _BLOCKS: dict[Tile, Tile] = {
@@ -33,7 +33,7 @@ _LOCAL_READ, _STAGING, _BARRIERS = 4, 24, 8
 _WITHOUT_FAST_LOCAL_MEMORY = 2
 
 
-def _teams(block: Tile) -> int:
+def _k_slices(block: Tile) -> int:
     return math.prod(block[2:])
 
 
@@ -42,39 +42,48 @@ def _items(block: Tile) -> int:
 
 
 class LocalProduct(ProductVariant):
-    template = "product_local"
+    templates = ("product_local", "reduce")
     blocks: Sequence[Tile] = tuple(_BLOCKS)
-    slab_quads = SLAB_QUADS
+    k_tile_vec4s = K_TILE_VEC4S
 
     def shapes(self, target: Target) -> list[Tile]:
         return [
             block
             for block in self.blocks
             if min(target.simd_width, target.largest_group) <= _items(block) <= target.largest_group
-            and 4 * self.slab_quads * QUAD * (sum(block[:2]) + QUAD) * _teams(block) <= target.local_bytes
+            and 4 * self.k_tile_vec4s * VEC4 * (sum(block[:2]) + VEC4) * _k_slices(block) <= target.local_bytes
         ]
 
-    def effort(self, size: Size, shape: Tile, target: Target) -> tuple[int, float, float]:
-        (rows, columns), teams = _BLOCKS[shape], _teams(shape)
+    def effort(self, size: ProductSize, shape: Tile, target: Target) -> tuple[int, float, float]:
+        (rows, columns), k_slices = _BLOCKS[shape], _k_slices(shape)
         groups = size.products * ceil_div(size.rows, shape[0]) * ceil_div(size.columns, shape[1])
-        staging = _STAGING * sum(shape[:2]) * teams / _items(shape) + _BARRIERS * SLAB_QUADS / self.slab_quads
-        instructions = QUAD * rows * columns + _LOCAL_READ * (rows + columns) + staging
+        staging = _STAGING * sum(shape[:2]) * k_slices / _items(shape) + _BARRIERS * K_TILE_VEC4S / self.k_tile_vec4s
+        instructions = VEC4 * rows * columns + _LOCAL_READ * (rows + columns) + staging
         if not target.prefers_local_memory:
             instructions *= _WITHOUT_FAST_LOCAL_MEMORY
         # Groups come in waves, and the last one leaves some units idle.
         waves = round_up(groups, target.cores) if groups > target.cores else groups
         # Each team takes its share of the slabs, and adding up costs about as much as one more quad.
-        share = (round_up(size.quads, teams * SLAB_QUADS) / teams + 1) / max(size.quads, 1) if teams > 1 else 1
-        return waves * _items(shape), instructions * share, share / self.slab_quads
+        share = (
+            (round_up(size.k_vec4s, k_slices * K_TILE_VEC4S) / k_slices + 1) / max(size.k_vec4s, 1)
+            if k_slices > 1
+            else 1
+        )
+        return waves * _items(shape), instructions * share, share / self.k_tile_vec4s
 
-    def launch(self, call: LaunchBuilder, size: Size, shape: Tile, splits: int, **context: Any) -> Launch:
+    def launch(self, builder: LaunchBuilder, size: ProductSize, shape: Tile, split_k: int, **context: Any) -> Launch:
         (rows, columns), across = _BLOCKS[shape], ceil_div(size.columns, shape[1])
-        call.fix(BLOCK_ROWS=shape[0], BLOCK_VECTORS=shape[1] // QUAD, SLAB_QUADS=self.slab_quads, TEAMS=_teams(shape))
-        call.fix(TILE_ROWS=rows, TILE_VECTORS=columns // QUAD)
-        call.give(BLOCKS_ACROSS=across)
-        context["is_lean"] = self.slab_quads < SLAB_QUADS
+        builder.define(
+            BLOCK_ROWS=shape[0],
+            BLOCK_VECTORS=shape[1] // VEC4,
+            K_TILE_VEC4S=self.k_tile_vec4s,
+            K_SLICES=_k_slices(shape),
+        )
+        builder.define(TILE_ROWS=rows, TILE_VECTORS=columns // VEC4)
+        builder.pass_in(BLOCKS_ACROSS=across)
+        context["is_lean"] = self.k_tile_vec4s < K_TILE_VEC4S
         items = ceil_div(size.rows, shape[0]) * across * _items(shape)
-        return call.launch(items, 1, size.products * splits, group=(_items(shape), 1, 1), **context)
+        return builder.launch(items, 1, size.products * split_k, group=(_items(shape), 1, 1), **context)
 
 
 class LocalConv(LocalProduct):
@@ -91,7 +100,7 @@ class LeanProduct(LocalProduct):
     """Slabs half as deep, in a rolled loop, take so few registers that two work-groups fit a multiprocessor."""
 
     blocks = ((128, 128),)
-    slab_quads = SLAB_QUADS // 2
+    k_tile_vec4s = K_TILE_VEC4S // 2
 
 
 class LeanConv(LeanProduct):

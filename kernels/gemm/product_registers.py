@@ -9,25 +9,25 @@ from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, MatMul
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile
-from netconv.kernels.gemm.product import QUAD, ProductVariant, Size
+from netconv.kernels.gemm.product import VEC4, ProductSize, ProductVariant
 
 
 class RegisterProduct(ProductVariant):
-    template = "product_registers"
+    templates = ("product_registers", "reduce")
 
     def shapes(self, target: Target) -> list[Tile]:
         return [(4, 8), (2, 16), (8, 4), (2, 8), (4, 4), (2, 4), (1, 4)]
 
-    def effort(self, size: Size, shape: Tile, target: Target) -> tuple[int, float, float]:
+    def effort(self, size: ProductSize, shape: Tile, target: Target) -> tuple[int, float, float]:
         rows, columns = shape
         load = 14 if target.prefers_local_memory else 5  # in multiply-adds
         items = size.products * ceil_div(size.rows, rows) * ceil_div(size.columns, columns)
-        return items, QUAD * rows * columns + load * (rows + columns), 1
+        return items, VEC4 * rows * columns + load * (rows + columns), 1
 
-    def launch(self, call: LaunchBuilder, size: Size, shape: Tile, splits: int, **context: Any) -> Launch:
-        call.fix(TILE_ROWS=shape[0], TILE_VECTORS=shape[1] // QUAD)
-        extents = ceil_div(size.columns, shape[1]), ceil_div(size.rows, shape[0]), size.products * splits
-        return call.launch(*extents, **context)
+    def launch(self, builder: LaunchBuilder, size: ProductSize, shape: Tile, split_k: int, **context: Any) -> Launch:
+        builder.define(TILE_ROWS=shape[0], TILE_VECTORS=shape[1] // VEC4)
+        extents = ceil_div(size.columns, shape[1]), ceil_div(size.rows, shape[0]), size.products * split_k
+        return builder.launch(*extents, **context)
 
 
 class RegisterConv(RegisterProduct):

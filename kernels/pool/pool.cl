@@ -2,9 +2,9 @@
 
 {% macro pool_pixel(taps, scale) %}
       for (int c = first_channel; c < end_channel; c += LANES) {
-        vec pooled = {{ "-INFINITY" if kind.startswith("max") else "0.0f" }};
+        vec pooled = {{ "-INFINITY" if kind.startswith("max") else "REAL(0.0)" }};
         int position = -1;
-        vec tap = -1.0f;
+        vec tap = -REAL(1.0);
         for (int kd = {{ taps("D") }}; kd++)
           for (int kh = {{ taps("H") }}; kh++)
             for (int kw = {{ taps("W") }}; kw++) {
@@ -14,7 +14,7 @@
   {% if kind == "max" %}
               pooled = value > pooled || value != value ? value : pooled;
   {% elif kind == "max_tap" %}
-              tap = value > pooled || value != value || tap < 0.0f ? (vec)((kd * TAPS_H + kh) * TAPS_W + kw) : tap;
+              tap = value > pooled || value != value || tap < REAL(0.0) ? (vec)((kd * TAPS_H + kh) * TAPS_W + kw) : tap;
               pooled = value > pooled || value != value ? value : pooled;
   {% elif kind == "max_position" %}
               if (value > pooled || value != value || position < 0)
@@ -28,7 +28,7 @@
 {% endmacro %}
 {% macro all_taps(axis) %}0; k{{ axis | lower }} < TAPS_{{ axis }}{% endmacro %}
 {% macro inner_taps(axis) %}first_{{ axis }}; k{{ axis | lower }} < end_{{ axis }}{% endmacro %}
-// A work-item computes SPAN channels of PIXELS_EACH pixels in each of LINES_EACH lines.
+// Pooling over windows. A work-item computes SPAN channels of PIXELS_EACH pixels in each of LINES_EACH lines.
 KERNEL void pool(PARAMETERS) {
   APPLY_OFFSETS
   const int first_channel = get_global_id(0) * SPAN, end_channel = min(first_channel + SPAN, WIDTH);
@@ -42,9 +42,9 @@ KERNEL void pool(PARAMETERS) {
     for (int ow = first_pixel; ow < end_pixel; ow++) {
       WINDOW(W, ow)
       if (IS_WHOLE(D) & IS_WHOLE(H) & IS_WHOLE(W)) {  // with fixed bounds, the loops unroll
-{{ pool_pixel(all_taps, "(1.0f / (TAPS_D * TAPS_H * TAPS_W))" if kind.startswith("average") else "1.0f") }}
+{{ pool_pixel(all_taps, "(REAL(1.0) / (TAPS_D * TAPS_H * TAPS_W))" if kind.startswith("average") else "REAL(1.0)") }}
       } else {
-{{ pool_pixel(inner_taps, "(1.0f / max(COUNTED(D) * COUNTED(H) * COUNTED(W), 1))") }}
+{{ pool_pixel(inner_taps, "(REAL(1.0) / max(COUNTED(D) * COUNTED(H) * COUNTED(W), 1))") }}
       }
     }
   }

@@ -11,34 +11,36 @@ from netconv.kernels.core.variant import Tile, Variant
 
 class PoolKernel(Variant[Pool]):
     name = "pool"
+    templates = ("pool",)
     solves = Pool
     takes_float64 = True
 
     def launches(self, problem: Pool, target: Target, tile: Tile) -> list[Launch]:
         is_held = problem.x.dtype in (FLOAT16, FLOAT32, *NARROW_INTEGERS)
         vectorizes = problem.output.suits_vectors and is_held and problem.x.strides[-1] == 1
-        call = LaunchBuilder("pool", target, target.lanes if vectorizes else 1)
+        builder = LaunchBuilder("pool", target, target.lanes if vectorizes else 1)
         if problem.kind == "max_position":
-            call.fix(RESULT_TYPE="int")
-            call.give_each("POSITION_", SPATIAL_AXES, problem.position_strides)
-        call.tensor("x", problem.x, "ndhwc")
-        call.output(problem.output)
-        describe_window(call, problem)
+            builder.define(RESULT_TYPE="int")
+            builder.pass_each("POSITION_", SPATIAL_AXES, problem.position_strides)
+        builder.tensor("x", problem.x, "ndhwc")
+        builder.output(problem.output)
+        describe_window(builder, problem)
         if problem.kind == "average_with_padding":
-            call.give_each("PAD_AFTER_", SPATIAL_AXES, problem.window.pads_after)
-        return [launch_by_lines(call, target, problem, kind=problem.kind)]
+            builder.pass_each("PAD_AFTER_", SPATIAL_AXES, problem.window.pads_after)
+        return [launch_by_lines(builder, target, problem, kind=problem.kind)]
 
 
 class PoolGradientKernel(Variant[PoolGradient]):
     name = "pool_gradient"
+    templates = ("pool_gradient",)
     solves = PoolGradient
 
     def launches(self, problem: PoolGradient, target: Target, tile: Tile) -> list[Launch]:
-        call = LaunchBuilder("pool_gradient", target)
-        call.tensor("dy", problem.dy, "ndhwc")
+        builder = LaunchBuilder("pool_gradient", target)
+        builder.tensor("dy", problem.dy, "ndhwc")
         if problem.taps:
-            call.tensor("taps", problem.taps, "ndhw")
-        call.output(problem.output)
-        describe_window(call, Pool(Output(problem.dy), problem.output.view, problem.window, "sum"))
-        call.give_each("PAD_AFTER_", SPATIAL_AXES, problem.window.pads_after)
-        return [launch_by_lines(call, target, problem, kind=problem.kind)]
+            builder.tensor("taps", problem.taps, "ndhw")
+        builder.output(problem.output)
+        describe_window(builder, Pool(Output(problem.dy), problem.output.view, problem.window, "sum"))
+        builder.pass_each("PAD_AFTER_", SPATIAL_AXES, problem.window.pads_after)
+        return [launch_by_lines(builder, target, problem, kind=problem.kind)]

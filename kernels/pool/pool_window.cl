@@ -1,3 +1,5 @@
+// The bounds of a pool's window, for pool.cl and pool_gradient.cl.
+
 // How many taps from `start` lie before `limit`.
 #define TAPS_BEFORE(limit, start, AXIS) \
   clamp(((limit) - (start) + DILATION_##AXIS - 1) / DILATION_##AXIS, 0, TAPS_##AXIS)

@@ -16,7 +16,8 @@ INLINE int2 pixels_of(const int bin, const int bins, const float first, const fl
   return convert_int2(fmin(fmax(ends, 0.0f), (float)extent));
 }
 
-// A work-item takes BLOCK vectors of channels in each of BINS_EACH bins. A bin is one output pixel of one region.
+// RoiAlign and MaxRoiPool. A bin is one output pixel of one region. A work-item takes BLOCK vectors of channels in
+// each of BINS_EACH bins.
 KERNEL void roi_align(PARAMETERS) {
   APPLY_OFFSETS
   const int channel = get_global_id(0) * BLOCK * LANES, first = get_global_id(1) * BINS_EACH;

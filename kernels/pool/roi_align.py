@@ -14,21 +14,22 @@ _MOST_SAMPLES = 4096  # along a side of a bin, so that a region of absurd size c
 
 class RoiAlignKernel(Variant[RoiAlign]):
     name = "roi_align"
+    templates = ("roi_align",)
     solves = RoiAlign
 
     def launches(self, problem: RoiAlign, target: Target, tile: Tile) -> list[Launch]:
-        call, block = LaunchBuilder("roi_align", target), _CPU_BLOCK if target.family == "cpu" else 1
+        builder, block = LaunchBuilder("roi_align", target), _CPU_BLOCK if target.family == "cpu" else 1
         (*pixels, channels), (_, height, width, _) = problem.output.shape, problem.x.shape
-        bins, blocks = math.prod(pixels), ceil_div(channels, block * call.lanes)
-        bins_each = target.share(bins, block * call.lanes, blocks)
-        call.fix(BLOCK=block, SAMPLES=problem.samples, IS_CENTRED=problem.is_centred, IS_MAX=problem.is_max)
-        call.fix(SCALE=literal(problem.scale).code, MOST_SAMPLES=literal(_MOST_SAMPLES).code)
-        call.tensor("x", problem.x, "nhwc")
-        call.tensor("regions", problem.regions)
-        call.tensor("images", problem.images)
-        call.output(problem.output)
-        call.width(channels, is_static=True)
-        call.give(
+        bins, blocks = math.prod(pixels), ceil_div(channels, block * builder.lanes)
+        bins_each = target.share(bins, block * builder.lanes, blocks)
+        builder.define(BLOCK=block, SAMPLES=problem.samples, IS_CENTRED=problem.is_centred, IS_MAX=problem.is_max)
+        builder.define(SCALE=literal(problem.scale).code, MOST_SAMPLES=literal(_MOST_SAMPLES).code)
+        builder.tensor("x", problem.x, "nhwc")
+        builder.tensor("regions", problem.regions)
+        builder.tensor("images", problem.images)
+        builder.output(problem.output)
+        builder.width(channels, is_static=True)
+        builder.pass_in(
             ROWS=pixels[1], COLUMNS=pixels[2], BINS=bins, BINS_EACH=bins_each, IMAGE_HEIGHT=height, IMAGE_WIDTH=width
         )
-        return [call.launch(blocks, ceil_div(bins, bins_each), is_rounded=problem.is_rounded)]
+        return [builder.launch(blocks, ceil_div(bins, bins_each), is_rounded=problem.is_rounded)]

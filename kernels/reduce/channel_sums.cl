@@ -1,3 +1,4 @@
+// Sums a and a * b over the rows, for each channel, after subtracting their centers.
 // A work-item takes SPAN channels of ROWS_EACH rows. It sums BLOCK rows at a time, which keeps a CPU's reads in order
 // and the rounding errors small.
 KERNEL void channel_sums(PARAMETERS) {

@@ -12,17 +12,18 @@ _LEAST_ROWS = 32
 
 class ChannelSumsKernel(Variant[ChannelSums]):
     name = "channel_sums"
+    templates = ("channel_sums", "reduce")
     solves = ChannelSums
 
     def launches(self, problem: ChannelSums, target: Target, tile: Tile) -> list[Launch]:
-        (rows, channels), call = problem.a.shape, LaunchBuilder("channel_sums", target)
-        span = channels if target.family == "cpu" else call.lanes
+        (rows, channels), builder = problem.a.shape, LaunchBuilder("channel_sums", target)
+        span = channels if target.family == "cpu" else builder.lanes
         parts = parts_for(rows, ceil_div(channels, span), _LEAST_ROWS, target)
         partial = View.empty((parts, 2, channels))
         for name in ("a", "b", "a_center", "b_center"):
-            call.tensor(name, view := getattr(problem, name), ["row", "c"][-view.rank :])
-        call.tensor("sums", partial, ["part", "second"], written=True)
-        call.width(channels, is_static=True)
-        call.fix(BLOCK=8 if target.family == "cpu" else 256)
-        call.give(ROWS=rows, ROWS_EACH=ceil_div(rows, parts), PARTS=parts, SPAN=span)
-        return [call.launch(ceil_div(channels, span), parts), *added_up(partial, problem.output, target)]
+            builder.tensor(name, view := getattr(problem, name), ["row", "c"][-view.rank :])
+        builder.tensor("sums", partial, ["part", "second"], written=True)
+        builder.width(channels, is_static=True)
+        builder.define(BLOCK=8 if target.family == "cpu" else 256)
+        builder.pass_in(ROWS=rows, ROWS_EACH=ceil_div(rows, parts), PARTS=parts, SPAN=span)
+        return [builder.launch(ceil_div(channels, span), parts), *added_up(partial, problem.output, target)]

@@ -1,24 +1,24 @@
 {% from "axes.cl" import each_row, indices, offset, unravel %}
 #define ADD(a, b) ((a) + (b))
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
-{% if teams %}
-{% include "team.cl" %}
-#define EACH_VECTOR for (int c = member * LANES; c < width; c += TEAM * LANES)
-#define OVER_TEAM(variable, COMBINE) TEAM_COMBINE(partials, variable, COMBINE)
+{% if cooperative %}
+{% include "local_reduction.cl" %}
+#define EACH_VECTOR for (int c = member * LANES; c < width; c += REDUCTION_ITEMS * LANES)
+#define OVER_ITEMS(variable, COMBINE) COMBINE_ACROSS_ITEMS(partials, variable, COMBINE)
 {% else %}
 #define EACH_VECTOR for (int c = 0; c < WIDTH; c += LANES)
-#define OVER_TEAM(variable, COMBINE)
+#define OVER_ITEMS(variable, COMBINE)
 {% endif %}
 // Declares `name` as the combination of all lanes of the row's vectors.
 #define OVER_ROW(name, vector, COMBINE) \
-  float name; \
+  real name; \
   { \
-    float lane[LANES]; \
+    real lane[LANES]; \
     store_vector(vector, lane); \
     name = lane[0]; \
     EACH(i, LANES - 1) name = COMBINE(lane[i + 1], name); \
   } \
-  OVER_TEAM(name, COMBINE)
+  OVER_ITEMS(name, COMBINE)
 
 {% if lanes == 1 %}
 #define VALUE READ(x, start + c * x_column)
@@ -29,20 +29,21 @@
 #define IN_ROW(value, otherwise) (LANE_NUMBERS < WIDTH - c ? (value) : (vec)(otherwise))
 {% endif %}
 
-// A work-item normalizes ROWS_EACH rows, or a team one row. Each is read three times, the last two from cache.
+// Softmax, and layer and RMS normalization. A work-item normalizes ROWS_EACH rows, or REDUCTION_ITEMS work-items share
+// one row. A row is read up to three times, and only the first read misses the cache.
 KERNEL void normalize_rows(PARAMETERS) {
   APPLY_OFFSETS
-{% if teams %}
-  __local float partials[LARGEST_GROUP];
+{% if cooperative %}
+  __local real partials[LARGEST_GROUP];
   {
-    const int row = get_global_id(0) / TEAM, member = get_global_id(0) % TEAM;
-    const int width = row < ROWS ? WIDTH : 0;  // a team past the end still has to reach the barriers
+    const int row = get_global_id(0) / REDUCTION_ITEMS, member = get_global_id(0) % REDUCTION_ITEMS;
+    const int width = row < ROWS ? WIDTH : 0;  // work-items past the last row must still reach the barriers
     {{ unravel("row", outer) }}
     const int start = {{ offset("x", outer) }};
 {% else %}
   {{ each_row(outer) }}
 {% endif %}
-    vec sums = 0.0f;
+    vec sums = REAL(0.0);
 {% if kind in ("softmax", "log_softmax") %}
     vec peaks = -INFINITY;
     EACH_VECTOR {
@@ -51,41 +52,41 @@ KERNEL void normalize_rows(PARAMETERS) {
     }
     OVER_ROW(peak, peaks, LARGER)
   {% if kind == "softmax" %}
-    EACH_VECTOR sums += IN_ROW(activation_exp(VALUE - peak), 0.0f);
+    EACH_VECTOR sums += IN_ROW(activation_exp(VALUE - peak), REAL(0.0));
     OVER_ROW(sum, sums, ADD)
-    const float scale = 1.0f / sum;
+    const real scale = REAL(1.0) / sum;
     EACH_VECTOR STORE(activation_exp(VALUE - peak) * scale, {{ indices(outer) }}c)
   {% else %}
     // The peak's own 1 is kept apart, or it would swallow a small rest.
-    vec ties = 0.0f;
+    vec ties = REAL(0.0);
     EACH_VECTOR {
       const vec value = IN_ROW(VALUE, -INFINITY);
-      sums += value == peak ? (vec)(0.0f) : activation_exp(value - peak);
-      ties += value == peak ? (vec)(1.0f) : (vec)(0.0f);
+      sums += value == peak ? (vec)(REAL(0.0)) : activation_exp(value - peak);
+      ties += value == peak ? (vec)(REAL(1.0)) : (vec)(REAL(0.0));
     }
     OVER_ROW(rest, sums, ADD)
     OVER_ROW(tied, ties, ADD)
-    const float shift = log1p(rest + (tied - 1.0f)) + (peak - peak);  // NaN if the peak is infinite
+    const real shift = log1p(rest + (tied - REAL(1.0))) + (peak - peak);  // NaN if the peak is infinite
     EACH_VECTOR STORE(VALUE - peak - shift, {{ indices(outer) }}c)
   {% endif %}
 {% else %}
   {% if kind == "layer" %}
     EACH_VECTOR sums += VALUE;
     OVER_ROW(sum, sums, ADD)
-    const float mean = sum / WIDTH;
+    const real mean = sum / WIDTH;
   {% else %}
-    const float mean = 0.0f;
+    const real mean = REAL(0.0);
   {% endif %}
-    vec squares = 0.0f;
+    vec squares = REAL(0.0);
     EACH_VECTOR {
-      const vec deviation = IN_ROW(VALUE - mean, 0.0f);
+      const vec deviation = IN_ROW(VALUE - mean, REAL(0.0));
       squares += deviation * deviation;
     }
     OVER_ROW(spread, squares, ADD)
   {% if kind == "mean_square" %}
     EACH_VECTOR STORE((vec)(spread / WIDTH), {{ indices(outer) }}c)
   {% else %}
-    const float scale = 1.0f / sqrt(spread / WIDTH + EPSILON);
+    const real scale = REAL(1.0) / sqrt(spread / WIDTH + EPSILON);
     EACH_VECTOR STORE((VALUE - mean) * scale, {{ indices(outer) }}c)
   {% endif %}
 {% endif %}

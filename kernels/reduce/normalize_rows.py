@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from netconv.kernels.core.formula import literal
 from netconv.kernels.core.launch import Launch, LaunchBuilder
+from netconv.kernels.core.local_reduction import reduction_group_size, reduction_instructions, reduction_sizes
 from netconv.kernels.core.problems import Normalize
 from netconv.kernels.core.rows import describe_rows, launch_by_rows
 from netconv.kernels.core.target import LARGEST_GROUP, Target, ceil_div
-from netconv.kernels.core.team import team_group, team_instructions, team_sizes
 from netconv.kernels.core.variant import Tile, Variant
 
 _PASSES = 3
@@ -16,6 +16,7 @@ _INSTRUCTIONS = 24  # for a vector in one pass
 
 class NormalizeKernel(Variant[Normalize]):
     name = "normalize_rows"
+    templates = ("normalize_rows",)
     solves = Normalize
     takes_float64 = True
 
@@ -23,44 +24,45 @@ class NormalizeKernel(Variant[Normalize]):
         return {(): _gpu_cycles(problem, target, 1) if target.family == "gpu" else 0.0}
 
     def launches(self, problem: Normalize, target: Target, tile: Tile) -> list[Launch]:
-        call = _call(problem, target)
-        return [launch_by_rows(call, target, problem.x, problem.output, kind=problem.kind, teams=False)]
+        builder = _builder(problem, target)
+        return [launch_by_rows(builder, target, problem.x, problem.output, kind=problem.kind, cooperative=False)]
 
 
-class TeamNormalize(Variant[Normalize]):
+class CooperativeNormalize(Variant[Normalize]):
     name = "normalize_teams"
+    templates = ("normalize_rows",)
     solves = Normalize
     takes_float64 = True
     family = "gpu"
 
     def costs(self, problem: Normalize, target: Target) -> Mapping[Tile, float]:
-        teams = team_sizes(ceil_div(problem.x.shape[-1], _lanes(problem, target)), target)
-        return {(team,): _gpu_cycles(problem, target, team) for team in teams}
+        sizes = reduction_sizes(ceil_div(problem.x.shape[-1], _lanes(problem, target)), target)
+        return {(items,): _gpu_cycles(problem, target, items) for items in sizes}
 
     def launches(self, problem: Normalize, target: Target, tile: Tile) -> list[Launch]:
-        call, (team,) = _call(problem, target), tile
-        rows, outer = describe_rows(call, problem.x, problem.output)
-        call.fix(LARGEST_GROUP=LARGEST_GROUP, APART=1)
-        call.give(TEAM=team)
-        group = (team_group(team, rows, target),)
-        return [call.launch(rows * team, group=group, outer=outer, kind=problem.kind, teams=True)]
+        builder, (items,) = _builder(problem, target), tile
+        rows, outer = describe_rows(builder, problem.x, problem.output)
+        builder.define(LARGEST_GROUP=LARGEST_GROUP, APART=1)
+        builder.pass_in(REDUCTION_ITEMS=items)
+        group = (reduction_group_size(items, rows, target),)
+        return [builder.launch(rows * items, group=group, outer=outer, kind=problem.kind, cooperative=True)]
 
 
 def _lanes(problem: Normalize, target: Target) -> int:
     return target.lanes if problem.output.suits_vectors and problem.x.strides[-1] == 1 else 1
 
 
-def _call(problem: Normalize, target: Target) -> LaunchBuilder:
-    call = LaunchBuilder("normalize_rows", target, _lanes(problem, target))
-    call.fix(EPSILON=literal(problem.epsilon).code)
-    return call
+def _builder(problem: Normalize, target: Target) -> LaunchBuilder:
+    builder = LaunchBuilder("normalize_rows", target, _lanes(problem, target))
+    builder.define(EPSILON=literal(problem.epsilon).code)
+    return builder
 
 
-def _gpu_cycles(problem: Normalize, target: Target, team: int) -> float:
+def _gpu_cycles(problem: Normalize, target: Target, items: int) -> float:
     x = problem.x
-    steps = _PASSES * ceil_div(x.shape[-1], team * _lanes(problem, target))
+    steps = _PASSES * ceil_div(x.shape[-1], items * _lanes(problem, target))
     # Reads are coalesced if teams run along contiguous rows, or single work-items across the others.
-    is_coalesced = team >= 4 if x.strides[-1] == 1 else team == 1
+    is_coalesced = items >= 4 if x.strides[-1] == 1 else items == 1
     moved = 2 * x.size * x.dtype.itemsize * (1 if is_coalesced else 4)
-    instructions = _INSTRUCTIONS * steps + (2 * team_instructions(team) if team > 1 else 0)
-    return target.gpu_cycles(x.size // x.shape[-1] * team, instructions, steps / 4, moved)
+    instructions = _INSTRUCTIONS * steps + (2 * reduction_instructions(items) if items > 1 else 0)
+    return target.gpu_cycles(x.size // x.shape[-1] * items, instructions, steps / 4, moved)

@@ -9,18 +9,19 @@ from netconv.kernels.core.view import View
 
 class QuantizationRangeKernel(Variant[QuantizationRange]):
     name = "quantization_range"
+    templates = ("quantization_range",)
     solves = QuantizationRange
 
     def launches(self, problem: QuantizationRange, target: Target, tile: Tile) -> list[Launch]:
         x, launches = problem.x, list[Launch]()
         while True:
-            call, parts = LaunchBuilder(self.name, target), target.parts(x.size // target.lanes)
-            call.tensor("x", x, "")
-            call.width(x.size, is_static=False)
-            call.give(PARTS=parts, SPAN=round_up(ceil_div(x.size, parts), call.lanes))
+            builder, parts = LaunchBuilder(self.name, target), target.parts(x.size // target.lanes)
+            builder.tensor("x", x, "")
+            builder.width(x.size, is_static=False)
+            builder.pass_in(PARTS=parts, SPAN=round_up(ceil_div(x.size, parts), builder.lanes))
             if parts == 1:
-                call.tensor("zero", problem.zero, "", written=True)
-                call.output(problem.output, vectors=False)
-                return [*launches, call.launch(1)]
-            call.tensor("extremes", x := View.empty((2 * parts,)), "", written=True)
-            launches.append(call.launch(parts))
+                builder.tensor("zero", problem.zero, "", written=True)
+                builder.output(problem.output, vectors=False)
+                return [*launches, builder.launch(1)]
+            builder.tensor("extremes", x := View.empty((2 * parts,)), "", written=True)
+            launches.append(builder.launch(parts))

@@ -6,8 +6,8 @@
 #define BLOCK 1024
 typedef {{ "vec" if along_kept else "RESULT_TYPE" }} value;
 
-// A work-item computes COLUMNS_EACH results, or vectors of them, in one row. Each reduces RUNS runs
-// along the last axis.
+// A reduction over any axes. A work-item computes COLUMNS_EACH results, or vectors of them, in one row of the output.
+// Each result combines RUNS runs along the last axis.
 KERNEL void reduce(PARAMETERS) {
   APPLY_OFFSETS
   const int first = get_global_id(0) * COLUMNS_EACH * STEP, end = min(first + COLUMNS_EACH * STEP, WIDTH);
@@ -29,7 +29,7 @@ KERNEL void reduce(PARAMETERS) {
           const vec next = x_load(x + (start + column * x_{{ kept - 1 }} + k), 1, LANES);
           partials = COMBINE(partials, next);
         }
-        float lane[LANES];
+        real lane[LANES];
         store_vector(partials, lane);
         EACH(i, LANES) partial = COMBINE(partial, lane[i]);
 {% endif %}

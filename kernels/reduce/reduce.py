@@ -9,7 +9,7 @@ import numpy as np
 
 from netconv.ir.types import FLOAT16, FLOAT32, DType
 from netconv.kernels.core.expressions import EXPRESSIONS
-from netconv.kernels.core.formula import VALUE_TYPES, Output, computed_type, literal
+from netconv.kernels.core.formula import Output, computed_type, literal, variable_type
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Reduce
 from netconv.kernels.core.target import Target, ceil_div
@@ -22,6 +22,7 @@ _OPERATORS = {"sum": "Add", "product": "Mul", "max": "Max", "min": "Min"}
 
 class ReduceKernel(Variant[Reduce]):
     name = "reduce"
+    templates = ("reduce",)
     solves = Reduce
     takes_float64 = True
 
@@ -54,15 +55,15 @@ class ReduceKernel(Variant[Reduce]):
         x, output, kept = problem.x, problem.output, problem.output.view.rank
         along_reduced = _vectorizes(problem, target) and x.strides[-1] == 1
         along_kept = vectors_along_kept(problem, target)
-        call = LaunchBuilder("reduce", target, target.lanes if along_reduced or along_kept else 1)
-        context = describe_reduction(call, problem)
-        call.output(output, vectors=along_kept)
-        columns = ceil_div(output.shape[-1], call.lanes if along_kept else 1)
+        builder = LaunchBuilder("reduce", target, target.lanes if along_reduced or along_kept else 1)
+        context = describe_reduction(builder, problem)
+        builder.output(output, vectors=along_kept)
+        columns = ceil_div(output.shape[-1], builder.lanes if along_kept else 1)
         rows, reduced = math.prod(output.shape[:-1]), math.prod(x.shape[kept:])
         columns_each = target.share(columns, reduced, rows)
-        call.give(ROWS=rows, COLUMNS_EACH=columns_each, RUNS=math.prod(x.shape[kept:-1]))
+        builder.pass_in(ROWS=rows, COLUMNS_EACH=columns_each, RUNS=math.prod(x.shape[kept:-1]))
         return [
-            call.launch(
+            builder.launch(
                 ceil_div(columns, columns_each), rows, along_kept=along_kept, along_reduced=along_reduced, **context
             )
         ]
@@ -86,13 +87,13 @@ def vectors_along_kept(problem: Reduce, target: Target) -> bool:
     return _vectorizes(problem, target) and strides[-1] != 1 and strides[problem.output.view.rank - 1] == 1
 
 
-def describe_reduction(call: LaunchBuilder, problem: Reduce) -> dict[str, Any]:
+def describe_reduction(builder: LaunchBuilder, problem: Reduce) -> dict[str, Any]:
     """Passes the input of an arranged problem. Returns the template's context."""
     x = problem.x
-    call.fix(RESULT_TYPE=VALUE_TYPES[x.dtype.name], NEUTRAL=literal(_neutral(problem.kind, x.dtype), x.dtype).code)
-    call.tensor("x", x)
-    call.width(problem.output.shape[-1], is_static=False)
-    call.give_each("EXTENT_", range(x.rank), x.shape)
+    builder.define(RESULT_TYPE=variable_type(x.dtype), NEUTRAL=literal(_neutral(problem.kind, x.dtype), x.dtype).code)
+    builder.tensor("x", x)
+    builder.width(problem.output.shape[-1], is_static=False)
+    builder.pass_each("EXTENT_", range(x.rank), x.shape)
     combine = EXPRESSIONS[_OPERATORS[problem.kind]].code.format("(a)", "(b)")
     return {"kept": problem.output.view.rank, "rank": x.rank, "combine": combine}
 

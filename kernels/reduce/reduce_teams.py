@@ -5,19 +5,20 @@ from collections.abc import Mapping
 
 from netconv.kernels.core.formula import Output, computed_type
 from netconv.kernels.core.launch import Launch, LaunchBuilder
+from netconv.kernels.core.local_reduction import reduction_group_size, reduction_instructions, reduction_sizes
 from netconv.kernels.core.problems import Reduce
 from netconv.kernels.core.target import LARGEST_GROUP, Target, ceil_div
-from netconv.kernels.core.team import team_group, team_instructions, team_sizes
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.reduce.reduce import ReduceKernel, arranged, describe_reduction, vectors_along_kept
 
-_SPLITS = (1, 16, 256)
+_PARTS = (1, 16, 256)
 _UNCOALESCED = 4  # times the traffic
 
 
-class TeamReduce(Variant[Reduce]):
+class CooperativeReduce(Variant[Reduce]):
     name = "reduce_teams"
+    templates = ("reduce_teams", "reduce")
     solves = Reduce
     takes_float64 = True
     family = "gpu"
@@ -26,34 +27,34 @@ class TeamReduce(Variant[Reduce]):
         problem = arranged(problem)
         x, slots, count = problem.x, _slots(problem, target), _count(problem)
         costs: dict[Tile, float] = {}
-        for team in team_sizes(count, target):
-            for splits in (parts for parts in _SPLITS if parts == 1 or 4 * team * parts <= count):
-                steps = ceil_div(count, team * splits)
-                neighbours = team if x.strides[-1] == 1 else team_group(team, slots, target) // team
+        for items in reduction_sizes(count, target):
+            for parts in (n for n in _PARTS if n == 1 or 4 * items * n <= count):
+                steps = ceil_div(count, items * parts)
+                neighbours = items if x.strides[-1] == 1 else reduction_group_size(items, slots, target) // items
                 moved = x.size * x.dtype.itemsize * (1 if neighbours >= 4 else _UNCOALESCED)
-                instructions = 12 * steps + team_instructions(team)
-                adding = target.gpu_cycles(slots, 8 * splits, splits / 4, 0) if splits > 1 else 0
-                costs[team, splits] = target.gpu_cycles(slots * team * splits, instructions, steps / 4, moved) + adding
+                instructions = 12 * steps + reduction_instructions(items)
+                adding = target.gpu_cycles(slots, 8 * parts, parts / 4, 0) if parts > 1 else 0
+                costs[items, parts] = target.gpu_cycles(slots * items * parts, instructions, steps / 4, moved) + adding
         return costs
 
     def launches(self, problem: Reduce, target: Target, tile: Tile) -> list[Launch]:
-        (team, splits), problem = tile, arranged(problem)
+        (items, parts), problem = tile, arranged(problem)
         x, slots, along_kept = problem.x, _slots(problem, target), vectors_along_kept(problem, target)
         output, adding = problem.output.map(lambda view: view.unsqueeze(0)), []
-        if splits > 1:
-            output = Output(View.empty((splits, *problem.output.shape), computed_type(x.dtype)))
+        if parts > 1:
+            output = Output(View.empty((parts, *problem.output.shape), computed_type(x.dtype)))
             adding = ReduceKernel().launches(Reduce(problem.output, output.view.move(0, -1), problem.kind), target, ())
-        call, group = (
+        builder, group = (
             LaunchBuilder("reduce_teams", target, target.lanes if along_kept else 1),
-            team_group(team, slots, target),
+            reduction_group_size(items, slots, target),
         )
-        context = describe_reduction(call, problem)
-        call.output(output)
-        call.fix(LARGEST_GROUP=LARGEST_GROUP)
+        context = describe_reduction(builder, problem)
+        builder.output(output)
+        builder.define(LARGEST_GROUP=LARGEST_GROUP)
         # Neighbouring work-items read neighbouring elements, whether those are one result's or the next one's.
-        call.give(TEAM=team, APART=1 if x.strides[-1] == 1 else group // team, SPLITS=splits)
-        call.give(SLOTS=slots, COLUMNS=ceil_div(output.shape[-1], call.lanes), COUNT=_count(problem))
-        return [call.launch(slots * team, splits, group=(group, 1), along_kept=along_kept, **context), *adding]
+        builder.pass_in(REDUCTION_ITEMS=items, APART=1 if x.strides[-1] == 1 else group // items, PARTS=parts)
+        builder.pass_in(SLOTS=slots, COLUMNS=ceil_div(output.shape[-1], builder.lanes), COUNT=_count(problem))
+        return [builder.launch(slots * items, parts, group=(group, 1), along_kept=along_kept, **context), *adding]
 
 
 def _slots(problem: Reduce, target: Target) -> int:

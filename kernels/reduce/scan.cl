@@ -1,6 +1,7 @@
 {% from "axes.cl" import each_row, indices %}
 {% set sign = "+" if kind == "sum" else "*" %}
-// A work-item walks along one of the PARTS of ROWS_EACH rows. If there are several, a first launch gives their totals.
+// A running sum or product. A work-item walks along one of the PARTS of each of ROWS_EACH rows. If there are several
+// parts, a first launch computes their totals.
 KERNEL void scan(PARAMETERS) {
   APPLY_OFFSETS
   const int part = get_global_id(1);

@@ -2,7 +2,7 @@
 
 import math
 
-from netconv.kernels.core.formula import VALUE_TYPES, computed_type
+from netconv.kernels.core.formula import computed_type, variable_type
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Scan
 from netconv.kernels.core.rows import describe_rows
@@ -15,6 +15,7 @@ _MOST_PARTS = 256  # each adds up the totals of those before it
 
 class ScanKernel(Variant[Scan]):
     name = "scan"
+    templates = ("scan",)
     solves = Scan
     takes_float64 = True
 
@@ -25,12 +26,14 @@ class ScanKernel(Variant[Scan]):
         parts = min(target.parts(width, rows), _MOST_PARTS) if problem.kind == "sum" else 1
         totals, span = View.empty((rows * parts,), computed_type(x.dtype)), ceil_div(width, parts)
         for only_totals in (True, False)[parts == 1 :]:
-            call, rows_each = LaunchBuilder("scan", target, lanes=1), target.share(rows, span, parts)
-            call.fix(RESULT_TYPE=VALUE_TYPES[x.dtype.name], EXCLUSIVE=problem.exclusive)
-            _, outer = describe_rows(call, x, problem.output)
+            builder, rows_each = LaunchBuilder("scan", target, lanes=1), target.share(rows, span, parts)
+            builder.define(RESULT_TYPE=variable_type(x.dtype), EXCLUSIVE=problem.exclusive)
+            _, outer = describe_rows(builder, x, problem.output)
             if parts > 1:
-                call.tensor("totals", totals, (), written=only_totals)
-            call.give(ROWS_EACH=rows_each, PARTS=parts, SPAN=span)
+                builder.tensor("totals", totals, (), written=only_totals)
+            builder.pass_in(ROWS_EACH=rows_each, PARTS=parts, SPAN=span)
             grid, kind = (ceil_div(rows, rows_each), parts), problem.kind
-            launches.append(call.launch(*grid, outer=outer, kind=kind, only_totals=only_totals, has_totals=parts > 1))
+            launches.append(
+                builder.launch(*grid, outer=outer, kind=kind, only_totals=only_totals, has_totals=parts > 1)
+            )
         return launches

@@ -1,3 +1,4 @@
+// Lists the positions where x is not zero.
 // A work-item takes one of the PARTS of x. A first launch counts each part, so that the second knows where it starts.
 KERNEL void compact(PARAMETERS) {
   APPLY_OFFSETS

@@ -12,6 +12,7 @@ _MOST_PARTS = 1024  # each adds up the counts of those before it
 
 class CompactKernel(Variant[Compact]):
     name = "compact"
+    templates = ("compact",)
     solves = Compact
     takes_float64 = True
 
@@ -19,13 +20,13 @@ class CompactKernel(Variant[Compact]):
         parts = min(target.parts(problem.x.size), _MOST_PARTS)
         counts, launches = View.empty((parts,), INT32), []
         for only_counts in (True, False)[parts == 1 :]:
-            call = LaunchBuilder("compact", target, lanes=1)
-            call.tensor("x", problem.x)
+            builder = LaunchBuilder("compact", target, lanes=1)
+            builder.tensor("x", problem.x)
             if parts > 1:
-                call.tensor("counts", counts, written=only_counts)
+                builder.tensor("counts", counts, written=only_counts)
             if not only_counts:
-                call.tensor("positions", problem.positions, (), written=True)
-                call.tensor("y", problem.output.view, (), written=True)
-            call.give(WIDTH=problem.x.size, PARTS=parts, SPAN=ceil_div(problem.x.size, parts))
-            launches.append(call.launch(parts, only_counts=only_counts, has_counts=parts > 1))
+                builder.tensor("positions", problem.positions, (), written=True)
+                builder.tensor("y", problem.output.view, (), written=True)
+            builder.pass_in(WIDTH=problem.x.size, PARTS=parts, SPAN=ceil_div(problem.x.size, parts))
+            launches.append(builder.launch(parts, only_counts=only_counts, has_counts=parts > 1))
         return launches

@@ -20,7 +20,7 @@ INLINE entry join(const bits key, const uint rest) { return (ulong)key << 32 | r
 INLINE entry entry_of(const VALUE_TYPE value, const int position) {
   {% if kind == "f" %}
   // NaN counts as the largest, as in PyTorch, and both zeros as one.
-  const bits own = value == 0.0f ? 0 : as_{{ "ulong" if is_wide else "uint" }}(value);
+  const bits own = value == REAL(0.0) ? 0 : as_{{ "ulong" if is_wide else "uint" }}(value);
   const bits key = value != value ? ~(bits)0 : own ^ (own & SIGN ? ~(bits)0 : SIGN);
   {% else %}
   const bits key = (bits)value{{ " ^ SIGN" if kind == "i" }};

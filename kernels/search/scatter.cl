@@ -1,4 +1,5 @@
 {% from "axes.cl" import offset, unravel %}
+// Combines updates with the elements of y at their offsets.
 // Updates that may collide are in one row, and one work-item applies them in order. So the result needs no atomics,
 // and is the same every time.
 #define OFFSET offsets[{{ offset("offsets", range(rank)) }}]

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from netconv.ir.types import INT32
-from netconv.kernels.core.formula import VALUE_TYPES, Output
+from netconv.kernels.core.formula import Output, variable_type
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Scatter, TopK
 from netconv.kernels.core.target import Target, ceil_div
@@ -16,6 +16,7 @@ from netconv.kernels.search.top_k import TopKKernel
 
 class ScatterKernel(Variant[Scatter]):
     name = "scatter"
+    templates = ("scatter", "top_k", "top_k_merge")
     solves = Scatter
     takes_float64 = True
 
@@ -26,13 +27,13 @@ class ScatterKernel(Variant[Scatter]):
         y, updates, offsets = merge_axes(views, apart)
         shape = y.shape
         rows, steps = math.prod(shape[:apart]), math.prod(shape[apart:])
-        call = LaunchBuilder("scatter", target, lanes=1)
-        call.fix(VALUE_TYPE=VALUE_TYPES[updates.dtype.name])
-        call.tensor("y", y, written=True)
-        call.tensor("updates", updates)
-        call.tensor("offsets", offsets)
-        call.give_each("EXTENT_", range(len(shape)), shape)
-        call.give(ROWS=rows, STEPS=steps)
+        builder = LaunchBuilder("scatter", target, lanes=1)
+        builder.define(VALUE_TYPE=variable_type(updates.dtype))
+        builder.tensor("y", y, written=True)
+        builder.tensor("updates", updates)
+        builder.tensor("offsets", offsets)
+        builder.pass_each("EXTENT_", range(len(shape)), shape)
+        builder.pass_in(ROWS=rows, STEPS=steps)
         context: dict[str, Any] = {
             "apart": apart,
             "rank": len(shape),
@@ -40,11 +41,11 @@ class ScatterKernel(Variant[Scatter]):
         }
         if target.family == "gpu" and target.parts(steps, rows) > 1:
             order, sorting = _sorted(offsets, apart, target)
-            call.tensor("order", order.broadcast((*shape[:apart], steps)), range(apart))
-            return [*sorting, call.launch(rows, steps, is_sorted=True, **context)]
+            builder.tensor("order", order.broadcast((*shape[:apart], steps)), range(apart))
+            return [*sorting, builder.launch(rows, steps, is_sorted=True, **context)]
         rows_each, parts = target.share(rows, steps), min(target.parts(steps, rows), target.cores)
-        call.give(ROWS_EACH=rows_each, PARTS=parts, SPAN=ceil_div(y.storage.size, parts))
-        return [call.launch(ceil_div(rows, rows_each), parts, is_sorted=False, **context)]
+        builder.pass_in(ROWS_EACH=rows_each, PARTS=parts, SPAN=ceil_div(y.storage.size, parts))
+        return [builder.launch(ceil_div(rows, rows_each), parts, is_sorted=False, **context)]
 
 
 def _sorted(offsets: View, apart: int, target: Target) -> tuple[View, list[Launch]]:

@@ -9,17 +9,25 @@ from netconv.kernels.core.view import View
 
 class SuppressKernel(Variant[Suppress]):
     name = "suppress"
+    templates = ("suppress",)
     solves = Suppress
 
     def launches(self, problem: Suppress, target: Target, tile: Tile) -> list[Launch]:
-        (images, classes, room), teams = problem.output.shape, target.family == "gpu"
-        call, team = LaunchBuilder("suppress", target, 1 if teams else None), power_of_two_below(target.largest_group)
-        call.tensor("boxes", problem.boxes)
-        call.tensor("order", problem.order, ())
-        call.tensor("limit", problem.limit)
-        call.tensor("kept", View.empty((images * classes * 4 * room,)), (), written=True, shifted=True)
-        call.tensor("y", problem.output.view, (), written=True)
-        call.fix(TEAM=team, LARGEST_GROUP=LARGEST_GROUP)
-        call.give(ROWS=images * classes, CLASSES=classes, BOXES=problem.order.shape[-1], ROOM=room)
-        group = (team, 1) if teams else None
-        return [call.launch(team, images * classes, group=group, teams=teams, is_centred=problem.is_centred)]
+        (images, classes, capacity), cooperative = problem.output.shape, target.family == "gpu"
+        builder, group_size = (
+            LaunchBuilder("suppress", target, 1 if cooperative else None),
+            power_of_two_below(target.largest_group),
+        )
+        builder.tensor("boxes", problem.boxes)
+        builder.tensor("order", problem.order, ())
+        builder.tensor("limit", problem.limit)
+        builder.tensor("kept", View.empty((images * classes * 4 * capacity,)), (), written=True, shifted=True)
+        builder.tensor("y", problem.output.view, (), written=True)
+        builder.define(GROUP_SIZE=group_size, LARGEST_GROUP=LARGEST_GROUP)
+        builder.pass_in(ROWS=images * classes, CLASSES=classes, BOXES=problem.order.shape[-1], CAPACITY=capacity)
+        group = (group_size, 1) if cooperative else None
+        return [
+            builder.launch(
+                group_size, images * classes, group=group, cooperative=cooperative, is_centred=problem.is_centred
+            )
+        ]

@@ -1,6 +1,6 @@
 {% from "axes.cl" import offset, unravel %}
 {% include "ranking.cl" %}
-// Puts `entry` at `top` of a heap of `size`, and lets it sink. The worst entry is at the root.
+// Puts `sinking` at `slot` of a heap of `size` entries, and sifts it down. The worst entry is at the root.
 INLINE void sink(__global entry* heap, const entry sinking, int slot, const int size) {
   for (int child = 2 * slot + 1; child < size; slot = child, child = 2 * slot + 1) {
     child += BEATS(heap[child], heap[min(child + 1, size - 1)]);

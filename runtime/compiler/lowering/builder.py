@@ -12,8 +12,8 @@ from netconv.ir.types import Shape
 from netconv.kernels.core.formula import Expression, Output, argument, computed_type, literal, operands, term
 from netconv.kernels.core.problems import Elementwise, Loop, Problem
 from netconv.kernels.core.view import View
-from netconv.runtime.compiler.lowering.codes import Codes
 from netconv.runtime.compiler.lowering.layout import Layout, host_view
+from netconv.runtime.compiler.lowering.quantized import QuantizedValues
 
 
 class Builder:
@@ -36,16 +36,16 @@ class Builder:
             return self.scalar(tensor)
         return self._deferred(tensor) or self.view(tensor)
 
-    def codes(self, tensor: BoundTensor | None) -> Codes | None:
+    def quantized(self, tensor: BoundTensor | None) -> QuantizedValues | None:
         """What the tensor is dequantized from, if that is part of its reader's group."""
-        return self._layout.codes.get(tensor) if tensor else None
+        return self._layout.quantized.get(tensor) if tensor else None
 
     def quantized_offset(self, tensor: BoundTensor) -> int:
         return self._layout.quantized_offset(tensor)
 
     def _deferred(self, tensor: BoundTensor) -> Expression | None:
-        codes = None if tensor.is_constant or self._layout.has(tensor) else self.codes(tensor)
-        return codes.scaling.real(codes.values) if codes else None
+        quantized = None if tensor.is_constant or self._layout.has(tensor) else self.quantized(tensor)
+        return quantized.scaling.real(quantized.values) if quantized else None
 
     def scalar(self, tensor: BoundTensor | None) -> Expression:
         """Of one element, which the host knows."""

@@ -7,9 +7,9 @@ import numpy as np
 
 from netconv.ir.sizes.size import found_equal
 from netconv.ir.types import FLOAT32, INT8, INT32, Array
-from netconv.kernels.core.formula import RESULT, Expression, Number, Output, Term, substitute, term, walk
+from netconv.kernels.core.formula import RESULT, Expression, Number, Opcode, Output, Term, substitute, term, times, walk
 from netconv.kernels.core.view import View
-from netconv.runtime.compiler.lowering.codes import Codes, parameter
+from netconv.runtime.compiler.lowering.quantized import QuantizedValues, parameter
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,9 @@ class IntegerOperands:
     scales: tuple[View, View]  # of x, and of each output channel
 
     @classmethod
-    def of(cls, x: Codes | None, w: Codes | None, channel_axis: int, *, may_wrap: bool) -> "IntegerOperands | None":
+    def of(
+        cls, x: QuantizedValues | None, w: QuantizedValues | None, channel_axis: int, *, may_wrap: bool
+    ) -> "IntegerOperands | None":
         """A sum `may_wrap` around only where the operator itself is defined on int32."""
         if not (x and w and x.scaling.bits == 8 and w.scaling.bits <= 8 and x.scaling.is_uniform and w.is_constant):
             return None
@@ -48,7 +50,7 @@ class IntegerOperands:
             )
         a, b, *unit = (view.values().astype(FLOAT32) for view in views)
         with np.errstate(all="ignore"):
-            return term("{0} * {1}", value, parameter(View.constant(np.asarray(a * b / math.prod(unit)))))
+            return times(value, parameter(View.constant(np.asarray(a * b / math.prod(unit)))))
 
 
 def with_one_rescaling(output: Output) -> Output:
@@ -58,10 +60,15 @@ def with_one_rescaling(output: Output) -> Output:
     while len(readers := [part for part in terms if value in part.arguments]) == 1:
         (reader,) = readers
         given = _by_channel(reader.arguments[-1]) if reader.arguments[0] is value else None
-        if given is None or reader.code not in ("{0} * {1}", "{0} + {1}"):
+        if given is None or reader.opcode not in (Opcode.MULTIPLY, Opcode.ADD):
             break
-        factor, summand = (factor * given, summand * given) if "*" in reader.code else (factor, summand + given)
-        value, steps = reader, steps + 1
+        if reader.opcode is Opcode.MULTIPLY:
+            factor = factor * given
+            summand = summand * given
+        else:
+            summand = summand + given
+        value = reader
+        steps += 1
     if steps < 2 or not all((np.abs(values) < 1e30).all() for values in (factor, summand)):
         return output
     joined = (parameter(View.constant(values.astype(FLOAT32))) for values in (factor, summand))

@@ -26,7 +26,7 @@ from netconv.runtime.compiler.lowering.groups import (
     segments_of,
 )
 from netconv.runtime.compiler.lowering.layout import Layout
-from netconv.runtime.compiler.lowering.operators.quantization import codes_of
+from netconv.runtime.compiler.lowering.operators.quantization import quantized_input
 from netconv.runtime.compiler.lowering.patterns.attention import lower_attention
 from netconv.runtime.compiler.lowering.patterns.common import Chain, SplitError
 from netconv.runtime.compiler.lowering.patterns.rms_norm import lower_rms_norm
@@ -78,7 +78,7 @@ class LayerLowerer:
         apart = [self._layer(layer, []) for layer in group[:start] if layer not in deferred]
         for step in (layer.steps[0] for layer in deferred):
             try:
-                self._layout.codes[step.result] = codes_of(builder, step)
+                self._layout.quantized[step.result] = quantized_input(builder, step)
             except ShapeError as error:
                 raise step.operation.error(f"{error}.") from error
         head, *others = self._from_head(rest)

@@ -10,8 +10,8 @@ from netconv.ir.graph import Model
 from netconv.ir.placement import Home
 from netconv.ir.types import FLOAT16, FLOAT32, INT8, UINT8, DType, Shape
 from netconv.kernels.core.view import View
-from netconv.runtime.compiler.lowering.code_storage import recodable_tensors
-from netconv.runtime.compiler.lowering.codes import Codes
+from netconv.runtime.compiler.lowering.quantized import QuantizedValues
+from netconv.runtime.compiler.lowering.quantized_storage import unsigned_storable_tensors
 
 _IMAGE_OPERATORS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool", "QLinearConv")
 
@@ -33,8 +33,8 @@ class Layout:
     def __init__(
         self, model: Model, binding: Binding, half: Collection[str], quantized_type: Callable[[], DType]
     ) -> None:
-        self._half, self._recoded, self._quantized_type = half, recodable_tensors(binding), quantized_type
-        self.codes: dict[BoundTensor, Codes] = {}  # of floats that their readers dequantize themselves
+        self._half, self._unsigned, self._quantized_type = half, unsigned_storable_tensors(binding), quantized_type
+        self.quantized: dict[BoundTensor, QuantizedValues] = {}  # of floats that their readers dequantize themselves
         self._tables = binding.tables
         self._homes = model.placement.homes
         self._tensors = binding.tensors
@@ -86,11 +86,11 @@ class Layout:
 
     def quantized_offset(self, tensor: BoundTensor) -> int:
         """What storing adds to each element, so that signed codes become unsigned."""
-        return 128 * (tensor.dtype == INT8 and tensor in self._recoded)
+        return 128 * (tensor.dtype == INT8 and tensor in self._unsigned)
 
     def _stored_type(self, tensor: BoundTensor) -> DType:
-        if tensor in self._recoded:
-            return self._quantized_type() if self._recoded[tensor] else UINT8
+        if tensor in self._unsigned:
+            return self._quantized_type() if self._unsigned[tensor] else UINT8
         return FLOAT16 if self._narrows(tensor) else tensor.dtype
 
     def _home(self, tensor: BoundTensor) -> Home | None:

@@ -61,7 +61,7 @@ def convolve_integers(builder: Builder, step: Step, output: Output, given: Integ
 
 def _conv(builder: Builder, step: Step) -> None:
     output, (x, w, *_) = biased_output(builder, step), step.inputs
-    if integers := IntegerOperands.of(builder.codes(x), builder.codes(w), 0, may_wrap=False):
+    if integers := IntegerOperands.of(builder.quantized(x), builder.quantized(w), 0, may_wrap=False):
         convolve_integers(builder, step, output.of(integers.scaled()), integers)
     else:
         convolve(builder, step, output, builder.view(x), builder.view(w))

@@ -25,7 +25,7 @@ def _determinant(builder: Builder, step: Step) -> None:
         pivot = take(column, -2, best)
         product = builder.scratch(term("{0} * ({2} ? -{1} : {1})", product, pivot, best), best.shape)
         row = term("{0} + 1 == {1} ? 0 : {0} + 1", positions(rest, -2, 2), best, dtype=INT32)
-        factor = term("{1} == 0.0f ? 0.0f : {0} / {1}", take(column, -2, row), pivot)
+        factor = term("{1} == REAL(0.0) ? REAL(0.0) : {0} / {1}", take(column, -2, row), pivot)
         reduced = term("{0} - {1} * {2}", take(others, -2, row), factor, take(others, -2, best))
         x = builder.scratch(reduced, (*x.shape[:-2], rest, rest))
     builder.copy(product, builder.output(step.result).view.unsqueeze(len(step.result.shape), 2))

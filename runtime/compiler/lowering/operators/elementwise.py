@@ -15,6 +15,7 @@ from netconv.kernels.core.formula import (
     VALUE_TYPES,
     Expression,
     OnBits,
+    Opcode,
     Scalar,
     Term,
     computed_type,
@@ -40,7 +41,7 @@ def apply(op: str, *arguments: Expression, dtype: DType | None = None) -> Term:
     """An operator of the table, on arguments that include any attributes it takes."""
     row = EXPRESSIONS[op]
     code = row.integer_code if row.integer_code and arguments[0].dtype.kind != "f" else row.code
-    return Term(code, arguments, dtype or arguments[0].dtype)
+    return Term(code, arguments, dtype or arguments[0].dtype, opcode=row.opcode)
 
 
 def cast(value: Expression, dtype: DType) -> Expression:
@@ -60,9 +61,9 @@ def _cast_anything(value: Expression, dtype: DType) -> Expression:
     if value.dtype.kind != "f" or dtype.kind not in "iu":
         return cast(value, dtype)
     if np.can_cast(dtype, INT32):
-        return cast(term("fabs({0}) < 0x1p31f ? (int){0} : INT_MIN", value, dtype=INT32), dtype)
-    signed = cast(term("fabs({0}) < 0x1p63f ? (long){0} : LONG_MIN", value, dtype=INT64), dtype)
-    upper_half = "{0} >= 0x1p63f && {0} < 0x1p64f ? (ulong){0} : {1}"
+        return cast(term("fabs({0}) < REAL(0x1p31) ? (int){0} : INT_MIN", value, dtype=INT32), dtype)
+    signed = cast(term("fabs({0}) < REAL(0x1p63) ? (long){0} : LONG_MIN", value, dtype=INT64), dtype)
+    upper_half = "{0} >= REAL(0x1p63) && {0} < REAL(0x1p64) ? (ulong){0} : {1}"
     return term(upper_half, value, signed, dtype=dtype) if dtype == np.uint64 else signed
 
 
@@ -71,7 +72,8 @@ def _cast(step: Step, operand: Operands) -> Expression:
     if value.dtype == dtype:
         return value
     if isinstance(value, View) and {computed_type(value.dtype), dtype} == {FLOAT32, FLOAT64}:
-        return OnBits("to_double_bits({0})" if dtype == FLOAT64 else "from_double_bits({0})", (value,), dtype)
+        code = "to_double_bits({0})" if dtype == FLOAT64 else "from_double_bits({0})"
+        return OnBits(code, (value,), dtype, opcode=Opcode.DOUBLE_BITS)
     if value.dtype == BFLOAT16:
         value = Scalar(_FROM_BFLOAT16, (value,))
     if dtype == BFLOAT16:
@@ -143,7 +145,7 @@ def _batch_norm(step: Step, operand: Operands) -> Expression:
     if isinstance(variance, View) and variance.is_constant and variance.dtype != FLOAT64:
         scale = variance.derive(("rsqrt", epsilon), variance.shape, lambda v: (v.astype(np.float64) + epsilon) ** -0.5)
     else:
-        scale = term("1.0f / sqrt({0} + {1})", variance, literal(epsilon))
+        scale = term("REAL(1.0) / sqrt({0} + {1})", variance, literal(epsilon))
     return term("({0} - {1}) * ({2} * {3}) + {4}", x, mean, scale, gamma, beta, dtype=x.dtype)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from netconv.analysis.bound import Step
 from netconv.base.errors import UnsupportedError
 from netconv.ir.types import FLOAT32, Array
-from netconv.kernels.core.formula import Output, term
+from netconv.kernels.core.formula import Output, times
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
 from netconv.runtime.compiler.lowering.operators.products import multiply
@@ -62,7 +62,7 @@ def _stft(builder: Builder, step: Step) -> None:
         x, shape=(batch, count, length, x.shape[2]), strides=(x.strides[0], hop * x.strides[1], *x.strides[1:])
     )
     if window:
-        frames = builder.scratch(term("{0} * {1}", frames, window.unsqueeze(1)), frames.shape, range(4))
+        frames = builder.scratch(times(frames, window.unsqueeze(1)), frames.shape, range(4))
     _transform(builder, step, frames, 2, length)
 
 

@@ -56,13 +56,13 @@ def _mel_weights(builder: Builder, step: Step) -> None:
     """Triangles between bins that are evenly spaced in mels, in which log(700 + hertz) is linear."""
     (bins, bands), (length,) = step.result.shape, step.integers(1)
     rate, low, high = (cast(builder.view(tensor).reshape(()), FLOAT32) for tensor in step.inputs[2:])
-    hertz = "(700.0f + {0}) * pow((700.0f + {1}) / (700.0f + {0}), (float){2} / {3}) - 700.0f"
+    hertz = "(REAL(700.0) + {0}) * pow((REAL(700.0) + {1}) / (REAL(700.0) + {0}), (real){2} / {3}) - REAL(700.0)"
     edge = term(hertz, low, high, positions(bands + 2, 0, 1), argument(bands + 2))
     edges = builder.scratch(
-        term("floor(QUOTIENT({0} * (float){1}, (float){2}))", edge, argument(length + 1), rate), (bands + 2,)
+        term("floor(QUOTIENT({0} * (real){1}, (real){2}))", edge, argument(length + 1), rate), (bands + 2,)
     )
     sides = "{0} < {2} ? ({0} - {1}) / ({2} - {1}) : ({3} - {0}) / ({3} - {2})"
-    code = "{0} == {2} ? 1.0f : {0} <= {1} || {0} >= {3} ? 0.0f : " + sides
+    code = "{0} == {2} ? REAL(1.0) : {0} <= {1} || {0} >= {3} ? REAL(0.0) : " + sides
     builder.store(step.result, term(code, positions(bins, 0, 2), *(edges.slice(0, first, bands) for first in range(3))))
 
 

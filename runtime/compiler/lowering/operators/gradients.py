@@ -8,7 +8,7 @@ from netconv.analysis.bound import Step
 from netconv.ir.ops import gradients
 from netconv.ir.types import Shape
 from netconv.ir.windows import Window
-from netconv.kernels.core.formula import Output, argument, term
+from netconv.kernels.core.formula import Output, argument, plus, term
 from netconv.kernels.core.problems import SPATIAL_RANK, ChannelSums, Pool, PoolGradient, WeightGradient, as_volume
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
@@ -78,10 +78,10 @@ def _moments(builder: Builder, step: Step) -> None:
         raise ShapeError("a batch needs at least 2 values in each channel to have statistics")
     first = builder.scratch(x.at(0, 0), x.shape[1:])
     shift, squares = (
-        term("{0} / (float){1}", total, argument(x.shape[0])) for total in _sums(builder, x, first, x, first)
+        term("{0} / (real){1}", total, argument(x.shape[0])) for total in _sums(builder, x, first, x, first)
     )
-    builder.store(step.outputs[0], term("{0} + {1}", first, shift))
-    builder.store(step.outputs[1], term("{0} < {1} * {1} ? 0.0f : {0} - {1} * {1}", squares, shift))
+    builder.store(step.outputs[0], plus(first, shift))
+    builder.store(step.outputs[1], term("{0} < {1} * {1} ? REAL(0.0) : {0} - {1} * {1}", squares, shift))
 
 
 def _channel_sums(builder: Builder, step: Step) -> None:

@@ -14,12 +14,13 @@ from netconv.runtime.compiler.lowering.operators.elementwise import apply, cast
 from netconv.runtime.compiler.lowering.operators.indexing import pinned, total_offset
 
 # Keys' cubic with a = -0.75, at a distance below 1 and from 1 to 2.
-_NEAR, _FAR = "(1.25f * {0} - 2.25f) * {0} * {0} + 1.0f", "((3.75f - 0.75f * {0}) * {0} - 6.0f) * {0} + 3.0f"
+_NEAR = "(REAL(1.25) * {0} - REAL(2.25)) * {0} * {0} + REAL(1.0)"
+_FAR = "((REAL(3.75) - REAL(0.75) * {0}) * {0} - REAL(6.0)) * {0} + REAL(3.0)"
 
 # For each mode: how to round the coordinate, and each tap's distance from there and its weight.
 _TAPS = {
-    "nearest": ("rint", {0: "1.0f"}),
-    "linear": ("floor", {0: "1.0f - {0}", 1: "1.0f - {0}"}),
+    "nearest": ("rint", {0: "REAL(1.0)"}),
+    "linear": ("floor", {0: "REAL(1.0) - {0}", 1: "REAL(1.0) - {0}"}),
     "cubic": ("floor", {-1: _FAR, 0: _NEAR, 1: _NEAR, 2: _FAR}),
 }
 
@@ -30,7 +31,7 @@ def _axis_taps(
     """The offset and weight of each tap along an axis, and whether it lies inside."""
     extent, stride = argument(x.shape[axis]), argument(x.strides[axis])
     # Bounded, so that any value, NaN too, makes a valid integer.
-    coordinate = term("fmin(fmax({0}, -1e9f), 1e9f)", coordinate)
+    coordinate = term("fmin(fmax({0}, -REAL(1e9)), REAL(1e9))", coordinate)
     rounding, weights = _TAPS[mode]
     origin = term(f"{rounding}({{0}})", coordinate)
     taps: list[tuple[Expression, Expression, Expression]] = []
@@ -73,7 +74,9 @@ def _grid_sample(builder: Builder, step: Step) -> None:
     if (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.rank - 2):
         raise ShapeError(f"the grid {list(grid.shape)} does not fit the image {list(x.shape)}")
     spatial, aligned = range(2, x.rank), bool(step.attrs["align_corners"])
-    code = "({0} + 1.0f) * 0.5f * ({1} - 1)" if aligned else "(({0} + 1.0f) * {1} - 1.0f) * 0.5f"
+    code = (
+        "({0} + REAL(1.0)) * REAL(0.5) * ({1} - 1)" if aligned else "(({0} + REAL(1.0)) * {1} - REAL(1.0)) * REAL(0.5)"
+    )
     # The grid lists x before y: the last axis first.
     coordinates = [term(code, grid.at(-1, x.rank - 1 - axis).unsqueeze(1), argument(x.shape[axis])) for axis in spatial]
     value = sampled(x, spatial, coordinates, step.attrs["mode"], step.attrs["padding_mode"], aligned=aligned)

@@ -43,7 +43,9 @@ def _vectorize(builder: Builder, step: Step) -> None:
                 start_of_row = counts.slice(-1, 0, 1).broadcast(found.shape)
                 builder.emit(Scatter(Output(start_of_row), found, offsets.broadcast(found.shape), 1, "{0} + {1}"))
     factor = View.constant(weights) if weights.size and attrs["mode"] != "TF" else literal(1)
-    builder.store(step.result, term("min({0}, 1.0f) * {1}" if attrs["mode"] == "IDF" else "{0} * {1}", counts, factor))
+    builder.store(
+        step.result, term("min({0}, REAL(1.0)) * {1}" if attrs["mode"] == "IDF" else "{0} * {1}", counts, factor)
+    )
 
 
 LOWERINGS: dict[str, Lowering] = {"TfIdfVectorizer": _vectorize}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from netconv.analysis.bound import Step
-from netconv.kernels.core.formula import RESULT, Expression, Output, computed_type, literal, term
+from netconv.kernels.core.formula import RESULT, Expression, Output, computed_type, literal, plus, term, times
 from netconv.kernels.core.problems import Elementwise, Normalize, Reduce
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
@@ -29,15 +29,15 @@ def _moments(builder: Builder, x: View, segments: Sequence[Sequence[int]], epsil
 
     center = mean(x)
     variance = mean(builder.scratch(term("({0} - {1}) * ({0} - {1})", x, center), x.shape))
-    return center, builder.scratch(term("1.0f / sqrt({0} + {1})", variance, literal(epsilon)), variance.shape)
+    return center, builder.scratch(term("REAL(1.0) / sqrt({0} + {1})", variance, literal(epsilon)), variance.shape)
 
 
 def _layer_norm(builder: Builder, step: Step) -> None:
     x, epsilon = builder.view(step.inputs[0]), step.attrs["epsilon"]
     axis = step.attrs["axis"] % x.rank
-    value = term("{0} * {1}", RESULT, builder.view(step.inputs[1]))
+    value = times(RESULT, builder.view(step.inputs[1]))
     if step.input(2):
-        value = term("{0} + {1}", value, builder.view(step.input(2)))
+        value = plus(value, builder.view(step.input(2)))
     output = builder.output(step.result).of(value)
     shape = (*x.shape[:axis], math.prod(x.shape[axis:]))
     is_direct = all(view.try_reshape(shape) for view in output.views)
@@ -75,7 +75,7 @@ def _group_norm(builder: Builder, step: Step) -> None:
 def _lp_norm(builder: Builder, step: Step) -> None:
     x, p = builder.view(step.inputs[0]), step.attrs["p"]
     norm = reduced(builder, powers(builder, x, p), [step.attrs["axis"] % x.rank], "sum", root(p))
-    builder.store(step.result, term("{1} == 0.0f ? 0.0f : {0} / {1}", x, norm))
+    builder.store(step.result, term("{1} == REAL(0.0) ? REAL(0.0) : {0} / {1}", x, norm))
 
 
 def _lrn(builder: Builder, step: Step) -> None:

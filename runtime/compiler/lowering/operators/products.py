@@ -4,14 +4,14 @@ from typing import Any
 
 from netconv.analysis.bound import Step
 from netconv.ir.types import FLOAT32
-from netconv.kernels.core.formula import RESULT, Expression, Output, literal, term
+from netconv.kernels.core.formula import RESULT, Expression, Output, literal, plus, times
 from netconv.kernels.core.problems import IntegerMatMul, MatMul, ScaledMatMul
 from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
-from netconv.runtime.compiler.lowering.codes import Codes
 from netconv.runtime.compiler.lowering.density import density_of
 from netconv.runtime.compiler.lowering.integer_sums import IntegerOperands, with_one_rescaling
+from netconv.runtime.compiler.lowering.quantized import QuantizedValues
 
 
 def multiply(builder: Builder, output: Output, a: View, b: View, kind: type[MatMul] = MatMul, **rest: Any) -> None:
@@ -36,7 +36,7 @@ def _product(builder: Builder, step: Step, output: Output) -> None:
         view = builder.view(step.inputs[position])
         return view.move(-1, -2) if step.attrs.get(("transA", "transB")[position]) and view.rank > 1 else view
 
-    a, b = (builder.codes(tensor) for tensor in step.inputs[:2])
+    a, b = (builder.quantized(tensor) for tensor in step.inputs[:2])
     a = a.transposed() if a and step.attrs.get("transA") and a.values.rank == 2 else a
     b = None if not b or b.values.rank != 2 else b.transposed() if step.attrs.get("transB") else b
     if integers := IntegerOperands.of(a, b, 1, may_wrap=False):
@@ -47,16 +47,16 @@ def _product(builder: Builder, step: Step, output: Output) -> None:
         multiply(builder, output, factor(0), factor(1), density=density_of(step.inputs[0]))
 
 
-def _scaled_parts(b: Codes) -> dict[str, Any] | None:
+def _scaled_parts(b: QuantizedValues) -> dict[str, Any] | None:
     """The fields of a ScaledMatMul, if the weights fill whole words with one scale each."""
-    (depth, columns), scaling = b.values.shape, b.scaling
+    (k, columns), scaling = b.values.shape, b.scaling
     is_by_column = scaling.axis == 0 if scaling.block else b.varies_only_along(1)
-    part = scaling.block or depth
+    part = scaling.block or k
     if not (b.is_constant and b.values.size and is_by_column and scaling.bits in (4, 8)):
         return None
-    if any(extent * scaling.bits % 32 for extent in (depth, part)):
+    if any(extent * scaling.bits % 32 for extent in (k, part)):
         return None
-    shape = ceil_div(depth, part), columns
+    shape = ceil_div(k, part), columns
     scales = (
         scaling.scale
         if scaling.scale.dtype == FLOAT32
@@ -71,13 +71,11 @@ def _matmul(builder: Builder, step: Step) -> None:
 
 def _gemm(builder: Builder, step: Step) -> None:
     def scaled(value: Expression, factor: float) -> Expression:
-        return value if factor == 1 else term("{0} * {1}", value, literal(factor))
+        return value if factor == 1 else times(value, literal(factor))
 
     value = scaled(RESULT, step.attrs["alpha"])
     if step.input(2) and step.attrs["beta"]:
-        value = term(
-            "{0} + {1}", value, scaled(builder.operand(step.input(2)), step.attrs["beta"]), dtype=step.result.dtype
-        )
+        value = plus(value, scaled(builder.operand(step.input(2)), step.attrs["beta"]), dtype=step.result.dtype)
     _product(builder, step, builder.output(step.result).of(value))
 
 

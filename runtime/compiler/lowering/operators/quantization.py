@@ -8,20 +8,20 @@ import onnx
 from netconv.analysis.bound import BoundTensor, Step
 from netconv.ir.ops.quantization import DEQUANTIZE, RESCALING, SUMS_INTEGERS
 from netconv.ir.types import FLOAT16, FLOAT32, INT32, UINT8, DType
-from netconv.kernels.core.formula import RESULT, Expression, Output, argument, as_float, literal, term
+from netconv.kernels.core.formula import RESULT, Expression, Output, argument, as_float, literal, plus, term, times
 from netconv.kernels.core.problems import QuantizationRange, as_volume
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
-from netconv.runtime.compiler.lowering.codes import Codes, Scaling, dequantized, parameter
 from netconv.runtime.compiler.lowering.integer_sums import IntegerOperands
 from netconv.runtime.compiler.lowering.layout import channels_last
 from netconv.runtime.compiler.lowering.operators.convolution import convolve, convolve_integers, volume_output
 from netconv.runtime.compiler.lowering.operators.elementwise import apply, cast
 from netconv.runtime.compiler.lowering.operators.indexing import along, positions, take
 from netconv.runtime.compiler.lowering.operators.products import multiply, multiply_integers
+from netconv.runtime.compiler.lowering.quantized import QuantizedValues, Scaling, dequantized, parameter
 
 # float32 holds any sum of this many products of two 9-bit differences exactly.
-_EXACT_DEPTH = 256
+_EXACT_K = 256
 
 
 def _lined_up(builder: Builder, tensor: BoundTensor | None, axis: int, rank: int, absent: float = 0) -> View:
@@ -31,28 +31,28 @@ def _lined_up(builder: Builder, tensor: BoundTensor | None, axis: int, rank: int
 
 
 def _scaling(
-    builder: Builder, codes: BoundTensor | None, scale: BoundTensor | None, zero: BoundTensor | None, axis: int
+    builder: Builder, quantized: BoundTensor | None, scale: BoundTensor | None, zero: BoundTensor | None, axis: int
 ) -> Scaling:
-    assert codes is not None
-    rank, offset = len(codes.shape), builder.quantized_offset(codes)
+    assert quantized is not None
+    rank, offset = len(quantized.shape), builder.quantized_offset(quantized)
     zeros = _lined_up(builder, zero, axis, rank)
     if offset and zeros.is_constant:
         zeros = zeros.derive("unsigned", zeros.shape, lambda values: values.astype(INT32) + offset, UINT8)
     elif offset:
-        zeros = builder.scratch(term("{0} + {1}", zeros, literal(offset, INT32), dtype=UINT8), zeros.shape)
-    return Scaling(_lined_up(builder, scale, axis, rank, 1), zeros, codes.dtype, offset, axis % max(rank, 1))
+        zeros = builder.scratch(plus(zeros, literal(offset, INT32), dtype=UINT8), zeros.shape)
+    return Scaling(_lined_up(builder, scale, axis, rank, 1), zeros, quantized.dtype, offset, axis % max(rank, 1))
 
 
 def _scaling_of(builder: Builder, step: Step) -> Scaling:
     """Of a QuantizeLinear or DequantizeLinear."""
-    codes = step.inputs[0] if step.op == DEQUANTIZE else step.result
-    scaling = _scaling(builder, codes, step.input(1), step.input(2), step.attrs["axis"])
+    quantized = step.inputs[0] if step.op == DEQUANTIZE else step.result
+    scaling = _scaling(builder, quantized, step.input(1), step.input(2), step.attrs["axis"])
     return replace(scaling, block=step.attrs["block_size"]) if not scaling.is_uniform else scaling
 
 
-def codes_of(builder: Builder, step: Step) -> Codes:
+def quantized_input(builder: Builder, step: Step) -> QuantizedValues:
     """What a DequantizeLinear reads."""
-    return Codes(builder.view(step.inputs[0]), _scaling_of(builder, step))
+    return QuantizedValues(builder.view(step.inputs[0]), _scaling_of(builder, step))
 
 
 def _per_element(view: View, scaling: Scaling, step: Step) -> Expression:
@@ -77,7 +77,7 @@ def rescaled(builder: Builder, step: Step, x: Expression, *, follows_sums: bool 
         return dequantized(x, scale, zero)
     ratio: Expression = term("QUOTIENT({0}, {1})", cast(x, FLOAT32), scale)
     if follows_sums and scaling.scale.is_constant and not scaling.block and (scaling.scale.values() > 1e-30).all():
-        ratio = term("{0} * {1}", x, parameter(View.constant(np.asarray(1 / scaling.scale.values().astype(FLOAT32)))))
+        ratio = times(x, parameter(View.constant(np.asarray(1 / scaling.scale.values().astype(FLOAT32)))))
     declared = step.inputs[1] and step.inputs[1].dtype  # --precision may have narrowed the scale itself
     is_half = declared == np.float16 and step.attrs.get("precision", 0) != onnx.TensorProto.FLOAT
     return scaling.rounded(cast(ratio, FLOAT16) if is_half else ratio, zero)
@@ -88,26 +88,28 @@ def _rescale(builder: Builder, step: Step) -> None:
 
 
 def _quantize_dynamically(builder: Builder, step: Step) -> None:
-    x, codes = builder.view(step.inputs[0]), step.output(0)
+    x, quantized = builder.view(step.inputs[0]), step.output(0)
     scale = builder.output(step.output(1)).view if step.output(1) else View.empty(())
     zero = builder.output(step.output(2)).view if step.output(2) else View.empty((), UINT8)
     flat = builder.reshape(x.permute(x.order), (x.size,))
     flat = flat if flat.strides[0] == 1 else builder.scratch(flat, flat.shape)
     builder.emit(QuantizationRange(Output(scale), flat, zero))
-    if codes:
-        builder.store(codes, Scaling(scale, zero, UINT8).rounded(term("QUOTIENT({0}, {1})", x, scale)))
+    if quantized:
+        builder.store(quantized, Scaling(scale, zero, UINT8).rounded(term("QUOTIENT({0}, {1})", x, scale)))
 
 
-def _operands(builder: Builder, step: Step, first_axis: int, second_axis: int) -> tuple[Codes, Codes]:
-    def codes(position: int, scale: int | None, zero: int, axis: int) -> Codes:
+def _operands(
+    builder: Builder, step: Step, first_axis: int, second_axis: int
+) -> tuple[QuantizedValues, QuantizedValues]:
+    def quantized(position: int, scale: int | None, zero: int, axis: int) -> QuantizedValues:
         tensor = step.inputs[position]
         view = builder.view(tensor)
         scaling = _scaling(builder, tensor, step.input(scale) if scale else None, step.input(zero), axis)
-        return Codes(view, scaling)
+        return QuantizedValues(view, scaling)
 
     if step.op in SUMS_INTEGERS:
-        return codes(0, None, 2, first_axis), codes(1, None, 3, second_axis)
-    return codes(0, 1, 2, first_axis), codes(3, 4, 5, second_axis)
+        return quantized(0, None, 2, first_axis), quantized(1, None, 3, second_axis)
+    return quantized(0, 1, 2, first_axis), quantized(3, 4, 5, second_axis)
 
 
 def _result_scaling(builder: Builder, step: Step, axis: int) -> Scaling:
@@ -120,12 +122,12 @@ def _from_sums(builder: Builder, step: Step, output: Output, operands: IntegerOp
     if bias and not bias.is_constant:
         bias = builder.scratch(cast(bias, FLOAT32), bias.shape)
     scaling, total = _result_scaling(builder, step, -1 if bias else -2), RESULT
-    total = term("{0} + {1}", total, parameter(bias)) if bias else total
+    total = plus(total, parameter(bias)) if bias else total
     return output.of(scaling.rounded(operands.scaled(total, scaling.scale)))
 
 
-def _centred(builder: Builder, codes: Codes, dtype: DType) -> View:
-    x, zero = codes.values, codes.scaling.zero
+def _centred(builder: Builder, quantized: QuantizedValues, dtype: DType) -> View:
+    x, zero = quantized.values, quantized.scaling.zero
     if x.is_constant and zero.is_constant:
         zeros = zero.values().astype(INT32)
         return x.derive(("centred", zeros.shape, zeros.tobytes(), dtype), x.shape, lambda values: values - zeros, dtype)
@@ -146,10 +148,10 @@ def _matmul(builder: Builder, step: Step) -> None:
     if second.values.rank == 2 and (integers := IntegerOperands.of(first, second, 1, may_wrap=True)):
         multiply_integers(builder, _from_sums(builder, step, builder.output(step.result), integers, None), integers)
         return
-    a, b = (_centred(builder, codes, FLOAT32) for codes in (first, second))
+    a, b = (_centred(builder, quantized, FLOAT32) for quantized in (first, second))
     total: Expression = literal(0, INT32)
-    for start in range(0, a.shape[-1], _EXACT_DEPTH):
-        count, part = min(_EXACT_DEPTH, a.shape[-1] - start), View.empty(step.result.shape)
+    for start in range(0, a.shape[-1], _EXACT_K):
+        count, part = min(_EXACT_K, a.shape[-1] - start), View.empty(step.result.shape)
         multiply(builder, Output(part), a.slice(-1, start, count), b.slice(max(b.rank - 2, 0), start, count))
         total = apply("Add", builder.scratch(total, part.shape) if start else total, cast(part, INT32))
     _finish(builder, step, total, first.scaling.scale, second.scaling.scale, -2)
@@ -164,7 +166,7 @@ def _conv(builder: Builder, step: Step) -> None:
         output = _from_sums(builder, step, volume_output(builder, step), integers, bias)
         convolve_integers(builder, step, output, integers)
         return
-    dtype = FLOAT32 if second.values.size <= _EXACT_DEPTH * second.values.shape[0] else INT32
+    dtype = FLOAT32 if second.values.size <= _EXACT_K * second.values.shape[0] else INT32
     sums = View.empty(step.result.shape, dtype, channels_last(rank))
     convolve(builder, step, Output(as_volume(sums)), _centred(builder, first, dtype), _centred(builder, second, dtype))
     total = apply("Add", cast(sums, INT32), _lined_up(builder, step.input(8), 1, rank))

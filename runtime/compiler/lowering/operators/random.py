@@ -6,7 +6,7 @@ import numpy as np
 
 from netconv.analysis.bound import Step
 from netconv.ir.types import BOOL, INT32
-from netconv.kernels.core.formula import Expression, Output, Scalar, argument, literal, term
+from netconv.kernels.core.formula import Expression, Opcode, Output, Scalar, argument, literal, term, times
 from netconv.kernels.core.problems import Scan
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
@@ -18,9 +18,9 @@ from netconv.runtime.compiler.lowering.operators.reductions import reduced
 def _fractions(step: Step) -> tuple[Expression, Expression]:
     """Two independent numbers from 0 to below 1. Layers with one `seed` draw the same, as in the engines."""
     stream = zlib.crc32(repr(step.attrs.get("seed", step.operation.name)).encode()) >> 1
-    counter = View.counter(step.result.shape), argument(stream)
-    bits = term("random_bits({0}, {1}, {2}, {3})", *map(argument, step.key), *counter, dtype=np.dtype(np.uint64))
-    return Scalar("(uint)({0} >> 40) * 0x1p-24f", (bits,)), Scalar("((uint){0} >> 8) * 0x1p-24f", (bits,))
+    arguments: list[Expression] = [*map(argument, step.key), View.counter(step.result.shape), argument(stream)]
+    bits = term("random_bits({0}, {1}, {2}, {3})", *arguments, dtype=np.dtype(np.uint64), opcode=Opcode.RANDOM_BITS)
+    return Scalar("(uint)({0} >> 40) * REAL(0x1p-24)", (bits,)), Scalar("((uint){0} >> 8) * REAL(0x1p-24)", (bits,))
 
 
 def _uniform(builder: Builder, step: Step) -> None:
@@ -30,7 +30,7 @@ def _uniform(builder: Builder, step: Step) -> None:
 
 def _normal(builder: Builder, step: Step) -> None:
     """By Box and Muller's method."""
-    standard = term("sqrt(-2.0f * log(1.0f - {0})) * cospi(2.0f * {1})", *_fractions(step))
+    standard = term("sqrt(-REAL(2.0) * log(REAL(1.0) - {0})) * cospi(REAL(2.0) * {1})", *_fractions(step))
     builder.store(
         step.result, term("{1} + {0} * {2}", standard, literal(step.attrs["mean"]), literal(step.attrs["scale"]))
     )
@@ -49,7 +49,7 @@ def _multinomial(builder: Builder, step: Step) -> None:
     weights = builder.scratch(term("exp({0} - {1})", x, reduced(builder, x, [1], "max")), x.shape, (0, 1))
     sums = View.empty(x.shape, weights.dtype)
     builder.emit(Scan(Output(sums), weights, "sum", exclusive=False))
-    wanted = term("{0} * {1}", _fractions(step)[0], sums.slice(1, classes - 1, 1))
+    wanted = times(_fractions(step)[0], sums.slice(1, classes - 1, 1))
     chosen: Expression = literal(0, INT32)
     for bit in reversed(range(int(classes - 1).bit_length())):
         further = term(f"min({{0}} + {1 << bit}, {{1}})", chosen, argument(classes - 1), dtype=INT32)

@@ -8,7 +8,7 @@ from netconv.analysis.bound import Step
 from netconv.ir.schemas import OLDEST_OPSET, default_attributes
 from netconv.ir.types import BOOL
 from netconv.kernels.core.expressions import EXPRESSIONS
-from netconv.kernels.core.formula import RESULT, Expression, Output, literal, term
+from netconv.kernels.core.formula import RESULT, Expression, Output, literal, plus, term
 from netconv.kernels.core.target import round_up
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
@@ -73,7 +73,7 @@ class _Cell:
         hidden, width = self.recurrence.shape
         columns = (-1, first * hidden, width if count is None else count * hidden)
         result = View.empty((h.shape[0], columns[2]))
-        value = term("{0} + {1}", RESULT, self.recurrent_bias.slice(*columns)) if self.recurrent_bias else RESULT
+        value = plus(RESULT, self.recurrent_bias.slice(*columns)) if self.recurrent_bias else RESULT
         multiply(self.builder, Output(result).of(value), h, self.recurrence.slice(*columns))
         return result
 
@@ -90,7 +90,7 @@ class _Cell:
         else:
             past = self._recur(self.builder.scratch(apply("Mul", reset, h), h.shape), 2, 1)
         candidate = self._activate(1, apply("Add", self._gate(x, 2), past))
-        return [term("(1.0f - {0}) * {1} + {0} * {2}", update, candidate, h)]
+        return [term("(REAL(1.0) - {0}) * {1} + {0} * {2}", update, candidate, h)]
 
     def lstm(self, x: View, h: View, c: View) -> list[Expression]:
         recurrent = self._recur(h)
@@ -102,7 +102,7 @@ class _Cell:
             return self._activate(0 if cell else 1, value)
 
         admit = gate(0, c)
-        forget = term("1.0f - {0}", admit) if self.step.attrs["input_forget"] else gate(2, c)
+        forget = term("REAL(1.0) - {0}", admit) if self.step.attrs["input_forget"] else gate(2, c)
         cell = term("{0} * {1} + {2} * {3}", forget, c, admit, gate(3, None))
         return [apply("Mul", gate(1, cell), self.activations[2](cell)), cell]
 
@@ -140,7 +140,7 @@ def _recurrent(builder: Builder, step: Step) -> None:
     for direction in range(directions):
         biases = bias and bias.at(0, direction).split(0, 2, width)
         projected = _by_step(steps, batch, width)
-        value = term("{0} + {1}", RESULT, biases.at(0, 0)) if biases else RESULT
+        value = plus(RESULT, biases.at(0, 0)) if biases else RESULT
         multiply(builder, Output(projected).of(value), x, w.at(0, direction).permute((1, 0)))
         cell = _Cell(
             builder,

@@ -33,8 +33,8 @@ class Scaling:
     def is_uniform(self) -> bool:
         return self.scale.size == self.zero.size == 1
 
-    def real(self, codes: Expression) -> Expression:
-        return dequantized(codes, parameter(self.scale), parameter(self.zero))
+    def real(self, quantized: Expression) -> Expression:
+        return dequantized(quantized, parameter(self.scale), parameter(self.zero))
 
     def rounded(self, ratio: Expression, zero: Expression | None = None) -> Expression:
         """The code, as a float, of a value that is already divided by the scale. NaN gives the lowest."""
@@ -47,7 +47,7 @@ class Scaling:
 
 
 @dataclass(frozen=True)
-class Codes:
+class QuantizedValues:
     values: View
     scaling: Scaling
 
@@ -79,10 +79,10 @@ class Codes:
         return self.values.derive(("centred", zeros.shape, zeros.tobytes()), self.values.shape, centre, dtype)
 
 
-def dequantized(codes: Expression, scale: Expression, zero: Expression) -> Expression:
-    if codes.dtype == INT32:  # a float does not hold each of them
-        return term("(float)({0} - (int){1}) * {2}", codes, zero, scale)
-    return term("({0} - {1}) * {2}", as_float(codes), zero, scale)
+def dequantized(quantized: Expression, scale: Expression, zero: Expression) -> Expression:
+    if quantized.dtype == INT32:  # a float does not hold each of them
+        return term("(real)({0} - (int){1}) * {2}", quantized, zero, scale)
+    return term("({0} - {1}) * {2}", as_float(quantized), zero, scale)
 
 
 def parameter(view: View) -> Expression:

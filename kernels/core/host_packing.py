@@ -12,7 +12,7 @@ from netconv.kernels.core.view import View
 def pack_weights(weights: View, panel: int) -> View:
     """[group, channel, depth...] as [group, block, depth, panel], so that a tile reads its weights in order."""
     groups, channels = weights.shape[:2]
-    blocks, depth = ceil_div(channels, panel), weights.size // (groups * channels)
+    blocks, k = ceil_div(channels, panel), weights.size // (groups * channels)
 
     def pack(values: Array) -> Array:
         packed = np.zeros((groups, blocks, *values.shape[2:], panel), values.dtype)
@@ -22,7 +22,7 @@ def pack_weights(weights: View, panel: int) -> View:
         return packed
 
     undo = partial(_unpack, tuple(map(int, weights.shape)), panel)
-    return weights.rearrange(("panels", panel), (groups, blocks, depth, panel), pack, undo)
+    return weights.rearrange(("panels", panel), (groups, blocks, k, panel), pack, undo)
 
 
 def _unpack(shape: Shape, panel: int, packed: Array) -> Array:

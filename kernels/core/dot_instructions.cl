@@ -1,20 +1,22 @@
+// Integer products on packed lanes. dot_lanes adds to each lane of the sum the products of that lane's four bytes or
+// two shorts, exactly. The input's bytes are unsigned. `dot` names the instruction, and the form in which it is called.
 {% set instruction, _, form = dot.partition(":") %}
-{% set bits, are_bytes = 32 * lanes, instruction in ("bytes", "dot_4x8", "dp4a", "vpdpbusd") %}
-// dot_words adds to each lane the products of its four bytes, the input's unsigned, or of its two shorts. It is exact.
-typedef int word;
-typedef ivec words;
+{% set bits = 32 * lanes %}
+{% set are_bytes = instruction in ("bytes", "dot_4x8", "dp4a", "vpdpbusd") %}
+typedef int operand;
+typedef ivec operand_vec;
 {% if instruction == "pmaddwd" or form == "intrinsic" %}
 typedef {{ "char" if are_bytes else "short" }} parts __attribute__((ext_vector_type(LANES * {{ 4 if are_bytes else 2 }})));
 {% else %}
-typedef words parts;
+typedef operand_vec parts;
 {% endif %}
 {% if instruction == "pmaddwd" %}
-words instruction(parts, parts) __asm__("llvm.x86.{{ {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes] }}");
+operand_vec instruction(parts, parts) __asm__("llvm.x86.{{ {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes] }}");
 {% elif form.startswith("intrinsic") %}
-words instruction(words, parts, parts) __asm__("llvm.x86.avx512.{{ instruction }}.{{ bits }}");
+operand_vec instruction(operand_vec, parts, parts) __asm__("llvm.x86.avx512.{{ instruction }}.{{ bits }}");
 {% endif %}
 
-INLINE words dot_words(words sum, const words input, const words weights) {
+INLINE operand_vec dot_lanes(operand_vec sum, const operand_vec input, const operand_vec weights) {
 {% if instruction == "pmaddwd" %}
   sum += instruction(__builtin_astype(input, parts), __builtin_astype(weights, parts));
 {% elif form.startswith("intrinsic") %}
@@ -39,7 +41,7 @@ INLINE words dot_words(words sum, const words input, const words weights) {
   return sum;
 }
 
-#define MULTIPLY_ADD(sum, input, weights) sum = dot_words(sum, (words)(input), weights)
-// Inputs are not centred on their ZERO. So padding holds it, and sums start from what it adds to them.
+#define MULTIPLY_ADD(sum, input, weights) sum = dot_lanes(sum, (operand_vec)(input), weights)
+// The zero point is not subtracted from the inputs. So padding holds ZERO, and each sum starts at -ZERO times its weights.
 #define START(column) (totals_load(totals + (column), 1, LANES) * -ZERO)
 #define PADDING as_int((uint)ZERO {{ "* 0x01010101u" if are_bytes else "% 0x10000u * 0x10001u" }})

@@ -27,7 +27,7 @@ _MEMORY_BYTES_PER_CYCLE = 4.5  # for each core
 
 
 def tile_costs(
-    rows: int, depth: int, columns: int, target: Target, repeats: int = 1, most_rows: int = _MOST_ROWS
+    rows: int, k: int, columns: int, target: Target, repeats: int = 1, most_rows: int = _MOST_ROWS
 ) -> dict[Tile, float]:
     """Cycles for `repeats` products of [rows, depth] by [depth, columns], with each tile that fits."""
     shaping_rows = NOMINAL_ROWS if target.sizes_vary and rows > 1 else rows
@@ -39,7 +39,7 @@ def tile_costs(
                 step = max(height * vectors / 2, (height + vectors) / 2, 4) + (height + 2 * vectors) / 8
                 step *= 1.03 if (height + 1) * vectors + 1 == target.registers else 1  # then its store spills
                 tiles = ceil_div(shaping_rows, height) * ceil_div(columns, vectors * target.lanes)
-                costs[height, vectors] = repeats * tiles * (depth * step + height * vectors) * rows / shaping_rows
+                costs[height, vectors] = repeats * tiles * (k * step + height * vectors) * rows / shaping_rows
     return costs
 
 
@@ -73,24 +73,24 @@ def fill_lanes(problem: Conv, target: Target) -> Conv:
 
 
 def divide_tiles(
-    call: LaunchBuilder, target: Target, tile: Tile, rows: int, depth: int, blocks: int, batches: int = 1
+    builder: LaunchBuilder, target: Target, tile: Tile, rows: int, k: int, blocks: int, batches: int = 1
 ) -> tuple[int, int]:
     """Gives each work-item a range of rows and of channel blocks. Returns the global size."""
-    rows_each, blocks_each = _division(target, tile, rows, depth, blocks, batches)
-    call.fix(TILE_ROWS=tile[0], TILE_VECTORS=tile[1])
-    call.give(ROWS=rows, ROWS_EACH=rows_each, BLOCKS=blocks, BLOCKS_EACH=blocks_each)
+    rows_each, blocks_each = _division(target, tile, rows, k, blocks, batches)
+    builder.define(TILE_ROWS=tile[0], TILE_VECTORS=tile[1])
+    builder.pass_in(ROWS=rows, ROWS_EACH=rows_each, BLOCKS=blocks, BLOCKS_EACH=blocks_each)
     return ceil_div(rows, rows_each), ceil_div(blocks, blocks_each)
 
 
 @at_each_size
-def _division(target: Target, tile: Tile, rows: int, depth: int, blocks: int, batches: int) -> tuple[int, int]:
+def _division(target: Target, tile: Tile, rows: int, k: int, blocks: int, batches: int) -> tuple[int, int]:
     height, vectors = tile
     tiles = ceil_div(rows, height)
-    block_bytes = 4 * max(depth, 1) * vectors * target.lanes
+    block_bytes = 4 * max(k, 1) * vectors * target.lanes
     # A work-item's weights should stay in cache while its rows stream past, and its rows across its blocks.
     blocks_each = max(1, min(_CACHED_WEIGHT_BYTES // block_bytes, target.share(blocks, 4096, tiles * batches)))
     tiles_each = target.share(tiles, 4096, ceil_div(blocks, blocks_each) * batches)
-    cached_tiles = _CACHED_WEIGHT_BYTES // (16 * max(depth, 1) * height)
+    cached_tiles = _CACHED_WEIGHT_BYTES // (16 * max(k, 1) * height)
     if blocks_each > 1 and cached_tiles < min(tiles, _FETCHING_TILES):
         return target.share(tiles, 4096, blocks * batches) * height, 1
     return max(1, min(tiles_each, cached_tiles) if blocks_each > 1 else tiles_each) * height, blocks_each

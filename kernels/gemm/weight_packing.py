@@ -3,8 +3,8 @@
 import math
 
 from netconv.kernels.core.formula import Output, literal
+from netconv.kernels.core.host_packing import pack_weights
 from netconv.kernels.core.launch import Launch, LaunchBuilder
-from netconv.kernels.core.packing import pack_weights
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View
 from netconv.kernels.core.winograd import Patches
@@ -15,9 +15,9 @@ def packed(weights: View, panel: int, target: Target) -> tuple[View, list[Launch
     """[group, channel, depth...] as [group, block, depth, panel], and the launches that this takes."""
     if weights.is_constant:
         return pack_weights(weights, panel), []
-    groups, channels, *depth = weights.shape
+    groups, channels, *k = weights.shape
     whole, rest = divmod(channels, panel)
-    panels = View.empty((groups, ceil_div(channels, panel), *depth, panel))
+    panels = View.empty((groups, ceil_div(channels, panel), *k, panel))
     by_channel, copies = panels.move(-1, 2), []
     if whole:
         copies += [Output(by_channel.slice(1, 0, whole)).of(weights.slice(1, 0, whole * panel).split(1, whole, panel))]
@@ -25,7 +25,7 @@ def packed(weights: View, panel: int, target: Target) -> tuple[View, list[Launch
         last = by_channel.at(1, whole)
         copies += [Output(last.slice(1, 0, rest)).of(weights.slice(1, whole * panel, rest))]
         copies += [Output(last.slice(1, rest, panel - rest)).of(literal(0))]
-    return panels.reshape((*panels.shape[:2], math.prod(depth), panel)), [elementwise(copy, target) for copy in copies]
+    return panels.reshape((*panels.shape[:2], math.prod(k), panel)), [elementwise(copy, target) for copy in copies]
 
 
 def winograd_weights(patches: Patches, panel: int, target: Target) -> tuple[View, list[Launch]]:
@@ -35,11 +35,11 @@ def winograd_weights(patches: Patches, panel: int, target: Target) -> tuple[View
         return patches.weights(panel), []
     filters, launches = packed(w.split(0, groups, w.shape[0] // groups), panel, target)
     transformed = View.empty((*filters.shape[:2], patches.positions, w.shape[-1], panel))
-    call, panels, width = LaunchBuilder("winograd_weights", target), groups * filters.shape[1], w.shape[-1] * panel
-    call.tensor("x", filters.reshape((panels, w.shape[-2] ** 2, width)), ["panel", "tap"])
-    call.tensor("y", transformed.reshape((panels, patches.positions, width)), ["panel", "position"], written=True)
-    call.width(width, is_static=False)
-    span = target.share(ceil_div(width, call.lanes), 64, panels) * call.lanes
-    call.give(PANELS=panels, SPAN=span)
+    builder, panels, width = LaunchBuilder("winograd_weights", target), groups * filters.shape[1], w.shape[-1] * panel
+    builder.tensor("x", filters.reshape((panels, w.shape[-2] ** 2, width)), ["panel", "tap"])
+    builder.tensor("y", transformed.reshape((panels, patches.positions, width)), ["panel", "position"], written=True)
+    builder.width(width, is_static=False)
+    span = target.share(ceil_div(width, builder.lanes), 64, panels) * builder.lanes
+    builder.pass_in(PANELS=panels, SPAN=span)
     matrix = tuple(tuple(literal(factor).code if factor else "" for factor in row) for row in patches.matrix)
-    return transformed, [*launches, call.launch(ceil_div(width, span), panels, matrix=matrix)]
+    return transformed, [*launches, builder.launch(ceil_div(width, span), panels, matrix=matrix)]

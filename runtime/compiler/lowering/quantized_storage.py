@@ -8,10 +8,10 @@ from netconv.ir.ops.quantization import DEQUANTIZE, PICKING, SUMS_INTEGERS, WRIT
 from netconv.ir.ops.table import LINEAR
 from netconv.ir.types import INT8, UINT8
 
-_READS_CODES = {DEQUANTIZE, "QLinearConv", "QLinearMatMul", *SUMS_INTEGERS}  # as the first input
+_READS_QUANTIZED = {DEQUANTIZE, "QLinearConv", "QLinearMatMul", *SUMS_INTEGERS}  # as the first input
 
 
-def recodable_tensors(binding: Binding) -> dict[BoundTensor, bool]:
+def unsigned_storable_tensors(binding: Binding) -> dict[BoundTensor, bool]:
     """Those that only layers which know them as codes ever touch, each with whether a product reads it."""
     steps = [step for group in binding.groups for _, own in group for step in own]
     if not any(step.op in WRITES_CODES for step in steps):
@@ -29,9 +29,9 @@ def recodable_tensors(binding: Binding) -> dict[BoundTensor, bool]:
                 links[tensor].append(outputs[0])
                 links[outputs[0]].append(tensor)
         else:
-            exposed.update(inputs[step.op in _READS_CODES and inputs[:1] == step.inputs[:1] :])
+            exposed.update(inputs[step.op in _READS_QUANTIZED and inputs[:1] == step.inputs[:1] :])
             exposed.update(outputs[step.op in WRITES_CODES :])
-    products = (step.inputs[0] for step in steps if step.op in _READS_CODES and _multiplies(step, readers))
+    products = (step.inputs[0] for step in steps if step.op in _READS_QUANTIZED and _multiplies(step, readers))
     multiplied = _linked(set(filter(None, products)), links)
     written = {
         step.result
