@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from netconv.api.benching import bench
     from netconv.api.session import Session
+    from netconv.api.trainer import Trainer
     from netconv.api.validating import validate
     from netconv.base.errors import NetconvError
     from netconv.formats.native.pair import load
     from netconv.ir.graph import Model
     from netconv.workflows.conversion.saving import save
     from netconv.workflows.conversion.workflow import convert
-    from netconv.workflows.training.trainer import Trainer
 
 __all__ = ["Model", "NetconvError", "Session", "Trainer", "bench", "convert", "load", "save", "validate"]
 
@@ -29,7 +29,7 @@ _HOMES = {
     "Model": "netconv.ir.graph",
     "NetconvError": "netconv.base.errors",
     "Session": "netconv.api.session",
-    "Trainer": "netconv.workflows.training.trainer",
+    "Trainer": "netconv.api.trainer",
     "bench": "netconv.api.benching",
     "validate": "netconv.api.validating",
     "convert": "netconv.workflows.conversion.workflow",

@@ -1,30 +1,37 @@
 """`netconv.bench`."""
 
-import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from operator import index
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal
 
-from netconv.api.keywords import File, Keywords, torch_model
+from netconv.api.requests import (
+    CHECKED_LATER,
+    BenchRequest,
+    File,
+    Numbers,
+    input_request,
+    optional_path,
+    torch_model,
+    words_in,
+)
+from netconv.api.results import BenchResult
+from netconv.api.session import session_opener
 from netconv.base.calls import checked_call
-from netconv.base.errors import NetconvError
+from netconv.base.training_options import LossName, OptimizerName
+from netconv.data.images import ImageOptions
 from netconv.ir.graph import Model
+from netconv.kernels.core.target import Family
+from netconv.runtime.options import Precision, Progress, RuntimeOptions
 from netconv.runtime.session import Session
 from netconv.workflows.benchmark.decoding import benchmark_decoding
 from netconv.workflows.benchmark.feeds import Feed
-from netconv.workflows.benchmark.results import Benchmark
 from netconv.workflows.benchmark.sweep import benchmark_sweep, parse_sweep
-from netconv.workflows.benchmark.workflow import Case, Method, benchmark
-from netconv.workflows.conversion.workflow import ModelLike, file_of, opened
-
-ONE_SERIES = (
-    "--sweep and --decode each time one model and batch, from host arrays. They go neither together, "
-    "nor with --per-layer, --csv, --trace, --train or --feed."
-)
+from netconv.workflows.benchmark.workflow import BenchOptions, Workload, benchmark
+from netconv.workflows.conversion.workflow import ModelLike, file_of, opened, training_options
 
 
-@checked_call(model=Any)
+@checked_call(**CHECKED_LATER)
 def bench(
     model: ModelLike,
     *,
@@ -38,48 +45,83 @@ def bench(
     torch: Any = None,
     weights: File | None = None,
     onnx: File | None = None,
-    **options: Any,
-) -> Benchmark:
+    inputs: Any = None,
+    input_shape: Mapping[str, Sequence[int] | int] | None = None,
+    batch: int | None = None,
+    seed: int = 0,
+    resize: Numbers | None = None,
+    crop: Numbers | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    device: int | str | None = None,
+    kernel_family: Family | None = None,
+    kernels: Mapping[str, str] | None = None,
+    local_sizes: Mapping[str, Sequence[int]] | None = None,
+    precision: Precision = "fp32",
+    keep_fp32: str | Sequence[str] = (),
+    state: Mapping[str, str] | Literal["auto"] | None = None,
+    use_tuning: bool = True,
+    progress: Progress = iter,
+    train: bool = False,
+    loss: LossName | None = None,
+    optimizer: OptimizerName | None = None,
+    lr: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    freeze: str | Sequence[str] | None = None,
+    unfreeze: str | Sequence[str] | None = None,
+) -> BenchResult:
     """Times a model, alone or beside other engines, as `netconv bench` does for one model and batch.
 
-    The other options are those of `validate`.
+    - `warmup` runs come before the `iters` timed ones.
+    - `feed` says where each run's inputs come from: they stay on the device ("resident"), are copied from arrays
+      ("host"), or are read from the folder `inputs` ("files").
+    - `sweep`, such as "length=8:128", draws a new size of that dimension for each run.
+    - `decode` times that many steps of a decoder or a stream, with its state.
+    - `per_layer` adds each layer's status, kernel and time.
+    - `vs` names other engines to time: "onnxruntime", "openvino" or "torch". `torch` and `weights` give PyTorch its
+      model, and `onnx` gives the others theirs.
+    - `train` times the model's training step.
+    - The other keywords are those of `validate`.
     """
-    given = Keywords("bench", [*inspect.signature(bench).parameters][:-1], options)
-    engines = (vs if isinstance(vs, str) else ",".join(vs)).replace(",", " ").split()
-    method = Method(index(warmup), index(iters), feed, engines, per_layer)
-    return measure(
-        model, given, method, torch=torch, weights=weights, onnx=onnx, sweep=sweep, decode=decode and index(decode)
+    runtime = RuntimeOptions(
+        device=device,
+        kernel_family=kernel_family,
+        kernels=kernels or {},
+        local_sizes={selector: tuple(size) for selector, size in (local_sizes or {}).items()},
+        precision=precision,
+        keep_fp32=[keep_fp32] if isinstance(keep_fp32, str) else keep_fp32,
+        state=state or {},
+        use_tuning=use_tuning,
+        seed=seed,
+        progress=progress,
     )
+    request = BenchRequest(
+        inputs=input_request(inputs, input_shape, batch, seed, ImageOptions.of(resize, crop, mean, std)),
+        runtime=runtime,
+        training=training_options(train, loss, optimizer, lr, momentum, weight_decay, freeze, unfreeze),
+        torch=torch_model(torch, weights),
+        onnx=optional_path(onnx),
+        options=BenchOptions(index(warmup), index(iters), feed, words_in(vs), per_layer),
+        sweep=sweep,
+        decode=None if decode is None else index(decode),
+    )
+    return run_benchmark(model, request)
 
 
-def measure(
-    model: ModelLike,
-    given: Keywords,
-    method: Method,
-    *,
-    torch: Any,
-    weights: File | None,
-    onnx: File | None,
-    sweep: str | None,
-    decode: int | None,
-) -> Benchmark:
-    """The command enters here, since only it writes a trace."""
-    if method.warmup < 0 or method.iters < 1 or (decode is not None and decode < 1):
-        raise NetconvError("--warmup is 0 or more, and --iters and --decode are 1 or more.")
-    if method.feed not in get_args(Feed):
-        raise NetconvError(f"--feed is {' or '.join(get_args(Feed))}, not {method.feed!r}.")
-    if (torch is not None and "torch" not in method.engines) or (onnx and not set(method.engines) - {"torch"}):
-        raise NetconvError("--torch and --onnx name the model for a peer. Add that peer with --vs.")
-    module, source = torch_model(torch, weights), Path(onnx) if onnx else None
-    case = Case(file_of(model) or opened(model), given.request, source, module, given.training)
-    if sweep is None and not decode:
-        return Benchmark.of(benchmark(case, method, given.opener()))
-    if (sweep and decode) or method.per_layer or method.trace or given.training or method.feed != "host":
-        raise NetconvError(ONE_SERIES)
-    if not decode:
-        return Benchmark.of(benchmark_sweep(case, method, given.opener(), *parse_sweep(sweep or "")))
+def run_benchmark(model: ModelLike, request: BenchRequest) -> BenchResult:
+    """Does the work of the function, and of the command for one model and batch."""
+    origin = file_of(model) or opened(model)
+    workload = Workload(origin, request.inputs, request.onnx, request.torch, request.step_options)
+    options, runtime = request.options, request.runtime
 
-    def open_session(model: Model, pairs: Mapping[str, str]) -> Session:
-        return given.opener(state=pairs)(model)
+    def open_with_state(model: Model, pairs: Mapping[str, str]) -> Session:
+        return session_opener(replace(runtime, state=pairs))(model)
 
-    return Benchmark.of(benchmark_decoding(case, method, open_session, given.runtime.get("state") or "auto", decode))
+    if request.decode:
+        report = benchmark_decoding(workload, options, open_with_state, runtime.state or "auto", request.decode)
+    elif request.sweep is not None:
+        report = benchmark_sweep(workload, options, session_opener(runtime), *parse_sweep(request.sweep))
+    else:
+        report = benchmark(workload, options, session_opener(runtime))
+    return BenchResult.of(report)

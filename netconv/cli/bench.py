@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import StrEnum
 from itertools import zip_longest
 from pathlib import Path
@@ -16,7 +18,7 @@ from netconv.display.blocks import Table
 from netconv.workflows.benchmark.comparison import comparison
 
 
-class Feed(StrEnum):
+class FeedChoice(StrEnum):
     resident = "resident"
     host = "host"
     files = "files"
@@ -29,8 +31,8 @@ def bench(
     warmup: Annotated[int, typer.Option(min=0, help="Runs before the timed ones.")] = 5,
     iters: Annotated[int, typer.Option(min=1, help="Timed runs.")] = 20,
     feed: Annotated[
-        Feed, typer.Option(help="Data on the device, copied from the host, or read from --input FOLDER.")
-    ] = Feed.host,
+        FeedChoice, typer.Option(help="Data on the device, copied from the host, or read from --input FOLDER.")
+    ] = FeedChoice.host,
     sweep: Annotated[
         str | None, typer.Option(metavar="NAME=8:128", help="Draw a new size of this dimension for each run.")
     ] = None,
@@ -48,7 +50,7 @@ def bench(
     ] = None,
     weights: common.Weights = None,
     onnx: common.Onnx = None,
-    request: UnbatchedInputFlags,
+    inputs: UnbatchedInputFlags,
     training: TrainingFlags,
     runtime: RuntimeFlags,
     csv: Annotated[Path | None, typer.Option(metavar="F.csv", help="Write the layers' times to this file.")] = None,
@@ -58,45 +60,54 @@ def bench(
     as_json: common.Json = False,
 ) -> None:
     """Time models, alone or beside other engines."""
-    from netconv.api.benching import ONE_SERIES, measure
-    from netconv.api.keywords import Keywords, keywords_of
+    from netconv.api.benching import run_benchmark
+    from netconv.api.requests import ONE_SERIES, BenchRequest, torch_model, words_in
     from netconv.cli.writing import guard_outputs, refuse_model_suffix
     from netconv.workflows.benchmark.exports import write_csv
-    from netconv.workflows.benchmark.workflow import Method
+    from netconv.workflows.benchmark.workflow import BenchOptions
 
-    batches, is_series = _words(batch), sweep is not None or decode
-    if not all(size.isdecimal() and int(size) for size in batches):
-        raise NetconvError(f"--batch takes positive numbers such as 1,8, not {','.join(batches)!r}.")
+    sizes = _batch_sizes(words_in(batch or ()))
+    is_series = sweep is not None or decode is not None
     if len(torch or paths) != len(paths) or ((onnx or weights) and len(paths) > 1):
         raise NetconvError("Give --torch once for each model. --onnx and --weights go with a single model.")
     if markdown and as_json:
         raise NetconvError("Give --markdown or --json, not both.")
-    shared = runtime.keywords() | keywords_of(request) | training
-    sizes: list[int | None] = [*map(int, batches)]
-    givens = [Keywords("bench", (), shared | {"batch": size}) for size in sizes or [None]]
-    if len(paths) * len(givens) > 1 and (is_series or csv or trace):
+    if len(paths) * len(sizes) > 1 and (is_series or csv or trace):
         raise NetconvError(ONE_SERIES if is_series else "--csv and --trace go with a single model and batch.")
-    guard_outputs([csv, trace], force=force, models=[*paths, onnx], inputs=request.files, torch=torch, others=[weights])
-    for option, written in (("--csv", csv), ("--trace", trace)):
-        refuse_model_suffix(written, option)
-    method = Method(warmup, iters, feed.value, _words(vs), per_layer or csv is not None, trace)
-    reports = [
-        measure(path, given, method, torch=module, weights=weights, onnx=onnx, sweep=sweep, decode=decode).as_json()
-        for path, module in zip_longest(paths, torch or ())
-        for given in givens
-    ]
+    guard_outputs([csv, trace], force=force, models=[*paths, onnx], inputs=inputs.files, torch=torch, others=[weights])
+    refuse_model_suffix(csv, "--csv")
+    refuse_model_suffix(trace, "--trace")
+    options = BenchOptions(warmup, iters, feed.value, words_in(vs or ()), per_layer or csv is not None, trace)
+    reports = []
+    for path, module in zip_longest(paths, torch or ()):
+        for size in sizes:
+            request = BenchRequest(
+                inputs=replace(inputs, batch=size),
+                runtime=runtime,
+                training=training,
+                torch=torch_model(module, weights),
+                onnx=onnx,
+                options=options,
+                sweep=sweep,
+                decode=decode,
+            )
+            reports.append(run_benchmark(path, request).as_json())
     if csv:
         write_csv(csv, reports[0]["layers"])
     if as_json:
         print_json(reports[0] if len(reports) == 1 else comparison(reports))
         return
-    for report in reports if per_layer else ():
-        show(layer_blocks(report, in_full=markdown), markdown=markdown)
-    is_single = is_series or (len(reports) == 1 and not markdown)
-    show(
-        summary_blocks(reports[0]) if is_single else [Table(*comparison_table(comparison(reports)))], markdown=markdown
-    )
+    if per_layer:
+        for report in reports:
+            show(layer_blocks(report, in_full=markdown), markdown=markdown)
+    if is_series or (len(reports) == 1 and not markdown):
+        show(summary_blocks(reports[0]), markdown=markdown)
+    else:
+        show([Table(*comparison_table(comparison(reports)))], markdown=markdown)
 
 
-def _words(lists: list[str] | None) -> list[str]:
-    return ",".join(lists or ()).replace(",", " ").split()
+def _batch_sizes(words: list[str]) -> Sequence[int | None]:
+    """Parses --batch. None stands for the model's own batch size."""
+    if not all(word.isdecimal() and int(word) for word in words):
+        raise NetconvError(f"--batch takes positive numbers such as 1,8, not {','.join(words)!r}.")
+    return [int(word) for word in words] if words else [None]

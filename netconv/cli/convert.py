@@ -7,8 +7,9 @@ import typer
 from netconv.base.errors import NetconvError
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, say, show
-from netconv.cli.runtime_flags import Device, Runtime
+from netconv.cli.runtime_flags import Device
 from netconv.cli.training_flags import TrainingFlags
+from netconv.display.progress import compiling
 from netconv.display.validation import validation_blocks
 from netconv.runtime.options import RuntimeOptions
 
@@ -98,7 +99,8 @@ def convert(
     named = [file for file in (output, js, dlp, h5) if file]
     if script_source and not output and form == "dlprim":
         js, dlp = js or Path("model_dp.js"), dlp or Path("model_dp.dlp")
-    path = js or output or default_output(source, ".train" * ("train" in training) + SUFFIXES[form])
+    suffix = f".train{SUFFIXES[form]}" if training.train else SUFFIXES[form]
+    path = js or output or default_output(source, suffix)
     destination = destination_of(path, form, dlp, h5)
     derived = destination.files
     for file in named:
@@ -118,8 +120,7 @@ def convert(
         relu6_to_relu=relu6_to_relu,
         quantize_weights=quantize_weights and quantize_weights.value,
         opset=_opset(opset, form),
-        **training,
-    )
+    ).extended_by(training)
     if options.train and (validate or form != "netconv"):
         raise NetconvError("--train writes netconv's own format. To check the step, use `validate --train --torch`.")
     model = conversion.convert_with(source, options, is_for_onnx=form == "onnx")
@@ -131,6 +132,7 @@ def convert(
         say(f"Wrote {' and '.join(map(str, files))}.")
     passed = True
     if validate:
+        from netconv.api.session import session_opener
         from netconv.data.inputs import InputRequest
         from netconv.workflows.conversion.original import recorded_source
         from netconv.workflows.validation import workflow
@@ -142,7 +144,7 @@ def convert(
             export = Export(path, "The file is written for other engines. --device runs it on netconv's runtime.")
             result = workflow.validate(model, export, InputRequest(), settings)
         else:
-            open_session = Runtime(RuntimeOptions(device=device)).open
+            open_session = session_opener(RuntimeOptions(device=device, progress=compiling))
             result = workflow.validate(conversion.open_model(path), open_session, InputRequest(), settings)
         report["validation"], passed = result.as_json(), result.passed
         if not as_json:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from netconv.base.errors import NetconvError
 from netconv.cli.common import Batch, InputShape, parse_shapes
 from netconv.cli.flag_groups import FlagGroup
 
@@ -43,6 +44,8 @@ def _request(
 ) -> "InputRequest":
     from netconv.data.inputs import InputRequest
 
+    if inputs and not all(inputs):
+        raise NetconvError("--input is empty. Leave it out to get random inputs.")
     return InputRequest(inputs or (), parse_shapes(input_shape), batch, seed, _image_options(resize, crop, mean, std))
 
 

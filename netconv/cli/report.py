@@ -22,6 +22,7 @@ def report(
     as_json: common.Json = False,
 ) -> None:
     """Write one HTML page with the graph, and each layer's decisions, time and error. It works offline."""
+    from netconv.api.session import session_opener
     from netconv.cli.writing import guard_outputs, require_suffix
     from netconv.workflows.conversion.saving import default_output
     from netconv.workflows.conversion.workflow import open_model
@@ -32,7 +33,7 @@ def report(
     guard_outputs([output], derived, force=force, models=[path, onnx], inputs=request.files)
     output = output or derived[0]
     require_suffix(output, "-o", ".html", ".htm")
-    write_page(output, gather_content(open_model(path), path.name, runtime.open, request, onnx))
+    write_page(output, gather_content(open_model(path), path.name, session_opener(runtime), request, onnx))
     if as_json:
         print_json({"file": str(output)})
     else:

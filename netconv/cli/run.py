@@ -31,6 +31,7 @@ def run(
 ) -> None:
     """Run a model on an OpenCL device."""
     from netconv.analysis.states import state_pairs
+    from netconv.api.session import session_opener
     from netconv.cli.writing import guard_outputs
     from netconv.data.array_files import as_named_arrays, write_arrays
     from netconv.data.folders import FolderReader, folder_of, run_folder
@@ -40,13 +41,14 @@ def run(
 
     guard_outputs([output], force=force, models=[path], inputs=request.files, others=[labels])
     model = open_runnable(path)
-    pairs, folder = state_pairs(model, runtime.options.state), folder_of(request)
-    request, runtime = replace(request, states=pairs), runtime.having(state=pairs, seed=request.seed)
+    pairs = state_pairs(model, runtime.state)
+    request = replace(request, states=pairs)
+    folder = folder_of(request)
     reader = FolderReader(model, folder, request) if folder else None
     model, inputs = (reader.model, {}) if reader else gather_inputs(model, request)
     if not request.files:
         notice("Notice: there is no --input, so the inputs are random.")
-    session = runtime.open(model)
+    session = session_opener(replace(runtime, state=pairs, seed=request.seed))(model)
     results = run_folder(session, reader) if reader else as_named_arrays(session.run(inputs))
     files = [file.name for file in reader.files] if reader else []
     if output:

@@ -1,29 +1,32 @@
 """The flags that make `convert`, `bench` and `validate` take the training step."""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from netconv.cli.flag_groups import FlagGroup
 
+if TYPE_CHECKING:
+    from netconv.workflows.conversion.options import ConvertOptions
 
-class Loss(StrEnum):
+
+class LossChoice(StrEnum):
     cross_entropy = "cross-entropy"
     mse = "mse"
 
 
-class Optimizer(StrEnum):
+class OptimizerChoice(StrEnum):
     sgd = "sgd"
     adam = "adam"
     rmsprop = "rmsprop"
     none = "none"
 
 
-def _given(
+def _training(
     train: Annotated[bool, typer.Option("--train", help="The training step: forward, backward and update.")] = False,
-    loss: Annotated[Loss | None, typer.Option(help="With --train. Default: cross-entropy.")] = None,
-    optimizer: Annotated[Optimizer | None, typer.Option(help="With --train. Default: sgd.")] = None,
+    loss: Annotated[LossChoice | None, typer.Option(help="With --train. Default: cross-entropy.")] = None,
+    optimizer: Annotated[OptimizerChoice | None, typer.Option(help="With --train. Default: sgd.")] = None,
     lr: Annotated[float | None, typer.Option(help="With --train: the learning rate. Default: PyTorch's.")] = None,
     momentum: Annotated[float | None, typer.Option(help="With --train, for sgd and rmsprop.")] = None,
     weight_decay: Annotated[float | None, typer.Option(help="With --train.")] = None,
@@ -34,12 +37,12 @@ def _given(
         list[str] | None,
         typer.Option(metavar="LAYERS", help="With --train: layers to train although their weights look fixed."),
     ] = None,
-) -> dict[str, Any]:
-    """By the names of `ConvertOptions`, and empty without any of them."""
-    flags: dict[str, Any] = {"loss": loss and loss.value, "optimizer": optimizer and optimizer.value, "lr": lr}
-    flags |= {"momentum": momentum, "weight_decay": weight_decay, "train": train or None}
-    flags |= {"freeze": freeze, "unfreeze": unfreeze}
-    return {name: value for name, value in flags.items() if value is not None}
+) -> "ConvertOptions":
+    from netconv.workflows.conversion.workflow import training_options
+
+    loss_name = loss.value if loss else None
+    optimizer_name = optimizer.value if optimizer else None
+    return training_options(train, loss_name, optimizer_name, lr, momentum, weight_decay, freeze, unfreeze)
 
 
-TrainingFlags = Annotated[dict[str, Any], FlagGroup.of(_given)]
+TrainingFlags = Annotated["ConvertOptions", FlagGroup.of(_training)]

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,6 +27,7 @@ def tune(
     as_json: common.Json = False,
 ) -> None:
     """Measure what each rewrite gains, and search for the fastest kernels. Later runs at these shapes use those."""
+    from netconv.api.session import session_opener
     from netconv.cli.writing import guard_outputs, require_suffix
     from netconv.data.inputs import InputRequest, gather_inputs
     from netconv.runtime.session import locked_engine
@@ -39,7 +41,7 @@ def tune(
         raise NetconvError("-o writes what measuring the rewrites finds. Leave out --no-rewrites.")
     model = open_runnable(path, may_invent_weights=True)
     model, inputs = gather_inputs(model, InputRequest((), common.parse_shapes(input_shape), batch))
-    session = runtime.open(model, quiet=True)
+    session = session_opener(replace(runtime, progress=iter))(model)  # tuning has its own bar
     with progress_bar("Tuning") as advance, locked_engine(session) as engine:
         report = workflow.tune(engine, inputs, budget, advance, rewrites=rewrites, config=output)
     if as_json:

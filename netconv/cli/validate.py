@@ -1,5 +1,6 @@
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -17,7 +18,7 @@ def validate(
     torch: common.Torch = None,
     weights: common.Weights = None,
     onnx: common.Onnx = None,
-    request: InputFlags,
+    inputs: InputFlags,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-3, or 3e-2 in half precision.")
     ] = None,
@@ -36,16 +37,26 @@ def validate(
     as_json: common.Json = False,
 ) -> None:
     """Compare a model's outputs with PyTorch's, or with its ONNX source's. Exits 1 if they disagree."""
-    from netconv.api import validating
-    from netconv.api.keywords import keywords_of
-    from netconv.workflows.validation.results import Validation
+    from netconv.api.requests import ValidateRequest, torch_model
+    from netconv.api.results import ValidationResult
+    from netconv.api.validating import run_validation
 
-    own: dict[str, Any] = {"torch": torch, "weights": weights, "onnx": onnx, "tolerance": tolerance, "labels": labels}
-    shared = runtime.keywords() | keywords_of(request) | training
-    result = validating.validate(path, per_layer=per_layer, blame=blame, strict=strict, **own | shared)
+    request = ValidateRequest(
+        inputs=inputs,
+        runtime=replace(runtime, seed=inputs.seed),
+        training=training,
+        torch=torch_model(torch, weights),
+        onnx=onnx,
+        tolerance=tolerance,
+        per_layer=per_layer,
+        blame=blame,
+        labels=labels,
+        strict=strict,
+    )
+    result = run_validation(path, request)
     if as_json:
         print_json(result.as_json())
-    elif isinstance(result, Validation):
+    elif isinstance(result, ValidationResult):
         show(validation_blocks(result))
     else:
         show(training_blocks(result, shows_all=per_layer))

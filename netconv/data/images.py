@@ -27,11 +27,16 @@ class ImageOptions:
     std: tuple[float, ...] = (1.0,)
 
     @classmethod
-    def of(cls, resize: object = None, crop: object = None, mean: object = 0, std: object = 1) -> "ImageOptions":
+    def of(cls, resize: object = None, crop: object = None, mean: object = None, std: object = None) -> "ImageOptions":
         def sizes(given: object, option: str) -> Shape | None:
             return None if given is None else tuple(map(int, _numbers(given, option)))
 
-        return cls(sizes(resize, "--resize"), sizes(crop, "--crop"), _numbers(mean, "--mean"), _numbers(std, "--std"))
+        return cls(
+            size=sizes(resize, "--resize"),
+            crop=sizes(crop, "--crop"),
+            mean=cls.mean if mean is None else _numbers(mean, "--mean"),
+            std=cls.std if std is None else _numbers(std, "--std"),
+        )
 
 
 def _numbers(given: Any, option: str) -> tuple[float, ...]:

@@ -90,7 +90,7 @@ Block = Line | Table
 Blocks = Iterator[Block]
 
 
-class Shown:
+class Printable:
     """A result that prints as its command does, and as tables in a notebook."""
 
     def _blocks(self) -> Blocks:

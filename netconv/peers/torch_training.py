@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from netconv.base.errors import NetconvError, gist
+from netconv.base.training_options import TrainingOptions
 from netconv.ir.types import Array
 from netconv.peers.pytorch import TorchModel, load_module
-from netconv.workflows.conversion.options import ConvertOptions
 
 Inputs = Mapping[str, Array]  # the model's in order, and then the labels
 _MOVES = (  # how autograd's nodes for moving values begin
@@ -19,7 +19,7 @@ _MOVES = (  # how autograd's nodes for moving values begin
 
 
 class Autograd:
-    def __init__(self, model: TorchModel, options: ConvertOptions) -> None:
+    def __init__(self, model: TorchModel, options: TrainingOptions) -> None:
         self._module, self._spec, self._options = load_module(model), model.spec, options
 
     @property
@@ -90,7 +90,7 @@ class Autograd:
 
 
 def updater(
-    weights: Mapping[str, Array], options: ConvertOptions, rate: float
+    weights: Mapping[str, Array], options: TrainingOptions, rate: float
 ) -> Callable[[Mapping[str, Array], Mapping[str, Array]], dict[str, Array]]:
     """A step of `torch.optim` for weights like these. It takes their values and gradients, and keeps its moments."""
     import torch
@@ -108,7 +108,7 @@ def updater(
     return update
 
 
-def _optimizer(parameters: Iterable[Any], options: ConvertOptions, rate: float) -> Any:
+def _optimizer(parameters: Iterable[Any], options: TrainingOptions, rate: float) -> Any:
     import torch
 
     kind = {"adam": torch.optim.Adam, "rmsprop": torch.optim.RMSprop}.get(options.optimizer, torch.optim.SGD)

@@ -1,7 +1,9 @@
 """The calls that people try first, and their misuse."""
 
 import copy
+import dataclasses
 import gc
+import inspect
 import json
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from torch import nn
 
 import netconv
 from netconv.base.calls import checked_call
+from netconv.runtime.options import RuntimeOptions
 from tests.support.graphs import assert_close, make_model, run_onnxruntime
 from tests.support.small_decoder import small_decoder
 from tests.support.torch_models import export
@@ -99,6 +102,33 @@ def test_a_checked_function_gets_the_callers_own_objects_and_keeps_its_own_error
     assert given_sizes is sizes
     with pytest.raises(TypeError, match="has no len"):
         first({"x": 1}, sizes)
+
+
+@pytest.mark.parametrize("function", [netconv.Session, netconv.validate, netconv.bench])
+def test_each_runtime_option_is_a_keyword(function):
+    assert {field.name for field in dataclasses.fields(RuntimeOptions)} <= inspect.signature(function).parameters.keys()
+
+
+def test_commands_and_functions_build_the_same_request(monkeypatch, cli):
+    requests = []
+
+    def refuse(_, request):
+        requests.append(dataclasses.replace(request, runtime=dataclasses.replace(request.runtime, progress=iter)))
+        raise netconv.NetconvError
+
+    monkeypatch.setattr("netconv.api.validating.run_validation", refuse)
+    monkeypatch.setattr("netconv.api.benching.run_benchmark", refuse)
+    flags = "--device cpu --kernel-family gpu --kernel a=b --local-size a=8,1 --precision fp16 --keep-fp32 a "
+    flags += "--state auto --no-tuning --input a.png --batch 2 --resize 8 --crop 4,4 --mean 0.5 --train --lr 0.1"
+    keywords = {"device": "cpu", "kernel_family": "gpu", "kernels": {"a": "b"}, "local_sizes": {"a": [8, 1]}}
+    keywords |= {"precision": "fp16", "keep_fp32": "a", "state": "auto", "use_tuning": False, "inputs": "a.png"}
+    keywords |= {"batch": 2, "resize": 8, "crop": (4, 4), "mean": 0.5, "train": True, "lr": 0.1}
+    for name in ("validate", "bench"):
+        for given_flags, given_keywords in ((flags, keywords), ("", {})):
+            cli(name, "m.onnx", *given_flags.split(), status=2)
+            with pytest.raises(netconv.NetconvError):
+                getattr(netconv, name)("m.onnx", **given_keywords)
+            assert requests.pop() == requests.pop()
 
 
 class Counting(nn.Module):

@@ -15,7 +15,7 @@ from netconv.runtime.session import Session, locked_engine
 from netconv.workflows.benchmark.peers import find_peers, with_peer
 from netconv.workflows.benchmark.steps import Played, Steps
 from netconv.workflows.benchmark.timing import Run, Timing
-from netconv.workflows.benchmark.workflow import Case, Method, conditions
+from netconv.workflows.benchmark.workflow import BenchOptions, Workload, conditions
 
 _LAST_STEPS = 9
 
@@ -23,19 +23,25 @@ OpenSession = Callable[[Model, Mapping[str, str]], Session]
 
 
 def benchmark_decoding(
-    case: Case, method: Method, open_session: OpenSession, state: Mapping[str, str] | str, count: int
+    workload: Workload, options: BenchOptions, open_session: OpenSession, state: Mapping[str, str] | str, count: int
 ) -> dict[str, Any]:
     """netconv runs with its state on the device, and then, like the peers, with the state passed as arrays."""
-    model = case.runnable()
-    pairs, request = state_pairs(model, state), case.request
+    model = workload.runnable()
+    pairs, request = state_pairs(model, state), workload.request
     if not request.is_given:
-        request = replace(request, shapes={**_empty_caches(model, pairs, case), **request.shapes})
+        request = replace(request, shapes={**_empty_caches(model, pairs, workload), **request.shapes})
     model, inputs = gather_inputs(model, request)
-    peers = find_peers(model, method.engines, case.onnx, case.torch)
+    peers = find_peers(model, options.engines, workload.onnx, workload.torch)
     steps = Steps.of(model, inputs, pairs, is_random=not request.is_given)
-    play, session = partial(_play, steps, method.warmup, count), open_session(model, pairs)
+    play, session = partial(_play, steps, options.warmup, count), open_session(model, pairs)
     ours = play(session.run)
-    report = {**conditions(case, session), "decode": count, "warmup": method.warmup, "state": pairs, **_figures(ours)}
+    report = {
+        **conditions(workload, session),
+        "decode": count,
+        "warmup": options.warmup,
+        "state": pairs,
+        **_figures(ours),
+    }
     report |= _traffic(session, ours)
     del session
     as_arrays = play(open_session(model, {}).run)
@@ -50,9 +56,9 @@ def benchmark_decoding(
     return report | {"tokens": ours.tokens}
 
 
-def _empty_caches(model: Model, pairs: Mapping[str, str], case: Case) -> dict[str, Shape]:
+def _empty_caches(model: Model, pairs: Mapping[str, str], workload: Workload) -> dict[str, Shape]:
     """Sizes of 0 for the axes that grow. Where a branch hides the layer that appends, the input's name tells."""
-    shapes = open_shapes(model, case.request.shapes, case.request.batch)
+    shapes = open_shapes(model, workload.request.shapes, workload.request.batch)
     return {
         dim: (0,)
         for tensor in model.graph.inputs

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import onnx
 
 from netconv.base.errors import NetconvError, suggestion
+from netconv.base.training_options import TrainingOptions
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.onnx_edits import relax
@@ -25,7 +26,6 @@ from netconv.peers.runner import Runner
 from netconv.peers.torch_training import Autograd
 from netconv.runtime.device.helpers import child_calling
 from netconv.workflows.benchmark.timing import Run, Timing, time_calls
-from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.original import recorded_source, source_for
 from netconv.workflows.conversion.workflow import recorded_options
 from netconv.workflows.training.objectives import rate_of
@@ -40,7 +40,7 @@ class Peer:
     engine: str
     model: Path | TorchModel
     outputs: Sequence[str]
-    training: ConvertOptions | None = None
+    training: TrainingOptions | None = None
 
 
 def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch: TorchModel | None) -> list[Peer]:

@@ -1,12 +1,10 @@
 """What a benchmark finds. `bench --json` prints these fields, without those that its kind lacks."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from pydantic import TypeAdapter
 
-from netconv.display.benchmark import benchmark_blocks
-from netconv.display.blocks import Blocks, Shown
 from netconv.runtime.execution.peaks import Peaks
 from netconv.workflows.benchmark.profile import LayerProfile
 
@@ -45,8 +43,8 @@ class Sweep:
     most: int
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Benchmark(Shown, Times):
+@dataclass(frozen=True, kw_only=True)
+class Benchmark(Times):
     model: str
     device: str
     precision: str
@@ -74,12 +72,9 @@ class Benchmark(Shown, Times):
     roof_share: float | None = None
     _report: dict[str, Any] = field(default_factory=dict)
 
-    @staticmethod
-    def of(report: dict[str, Any]) -> "Benchmark":
-        return replace(TypeAdapter(Benchmark).validate_python(report), _report=report)
+    @classmethod
+    def of(cls, report: dict[str, Any]) -> Self:
+        return replace(TypeAdapter(cls).validate_python(report), _report=report)
 
     def as_json(self) -> dict[str, Any]:
         return self._report
-
-    def _blocks(self) -> Blocks:
-        return benchmark_blocks(self._report)

@@ -18,7 +18,7 @@ from netconv.runtime.compiler.rebatching import rebatched
 from netconv.runtime.session import Session
 from netconv.workflows.benchmark.peers import find_peers, with_peer
 from netconv.workflows.benchmark.timing import Run, Timing, milliseconds_of
-from netconv.workflows.benchmark.workflow import Case, Method, conditions
+from netconv.workflows.benchmark.workflow import BenchOptions, Workload, conditions
 
 _SEED = 0
 
@@ -31,25 +31,30 @@ def parse_sweep(text: str) -> tuple[str, int, int]:
 
 
 def benchmark_sweep(
-    case: Case, method: Method, open_session: Callable[[Model], Session], dimension: str, least: int, most: int
+    workload: Workload,
+    options: BenchOptions,
+    open_session: Callable[[Model], Session],
+    dimension: str,
+    least: int,
+    most: int,
 ) -> dict[str, Any]:
     """Every engine gets the same draws. The warm-up has draws of its own."""
-    if case.request.is_given:
+    if workload.request.is_given:
         raise NetconvError("--sweep makes random inputs of each size. Leave out --input.")
-    model = case.runnable()
-    guess = guess_sizes(model, case.request.shapes, case.request.batch, swept=(dimension, most))
+    model = workload.runnable()
+    guess = guess_sizes(model, workload.request.shapes, workload.request.batch, swept=(dimension, most))
     check_given_shapes(model := rebatched(model, guess.shapes()), guess.shapes(), None)
-    peers = find_peers(model, method.engines, case.onnx, case.torch)
-    sizes = np.random.default_rng(_SEED).integers(least, most, method.warmup + method.iters, endpoint=True).tolist()
+    peers = find_peers(model, options.engines, workload.onnx, workload.torch)
+    sizes = np.random.default_rng(_SEED).integers(least, most, options.warmup + options.iters, endpoint=True).tolist()
     draws = [random_inputs(model, guess.with_size(dimension, size).shapes(), n) for n, size in enumerate(sizes)]
-    session, play = open_session(model), partial(_play, draws, method.warmup)
+    session, play = open_session(model), partial(_play, draws, options.warmup)
     ours = play(session.run)
     theirs = {peer.engine: with_peer(peer, draws[0], play, sizes_vary=True) for peer in peers}
     return {
-        **conditions(case, session),
+        **conditions(workload, session),
         "sweep": {"dimension": dimension, "least": least, "most": most},
-        "warmup": method.warmup,
-        "iters": method.iters,
+        "warmup": options.warmup,
+        "iters": options.iters,
         **ours,
         "peers": [{"engine": name, **t, "speedup": t["total_ms"] / ours["total_ms"]} for name, t in theirs.items()],
     }

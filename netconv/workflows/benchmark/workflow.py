@@ -21,8 +21,8 @@ from netconv.workflows.benchmark.peers import find_peers, time_peer
 from netconv.workflows.benchmark.profile import phase_times, profile_layers
 from netconv.workflows.benchmark.timing import Timing
 from netconv.workflows.conversion.options import ConvertOptions
+from netconv.workflows.conversion.training_steps import StepReader, open_step, step_inputs
 from netconv.workflows.conversion.workflow import open_runnable
-from netconv.workflows.training.opening import StepReader, open_step, step_inputs
 from netconv.workflows.training.step import phase_of
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _PHASE_ITERS = 5
 
 
 @dataclass(frozen=True)
-class Method:
+class BenchOptions:
     warmup: int
     iters: int
     feed: Feed = "host"
@@ -41,7 +41,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Case:
+class Workload:
     model: Path | Model
     request: InputRequest
     onnx: Path | None = None
@@ -56,19 +56,19 @@ class Case:
         return open_runnable(self.model, may_invent_weights=True) if isinstance(self.model, Path) else self.model
 
 
-def benchmark(case: Case, method: Method, open_session: Callable[[Model], Session]) -> dict[str, Any]:
-    folder = folder_of(case.request)
-    model = open_step(case.model, case.training, case.request) if case.training else case.runnable()
-    if method.feed == "files" and not folder:
+def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[[Model], Session]) -> dict[str, Any]:
+    folder = folder_of(workload.request)
+    model = open_step(workload.model, workload.training, workload.request) if workload.training else workload.runnable()
+    if options.feed == "files" and not folder:
         raise NetconvError("--feed files needs a folder of .npy files or images, as --input FOLDER.")
-    reader = (StepReader if model.states else FolderReader)(model, folder, case.request) if folder else None
+    reader = (StepReader if model.states else FolderReader)(model, folder, workload.request) if folder else None
     if reader:
         model, inputs = model if model.states else reader.model, next(reader.batches(endless=True))
     else:
         model, inputs = (
-            (model, step_inputs(model, case.request)) if model.states else gather_inputs(model, case.request)
+            (model, step_inputs(model, workload.request)) if model.states else gather_inputs(model, workload.request)
         )
-    peers = find_peers(model, method.engines, case.onnx, case.torch)
+    peers = find_peers(model, options.engines, workload.onnx, workload.torch)
     batch = next((len(array) for array in inputs.values() if array.ndim), 1)
 
     def figures(timing: Timing) -> dict[str, float]:
@@ -76,15 +76,15 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
 
     session = open_session(model)
     with device_faults("timing the model"):
-        ours, stages = time_feed(session, inputs, method.feed, reader, method.warmup, method.iters)
-    report = conditions(case, session)
+        ours, stages = time_feed(session, inputs, options.feed, reader, options.warmup, options.iters)
+    report = conditions(workload, session)
     with locked_engine(session) as engine:
         plan = engine.plan_for(inputs)
         report |= {
             "batch": batch,
-            "feed": method.feed,
-            "warmup": method.warmup,
-            "iters": method.iters,
+            "feed": options.feed,
+            "warmup": options.warmup,
+            "iters": options.iters,
             "tuned": any(task.choice.is_tuned for task in plan.schedule.tasks),
             **figures(ours),
             "stages_ms": stages,
@@ -93,33 +93,33 @@ def benchmark(case: Case, method: Method, open_session: Callable[[Model], Sessio
         }
         doubtful = ["netconv's times"] if ours.is_noisy else []
         if model.states:
-            report["phases_ms"] = phase_times(plan, min(method.iters, _PHASE_ITERS))
-        if method.per_layer:
-            profile = profile_layers(engine, inputs, method.iters, measure_peaks(plan.device))
+            report["phases_ms"] = phase_times(plan, min(options.iters, _PHASE_ITERS))
+        if options.per_layer:
+            profile = profile_layers(engine, inputs, options.iters, measure_peaks(plan.device))
             report |= {"roofs": asdict(profile.roofs), "layers": [asdict(row) for row in profile.layers]}
             for row in report["layers"] if model.states else ():
                 row["phase"] = phase_of(row["name"])
             if profile.is_noisy:
                 what = "the measured roofs" if profile.roofs.noisy else "the layers' times"
                 doubtful.append(f"{what} (so no share of the roof is given)")
-        if method.trace:
-            batches = reader.batches(endless=True) if reader and method.feed == "files" else itertools.repeat(inputs)
-            write_trace(method.trace, engine, batches, reads_files=method.feed == "files")
+        if options.trace:
+            batches = reader.batches(endless=True) if reader and options.feed == "files" else itertools.repeat(inputs)
+            write_trace(options.trace, engine, batches, reads_files=options.feed == "files")
     report["peers"] = []
     for peer in peers:
-        theirs = time_peer(peer, inputs, method.warmup, method.iters)
+        theirs = time_peer(peer, inputs, options.warmup, options.iters)
         report["peers"].append({"engine": peer.engine, **figures(theirs), "speedup": theirs.median_ms / ours.median_ms})
         if theirs.is_noisy:
             doubtful.append(f"{peer.engine}'s times")
     if doubtful:
         log.warning(
-            f"For {case.name} at batch {batch}, {' and '.join(doubtful)} are too noisy to trust. "
+            f"For {workload.name} at batch {batch}, {' and '.join(doubtful)} are too noisy to trust. "
             "Measure again when the machine is idle, or with a larger --warmup and --iters."
         )
     return report | {"noisy": bool(doubtful)}
 
 
-def conditions(case: Case, session: Session) -> dict[str, Any]:
+def conditions(workload: Workload, session: Session) -> dict[str, Any]:
     with locked_engine(session) as engine:
         precision = {"precision": engine.options.precision, "widened": session.widened}
-        return {"model": case.name, "device": str(engine.device), **precision}
+        return {"model": workload.name, "device": str(engine.device), **precision}

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from netconv.base.errors import NetconvError, suggestion
+from netconv.base.training_options import Names, TrainingOptions
 from netconv.formats.files import blaming
 
 
@@ -18,39 +19,27 @@ def _refuse_empty_shapes(sizes: list[int]) -> list[int]:
     return sizes
 
 
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Sizes = Annotated[
     list[NonNegativeInt],
     BeforeValidator(lambda value: [value] if type(value) is int else value),
     AfterValidator(_refuse_empty_shapes),
 ]
-Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _TRAINING = {"loss", "optimizer", "lr", "momentum", "weight_decay"}
 
 
-class ConvertOptions(BaseModel):
+class ConvertOptions(TrainingOptions):
     """Each field is named like its flag."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    input_shape: dict[str, Sizes] = {}
+    input_shape: dict[str, Sizes] = Field(default={})
     batch: PositiveInt | None = None
-    outputs: Names = []
+    outputs: Names = Field(default=[])
     passes: Names | None = None
-    enable_pass: Names = []
-    disable_pass: Names = []
-    disable_fusing: Names = []
+    enable_pass: Names = Field(default=[])
+    disable_pass: Names = Field(default=[])
+    disable_fusing: Names = Field(default=[])
     relu6_to_relu: bool = False
     quantize_weights: Literal["int8", "int4"] | None = None
     opset: int | Literal["source"] | None = None
-    train: bool = False
-    loss: Literal["cross-entropy", "mse"] = "cross-entropy"
-    optimizer: Literal["sgd", "adam", "rmsprop", "none"] = "sgd"
-    lr: Rate | None = None
-    momentum: Rate = 0.0
-    weight_decay: Rate = 0.0
-    freeze: Names = []
-    unfreeze: Names = []
 
     @classmethod
     def from_toml(cls, path: Path) -> Self:

@@ -85,6 +85,30 @@ def options_from(config: str | os.PathLike[str] | None, **given: object) -> Conv
     return options if config is None else ConvertOptions.from_toml(Path(config)).extended_by(options)
 
 
+def training_options(
+    train: bool,
+    loss: str | None,
+    optimizer: str | None,
+    lr: float | None,
+    momentum: float | None,
+    weight_decay: float | None,
+    freeze: str | Sequence[str] | None,
+    unfreeze: str | Sequence[str] | None,
+) -> ConvertOptions:
+    """Checks the options of training. One that is None stays unset, so that a value recorded in a file still holds."""
+    given = {
+        "train": train or None,
+        "loss": loss,
+        "optimizer": optimizer,
+        "lr": lr,
+        "momentum": momentum,
+        "weight_decay": weight_decay,
+        "freeze": freeze,
+        "unfreeze": unfreeze,
+    }
+    return options_from(None, **{name: value for name, value in given.items() if value is not None})
+
+
 def convert_with(source: Path, options: ConvertOptions, *, is_for_onnx: bool) -> Model:
     """Unless asked otherwise, an ONNX file keeps its quantization and ONNX Runtime's own, faster operators."""
     if is_converted(source):

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from netconv.base.training_options import TrainingOptions
 from netconv.ir.types import FLOAT32, INT64, TensorType, labelled
-from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.training.tape import Value
 
 GRADIENT = " (gradient)"  # after a weight's name, the state in which the optimizer "none" leaves its gradient
@@ -14,7 +14,7 @@ _BETAS, _ALPHA, _EPSILON = (0.9, 0.999), 0.99, 1e-8
 NewState = Callable[[str, Value], Value]
 
 
-def rate_of(options: ConvertOptions) -> float:
+def rate_of(options: TrainingOptions) -> float:
     return _USUAL_RATES[options.optimizer] if options.lr is None else options.lr
 
 
@@ -35,7 +35,7 @@ def loss_of(loss: str, output: Value, labels: Value) -> Value:
 
 
 class Optimizer:
-    def __init__(self, options: ConvertOptions, rate: Value, new_state: NewState) -> None:
+    def __init__(self, options: TrainingOptions, rate: Value, new_state: NewState) -> None:
         self._options, self._rate, self._new_state = options, rate, new_state
         self.updates: dict[str, Value] = {}  # the next value of each of its states
         if options.optimizer == "adam":

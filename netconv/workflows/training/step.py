@@ -9,6 +9,7 @@ import numpy as np
 
 from netconv.analysis.selectors import LayerIndex
 from netconv.base.errors import NetconvError, UnsupportedError
+from netconv.base.training_options import TrainingOptions
 from netconv.formats.onnx.training_mode import DETACHED, PADDING_ROWS, UNTRAINABLE, recorded
 from netconv.ir.assembly import assemble
 from netconv.ir.editing import cut_at
@@ -22,7 +23,6 @@ from netconv.ir.types import FLOAT32, TensorType
 from netconv.passes.base import Stage
 from netconv.passes.driver import PassChoice, run_passes
 from netconv.passes.registry import all_passes
-from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.training import forward
 from netconv.workflows.training.backward import BACKWARD, Backward
 from netconv.workflows.training.objectives import Optimizer, label_type, loss_of, rate_of
@@ -55,7 +55,7 @@ def without_described_loss(model: Model) -> tuple[Model, str | None]:
     return cut_at(model, [scores.name]), _DESCRIBED_LOSSES[kind]
 
 
-def training_step(model: Model, options: ConvertOptions, choice: PassChoice) -> Model:
+def training_step(model: Model, options: TrainingOptions, choice: PassChoice) -> Model:
     """`model` is as it was imported. The step's last input is the labels, and its only plain output the loss."""
     model, own_loss = without_described_loss(model)
     options = options.model_copy(update={"loss": own_loss}) if own_loss else options
@@ -78,7 +78,7 @@ def training_step(model: Model, options: ConvertOptions, choice: PassChoice) -> 
 
 class _Step:
     def __init__(
-        self, model: Model, options: ConvertOptions, padding_rows: Mapping[str, int], detaching: Collection[str]
+        self, model: Model, options: TrainingOptions, padding_rows: Mapping[str, int], detaching: Collection[str]
     ) -> None:
         self._model, self._options = model, options
         self._padding_rows, self._detaching = padding_rows, detaching

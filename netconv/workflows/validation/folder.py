@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,6 @@ from netconv.base.errors import NetconvError
 from netconv.data.classes import class_numbers
 from netconv.data.folders import Batch, FolderReader
 from netconv.data.inputs import InputRequest
-from netconv.display.progress import progress_bar
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.choices import Choices
@@ -52,16 +52,25 @@ class _Counts:
 
 
 def validate_folder(
-    model: Model, backend: Backend, path: Path, request: InputRequest, settings: Settings, labels: Path | None
+    model: Model,
+    backend: Backend,
+    path: Path,
+    request: InputRequest,
+    settings: Settings,
+    labels: Path | None,
+    progress: AbstractContextManager[Callable[[float], object]],
 ) -> Validation:
-    """Compares every file, and then validates the worst one in full. The result's figures are about that file."""
+    """Compares every file, and then validates the worst one in full. The result's figures are about that file.
+
+    `progress` is entered while the files are compared, and gives a function to call with the share that is done.
+    """
     if callable(backend):
         check_support(model)
     folder = _Folder(FolderReader(model, path, request, with_subfolders=True), request, settings, labels)
     if labels and not folder.reader.subfolders:
         raise NetconvError(f"--labels names the classes of subfolders, and {path} has none.")
     subject = Subject(folder.reader.model, backend, settings.tolerance, settings.label)
-    with progress_bar("Validating") as advance:
+    with progress as advance:
         counts = folder.evaluate(subject, advance)
     accuracy = folder.accuracy(counts)
     has_lost = accuracy is not None and accuracy.is_lower

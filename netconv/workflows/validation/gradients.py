@@ -12,7 +12,7 @@ from netconv.ir.types import Array
 from netconv.peers.torch_training import Autograd
 from netconv.runtime.session import Session
 from netconv.workflows.training.objectives import GRADIENT
-from netconv.workflows.training.trainer import gradients_of
+from netconv.workflows.training.states import gradients_of
 from netconv.workflows.training.weights import in_source_layout
 
 _TIMES_TORCH = 3

@@ -3,8 +3,6 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from netconv.display.blocks import Blocks, Shown
-from netconv.display.validation import validation_blocks
 from netconv.workflows.validation.blame import Blame
 from netconv.workflows.validation.layers import Clipping, Diagnosis, LayerError
 from netconv.workflows.validation.metrics import Comparison
@@ -100,8 +98,8 @@ class Accuracy:
         return self.top1 < self.reference_top1
 
 
-@dataclass(frozen=True, repr=False)
-class Verdict(Shown):
+@dataclass(frozen=True)
+class Verdict:
     passed: bool
 
     def __bool__(self) -> bool:
@@ -111,7 +109,7 @@ class Verdict(Shown):
         return asdict(self)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Validation(Verdict):
     tolerance: float
     references: list[ReferenceResult]
@@ -132,6 +130,3 @@ class Validation(Verdict):
     rounding: Rounding | None = None  # for a quantized model that is compared by its layers
     folder: FolderResult | None = None
     accuracy: Accuracy | None = None
-
-    def _blocks(self) -> Blocks:
-        return validation_blocks(self)

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from netconv.base.errors import NetconvError, abridged
 from netconv.data.inputs import InputRequest
-from netconv.display.blocks import Blocks
-from netconv.display.validation import training_blocks
 from netconv.formats.onnx.training_mode import FIXED_WEIGHTS, recorded
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
@@ -15,10 +13,10 @@ from netconv.peers.torch_training import Autograd
 from netconv.runtime.session import Session
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.original import recorded_source
+from netconv.workflows.conversion.trainable import for_any_batch, open_trainable
+from netconv.workflows.conversion.training_steps import saved_step, step_from, step_inputs
 from netconv.workflows.conversion.workflow import recorded_options
 from netconv.workflows.training.drops import without_drops
-from netconv.workflows.training.opening import saved_step, step_from, step_inputs
-from netconv.workflows.training.sources import for_any_batch, open_trainable
 from netconv.workflows.validation.comparator import Settings
 from netconv.workflows.validation.evidence import jittered
 from netconv.workflows.validation.gradients import GradientCheck, GradientError
@@ -33,7 +31,7 @@ _FLIPS = Explanation("relu-near-zero", "Some gradients differ on the first input
 _ROUNDING = Explanation("pytorch-rounding", "Some errors exceed the tolerance, but PyTorch's own are about as large.")
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class TrainingValidation(Verdict):
     tolerance: float
     inputs: int
@@ -48,9 +46,6 @@ class TrainingValidation(Verdict):
     explanations: list[Explanation]
     missing_evidence: str | None  # why it fails, though nothing differs
     without_gradient: list[str]  # the weights that had none but zeros, on both sides and every input
-
-    def _blocks(self) -> Blocks:
-        return training_blocks(self)
 
 
 def validate_training(

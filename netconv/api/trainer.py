@@ -4,14 +4,15 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from netconv.analysis.selectors import LayerIndex
 from netconv.analysis.signature import input_types, named_arrays
+from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError, abridged
-from netconv.base.misuse import explaining_misuse
+from netconv.base.training_options import LossName, OptimizerName
 from netconv.ir.copying import copy_model
 from netconv.ir.graph import Model
 from netconv.ir.node import Constant
@@ -25,13 +26,13 @@ from netconv.runtime.session import Session, call_with_engine
 from netconv.workflows.conversion.in_memory import SourceLike, from_source
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import choose_passes
-from netconv.workflows.conversion.workflow import optimize, options_from
+from netconv.workflows.conversion.trainable import for_any_batch, open_trainable
+from netconv.workflows.conversion.workflow import optimize, options_from, training_options
 from netconv.workflows.training.drops import without_drops
-from netconv.workflows.training.objectives import GRADIENT
 from netconv.workflows.training.rebuilding import rebuilt
-from netconv.workflows.training.sources import for_any_batch, open_trainable
+from netconv.workflows.training.states import gradients_of, read_state
 from netconv.workflows.training.step import RATE, without_described_loss
-from netconv.workflows.training.weights import in_source_layout, untied
+from netconv.workflows.training.weights import untied
 
 log = logging.getLogger(__name__)
 
@@ -45,29 +46,29 @@ class Trainer:
     those of `convert` and `Session`.
     """
 
-    @explaining_misuse
+    @checked_call(source=Any)
     def __init__(
         self,
         source: SourceLike,
         *,
-        loss: Literal["cross-entropy", "mse"] | None = None,
-        optimizer: Literal["sgd", "adam", "rmsprop", "none"] | None = None,
+        loss: LossName | None = None,
+        optimizer: OptimizerName | None = None,
         lr: float | None = None,
         momentum: float | None = None,
         weight_decay: float | None = None,
-        freeze: Sequence[str] = (),
-        unfreeze: Sequence[str] = (),
+        freeze: str | Sequence[str] = (),
+        unfreeze: str | Sequence[str] = (),
         batch: int | None = None,
-        disable_pass: Sequence[str] = (),
-        disable_fusing: Sequence[str] = (),
+        disable_pass: str | Sequence[str] = (),
+        disable_fusing: str | Sequence[str] = (),
         device: int | str | None = None,
         kernel_family: Family | None = None,
         seed: int = 0,
     ) -> None:
-        training = {"loss": loss, "optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        training = {name: value for name, value in training.items() if value is not None}
-        passes = {"batch": batch, "disable_pass": disable_pass, "disable_fusing": disable_fusing}
-        given = options_from(None, train=True, freeze=freeze, unfreeze=unfreeze, **training, **passes)
+        training = training_options(True, loss, optimizer, lr, momentum, weight_decay, freeze, unfreeze)
+        given = training.extended_by(
+            options_from(None, batch=batch, disable_pass=disable_pass, disable_fusing=disable_fusing)
+        )
         self._keywords: dict[str, Any] = {"device": device, "kernel_family": kernel_family, "seed": seed}
         self._recorded = ConvertOptions()
         self._source, own_loss = without_described_loss(from_source(source, self._open))
@@ -102,13 +103,13 @@ class Trainer:
         options_from(None, train=True, lr=rate)  # checks it
         call_with_engine(self._session, lambda engine: engine.state.write(RATE, np.array(rate, FLOAT32)))
 
-    @explaining_misuse
+    @checked_call()
     def step(self, inputs: Any, labels: Any) -> float:
         """Updates the weights, and returns the mean loss before the update."""
         (loss,) = self._session.run(self._with_labels(inputs, labels)).values()
         return float(loss)
 
-    @explaining_misuse
+    @checked_call()
     def gradients(self, inputs: Any, labels: Any) -> dict[str, Array]:
         """Computes the gradients without updating anything. They have the names and layouts of the source's weights."""
         if self._for_gradients is None:
@@ -146,16 +147,3 @@ class Trainer:
             raise NetconvError("The batch is empty.")
         is_fitting = kind.dtype is not None and np.can_cast(labels.dtype, kind.dtype, "same_kind")
         return {**inputs, name: labels.astype(kind.dtype, copy=False) if is_fitting else labels}
-
-
-def read_state(session: Session, name: str) -> Array:
-    """Reads a state, in the source's layout."""
-    array, state = call_with_engine(session, lambda engine: (engine.state.read(name), engine.model.states[name]))
-    return np.asarray(in_source_layout(array, state), order="C")
-
-
-def gradients_of(session: Session) -> dict[str, Array]:
-    """Reads the gradients after a run of a step whose optimizer is "none"."""
-    states = call_with_engine(session, lambda engine: engine.model.states)
-    names = [name for name in states if name.endswith(GRADIENT)]
-    return {name.removesuffix(GRADIENT): read_state(session, name) for name in names}

@@ -18,8 +18,8 @@ from netconv.ir.records import OwnState
 from netconv.ir.types import Array, static_shape
 from netconv.runtime.compiler.support import check_support
 from netconv.workflows.conversion.options import ConvertOptions
+from netconv.workflows.conversion.trainable import open_trainable
 from netconv.workflows.conversion.workflow import is_converted, optimize, record_options, recorded_options
-from netconv.workflows.training.sources import open_trainable
 
 
 def open_step(origin: Path | Model, options: ConvertOptions, request: InputRequest) -> Model:

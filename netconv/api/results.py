@@ -1,0 +1,29 @@
+"""The results of `validate` and `bench`. They print as the commands' tables, in a terminal or a notebook."""
+
+from netconv.display.benchmark import benchmark_blocks
+from netconv.display.blocks import Blocks, Printable
+from netconv.display.validation import training_blocks, validation_blocks
+from netconv.workflows.benchmark.results import Benchmark
+from netconv.workflows.validation.results import Validation
+from netconv.workflows.validation.training import TrainingValidation
+
+
+class ValidationResult(Printable, Validation):
+    """What `validate` returns. It has the fields of `netconv validate --json`, and is true if it has `passed`."""
+
+    def _blocks(self) -> Blocks:
+        return validation_blocks(self)
+
+
+class TrainingResult(Printable, TrainingValidation):
+    """What `validate` returns for a training step. It has the fields of `netconv validate --train --json`."""
+
+    def _blocks(self) -> Blocks:
+        return training_blocks(self)
+
+
+class BenchResult(Printable, Benchmark):
+    """What `bench` returns. It has the fields of `netconv bench --json`. Those that do not apply are None."""
+
+    def _blocks(self) -> Blocks:
+        return benchmark_blocks(self.as_json())
