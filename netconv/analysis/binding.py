@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx
 
-from netconv.analysis.bound import Binding, BoundTensor, Origin, Step
+from netconv.analysis.bound import Binding, BoundTensor, Step
+from netconv.analysis.dependence import Origin, output_origin
 from netconv.analysis.partition.program import Segment
 from netconv.analysis.tables import embedding_tables, tied_transposes
 from netconv.base.errors import NetconvError, UnsupportedError
@@ -141,8 +142,7 @@ class _Walk:
                 operation.name, "Cast", operation.inputs[:1], operation.outputs, operation.attrs | {"to": to}
             )
             return self.bind(cast, scope)
-        origin = max([scope.least_origin, *(tensor.origin for tensor in step.inputs if tensor)])
-        origin = {Kind.SHAPE_READER: Origin.SHAPES, Kind.RANDOM: Origin.DATA}.get(record.kind, origin)
+        origin = output_origin(step.op, [scope.least_origin, *(tensor.origin for tensor in step.inputs if tensor)])
         if schema_of(step.op, self.opset) is None and not record.result_type:
             raise operation.error("it is not a standard ONNX operator.", UnsupportedError)
         if record.kind == Kind.LOOP:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
+from netconv.analysis.dependence import Origin as Origin
 from netconv.analysis.partition.program import Segment
 from netconv.ir.node import Constant, Node
 from netconv.ir.operation import Operation
@@ -14,15 +14,6 @@ from netconv.ir.ops.record import Call, Known
 from netconv.ir.ops.table import record_of
 from netconv.ir.rules import specialize_known
 from netconv.ir.types import SMALL_TENSOR, UNKNOWN, Array, DType, Shape, TensorType
-
-
-class Origin(IntEnum):
-    """The most variable thing that a tensor's value depends on."""
-
-    WEIGHTS = 0
-    SHAPES = 1
-    KERNELS = 2  # constants, through an operator that only a kernel computes, or a tied table's Transpose
-    DATA = 3
 
 
 @dataclass(eq=False)
@@ -42,13 +33,13 @@ class BoundTensor:
 
     @property
     def value(self) -> Array | None:
-        """It pins any sizes that it follows."""
+        """The tensor's value, if the host has it. Reading it specializes any sizes that it follows."""
         if self.weights:
             return self.weights.values
         return specialize_known(self.evaluated).value if self.evaluated else None
 
     def known(self, *, in_full: bool = True) -> Known:
-        """Shape rules do not need large values."""
+        """What is known of the tensor. Without `in_full`, large weights stay unread, as shape rules need none."""
         if self.weights and (in_full or self.size <= SMALL_TENSOR):
             return Known.of(self.weights.values)
         return self.evaluated or Known(TensorType(self.dtype, self.shape))
@@ -59,12 +50,14 @@ class BoundTensor:
 
     @property
     def is_constant(self) -> bool:
-        """An input that decides a shape has a value too, but arithmetic on it stays on the device."""
+        """Whether the host has computed it. An input that decides a shape has a value too, but is not constant."""
         return self.is_known and self.origin <= Origin.SHAPES
 
 
 @dataclass(eq=False)
 class Step:
+    """One operation, with its tensors bound."""
+
     operation: Operation
     attrs: Mapping[str, Any]  # with ONNX's defaults
     inputs: list[BoundTensor | None]
@@ -113,6 +106,8 @@ class Step:
 
 @dataclass
 class Binding:
+    """One segment at given input shapes."""
+
     segment: Segment
     tensors: dict[str, BoundTensor]
     groups: list[list[tuple[Operation, list[Step]]]]  # as the segment has them
@@ -120,7 +115,7 @@ class Binding:
 
     @cached_property
     def steps(self) -> dict[str, list[Step]]:
-        """By node name."""
+        """The steps of each node, by the node's name."""
         return {operation.name: steps for group in self.groups for operation, steps in group}
 
     def call(self, node: Node, opset: int) -> Call:

@@ -1,1 +1,1 @@
-"""Cuts a model wherever a size or a branch depends on data."""
+"""Partitions a model into segments, wherever a size or a branch depends on data."""

@@ -1,4 +1,4 @@
-"""Spells out the operators that no single plan can run.
+"""Decomposes the operators that no single plan can run.
 
 One whose size depends on data becomes a search, which fills a buffer of bounded size and gives a count, and steps that
 take so many of its entries. One that ONNX defines by a loop becomes that definition.
@@ -18,7 +18,7 @@ from netconv.ir.ops.searches import COORDINATES, DISTINCT, LEADING, POSITIONS, S
 from netconv.ir.ops.table import OPERATORS, record_of
 from netconv.ir.types import FLOAT32, NARROW_FLOATS, TensorType, labelled
 
-_NEEDS_STAGES = (Kind.DATA_SHAPED, Kind.LOOP, Kind.SEQUENCE)
+_NEEDS_SEGMENTS = (Kind.DATA_SHAPED, Kind.LOOP, Kind.SEQUENCE)
 
 
 class _Steps:
@@ -79,8 +79,8 @@ _SEARCHES: dict[str, Callable[[_Steps], None]] = {
 }
 
 
-def spelled_out(operation: Operation, opset: int, types: Mapping[str, TensorType]) -> list[Operation] | None:
-    """None if the operation can stay as it is."""
+def decompose(operation: Operation, opset: int, types: Mapping[str, TensorType]) -> list[Operation] | None:
+    """The operations that replace this one, or None if it can stay as it is."""
     if operation.op in _SEARCHES:
         _SEARCHES[operation.op](steps := _Steps(operation))
         return steps.operations
@@ -91,7 +91,9 @@ def spelled_out(operation: Operation, opset: int, types: Mapping[str, TensorType
     plain = {name: replace(kind, shape=kind.shape and labelled(kind.shape)) for name, kind in types.items()}
     wide = {name: replace(kind, dtype=FLOAT32) if kind.dtype in NARROW_FLOATS else kind for name, kind in plain.items()}
     definition = function_body(operation, opset, wide)
-    if not definition or not any(record_of(inner.op).kind in _NEEDS_STAGES for inner in nested(definition.operations)):
+    if not definition or not any(
+        record_of(inner.op).kind in _NEEDS_SEGMENTS for inner in nested(definition.operations)
+    ):
         return None
     body = definition if wide == plain else in_float32(operation, opset, plain)
     given = dict(zip(body.parameters, operation.inputs + [""] * len(body.parameters), strict=False))

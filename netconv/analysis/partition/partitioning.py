@@ -1,17 +1,19 @@
 """Puts each layer into the earliest segment that can plan it, so that the host waits as few times as it can.
 
-Segments have the even times, and control layers the odd ones. Views and shape arithmetic belong to no segment: each
-segment repeats those that it needs, so that little has to be stored between them.
+A layer runs in the phase of its latest input, or in a later one if the host must first read that input back. Views
+and shape arithmetic belong to no one segment: each segment repeats those that it needs, so that little has to be
+stored between segments. `segments.py` then collects the layers of each phase.
 """
 
-import heapq
-import itertools
-from collections import ChainMap, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections import ChainMap
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from netconv.analysis.partition.flow import Flow, Level
+from netconv.analysis.dependence import Origin
 from netconv.analysis.partition.program import Control, Program, Segment
+from netconv.analysis.partition.scope import Scope
+from netconv.analysis.partition.segments import ProgramBuilder
+from netconv.analysis.partition.units import INPUT_PHASE, Unit, control_inputs, is_control_phase, phase_of
 from netconv.ir.assembly import released
 from netconv.ir.graph import Model
 from netconv.ir.inference import known_of, subgraph_inputs
@@ -22,22 +24,20 @@ from netconv.ir.ops.searches import COORDINATES
 from netconv.ir.ops.table import record_of
 from netconv.ir.types import SMALL_TENSOR, UNKNOWN, TensorType
 
-_positions = itertools.count()
 
-
-@dataclass(eq=False)
-class _Unit:
-    """A fused group, or a control layer."""
-
-    group: Sequence[Operation]
-    time: int
-    is_repeated: bool = False  # in each segment that needs it
-    control: Control | None = None
-    position: int = field(default_factory=lambda: next(_positions))
-
-    @property
-    def outputs(self) -> list[str]:
-        return [name for operation in self.group for name in operation.outputs if name]
+def partition_model(model: Model, device_operators: Collection[str]) -> Program:
+    """Partitions the model into segments and control layers. Most models are a single segment."""
+    whole = Segment.whole(model)
+    weights = {tensor.name: _known_of_weights(tensor) for tensor in model.tensors() if isinstance(tensor, Constant)}
+    inputs = {tensor.name: known_of(model, tensor) for tensor in model.graph.inputs}
+    scope = Scope(model.opset, device_operators, ChainMap(weights, model.known), ChainMap()).child(inputs)
+    partitioner = _Partitioner(scope, weights.keys(), ChainMap(), prefix="")
+    for group in whole.groups:
+        partitioner.add(group)
+    output_types = [scope.type_of(name) for name in whole.outputs]
+    if partitioner.is_one_segment and not any(known.type.container for known in inputs.values()):
+        return Program([whole], whole.inputs, whole.outputs, output_types)
+    return partitioner.program(whole.outputs, output_types)
 
 
 def partition(model: Model, device_operators: Collection[str]) -> Program | None:
@@ -47,162 +47,113 @@ def partition(model: Model, device_operators: Collection[str]) -> Program | None
 
 
 def is_one_segment(program: Program) -> bool:
+    """Whether the program is the whole model as it stands."""
     return any(isinstance(part, Segment) and part.is_whole for part in program.parts)
 
 
-def partition_model(model: Model, device_operators: Collection[str]) -> Program:
-    """Partitions the model into segments and control layers. Most models are a single segment."""
-    weights = {tensor.name: _weights_known(tensor) for tensor in model.tensors() if isinstance(tensor, Constant)}
-    whole, inputs = Segment.whole(model), {tensor.name: known_of(model, tensor) for tensor in model.graph.inputs}
-    flow = Flow(model.opset, device_operators, ChainMap(weights, model.known), ChainMap()).given(inputs)
-    partitioner = _Partitioner(flow, weights.keys(), ChainMap(), "")
-    partitioner.add(whole.groups)
-    output_types = [flow.type_of(name) for name in whole.outputs]
-    if partitioner.is_one_segment and not any(known.type.container for known in inputs.values()):
-        return Program([whole], whole.inputs, whole.outputs, output_types)
-    return partitioner.program(whole.outputs, output_types)
-
-
-def _weights_known(tensor: Constant) -> Known:
-    """Large weights may be packed, and no shape depends on them."""
+def _known_of_weights(tensor: Constant) -> Known:
+    """The type of a constant, and its value if it is small. Large weights may be packed, and decide no shape."""
     is_small = len(tensor.shape) <= 1 and sum(tensor.shape) <= SMALL_TENSOR
     return Known.of(tensor.values) if is_small else Known(TensorType.of(tensor))
 
 
 class _Partitioner:
-    def __init__(self, flow: Flow, weights: Collection[str], derived: ChainMap[str, _Unit], scope: str) -> None:
-        self._flow, self._weights, self._scope = flow, weights, scope
-        self._derived = derived.new_child()  # the writers of what follows from weights alone, outside a body too
-        self._writers = self._derived.new_child()
-        self._units: list[_Unit] = []
-        self.is_one_segment = True
+    """Gives a phase to each group of one graph. Each branch and each loop's body has a partitioner of its own."""
 
-    def add(self, groups: Iterable[Sequence[Operation]]) -> None:
-        for group in groups:
-            spellings = [(operation, self._flow.spelling(operation)) for operation in group]
-            if any(spelling for _, spelling in spellings):
-                self.is_one_segment = False
-                self.add([step] for operation, spelling in spellings for step in spelling or [operation])
-                continue
-            controls = [self._flow.follow(operation) for operation in group]
-            asked = [name for operation in group for name in self._flow.asked(operation)]
-            if len(group) > 1 and (any(controls) or any(name in op.outputs for name in asked for op in group)):
-                self.add([operation] for operation in group)
-            else:
-                self._note(self._control(group[0]) if controls[0] else self._layer(group, asked))
+    def __init__(self, scope: Scope, weights: Collection[str], outer: ChainMap[str, Unit], prefix: str) -> None:
+        self._scope = scope
+        self._weights = weights
+        self._prefix = prefix
+        # A body repeats the outer layers that read only weights, so it sees their writers, and no other outer ones.
+        self._weight_writers = outer.new_child()
+        self._writers = self._weight_writers.new_child()
+        self._units: list[Unit] = []
+        self._has_decomposed = False
 
-    def _time(self, name: str) -> int:
-        return self._writers[name].time if name in self._writers else -1
+    @property
+    def is_one_segment(self) -> bool:
+        return not self._has_decomposed and all(unit.phase == 0 for unit in self._units)
 
-    def _note(self, unit: _Unit) -> None:
+    def add(self, group: Sequence[Operation]) -> None:
+        """Adds the next fused group. One that a single plan cannot run is added layer by layer."""
+        decompositions = [self._scope.decomposition(operation) for operation in group]
+        if any(decompositions):
+            self._has_decomposed = True
+            for operation, steps in zip(group, decompositions, strict=True):
+                self._add_unfused(steps or [operation])
+            return
+        controls = [operation for operation in group if self._scope.add(operation)]
+        read_backs = [name for operation in group for name in self._scope.read_backs(operation)]
+        reads_back_own_value = any(name in operation.outputs for name in read_backs for operation in group)
+        if len(group) > 1 and (controls or reads_back_own_value):
+            self._add_unfused(group)
+        elif controls:
+            self._record(self._control_unit(controls[0]))
+        else:
+            self._record(self._layer_unit(group, read_backs))
+
+    def program(self, outputs: Sequence[str], output_types: Sequence[TensorType]) -> Program:
+        return ProgramBuilder(self._writers, self._weights, self._prefix).build(self._units, outputs, output_types)
+
+    def _add_unfused(self, operations: Sequence[Operation]) -> None:
+        for operation in operations:
+            self.add([operation])
+
+    def _record(self, unit: Unit) -> None:
         self._units.append(unit)
-        self.is_one_segment &= unit.time == 0
-        is_derived = not any(map(self._flow.level, unit.outputs))
-        (self._derived if is_derived else self._writers).update(dict.fromkeys(unit.outputs, unit))
+        is_from_weights = all(map(self._scope.is_from_weights, unit.outputs))
+        writers = self._weight_writers if is_from_weights else self._writers
+        writers.update(dict.fromkeys(unit.outputs, unit))
 
-    def _layer(self, group: Sequence[Operation], asked: Sequence[str]) -> _Unit:
-        for name in filter(self._writers.__contains__, asked):
-            self._writers[name].is_repeated = False
-        times = [0, *(self._time(name) for op in group for name in op.inputs), *(self._time(n) + 1 for n in asked)]
-        unit = _Unit(group, max(times) + max(times) % 2)
-        is_light = all(self._flow.level(name) < Level.DATA for name in unit.outputs)
-        unit.is_repeated = is_light or all(map(self._is_view, group))
+    def _layer_unit(self, group: Sequence[Operation], read_backs: Sequence[str]) -> Unit:
+        phases = [phase_of(name, self._writers) for operation in group for name in operation.inputs]
+        for name in read_backs:
+            # The host can read a value only after the segment that computes it has run, and has stored it.
+            phases.append(phase_of(name, self._writers) + 1)
+            if name in self._writers:
+                self._writers[name].is_repeated = False
+        phase = max([0, *phases])
+        unit = Unit(group, phase + 1 if is_control_phase(phase) else phase)
+        is_on_host = all(self._scope.origin(name) < Origin.DATA for name in unit.outputs)
+        unit.is_repeated = is_on_host or all(map(self._is_view, group))
         return unit
 
     def _is_view(self, operation: Operation) -> bool:
-        if operation.op == "Gather":
+        if operation.op == "Gather":  # of one constant index
             index = operation.inputs[1]
-            return self._flow.level(index) == Level.WEIGHTS and self._flow.type_of(index).shape in ((), (1,))
+            return self._scope.is_from_weights(index) and self._scope.type_of(index).shape in ((), (1,))
         return record_of(operation.op).kind == Kind.VIEW or operation.op == COORDINATES
 
-    def _control(self, operation: Operation) -> _Unit:
+    def _control_unit(self, operation: Operation) -> Unit:
         own = released(operation)
-        control = Control(own, {key: self._body(own, key, body) for key, body in own.subgraphs.items()})
-        return _Unit([operation], max(map(self._time, _reads(control)), default=-1) | 1, control=control)
+        control = Control(own, {key: self._partition_body(own, key, body) for key, body in own.subgraphs.items()})
+        phase = max((phase_of(name, self._writers) for name in control_inputs(control)), default=INPUT_PHASE)
+        return Unit([operation], phase if is_control_phase(phase) else phase + 1, control=control)
 
-    def _body(self, operation: Operation, key: str, body: Subgraph) -> Program:
-        read = {*body.outputs, *(name for inner in body.operations for name in inner.inputs)}
-        inputs = {name: Known(self._flow.type_of(name)) for name in read if self._flow.level(name)}
-        inputs |= subgraph_inputs(operation, body, [None] * len(operation.inputs))
-        if operation.op == "Loop" and body.parameters:
-            inputs[body.parameters[0]] = Known(body.declared.get(body.parameters[0], UNKNOWN))
-        flow = self._flow.given(inputs)
-        inner = _Partitioner(flow, self._weights, self._derived, f"{self._scope}{operation.outputs[0]}\0{key}\0")
-        inner.add(body.layers())
-        kinds = [_completed(body.declared.get(name, UNKNOWN), flow.type_of(name)) for name in body.outputs]
-        program = inner.program(body.outputs, kinds)
+    def _partition_body(self, operation: Operation, key: str, body: Subgraph) -> Program:
+        scope = self._scope.child(self._body_inputs(operation, body))
+        prefix = f"{self._prefix}{operation.outputs[0]}\0{key}\0"
+        partitioner = _Partitioner(scope, self._weights, self._weight_writers, prefix)
+        for group in body.layers():
+            partitioner.add(group)
+        types = [_completed(body.declared.get(name, UNKNOWN), scope.type_of(name)) for name in body.outputs]
+        program = partitioner.program(body.outputs, types)
         return replace(program, inputs=[name for name in program.inputs if name not in body.parameters])
 
-    def program(self, outputs: Sequence[str], kinds: Sequence[TensorType]) -> Program:
-        outputs = list(map(self._behind_identities, outputs))
-        units: dict[int, list[_Unit]] = defaultdict(list)
-        for unit in self._units:
-            units[unit.time].append(unit)
-        # By the time at which it is computed: whether a later part reads a tensor's elements, or only its shape.
-        wanted: dict[int, dict[str, bool]] = defaultdict(dict)
-        dense, parts = set(outputs), list[Segment | Control]()
-
-        def want(reads: Iterable[tuple[str, bool]]) -> None:
-            for name, has_data in reads:
-                if name and name not in self._weights:
-                    wanted[self._time(name)][name] = has_data or wanted[self._time(name)].get(name, False)
-
-        want((name, True) for name in outputs)
-        for time in range(max([0, *units]), -2, -1):
-            if time % 2:
-                for control in filter(None, (unit.control for unit in reversed(units[time]))):
-                    parts.append(control)
-                    dense.update(_reads(control))
-                    want((name, True) for name in _reads(control))
-            elif wanted[time]:
-                members, inputs = self._members(time, wanted[time])
-                kept = [name for name, has_data in wanted[time].items() if has_data]
-                measured = [name for name, has_data in wanted[time].items() if not has_data]
-                parts.append(Segment(members, [*inputs], kept, measured, dense.intersection(kept), self._scope))
-                want(inputs.items())
-        return Program(parts[::-1], [name for name in wanted[-1] if name not in self._writers], outputs, kinds)
-
-    def _behind_identities(self, name: str) -> str:
-        """A body hands on its condition, and much else, through an Identity."""
-        while (unit := self._writers.get(name)) and [operation.op for operation in unit.group] == ["Identity"]:
-            name = unit.group[0].inputs[0]
-        return name
-
-    def _members(self, time: int, outputs: dict[str, bool]) -> tuple[list[Sequence[Operation]], dict[str, bool]]:
-        """The groups that a segment needs for its outputs, and what it takes from earlier parts."""
-        has_data, inputs, members = dict(outputs), {}, list[Sequence[Operation]]()
-        units = {unit.position: unit for unit in map(self._writers.__getitem__, outputs)}
-        heapq.heapify(pending := [-position for position in units])
-        while pending:
-            unit = units[-heapq.heappop(pending)]
-            members.append(unit.group)
-            for name, is_read in _operands(unit, any(map(has_data.get, unit.outputs))):
-                has_data[name] = is_read or has_data.get(name, False)
-                writer = self._writers.get(name)
-                if writer is None or not (writer.is_repeated or writer.time == time):
-                    inputs[name] = has_data[name]
-                elif writer.position not in units:
-                    units[writer.position] = writer
-                    heapq.heappush(pending, -writer.position)
-        return members[::-1], {name: is_read for name, is_read in inputs.items() if name not in self._weights}
+    def _body_inputs(self, operation: Operation, body: Subgraph) -> dict[str, Known]:
+        """The types of a body's parameters, and of the outer tensors that it reads and that are not from weights."""
+        read = {*body.outputs, *(name for inner in body.operations for name in inner.inputs)}
+        inputs = {name: Known(self._scope.type_of(name)) for name in read if not self._scope.is_from_weights(name)}
+        inputs |= subgraph_inputs(operation, body, [None] * len(operation.inputs))
+        if operation.op == "Loop" and body.parameters:
+            counter = body.parameters[0]
+            inputs[counter] = Known(body.declared.get(counter, UNKNOWN))
+        return inputs
 
 
 def _completed(declared: TensorType, inferred: TensorType) -> TensorType:
+    """The declared type, with what it leaves open taken from the inferred one."""
     shape = inferred.shape if declared.shape is None else declared.shape
     if shape and inferred.shape and len(shape) == len(inferred.shape):
         shape = tuple(own if isinstance(own, int) else other for own, other in zip(shape, inferred.shape, strict=True))
     return replace(declared, dtype=declared.dtype or inferred.dtype, shape=shape)
-
-
-def _operands(unit: _Unit, is_computed: bool) -> Iterator[tuple[str, bool]]:
-    """Each with whether its elements are read. A layer that is only measured needs no more than the shapes."""
-    is_computed |= len(unit.group) > 1 or unit.group[0].op == "If" or not record_of(unit.group[0].op).name
-    for operation in unit.group:
-        record = record_of(operation.op)
-        for position, name in enumerate(operation.inputs):
-            if name:
-                yield name, position in record.structural or (is_computed and record.kind != Kind.SHAPE_READER)
-
-
-def _reads(control: Control) -> list[str]:
-    return [*control.operation.inputs, *(name for body in control.bodies.values() for name in body.inputs)]

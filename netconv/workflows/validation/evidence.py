@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from netconv.analysis.dependence import independent_tensors
 from netconv.base.errors import NetconvError
 from netconv.data.inputs import InputRequest, random_inputs
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
-from netconv.workflows.validation.dependence import independent_tensors
 from netconv.workflows.validation.metrics import is_float
 from netconv.workflows.validation.scales import value_scales
 

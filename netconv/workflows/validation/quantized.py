@@ -12,6 +12,7 @@ from functools import cached_property, partial
 import numpy as np
 import onnx
 
+from netconv.analysis.dependence import independent_tensors
 from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model
 from netconv.ir.ops.quantization import WRITES_CODES
@@ -20,7 +21,6 @@ from netconv.passes.fold.quantize_weights import rounded_layers
 from netconv.passes.fold.relu6_to_relu import substituted_layers
 from netconv.peers.dequantized import UNROUNDED, add_unrounded, nudge
 from netconv.runtime.engine import Engine
-from netconv.workflows.validation.dependence import independent_tensors
 from netconv.workflows.validation.layers import Diagnosis, LayerComparison
 from netconv.workflows.validation.metrics import Comparison, compare, is_float
 from netconv.workflows.validation.references import SourceGraph

@@ -2,11 +2,11 @@
 
 import math
 
+from netconv.analysis.dependence import independent_tensors
 from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model
 from netconv.ir.operation import Operation
 from netconv.ir.types import NARROW_FLOATS
-from netconv.workflows.validation.dependence import independent_tensors
 
 DEFAULT_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
 
