@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from netconv.ir.sizes.size import at_each_size, nominal
+from netconv.ir.sizes.size import nominal
 from netconv.kernels.attention.attention import attention_refusal, describe_attention
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Attention
@@ -49,7 +49,6 @@ class RowAttention(Variant[Attention]):
         return [*copies, builder.launch(workers, heads=axes, transposes=transposes)]
 
 
-@at_each_size
 def _division(jobs: int, target: Target) -> tuple[int, int]:
     """The work-items, and the jobs of each."""
     jobs_each = ceil_div(jobs, target.workers(jobs))

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from netconv.ir.sizes.size import at_each_size
+from netconv.ir.sizes.size import is_less, minimum, select
 from netconv.ir.types import FLOAT32
 from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_filters
 from netconv.kernels.conv.projection import as_rows, chunked_costs, describe_projection, pointwise_refusal, rows_of
@@ -104,17 +104,17 @@ def _division(depthwise: Conv, target: Target, panel: int, *, projects: bool) ->
     return _Division(*_divide(batch, height, width, ceil_div(channels, panel), target, projects))
 
 
-@at_each_size
 def _divide(batch: int, height: int, width: int, panels: int, target: Target, projects: bool) -> tuple[int, ...]:
     """By lines. Small images go by panels instead, unless a projection needs all channels of a pixel."""
-    is_small = height * width <= _SMALL_IMAGE
-    chunk_lines = height if is_small else ceil_div(_CHUNK_PIXELS, width)
-    if is_small and not projects:
-        parts = target.workers(panels)
-        return ceil_div(batch * height, ceil_div(target.cores, panels)), height, ceil_div(panels, parts), 1
+    is_large = is_less(_SMALL_IMAGE, height * width)
     lines_each = ceil_div(batch * height, target.cores)
-    chunk_lines = min(chunk_lines, lines_each)
-    return lines_each, chunk_lines, panels, 1 if chunk_lines >= min(lines_each, height) else panels
+    chunk_lines = minimum(select(is_large, ceil_div(_CHUNK_PIXELS, width), height), lines_each)
+    by_lines = lines_each, chunk_lines, panels, select(is_less(chunk_lines, minimum(lines_each, height)), panels, 1)
+    if projects:
+        return by_lines
+    parts = target.workers(panels)
+    by_panels = ceil_div(batch * height, ceil_div(target.cores, panels)), height, ceil_div(panels, parts), 1
+    return tuple(select(is_large, *choices) for choices in zip(by_lines, by_panels, strict=True))
 
 
 def _launches(expansion: Conv, depthwise: Conv, projection: Conv | None, target: Target, tile: Tile) -> list[Launch]:

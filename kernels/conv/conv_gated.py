@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from netconv.ir.sizes.size import at_each_size
+from netconv.ir.sizes.size import maximum, minimum
 from netconv.ir.types import Shape
 from netconv.kernels.conv.projection import chunked_costs, describe_projection, pointwise_refusal
 from netconv.kernels.core.fused_convs import GatedConv
@@ -47,8 +47,7 @@ def _by_image(problem: GatedConv) -> Shape:
     return batch, math.prod(image), channels
 
 
-@at_each_size
 def _division(pixels: int, target: Target) -> tuple[int, int, int]:
     """How many work-items, the pixels of each, and the pixels in a chunk."""
-    pixels_each = max(1, ceil_div(pixels, target.workers(ceil_div(pixels, _CHUNK_PIXELS))))
-    return ceil_div(pixels, pixels_each), pixels_each, min(pixels_each, _CHUNK_PIXELS)
+    pixels_each = maximum(1, ceil_div(pixels, target.workers(ceil_div(pixels, _CHUNK_PIXELS))))
+    return ceil_div(pixels, pixels_each), pixels_each, minimum(pixels_each, _CHUNK_PIXELS)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 
-from netconv.ir.sizes.size import at_each_size
 from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_depthwise
 from netconv.kernels.conv.projection import chunked_costs, describe_projection, pointwise_refusal
 from netconv.kernels.core.fused_convs import ConvConv
@@ -46,7 +45,6 @@ def _division(problem: ConvConv, target: Target) -> tuple[int, int, int]:
     return _divide_lines(math.prod(problem.output.shape[:3]), problem.output.shape[3], target)
 
 
-@at_each_size
 def _divide_lines(lines: int, width: int, target: Target) -> tuple[int, int, int]:
     chunk_lines = ceil_div(_CHUNK_PIXELS, width)
     lines_each = ceil_div(lines, target.workers(ceil_div(lines, chunk_lines)))

@@ -6,7 +6,7 @@ A tile here is the outputs along one side of a patch, then the rows and vectors 
 from collections.abc import Mapping
 from typing import Any
 
-from netconv.ir.sizes.size import at_each_size
+from netconv.ir.sizes.size import is_less, minimum, select
 from netconv.ir.types import FLOAT32, INT32
 from netconv.ir.windows import Window
 from netconv.kernels.core.fused_convs import ConvPool
@@ -103,14 +103,13 @@ def _division(patches: Patches, target: Target, rows: int, blocks: int) -> tuple
     return _divide_patches(patches.count, longest, rows, blocks, target)
 
 
-@at_each_size
 def _divide_patches(count: int, longest: int, rows: int, blocks: int, target: Target) -> tuple[int, int]:
     chunks = ceil_div(count, longest)
-    if chunks * blocks % target.cores and count > 2 * rows:
-        chunks = round_up(chunks, target.cores)
+    is_uneven = is_less(0, chunks * blocks % target.cores) * is_less(2 * rows, count)
+    chunks = select(is_uneven, round_up(chunks, target.cores), chunks)
     chunk = round_up(ceil_div(count, chunks), rows)
     chunks = ceil_div(count, chunk)
-    return chunk, min(target.workers(chunks), chunks * blocks)
+    return chunk, minimum(target.workers(chunks), chunks * blocks)
 
 
 def _launches(builder: LaunchBuilder, problem: Conv, target: Target, tile: Tile, **context: Any) -> list[Launch]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from netconv.ir.sizes.size import at_each_size, size_hint
+from netconv.ir.sizes.size import is_less, maximum, minimum, select, size_hint
 from netconv.ir.types import Shape
 
 Family = Literal["cpu", "gpu"]
@@ -67,7 +67,6 @@ class Target:
         """Vector registers. OpenCL does not report them: AVX-512 has 32, and the rest at least 16."""
         return 32 if self.lanes == 16 else 16
 
-    @at_each_size
     def share(self, count: int, work_each: int = 1, others: int = 1) -> int:
         """How many of `count` units one work-item takes, when `others` such ranges run beside it.
 
@@ -76,12 +75,11 @@ class Target:
         if self.family == "gpu":
             return 1
         pieces = ceil_div(8 * self.cores, others)
-        return max(1, min(count, max(ceil_div(count, pieces), ceil_div(4096, work_each))))
+        return maximum(1, minimum(count, maximum(ceil_div(count, pieces), ceil_div(4096, work_each))))
 
-    @at_each_size
     def workers(self, chunks: int) -> int:
         """Work-items for a kernel in which each has scratch of its own, and so they should be few."""
-        return self.cores * (2 if chunks >= 8 * self.cores else 1)
+        return select(is_less(chunks, 8 * self.cores), self.cores, 2 * self.cores)
 
     def parts(self, width: int, rows: int = 1) -> int:
         """A power of two: into how many pieces to cut each row, where the rows alone would leave the device idle."""
@@ -161,7 +159,7 @@ class DeviceDescription:
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // max(denominator, 1))
+    return -(-numerator // maximum(denominator, 1))
 
 
 def round_up(number: int, multiple: int) -> int:

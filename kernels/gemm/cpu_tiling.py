@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from netconv.ir.sizes.size import at_each_size
+from netconv.ir.sizes.size import is_less, maximum, minimum, select
 from netconv.ir.types import Array
 from netconv.kernels.core.launch import LaunchBuilder
 from netconv.kernels.core.problems import Conv, IntegerConv
@@ -82,15 +82,17 @@ def divide_tiles(
     return ceil_div(rows, rows_each), ceil_div(blocks, blocks_each)
 
 
-@at_each_size
 def _division(target: Target, tile: Tile, rows: int, k: int, blocks: int, batches: int) -> tuple[int, int]:
     height, vectors = tile
     tiles = ceil_div(rows, height)
-    block_bytes = 4 * max(k, 1) * vectors * target.lanes
+    block_bytes = 4 * maximum(k, 1) * vectors * target.lanes
     # A work-item's weights should stay in cache while its rows stream past, and its rows across its blocks.
-    blocks_each = max(1, min(_CACHED_WEIGHT_BYTES // block_bytes, target.share(blocks, 4096, tiles * batches)))
+    cached_blocks = _CACHED_WEIGHT_BYTES // block_bytes
+    blocks_each = maximum(1, minimum(cached_blocks, target.share(blocks, 4096, tiles * batches)))
     tiles_each = target.share(tiles, 4096, ceil_div(blocks, blocks_each) * batches)
-    cached_tiles = _CACHED_WEIGHT_BYTES // (16 * max(k, 1) * height)
-    if blocks_each > 1 and cached_tiles < min(tiles, _FETCHING_TILES):
-        return target.share(tiles, 4096, blocks * batches) * height, 1
-    return max(1, min(tiles_each, cached_tiles) if blocks_each > 1 else tiles_each) * height, blocks_each
+    cached_tiles = _CACHED_WEIGHT_BYTES // (16 * maximum(k, 1) * height)
+    has_many_blocks = is_less(1, blocks_each)
+    tiles_each = select(has_many_blocks, maximum(1, minimum(tiles_each, cached_tiles)), tiles_each)
+    takes_one_block = has_many_blocks * is_less(cached_tiles, minimum(tiles, _FETCHING_TILES))
+    tiles_each = select(takes_one_block, target.share(tiles, 4096, blocks * batches), tiles_each)
+    return tiles_each * height, select(takes_one_block, 1, blocks_each)

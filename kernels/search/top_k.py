@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from netconv.ir.sizes.size import at_each_size
+from netconv.ir.sizes.size import minimum
 from netconv.kernels.core.formula import RESULT, variable_type
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import TopK
@@ -14,7 +14,6 @@ from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View, merge_axes
 
 _WAYS = 16
-_smaller = at_each_size(min)
 
 
 class TopKKernel(Variant[TopK]):
@@ -30,7 +29,7 @@ class TopKKernel(Variant[TopK]):
         rows, count, is_wide = math.prod(outer), result.shape[-1], x.dtype.itemsize == 8
         parts = target.parts(width, rows)
         span = ceil_div(width, parts)
-        length = count if parts == 1 else _smaller(count, span)
+        length = count if parts == 1 else minimum(count, span)
 
         def new_runs() -> View:
             return View.empty((rows * parts * length * (1 + is_wide),), np.dtype(np.uint64))
@@ -56,7 +55,7 @@ class TopKKernel(Variant[TopK]):
             builder, ways, given = LaunchBuilder("top_k_merge", target, lanes=1), min(parts, _WAYS), length
             builder.tensor("runs", runs, ())
             parts //= ways
-            length = count if parts == 1 else _smaller(count, ways * given)
+            length = count if parts == 1 else minimum(count, ways * given)
             runs, span = result if parts == 1 else new_runs(), target.share(ways * given, 16, rows * parts)
             builder.tensor("y", runs, (), written=True)
             builder.pass_in(K=length, WAYS=ways, LENGTH=given, MERGES=rows * parts, SPAN=span)

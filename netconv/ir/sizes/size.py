@@ -200,7 +200,3 @@ def bit_length(size: int) -> int:
 def next_power_of_two(size: int) -> int:
     """The least power of two that is greater than the size, which must not be negative."""
     return cast(int, compute(Opcode.POWER_OF_TWO, bit_length(size)))
-
-
-def at_each_size(function: Result) -> Result:
-    return function
