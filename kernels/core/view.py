@@ -1,7 +1,7 @@
 """A tensor on the device: a storage, an offset and strides, all counted in elements."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from netconv.ir.node import Constant
-from netconv.ir.sizes.size import found_equal, identity, size_hint, varies
+from netconv.ir.sizes.size import found_equal, identity, size_hint, specialized, varies
 from netconv.ir.types import FLOAT32, INT32, Array, DType, Shape
 
 
@@ -21,12 +21,18 @@ class Storage:
     size: int
     contents: Callable[[], Array] | None = None  # for constants; called only if a kernel reads them
     key: Hashable = None  # constants with one key are uploaded once for all plans of a session
-    is_table: bool = False  # its contents follow sizes that vary, so the host computes them anew for each
+    # For a tensor of sizes: its numbers in C order, of which some vary. No other contents may depend on such a size.
+    elements: Sequence[float] | None = None
     is_narrowed: bool = False  # half where the model says float32, so stores are watched for their range
     is_looked_up: bool = False  # a Gather reads it as it lies, so packing it would store it twice
     origin: Constant | None = None  # the model's weights, if these contents hold all of them
     is_counter: bool = False  # it takes no memory, as each element is its own position. Only an expression reads it.
     restore: Callable[[Array], Array] | None = None  # from the contents to those, unless they are the same
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the contents must be written again for each size."""
+        return self.elements is not None
 
     @property
     def nbytes(self) -> int:
@@ -74,17 +80,25 @@ class View:
         return cls(Storage(INT32, math.prod(shape), is_counter=True), 0, shape, dense_strides(shape))
 
     @classmethod
-    def table(cls, shape: Shape, dtype: DType, compute: Callable[[], Array], follows: Iterable[object]) -> Self:
-        """Values that the host computes from the sizes that it `follows`. It is a constant if none of them varies."""
-        is_table = any(map(varies, (*shape, *follows)))
-        storage = Storage(dtype, math.prod(shape), lambda: np.asarray(compute(), dtype), is_table=is_table)
-        return cls(storage, 0, shape, dense_strides(shape))
+    def deferred(cls, shape: Shape, dtype: DType, load: Callable[[], Array]) -> Self:
+        """A constant that is loaded only if it is read. Its shape is specialized."""
+        shape = tuple(map(specialized, shape))
+        return cls(Storage(dtype, math.prod(shape), load), 0, shape, dense_strides(shape))
+
+    @classmethod
+    def of_sizes(cls, sizes: Array, dtype: DType) -> Self:
+        """A tensor from an array of objects, which are numbers or sizes. Reading its values specializes the sizes."""
+        elements = tuple(sizes.flat)
+        view = cls.deferred(sizes.shape, dtype, lambda: np.array([*map(specialized, elements)], dtype))
+        view.storage.elements = elements
+        return view
 
     def derive(
         self, recipe: Hashable, shape: Shape, compute: Callable[[Array], Array], dtype: DType = FLOAT32
     ) -> "View":
         """A constant computed from this one, such as packed weights. `recipe` identifies `compute`."""
-        hash((recipe, shape))  # pins the sizes in them, since it is computed only once
+        # It is computed only once, so the sizes that it depends on are specialized. Hashing a size does that.
+        hash((recipe, shape, *(self.storage.elements or ())))
         source = self.storage.key
         key = None if source is None else (source, self.offset, self.shape, self.strides, recipe)
         storage = Storage(dtype, math.prod(shape), lambda: np.asarray(compute(self.values()), dtype), key)

@@ -22,8 +22,9 @@ def channels_last(rank: int) -> Shape:
 
 def host_view(tensor: BoundTensor) -> View:
     """The value that the host has of a tensor."""
-    sizes = tensor.evaluated.sizes if tensor.evaluated else None
-    view = View.table(tensor.shape, tensor.dtype, lambda: np.asarray(tensor.value), () if sizes is None else sizes.flat)
+    if tensor.evaluated and tensor.evaluated.sizes is not None:
+        return View.of_sizes(tensor.evaluated.sizes, tensor.dtype)
+    view = View.deferred(tensor.shape, tensor.dtype, lambda: np.asarray(tensor.value, tensor.dtype))
     view.storage.key = tensor.name if tensor.origin == Origin.WEIGHTS else None
     view.storage.origin = tensor.weights
     return view

@@ -1,17 +1,23 @@
 """Operators that arrange copies of their inputs."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from netconv.analysis.bound import Step
-from netconv.ir.sizes.size import size_hint
-from netconv.ir.types import INT32, Array, Shape
-from netconv.kernels.core.formula import literal, lookup
+from netconv.ir.sizes.size import maximum, minimum, size_hint, varies
+from netconv.ir.types import INT32
+from netconv.kernels.core.formula import Expression, argument, literal, lookup, term
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
-from netconv.runtime.compiler.lowering.operators.indexing import along, pinned, total_offset
+from netconv.runtime.compiler.lowering.operators.indexing import along, offset_along, pinned, positions, total_offset
+
+# For each mode of Pad: which of {1} elements stands at the position {0}. Only the border pays for a division.
+_REPEATED = {
+    "edge": "clamp({0}, 0, {1} - 1)",
+    "reflect": "(uint){0} < {1} ? {0} : {1} - 1 - (int)abs((int)abs({0}) % max(2 * {1} - 2, 1) - ({1} - 1))",
+    "wrap": "(uint){0} < {1} ? {0} : ({0} % {1} + {1}) % {1}",
+}
 
 
 def _concat(builder: Builder, step: Step) -> None:
@@ -32,7 +38,7 @@ def _pad(builder: Builder, step: Step) -> None:
 
 def _repeat_border(builder: Builder, step: Step) -> None:
     x, amounts, mode = builder.view(step.inputs[0]), step.integers(1), step.attrs["mode"]
-    if mode not in ("edge", "reflect", "wrap"):
+    if mode not in _REPEATED:
         raise step.operation.error(f"ONNX defines no mode {mode!r}.")
     offsets = {}
     for position, axis in enumerate(step.integers(3) or range(x.rank)):
@@ -40,16 +46,21 @@ def _repeat_border(builder: Builder, step: Step) -> None:
         if before or after:
             if max(-before, 0) >= x.shape[axis] + min(after, 0):
                 raise ShapeError(f"an empty axis cannot be padded in the mode {mode}")
-            sizes = x.shape[axis], x.strides[axis], before, after
-            table = View.table((step.result.shape[axis],), INT32, partial(_border_offsets, mode, sizes), sizes)
-            offsets[axis] = along(table, axis, x.rank)
+            offsets[axis] = _border_offsets(x, axis, mode, before, after)
     builder.store(step.result, lookup(pinned(x, list(offsets)), total_offset(list(offsets.values()))), x.order)
 
 
-def _border_offsets(mode: Any, sizes: Shape) -> Array:
-    extent, stride, before, after = map(int, sizes)
-    kept = np.arange(max(-before, 0), extent + min(after, 0))
-    return np.asarray(np.pad(kept, (max(before, 0), max(after, 0)), mode) * stride)
+def _border_offsets(x: View, axis: int, mode: Any, before: int, after: int) -> Expression:
+    """The offset in x that each output position reads. A negative amount crops, before the rest is padded."""
+    extent, stride = x.shape[axis], x.strides[axis]
+    first, end = maximum(-before, 0), extent + minimum(after, 0)
+    if not any(map(varies, (extent, stride, before, after))):
+        sources = np.pad(np.arange(first, end), (max(before, 0), max(after, 0)), mode)
+        return along(View.constant((sources * stride).astype(INT32)), axis, x.rank)
+    position = positions(before + extent + after, axis, x.rank)
+    kept = term("{0} - {1}", position, argument(maximum(before, 0)), dtype=INT32)
+    source = term(_REPEATED[mode], kept, argument(end - first), dtype=INT32)
+    return offset_along(x, axis, term("{0} + {1}", source, argument(first), dtype=INT32))
 
 
 def _fill_border(builder: Builder, step: Step) -> None:
