@@ -20,12 +20,13 @@ def attention_refusal(problem: Attention) -> str | None:
 def describe_attention(
     builder: LaunchBuilder, problem: Attention, target: Target, *, vectors: bool
 ) -> tuple[range, list[Launch]]:
-    """Returns the axes that number the keys' heads, and the launches that must come first.
+    """Passes the operands. Returns the axes that number the keys' heads, and the launches that must come first.
 
-    A head's ROWS are the QUERIES of each member of its group in turn.
+    A head's ROWS are the QUERIES of each member of its group, one member after the other.
     """
     *heads, _, queries, head_size = problem.q.shape
-    axes, copies = range(len(heads)), []
+    axes = range(len(heads))
+    copies = []
     for name, view, inner in (
         ("q", problem.q, ["member", "row"]),
         ("k", problem.k, ["key"]),

@@ -27,10 +27,12 @@ class CooperativeAttention(Variant[Attention]):
 
     def costs(self, problem: Attention, target: Target) -> Mapping[Tile, float]:
         *heads, keys, head_size = map(nominal, problem.k.shape)
-        rows, costs = nominal(problem.rows), dict[Tile, float]()
+        rows = nominal(problem.rows)
+        costs: dict[Tile, float] = {}
         for items in {min(size, power_of_two_below(target.largest_group)) for size in (64, 128)}:
             for tile_rows in (1, 4, 8):
-                groups, iterations = math.prod(heads) * ceil_div(rows, tile_rows), ceil_div(keys, items)
+                groups = math.prod(heads) * ceil_div(rows, tile_rows)
+                iterations = ceil_div(keys, items)
                 instructions = (1.25 * tile_rows + 2) * (2 * head_size + items * ceil_div(problem.v.shape[-1], items))
                 moved = 4 * math.prod(heads) * keys * (head_size + problem.v.shape[-1])
                 costs[tile_rows, items] = target.gpu_cycles(
@@ -39,7 +41,8 @@ class CooperativeAttention(Variant[Attention]):
         return costs
 
     def launches(self, problem: Attention, target: Target, tile: Tile) -> list[Launch]:
-        builder, (tile_rows, items) = LaunchBuilder("attention_teams", target), tile
+        builder = LaunchBuilder("attention_teams", target)
+        tile_rows, items = tile
         axes, copies = describe_attention(builder, problem, target, vectors=False)
         tiles = ceil_div(problem.rows, tile_rows)
         builder.define(

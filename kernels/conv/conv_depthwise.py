@@ -56,13 +56,14 @@ def _gpu_cycles(problem: Conv, target: Target, pixels: int) -> float:
 
 
 def describe_depthwise(builder: LaunchBuilder, problem: Conv, target: Target, pixels: int) -> list[Launch]:
-    """What depthwise_tile.cl needs. Returns the launches that must come first."""
+    """Passes what depthwise_tile.cl needs. Returns the launches that must come first."""
     x, copies = with_unit_stride(problem.x, target)
     builder.tensor("x", x, "ndhw")
     return copies + describe_filters(builder, problem, target, pixels)
 
 
 def describe_filters(builder: LaunchBuilder, problem: Conv, target: Target, pixels: int) -> list[Launch]:
+    """Passes the packed filters and the window. Returns the launches that pack them, if any."""
     if target.family == "cpu":  # a work-item reads all taps of a vector in order
         panel = target.lanes
         builder.define(FILTER_CHANNEL=math.prod(problem.window.size), FILTER_TAP=panel)

@@ -27,7 +27,8 @@ class DirectConv(Variant[Conv]):
         return packing_refusal(problem)
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
-        problem, operands = fill_lanes(problem, target), operands_of(problem, target)
+        problem = fill_lanes(problem, target)
+        operands = operands_of(problem, target)
         k = math.prod(problem.window.size) * (operands.steps(problem.w.shape[-1]) + _TAP_OVERHEAD)
         costs = tile_costs(problem.pixels, k, problem.w.shape[0] // problem.groups, target, problem.groups)
         return {
@@ -37,11 +38,14 @@ class DirectConv(Variant[Conv]):
         }
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        given, problem = problem, fill_lanes(problem, target)
+        given = problem
+        problem = fill_lanes(problem, target)
         groups, inputs = problem.groups, problem.w.shape[-1]
         outputs = problem.w.shape[0] // groups
-        operands, panel = operands_of(problem, target), tile[1] * target.lanes
-        builder, packed_k = operands.builder("conv_direct"), operands.packed_length(inputs)
+        operands = operands_of(problem, target)
+        panel = tile[1] * target.lanes
+        builder = operands.builder("conv_direct")
+        packed_k = operands.packed_length(inputs)
         copies = operands.inputs(builder, "x", problem.x.split(-1, groups, inputs), [*"ndhw", "group"])
         copies += operands.padding(builder, inputs)
         w, packing = packed(operands.weights(builder, problem.w.split(0, groups, outputs), panel), panel, target)

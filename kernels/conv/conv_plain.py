@@ -1,4 +1,4 @@
-"""The convolution that takes anything."""
+"""The fallback convolution, which takes any shape and element type."""
 
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv

@@ -1,4 +1,4 @@
-"""A 1x1 convolution as the matrix product that it is."""
+"""A 1x1 convolution, run as a matrix product."""
 
 from collections.abc import Mapping
 

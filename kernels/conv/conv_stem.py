@@ -1,4 +1,7 @@
-"""A network's first convolution, for CPU devices. With so few channels, `conv_direct` would mostly find its taps."""
+"""A network's first convolution, for CPU devices.
+
+With so few channels, `conv_direct` would spend most of its time on the addresses of taps.
+"""
 
 import math
 from collections.abc import Mapping
@@ -36,11 +39,15 @@ class StemConv(Variant[Conv]):
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         batch, _, height, width, channels = problem.output.shape
-        x, window, lines = problem.x.at(1, 0), problem.window, batch * height
-        reach, pitch = window.span(1, 1), round_up(window.span(2, round_up(width, tile[0])), target.lanes)
+        x = problem.x.at(1, 0)
+        window = problem.window
+        lines = batch * height
+        reach = window.span(1, 1)
+        pitch = round_up(window.span(2, round_up(width, tile[0])), target.lanes)
         lines_each = target.share(lines, width * channels)
         workers = ceil_div(lines, lines_each)
-        operands, panel = _operands(problem, target), tile[1] * target.lanes
+        operands = _operands(problem, target)
+        panel = tile[1] * target.lanes
         builder = operands.builder("conv_stem")
         w = operands.weights(
             builder,
@@ -63,6 +70,6 @@ class StemConv(Variant[Conv]):
 
 
 def _operands(problem: Conv, target: Target) -> FloatOperands:
-    """Integers pay only where one word holds a whole pixel."""
+    """Chooses packed integers only where one lane holds a whole pixel, since floats are faster otherwise."""
     operands = operands_of(problem, target)
     return operands if isinstance(operands, PackedOperands) and operands.dtype == UINT8 else FloatOperands(target)

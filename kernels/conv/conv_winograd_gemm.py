@@ -77,7 +77,10 @@ def _fitting(problem: Conv, target: Target) -> list[Patches]:
 
 
 def _products(patches: Patches, target: Target) -> tuple[MatMul, list[Launch]]:
-    """One for each position in a patch: [patch, input channel] by [input channel, output channel]."""
+    """Returns the batch of products, and the launches that transform its weights.
+
+    Each position of a patch has one product: [patch, input channel] by [input channel, output channel].
+    """
 
     def scratch(channels: int) -> View:
         return View.empty((1, patches.positions, patches.count, round_up(channels, VEC4))).slice(-1, 0, channels)

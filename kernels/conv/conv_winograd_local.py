@@ -10,7 +10,7 @@ from netconv.kernels.core.winograd import Patches, winograd_refusal
 from netconv.kernels.gemm.weight_packing import winograd_weights
 
 _ITEMS, _BLOCK, _K_TILE, _LOCAL_BYTES = 256, 32, 8, 32 << 10
-_INSTRUCTIONS = 1000  # for a slab, of which 512 multiply. Finishing takes about as many.
+_INSTRUCTIONS = 1000  # for a K-tile, of which 512 multiply. Finishing takes about as many.
 
 
 class LocalWinogradConv(Variant[Conv]):
@@ -28,13 +28,15 @@ class LocalWinogradConv(Variant[Conv]):
         return winograd_refusal(problem, target)
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
-        patches, k_tiles = Patches(problem, 2), ceil_div(problem.w.shape[-1], _K_TILE) + 1
+        patches = Patches(problem, 2)
+        k_tiles = ceil_div(problem.w.shape[-1], _K_TILE) + 1
         moved = 4 * (problem.x.size + problem.output.view.size + patches.weight_count)
         items = round_up(_groups(patches), target.cores) * _ITEMS
         return {(): target.gpu_cycles(items, k_tiles * _INSTRUCTIONS, 2 * k_tiles, moved)}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        patches, builder = Patches(problem, 2), LaunchBuilder("conv_winograd_local", target, lanes=1)
+        patches = Patches(problem, 2)
+        builder = LaunchBuilder("conv_winograd_local", target, lanes=1)
         w, packing = winograd_weights(patches, _BLOCK, target)
         builder.tensor("x", problem.x, "ndhwc")
         builder.tensor("w", w, "")

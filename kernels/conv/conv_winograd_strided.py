@@ -1,6 +1,6 @@
 """Winograd's method for a strided convolution on CPU devices, such as a network's first.
 
-Gathering each stride by stride block of pixels into the channels of one leaves a smaller filter at stride 1.
+Each block of stride by stride pixels is gathered into the channels of one pixel, leaving a small filter at stride 1.
 """
 
 from collections.abc import Mapping
@@ -44,7 +44,8 @@ class StridedWinogradConv(Variant[Conv]):
         return {tile: cycles + _COPY_CYCLES * gathered.x.size for tile, cycles in costs.items()}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        gathered, builder = _gathered(problem, target), LaunchBuilder("space_to_depth", target)
+        gathered = _gathered(problem, target)
+        builder = LaunchBuilder("space_to_depth", target)
         batch, _, height, width, channels = gathered.x.shape
         lines_each = target.share(batch * height, width * channels)
         builder.tensor("x", problem.x, "ndhwc")
@@ -56,8 +57,12 @@ class StridedWinogradConv(Variant[Conv]):
 
 
 def _gathered(problem: Conv, target: Target) -> Conv:
-    """Its input includes the padding, and its filter has zeros where the blocks reach past the original."""
-    (batch, _, height, width, outputs), (_, down, across) = problem.output.shape, problem.window.strides
+    """Returns the equivalent convolution at stride 1.
+
+    Its input includes the padding, and its filter has zeros where the blocks reach past the original filter.
+    """
+    batch, _, height, width, outputs = problem.output.shape
+    _, down, across = problem.window.strides
     rows, columns = map(ceil_div, problem.window.size[1:], (down, across))
     channels = down * across * problem.x.shape[-1]
 

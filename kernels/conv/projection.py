@@ -1,4 +1,4 @@
-"""The pointwise convolution that ends a chain. It reads a chunk of pixels from scratch that stays in cache."""
+"""The pointwise convolution that ends a fused kernel. It reads a chunk of pixels from scratch that stays in cache."""
 
 from netconv.kernels.conv.conv_pointwise import PointwiseConv
 from netconv.kernels.core.launch import Launch, LaunchBuilder
@@ -25,7 +25,7 @@ def pointwise_refusal(conv: Conv, target: Target) -> str | None:
 
 
 def chunked_costs(conv: Conv, target: Target, chunk: int) -> dict[Tile, float]:
-    """Of a pointwise convolution that takes so many pixels at a time."""
+    """Estimates each tile's cycles for a pointwise convolution that takes `chunk` pixels at a time."""
     costs = tile_costs(chunk, conv.w.shape[-1], conv.w.shape[0], target)
     return {tile: with_weight_traffic(cycles * conv.pixels / chunk, conv.w.size) for tile, cycles in costs.items()}
 
@@ -33,7 +33,7 @@ def chunked_costs(conv: Conv, target: Target, chunk: int) -> dict[Tile, float]:
 def describe_projection(
     builder: LaunchBuilder, conv: Conv, target: Target, tile: Tile, workers: int, chunk: int
 ) -> list[Launch]:
-    """What projection.cl needs. Returns the launches that must come first."""
+    """Passes what projection.cl needs. Returns the launches that must come first."""
     w, packing = packed(conv.w.unsqueeze(0), tile[1] * target.lanes, target)
     builder.tensor("projecting", w, "")
     filtered = View.empty((workers, chunk, round_up(conv.w.shape[-1], target.lanes)))

@@ -42,10 +42,13 @@ class TiledWeightGradient(Variant[WeightGradient]):
         }
 
     def launches(self, problem: WeightGradient, target: Target, tile: Tile) -> list[Launch]:
-        (rows, columns), panel, on_cpu = _matrix(problem), tile[1] * target.lanes, target.family == "cpu"
+        rows, columns = _matrix(problem)
+        panel = tile[1] * target.lanes
+        on_cpu = target.family == "cpu"
         x, copies = _padded(problem, target)
         dy, more = with_unit_stride(problem.dy, target, FLOAT32)
-        blocks, row_groups = problem.groups * ceil_div(columns, panel), 1 if on_cpu else ceil_div(rows, tile[0])
+        blocks = problem.groups * ceil_div(columns, panel)
+        row_groups = 1 if on_cpu else ceil_div(rows, tile[0])
         chunk = _CHUNK_BYTES // (4 * panel) if on_cpu else 1024
         parts = parts_for(problem.pixels, blocks * row_groups, chunk if on_cpu else 64, target)
         if on_cpu and nominal(problem.pixels) < rows * 8:  # a part's sums cost more than an even load gains
@@ -73,18 +76,20 @@ class TiledWeightGradient(Variant[WeightGradient]):
 
 
 def _matrix(problem: WeightGradient) -> tuple[int, int]:
-    """The rows and columns of each group."""
+    """Returns the rows and columns of each group's gradient."""
     return math.prod(problem.output.shape[:-1]), problem.output.shape[-1] // problem.groups
 
 
 def _padded(problem: WeightGradient, target: Target) -> tuple[View, list[Launch]]:
-    """So that no tap needs a check."""
+    """Returns x with its padding written out, so that no tap needs a check, and the launches that this takes."""
     x, window = problem.x, problem.window
     if not any((*window.pads_before, *window.pads_after)):
         return with_unit_stride(x, target, FLOAT32)
     image = map(sum, zip(window.pads_before, x.shape[1:-1], window.pads_after, strict=True))
     # With a power of two between them, a channel's pixels would all fall in a few sets of the cache.
-    pitch = x.shape[-1] + _CACHE_LINE * (x.shape[-1] % (4 * _CACHE_LINE) == 0 and target.family == "cpu")
+    pitch = x.shape[-1]
+    if pitch % (4 * _CACHE_LINE) == 0 and target.family == "cpu":
+        pitch += _CACHE_LINE
     inner = whole = View.empty((x.shape[0], *image, pitch)).slice(-1, 0, x.shape[-1])
     borders = []
     for axis, (before, after) in enumerate(zip(window.pads_before, window.pads_after, strict=True), 1):
@@ -106,11 +111,9 @@ class DepthwiseWeightGradient(Variant[WeightGradient]):
 
     def launches(self, problem: WeightGradient, target: Target, tile: Tile) -> list[Launch]:
         (x, copies), (dy, more) = (with_unit_stride(view, target) for view in (problem.x, problem.dy))
-        channels, lines, builder = (
-            problem.groups,
-            math.prod(dy.shape[:3]),
-            LaunchBuilder("weight_gradient_depthwise", target),
-        )
+        channels = problem.groups
+        lines = math.prod(dy.shape[:3])
+        builder = LaunchBuilder("weight_gradient_depthwise", target)
         span = channels if target.family == "cpu" else builder.lanes
         parts = parts_for(lines, ceil_div(channels, span), 4 if target.family == "cpu" else 1, target)
         partial = View.empty((parts, *problem.output.shape))

@@ -1,1 +1,1 @@
-"""What all kernels share: problems, views, formulas, launches and common templates."""
+"""What all kernels share: problems, views, expressions, launches and common templates."""

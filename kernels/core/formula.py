@@ -66,27 +66,33 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Scalar(Term):
-    """Code that has no vector form."""
+    """A term that has no vector form."""
 
 
 @dataclass(frozen=True, eq=False)
 class Widened(Term):
-    """A narrow integer as a float, which is how vectors read it."""
+    """A narrow integer converted to a float, which is how vectors read it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rounded(Term):
-    """Its first argument as a whole number. Storing a vector as narrow integers rounds the same way."""
+    """A term that rounds its first argument to a whole number.
+
+    Storing a vector as narrow integers rounds the same way.
+    """
 
 
 @dataclass(frozen=True, eq=False)
 class OnBits(Scalar):
-    """Code that takes or gives a float64 as its bits. It stands in no expression with other terms."""
+    """A term that takes or returns a float64 as its bits. It is never combined with other terms."""
 
 
 @dataclass(frozen=True, eq=False)
 class Checked(Scalar):
-    """Code that may say FAIL, which fails the run with this text. It must give a harmless value all the same."""
+    """A term whose code may evaluate FAIL, which fails the run with the message `problem`.
+
+    The code must still give a harmless value, since the kernel goes on.
+    """
 
     problem: str = ""
 
@@ -144,11 +150,12 @@ def as_float(value: Expression) -> Expression:
 
 
 def lookup(base: View, offset: Expression) -> Term:
-    """The caller keeps the offset inside the storage."""
+    """Reads the element `offset` elements past `base`. The caller must keep the offset inside the storage."""
     return Lookup("", (base, offset), base.dtype)
 
 
 def literal(value: float, dtype: DType = FLOAT32) -> Term:
+    """A constant that is written into the kernel's source."""
     if dtype.kind != "f":
         # As an unsigned bit pattern, because C has no literal for the lowest long.
         return Term(f"({VALUE_TYPES[dtype.name]}){int(value) % 2**64}UL", dtype=dtype)
@@ -160,7 +167,7 @@ def literal(value: float, dtype: DType = FLOAT32) -> Term:
 
 
 def walk(expression: Expression) -> Iterator[Expression]:
-    """Each distinct part, after its arguments."""
+    """Yields each distinct part of an expression, after its arguments."""
     seen: set[Expression] = set()
 
     def visit(part: Expression) -> Iterator[Expression]:
@@ -186,12 +193,13 @@ def substitute(expression: Expression, replacements: Mapping[Expression, Express
 
 
 def operands(expression: Expression) -> list[View]:
+    """Lists the views that an expression reads."""
     return [part for part in walk(expression) if isinstance(part, View)]
 
 
 @dataclass(frozen=True)
 class Output:
-    """Where a kernel stores, and what. The expression's operands have the shape of `view`."""
+    """The view that a kernel stores into, and the expression that it stores. The operands have the view's shape."""
 
     view: View
     expression: Expression = RESULT
@@ -205,20 +213,25 @@ class Output:
         return [self.view, *operands(self.expression)]
 
     def varying_parts(self) -> set[Expression]:
-        """The parts that change along the last axis. The rest are scalars, even in a kernel that uses vectors."""
+        """Returns the parts that change along the last axis. The rest stay scalars in a kernel that uses vectors."""
         varying: set[Expression] = {RESULT}
         for part in walk(self.expression):
-            if not (found_equal(part.strides[-1], 0) if isinstance(part, View) else varying.isdisjoint(part.arguments)):
+            if isinstance(part, View):
+                if not found_equal(part.strides[-1], 0):
+                    varying.add(part)
+            elif not varying.isdisjoint(part.arguments):
                 varying.add(part)
         return varying
 
     @property
     def suits_vectors(self) -> bool:
-        """Vectors hold floats, which may be read from narrow integers and stored as such."""
+        """Whether vectors can compute the output. They hold floats, but can load and store narrow integers."""
         varying = self.varying_parts()
         terms = [part for part in varying if isinstance(part, Term)]
         computed = [*terms, *(part for t in terms if not isinstance(t, Widened) for part in varying & {*t.arguments})]
-        moved = [self.view, *varying, *([self.expression] * (self.view.dtype.kind != "f"))]
+        moved = [self.view, *varying]
+        if self.view.dtype.kind != "f":
+            moved.append(self.expression)
         return (
             all(part.dtype.kind == "f" and not isinstance(part, Scalar) for part in computed)
             and all(part.dtype.kind == "f" or part.dtype in NARROW_INTEGERS for part in moved)
@@ -227,11 +240,11 @@ class Output:
 
     @property
     def keeps_integers(self) -> bool:
-        """An integer kernel's sums are stored as they are."""
+        """Whether the output stores an integer kernel's sums as they are."""
         return self.expression is RESULT and self.view.dtype == INT32
 
     def of(self, value: Expression) -> Self:
-        """The output that first turns the kernel's result into `value`."""
+        """Returns the output that computes `value` from the kernel's result, and applies its own expression to that."""
         fitted = substitute(value, {view: view.broadcast(self.shape) for view in operands(value)})
         return type(self)(self.view, substitute(self.expression, {RESULT: fitted}))
 

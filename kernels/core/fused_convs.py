@@ -1,4 +1,4 @@
-"""Problems that one kernel solves in a row, so that what lies between them stays in cache."""
+"""Fused convolutions: layers that one kernel runs one after the other, so that the tensors between stay in cache."""
 
 from dataclasses import dataclass, replace
 
@@ -8,9 +8,9 @@ from netconv.kernels.core.view import View
 
 @dataclass(frozen=True)
 class FusedConvs(Problem):
-    """Layers of a fused group, as one kernel. The second reads the first's output, which is never stored.
+    """A convolution and a neighbouring layer, as one problem. The first one's output is never stored.
 
-    A longer chain has a FusedConvs for its second.
+    With three layers, `second` is itself a FusedConvs.
     """
 
     first: Problem
@@ -30,7 +30,9 @@ class FusedConvs(Problem):
 
     @staticmethod
     def of(first: Problem, *rest: Problem) -> "FusedConvs | None":
-        second, reader = FusedConvs.of(*rest) if len(rest) > 1 else rest[0], rest[0]
+        """Joins consecutive problems, or returns None if no kind of fused convolutions fits them."""
+        reader = rest[0]
+        second = FusedConvs.of(*rest) if len(rest) > 1 else reader
         kind = _KINDS.get((type(first), type(second)))
         if second is None or kind is None or not isinstance(reader, Conv | Pool):
             return None

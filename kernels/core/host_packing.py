@@ -1,4 +1,4 @@
-"""Lays weights out in the order in which a tile reads them."""
+"""Packs constant weights on the host, in the order in which a tile reads them."""
 
 from functools import partial
 
@@ -10,9 +10,10 @@ from netconv.kernels.core.view import View
 
 
 def pack_weights(weights: View, panel: int) -> View:
-    """[group, channel, depth...] as [group, block, depth, panel], so that a tile reads its weights in order."""
+    """Rearranges [group, channel, K...] as [group, block, K, panel], where a panel is a block's channels."""
     groups, channels = weights.shape[:2]
-    blocks, k = ceil_div(channels, panel), weights.size // (groups * channels)
+    blocks = ceil_div(channels, panel)
+    k = weights.size // (groups * channels)
 
     def pack(values: Array) -> Array:
         packed = np.zeros((groups, blocks, *values.shape[2:], panel), values.dtype)

@@ -16,13 +16,13 @@ SPATIAL_RANK = 3
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Consecutive problems that run again and again, so that their number does not follow a size."""
+    """Consecutive problems that run repeatedly, so that the number of problems does not depend on a size."""
 
     iterations: int
     advances: dict[Storage, int] = field(default_factory=dict)  # elements that a view moves on in each iteration
 
     def each(self, view: View) -> View:
-        """Stands for the view's first index in the first iteration, its second in the second, and so on."""
+        """Returns a view that stands for index i of the given view's first axis in iteration i."""
         self.advances[view.storage] = view.strides[0]
         return view.at(0, 0)
 
@@ -37,7 +37,7 @@ class Problem:
         return self.loop.iterations if self.loop else 1
 
     def views(self) -> Iterator[View]:
-        """All that it reads and writes."""
+        """Yields every view that the problem reads or writes."""
         for value in vars(self).values():
             if isinstance(value, Problem):
                 yield from value.views()
@@ -51,7 +51,7 @@ class Problem:
 
     @property
     def bytes_moved(self) -> int:
-        """If each operand were read once, and the output written once."""
+        """The memory traffic if each operand were read once, and the output written once."""
         return sum(view.distinct().size * view.dtype.itemsize for view in self.stored_views())
 
     def stored_views(self) -> set[View]:
@@ -60,17 +60,20 @@ class Problem:
 
 @dataclass(frozen=True)
 class Elementwise(Problem):
-    """The output's expression is all the work. A copy is the simplest case."""
+    """A problem whose only work is the output's expression. A copy is the simplest case."""
 
 
 def as_volume(view: View) -> View:
-    """[batch, channel, spatial...] as [batch, depth, height, width, channel]."""
+    """Views [batch, channel, spatial...] as [batch, depth, height, width, channel]."""
     return view.move(1, -1).unsqueeze(1, SPATIAL_RANK + 2 - view.rank)
 
 
 @dataclass(frozen=True)
 class Conv(Problem):
-    """x and the output are [batch, depth, height, width, channel], w is [output channel, taps..., channel]."""
+    """A convolution.
+
+    x and the output are [batch, depth, height, width, channel], and w is [output channel, taps..., channel].
+    """
 
     x: View
     w: View
@@ -88,7 +91,7 @@ class Conv(Problem):
 
 @dataclass(frozen=True)
 class MatMul(Problem):
-    """[outer, inner, M, K] times [outer, inner, K, N], where outer and inner are batch axes."""
+    """A product of [outer, inner, M, K] with [outer, inner, K, N], where outer and inner are batch axes."""
 
     a: View
     b: View
@@ -100,7 +103,7 @@ class MatMul(Problem):
 
     @property
     def shares_b(self) -> bool:
-        """One b serves the whole batch."""
+        """Whether one b serves the whole batch."""
         return all(found_equal(self.b.strides[axis], 0) or found_equal(self.b.shape[axis], 1) for axis in (0, 1))
 
     @property
@@ -109,7 +112,7 @@ class MatMul(Problem):
 
     @classmethod
     def batched(cls, output: Output, a: View, b: View, **rest: Any) -> list[Self]:
-        """Takes any number of batch axes, and joins them to M wherever b does not vary along them."""
+        """Makes the problems for any number of batch axes. It joins those along which b does not vary to M."""
         *rows, columns = output.shape
         k = a.shape[-1]
         b_by_row = b.unsqueeze(b.rank - 2).broadcast((*rows, k, columns))
@@ -128,22 +131,28 @@ class MatMul(Problem):
 
 @dataclass(frozen=True)
 class IntegerConv(Conv):
-    """The exact sums of (x - zero) * w. x holds 8-bit values, perhaps as shorts, and w is constant and has 9 bits."""
+    """A convolution that sums (x - zero) * w exactly.
+
+    x holds 8-bit values, perhaps stored as shorts. w is constant, and its values have up to 9 bits.
+    """
 
     zero: View
-    largest_sum: int  # of x * w, whatever x holds
+    largest_sum: int  # a bound on the sums of x * w, for any x
 
 
 @dataclass(frozen=True)
 class IntegerMatMul(MatMul):
-    """As IntegerConv, with one b for the whole batch."""
+    """A product with the operands of an IntegerConv. One b serves the whole batch."""
 
     zero: View
 
 
 @dataclass(frozen=True)
 class ScaledMatMul(MatMul):
-    """b is one constant of 4 or 8 bits. It stands for (b - zeros) * scales, which are [part of the depth, N]."""
+    """A product whose b is one constant matrix of 4-bit or 8-bit weights, which stand for (b - zeros) * scales.
+
+    `scales` and `zeros` are [part of K, N], and each part has `part` rows of b.
+    """
 
     scales: View
     zeros: View
@@ -160,7 +169,10 @@ class ScaledMatMul(MatMul):
 
 @dataclass(frozen=True)
 class QuantizationRange(Problem):
-    """The output is the scale, and `zero` the zero point, that spread the vector x and 0 over the unsigned bytes."""
+    """Finds the scale and the zero point that map the range of the vector x, and 0, to unsigned bytes.
+
+    The output is the scale, and the zero point is written to `zero`.
+    """
 
     x: View
     zero: View
@@ -168,7 +180,9 @@ class QuantizationRange(Problem):
 
 @dataclass(frozen=True)
 class Attention(Problem):
-    """q and the output are [head axes..., member, query, channel], and k and v are [head axes..., key, channel].
+    """Attention: two products with a softmax between them.
+
+    q and the output are [head axes..., member, query, channel], and k and v are [head axes..., key, channel].
 
     The members of a group share their keys and values. `scores` turns each product of a query and a key into what
     the softmax takes, and `weights` turns its result into what multiplies a value. Neither is stored.
@@ -194,7 +208,7 @@ class Attention(Problem):
 
 @dataclass(frozen=True)
 class Pool(Problem):
-    """Axes as for Conv. An average divides by the taps inside the image, or inside its padding too."""
+    """A pool, with a Conv's axes. An average divides by the taps inside the image, or inside its padding too."""
 
     x: View
     window: Window
@@ -204,7 +218,7 @@ class Pool(Problem):
 
 @dataclass(frozen=True)
 class PoolGradient(Problem):
-    """Axes as for Conv. The output has the shape of the pool's input. `taps` is the result of a "max_tap" pool."""
+    """The gradient of a pool's input, with a Conv's axes. `taps` is the result of a "max_tap" pool."""
 
     dy: View
     window: Window
@@ -214,7 +228,10 @@ class PoolGradient(Problem):
 
 @dataclass(frozen=True)
 class WeightGradient(Problem):
-    """x and dy are a Conv's input and the gradient of its output. The output is [taps..., channel, output channel]."""
+    """The gradient of a convolution's weights, as [taps..., channel, output channel].
+
+    x is the convolution's input, and dy is the gradient of its output.
+    """
 
     x: View
     dy: View
@@ -232,7 +249,7 @@ class WeightGradient(Problem):
 
 @dataclass(frozen=True)
 class ChannelSums(Problem):
-    """a and b are [row, channel], and each is taken less its center. The output has the sums of a, and of a * b."""
+    """Each channel's sums of a and of a * b. Both are [row, channel], and have their centers subtracted first."""
 
     a: View
     a_center: View
@@ -242,10 +259,10 @@ class ChannelSums(Problem):
 
 @dataclass(frozen=True)
 class RoiAlign(Problem):
-    """x is [image, height, width, channel], and the output [region, height, width, channel].
+    """Pools regions of images. x is [image, height, width, channel], and the output [region, height, width, channel].
 
-    Each of the `regions` is left, top, right and bottom, in one of the `images`. With no `samples` along a bin's side,
-    there is one for each pixel. One that `is_rounded` takes whole pixels instead, as MaxRoiPool does.
+    Each of the `regions` is left, top, right and bottom, in one of the `images`. If `samples` is 0, a bin takes one
+    sample for each pixel along its side. If `is_rounded`, it takes whole pixels, as MaxRoiPool does.
     """
 
     x: View
@@ -260,7 +277,7 @@ class RoiAlign(Problem):
 
 @dataclass(frozen=True)
 class Reduce(Problem):
-    """x has the output's axes, followed by those that are reduced."""
+    """A reduction. x has the output's axes, followed by those that are reduced."""
 
     x: View
     kind: Literal["sum", "product", "max", "min"]
@@ -286,9 +303,10 @@ class Scan(Problem):
 
 @dataclass(frozen=True)
 class TopK(Problem):
-    """The positions along x's last axis of its largest or smallest elements, in order. The first of equals wins.
+    """Finds the positions of the largest or smallest elements along x's last axis, in order.
 
-    With a `floor`, only elements above it count, and -1 stands for those that are missing. The output is dense.
+    The first of equal elements wins. With a `floor`, only elements above it count, and -1 stands for those that are
+    missing. The output is dense.
     """
 
     x: View
@@ -328,4 +346,4 @@ class Scatter(Problem):
     updates: View
     offsets: View
     colliding_axes: int
-    combine: str  # C, of the old value {0} and the update {1}
+    combine: str  # OpenCL C, in which {0} is the old value and {1} the update

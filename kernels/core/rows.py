@@ -1,4 +1,4 @@
-"""The launch of kernels that take whole rows along the last axis."""
+"""Arguments and launch sizes for kernels that take whole rows along the last axis."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from netconv.kernels.core.view import View, merge_axes
 
 
 def describe_rows(builder: LaunchBuilder, x: View, output: Output) -> tuple[int, range]:
-    """WIDTH is the length of a row of x. Returns the number of rows, and the axes that number them."""
+    """Passes x and the output, with WIDTH as a row's length. Returns the count of rows, and the axes over them."""
     x, *views = merge_axes([x, *output.views], 0, x.rank - 1)
     *outer, width = x.shape
     builder.tensor("x", x, [*range(len(outer)), "column"])
@@ -22,7 +22,7 @@ def describe_rows(builder: LaunchBuilder, x: View, output: Output) -> tuple[int,
 
 
 def launch_by_rows(builder: LaunchBuilder, target: Target, x: View, output: Output, **context: Any) -> Launch:
-    """Each work-item takes ROWS_EACH rows."""
+    """Makes a launch in which each work-item takes ROWS_EACH rows."""
     rows, outer = describe_rows(builder, x, output)
     rows_each = target.share(rows, x.shape[-1])
     builder.pass_in(ROWS_EACH=rows_each)

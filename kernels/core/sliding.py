@@ -1,4 +1,4 @@
-"""The parameters that every sliding-window kernel takes."""
+"""The arguments, launch sizes and refusals that sliding-window kernels share."""
 
 import math
 from typing import Any
@@ -17,7 +17,10 @@ SPATIAL_AXES = "DHW"
 
 
 def describe_window(builder: LaunchBuilder, problem: Conv | Pool) -> None:
-    """The window is fixed. The image, and with it SAME padding, may vary; an absent depth axis is fixed away."""
+    """Defines the window, and passes the image's extents and padding, which may vary.
+
+    A depth axis that plays no part is defined too, so that the compiler drops its loops.
+    """
     window = problem.window
     builder.define_each("TAPS_", SPATIAL_AXES, window.size)
     builder.define_each("STRIDE_", SPATIAL_AXES, window.strides)
@@ -34,8 +37,10 @@ def launch_by_lines(
 ) -> Launch:
     """On a CPU a work-item takes whole lines of the output, and on a GPU one vector of channels of `pixels` pixels."""
     *outer, width, channels = problem.output.shape
-    span, pixels_each = (channels, width) if target.family == "cpu" else (builder.lanes, pixels)
-    lines, lines_each = math.prod(outer), target.share(math.prod(outer), width * channels)
+    span = channels if target.family == "cpu" else builder.lanes
+    pixels_each = width if target.family == "cpu" else pixels
+    lines = math.prod(outer)
+    lines_each = target.share(lines, width * channels)
     builder.width(channels, is_static=True)
     builder.pass_in(SPAN=span, PIXELS_EACH=pixels_each, LINES_EACH=lines_each)
     return builder.launch(
@@ -44,7 +49,7 @@ def launch_by_lines(
 
 
 def packing_refusal(problem: Conv) -> str | None:
-    """What keeps a convolution from all of the fast kernels."""
+    """Returns why no kernel with packed weights can take the convolution, or None."""
     if not problem.w.is_constant and any(map(varies, problem.w.shape)):
         return "the size of its weights varies, so they cannot be packed"
     return vector_refusal(problem)
@@ -62,18 +67,18 @@ def float_refusal(x: View, output: Output) -> str | None:
 
 
 def zeros(count: int, dtype: DType) -> View:
-    """What a tap in the padding points to."""
+    """A constant row of zeros, which a tap in the padding points to."""
     return View.constant(np.zeros(count, dtype), key=("zeros", count, dtype))
 
 
 def is_pointwise(problem: Conv) -> bool:
-    """Each output pixel depends on its own input pixel alone."""
+    """Whether each output pixel depends on its own input pixel alone."""
     window = problem.window
     keeps_pixels = problem.x.shape[:-1] == problem.output.shape[:-1] and not any(window.pads_before)
     return {*window.size, *window.strides} == {1} and keeps_pixels
 
 
 def is_planar(problem: Conv | Pool) -> bool:
-    """The depth axis plays no part."""
+    """Whether the problem is two-dimensional, so that its depth axis plays no part."""
     window = problem.window
     return (problem.x.shape[1], problem.output.shape[1], window.size[0], window.pads_before[0]) == (1, 1, 1, 0)

@@ -1,4 +1,4 @@
-"""What both families' Winograd convolutions share: their patches and weights."""
+"""The patches and transformed weights that all Winograd convolutions share."""
 
 import math
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from netconv.kernels.core.sliding import describe_window, is_planar, packing_ref
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View
 
-# By a patch's side, besides infinity. These round about three times less than the textbook's whole numbers, and
-# their powers are exact in float32. A side of 8 would round six times as much as one of 6.
+# The interpolation points besides infinity, by a patch's side. Their rounding error is about a third of that of the
+# textbook's whole numbers, and their powers are exact in float32. A side of 8 would have six times the error of 6.
 _POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5), 7: (0.375, -0.375, 0.875, -0.875, 1.5, -1.5)}
 _STRIDED_MATRIX = ((1, 0, 0), (0, 1, 0), (1, 0, 1), (0, 1, 0), (0, 0, 1))
 _OUTPUTS: dict[tuple[Shape, Shape], Shape] = {  # by filter and strides
@@ -25,7 +25,7 @@ _OUTPUTS: dict[tuple[Shape, Shape], Shape] = {  # by filter and strides
     ((1, 3, 3), (2, 2)): (2,),
 }
 _USUAL_SIDES = (4, 6)
-_INTEGERS_REFUSED = "with integers, it takes 3x3 filters of 8 bits whose sums leave it room to be exact"
+_INTEGERS_REFUSED = "with integers, it takes 3x3 filters of 8 bits whose sums are small enough to stay exact"
 # For integers, by a patch's side: the filter's transform at the textbook's points, and how many times too large
 # that makes a result. The last line of 6 lacks a factor of 4, so that it fits shorts, and the kernel supplies that.
 _WHOLE_MATRICES = {
@@ -46,12 +46,18 @@ def winograd_refusal(problem: Conv, target: Target) -> str | None:
 
 @dataclass(frozen=True)
 class Patches:
+    """The division of a convolution's output into square patches."""
+
     problem: Conv
     outputs: int  # along one side of a patch
 
     @classmethod
     def choices(cls, problem: Conv, target: Target) -> list["Patches"]:
-        """The other sides are for plain inference on a CPU. 7 would spill a GPU's registers, and rounds more."""
+        """Lists the patch sizes that suit the problem.
+
+        Sides other than 4 and 6 are only for constant float weights on a CPU: 7 would spill a GPU's registers, and has
+        a larger rounding error.
+        """
         is_plain = problem.w.is_constant and not isinstance(problem, IntegerConv)
         every = [cls(problem, outputs) for outputs in _OUTPUTS[problem.window.size, problem.window.strides[1:]]]
         every = [each for each in every if each.side in _USUAL_SIDES or (is_plain and target.family == "cpu")]
@@ -82,7 +88,7 @@ class Patches:
         return self.positions * self.problem.w.shape[0] * self.problem.w.shape[-1]
 
     def describe(self, builder: LaunchBuilder) -> None:
-        """What winograd.cl needs."""
+        """Defines and passes what winograd.cl needs."""
         describe_window(builder, self.problem)
         builder.define(OUTS=self.outputs, SIDE=self.side)
         points = [literal(point).code for point in _POINTS.get(self.side, ()) if point > 0]
@@ -94,7 +100,7 @@ class Patches:
 
     @property
     def matrix(self) -> Array:
-        """It turns a line of a filter into a line of a patch."""
+        """The matrix G, which turns a line of a filter into a line of a patch."""
         if self.side == len(_STRIDED_MATRIX):
             return np.array(_STRIDED_MATRIX, float)
         points, taps = _POINTS[self.side], self.problem.window.size[-1]
@@ -102,7 +108,10 @@ class Patches:
         return np.array([*lagrange, np.eye(taps)[-1]])
 
     def weights(self, panel: int) -> View:
-        """[group, block, position, input channel, panel]. Never half: the output transform would magnify that."""
+        """Transforms constant weights to [group, block, position, input channel, panel].
+
+        They are never stored as half, since the output transform would magnify that rounding.
+        """
         w, groups, matrix = self.problem.w, self.problem.groups, self.matrix
         taps, inputs = w.shape[-2:]
         packed = pack_weights(w.split(0, groups, w.shape[0] // groups), panel)
@@ -115,8 +124,9 @@ class Patches:
         return packed.derive(("winograd", self.side, taps), shape, transform)
 
     def whole_weights(self) -> View:
-        """Of integers: [output channel, position, input channel]."""
-        w, matrix = self.problem.w, np.array(_WHOLE_MATRICES[self.side], np.float32)
+        """Transforms integer weights, exactly, to [output channel, position, input channel]."""
+        w = self.problem.w
+        matrix = np.array(_WHOLE_MATRICES[self.side], np.float32)
 
         def transform(values: Array) -> Array:
             return np.asarray(np.kron(matrix, matrix) @ values.astype(np.float32).reshape(len(values), 9, -1))

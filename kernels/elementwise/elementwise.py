@@ -25,6 +25,7 @@ class ElementwiseKernel(Variant[Elementwise]):
 
 
 def elementwise(output: Output, target: Target) -> Launch:
+    """Makes the launch that evaluates an output's expression."""
     order = output.view.order
     output = output.with_views(merge_axes([view.permute(order) for view in output.views]))
     if target.family == "cpu" and (launch := _transposition(output, target)):
@@ -53,7 +54,7 @@ def elementwise(output: Output, target: Target) -> Launch:
 
 
 def _transposition(output: Output, target: Target) -> Launch | None:
-    """For a plain copy of float32 whose source is contiguous along another axis."""
+    """Returns a transposing launch, if the output is a float32 copy whose source is contiguous along another axis."""
     x, y = output.expression, output.view
     if not isinstance(x, View) or {x.dtype, y.dtype} != {FLOAT32} or not found_equal(y.strides[-1], 1):
         return None
@@ -61,8 +62,10 @@ def _transposition(output: Output, target: Target) -> Launch | None:
     if axis is None or found_equal(x.strides[-1], 1) or min(map(nominal, (x.shape[axis], x.shape[-1]))) < target.lanes:
         return None
     x, y = (view.move(axis, -2) for view in (x, y))
-    (*outer, rows, columns), builder = x.shape, LaunchBuilder("transpose", target)
-    strips, blocks = math.prod(outer) * ceil_div(rows, builder.lanes), ceil_div(columns, builder.lanes)
+    *outer, rows, columns = x.shape
+    builder = LaunchBuilder("transpose", target)
+    strips = math.prod(outer) * ceil_div(rows, builder.lanes)
+    blocks = ceil_div(columns, builder.lanes)
     strips_each = target.share(strips, builder.lanes**2, blocks)
     for name, view in (("x", x), ("y", y)):
         builder.tensor(name, view, [*range(len(outer)), "row", "column"], written=view is y)
@@ -74,7 +77,7 @@ def _transposition(output: Output, target: Target) -> Launch | None:
 
 
 def with_unit_stride(view: View, target: Target, dtype: DType | None = None) -> tuple[View, list[Launch]]:
-    """The view with neighbours along its last axis adjacent in memory, and the copy that takes, if any.
+    """Returns a view that is contiguous along its last axis, and the launch that copies into it, if one is needed.
 
     Kernels that read one element at a time ask for float32, since converting each would take longer than a copy.
     """

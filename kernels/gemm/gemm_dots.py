@@ -1,6 +1,6 @@
-"""Products on CPU devices that read the second factor by rows, as an embedding table or a cache of keys lies.
+"""Products for CPU devices that read the second factor unpacked, such as an embedding table or a cache of keys.
 
-A tile is rows by columns.
+Each result is a dot product along K. A tile is rows by columns.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from netconv.kernels.gemm.gemm_tiled import TiledGemm
 
 _FEW_ROWS = 31
 _TRANSPOSING = 16  # gemm_tiled first copies a computed factor, which takes as long as this many rows
-_BREAK_EVEN_K = 256  # with less, adding up the lanes costs more than storing the table once is worth
+_BREAK_EVEN_K = 256  # with a smaller K, adding up the lanes costs more than an unpacked table saves
 
 
 class DotGemm(Variant[MatMul]):
@@ -28,12 +28,13 @@ class DotGemm(Variant[MatMul]):
     family = "cpu"
 
     def refusal(self, problem: MatMul, target: Target) -> str | None:
-        b, is_table = problem.b, problem.has_weights and problem.b.storage.is_looked_up
+        b = problem.b
+        is_table = problem.has_weights and problem.b.storage.is_looked_up
         is_seldom_read = (
             not b.is_constant and nominal(problem.output.shape[-2]) <= _FEW_ROWS and not varies(b.shape[-2])
         )
         if not (is_table or is_seldom_read) or not found_equal(b.strides[-2], 1):
-            return "it takes only the rows of an embedding table, or of a computed factor that few rows meet"
+            return "it takes only an embedding table, or a computed factor that multiplies few rows"
         return float_refusal(problem.a, problem.output)
 
     def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
@@ -44,7 +45,8 @@ class DotGemm(Variant[MatMul]):
         return {(rows, columns): packed * (3 + _BREAK_EVEN_K / max(problem.a.shape[-1], 1)) / 4 / saving}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
-        (outer, inner, rows, columns), k = problem.output.shape, problem.b.shape[-2]
+        outer, inner, rows, columns = problem.output.shape
+        k = problem.b.shape[-2]
         a, launches = with_unit_stride(problem.a, target, FLOAT32)
         builder = LaunchBuilder("gemm_dots", target)
         builder.tensor("w", problem.b.move(-2, -1), ["outer", "inner", "column"])

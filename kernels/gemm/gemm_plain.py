@@ -1,4 +1,4 @@
-"""The matrix product that takes anything, integers too."""
+"""The fallback matrix product, which takes any shape and element type."""
 
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import MatMul

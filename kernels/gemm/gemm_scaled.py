@@ -15,7 +15,7 @@ from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import with_unit_stride
 
-_WIDENING = 2.5  # in multiply-adds, for each weight
+_WIDENING = 2.5  # the cost of widening one weight, in multiply-adds
 
 
 class ScaledGemm(Variant[ScaledMatMul]):
@@ -25,19 +25,23 @@ class ScaledGemm(Variant[ScaledMatMul]):
     widens_first = False
 
     def costs(self, problem: ScaledMatMul, target: Target) -> Mapping[Tile, float]:
-        rows, heights = problem.output.shape[2], (1, 2) if target.family == "cpu" else (1, 4, 8)
+        rows = problem.output.shape[2]
+        heights = (1, 2) if target.family == "cpu" else (1, 4, 8)
         return {
             (height,): ceil_div(rows, height) * (height + _WIDENING) * _steps(problem, target) for height in heights
         }
 
     def launches(self, problem: ScaledMatMul, target: Target, tile: Tile) -> list[Launch]:
-        (outer, inner, rows, columns), k = problem.output.shape, problem.a.shape[-1]
+        outer, inner, rows, columns = problem.output.shape
+        k = problem.a.shape[-1]
         vectors = 1 if target.family == "gpu" else 4 if target.registers > 16 else 2
-        builder, panel = LaunchBuilder("gemm_scaled", target), vectors * target.lanes
+        builder = LaunchBuilder("gemm_scaled", target)
+        panel = vectors * target.lanes
         a, copies = with_unit_stride(problem.a, target, FLOAT32)
         builder.tensor("a", a, ["outer", "inner", "row"])
         has_zeros = _pass_weights(builder, problem, target, panel)
-        blocks, per_lane = ceil_div(columns, panel), 32 // problem.bits
+        blocks = ceil_div(columns, panel)
+        per_lane = 32 // problem.bits
         blocks_each = ceil_div(blocks, target.workers(blocks)) if target.family == "cpu" else 1
         rows_each = round_up(rows, tile[0]) if target.family == "cpu" else tile[0]
         if self.widens_first:
@@ -69,9 +73,14 @@ def _steps(problem: ScaledMatMul, target: Target) -> float:
 
 
 def _pass_weights(builder: LaunchBuilder, problem: ScaledMatMul, target: Target, panel: int) -> bool:
-    """A CPU's work-item reads its panel in order, and a GPU's neighbours read one row. Returns whether zeros vary."""
-    b, bits = problem.b.at(0, 0).at(0, 0), problem.bits
-    (k, columns), lowest = b.shape, _lowest(b.dtype)
+    """Packs and passes the weights and scales. Returns whether it passes zero points too.
+
+    On a CPU, a work-item reads its panel in order. On a GPU, neighbouring work-items read one row.
+    """
+    b = problem.b.at(0, 0).at(0, 0)
+    bits = problem.bits
+    k, columns = b.shape
+    lowest = _lowest(b.dtype)
     width = panel if target.family == "cpu" else round_up(columns, panel)
     shape = ceil_div(columns, width), k * bits // 32, width
     undo = partial(_unpack_lanes, shape, columns, bits, b.dtype)
@@ -96,7 +105,7 @@ def _lowest(dtype: DType) -> int:
 
 
 def _pack_lanes(shape: Shape, bits: int, values: Array) -> Array:
-    """[block, word, column], with each word holding consecutive weights of its column, counted from the lowest."""
+    """Packs weights as [block, lane, column]. A lane holds consecutive weights of a column, shifted to be unsigned."""
     blocks, packed_k, width = shape
     unsigned = np.zeros((len(values), blocks * width), UINT8)
     unsigned[:, : values.shape[1]] = (values.view(UINT8) ^ -_lowest(values.dtype)) & (1 << bits) - 1

@@ -1,6 +1,6 @@
-"""A dense layer on one row, for CPU devices. Memory sets its pace, so it reads no weights for the zeros of a ReLU.
+"""A dense layer on one row, for CPU devices. It is bound by memory, so it reads no weights for a ReLU's zeros.
 
-A tile is the columns of a panel. They are many, since memory delivers more than it is asked for.
+A tile is the columns of a panel. Panels are wide, since the prefetcher reads past the end of each row.
 """
 
 import math
@@ -34,7 +34,7 @@ class SparseGemm(Variant[MatMul]):
         if problem.density == 1 or not found_equal(math.prod(problem.output.shape[:-1]), 1):
             return "it takes one row, in which a ReLU has left zeros"
         if not problem.has_weights or not problem.b.size or target.sizes_vary:
-            return "it takes constant weights, which no other size has packed in another way"
+            return "it takes constant weights, in a model whose sizes do not vary"
         return float_refusal(problem.a, problem.output)
 
     def costs(self, problem: MatMul, target: Target) -> Mapping[Tile, float]:
@@ -44,7 +44,8 @@ class SparseGemm(Variant[MatMul]):
         return {(panel,): with_weight_traffic(count / target.lanes, count) for panel, count in read.items()}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
-        (panel,), b = tile, problem.b.at(0, 0).at(0, 0)
+        (panel,) = tile
+        b = problem.b.at(0, 0).at(0, 0)
         k, columns = b.shape
         a, copies = with_unit_stride(problem.a, target, FLOAT32)
         w, _ = packed(b.move(-1, 0).unsqueeze(0), panel, target)
@@ -63,6 +64,9 @@ class SparseGemm(Variant[MatMul]):
 
 
 def _are_not_finite(rows: Array) -> Array:
-    """Zero times such a weight must still give NaN. A sum that overflows only costs a row's reading."""
+    """Marks the rows with a weight that is not finite. They are never skipped, since zero times it must give NaN.
+
+    A row whose sum merely overflows is marked too, which only costs reading it.
+    """
     with np.errstate(all="ignore"):
         return np.asarray(~np.isfinite(rows.sum(1)))

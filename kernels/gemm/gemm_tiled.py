@@ -15,7 +15,8 @@ from netconv.kernels.gemm.cpu_tiling import NOMINAL_ROWS, divide_tiles, tile_cos
 from netconv.kernels.gemm.operands import operands_of
 from netconv.kernels.gemm.weight_packing import packed
 
-_MANY_ROWS, _LEAST_K = 32, 16
+_MANY_ROWS = 32
+_LEAST_K = 16
 
 
 class TiledGemm(Variant[MatMul]):
@@ -31,9 +32,10 @@ class TiledGemm(Variant[MatMul]):
         outer, inner, rows, columns = problem.output.shape
         if (target.sizes_vary or varies(columns)) and not problem.has_weights:
             columns = 12 * target.lanes  # fills every tile width, so that the choice does not follow the size
-        operands, k = operands_of(problem, target), problem.a.shape[-1]
+        operands = operands_of(problem, target)
+        k = problem.a.shape[-1]
         costs = tile_costs(rows, operands.steps(k), columns, target, outer * inner)
-        if problem.has_weights and target.sizes_vary:  # one panel for a prompt and its steps, so one packing
+        if problem.has_weights and target.sizes_vary:  # a prompt and its steps then share one packing
             nominal = tile_costs(NOMINAL_ROWS, operands.steps(k), columns, target)
             _, vectors = min(nominal, key=nominal.__getitem__)
             costs = {tile: cycles for tile, cycles in costs.items() if tile[1] == vectors}
@@ -44,7 +46,8 @@ class TiledGemm(Variant[MatMul]):
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         outer, inner, rows, columns = problem.output.shape
         operands = operands_of(problem, target)
-        k, panel = operands.packed_length(problem.a.shape[-1]), tile[1] * target.lanes
+        k = operands.packed_length(problem.a.shape[-1])
+        panel = tile[1] * target.lanes
         blocks = ceil_div(columns, panel)
         builder = operands.builder("gemm_tiled")
         launches = operands.inputs(builder, "a", problem.a, ["outer", "inner", "row"])
@@ -68,13 +71,16 @@ class TiledGemm(Variant[MatMul]):
 
 
 def _is_worth_packing(problem: MatMul) -> bool:
-    """A computed b that many rows meet, as a weight does while it is trained."""
+    """Whether a computed b multiplies enough rows to repay packing it, as a weight does in training."""
     is_fixed = problem.shares_b and not any(map(varies, problem.b.shape[2:])) and min(problem.b.shape[2:]) > 0
     return is_fixed and nominal(problem.output.shape[-2]) >= _MANY_ROWS and problem.b.shape[-2] >= _LEAST_K
 
 
 def _whole_panels(b: View, width: int, target: Target) -> tuple[View, list[Launch]]:
-    """A computed b with rows that a tile can read to their end. What it reads past N is never stored."""
+    """Returns a computed b with its rows padded to whole panels, and the copy that this takes, if any.
+
+    The padding is not initialized, since the results for columns past N are never stored.
+    """
     if b.strides[-1] == 1 and found_equal(b.shape[-1] - width, 0):
         return b, []
     distinct = b.distinct(axes=(0, 1))

@@ -1,4 +1,4 @@
-"""How a convolution or product reads its operands: as floats, or as 32-bit words that hold several integers."""
+"""How a convolution or product reads its operands: as floats, or as 32-bit lanes that each pack several integers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -20,26 +20,29 @@ _EXACT_FLOATS = 2**24
 
 @dataclass(frozen=True)
 class FloatOperands:
+    """Operands with one float in each lane."""
+
     target: Target
 
     def steps(self, k: int) -> int:
-        """What a dot product takes, in the time of a multiply-add."""
+        """Estimates the time of a dot product of length k, in multiply-adds."""
         return k
 
     def packed_length(self, k: int) -> int:
+        """The number of lanes that hold k values."""
         return k
 
     def builder(self, template: str) -> LaunchBuilder:
         return LaunchBuilder(template, self.target)
 
     def inputs(self, builder: LaunchBuilder, name: str, x: View, axes: Iterable[object]) -> list[Launch]:
-        """Passes x, whose last axis is the depth. Returns the launches that must come first."""
+        """Passes x, whose last axis is K. Returns the launches that must come first."""
         x, copies = with_unit_stride(x, self.target, FLOAT32)
         builder.tensor(name, x, axes)
         return copies
 
     def weights(self, builder: LaunchBuilder, w: View, panel: int) -> View:
-        """[group, channel, taps..., depth], with words along the depth."""
+        """Returns w, which is [group, channel, taps..., K], in the form that the kernel multiplies."""
         return w
 
     def padding(self, builder: LaunchBuilder, k: int) -> list[Launch]:
@@ -50,8 +53,10 @@ class FloatOperands:
 
 @dataclass(frozen=True)
 class PackedOperands(FloatOperands):
+    """Operands with four bytes or two shorts in each lane, for the dot-product instruction `dot`."""
+
     dot: str
-    dtype: DType  # of the inputs in a word: unsigned bytes, or shorts
+    dtype: DType  # of the inputs in a lane: unsigned bytes, or shorts
     zero: View
     shift: int  # makes signed bytes unsigned
 
@@ -80,10 +85,11 @@ class PackedOperands(FloatOperands):
             or not found_equal(x.strides[-1], 1)
             or not x.aligns(self.per_lane)
         ):
-            # What lies past the depth meets weights of zero.
+            # The padding past K is not initialized, since its weights are zero.
             copy = View.empty((*rows, round_up(k, self.per_lane)), self.dtype).slice(-1, 0, k)
             shifted = term("{0} + {1}", as_float(x), literal(self.shift))
-            x, copies = copy, [elementwise(Output(copy).of(shifted), self.target)]
+            x = copy
+            copies = [elementwise(Output(copy).of(shifted), self.target)]
         builder.packed_tensor(name, x, axes)
         return copies
 
@@ -102,7 +108,8 @@ class PackedOperands(FloatOperands):
         builder.tensor("totals", w.derive(("totals", panel), shape, totals, INT32), ["group"])
 
     def pack_lanes(self, w: View) -> View:
-        count, dtype = self.packed_length(w.shape[-1]), INT8 if self.dtype == UINT8 else INT16
+        count = self.packed_length(w.shape[-1])
+        dtype = INT8 if self.dtype == UINT8 else INT16
 
         def join(values: Array) -> Array:
             padded = np.zeros((*values.shape[:-1], count * self.per_lane), dtype)
@@ -112,7 +119,7 @@ class PackedOperands(FloatOperands):
         return w.derive(("packed lanes", self.per_lane), (*w.shape[:-1], count), join, INT32)
 
     def filled(self, count: int, dtype: DType) -> tuple[View, list[Launch]]:
-        """So many times the zero point."""
+        """Returns a row of `count` zero points, and the launch that fills it, if one is needed."""
         if self.zero.is_constant:
             value = int(self.zero.values()) + self.shift
             return View.constant(np.full(count, value, dtype), key=("filled", value, count, dtype)), []
@@ -130,7 +137,7 @@ def operands_of(problem: Conv | MatMul, target: Target) -> FloatOperands:
         return FloatOperands(target)
     x, w = (problem.x, problem.w) if isinstance(problem, Conv) else (problem.a, problem.b)
     if (dot := target.dot_instructions.of_bytes) and w.dtype == INT8 and x.dtype != INT16:
-        return PackedOperands(target, dot, UINT8, problem.zero, 128 * (x.dtype == INT8))
+        return PackedOperands(target, dot, UINT8, problem.zero, 128 if x.dtype == INT8 else 0)
     return shorts(problem, target)
 
 
@@ -139,7 +146,7 @@ def shorts(problem: IntegerConv | IntegerMatMul, target: Target) -> PackedOperan
 
 
 def input_type(target: Target) -> DType:
-    """Stored in this type, a quantized tensor needs no copy on its way into a product."""
+    """The type in which a quantized tensor needs no copy on its way into a product."""
     return UINT8 if target.dot_instructions.of_bytes else INT16
 
 
@@ -147,14 +154,14 @@ def pass_zero(builder: LaunchBuilder, zero: View, shift: int = 0) -> None:
     builder.define(SHIFT=shift)
     if zero.is_constant:
         value = int(zero.values()) + shift
-        (builder.pass_in if value else builder.define)(ZERO=value)  # 0 is usual, and saves work
+        builder.define_if(value == 0, ZERO=value)  # 0 is common, and lets the compiler drop work
     else:
         builder.tensor("zero", zero, "")
         builder.define(ZERO="(READ(zero, 0) + SHIFT)")
 
 
 def describe_plain_sums(builder: LaunchBuilder, problem: Conv | MatMul, dtype: DType) -> None:
-    """For a kernel that takes one element of that type at a time."""
+    """Sets the type of the sums, for a kernel that reads one element of `dtype` at a time."""
     if isinstance(problem, IntegerConv | IntegerMatMul):
         dtype = INT32
         builder.sum_integers()
@@ -163,13 +170,13 @@ def describe_plain_sums(builder: LaunchBuilder, problem: Conv | MatMul, dtype: D
 
 
 def inexact_refusal(problem: Conv) -> str | None:
-    """For a kernel that sums integers as floats. Centring the inputs at most doubles a sum."""
+    """Refuses integers whose sums floats cannot hold exactly. Subtracting the zero point at most doubles a sum."""
     is_inexact = isinstance(problem, IntegerConv) and 2 * problem.largest_sum > _EXACT_FLOATS
     return "its sums are too large to be exact as floats" if is_inexact else None
 
 
 def in_floats(builder: LaunchBuilder, problem: Conv) -> Conv:
-    """For such a kernel, which takes the ZERO off each input."""
+    """Prepares a kernel that sums integers as floats: passes the inputs' zero point, and widens the weights."""
     if not isinstance(problem, IntegerConv):
         return problem
     builder.sum_integers()

@@ -1,7 +1,7 @@
-"""What the GPU family's convolutions and matrix products share. To it, both are batches of products.
+"""What the GPU family's convolutions and matrix products share. Both are run as batches of products.
 
-The last number of a tile is how many ways the depth is split. Splits give a small output enough work-items;
-a second launch adds them up in a fixed order, and applies the epilogue.
+The last number of a tile is the split-K factor. Split-K gives a small output enough work-items. A second launch then
+adds the partial sums in a fixed order, and applies the epilogue.
 """
 
 import math
@@ -26,15 +26,15 @@ from netconv.kernels.gemm.operands import FloatOperands, PackedOperands, operand
 from netconv.kernels.reduce.reduce import ReduceKernel
 
 VEC4 = 4
-K_TILE_VEC4S = 4  # a split's depth is a multiple of this
+K_TILE_VEC4S = 4  # each split of K is a multiple of this
 _SPLIT_K = (1, 2, 4, 8, 16, 32, 64)
-_FEWEST_VEC4S = 8  # in a split
-_COARSE_EXTENTS = ((1, 1), (48, 32), (768, 192), (12288, 3072), (math.inf, 49152))  # up to, and what it counts as
+_FEWEST_VEC4S = 8  # in each split of K
+_COARSE_EXTENTS = ((1, 1), (48, 32), (768, 192), (12288, 3072), (math.inf, 49152))  # a limit, and the nominal extent
 
 
 @dataclass(frozen=True)
 class ProductSize:
-    """`products` times [rows, quads] by [quads, columns]."""
+    """The extents of `products` products of [rows, K] by [K, columns]. K is counted in vec4s."""
 
     products: int
     rows: int
@@ -45,6 +45,8 @@ class ProductSize:
 
 @dataclass(frozen=True)
 class Product:
+    """A convolution or matrix product, in the one form that the GPU's templates take."""
+
     output: Output  # [outer, inner, row axes..., column]
     a: View  # [outer, inner, row, k]; under a window, [1, group, batch, depth, height, width, channel]
     b: View  # [outer, inner, taps..., k, column]
@@ -67,7 +69,7 @@ class Product:
 
     @property
     def packed_k(self) -> int:
-        """In the depth of one tap."""
+        """The lanes along K in one tap."""
         return self.operands.packed_length(self.a.shape[-1])
 
     @property
@@ -83,11 +85,11 @@ class ProductVariant(Variant[Conv | MatMul]):
 
     @abstractmethod
     def shapes(self, target: Target) -> list[Tile]:
-        """The rows and columns of each tile that the device can run."""
+        """Lists the rows and columns of each tile that the device can run."""
 
     @abstractmethod
     def effort(self, size: ProductSize, shape: Tile, target: Target) -> tuple[int, float, float]:
-        """The work-items of one split, and for each quad of the depth their instructions and waits for memory."""
+        """Estimates the work-items of one split of K, and their instructions and waits for memory in each vec4 of K."""
 
     @abstractmethod
     def launch(
@@ -104,64 +106,68 @@ class ProductVariant(Variant[Conv | MatMul]):
         size = product.size
         if target.sizes_vary:
             size = _coarse(size, every_extent=not product.b.is_constant and isinstance(problem, MatMul))
-        results, costs = size.products * size.rows * size.columns, {}
+        results = size.products * size.rows * size.columns
+        costs: dict[Tile, float] = {}
         for shape in self.shapes(target):
             items, instructions, waits = self.effort(size, shape, target)
             for split_k in _SPLIT_K:
                 if split_k > 1 and (size.k_vec4s < split_k * _FEWEST_VEC4S or items * split_k > 4 * target.busy_items):
                     break
-                k_vec4s, stored = _vec4s_each(size, split_k) + 1, 4 * results * split_k  # one more, for the store
-                cost = target.gpu_cycles(
-                    items * split_k, k_vec4s * instructions, k_vec4s * waits, size.operand_bytes + stored
-                )
-                adding = target.gpu_cycles(results // VEC4, 8 * split_k, split_k / 4, stored) if split_k > 1 else 0
-                costs[(*shape, split_k)] = cost + adding
+                steps = _vec4s_each(size, split_k) + 1  # the store costs about one more
+                stored = 4 * results * split_k
+                moved = size.operand_bytes + stored
+                cost = target.gpu_cycles(items * split_k, steps * instructions, steps * waits, moved)
+                if split_k > 1:
+                    cost += target.gpu_cycles(results // VEC4, 8 * split_k, split_k / 4, stored)
+                costs[(*shape, split_k)] = cost
         return costs
 
     def launches(self, problem: Conv | MatMul, target: Target, tile: Tile) -> list[Launch]:
         product = Product.of(problem, target)
-        size, vec4s_each = product.size, _vec4s_each(product.size, tile[-1])
+        size = product.size
+        vec4s_each = _vec4s_each(size, tile[-1])
         split_k = tile[-1] if varies(size.k_vec4s) else max(1, ceil_div(size.k_vec4s, vec4s_each))
-        output, adding = product.output.map(lambda view: view.unsqueeze(0)), []
         if split_k > 1:
-            output = Output(
-                View.empty(
-                    (split_k, *product.output.shape), INT32 if isinstance(product.operands, PackedOperands) else FLOAT32
-                )
-            )
+            sum_type = INT32 if isinstance(product.operands, PackedOperands) else FLOAT32
+            output = Output(View.empty((split_k, *product.output.shape), sum_type))
             adding = ReduceKernel().launches(Reduce(product.output, output.view.move(0, -1), "sum"), target, ())
-        builder, packed = (
-            product.operands.builder(self.templates[0]),
-            product.b.is_constant or isinstance(problem, Conv),
-        )
-        b, copies = _pass_inputs(builder, product)
-        b, packing = _packed(b, target) if packed else (b, [])
+        else:
+            output = product.output.map(lambda view: view.unsqueeze(0))
+            adding = []
+        builder = product.operands.builder(self.templates[0])
+        b, before = _pass_inputs(builder, product)
+        packed = product.b.is_constant or isinstance(problem, Conv)
+        if packed:
+            b, packing = _packed(b, target)
+            before += packing
         builder.tensor("b", b, ["outer", "inner", "k", "column"])
         builder.output(output)
-        is_static, row_axes = packed or not target.sizes_vary, range(3, output.view.rank - 1)
+        is_static = packed or not target.sizes_vary
+        is_windowed = product.windowed is not None
+        row_axes = range(3, output.view.rank - 1)
         builder.width(size.columns, is_static=is_static)
         builder.width(product.packed_k, is_static=is_static, prefix="INPUT_")
-        builder.define_if(product.windowed is not None, TAP_VEC4S=ceil_div(product.packed_k, VEC4))
+        builder.define_if(is_windowed, TAP_VEC4S=ceil_div(product.packed_k, VEC4))
         builder.pass_each("EXTENT_", row_axes, output.shape[3:-1])
         builder.pass_in(ROWS=size.rows, INNER=output.shape[2], PRODUCTS=size.products)
         builder.pass_in(K_VEC4S=size.k_vec4s, VEC4S_EACH=vec4s_each, SPLIT_K=split_k)
-        context = {"windowed": bool(product.windowed), "packed": packed, "row_axes": row_axes}
-        return [*copies, *packing, self.launch(builder, size, tile[:-1], split_k, **context), *adding]
+        launch = self.launch(builder, size, tile[:-1], split_k, windowed=is_windowed, packed=packed, row_axes=row_axes)
+        return [*before, launch, *adding]
 
 
 def _pass_inputs(builder: LaunchBuilder, product: Product) -> tuple[View, list[Launch]]:
-    """Returns b in the same words as a, and the launches that must come first."""
-    axes, operands = ["outer", "inner", *("ndhw" if product.windowed else ["row"]), "k"], product.operands
+    """Passes a. Returns b, with its lanes packed as those of a are, and the launches that must come first."""
+    axes = ["outer", "inner", *("ndhw" if product.windowed else ["row"]), "k"]
+    operands = product.operands
     if product.windowed:
         describe_window(builder, product.windowed)
     if not isinstance(operands, PackedOperands):
         builder.tensor("a", product.a, axes)
         return product.b, []
-    copies, by_column = (
-        operands.inputs(builder, "a", product.a, axes),
-        product.b.distinct(axes=(0, 1)).at(0, 0).move(-1, 1),
-    )
-    builder.pass_in(TOTALS_EACH=round_up(by_column.shape[1], VEC4) * (by_column.shape[0] > 1))
+    copies = operands.inputs(builder, "a", product.a, axes)
+    by_column = product.b.distinct(axes=(0, 1)).at(0, 0).move(-1, 1)
+    groups, columns = by_column.shape[:2]
+    builder.pass_in(TOTALS_EACH=round_up(columns, VEC4) if groups > 1 else 0)
     b = operands.weights(builder, by_column, VEC4).move(1, -1)
     return b.broadcast((*product.b.shape[:2], *b.shape[1:])), copies
 
@@ -171,7 +177,7 @@ def _vec4s_each(size: ProductSize, split_k: int) -> int:
 
 
 def _coarse(size: ProductSize, every_extent: bool) -> ProductSize:
-    """The same for many input sizes, so that they choose the same tile and share its program."""
+    """Rounds a size to a nominal one, so that many input sizes choose the same tile and share its program."""
 
     def step(extent: int) -> int:
         return next(nominal for most, nominal in _COARSE_EXTENTS if extent <= most)
@@ -182,7 +188,10 @@ def _coarse(size: ProductSize, every_extent: bool) -> ProductSize:
 
 
 def _packed(b: View, target: Target) -> tuple[View, list[Launch]]:
-    """[outer, inner, depth, column], with each tap's channels and the columns padded to whole quads."""
+    """Returns b as [outer, inner, K, column], and the launches that this takes.
+
+    Each tap's channels, and the columns, are padded to whole vec4s.
+    """
     weights = b.distinct(axes=(0, 1))
     *leading, k, columns = weights.shape
     padded = (*leading, round_up(k, VEC4), round_up(columns, VEC4))
@@ -196,6 +205,8 @@ def _packed(b: View, target: Target) -> tuple[View, list[Launch]]:
     if b.is_constant:
         return weights.derive("vec4", shape, pad, b.dtype).broadcast((*b.shape[:2], *shape[2:])), []
     whole = View.empty(padded)
-    copies = [Output(whole).of(literal(0))] * (padded != weights.shape)
+    copies = []
+    if padded != weights.shape:
+        copies.append(Output(whole).of(literal(0)))
     copies.append(Output(whole.slice(-2, 0, k).slice(-1, 0, columns)).of(weights))
     return whole.reshape(shape).broadcast((*b.shape[:2], *shape[2:])), [elementwise(copy, target) for copy in copies]

@@ -1,7 +1,7 @@
 """Implicit-GEMM convolution and batched GEMM for GPUs, tiled through local memory.
 
-A tile is the rows and columns of a work-group's block, then the splits. Between them may stand the number of teams
-among which the work-group divides the depth. Unlike splits, teams need no second launch.
+A tile is the rows and columns of a work-group's block, then the split-K factor. Between them may stand the number of
+slices among which the work-group divides K. Unlike split-K, slices need no second launch.
 """
 
 import math
@@ -28,7 +28,7 @@ _BLOCKS: dict[Tile, Tile] = {
     (32, 32, 4): (4, 4),
     (16, 32, 8): (4, 4),
 }
-# In multiply-adds. Staging a quad takes finding it, loading it and writing it to local memory.
+# In multiply-adds. Staging a vec4 takes finding it, loading it and writing it to local memory.
 _LOCAL_READ, _STAGING, _BARRIERS = 4, 24, 8
 _WITHOUT_FAST_LOCAL_MEMORY = 2
 
@@ -55,7 +55,8 @@ class LocalProduct(ProductVariant):
         ]
 
     def effort(self, size: ProductSize, shape: Tile, target: Target) -> tuple[int, float, float]:
-        (rows, columns), k_slices = _BLOCKS[shape], _k_slices(shape)
+        rows, columns = _BLOCKS[shape]
+        k_slices = _k_slices(shape)
         groups = size.products * ceil_div(size.rows, shape[0]) * ceil_div(size.columns, shape[1])
         staging = _STAGING * sum(shape[:2]) * k_slices / _items(shape) + _BARRIERS * K_TILE_VEC4S / self.k_tile_vec4s
         instructions = VEC4 * rows * columns + _LOCAL_READ * (rows + columns) + staging
@@ -63,7 +64,7 @@ class LocalProduct(ProductVariant):
             instructions *= _WITHOUT_FAST_LOCAL_MEMORY
         # Groups come in waves, and the last one leaves some units idle.
         waves = round_up(groups, target.cores) if groups > target.cores else groups
-        # Each team takes its share of the slabs, and adding up costs about as much as one more quad.
+        # Each slice takes its share of the K-tiles, and adding up costs about as much as one more vec4.
         share = (
             (round_up(size.k_vec4s, k_slices * K_TILE_VEC4S) / k_slices + 1) / max(size.k_vec4s, 1)
             if k_slices > 1
@@ -72,7 +73,8 @@ class LocalProduct(ProductVariant):
         return waves * _items(shape), instructions * share, share / self.k_tile_vec4s
 
     def launch(self, builder: LaunchBuilder, size: ProductSize, shape: Tile, split_k: int, **context: Any) -> Launch:
-        (rows, columns), across = _BLOCKS[shape], ceil_div(size.columns, shape[1])
+        rows, columns = _BLOCKS[shape]
+        across = ceil_div(size.columns, shape[1])
         builder.define(
             BLOCK_ROWS=shape[0],
             BLOCK_VECTORS=shape[1] // VEC4,
@@ -97,7 +99,7 @@ class LocalGemm(LocalProduct):
 
 
 class LeanProduct(LocalProduct):
-    """Slabs half as deep, in a rolled loop, take so few registers that two work-groups fit a multiprocessor."""
+    """Uses K-tiles of half the length, in a rolled loop. With so few registers, two work-groups fit a compute unit."""
 
     blocks = ((128, 128),)
     k_tile_vec4s = K_TILE_VEC4S // 2

@@ -1,6 +1,6 @@
 """Convolution and batched GEMM for GPUs whose local memory is no faster than their caches, and for thin products.
 
-A tile is the rows and columns that one work-item sums, then the splits.
+A tile is the rows and columns that one work-item sums, then the split-K factor.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Weights in the order that a tile reads. The host packs constant ones once, and the device others in each run."""
+"""Packs weights in the order that a tile reads: constant ones once on the host, and others on the device."""
 
 import math
 
@@ -12,13 +12,14 @@ from netconv.kernels.elementwise.elementwise import elementwise
 
 
 def packed(weights: View, panel: int, target: Target) -> tuple[View, list[Launch]]:
-    """[group, channel, depth...] as [group, block, depth, panel], and the launches that this takes."""
+    """Returns [group, channel, K...] as [group, block, K, panel], and the launches that this takes."""
     if weights.is_constant:
         return pack_weights(weights, panel), []
     groups, channels, *k = weights.shape
     whole, rest = divmod(channels, panel)
     panels = View.empty((groups, ceil_div(channels, panel), *k, panel))
-    by_channel, copies = panels.move(-1, 2), []
+    by_channel = panels.move(-1, 2)
+    copies = []
     if whole:
         copies += [Output(by_channel.slice(1, 0, whole)).of(weights.slice(1, 0, whole * panel).split(1, whole, panel))]
     if rest:
@@ -29,13 +30,15 @@ def packed(weights: View, panel: int, target: Target) -> tuple[View, list[Launch
 
 
 def winograd_weights(patches: Patches, panel: int, target: Target) -> tuple[View, list[Launch]]:
-    """[group, block, position, input channel, panel]."""
+    """Returns the weights as [group, block, position, input channel, panel], and the launches that this takes."""
     w, groups = patches.problem.w, patches.problem.groups
     if w.is_constant:
         return patches.weights(panel), []
     filters, launches = packed(w.split(0, groups, w.shape[0] // groups), panel, target)
     transformed = View.empty((*filters.shape[:2], patches.positions, w.shape[-1], panel))
-    builder, panels, width = LaunchBuilder("winograd_weights", target), groups * filters.shape[1], w.shape[-1] * panel
+    builder = LaunchBuilder("winograd_weights", target)
+    panels = groups * filters.shape[1]
+    width = w.shape[-1] * panel
     builder.tensor("x", filters.reshape((panels, w.shape[-2] ** 2, width)), ["panel", "tap"])
     builder.tensor("y", transformed.reshape((panels, patches.positions, width)), ["panel", "position"], written=True)
     builder.width(width, is_static=False)

@@ -16,8 +16,8 @@ class PoolKernel(Variant[Pool]):
     takes_float64 = True
 
     def launches(self, problem: Pool, target: Target, tile: Tile) -> list[Launch]:
-        is_held = problem.x.dtype in (FLOAT16, FLOAT32, *NARROW_INTEGERS)
-        vectorizes = problem.output.suits_vectors and is_held and problem.x.strides[-1] == 1
+        fits_vectors = problem.x.dtype in (FLOAT16, FLOAT32, *NARROW_INTEGERS)
+        vectorizes = problem.output.suits_vectors and fits_vectors and problem.x.strides[-1] == 1
         builder = LaunchBuilder("pool", target, target.lanes if vectorizes else 1)
         if problem.kind == "max_position":
             builder.define(RESULT_TYPE="int")

@@ -18,9 +18,12 @@ class RoiAlignKernel(Variant[RoiAlign]):
     solves = RoiAlign
 
     def launches(self, problem: RoiAlign, target: Target, tile: Tile) -> list[Launch]:
-        builder, block = LaunchBuilder("roi_align", target), _CPU_BLOCK if target.family == "cpu" else 1
-        (*pixels, channels), (_, height, width, _) = problem.output.shape, problem.x.shape
-        bins, blocks = math.prod(pixels), ceil_div(channels, block * builder.lanes)
+        builder = LaunchBuilder("roi_align", target)
+        block = _CPU_BLOCK if target.family == "cpu" else 1
+        *pixels, channels = problem.output.shape
+        _, height, width, _ = problem.x.shape
+        bins = math.prod(pixels)
+        blocks = ceil_div(channels, block * builder.lanes)
         bins_each = target.share(bins, block * builder.lanes, blocks)
         builder.define(BLOCK=block, SAMPLES=problem.samples, IS_CENTRED=problem.is_centred, IS_MAX=problem.is_max)
         builder.define(SCALE=literal(problem.scale).code, MOST_SAMPLES=literal(_MOST_SAMPLES).code)

@@ -16,12 +16,15 @@ class ChannelSumsKernel(Variant[ChannelSums]):
     solves = ChannelSums
 
     def launches(self, problem: ChannelSums, target: Target, tile: Tile) -> list[Launch]:
-        (rows, channels), builder = problem.a.shape, LaunchBuilder("channel_sums", target)
+        rows, channels = problem.a.shape
+        builder = LaunchBuilder("channel_sums", target)
         span = channels if target.family == "cpu" else builder.lanes
         parts = parts_for(rows, ceil_div(channels, span), _LEAST_ROWS, target)
         partial = View.empty((parts, 2, channels))
-        for name in ("a", "b", "a_center", "b_center"):
-            builder.tensor(name, view := getattr(problem, name), ["row", "c"][-view.rank :])
+        builder.tensor("a", problem.a, ["row", "c"])
+        builder.tensor("b", problem.b, ["row", "c"])
+        builder.tensor("a_center", problem.a_center, ["c"])
+        builder.tensor("b_center", problem.b_center, ["c"])
         builder.tensor("sums", partial, ["part", "second"], written=True)
         builder.width(channels, is_static=True)
         builder.define(BLOCK=8 if target.family == "cpu" else 256)

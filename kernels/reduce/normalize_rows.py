@@ -1,4 +1,7 @@
-"""Softmax, and layer and RMS normalization: one launch each. On a GPU, a team shares a row; its size is the tile."""
+"""Softmax, and layer and RMS normalization, each in one launch.
+
+In `normalize_teams`, several work-items share a row, and the tile is their number.
+"""
 
 from collections.abc import Mapping
 
@@ -40,7 +43,8 @@ class CooperativeNormalize(Variant[Normalize]):
         return {(items,): _gpu_cycles(problem, target, items) for items in sizes}
 
     def launches(self, problem: Normalize, target: Target, tile: Tile) -> list[Launch]:
-        builder, (items,) = _builder(problem, target), tile
+        builder = _builder(problem, target)
+        (items,) = tile
         rows, outer = describe_rows(builder, problem.x, problem.output)
         builder.define(LARGEST_GROUP=LARGEST_GROUP, APART=1)
         builder.pass_in(REDUCTION_ITEMS=items)
@@ -61,7 +65,7 @@ def _builder(problem: Normalize, target: Target) -> LaunchBuilder:
 def _gpu_cycles(problem: Normalize, target: Target, items: int) -> float:
     x = problem.x
     steps = _PASSES * ceil_div(x.shape[-1], items * _lanes(problem, target))
-    # Reads are coalesced if teams run along contiguous rows, or single work-items across the others.
+    # Reads are coalesced if several work-items share a contiguous row, or if each takes a strided row of its own.
     is_coalesced = items >= 4 if x.strides[-1] == 1 else items == 1
     moved = 2 * x.size * x.dtype.itemsize * (1 if is_coalesced else 4)
     instructions = _INSTRUCTIONS * steps + (2 * reduction_instructions(items) if items > 1 else 0)

@@ -1,4 +1,4 @@
-"""For the kernels that sum over all pixels of a batch. Each part has sums of its own, so none needs atomics."""
+"""Partial sums, for the kernels that sum over all pixels of a batch. Each part has its own, so none needs atomics."""
 
 from netconv.ir.sizes.size import size_hint
 from netconv.kernels.core.formula import Output
@@ -11,13 +11,13 @@ from netconv.kernels.reduce.reduce import ReduceKernel
 
 
 def parts_for(count: int, items: int, least: int, target: Target) -> int:
-    """Into how many parts to cut `count` units, of `least` or more each, if each part has `items` work-items."""
+    """Returns into how many parts of at least `least` units to cut `count` units. A part has `items` work-items."""
     wanted = 4 * target.busy_items if target.family == "gpu" else 4 * target.cores
     return max(1, min(ceil_div(wanted, size_hint(items)), size_hint(count) // least))
 
 
 def added_up(partial: View, output: Output, target: Target) -> list[Launch]:
-    """`partial` has the parts along its first axis. They are added in a fixed order."""
+    """Returns the launches that add up `partial` along its first axis, in a fixed order."""
     if partial.shape[0] == 1:
         return [elementwise(output.of(partial.at(0, 0)), target)]
     return ReduceKernel().launches(Reduce(output, partial.move(0, -1), "sum"), target, ())

@@ -13,9 +13,11 @@ class QuantizationRangeKernel(Variant[QuantizationRange]):
     solves = QuantizationRange
 
     def launches(self, problem: QuantizationRange, target: Target, tile: Tile) -> list[Launch]:
-        x, launches = problem.x, list[Launch]()
+        x = problem.x
+        launches: list[Launch] = []
         while True:
-            builder, parts = LaunchBuilder(self.name, target), target.parts(x.size // target.lanes)
+            builder = LaunchBuilder(self.name, target)
+            parts = target.parts(x.size // target.lanes)
             builder.tensor("x", x, "")
             builder.width(x.size, is_static=False)
             builder.pass_in(PARTS=parts, SPAN=round_up(ceil_div(x.size, parts), builder.lanes))
@@ -23,5 +25,6 @@ class QuantizationRangeKernel(Variant[QuantizationRange]):
                 builder.tensor("zero", problem.zero, "", written=True)
                 builder.output(problem.output, vectors=False)
                 return [*launches, builder.launch(1)]
-            builder.tensor("extremes", x := View.empty((2 * parts,)), "", written=True)
+            x = View.empty((2 * parts,))  # each part's extremes, which the next launch reduces
+            builder.tensor("extremes", x, "", written=True)
             launches.append(builder.launch(parts))

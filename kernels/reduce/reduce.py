@@ -16,7 +16,7 @@ from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View, merge_axes
 
-_CHEAP = 16  # so many elements cost a vector what one costs the kernels that `Target.parts` is made for
+_CHEAP = 16  # elements that take as long here as one does in the scalar kernels that `Target.parts` is tuned for
 _OPERATORS = {"sum": "Add", "product": "Mul", "max": "Max", "min": "Min"}
 
 
@@ -31,7 +31,8 @@ class ReduceKernel(Variant[Reduce]):
             return {(): 0.0}
         x, results = problem.x, problem.output.view.size
         lanes = target.lanes if vectors_along_kept(arranged(problem), target) else 1
-        steps, moved = ceil_div(x.size, results), x.size * x.dtype.itemsize * target.lanes / lanes
+        steps = ceil_div(x.size, results)
+        moved = x.size * x.dtype.itemsize * target.lanes / lanes
         return {(): target.gpu_cycles(results // lanes, 8 * steps, steps / 4, moved)}
 
     def launches(self, problem: Reduce, target: Target, tile: Tile) -> list[Launch]:
@@ -41,7 +42,8 @@ class ReduceKernel(Variant[Reduce]):
         if parts == 1 or x.rank != problem.output.view.rank + 1:
             return self._whole(problem, target)
         # Too few results for the cores: each takes an equal part, and what is left over makes one more.
-        span, partial = x.shape[-1] // parts, View.empty((*x.shape[:-1], parts + 1), computed_type(x.dtype))
+        span = x.shape[-1] // parts
+        partial = View.empty((*x.shape[:-1], parts + 1), computed_type(x.dtype))
         steps = (
             Reduce(
                 Output(partial.slice(-1, 0, parts)), x.slice(-1, 0, parts * span).split(-1, parts, span), problem.kind
@@ -70,7 +72,7 @@ class ReduceKernel(Variant[Reduce]):
 
 
 def arranged(problem: Reduce) -> Reduce:
-    """With as few axes as can be, the kept and the reduced ones each in their order in memory."""
+    """Returns the problem with as few axes as possible, and the kept and the reduced ones each in memory order."""
     x, output = problem.x, problem.output
     kept, order = output.view.rank, output.view.order
     (x,) = merge_axes([x.permute([*order, *(axis for axis in x.order if axis >= kept)])], kept)
@@ -99,8 +101,10 @@ def describe_reduction(builder: LaunchBuilder, problem: Reduce) -> dict[str, Any
 
 
 def _neutral(kind: str, dtype: DType) -> float:
-    if kind in ("sum", "product"):
-        return kind == "product"
+    if kind == "sum":
+        return 0
+    if kind == "product":
+        return 1
     if dtype.kind in "fb":
         lowest, highest = (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
     else:

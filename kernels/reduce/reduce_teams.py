@@ -1,4 +1,7 @@
-"""Reductions for GPUs, where a team of work-items shares each result. A tile is the team's size, then the splits."""
+"""Reductions for GPUs, in which several work-items share each result.
+
+A tile is the number of those work-items, then the parts into which a long reduction is cut.
+"""
 
 import math
 from collections.abc import Mapping
@@ -25,7 +28,9 @@ class CooperativeReduce(Variant[Reduce]):
 
     def costs(self, problem: Reduce, target: Target) -> Mapping[Tile, float]:
         problem = arranged(problem)
-        x, slots, count = problem.x, _slots(problem, target), _count(problem)
+        x = problem.x
+        slots = _slots(problem, target)
+        count = _count(problem)
         costs: dict[Tile, float] = {}
         for items in reduction_sizes(count, target):
             for parts in (n for n in _PARTS if n == 1 or 4 * items * n <= count):
@@ -38,16 +43,18 @@ class CooperativeReduce(Variant[Reduce]):
         return costs
 
     def launches(self, problem: Reduce, target: Target, tile: Tile) -> list[Launch]:
-        (items, parts), problem = tile, arranged(problem)
-        x, slots, along_kept = problem.x, _slots(problem, target), vectors_along_kept(problem, target)
-        output, adding = problem.output.map(lambda view: view.unsqueeze(0)), []
+        items, parts = tile
+        problem = arranged(problem)
+        x = problem.x
+        slots = _slots(problem, target)
+        along_kept = vectors_along_kept(problem, target)
+        output = problem.output.map(lambda view: view.unsqueeze(0))
+        adding = []
         if parts > 1:
             output = Output(View.empty((parts, *problem.output.shape), computed_type(x.dtype)))
             adding = ReduceKernel().launches(Reduce(problem.output, output.view.move(0, -1), problem.kind), target, ())
-        builder, group = (
-            LaunchBuilder("reduce_teams", target, target.lanes if along_kept else 1),
-            reduction_group_size(items, slots, target),
-        )
+        builder = LaunchBuilder("reduce_teams", target, target.lanes if along_kept else 1)
+        group = reduction_group_size(items, slots, target)
         context = describe_reduction(builder, problem)
         builder.output(output)
         builder.define(LARGEST_GROUP=LARGEST_GROUP)
@@ -58,7 +65,7 @@ class CooperativeReduce(Variant[Reduce]):
 
 
 def _slots(problem: Reduce, target: Target) -> int:
-    """The results, or vectors of them."""
+    """Counts the results, or the vectors of results if the kernel uses vectors."""
     *outer, width = problem.output.shape
     return math.prod(outer) * ceil_div(width, target.lanes if vectors_along_kept(problem, target) else 1)
 

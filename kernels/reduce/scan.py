@@ -20,20 +20,23 @@ class ScanKernel(Variant[Scan]):
     takes_float64 = True
 
     def launches(self, problem: Scan, target: Target, tile: Tile) -> list[Launch]:
-        x, launches = problem.x, []
+        x = problem.x
         width, rows = x.shape[-1], math.prod(x.shape[:-1])
         # A part of a product may overflow where the whole, which a zero has ended, does not.
         parts = min(target.parts(width, rows), _MOST_PARTS) if problem.kind == "sum" else 1
-        totals, span = View.empty((rows * parts,), computed_type(x.dtype)), ceil_div(width, parts)
-        for only_totals in (True, False)[parts == 1 :]:
-            builder, rows_each = LaunchBuilder("scan", target, lanes=1), target.share(rows, span, parts)
+        totals = View.empty((rows * parts,), computed_type(x.dtype))
+        span = ceil_div(width, parts)
+        launches = []
+        for only_totals in (True, False) if parts > 1 else (False,):
+            builder = LaunchBuilder("scan", target, lanes=1)
+            rows_each = target.share(rows, span, parts)
             builder.define(RESULT_TYPE=variable_type(x.dtype), EXCLUSIVE=problem.exclusive)
             _, outer = describe_rows(builder, x, problem.output)
             if parts > 1:
                 builder.tensor("totals", totals, (), written=only_totals)
             builder.pass_in(ROWS_EACH=rows_each, PARTS=parts, SPAN=span)
-            grid, kind = (ceil_div(rows, rows_each), parts), problem.kind
+            grid = ceil_div(rows, rows_each), parts
             launches.append(
-                builder.launch(*grid, outer=outer, kind=kind, only_totals=only_totals, has_totals=parts > 1)
+                builder.launch(*grid, outer=outer, kind=problem.kind, only_totals=only_totals, has_totals=parts > 1)
             )
         return launches

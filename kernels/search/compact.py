@@ -18,8 +18,9 @@ class CompactKernel(Variant[Compact]):
 
     def launches(self, problem: Compact, target: Target, tile: Tile) -> list[Launch]:
         parts = min(target.parts(problem.x.size), _MOST_PARTS)
-        counts, launches = View.empty((parts,), INT32), []
-        for only_counts in (True, False)[parts == 1 :]:
+        counts = View.empty((parts,), INT32)
+        launches = []
+        for only_counts in (True, False) if parts > 1 else (False,):
             builder = LaunchBuilder("compact", target, lanes=1)
             builder.tensor("x", problem.x)
             if parts > 1:

@@ -43,7 +43,8 @@ class ScatterKernel(Variant[Scatter]):
             order, sorting = _sorted(offsets, apart, target)
             builder.tensor("order", order.broadcast((*shape[:apart], steps)), range(apart))
             return [*sorting, builder.launch(rows, steps, is_sorted=True, **context)]
-        rows_each, parts = target.share(rows, steps), min(target.parts(steps, rows), target.cores)
+        rows_each = target.share(rows, steps)
+        parts = min(target.parts(steps, rows), target.cores)
         builder.pass_in(ROWS_EACH=rows_each, PARTS=parts, SPAN=ceil_div(y.storage.size, parts))
         return [builder.launch(ceil_div(rows, rows_each), parts, is_sorted=False, **context)]
 

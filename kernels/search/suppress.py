@@ -1,4 +1,4 @@
-"""Non-maximum suppression. A CPU tests a box against a vector of kept ones, and a GPU tests a team's boxes at once."""
+"""Non-maximum suppression. A CPU tests a box against a vector of kept ones, and a GPU tests many boxes at once."""
 
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Suppress
@@ -13,11 +13,10 @@ class SuppressKernel(Variant[Suppress]):
     solves = Suppress
 
     def launches(self, problem: Suppress, target: Target, tile: Tile) -> list[Launch]:
-        (images, classes, capacity), cooperative = problem.output.shape, target.family == "gpu"
-        builder, group_size = (
-            LaunchBuilder("suppress", target, 1 if cooperative else None),
-            power_of_two_below(target.largest_group),
-        )
+        images, classes, capacity = problem.output.shape
+        cooperative = target.family == "gpu"
+        builder = LaunchBuilder("suppress", target, 1 if cooperative else None)
+        group_size = power_of_two_below(target.largest_group)
         builder.tensor("boxes", problem.boxes)
         builder.tensor("order", problem.order, ())
         builder.tensor("limit", problem.limit)

@@ -75,7 +75,7 @@ def refusal(model: Model, unsupported: Mapping[str, Sequence[str]]) -> str:
 
 def check_float64(schedule: "Schedule", device: object) -> None:
     """Refuses a schedule that uses float64, for a device that lacks it."""
-    layers = (task.layer.name for task in schedule.tasks if any("cl_khr_fp64" in each.source for each in task.launches))
+    layers = (task.layer.name for task in schedule.tasks if any(launch.uses_float64 for launch in task.launches))
     if names := dict.fromkeys(layers):
         raise UnsupportedError(f"{device} has no float64, which {abridged(map(repr, names))} need. {NARROWING}")
 

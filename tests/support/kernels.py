@@ -54,7 +54,9 @@ class Bench:
         for candidate in candidates(problem, target):
             best.setdefault((candidate.variant.name, len(candidate.launches(problem, target))), candidate)
         for candidate in best.values():
-            self.check_launches(device, candidate.launches(problem, target), problem.output.view, expected, tolerance)
+            launches = candidate.launches(problem, target)
+            assert {launch.name for launch in launches} <= {*candidate.variant.templates, "elementwise", "transpose"}
+            self.check_launches(device, launches, problem.output.view, expected, tolerance)
         reach.note(reach.VARIANT, *(name for name, _ in best))
         return {name for name, _ in best}
 
