@@ -44,7 +44,7 @@ class Stage(Enum):
     CLEAN = auto()  # repeats until nothing changes
     FOLD = auto()
     ROUND = auto()  # once the weights are final
-    CHAIN = auto()  # whole patterns, before FUSE takes their layers one by one
+    PATTERN = auto()  # whole patterns, before FUSE takes their layers one by one
     FUSE = auto()
     FEED = auto()  # what a group reads, once its head and its end are settled
     PLACE = auto()

@@ -34,7 +34,7 @@ def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass]) -> None
     driver.clean(model, of(Stage.CLEAN))
     driver.fold(model, of(Stage.FOLD))
     driver.fold(model, of(Stage.ROUND))
-    driver.fuse(model, [of(Stage.CHAIN), of(Stage.FUSE), of(Stage.FEED)])
+    driver.fuse(model, [of(Stage.PATTERN), of(Stage.FUSE), of(Stage.FEED)])
     driver.walk(model, of(Stage.PLACE), model.graph.nodes)
     switched_off = [rule for rule in passes if rule.default and rule.name not in choice.enabled]
     model.decisions += [Decision(rule.name, (), "disabled", "the pass is off") for rule in switched_off]

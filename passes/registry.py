@@ -91,7 +91,7 @@ def all_passes() -> tuple[Pass, ...]:
 
 def marking_passes() -> list[Pass]:
     """They only group and place layers, and leave the graph as it is."""
-    return [rule for rule in _OWN if rule.stage in (Stage.CHAIN, Stage.FUSE, Stage.FEED, Stage.PLACE)]
+    return [rule for rule in _OWN if rule.stage in (Stage.PATTERN, Stage.FUSE, Stage.FEED, Stage.PLACE)]
 
 
 def changes_graph(decision: Decision) -> bool:

@@ -99,7 +99,7 @@ def released(operation: Operation) -> Operation:
             captured=[],
             declared={outer.get(name, name): kind for name, kind in body.declared.items()},
         )
-    return Operation(operation.name, operation.op, operation.inputs[:own], list(operation.outputs), attrs)
+    return replace(operation, inputs=operation.inputs[:own], outputs=list(operation.outputs), attrs=attrs)
 
 
 def _outer_reads(body: Subgraph) -> dict[str, None]:

@@ -56,5 +56,4 @@ def _close(model: Model, inner: Model, body: Subgraph, outer: dict[str, Tensor])
         elif isinstance(tensor := outer[name], Constant):
             tensor.values = values  # it has changed only if nothing else reads it
     model.grown_bytes = max(model.grown_bytes, inner.grown_bytes)
-    heads = {node.name: group[0].name for group in inner.layers() if len(group) > 1 for node in group}
-    return replace(body, operations=list(map(Operation.of, inner.graph.nodes)), heads=heads)
+    return replace(body, operations=list(map(Operation.of, inner.graph.nodes)))

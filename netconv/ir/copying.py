@@ -23,8 +23,11 @@ def copy_model(model: Model) -> Model:
 
 
 def copy_graph(model: Model) -> Graph:
-    """The model's nodes and tensors alone."""
-    return _Copier(model).copy(model.graph)
+    """Copies only the model's nodes and tensors. The new nodes are in no fused group."""
+    graph = _Copier(model).copy(model.graph)
+    for node in graph.nodes:
+        node.fusion = None
+    return graph
 
 
 class _Copier:

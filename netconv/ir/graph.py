@@ -6,15 +6,15 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 
 from netconv.ir.assembly import execution_order, released
+from netconv.ir.fusion import Fusion
+from netconv.ir.fusion import head_of as head_of
 from netconv.ir.names import Names
 from netconv.ir.node import Constant, Graph, Node, Tensor, Variable
 from netconv.ir.operation import Operation, nested
-from netconv.ir.ops.quantization import DEQUANTIZE
 from netconv.ir.ops.record import Known
 from netconv.ir.placement import Placement
 from netconv.ir.records import Decision, OwnState, Source, SourceLayer
@@ -112,10 +112,12 @@ class Model:
         """The nodes that run as one kernel with this one, in order."""
         return self._groups.get(node.name, [node])
 
-    def fuse(self, node: Node, followers: Sequence[Node]) -> None:
-        """Appends `followers` to the group of `node`."""
-        group = [*self.group(node), *followers]
-        self._groups.update((member.name, group) for member in group)
+    def fuse(self, members: Sequence[Node], fusion: Fusion) -> None:
+        """Makes one group of the nodes. They must include all members of any group that they are in already."""
+        group = list(members)
+        for member in group:
+            member.fusion = fusion
+            self._groups[member.name] = group
 
     def layers(self) -> list[list[Node]]:
         """The groups in execution order. A group runs where its last member stands."""
@@ -175,27 +177,6 @@ def _with_inner(groups: Iterable[list[Operation]]) -> Iterator[list[Operation]]:
         for body in (body for operation in group for body in released(operation).subgraphs.values()):
             yield from _with_inner(body.layers())
         yield group
-
-
-class _HasOperator(Protocol):
-    @property
-    def op(self) -> str: ...
-
-
-_Layer = TypeVar("_Layer", bound=_HasOperator)
-
-
-def head_of(group: Sequence[_Layer]) -> _Layer:
-    """The layer whose kernel runs a group. Those before it dequantize what the group reads."""
-    return next((layer for layer in group if layer.op != DEQUANTIZE), group[-1])
-
-
-def chain_kind(operators: Sequence[str]) -> Literal["attention", "rms_norm", "rotary"] | None:
-    """What a group is taken for, if it is more than a row of heads with their elementwise layers."""
-    later = set(operators[1:])
-    if later >= {"MatMul", "Softmax"}:
-        return "attention"
-    return "rms_norm" if "ReduceMean" in later else "rotary" if "Concat" in later else None
 
 
 def detach(node: Node) -> None:

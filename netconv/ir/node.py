@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from netconv.ir.fusion import Fusion
 from netconv.ir.ops.record import Known
 from netconv.ir.types import Array, Dimensions, DType, Shape
 
@@ -76,6 +77,7 @@ class Node(gs.Node):  # type: ignore[misc]
     attrs: dict[str, Any]  # without ONNX's defaults
     inputs: list[Tensor]
     outputs: list[Tensor]
+    fusion: Fusion | None = None  # of the fused group that it is in
     inferred: tuple[object, list[Known], object] | None = None  # the last question, its answer, and what that rests on
 
     # graphsurgeon finds a node among a tensor's readers with `==`, which would compare all that both nodes hold.

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from netconv.base.errors import NetconvError, gist
+from netconv.ir.fusion import Fusion
 from netconv.ir.ops.own_schemas import own_operator_problem
 from netconv.ir.ops.record import Attributes, Known
 from netconv.ir.schemas import attribute_proto, default_attributes, schema_of
@@ -55,12 +56,13 @@ class Operation:
     inputs: list[str]
     outputs: list[str]
     attrs: dict[str, Any] = field(default_factory=dict)
+    fusion: Fusion | None = None  # of the fused group that it is in
 
     @classmethod
     def of(cls, node: Any) -> Self:
         """The operation that a graph's node performs."""
         inputs, outputs = ([tensor.name for tensor in side] for side in (node.inputs, node.outputs))
-        return cls(node.name, node.op, inputs, outputs, node.attrs)
+        return cls(node.name, node.op, inputs, outputs, node.attrs, node.fusion)
 
     @property
     def subgraphs(self) -> dict[str, "Subgraph"]:
@@ -154,11 +156,10 @@ class Subgraph:
     parameters: list[str] = field(default_factory=list)
     captured: list[str] = field(default_factory=list)
     declared: dict[str, TensorType] = field(default_factory=dict)  # of its parameters and outputs
-    heads: dict[str, str] = field(default_factory=dict)  # of the fused group that each layer is in, if it is in one
 
     def layers(self) -> list[list[Operation]]:
         """The groups in execution order."""
-        groups = itertools.groupby(self.operations, lambda inner: self.heads.get(inner.name) or id(inner))
+        groups = itertools.groupby(self.operations, lambda inner: inner.fusion or id(inner))
         return [list(group) for _, group in groups]
 
     def to_proto(self, name: str, opset: int, arguments: Sequence[str]) -> onnx.GraphProto:

@@ -4,33 +4,37 @@ A convolution or product that gets both operands so sums integers. A product tha
 as it multiplies. Any other layer dequantizes each element as it reads it.
 """
 
-from netconv.ir.graph import Model, chain_kind, producer
+from netconv.ir.fusion import Fusion, kind_of_group
+from netconv.ir.fusion_check import dequantize_obstacle
+from netconv.ir.graph import Model, producer
 from netconv.ir.node import Constant, Node
 from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
 from netconv.ir.ops.table import GROUP_HEADS, VIEWS
-from netconv.ir.types import FLOAT32
 from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
-from netconv.passes.fuse.joining import is_plain_rescaling
+from netconv.passes.fuse.joining import as_member, is_plain_rescaling
 
 
 def _holds_weights(source: Node) -> bool:
-    """Training for quantization leaves float weights behind a QuantizeLinear."""
+    """Tells whether a DequantizeLinear reads weights, which may be floats behind a QuantizeLinear."""
     tensor = source.inputs[0]
     while (writer := producer(tensor)) and writer.op in (QUANTIZE, *VIEWS):
         tensor = writer.inputs[0]
     return isinstance(tensor, Constant)
 
 
+def _can_join(model: Model, source: Node) -> bool:
+    if source.op != DEQUANTIZE or len(model.group(source)) > 1:
+        return False
+    has_blocks = bool(source.attrs.get("block_size"))
+    return not dequantize_obstacle(as_member(source), is_constant=_holds_weights(source), has_blocks=has_blocks)
+
+
 def _match(model: Model, node: Node) -> Match:
     group = model.group(node)
-    if group[0] is not node or node.op not in GROUP_HEADS or chain_kind([member.op for member in group]):
+    if group[0] is not node or node.op not in GROUP_HEADS or kind_of_group(group) != "sequential":
         return None
     writers = dict.fromkeys(producer(tensor) for member in group for tensor in member.inputs)
-    sources = [
-        source
-        for source in writers
-        if source and source.op == DEQUANTIZE and len(model.group(source)) == 1 and source.outputs[0].dtype == FLOAT32
-    ]
+    sources = [source for source in writers if source and _can_join(model, source)]
     activations = [source for source in sources if not _holds_weights(source) and is_plain_rescaling(source)]
     multiplies = node.op in ("Gemm", "MatMul") or (node.op == "Conv" and producer(node.inputs[0]) in activations)
     weights = [
@@ -41,7 +45,7 @@ def _match(model: Model, node: Node) -> Match:
     own = [source for source in wanted if not model.escape(source.outputs[0], group)]
     if not own:
         return Refusal([*wanted, node], str(model.escape(wanted[0].outputs[0], group)))
-    return Rewrite([*own, *group[1:], node], lambda: model.fuse(own[0], [*own[1:], *group]))
+    return Rewrite([*own, *group[1:], node], lambda: model.fuse([*own, *group], Fusion("sequential", node.name)))
 
 
 FUSE_DEQUANTIZE = Pass(

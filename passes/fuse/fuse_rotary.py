@@ -3,7 +3,7 @@
 from netconv.ir.graph import Model, producer
 from netconv.ir.node import Node
 from netconv.passes.base import Match, Pass, Stage
-from netconv.passes.fuse.joining import as_chain
+from netconv.passes.fuse.joining import fuse_pattern
 
 
 def _match(model: Model, node: Node) -> Match:
@@ -14,8 +14,8 @@ def _match(model: Model, node: Node) -> Match:
         if concat and concat.op == "Concat" and len(concat.inputs) == 2:
             negations = [writer for writer in map(producer, concat.inputs) if writer and writer.op == "Neg"]
             if len(negations) == 1:
-                return as_chain(model, {*negations, concat, *products, node}, node)
+                return fuse_pattern(model, "rotary", {*negations, concat, *products, node}, node)
     return None
 
 
-FUSE_ROTARY = Pass("fuse-rotary", "Runs a spelled-out rotary embedding as one kernel.", Stage.CHAIN, _match)
+FUSE_ROTARY = Pass("fuse-rotary", "Runs a decomposed rotary embedding as one kernel.", Stage.PATTERN, _match)

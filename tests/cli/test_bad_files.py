@@ -140,7 +140,7 @@ def test_weights_that_lead_to_another_file(kind, pair, tmp_path, cli):
 
 def test_a_future_version_a_wrong_edit_and_an_unknown_key(pair, tmp_path, cli):
     text = pair[0].read_text()
-    for old, new, message in (('"version": 1', '"version": 3', "Upgrade"), ('["x", "w"]', '["x", "v"]', "Layer 'a'")):
+    for old, new, message in (('"version": 1', '"version": 4', "Upgrade"), ('["x", "w"]', '["x", "v"]', "Layer 'a'")):
         pair[0].write_text(text.replace(old, new))
         assert message in refused(cli, "run", pair[0])
     (tmp_path / "c.toml").write_text("disable_fuzing = []")

@@ -82,7 +82,8 @@ def fuse_across_a_second_reader(document, layers):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d, layers: d.update(version=3), "Upgrade netconv"),
+        (lambda d, layers: d.update(version=4), "Upgrade netconv"),
+        (lambda d, layers: layers["c"].update(kind="atention"), r"layers\[0\].kind"),
         (lambda d, layers: layers["j"].update(inplace=False), r"layers\[2\].inplace"),
         (lambda d, layers: layers["j"].update(copied=[]), "input 2 in place: 'x' is an input of the model"),
         (lambda d, layers: layers["j"].update(copied=[2, 7]), "positions below 3"),

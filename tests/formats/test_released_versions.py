@@ -9,7 +9,7 @@ import pytest
 import netconv
 from tests.support.graphs import assert_close
 
-pytestmark = pytest.mark.parametrize("version", [1, 2])
+pytestmark = pytest.mark.parametrize("version", [1, 2, 3])
 
 
 def test_it_gives_the_outputs_that_onnx_runtime_gave_for_its_source(version):

@@ -4,7 +4,7 @@ ONNX's schema says which type an attribute has. One that has no schema, or no pl
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,11 @@ from google.protobuf import json_format
 
 from netconv.base.errors import NetconvError, suggestion
 from netconv.base.limits import check_nesting
-from netconv.formats.native.schema import BranchEntry, OperationEntry, TensorEntry
+from netconv.formats.native.migration import FIRST_VERSION_WITH_KINDS, kind_in_old_file
+from netconv.formats.native.schema import BranchEntry, GroupEntry, OperationEntry, TensorEntry
+from netconv.ir.fusion import Fusion, kind_of_group
 from netconv.ir.operation import Operation, Subgraph, own_opset, split_op
+from netconv.ir.ops.quantization import DEQUANTIZE
 from netconv.ir.schemas import attribute_proto, attribute_value, schema_of
 from netconv.ir.types import STORABLE_TYPES, UNKNOWN, TensorType, type_name, type_named
 
@@ -23,6 +26,7 @@ _Kind = onnx.defs.OpSchema.AttrType
 
 
 def filled(**entries: Any) -> Json:
+    """Returns the entries that are not empty, since the file leaves the others out."""
     return {key: value for key, value in entries.items() if value}
 
 
@@ -50,36 +54,48 @@ def _message(content: Any, empty: Any, what: str) -> Any:
 
 
 class Encoder:
+    """Writes layers as JSON, and notes which format version they need."""
+
     def __init__(self, opset: int, folded: Mapping[str, list[str]]) -> None:
-        self._opset, self._folded = opset, folded
-        self.needs_version_2 = False
+        self._opset = opset
+        self._folded = folded
+        self.version = 1  # the oldest that holds all that has been encoded
+
+    def require_version(self, version: int) -> None:
+        self.version = max(self.version, version)
 
     def operation(self, operation: Operation) -> Json:
         has_schema = schema_of(operation.op, self._opset) is not None
-        self.needs_version_2 |= not has_schema
+        if not has_schema:
+            self.require_version(2)
         options = {name: self._option(operation, name, has_schema) for name in sorted(operation.attrs)}
         entry = {"name": operation.name, "type": operation.op, "inputs": operation.inputs, "outputs": operation.outputs}
         return entry | filled(options=options, folded=self._folded.get(operation.name))
 
-    def group(self, operations: Iterable[Operation]) -> Json:
+    def group(self, operations: Sequence[Operation]) -> Json:
         entry, *members = map(self.operation, operations)
+        # The default kind is left out, so that a model without fused patterns opens in earlier releases too.
+        if (kind := kind_of_group(operations)) != "sequential":
+            self.require_version(FIRST_VERSION_WITH_KINDS)
+            entry["kind"] = kind
         return entry | filled(fused=members)
 
     def _option(self, operation: Operation, name: str, has_schema: bool) -> Any:
         value = operation.attrs[name]
         if isinstance(value, Subgraph):
             layers = [{**entry, "options": entry.get("options", {})} for entry in map(self.group, value.layers())]
-            self.needs_version_2 |= bool(value.heads)
+            if any(inner.fusion for inner in value.operations):
+                self.require_version(2)
             entry = {"inputs": value.captured, "layers": layers, "outputs": value.outputs}
             if operation.op == "If":
                 return entry
-            self.needs_version_2 = True
+            self.require_version(2)
             types = [encode_type(tensor, kind) for tensor, kind in value.declared.items() if kind != UNKNOWN]
             return entry | {"parameters": value.parameters, "types": types}
         is_odd = isinstance(value, np.ndarray) and value.dtype.name not in STORABLE_TYPES
         if has_schema and not is_odd and not isinstance(value, onnx.AttributeProto):
             return _encode(value)
-        self.needs_version_2 = True
+        self.require_version(2)
         return {"onnx": json_format.MessageToDict(attribute_proto(name, value))}
 
 
@@ -97,11 +113,30 @@ def _encode(value: Any) -> Any:
 
 
 class Decoder:
-    def __init__(self, opset: int, domains: Iterable[str]) -> None:
-        self._opset, self._domains = opset, set(domains)
+    """Reads layers from JSON, and collects the source layers that are folded into each."""
+
+    def __init__(self, version: int, opset: int, domains: Iterable[str]) -> None:
+        self._version = version
+        self._opset = opset
+        self._domains = set(domains)
         self.folded: dict[str, list[str]] = {}
 
-    def operation(self, entry: OperationEntry, depth: int = 0) -> Operation:
+    def group(self, entry: GroupEntry, depth: int = 0) -> list[Operation]:
+        """Returns the layer and those that are fused with it, each with the group's record."""
+        members = [self._operation(member, depth) for member in (entry, *entry.fused)]
+        if not entry.fused:
+            return members
+        # The format puts the layers that dequantize a group's operands before its head.
+        start = next((p for p, member in enumerate(members) if member.op != DEQUANTIZE), len(members) - 1)
+        kind = entry.kind
+        if kind is None and self._version < FIRST_VERSION_WITH_KINDS:
+            kind = kind_in_old_file([member.op for member in members[start:]])
+        fusion = Fusion(kind or "sequential", members[start].name)
+        for member in members:
+            member.fusion = fusion
+        return members
+
+    def _operation(self, entry: OperationEntry, depth: int) -> Operation:
         schema = schema_of(entry.type, self._opset)
         if schema is None and split_op(entry.type)[0] not in self._domains and not own_opset(entry.type):
             hint = suggestion(entry.type, (known.name for known in onnx.defs.get_all_schemas()))
@@ -114,7 +149,8 @@ class Decoder:
         return Operation(entry.name, entry.type, entry.inputs, entry.outputs, attrs)
 
     def _option(self, entry: OperationEntry, name: str, schema: onnx.defs.OpSchema | None, depth: int) -> Any:
-        value, what = entry.options[name], f"Layer {entry.name!r}: the option {name!r}"
+        value = entry.options[name]
+        what = f"Layer {entry.name!r}: the option {name!r}"
         if schema and name not in schema.attributes:
             hint = suggestion(name, schema.attributes)
             raise NetconvError(f"Layer {entry.name!r}: {entry.type} has no option {name!r}.{hint}")
@@ -130,9 +166,8 @@ class Decoder:
     def _subgraph(self, value: Any, depth: int) -> Subgraph:
         check_nesting(depth)
         body = BranchEntry.model_validate(value)
-        operations = [self.operation(entry, depth) for layer in body.layers for entry in (layer, *layer.fused)]
-        heads = {entry.name: layer.name for layer in body.layers if layer.fused for entry in (layer, *layer.fused)}
-        return Subgraph(operations, body.outputs, body.parameters, body.inputs, decode_types(body.types), heads)
+        operations = [member for layer in body.layers for member in self.group(layer, depth)]
+        return Subgraph(operations, body.outputs, body.parameters, body.inputs, decode_types(body.types))
 
 
 def _decode(kind: Any, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Model to JSON document, and back."""
+"""Converts a model to its JSON document, and back."""
 
 import os
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from netconv.formats.native.attributes import Decoder, Encoder, Json, decode_typ
 from netconv.formats.native.schema import Document, LayerEntry
 from netconv.formats.writing.companions import recorded_name
 from netconv.ir.assembly import assemble
+from netconv.ir.fusion import Fusion
 from netconv.ir.graph import Model
 from netconv.ir.inference import infer_types, output_type
 from netconv.ir.node import Node
@@ -19,7 +20,7 @@ from netconv.ir.types import STORABLE_TYPES, Array, TensorType, contradict, stat
 
 
 def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
-    """In format version 1, unless the model holds something that only version 2 can."""
+    """Describes the model in the oldest format version that can hold it."""
     encoder = Encoder(model.opset, model.folded)
     document: Json = {"format": "netconv", "version": 1, "opset": model.opset, "weights": weights}
     if (source := model.source) and not source.keeper:
@@ -43,16 +44,18 @@ def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
         **filled(metadata=model.metadata),
     }
     dtypes = {entry["dtype"] for key in ("inputs", "outputs", "constants") for entry in document[key]}
-    if encoder.needs_version_2 or model.states or not dtypes <= STORABLE_TYPES:
+    if model.states or not dtypes <= STORABLE_TYPES:
+        encoder.require_version(2)
+    if encoder.version > 1:
         outputs = {tensor.name for tensor in model.graph.outputs}
         types = [encode_type(name, kind) for name, kind in model.declared.items() if name not in outputs]
         states = [{"input": n, "output": own.output} | filled(axes=list(own.axes)) for n, own in model.states.items()]
-        document |= {"version": 2, **filled(domains=model.domains, types=types, states=states)}
+        document |= {"version": encoder.version, **filled(domains=model.domains, types=types, states=states)}
     return document
 
 
 def stored_arrays(model: Model) -> dict[str, Array]:
-    """The constants, and the first value of each state that does not start as zeros."""
+    """Returns the constants, and the first value of each state that does not start as zeros."""
     return model.constants() | {name: own.initial for name, own in model.states.items() if own.initial is not None}
 
 
@@ -64,7 +67,7 @@ def signature_entries(model: Model) -> dict[str, list[Json]]:
 
 
 def _layer_entry(model: Model, group: list[Node], encoder: Encoder) -> Json:
-    entry = encoder.group(map(Operation.of, group))
+    entry = encoder.group(list(map(Operation.of, group)))
     if group[0].op == "Concat":
         copied = model.placement.copied.get(group[0].name)
         entry |= {"in_place": False} if copied is None else {"in_place": True, "copied": copied}
@@ -72,8 +75,10 @@ def _layer_entry(model: Model, group: list[Node], encoder: Encoder) -> Json:
 
 
 def from_document(document: Document, constants: Mapping[str, Array], folder: Path) -> Model:
-    decoder, outputs = Decoder(document.opset, document.domains), decode_types(document.outputs)
-    operations = [decoder.operation(entry) for layer in document.layers for entry in (layer, *layer.fused)]
+    decoder = Decoder(document.version, document.opset, document.domains)
+    outputs = decode_types(document.outputs)
+    groups = [decoder.group(layer) for layer in document.layers]
+    operations = [member for group in groups for member in group]
     if untyped := [entry.name for entry in document.inputs if not entry.dtype and not entry.container]:
         raise NetconvError(f'The input {untyped[0]!r} needs a "dtype".')
     states = {e.input: OwnState(e.output, constants.get(e.input), tuple(e.axes)) for e in document.states}
@@ -102,8 +107,9 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
             model.source_layers[node.name] = SourceLayer(node.name, node.op)
     _infer_outputs(model)
     nodes = {node.name: node for node in graph.nodes}
-    for layer in document.layers:
-        _restore_group(model, [nodes[entry.name] for entry in (layer, *layer.fused)])
+    for group in groups:
+        if fusion := group[0].fusion:
+            _restore_group(model, [nodes[member.name] for member in group], fusion)
     model.tidy()
     layers = {layer.name: layer for layer in document.layers}
     for head, *_ in model.layers():
@@ -118,7 +124,8 @@ def _infer_outputs(model: Model) -> None:
             raise NetconvError(f'The layers make {tensor.name!r} {ours}, and "outputs" says {declared}.')
 
 
-def _restore_group(model: Model, group: list[Node]) -> None:
+def _restore_group(model: Model, group: list[Node], fusion: Fusion) -> None:
+    """Refuses a group that cannot be put in order. The runtime checks whether the group can be one kernel."""
     for position, node in enumerate(group[:-1]):
         for tensor in filter(lambda output: output.name, node.outputs):
             problem = model.escape(tensor, group[position + 1 :])
@@ -128,8 +135,7 @@ def _restore_group(model: Model, group: list[Node]) -> None:
                     f"{problem or f'nothing in the group reads {tensor.name!r}'}. "
                     'Move that layer out of "fused", into "layers".'
                 )
-    if len(group) > 1:
-        model.fuse(group[0], group[1:])
+    model.fuse(group, fusion)
 
 
 def _restore_placement(model: Model, node: Node, entry: LayerEntry) -> None:

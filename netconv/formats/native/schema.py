@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, StringConstraints
 
 from netconv.base.limits import MOST_ELEMENTS, MOST_LAYERS
+from netconv.ir.fusion import GroupKind
 from netconv.ir.records import Outcome
 from netconv.ir.types import ExtraType, StorableType
 
-VERSION = 2  # the newest. A model that version 1 can hold is written in that.
+VERSION = 3  # the newest. A model is written in the oldest version that can hold it.
 
 Name = Annotated[str, StringConstraints(min_length=1)]
 FileName = Annotated[str, StringConstraints(pattern=r"^[^\x00]+$")]
@@ -69,8 +70,9 @@ class OperationEntry(Entry):
 
 
 class GroupEntry(OperationEntry):
-    """A node, with the nodes that run in its kernel."""
+    """A node, with the nodes that run in its kernel. From version 3 on, a group without a `kind` is sequential."""
 
+    kind: GroupKind | None = None
     fused: list[OperationEntry] = []
 
 
@@ -119,7 +121,7 @@ class Document(Entry):
     """A netconv model."""
 
     format: Literal["netconv"]
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     opset: Annotated[int, Field(ge=21)]
     weights: WeightsEntry
     source: SourceEntry | None = None

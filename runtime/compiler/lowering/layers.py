@@ -1,14 +1,19 @@
-"""Lowers a bound model to problems, layer by layer. It follows the model's plan, and fuses nothing itself."""
+"""Lowers a bound model to problems, group by group.
+
+The model says which layers may be fused. A group that does not hold at these shapes is split, with the reason.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from netconv.analysis.bound import Binding, BoundTensor, Step
 from netconv.base.errors import UnsupportedError
-from netconv.ir.graph import Model, chain_kind, head_of
+from netconv.ir.fusion import PatternKind, head_of, kind_of_group
+from netconv.ir.fusion_check import split_at_heads
+from netconv.ir.graph import Model
 from netconv.ir.operation import Operation
 from netconv.ir.sizes.size import is_found_empty
 from netconv.ir.types import FLOAT64
@@ -16,19 +21,11 @@ from netconv.kernels.core.fused_convs import FusedConvs
 from netconv.kernels.core.problems import Attention, Problem
 from netconv.kernels.core.view import ShapeError
 from netconv.runtime.compiler.lowering.builder import Builder
-from netconv.runtime.compiler.lowering.groups import (
-    BoundLayer,
-    epilogue,
-    fusion_obstacle,
-    groups_in_branch,
-    is_deferrable,
-    leaks,
-    segments_of,
-)
+from netconv.runtime.compiler.lowering.groups import BoundLayer, GroupChecker, epilogue, groups_in_branch
 from netconv.runtime.compiler.lowering.layout import Layout
 from netconv.runtime.compiler.lowering.operators.quantization import quantized_input
 from netconv.runtime.compiler.lowering.patterns.attention import lower_attention
-from netconv.runtime.compiler.lowering.patterns.common import Chain, SplitError
+from netconv.runtime.compiler.lowering.patterns.common import Pattern, SplitError
 from netconv.runtime.compiler.lowering.patterns.rms_norm import lower_rms_norm
 from netconv.runtime.compiler.lowering.patterns.rotary import lower_rotary
 from netconv.runtime.compiler.lowering.table import LOWERINGS, NARROWING, takes_type
@@ -38,6 +35,8 @@ Status = Literal["EXECUTED", "FUSED", "FOLDED", "OPTIMIZED_OUT"]
 
 @dataclass(frozen=True)
 class LayerWork:
+    """What became of one layer, with the problems that compute it."""
+
     name: str
     type: str
     status: Status
@@ -46,7 +45,7 @@ class LayerWork:
     names: Sequence[str] = ()  # the source layers whose work this is
 
 
-# Given several layers as one problem, and their source names: why they should run apart, if they should.
+# It gets several layers as one problem, and their source names. It returns why they should run apart, if they should.
 KernelObstacle = Callable[[Problem, Sequence[str]], str | None]
 
 
@@ -57,6 +56,7 @@ class LayerLowerer:
         self._kernel_obstacle = kernel_obstacle
         self._layout = layout
         self._needed, self._reads = _needed_steps(binding)
+        self._checker = GroupChecker(self._needed, self._reads)
 
     def lower_groups(self) -> Iterator[tuple[list[BoundLayer], list[LayerWork]]]:
         """Yields each fused group with its work, as soon as the group is lowered."""
@@ -73,9 +73,15 @@ class LayerLowerer:
 
     def _group(self, group: list[BoundLayer]) -> list[LayerWork]:
         start = group.index(head_of(group))
-        rest, builder = group[start:], Builder(self._layout)
-        deferred = [layer for layer in group[:start] if is_deferrable(layer, rest, self._reads)]
-        apart = [self._layer(layer, []) for layer in group[:start] if layer not in deferred]
+        rest = group[start:]
+        deferred: list[BoundLayer] = []  # the DequantizeLinear layers whose work their readers do
+        apart: list[LayerWork] = []
+        for layer in group[:start]:
+            if obstacle := self._checker.dequantize_obstacle(layer, rest):
+                apart += self._apart([layer], obstacle)
+            else:
+                deferred.append(layer)
+        builder = Builder(self._layout)
         for step in (layer.steps[0] for layer in deferred):
             try:
                 self._layout.quantized[step.result] = quantized_input(builder, step)
@@ -87,57 +93,76 @@ class LayerLowerer:
         return [*apart, *_fused_into([rest[0], *deferred]), head, *others]
 
     def _from_head(self, group: list[BoundLayer]) -> list[LayerWork]:
-        # The Attention operator is defined by the same layers that exporters spell out.
-        operators = [layer.op for layer in group]
-        if kind := "attention" if operators == ["Attention"] else chain_kind(operators):
-            return self._chain(group, _CHAINS[kind])
-        segments = segments_of(group)
-        lowered, work, reason = [*map(self._segment, segments)], list[LayerWork](), ""
-        while segments:
-            count, (head, *others), obstacle = self._longest_stretch(segments, lowered)
-            work += [replace(head, reason=reason or head.reason), *others]
-            segments, lowered, reason = segments[count:], lowered[count:], f"not fused at this size: {obstacle}"
+        """Lowers a group without the layers that stand before its head."""
+        kind = kind_of_group(group)
+        if len(group) == 1 and group[0].op == "Attention":  # binding has decomposed it into the same pattern
+            kind = "attention"
+        return self._sequential(group) if kind == "sequential" else self._pattern(kind, group)
+
+    def _sequential(self, group: list[BoundLayer]) -> list[LayerWork]:
+        """Lowers each head with its epilogue, and then joins as many of these units as one kernel takes."""
+        units = split_at_heads(group)
+        lowered = list(map(self._unit, units))
+        work: list[LayerWork] = []
+        obstacle = None  # that keeps the next unit from joining the one before
+        while units:
+            count, (head, *others), next_obstacle = self._longest_run(units, lowered)
+            if obstacle:
+                head = replace(head, reason=_joined([_not_fused(obstacle), head.reason]))
+            work += [head, *others]
+            units, lowered = units[count:], lowered[count:]
+            obstacle = next_obstacle
         return work
 
-    def _longest_stretch(
-        self, segments: list[list[BoundLayer]], lowered: list[list[LayerWork]]
+    def _longest_run(
+        self, units: list[list[BoundLayer]], lowered: list[list[LayerWork]]
     ) -> tuple[int, list[LayerWork], str | None]:
-        """How many of the first segments one kernel takes, their work, and why it takes no more."""
+        """Returns how many of the first units one kernel takes, their work, and why it takes no more."""
         obstacle = None
-        for count in range(len(segments), 1, -1):
-            members = [layer for segment in segments[:count] for layer in segment]
-            problems = [problem for work in lowered[:count] for layer in work for problem in layer.problems]
-            names = [name for work in lowered[:count] for layer in work for name in layer.names]
-            is_chain = len(problems) == count and all(work[0].problems for work in lowered[:count])
-            fused = FusedConvs.of(*problems) if is_chain and not leaks(members, self._reads) else None
+        for count in range(len(units), 1, -1):
+            members = [layer for unit in units[:count] for layer in unit]
+            if refusal := self._checker.obstacle("sequential", members):
+                obstacle = refusal
+                continue
+            heads = [work[0] for work in lowered[:count]]
+            names = [name for head in heads for name in head.names]
+            has_one_problem_each = all(len(head.problems) == 1 for head in heads)
+            fused = FusedConvs.of(*(head.problems[0] for head in heads)) if has_one_problem_each else None
             refusal = self._kernel_obstacle(fused, names) if fused else "no kernel takes these layers together"
             if fused and not refusal:
-                return count, [replace(lowered[0][0], problems=[fused], names=names), *_fused_into(members)], obstacle
+                whole = replace(heads[0], reason=_joined(head.reason for head in heads), problems=[fused], names=names)
+                return count, [whole, *_fused_into(members)], obstacle
             obstacle = refusal
         return 1, lowered[0], obstacle
 
-    def _chain(self, group: list[BoundLayer], lower: Callable[[Chain], None]) -> list[LayerWork]:
-        steps = [step for layer in group for step in layer.steps if step in self._needed]
-        names, builder = [name for layer in group for name in layer.sources], Builder(self._layout)
+    def _pattern(self, kind: PatternKind, group: list[BoundLayer]) -> list[LayerWork]:
+        if obstacle := self._checker.obstacle(kind, group):
+            return self._apart(group, obstacle)
+        names = [name for layer in group for name in layer.sources]
+        builder = Builder(self._layout)
         try:
-            lower(Chain(builder, steps, self._reads))
+            _PATTERNS[kind](Pattern(builder, self._checker.needed_steps(group), self._reads))
             whole = next((p for p in builder.problems if isinstance(p, Attention)), builder.problems[-1])
             obstacle = self._kernel_obstacle(whole, names)
         except (SplitError, ShapeError) as error:
             obstacle = str(error)
         if obstacle:
-            return [self._layer(layer, [], f"not fused at this size: {obstacle}") for layer in group]
+            return self._apart(group, obstacle)
         work = LayerWork(group[0].name, group[0].op, "EXECUTED", "", builder.problems, names)
         return [work, *_fused_into(group)]
 
-    def _segment(self, segment: list[BoundLayer]) -> list[LayerWork]:
-        head, *members = segment
-        if members and (obstacle := fusion_obstacle(segment, self._needed, self._reads)):
-            return [self._layer(layer, [], f"not fused at this size: {obstacle}") for layer in segment]
-        return [self._layer(head, members), *_fused_into(segment)]
+    def _unit(self, unit: list[BoundLayer]) -> list[LayerWork]:
+        head, *members = unit
+        if members and (obstacle := self._checker.obstacle("sequential", unit)):
+            return self._apart(unit, obstacle)
+        return [self._layer(head, members), *_fused_into(unit)]
+
+    def _apart(self, layers: list[BoundLayer], obstacle: str) -> list[LayerWork]:
+        return [self._layer(layer, [], _not_fused(obstacle)) for layer in layers]
 
     def _layer(self, layer: BoundLayer, members: list[BoundLayer], reason: str = "") -> LayerWork:
-        needed, builder = [step for step in layer.steps if step in self._needed], Builder(self._layout)
+        needed = self._checker.needed_steps([layer])
+        builder = Builder(self._layout)
         try:
             if members:
                 builder.epilogue = epilogue(builder, needed[0], [member.steps[0] for member in members])
@@ -151,6 +176,7 @@ class LayerLowerer:
         return LayerWork(layer.name, layer.op, "EXECUTED", reason, builder.problems, names)
 
     def _idle(self, layer: BoundLayer) -> LayerWork:
+        """Says why a layer launches no kernel."""
         if not self._needed.isdisjoint(layer.steps):
             is_in_place = layer.name in self._model.placement.copied
             why = "its inputs are written in place" if is_in_place else "it moves no data"
@@ -160,12 +186,20 @@ class LayerLowerer:
         return LayerWork(layer.name, layer.op, "OPTIMIZED_OUT", "no output needs it")
 
 
+def _not_fused(obstacle: str) -> str:
+    return f"not fused at this size: {obstacle}"
+
+
+def _joined(reasons: Iterable[str]) -> str:
+    return "; ".join(dict.fromkeys(filter(None, reasons)))
+
+
 def _fused_into(layers: Sequence[BoundLayer]) -> list[LayerWork]:
     return [LayerWork(layer.name, layer.op, "FUSED", f"runs in {layers[0].name!r}") for layer in layers[1:]]
 
 
 def _needed_steps(binding: Binding) -> tuple[set[Step], Counter[BoundTensor]]:
-    """With how often each tensor is read by them, or as an output."""
+    """Finds the steps that an output needs, and how often each tensor is read by them or as an output."""
     wanted = Counter(binding.tensors[name] for name in binding.segment.outputs)
     needed = set()
     for steps in reversed([steps for group in binding.groups for _, steps in group]):
@@ -180,7 +214,7 @@ def _lower(builder: Builder, step: Step) -> None:
     outputs = [tensor for tensor in step.outputs if tensor]
     for tensor in (*step.data_inputs(), *outputs):
         if not takes_type(step.op, tensor.dtype):
-            hint = f" {NARROWING}" * (tensor.dtype == FLOAT64)
+            hint = f" {NARROWING}" if tensor.dtype == FLOAT64 else ""
             raise step.operation.error(f"the type {tensor.dtype} is not supported.{hint}", UnsupportedError)
     if step.op not in LOWERINGS:
         raise step.operation.error(f"{step.op} is not supported.", UnsupportedError)
@@ -191,7 +225,7 @@ def _lower(builder: Builder, step: Step) -> None:
             builder.output(tensor)
 
 
-_CHAINS: dict[str, Callable[[Chain], None]] = {
+_PATTERNS: dict[PatternKind, Callable[[Pattern], None]] = {
     "attention": partial(lower_attention, lower=_lower),
     "rms_norm": lower_rms_norm,
     "rotary": lower_rotary,

@@ -1,1 +1,1 @@
-"""Groups that are more than a head and its epilogue, each lowered to one problem."""
+"""The fused patterns: attention, RMSNorm and rotary embeddings. Each is lowered to one problem."""

@@ -1,4 +1,4 @@
-"""A product, elementwise layers, a softmax, more of those, and a second product.
+"""Lowers attention: a product, elementwise layers, a softmax, more elementwise layers, and a second product.
 
 A factor on the queries or the keys moves to the scores. Keys and values that are repeated for each head of a group
 are read where they lie.
@@ -16,49 +16,51 @@ from netconv.kernels.core.formula import RESULT, Expression, Output, term
 from netconv.kernels.core.problems import Attention, Problem
 from netconv.kernels.core.view import View, merge_axes
 from netconv.runtime.compiler.lowering.builder import Lowering
-from netconv.runtime.compiler.lowering.patterns.common import Chain, check_operands, require
+from netconv.runtime.compiler.lowering.patterns.common import Pattern, check_operands, require
 
 _RESHAPES = ("Identity", "Reshape")
 
 
-def lower_attention(chain: Chain, lower: Lowering) -> None:
-    """`lower` takes the steps that are no part of the kernel, such as a mask's."""
-    first, softmax, last = _landmarks(chain)
-    scoring, weighting = chain.following(first, softmax), chain.following(softmax, last)
-    spine = [first, *scoring, softmax, *weighting, last]
-    require(chain.following(first, last) == spine[1:-1], "a value from before the softmax is read after it")
-    chain.hide([first, *scoring, softmax])
-    chain.hide([softmax, *weighting, last])
-    require(last.inputs[1] not in [step.result for step in spine], "the weights are its values too")
-    paths = [_path_to(chain, tensor) for tensor in (*first.inputs, last.inputs[1])]
+def lower_attention(pattern: Pattern, lower: Lowering) -> None:
+    """Emits the attention problem. `lower` takes the steps that are no part of its kernel, such as a mask's."""
+    first, softmax, last = _core(pattern)
+    scoring, weighting = pattern.following(first, softmax), pattern.following(softmax, last)
+    main_path = [first, *scoring, softmax, *weighting, last]
+    require(pattern.following(first, last) == main_path[1:-1], "a value from before the softmax is read after it")
+    pattern.hide([first, *scoring, softmax])
+    pattern.hide([softmax, *weighting, last])
+    require(last.inputs[1] not in [step.result for step in main_path], "the weights are its values too")
+    paths = [_path_to(pattern, tensor) for tensor in (*first.inputs, last.inputs[1])]
     factors = [step for path in paths[:2] for step in path if _scaled(step)]
-    builder, position, copies = chain.builder, chain.steps.index(last), list[Problem]()
-    for step in (step for step in chain.steps[:position] if step not in spine):
+    builder = pattern.builder
+    position = pattern.steps.index(last)
+    copies: list[Problem] = []  # of keys and values, which the kernel may be able to do without
+    for step in (step for step in pattern.steps[:position] if step not in main_path):
         count = len(builder.problems)
         if step in factors:
             builder.define(step.result, builder.view(_scaled(step)))
         else:
             lower(builder, step)
-        copies += builder.problems[count:] if step.op == "Reshape" and step in paths[1] + paths[2] else []
-    builder.emit(_problem(chain, spine, softmax, factors, copies))
-    for step in chain.steps[position + 1 :]:
+        if step.op == "Reshape" and step in paths[1] + paths[2]:
+            copies += builder.problems[count:]
+    builder.emit(_problem(pattern, main_path, softmax, factors, copies))
+    for step in pattern.steps[position + 1 :]:
         lower(builder, step)
 
 
-def _landmarks(chain: Chain) -> tuple[Step, Step, Step]:
-    found = [step for step in chain.steps if step.op in ("MatMul", "Softmax")]
-    require([step.op for step in found] == ["MatMul", "Softmax", "MatMul"], "it is no softmax between two products")
-    first, softmax, last = found
-    require(softmax in chain.following(first) and last in chain.following(softmax), "its layers form no chain")
-    tensors = [tensor for step in found for tensor in (*step.data_inputs(), step.result)]
-    require(all(t.dtype == FLOAT32 for t in tensors), "only float32 layers are fused")
+def _core(pattern: Pattern) -> tuple[Step, Step, Step]:
+    """Returns the first product, the softmax and the second product."""
+    first, softmax, last = (step for step in pattern.steps if step.op in ("MatMul", "Softmax"))
+    is_connected = softmax in pattern.following(first) and last in pattern.following(softmax)
+    require(is_connected, "its softmax does not lie between its two products")
+    tensors = [tensor for step in (first, softmax, last) for tensor in (*step.data_inputs(), step.result)]
     require(all(len(t.shape) >= 2 and t.size for t in tensors), "an operand is a vector, or is empty")
     require(softmax.attrs["axis"] in (-1, len(softmax.result.shape) - 1), "the softmax runs along another axis")
     return first, softmax, last
 
 
 def _scaled(step: Step) -> BoundTensor | None:
-    """What the step multiplies or divides by a single number."""
+    """Returns the tensor that the step multiplies or divides by a single number, if it does that."""
     if step.op not in ("Div", "Mul") or step.result.dtype != FLOAT32:
         return None
     a, b = step.data_inputs()
@@ -66,21 +68,23 @@ def _scaled(step: Step) -> BoundTensor | None:
     return scaled if scaled and a is not b and len(scaled.shape) == len(step.result.shape) else None
 
 
-def _path_to(chain: Chain, tensor: BoundTensor | None) -> list[Step]:
-    """The views and factors that lead to an operand, and to nothing else."""
+def _path_to(pattern: Pattern, tensor: BoundTensor | None) -> list[Step]:
+    """Lists the views and factors that lead to an operand, and to nothing else."""
     path = []
-    while tensor and (step := tensor.producer) and step in chain.steps and chain.reads[tensor] == 1:
+    while tensor and (step := tensor.producer) and step in pattern.steps and pattern.reads[tensor] == 1:
         tensor = step.inputs[0] if step.op in VIEWS and len(step.outputs) == 1 else _scaled(step)
-        path += [step] if tensor else []
+        if tensor:
+            path.append(step)
     return path
 
 
 def _problem(
-    chain: Chain, spine: list[Step], softmax: Step, factors: Sequence[Step], copies: list[Problem]
+    pattern: Pattern, main_path: list[Step], softmax: Step, factors: Sequence[Step], copies: list[Problem]
 ) -> Attention:
-    builder, (first, *middle, last) = chain.builder, spine
-    # Some exporters join the batch and the heads for the products, and part them for the mask.
-    shape = max((step.result.shape for step in spine[:-1]), key=len)
+    builder = pattern.builder
+    first, *middle, last = main_path
+    # Some exporters join the batch and the heads for the products, and split them again for the mask.
+    shape = max((step.result.shape for step in main_path[:-1]), key=len)
     for step in (first, *middle):
         is_alike = step.result.shape[-2:] == shape[-2:] and step.result.size == first.result.size
         require(is_alike, "the scores are broadcast, or reshaped along their rows")
@@ -98,7 +102,7 @@ def _problem(
             if step.op in _RESHAPES:
                 inside[step.result] = inside[step.data_inputs()[0]]
             else:
-                chain.express([step], inside, fit)
+                pattern.express([step], inside, fit)
         return inside[reader.data_inputs()[0]]
 
     product: Expression = RESULT
@@ -113,19 +117,20 @@ def _problem(
     check_operands(scores, weights)
     operands = zip((*first.inputs, last.inputs[1]), (first, first, last), strict=True)
     q, k, v = (fit(view := builder.view(tensor), step, view.shape[-2:]) for tensor, step in operands)
-    # Heads inside rows, which makes a view of the Transpose and the Reshape that usually follow.
+    # The heads are stored inside the rows, which makes a view of the Transpose and the Reshape that usually follow.
     output = builder.output(last.result, (0, 2, 1, 3) if len(last.result.shape) == 4 else None)
     output = output.map(lambda view: fit(view, last, view.shape[-2:]))
     inner = [Output(View.empty(shape)).of(value) for value in (scores, weights)]
-    return _by_groups(chain, [output, *inner], [q, k.move(-1, -2), v], copies)
+    return _by_groups(pattern, [output, *inner], [q, k.move(-1, -2), v], copies)
 
 
-def _by_groups(chain: Chain, outputs: list[Output], operands: list[View], copies: list[Problem]) -> Attention:
-    """Gives the problem its axis for the members of a group."""
+def _by_groups(pattern: Pattern, outputs: list[Output], operands: list[View], copies: list[Problem]) -> Attention:
+    """Makes the problem, with an axis for the query heads that share their keys and values."""
     if operands[0].rank == 2:
         outputs = [output.map(methodcaller("unsqueeze", 0)) for output in outputs]
         operands = [view.unsqueeze(0) for view in operands]
-    (q, k, v), heads = operands, operands[0].shape[-3]
+    q, k, v = operands
+    heads = q.shape[-3]
     sources = [source for copy in copies if isinstance(source := copy.output.expression, View)]
     repeats = [n for s in sources for n, stride in zip(s.shape, s.strides, strict=True) if not stride and n > 1]
     for members in (count for count in (heads, *repeats[-1:], 1) if heads % count == 0):
@@ -133,13 +138,13 @@ def _by_groups(chain: Chain, outputs: list[Output], operands: list[View], copies
         (keys, key_copy), (values, value_copy) = (_before_copy(split(view), copies) for view in (k, v))
         if found_equal(keys.strides[-3], 0) and found_equal(values.strides[-3], 0):
             break
-    chain.builder.problems[:] = [p for p in chain.builder.problems if p is not key_copy and p is not value_copy]
+    pattern.builder.problems[:] = [p for p in pattern.builder.problems if p is not key_copy and p is not value_copy]
     output, scores, weights = (output.map(split) for output in outputs)
     return Attention(output, split(q), keys.at(-3, 0), values.at(-3, 0), scores, weights)
 
 
 def _before_copy(view: View, copies: Sequence[Problem]) -> tuple[View, Problem | None]:
-    """The same elements where a copy takes them from, and that copy, if strides can describe them there."""
+    """Returns a view of the same elements in a copy's source, and that copy, if strides can describe them there."""
     copy = next((copy for copy in copies if copy.output.view.storage is view.storage), None)
     if copy is None or not isinstance(source := copy.output.expression, View) or view.offset:
         return view, None

@@ -1,4 +1,7 @@
-"""What the lowerings of chains share. A file may list any layers as a group, so each checks all that it relies on."""
+"""What the lowerings of fused patterns share.
+
+The fusion check has vouched for a pattern's core. Each lowering checks the rest of what its kernel relies on.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -26,14 +29,17 @@ def require(condition: object, otherwise: str) -> None:
 
 
 @dataclass(frozen=True)
-class Chain:
+class Pattern:
+    """The steps of a fused pattern, with the builder that gets its problems."""
+
     builder: Builder
-    steps: Sequence[Step]  # that an output needs, in order
-    reads: Counter[BoundTensor]  # by all such steps of the model, and as an output
+    steps: Sequence[Step]  # those that an output needs, in order
+    reads: Counter[BoundTensor]  # how often each tensor is read by all such steps of the model, or as an output
 
     def following(self, source: Step, until: Step | None = None) -> list[Step]:
-        """The steps that depend on one, and come before another."""
-        found, reached = [], {source.result}
+        """Lists the steps that depend on `source` and come before `until`."""
+        found = []
+        reached = {source.result}
         for step in self.steps[self.steps.index(source) + 1 : self.steps.index(until) if until else None]:
             if not reached.isdisjoint(step.data_inputs()):
                 found.append(step)
@@ -41,7 +47,7 @@ class Chain:
         return found
 
     def hide(self, steps: Sequence[Step]) -> None:
-        """Only the last step's value will exist."""
+        """Requires that only the last step's value is read elsewhere, since the kernel stores none of the others."""
         inside = Counter(tensor for step in steps for tensor in step.data_inputs())
         is_hidden = all(self.reads[step.result] == inside[step.result] for step in steps[:-1])
         require(is_hidden, "a value from its middle is read elsewhere")
@@ -54,11 +60,7 @@ class Chain:
             require(step.op in ELEMENTWISE - {"BatchNormalization"}, f"no kernel takes its {step.op}")
             operand = self._operands(step, inside, fit)
             is_choice = step.op == "Where"
-            values = [*step.data_inputs()[is_choice:], *([step.result] * (step.op not in _COMPARISONS))]
-            require(
-                all(t.dtype == FLOAT32 for t in values[: 1 if step.op == "Pow" else None]),
-                "only float32 layers are fused",
-            )
+            require(all(tensor.dtype == FLOAT32 for tensor in _float_operands(step)), "only float32 layers are fused")
             inside[step.result] = _choice(*map(operand, step.inputs)) if is_choice else expression_of(step, operand)
 
     def _operands(
@@ -76,8 +78,18 @@ class Chain:
         return operand
 
 
+def _float_operands(step: Step) -> list[BoundTensor]:
+    """Lists what an elementwise step reads and writes, apart from conditions and exponents."""
+    inputs = step.data_inputs()
+    if step.op == "Pow":
+        return inputs[:1]
+    if step.op == "Where":
+        return [*inputs[1:], step.result]
+    return inputs if step.op in _COMPARISONS else [*inputs, step.result]
+
+
 def _choice(condition: Expression, first: Expression, second: Expression) -> Expression:
-    """Where, with its condition spelled out in it, so that no part has a type other than float."""
+    """Returns the expression of a Where, with its condition inlined, so that no part has a type other than float."""
     if isinstance(condition, Term) and condition.dtype == BOOL and condition.arguments:
         count = len(condition.arguments)
         return term(f"({condition.code}) ? {{{count}}} : {{{count + 1}}}", *condition.arguments, first, second)
