@@ -20,6 +20,7 @@ class Builder:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self.problems: list[Problem] = []
+        self.reason = ""  # why quantized operands are multiplied as floats, if they are
         # In a fused group: the head's output, then the tensor really stored and how it follows from that.
         self.epilogue: tuple[BoundTensor, BoundTensor, Expression] | None = None
 
@@ -69,6 +70,10 @@ class Builder:
             _, stored, expression = self.epilogue
             return Output(self._layout.allocate(stored, order)).of(expression)
         return Output(self._layout.allocate(tensor, order))
+
+    def fall_back(self, cause: str, to: str = "floats") -> None:
+        """Notes why a convolution or product of quantized operands gets no integer kernel."""
+        self.reason = f"falls back to {to}: {cause}"
 
     def emit(self, *problems: Problem) -> None:
         self.problems += [problem for problem in problems if not is_found_empty(problem.output.view.size)]

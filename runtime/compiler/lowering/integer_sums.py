@@ -12,6 +12,34 @@ from netconv.kernels.core.view import View
 from netconv.runtime.compiler.lowering.quantized import QuantizedValues, parameter
 
 
+def integer_obstacle(x: QuantizedValues, w: QuantizedValues, channel_axis: int, *, may_wrap: bool) -> str | None:
+    """Returns why the integer kernels cannot take these operands, or None if they can.
+
+    A sum `may_wrap` around only where the operator itself is defined on int32.
+    """
+    if x.scaling.bits != 8:
+        return f"its input has {x.scaling.bits} bits, and the integer kernels take 8"
+    if w.scaling.bits > 8:
+        return f"its weights have {w.scaling.bits} bits, and the integer kernels take at most 8"
+    if not x.scaling.is_uniform:
+        return "its input has more than one scale or zero point"
+    if not w.is_constant:
+        return "its weights, or their scales, are computed and not constant"
+    if not w.values.size:
+        return "its weights are empty"
+    if not w.varies_only_along(channel_axis):
+        return "its weights have more than one scale or zero point for an output channel"
+    if not may_wrap and _may_overflow(w, w.values.size // w.values.shape[channel_axis]):
+        return "its sums could overflow 32 bits"
+    return None
+
+
+def _may_overflow(w: QuantizedValues, terms: int) -> bool:
+    if terms * 255 * 255 < 2**31:  # most layers need no look at their weights
+        return False
+    return w.centred().dtype != INT8 or terms * 255 * 128 >= 2**31
+
+
 @dataclass(frozen=True)
 class IntegerOperands:
     x: View
@@ -20,20 +48,10 @@ class IntegerOperands:
     scales: tuple[View, View]  # of x, and of each output channel
 
     @classmethod
-    def of(
-        cls, x: QuantizedValues | None, w: QuantizedValues | None, channel_axis: int, *, may_wrap: bool
-    ) -> "IntegerOperands | None":
-        """A sum `may_wrap` around only where the operator itself is defined on int32."""
-        if not (x and w and x.scaling.bits == 8 and w.scaling.bits <= 8 and x.scaling.is_uniform and w.is_constant):
-            return None
-        if not w.values.size or not w.varies_only_along(channel_axis):
-            return None
-        centred = w.centred()
-        largest = w.values.size // w.values.shape[channel_axis] * 255 * (128 if centred.dtype == INT8 else 255)
-        if largest >= 2**31 and not may_wrap:
-            return None
+    def of(cls, x: QuantizedValues, w: QuantizedValues) -> "IntegerOperands":
+        """Prepares operands for which `integer_obstacle` finds none."""
         scales = (view.reshape(() if view.size == 1 else (view.size,)) for view in (x.scaling.scale, w.scaling.scale))
-        return cls(x.values, x.scaling.zero.reshape(()), centred, (next(scales), next(scales)))
+        return cls(x.values, x.scaling.zero.reshape(()), w.centred(), (next(scales), next(scales)))
 
     def largest_sum(self) -> int:
         """For weights whose first axis is the output channel."""

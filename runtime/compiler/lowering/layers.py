@@ -148,7 +148,7 @@ class LayerLowerer:
             obstacle = str(error)
         if obstacle:
             return self._apart(group, obstacle)
-        work = LayerWork(group[0].name, group[0].op, "EXECUTED", "", builder.problems, names)
+        work = LayerWork(group[0].name, group[0].op, "EXECUTED", builder.reason, builder.problems, names)
         return [work, *_fused_into(group)]
 
     def _unit(self, unit: list[BoundLayer]) -> list[LayerWork]:
@@ -173,7 +173,7 @@ class LayerLowerer:
         if not builder.problems:
             return self._idle(layer)
         names = [name for member in (layer, *members) for name in member.sources]
-        return LayerWork(layer.name, layer.op, "EXECUTED", reason, builder.problems, names)
+        return LayerWork(layer.name, layer.op, "EXECUTED", _joined([reason, builder.reason]), builder.problems, names)
 
     def _idle(self, layer: BoundLayer) -> LayerWork:
         """Says why a layer launches no kernel."""

@@ -11,7 +11,8 @@ from netconv.kernels.core.problems import SPATIAL_RANK, Conv, Elementwise, Integ
 from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
-from netconv.runtime.compiler.lowering.integer_sums import IntegerOperands, with_one_rescaling
+from netconv.runtime.compiler.lowering.fallback import has_quantized_operand, operand_obstacle
+from netconv.runtime.compiler.lowering.integer_sums import IntegerOperands, integer_obstacle, with_one_rescaling
 from netconv.runtime.compiler.lowering.layout import channels_last
 from netconv.runtime.compiler.lowering.operators.elementwise import apply
 
@@ -60,14 +61,24 @@ def convolve_integers(builder: Builder, step: Step, output: Output, given: Integ
 
 
 def _conv(builder: Builder, step: Step) -> None:
-    output, (x, w, *_) = biased_output(builder, step), step.inputs
-    if integers := IntegerOperands.of(builder.quantized(x), builder.quantized(w), 0, may_wrap=False):
-        convolve_integers(builder, step, output.of(integers.scaled()), integers)
+    output = biased_output(builder, step)
+    x, w = (builder.quantized(tensor) for tensor in step.inputs[:2])
+    if x and w:
+        obstacle = integer_obstacle(x, w, 0, may_wrap=False)
+        if obstacle is None:
+            integers = IntegerOperands.of(x, w)
+            convolve_integers(builder, step, output.of(integers.scaled()), integers)
+            return
     else:
-        convolve(builder, step, output, builder.view(x), builder.view(w))
+        obstacle = operand_obstacle(builder, step, 0) or operand_obstacle(builder, step, 1)
+    if obstacle and has_quantized_operand(step):
+        builder.fall_back(obstacle)
+    convolve(builder, step, output, builder.view(step.inputs[0]), builder.view(step.inputs[1]))
 
 
 def _conv_transpose(builder: Builder, step: Step) -> None:
+    if has_quantized_operand(step):
+        builder.fall_back("ConvTranspose has no integer kernel")
     x, w = builder.view(step.inputs[0]), builder.view(step.inputs[1])
     check_weights(step, x, w, w.shape[0])
     output = biased_output(builder, step)

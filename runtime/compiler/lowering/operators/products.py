@@ -10,7 +10,8 @@ from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
 from netconv.runtime.compiler.lowering.density import density_of
-from netconv.runtime.compiler.lowering.integer_sums import IntegerOperands, with_one_rescaling
+from netconv.runtime.compiler.lowering.fallback import has_quantized_operand, operand_obstacle
+from netconv.runtime.compiler.lowering.integer_sums import IntegerOperands, integer_obstacle, with_one_rescaling
 from netconv.runtime.compiler.lowering.quantized import QuantizedValues
 
 
@@ -30,39 +31,64 @@ def multiply_integers(builder: Builder, output: Output, given: IntegerOperands) 
 
 
 def _product(builder: Builder, step: Step, output: Output) -> None:
-    """Quantized weights stay so, if they are one matrix."""
+    """Sums integers if it can. Otherwise it keeps the weights quantized if it can, or else falls back to floats."""
 
     def factor(position: int) -> View:
         view = builder.view(step.inputs[position])
         return view.move(-1, -2) if step.attrs.get(("transA", "transB")[position]) and view.rank > 1 else view
 
     a, b = (builder.quantized(tensor) for tensor in step.inputs[:2])
-    a = a.transposed() if a and step.attrs.get("transA") and a.values.rank == 2 else a
-    b = None if not b or b.values.rank != 2 else b.transposed() if step.attrs.get("transB") else b
-    if integers := IntegerOperands.of(a, b, 1, may_wrap=False):
-        multiply_integers(builder, output.of(integers.scaled()), integers)
-    elif b and output.suits_vectors and (parts := _scaled_parts(b)):
-        multiply(builder, output, factor(0), b.values, ScaledMatMul, **parts)
+    if a and step.attrs.get("transA") and a.values.rank == 2:
+        a = a.transposed()
+    if b is None:
+        obstacle = operand_obstacle(builder, step, 1)
+    elif b.values.rank != 2:
+        obstacle = "its second factor is not a single matrix"
     else:
-        multiply(builder, output, factor(0), factor(1), density=density_of(step.inputs[0]))
+        b = b.transposed() if step.attrs.get("transB") else b
+        against_integers = integer_obstacle(a, b, 1, may_wrap=False) if a else operand_obstacle(builder, step, 0)
+        if a and against_integers is None:
+            integers = IntegerOperands.of(a, b)
+            multiply_integers(builder, output.of(integers.scaled()), integers)
+            return
+        against_narrow_weights = _narrow_weights_obstacle(b, output)
+        if against_narrow_weights is None:
+            multiply(builder, output, factor(0), b.values, ScaledMatMul, **_scaled_parts(b))
+            return
+        obstacle = ", and ".join(dict.fromkeys(filter(None, [against_integers, against_narrow_weights])))
+    if obstacle and has_quantized_operand(step):
+        builder.fall_back(obstacle)
+    multiply(builder, output, factor(0), factor(1), density=density_of(step.inputs[0]))
 
 
-def _scaled_parts(b: QuantizedValues) -> dict[str, Any] | None:
-    """The fields of a ScaledMatMul, if the weights fill whole words with one scale each."""
-    (k, columns), scaling = b.values.shape, b.scaling
-    is_by_column = scaling.axis == 0 if scaling.block else b.varies_only_along(1)
-    part = scaling.block or k
-    if not (b.is_constant and b.values.size and is_by_column and scaling.bits in (4, 8)):
-        return None
-    if any(extent * scaling.bits % 32 for extent in (k, part)):
-        return None
+def _narrow_weights_obstacle(b: QuantizedValues, output: Output) -> str | None:
+    """Returns why no kernel can dequantize these weights as it multiplies floats by them, or None if one can."""
+    scaling = b.scaling
+    k = b.values.shape[0]
+    if not b.is_constant:
+        return "its weights, or their scales, are computed and not constant"
+    if not b.values.size:
+        return "its weights are empty"
+    if scaling.bits not in (4, 8):
+        return "only weights of 4 or 8 bits stay quantized beside floats"
+    if not (scaling.axis == 0 if scaling.block else b.varies_only_along(1)):
+        return "its weights' scales are neither for output channels nor for blocks of inputs"
+    if any(extent * scaling.bits % 32 for extent in (k, scaling.block)):
+        return f"its number of inputs, or its block size, is not a multiple of {32 // scaling.bits}"
+    if not output.suits_vectors:
+        return "its epilogue cannot be applied to vectors"
+    return None
+
+
+def _scaled_parts(b: QuantizedValues) -> dict[str, Any]:
+    """Returns the fields that a ScaledMatMul has besides those of a MatMul."""
+    k, columns = b.values.shape
+    part = b.scaling.block or k
     shape = ceil_div(k, part), columns
-    scales = (
-        scaling.scale
-        if scaling.scale.dtype == FLOAT32
-        else scaling.scale.derive("float32", scaling.scale.shape, lambda v: v)
-    )
-    return {"scales": scales.broadcast(shape), "zeros": scaling.zero.broadcast(shape), "part": part}
+    scales = b.scaling.scale
+    if scales.dtype != FLOAT32:
+        scales = scales.derive("float32", scales.shape, lambda values: values)
+    return {"scales": scales.broadcast(shape), "zeros": b.scaling.zero.broadcast(shape), "part": part}
 
 
 def _matmul(builder: Builder, step: Step) -> None:

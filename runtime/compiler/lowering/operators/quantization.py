@@ -12,7 +12,7 @@ from netconv.kernels.core.formula import RESULT, Expression, Output, argument, a
 from netconv.kernels.core.problems import QuantizationRange, as_volume
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
-from netconv.runtime.compiler.lowering.integer_sums import IntegerOperands
+from netconv.runtime.compiler.lowering.integer_sums import IntegerOperands, integer_obstacle
 from netconv.runtime.compiler.lowering.layout import channels_last
 from netconv.runtime.compiler.lowering.operators.convolution import convolve, convolve_integers, volume_output
 from netconv.runtime.compiler.lowering.operators.elementwise import apply, cast
@@ -145,9 +145,15 @@ def _finish(builder: Builder, step: Step, total: Expression, a: View, b: View, a
 def _matmul(builder: Builder, step: Step) -> None:
     """A computed second factor takes the float32 kernel, on slices of the depth that are short enough to be exact."""
     first, second = _operands(builder, step, -2, -1)
-    if second.values.rank == 2 and (integers := IntegerOperands.of(first, second, 1, may_wrap=True)):
+    if second.values.rank == 2:
+        obstacle = integer_obstacle(first, second, 1, may_wrap=True)
+    else:
+        obstacle = "its second factor is not a single matrix"
+    if obstacle is None:
+        integers = IntegerOperands.of(first, second)
         multiply_integers(builder, _from_sums(builder, step, builder.output(step.result), integers, None), integers)
         return
+    builder.fall_back(obstacle)
     a, b = (_centred(builder, quantized, FLOAT32) for quantized in (first, second))
     total: Expression = literal(0, INT32)
     for start in range(0, a.shape[-1], _EXACT_K):
@@ -162,11 +168,13 @@ def _conv(builder: Builder, step: Step) -> None:
     rank, bias = first.values.rank, _lined_up(builder, step.input(8), 0, 1)
     if bias.size not in (1, step.result.shape[1]):
         raise ShapeError(f"the bias {list(bias.shape)} does not fit {step.result.shape[1]} channels")
-    if integers := IntegerOperands.of(first, second, 0, may_wrap=True):
+    if (obstacle := integer_obstacle(first, second, 0, may_wrap=True)) is None:
+        integers = IntegerOperands.of(first, second)
         output = _from_sums(builder, step, volume_output(builder, step), integers, bias)
         convolve_integers(builder, step, output, integers)
         return
     dtype = FLOAT32 if second.values.size <= _EXACT_K * second.values.shape[0] else INT32
+    builder.fall_back(obstacle, "floats" if dtype == FLOAT32 else "32-bit integers")
     sums = View.empty(step.result.shape, dtype, channels_last(rank))
     convolve(builder, step, Output(as_volume(sums)), _centred(builder, first, dtype), _centred(builder, second, dtype))
     total = apply("Add", cast(sums, INT32), _lined_up(builder, step.input(8), 1, rank))

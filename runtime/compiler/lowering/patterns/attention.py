@@ -16,6 +16,7 @@ from netconv.kernels.core.formula import RESULT, Expression, Output, term
 from netconv.kernels.core.problems import Attention, Problem
 from netconv.kernels.core.view import View, merge_axes
 from netconv.runtime.compiler.lowering.builder import Lowering
+from netconv.runtime.compiler.lowering.fallback import has_quantized_operand
 from netconv.runtime.compiler.lowering.patterns.common import Pattern, check_operands, require
 
 _RESHAPES = ("Identity", "Reshape")
@@ -33,6 +34,8 @@ def lower_attention(pattern: Pattern, lower: Lowering) -> None:
     paths = [_path_to(pattern, tensor) for tensor in (*first.inputs, last.inputs[1])]
     factors = [step for path in paths[:2] for step in path if _scaled(step)]
     builder = pattern.builder
+    if has_quantized_operand(first) or has_quantized_operand(last):
+        builder.fall_back("fused attention has no integer kernel")
     position = pattern.steps.index(last)
     copies: list[Problem] = []  # of keys and values, which the kernel may be able to do without
     for step in (step for step in pattern.steps[:position] if step not in main_path):
