@@ -1,1 +1,1 @@
-"""The public functions that go through several workflows. The commands call them too."""
+"""The public classes and functions that use several workflows. The commands share their code."""

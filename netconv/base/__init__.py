@@ -1,1 +1,1 @@
-"""What every other package uses: errors, limits, temporary files and the version."""
+"""What every other package uses: errors, checks of calls, limits, temporary files, the version and the like."""

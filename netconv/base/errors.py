@@ -1,4 +1,4 @@
-"""The errors that reach users. Each message names the file or layer, and the way out."""
+"""The errors that reach users. Each message names the file or layer, and says how to fix the problem."""
 
 import difflib
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class NetconvError(Exception):
-    """Bad input or options."""
+    """Any failure of netconv: a bad file or option, a wrong call, an unsupported model, or a device fault."""
 
     exit_status = 2
 
@@ -18,7 +18,7 @@ class DeviceError(NetconvError):
 
 
 class OutOfMemoryError(DeviceError):
-    """It may fit once other plans are gone."""
+    """The device has too little memory. The allocation may succeed once other plans are freed."""
 
 
 class UnsupportedError(NetconvError):
@@ -26,7 +26,7 @@ class UnsupportedError(NetconvError):
 
 
 def suggestion(wrong: str, names: Iterable[str]) -> str:
-    """A sentence that offers the nearest names, with a leading space; empty if none is near."""
+    """Returns a sentence that offers the nearest names, with a leading space, or "" if none is near."""
     by_lowercase = {name.lower(): name for name in names}
     nearest = difflib.get_close_matches(wrong.lower(), by_lowercase, n=3, cutoff=0.5)
     return f" Did you mean {' or '.join(repr(by_lowercase[name]) for name in nearest)}?" if nearest else ""
@@ -48,6 +48,6 @@ _LIBRARY_NOISE = re.compile(
 
 
 def gist(error: BaseException) -> str:
-    """What another library's error says, in one line, without its C++ assertions, signatures and source files."""
+    """Shortens another library's error to one line, without its C++ assertions, signatures and source files."""
     lines = (_LIBRARY_NOISE.sub("", line).strip() for line in str(error).splitlines())
     return next(filter(None, lines), "it gives no reason").rstrip(".:") + "."

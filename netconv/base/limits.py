@@ -1,4 +1,4 @@
-"""How large a model may be. Each is far above real models, and keeps a small file from taking the machine."""
+"""Limits on a model's size. Each limit is far above real models, and keeps a small file from exhausting memory."""
 
 from netconv.base.errors import NetconvError
 
@@ -21,7 +21,7 @@ def check_nesting(depth: int) -> None:
 
 
 def check_generated(generated: int, what: str, held: int = 0) -> None:
-    """`held` bytes really are in the file."""
+    """Refuses tensors that are far larger than the `held` bytes that the file really contains."""
     if generated > MOST_GENERATED_BYTES + held:
         raise NetconvError(
             f"{what} would take {generated >> 20:,} MiB. "

@@ -15,7 +15,7 @@ _in_use: set[Path] = set()
 
 @contextmanager
 def temporary_file(folder: Path, mode: int = 0o666) -> Iterator[Path]:
-    """A new empty file, which is removed at the end unless the block has renamed it."""
+    """Yields a new empty file, which is removed at the end unless the block has renamed it."""
     path = folder / f".{uuid.uuid4().hex}.partial"
     with _cleaning_on_signals():
         _in_use.add(path)
@@ -34,7 +34,10 @@ def _remove(path: Path) -> None:
 
 @contextmanager
 def _cleaning_on_signals() -> Iterator[None]:
-    """Only while a file is written: a Python handler would keep a signal from ending a kernel that hangs."""
+    """Removes the temporary files if a signal ends the process during the block.
+
+    The handlers are not permanent, since a Python handler would keep a signal from ending a kernel that hangs.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     unhandled = [number for number in _ENDING_SIGNALS if is_main and signal.getsignal(number) == signal.SIG_DFL]
     for number in unhandled:
@@ -47,7 +50,7 @@ def _cleaning_on_signals() -> Iterator[None]:
 
 
 def remove_temporaries() -> None:
-    """For a process that is about to end without running its `finally` blocks."""
+    """Removes all temporary files, for a process that is about to end without running its `finally` blocks."""
     for path in list(_in_use):
         _remove(path)
 

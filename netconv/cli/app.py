@@ -49,15 +49,15 @@ def _root(
 
 
 class _Notices(logging.Handler):
-    """Gives each notice once, though a command may read its source many times."""
+    """Prints each notice once, although a command may read its source many times."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._given: set[str] = set()
+        self._printed: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._given:
-            self._given.add(message)
+        if (message := record.getMessage()) not in self._printed:
+            self._printed.add(message)
             notice(f"Notice: {message}")
 
 
@@ -69,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         atexit.register(gc.freeze)
     logging.getLogger("netconv").handlers = [_Notices()]
     try:
-        with redirect_stdout(sys.stdout):  # a command may move it, to leave stdout to an output file
+        with redirect_stdout(sys.stdout):  # restores it, since a command that writes a file to stdout prints to stderr
             app([argument for argument in arguments if argument != "--debug"], prog_name="netconv")
     except Exception as error:
         if "--debug" in arguments:
@@ -82,6 +82,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if isinstance(error, MemoryError):
             notice(f"Error: there is not enough memory for the model or its inputs. {error}")
             sys.exit(NetconvError.exit_status)
-        # Not Python's own status 1, which here means that outputs disagree.
+        # Python would exit with the status 1, which here means that outputs disagree.
         notice(f"Error: netconv did not expect this {type(error).__name__}: {error}. --debug shows where.")
         sys.exit(NetconvError.exit_status)

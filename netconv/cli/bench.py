@@ -1,3 +1,5 @@
+"""`netconv bench`."""
+
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum

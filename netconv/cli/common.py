@@ -31,14 +31,13 @@ Onnx = Annotated[Path | None, typer.Option(help="The ONNX source. Default: the o
 
 
 def parse_sizes(entries: Sequence[str] | None, option: str, example: str, least: int = 1) -> dict[str, tuple[int, ...]]:
-    """A single number may be as small as `least`."""
+    """Parses entries such as x=1,3,224,224. Each size is 1 or more, but a single size may be as small as `least`."""
     sizes = {}
     for entry in entries or ():
         name, _, text = entry.rpartition("=")
         numbers = re.split(r"\s*[,x]\s*", text.strip(" []()"))
-        if not name or not all(
-            number.isdecimal() and int(number) >= (1 if numbers[1:] else least) for number in numbers
-        ):
+        minimum = least if len(numbers) == 1 else 1
+        if not name or not all(number.isdecimal() and int(number) >= minimum for number in numbers):
             raise NetconvError(f"{option} takes a name and positive sizes, such as {example}, not {entry!r}.")
         sizes[name] = tuple(map(int, numbers))
     return sizes

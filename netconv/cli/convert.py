@@ -1,3 +1,5 @@
+"""`netconv convert`."""
+
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -14,16 +16,18 @@ from netconv.display.validation import validation_blocks
 from netconv.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
+    from netconv.ir.graph import Model
     from netconv.workflows.conversion.summary import ConversionSummary
+    from netconv.workflows.validation.results import Validation
 
 
-class Format(StrEnum):
+class FormatChoice(StrEnum):
     netconv = "netconv"
     onnx = "onnx"
     dlprim = "dlprim"
 
 
-class Width(StrEnum):
+class WidthChoice(StrEnum):
     int8 = "int8"
     int4 = "int4"
 
@@ -36,7 +40,9 @@ def convert(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The file to write. Default: beside the source.")
     ] = None,
-    kind: Annotated[Format | None, typer.Option("--format", help="Default: by the suffix of -o, else netconv.")] = None,
+    kind: Annotated[
+        FormatChoice | None, typer.Option("--format", help="Default: by the suffix of -o, else netconv.")
+    ] = None,
     opset: Annotated[
         str | None,
         typer.Option(metavar="N|source", help="With --format onnx: the opset to write. Default: 21 or later."),
@@ -64,7 +70,7 @@ def convert(
         bool, typer.Option("--relu6-to-relu", help="Replace ReLU6 by ReLU. Changes results.")
     ] = False,
     quantize_weights: Annotated[
-        Width | None, typer.Option(help="Round the weights of convolutions and products. Changes results.")
+        WidthChoice | None, typer.Option(help="Round the weights of convolutions and products. Changes results.")
     ] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of these options. Flags add to it.")] = None,
     validate: Annotated[
@@ -85,20 +91,35 @@ def convert(
     from netconv.cli.writing import guard_outputs
     from netconv.formats.writing.replacing import is_stream
     from netconv.workflows.conversion import workflow as conversion
-    from netconv.workflows.conversion.saving import SUFFIXES, default_output, destination_of, format_of, write_model
+    from netconv.workflows.conversion.saving import (
+        SUFFIXES,
+        Format,
+        default_output,
+        destination_of,
+        format_of,
+        write_model,
+    )
     from netconv.workflows.conversion.summary import conversion_summary
 
     if device and not validate:
         raise NetconvError("--device is for --validate. The converted model suits every device.")
-    if (source := source or script_source) is None or (script_source and source != script_source) or (js and output):
+    source = source or script_source
+    if source is None or (script_source and source != script_source) or (js and output):
         raise NetconvError("Give one model to convert, and at most one of -o and --js.")
     is_dlprim = bool(js or dlp or h5 or (script_source and not output and not kind))
-    form = kind.value if kind else "dlprim" if is_dlprim else format_of(output) if output else "netconv"
+    form: Format = "netconv"
+    if kind:
+        form = kind.value
+    elif is_dlprim:
+        form = "dlprim"
+    elif output:
+        form = format_of(output)
     if is_dlprim and form != "dlprim":
         raise NetconvError("--js, --dlp and --h5 go with --format dlprim.")
     named = [file for file in (output, js, dlp, h5) if file]
     if script_source and not output and form == "dlprim":
-        js, dlp = js or Path("model_dp.js"), dlp or Path("model_dp.dlp")
+        js = js or Path("model_dp.js")
+        dlp = dlp or Path("model_dp.dlp")
     suffix = f".train{SUFFIXES[form]}" if training.train else SUFFIXES[form]
     path = js or output or default_output(source, suffix)
     destination = destination_of(path, form, dlp, h5)
@@ -132,27 +153,33 @@ def convert(
         say(f"Wrote {' and '.join(map(str, files))}.")
     passed = True
     if validate:
-        from netconv.api.session import session_opener
-        from netconv.data.inputs import InputRequest
-        from netconv.workflows.conversion.original import recorded_source
-        from netconv.workflows.validation import workflow
-        from netconv.workflows.validation.comparator import Settings
-        from netconv.workflows.validation.subject import Export
-
-        settings = Settings(onnx=recorded_source(model), label=str(path))
-        if form == "onnx" and not device:
-            export = Export(path, "The file is written for other engines. --device runs it on netconv's runtime.")
-            result = workflow.validate(model, export, InputRequest(), settings)
-        else:
-            open_session = session_opener(RuntimeOptions(device=device, progress=compiling))
-            result = workflow.validate(conversion.open_model(path), open_session, InputRequest(), settings)
-        report["validation"], passed = result.as_json(), result.passed
+        result = _validate_written(model, path, form, device)
+        report["validation"] = result.as_json()
+        passed = result.passed
         if not as_json:
             show(validation_blocks(result))
     if as_json:
         print_json(report)
     if not passed:
         raise typer.Exit(1)
+
+
+def _validate_written(model: "Model", path: Path, form: str, device: str | None) -> "Validation":
+    """Compares the written file with the source. ONNX Runtime runs an ONNX file, unless a device is given."""
+    from netconv.api.session import session_opener
+    from netconv.data.inputs import InputRequest
+    from netconv.workflows.conversion.original import recorded_source
+    from netconv.workflows.conversion.workflow import open_model
+    from netconv.workflows.validation import workflow
+    from netconv.workflows.validation.comparator import Settings
+    from netconv.workflows.validation.subject import Export
+
+    settings = Settings(onnx=recorded_source(model), label=str(path))
+    if form == "onnx" and not device:
+        export = Export(path, "The file is written for other engines. --device runs it on netconv's runtime.")
+        return workflow.validate(model, export, InputRequest(), settings)
+    open_session = session_opener(RuntimeOptions(device=device, progress=compiling))
+    return workflow.validate(open_model(path), open_session, InputRequest(), settings)
 
 
 def _opset(text: str | None, form: str) -> int | Literal["source"] | None:

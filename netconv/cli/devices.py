@@ -1,3 +1,5 @@
+"""`netconv devices`."""
+
 from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated, Any
@@ -11,7 +13,7 @@ from netconv.cli.runtime_flags import Device
 from netconv.display.progress import progress_bar
 
 
-class Family(StrEnum):
+class FamilyChoice(StrEnum):
     cpu = "cpu"
     gpu = "gpu"
 
@@ -22,7 +24,7 @@ def devices(
     ] = False,
     device: Device = None,
     kernel_family: Annotated[
-        Family | None, typer.Option(help="For --check. Default: a GPU's own family, or both on a CPU.")
+        FamilyChoice | None, typer.Option(help="For --check. Default: a GPU's own family, or both on a CPU.")
     ] = None,
     as_json: common.Json = False,
 ) -> None:
@@ -64,16 +66,17 @@ def _check(wanted: str | None, family: Any) -> dict[str, Any]:
     from netconv.runtime.execution.peaks import measure_peaks
     from netconv.workflows.validation.device_check import CASES, check_kernels
 
-    device, results = find_device(wanted), []
+    device = find_device(wanted)
+    results = []
     with progress_bar("Checking kernels") as advance:
         for number, case in enumerate(CASES, 1):
             results += [asdict(result) for result in check_kernels(device, case, family)]
             advance(number / len(CASES))
     passed = not any(result["problem"] for result in results)
-    roofs = measure_peaks(device)
-    if roofs.noisy:
+    peaks = measure_peaks(device)
+    if peaks.noisy:
         notice("Notice: the measured peak is too noisy to trust. Measure again when the machine is idle.")
-    return {"device": str(device), "passed": passed, "kernels": results, **asdict(roofs)}
+    return {"device": str(device), "passed": passed, "kernels": results, **asdict(peaks)}
 
 
 def _print_check(report: dict[str, Any]) -> None:

@@ -18,13 +18,13 @@ class FlagGroup:
 
     @classmethod
     def of(cls, build: Callable[..., object], *, without: Sequence[str] = ()) -> Self:
-        """The flags are the function's own parameters. Those left out keep their defaults."""
+        """Makes a group whose flags are the parameters of `build`. Those in `without` keep their defaults."""
         parameters = inspect.signature(build).parameters
         return cls([parameter for name, parameter in parameters.items() if name not in without], build)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as typer must see it, with the flags of each group in that group's place."""
+    """Wraps a command for typer, with each group's parameter replaced by the flags of that group."""
     groups: dict[str, FlagGroup] = {}
     flags: list[Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():

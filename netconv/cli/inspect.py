@@ -1,3 +1,5 @@
+"""`netconv inspect`."""
+
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -7,7 +9,7 @@ from netconv.cli import common
 from netconv.cli.output import print_json, print_table, say, say_wrapped
 
 if TYPE_CHECKING:
-    from netconv.workflows.conversion.summary import Description, LayerDescription, LayerStory
+    from netconv.workflows.conversion.summary import LayerDescription, LayerHistory, ModelDescription
 
 
 def inspect(
@@ -25,16 +27,18 @@ def inspect(
 
     model = open_model(path, may_invent_weights=True)
     if layer is None:
-        (print_json if as_json else _print_model)(describe(model, common.parse_shapes(input_shape), batch))
-    else:
-        stories = explain_layers(model, layer)
+        description = describe(model, common.parse_shapes(input_shape), batch)
         if as_json:
-            print_json({"layers": stories})
+            print_json(description)
         else:
-            _print_layers(stories)
+            _print_model(description)
+    elif as_json:
+        print_json({"layers": explain_layers(model, layer)})
+    else:
+        _print_layers(explain_layers(model, layer))
 
 
-def _print_model(report: "Description") -> None:
+def _print_model(report: "ModelDescription") -> None:
     from netconv.ir.types import shape_text
 
     def merged(layer: "LayerDescription") -> str:
@@ -73,8 +77,8 @@ def _print_model(report: "Description") -> None:
         say(f"netconv cannot run {entry['problem']}: {abridged(map(repr, entry['layers']))}")
 
 
-def _print_layers(stories: "list[LayerStory]") -> None:
-    for layer in stories:
+def _print_layers(histories: "list[LayerHistory]") -> None:
+    for layer in histories:
         say_wrapped(
             f"{layer['name']} ({layer['type']}): {layer['status']}"
             + (f", {layer['reason']}" if layer["reason"] else "")

@@ -1,4 +1,4 @@
-"""Printing."""
+"""Prints a command's results on stdout, and its notices on stderr."""
 
 import json
 import sys

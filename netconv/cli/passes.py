@@ -1,3 +1,5 @@
+"""`netconv passes`."""
+
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table
 

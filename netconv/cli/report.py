@@ -1,3 +1,5 @@
+"""`netconv report`."""
+
 from pathlib import Path
 from typing import Annotated
 

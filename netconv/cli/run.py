@@ -1,3 +1,5 @@
+"""`netconv run`."""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +11,7 @@ from netconv.cli.input_flags import InputFlags
 from netconv.cli.output import notice, print_json, print_table, say
 from netconv.cli.runtime_flags import RuntimeFlags
 
-_USUAL_TOP = 5
+_DEFAULT_TOP = 5
 
 
 def run(
@@ -44,16 +46,22 @@ def run(
     pairs = state_pairs(model, runtime.state)
     request = replace(request, states=pairs)
     folder = folder_of(request)
-    reader = FolderReader(model, folder, request) if folder else None
-    model, inputs = (reader.model, {}) if reader else gather_inputs(model, request)
-    if not request.files:
-        notice("Notice: there is no --input, so the inputs are random.")
-    session = session_opener(replace(runtime, state=pairs, seed=request.seed))(model)
-    results = run_folder(session, reader) if reader else as_named_arrays(session.run(inputs))
-    files = [file.name for file in reader.files] if reader else []
+    open_session = session_opener(replace(runtime, state=pairs, seed=request.seed))
+    if folder:
+        reader = FolderReader(model, folder, request)
+        session = open_session(reader.model)
+        results = run_folder(session, reader)
+        files = [file.name for file in reader.files]
+    else:
+        model, inputs = gather_inputs(model, request)
+        if not request.files:
+            notice("Notice: there is no --input, so the inputs are random.")
+        session = open_session(model)
+        results = as_named_arrays(session.run(inputs))
+        files = []
     if output:
         write_arrays(output, results)
-    classes = top_classes(*next(iter(results.items())), top or _USUAL_TOP, labels) if top or labels else None
+    classes = top_classes(*next(iter(results.items())), top or _DEFAULT_TOP, labels) if top or labels else None
     if as_json:
         listed = [{"name": name, "dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()]
         found = {"outputs": listed, "file": output and str(output), "top": classes, "input_files": files}

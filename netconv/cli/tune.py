@@ -1,3 +1,5 @@
+"""`netconv tune`."""
+
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -59,7 +61,7 @@ def _print_rewrites(rewrites: list[dict[str, Any]]) -> None:
             [
                 *(rewrite["pass"], rewrite["layers"][-1], f"{rewrite['on_ms']:.3f}"),
                 *(f"{rewrite['gain_ms']:+.3f}", f"{rewrite['noise_ms']:.3f}"),
-                rewrite["verdict"] + ", worth switching" * rewrite["changed"],
+                rewrite["verdict"] + (", worth switching" if rewrite["changed"] else ""),
             ]
             for rewrite in rewrites
             if rewrite["on_ms"] is not None

@@ -1,3 +1,5 @@
+"""`netconv validate`."""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -23,7 +25,7 @@ def validate(
         float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-3, or 3e-2 in half precision.")
     ] = None,
     per_layer: Annotated[
-        bool, typer.Option("--per-layer", help="Compare every layer too, and say which stage is at fault.")
+        bool, typer.Option("--per-layer", help="Compare every layer too, and say what is at fault.")
     ] = False,
     blame: Annotated[
         bool, typer.Option("--blame", help="Find the rewrites at fault, and the flags against them.")

@@ -1,4 +1,4 @@
-"""Puts a command's outputs before the write guard, with every file that its arguments make it read."""
+"""Checks that a command's output files replace none of the files that its arguments make it read."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ def guard_outputs(
     torch: Sequence[str] | None = None,
     others: Sequence[Path | None] = (),
 ) -> WriteGuard:
-    """Call it before the work. If an output goes to stdout, what the command prints moves to stderr."""
+    """Checks the output files before any work is done. If one is stdout, the command prints to stderr instead."""
 
     def reads() -> Iterator[Path]:
         yield from filter(None, others)
@@ -31,7 +31,8 @@ def guard_outputs(
         yield from (file for entry in inputs or () for file in _input_files(entry))
         yield from (file for spec in torch or () for file in _torch_files(spec))
 
-    guard, outputs = WriteGuard(reads(), force=force), [path for path in named if path]
+    guard = WriteGuard(reads(), force=force)
+    outputs = [path for path in named if path]
     guard.check(outputs, derived)
     if _STDOUT in map(descriptor_of, outputs):
         sys.stdout = sys.stderr
@@ -39,7 +40,7 @@ def guard_outputs(
 
 
 def _input_files(entry: str) -> Iterator[Path]:
-    """Both NAME and FILE may hold a "=", so every reading of the entry counts."""
+    """Yields each file that a value of --input may mean. Both its NAME and its FILE may contain a "="."""
     from netconv.data.folders import is_input_file
 
     parts = entry.split("=")
@@ -50,6 +51,7 @@ def _input_files(entry: str) -> Iterator[Path]:
 
 
 def _torch_files(spec: str) -> Iterator[Path]:
+    """Yields each file that a value of --torch may mean."""
     home = spec.rpartition(":")[0]
     yield from (Path(spec), Path(home))
     for folder in (".", *sys.path):
@@ -58,7 +60,7 @@ def _torch_files(spec: str) -> Iterator[Path]:
 
 
 def require_suffix(path: Path, option: str, *suffixes: str) -> None:
-    """So that a slip of the keyboard overwrites no other model."""
+    """Refuses any other suffix, so that a mistyped name cannot overwrite a model."""
     if path.suffix.lower() not in suffixes and not is_stream(path):
         raise NetconvError(f"{option} takes a file whose name ends in {suffixes[0]}, not {path}.")
 

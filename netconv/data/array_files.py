@@ -25,7 +25,7 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
 
 
 def as_named_arrays(outputs: Mapping[str, Array | list[Array] | None]) -> dict[str, Array]:
-    """A sequence `y` becomes `y[0]`, `y[1]` and so on, and an empty optional is left out."""
+    """Flattens the outputs. A sequence `y` becomes `y[0]`, `y[1]` and so on, and an empty optional is omitted."""
     arrays: dict[str, Array] = {}
     for name, output in outputs.items():
         if isinstance(output, list):

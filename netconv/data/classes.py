@@ -19,7 +19,10 @@ def read_labels(path: Path, classes: int, output: str) -> list[str]:
 
 
 def class_numbers(folders: Sequence[str], classes: int, output: str, labels: Path | None) -> dict[str, int] | None:
-    """By the labels, by the folders' own numbers, or in order of name. None, with a notice, if nothing tells."""
+    """Finds each subfolder's class: by the labels, by a number as its name, or else by the order of the names.
+
+    If none of these applies, it gives a notice and returns None.
+    """
     if labels:
         lines = read_labels(labels, classes, output)
         return {name: _line_of(name, lines, labels) for name in folders}
@@ -41,7 +44,7 @@ def class_numbers(folders: Sequence[str], classes: int, output: str, labels: Pat
 
 
 def _line_of(name: str, lines: Sequence[str], path: Path) -> int:
-    """A whole line, or else the first word of one, as in ImageNet's lists of synsets."""
+    """Finds the line that is this name, or else starts with it as a word, as in ImageNet's lists of synsets."""
     for keys in (lines, [line.replace(",", " ").partition(" ")[0] for line in lines]):
         if keys.count(name) > 1:
             raise NetconvError(f"{path} has {name!r} on several lines, so that subfolder's class is not known.")

@@ -20,7 +20,7 @@ from netconv.runtime.session import Session, run_stream
 log = logging.getLogger(__name__)
 
 Batch = dict[str, Array]
-_FILES = ""  # no input has this name
+_FILES = ""  # the key in a batch for the number of each item's file. No input has this name.
 
 
 def folder_of(request: InputRequest) -> Path | None:
@@ -42,7 +42,7 @@ def _files_below(folder: Path) -> Iterator[Path]:
     for path in _visible(folder):
         if not path.is_dir():
             yield path
-        elif not any(above.samefile(path) for above in path.parents):  # a link may lead in a circle
+        elif not any(above.samefile(path) for above in path.parents):  # a link may form a cycle
             yield from _files_below(path)
 
 
@@ -51,26 +51,32 @@ def _size(batch: Batch) -> int:
 
 
 class FolderReader:
-    """Files come in order of name. Each holds one item or a batch, and is regrouped if a batch size is set."""
+    """Reads a folder's files in order of name. Each holds one item or a batch, and is regrouped to a set batch size.
+
+    `model` is the model that takes the batches. It is a re-batched copy if the request changes a fixed batch.
+    """
 
     def __init__(self, model: Model, folder: Path, request: InputRequest, *, with_subfolders: bool = False) -> None:
-        """`self.model` takes the batches. It is a re-batched copy, if the request changes a fixed batch."""
-        self.model, self._request, self.is_stream = model, request, bool(request.states)
+        self.model = model
+        self._request = request
+        self.is_stream = bool(request.states)
         self._types = {name: kind for name, kind in input_types(model).items() if name not in request.states}
         with blaming(folder):
             entries = _visible(folder)
-            visible, inner = [*filter(Path.is_file, entries)], [*filter(Path.is_dir, entries)] * with_subfolders
+            visible = [entry for entry in entries if entry.is_file()]
+            inner = [entry for entry in entries if with_subfolders and entry.is_dir()]
             if inner and any(map(is_input_file, visible)):
                 log.warning(f"{folder} has input files of its own, so its subfolders are skipped.")
                 inner = []
             below = {subfolder.name: [*_files_below(subfolder)] for subfolder in inner}
         visible += itertools.chain(*below.values())
-        # An empty subfolder keeps a class's place. One with other files only, such as logs, is no class.
+        # An empty subfolder still counts as a class. One that has only other files, such as logs, does not.
         self.subfolders = [name for name, files in below.items() if not files or any(map(is_input_file, files))]
         self.folder = folder
         self.files = list(filter(is_input_file, visible))
         if not self.files:
-            hint = " Only `validate` reads subfolders." * (not with_subfolders and any(map(Path.is_dir, entries)))
+            skips_subfolders = not with_subfolders and any(map(Path.is_dir, entries))
+            hint = " Only `validate` reads subfolders." if skips_subfolders else ""
             raise NetconvError(f"{folder} holds no .npy, .npz or image files.{hint}")
         if skipped := [path.name for path in visible if not is_input_file(path)]:
             log.warning(f"Skipping what is no .npy, .npz or image file in {folder}: {abridged(skipped)}.")
@@ -95,7 +101,7 @@ class FolderReader:
             batch[name] = arrays[name][None] if is_item else arrays[name]
         if self.is_stream:
             return arrays | batch
-        for name, array in batch.items():  # now, since joining files would convert it, or blame another
+        for name, array in batch.items():  # checked here, since joining files would convert the type or hide the file
             kind = self._types[name]
             if array.dtype != kind.dtype or not fits(array.shape[1:], kind.shape and kind.shape[1:]):
                 raise input_error(self.model, f"{path}: the input {name!r} is {TensorType.of(arrays[name])}.")
@@ -104,7 +110,7 @@ class FolderReader:
         return batch
 
     def fitted(self, other: Model) -> Model:
-        """Another conversion of the model, for these batches."""
+        """Returns a conversion of the model, re-batched for this reader's batches if that is needed."""
         return rebatched(other, concrete_shapes(other, self._shapes)) if self._shapes else other
 
     def batches(self, *, endless: bool = False) -> Iterator[Batch]:
@@ -113,34 +119,36 @@ class FolderReader:
         return ({name: batch[name] for name in self._types} for batch in self._regrouped(endless=endless))
 
     def numbered_batches(self) -> Iterator[tuple[Batch, Array]]:
-        """With the number of each item's file. A fixed batch is filled up with repeats, which get no numbers."""
+        """Yields each batch with its items' file numbers. A fixed batch is padded with repeats, which have none."""
         for batch in self._regrouped(endless=False):
             files = batch.pop(_FILES)
             size = self.fixed_size or len(files)
             yield {name: a[np.arange(size) % len(a)] if len(a) < size else a for name, a in batch.items()}, files
 
     def _regrouped(self, *, endless: bool) -> Iterator[Batch]:
-        held: list[Batch] = []
+        pending: list[Batch] = []
         for number, path in itertools.cycle(enumerate(self.files)) if endless else enumerate(self.files):
-            held.append((batch := self._read(path)) | {_FILES: np.full(_size(batch), number)})
-            if any(held[0][name].shape[1:] != array.shape[1:] for name, array in held[-1].items()):
+            batch = self._read(path)
+            pending.append(batch | {_FILES: np.full(_size(batch), number)})
+            if any(pending[0][name].shape[1:] != array.shape[1:] for name, array in pending[-1].items()):
                 raise NetconvError(f"{path} differs in size from the files before it. Use --resize, or --batch 1.")
-            size = self.size or _size(held[0])
-            if sum(map(_size, held)) >= size:
-                whole = _joined(held)
+            size = self.size or _size(pending[0])
+            if sum(map(_size, pending)) >= size:
+                whole = _joined(pending)
                 full = _size(whole) // size * size
                 yield from (
                     {name: a[start : start + size] for name, a in whole.items()} for start in range(0, full, size)
                 )
-                held = [{name: array[full:] for name, array in whole.items()}] * (full < _size(whole))
-        if held:
-            yield _joined(held)
+                rest = {name: array[full:] for name, array in whole.items()}
+                pending = [rest] if _size(rest) else []
+        if pending:
+            yield _joined(pending)
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:
-    return (
-        batches[0] if len(batches) == 1 else {name: np.concatenate([b[name] for b in batches]) for name in batches[0]}
-    )
+    if len(batches) == 1:
+        return batches[0]
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def _stacked(runs: Sequence[Batch]) -> Batch:
@@ -151,7 +159,7 @@ def _stacked(runs: Sequence[Batch]) -> Batch:
 
 
 def run_folder(session: Session, reader: FolderReader) -> Batch:
-    """Each output of all items, joined along its first axis."""
+    """Runs every file, and joins each output along its first axis."""
     if reader.is_stream:
         return _stacked(list(run_stream(session, reader.batches())))
     counts: list[int] = []

@@ -25,7 +25,7 @@ from netconv.runtime.compiler.lowering.table import LOWERINGS
 log = logging.getLogger(__name__)
 
 _SIGNAL_LENGTHS = (USUAL_LENGTH, 16_000)  # tokens, and a second of sound
-_MOST_TRIALS = 24
+_MAX_TRIALS = 24
 _FEW_INPUTS = 3
 
 Terms = Sequence[int | str]
@@ -33,9 +33,11 @@ Terms = Sequence[int | str]
 
 @dataclass(frozen=True)
 class Guess:
+    """A size for each dynamic dimension of a model's inputs."""
+
     dims: Mapping[str, Terms]  # by input
     sizes: Mapping[str, int]  # by dimension
-    sums: Mapping[str, Terms]  # for those that follow others, as a mask's length follows the past and the new tokens
+    sums: Mapping[str, Terms]  # for dimensions that are sums, as a mask's length is of the past and the new tokens
 
     def size(self, dim: int | str) -> int:
         if isinstance(dim, int):
@@ -54,8 +56,12 @@ class Guess:
 def guess_sizes(
     model: Model, given: Mapping[str, Shape], batch: int | None, swept: tuple[str, int] | None = None
 ) -> Guess:
-    """Says what it assumes. The `swept` dimension stays open even if a given shape covers it, and gets that size."""
-    dims, places = open_shapes(model, given, batch), dimensions(model)
+    """Chooses the sizes that are not given, and says in a notice what it assumes.
+
+    `swept` is a dimension and its size. That dimension stays variable, even if a given shape covers it.
+    """
+    dims = open_shapes(model, given, batch)
+    places = dimensions(model)
     sizes = {label: size for label, ((name, axis), *_) in places.items() if isinstance(size := dims[name][axis], int)}
     if swept:
         label, size = swept
@@ -68,27 +74,24 @@ def guess_sizes(
         sizes[label] = size
     unknown = {dim: name for name, own in dims.items() for dim in own if isinstance(dim, str) and dim not in sizes}
     sizes |= {dim: USUAL_LENGTH if STATE_WORDS.search(n) else usual_size(len(dims[n])) for dim, n in unknown.items()}
-    guess = Guess(dims, sizes, {label: terms for label in unknown if (terms := _spelled_sum(label, sizes))})
+    guess = Guess(dims, sizes, {label: terms for label in unknown if (terms := _sum_in_name(label, sizes))})
     check_given_shapes(model, guess.shapes(), None)
-    trials = [
-        *_longer_masks(model, guess, unknown),
-        guess,
-        *_other_sizes(guess, list(unknown)),
-        *(() if given or batch else _longer_signals(model, guess)),
-    ]
-    chosen = next((trial for trial in trials if _binds(model, trial)), guess) if trials[1:] else guess
-    _tell(guess, chosen, unknown, by_dimension=swept is not None)
+    trials = [*_longer_masks(model, guess, unknown), guess, *_other_sizes(guess, list(unknown))]
+    if not given and not batch:
+        trials += _longer_signals(model, guess)
+    chosen = next((trial for trial in trials if _binds(model, trial)), guess) if len(trials) > 1 else guess
+    _give_notice(guess, chosen, unknown, by_dimension=swept is not None)
     return chosen
 
 
-def _spelled_sum(label: str, sizes: Mapping[str, int]) -> Terms:
-    """Exporters name some sizes like "past_length + length"."""
+def _sum_in_name(label: str, sizes: Mapping[str, int]) -> Terms:
+    """Returns the terms of a dimension that an exporter has named as a sum, such as "past_length + length"."""
     terms = [int(term) if term.isdecimal() else term for term in map(str.strip, label.split("+"))]
     return terms if len(terms) > 1 and all(isinstance(term, int) or term in sizes for term in terms) else ()
 
 
 def _longer_masks(model: Model, guess: Guess, unknown: Collection[str]) -> Iterator[Guess]:
-    """A mask covers the past and the new tokens. One that is too short may only fail once it is read."""
+    """Proposes masks that cover the past and the new tokens. A shorter mask might fail only when it is read."""
     pasts = [guess.dims[t.name][axis] for t in model.graph.inputs if (axis := growing_axis(t)) is not None]
     own = {name: dims for name, dims in guess.dims.items() if len(dims) > 1 and "encoder" not in name}
     news = [dims[1] for name, dims in own.items() if "mask" not in name and not STATE_WORDS.search(name)]
@@ -98,11 +101,11 @@ def _longer_masks(model: Model, guess: Guess, unknown: Collection[str]) -> Itera
 
 
 def _other_sizes(guess: Guess, unknown: Sequence[str]) -> Iterator[Guess]:
-    """One size becomes the sum of two others, or 1 as in a model that takes a token at a time."""
+    """Proposes that one size is the sum of two others, or is 1, as in a model that takes a token at a time."""
     if len(guess.dims) < 2:
         return iter(())
     inner = [dim for dim in guess.sizes if dim not in guess.sums and not dim.endswith("]")]
-    lengths = sorted(inner, key=lambda dim: guess.sizes[dim] == 1)  # a batch last
+    lengths = sorted(inner, key=lambda dim: guess.sizes[dim] == 1)  # a batch comes last
     summed = (
         replace(guess, sums={**guess.sums, label: pair})
         for pair in itertools.combinations(lengths, 2)
@@ -110,18 +113,20 @@ def _other_sizes(guess: Guess, unknown: Sequence[str]) -> Iterator[Guess]:
         if label not in pair
     )
     single = (guess.with_size(label, 1) for label in unknown if label not in guess.sums)
-    return itertools.chain(itertools.islice(summed, _MOST_TRIALS), itertools.islice(single, _MOST_TRIALS))
+    return itertools.chain(itertools.islice(summed, _MAX_TRIALS), itertools.islice(single, _MAX_TRIALS))
 
 
 def _longer_signals(model: Model, guess: Guess) -> Iterator[Guess]:
-    """What was taken for a batch of 1 may be a signal's length."""
+    """Proposes longer first axes, since what looks like a batch of 1 may be a signal's length."""
     names = [t.name for t in model.graph.inputs if t.shape and len(t.shape) <= 2 and not isinstance(t.shape[0], int)]
-    for size in _SIGNAL_LENGTHS if names else ():
+    if not names:
+        return
+    for size in _SIGNAL_LENGTHS:
         yield replace(guess, dims={**guess.dims, **{name: [size, *guess.dims[name][1:]] for name in names}})
 
 
 def _binds(model: Model, guess: Guess) -> bool:
-    """As far as shapes alone can tell."""
+    """Returns whether the model accepts these sizes, as far as shapes alone can show."""
     try:
         with contextlib.suppress(ValueNeededError, UnsupportedError):
             Binder(model, LOWERINGS).bind(guess.shapes())
@@ -130,11 +135,12 @@ def _binds(model: Model, guess: Guess) -> bool:
     return True
 
 
-def _tell(first: Guess, chosen: Guess, unknown: Mapping[str, str], *, by_dimension: bool) -> None:
-    names, shapes = [name for name, dims in first.dims.items() if not unknown.keys().isdisjoint(dims)], chosen.shapes()
+def _give_notice(first: Guess, chosen: Guess, unknown: Mapping[str, str], *, by_dimension: bool) -> None:
+    names = [name for name, dims in first.dims.items() if not unknown.keys().isdisjoint(dims)]
+    shapes = chosen.shapes()
     if by_dimension or len(names) > _FEW_INPUTS:
-        told = [label for label in unknown if not (by_dimension and label in chosen.sums)]
-        if flags := " ".join(shape_flag(label, [chosen.size(label)]) for label in told):
+        labels = [label for label in unknown if not (by_dimension and label in chosen.sums)]
+        if flags := " ".join(shape_flag(label, [chosen.size(label)]) for label in labels):
             log.warning(f"Some sizes are dynamic. Assuming {flags}.")
     else:
         for name in names:

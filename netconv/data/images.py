@@ -15,12 +15,14 @@ from netconv.ir.types import Array, Shape, TensorType
 
 _EXAMPLES = {"--mean": "0.485,0.456,0.406", "--std": "0.229,0.224,0.225"}
 _MODES: dict[object, str] = {1: "L", 3: "RGB", 4: "RGBA"}
-# Pillow knows these by their extensions, and only writes them, only identifies them, or needs another program.
+# Pillow knows the extensions of these formats, but cannot decode them by itself.
 _OTHER_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF")
 
 
 @dataclass(frozen=True)
 class ImageOptions:
+    """How to preprocess an image: resize it, crop its centre, subtract `mean` and divide by `std`."""
+
     size: Shape | None = None  # height and width, or one number
     crop: Shape | None = None
     mean: tuple[float, ...] = (0.0,)
@@ -44,9 +46,12 @@ def _numbers(given: Any, option: str) -> tuple[float, ...]:
         values = tuple(np.ravel(given).astype(float, casting="same_kind").tolist())
     except (TypeError, ValueError):
         values = ()
-    is_size = option in ("--resize", "--crop")
-    suits = len(values) <= 2 and all(value.is_integer() and value > 0 for value in values) if is_size else True
-    if not (values and suits and all(map(math.isfinite, values))) or (option == "--std" and not all(values)):
+    is_valid = bool(values) and all(map(math.isfinite, values))
+    if option in ("--resize", "--crop"):
+        is_valid = is_valid and len(values) <= 2 and all(value.is_integer() and value > 0 for value in values)
+    elif option == "--std":
+        is_valid = is_valid and 0 not in values
+    if not is_valid:
         shown = ",".join(f"{value:g}" for value in values) or given
         raise NetconvError(f"{option} takes numbers such as {_EXAMPLES.get(option, '224,224')}, not {shown!r}.")
     return values
@@ -58,12 +63,12 @@ def is_image(path: Path) -> bool:
 
 
 def is_picture(path: Path) -> bool:
-    """An image that Pillow can decode by itself, unlike a document, a video or a data file."""
+    """Returns whether Pillow can decode the file by itself, unlike a document, a video or a data file."""
     return is_image(path) and Image.registered_extensions()[path.suffix.lower()] not in _OTHER_FORMATS
 
 
 def read_images(paths: Sequence[Path], kind: TensorType, options: ImageOptions) -> Array:
-    """A batch in the input's layout. Floats run from 0 to 1 before mean and std; integers stay 0 to 255."""
+    """Reads a batch in the input's layout. Floats run from 0 to 1 before mean and std. Integers stay 0 to 255."""
     shape = kind.shape or (None, 3, None, None)
     is_channels_first = len(shape) in (3, 4) and shape[-3] in _MODES and (shape[-3] == 3 or shape[-1] != 3)
     if kind.dtype is None or not (is_channels_first or (len(shape) in (3, 4) and shape[-1] in _MODES)):
@@ -104,13 +109,16 @@ def _read(path: Path, mode: str, options: ImageOptions, declared: Sequence[objec
             raise NetconvError(f"it would be resized to {height},{width}, which is too large. Give --resize H,W.")
     top, left = round((height - rows) / 2), round((width - columns) / 2)
     resampling = Image.Resampling.NEAREST if is_mask else Image.Resampling.BILINEAR
-    # Band by band, as Pillow would otherwise multiply the colours by alpha, and lose those under alpha 0.
+    # Each band is resized alone, since Pillow would multiply the colours by alpha, and lose them at alpha 0.
     bands = (np.asarray(band.resize((width, height), resampling)) for band in image.split())
     return np.dstack([band[top : top + rows, left : left + columns] for band in bands])
 
 
 def _resized(own: Sequence[int], options: ImageOptions, declared: Sequence[object]) -> Sequence[int]:
-    """Before a crop, an image keeps its proportions, and its longer side is rounded down, as in torchvision."""
+    """Returns the height and width to resize to.
+
+    Before a crop, an image keeps its proportions, and its longer side is rounded down, as in torchvision.
+    """
     if options.crop and len(options.size or ()) < 2:
         shorter = options.size[0] if options.size else max(options.crop)
         return [shorter * side // min(own) for side in own]
@@ -124,7 +132,7 @@ def _decode(path: Path, mode: str) -> Image.Image:
             image = ImageOps.exif_transpose(stored)
         if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
             raise NetconvError("it has more than 8 bits for each channel. Scale it, and give it as .npy.")
-        # Only through RGBA does Pillow take a palette's transparency without a warning, or Lab to grey.
+        # Pillow must go through RGBA to convert a palette with transparency without a warning, or Lab to grey.
         return (image.convert("RGBA") if image.mode in ("P", "LAB") else image).convert(mode)
     except Image.DecompressionBombError as error:
         raise NetconvError(str(error)) from error

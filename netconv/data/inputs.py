@@ -30,6 +30,8 @@ _WORDS = ("The", "quick", "brown", "fox", "42", "")
 
 @dataclass(frozen=True)
 class InputRequest:
+    """What to feed a model: files, arrays or, with neither, random values of the given sizes."""
+
     files: Sequence[str] = ()  # each FILE or NAME=FILE
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     batch: int | None = None
@@ -44,9 +46,9 @@ class InputRequest:
 
 
 def gather_inputs(model: Model, request: InputRequest) -> tuple[Model, dict[str, Array]]:
-    """All inputs come from files, or all are random: a forgotten one must not pass for real.
+    """Returns the model that takes the inputs, and the inputs. It is a copy if the request changes a fixed batch.
 
-    They come with the model that takes them: a re-batched copy, if the request changes a fixed batch.
+    Either all inputs are given or all are random, so that a forgotten one is an error and never gets random values.
     """
     arrays = _read_files(model, request)
     if not request.is_given:
@@ -87,12 +89,12 @@ def _read_files(model: Model, request: InputRequest) -> dict[str, Array]:
 
 
 def read_file(model: Model, path: Path, request: InputRequest) -> dict[str, Array]:
-    """One file that holds all inputs."""
+    """Reads one file that holds all inputs."""
     if is_image(path):
         name = _input_named(model, None, path, request)
         return {name: read_images([path], input_types(model)[name], request.images)}
     if request.images != ImageOptions():
-        raise NetconvError(f"--resize, --crop, --mean and --std apply to images, and {path} is none.")
+        raise NetconvError(f"--resize, --crop, --mean and --std apply to images, and {path} is not one.")
     return _arrays_in(model, None, path, request)
 
 
@@ -117,7 +119,9 @@ def _arrays_in(model: Model, name: str | None, path: Path, request: InputRequest
 
 
 def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[str, Array]:
-    generator, rows = np.random.default_rng(seed), indexed_rows(model)
+    """Draws values that suit each input's type and use, such as token ids that are within their table."""
+    generator = np.random.default_rng(seed)
+    rows = indexed_rows(model)
     arrays = {}
     for tensor in (tensor for tensor in model.graph.inputs if tensor.name not in model.states):
         shape, dtype = shapes[tensor.name], tensor.dtype
@@ -130,7 +134,7 @@ def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[
         elif dtype.kind == "f" or dtype == BFLOAT16:
             values = generator.standard_normal(shape)
         elif dtype.kind == "b":
-            values = generator.random(shape) < 0.9  # most are masks, which must leave something
+            values = generator.random(shape) < 0.9  # most are masks, which must not hide everything
         elif tensor.name in rows:
             values = generator.integers(0, min(rows[tensor.name], np.iinfo(dtype).max), shape)
         elif dtype.itemsize == 1:
@@ -142,15 +146,17 @@ def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[
 
 
 def indexed_rows(model: Model) -> dict[str, int]:
-    """By input: the size of the smallest table that it indexes, as token ids do."""
+    """Returns, for each input that indexes tables as token ids do, the size of the smallest one."""
     shapes = {tensor.name: tensor.shape for tensor in model.tensors()}
-    sources, rows = {tensor.name: tensor.name for tensor in model.graph.inputs}, dict[str, int]()
+    sources = {tensor.name: tensor.name for tensor in model.graph.inputs}
+    rows: dict[str, int] = {}
     for operation in model.operations():
         data, indices, *_ = *operation.inputs, "", ""
         if operation.op in (*VIEWS, "Cast") and data in sources:
             sources |= dict.fromkeys(filter(None, operation.outputs), sources[data])
         elif operation.op in ("Gather", "GatherElements") and indices in sources and (shape := shapes.get(data)):
-            size, name = shape[operation.attrs.get("axis", 0)], sources[indices]
+            size = shape[operation.attrs.get("axis", 0)]
+            name = sources[indices]
             if isinstance(size, int) and size:
                 rows[name] = min(size, rows.get(name, size))
     return rows

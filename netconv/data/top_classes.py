@@ -11,7 +11,7 @@ from netconv.ir.types import Array, shape_text
 
 
 def top_classes(name: str, scores: Array, count: int, labels: Path | None) -> list[list[dict[str, Any]]]:
-    """For each item of the batch, its best classes first. A score is the output's own value."""
+    """Lists the best classes of each item of the batch, the best first. A score is the output's own value."""
     rows = np.atleast_2d(scores)
     if sum(extent != 1 for extent in rows.shape[1:]) > 1:
         raise NetconvError(f"--top needs class scores, and the output {name!r} is {shape_text(scores.shape)}.")

@@ -8,14 +8,14 @@ from netconv.display.blocks import Blocks, Line, Table, Wrapped
 from netconv.workflows.benchmark.comparison import speedups
 
 _SLOWEST = 5
-# By title: a layer's key, and its format.
+# For each column's title: the key in a layer's row, and its format.
 _FIGURES = {
     "device ms>": ("device_ms", ".3f"),
     "host ms>": ("host_ms", ".3f"),
     "share>": ("share", ".1%"),
     "GFLOP/s>": ("gflops", ".1f"),
     "GB/s>": ("gigabytes_per_second", ".1f"),
-    "of roof>": ("roof_share", ".0%"),
+    "of peak>": ("roof_share", ".0%"),
 }
 
 
@@ -26,11 +26,16 @@ def benchmark_blocks(report: dict[str, Any]) -> Blocks:
 
 
 def summary_blocks(report: dict[str, Any]) -> Blocks:
-    return (_sweep if "sweep" in report else _decoding if "decode" in report else _single)(report)
+    if "sweep" in report:
+        return _sweep(report)
+    if "decode" in report:
+        return _decoding(report)
+    return _single(report)
 
 
 def layer_blocks(report: dict[str, Any], *, in_full: bool = False) -> Blocks:
-    yield Table(*(_full_layer_table if in_full else _layer_table)(report))
+    columns, rows = _full_layer_table(report) if in_full else _layer_table(report)
+    yield Table(columns, rows)
     yield from _findings(report)
 
 
@@ -44,8 +49,8 @@ def _note(row: dict[str, Any]) -> str:
 
 def _figures(row: dict[str, Any], titles: Sequence[str]) -> list[str]:
     shown = {title: format(row[key], form) if row[key] else "" for title, (key, form) in _FIGURES.items()}
-    if row["roof_share"] > 1:  # the roof does not bound this layer, so a share of it means nothing
-        shown["of roof>"] = ">100%"
+    if row["roof_share"] > 1:  # the peak does not bound this layer, so a share of it means nothing
+        shown["of peak>"] = ">100%"
     return [shown[title] for title in titles]
 
 
@@ -73,9 +78,9 @@ def _full_layer_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]
 
 def _findings(report: dict[str, Any]) -> Blocks:
     ranked = sorted((row for row in report["layers"] if row["rank"]), key=lambda row: row["rank"])
-    roofs = report["roofs"]
-    doubt = ", but too noisy to trust" * roofs["noisy"]
-    yield Line(f"Measured roofs: {roofs['gflops']:,.0f} GFLOP/s and {roofs['gigabytes_per_second']:,.1f} GB/s{doubt}.")
+    peaks = report["roofs"]
+    doubt = ", but too noisy to trust" if peaks["noisy"] else ""
+    yield Line(f"Measured peaks: {peaks['gflops']:,.0f} GFLOP/s and {peaks['gigabytes_per_second']:,.1f} GB/s{doubt}.")
     yield Line("The slowest layers, and those that are flagged:")
     for row in ranked:
         if row["rank"] <= _SLOWEST or row["flags"]:
@@ -85,12 +90,12 @@ def _findings(report: dict[str, Any]) -> Blocks:
 
 
 def comparison_table(compared: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """Percentages are netconv's speed, where the peer's is 100."""
+    """Returns the columns and rows that compare several benchmarks. A percentage is netconv's speed over a peer's."""
     reports, means = compared["results"], compared["mean_speedups"]
     engines = ["netconv", *(peer["engine"] for peer in reports[0]["peers"])]
     rows = [
         [
-            Path(report["model"]).stem + " (tuned)" * report["tuned"],
+            Path(report["model"]).stem + (" (tuned)" if report["tuned"] else ""),
             str(report["batch"]),
             *(f"{timed['median_ms']:.2f}" for timed in (report, *report["peers"])),
             *(f"{speedup:.0%}" for speedup in speedups(report).values()),
@@ -103,26 +108,19 @@ def comparison_table(compared: dict[str, Any]) -> tuple[list[str], list[list[str
 
 
 def _single(report: dict[str, Any]) -> Blocks:
+    tuned = "tuned, " if report["tuned"] else ""
     yield Wrapped(
-        f"{report['device']}, {report['precision']}, {'tuned, ' * report['tuned']}batch {report['batch']}, "
+        f"{report['device']}, {report['precision']}, {tuned}batch {report['batch']}, "
         f"feed {report['feed']}, {report['iters']} runs after {report['warmup']} warm-up runs:"
     )
     yield Table(
-        [
-            "engine",
-            "median ms>",
-            "spread ms>",
-            "min ms>",
-            "max ms>",
-            "items/s>",
-            *["netconv's speed>"] * bool(report["peers"]),
-        ],
+        ["engine", "median ms>", "spread ms>", "min ms>", "max ms>", "items/s>", *_speed_column(report)],
         (
             [
                 row["engine"],
                 *(f"{row[key]:.3f}" for key in ("median_ms", "spread_ms", "min_ms", "max_ms")),
                 f"{row['items_per_second']:,.1f}",
-                *([f"{row['speedup']:.0%}"] if "speedup" in row else []),
+                *_speed(row),
             ]
             for row in [report | {"engine": "netconv"}, *report["peers"]]
         ),
@@ -130,7 +128,7 @@ def _single(report: dict[str, Any]) -> Blocks:
     if phases := report.get("phases_ms"):
         yield Wrapped(f"Milliseconds in kernels: {', '.join(f'{phase} {ms:.3f}' for phase, ms in phases.items())}.")
     stages = ", ".join(f"{stage} {ms:.3f}" for stage, ms in report["stages_ms"].items() if ms)
-    yield Wrapped(f"Milliseconds by stage: {stages}. The bottleneck is {report['bottleneck']}.")
+    yield Wrapped(f"Milliseconds of a run: {stages}. The bottleneck is {report['bottleneck']}.")
 
 
 def _sweep(report: dict[str, Any]) -> Blocks:
@@ -140,9 +138,9 @@ def _sweep(report: dict[str, Any]) -> Blocks:
         f"{sweep['least']} to {sweep['most']}, after {report['warmup']} other draws:"
     )
     yield Table(
-        ["engine", "total ms>", "median ms>", "max ms>", *["netconv's speed>"] * bool(report["peers"])],
+        ["engine", "total ms>", "median ms>", "max ms>", *_speed_column(report)],
         [
-            [row["engine"], *(f"{row[key]:.2f}" for key in ("total_ms", "median_ms", "max_ms")), *_speed(row, report)]
+            [row["engine"], *(f"{row[key]:.2f}" for key in ("total_ms", "median_ms", "max_ms")), *_speed(row)]
             for row in [report | {"engine": "netconv"}, *report["peers"]]
         ],
     )
@@ -152,12 +150,12 @@ def _decoding(report: dict[str, Any]) -> Blocks:
     yield Wrapped(f"{report['device']}, {report['precision']}, {report['decode']} steps after the first run:")
     ours = [report | {"engine": "netconv"}, report["as_arrays"] | {"engine": "netconv, state as arrays"}]
     yield Table(
-        ["engine", "first run ms>", "step ms>", "steps/s>", *["netconv's speed>"] * bool(report["peers"])],
+        ["engine", "first run ms>", "step ms>", "steps/s>", *_speed_column(report)],
         [
             [
                 row["engine"],
                 *(f"{row[key]:.2f}" for key in ("prompt_ms", "median_ms", "steps_per_second")),
-                *_speed(row, report),
+                *_speed(row),
             ]
             for row in [*ours, *report["peers"]]
         ],
@@ -171,5 +169,10 @@ def _decoding(report: dict[str, Any]) -> Blocks:
         yield Wrapped(f"The tokens differ with: {'; '.join(others)}." if others else "All chose the same tokens.")
 
 
-def _speed(row: dict[str, Any], report: dict[str, Any]) -> list[str]:
-    return [f"{row['speedup']:.0%}" if "speedup" in row else ""] * bool(report["peers"])
+def _speed_column(report: dict[str, Any]) -> list[str]:
+    return ["netconv's speed>"] if report["peers"] else []
+
+
+def _speed(row: dict[str, Any]) -> list[str]:
+    """Returns the cell of that column, which only a peer's row has."""
+    return [f"{row['speedup']:.0%}"] if "speedup" in row else []

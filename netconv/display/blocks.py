@@ -11,21 +11,22 @@ from rich.console import Console
 
 from netconv.display.tables import table_lines, wrap_words
 
-_MOST_COLUMNS = 100
-_FEWEST_COLUMNS = 40
+_MAX_COLUMNS = 100
+_MIN_COLUMNS = 40
 
 
 def plain(text: str) -> str:
+    """Escapes control codes and other characters that do not print."""
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
 def _width() -> int:
-    available = shutil.get_terminal_size().columns if sys.stdout.isatty() else _MOST_COLUMNS
-    return max(_FEWEST_COLUMNS, min(available, _MOST_COLUMNS))
+    available = shutil.get_terminal_size().columns if sys.stdout.isatty() else _MAX_COLUMNS
+    return max(_MIN_COLUMNS, min(available, _MAX_COLUMNS))
 
 
 class Line:
-    """It stays in one piece, as a command or a path to copy must."""
+    """Text that is never wrapped, so that a command or a path in it can be copied."""
 
     def __init__(self, text: str = "") -> None:
         self.text = plain(text)
@@ -38,11 +39,11 @@ class Line:
 
 
 class Notice(Line):
-    """A command prints it on stderr."""
+    """A line that a command prints on stderr."""
 
 
 class Wrapped(Line):
-    """For the sentences around a table."""
+    """Text that is wrapped to the terminal's width, such as the sentences around a table."""
 
     def __init__(self, text: str, indent: str = "  ") -> None:
         super().__init__(text)
@@ -53,7 +54,7 @@ class Wrapped(Line):
 
 
 class Table:
-    """A column whose title ends in ">" is aligned right."""
+    """A table that fits the terminal's width. A column whose title ends in ">" is aligned right."""
 
     def __init__(self, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         self._columns, self._rows = columns, list(rows)

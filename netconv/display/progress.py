@@ -8,7 +8,7 @@ from rich.console import Console
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float], object]]:
-    """Gives a function to call with the share that is done."""
+    """Shows a bar during the block, and yields a function to call with the fraction that is done."""
     from rich.progress import Progress
 
     console = Console(stderr=True)
@@ -18,6 +18,7 @@ def progress_bar(title: str) -> Iterator[Callable[[float], object]]:
 
 
 def compiling(sources: Sequence[str]) -> Iterable[str]:
+    """Iterates over the programs to build, with a bar."""
     from rich.progress import track
 
     console = Console(stderr=True)

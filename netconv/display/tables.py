@@ -8,7 +8,7 @@ from rich.cells import cell_len, chop_cells
 
 _GAP = 2
 _NARROWEST_TEXT = 12
-_ROOMY_TEXT = 20  # the titles over numbers wrap before a column of text gets narrower than this
+_COMFORTABLE_TEXT = 20  # the titles over numbers wrap before a column of text gets narrower than this
 
 
 @dataclass
@@ -20,11 +20,14 @@ class _Column:
     start: int = 0
 
     def padded(self, text: str) -> str:
-        return " " * (self.start + (self.width - cell_len(text)) * self.is_number) + text
+        indent = self.start
+        if self.is_number:
+            indent += self.width - cell_len(text)
+        return " " * indent + text
 
 
 def table_lines(titles: Sequence[str], rows: Sequence[Sequence[str]], width: int, rule: str) -> Iterator[str]:
-    """A title that ends in ">" heads numbers. The last column may hold sentences, which wrap."""
+    """Yields a table's lines. A title that ends in ">" marks a column of numbers. Text in the last column wraps."""
     columns = _fitted_columns(titles, rows, width)
     headings = [textwrap.wrap(column.title, column.width) for column in columns]
     for level in range(-max(map(len, headings)), 0):
@@ -38,20 +41,21 @@ def table_lines(titles: Sequence[str], rows: Sequence[Sequence[str]], width: int
 def _fitted_columns(titles: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> list[_Column]:
     columns = []
     for position, marked in enumerate(titles):
-        title, is_number = marked.removesuffix(">"), marked.endswith(">")
+        title = marked.removesuffix(">")
+        is_number = marked.endswith(">")
         widest = min(width, max((cell_len(row[position]) for row in rows if position < len(row)), default=0))
         least = max(*map(len, title.split()), widest if is_number else min(widest, _NARROWEST_TEXT))
         columns.append(_Column(title, is_number, max(widest, len(title)), least))
     for _ in range(sum(column.width + _GAP for column in columns) - _GAP - width):
-        if yielding := [column for column in columns if column.width > column.least_width]:
-            max(yielding, key=lambda column: _ROOMY_TEXT if column.is_number else column.width).width -= 1
+        if shrinkable := [column for column in columns if column.width > column.least_width]:
+            max(shrinkable, key=lambda column: _COMFORTABLE_TEXT if column.is_number else column.width).width -= 1
     for position, column in enumerate(columns):
         column.start = sum(before.width + _GAP for before in columns[:position])
     return columns
 
 
 def _row_lines(columns: Sequence[_Column], cells: Sequence[str], width: int) -> Iterator[str]:
-    """A cell that overruns its column stays whole, and the row goes on below it."""
+    """Yields a row's lines. A cell that overruns its column stays whole, and the row continues below it."""
     line = ""
     for column, cell in zip(columns, cells, strict=False):
         is_sentence = column is columns[-1] and not column.is_number and cell_len(cell) > column.width
@@ -68,7 +72,7 @@ def _row_lines(columns: Sequence[_Column], cells: Sequence[str], width: int) -> 
 
 
 def wrap_words(text: str, width: int, indent: str = "") -> list[str]:
-    """Breaks at spaces alone. Unlike textwrap, it counts a wide character as two columns."""
+    """Breaks text into lines, only at spaces. Unlike textwrap, it counts a wide character as two columns."""
     first, *words = text.split(" ")
     lines = [first]
     for word in words:

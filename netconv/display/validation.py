@@ -65,7 +65,9 @@ def validation_blocks(result: "Validation") -> Blocks:
     if result.ran.engine != "netconv":
         yield Line(f"netconv's runtime did not run the model. This is about {result.ran.model} in ONNX Runtime.")
     is_by_layer = any(explanation.kind in _BY_LAYER for explanation in result.explanations)
-    verdict = "FAIL" if not result.passed else "PASS by layer," if is_by_layer else "PASS"
+    verdict = "FAIL"
+    if result.passed:
+        verdict = "PASS by layer," if is_by_layer else "PASS"
     yield Line(f"{verdict} at a {'strict ' if result.strict else ''}tolerance of {result.tolerance:g}.")
 
 
@@ -166,7 +168,8 @@ def training_blocks(result: "TrainingValidation", *, shows_all: bool = False) ->
     worst = sorted(meaningful, key=lambda each: -(each.error or 0))[:_WORST_GRADIENTS]
     shown = [each for each in result.gradients if shows_all or each in worst or not each.passed]
     count = f"{len(shown)} of {len(result.gradients)} gradients"
-    yield Line(f"Against {result.torch} in float64, on {result.inputs} input{'s' * (result.inputs > 1)}, {count}:")
+    inputs = f"{result.inputs} inputs" if result.inputs > 1 else f"{result.inputs} input"
+    yield Line(f"Against {result.torch} in float64, on {inputs}, {count}:")
     rows = (
         [each.name, _number(each.error), _number(each.torch_error), "ok" if each.passed else "differs"]
         for each in (result.loss, *shown)

@@ -7,8 +7,7 @@ import pytest
 
 from netconv.kernels.gemm.multiply_adds import MultiplyAdds
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.execution import peaks as roofs
-from netconv.runtime.execution import profiling
+from netconv.runtime.execution import peaks, profiling
 from netconv.runtime.execution.peaks import Peaks
 from netconv.runtime.execution.profiling import LaunchTime
 from netconv.workflows.benchmark.timing import Timing
@@ -29,7 +28,7 @@ def test_which_times_are_noisy(milliseconds, is_noisy):
     ("slowdowns", "core_share", "is_noisy"),
     [([], 1, False), ([3] * 9, 1, False), ([3] * 999, 1, True), ([1, 3, 3] * 999, 1, True), ([], 0.5, True)],
 )
-def test_the_roofs_are_the_best_rates_and_a_lasting_load_shows(slowdowns, core_share, is_noisy, monkeypatch):
+def test_the_peaks_are_the_best_rates_and_a_lasting_load_shows(slowdowns, core_share, is_noisy, monkeypatch):
     """The device does 100 GFLOP/s. A load slows the launches that outlast a time slice."""
     load = itertools.chain(slowdowns, itertools.repeat(1))
 
@@ -37,8 +36,8 @@ def test_the_roofs_are_the_best_rates_and_a_lasting_load_shows(slowdowns, core_s
         idle_ms = problem.flops / 100e6 if isinstance(problem, MultiplyAdds) else 50
         return [idle_ms * (next(load) if idle_ms > 4 else 1) for _ in range(5)], core_share
 
-    monkeypatch.setattr(roofs, "_launch_times", launch_times)
-    measured = roofs.measure_peaks.__wrapped__(find_device(None))
+    monkeypatch.setattr(peaks, "_launch_times", launch_times)
+    measured = peaks.measure_peaks.__wrapped__(find_device(None))
     assert (measured.gflops, measured.noisy) == (pytest.approx(100), is_noisy)
 
 
@@ -67,11 +66,11 @@ def bench(tmp_path, cli, monkeypatch):
         ({"whole": SCATTERED}, "netconv's times", True),
         ({"peer": SCATTERED}, "onnxruntime's times", True),
         ({"layers": SCATTERED}, "the layers' times", False),
-        ({"peak": Peaks(1, 1, noisy=True)}, "the measured roofs", False),
-        ({"peak": Peaks(0.05, 1)}, "the measured roofs", False),
+        ({"peak": Peaks(1, 1, noisy=True)}, "the measured peaks", False),
+        ({"peak": Peaks(0.05, 1)}, "the measured peaks", False),
     ],
 )
-def test_noise_is_told_and_withholds_the_share_of_the_roof(injected, culprit, has_share, bench):
+def test_noise_is_told_and_withholds_the_share_of_the_peak(injected, culprit, has_share, bench):
     finished = bench("--json", **injected)
     assert (finished.json["noisy"], "too noisy" in finished.err) == (bool(culprit), bool(culprit))
     assert culprit in finished.err
@@ -80,5 +79,5 @@ def test_noise_is_told_and_withholds_the_share_of_the_roof(injected, culprit, ha
     assert row.count("%") == 1 + has_share
 
 
-def test_a_layer_that_the_caches_take_past_the_roof(bench):
+def test_a_layer_that_the_caches_take_past_the_peak(bench):
     assert ">100%" in bench(peak=Peaks(1, 0.003)).out

@@ -1,4 +1,4 @@
-"""Several benchmarks side by side."""
+"""Compares several benchmarks, by their speedups over the peers."""
 
 import statistics
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from typing import Any
 
 
 def speedups(report: dict[str, Any]) -> dict[str, float]:
-    """netconv's speed as a multiple of each peer's, and of the fastest's."""
+    """Returns netconv's speed as a multiple of each peer's and, with several peers, of the fastest one's."""
     by_engine = {peer["engine"]: peer["speedup"] for peer in report["peers"]}
-    return by_engine | ({"fastest": min(by_engine.values())} if len(by_engine) > 1 else {})
+    if len(by_engine) > 1:
+        by_engine["fastest"] = min(by_engine.values())
+    return by_engine
 
 
 def comparison(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from netconv.ir.types import Shape
 from netconv.runtime.execution.peaks import measure_peaks
 from netconv.runtime.session import Session, locked_engine
 from netconv.workflows.benchmark.peers import find_peers, with_peer
-from netconv.workflows.benchmark.steps import Played, Steps
+from netconv.workflows.benchmark.steps import Decoded, Steps
 from netconv.workflows.benchmark.timing import Run, Timing
 from netconv.workflows.benchmark.workflow import BenchOptions, Workload, conditions
 
@@ -25,16 +25,18 @@ OpenSession = Callable[[Model, Mapping[str, str]], Session]
 def benchmark_decoding(
     workload: Workload, options: BenchOptions, open_session: OpenSession, state: Mapping[str, str] | str, count: int
 ) -> dict[str, Any]:
-    """netconv runs with its state on the device, and then, like the peers, with the state passed as arrays."""
+    """Times netconv with its state on the device, and then netconv and each peer with the state passed as arrays."""
     model = workload.runnable()
-    pairs, request = state_pairs(model, state), workload.request
+    pairs = state_pairs(model, state)
+    request = workload.request
     if not request.is_given:
         request = replace(request, shapes={**_empty_caches(model, pairs, workload), **request.shapes})
     model, inputs = gather_inputs(model, request)
     peers = find_peers(model, options.engines, workload.onnx, workload.torch)
     steps = Steps.of(model, inputs, pairs, is_random=not request.is_given)
-    play, session = partial(_play, steps, options.warmup, count), open_session(model, pairs)
-    ours = play(session.run)
+    decode = partial(_decode, steps, options.warmup, count)
+    session = open_session(model, pairs)
+    ours = decode(session.run)
     report = {
         **conditions(workload, session),
         "decode": count,
@@ -44,11 +46,11 @@ def benchmark_decoding(
     }
     report |= _traffic(session, ours)
     del session
-    as_arrays = play(open_session(model, {}).run)
+    as_arrays = decode(open_session(model, {}).run)
     report["as_arrays"] = _figures(as_arrays) | {"same_tokens": as_arrays.tokens == ours.tokens}
     report["peers"] = []
     for peer in peers:
-        theirs = with_peer(peer, inputs, play, sizes_vary=True)
+        theirs = with_peer(peer, inputs, decode, sizes_vary=True)
         ratios = {"speedup": _speedup(ours, theirs), "speedup_as_arrays": _speedup(as_arrays, theirs)}
         report["peers"].append(
             {"engine": peer.engine, **_figures(theirs), "same_tokens": theirs.tokens == ours.tokens, **ratios}
@@ -57,7 +59,7 @@ def benchmark_decoding(
 
 
 def _empty_caches(model: Model, pairs: Mapping[str, str], workload: Workload) -> dict[str, Shape]:
-    """Sizes of 0 for the axes that grow. Where a branch hides the layer that appends, the input's name tells."""
+    """Gives the size 0 to each axis that grows. If a branch hides the appending layer, names identify the axis."""
     shapes = open_shapes(model, workload.request.shapes, workload.request.batch)
     return {
         dim: (0,)
@@ -67,26 +69,26 @@ def _empty_caches(model: Model, pairs: Mapping[str, str], workload: Workload) ->
     }
 
 
-def _play(steps: Steps, warmup: int, count: int, run: Run) -> Played:
+def _decode(steps: Steps, warmup: int, count: int, run: Run) -> Decoded:
     if warmup:
-        steps.play(run, warmup)
-    return steps.play(run, count)
+        steps.decode(run, warmup)
+    return steps.decode(run, count)
 
 
-def _figures(played: Played) -> dict[str, Any]:
-    rate = 1e3 * len(played.step_ms) / sum(played.step_ms)
-    return {"prompt_ms": played.prompt_ms, "steps_per_second": rate, **asdict(Timing.of(played.step_ms))}
+def _figures(decoded: Decoded) -> dict[str, Any]:
+    rate = 1e3 * len(decoded.step_ms) / sum(decoded.step_ms)
+    return {"prompt_ms": decoded.prompt_ms, "steps_per_second": rate, **asdict(Timing.of(decoded.step_ms))}
 
 
-def _speedup(ours: Played, theirs: Played) -> float:
+def _speedup(ours: Decoded, theirs: Decoded) -> float:
     return sum(theirs.step_ms) / sum(ours.step_ms)
 
 
-def _traffic(session: Session, played: Played) -> dict[str, float]:
-    """What the last step must read and write at least, against the time that it took and the device's copy rate."""
+def _traffic(session: Session, decoded: Decoded) -> dict[str, float]:
+    """Compares the bandwidth of the last step, by the bytes that it must read and write, with the device's peak."""
     with locked_engine(session) as engine:
         layers = engine.last_run.schedule.layers if engine.last_run else ()
         moved = sum(problem.bytes_moved * problem.iterations for layer in layers for problem in layer.work.problems)
-        roof = measure_peaks(engine.device).gigabytes_per_second
-    rate = moved / Timing.of(played.step_ms[-_LAST_STEPS:]).median_ms / 1e6
-    return {"gigabytes_per_second": rate, "roof_gigabytes_per_second": roof, "roof_share": rate / roof}
+        peak = measure_peaks(engine.device).gigabytes_per_second
+    rate = moved / Timing.of(decoded.step_ms[-_LAST_STEPS:]).median_ms / 1e6
+    return {"gigabytes_per_second": rate, "roof_gigabytes_per_second": peak, "roof_share": rate / peak}

@@ -44,7 +44,7 @@ class Peer:
 
 
 def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch: TorchModel | None) -> list[Peer]:
-    """Checks the request before any time is spent on measuring."""
+    """Finds each engine's model, so that a wrong request fails before any time is spent on measuring."""
     peers = []
     outputs = [tensor.name for tensor in model.graph.outputs]
     for engine in dict.fromkeys(engines):
@@ -69,20 +69,24 @@ def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch:
 
 def time_peer(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) -> Timing:
     if peer.training:
-        return _apart(peer, partial(_time_steps, peer, inputs, warmup, iters))
+        return _in_own_process(peer, partial(_time_steps, peer, inputs, warmup, iters))
     return with_peer(peer, inputs, partial(_repeat, inputs, warmup, iters), sizes_vary=False)
 
 
 def _time_steps(peer: Peer, inputs: Mapping[str, Array], warmup: int, iters: int) -> Timing:
-    """With the faster of PyTorch's two layouts for images. A module that calls `view` may take only one."""
+    """Times PyTorch's training step, in the faster of its two layouts for images."""
     assert isinstance(peer.model, TorchModel)
     assert peer.training is not None
-    autograd, rate, timings = Autograd(peer.model, peer.training), rate_of(peer.training), []
-    for channels_last in (False, True)[: 1 + any(array.ndim == 4 for array in inputs.values())]:
-        with contextlib.suppress(*[NetconvError] * channels_last):
-            timings.append(
-                time_calls(partial(autograd.stepper(rate, channels_last=channels_last), inputs), warmup, iters)
-            )
+    autograd = Autograd(peer.model, peer.training)
+    rate = rate_of(peer.training)
+
+    def time_layout(*, channels_last: bool) -> Timing:
+        return time_calls(partial(autograd.stepper(rate, channels_last=channels_last), inputs), warmup, iters)
+
+    timings = [time_layout(channels_last=False)]
+    if any(array.ndim == 4 for array in inputs.values()):
+        with contextlib.suppress(NetconvError):  # a module that calls `view` may fail with channels last
+            timings.append(time_layout(channels_last=True))
     return min(timings, key=lambda timing: timing.median_ms)
 
 
@@ -91,13 +95,13 @@ def _repeat(inputs: Mapping[str, Array], warmup: int, iters: int, run: Run) -> T
 
 
 def with_peer(peer: Peer, example: Mapping[str, Array], use: Callable[[Run], Result], *, sizes_vary: bool) -> Result:
-    return _apart(peer, partial(_use_here, peer, example, use, sizes_vary))
+    return _in_own_process(peer, partial(_use_here, peer, example, use, sizes_vary))
 
 
-def _apart(peer: Peer, work: Callable[[], Result]) -> Result:
-    """A live module stays here, since its class may exist nowhere else.
+def _in_own_process(peer: Peer, work: Callable[[], Result]) -> Result:
+    """Calls `work` in a child process, except for a live module, whose class may exist only in this one.
 
-    The child is not multiprocessing's, which would run the user's script again.
+    It does not use multiprocessing, whose children would run the user's script again.
     """
     if isinstance(peer.model, TorchModel) and peer.model.live is not None:
         return work()
@@ -105,19 +109,19 @@ def _apart(peer: Peer, work: Callable[[], Result]) -> Result:
         _store(task.fileno(), work)
         if status := subprocess.run(**child_calling(do_task), stdin=task).returncode:
             raise NetconvError(f"--vs {peer.engine} has ended with the status {status}. Leave that engine out.")
-        outcome: Result = _stored(task.fileno())
+        outcome: Result = _load(task.fileno())
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
 
 def do_task() -> None:
-    """What the child does. Its standard input is a file that holds the work, and then the outcome."""
+    """Runs in the child, whose standard input is a file that holds the work. It writes the outcome to that file."""
     try:
-        outcome = _stored(sys.stdin.fileno())()
+        outcome = _load(sys.stdin.fileno())()
     except Exception as error:
         outcome = error
-    except KeyboardInterrupt:  # the parent has it too
+    except KeyboardInterrupt:  # the parent gets it too
         return
     _store(sys.stdin.fileno(), outcome)
 
@@ -128,7 +132,7 @@ def _store(descriptor: int, value: object) -> None:
         pickle.dump(value, file)
 
 
-def _stored(descriptor: int) -> Any:
+def _load(descriptor: int) -> Any:
     with open(descriptor, "rb", closefd=False) as file:
         file.seek(0)
         return pickle.load(file)
@@ -142,7 +146,8 @@ def _use_here(peer: Peer, example: Mapping[str, Array], use: Callable[[Run], Res
 def _runner(peer: Peer, inputs: Mapping[str, Array], sizes_vary: bool) -> Runner:
     if isinstance(peer.model, TorchModel):
         return torch_reference(peer.model).run
-    proto, folder = source_for(peer.model, peer.outputs, inputs, may_invent_weights=True), peer.model.resolve().parent
+    proto = source_for(peer.model, peer.outputs, inputs, may_invent_weights=True)
+    folder = peer.model.resolve().parent
     relax(proto)
     if peer.engine == "onnxruntime":
         return onnxruntime_runner(proto, folder, optimize=True)

@@ -1,4 +1,4 @@
-"""What a benchmark finds. `bench --json` prints these fields, without those that its kind lacks."""
+"""The result of a benchmark. `bench --json` prints these fields, except those that do not apply to it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -17,8 +17,8 @@ class Times:
     spread_ms: float
     items_per_second: float | None = None
     noisy: bool | None = None
-    total_ms: float | None = None  # of a sweep
-    # Of decoding:
+    total_ms: float | None = None  # with `sweep`
+    # With `decode`:
     prompt_ms: float | None = None
     steps_per_second: float | None = None
     same_tokens: bool | None = None
@@ -59,10 +59,10 @@ class Benchmark(Times):
     bottleneck: str | None = None
     activation_bytes: int | None = None
     phases_ms: dict[str, float] | None = None
-    roofs: Peaks | None = None
+    roofs: Peaks | None = None  # the device's roofline peaks
     layers: list[LayerTimes] | None = None
     sweep: Sweep | None = None
-    # Of decoding:
+    # With `decode`:
     decode: int | None = None
     state: dict[str, str] | None = None
     as_arrays: Times | None = None

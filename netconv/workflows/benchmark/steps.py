@@ -1,6 +1,6 @@
 """Makes each step's inputs from the step before, by the conventions that exporters follow.
 
-A language model gets its likeliest token, a longer mask and the next position. Any other input stays as it is.
+A language model gets its most likely token, a longer mask and the next position. Any other input stays as it is.
 """
 
 import time
@@ -17,7 +17,9 @@ from netconv.workflows.benchmark.timing import Run
 
 
 @dataclass
-class Played:
+class Decoded:
+    """The times and the tokens of one decoding."""
+
     prompt_ms: float = 0.0
     step_ms: list[float] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)  # after the prompt and after each step, for each item
@@ -25,17 +27,19 @@ class Played:
 
 @dataclass(frozen=True)
 class Steps:
+    """The first inputs of a model with state, and the roles of those that change from step to step."""
+
     prompt: Mapping[str, Array]
     pairs: Mapping[str, str]
-    tokens: str | None  # the input that takes them
+    tokens: str | None  # the input that takes the token ids
     vocabulary: int
     masks: list[str]
     positions: list[str]
-    switches: list[str]  # a merged decoder asks whether to use its cache
+    switches: list[str]  # the inputs that tell a merged decoder whether to use its cache
 
     @classmethod
     def of(cls, model: Model, inputs: Mapping[str, Array], pairs: Mapping[str, str], *, is_random: bool) -> Self:
-        """Random inputs get the states, positions and switches that a start has."""
+        """Finds each input's role. Random states, masks, positions and switches get the values of a first run."""
         own = {t.name: t for t in model.graph.inputs if t.name not in pairs and "encoder" not in t.name}
         positions = [name for name in own if "position" in name and inputs[name].ndim]
         tables = {name: rows for name, rows in indexed_rows(model).items() if name in own.keys() - positions}
@@ -49,20 +53,22 @@ class Steps:
             prompt |= {name: np.ones_like(inputs[name]).cumsum(-1, inputs[name].dtype) - 1 for name in positions}
         return cls(prompt, pairs, tokens, tables[tokens] if tokens else 0, masks, positions, switches)
 
-    def play(self, run: Run, count: int) -> Played:
-        """A state that `run` returns is passed back to it. The times include making the next inputs."""
-        played, inputs, times = Played(), dict(self.prompt), [time.perf_counter()]
+    def decode(self, run: Run, count: int) -> Decoded:
+        """Runs the prompt and `count` steps, and passes any returned state back. The times include making inputs."""
+        decoded = Decoded()
+        inputs = dict(self.prompt)
+        times = [time.perf_counter()]
         for _ in range(1 + count):
-            inputs = self._next(inputs, run(inputs), played.tokens)
+            inputs = self._next(inputs, run(inputs), decoded.tokens)
             times.append(time.perf_counter())
-        played.prompt_ms, *played.step_ms = (1e3 * np.diff(times)).tolist()
-        return played
+        decoded.prompt_ms, *decoded.step_ms = (1e3 * np.diff(times)).tolist()
+        return decoded
 
     def _next(
         self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], tokens: list[list[int]]
     ) -> dict[str, Array]:
-        is_held = outputs.keys().isdisjoint(self.pairs.values())
-        following = {name: array for name, array in inputs.items() if not (is_held and name in self.pairs)}
+        is_on_device = outputs.keys().isdisjoint(self.pairs.values())
+        following = {name: array for name, array in inputs.items() if not (is_on_device and name in self.pairs)}
         following |= {name: outputs[out] for name, out in self.pairs.items() if out in outputs and outputs[out].size}
         following |= {name: np.ones_like(inputs[name]) for name in self.switches}
         logits = next((y for y in outputs.values() if y.ndim > 1 and y.shape[-1] == self.vocabulary), None)

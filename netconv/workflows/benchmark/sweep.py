@@ -38,18 +38,20 @@ def benchmark_sweep(
     least: int,
     most: int,
 ) -> dict[str, Any]:
-    """Every engine gets the same draws. The warm-up has draws of its own."""
+    """Times each engine on the same random sizes of one dimension. The warm-up runs have sizes of their own."""
     if workload.request.is_given:
         raise NetconvError("--sweep makes random inputs of each size. Leave out --input.")
     model = workload.runnable()
     guess = guess_sizes(model, workload.request.shapes, workload.request.batch, swept=(dimension, most))
-    check_given_shapes(model := rebatched(model, guess.shapes()), guess.shapes(), None)
+    model = rebatched(model, guess.shapes())
+    check_given_shapes(model, guess.shapes(), None)
     peers = find_peers(model, options.engines, workload.onnx, workload.torch)
     sizes = np.random.default_rng(_SEED).integers(least, most, options.warmup + options.iters, endpoint=True).tolist()
     draws = [random_inputs(model, guess.with_size(dimension, size).shapes(), n) for n, size in enumerate(sizes)]
-    session, play = open_session(model), partial(_play, draws, options.warmup)
-    ours = play(session.run)
-    theirs = {peer.engine: with_peer(peer, draws[0], play, sizes_vary=True) for peer in peers}
+    session = open_session(model)
+    time_draws = partial(_time_draws, draws, options.warmup)
+    ours = time_draws(session.run)
+    theirs = {peer.engine: with_peer(peer, draws[0], time_draws, sizes_vary=True) for peer in peers}
     return {
         **conditions(workload, session),
         "sweep": {"dimension": dimension, "least": least, "most": most},
@@ -60,6 +62,6 @@ def benchmark_sweep(
     }
 
 
-def _play(draws: Sequence[Mapping[str, Array]], warmup: int, run: Run) -> dict[str, float]:
+def _time_draws(draws: Sequence[Mapping[str, Array]], warmup: int, run: Run) -> dict[str, float]:
     times = [milliseconds_of(partial(run, inputs)) for inputs in draws][warmup:]
     return {"total_ms": sum(times), **asdict(Timing.of(times))}

@@ -9,11 +9,11 @@ import numpy as np
 
 from netconv.ir.types import Array
 
-# Any engine, from inputs by name to outputs by name.
+# Runs any engine: it takes the inputs by name, and returns the outputs by name.
 Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
-_MOST_SPREAD = 0.25  # of the median
-_MOST_SLOWDOWN = 1.5  # of the median against the fastest run, which shows a load that is steady
+_MAX_SPREAD = 0.25  # of the median
+_MAX_SLOWDOWN = 1.5  # of the median against the fastest run. More than this shows a steady background load.
 _JITTER_MS = 0.1  # waking a thread varies by this much on an idle machine too
 
 
@@ -31,8 +31,8 @@ class Timing:
 
     @property
     def is_noisy(self) -> bool:
-        is_scattered = self.spread_ms > max(_MOST_SPREAD * self.median_ms, _JITTER_MS)
-        return is_scattered or self.median_ms > _MOST_SLOWDOWN * self.min_ms + _JITTER_MS
+        is_scattered = self.spread_ms > max(_MAX_SPREAD * self.median_ms, _JITTER_MS)
+        return is_scattered or self.median_ms > _MAX_SLOWDOWN * self.min_ms + _JITTER_MS
 
 
 def time_calls(call: Callable[[], object], warmup: int, iters: int) -> Timing:

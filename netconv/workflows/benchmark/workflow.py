@@ -1,4 +1,4 @@
-"""One benchmark: netconv, then each peer in turn."""
+"""Times one model at one size: first in netconv, and then in each peer."""
 
 import itertools
 import logging
@@ -11,6 +11,7 @@ from netconv.base.errors import NetconvError
 from netconv.data.folders import FolderReader, folder_of
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.ir.graph import Model
+from netconv.ir.types import Array
 from netconv.peers.pytorch import TorchModel
 from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.execution.peaks import measure_peaks
@@ -32,6 +33,8 @@ _PHASE_ITERS = 5
 
 @dataclass(frozen=True)
 class BenchOptions:
+    """How to measure."""
+
     warmup: int
     iters: int
     feed: Feed = "host"
@@ -42,6 +45,8 @@ class BenchOptions:
 
 @dataclass(frozen=True)
 class Workload:
+    """What to measure: a model with its inputs, and the same model for the peers."""
+
     model: Path | Model
     request: InputRequest
     onnx: Path | None = None
@@ -50,24 +55,17 @@ class Workload:
 
     @property
     def name(self) -> str:
-        return str(self.model if isinstance(self.model, Path) else next(iter(self.model.read_from), Path("model")).name)
+        if isinstance(self.model, Path):
+            return str(self.model)
+        return self.model.read_from[0].name if self.model.read_from else "model"
 
     def runnable(self) -> Model:
         return open_runnable(self.model, may_invent_weights=True) if isinstance(self.model, Path) else self.model
 
 
 def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[[Model], Session]) -> dict[str, Any]:
-    folder = folder_of(workload.request)
-    model = open_step(workload.model, workload.training, workload.request) if workload.training else workload.runnable()
-    if options.feed == "files" and not folder:
-        raise NetconvError("--feed files needs a folder of .npy files or images, as --input FOLDER.")
-    reader = (StepReader if model.states else FolderReader)(model, folder, workload.request) if folder else None
-    if reader:
-        model, inputs = model if model.states else reader.model, next(reader.batches(endless=True))
-    else:
-        model, inputs = (
-            (model, step_inputs(model, workload.request)) if model.states else gather_inputs(model, workload.request)
-        )
+    """Returns what `bench --json` prints."""
+    model, inputs, reader = _model_and_inputs(workload, options.feed)
     peers = find_peers(model, options.engines, workload.onnx, workload.torch)
     batch = next((len(array) for array in inputs.values() if array.ndim), 1)
 
@@ -91,17 +89,18 @@ def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[
             "bottleneck": max(stages, key=stages.__getitem__),
             "activation_bytes": plan.activation_bytes,
         }
-        doubtful = ["netconv's times"] if ours.is_noisy else []
+        noisy = ["netconv's times"] if ours.is_noisy else []
         if model.states:
             report["phases_ms"] = phase_times(plan, min(options.iters, _PHASE_ITERS))
         if options.per_layer:
             profile = profile_layers(engine, inputs, options.iters, measure_peaks(plan.device))
             report |= {"roofs": asdict(profile.roofs), "layers": [asdict(row) for row in profile.layers]}
-            for row in report["layers"] if model.states else ():
-                row["phase"] = phase_of(row["name"])
+            if model.states:
+                for row in report["layers"]:
+                    row["phase"] = phase_of(row["name"])
             if profile.is_noisy:
-                what = "the measured roofs" if profile.roofs.noisy else "the layers' times"
-                doubtful.append(f"{what} (so no share of the roof is given)")
+                what = "the measured peaks" if profile.roofs.noisy else "the layers' times"
+                noisy.append(f"{what} (so no share of the peak is given)")
         if options.trace:
             batches = reader.batches(endless=True) if reader and options.feed == "files" else itertools.repeat(inputs)
             write_trace(options.trace, engine, batches, reads_files=options.feed == "files")
@@ -110,16 +109,35 @@ def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[
         theirs = time_peer(peer, inputs, options.warmup, options.iters)
         report["peers"].append({"engine": peer.engine, **figures(theirs), "speedup": theirs.median_ms / ours.median_ms})
         if theirs.is_noisy:
-            doubtful.append(f"{peer.engine}'s times")
-    if doubtful:
+            noisy.append(f"{peer.engine}'s times")
+    if noisy:
         log.warning(
-            f"For {workload.name} at batch {batch}, {' and '.join(doubtful)} are too noisy to trust. "
+            f"For {workload.name} at batch {batch}, {' and '.join(noisy)} are too noisy to trust. "
             "Measure again when the machine is idle, or with a larger --warmup and --iters."
         )
-    return report | {"noisy": bool(doubtful)}
+    return report | {"noisy": bool(noisy)}
+
+
+def _model_and_inputs(workload: Workload, feed: Feed) -> tuple[Model, dict[str, Array], FolderReader | None]:
+    """Opens the model or its training step, and reads one batch. With a folder, it also returns the reader."""
+    request = workload.request
+    folder = folder_of(request)
+    model = open_step(workload.model, workload.training, request) if workload.training else workload.runnable()
+    if folder and model.states:
+        step_reader = StepReader(model, folder, request)
+        return model, next(step_reader.batches(endless=True)), step_reader
+    if folder:
+        reader = FolderReader(model, folder, request)
+        return reader.model, next(reader.batches(endless=True)), reader
+    if feed == "files":
+        raise NetconvError("--feed files needs a folder of .npy files or images, as --input FOLDER.")
+    if model.states:
+        return model, step_inputs(model, request), None
+    return *gather_inputs(model, request), None
 
 
 def conditions(workload: Workload, session: Session) -> dict[str, Any]:
+    """Returns the fields that every kind of benchmark reports."""
     with locked_engine(session) as engine:
         precision = {"precision": engine.options.precision, "widened": session.widened}
         return {"model": workload.name, "device": str(engine.device), **precision}

@@ -1,4 +1,4 @@
-"""A source that is no file. It gets a temporary one, since references and `blame` read the source again."""
+"""Gives a source in memory a temporary file, since the references and `blame` read the source again."""
 
 import os
 import tempfile
@@ -40,5 +40,6 @@ def from_source(source: SourceLike, read: Callable[[Path], Model], argument: str
         raise NetconvError(f"The ModelProto cannot be stored: {error}. Save it yourself, and give its path.") from error
     except NetconvError as error:
         raise type(error)(str(error).replace(str(path), "The ModelProto")) from error
-    model.source = model.source and replace(model.source, keeper=folder)
+    if model.source:
+        model.source = replace(model.source, keeper=folder)
     return model

@@ -13,7 +13,7 @@ from netconv.formats.files import blaming
 
 
 def _refuse_empty_shapes(sizes: list[int]) -> list[int]:
-    """A single dimension may be 0, as an empty cache's is."""
+    """Refuses a shape with a size of 0. A single named dimension may be 0, as the length of an empty cache is."""
     if len(sizes) > 1 and not all(sizes):
         raise ValueError("each size of a shape should be greater than 0")
     return sizes
@@ -28,7 +28,7 @@ _TRAINING = {"loss", "optimizer", "lr", "momentum", "weight_decay"}
 
 
 class ConvertOptions(TrainingOptions):
-    """Each field is named like its flag."""
+    """How to convert a model. Each field is named like its flag."""
 
     input_shape: dict[str, Sizes] = Field(default={})
     batch: PositiveInt | None = None
@@ -55,7 +55,7 @@ class ConvertOptions(TrainingOptions):
                     hint = suggestion(name, cls.model_fields) or f" The keys are {', '.join(cls.model_fields)}."
                     raise NetconvError(f"there is no key {key!r}.{hint}")
                 if name in fields:
-                    raise NetconvError(f"the key {name!r} stands twice, once with dashes.")
+                    raise NetconvError(f"the key {name!r} appears twice, once with dashes.")
                 fields[name] = value
             return cls.model_validate(fields)
 
@@ -76,7 +76,9 @@ class ConvertOptions(TrainingOptions):
         return words
 
     def extended_by(self, other: Self) -> Self:
-        """Lists add up. Where both give a size, the outputs or the whole set of passes, `other` wins."""
+        """Merges two sets of options. Lists of switches are joined, and elsewhere `other` takes precedence."""
+        training = self.model_dump(include=_TRAINING, exclude_unset=True)
+        training |= other.model_dump(include=_TRAINING, exclude_unset=True)
         return type(self)(
             input_shape=self.input_shape | other.input_shape,
             batch=other.batch or self.batch,
@@ -91,11 +93,7 @@ class ConvertOptions(TrainingOptions):
             train=self.train or other.train,
             freeze=self.freeze + other.freeze,
             unfreeze=self.unfreeze + other.unfreeze,
-            **{
-                n: v
-                for side in (self, other)
-                for n, v in side.model_dump(include=_TRAINING, exclude_unset=True).items()
-            },
+            **training,
         )
 
     def check_training(self) -> None:

@@ -1,4 +1,4 @@
-"""Finds the source behind a converted model, and readies it for other engines."""
+"""Finds the source behind a converted model, and prepares it for other engines."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -43,9 +43,10 @@ def source_for(
     may_invent_weights: bool = False,
     notify: Callable[[str], None] = log.warning,
 ) -> onnx.ModelProto:
-    """The file as it is, up to these tensors. Where that cannot serve, a notice says what is done instead.
+    """Reads the source for another engine, unchanged except that its outputs are `outputs`.
 
-    `inside` are further tensors that it must have under the model's names, in any scope.
+    `inside` are further tensors that it must have under the model's names, in any scope. If the file itself cannot be
+    used, netconv's unoptimized import takes its place, with a notice.
     """
     with blaming(path):
         proto = open_source(path, with_weights=True, may_invent_weights=may_invent_weights)
@@ -56,9 +57,11 @@ def source_for(
     if not all(fits(shape, declared[name]) for name, shape in shapes.items()):
         reason = "its batch is fixed at another size"
     elif (inside and proto.functions) or not tensor_names(proto.graph).issuperset(outputs):
-        reason, shapes = "the tensors to compare lie inside its functions or operators", {}
+        reason = "the tensors to compare lie inside its functions or operators"
+        shapes = {}
     elif inside and _has_other_names(proto, inside):
-        reason, shapes = "its subgraphs give one name to several tensors", {}
+        reason = "its subgraphs give one name to several tensors"
+        shapes = {}
     else:
         select_outputs(proto.graph, outputs)
         if leave_training_mode(proto):
@@ -73,7 +76,7 @@ def source_for(
 
 
 def _has_other_names(proto: onnx.ModelProto, names: Collection[str]) -> bool:
-    """The model numbers all but the first tensor of a name."""
+    """Returns whether the import has renamed any of these tensors, as it does when several have one name."""
     repeated = repeated_names(proto)
     return any(name in repeated or name.rpartition("_")[0] in repeated for name in names)
 

@@ -14,7 +14,7 @@ from netconv.workflows.conversion.options import ConvertOptions
 
 
 def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
-    """Where a pass is both enabled and disabled, it is off."""
+    """Resolves the names of passes and layers. A pass that is both enabled and disabled is off."""
     if options.passes is None:
         enabled = {known_pass.name for known_pass in all_passes() if known_pass.default}
     else:
@@ -37,6 +37,7 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
 
 
 def left_off_unless_named(options: ConvertOptions, names: Iterable[str]) -> ConvertOptions:
+    """Disables these passes, except those that the options ask for by name."""
     if options.passes is not None:
         return options
     named = _pass_names(options.enable_pass, "--enable-pass")
@@ -54,5 +55,5 @@ def _pass_names(lists: Iterable[str], option: str) -> set[str]:
 
 
 def switch_for(decision: Decision) -> str:
-    """The value of --disable-pass that prevents a rewrite. Its last layer is the one that fewest others share."""
+    """Returns the value of --disable-pass that prevents a rewrite, by its last layer, which fewest others share."""
     return f"{decision.pass_name}={decision.layers[-1]}"

@@ -31,7 +31,7 @@ _MISLEADING: dict[Format, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Destination:
-    """The files that a model becomes."""
+    """The format and the files that a model is written to."""
 
     kind: Format
     path: Path
@@ -45,9 +45,10 @@ class Destination:
 
 @checked_call()
 def save(model: Model, path: str | os.PathLike[str], *, force: bool = False) -> None:
-    """Writes `path` and, beside it, the weights. The suffix .onnx chooses ONNX, and .js DLPrimitives' format.
+    """Writes a model to `path`, in netconv's format with its weights in an .h5 file beside it.
 
-    `force` lets the weights replace a file that netconv did not write. The model's source is never replaced.
+    A path that ends in .onnx gets ONNX instead, and one that ends in .js gets DLPrimitives' format. `force` lets the
+    weights replace a file that netconv did not write. The model's source is never replaced.
     """
     destination = destination_of(Path(path), format_of(Path(path)))
     guard = WriteGuard(_origins(model, destination), force=force)
@@ -56,12 +57,12 @@ def save(model: Model, path: str | os.PathLike[str], *, force: bool = False) -> 
 
 
 def _is_from_source(model: Model) -> bool:
-    """Or else it was loaded from a converted file."""
+    """Returns whether the model was converted in this process, and not loaded from a converted file."""
     return model.source is not None and Path(os.path.realpath(model.source.path)) in model.read_from
 
 
 def _origins(model: Model, destination: Destination) -> Iterator[Path]:
-    """The files that the model came from. A loaded model may be saved back where it was."""
+    """Yields the model's files that must not be replaced. A loaded model may be saved back to its own path."""
     is_from_source = _is_from_source(model)
     is_saved_back = destination.kind == "netconv" and model.read_from[:1] == (destination.path.resolve(),)
     if is_from_source or not is_saved_back:
@@ -71,7 +72,8 @@ def _origins(model: Model, destination: Destination) -> Iterator[Path]:
 
 
 def format_of(path: Path) -> Format:
-    return "onnx" if path.suffix.lower() == ".onnx" else "dlprim" if path.suffix.lower() == ".js" else "netconv"
+    by_suffix: dict[str, Format] = {".onnx": "onnx", ".js": "dlprim"}
+    return by_suffix.get(path.suffix.lower(), "netconv")
 
 
 def default_output(model: Path, suffix: str) -> Path:
@@ -80,7 +82,7 @@ def default_output(model: Path, suffix: str) -> Path:
 
 
 def destination_of(path: Path, kind: Format, dlp: Path | None = None, h5: Path | None = None) -> Destination:
-    """`dlp` and `h5` are for DLPrimitives' format."""
+    """Checks the output's name, and chooses the file for its weights. `dlp` and `h5` are for DLPrimitives' format."""
     if os.path.isdir(path) or not path.name or path.suffix.lower() in _MISLEADING[kind]:
         raise NetconvError(
             f"{path} cannot be the output. Give a file name that ends in .{SUFFIXES[kind].rpartition('.')[2]}."
@@ -93,7 +95,7 @@ def destination_of(path: Path, kind: Format, dlp: Path | None = None, h5: Path |
 
 
 def write_model(model: Model, destination: Destination, guard: WriteGuard) -> list[Path]:
-    """`guard` has checked the destination. Returns the files written."""
+    """Writes the model to a destination that `guard` has checked, and returns the files written."""
     if model.states and destination.kind != "netconv":
         raise NetconvError("A training step has netconv's own operators, and so can be written only in its format.")
     # Imported here, so that a conversion pays for its own format alone.
@@ -113,7 +115,7 @@ def write_model(model: Model, destination: Destination, guard: WriteGuard) -> li
 
 
 def _check_rounded_weights(model: Model) -> None:
-    """A converted file's weights are rounded for good, so writing them out loses nothing more."""
+    """Refuses to round weights only to store them as float32. A loaded model's are rounded already, so it warns."""
     if not (rounded := rounded_layers(model)):
         return
     problem = (

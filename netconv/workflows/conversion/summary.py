@@ -49,7 +49,7 @@ class ConversionSummary(TypedDict):
     unsupported: list[Unsupported]
 
 
-class LayerStory(TypedDict):
+class LayerHistory(TypedDict):
     name: str
     type: str
     status: str
@@ -68,7 +68,7 @@ class LayerDescription(TypedDict):
     in_place: bool
 
 
-class Description(TypedDict):
+class ModelDescription(TypedDict):
     opset: int
     inputs: list[Json]
     outputs: list[Json]
@@ -90,7 +90,7 @@ class Fate:
 
 
 def absorbed_layers(model: Model) -> list[Fate]:
-    """The source layers that are no node of the main graph: those that a pass removed, and those in subgraphs."""
+    """Lists the source layers that are not in the main graph: those that a pass removed, and those in subgraphs."""
     nodes = {node.name for node in model.graph.nodes}
     holders = {inner.name: node.name for node in model.graph.nodes for inner in nested([Operation.of(node)])}
     hosts = {name: host for host, names in reversed(model.folded.items()) for name in names}
@@ -113,7 +113,7 @@ def absorbed_layers(model: Model) -> list[Fate]:
 
 
 def planned_fates(model: Model) -> list[Fate]:
-    """Those of the nodes, then the rest."""
+    """Lists what became of each source layer, starting with the nodes of the main graph."""
     problems = {name: problem for problem, names in unsupported_layers(model).items() for name in names}
 
     def fate(node: Node) -> Fate:
@@ -128,11 +128,11 @@ def planned_fates(model: Model) -> list[Fate]:
     return [*map(fate, model.graph.nodes), *absorbed_layers(model)]
 
 
-def explain_layers(model: Model, selector: str) -> list[LayerStory]:
+def explain_layers(model: Model, selector: str) -> list[LayerHistory]:
     fates = {fate.name: fate for fate in planned_fates(model)}
     selected = LayerIndex(model.source_layers.values()).select(selector, "--layer")
     return [
-        LayerStory(
+        LayerHistory(
             name=fate.name,
             type=fate.type,
             status=fate.status,
@@ -148,7 +148,7 @@ def _unsupported(model: Model) -> list[Unsupported]:
 
 
 def conversion_summary(model: Model, *, keeps_groups: bool) -> ConversionSummary:
-    """Only netconv's own format keeps what the marking passes did."""
+    """Counts the layers and each pass's decisions. `keeps_groups` says whether the format stores fusion groups."""
     counts = Counter((decision.pass_name, decision.outcome) for decision in model.decisions if decision.layers)
     switched_off = {decision.pass_name for decision in model.decisions if not decision.layers}
     mentioned = {decision.pass_name for decision in model.decisions}
@@ -170,22 +170,24 @@ def conversion_summary(model: Model, *, keeps_groups: bool) -> ConversionSummary
     )
 
 
-def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> Description:
-    """Shapes and FLOPs are for the given sizes. FLOPs are null where the sizes that they need are not known."""
+def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> ModelDescription:
+    """Describes each layer at the given sizes. FLOPs are None where the sizes that they need are not known."""
     binding: Binding | None = None
     try:
         wanted = concrete_shapes(model, shapes, batch)
         model = rebatched(model, wanted)
         try:
             binding = Binder(model, LOWERINGS).bind(wanted)
-        except UnsupportedError:  # then inference tells what it can
-            set_input_shapes(model := copy_model(model), wanted, None)
+        except UnsupportedError:  # inference still gives some shapes
+            model = copy_model(model)
+            set_input_shapes(model, wanted, None)
     except NetconvError:
         if shapes or batch:
             raise
     layers = [_describe_layer(model, group, binding) for group in model.layers()]
-    counts, signature = [layer["flops"] for layer in layers], signature_entries(model)
-    return Description(
+    counts = [layer["flops"] for layer in layers]
+    signature = signature_entries(model)
+    return ModelDescription(
         opset=model.opset,
         inputs=signature["inputs"],
         outputs=signature["outputs"],
@@ -198,7 +200,8 @@ def describe(model: Model, shapes: Mapping[str, Shape], batch: int | None) -> De
 
 
 def _describe_layer(model: Model, group: list[Node], binding: Binding | None) -> LayerDescription:
-    head, result = head_of(group), next((tensor for tensor in group[-1].outputs if tensor.name), group[-1].outputs[0])
+    head = head_of(group)
+    result = next((tensor for tensor in group[-1].outputs if tensor.name), group[-1].outputs[0])
     flops = None
     with contextlib.suppress(NotKnownError):
         flops = sum(_flops(call) for node in group for call in _calls(model, node, binding))
@@ -215,7 +218,7 @@ def _describe_layer(model: Model, group: list[Node], binding: Binding | None) ->
 
 
 def _calls(model: Model, node: Node, binding: Binding | None) -> list[Call]:
-    """The node itself or, for a branch or a function without a count of its own, the steps that it becomes."""
+    """Returns the calls whose FLOPs count: the node's own or, for a branch or a function, those that it becomes."""
     if binding is None:
         inputs = [known_of(model, tensor) if tensor.name else None for tensor in node.inputs]
         return [Call(node.op, Operation.of(node).attributes(model.opset), inputs, [*map(TensorType.of, node.outputs)])]

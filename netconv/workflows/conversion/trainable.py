@@ -1,4 +1,4 @@
-"""Opens what is to be trained. A converted model stands for its source, with its own options and weights."""
+"""Opens a model for training. A converted model is read again from its source, with its own options and weights."""
 
 import logging
 from pathlib import Path
@@ -23,22 +23,22 @@ log = logging.getLogger(__name__)
 
 
 def open_trainable(origin: Path | Model) -> tuple[Model, ConvertOptions]:
-    """The layers to train, and the options that the file records for them."""
+    """Returns the model to train, and the options that its file records."""
     if isinstance(origin, Path) and not is_converted(origin):
         return _imported(origin), ConvertOptions()
     converted = origin if isinstance(origin, Model) else load(origin)
     options = recorded_options(converted)
-    if converted.source is None:  # as a Trainer gave it
-        return _as_it_is(converted, options, "it records no source", is_folded=False)
+    if converted.source is None:  # such as a model from a Trainer
+        return _without_source(converted, options, "it records no source", is_folded=False)
     if not converted.source.path.is_file():
-        return _as_it_is(converted, options, f"its source {converted.source.path} has moved or is gone")
+        return _without_source(converted, options, f"its source {converted.source.path} has moved or is gone")
     source = _imported(converted.source.path)
     edited = _edited_weights(converted, source, options)
     if RATE in converted.states and RATE in edited:
         options = options.model_copy(update={"lr": float(edited.pop(RATE)[1])})
     operations, constants = untied(source)
     if lost := [name for name, (was, _) in edited.items() if not np.array_equal(was, constants.get(name, np.nan))]:
-        return _as_it_is(converted, options, f"its source does not give its {abridged(map(repr, lost), 3)}")
+        return _without_source(converted, options, f"its source does not give its {abridged(map(repr, lost), 3)}")
     if options.quantize_weights:
         log.warning("Quantized weights cannot be trained, so the training starts from the source's.")
     source = rebuilt(source, operations, constants | {name: values for name, (_, values) in edited.items()})
@@ -46,7 +46,7 @@ def open_trainable(origin: Path | Model) -> tuple[Model, ConvertOptions]:
 
 
 def for_any_batch(source: Model, options: ConvertOptions) -> ConvertOptions:
-    """The sizes that a model was converted for do not limit the batches that its source can be trained on."""
+    """Drops the sizes that a model was converted for, if its source can be trained on any batch size."""
     shapes = [kind.shape for kind in input_types(source).values()]
     is_free = None not in shapes and any(shape and not isinstance(shape[0], int) for shape in shapes)
     return options.model_copy(update={"batch": None, "input_shape": {}}) if is_free and not options.train else options
@@ -56,7 +56,7 @@ def _imported(path: Path) -> Model:
     return read_source(path, may_invent_weights=True, mode="training")
 
 
-def _as_it_is(
+def _without_source(
     converted: Model, options: ConvertOptions, reason: str, *, is_folded: bool = True
 ) -> tuple[Model, ConvertOptions]:
     if converted.states:
@@ -68,18 +68,18 @@ def _as_it_is(
 
 
 def _edited_weights(converted: Model, source: Model, options: ConvertOptions) -> dict[str, tuple[Array, Array]]:
-    """The weights that converting the source again does not give, each with the values that it gives."""
+    """Finds the weights that differ from a new conversion of the source. Each has that conversion's values first."""
     logging.disable(logging.WARNING)  # the notices were given when the model was converted
     try:
         again = _weights(optimize(copy_model(source) if options.train else without_drops(source), options))
     finally:
         logging.disable(logging.NOTSET)
-    # Another release may name folded weights otherwise. A missing one counts only if the source has changed.
+    # Another release may name folded weights differently. A missing one counts only if the source has changed.
     has_changed = len({model.source and model.source.sha256 for model in (converted, source)}) > 1
     return {
         name: (again.get(name, np.empty(0)), values)
         for name, values in _weights(converted).items()
-        if (not _are_alike(again[name], values) if name in again else has_changed)
+        if (not _are_close(again[name], values) if name in again else has_changed)
     }
 
 
@@ -88,5 +88,5 @@ def _weights(model: Model) -> dict[str, Array]:
     return {name: values for name, values in (model.constants() | states).items() if values.dtype.kind == "f"}
 
 
-def _are_alike(first: Array, second: Array) -> bool:
+def _are_close(first: Array, second: Array) -> bool:
     return first.shape == second.shape and np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)

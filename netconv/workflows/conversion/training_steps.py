@@ -1,4 +1,4 @@
-"""The training step and its inputs, as the commands get them from a file and their flags."""
+"""Opens a model's training step for `validate` and `bench`, and makes the step's inputs."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ from netconv.workflows.conversion.workflow import is_converted, optimize, record
 
 
 def open_step(origin: Path | Model, options: ConvertOptions, request: InputRequest) -> Model:
-    """A saved step as it is, unless the flags change it. Any other is made from the source, for the sizes asked for."""
+    """Loads a saved step if the options do not change it, or else makes one from the source at the requested sizes."""
     if saved := saved_step(origin, options):
         return saved
     source, recorded = open_trainable(origin)
@@ -31,7 +31,7 @@ def open_step(origin: Path | Model, options: ConvertOptions, request: InputReque
 
 
 def saved_step(origin: Path | Model, options: ConvertOptions) -> Model | None:
-    """None unless the file is a step that the options leave as it is."""
+    """Returns the model if it is a training step that the options do not change."""
     if isinstance(origin, Path) and not is_converted(origin):
         return None
     step = origin if isinstance(origin, Model) else load(origin)
@@ -42,8 +42,10 @@ def saved_step(origin: Path | Model, options: ConvertOptions) -> Model | None:
 def step_from(source: Model, options: ConvertOptions, request: InputRequest) -> Model:
     sizes = ConvertOptions(batch=request.batch, input_shape={name: list(s) for name, s in request.shapes.items()})
     options = options.extended_by(sizes)
-    check_support(step := optimize(copy_model(source), options))
-    step.source, step.read_from = source.source, source.read_from
+    step = optimize(copy_model(source), options)
+    check_support(step)
+    step.source = source.source
+    step.read_from = source.read_from
     record_options(step, options)
     return step
 
@@ -53,23 +55,28 @@ def labels_of(step: Model) -> str:
 
 
 class StepReader(FolderReader):
-    """Where the files have no labels, it draws some."""
+    """Reads a folder for a training step, and draws random labels if the files have none."""
 
     def __init__(self, step: Model, folder: Path, request: InputRequest) -> None:
         first = next(filter(is_input_file, sorted(folder.iterdir())), folder)
-        self._step, self._has_labels = step, _holds_labels(step, str(first))
+        self._step = step
+        self._has_labels = _holds_labels(step, str(first))
         super().__init__(step if self._has_labels else _without_labels(step), folder, request)
 
     def batches(self, *, endless: bool = False) -> Iterator[dict[str, Array]]:
         labels: dict[int, Array] = {}
         for batch in super().batches(endless=endless):
-            if not self._has_labels and (size := len(next(iter(batch.values())))) not in labels:
+            if self._has_labels:
+                yield batch
+                continue
+            size = len(next(iter(batch.values())))
+            if size not in labels:
                 labels[size] = _random_labels(self._step, batch, self._request.seed)
-            yield batch if self._has_labels else batch | {labels_of(self._step): labels[size]}
+            yield batch | {labels_of(self._step): labels[size]}
 
 
 def step_inputs(step: Model, request: InputRequest) -> dict[str, Array]:
-    """The labels are random, unless the files have them."""
+    """Returns one batch for a step. The labels are random, unless the given inputs have them."""
     if folder := folder_of(request):
         return next(StepReader(step, folder, request).batches())
     has_labels = isinstance(request.arrays, Mapping) and labels_of(step) in request.arrays
@@ -87,13 +94,16 @@ def _holds_labels(step: Model, entry: str) -> bool:
 
 
 def _without_labels(step: Model) -> Model:
-    """Only for its signature."""
-    (other := copy.copy(step)).states = step.states | {(name := labels_of(step)): OwnState(name)}
+    """Returns a copy whose signature lacks the labels. It is for reading inputs, and cannot be run."""
+    name = labels_of(step)
+    other = copy.copy(step)
+    other.states = step.states | {name: OwnState(name)}
     return other
 
 
 def _random_labels(step: Model, inputs: Mapping[str, Array], seed: int) -> Array:
-    (*given, (name, kind)), generator = input_types(step).items(), np.random.default_rng(seed)
+    *given, (name, kind) = input_types(step).items()
+    generator = np.random.default_rng(seed)
     sizes = {dim: n for key, own in given for dim, n in zip(own.shape or (), inputs[key].shape, strict=False) if dim}
     dims = [dim if isinstance(dim, int) else sizes.get(dim or "") for dim in kind.shape or ()]
     shape = static_shape((dims[0] or len(next(iter(inputs.values()))), *dims[1:]))
@@ -101,8 +111,6 @@ def _random_labels(step: Model, inputs: Mapping[str, Array], seed: int) -> Array
     classes = (scores[-1].shape or ())[1] if kind.dtype != np.float32 else 1
     if shape is None or not isinstance(classes, int):
         raise NetconvError(f"The shape of {name!r} is not known. Give it in an --input file, or use --input-shape.")
-    return (
-        generator.standard_normal(shape, np.float32)
-        if kind.dtype == np.float32
-        else generator.integers(0, classes, shape)
-    )
+    if kind.dtype == np.float32:
+        return generator.standard_normal(shape, np.float32)
+    return generator.integers(0, classes, shape)

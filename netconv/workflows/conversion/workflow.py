@@ -59,7 +59,19 @@ def convert(
     config: str | os.PathLike[str] | None = None,
     opset: int | Literal["source"] | None = None,
 ) -> Model:
-    """Reads and optimizes an ONNX or DLPrimitives file, or a ModelProto. The keywords are those of the command."""
+    """Reads and optimizes a model, as `netconv convert` does, and writes no file.
+
+    - `source` is an ONNX or DLPrimitives file, a ModelProto, or what `torch.onnx.export` returns. It may also be a
+      converted file, of which only the sizes and the opset can change.
+    - `input_shape` fixes the shapes of inputs or the sizes of named dimensions, and `batch` each input's first axis.
+    - `outputs` cuts the model at these tensors or layers.
+    - `passes` runs only these passes. `enable_pass` and `disable_pass` change single ones, and "PASS=LAYERS" disables
+      a pass for some layers. `disable_fusing` leaves layers as the source has them.
+    - `relu6_to_relu` replaces ReLU6 by ReLU, and `quantize_weights` rounds the weights of convolutions and matrix
+      products. Both change the results.
+    - `config` is a TOML file of these options, to which the keywords add.
+    - `opset` prepares the model for saving as ONNX, in that opset or in the source's.
+    """
     options = options_from(
         config,
         input_shape=input_shape or {},
@@ -77,6 +89,7 @@ def convert(
 
 
 def options_from(config: str | os.PathLike[str] | None, **given: object) -> ConvertOptions:
+    """Checks the given options, and adds them to those of the TOML file `config`."""
     try:
         options = ConvertOptions.model_validate(given)
     except ValidationError as error:
@@ -110,7 +123,7 @@ def training_options(
 
 
 def convert_with(source: Path, options: ConvertOptions, *, is_for_onnx: bool) -> Model:
-    """Unless asked otherwise, an ONNX file keeps its quantization and ONNX Runtime's own, faster operators."""
+    """Converts a file. By default, a model for ONNX keeps its quantization and ONNX Runtime's own operators."""
     if is_converted(source):
         model = _resized(source, options)
     else:
@@ -121,7 +134,7 @@ def convert_with(source: Path, options: ConvertOptions, *, is_for_onnx: bool) ->
 
 
 def _resized(path: Path, options: ConvertOptions) -> Model:
-    """A converted model keeps its decisions: folding cannot be undone."""
+    """Loads a converted model at other sizes. It keeps its decisions, since folding cannot be undone."""
     model = load(path)
     if options != ConvertOptions(input_shape=options.input_shape, batch=options.batch, opset=options.opset):
         raise NetconvError(f"{path} is converted already, so only its sizes can change. Convert its source instead.")
@@ -145,6 +158,7 @@ def record_options(model: Model, options: ConvertOptions) -> None:
 
 
 def optimize(model: Model, options: ConvertOptions) -> Model:
+    """Cuts an imported model, fixes its sizes, and runs the passes or makes its training step. It changes `model`."""
     options.check_training()
     choice = choose_passes(options, LayerIndex(model.source_layers.values()))
     check_size_names(model, options.input_shape)
@@ -179,6 +193,7 @@ def recorded_options(model: Model) -> ConvertOptions:
 
 
 def reconvert(source: Path, options: ConvertOptions) -> Model:
+    """Imports and optimizes a source file, and records the options in the model."""
     mode: Mode = "training" if options.train else "inference"
     model = read_source(
         source, may_invent_weights=options.train, mode=mode, meanwhile=lambda model: optimize(model, options)
@@ -188,7 +203,7 @@ def reconvert(source: Path, options: ConvertOptions) -> Model:
 
 
 def regroup(model: Model, switches: Sequence[str]) -> Model:
-    """The same layers and weights, fused and placed anew with more values of --disable-pass. Needs no source."""
+    """Fuses and places the same layers again, with further values of --disable-pass. It needs no source file."""
     fresh = Model(copy_graph(model), dict(model.source_layers), deepcopy(model.folded), states=model.states)
     options = recorded_options(model).extended_by(ConvertOptions(disable_pass=list(switches)))
     run_passes(fresh, choose_passes(options, LayerIndex(model.source_layers.values())), marking_passes())
@@ -201,7 +216,7 @@ def is_converted(path: Path) -> bool:
 
 
 def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
-    """A converted model, or a source converted in memory with the default passes."""
+    """Loads a converted model, or converts a source in memory with the default passes."""
     if is_converted(path):
         return load(path)
     return optimize(read_source(path, may_invent_weights=may_invent_weights), ConvertOptions())
@@ -216,6 +231,7 @@ def file_of(model: ModelLike) -> Path | None:
 
 
 def open_runnable(path: Path, *, may_invent_weights: bool = False) -> Model:
-    """As `open_model`, but a model that the runtime cannot run is refused before anything else is asked of the user."""
-    check_support(model := open_model(path, may_invent_weights=may_invent_weights))
+    """Opens a model, and refuses one that the runtime cannot run before anything else is asked of the user."""
+    model = open_model(path, may_invent_weights=may_invent_weights)
+    check_support(model)
     return model

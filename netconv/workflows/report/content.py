@@ -30,7 +30,7 @@ from netconv.workflows.validation.tolerances import output_tolerances
 log = logging.getLogger(__name__)
 
 _ITERS = 9
-_NOISE_NOTE = "The timings are too noisy to trust, so no share of the roof is given. Try again on an idle machine."
+_NOISE_NOTE = "The timings are too noisy to trust, so no share of the peak is given. Try again on an idle machine."
 
 
 def gather_content(

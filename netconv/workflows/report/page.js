@@ -95,7 +95,7 @@ function fillTable() {
     ["share", (layer) => percent(layer.share), "share"],
     ["decisions", (layer) => [...new Set(passes(layer))].join(", ")],
     ["flags", (layer) => layer.flags.map((flag) => flag.kind).join(", ")],
-    ["of roof", (layer) => (layer.roof_share > 1 ? ">100%" : percent(layer.roof_share)), "roof_share"],
+    ["of peak", (layer) => (layer.roof_share > 1 ? ">100%" : percent(layer.roof_share)), "roof_share"],
   ];
   const body = document.querySelector("tbody"), searched = new Map();
   for (const layer of content.layers) {
