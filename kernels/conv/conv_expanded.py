@@ -84,16 +84,18 @@ def _refusal(expansion: Conv, depthwise: Conv, target: Target) -> str | None:
 def _costs(expansion: Conv, depthwise: Conv, target: Target, *, projects: bool) -> dict[Tile, float]:
     division = _division(depthwise, target, target.lanes, projects=projects)
     (pixels,), filtering = min(DepthwiseConv().costs(depthwise, target).items(), key=lambda item: item[1])
-    height, stride = depthwise.output.shape[2], depthwise.window.strides[1]
+    height = depthwise.output.shape[2]
+    stride = depthwise.window.strides[1]
     # Where a work-item starts inside an image, it expands some of its neighbour's lines again.
-    shared = max(depthwise.window.span(1, 1) - stride, 0) / 2 * bool(division.lines_each % height)
-    repeats, idle = 1 + shared / (division.lines_each * stride), _idle(depthwise, division, target)
+    shared = max(depthwise.window.span(1, 1) - stride, 0) / 2 if division.lines_each % height else 0
+    repeats = 1 + shared / (division.lines_each * stride)
+    idle = _idle(depthwise, division, target)
     products = chunked_costs(expansion, target, division.chunk_lines * stride * depthwise.x.shape[3])
     return {(*tile, pixels): idle * (repeats * cycles + filtering) for tile, cycles in products.items()}
 
 
 def _idle(depthwise: Conv, division: _Division, target: Target) -> float:
-    """How many times as long it takes as if all cores had equal shares."""
+    """Returns the factor by which unequal shares of the cores lengthen the kernel's time."""
     lines, panels = math.prod(depthwise.output.shape[:3]), ceil_div(depthwise.groups, target.lanes)
     workers = ceil_div(lines, division.lines_each) * ceil_div(panels, division.panels_each)
     return round_up(workers, target.cores) * division.lines_each * division.panels_each / (lines * panels)
@@ -105,7 +107,7 @@ def _division(depthwise: Conv, target: Target, panel: int, *, projects: bool) ->
 
 
 def _divide(batch: int, height: int, width: int, panels: int, target: Target, projects: bool) -> tuple[int, ...]:
-    """By lines. Small images go by panels instead, unless a projection needs all channels of a pixel."""
+    """Divides the work by lines. Small images go by panels instead, unless a projection needs all channels."""
     is_large = is_less(_SMALL_IMAGE, height * width)
     lines_each = ceil_div(batch * height, target.cores)
     chunk_lines = minimum(select(is_large, ceil_div(_CHUNK_PIXELS, width), height), lines_each)
@@ -119,17 +121,13 @@ def _divide(batch: int, height: int, width: int, panels: int, target: Target, pr
 
 def _launches(expansion: Conv, depthwise: Conv, projection: Conv | None, target: Target, tile: Tile) -> list[Launch]:
     rows, vectors, pixels = tile[:3]
-    (batch, _, height, width, channels), panel, window = (
-        depthwise.output.shape,
-        vectors * target.lanes,
-        depthwise.window,
-    )
+    batch, _, height, width, channels = depthwise.output.shape
+    panel = vectors * target.lanes
+    window = depthwise.window
     division = _division(depthwise, target, panel, projects=projection is not None)
     workers = ceil_div(batch * height, division.lines_each), ceil_div(ceil_div(channels, panel), division.panels_each)
-    ring_lines, pitch = (
-        window.span(1, division.chunk_lines),
-        window.span(2, round_up(width, pixels)) + window.strides[2],
-    )
+    ring_lines = window.span(1, division.chunk_lines)
+    pitch = window.span(2, round_up(width, pixels)) + window.strides[2]
     x, before = with_unit_stride(expansion.x, target, FLOAT32)
     w, packing = packed(expansion.w.unsqueeze(0), panel, target)
     builder = LaunchBuilder("conv_expanded", target)

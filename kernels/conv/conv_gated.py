@@ -29,11 +29,13 @@ class GatedPointwiseConv(Variant[GatedConv]):
     def costs(self, problem: GatedConv, target: Target) -> Mapping[Tile, float]:
         conv = problem.second
         workers, _, chunk = _division(conv.pixels, target)
-        idle, gating = target.cores / min(workers, target.cores), conv.x.size / target.lanes
+        idle = target.cores / min(workers, target.cores)
+        gating = conv.x.size / target.lanes
         return {tile: idle * (gating + cycles) for tile, cycles in chunked_costs(conv, target, chunk).items()}
 
     def launches(self, problem: GatedConv, target: Target, tile: Tile) -> list[Launch]:
-        builder, shape = LaunchBuilder("conv_gated", target), _by_image(problem)
+        builder = LaunchBuilder("conv_gated", target)
+        shape = _by_image(problem)
         workers, pixels_each, chunk = _division(problem.second.pixels, target)
         builder.inner_output(problem.first.output.map(lambda view: view.reshape(shape)))
         builder.width(shape[-1], is_static=True, prefix="INNER_")
@@ -48,6 +50,6 @@ def _by_image(problem: GatedConv) -> Shape:
 
 
 def _division(pixels: int, target: Target) -> tuple[int, int, int]:
-    """How many work-items, the pixels of each, and the pixels in a chunk."""
+    """Returns the number of work-items, the pixels of each, and the pixels in a chunk."""
     pixels_each = maximum(1, ceil_div(pixels, target.workers(ceil_div(pixels, _CHUNK_PIXELS))))
     return ceil_div(pixels, pixels_each), pixels_each, minimum(pixels_each, _CHUNK_PIXELS)

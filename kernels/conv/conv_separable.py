@@ -32,7 +32,8 @@ class SeparableConv(Variant[ConvConv]):
 
     def launches(self, problem: ConvConv, target: Target, tile: Tile) -> list[Launch]:
         workers, lines_each, chunk_lines = _division(problem, target)
-        builder, chunk = LaunchBuilder("conv_separable", target), chunk_lines * problem.output.shape[3]
+        builder = LaunchBuilder("conv_separable", target)
+        chunk = chunk_lines * problem.output.shape[3]
         copies = describe_depthwise(builder, problem.first, target, tile[0])
         builder.inner_output(problem.first.output)
         packing = describe_projection(builder, problem.second, target, tile[1:], workers, chunk)
@@ -41,7 +42,7 @@ class SeparableConv(Variant[ConvConv]):
 
 
 def _division(problem: ConvConv, target: Target) -> tuple[int, int, int]:
-    """How many work-items, the lines of each, and the lines in a chunk."""
+    """Returns the number of work-items, the lines of each, and the lines in a chunk."""
     return _divide_lines(math.prod(problem.output.shape[:3]), problem.output.shape[3], target)
 
 

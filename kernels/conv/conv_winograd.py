@@ -41,19 +41,21 @@ class WinogradConv(Variant[Conv]):
         if problem.groups > 1 and problem.w.shape[0] // problem.groups % target.lanes:
             return "its groups must fill whole vectors"
         if problem.groups > 1 and isinstance(problem, IntegerConv) and problem.w.shape[-1] % 2:
-            return "its groups must fill whole words"
+            return "with integers, its groups need an even number of input channels"
         return None
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
         problem = fill_lanes(problem, target)
-        columns, inputs, channels = problem.w.shape[0] // problem.groups, problem.x.shape[-1], problem.w.shape[0]
+        inputs, channels = problem.x.shape[-1], problem.w.shape[0]
+        columns = channels // problem.groups
         costs: dict[Tile, float] = {}
         operands = _operands(problem, target)
         for patches in Patches.choices(problem, target):
             vectors_moved = ceil_div(inputs, target.lanes) + ceil_div(channels, target.lanes)
             transforms = _TRANSFORM_CYCLES[patches.side] * patches.count * patches.positions * vectors_moved
             transforms += packing_cycles(problem.w, problem.w.size + patches.weight_count)
-            steps, stored = operands.steps(problem.w.shape[-1]), operands.packed_length(patches.weight_count)
+            steps = operands.steps(problem.w.shape[-1])
+            stored = operands.packed_length(patches.weight_count)
             products = tile_costs(patches.count, steps, columns, target, patches.positions * problem.groups)
             for (rows, vectors), cycles in products.items():
                 if problem.groups == 1 or columns % (vectors * target.lanes) == 0:
@@ -97,7 +99,7 @@ def _operands(problem: Conv, target: Target) -> FloatOperands:
 
 
 def _division(patches: Patches, target: Target, rows: int, blocks: int) -> tuple[int, int]:
-    """Patches in a chunk, and work-items. Weights that do not stay in cache need long chunks to pay."""
+    """Returns the patches in a chunk, and the number of work-items. Weights that leave the cache need long chunks."""
     is_cached = 4 * _operands(patches.problem, target).packed_length(patches.weight_count) <= _CACHED_WEIGHT_BYTES
     longest = 12 if is_cached else 28 if patches.problem.x.shape[-1] <= 128 else 56
     return _divide_patches(patches.count, longest, rows, blocks, target)
@@ -115,9 +117,11 @@ def _divide_patches(count: int, longest: int, rows: int, blocks: int, target: Ta
 def _launches(builder: LaunchBuilder, problem: Conv, target: Target, tile: Tile, **context: Any) -> list[Launch]:
     problem = fill_lanes(problem, target)
     outputs, rows, vectors = tile
-    patches, panel = Patches(problem, outputs), vectors * target.lanes
+    patches = Patches(problem, outputs)
+    panel = vectors * target.lanes
     x, copies = with_unit_stride(problem.x, target)
-    operands, by_group = _operands(problem, target), (problem.groups, problem.w.shape[0] // problem.groups)
+    operands = _operands(problem, target)
+    by_group = (problem.groups, problem.w.shape[0] // problem.groups)
     if isinstance(operands, PackedOperands):
         operands.totals(builder, problem.w.split(0, *by_group), panel)
         w, _ = packed(operands.pack_lanes(patches.whole_weights().split(0, *by_group)), panel, target)
@@ -128,7 +132,8 @@ def _launches(builder: LaunchBuilder, problem: Conv, target: Target, tile: Tile,
         builder.report_mixing()
     blocks = w.shape[0] * w.shape[1]
     chunk, workers = _division(patches, target, rows, blocks)
-    jobs, pitch = ceil_div(patches.count, chunk) * blocks, operands.packed_length(round_up(x.shape[-1], target.lanes))
+    jobs = ceil_div(patches.count, chunk) * blocks
+    pitch = operands.packed_length(round_up(x.shape[-1], target.lanes))
     builder.tensor("x", x, "ndhw")
     builder.tensor("w", w, "")
     builder.tensor("zeros", padding, "")

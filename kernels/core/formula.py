@@ -54,8 +54,8 @@ class Opcode(Enum):
 class Term:
     """One operation of an expression.
 
-    `code` is OpenCL C, with {0}, {1} and so on for the arguments. It writes `real` for a floating-point type and
-    REAL(0.5) for a literal, so that it suits float and double. Code that has only floats must suit vectors too.
+    `code` is OpenCL C, with {0}, {1} and so on for the arguments. Code that may run on float64 writes `real` for the
+    type and REAL(0.5) for a literal. Code that has only floats must suit vectors too.
     """
 
     code: str

@@ -25,13 +25,14 @@ _BUSY_ITEMS_PER_BYTE = 16  # memory moves a byte a cycle for this many work-item
 
 @dataclass(frozen=True)
 class DotInstructions:
-    """The spellings in dot_instructions.cl that multiply 32-bit words on a device."""
+    """The names, in dot_instructions.cl, of a device's dot-product instructions for packed bytes and shorts."""
 
     of_bytes: str | None = None  # None where pairs of shorts are faster
     of_shorts: str = "shorts"
 
 
 def portable_dot_instructions(family: Family, lanes: int) -> DotInstructions:
+    """The forms in plain OpenCL C, which every device can run."""
     return DotInstructions("bytes" if family == "gpu" else None)
 
 
@@ -40,8 +41,8 @@ class Target:
     family: Family
     lanes: int  # floats in the vectors that kernels compute with
     cores: int
-    sizes_vary: bool = False  # then tiles must not follow the image size, or each size would build anew
-    cpu_compiler: bool = False  # then it is Clang, whose extensions kernels use
+    sizes_vary: bool = False  # then tiles must not depend on the image size, or each size would build programs
+    cpu_compiler: bool = False  # the driver compiles with Clang for a CPU, so kernels may use Clang's extensions
     # The rest is for the GPU family.
     simd_width: int = 1
     largest_group: int = 1
@@ -51,9 +52,9 @@ class Target:
     busy_items: int = 1  # work-items that keep the whole device computing
     largest_buffer: int = 2**31 - 1
     divides_exactly: bool = field(default=True, repr=False)
-    # For an input with outliers. No output may then be computed from values outside its own window and group.
+    # Set for an input with outliers. No output may then be computed from values outside its own window and group.
     isolates: bool = field(default=False, repr=False)
-    # Finding them takes seconds the first time, so it waits for a model that needs them.
+    # Finding the instructions takes seconds the first time, so it is put off until a model needs them.
     find_dot_instructions: Callable[[Family, int], DotInstructions] = field(
         default=portable_dot_instructions, repr=False, compare=False
     )
@@ -64,13 +65,14 @@ class Target:
 
     @property
     def registers(self) -> int:
-        """Vector registers. OpenCL does not report them: AVX-512 has 32, and the rest at least 16."""
+        """The number of vector registers. OpenCL does not report it: AVX-512 has 32, and the rest at least 16."""
         return 32 if self.lanes == 16 else 16
 
     def share(self, count: int, work_each: int = 1, others: int = 1) -> int:
-        """How many of `count` units one work-item takes, when `others` such ranges run beside it.
+        """Returns how many of `count` units one work-item takes, when `others` such ranges run beside it.
 
-        A GPU wants a work-item for each. A CPU wants a few for each core, each worth its dispatch.
+        A GPU gets a work-item for each unit. A CPU gets a few for each core, each with enough work to repay its
+        dispatch.
         """
         if self.family == "gpu":
             return 1
@@ -78,25 +80,25 @@ class Target:
         return maximum(1, minimum(count, maximum(ceil_div(count, pieces), ceil_div(4096, work_each))))
 
     def workers(self, chunks: int) -> int:
-        """Work-items for a kernel in which each has scratch of its own, and so they should be few."""
+        """Returns the number of work-items for a kernel in which each has scratch of its own, so they should be few."""
         return select(is_less(chunks, 8 * self.cores), self.cores, 2 * self.cores)
 
     def parts(self, width: int, rows: int = 1) -> int:
-        """A power of two: into how many pieces to cut each row, where the rows alone would leave the device idle."""
+        """Returns into how many parts to cut each row, so that the device is not left idle. It is a power of two."""
         least, wanted = (_LEAST_GPU_PART, self.busy_items) if self.family == "gpu" else (_LEAST_CPU_PART, self.cores)
         if size_hint(rows) >= wanted or width < 2 * least:
             return 1
         return min(power_of_two_above(ceil_div(wanted, size_hint(rows))), power_of_two_below(size_hint(width) // least))
 
     def group_size(self, items: int) -> int:
-        """A power of two that fills the SIMD width, and otherwise leaves each compute unit a group."""
+        """Returns a work-group size: a power of two that fills the SIMD width, and leaves each compute unit a group."""
         wanted = max(
             power_of_two_below(min(size_hint(items) // self.cores, _USUAL_GROUP)), power_of_two_above(self.simd_width)
         )
         return min(wanted, power_of_two_below(self.largest_group))
 
     def work_group(self, extents: Shape) -> Shape:
-        """The shape that idles the fewest work-items, and is wide along the first axis, where memory is adjacent."""
+        """Chooses a local size that idles few work-items and is wide along the first axis, where memory is adjacent."""
         if self.family == "cpu":
             return (1,) * len(extents)
         extents = tuple(map(size_hint, extents))
@@ -112,7 +114,7 @@ class Target:
         )
 
     def gpu_cycles(self, items: int, instructions: float, waits: float, bytes_moved: float) -> float:
-        """One launch, whose work-items each run so many instructions, and wait so many times for memory."""
+        """Estimates a launch's cycles, given each work-item's instructions and the times that it waits for memory."""
         computing = _CYCLES_PER_INSTRUCTION * instructions * max(1, items / self.busy_items)
         moving = max(bytes_moved * _BUSY_ITEMS_PER_BYTE / self.busy_items, waits * _MEMORY_LATENCY)
         return _LAUNCH_CYCLES + max(computing, moving) + min(computing, moving) / 4
@@ -149,7 +151,7 @@ class DeviceDescription:
             largest_group=min(self.max_work_group_size, self.max_work_item_sizes[0], LARGEST_GROUP),
             group_extents=self.max_work_item_sizes,
             local_bytes=self.local_bytes,
-            # Theirs is dedicated, but no faster than their caches.
+            # Intel's and Adreno's local memory is dedicated, but no faster than their caches.
             prefers_local_memory=self.local_memory_is_dedicated and not is_intel and not is_adreno,
             # What Intel calls a compute unit is a fraction of the others'.
             busy_items=self.compute_units * (64 if is_intel else 256),
@@ -167,9 +169,10 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def power_of_two_below(number: int) -> int:
-    """At most the number, and at least 1."""
+    """The largest power of two that is at most the number, or 1."""
     return 1 << max(number.bit_length() - 1, 0)
 
 
 def power_of_two_above(number: int) -> int:
+    """The smallest power of two that is at least the number."""
     return 1 << max(number - 1, 0).bit_length()

@@ -40,7 +40,7 @@ class Storage:
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
-    """Strides without gaps. `order` lists the axes from outermost to innermost."""
+    """Returns strides without gaps. `order` lists the axes from outermost to innermost."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
@@ -76,7 +76,7 @@ class View:
 
     @classmethod
     def counter(cls, shape: Shape) -> Self:
-        """0, 1, 2 and so on, in C order."""
+        """A view whose elements are 0, 1, 2 and so on, in C order. It takes no memory."""
         return cls(Storage(INT32, math.prod(shape), is_counter=True), 0, shape, dense_strides(shape))
 
     @classmethod
@@ -112,7 +112,10 @@ class View:
         undo: Callable[[Array], Array],
         dtype: DType | None = None,
     ) -> "View":
-        """As `derive`, for an order that loses nothing. The model may keep `undo`, so it should hold only numbers."""
+        """Derives a constant in another order, from which `undo` can restore this one.
+
+        The model may keep `undo`, so it should refer to nothing but numbers.
+        """
         derived, source = self.derive(recipe, shape, compute, self.dtype if dtype is None else dtype), self.storage
         if source.origin and not source.restore and self.size == source.size and self.permute(self.order).is_dense:
             derived.storage.origin, derived.storage.restore = source.origin, partial(_restore, undo, self.order)
@@ -126,7 +129,7 @@ class View:
 
     @property
     def is_constant(self) -> bool:
-        """It holds the same values at every size, though it may repeat them a varying number of times."""
+        """Whether the view holds the same values at every size. It may repeat them a varying number of times."""
         if self.storage.contents is None or self.storage.is_table or varies(self.offset):
             return False
         return not any(
@@ -159,16 +162,16 @@ class View:
 
     @property
     def is_dense(self) -> bool:
-        """Laid out as a C-ordered array."""
+        """Whether the view is laid out as a C-ordered array."""
         return self.same_elements(replace(self, strides=dense_strides(self.shape)))
 
     def aligns(self, lanes: int) -> bool:
-        """Along the contiguous axis, every `lanes`-th element lies at a multiple of `lanes`."""
+        """Whether every `lanes`-th element along the contiguous axis lies at a multiple of `lanes`."""
         odd = [s for n, s in zip(self.shape, self.strides, strict=True) if not found_equal(s % lanes, 0) and n > 1]
         return found_equal(self.offset % lanes, 0) and odd in ([], [1])
 
     def distinct(self, axes: Sequence[int] | None = None) -> Self:
-        """Without what broadcasting repeats, along the given axes or all."""
+        """Returns the view without the elements that broadcasting repeats, along the given axes or all."""
         repeats = [axis for axis in (range(self.rank) if axes is None else axes) if found_equal(self.strides[axis], 0)]
         return replace(self, shape=tuple(min(n, 1) if axis in repeats else n for axis, n in enumerate(self.shape)))
 
@@ -187,14 +190,14 @@ class View:
         return replace(self, offset=offset, shape=tuple(shape), strides=tuple(strides))
 
     def at(self, axis: int, index: int) -> Self:
-        """One index of an axis, which then disappears."""
+        """Selects one index of an axis, and drops the axis."""
         return self.slice(axis, index, 1).permute([a for a in range(self.rank) if a != axis % self.rank])
 
     def flip(self, axis: int) -> Self:
         return self.slice(axis, max(self.shape[axis] - 1, 0), self.shape[axis], -1)
 
     def split(self, axis: int, *extents: int) -> Self:
-        """One axis as several."""
+        """Splits one axis into several."""
         axis %= self.rank
         inner = tuple(stride * self.strides[axis] for stride in dense_strides(extents))
         shape = self.shape[:axis] + extents + self.shape[axis + 1 :]
@@ -214,7 +217,7 @@ class View:
         return replace(self, shape=shape, strides=tuple(strides))
 
     def try_reshape(self, shape: Shape) -> Self | None:
-        """None if the elements would have to move."""
+        """Returns the view with another shape, or None if its elements would have to move."""
         if math.prod(shape) != self.size:
             raise ShapeError(f"{list(self.shape)} cannot be reshaped to {list(shape)}")
         if not varies(self.size) and self.size <= 1:
@@ -238,7 +241,7 @@ class View:
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
 
     def _with_unit_axes(self, kept: Sequence[int], shape: Shape) -> Self:
-        """Where axes of extent 1 only come and go, which holds at any size."""
+        """Reshapes by only adding and dropping axes of extent 1, which is right at any size."""
         left, strides = list(kept), list[int]()
         step = self.strides[left[-1]]
         for extent in reversed(shape):
@@ -248,14 +251,14 @@ class View:
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
 
     def reshape(self, shape: Shape) -> Self:
-        """For reshapes that never move elements, such as splitting an axis."""
+        """Reshapes the view, where the caller knows that no element has to move."""
         view = self.try_reshape(shape)
         assert view is not None
         return view
 
 
 def _stays(extent: int, target: int) -> bool:
-    """In a broadcast. An extent that is always 1 may as well repeat once."""
+    """Whether a broadcast keeps an axis's stride. An extent that is always 1 may get a stride of 0."""
     return found_equal(extent, target) if found_equal(extent, 1) else extent == target
 
 
@@ -268,7 +271,7 @@ class ShapeError(ValueError):
 
 
 def merge_axes(views: Sequence[View], start: int = 0, stop: int | None = None) -> list[View]:
-    """Within axes start:stop, which all views share, joins those that every view can join. One always stays."""
+    """Joins those of the shared axes start:stop that every view can join. At least one axis remains."""
     extents = views[0].shape[start:stop]
     stop = start + len(extents)
     merged: list[tuple[int, list[int]]] = []

@@ -1,4 +1,4 @@
-"""What the CPU family's convolution and GEMM share: tile shapes, their cost, and their division among work-items.
+"""How the CPU's products and convolutions choose tiles for microkernel.cl, and divide them among work-items.
 
 A tile is `rows` pixels by `vectors` of output channels, held in registers. Each step broadcasts
 one input of each row and multiplies it by the next weight vectors.
@@ -22,40 +22,44 @@ _MOST_ROWS = 8
 _MOST_VECTORS = 4
 NOMINAL_ROWS = 840  # divisible by every tile height
 _CACHED_WEIGHT_BYTES = 256 * 1024
-_FETCHING_TILES = 4  # fewer leave no time to fetch the next block of weights, so then one block meets many rows
+_FETCHING_TILES = 4  # fewer leave no time to prefetch the next weights, so a work-item then takes one block
 _MEMORY_BYTES_PER_CYCLE = 4.5  # for each core
 
 
 def tile_costs(
     rows: int, k: int, columns: int, target: Target, repeats: int = 1, most_rows: int = _MOST_ROWS
 ) -> dict[Tile, float]:
-    """Cycles for `repeats` products of [rows, depth] by [depth, columns], with each tile that fits."""
+    """Estimates the cycles of `repeats` products of [rows, k] by [k, columns], for each tile that fits."""
     shaping_rows = NOMINAL_ROWS if target.sizes_vary and rows > 1 else rows
     costs: dict[Tile, float] = {}
     for vectors in range(1, _MOST_VECTORS + 1):
         for height in range(1, most_rows + 1):
             if (height + 1) * vectors + 1 <= target.registers:
-                # Two multiply-adds or two loads a cycle, each multiply-add taking four; loads never come quite free.
+                # Two multiply-adds or two loads a cycle, each multiply-add taking four. Loads are never quite free.
                 step = max(height * vectors / 2, (height + vectors) / 2, 4) + (height + 2 * vectors) / 8
-                step *= 1.03 if (height + 1) * vectors + 1 == target.registers else 1  # then its store spills
+                if (height + 1) * vectors + 1 == target.registers:
+                    step *= 1.03  # a tile that fills every register spills as it stores
                 tiles = ceil_div(shaping_rows, height) * ceil_div(columns, vectors * target.lanes)
                 costs[height, vectors] = repeats * tiles * (k * step + height * vectors) * rows / shaping_rows
     return costs
 
 
 def with_weight_traffic(cycles: float, weights: int) -> float:
-    """Weights come from memory on every run. Fetching them partly overlaps with computing."""
+    """Adds the time to fetch the weights from memory, which happens in every run and partly overlaps computing."""
     fetching = 4 * weights / _MEMORY_BYTES_PER_CYCLE
     return max(cycles, fetching) + min(cycles, fetching) / 2
 
 
 def packing_cycles(weights: View, stored: int) -> float:
-    """Weights that change are packed in each run, which stores so many values."""
+    """Estimates the cycles of packing `stored` values in each run, which only weights that change need."""
     return 0 if weights.is_constant else 4 * stored / _MEMORY_BYTES_PER_CYCLE
 
 
 def fill_lanes(problem: Conv, target: Target) -> Conv:
-    """Joins groups that are narrower than a vector, with zero weights between them. A NaN would cross those."""
+    """Joins groups that are narrower than a vector, with zero weights between them.
+
+    A NaN would cross from one group to the next, so a target that isolates keeps them apart.
+    """
     outputs, inputs = problem.w.shape[0] // problem.groups, problem.w.shape[-1]
     joined = math.gcd(problem.groups, max(1, target.lanes // outputs))
     is_kept_apart = target.isolates and not isinstance(problem, IntegerConv)

@@ -109,11 +109,11 @@ def _pack_lanes(shape: Shape, bits: int, values: Array) -> Array:
     blocks, packed_k, width = shape
     unsigned = np.zeros((len(values), blocks * width), UINT8)
     unsigned[:, : values.shape[1]] = (values.view(UINT8) ^ -_lowest(values.dtype)) & (1 << bits) - 1
-    pairs = unsigned[::2] | unsigned[1::2] << 4 if bits == 4 else unsigned
-    return np.ascontiguousarray(pairs.reshape(packed_k, 4, blocks, width).transpose(2, 0, 3, 1)).view(INT32)
+    as_bytes = unsigned[::2] | unsigned[1::2] << 4 if bits == 4 else unsigned
+    return np.ascontiguousarray(as_bytes.reshape(packed_k, 4, blocks, width).transpose(2, 0, 3, 1)).view(INT32)
 
 
 def _unpack_lanes(shape: Shape, columns: int, bits: int, dtype: DType, packed: Array) -> Array:
-    pairs = packed.view(UINT8).reshape(*shape, 4).transpose(1, 3, 0, 2).reshape(4 * shape[1], -1)[:, :columns]
-    unsigned = np.stack([pairs & 15, pairs >> 4], 1).reshape(-1, columns) if bits == 4 else pairs
+    as_bytes = packed.view(UINT8).reshape(*shape, 4).transpose(1, 3, 0, 2).reshape(4 * shape[1], -1)[:, :columns]
+    unsigned = np.stack([as_bytes & 15, as_bytes >> 4], 1).reshape(-1, columns) if bits == 4 else as_bytes
     return np.asarray(unsigned ^ -_lowest(dtype)).view(dtype)

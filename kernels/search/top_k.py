@@ -24,17 +24,23 @@ class TopKKernel(Variant[TopK]):
 
     def launches(self, problem: TopK, target: Target, tile: Tile) -> list[Launch]:
         assert problem.output.expression is RESULT
-        (x,), result = merge_axes([problem.x], 0, problem.x.rank - 1), problem.output.view
+        (x,) = merge_axes([problem.x], 0, problem.x.rank - 1)
+        result = problem.output.view
         *outer, width = x.shape
-        rows, count, is_wide = math.prod(outer), result.shape[-1], x.dtype.itemsize == 8
+        rows = math.prod(outer)
+        count = result.shape[-1]
+        is_wide = x.dtype.itemsize == 8
+        entry_longs = 2 if is_wide else 1
         parts = target.parts(width, rows)
         span = ceil_div(width, parts)
         length = count if parts == 1 else minimum(count, span)
 
         def new_runs() -> View:
-            return View.empty((rows * parts * length * (1 + is_wide),), np.dtype(np.uint64))
+            return View.empty((rows * parts * length * entry_longs,), np.dtype(np.uint64))
 
-        builder, runs, rows_each = LaunchBuilder("top_k", target, lanes=1), new_runs(), target.share(rows, span, parts)
+        builder = LaunchBuilder("top_k", target, lanes=1)
+        runs = new_runs()
+        rows_each = target.share(rows, span, parts)
         builder.define(VALUE_TYPE=variable_type(x.dtype), LARGEST=problem.largest)
         builder.tensor("x", x, [*range(len(outer)), "column"])
         builder.tensor("runs", runs, (), written=True)
@@ -52,11 +58,14 @@ class TopKKernel(Variant[TopK]):
         }
         launches = [builder.launch(parts, ceil_div(rows, rows_each), outer=range(len(outer)), **context)]
         while parts > 1:
-            builder, ways, given = LaunchBuilder("top_k_merge", target, lanes=1), min(parts, _WAYS), length
+            builder = LaunchBuilder("top_k_merge", target, lanes=1)
+            ways = min(parts, _WAYS)
+            given = length
             builder.tensor("runs", runs, ())
             parts //= ways
             length = count if parts == 1 else minimum(count, ways * given)
-            runs, span = result if parts == 1 else new_runs(), target.share(ways * given, 16, rows * parts)
+            runs = result if parts == 1 else new_runs()
+            span = target.share(ways * given, 16, rows * parts)
             builder.tensor("y", runs, (), written=True)
             builder.pass_in(K=length, WAYS=ways, LENGTH=given, MERGES=rows * parts, SPAN=span)
             grid = ceil_div(ways * given, span), rows * parts

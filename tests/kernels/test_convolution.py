@@ -52,7 +52,10 @@ CASES = {
 
 
 def build(case, after=None, **layout):
-    """With a bias, a residual and a ReLU in the store. `after` is what `build` gave for the layer before."""
+    """Builds a convolution with a bias, a residual and a ReLU.
+
+    `after` is this function's result for the layer before.
+    """
     bench = after[0] if after else Bench(**layout)
     x = after[2] if after else bench.normal(case.batch, *case.image, case.inputs)
     w = bench.normal(case.outputs, *case.size, case.inputs // case.groups)
@@ -140,8 +143,10 @@ def test_an_inverted_residual_as_one(filtering, image, cores, projects, device):
     wide = CASES["depthwise"].inputs
     chain = [build(replace(CASES["pointwise"], inputs=7, outputs=wide, image=image))]
     chain.append(build(replace(CASES["depthwise"], **filtering), after=chain[-1]))
-    chain += [build(replace(CASES["pointwise"], inputs=wide, outputs=19), after=chain[-1])] * projects
-    (bench, _, expected), target = chain[-1], replace(device.target("cpu"), cores=cores)
+    if projects:
+        chain.append(build(replace(CASES["pointwise"], inputs=wide, outputs=19), after=chain[-1]))
+    bench, _, expected = chain[-1]
+    target = replace(device.target("cpu"), cores=cores)
     names = bench.check(device, FusedConvs.of(*(conv for _, conv, _ in chain)), expected, target)
     assert names == {"conv_inverted" if projects else "conv_expanded"}
 

@@ -30,13 +30,13 @@ PARAMETER = 0.75
 
 
 def among_extremes():
-    """Each row has the ordinary values and one extreme. The rows rotate, so that it meets each in a short vector."""
+    """Each row has the ordinary values and one extreme. Rows are rotated, so each value shares a vector with it."""
     rows = [np.insert(ORDINARY, place, extreme) for extreme in EXTREME for place in range(0, 16, 3)]
     return np.stack(rows)
 
 
 def all_functions(device, target, a, b):
-    """From one program, in which a row's number chooses its function."""
+    """Evaluates every function in one program, in which a row's number chooses its function."""
     shape = (len(FUNCTIONS), a.size)
     views = {name: View.empty((a.size,)) for name in "ab"} | {"row": View.empty((len(FUNCTIONS), 1))}
     value = literal(0)

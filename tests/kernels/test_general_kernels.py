@@ -38,10 +38,10 @@ def test_matrix_product(a_shape, b_shape, b_is, device):
     }
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(131, 1100), (5, 3)])
-def test_a_row_with_zeros(depth, columns, device):
+@pytest.mark.parametrize(("k", "columns"), [(131, 1100), (5, 3)])
+def test_a_row_with_zeros(k, columns, device):
     bench = Bench()
-    a, b = np.maximum(bench.normal(1, depth), 0), bench.normal(depth, columns)
+    a, b = np.maximum(bench.normal(1, k), 0), bench.normal(k, columns)
     a[0, :2], b[0, 1] = 0, np.inf  # skipping that zero would hide the NaN
     (problem,) = MatMul.batched(Output(bench.output((1, columns))), bench.input(a), View.constant(b), density=0.5)
     with np.errstate(invalid="ignore"):
@@ -50,10 +50,10 @@ def test_a_row_with_zeros(depth, columns, device):
     assert "gemm_sparse" in bench.check(device, problem, expected, device.target("cpu"))
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 300, 37), (3, 16, 5), (13, 45, 50)])
-def test_product_with_a_table(rows, depth, columns, device):
+@pytest.mark.parametrize(("rows", "k", "columns"), [(1, 300, 37), (3, 16, 5), (13, 45, 50)])
+def test_product_with_a_table(rows, k, columns, device):
     bench = Bench()
-    a, table = bench.normal(rows, depth), View.constant(bench.normal(columns, depth))
+    a, table = bench.normal(rows, k), View.constant(bench.normal(columns, k))
     table.storage.is_looked_up = True
     (problem,) = MatMul.batched(Output(bench.output((rows, columns))), bench.input(a), table.move(0, 1))
     expected = (a.astype(float) @ table.values().T).reshape(problem.output.shape)
@@ -61,13 +61,13 @@ def test_product_with_a_table(rows, depth, columns, device):
 
 
 @families
-@pytest.mark.parametrize(("members", "queries", "keys", "depth"), [(3, 1, 131, 20), (2, 7, 67, 16), (1, 9, 1, 70)])
-def test_attention(members, queries, keys, depth, family, device):
+@pytest.mark.parametrize(("members", "queries", "keys", "size"), [(3, 1, 131, 20), (2, 7, 67, 16), (1, 9, 1, 70)])
+def test_attention(members, queries, keys, size, family, device):
     bench = Bench()
-    q, k, v = bench.normal(3, members, queries, depth), bench.normal(3, keys, depth), bench.normal(3, keys, depth + 1)
+    q, k, v = bench.normal(3, members, queries, size), bench.normal(3, keys, size), bench.normal(3, keys, size + 1)
     mask, inner = bench.normal(queries, keys), Output(View.empty((3, members, queries, keys)))
     scores = inner.of(term("{0} * 0.25f + {1}", RESULT, bench.input(mask)))
-    problem = Attention(Output(bench.output((*q.shape[:3], depth + 1))), *map(bench.input, (q, k, v)), scores, inner)
+    problem = Attention(Output(bench.output((*q.shape[:3], size + 1))), *map(bench.input, (q, k, v)), scores, inner)
     tensors = (torch.tensor(each).double() for each in (q, k[:, None], v[:, None], mask))
     expected = torch.nn.functional.scaled_dot_product_attention(*tensors, scale=0.25).numpy()
     assert bench.check(device, problem, expected, device.target(family))

@@ -9,7 +9,7 @@ from netconv.kernels.core.view import View, merge_axes
 
 @st.composite
 def strided(draw):
-    """A view, and the NumPy array that the same steps give."""
+    """Draws a view, and the NumPy array that the same steps give."""
     shape = tuple(draw(st.lists(st.integers(1, 4), min_size=1, max_size=4)))
     array = np.arange(math.prod(shape)).reshape(shape)
     view = View.constant(array)

@@ -31,14 +31,14 @@ class Builder:
         return self._layout.view(tensor)
 
     def operand(self, tensor: BoundTensor | None) -> Expression:
-        """A scalar weight goes into the source; a scalar that follows the input's size must not."""
+        """Returns a tensor as an expression. A scalar weight becomes a literal, and a scalar size an argument."""
         assert tensor is not None
         if tensor.is_constant and tensor.size == 1:
             return self.scalar(tensor)
         return self._deferred(tensor) or self.view(tensor)
 
     def quantized(self, tensor: BoundTensor | None) -> QuantizedValues | None:
-        """What the tensor is dequantized from, if that is part of its reader's group."""
+        """Returns the values that a tensor is dequantized from, if its reader does the dequantizing."""
         return self._layout.quantized.get(tensor) if tensor else None
 
     def quantized_offset(self, tensor: BoundTensor) -> int:
@@ -49,7 +49,7 @@ class Builder:
         return quantized.scaling.real(quantized.values) if quantized else None
 
     def scalar(self, tensor: BoundTensor | None) -> Expression:
-        """Of one element, which the host knows."""
+        """Returns the expression for a tensor of one element, whose value the host knows."""
         assert tensor is not None
         known = tensor.known()
         if tensor.origin == Origin.WEIGHTS and known.value is not None:
@@ -64,7 +64,7 @@ class Builder:
             self._layout.define(tensor, view)
 
     def output(self, tensor: BoundTensor | None, order: Sequence[int] | None = None) -> Output:
-        """Where a kernel is to store the tensor. `order` is a wish: an in-place concat may overrule it."""
+        """Returns where a kernel is to store the tensor. An in-place concat may overrule the `order` of its axes."""
         assert tensor is not None
         if self.epilogue is not None and self.epilogue[0] is tensor:
             _, stored, expression = self.epilogue
@@ -80,8 +80,9 @@ class Builder:
 
     @contextmanager
     def repeating(self, iterations: int) -> Iterator[Loop]:
-        """What is emitted meanwhile runs so many times."""
-        loop, start = Loop(iterations), len(self.problems)
+        """Makes the problems that are emitted inside the `with` block one loop."""
+        loop = Loop(iterations)
+        start = len(self.problems)
         yield loop
         self.problems[start:] = [replace(problem, loop=loop) for problem in self.problems[start:]]
 
@@ -100,7 +101,7 @@ class Builder:
         self.emit(Elementwise(Output(destination).of(source)))
 
     def reshape(self, view: View, shape: Shape) -> View:
-        """A view where the layout allows, else a copy."""
+        """Reshapes a view, and copies its elements if their layout requires that."""
         if (reshaped := view.try_reshape(shape)) is not None:
             return reshaped
         if view.is_constant and not varies(view.size):
@@ -110,7 +111,7 @@ class Builder:
         return dense.reshape(shape)
 
     def widen(self, view: View) -> View:
-        """float16 as float32, for an operator that keeps intermediate values in its operands' type."""
+        """Converts float16 to float32, for an operator that keeps intermediate values in its operands' type."""
         if view.dtype != np.float16:
             return view
         if view.is_constant and not varies(view.size):

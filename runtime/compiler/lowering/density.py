@@ -1,4 +1,4 @@
-"""Guesses what share of a tensor's values is not zero. It steers the choice of a kernel, and never a result."""
+"""Guesses what share of a tensor's values is not zero. The guess affects the choice of a kernel, but no result."""
 
 from netconv.analysis.bound import BoundTensor, Step
 from netconv.ir.ops.table import VIEWS

@@ -1,4 +1,4 @@
-"""Whether a convolution or product of quantized operands can run as exact sums of integers."""
+"""Decides whether a convolution or product of quantized operands can run as exact sums of integers."""
 
 import math
 from dataclasses import dataclass
@@ -44,23 +44,26 @@ def _may_overflow(w: QuantizedValues, terms: int) -> bool:
 class IntegerOperands:
     x: View
     zero: View
-    w: View  # centred
+    w: View  # with its zero points subtracted
     scales: tuple[View, View]  # of x, and of each output channel
 
     @classmethod
     def of(cls, x: QuantizedValues, w: QuantizedValues) -> "IntegerOperands":
-        """Prepares operands for which `integer_obstacle` finds none."""
+        """Returns the operands of an integer kernel, or None if no such kernel takes them.
+
+        A sum `may_wrap` around only where the operator itself is defined on int32.
+        """
         scales = (view.reshape(() if view.size == 1 else (view.size,)) for view in (x.scaling.scale, w.scaling.scale))
         return cls(x.values, x.scaling.zero.reshape(()), w.centred(), (next(scales), next(scales)))
 
     def largest_sum(self) -> int:
-        """For weights whose first axis is the output channel."""
+        """Returns a bound on the kernel's sums. The weights' first axis must be the output channel."""
         rows = self.w.values().reshape(self.w.shape[0], -1)
         positive, total = np.maximum(rows, 0).sum(1, INT32), rows.sum(1, INT32)
         return 256 * int(np.maximum(positive, positive - total).max())
 
     def scaled(self, value: Expression = RESULT, divisor: View | None = None) -> Expression:
-        """The sum, whose last axis is the channel, in the unit of the floats or of `divisor`."""
+        """Scales a sum, whose last axis is the channel, to the float that it stands for, divided by any `divisor`."""
         views = (*self.scales, *filter(None, [divisor]))
         if not all(view.is_constant for view in views):
             return term(
@@ -72,9 +75,14 @@ class IntegerOperands:
 
 
 def with_one_rescaling(output: Output) -> Output:
-    """Joins the constant factors and summands that first meet a sum, since a shallow layer mostly stores."""
+    """Merges the constant multiplications and additions at the start of an epilogue into one multiply-add.
+
+    A layer with a small K spends most of its time in the epilogue.
+    """
     terms = [part for part in walk(output.expression) if isinstance(part, Term)]
-    value, factor, summand, steps = RESULT, np.ones(1), np.zeros(1), 0
+    value = RESULT
+    factor, summand = np.ones(1), np.zeros(1)
+    steps = 0
     while len(readers := [part for part in terms if value in part.arguments]) == 1:
         (reader,) = readers
         given = _by_channel(reader.arguments[-1]) if reader.arguments[0] is value else None
@@ -96,6 +104,7 @@ def with_one_rescaling(output: Output) -> Output:
 
 
 def _by_channel(part: Expression) -> Array | None:
+    """Returns a constant's values, if they vary along the last axis at most."""
     if isinstance(part, Number):
         return np.array([part.value])
     if not isinstance(part, View) or not part.is_constant or not part.rank:

@@ -34,7 +34,9 @@ class Layout:
     def __init__(
         self, model: Model, binding: Binding, half: Collection[str], quantized_type: Callable[[], DType]
     ) -> None:
-        self._half, self._unsigned, self._quantized_type = half, unsigned_storable_tensors(binding), quantized_type
+        self._half = half
+        self._unsigned = unsigned_storable_tensors(binding)
+        self._quantized_type = quantized_type
         self.quantized: dict[BoundTensor, QuantizedValues] = {}  # of floats that their readers dequantize themselves
         self._tables = binding.tables
         self._homes = model.placement.homes
@@ -69,7 +71,8 @@ class Layout:
         self._places[tensor] = view
 
     def allocate(self, tensor: BoundTensor, order: Sequence[int] | None = None) -> View:
-        inner, outer = [], tensor
+        inner = []
+        outer = tensor
         while outer not in self._places and (home := self._home(outer)):
             inner.append((outer, home))
             outer = self._tensors[home.concat.outputs[0].name]
@@ -86,8 +89,8 @@ class Layout:
         return view
 
     def quantized_offset(self, tensor: BoundTensor) -> int:
-        """What storing adds to each element, so that signed codes become unsigned."""
-        return 128 * (tensor.dtype == INT8 and tensor in self._unsigned)
+        """Returns what storing adds to each element, so that signed quantized values become unsigned."""
+        return 128 if tensor.dtype == INT8 and tensor in self._unsigned else 0
 
     def _stored_type(self, tensor: BoundTensor) -> DType:
         if tensor in self._unsigned:
@@ -95,13 +98,13 @@ class Layout:
         return FLOAT16 if self._narrows(tensor) else tensor.dtype
 
     def _home(self, tensor: BoundTensor) -> Home | None:
-        """Only a Concat of the same segment can take its inputs in place."""
+        """Returns the tensor's place in a Concat's output. Only a Concat of the same segment takes inputs in place."""
         home = self._homes.get(tensor.name)
         whole = home and self._tensors.get(home.concat.outputs[0].name)
         return home if whole and whole.producer else None
 
     def _is_cache(self, tensor: BoundTensor) -> bool:
-        """An output that continues an input. Both are in the host's layout, whatever is appended."""
+        """Whether the tensor is an output that appends to an input. Both keep the host's layout."""
         step = tensor.producer
         continues = step is not None and step.op == "Concat" and step.inputs[0] in self._inputs
         return continues and tensor.name in self._outputs

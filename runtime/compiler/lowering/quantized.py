@@ -1,4 +1,4 @@
-"""A quantized tensor on the device, and the arithmetic between its codes and the floats that they stand for."""
+"""A quantized tensor on the device, and the arithmetic between its integers and the floats that they stand for."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -16,12 +16,15 @@ _ZERO = literal(0)
 
 @dataclass(frozen=True)
 class Scaling:
-    """A float is (code - zero) * scale. Both broadcast against the codes, unless each is for a `block` along `axis`."""
+    """How quantized values stand for floats: float = (value - zero) * scale.
+
+    The scale and the zero point broadcast against the values, unless each is for a `block` of them along `axis`.
+    """
 
     scale: View
     zero: View
-    dtype: DType  # the model's, whichever the codes are stored in
-    offset: int = 0  # that storing adds to the codes, and that `zero` includes
+    dtype: DType  # the model's type, which may differ from the type that the values are stored in
+    offset: int = 0  # what storing adds to each value; `zero` includes it
     axis: int = 0
     block: int = 0
 
@@ -37,8 +40,12 @@ class Scaling:
         return dequantized(quantized, parameter(self.scale), parameter(self.zero))
 
     def rounded(self, ratio: Expression, zero: Expression | None = None) -> Expression:
-        """The code, as a float, of a value that is already divided by the scale. NaN gives the lowest."""
-        limits, zero = np.iinfo(self.dtype), zero or parameter(self.zero)
+        """Quantizes a value that is already divided by the scale.
+
+        The result is a whole float, and the lowest for NaN.
+        """
+        limits = np.iinfo(self.dtype)
+        zero = zero or parameter(self.zero)
         for limit, code in ((limits.min, "{0} > {1} ? {0} : {1}"), (limits.max, "{0} < {1} ? {0} : {1}")):
             ratio = term(code, ratio, term("{0} - {1}", literal(limit + self.offset), zero))
         if zero is _ZERO:
@@ -52,7 +59,7 @@ class QuantizedValues:
     scaling: Scaling
 
     def transposed(self) -> Self:
-        """Of a matrix."""
+        """Transposes a quantized matrix, with its scales and zero points."""
         old = self.scaling
         values, scale, zero = (v.unsqueeze(0, 2 - v.rank).permute((1, 0)) for v in (self.values, old.scale, old.zero))
         return replace(self, values=values, scaling=replace(old, scale=scale, zero=zero, axis=1 - old.axis))
@@ -66,7 +73,7 @@ class QuantizedValues:
         return not self.scaling.block and all(view.at(axis, 0).distinct().size == 1 for view in views)
 
     def centred(self) -> View:
-        """Constant codes less their zero points, as bytes if they fit."""
+        """Returns the constant values minus their zero points, as bytes if they fit."""
         zeros = self.scaling.zero.values().astype(INT16)
         if self.values.dtype == INT8 and not zeros.any():
             return self.values
@@ -80,13 +87,13 @@ class QuantizedValues:
 
 
 def dequantized(quantized: Expression, scale: Expression, zero: Expression) -> Expression:
-    if quantized.dtype == INT32:  # a float does not hold each of them
+    if quantized.dtype == INT32:  # a float cannot hold every int32, so subtract first
         return term("(real)({0} - (int){1}) * {2}", quantized, zero, scale)
     return term("({0} - {1}) * {2}", as_float(quantized), zero, scale)
 
 
 def parameter(view: View) -> Expression:
-    """As a float."""
+    """Returns a scale, zero point or bias as a float expression."""
     if not view.is_constant:
         return as_float(view)
     if view.size == 1:

@@ -1,4 +1,4 @@
-"""Finds the quantized tensors that can be stored unsigned, and as wide as the device's integer products read."""
+"""Finds the quantized tensors that can be stored unsigned, in the type that the device's integer products read."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,13 +12,16 @@ _READS_QUANTIZED = {DEQUANTIZE, "QLinearConv", "QLinearMatMul", *SUMS_INTEGERS} 
 
 
 def unsigned_storable_tensors(binding: Binding) -> dict[BoundTensor, bool]:
-    """Those that only layers which know them as codes ever touch, each with whether a product reads it."""
+    """Finds the tensors that only quantizing layers read and write, so that their storage type is free.
+
+    Each maps to whether a convolution or product multiplies it.
+    """
     steps = [step for group in binding.groups for _, own in group for step in own]
     if not any(step.op in WRITES_CODES for step in steps):
         return {}
     segment = binding.segment
     exposed = {binding.tensors[name] for name in (*segment.inputs, *segment.outputs)}
-    links: dict[BoundTensor, list[BoundTensor]] = defaultdict(list)  # tensors that picking joins must be stored alike
+    links: dict[BoundTensor, list[BoundTensor]] = defaultdict(list)  # tensors that must be stored alike
     readers: dict[BoundTensor | None, list[Step]] = defaultdict(list)
     for step in steps:
         inputs, outputs = ([t for t in side if t and t.dtype in (INT8, UINT8)] for side in (step.inputs, step.outputs))
@@ -29,8 +32,9 @@ def unsigned_storable_tensors(binding: Binding) -> dict[BoundTensor, bool]:
                 links[tensor].append(outputs[0])
                 links[outputs[0]].append(tensor)
         else:
-            exposed.update(inputs[step.op in _READS_QUANTIZED and inputs[:1] == step.inputs[:1] :])
-            exposed.update(outputs[step.op in WRITES_CODES :])
+            reads_quantized = step.op in _READS_QUANTIZED and inputs[:1] == step.inputs[:1]
+            exposed.update(inputs[1:] if reads_quantized else inputs)
+            exposed.update(outputs[1:] if step.op in WRITES_CODES else outputs)
     products = (step.inputs[0] for step in steps if step.op in _READS_QUANTIZED and _multiplies(step, readers))
     multiplied = _linked(set(filter(None, products)), links)
     written = {
@@ -42,7 +46,7 @@ def unsigned_storable_tensors(binding: Binding) -> dict[BoundTensor, bool]:
 
 
 def _multiplies(step: Step, readers: Mapping[BoundTensor | None, Sequence[Step]]) -> bool:
-    """A depthwise convolution reads any type as it is."""
+    """Whether a step's input goes into dot-product instructions. A depthwise convolution reads any type as it is."""
     if step.op == DEQUANTIZE:
         return any(_multiplies(reader, readers) for reader in readers.get(step.result, ()) if reader.op in LINEAR)
     groups = step.attrs.get("group", 1)
@@ -50,7 +54,9 @@ def _multiplies(step: Step, readers: Mapping[BoundTensor | None, Sequence[Step]]
 
 
 def _linked(tensors: set[BoundTensor], links: Mapping[BoundTensor, Sequence[BoundTensor]]) -> set[BoundTensor]:
-    found, pending = set(tensors), list(tensors)
+    """Returns the tensors, and all that links lead to from them."""
+    found = set(tensors)
+    pending = list(tensors)
     while pending:
         new = set(links.get(pending.pop(), ())) - found
         found |= new

@@ -72,7 +72,10 @@ def is_held(dtype: DType | None) -> bool:
 
 
 def takes_type(op: str, dtype: DType) -> bool:
-    """Binding puts any other operator on bfloat16 between casts."""
+    """Whether an operator's lowering takes tensors of this type.
+
+    Only Cast and views take bfloat16, so binding puts any other operator on it between casts.
+    """
     if dtype == BFLOAT16:
         return op == "Cast" or op in VIEWS
     return is_held(dtype) and (dtype != FLOAT64 or op not in _FLOAT32_INSIDE)

@@ -1,1 +1,1 @@
-"""Each operator's lowering, in a file named as the one that has its record."""
+"""Each operator's lowering. A file here has the name of the one in netconv/ir/ops/ that holds its records."""

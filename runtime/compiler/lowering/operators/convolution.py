@@ -37,7 +37,7 @@ def biased_output(builder: Builder, step: Step, position: int = 2) -> Output:
 
 
 def check_weights(step: Step, x: View, w: View, channels: int) -> None:
-    """`channels` is how many input channels the weights are for."""
+    """Checks that the weights, which are for `channels` input channels, fit the input and the attributes."""
     groups, size = step.attrs["group"], tuple(step.attrs.get("kernel_shape", w.shape[2:]))
     if groups < 1 or x.shape[1] != channels or w.shape[0] % groups or size != w.shape[2:]:
         raise ShapeError(f"the weights {list(w.shape)} do not fit the input {list(x.shape)} and its options")
@@ -49,12 +49,13 @@ def _window(step: Step, x: View, w: View) -> Window:
 
 
 def convolve(builder: Builder, step: Step, output: Output, x: View, w: View) -> None:
-    """x and w are in ONNX's order of axes, and the output is a volume."""
+    """Emits a convolution. x and w are in ONNX's order of axes, and the output is a volume."""
     builder.emit(Conv(output, as_volume(x), as_volume(w), _window(step, x, w), step.attrs["group"]))
 
 
 def convolve_integers(builder: Builder, step: Step, output: Output, given: IntegerOperands) -> None:
-    window, volumes = _window(step, given.x, given.w), (as_volume(given.x), as_volume(given.w))
+    window = _window(step, given.x, given.w)
+    volumes = (as_volume(given.x), as_volume(given.w))
     builder.emit(
         IntegerConv(with_one_rescaling(output), *volumes, window, step.attrs["group"], given.zero, given.largest_sum())
     )
@@ -89,7 +90,10 @@ def _conv_transpose(builder: Builder, step: Step) -> None:
 def convolve_transposed(
     builder: Builder, step: Step, output: Output, x: View, w: View, window: Window, groups: int
 ) -> None:
-    """Outputs a stride apart use the same taps, so each such phase is a plain convolution, with no inserted zeros."""
+    """Emits a transposed convolution, as one plain convolution for each phase of the stride.
+
+    Outputs that are a stride apart use the same taps, so no zeros need to be inserted.
+    """
     inputs = w.shape[0] // groups
     w = as_volume(builder.reshape(w.split(0, groups, inputs).move(2, 1), (step.result.shape[1], inputs, *w.shape[2:])))
     x = as_volume(x)
@@ -99,13 +103,17 @@ def convolve_transposed(
     if math.prod(counts) > _MOST_PHASES:
         raise step.operation.error(f"its strides multiply to more than {_MOST_PHASES:,}.", UnsupportedError)
     for phases in itertools.product(*map(range, counts)):
-        views, filters, dilations, pads = output.views, w, [], []
+        views = output.views
+        filters = w
+        dilations, pads = [], []
         for axis, phase in enumerate(phases):
-            stride, dilation, shift = window.strides[axis], window.dilations[axis], phase + window.pads_before[axis]
+            stride, dilation = window.strides[axis], window.dilations[axis]
+            shift = phase + window.pads_before[axis]
             count = ceil_div(output.shape[axis + 1] - phase, stride)
             views = [view.slice(axis + 1, phase, count, stride) for view in views]
             taps = [tap for tap in range(window.size[axis]) if (shift - tap * dilation) % stride == 0]
-            gap, last = stride // math.gcd(stride, dilation), max(taps, default=0)
+            gap = stride // math.gcd(stride, dilation)
+            last = max(taps, default=0)
             filters = filters.slice(axis + 1, last, len(taps), -gap)
             dilations.append(gap * dilation // stride)
             pads.append((last * dilation - shift) // stride)

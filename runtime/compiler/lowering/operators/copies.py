@@ -10,7 +10,13 @@ from netconv.ir.types import INT32
 from netconv.kernels.core.formula import Expression, argument, literal, lookup, term
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
-from netconv.runtime.compiler.lowering.operators.indexing import along, offset_along, pinned, positions, total_offset
+from netconv.runtime.compiler.lowering.operators.indexing import (
+    along,
+    lookup_base,
+    offset_along,
+    positions,
+    total_offset,
+)
 
 # For each mode of Pad: which of {1} elements stands at the position {0}. Only the border pays for a division.
 _REPEATED = {
@@ -24,7 +30,8 @@ def _concat(builder: Builder, step: Step) -> None:
     """Copies whatever is not already in its place, so no in-place mark can make the result wrong."""
     parts = [builder.view(tensor) for tensor in step.inputs]
     whole = builder.output(step.result, max(parts, key=lambda part: size_hint(part.size)).order).view
-    axis, start = step.attrs["axis"], 0
+    axis = step.attrs["axis"]
+    start = 0
     for part in parts:
         place = whole.slice(axis, start, part.shape[axis])
         if not part.same_elements(place):
@@ -33,7 +40,10 @@ def _concat(builder: Builder, step: Step) -> None:
 
 
 def _pad(builder: Builder, step: Step) -> None:
-    (_fill_border if step.attrs["mode"] == "constant" else _repeat_border)(builder, step)
+    if step.attrs["mode"] == "constant":
+        _fill_border(builder, step)
+    else:
+        _repeat_border(builder, step)
 
 
 def _repeat_border(builder: Builder, step: Step) -> None:
@@ -47,7 +57,7 @@ def _repeat_border(builder: Builder, step: Step) -> None:
             if max(-before, 0) >= x.shape[axis] + min(after, 0):
                 raise ShapeError(f"an empty axis cannot be padded in the mode {mode}")
             offsets[axis] = _border_offsets(x, axis, mode, before, after)
-    builder.store(step.result, lookup(pinned(x, list(offsets)), total_offset(list(offsets.values()))), x.order)
+    builder.store(step.result, lookup(lookup_base(x, list(offsets)), total_offset(list(offsets.values()))), x.order)
 
 
 def _border_offsets(x: View, axis: int, mode: Any, before: int, after: int) -> Expression:
@@ -90,7 +100,8 @@ def _tile(builder: Builder, step: Step) -> None:
 
 def _move_blocks(builder: Builder, step: Step) -> None:
     """DepthToSpace and SpaceToDepth are one copy, in either direction."""
-    x, block = builder.view(step.inputs[0]), step.attrs["blocksize"]
+    x = builder.view(step.inputs[0])
+    block = step.attrs["blocksize"]
     y = builder.output(step.result, x.order).view
     deep, wide = (x, y) if step.op == "DepthToSpace" else (y, x)
     _, channels, height, width = wide.shape
@@ -101,7 +112,10 @@ def _move_blocks(builder: Builder, step: Step) -> None:
         deep = deep.split(1, block, block, channels).permute((0, 3, 4, 1, 5, 2))
     else:
         deep = deep.split(1, channels, block, block).permute((0, 1, 4, 2, 5, 3))
-    builder.copy(*((deep, wide) if step.op == "DepthToSpace" else (wide, deep)))
+    if step.op == "DepthToSpace":
+        builder.copy(deep, wide)
+    else:
+        builder.copy(wide, deep)
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -16,7 +16,7 @@ Labelled = tuple[View, list[str]]
 
 
 def _distinct(view: View, labels: Sequence[str]) -> Labelled:
-    """A repeated label is a diagonal. An axis of extent 1 broadcasts, and so needs no label."""
+    """Takes the diagonal for a repeated label, and drops the axes of extent 1, which broadcast."""
     extents = {label: extent for label, extent in zip(labels, view.shape, strict=True) if extent != 1}
     strides = [sum(s for own, s in zip(labels, view.strides, strict=True) if own == label) for label in extents]
     return replace(view, shape=tuple(extents.values()), strides=tuple(strides)), list(extents)

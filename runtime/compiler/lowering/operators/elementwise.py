@@ -32,13 +32,13 @@ Operands = Callable[[BoundTensor | None], Expression]
 # A kernel's arguments must fit in 1,024 bytes.
 MOST_OPERANDS = 16
 _FROM_BFLOAT16 = "as_float((uint){0} << 16)"
-# From a float's bits: to the nearest even, and a NaN stays one.
+# Rounds a float's bits to the nearest even bfloat16. A NaN stays a NaN.
 _TO_BFLOAT16 = "({0} & 0x7FFFFFFF) > 0x7F800000 ? {0} >> 16 | 0x40 : ({0} + 0x7FFF + ({0} >> 16 & 1)) >> 16"
 _VARIADIC = ("Max", "Mean", "Min", "Sum")
 
 
 def apply(op: str, *arguments: Expression, dtype: DType | None = None) -> Term:
-    """An operator of the table, on arguments that include any attributes it takes."""
+    """Applies an operator of EXPRESSIONS. The arguments end with any attributes that its row names."""
     row = EXPRESSIONS[op]
     code = row.integer_code if row.integer_code and arguments[0].dtype.kind != "f" else row.code
     return Term(code, arguments, dtype or arguments[0].dtype, opcode=row.opcode)
@@ -51,13 +51,16 @@ def cast(value: Expression, dtype: DType) -> Expression:
         return term("{0} != 0", value, dtype=dtype)
     if dtype == np.float16:
         return Scalar("round_to_half({0})", (value,), dtype)
-    return term(
-        f"({VALUE_TYPES[dtype.name]}){{0}}" if value.dtype.kind + dtype.kind != "ff" else "{0}", value, dtype=dtype
-    )
+    if value.dtype.kind == dtype.kind == "f":  # a kernel computes all floats in one type
+        return term("{0}", value, dtype=dtype)
+    return term(f"({VALUE_TYPES[dtype.name]}){{0}}", value, dtype=dtype)
 
 
 def _cast_anything(value: Expression, dtype: DType) -> Expression:
-    """C leaves a float that no integer holds undefined. Here it goes as on x86, through 32 or 64 bits."""
+    """Casts a value, even a float that the integer type cannot hold.
+
+    C leaves that undefined. Here it behaves as on x86, where the conversion goes through 32 or 64 bits.
+    """
     if value.dtype.kind != "f" or dtype.kind not in "iu":
         return cast(value, dtype)
     if np.can_cast(dtype, INT32):

@@ -16,9 +16,9 @@ LONGEST_TRANSFORM = 4096
 
 
 def _matrix(samples: int, parts: int, bins: int, length: int, *, inverse: bool, is_real: bool) -> Array:
-    """[sample, real or imaginary] by [bin, real or imaginary]."""
-    turns = np.outer(np.arange(samples), np.arange(bins)) % length / length
-    basis = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
+    """Returns the transform's matrix: [sample, real or imaginary] by [bin, real or imaginary]."""
+    cycles = np.outer(np.arange(samples), np.arange(bins)) % length / length
+    basis = np.exp(2j * np.pi * cycles) / length if inverse else np.exp(-2j * np.pi * cycles)
     if is_real:  # half a spectrum: each bin also stands for its mirror image
         basis[1 : (length + 1) // 2] *= 2
     rows = np.stack([basis, 1j * basis][:parts], axis=1)
@@ -26,13 +26,15 @@ def _matrix(samples: int, parts: int, bins: int, length: int, *, inverse: bool, 
 
 
 def _transform(builder: Builder, step: Step, x: View, axis: int, length: int) -> None:
-    """x ends in [sample, real or imaginary]. `axis` is where the result has its bins."""
+    """Transforms x, whose last axes are [sample, real or imaginary]. The result has its bins along `axis`."""
     if length > LONGEST_TRANSFORM:
         raise step.operation.error(f"transforms longer than {LONGEST_TRANSFORM} are not supported.", UnsupportedError)
-    inverse, bins, out_parts = bool(step.attrs.get("inverse")), step.result.shape[axis], step.result.shape[-1]
+    inverse = bool(step.attrs.get("inverse"))
+    bins, out_parts = step.result.shape[axis], step.result.shape[-1]
     is_real = inverse and bool(step.attrs["onesided"])
     x = x.slice(-2, 0, min(x.shape[-2], length // 2 + 1 if is_real else length))
-    outer, (samples, parts, bins, length) = x.shape[:-2], map(int, (*x.shape[-2:], bins, length))
+    outer = x.shape[:-2]
+    samples, parts, bins, length = map(int, (*x.shape[-2:], bins, length))
     key = ("fourier", samples, parts, bins, length, inverse, is_real)
     shape = (samples * parts, bins * out_parts)
     matrix = View.constant(np.zeros(()), key).derive(
@@ -44,14 +46,16 @@ def _transform(builder: Builder, step: Step, x: View, axis: int, length: int) ->
 
 
 def _dft(builder: Builder, step: Step) -> None:
-    x, (axis,) = builder.view(step.inputs[0]), step.integers(2) or [-2]
+    x = builder.view(step.inputs[0])
+    (axis,) = step.integers(2) or [-2]
     is_real = step.attrs["inverse"] and step.attrs["onesided"]
     (length,) = step.integers(1) or [step.result.shape[axis] if is_real else x.shape[axis]]
     _transform(builder, step, x.move(axis, -2), axis, length)
 
 
 def _stft(builder: Builder, step: Step) -> None:
-    x, (hop,) = builder.view(step.inputs[0]), step.integers(1)
+    x = builder.view(step.inputs[0])
+    (hop,) = step.integers(1)
     x = x.unsqueeze(2) if x.rank == 2 else x
     window = builder.view(step.input(2)) if step.input(2) else None
     (length,) = step.integers(3) or [window.size if window else x.shape[1]]

@@ -41,7 +41,8 @@ def _trilu(builder: Builder, step: Step) -> None:
 
 
 def _one_hot(builder: Builder, step: Step) -> None:
-    rank, values = len(step.result.shape), builder.view(step.inputs[2])
+    rank = len(step.result.shape)
+    values = builder.view(step.inputs[2])
     if values.shape != (2,):
         raise ShapeError(f"it takes two values, not {list(values.shape)}")
     axis = step.attrs["axis"] % rank
@@ -53,8 +54,9 @@ def _one_hot(builder: Builder, step: Step) -> None:
 
 
 def _mel_weights(builder: Builder, step: Step) -> None:
-    """Triangles between bins that are evenly spaced in mels, in which log(700 + hertz) is linear."""
-    (bins, bands), (length,) = step.result.shape, step.integers(1)
+    """Computes triangular filters between bins that are evenly spaced in mels, or in log(700 + hertz)."""
+    bins, bands = step.result.shape
+    (length,) = step.integers(1)
     rate, low, high = (cast(builder.view(tensor).reshape(()), FLOAT32) for tensor in step.inputs[2:])
     hertz = "(REAL(700.0) + {0}) * pow((REAL(700.0) + {1}) / (REAL(700.0) + {0}), (real){2} / {3}) - REAL(700.0)"
     edge = term(hertz, low, high, positions(bands + 2, 0, 1), argument(bands + 2))

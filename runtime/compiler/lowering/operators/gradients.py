@@ -17,7 +17,7 @@ from netconv.runtime.compiler.lowering.operators.reductions import reduce_into
 
 
 def _window(step: Step, size: Shape, x: Shape, dy: Shape) -> Window:
-    """A file may have been edited, and the kernels trust the sizes."""
+    """Returns the step's window, after checking its sizes: a file may have been edited, and the kernels trust them."""
     rank = len(x) - 2
     lengths = {"dilations": rank, "pads": 2 * rank, "strides": rank}
     if {len(size), len(dy) - 2} != {rank} or any(len(step.attrs[n]) != lengths[n] for n in lengths if n in step.attrs):
@@ -36,21 +36,26 @@ def _groups(step: Step, x: Shape, w: Shape, dy: Shape) -> int:
 
 
 def _data_gradient(builder: Builder, step: Step) -> None:
-    dy, w, shape = builder.view(step.inputs[0]), builder.view(step.inputs[1]), step.result.shape
-    window, groups = _window(step, w.shape[2:], shape, dy.shape), _groups(step, shape, w.shape, dy.shape)
+    dy, w = builder.view(step.inputs[0]), builder.view(step.inputs[1])
+    shape = step.result.shape
+    window = _window(step, w.shape[2:], shape, dy.shape)
+    groups = _groups(step, shape, w.shape, dy.shape)
     convolve_transposed(builder, step, volume_output(builder, step), dy, w, window, groups)
 
 
 def _weight_gradient(builder: Builder, step: Step) -> None:
-    x, dy, w = builder.view(step.inputs[0]), builder.view(step.inputs[1]), tuple(step.integers(2))
-    window, groups = _window(step, w[2:], x.shape, dy.shape), _groups(step, x.shape, w, dy.shape)
+    x, dy = builder.view(step.inputs[0]), builder.view(step.inputs[1])
+    w = tuple(step.integers(2))
+    window = _window(step, w[2:], x.shape, dy.shape)
+    groups = _groups(step, x.shape, w, dy.shape)
     output = builder.output(step.result).map(lambda view: view.unsqueeze(0, SPATIAL_RANK + 2 - view.rank))
     builder.emit(WeightGradient(output, as_volume(x), as_volume(dy), window, groups))
 
 
 def _pool_gradient(builder: Builder, step: Step) -> None:
     dy, x = map(builder.view, step.inputs)
-    window, dy, x = _window(step, tuple(step.attrs["kernel_shape"]), x.shape, dy.shape), as_volume(dy), as_volume(x)
+    window = _window(step, tuple(step.attrs["kernel_shape"]), x.shape, dy.shape)
+    dy, x = as_volume(dy), as_volume(x)
     if dy.shape[-1] != x.shape[-1]:
         raise ShapeError("the gradient has other channels than the input")
     if step.attrs["of"] == "MaxPool":
@@ -73,7 +78,10 @@ def _sums(builder: Builder, a: View, a_center: View, b: View, b_center: View) ->
 
 
 def _moments(builder: Builder, step: Step) -> None:
-    """Around the first pixel, or a mean that is far from zero would cancel the variance's digits."""
+    """Computes each channel's mean and variance.
+
+    It sums the differences from the first pixel, since a mean far from zero would cancel the variance's digits.
+    """
     if (x := _as_rows(builder, builder.view(step.inputs[0]))).shape[0] < 2:
         raise ShapeError("a batch needs at least 2 values in each channel to have statistics")
     first = builder.scratch(x.at(0, 0), x.shape[1:])
@@ -98,7 +106,7 @@ def _channel_sums(builder: Builder, step: Step) -> None:
 
 def _sum_to_shape(builder: Builder, step: Step) -> None:
     dy = builder.view(step.inputs[0])
-    View.empty(step.result.shape).broadcast(dy.shape)  # checks that it can be
+    View.empty(step.result.shape).broadcast(dy.shape)  # raises if the shapes do not fit
     padded = (1,) * (dy.rank - len(step.result.shape)) + step.result.shape
     if axes := [axis for axis in range(dy.rank) if padded[axis] != dy.shape[axis]]:
         reduce_into(builder, builder.output(step.result), dy, axes, "sum")

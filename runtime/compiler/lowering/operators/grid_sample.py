@@ -11,7 +11,7 @@ from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
 from netconv.runtime.compiler.lowering.layout import channels_last
 from netconv.runtime.compiler.lowering.operators.elementwise import apply, cast
-from netconv.runtime.compiler.lowering.operators.indexing import pinned, total_offset
+from netconv.runtime.compiler.lowering.operators.indexing import lookup_base, total_offset
 
 # Keys' cubic with a = -0.75, at a distance below 1 and from 1 to 2.
 _NEAR = "(REAL(1.25) * {0} - REAL(2.25)) * {0} * {0} + REAL(1.0)"
@@ -28,7 +28,7 @@ _TAPS = {
 def _axis_taps(
     x: View, axis: int, coordinate: Expression, mode: str, padding: str, aligned: bool
 ) -> list[tuple[Expression, Expression, Expression]]:
-    """The offset and weight of each tap along an axis, and whether it lies inside."""
+    """Returns the offset and weight of each tap along an axis, and whether the tap lies inside the image."""
     extent, stride = argument(x.shape[axis]), argument(x.strides[axis])
     # Bounded, so that any value, NaN too, makes a valid integer.
     coordinate = term("fmin(fmax({0}, -REAL(1e9)), REAL(1e9))", coordinate)
@@ -52,12 +52,12 @@ def _axis_taps(
 def sampled(
     x: View, axes: Sequence[int], coordinates: Sequence[Expression], mode: str, padding: str, *, aligned: bool = False
 ) -> Expression:
-    """x between its pixels along these axes."""
+    """Interpolates x at the coordinates, along the given axes."""
     per_axis = [_axis_taps(x, *pair, mode, padding, aligned) for pair in zip(axes, coordinates, strict=True)]
     total: Expression = literal(0)
     for corner in itertools.product(*per_axis):
         offsets, weights, insides = zip(*corner, strict=True)
-        value = cast(lookup(pinned(x, axes), total_offset(offsets)), FLOAT32)
+        value = cast(lookup(lookup_base(x, axes), total_offset(offsets)), FLOAT32)
         if padding == "zeros":
             is_inside = functools.reduce(lambda a, b: apply("And", a, b), insides)
             value = apply("Where", is_inside, value, literal(0), dtype=FLOAT32)
@@ -73,7 +73,8 @@ def _grid_sample(builder: Builder, step: Step) -> None:
         raise ShapeError("an empty image cannot be sampled")
     if (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.rank - 2):
         raise ShapeError(f"the grid {list(grid.shape)} does not fit the image {list(x.shape)}")
-    spatial, aligned = range(2, x.rank), bool(step.attrs["align_corners"])
+    spatial = range(2, x.rank)
+    aligned = bool(step.attrs["align_corners"])
     code = (
         "({0} + REAL(1.0)) * REAL(0.5) * ({1} - 1)" if aligned else "(({0} + REAL(1.0)) * {1} - REAL(1.0)) * REAL(0.5)"
     )

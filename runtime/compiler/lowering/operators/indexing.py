@@ -29,17 +29,17 @@ _COMBINE = {
 
 
 def along(view: View, axis: int, rank: int) -> View:
-    """A vector lined up with one of `rank` axes."""
+    """Lines a vector up with one of `rank` axes, so that it broadcasts along the others."""
     return view.unsqueeze(1, rank - 1 - axis % rank)
 
 
 def positions(extent: int, axis: int, rank: int) -> View:
-    """Each element's own index along an axis."""
+    """Returns a view of each element's own index along an axis."""
     return along(View.counter((extent,)), axis, rank)
 
 
-def pinned(x: View, axes: Sequence[int]) -> View:
-    """x at index 0 of the axes, which keep an extent of 1: where a lookup along them starts."""
+def lookup_base(x: View, axes: Sequence[int]) -> View:
+    """Returns where a lookup along the axes starts: x at their index 0. They keep an extent of 1."""
     return functools.reduce(lambda view, axis: view.slice(axis, 0, 1), axes, x)
 
 
@@ -52,8 +52,8 @@ def total_offset(offsets: Sequence[Expression]) -> Expression:
 
 
 def take(x: View, axis: int, index: Expression) -> Expression:
-    """x at an index along one axis, which must be in range."""
-    return lookup(pinned(x, [axis]), offset_along(x, axis, index))
+    """Reads x at an index along one axis. The index must be in range."""
+    return lookup(lookup_base(x, [axis]), offset_along(x, axis, index))
 
 
 def _has_nothing_to_index(extent: int, indices: int) -> bool:
@@ -61,7 +61,7 @@ def _has_nothing_to_index(extent: int, indices: int) -> bool:
 
 
 def checked_indices(indices: View, extent: int, otherwise: int = 0) -> Expression:
-    """The indices counted from the start, and `otherwise` for one out of range."""
+    """Returns the indices counted from the start. One that is out of range fails the run, and gives `otherwise`."""
     problem = f"an index is out of range for an axis of {'varying size' if varies(extent) else extent}"
     if _has_nothing_to_index(extent, indices.size):
         raise ShapeError(problem)
@@ -77,7 +77,7 @@ def checked_indices(indices: View, extent: int, otherwise: int = 0) -> Expressio
         return term(_FROM_START, indices, argument(extent), dtype=INT32)
     shift = extent if least < 0 else 0
     from_start = distinct.derive(
-        ("from start", shift), distinct.shape, lambda v: v.astype(INT32) + shift * (v < 0), INT32
+        ("from start", shift), distinct.shape, lambda v: v.astype(INT32) + np.where(v < 0, shift, 0), INT32
     )
     return from_start
 
@@ -86,7 +86,8 @@ def _gather(builder: Builder, step: Step) -> None:
     x, indices = builder.view(step.inputs[0]), builder.view(step.inputs[1])
     axis = step.attrs["axis"] % x.rank
     if (given := step.inputs[1]) and given.is_constant and given.size == 1:
-        (only,), extent = step.integers(1), x.shape[axis]
+        (only,) = step.integers(1)
+        extent = x.shape[axis]
         if -extent <= only < extent:
             builder.define(step.result, x.at(axis, only + extent if only < 0 else only).unsqueeze(axis, indices.rank))
             return
@@ -96,7 +97,7 @@ def _gather(builder: Builder, step: Step) -> None:
 
 
 def _cropped(x: View, axis: int, shape: Shape) -> View:
-    """Indices may cover only the start of the axes that they do not index."""
+    """Crops x to the indices' shape, which may be smaller along the axes that they do not index."""
     if len(shape) != x.rank:
         raise ShapeError("the data and the indices differ in rank")
     for other, extent in enumerate(shape):
@@ -115,7 +116,7 @@ def _gather_elements(builder: Builder, step: Step) -> None:
 
 
 def _tuple_indices(x: View, indices: View, first_axis: int, otherwise: int = 0) -> list[Expression]:
-    """One for each axis that the tuples index, lined up in front of the axes that they leave."""
+    """Returns an index for each axis that the tuples index, lined up in front of the axes that they leave."""
     count = indices.shape[-1]
     if first_axis + count > x.rank:
         raise ShapeError(f"index tuples of {count} do not fit the data {list(x.shape)}")
@@ -136,7 +137,7 @@ def _gather_nd(builder: Builder, step: Step) -> None:
 
 
 def _scatter_offsets(builder: Builder, y: View, indices: dict[int, Expression], shape: Shape) -> View:
-    """A destination's strides are never negative, so -1 is free to mark an index out of range."""
+    """Computes each update's offset. Strides are never negative here, so -1 can mark an index out of range."""
     offset = total_offset([offset_along(y, axis, index) for axis, index in indices.items()])
     for index in indices.values():
         offset = term("{0} < 0 ? -1 : {1}", index, offset, dtype=INT32)
@@ -148,12 +149,16 @@ def _scatter_into(
 ) -> None:
     if step.op == "ScatterND":
         tuples = builder.view(step.inputs[1])
-        colliding, base = list(range(tuples.rank - 1)), _tuple_base(y, tuples, 0)
+        colliding = list(range(tuples.rank - 1))
+        base = _tuple_base(y, tuples, 0)
         shape = tuples.shape[:-1] + base.shape[len(colliding) :]
         offsets = _scatter_offsets(builder, y, indices, tuples.shape[:-1] + (1,) * (len(shape) - len(colliding)))
     else:
-        (axis,), given = indices, builder.view(step.inputs[1])
-        colliding, base, shape = [axis], pinned(_cropped(y, axis, given.shape), [axis]), given.shape
+        (axis,) = indices
+        given = builder.view(step.inputs[1])
+        colliding = [axis]
+        base = lookup_base(_cropped(y, axis, given.shape), [axis])
+        shape = given.shape
         offsets = _scatter_offsets(builder, y, indices, given.distinct().shape)
     order = [axis for axis in base.broadcast(shape).order if axis not in colliding] + colliding
     base, updates, offsets = (view.broadcast(shape).permute(order) for view in (base, updates, offsets))
@@ -188,7 +193,8 @@ def _scatter(builder: Builder, step: Step) -> None:
 
 def _max_unpool(builder: Builder, step: Step) -> None:
     x, given = (builder.view(tensor) for tensor in step.inputs[:2])
-    strides, pads = step.attrs.get("strides", [1] * (x.rank - 2)), step.attrs.get("pads", [0] * 2 * (x.rank - 2))
+    strides = step.attrs.get("strides", [1] * (x.rank - 2))
+    pads = step.attrs.get("pads", [0] * 2 * (x.rank - 2))
     spans = enumerate(zip(x.shape[2:], strides, step.attrs["kernel_shape"], strict=True))
     shape = x.shape[:2] + tuple((n - 1) * stride + size - sum(pads[a :: x.rank - 2]) for a, (n, stride, size) in spans)
     if step.result.shape != shape:
@@ -212,14 +218,15 @@ def _tensor_scatter(builder: Builder, step: Step) -> None:
     place = term(wrap, starts, positions(updates.shape[axis], 1, 2), argument(y.shape[axis]), dtype=INT64)
     index = builder.scratch(place, (updates.shape[0], updates.shape[axis]))
     offsets = _scatter_offsets(builder, y, {axis: checked_indices(index, y.shape[axis], -1)}, index.shape)
-    base, updates = pinned(y, [axis]).broadcast(updates.shape).move(axis, -1), updates.move(axis, -1)
+    base, updates = lookup_base(y, [axis]).broadcast(updates.shape).move(axis, -1), updates.move(axis, -1)
     builder.emit(
         Scatter(Output(base), updates, offsets.unsqueeze(1, y.rank - 2).broadcast(base.shape), 1, _COMBINE["none"])
     )
 
 
 def _reverse_sequence(builder: Builder, step: Step) -> None:
-    x, axis = builder.view(step.inputs[0]), step.attrs["time_axis"]
+    x = builder.view(step.inputs[0])
+    axis = step.attrs["time_axis"]
     lengths = checked_indices(along(builder.view(step.inputs[1]), step.attrs["batch_axis"], x.rank), x.shape[axis] + 1)
     index = term("{0} < {1} ? {1} - 1 - {0} : {0}", positions(x.shape[axis], axis, x.rank), lengths, dtype=INT32)
     builder.store(step.result, take(x, axis, index))

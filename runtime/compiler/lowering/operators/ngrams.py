@@ -16,12 +16,16 @@ from netconv.runtime.compiler.lowering.operators.reductions import reduced
 
 
 def _vectorize(builder: Builder, step: Step) -> None:
-    attrs, x, (*_, features) = step.attrs, builder.view(step.inputs[0]), step.result.shape
-    x, pool = x.unsqueeze(x.rank - 1), np.array(attrs.get("pool_int64s", ()), INT64)
+    attrs = step.attrs
+    features = step.result.shape[-1]
+    x = builder.view(step.inputs[0])
+    x = x.unsqueeze(x.rank - 1)
+    pool = np.array(attrs.get("pool_int64s", ()), INT64)
     targets, weights = np.array(attrs["ngram_indexes"], INT32), np.array(attrs.get("weights", ()), FLOAT32)
     if attrs["mode"] not in ("IDF", "TF", "TFIDF") or weights.size not in (0, features) or targets.min(initial=0) < 0:
         raise step.operation.error("its mode, weights or ngram_indexes are not as ONNX defines them.")
-    counts, first = builder.scratch(literal(0), step.result.shape, range(len(step.result.shape))), 0
+    counts = builder.scratch(literal(0), step.result.shape, range(len(step.result.shape)))
+    first = 0
     for length, (start, end) in enumerate(itertools.pairwise([*attrs["ngram_counts"], pool.size]), 1):
         if (
             (end - start) % length
@@ -30,9 +34,12 @@ def _vectorize(builder: Builder, step: Step) -> None:
         ):
             raise ShapeError("its pool does not fit its ngram_counts and ngram_indexes")
         grams = pool[start:end].reshape(-1, length)
-        offsets, first = View.constant(targets[first : first + len(grams)]), first + len(grams)
-        is_counted = len(grams) and attrs["min_gram_length"] <= length <= attrs["max_gram_length"]
-        for gap in range(1, 2 + min(attrs["max_skip_count"], x.shape[-1]) * (length > 1)) if is_counted else ():
+        offsets = View.constant(targets[first : first + len(grams)])
+        first += len(grams)
+        if not len(grams) or not attrs["min_gram_length"] <= length <= attrs["max_gram_length"]:
+            continue
+        most_skipped = min(attrs["max_skip_count"], x.shape[-1]) if length > 1 else 0
+        for gap in range(1, 2 + most_skipped):
             if (places := x.shape[-1] - (length - 1) * gap) > 0:
                 pairs = ((x.slice(-1, n * gap, places), View.constant(grams[:, [n]])) for n in range(length))
                 is_match = functools.reduce(

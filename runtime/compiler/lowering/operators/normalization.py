@@ -14,16 +14,17 @@ from netconv.runtime.compiler.lowering.operators.reductions import mean_of, powe
 
 
 def _softmax(builder: Builder, step: Step) -> None:
-    x, axis = builder.view(step.inputs[0]), step.attrs["axis"]
+    x = builder.view(step.inputs[0])
+    axis = step.attrs["axis"]
     output = builder.output(step.result, x.order).map(lambda view: view.move(axis, -1))
     builder.emit(Normalize(output, x.move(axis, -1), "softmax" if step.op == "Softmax" else "log_softmax"))
 
 
-def _moments(builder: Builder, x: View, segments: Sequence[Sequence[int]], epsilon: float) -> tuple[View, Expression]:
-    """The mean and the inverse standard deviation, over each set of axes in turn."""
+def _moments(builder: Builder, x: View, axis_sets: Sequence[Sequence[int]], epsilon: float) -> tuple[View, Expression]:
+    """Returns the mean and the inverse standard deviation, reducing one set of axes after the other."""
 
     def mean(view: View) -> View:
-        for axes in segments:
+        for axes in axis_sets:
             view = reduced(builder, view, axes, "sum", mean_of(view, axes))
         return view
 
@@ -33,7 +34,8 @@ def _moments(builder: Builder, x: View, segments: Sequence[Sequence[int]], epsil
 
 
 def _layer_norm(builder: Builder, step: Step) -> None:
-    x, epsilon = builder.view(step.inputs[0]), step.attrs["epsilon"]
+    x = builder.view(step.inputs[0])
+    epsilon = step.attrs["epsilon"]
     axis = step.attrs["axis"] % x.rank
     value = times(RESULT, builder.view(step.inputs[1]))
     if step.input(2):
@@ -62,26 +64,31 @@ def _group_norm(builder: Builder, step: Step) -> None:
         raise ShapeError(f"{channels} channels do not make {groups} groups")
     grouped = x.split(1, groups, channels // groups)
     # Over the image first, where vectors can run along all the channels.
-    segments = [range(3, grouped.rank), *([[2]] if groups < channels else [])]
+    axis_sets: list[Sequence[int]] = [range(3, grouped.rank)]
+    if groups < channels:
+        axis_sets.append([2])
     shape = (x.shape[0], groups, channels // groups, *(1,) * (x.rank - 2))
     mean, inverse = (
         builder.scratch(moment, shape, range(len(shape))).reshape((x.shape[0], channels, *shape[3:]))
-        for moment in _moments(builder, grouped, segments, step.attrs["epsilon"])
+        for moment in _moments(builder, grouped, axis_sets, step.attrs["epsilon"])
     )
     scale, bias = (along(builder.view(tensor), 1, x.rank) for tensor in step.inputs[1:])
     builder.store(step.result, term("({0} - {1}) * ({2} * {3}) + {4}", x, mean, inverse, scale, bias))
 
 
 def _lp_norm(builder: Builder, step: Step) -> None:
-    x, p = builder.view(step.inputs[0]), step.attrs["p"]
+    x = builder.view(step.inputs[0])
+    p = step.attrs["p"]
     norm = reduced(builder, powers(builder, x, p), [step.attrs["axis"] % x.rank], "sum", root(p))
     builder.store(step.result, term("{1} == REAL(0.0) ? REAL(0.0) : {0} / {1}", x, norm))
 
 
 def _lrn(builder: Builder, step: Step) -> None:
     """Sums a view whose last axis slides along the zero-padded channels."""
-    x, size = builder.view(step.inputs[0]), step.attrs["size"]
-    channels, before = x.shape[1], (size - 1) // 2
+    x = builder.view(step.inputs[0])
+    size = step.attrs["size"]
+    channels = x.shape[1]
+    before = (size - 1) // 2
     padded = builder.scratch(literal(0), (x.shape[0], channels + size - 1, *x.shape[2:]), x.order)
     builder.copy(term("{0} * {0}", x), padded.slice(1, before, channels))
     windows = padded.slice(1, 0, channels)

@@ -18,14 +18,16 @@ from netconv.runtime.compiler.lowering.operators.reductions import powers, root
 
 
 def _pool(builder: Builder, step: Step) -> None:
-    x, output = builder.view(step.inputs[0]), volume_output(builder, step)
+    x = builder.view(step.inputs[0])
+    output = volume_output(builder, step)
     window = Window.from_attributes(step.attrs, step.attrs["kernel_shape"], x.shape[2:]).with_rank(SPATIAL_RANK)
     if step.op == "LpPool":
         p = step.attrs["p"]
         builder.emit(Pool(output.of(root(p)), as_volume(powers(builder, x, p)), window, "sum"))
     elif step.op == "AveragePool":
         counts_padding = step.attrs["count_include_pad"]
-        image, rounds_up = as_volume(x).shape[1:-1], bool(step.attrs["ceil_mode"])
+        image = as_volume(x).shape[1:-1]
+        rounds_up = bool(step.attrs["ceil_mode"])
         if counts_padding and _divisor_is_disputed(window, image, output.shape[1:-1], rounds_up=rounds_up):
             problem = "ONNX's reference and ONNX Runtime disagree on the divisor of this window past the padding."
             raise step.operation.error(problem, UnsupportedError)

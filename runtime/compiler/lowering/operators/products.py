@@ -16,7 +16,7 @@ from netconv.runtime.compiler.lowering.quantized import QuantizedValues
 
 
 def multiply(builder: Builder, output: Output, a: View, b: View, kind: type[MatMul] = MatMul, **rest: Any) -> None:
-    """a times b, with NumPy's rules for vectors and batches."""
+    """Emits the product of a and b, with NumPy's rules for vectors and batches."""
     if b.rank == 1:
         b, output = b.unsqueeze(1), output.map(lambda view: view.unsqueeze(view.rank))
     if a.rank == 1:
@@ -31,7 +31,7 @@ def multiply_integers(builder: Builder, output: Output, given: IntegerOperands) 
 
 
 def _product(builder: Builder, step: Step, output: Output) -> None:
-    """Sums integers if it can. Otherwise it keeps the weights quantized if it can, or else falls back to floats."""
+    """Emits a Gemm's or MatMul's product. Quantized weights stay quantized if they are one matrix."""
 
     def factor(position: int) -> View:
         view = builder.view(step.inputs[position])
@@ -81,7 +81,7 @@ def _narrow_weights_obstacle(b: QuantizedValues, output: Output) -> str | None:
 
 
 def _scaled_parts(b: QuantizedValues) -> dict[str, Any]:
-    """Returns the fields that a ScaledMatMul has besides those of a MatMul."""
+    """Returns the fields of a ScaledMatMul, if the weights fill whole 32-bit lanes that each have one scale."""
     k, columns = b.values.shape
     part = b.scaling.block or k
     shape = ceil_div(k, part), columns

@@ -25,7 +25,7 @@ _EXACT_K = 256
 
 
 def _lined_up(builder: Builder, tensor: BoundTensor | None, axis: int, rank: int, absent: float = 0) -> View:
-    """A scale or zero point, for the whole tensor or for each index of an axis."""
+    """Returns a scale or zero point as a view that broadcasts. It is for the whole tensor, or runs along `axis`."""
     view = builder.view(tensor) if tensor else View.constant(np.array(absent, FLOAT32 if absent else INT32))
     return view.reshape(()) if view.size == 1 else along(view, axis, rank) if view.rank == 1 else view
 
@@ -34,7 +34,8 @@ def _scaling(
     builder: Builder, quantized: BoundTensor | None, scale: BoundTensor | None, zero: BoundTensor | None, axis: int
 ) -> Scaling:
     assert quantized is not None
-    rank, offset = len(quantized.shape), builder.quantized_offset(quantized)
+    rank = len(quantized.shape)
+    offset = builder.quantized_offset(quantized)
     zeros = _lined_up(builder, zero, axis, rank)
     if offset and zeros.is_constant:
         zeros = zeros.derive("unsigned", zeros.shape, lambda values: values.astype(INT32) + offset, UINT8)
@@ -44,14 +45,14 @@ def _scaling(
 
 
 def _scaling_of(builder: Builder, step: Step) -> Scaling:
-    """Of a QuantizeLinear or DequantizeLinear."""
+    """Returns the scaling of a QuantizeLinear or DequantizeLinear."""
     quantized = step.inputs[0] if step.op == DEQUANTIZE else step.result
     scaling = _scaling(builder, quantized, step.input(1), step.input(2), step.attrs["axis"])
     return replace(scaling, block=step.attrs["block_size"]) if not scaling.is_uniform else scaling
 
 
 def quantized_input(builder: Builder, step: Step) -> QuantizedValues:
-    """What a DequantizeLinear reads."""
+    """Returns the quantized values that a DequantizeLinear reads."""
     return QuantizedValues(builder.view(step.inputs[0]), _scaling_of(builder, step))
 
 
@@ -66,9 +67,10 @@ def _per_element(view: View, scaling: Scaling, step: Step) -> Expression:
 
 
 def rescaled(builder: Builder, step: Step, x: Expression, *, follows_sums: bool = False) -> Expression:
-    """The value of a QuantizeLinear or DequantizeLinear.
+    """Returns the expression of a QuantizeLinear or DequantizeLinear.
 
-    Dividing is slow. A value that `follows_sums` is already rounded more than multiplying instead would round it.
+    Dividing is slow, so a value that `follows_sums` is multiplied by the scale's reciprocal. The sums have already
+    rounded it more than that does.
     """
     assert step.op in RESCALING
     scaling = _scaling_of(builder, step)
@@ -88,7 +90,8 @@ def _rescale(builder: Builder, step: Step) -> None:
 
 
 def _quantize_dynamically(builder: Builder, step: Step) -> None:
-    x, quantized = builder.view(step.inputs[0]), step.output(0)
+    x = builder.view(step.inputs[0])
+    quantized = step.output(0)
     scale = builder.output(step.output(1)).view if step.output(1) else View.empty(())
     zero = builder.output(step.output(2)).view if step.output(2) else View.empty((), UINT8)
     flat = builder.reshape(x.permute(x.order), (x.size,))
@@ -121,8 +124,8 @@ def _from_sums(builder: Builder, step: Step, output: Output, operands: IntegerOp
         return output
     if bias and not bias.is_constant:
         bias = builder.scratch(cast(bias, FLOAT32), bias.shape)
-    scaling, total = _result_scaling(builder, step, -1 if bias else -2), RESULT
-    total = plus(total, parameter(bias)) if bias else total
+    scaling = _result_scaling(builder, step, -1 if bias else -2)
+    total = plus(RESULT, parameter(bias)) if bias else RESULT
     return output.of(scaling.rounded(operands.scaled(total, scaling.scale)))
 
 
@@ -135,7 +138,7 @@ def _centred(builder: Builder, quantized: QuantizedValues, dtype: DType) -> View
 
 
 def _finish(builder: Builder, step: Step, total: Expression, a: View, b: View, axis: int) -> None:
-    """Where the sums were stored first. a and b are the operands' scales."""
+    """Stores the result from sums that a launch has already stored. a and b are the operands' scales."""
     if step.op not in SUMS_INTEGERS:
         scaling = _result_scaling(builder, step, axis)
         total = scaling.rounded(term("{0} * QUOTIENT({1} * {2}, {3})", cast(total, FLOAT32), a, b, scaling.scale))
@@ -143,7 +146,10 @@ def _finish(builder: Builder, step: Step, total: Expression, a: View, b: View, a
 
 
 def _matmul(builder: Builder, step: Step) -> None:
-    """A computed second factor takes the float32 kernel, on slices of the depth that are short enough to be exact."""
+    """Lowers a quantized product.
+
+    A computed second factor takes the float32 kernel, on slices of K that are short enough to be exact.
+    """
     first, second = _operands(builder, step, -2, -1)
     if second.values.rank == 2:
         obstacle = integer_obstacle(first, second, 1, may_wrap=True)
@@ -157,7 +163,8 @@ def _matmul(builder: Builder, step: Step) -> None:
     a, b = (_centred(builder, quantized, FLOAT32) for quantized in (first, second))
     total: Expression = literal(0, INT32)
     for start in range(0, a.shape[-1], _EXACT_K):
-        count, part = min(_EXACT_K, a.shape[-1] - start), View.empty(step.result.shape)
+        count = min(_EXACT_K, a.shape[-1] - start)
+        part = View.empty(step.result.shape)
         multiply(builder, Output(part), a.slice(-1, start, count), b.slice(max(b.rank - 2, 0), start, count))
         total = apply("Add", builder.scratch(total, part.shape) if start else total, cast(part, INT32))
     _finish(builder, step, total, first.scaling.scale, second.scaling.scale, -2)
@@ -165,7 +172,8 @@ def _matmul(builder: Builder, step: Step) -> None:
 
 def _conv(builder: Builder, step: Step) -> None:
     first, second = _operands(builder, step, 1, 0)
-    rank, bias = first.values.rank, _lined_up(builder, step.input(8), 0, 1)
+    rank = first.values.rank
+    bias = _lined_up(builder, step.input(8), 0, 1)
     if bias.size not in (1, step.result.shape[1]):
         raise ShapeError(f"the bias {list(bias.shape)} does not fit {step.result.shape[1]} channels")
     if (obstacle := integer_obstacle(first, second, 0, may_wrap=True)) is None:

@@ -16,7 +16,7 @@ from netconv.runtime.compiler.lowering.operators.reductions import reduced
 
 
 def _fractions(step: Step) -> tuple[Expression, Expression]:
-    """Two independent numbers from 0 to below 1. Layers with one `seed` draw the same, as in the engines."""
+    """Draws two independent numbers in [0, 1). Layers with the same `seed` draw the same, as in other engines."""
     stream = zlib.crc32(repr(step.attrs.get("seed", step.operation.name)).encode()) >> 1
     arguments: list[Expression] = [*map(argument, step.key), View.counter(step.result.shape), argument(stream)]
     bits = term("random_bits({0}, {1}, {2}, {3})", *arguments, dtype=np.dtype(np.uint64), opcode=Opcode.RANDOM_BITS)
@@ -29,7 +29,7 @@ def _uniform(builder: Builder, step: Step) -> None:
 
 
 def _normal(builder: Builder, step: Step) -> None:
-    """By Box and Muller's method."""
+    """Draws normal values by the Box-Muller method."""
     standard = term("sqrt(-REAL(2.0) * log(REAL(1.0) - {0})) * cospi(REAL(2.0) * {1})", *_fractions(step))
     builder.store(
         step.result, term("{1} + {0} * {2}", standard, literal(step.attrs["mean"]), literal(step.attrs["scale"]))

@@ -27,17 +27,16 @@ _ALLOWED = ("elu", "hardsigmoid", "leakyrelu", "relu", "sigmoid", "softplus", "s
 
 
 def _activations(step: Step, directions: int) -> Iterator[Activation]:
-    """Each takes its alpha and beta, if it has them, from the front of the layer's lists."""
+    """Yields the layer's activations. Each takes any alpha and beta from the front of the layer's lists."""
     given = {name: list(step.attrs.get(f"activation_{name}", ())) for name in ("alpha", "beta")}
     names = step.operation.attrs.get("activations") or _DEFAULT_ACTIVATIONS[step.op] * directions
     for name in map(str.lower, names):
         if name in _ONLY_HERE:
-            code, defaults = _ONLY_HERE[name], {"alpha": 1.0, "beta": float(name == "scaledtanh")}
+            code = _ONLY_HERE[name]
+            defaults = {"alpha": 1.0, "beta": float(name == "scaledtanh")}
         elif name in _ALLOWED:
-            code, defaults = (
-                EXPRESSIONS[_OPERATORS[name]].code,
-                dict(default_attributes(_OPERATORS[name], OLDEST_OPSET)),
-            )
+            code = EXPRESSIONS[_OPERATORS[name]].code
+            defaults = dict(default_attributes(_OPERATORS[name], OLDEST_OPSET))
         else:
             raise step.operation.error(f"ONNX defines no activation {name!r}.")
         constants = [literal(given[key].pop(0) if given[key] else defaults[key]) for key in given if key in defaults]
@@ -69,7 +68,7 @@ class _Cell:
         return self.activations[index](value)
 
     def _recur(self, h: View, first: int = 0, count: int | None = None) -> View:
-        """h times the recurrent weights of some gates, with their bias."""
+        """Multiplies h by the recurrent weights of some gates, and adds their bias."""
         hidden, width = self.recurrence.shape
         columns = (-1, first * hidden, width if count is None else count * hidden)
         result = View.empty((h.shape[0], columns[2]))
@@ -108,9 +107,11 @@ class _Cell:
 
 
 def _check_shapes(step: Step, batch: int, hidden: int) -> None:
-    """onnx checks none of these."""
-    directions, hidden = 1 + (step.attrs["direction"] == "bidirectional"), step.attrs.get("hidden_size", hidden)
-    width, state = _GATES[step.op] * hidden, (batch, directions) if step.attrs["layout"] else (directions, batch)
+    """Checks the shapes of the weights and states, which onnx does not."""
+    directions = 2 if step.attrs["direction"] == "bidirectional" else 1
+    hidden = step.attrs.get("hidden_size", hidden)
+    width = _GATES[step.op] * hidden
+    state = (batch, directions) if step.attrs["layout"] else (directions, batch)
     weights = [(directions, width, step.data_inputs()[0].shape[-1]), (directions, width, hidden)]
     rest = [(directions, 2 * width), (batch,), (*state, hidden), (*state, hidden), (directions, 3 * hidden)]
     for tensor, shape in zip(step.inputs[1:], weights + rest, strict=False):
@@ -128,8 +129,10 @@ def _recurrent(builder: Builder, step: Step) -> None:
         return view.move(0, batch_axis) if is_batch_first else view
 
     x, w, r = (builder.widen(builder.view(tensor)) for tensor in step.inputs[:3])
-    x, bias, lengths, peepholes = time_first(x), given(3), given(4), given(7)
-    (steps, batch, _), (directions, width, hidden) = x.shape, r.shape
+    x = time_first(x)
+    bias, lengths, peepholes = given(3), given(4), given(7)
+    steps, batch, _ = x.shape
+    directions, width, hidden = r.shape
     _check_shapes(step, batch, hidden)
     outputs = [builder.output(tensor).view if tensor else None for tensor in map(step.output, range(3))]
     activations = list(_activations(step, directions))
@@ -150,32 +153,34 @@ def _recurrent(builder: Builder, step: Step) -> None:
             peepholes and peepholes.at(0, direction),
             activations[direction * per_direction :],
         )
-        in_turn = partial(_in_turn, is_reversed=direction == 1 or step.attrs["direction"] == "reverse")
+        in_time_order = partial(_in_time_order, is_reversed=direction == 1 or step.attrs["direction"] == "reverse")
         histories = []
         for initial in map(given, (5, 6) if step.op == "LSTM" else (5,)):
             histories.append(_by_step(steps + 1, batch, hidden))
             builder.copy(time_first(initial).at(0, direction) if initial else literal(0), histories[-1].at(0, 0))
         times = positions(steps, 0, 3)
-        times = in_turn(builder.scratch(times, times.shape) if lengths else times)  # only memory moves on in a loop
+        times = in_time_order(
+            builder.scratch(times, times.shape) if lengths else times
+        )  # only memory moves on in a loop
         with builder.repeating(steps) as loop:
             state = list(map(loop.each, histories))
-            new = getattr(cell, step.op.lower())(loop.each(in_turn(projected)), *state)
+            new = getattr(cell, step.op.lower())(loop.each(in_time_order(projected)), *state)
             for history, value, old in zip(histories, new, state, strict=True):
                 builder.copy(_while_active(loop.each(times), lengths, value, old), history.at(0, 1))
         if outputs[0]:
-            sequence = in_turn(time_first(outputs[0], 2).at(1, direction))
+            sequence = in_time_order(time_first(outputs[0], 2).at(1, direction))
             builder.copy(_while_active(times, lengths, histories[0].slice(0, 1, steps), literal(0)), sequence)
         for final, history in zip(outputs[1:], histories, strict=False):
             if final:
                 builder.copy(history.at(0, steps), time_first(final).at(0, direction))
 
 
-def _in_turn(view: View, *, is_reversed: bool) -> View:
+def _in_time_order(view: View, *, is_reversed: bool) -> View:
     return view.flip(0) if is_reversed else view
 
 
 def _by_step(steps: int, batch: int, width: int) -> View:
-    """Every step is aligned as the first is, for which the kernels are made."""
+    """Allocates rows for every time step. They are padded so that each step has the alignment of the first."""
     return View.empty((steps, batch, round_up(width, _ALIGNMENT))).slice(-1, 0, width)
 
 

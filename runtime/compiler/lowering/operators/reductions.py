@@ -37,14 +37,14 @@ _SUMS = (
 
 
 def reduce_into(builder: Builder, output: Output, x: View, axes: Sequence[int], kind: Kind) -> None:
-    """`output` may keep the reduced axes, with extent 1."""
+    """Emits a reduction of x. `output` may keep the reduced axes, with extent 1."""
     kept = [axis for axis in range(x.rank) if axis not in axes]
     shape = tuple(x.shape[axis] for axis in kept)
     builder.emit(Reduce(output.map(lambda view: view.reshape(shape)), x.permute([*kept, *axes]), kind))
 
 
 def reduced(builder: Builder, x: View, axes: Sequence[int], kind: Kind, value: Expression = RESULT) -> View:
-    """A scratch result that broadcasts against x."""
+    """Reduces x into scratch, which broadcasts against x."""
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
     result = View.empty(shape, computed_type(x.dtype), x.order)
     reduce_into(builder, Output(result).of(value), x, axes, kind)
@@ -52,14 +52,14 @@ def reduced(builder: Builder, x: View, axes: Sequence[int], kind: Kind, value: E
 
 
 def mean_of(x: View, axes: Sequence[int]) -> Expression:
-    """The mean, from a kernel's sum. That of nothing is 0, as in ONNX Runtime."""
+    """Returns the mean as an expression of a kernel's sum. The mean of no elements is 0, as in ONNX Runtime."""
     dtype = computed_type(x.dtype)
     count = cast(argument(maximum(math.prod(x.shape[axis] for axis in axes), 1)), dtype)
     return apply("Div", term("{0}", RESULT, dtype=dtype), count)
 
 
 def powers(builder: Builder, x: View, p: int) -> View:
-    """The terms of a p-norm."""
+    """Computes the terms of a p-norm."""
     magnitude = term("{0}", apply("Abs", x), dtype=computed_type(x.dtype))
     if p > 2:
         return builder.scratch(apply("Pow", magnitude, literal(p)), x.shape)
@@ -67,9 +67,13 @@ def powers(builder: Builder, x: View, p: int) -> View:
 
 
 def root(p: int) -> Expression:
-    """The p-norm, from a kernel's sum."""
+    """Returns the p-norm as an expression of a kernel's sum."""
+    if p == 1:
+        return RESULT
     total = term("{0}", RESULT)
-    return RESULT if p == 1 else apply("Sqrt", total) if p == 2 else apply("Pow", total, literal(1 / p))
+    if p == 2:
+        return apply("Sqrt", total)
+    return apply("Pow", total, term(f"REAL({1 / p!r})"))  # `literal` would round the exponent to float32
 
 
 def _axes(step: Step, rank: int) -> list[int]:
@@ -80,16 +84,16 @@ def _axes(step: Step, rank: int) -> list[int]:
 
 
 def _as_sum(builder: Builder, step: Step, x: View, axes: Sequence[int]) -> tuple[View, Expression]:
-    """What to add up, and how the result follows from the sum."""
+    """Returns what to add up, and how the result follows from the sum."""
     if step.op in ("GlobalAveragePool", "ReduceMean"):
         if x.dtype.kind != "f":  # the sum may not fit where the mean does
             x = builder.scratch(cast(x, np.dtype(f"{x.dtype.kind}8")), x.shape)
         return x, mean_of(x, axes)
     if step.op == "ReduceLogSum":
-        return x, term("log((float){0})" if x.dtype.kind != "f" else "log({0})", RESULT)
+        return x, term("log((real){0})" if x.dtype.kind != "f" else "log({0})", RESULT)
     if step.op == "ReduceLogSumExp":
         x = x if x.dtype.kind == "f" else builder.scratch(cast(x, FLOAT32), x.shape)
-        peak = reduced(builder, x, axes, "max", term("isinf({0}) ? 0.0f : {0}", RESULT))
+        peak = reduced(builder, x, axes, "max", term("isinf({0}) ? REAL(0.0) : {0}", RESULT))
         exponentials = builder.scratch(term("exp({0} - {1})", x, peak), x.shape)
         return exponentials, term("log({0}) + {1}", RESULT, peak.reshape(step.result.shape))
     p = step.attrs.get("p", 1 if step.op == "ReduceL1" else 2)
@@ -105,7 +109,8 @@ def _reduce(builder: Builder, step: Step) -> None:
 
 
 def _scan(builder: Builder, step: Step) -> None:
-    x, (axis,) = builder.view(step.inputs[0]), step.integers(1)
+    x = builder.view(step.inputs[0])
+    (axis,) = step.integers(1)
     if not -x.rank <= axis < x.rank:
         raise step.operation.error(f"it has no axis {axis}.")
 

@@ -39,27 +39,32 @@ def _region_operands(
 ) -> tuple[Output, View, View, View]:
     if images.shape != regions.shape[:1] or not x.size:
         raise ShapeError(f"it needs an image, and an index for each of its {regions.shape[0]} regions")
-    x, images = x.move(1, -1), builder.scratch(checked_indices(images, x.shape[0]), images.shape)
+    images = builder.scratch(checked_indices(images, x.shape[0]), images.shape)
+    x = x.move(1, -1)
     x = x if x.strides[-1] == 1 else builder.scratch(x, x.shape, range(4))
     return builder.output(step.result, channels_last(4)).map(lambda view: view.move(1, -1)), x, regions, images
 
 
 def _deform_conv(builder: Builder, step: Step) -> None:
-    """Samples each pixel's taps into its channels, for a pointwise convolution."""
+    """Samples each pixel's taps into its channels, and then applies a pointwise convolution."""
     x, w, shifts = (builder.view(tensor) for tensor in step.inputs[:3])
-    groups, sets, (batch, channels, *image) = step.attrs["group"], step.attrs["offset_group"], x.shape
+    groups, sets = step.attrs["group"], step.attrs["offset_group"]
+    batch, channels, *image = x.shape
     check_weights(step, x, w, w.shape[1] * groups)
-    window, pixels, rank = Window.from_attributes(step.attrs, w.shape[2:], image), step.result.shape[2:], len(image)
+    window = Window.from_attributes(step.attrs, w.shape[2:], image)
+    pixels = step.result.shape[2:]
+    rank = len(image)
     if sets < 1 or channels % sets or not x.size:
         raise ShapeError(f"the image {list(x.shape)} does not make {sets} offset groups")
 
     def by_taps(view: View, each: int) -> View:
-        """As [batch, pixels..., taps..., set, each]."""
+        """Views the offsets or the mask as [batch, pixels..., taps..., set, each]."""
         if view.shape != (batch, sets * math.prod(window.size) * each, *pixels):
             raise ShapeError(f"its offsets or mask of {list(view.shape)} do not fit its output and its weights")
         return view.move(1, -1).split(-1, sets, *window.size, each).move(1 + rank, -2)
 
-    shape, shifts = (batch, *pixels, *window.size, sets, channels // sets), by_taps(shifts, rank)
+    shape = (batch, *pixels, *window.size, sets, channels // sets)
+    shifts = by_taps(shifts, rank)
     coordinates = []
     for axis in range(rank):
         pixel, tap = (positions(shape[own], own, len(shape)) for own in (1 + axis, 1 + rank + axis))
@@ -78,7 +83,9 @@ def _deform_conv(builder: Builder, step: Step) -> None:
 
 
 def _col_to_image(builder: Builder, step: Step) -> None:
-    x, y, rank = builder.view(step.inputs[0]), builder.output(step.result).view, len(step.integers(2))
+    x = builder.view(step.inputs[0])
+    y = builder.output(step.result).view
+    rank = len(step.integers(2))
     lengths = {"strides": rank, "dilations": rank, "pads": 2 * rank}
     if y.rank != 2 + rank or any(len(step.attrs.get(name) or [0] * n) != n for name, n in lengths.items()):
         raise ShapeError(f"its image or options are not for {rank} spatial axes")

@@ -13,7 +13,7 @@ from netconv.kernels.core.formula import Expression, computed_type, literal, loo
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
 from netconv.runtime.compiler.lowering.operators.elementwise import apply, cast
-from netconv.runtime.compiler.lowering.operators.indexing import pinned, total_offset
+from netconv.runtime.compiler.lowering.operators.indexing import lookup_base, total_offset
 from netconv.runtime.compiler.lowering.resize_tables import COORDINATE_MODES, Axis, tables_of
 
 _TAPS_IN_A_LAUNCH = 4
@@ -51,7 +51,7 @@ def _filtered(builder: Builder, step: Step, x: View, axis: Axis) -> Expression:
     for tap in tables_of(builder, step.attrs, x, axis).taps():
         if len(terms) == _TAPS_IN_A_LAUNCH:
             terms = [builder.scratch(_sum(terms), shape, x.order)]
-        terms.append(term("{0} * {1}", lookup(pinned(x, [axis.index]), tap.offset), tap.weight))
+        terms.append(term("{0} * {1}", lookup(lookup_base(x, [axis.index]), tap.offset), tap.weight))
     return _sum(terms)
 
 
@@ -67,7 +67,7 @@ def _resize(builder: Builder, step: Step) -> None:
     value: Expression = x
     if step.attrs["mode"] == "nearest":
         offsets = [tables_of(builder, step.attrs, x, axis).nearest_offsets() for axis in axes]
-        value = lookup(pinned(x, [axis.index for axis in axes]), total_offset(offsets))
+        value = lookup(lookup_base(x, [axis.index for axis in axes]), total_offset(offsets))
     elif axes:
         shape = list(x.shape)
         # The last axis first, which is the more costly one to look up, while the image is still small.

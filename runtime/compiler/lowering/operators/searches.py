@@ -1,4 +1,4 @@
-"""The steps of NonZero, Compress, NonMaxSuppression and Unique. `model/ops/searches.py` says what each gives."""
+"""The steps of NonZero, Compress, NonMaxSuppression and Unique. netconv/ir/ops/searches.py says what each gives."""
 
 import math
 
@@ -32,7 +32,8 @@ def _leading(builder: Builder, step: Step) -> None:
 
 
 def _coordinates(builder: Builder, step: Step) -> None:
-    flat, shape = builder.view(step.inputs[0]), tuple(step.integers(1))
+    flat = builder.view(step.inputs[0])
+    shape = tuple(step.integers(1))
     if len(shape) == 1:
         builder.define(step.result, flat.unsqueeze(0))
         return
@@ -45,13 +46,14 @@ def _coordinates(builder: Builder, step: Step) -> None:
 
 def _threshold(builder: Builder, step: Step, position: int) -> View | None:
     if (tensor := step.input(position)) and tensor.size != 1:
-        raise ShapeError(f"the threshold {tensor.name!r} is no single number")
+        raise ShapeError(f"the threshold {tensor.name!r} is not a single number")
     return builder.view(tensor).reshape(()) if tensor else None
 
 
 def _suppress(builder: Builder, step: Step) -> None:
     boxes, scores = builder.view(step.inputs[0]), builder.view(step.inputs[1])
-    order, limit = View.empty(scores.shape, INT32), _threshold(builder, step, 3) or View.constant(np.zeros((), FLOAT32))
+    order = View.empty(scores.shape, INT32)
+    limit = _threshold(builder, step, 3) or View.constant(np.zeros((), FLOAT32))
     builder.emit(TopK(Output(order), scores, True, _threshold(builder, step, 4)))
     kept = Output(_dense(builder, step.result))
     builder.emit(Suppress(kept, boxes, order, limit, bool(step.attrs["center_point_box"])))
@@ -59,16 +61,18 @@ def _suppress(builder: Builder, step: Step) -> None:
 
 def _selected(builder: Builder, step: Step) -> None:
     flat, kept = builder.view(step.inputs[0]).unsqueeze(1), builder.view(step.inputs[1])
-    at, sizes = term("(int){0}", flat, dtype=INT32), map(argument, kept.shape[1:])
+    at = term("(int){0}", flat, dtype=INT32)
+    sizes = map(argument, kept.shape[1:])
     box = take(builder.reshape(kept, (kept.size,)), 0, at)
     code = "{0} == 0 ? {1} / {4} / {3} : {0} == 1 ? {1} / {4} % {3} : {2} - 1"
     builder.store(step.result, term(code, positions(3, 1, 2), at, box, *sizes, dtype=INT64), (0, 1))
 
 
 def _sorted_rows(builder: Builder, rows: View) -> View:
-    """Their positions in ascending order: a stable sort by each column, from the last."""
+    """Returns the rows' positions in ascending order, by a stable sort on each column from the last."""
     count, width = rows.shape
-    order, columns = builder.scratch(positions(count, 0, 1), (count,)), builder.scratch(rows, rows.shape, (1, 0))
+    order = builder.scratch(positions(count, 0, 1), (count,))
+    columns = builder.scratch(rows, rows.shape, (1, 0))
     with builder.repeating(width) as loop:
         keys = builder.scratch(take(loop.each(columns.flip(1).move(1, 0)), 0, order), (count,))
         builder.emit(TopK(Output(moves := View.empty((count,), INT32)), keys, largest=False))
@@ -77,7 +81,7 @@ def _sorted_rows(builder: Builder, rows: View) -> View:
 
 
 def _groups(builder: Builder, is_start: View) -> tuple[View, View, View]:
-    """Where each group starts, how many there are, and 1 + the number of the last that starts at or before each."""
+    """Returns where each group starts, how many there are, and each element's group, counted from 1."""
     starts, count = View.empty(is_start.shape, INT64), View.empty((), INT64)
     builder.emit(Compact(Output(count), is_start, starts))
     builder.emit(Scan(Output(numbers := View.empty(is_start.shape, INT32)), is_start, "sum", exclusive=False))
@@ -97,7 +101,8 @@ def _distinct(builder: Builder, step: Step) -> None:
         for tensor in step.outputs:
             builder.store(tensor, literal(0, INT64))
         return
-    rows, own = builder.reshape(x, (total, width)), positions(total, 0, 1)
+    rows = builder.reshape(x, (total, width))
+    own = positions(total, 0, 1)
     order = _sorted_rows(builder, rows)
     before = take(order, 0, term("max({0} - 1, 0)", own.unsqueeze(1), dtype=INT32))
     pair = take(rows, 0, order.unsqueeze(1)), take(rows, 0, before)
@@ -107,7 +112,7 @@ def _distinct(builder: Builder, step: Step) -> None:
     starts, count, numbers = _groups(builder, is_start)
 
     def start(of: View, group: Expression, otherwise: int) -> Expression:
-        """Past the count, the list of starts holds nothing."""
+        """Looks up where a group starts. Past the count, the list is undefined, and the result is `otherwise`."""
         listed = take(of, 0, term("min({0}, {1} - 1)", group, term("(int){0}", count, dtype=INT32), dtype=INT32))
         return term("{0} < {1} ? (int){2} : {3}", group, count, listed, argument(otherwise), dtype=INT32)
 

@@ -29,7 +29,9 @@ def _top_k(builder: Builder, step: Step) -> None:
 
 
 def _arg_extreme(builder: Builder, step: Step) -> None:
-    x, axis, is_last = builder.view(step.inputs[0]), step.attrs["axis"], step.attrs["select_last_index"]
+    x = builder.view(step.inputs[0])
+    axis = step.attrs["axis"]
+    is_last = step.attrs["select_last_index"]
     best = best_positions(builder, x.flip(axis) if is_last else x, axis, 1, largest=step.op == "ArgMax")
     best = best.reshape(step.result.shape)
     last = term("{0} - 1 - {1}", argument(x.shape[axis]), best, dtype=np.dtype(np.int64))

@@ -1,4 +1,4 @@
-"""Operators that only describe their input anew. They launch nothing where the layout allows."""
+"""Operators that only make a new view of their input. They launch nothing where the layout allows."""
 
 import numpy as np
 
@@ -35,13 +35,16 @@ def _slice(builder: Builder, step: Step) -> None:
     axes, steps = step.integers(3) or range(len(starts)), step.integers(4) or [1] * len(starts)
     for axis, start, stride in zip(axes, starts, steps, strict=True):
         extent = view.shape[axis]
-        first = max(0, min(start + extent if start < 0 else start, extent - (stride < 0)))
+        last_start = extent - 1 if stride < 0 else extent
+        first = max(0, min(start + extent if start < 0 else start, last_start))
         view = view.slice(axis, first, step.result.shape[axis], stride)
     builder.define(step.result, view)
 
 
 def _split(builder: Builder, step: Step) -> None:
-    x, axis, start = builder.view(step.inputs[0]), step.attrs["axis"], 0
+    x = builder.view(step.inputs[0])
+    axis = step.attrs["axis"]
+    start = 0
     for part in step.outputs:
         if part is None:
             raise step.operation.error("every output needs a name.")
