@@ -35,7 +35,7 @@ def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tenso
         try:
             kinds = element_types(operation, opset, inputs)
         except onnx.shape_inference.InferenceError:  # some operators insist on a shape
-            kinds = without_guards(lambda: _ask_pinned(operation, opset, inputs))
+            kinds = without_guards(lambda: _ask_specialized(operation, opset, inputs))
         return [TensorType(kind.dtype, tuple(shapes[min(p, len(shapes) - 1)])) for p, kind in enumerate(kinds)]
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
         given = ", ".join(str(known.type) for known in inputs if known)
@@ -57,7 +57,7 @@ def _element_types(question: Question) -> tuple[TensorType, ...]:
 
 
 def specialize_known(known: Known) -> Known:
-    """Without sizes that vary."""
+    """The same tensor, with the sizes in its shape or value specialized."""
     if _has_varying_value(known):
         assert known.sizes is not None
         return Known.of(np.array([*map(specialized, known.sizes.flat)], known.type.dtype).reshape(known.sizes.shape))
@@ -76,13 +76,13 @@ def _with_dims(known: Known, change: Callable[[Dimension], Dimension]) -> Known:
 
 
 def _ask_with_sizes(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
-    """onnx checks the sample, and follows a varying size by a name. Where it loses one, all are specialized."""
+    """onnx checks the size hints, and follows a varying size by a name. Where it loses one, all are specialized."""
     structural = record_of(operation.op).structural
     inputs = [known and (specialize_known(known) if p in structural else known) for p, known in enumerate(inputs)]
     dims = [(p, dim) for p, known in enumerate(inputs) if known for dim in known.type.shape or ()]
     if not any(varies(dim) for _, dim in dims):
         return _ask_onnx(operation, opset, inputs)
-    at_sample = _ask_onnx(operation, opset, [known and _with_dims(known, size_hint) for known in inputs])
+    at_hints = _ask_onnx(operation, opset, [known and _with_dims(known, size_hint) for known in inputs])
     # The inputs go on fitting each other as long as what is equal among them stays so.
     for (first, a), (second, b) in itertools.combinations([*dims, (-1, 0), (-1, 1)], 2):
         if first != second and size_hint(a) == size_hint(b):
@@ -93,12 +93,12 @@ def _ask_with_sizes(operation: Operation, opset: int, inputs: Inputs) -> list[Te
         replace(kind, shape=kind.shape and tuple(sizes.get(dim) if isinstance(dim, str) else dim for dim in kind.shape))
         for kind in _ask_onnx(operation, opset, named)
     ]
-    if without_guards(lambda: kinds == at_sample):
+    if without_guards(lambda: kinds == at_hints):
         return kinds
-    return _ask_pinned(operation, opset, inputs)
+    return _ask_specialized(operation, opset, inputs)
 
 
-def _ask_pinned(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
+def _ask_specialized(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
     return _ask_onnx(operation, opset, [known and specialize_known(known) for known in inputs])
 
 

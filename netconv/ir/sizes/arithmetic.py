@@ -15,8 +15,9 @@ from netconv.ir.types import STORABLE_TYPES, Array, TensorType
 
 
 def known_from(kind: TensorType, elements: Array) -> Known:
-    """A tensor from an array of objects, which are numbers or sizes. Truth values are specialized, as they
-    mostly choose between shapes.
+    """A tensor from an array of objects, which are numbers or sizes.
+
+    Truth values are specialized, as they mostly choose between shapes.
     """
     if kind.dtype != np.bool_ and any(map(varies, elements.flat)):
         return Known(kind, None, elements)

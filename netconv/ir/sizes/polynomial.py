@@ -49,7 +49,7 @@ def _leader(a: Polynomial) -> Monomial:
 
 
 def bounds(a: Polynomial, of_factors: Sequence[Bounds]) -> Bounds:
-    """The value lies within these, though it need not reach them."""
+    """A lower and an upper bound of the polynomial's value, which need not be tight."""
     low = high = 0.0
     for monomial, coefficient in a.items():
         if any(of_factors[factor][0] < 0 for factor in monomial) and len(monomial) > 1:
