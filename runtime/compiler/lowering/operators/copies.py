@@ -56,11 +56,11 @@ def _repeat_border(builder: Builder, step: Step) -> None:
         if before or after:
             if max(-before, 0) >= x.shape[axis] + min(after, 0):
                 raise ShapeError(f"an empty axis cannot be padded in the mode {mode}")
-            offsets[axis] = _border_offsets(x, axis, mode, before, after)
+            offsets[axis] = _border_offsets(builder, x, axis, mode, before, after)
     builder.store(step.result, lookup(lookup_base(x, list(offsets)), total_offset(list(offsets.values()))), x.order)
 
 
-def _border_offsets(x: View, axis: int, mode: Any, before: int, after: int) -> Expression:
+def _border_offsets(builder: Builder, x: View, axis: int, mode: Any, before: int, after: int) -> Expression:
     """The offset in x that each output position reads. A negative amount crops, before the rest is padded."""
     extent, stride = x.shape[axis], x.strides[axis]
     first, end = maximum(-before, 0), extent + minimum(after, 0)
@@ -70,7 +70,9 @@ def _border_offsets(x: View, axis: int, mode: Any, before: int, after: int) -> E
     position = positions(before + extent + after, axis, x.rank)
     kept = term("{0} - {1}", position, argument(maximum(before, 0)), dtype=INT32)
     source = term(_REPEATED[mode], kept, argument(end - first), dtype=INT32)
-    return offset_along(x, axis, term("{0} + {1}", source, argument(first), dtype=INT32))
+    offsets = offset_along(x, axis, term("{0} + {1}", source, argument(first), dtype=INT32))
+    # Along the innermost axis, each element would compute its offset again. A table is faster there.
+    return builder.scratch(offsets, position.shape) if axis % x.rank == x.order[-1] else offsets
 
 
 def _fill_border(builder: Builder, step: Step) -> None:
