@@ -29,7 +29,7 @@ _TARGET_SHAPE_INPUTS: dict[Batch | None, int] = {Batch.EXPAND: 1, Batch.RESHAPE:
 
 @dataclass(frozen=True)
 class _Place:
-    """The batch is a factor of `axis`, after a factor of `outer`."""
+    """Where a tensor has its batch: as a factor of the extent of `axis`, inside a factor of `outer`."""
 
     axis: int
     outer: int = 1
@@ -53,7 +53,9 @@ def _broadcasts_to(value: Array, wanted: Any) -> bool:
 
 class BatchTracker:
     def __init__(self, model: Model, binding: Binding, batched_inputs: Iterable[str], old: int, new: int) -> None:
-        self._model, self._binding, self._old, self._new = model, binding, old, new
+        self._model = model
+        self._binding = binding
+        self._old, self._new = old, new
         self._places = dict.fromkeys(batched_inputs, _Place(0))
         self._new_values: dict[str, Any] = {}  # of frozen tensors; None if there is none
         self._repeated: set[tuple[str, int]] = set()
@@ -83,7 +85,7 @@ class BatchTracker:
             self._new_values[tensor.name] = values.get(tensor.name)
 
     def _at_new_size(self, node: Node) -> dict[str, Array]:
-        """Empty where the arithmetic has the old size built in, and fails at the new."""
+        """The node's outputs at the new batch size. There are none if its arithmetic only works at the old size."""
         if record_of(node.op).kind == Kind.SHAPE_READER and (place := self._places.get(node.inputs[0].name)):
             shape = tuple(self._rebatched(self._shape(node.inputs[0]), place).tolist())
             return evaluate(Operation.of(node), self._model.opset, [Known(TensorType(node.inputs[0].dtype, shape))])
@@ -167,7 +169,7 @@ class BatchTracker:
         self._repeated.add((node.name, position))
 
     def _broadcast(self, node: Node, positions: Collection[int], rank: int) -> _Place:
-        """The inputs line up at the right, and those without a batch must be the same for every item."""
+        """The batch's place after broadcasting. An input without a batch must be the same for every item."""
         shifts = {p: rank - len(self._shape(node.inputs[p])) for p in positions if optional_input(node, p) is not None}
         own = {p: self._places[node.inputs[p].name] for p in shifts if node.inputs[p].name in self._places}
         places = {replace(place, axis=place.axis + shifts[p]) for p, place in own.items()}
@@ -213,7 +215,7 @@ class BatchTracker:
         return replace(place, axis=place.axis - sum(axis < place.axis for axis in axes if drops_axes))
 
     def _einsum(self, node: Node) -> _Place:
-        """The batch has one label, which the result keeps."""
+        """The batch's place after an Einsum. It must have one label, which the result keeps."""
         operands, result = labels_of(self._binding.call(node, self._model.opset))
         own = {p: self._places[tensor.name] for p, tensor in enumerate(node.inputs) if tensor.name in self._places}
         found = {
@@ -257,7 +259,8 @@ class BatchTracker:
         if node.op != "Gemm":  # a scale or zero point for each row would have to follow the batch
             for position, tensor in enumerate(node.inputs):
                 if tensor.name and position not in (0, second):
-                    shape, is_for_columns = self._shape(tensor), position in (3, 4, 5)
+                    shape = self._shape(tensor)
+                    is_for_columns = position in (3, 4, 5)
                     _require(
                         tensor.name not in self._places
                         and (math.prod(shape) == 1 or (is_for_columns and len(shape) == 1))

@@ -49,7 +49,7 @@ _MOST_EXPANSION = 16  # 8-bit weights that are widened, scaled and transposed
 InputValue = Callable[[str], Array | None]
 
 
-# It is asked for this too, if the model has random operators: two integers that differ from run to run.
+# The name under which an InputValue is asked for the key of random operators: two integers that differ in each run.
 RANDOM_KEY = "\0random key"
 
 
@@ -65,7 +65,8 @@ class Binder:
         self._device_operators = device_operators
         self._weights = [tensor for tensor in model.tensors() if isinstance(tensor, Constant)]
         self._derived_weights: dict[str, Known] = {}
-        self._tables, self._tied = embedding_tables(model), tied_transposes(model)
+        self._tables = embedding_tables(model)
+        self._tied = tied_transposes(model)
 
     def bind(
         self,
@@ -74,7 +75,9 @@ class Binder:
         *,
         host_limit: int = SMALL_TENSOR,
     ) -> Binding:
-        """A value that follows from the shapes is left to the device if it has over `host_limit` elements, or a
+        """Binds the whole model at these input shapes.
+
+        A value that follows from the shapes is left to the device if it has over `host_limit` elements, or a
         varying number of them.
         """
         inputs = []
@@ -98,11 +101,14 @@ class Binder:
         tensors |= {tensor.name: tensor for tensor in inputs}
         walk = _Walk(self._model.opset, self._device_operators, self._derived_weights, input_value, host_limit)
         walk.stored_bytes = sum(math.prod(weights.shape) * weights.dtype.itemsize for weights in self._weights)
-        walk.tied, scope = self._tied, _Scope(tensors, segment.scope)
+        walk.tied = self._tied
+        scope = _Scope(tensors, segment.scope)
         groups = [[(operation, walk.bind(operation, scope)) for operation in group] for group in segment.groups]
         return Binding(segment, tensors, groups, self._tables)
 
-    bind_stage = bind_segment
+    def bind_stage(self, segment: Segment, inputs: Sequence[BoundTensor], input_value: InputValue) -> Binding:
+        """The former name of `bind_segment`."""
+        return self.bind_segment(segment, inputs, input_value)
 
 
 @dataclass
@@ -131,7 +137,8 @@ class _Walk:
 
     def bind(self, operation: Operation, scope: _Scope) -> list[Step]:
         """Adds the operation's outputs to the scope, and returns the steps that compute them."""
-        inputs, record = [scope.tensors[name] if name else None for name in operation.inputs], record_of(operation.op)
+        record = record_of(operation.op)
+        inputs = [scope.tensors[name] if name else None for name in operation.inputs]
         step = Step(operation, operation.attributes(self.opset), inputs)
         for position in record.structural:
             if (tensor := step.input(position)) is not None:
@@ -189,9 +196,11 @@ class _Walk:
             inputs = ["" if name in omitted else name for name in operation.inputs]
             is_own_layer = step.op == "If" and bool(operation.name)
             name = operation.name if is_own_layer else step.operation.name
-            steps += (own_steps := self.bind(replace(operation, name=name, inputs=inputs), inner))
-            for own_step in own_steps if is_own_layer else ():
-                own_step.inner = own_step.inner or (operation, head)
+            own_steps = self.bind(replace(operation, name=name, inputs=inputs), inner)
+            if is_own_layer:
+                for own_step in own_steps:
+                    own_step.inner = own_step.inner or (operation, head)
+            steps += own_steps
         for own, name in results:
             if inner.tensors[own].name == scope.unique_name(name):
                 scope.tensors[name] = inner.tensors[own]
@@ -244,8 +253,10 @@ class _Walk:
         step.outputs = [scope.tensors[name] if name else None for name in operation.outputs]
 
     def _widened_on_demand(self, step: Step, scope: _Scope, kind: TensorType) -> BoundTensor:
-        """Most kernels read the quantized weights themselves."""
-        (name,), shape, opset = step.operation.outputs, _fixed(kind.shape), self.opset
+        """Binds dequantized weights that are computed only if asked for, since most kernels read them quantized."""
+        (name,) = step.operation.outputs
+        shape = _fixed(kind.shape)
+        opset = self.opset
         unique = scope.unique_name(name)
         assert kind.dtype is not None
 
@@ -294,7 +305,7 @@ class _Walk:
 
 
 def _fixed(shape: Dimensions | None) -> Shape:
-    """Of a weight, or a model's own state."""
+    """The static shape of a weight, or of a model's own state."""
     fixed = static_shape(shape)
     assert fixed is not None
     return fixed

@@ -41,7 +41,7 @@ class LayerIndex:
             try:
                 expression = re.compile(selector.removeprefix("re:"))
             except re.error as error:
-                raise NetconvError(f"{option}: {selector!r} is no regular expression: {error}.") from error
+                raise NetconvError(f"{option}: {selector!r} is not a regular expression: {error}.") from error
             matches = [name for name in self._layers if expression.search(name)]
         else:
             matches = [name for name in self._layers if fnmatchcase(name, selector)]

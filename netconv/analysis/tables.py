@@ -14,9 +14,12 @@ def embedding_tables(model: Model) -> set[str]:
 
 def tied_transposes(model: Model) -> set[str]:
     """Transposed tables that only products read. They stay views, where any other would be evaluated and stored."""
-    tables, readers = embedding_tables(model), defaultdict(set)
-    for operation in model.operations() if tables else ():
+    tables = embedding_tables(model)
+    if not tables:
+        return set()
+    readers = defaultdict(set)
+    for operation in model.operations():
         for name in operation.inputs:
             readers[name].add(operation.op)
     transposed = (op.outputs[0] for op in model.operations() if op.op == "Transpose" and op.inputs[0] in tables)
-    return {name for name in transposed if readers[name] <= {"Gemm", "MatMul"}} if tables else set()
+    return {name for name in transposed if readers[name] <= {"Gemm", "MatMul"}}

@@ -14,7 +14,8 @@ from netconv.base.errors import NetconvError
 
 def sha256_of(paths: Iterable[Path]) -> str:
     """The digest of the files' bytes, one after another."""
-    digest, block = hashlib.sha256(), memoryview(bytearray(8 << 20))  # large, as a thread waits for the GIL after each
+    digest = hashlib.sha256()
+    block = memoryview(bytearray(8 << 20))  # large, since a thread waits for the GIL after each block
     for path in paths:
         with path.open("rb") as file:
             while count := file.readinto(block):
@@ -51,7 +52,7 @@ def read_json(path: Path) -> Any:
     text = path.read_text(encoding="utf-8-sig")
     try:
         content = json.loads(text, object_pairs_hook=_without_repeats)
-        json.dumps(content, ensure_ascii=False).encode()  # half a surrogate pair is no text
+        json.dumps(content, ensure_ascii=False).encode()  # rejects half a surrogate pair
         return content
     except (ValueError, RecursionError) as error:
         raise NetconvError(f"it is not valid JSON: {error}.") from error
@@ -61,6 +62,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content: dict[str, Any] = {}
     for key, value in pairs:
         if key in content:
-            raise ValueError(f"the key {key!r} stands twice in one object")
+            raise ValueError(f"the key {key!r} appears twice in one object")
         content[key] = value
     return content

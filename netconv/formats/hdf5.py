@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import cast
 from urllib.parse import quote
 
 import h5py
@@ -21,15 +22,15 @@ _TWO_IN_A_BYTE = ("int4", "uint4")  # as a vector, the first of a pair in the lo
 
 
 def dataset_name(tensor: str) -> str:
-    """HDF5 reads "/" and a lone "." as paths."""
+    """Escapes a tensor's name, since HDF5 reads "/" and a lone "." as paths."""
     return "%2E" if tensor == "." else quote(tensor, safe=":")
 
 
 def _stored_type(dtype: DType) -> DType:
-    """Strings are UTF-8. A type that HDF5 lacks is kept as unsigned integers of its bits."""
-    return (
-        h5py.string_dtype() if dtype.kind == "O" else dtype if dtype.isbuiltin == 1 else np.dtype(f"u{dtype.itemsize}")
-    )
+    """The type in the file. Strings are UTF-8, and a type that HDF5 lacks is kept as unsigned integers."""
+    if dtype.kind == "O":
+        return cast(DType, h5py.string_dtype())
+    return dtype if dtype.isbuiltin == 1 else np.dtype(f"u{dtype.itemsize}")
 
 
 def _as_stored(values: Array) -> Array:
@@ -41,9 +42,9 @@ def _as_stored(values: Array) -> Array:
 
 
 def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[[str], str] = dataset_name) -> str:
-    """Returns the file's SHA-256.
+    """Writes the constants, and returns the file's SHA-256.
 
-    HDF5 only makes room for the large datasets. Their values then go in on one core while another hashes them.
+    HDF5 only allocates the large datasets. One core then writes their values while another hashes them.
     """
     early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
@@ -83,7 +84,7 @@ def read_weights(path: Path, entries: Sequence[ConstantEntry]) -> dict[str, Arra
 
 
 def refuse_locked(path: Path) -> None:
-    """A file that another program is writing is not damaged."""
+    """Raises an error if another program is writing the file, so that it is not reported as damaged."""
     try:
         h5py.File(path, "r").close()
     except OSError as error:
@@ -102,7 +103,8 @@ def _read(file: h5py.File, entry: ConstantEntry) -> Array:
             "Links and external storage are not followed."
         )
     dtype = type_named(entry.dtype)
-    size, is_paired = math.prod(entry.shape), dtype.name in _TWO_IN_A_BYTE
+    size = math.prod(entry.shape)
+    is_paired = dtype.name in _TWO_IN_A_BYTE
     if dataset.dtype != _stored_type(dtype) or list(dataset.shape) != ([(size + 1) // 2] if is_paired else entry.shape):
         raise NetconvError(
             f"the constant {entry.name!r} is {dataset.dtype}{list(dataset.shape)} here, "

@@ -13,7 +13,7 @@ from netconv.formats.onnx.structure import check_extent, stored_tensors
 
 
 def kind_of(path: Path) -> Literal["onnx", "netconv", "dlprim"]:
-    """By name or, where that says nothing, by whether it starts as JSON. The two kinds of JSON tell by their keys."""
+    """A file's format, by its suffix or else its first bytes. The two kinds of JSON are told apart by their keys."""
     if path.suffix.lower() not in (".js", ".json"):
         if path.suffix.lower() == ".onnx" or not path.is_file():
             return "onnx"
@@ -26,7 +26,7 @@ def kind_of(path: Path) -> Literal["onnx", "netconv", "dlprim"]:
 
 
 def open_source(path: Path, *, with_weights: bool, may_invent_weights: bool = False) -> onnx.ModelProto:
-    """Without weights, the large ones are external data."""
+    """Opens a source as ONNX. Without `with_weights`, the large weights stay on disk as external data."""
     kind = kind_of(path)
     if kind == "netconv":
         raise NetconvError("it is neither an ONNX model nor a DLPrimitives description.")
@@ -48,7 +48,7 @@ def _external_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
 
 
 def source_files(path: Path, proto: onnx.ModelProto) -> list[Path]:
-    """The file, then those that hold its weights."""
+    """The source's own file, and then the files that hold its weights."""
     if kind_of(path) == "dlprim":
         from netconv.formats.dlprim.reading import weights_files
 

@@ -1,4 +1,4 @@
-"""Brings the layers of branches, and of loops' first turns, into the main graph, where an engine shows their values."""
+"""Copies the layers of branches, and of loops' first iterations, into the main graph, to expose their values."""
 
 import copy
 from collections.abc import Collection, Iterator
@@ -10,10 +10,14 @@ from netconv.peers.onnx_edits import nested_nodes, subgraphs, tensor_names
 
 
 def open_bodies(graph: onnx.GraphProto, wanted: Collection[str]) -> None:
-    """The branch or loop stays too, with other names inside. No two subgraphs may share a name."""
+    """Copies out each body that computes a wanted tensor. No two subgraphs may share a name.
+
+    The branch or loop stays too, with other names inside.
+    """
     position = 0
     while position < len(graph.node):
-        node, opened = graph.node[position], []
+        node = graph.node[position]
+        opened = []
         for body in subgraphs(node):
             holds = any(name in wanted for inner in nested_nodes(body.node) for name in inner.output)
             if holds and (node.op_type in ("If", "Loop", "Scan") or len(node.input) == 1):
@@ -30,13 +34,15 @@ def _constant(name: str, value: object) -> onnx.NodeProto:
 
 
 def _first_arguments(node: onnx.NodeProto, body: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Yields the nodes that give a body's parameters their values in the first iteration."""
     options = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.type != a.GRAPH}
     first_scanned = len(node.input) - options.get("num_scan_inputs", 0)
     for position, (given, info) in enumerate(zip(node.input, body.input, strict=False)):
-        index, scanned = f"{info.name} at", position - first_scanned
+        index = f"{info.name} at"
+        scanned = position - first_scanned
         if node.op_type == "Loop" and position < 2:
             shape = [1] * len(info.type.tensor_type.shape.dim)
-            yield _constant(info.name, np.full(shape, (np.int64(0), True)[position]))
+            yield _constant(info.name, np.full(shape, np.int64(0) if position == 0 else True))  # counter, condition
         elif node.op_type == "SequenceMap":
             yield from (_constant(index, 0), onnx.helper.make_node("SequenceAt", [given, index], [info.name]))
         elif scanned >= 0:

@@ -11,10 +11,10 @@ import onnx
 
 from netconv.peers.onnx_edits import all_graphs, subgraphs
 
-UNROUNDED = ":unrounded"  # ends the name of a tensor of codes, as they were before rounding
+UNROUNDED = ":unrounded"  # ends the name of a tensor that holds quantized values before their rounding
 _FLOAT, _DOUBLE, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.INT32
 _FLOAT32_ACCURACY = 1
-# Where each operand starts, which its scale and zero point follow, and where the result's scale stands.
+# The positions of the operands, each followed by its scale and zero point, and the position of the result's scale.
 _QLINEAR = {
     **dict.fromkeys(("Add", "Mul"), ((0, 3), 6)),
     **dict.fromkeys(("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"), ((0,), 3)),
@@ -26,12 +26,15 @@ class _Writer:
 
     def __init__(self, node: onnx.NodeProto, purpose: str = "") -> None:
         """`purpose` keeps the new names apart from those of another edit of the same node."""
-        self.inputs, self.result, self.nodes = [*node.input, *[""] * 9], node.output[0], list[onnx.NodeProto]()
+        self.inputs = [*node.input, *[""] * 9]  # so that any omitted input reads as ""
+        self.result = node.output[0]
+        self.nodes: list[onnx.NodeProto] = []
         self._replaced = node.op_type + purpose
         self.options = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
 
     def add(self, op: str, *inputs: str, to_name: str = "", **options: Any) -> str:
-        name, given = to_name or f"{self.result}:{self._replaced}{len(self.nodes)}", list(inputs)
+        name = to_name or f"{self.result}:{self._replaced}{len(self.nodes)}"
+        given = list(inputs)
         while given and not given[-1]:
             given.pop()
         self.nodes.append(onnx.helper.make_node(op, given, [name], **options))
@@ -43,8 +46,8 @@ class _Writer:
     def real(self, position: int, **options: Any) -> str:
         return self.add("DequantizeLinear", *self.inputs[position : position + 3], **options)
 
-    def centred(self, codes: str, zero: str, to: int) -> str:
-        wide = self.add("Cast", codes, to=to)
+    def centred(self, quantized: str, zero: str, to: int) -> str:
+        wide = self.add("Cast", quantized, to=to)
         return self.add("Sub", wide, self.add("Cast", zero, to=to)) if zero else wide
 
     def finish(self, value: str, scale: int | None = None, like: str = "") -> None:
@@ -54,8 +57,8 @@ class _Writer:
         zero = self.inputs[scale + 1] or self.add("Gather", self._zeros_like(like), self.number(0, np.int64))
         self.add("QuantizeLinear", value, self.inputs[scale], zero, to_name=self.result)
 
-    def _zeros_like(self, codes: str) -> str:
-        flat = self.add("Reshape", codes, self.add("Constant", value=onnx.numpy_helper.from_array(np.array([-1]))))
+    def _zeros_like(self, quantized: str) -> str:
+        flat = self.add("Reshape", quantized, self.add("Constant", value=onnx.numpy_helper.from_array(np.array([-1]))))
         return self.add("Sub", flat, flat)
 
 
@@ -80,8 +83,9 @@ def _set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
 
 
 def _in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    """The nodes that replace this one; none if it stays."""
-    op, new = node.op_type, _Writer(node)
+    """The nodes that replace this one, or none if it stays."""
+    op = node.op_type
+    new = _Writer(node)
     given, options = new.inputs, new.options
     if op == "QLinearConv":
         shape = _by_channel(new, given[3])
@@ -112,7 +116,7 @@ def _in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         new.finish(new.add("Cast", sums, to=_INT32))
     elif op in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat"):
         if op == "DynamicQuantizeMatMul":
-            a, scale, zero = (f"{new.result}:{part}" for part in ("codes", "scale", "zero"))
+            a, scale, zero = (f"{new.result}:{part}" for part in ("quantized", "scale", "zero"))
             new.nodes.append(onnx.helper.make_node("DynamicQuantizeLinear", given[:1], [a, scale, zero]))
             given = [a, given[1], scale, given[2], zero, *given[3:]]
         sums = new.add("MatMul", new.centred(given[0], given[4], _FLOAT), new.centred(given[1], given[5], _FLOAT))
@@ -132,7 +136,7 @@ def _by_channel(new: _Writer, weights: str) -> str:
 
 
 def add_unrounded(proto: onnx.ModelProto, *, are_read: bool) -> None:
-    """Each quantizer of data also gives its codes as they are before rounding. Their readers may take those instead."""
+    """Makes each quantizer of data also give its values before rounding. With `are_read`, its readers take those."""
     graphs = all_graphs(proto)
     weights = {"", *(tensor.name for graph in graphs for tensor in graph.initializer)}
     nodes = [node for graph in graphs for node in graph.node if not subgraphs(node)]
@@ -145,7 +149,8 @@ def add_unrounded(proto: onnx.ModelProto, *, are_read: bool) -> None:
 def _add_unrounded(graph: onnx.GraphProto, weights: set[str], *, are_read: bool) -> None:
     nodes = []
     for node in graph.node:
-        new, reads_data = _Writer(node), not weights.issuperset(node.input[:1])
+        new = _Writer(node)
+        reads_data = not weights.issuperset(node.input[:1])
         if node.op_type == "DequantizeLinear" and reads_data and are_read:
             scale, zero = _spread(new, node.input[0], *new.inputs[1:3])
             new.finish(new.add("Mul", new.add("Sub", new.add("Cast", node.input[0], to=_FLOAT), zero), scale))
@@ -153,11 +158,15 @@ def _add_unrounded(graph: onnx.GraphProto, weights: set[str], *, are_read: bool)
             node.output[0] += ":rounded"  # so that this is read below, also if the result's readers are fed others
             scale, zero = _spread(new, node.input[0], *(node.output[1:] or new.inputs[1:3]))
             ratio = new.add("Add", new.add("Div", new.add("Cast", node.input[0], to=_FLOAT), scale), zero)
-            codes, half = new.add("Cast", node.output[0], to=_FLOAT), new.number(0.5)
-            # A value that saturates stays within half a step of its code.
-            limited = new.add("Min", new.add("Max", ratio, new.add("Sub", codes, half)), new.add("Add", codes, half))
-            new.add("Identity", limited, to_name=new.result + UNROUNDED * (not are_read))
-            if not are_read:
+            rounded = new.add("Cast", node.output[0], to=_FLOAT)
+            half = new.number(0.5)
+            # A value that saturates stays within half a step of its quantized value.
+            at_least = new.add("Max", ratio, new.add("Sub", rounded, half))
+            limited = new.add("Min", at_least, new.add("Add", rounded, half))
+            if are_read:
+                new.add("Identity", limited, to_name=new.result)
+            else:
+                new.add("Identity", limited, to_name=new.result + UNROUNDED)
                 new.add("Identity", node.output[0], to_name=new.result)
             nodes.append(node)
         nodes += new.nodes or [node]
@@ -169,7 +178,7 @@ def _add_unrounded(graph: onnx.GraphProto, weights: set[str], *, are_read: bool)
 
 
 def nudge(proto: onnx.ModelProto, steps: Mapping[str, float]) -> None:
-    """Adds a share of a step to what these quantizers round, so that ties go one way. They go by their outputs."""
+    """Adds a share of a step to what some quantizers round, so that ties go one way. `steps` is by output name."""
     for graph in reversed(all_graphs(proto)):
         _set_nodes(graph, [new for node in graph.node for new in _nudged(node, steps)])
 
@@ -177,7 +186,8 @@ def nudge(proto: onnx.ModelProto, steps: Mapping[str, float]) -> None:
 def _nudged(node: onnx.NodeProto, steps: Mapping[str, float]) -> list[onnx.NodeProto]:
     if node.op_type not in ("DynamicQuantizeLinear", "QuantizeLinear") or node.output[0] not in steps:
         return [node]
-    new, (scale, zero) = _Writer(node, " nudged"), [*node.output[1:], *node.input[1:], ""][:2]
+    new = _Writer(node, " nudged")
+    scale, zero = [*node.output[1:], *node.input[1:], ""][:2]
     node.output[0] += ":before the nudge"
     shift = new.add("Mul", _spread(new, node.input[0], scale, zero)[0], new.number(steps[new.result]))
     shifted = new.add("Add", new.add("Cast", node.input[0], to=_FLOAT), shift)

@@ -1,4 +1,4 @@
-"""References whose long sums are made in float64, for when the usual one may be the one that is off.
+"""References whose long sums are made in float64, for when the usual reference may itself be inexact.
 
 Each layer's result is still rounded to float32. A model may rely on that, as when it adds and subtracts a large
 number to round a value.
@@ -26,7 +26,7 @@ _LONG_WINDOW = 1 << 14
 
 
 def exact_onnx_runner(proto: onnx.ModelProto, folder: Path) -> Runner:
-    """It runs one node at a time, and changes `proto`."""
+    """A runner that runs one node at a time, so that it can widen the long sums. It changes `proto`."""
     relax(proto)
     onnx.load_external_data_for_model(proto, str(folder))
     nodes = proto.graph.node
@@ -70,6 +70,7 @@ def _sums_long(node: onnx.NodeProto, given: Mapping[str, Array]) -> bool:
 
 
 def exact_torch_runner(run: Runner) -> Runner:
+    """Wraps a PyTorch runner, so that each float32 operator computes in float64."""
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves, tree_map_only

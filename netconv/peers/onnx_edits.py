@@ -49,7 +49,7 @@ def all_graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
 
 
 def repeated_names(proto: onnx.ModelProto) -> set[str]:
-    """Those that several subgraphs give to tensors of their own."""
+    """The names that several subgraphs give to tensors of their own."""
     counts = Counter(name for graph in all_graphs(proto) for name in tensor_names(graph) if name)
     return {name for name, count in counts.items() if count > 1}
 
@@ -60,7 +60,9 @@ def select_outputs(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
     if list(declared) == list(outputs):
         return
     writers = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    wanted, kept, pending = set(outputs), set(), list(outputs)
+    wanted = set(outputs)
+    kept = set()
+    pending = list(outputs)
     while pending:
         if (index := writers.get(pending.pop())) is not None and index not in kept:
             kept.add(index)
@@ -77,7 +79,7 @@ def select_outputs(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
 
 
 def feed(graph: onnx.GraphProto, values: Mapping[str, Array]) -> dict[str, Array]:
-    """The readers of these tensors read new inputs instead. Returns the values under the names of those inputs."""
+    """Makes the readers of these tensors read new inputs instead. Returns the values by those inputs' names."""
     names = {name: f"{name}:fed" for name in values}
     for node in nested_nodes(graph.node):
         node.input[:] = [names.get(name, name) for name in node.input]
@@ -86,8 +88,9 @@ def feed(graph: onnx.GraphProto, values: Mapping[str, Array]) -> dict[str, Array
 
 
 def leave_training_mode(proto: onnx.ModelProto) -> bool:
-    """An engine would use the batch's statistics, and drop values at random. Returns whether it was in that mode."""
-    nodes, was_training = _all_nodes(proto), False
+    """Turns off batch statistics and dropout. Returns whether the model was in training mode."""
+    nodes = _all_nodes(proto)
+    was_training = False
     constants = {tensor.name: tensor for graph in all_graphs(proto) for tensor in graph.initializer}
     constants |= {node.output[0]: a.t for node in nodes if node.op_type == "Constant" for a in node.attribute}
     used = {name for node in nodes for name in node.input} | {i.name for g in all_graphs(proto) for i in g.output}

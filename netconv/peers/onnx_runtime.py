@@ -18,16 +18,16 @@ from netconv.peers.onnx_edits import relax
 from netconv.peers.runner import Provenance, RefusedError, Runner
 from netconv.peers.worker import CrashError, in_child_process
 
-_OLDEST_SOUND_OPSET = 14  # below it, onnx.reference's BatchNormalization and Softmax are wrong
+_OLDEST_CORRECT_OPSET = 14  # below it, onnx.reference's BatchNormalization and Softmax are wrong
 
 
 def onnxruntime_runner(proto: onnx.ModelProto, folder: Path, *, optimize: bool) -> Runner:
-    """It runs in this process, so that it can be timed."""
+    """ONNX Runtime in this process, where it can be timed."""
     return _load(proto.SerializeToString(), folder, optimize=optimize)
 
 
 def isolated_runner(proto: onnx.ModelProto, folder: Path) -> Runner:
-    """It runs in a child process, with no optimization. The first run raises RefusedError if it does not load."""
+    """ONNX Runtime in a child process, unoptimized. The first run raises RefusedError if the model does not load."""
     return in_child_process(partial(_load, proto.SerializeToString(), folder, optimize=False))
 
 
@@ -43,29 +43,31 @@ def _load(model: bytes, folder: Path, *, optimize: bool) -> Runner:
     except Exception as error:  # its errors share no base class
         raise RefusedError(f"ONNX Runtime refuses the model: {gist(error)}") from error
     if any("bfloat16" in info.type for info in (*session.get_inputs(), *session.get_outputs())):
-        raise RefusedError("ONNX Runtime exchanges no bfloat16 with NumPy.")
+        raise RefusedError("ONNX Runtime cannot exchange bfloat16 with NumPy.")
     return _runner(session, [given.name for given in session.get_inputs()], "ONNX Runtime")
 
 
 def evaluator_runner(proto: onnx.ModelProto, folder: Path) -> Runner:
-    """It changes `proto`."""
+    """A runner on `onnx.reference`. It changes `proto`."""
     from onnx.reference import ReferenceEvaluator
     from onnx.version_converter import convert_version
 
     onnx.load_external_data_for_model(proto, str(folder))
     try:
-        if (default_opset(proto) or _OLDEST_SOUND_OPSET) < _OLDEST_SOUND_OPSET:
-            proto = convert_version(proto, _OLDEST_SOUND_OPSET)
+        if (default_opset(proto) or _OLDEST_CORRECT_OPSET) < _OLDEST_CORRECT_OPSET:
+            proto = convert_version(proto, _OLDEST_CORRECT_OPSET)
         return _runner(ReferenceEvaluator(proto), [info.name for info in proto.graph.input], "onnx.reference")
     except Exception as error:
         raise RefusedError(f"onnx.reference refuses the model too: {gist(error)}") from error
 
 
 class FaithfulRunner:
-    """Runs the model as it is, with no optimization. It does otherwise only if that fails, and then says so."""
+    """Runs the model as it is, with no optimization. If that fails, it falls back, and records how."""
 
     def __init__(self, proto: onnx.ModelProto, folder: Path, provenance: Provenance) -> None:
-        self._proto, self._folder, self._provenance = proto, folder, provenance
+        self._proto = proto
+        self._folder = folder
+        self._provenance = provenance
         self._runner = isolated_runner(proto, folder)
         self._has_run = False
 
@@ -80,10 +82,12 @@ class FaithfulRunner:
         return outputs
 
     def _fall_back(self, inputs: Mapping[str, Array], problem: NetconvError) -> list[Array]:
-        relax(relaxed := onnx.ModelProto.FromString(self._proto.SerializeToString()))
+        relaxed = onnx.ModelProto.FromString(self._proto.SerializeToString())
+        relax(relaxed)
         if not isinstance(problem, CrashError):
             with contextlib.suppress(RefusedError):
-                outputs = (runner := isolated_runner(relaxed, self._folder))(inputs)
+                runner = isolated_runner(relaxed, self._folder)
+                outputs = runner(inputs)
                 self._runner = runner
                 self._provenance.note(
                     f"{problem} The reference runs without the file's declared shapes, node names and IR version."
@@ -107,7 +111,7 @@ def _runner(session: Any, names: Sequence[str], engine: str) -> Runner:
 
 
 def as_array(output: Any) -> Array:
-    """A sequence, a map or an optional is compared as the list of all its values."""
+    """An output as an array. A sequence, a map or an optional becomes the list of all its values."""
     if not isinstance(output, list | dict | None):
         return np.asarray(output)
     items = output.values() if isinstance(output, dict) else output or ()

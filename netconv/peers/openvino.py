@@ -13,12 +13,12 @@ from netconv.peers.runner import Runner
 
 
 def openvino_runner(proto: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Runner:
-    """The given shapes are fixed, as that is fastest."""
+    """Compiles the model for OpenVINO. The given shapes are fixed, since that is fastest."""
     modules: dict[str, Any] = sys.modules
-    modules.setdefault("openvino_telemetry", None)  # or importing it would report to its maker
+    modules.setdefault("openvino_telemetry", None)  # keeps the import from sending telemetry
     import openvino
 
-    # Left to itself, it computes in bfloat16 where the processor can.
+    # By default, it computes in bfloat16 where the processor can.
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",

@@ -23,7 +23,10 @@ _FixedSizes = Callable[[Mapping[str, Array]], Mapping[str | int, int]]
 
 @dataclass(frozen=True)
 class TorchModel:
-    """`spec` is a file, `package.module:factory` or `file.py:factory`. For a `live` module it is only a name."""
+    """The PyTorch model that the user named.
+
+    `spec` is a file, `package.module:factory` or `file.py:factory`. For a `live` module it is only a name.
+    """
 
     spec: str
     weights: Path | None = None
@@ -32,7 +35,7 @@ class TorchModel:
 
 @dataclass(frozen=True)
 class _TorchReference(Reference):
-    """Which input has a fixed size is known only once the inputs are matched to the arguments."""
+    """A reference whose fixed sizes are known only once the inputs are matched to its arguments."""
 
     sizes_for: _FixedSizes
 
@@ -57,7 +60,7 @@ def _loaded(model: TorchModel, load: Callable[[Any, TorchModel], Loaded]) -> Loa
 
 
 def load_module(model: TorchModel) -> Any:
-    """One that can be trained."""
+    """Loads a module that can be trained."""
     if Path(model.spec).suffix == ".pt2":
         raise NetconvError("--train needs a factory or a TorchScript file as --torch, since a .pt2 has its mode fixed.")
     return _loaded(model, _module)
@@ -83,7 +86,8 @@ def torch_reference(model: TorchModel) -> Reference:
 
 def torch_intermediates(model: TorchModel, inputs: Mapping[str, Array]) -> list[Array]:
     """Every float tensor that an operator gives during one run. This works for all three kinds of model."""
-    reference, seen = torch_reference(model), []
+    reference = torch_reference(model)
+    seen = []
     from torch import Tensor
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -130,7 +134,7 @@ def _module(torch: Any, model: TorchModel) -> Any:
 
 
 def _own_copy(torch: Any, module: Any) -> Any:
-    """Even a forward pass in evaluation mode may change a module."""
+    """Copies the user's module, since even a forward pass in evaluation mode may change it."""
     if not isinstance(module, torch.nn.Module):
         raise NetconvError(
             f"torch must be a torch.nn.Module, a file or a factory's name, not a {type(module).__name__}."
@@ -165,7 +169,7 @@ def _from_factory(torch: Any, model: TorchModel) -> Any:
 
 
 def _flatten(value: Any) -> Iterator[Array]:
-    """Tensors in the order that the ONNX exporters number them."""
+    """Yields the tensors in the order that the ONNX exporters number them."""
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _flatten(item)

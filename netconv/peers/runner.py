@@ -1,4 +1,4 @@
-"""The one interface that every engine stands behind."""
+"""The one interface that every other engine is run through."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -39,7 +39,7 @@ class Reference:
     provenance: Provenance = field(default_factory=lambda: Provenance("pytorch"), kw_only=True)
 
     def run_in_pieces(self, inputs: Mapping[str, Array], shapes: Sequence[Shape]) -> list[Array]:
-        """Takes any batch, even if exported at one size. `shapes` show where each output has its batch."""
+        """Runs any batch, in pieces if the model has a fixed one. `shapes` show where each output has its batch."""
         fixed = {n: s for p, n in enumerate(inputs) if (s := self.fixed_sizes.get(n, self.fixed_sizes.get(p)))}
         differing = {
             name: (size, len(inputs[name]))
@@ -61,6 +61,6 @@ class Reference:
 def _joined(parts: Sequence[Array], shape: Shape, piece: int, batch: int) -> Array:
     axis = next((axis for axis, (a, b) in enumerate(zip(parts[0].shape, shape, strict=False)) if a != b), None)
     if axis is None:
-        # No batch here. If the pieces differ all the same, their whole must fail the comparison.
+        # This output has no batch axis. If the pieces still differ, they are stacked so that the comparison fails.
         return parts[0] if all(np.array_equal(part, parts[0], equal_nan=True) for part in parts) else np.stack(parts)
     return np.concatenate(parts, axis).take(range(parts[0].shape[axis] * batch // piece), axis)

@@ -30,7 +30,7 @@ class _Argument:
         return [size if isinstance(size, int) else None for size in getattr(self.example, "shape", ())]
 
     def suits(self, array: Array) -> bool:
-        """In all but the batch size."""
+        """Whether the array has this argument's type and shape, apart from the batch size."""
         if array.ndim != len(self.sizes) or getattr(self.example, "dtype", None) != getattr(torch, array.dtype.name):
             return False
         return all(size in (None, given) for size, given in zip(self.sizes[1:], array.shape[1:], strict=True))
@@ -73,7 +73,7 @@ class ExportedProgram:
         return {name: size for name, size in firsts.items() if size is not None}
 
     def _match(self, inputs: Mapping[str, Array]) -> dict[_Argument, str]:
-        """Keywords take the inputs of their names. The rest go in order, each to the first of its type."""
+        """The input of each argument. Keywords match by name, and the rest take the first free input that suits."""
         wanted = self._wanted(list(inputs))
         names = {name.lower(): name for name in inputs}
         are_all_named = all(argument.name in names for argument in wanted)
@@ -93,7 +93,7 @@ class ExportedProgram:
         return matches
 
     def _wanted(self, names: Sequence[str]) -> list[_Argument]:
-        """An ONNX exporter may have dropped the inputs that nothing reads."""
+        """The arguments that need an input. An ONNX exporter may have dropped those that nothing reads."""
         variable = [argument for argument in self._arguments if not argument.is_constant]
         lowercase = {name.lower() for name in names}
         for wanted in (variable, [argument for argument in variable if argument.is_read or argument.name in lowercase]):

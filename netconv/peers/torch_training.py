@@ -20,7 +20,9 @@ _MOVES = (  # how autograd's nodes for moving values begin
 
 class Autograd:
     def __init__(self, model: TorchModel, options: TrainingOptions) -> None:
-        self._module, self._spec, self._options = load_module(model), model.spec, options
+        self._module = load_module(model)
+        self._spec = model.spec
+        self._options = options
 
     @property
     def weights(self) -> dict[str, Array]:
@@ -35,19 +37,23 @@ class Autograd:
     def gradients(
         self, inputs: Inputs, trained: Collection[str], fixed: Collection[str], *, exact: bool
     ) -> tuple[float, dict[str, Array]]:
-        """The loss too. Dropout is off. A BatchNorm keeps to its statistics if it is not trained, or they are fixed."""
+        """Returns the loss and the gradients, with dropout off.
+
+        A BatchNorm uses its running statistics if it is not trained, or if they are fixed.
+        """
         module = copy.deepcopy(self._module).eval()
         module = module.double() if exact else module
         for path, part in module.named_modules():
             if getattr(part, "running_mean", None) is not None:
                 weight, mean = (f"{path}.{name}".lstrip(".") for name in ("weight", "running_mean"))
                 part.training = (part.weight is None or weight in trained) and mean not in fixed
-        (loss := self._loss(module, inputs, np.float64 if exact else np.float32)).backward()
+        loss = self._loss(module, inputs, np.float64 if exact else np.float32)
+        loss.backward()
         parameters = module.named_parameters(remove_duplicate=False)
         return loss.item(), {name: tensor.grad.numpy() for name, tensor in parameters if tensor.grad is not None}
 
     def untrained(self, gradients: Mapping[str, Array], trained: Collection[str]) -> list[str]:
-        """The parameters with a gradient that are none of the trained ones, under any of their names."""
+        """The parameters with a gradient that are not trained, under any of their names."""
         parameters = dict(self._module.named_parameters(remove_duplicate=False))
         known = {id(parameters[name]) for name in trained}
         return [name for name, values in gradients.items() if id(parameters[name]) not in known and values.any()]
@@ -55,7 +61,8 @@ class Autograd:
     def stepper(self, rate: float, *, channels_last: bool) -> Callable[[Inputs], float]:
         import torch
 
-        module, options = copy.deepcopy(self._module).train(), self._options
+        module = copy.deepcopy(self._module).train()
+        options = self._options
         layout = torch.channels_last if channels_last else torch.contiguous_format
         for tensor in module.parameters():
             tensor.data = tensor.data.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor.data
@@ -63,7 +70,8 @@ class Autograd:
 
         def step(inputs: Inputs) -> float:
             optimizer.zero_grad()
-            (loss := self._loss(module, inputs, np.float32, layout)).backward()
+            loss = self._loss(module, inputs, np.float32, layout)
+            loss.backward()
             if options.optimizer != "none":
                 optimizer.step()
             return float(loss.item())
@@ -117,7 +125,7 @@ def _optimizer(parameters: Iterable[Any], options: TrainingOptions, rate: float)
 
 
 def _ends_in_softmax(output: Any) -> bool:
-    """The step's loss then takes what came before it, which is the logarithm up to a constant."""
+    """Whether the output comes from a Softmax. netconv's loss then takes the logits, which equal its logarithm."""
     step = output.grad_fn
     while step is not None and step.name().startswith(_MOVES):
         step = step.next_functions[0][0]

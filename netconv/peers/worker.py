@@ -23,7 +23,7 @@ class CrashError(RefusedError):
 
 
 class _Worker:
-    """One process serves all runners, since starting it takes longer than most runs."""
+    """The child process. One serves all runners, since starting it takes longer than most runs."""
 
     def __init__(self) -> None:
         self.numbers = itertools.count()
@@ -73,7 +73,7 @@ class _Worker:
 
 @cache
 def _worker_of(process_id: int) -> _Worker:
-    """A forked process must not share its parent's pipes."""
+    """One worker for each process, since a forked process must not share its parent's pipes."""
     return _Worker()
 
 

@@ -21,7 +21,7 @@ _SMALLEST_PEAK = 2.0**-10
 
 
 def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
-    """The weights of convolutions, products and embeddings, and what is computed from them.
+    """The tensors to store as half: the weights of convolutions, products and embeddings, and what follows from them.
 
     Masks, positions and whatever else comes from the inputs alone stay float32. So do the model's
     outputs, and the weights and outputs of the `kept` source layers.
@@ -33,10 +33,10 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
     for group in (group for group in model.layers() if group[0].outputs[0].name not in tied):
         names = {name for node in group for name in model.source_names(node)}
         is_kept = not names.isdisjoint(kept)
-        narrows = group[0].op in _NARROWING and not is_kept
+        chosen = half if group[0].op in _NARROWING and not is_kept else wide
         for node in group:
             weights = {tensor.name for tensor in node.inputs[:2] if node.op in _WEIGHTED and _suits_half(tensor)}
-            (half if narrows else wide).update(weights, (t.name for t in node.inputs if t.name in tied))
+            chosen.update(weights, (t.name for t in node.inputs if t.name in tied))
             wide.update(
                 tensor.name for tensor in node.inputs if isinstance(tensor, Constant) and tensor.name not in weights
             )
@@ -44,7 +44,7 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
                 results = node.outputs[:1] if node.op == "DynamicQuantizeLinear" else node.outputs  # not its scale
                 activations.update(tensor.name for tensor in results)
             if is_kept or node.op not in VIEWS:  # a view has its input's type
-                (half if narrows else wide).update(tensor.name for tensor in node.outputs if tensor.name in activations)
+                chosen.update(tensor.name for tensor in node.outputs if tensor.name in activations)
     for node in reversed(model.graph.nodes):
         if node.op in _SENSITIVE_INPUTS or (node.op in VIEWS and any(tensor.name in wide for tensor in node.outputs)):
             wide.add(node.inputs[_SENSITIVE_INPUTS.get(node.op, 0)].name)

@@ -17,16 +17,16 @@ from netconv.runtime.compiler.support import check_support
 
 
 def set_input_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> None:
-    """Pins the given shapes and the batch. Other dynamic sizes stay so, unless the model must be re-batched."""
-    pinned = given_shapes(model, given, batch)
+    """Fixes the given shapes and the batch. Other dynamic sizes stay so, unless the model must be re-batched."""
+    fixed = given_shapes(model, given, batch)
     if not all(
         fits(shape[:1], kind.shape and kind.shape[:1])
         for name, kind in input_types(model).items()
-        if (shape := pinned.get(name))
+        if (shape := fixed.get(name))
     ):
         _rebatch(model, concrete_shapes(model, given, batch))
     else:
-        pin_input_shapes(model, pinned)
+        pin_input_shapes(model, fixed)
 
 
 def rebatched(model: Model, shapes: Mapping[str, Shape]) -> Model:
@@ -38,7 +38,7 @@ def rebatched(model: Model, shapes: Mapping[str, Shape]) -> Model:
 
 
 def _batch_changes(model: Model, shapes: Mapping[str, Shape]) -> dict[str, tuple[int, int]]:
-    """The old and the new size, by input."""
+    """The old and the new batch size of each input whose fixed batch changes."""
     fixed = {name: t.shape[0] for name, t in input_types(model).items() if t.shape and isinstance(t.shape[0], int)}
     return {name: (old, shapes[name][0]) for name, old in fixed.items() if old != shapes[name][0]}
 

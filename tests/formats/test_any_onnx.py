@@ -69,7 +69,7 @@ def test_every_command_does_what_it_can(problem, source, cli):
 
 
 @pytest.mark.parametrize("kind", RUNNING_TAILS)
-def test_every_command_takes_stages_and_rare_types(kind, source, cli):
+def test_every_command_takes_segments_and_rare_types(kind, source, cli):
     onnx.save(model_ending_in(RUNNING_TAILS[kind]), source)
     converted = source.with_suffix(".json")
     assert cli("convert", source, "--json").json["unsupported"] == []
@@ -159,7 +159,7 @@ def test_the_opset_and_its_ir_version(wanted, opset, ir, nodes, source, cli):
     assert written.graph.input == model.graph.input
 
 
-def test_an_operator_that_the_opset_lacks_is_spelled_out_or_refused(source, cli):
+def test_an_operator_that_the_opset_lacks_is_decomposed_or_refused(source, cli):
     onnx.save(with_gelu(11), source)
     cli("convert", source)
     cli("convert", source.with_suffix(".json"), "--format", "onnx", "--opset", "source", "--validate")
@@ -168,7 +168,7 @@ def test_an_operator_that_the_opset_lacks_is_spelled_out_or_refused(source, cli)
     assert "goes with --format onnx" in cli("convert", source, "--opset", 11, status=2).err
 
 
-def test_a_model_that_cannot_be_lifted_is_optimized_at_its_own_opset(source, cli):
+def test_a_model_that_cannot_be_upgraded_is_optimized_at_its_own_opset(source, cli):
     scan = """y = Scan<num_scan_inputs=1, body = g (float[2,2] v) => (float[2,2] u) { u = Neg(v) }>("", n)"""
     model = make_model(
         "(float[1,2,2,2] x) => (float[1,2,2,2] y)", f"{FRONT} {scan}", 8, w=(2, 2, 1, 1), **norm_weights(2)

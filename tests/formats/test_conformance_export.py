@@ -49,15 +49,17 @@ def passes_checker(model):
 
 
 def faults(case, folder, *, through_json=False, engines=ENGINES, **options):
-    """Also returns whether any engine could judge."""
+    """The engines that fail on the written model, and whether any engine gets the source right."""
     onnx.save(case.model, source := folder / "source.onnx")
     if through_json:
         netconv.save(netconv.convert(source), source := folder / "converted.json")
     netconv.save(netconv.convert(source, **options), folder / "written.onnx")
     written = onnx.load(folder / "written.onnx")
-    judges = [engine for engine in engines if gets_right(engine, case.model, case)]
-    found = [engine for engine in judges if not gets_right(engine, written, case)]
-    return found + ["checker"] * (not passes_checker(written) and passes_checker(case.model)), bool(judges)
+    capable = [engine for engine in engines if gets_right(engine, case.model, case)]
+    found = [engine for engine in capable if not gets_right(engine, written, case)]
+    if not passes_checker(written) and passes_checker(case.model):
+        found.append("checker")
+    return found, bool(capable)
 
 
 @pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow, id="all"), pytest.param(23, id="some")])
@@ -66,7 +68,7 @@ def test_every_case(options, step, tmp_path):
     names = sorted(conformance.all_cases())[len(str(options)) % step :: step]
     results = {name: faults(conformance.all_cases()[name], tmp_path, **options) for name in names}
     assert {name: found for name, (found, _) in results.items() if found} == {}
-    assert sum(is_judged for _, is_judged in results.values()) > 0.9 * len(names)
+    assert sum(is_compared for _, is_compared in results.values()) > 0.9 * len(names)
 
 
 @pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow, id="all"), pytest.param(23, id="some")])

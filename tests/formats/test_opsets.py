@@ -24,7 +24,7 @@ def export(tmp_path):
 
 @pytest.mark.parametrize("opset", [9, 13, 16])
 @pytest.mark.parametrize("axis", [-1, 1])
-def test_a_spelled_out_layer_norm_survives_a_large_mean(axis, opset, export):
+def test_a_decomposed_layer_norm_survives_a_large_mean(axis, opset, export):
     size = (3, 4)[-1 if axis == -1 else 0 :]
     body = f"y, mean, inverse = LayerNormalization<axis={axis}>(x, scale, bias)"
     signature = "(float[N,3,4] x) => (float[N,3,4] y, float[] mean, float[] inverse)"
@@ -37,7 +37,7 @@ def test_a_spelled_out_layer_norm_survives_a_large_mean(axis, opset, export):
 
 
 @pytest.mark.parametrize("opset", [11, 18])
-def test_a_spelled_out_group_norm_survives_a_large_mean(opset, export):
+def test_a_decomposed_group_norm_survives_a_large_mean(opset, export):
     body = "y = GroupNormalization<num_groups=2>(x, scale, bias)"
     model = make_model("(float[N,4,2,2] x) => (float[N,4,2,2] y)", body, 21, scale=(4,), bias=(4,))
     x = 8192 + np.arange(32, dtype=np.float32).reshape(2, 4, 2, 2)

@@ -34,6 +34,6 @@ def test_each_layer_agrees(name, options, tmp_path, cli):
 def test_other_inputs_need_no_new_plan(name, monkeypatch):
     session, (first, *others) = netconv.Session(netconv.convert(shipped_path(name))), real_inputs(name)
     session.run(first)
-    monkeypatch.setattr(Binder, "bind_stage", lambda *_: pytest.fail("it planned again"))
+    monkeypatch.setattr(Binder, "bind_segment", lambda *_: pytest.fail("it planned again"))
     for inputs in others:
         assert all(np.isfinite(output).all() for output in session.run(inputs).values())

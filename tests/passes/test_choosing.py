@@ -52,7 +52,7 @@ def test_choosing_passes(options, expected):
     [
         ({"disable_fusing": ["relu1,rellu2"]}, "no layer matches 'rellu2'. Did you mean 'relu2'"),
         ({"disable_fusing": [""]}, "no layer matches ''"),
-        ({"disable_fusing": ["re:("]}, "no regular expression"),
+        ({"disable_fusing": ["re:("]}, "not a regular expression"),
         ({"disable_pass": ["fold-bn=nothing*"]}, "no layer matches"),
         ({"disable_pass": ["fold_bn"]}, "Did you mean 'fold-bn'"),
         ({"outputs": ["relu3"]}, "Did you mean"),

@@ -169,7 +169,7 @@ def test_fused_dynamic_products_and_blocked_tables():
 
 @settings(max_examples=12)
 @given(st.data())
-def test_random_layers_between_quantizers_give_the_exact_codes(data):
+def test_random_layers_between_quantizers_give_the_exact_values(data):
     """Scales that are powers of two leave no room for rounding, so even ties must go the same way."""
     random, dtype = (
         np.random.default_rng(data.draw(st.integers(0, 99))),
@@ -199,10 +199,10 @@ def test_a_cast_of_integer_sums_is_a_float_in_every_kernel():
     assert_close(y, np.float32((x.astype(int) @ w) ** 2))
 
 
-@pytest.mark.parametrize("weights", ["codes = Identity(w)", "codes = QuantizeLinear<axis=0>(f, ws, zeros)"])
+@pytest.mark.parametrize("weights", ["quantized = Identity(w)", "quantized = QuantizeLinear<axis=0>(f, ws, zeros)"])
 def test_views_between_a_dequantizer_and_its_product(weights):
     body = f"""q = QuantizeLinear(x, s, p) d = DequantizeLinear(q, s, p) flat = Flatten(d)
-        {weights} v = DequantizeLinear<axis=0>(codes, ws) turned = Transpose(v) y = MatMul(flat, turned)"""
+        {weights} v = DequantizeLinear<axis=0>(quantized, ws) transposed = Transpose(v) y = MatMul(flat, transposed)"""
     w, zeros = np.random.default_rng(0).integers(-128, 128, (40, 36), np.int8), np.zeros(40, np.int8)
     source = make_model("(float[2,4,9] x) => (float[2,40] y)", body, w=w, f=(40, 36), ws=(40,), zeros=zeros, **U8)
     assert "int8" in kernels(checked(source), random_feeds(source))["y"]

@@ -22,7 +22,7 @@ IMAGES = make_model(
 
 
 def forbid_planning(monkeypatch):
-    for holder, name in ((Binder, "bind_stage"), (Device, "allocate")):
+    for holder, name in ((Binder, "bind_segment"), (Device, "allocate")):
         monkeypatch.setattr(holder, name, lambda *_, name=name, **__: pytest.fail(f"it called {name}"))
 
 

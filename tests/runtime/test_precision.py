@@ -79,7 +79,7 @@ def test_a_layer_leaves_half_precision_in_the_run_that_overflows_it(caplog):
     assert stored_types(session, feeds)["a"] == "float16"
 
 
-@pytest.mark.parametrize("search", ["", "n = NonZero(x)"], ids=["one stage", "several"])
+@pytest.mark.parametrize("search", ["", "n = NonZero(x)"], ids=["one segment", "several"])
 def test_an_overflow_through_several_layers_does_not_reach_the_state(search):
     body = f"a = MatMul(x, w) b = MatMul(a, w) c = MatMul(b, w) y = Add(c, total) next = Neg(y) {search}"
     signature = f"(float[2,4] x, float[2,4] total) => (float[2,4] y, float[2,4] next{', int64[2,?] n' * bool(search)})"

@@ -12,7 +12,9 @@ BOUND = 5 / COUNT**0.5
 
 
 def session_of(body, outputs="y", **options):
-    return netconv.Session(convert(make_model(f"(float[N,4] x) => ({outputs})", body, turns=3, yes=True)), **options)
+    return netconv.Session(
+        convert(make_model(f"(float[N,4] x) => ({outputs})", body, iterations=3, yes=True)), **options
+    )
 
 
 def run(session, x=0.0, rows=COUNT // 4):
@@ -48,9 +50,9 @@ def test_bernoulli_and_multinomial():
     assert np.abs(shares - [0.2, 0, 0.6, 0.2]).max() < BOUND / 2
 
 
-def test_layers_runs_turns_and_seeds_draw_apart_and_repeat():
+def test_layers_runs_trans_and_seeds_draw_apart_and_repeat():
     body = """a = RandomNormalLike(x)  b = RandomNormalLike(x)
-        c = Loop(turns, yes) <body = g (int64 i, bool go) => (bool on, float[?,4] r) {
+        c = Loop(iterations, yes) <body = g (int64 i, bool go) => (bool on, float[?,4] r) {
             on = Identity(go)  r = RandomNormalLike(x) }>"""
     session = session_of(body, "a, b, c", seed=7)
     first, second, other = run(session), run(session), run(session_of(body, "a, b, c", seed=8))

@@ -28,8 +28,8 @@ def test_validate(name, family, tmp_path, cli):
 
 
 def test_validate_names_the_first_layer_with_a_fault_of_a_fifth(source, cli, monkeypatch):
-    def faulty(layer, sound=backward.RULES["Conv"]):
-        dx, dw, db = sound(layer)
+    def faulty(layer, correct=backward.RULES["Conv"]):
+        dx, dw, db = correct(layer)
         return [dx, dw * 1.2 if "branch" in layer.operation.name else dw, db]
 
     monkeypatch.setitem(backward.RULES, "Conv", faulty)

@@ -25,8 +25,8 @@ def test_every_gradient(name, cli):
 
 @pytest.mark.slow
 def test_a_fault_of_a_fifth_shows_through_mobilenet_s_noise(cli, monkeypatch):
-    def faulty(layer, sound=backward.RULES["Conv"]):
-        dx, dw, db = sound(layer)
+    def faulty(layer, correct=backward.RULES["Conv"]):
+        dx, dw, db = correct(layer)
         return [dx, dw * 1.2 if "features.1/conv/conv.1/" in layer.operation.name else dw, db]
 
     monkeypatch.setitem(backward.RULES, "Conv", faulty)

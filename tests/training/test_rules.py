@@ -143,10 +143,10 @@ def pool(op):
 
 
 def gemm(pick):
-    (m, k, n), (turns_a, turns_b) = sizes(pick, *[[1, 5, 40]] * 3), sizes(pick, [0, 1], [0, 1])
-    shapes = {"a": (k, m) if turns_a else (m, k), "b": (n, k) if turns_b else (k, n), "c": pick([(n,), (m, 1), (m, n)])}
-    body = f"y = Gemm<alpha=0.5, beta=2.0, transA={turns_a}, transB={turns_b}>(a, b, c)"
-    return body, lambda a, b, c: 0.5 * (a.T if turns_a else a) @ (b.T if turns_b else b) + 2 * c, shapes
+    (m, k, n), (trans_a, trans_b) = sizes(pick, *[[1, 5, 40]] * 3), sizes(pick, [0, 1], [0, 1])
+    shapes = {"a": (k, m) if trans_a else (m, k), "b": (n, k) if trans_b else (k, n), "c": pick([(n,), (m, 1), (m, n)])}
+    body = f"y = Gemm<alpha=0.5, beta=2.0, transA={trans_a}, transB={trans_b}>(a, b, c)"
+    return body, lambda a, b, c: 0.5 * (a.T if trans_a else a) @ (b.T if trans_b else b) + 2 * c, shapes
 
 
 def matmul(pick):

@@ -1,4 +1,4 @@
-"""Planted faults are traced to their stage and layer."""
+"""Planted faults are traced to their cause and layer."""
 
 import dataclasses
 import math
@@ -53,7 +53,7 @@ def diagnosed(cli, tmp_path, *flags, torch_file="m.pt", status=1):
     return cli("validate", tmp_path / "m.json", *references, "--per-layer", *flags, "--json", status=status).json
 
 
-def test_a_sound_model_is_compared_with_its_fusions_on(net, tmp_path, cli, monkeypatch):
+def test_a_correct_model_is_compared_with_its_fusions_on(net, tmp_path, cli, monkeypatch):
     plans, prepare = [], Planner.prepare
     monkeypatch.setattr(Planner, "prepare", lambda *arguments: plans.append(prepare(*arguments)) or plans[-1])
     report = diagnosed(cli, tmp_path, "--blame", status=0)

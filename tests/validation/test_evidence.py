@@ -76,11 +76,11 @@ TIES = """q = QuantizeLinear(x, s, zero) d = DequantizeLinear(q, s, zero) a = Av
 
 
 @pytest.mark.parametrize("step", [0.04, 0.0213, 0.1, 0.3, 0.7])
-@pytest.mark.parametrize("codes", [(0, 1), (-2, 3), (-7, 6), (5, 6)])
-def test_a_tie_beside_the_zero_point_passes(codes, step, saved):
+@pytest.mark.parametrize("quantized", [(0, 1), (-2, 3), (-7, 6), (5, 6)])
+def test_a_tie_beside_the_zero_point_passes(quantized, step, saved):
     """Their mean is a tie. Where it rounds to zero, the reference is all zeros."""
     model = saved("(float[1,8,4,2] x) => (y)", TIES, s=step, zero=np.array(0, np.int8), gain=8.0)
-    assert netconv.validate(model, inputs=np.tile(np.float32(codes) * np.float32(step), (1, 8, 4, 1))).passed
+    assert netconv.validate(model, inputs=np.tile(np.float32(quantized) * np.float32(step), (1, 8, 4, 1))).passed
 
 
 def test_strict_accepts_no_explanation(saved, cli):

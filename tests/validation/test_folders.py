@@ -54,8 +54,13 @@ def limiting(batch="N", **options):
 def test_counts_accuracy_and_the_worst_file(declared, batch, tmp_path):
     items = {"0/a": [3, 1], "0/deeper/b": [7, 9], "1/c": [6.5, 7], "6/d": [6, 5, 4, 3, 2, 1], "2/e": [3, 2, 1]}
     folder = scores_folder(tmp_path, items)
-    sound = netconv.validate(limiting(declared), inputs=folder, batch=batch)
-    assert (sound.passed, sound.folder.files, sound.folder.failed, sound.folder.top1_agreement) == (True, 5, 0, 1)
+    correct = netconv.validate(limiting(declared), inputs=folder, batch=batch)
+    assert (correct.passed, correct.folder.files, correct.folder.failed, correct.folder.top1_agreement) == (
+        True,
+        5,
+        0,
+        1,
+    )
     result = netconv.validate(limiting(declared, relu6_to_relu=True), inputs=folder, batch=batch)
     assert (result.passed, result.folder.failed, result.folder.top1_agreement) == (False, 2, 3 / 5)
     assert result.folder.worst_file == str(folder / "0/deeper/b.npy")
@@ -104,7 +109,7 @@ def test_subfolders_that_need_labels(tmp_path, cli):
     assert "'n02'" in cli("validate", model, "--input", folder, "--labels", labels, status=2).err
 
 
-def test_blame_mends_every_file_and_not_only_the_worst(tmp_path):
+def test_blame_fixes_every_file_and_not_only_the_worst(tmp_path):
     body = "a = Clip(x, low, high) n = Neg(x) b = Clip(n, low, high) y = Sub(a, b)"
     source = make_model("(float[N,7] x) => (float[N,7] y)", body, low=0.0, high=6.0)
     folder = scores_folder(tmp_path, {"a": [20], "b": [-7], "c": [1]})

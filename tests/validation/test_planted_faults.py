@@ -59,10 +59,10 @@ def planted(values, fault, random):
     return np.asarray(changed, values.dtype)
 
 
-def change_between(faulty, sound):
+def change_between(faulty, correct):
     """Relative to the largest value that is no mask."""
-    counted = np.abs(sound) < 1e3
-    return np.abs(faulty[counted] - sound[counted]).max() / np.abs(sound[counted]).max()
+    counted = np.abs(correct) < 1e3
+    return np.abs(faulty[counted] - correct[counted]).max() / np.abs(correct[counted]).max()
 
 
 def network(kind, random, folder):
@@ -83,12 +83,12 @@ def network(kind, random, folder):
 
 def faulty_files(source, inputs, random):
     """For each kind of fault, a copy of the file in which it moves the output of some input far enough."""
-    sound = onnx.load(source)
-    expected = [run_onnxruntime(sound, {"x": x})["y"] for x in inputs]
-    places = [n for n, tensor in enumerate(sound.graph.initializer) if tensor.name not in ("masked", "mask", "zero")]
+    correct = onnx.load(source)
+    expected = [run_onnxruntime(correct, {"x": x})["y"] for x in inputs]
+    places = [n for n, tensor in enumerate(correct.graph.initializer) if tensor.name not in ("masked", "mask", "zero")]
     for fault in FAULTS:
         for place in random.permutation(places):
-            tensor = (model := copy.deepcopy(sound)).graph.initializer[place]
+            tensor = (model := copy.deepcopy(correct)).graph.initializer[place]
             if tensor.data_type == onnx.TensorProto.INT32 and not onnx.numpy_helper.to_array(tensor).any():
                 continue  # the zero point of a bias must be zero
             tensor.CopyFrom(
@@ -155,8 +155,8 @@ def test_a_gradient(seed, tmp_path, monkeypatch):
     for op, position in [("Conv", 1), ("Tanh", 0), ("Relu", 0), ("Gemm", (seed + 1) % 3)]:
         factor = 1 + random.choice([-1, 1]) * LEAST_CHANGE
 
-        def faulty(layer, sound=backward.RULES[op], position=position, factor=float(factor)):
-            return [g * factor if p == position and g is not None else g for p, g in enumerate(sound(layer))]
+        def faulty(layer, correct=backward.RULES[op], position=position, factor=float(factor)):
+            return [g * factor if p == position and g is not None else g for p, g in enumerate(correct(layer))]
 
         with monkeypatch.context() as patch:
             patch.setitem(backward.RULES, op, faulty)
@@ -169,12 +169,12 @@ def test_a_saved_step(seed, tmp_path, cli):
     flags, step = [["--optimizer", "adam"], ["--momentum", 0.9], []][seed % 3], tmp_path / "m.train.json"
     cli("convert", source, "--train", "--lr", 0.1, *flags)
     assert netconv.validate(step, torch=module, batch=4).passed
-    sound = {path: path.read_bytes() for path in tmp_path.glob("m.train.*")}
+    correct = {path: path.read_bytes() for path in tmp_path.glob("m.train.*")}
     weights = random.permutation([name for name, _ in module.named_parameters()]).tolist()
     for name, fault in [*zip(weights[:3], itertools.cycle(["negated", "scaled"])), (RATE, "scaled")]:
         edit_weights(step, name, lambda values, fault=fault: planted(values, fault, random))
         assert not netconv.validate(step, torch=module, batch=4).passed, name
-        for path, content in sound.items():
+        for path, content in correct.items():
             path.write_bytes(content)
     step.write_text(re.sub(r'(weight \(update\)/Sub", "type": )"Sub"', r'\1"Add"', step.read_text(), count=1))
     assert not netconv.validate(step, torch=module, batch=4).passed

@@ -7,7 +7,7 @@ import pytest
 
 from netconv.base.errors import gist
 from netconv.formats.onnx import importing, reading
-from netconv.ir.opsets import upgrading as lifting
+from netconv.ir.opsets import upgrading
 from netconv.passes.fold import rounding
 from tests.support.graphs import make_model, norm_weights
 
@@ -42,8 +42,8 @@ def validate(tmp_path, cli):
     ("model", "fault"),
     [
         (FUNCTION, (reading, "attributes_of", lambda node, arguments: {})),
-        (OLD, (lifting, "_STEPS", {})),
-        (OLD, (lifting.Lifter, "lift", lambda self, operations, scope: operations)),
+        (OLD, (upgrading, "_STEPS", {})),
+        (OLD, (upgrading.Lifter, "lift", lambda self, operations, scope: operations)),
         (TRAINING, (importing, "to_inference_form", spoil_statistics)),
     ],
 )

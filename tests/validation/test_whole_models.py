@@ -8,7 +8,7 @@ import pytest
 
 from netconv.kernels.core import expressions
 from netconv.passes import Pass, Patch, Stage, registry
-from tests.runtime.test_stages import MODELS, feeds_of, staged_model
+from tests.runtime.test_segments import MODELS, feeds_of, segmented_model
 from tests.support.graphs import make_model
 
 X = "(float[3,4] x) => (y)"
@@ -90,8 +90,8 @@ def test_the_seed_reaches_the_operators(saved, cli, tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_layer_of_each_stage_and_body_is_compared(name, saved, cli):
-    model = staged_model(name)
+def test_each_layer_of_each_segment_and_body_is_compared(name, saved, cli):
+    model = segmented_model(name)
     result = cli("validate", *saved(model, **feeds_of(model, 5, 1)), "--per-layer").json
     assert all(layer["isolated"]["passed"] and layer["cumulative"]["passed"] for layer in result["layers"])
     inside = {"branch": "a", "loop that stops": "next", "nested loops": "row", "scan": "out", "split and map": "y"}
@@ -155,7 +155,7 @@ def test_a_wrong_order_is_not_excused(saved, cli, tmp_path):
 CHAOTIC = "t = Tanh(x)  s = MatMul(t, w)  p = Mul(s, huge)  q = Softmax(p)  r = Max(p, q)  y = Sin(r)"
 
 
-def test_a_model_that_rounding_alone_moves_is_judged_by_its_layers(saved, cli):
+def test_a_model_that_rounding_alone_moves_is_compared_by_its_layers(saved, cli):
     model = model_of(CHAOTIC, "(float[8,500] x) => (y)", w=(500, 16), huge=1e7)
     result = cli("validate", *saved(model)).json
     assert not result["references"][0]["outputs"][0]["passed"]

@@ -33,7 +33,7 @@ def _reversed(names: dict[str, str]) -> dict[str, str]:
 
 
 class Description:
-    """Raises one error that lists every layer that cannot be expressed."""
+    """A model's operators and weights for DLPrimitives. One error lists every layer that cannot be expressed."""
 
     def __init__(self, model: Model, binding: Binding) -> None:
         self.operators: list[dict[str, Any]] = []
@@ -88,16 +88,17 @@ class Description:
             before["outputs"] = self.operators.pop()["outputs"]
 
     def _fresh(self, name: str) -> str:
-        """HDF5 would read a slash as a path."""
+        """An unused name, without characters such as the slash, which HDF5 would read as a path."""
         name = re.sub(r"[^\w.:-]", "_", name)
         variations = (f"{name}_{number}" if number else name for number in itertools.count())
         self._taken.add(free := next(variation for variation in variations if variation not in self._taken))
         return free
 
     def add(self, kind: str, inputs: list[str], /, *parameters: Array, is_last: bool = True, **options: Any) -> str:
-        """The last operator of a layer takes its name and its output."""
+        """Adds an operator, and returns its output. A layer's last operator takes the layer's name and output."""
         layer = self._step.operation.name
-        name, output = (layer, self._step.result.name) if is_last else (self._fresh(f"{layer}.{kind}"),) * 2
+        name = layer if is_last else self._fresh(f"{layer}.{kind}")
+        output = self._step.result.name if is_last else name
         self._append(name, kind, inputs, output, parameters, options)
         return output
 
@@ -221,7 +222,8 @@ def _clip(net: Description, step: Step) -> None:
 def _softmax(net: Description, step: Step) -> None:
     shape = step.result.shape
     _require(len(shape) > 1 and step.attrs["axis"] % len(shape) == 1, "along another axis than 1")
-    x, is_direct = net.operand(step.inputs[0]), len(shape) <= 3
+    x = net.operand(step.inputs[0])
+    is_direct = len(shape) <= 3
     x = x if is_direct else net.add("Reshape", [x], is_last=False, dims=[0, 0, -1])
     x = net.add("Softmax", [x], is_last=is_direct, log=step.op == "LogSoftmax")
     if not is_direct:
@@ -237,7 +239,7 @@ def _slice(net: Description, step: Step) -> None:
 
 
 def _reshape(net: Description, step: Step) -> None:
-    """A batch that stays is written as 0, since DLPrimitives can change it later."""
+    """Writes a Reshape. An unchanged batch size is written as 0, since DLPrimitives can change it later."""
     first, *rest = step.result.shape
     net.unary("Reshape", dims=[0 if _input_shape(step)[:1] == (first,) else first, *rest])
 

@@ -19,12 +19,12 @@ from netconv.ir.types import Array, Shape
 
 
 def weights_files(path: Path) -> list[Path]:
-    """Those that the description lists, and those of its own name."""
+    """The weights files that the description lists, and those that have its name."""
     listed = {recorded_file(name, path): digest for name, digest in _network(path).netconv_weights.items()}
     converted = namesake(path, ".json")
     namesakes = [namesake(path, ".dlp"), namesake(path, ".h5")]
-    if converted != path and converted.is_file() and b'"format": "netconv"' in converted.read_bytes():  # the .h5 is its
-        namesakes.pop()
+    if converted != path and converted.is_file() and b'"format": "netconv"' in converted.read_bytes():
+        namesakes.pop()  # the .h5 belongs to that converted model
     present = [file for file in dict.fromkeys([*listed, *namesakes]) if file.is_file()]
     # If none is where the list says, they were renamed.
     for file in [found for found in present if found in listed] or present[: len(listed)]:
@@ -56,7 +56,8 @@ def _read_agreeing(files: Sequence[Path], shapes: Mapping[str, Shape]) -> dict[s
 
 
 def dlprim_as_onnx(path: Path, *, may_invent_weights: bool = False) -> onnx.ModelProto:
-    translation, files = Translation(_network(path)), weights_files(path)
+    translation = Translation(_network(path))
+    files = weights_files(path)
     if files:
         weights = _read_agreeing(files, translation.parameters)
     elif may_invent_weights or not translation.parameters:
@@ -68,9 +69,13 @@ def dlprim_as_onnx(path: Path, *, may_invent_weights: bool = False) -> onnx.Mode
 
 
 def _random_weights(shapes: Mapping[str, Shape]) -> dict[str, Array]:
-    """Scaled to keep values from overflowing or vanishing, which would change the speed. Variances are positive."""
+    """Random weights for timing. Variances are positive.
+
+    They are scaled to keep values from overflowing or vanishing, which would change the speed.
+    """
     check_generated(4 * sum(map(math.prod, shapes.values())), "random weights for it")
-    random, weights = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    weights = {}
     for name, shape in shapes.items():
         values = weights[name] = random.random(shape, np.float32)
         values += 0.25 if len(shape) == 1 else -0.5

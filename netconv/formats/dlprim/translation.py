@@ -26,7 +26,7 @@ _DOMAIN = "dlprimitives"
 
 
 class Translation:
-    """An operator may write the tensor that it reads, so each value gets a name of its own."""
+    """Translates a network. An operator may overwrite the tensor that it reads, so each value gets a new name."""
 
     def __init__(self, network: schema.Network) -> None:
         self.parameters: dict[str, Shape] = {}
@@ -37,7 +37,8 @@ class Translation:
             given.name: TensorType(INT32 if "int" in given.dtype else FLOAT32, tuple(given.shape))
             for given in network.inputs
         }
-        self._types, self._current = dict(self._inputs), {name: name for name in self._inputs}
+        self._types = dict(self._inputs)
+        self._current = {name: name for name in self._inputs}  # the latest value of each of the network's tensors
         self._constants: dict[str, Array] = {}
         self._weight_names: dict[str, str] = {}
         self._operations: list[Operation] = []
@@ -45,12 +46,16 @@ class Translation:
         self._overwritten_by: dict[str, str] = {}
         last_writers = {operator.outputs[0]: operator for operator in network.operators}
         self._taken = {*self._inputs, *last_writers}
-        for self._operator in network.operators:
-            self._first_operation, self._parameters_used = len(self._operations), 0
-            (name,) = self._operator.outputs
+        for operator in network.operators:
+            self._operator = operator
+            self._first_operation = len(self._operations)
+            self._parameters_used = 0
+            (name,) = operator.outputs
             value = self._translate()
-            if last_writers[name] is self._operator and name not in self._inputs:
-                self._operations[-1].outputs, self._types[name], value = [name], self._types[value], name
+            if last_writers[name] is operator and name not in self._inputs:  # the final value keeps the tensor's name
+                self._operations[-1].outputs = [name]
+                self._types[name] = self._types[value]
+                value = name
             self._current[name] = value
             self._track_aliases(name)
         self._outputs = [self._find(output if isinstance(output, str) else output.name) for output in network.outputs]
@@ -99,9 +104,8 @@ class Translation:
         try:
             inputs = list(map(self._find, operator.inputs))
             if operator.type in _LOSSES:  # refused later, with the flag that cuts the model before it
-                self._untrainable += [f"the reduce of {operator.name!r}"] * (
-                    operator.options.get("reduce", "mean") != "mean"
-                )
+                if operator.options.get("reduce", "mean") != "mean":
+                    self._untrainable.append(f"the reduce of {operator.name!r}")
                 return self.add(f"{_DOMAIN}.{operator.type}", *inputs)
             if operator.type not in _OPERATORS:
                 raise NetconvError(f"there is no such operator.{suggestion(operator.type, _OPERATORS)}")
@@ -130,7 +134,7 @@ class Translation:
         return self.add(schema.ACTIVATIONS[activation], x, suffix=activation)
 
     def add(self, op: str, *inputs: str, suffix: str = "", **attrs: Any) -> str:
-        """The operator's main node has its name. The others have a suffix."""
+        """Adds a node, and returns its output. The operator's main node gets its name, and the others a suffix."""
         is_main = not suffix or (self._operator.type == "Activation")
         name = self._operator.name if is_main else f"{self._operator.name}/{suffix}"
         operation = Operation(name, op, list(inputs), [self._fresh(f"{name}:0")], attrs)
@@ -151,7 +155,8 @@ class Translation:
         return shape
 
     def constant(self, value: float | list[float] | list[int]) -> str:
-        name, values = self._fresh(f"{self._operator.name}/constant"), np.array(value)
+        name = self._fresh(f"{self._operator.name}/constant")
+        values = np.array(value)
         with np.errstate(over="ignore"):
             self._constants[name] = (
                 values.astype(FLOAT32) if values.size and values.dtype.kind == "f" else values.astype(np.int64)
@@ -160,8 +165,9 @@ class Translation:
         return name
 
     def parameter(self, *shape: int, is_fixed: bool = False) -> str:
-        """The operator's next."""
-        position, self._parameters_used = self._parameters_used, self._parameters_used + 1
+        """Takes the operator's next parameter, and returns the name of its weight."""
+        position = self._parameters_used
+        self._parameters_used += 1
         name = "".join(self._operator.params[position : position + 1])
         name = f"{self._operator.name}.{position}" if name in ("", "auto") else name
         if self.parameters.setdefault(name, shape) != shape or not 0 < math.prod(shape) <= MOST_ELEMENTS:
@@ -169,7 +175,8 @@ class Translation:
         if name not in self._weight_names:
             self._weight_names[name] = self._fresh(name)
             self._types[self._weight_names[name]] = TensorType(FLOAT32, shape)
-        self._fixed += [self._weight_names[name]] * (is_fixed or self._operator.frozen)
+        if is_fixed or self._operator.frozen:
+            self._fixed.append(self._weight_names[name])
         return self._weight_names[name]
 
     def scaled(self, x: str, factor: float) -> str:
@@ -189,7 +196,8 @@ def _convolution(net: Translation, options: schema.Convolution, x: str) -> str:
     attrs = {"group": groups, "strides": options.stride, "dilations": options.dilate, "pads": options.pad * 2}
     op, channels = "Conv", (outputs, inputs // groups)
     if isinstance(options, schema.TransposedConvolution):
-        op, channels, attrs["output_padding"] = "ConvTranspose", (inputs, outputs // groups), options.output_pad
+        op, channels = "ConvTranspose", (inputs, outputs // groups)
+        attrs["output_padding"] = options.output_pad
     weights = net.parameter(*channels, *options.kernel)
     return net.add(op, x, weights, *([net.parameter(outputs)] if options.bias else []), suffix="", **attrs)
 
@@ -218,7 +226,8 @@ def _batch_norm(net: Translation, options: schema.BatchNorm, x: str) -> str:
 
 def _pooling(net: Translation, options: schema.Pooling, x: str) -> str:
     attrs: dict[str, Any] = {"kernel_shape": options.kernel, "strides": options.stride, "pads": options.pad * 2}
-    attrs |= {"count_include_pad": int(options.count_include_pad)} if options.mode == "avg" else {}
+    if options.mode == "avg":
+        attrs["count_include_pad"] = int(options.count_include_pad)
     return net.add(schema.POOLS[options.mode], x, ceil_mode=int(options.ceil_mode), **attrs)
 
 
@@ -232,7 +241,7 @@ def _slice(net: Translation, options: schema.Slice, x: str) -> str:
     extent = net.shape(x, options.dim + 1)[options.dim]
     end = extent if options.end == -1 else options.end
     if not options.begin < end <= extent:
-        raise NetconvError(f"{options.begin} to {end} is no part of {extent} elements.")
+        raise NetconvError(f"{options.begin} to {end} is not a range within {extent} elements.")
     return net.add("Slice", x, *(net.constant([number]) for number in (options.begin, end, options.dim)))
 
 
@@ -250,7 +259,7 @@ def _reduction(net: Translation, options: schema.Reduction, x: str) -> str:
 
 
 def _at_least_a_vector(net: Translation, x: str) -> str:
-    """DLPrimitives has no scalars."""
+    """Reshapes a scalar to [1], since DLPrimitives has no scalars."""
     return x if net.shape(x) else net.add("Reshape", x, net.constant([1]), suffix="vector")
 
 
@@ -289,7 +298,11 @@ _OPERATORS: dict[str, tuple[type[schema.Entry], int | None, Callable[..., str]]]
     "Reduction": (schema.Reduction, 1, _reduction),
     "Reshape": (schema.Reshape, 1, lambda net, options, x: net.add("Reshape", x, net.constant(options.dims))),
     "Slice": (schema.Slice, 1, _slice),
-    "Softmax": (schema.Softmax, 1, lambda net, options, x: net.add("Log" * options.log + "Softmax", x, axis=1)),
+    "Softmax": (
+        schema.Softmax,
+        1,
+        lambda net, options, x: net.add("LogSoftmax" if options.log else "Softmax", x, axis=1),
+    ),
     "Squeeze": (schema.Squeeze, 1, _squeeze),
     "Threshold": (schema.Threshold, 1, _threshold),
     "TransposedConvolution2D": (schema.TransposedConvolution, 1, _convolution),

@@ -49,7 +49,7 @@ def write_dlp(path: Path, weights: Mapping[str, Array]) -> None:
 
 
 def read_parameters(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Array]:
-    """Like DLPrimitives, this goes by the file's first bytes, and not by its name."""
+    """Reads a .dlp or an HDF5 file. As in DLPrimitives, the file's first bytes decide which, and not its name."""
     with blaming(path), path.open("rb") as file:
         magic, length = _START.unpack(file.read(_START.size).ljust(_START.size))
         if magic != _MAGIC:

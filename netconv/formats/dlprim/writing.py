@@ -17,10 +17,11 @@ from netconv.ir.graph import Model
 
 
 def write_dlprim(model: Model, js: Path, dlp: Path | None, h5: Path | None) -> None:
-    """The format has fixed sizes. A dynamic batch becomes 1, which DLPrimitives can change after loading."""
+    """Writes the model at fixed sizes. A dynamic batch becomes 1, which DLPrimitives can change after loading."""
     every_operator = {node.op for node in model.graph.nodes}
     binding = Binder(model, every_operator).bind(concrete_shapes(model, {}), host_limit=MOST_ELEMENTS)
-    description, digests = Description(model, binding), {}
+    description = Description(model, binding)
+    digests = {}
     with blaming(js), ExitStack() as renames:
         # The description is renamed first: an earlier one without digests would take the new weights for its own.
         if h5:

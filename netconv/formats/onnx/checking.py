@@ -23,7 +23,10 @@ _IN_CHECKER = re.compile(r"Bad node spec for node\. Name: (?P<name>.*) OpType: (
 
 
 def checked_message(model: Model, opset: int) -> onnx.ModelProto:
-    """The model without its large weights. It fails the checker only if its source is not known to pass."""
+    """The checked ONNX message, without the large weights.
+
+    It may fail ONNX's checker only if the source is not known to pass it.
+    """
     check_unlifted(model, opset)
     try:
         proto = _message(model, opset)
@@ -78,7 +81,7 @@ def _lacks_rank(kind: onnx.TypeProto) -> bool:
 
 
 def _other_opset(model: Model, failed: int, *, must_pass: bool = True) -> int | None:
-    """The nearest later one in which the model can be written, or else the nearest earlier one."""
+    """The nearest later opset in which the model can be written, or else the nearest earlier one."""
     later = range(failed + 1, onnx.defs.onnx_opset_version() + 1)
     for opset in (*later, *reversed(range(OLDEST_WRITTEN_OPSET, failed))):
         with contextlib.suppress(NetconvError):
@@ -96,7 +99,7 @@ def _advice(opset: int | None) -> str:
 
 
 def _source_passes(model: Model) -> bool | None:
-    """None if there is no ONNX file to ask."""
+    """Whether the source passes ONNX's checker, or None if there is no ONNX source."""
     if model.source is None or not _is_onnx(model.source.path):
         return None
     try:

@@ -1,4 +1,4 @@
-"""Model to standard ONNX. Fused groups and in-place marks are netconv's own, so only the graph goes out."""
+"""Writes a model as standard ONNX. Fused groups and in-place marks are netconv's own, so they are left out."""
 
 import hashlib
 import os
@@ -43,7 +43,10 @@ def write_onnx(model: Model, path: Path, guard: WriteGuard) -> list[Path]:
 
 
 def _own_data(path: Path) -> set[Path]:
-    """What an earlier model of this name refers to. Data of a like name may serve one that has been renamed since."""
+    """The data files that the model now at this path refers to.
+
+    A similar name is not enough, since such a file may belong to a model that has been renamed.
+    """
     home = Path(os.path.realpath(path))
     if not is_ours(home):
         return set()
@@ -51,7 +54,7 @@ def _own_data(path: Path) -> set[Path]:
 
 
 def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """Checked while it is small."""
+    """The message and its large weights, apart, so that the checker only has to read the small part."""
     opset = written_opset(model)
     proto = checked_message(model, opset)
     proto.producer_name, proto.producer_version = "netconv", VERSION
@@ -70,8 +73,10 @@ def _without_large_weights(model: Model) -> tuple[onnx.ModelProto, dict[str, Arr
 def _write_external(
     proto: onnx.ModelProto, weights: Mapping[str, Array], path: Path, guard: WriteGuard, rename: ExitStack
 ) -> Path:
-    """The file is named by its content, so no interruption can pair a model with other weights."""
-    offsets, size, digest = {}, 0, hashlib.sha256()
+    """Writes the weights to a file named by its content, so no interruption can pair a model with other weights."""
+    offsets = {}
+    size = 0
+    digest = hashlib.sha256()
     for name, values in weights.items():
         digest.update(padding := bytes(-size % _PAGE))
         digest.update(np.ascontiguousarray(values).data)

@@ -1,4 +1,4 @@
-"""A source to Model."""
+"""Imports a source as a Model."""
 
 import logging
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def read_source(
     mode: Mode = "inference",
     meanwhile: Callable[[Model], Model] = lambda model: model,
 ) -> Model:
-    """`meanwhile` works on the model while another core hashes its files."""
+    """Imports a source. `meanwhile` works on the model while another core hashes its files."""
     with ThreadPoolExecutor(1) as pool:
         with blaming(path):
             proto = open_source(path, with_weights=False, may_invent_weights=may_invent_weights)
@@ -49,13 +49,13 @@ def read_source(
         del proto  # it may hold a copy of the weights
         model = meanwhile(model)
         with blaming(path):
-            named = path.parent.resolve() / path.name  # a link stays one, since its data lies beside it
+            named = path.parent.resolve() / path.name  # a link is not resolved, since its data lies beside it
             model.source, model.read_from = Source(named, digest.result()), tuple(files)
     return model
 
 
 def from_proto(proto: onnx.ModelProto, folder: Path, *, mode: Mode = "inference") -> Model:
-    """External data is looked for in `folder`."""
+    """Imports an ONNX message, whose external data lies in `folder`."""
     reader = GraphReader(proto, folder)
     opset = max(OLDEST_OPSET, default_opset(proto) or 0, *reader.opsets.values())
     if opset > onnx.defs.onnx_opset_version():

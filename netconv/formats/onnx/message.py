@@ -23,8 +23,9 @@ _TRIAL_SIZE = 64
 
 
 def to_onnx(model: Model, *, weights: bool = True, opset: int | None = None) -> onnx.ModelProto:
-    """Without `weights`, the model's large constants become inputs."""
-    opset, constants = opset or written_opset(model), model.constants()
+    """The model as an ONNX message. Without `weights`, its large constants become inputs."""
+    opset = opset or written_opset(model)
+    constants = model.constants()
     left_out = set() if weights else {name for name, values in constants.items() if _is_large(values)}
     operations = list(map(Operation.of, model.graph.nodes))
     operations = _with_local_constants(operations, model, constants)
@@ -57,7 +58,7 @@ def _is_large(values: Array) -> bool:
 
 
 def _with_local_constants(operations: list[Operation], model: Model, constants: Mapping[str, Array]) -> list[Operation]:
-    """An opaque operator's subgraphs get their constants back, as its engine may not let them read from outside."""
+    """Moves constants back into the subgraphs of opaque operators, whose engine may not let them read outside."""
     for index, operation in enumerate(operations):
         if operation.subgraphs:
             operation = operations[index] = released(operation)
@@ -83,7 +84,7 @@ def written_opset(model: Model) -> int:
     if opset := model.target_opset or required_opset(model):
         return opset
     rounds_up = any(operation.attrs.get("ceil_mode") for operation in model.operations())
-    return max(model.opset, INFERENCE_OPSET * rounds_up)
+    return max(model.opset, INFERENCE_OPSET) if rounds_up else model.opset
 
 
 def _value_info(name: str, kind: TensorType) -> onnx.ValueInfoProto:
@@ -91,7 +92,10 @@ def _value_info(name: str, kind: TensorType) -> onnx.ValueInfoProto:
 
 
 def declare_outputs(proto: onnx.ModelProto, model: Model) -> None:
-    """A size on which onnx's inference differs from netconv's is left open, as checkers and engines compare them."""
+    """Gives each output its type.
+
+    A size on which onnx's inference differs from netconv's is left open, since checkers and engines compare them.
+    """
     inferred = onnx.shape_inference.infer_shapes(proto).graph.output
     for tensor, info, theirs in zip(model.graph.outputs, proto.graph.output, inferred, strict=True):
         if tensor.dtype is None:
@@ -109,7 +113,7 @@ def declare_outputs(proto: onnx.ModelProto, model: Model) -> None:
 
 
 def _trial_shape(model: Model, output: str) -> tuple[None, ...] | None:
-    """ONNX wants every output's rank. Where neither inference nor the source gives it, likely sizes may show it."""
+    """Finds an output's rank, which ONNX requires, by binding the model at likely sizes."""
     inputs = model.graph.inputs
     shapes = {t.name: tuple(dim if isinstance(dim, int) else _TRIAL_SIZE for dim in t.shape or ()) for t in inputs}
     if all(tensor.shape is not None for tensor in inputs):

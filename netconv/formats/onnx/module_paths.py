@@ -14,7 +14,7 @@ def module_paths(node: onnx.NodeProto, weights: Iterable[str]) -> tuple[str, ...
 
 
 def _from_metadata(node: onnx.NodeProto) -> str:
-    """The dynamo exporter lists the enclosing modules, and last the traced call."""
+    """The path from the dynamo exporter, which lists the enclosing modules and then the traced call."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":
             try:
@@ -25,7 +25,7 @@ def _from_metadata(node: onnx.NodeProto) -> str:
 
 
 def _from_name(name: str) -> str:
-    """The TorchScript exporter writes `/layer1/layer1.0/conv1/Conv`: an indexed child repeats its parent."""
+    """The path from a TorchScript name. In `/layer1/layer1.0/conv1/Conv`, an indexed child repeats its parent."""
     if not name.startswith("/"):
         return ""
     parts: list[str] = []

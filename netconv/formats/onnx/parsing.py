@@ -30,7 +30,7 @@ _OTHER_FILES = {
 
 
 def refuse_other_files(path: Path) -> None:
-    """Names what people give by mistake."""
+    """Recognizes the kinds of file that are often given by mistake, and says what to give instead."""
     refuse_pointer(path)
     with path.open("rb") as file:
         start = file.read(64)
@@ -41,7 +41,7 @@ def refuse_other_files(path: Path) -> None:
 
 
 def parse_onnx(path: Path, *, with_weights: bool) -> onnx.ModelProto:
-    """External data stays on disk either way."""
+    """Parses an ONNX file. External data always stays on disk, and without `with_weights` large weights do too."""
     refuse_other_files(path)
     try:
         if with_weights:
@@ -55,7 +55,7 @@ def parse_onnx(path: Path, *, with_weights: bool) -> onnx.ModelProto:
 
 
 def _check_text(message: Message) -> None:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """Refuses a string that is not UTF-8, for which protobuf gives bytes."""
     for field, value in message.ListFields():
         if field.type == field.TYPE_MESSAGE:
             for part in [value] if isinstance(value, Message) else value:
@@ -118,7 +118,7 @@ def _fields(data: mmap.mmap, span: slice) -> Iterator[tuple[int, slice, slice]]:
         position += 0 if kind == _VARINT else size
         if position > span.stop:
             raise DecodeError
-        yield number, slice(start, position), slice(position - size * (kind == _SIZED), position)
+        yield number, slice(start, position), slice(position - size if kind == _SIZED else position, position)
 
 
 def _plain_type(tensor: onnx.TensorProto) -> np.dtype | None:
@@ -129,7 +129,10 @@ def _plain_type(tensor: onnx.TensorProto) -> np.dtype | None:
 
 
 def follow_links(tensors: Iterable[onnx.TensorProto], link: Path) -> None:
-    """In a cache such as Hugging Face's, a model and its data are links to files of other names in one folder."""
+    """Points external data at the targets of its links.
+
+    In a cache such as Hugging Face's, a model and its data are links to files of other names in one folder.
+    """
     model = link.resolve()
     locations = [entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"]
     for entry in locations:
@@ -150,12 +153,13 @@ def external_file(tensor: onnx.TensorProto, folder: Path) -> Path:
 
 
 def read_tensor(tensor: onnx.TensorProto, folder: Path) -> Array:
-    """`folder` is resolved."""
+    """Reads a tensor's values. `folder` holds the external data, and must be a resolved path."""
     try:
         dtype = _plain_type(tensor)
         if dtype is None or not onnx.external_data_helper.uses_external_data(tensor):
             return onnx.numpy_helper.to_array(tensor, str(folder))
-        file, size = external_file(tensor, folder), math.prod(tensor.dims) * dtype.itemsize
+        file = external_file(tensor, folder)
+        size = math.prod(tensor.dims) * dtype.itemsize
         place = {entry.key: entry.value for entry in tensor.external_data}
         offset = int(place.get("offset", 0))
         if (

@@ -41,7 +41,7 @@ class _Scope:
 
 
 class GraphReader:
-    """No two tensors or layers share a name afterwards, in any scope. Those of the main graph keep theirs."""
+    """Reads a graph, and makes the names of tensors and layers unique. Those of the main graph keep theirs."""
 
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
         self.constants: dict[str, Array] = {}
@@ -95,7 +95,8 @@ class GraphReader:
         if len(inputs) > len(function.input) or len(outputs) > len(function.output):
             raise NetconvError(f"a call of the function {function.name!r} has more inputs or outputs than it takes.")
         suffix = f"__{next(self._calls)}"
-        names, copies = dict(zip(function.input, itertools.chain(inputs, itertools.repeat("")), strict=False)), []
+        names = dict(zip(function.input, itertools.chain(inputs, itertools.repeat("")), strict=False))
+        copies = []
         for own, name in zip(function.output, outputs, strict=False):
             if name and names.setdefault(own, name) != name:  # it returns an input, or one tensor twice
                 copies.append(self._noted(Operation("", "Identity", [names[own]], [name]), onnx.NodeProto(), at))
@@ -140,11 +141,12 @@ class GraphReader:
         return dense
 
     def _name_layers(self, operations: Sequence[Operation]) -> None:
-        """Names the unnamed, and renames all but the first of the same name."""
+        """Names the unnamed layers, and renames all but the first layer of each name."""
         inner = [
             op for operation in operations for body in operation.subgraphs.values() for op in nested(body.operations)
         ]
-        taken, seen = {operation.name for operation in (*operations, *inner)}, {""}
+        taken = {operation.name for operation in (*operations, *inner)}
+        seen = {""}
         for index, operation in enumerate((*operations, *inner)):
             if operation.name in seen:
                 operation.name = f"{operation.name or split_op(operation.op)[1]}_{index}"
@@ -167,7 +169,7 @@ def _defined(graph: onnx.GraphProto) -> list[str]:
 
 
 def _arranged(operations: Sequence[Operation]) -> list[Operation]:
-    """In an order that can run, and without the Constants, whose values are weights now."""
+    """The operations in execution order, without the Constants, whose values are weights now."""
     kept = [op for op in operations if op.op != "Constant" or not len(op.attrs) == len(op.outputs) == 1]
     for operation in kept:
         for body in operation.subgraphs.values():

@@ -18,7 +18,7 @@ TRAINING_METADATA = (FIXED_WEIGHTS, PARAMETERS, COPIES, DETACHED, PADDING_ROWS, 
 
 
 def recorded(metadata: Mapping[str, str], key: str) -> Any:
-    """One of those values, which is empty if the model has none."""
+    """Reads one entry of the training metadata. It is empty if the model has none."""
     return json.loads(metadata.get(key, "{}"))
 
 
@@ -26,7 +26,8 @@ def to_inference_form(
     operations: Sequence[Operation], outputs: Sequence[str], constants: Mapping[str, Array]
 ) -> list[str]:
     """Makes BatchNormalization use its running statistics and turns Dropout off. Returns the layers changed."""
-    everything, changed = list(nested(operations)), []
+    everything = list(nested(operations))
+    changed = []
     used = {*outputs, *(name for operation in everything for name in operation.inputs)}
     used.update(name for operation in everything for body in operation.subgraphs.values() for name in body.outputs)
     for operation in everything:

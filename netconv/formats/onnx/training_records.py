@@ -25,7 +25,7 @@ _MERGED = re.compile(r"Identity_\d+")  # as TorchScript's exporter names what st
 def training_records(
     proto: onnx.ModelProto, operations: Sequence[Operation], constants: Mapping[str, Array]
 ) -> dict[str, str]:
-    """As the metadata of `training_mode.py`. The operations are as they were read."""
+    """The training metadata (see `training_mode.py`) of a PyTorch export, from its operations as they were read."""
     if proto.producer_name != "pytorch":
         return {}
     roles: dict[str, list[str]] = {}
@@ -69,7 +69,7 @@ def _drops(operation: Operation, constants: Mapping[str, Array]) -> bool:
 def _padding_rows(
     operations: Sequence[Operation], constants: Mapping[str, Array], calls: Mapping[str, str]
 ) -> Iterator[tuple[str, int]]:
-    """Where the call is not recorded, such a row shows by its zeros, which PyTorch gives it at the start."""
+    """Yields each embedding table's padding row. If the call is not recorded, a single row of zeros is taken."""
     for operation in operations:
         table = constants.get(operation.inputs[0]) if operation.op == "Gather" else None
         if table is None or table.ndim != 2 or table.dtype.kind != "f" or operation.attrs.get("axis"):

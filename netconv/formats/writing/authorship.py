@@ -28,7 +28,10 @@ _STARTS = (
 
 
 def is_ours(path: Path, descriptions: Iterable[Path] = ()) -> bool:
-    """Weights without a mark are ours if one of `descriptions`, or one beside them, records their name and digest."""
+    """Whether netconv wrote the file.
+
+    Weights without a mark count if one of `descriptions`, or one beside them, records their name and digest.
+    """
     if not path.is_file():
         return False
     if _starts_as_ours(path) or is_onnx_data(path) or recorded_weights(path):
@@ -50,7 +53,7 @@ def _starts_as_ours(path: Path) -> bool:
 
 
 def is_onnx_data(path: Path) -> bool:
-    """Such a file is named by its content."""
+    """Whether this is ONNX data that netconv wrote. Such a file is named by its content."""
     named = re.search(rf"\.([0-9a-f]{{{DIGEST_LENGTH}}})\.data$", path.name)
     return named is not None and path.is_file() and sha256_of([path]).startswith(named[1])
 

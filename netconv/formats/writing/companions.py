@@ -8,7 +8,7 @@ from netconv.formats.writing.replacing import descriptor_of, is_null_device, is_
 
 
 def namesake(description: Path, suffix: str) -> Path:
-    """Only a JSON suffix gives way, so that net.v1 and net.v2 share no file."""
+    """The description's name with another suffix. Only a JSON suffix is replaced, so net.v1 and net.v2 differ."""
     stem = description.stem if description.suffix.lower() in (".js", ".json") else description.name
     return description.parent / f"{stem}{suffix}"
 
@@ -28,7 +28,7 @@ def weights_beside(output: Path, suffix: str) -> Path:
 
 
 def recorded_name(file: Path, description: Path) -> str:
-    """Relative to the description, unless they lie on different Windows drives."""
+    """A file's path relative to the description, or its absolute path if they lie on different Windows drives."""
     file = file.parent.resolve() / file.name
     try:
         return Path(os.path.relpath(file, description.resolve().parent)).as_posix()
@@ -37,6 +37,6 @@ def recorded_name(file: Path, description: Path) -> str:
 
 
 def recorded_file(name: str, description: Path) -> Path:
-    """In a cache such as Hugging Face's, only the links bear the recorded names."""
+    """The file that a description names. In a cache such as Hugging Face's, only the links have those names."""
     beside_target = description.resolve().parent / name
     return beside_target if description.is_symlink() and beside_target.is_file() else description.parent / name

@@ -1,4 +1,4 @@
-"""The one check in front of every write: nothing that is read is lost, and nothing foreign unless it was named."""
+"""The check before every write. It protects the files that are read, and others' files that the user did not name."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,8 +15,9 @@ from netconv.formats.writing.replacing import is_null_device, is_stream
 
 class WriteGuard:
     def __init__(self, reads: Iterable[Path], *, force: bool = False) -> None:
-        """`reads` is gone through only once an output turns out to exist."""
-        self._reads, self._force = reads, force
+        """`reads` are the files that are read. It is iterated only if an output exists already."""
+        self._reads = reads
+        self._force = force
 
     @cached_property
     def _read_files(self) -> list[Path]:
@@ -27,7 +28,7 @@ class WriteGuard:
         return next((read for read in self._read_files if path.samefile(read)), None) if path.is_file() else None
 
     def check(self, named: Sequence[Path] = (), derived: Sequence[Path] = ()) -> None:
-        """`derived` are the outputs whose names netconv chose."""
+        """Refuses outputs that must not be written. The user chose the `named` ones, and netconv the `derived`."""
         outputs = [path for path in (*named, *derived) if not is_null_device(path)]
         if len({os.path.realpath(path) for path in outputs}) < len(outputs):
             raise NetconvError(f"The outputs {', '.join(map(str, outputs))} need different names.")
@@ -50,7 +51,7 @@ class WriteGuard:
 
 
 def _require_writable(path: Path) -> None:
-    """So that no long run ends in an output that cannot be kept."""
+    """Checks early that an output can be written, so that no long run fails at its end."""
     if path.is_dir():
         raise NetconvError(f"{path} is a folder, and cannot be an output. Give a file name.")
     if is_stream(path):
@@ -75,7 +76,7 @@ def model_files(path: Path) -> Iterator[Path]:
 
 
 def files_of_source(path: Path) -> Iterator[Path]:
-    """As many as can be told: the source may be gone or damaged."""
+    """Yields a source and its weights files, as far as they can be found. The source may be gone or damaged."""
     yield path
     with suppress(NetconvError), blaming(path):
         if path.is_file():

@@ -1,4 +1,4 @@
-"""Goes through the forward layers from the last, and adds each one's gradients by its rule."""
+"""Goes through the forward layers in reverse, and adds each one's gradients by its rule."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -9,7 +9,7 @@ from netconv.ir.ops.record import Kind
 from netconv.ir.ops.table import record_of
 from netconv.ir.types import FLOAT32
 from netconv.workflows.training.rules import elementwise, linear, movement, reductions
-from netconv.workflows.training.rules.layer import Layer, Rule
+from netconv.workflows.training.rules.layer import ForwardLayer, Rule
 from netconv.workflows.training.tape import NoGradientError, Tape, Value
 
 RULES = elementwise.RULES | linear.RULES | movement.RULES | reductions.RULES
@@ -18,7 +18,7 @@ _FLAT = ("Ceil", "EyeLike", "Floor", "Round", "Sign")  # their gradient is zero
 
 
 def carriers(operation: Operation) -> list[str]:
-    """The inputs whose values an output follows smoothly."""
+    """The inputs through which a gradient flows."""
     record = record_of(operation.op)
     if record.kind in (Kind.SHAPE_READER, Kind.RANDOM) or operation.op in _FLAT:
         return []
@@ -30,7 +30,9 @@ class Backward:
     def __init__(
         self, tape: Tape, layers: Sequence[Operation], own_rules: Mapping[str, Rule], weights: Collection[str]
     ):
-        self._tape, self._layers, self._own_rules = tape, layers, own_rules
+        self._tape = tape
+        self._layers = layers
+        self._own_rules = own_rules
         self._follows_weights = set(weights)
         quantized: set[str] = set()  # these integers stand for floats, so a gradient must not end at them unnoticed
         for operation in layers:
@@ -44,7 +46,7 @@ class Backward:
                 self._follows_weights |= integers
 
     def gradients(self, loss: Value, origins: Mapping[str, Sequence[str]]) -> dict[str, Value]:
-        """By tensor, of all that lies between a weight and the loss."""
+        """Adds the backward pass, and returns the gradient of each tensor between a weight and the loss."""
         found = {loss.name: self._tape.add("Identity", 1.0)}
         for operation in reversed(self._layers):
             if given := {name: found[name] for name in operation.outputs if name in found}:
@@ -67,7 +69,7 @@ class Backward:
             raise NoGradientError("only float32 is trained")
         if operation.op != "Split" and list(given) != operation.outputs[:1]:
             raise NoGradientError("the loss depends on an output other than its first")
-        results = [*rule(Layer(self._tape, operation, given)), *[None] * len(operation.inputs)]
+        results = [*rule(ForwardLayer(self._tape, operation, given)), *[None] * len(operation.inputs)]
         pairs = [(name, result) for name, result in zip(operation.inputs, results, strict=False) if result]
         if missing := wanted - {name for name, _ in pairs}:
             raise NoGradientError(f"netconv has no rule for the gradient of its input {min(missing)!r}")

@@ -39,7 +39,10 @@ def trained_constants(
     frozen: Collection[str],
     unfrozen: Collection[str],
 ) -> dict[str, str]:
-    """Each with a layer that reads it. `frozen` and `unfrozen` are layers, and one that is both stays frozen."""
+    """The constants to train, each with a layer that reads it.
+
+    `frozen` and `unfrozen` are layers, and one that is in both stays frozen.
+    """
     stored = _stored(model, operations, constants)
     readers = [(operation, name) for operation in operations for name in carriers(operation) if name in stored]
     kept, wanted = (_read_by(layers, operations, constants) for layers in (frozen, unfrozen))
@@ -91,7 +94,7 @@ def _read_by_weighted(operations: Sequence[Operation], constants: Collection[str
 
 
 def _fixed_by_source(model: Model) -> set[str]:
-    """With the names that an Identity gives them."""
+    """The constants that the source records as fixed, and the names that an Identity gives them."""
     fixed = set(recorded(model.metadata, FIXED_WEIGHTS))
     return fixed | {
         node.outputs[0].name for node in model.graph.nodes if node.op == "Identity" and node.inputs[0].name in fixed
@@ -113,7 +116,7 @@ def _is_neutral(reader: Operation, name: str, values: Array) -> bool:
 
 
 def _is_stand_in(values: Array) -> bool:
-    """A Trainer keeps only the shape of a weight that lies on the device."""
+    """Whether this is the placeholder that a Trainer keeps for a weight that lies on the device."""
     return not all(values.strides)
 
 
@@ -121,14 +124,18 @@ def _normalizing(
     model: Model, operations: Sequence[Operation], constants: Mapping[str, Array], chosen: Readers
 ) -> set[str]:
     """The constants that only shift or scale an input on its way to the first layer with weights."""
-    raw, shifted, found = {tensor.name for tensor in model.graph.inputs}, set[str](), set[str]()
+    raw = {tensor.name for tensor in model.graph.inputs}
+    shifted: set[str] = set()
+    found: set[str] = set()
     behind = {name: name for name in constants}  # also through views
     for operation in operations:
         op, inputs, result = operation.op, operation.inputs, operation.outputs[0]
         if op in VIEWS or op in ("Cast", "CastLike", "Resize"):
             for names in (raw, shifted):
-                names.update([result] if inputs[0] in names else [])
-            behind |= {result: behind[inputs[0]]} if inputs[0] in behind else {}
+                if inputs[0] in names:
+                    names.add(result)
+            if inputs[0] in behind:
+                behind[result] = behind[inputs[0]]
         elif op in ("Add", "Div", "Mul", "Sub") and len(data := [name for name in inputs if name not in behind]) == 1:
             if data[0] not in raw or not (shape := model.known[data[0]].type.shape):
                 continue
@@ -140,9 +147,10 @@ def _normalizing(
             if keeps_rank and (size == 1 or is_by_color or is_standardizing) and not _grows(model, shape, result):
                 found.add(constant)
                 raw.add(result)
-                shifted.update([result] if op == "Sub" else [])
+                if op == "Sub":
+                    shifted.add(result)
     uses = Counter(name for _, name in chosen)
-    if found >= uses.keys():  # then they are the model
+    if found >= uses.keys():  # the model has no other weights
         return set()
     return {name for name in found if uses[name] == 1 and not _PARAMETER.fullmatch(name)}
 
@@ -168,8 +176,8 @@ def _name_what_was_folded(readers: Readers, computed: Collection[str]) -> None:
         )
     if folded := [repr(operation.name) for operation, name in readers if _FOLDED.fullmatch(name)]:
         log.warning(
-            f"The exporter has folded BatchNorm into {abridged(dict.fromkeys(folded), 3)}, so this trains another "
-            f"network than the module does. {_KEEP_THEM}"
+            f"The exporter has folded BatchNorm into {abridged(dict.fromkeys(folded), 3)}, so this trains a different "
+            f"network from the module's. {_KEEP_THEM}"
         )
 
 

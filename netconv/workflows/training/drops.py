@@ -35,7 +35,8 @@ _ARITHMETIC: Mapping[str, Callable[..., Array]] = {
 
 def without_drops(model: Model) -> Model:
     """The model as it computes in `eval()` mode. Other random layers stay."""
-    constants, operations = model.constants(), list(map(Operation.of, model.graph.nodes))
+    constants = model.constants()
+    operations = list(map(Operation.of, model.graph.nodes))
     values = _simple_values(operations, constants)
     changed = [_turned_off(model, operation, operations, values, constants) for operation in operations]
     outputs = [tensor.name for tensor in model.graph.outputs]

@@ -6,31 +6,33 @@ from dataclasses import replace
 from netconv.ir.operation import Operation
 from netconv.ir.ops.gradients import CHANNEL_MOMENTS, CHANNEL_SUMS
 from netconv.workflows.training.rules import movement
-from netconv.workflows.training.rules.layer import Layer, Rule
+from netconv.workflows.training.rules.layer import ForwardLayer, Rule
 from netconv.workflows.training.tape import NoGradientError, Tape, Value
 
 
 def _in_place_of(tape: Tape, operation: Operation) -> None:
-    """The last new layer takes the name and the output of the one that it stands for."""
+    """Gives the last layer on the tape the name and the output of the operation that it replaces."""
     last = tape.operations.pop()
     del tape.origins[last.name]
     tape.record(replace(last, name=operation.name, outputs=operation.outputs[:1]))
 
 
 def batch_norm(tape: Tape, operation: Operation) -> tuple[Rule, dict[str, Value]]:
-    """On the batch's own statistics. Returns its rule, and the next running statistics."""
-    (x, gamma, beta, *running), attrs = map(tape.value, operation.inputs), operation.attributes(tape.opset)
+    """Adds a BatchNorm on the batch's own statistics. Returns its rule, and the next running statistics."""
+    x, gamma, beta, *running = map(tape.value, operation.inputs)
+    attrs = operation.attributes(tape.opset)
     mean, variance = tape.add_several(2, CHANNEL_MOMENTS, x)
     inverse = (variance + attrs["epsilon"]).then("Sqrt").then("Reciprocal")
     scale, center = (vector.per_channel(x.rank) for vector in (gamma * inverse, mean))
     offset = beta.per_channel(x.rank)
     _ = (x - center) * scale + offset
     _in_place_of(tape, operation)
-    count, kept = x.count() / mean.count(), float(attrs["momentum"])
+    count = x.count() / mean.count()
+    kept = float(attrs["momentum"])
     seen = mean * (1 - kept), variance * (count / (count - 1.0) * (1 - kept))  # unbiased, as in PyTorch
     updates = {old.name: old * kept + new for old, new in zip(running, seen, strict=True)}
 
-    def rule(layer: Layer) -> Sequence[Value]:
+    def rule(layer: ForwardLayer) -> Sequence[Value]:
         sums, products = tape.add_several(2, CHANNEL_SUMS, layer.dy, x, mean)
         dgamma = products * inverse
         slope, shift = (vector.per_channel(x.rank) for vector in (dgamma * inverse / count, sums / count))
@@ -41,7 +43,9 @@ def batch_norm(tape: Tape, operation: Operation) -> tuple[Rule, dict[str, Value]
 
 
 def dropout(tape: Tape, operation: Operation) -> Rule:
-    (x, *_), given = map(tape.value, operation.inputs), operation.inputs[1]
+    """Adds a Dropout in training mode, and returns its rule."""
+    x = tape.value(operation.inputs[0])
+    given = operation.inputs[1]
     ratio = float(tape.value(given).numbers[0]) if given else 0.5
     is_kept = x.then("RandomUniformLike").then("GreaterOrEqual", ratio)
     factors = is_kept.then("Where", 1 / (1 - ratio) if ratio < 1 else 0.0, 0.0)
@@ -57,14 +61,15 @@ def straight_through(tape: Tape, quantize: Operation, dequantize: Operation) -> 
     """The rule of a quantize and dequantize pair, as in PyTorch: the gradient passes wherever nothing is clipped."""
 
     def steps(values: Value, operation: Operation) -> Value:
-        scale, attrs = tape.value(operation.inputs[1]), operation.attributes(tape.opset)
+        scale = tape.value(operation.inputs[1])
+        attrs = operation.attributes(tape.opset)
         if attrs.get("block_size"):
             raise NoGradientError("it is quantized in blocks")
         if scale.rank and (later := values.rank - attrs["axis"] % values.rank - 1):
             scale = scale.then("Unsqueeze", list(range(1, later + 1)))
         return (values / scale).then("Round")
 
-    def rule(layer: Layer) -> Sequence[Value]:
+    def rule(layer: ForwardLayer) -> Sequence[Value]:
         if (dtype := tape.value(quantize.outputs[0]).type.dtype) is None or "int" not in dtype.name:
             raise NoGradientError("it is not quantized to integers")
         return [steps(layer.x, quantize).then("Equal", steps(layer.y, dequantize)).then("Where", layer.dy, 0.0)]
@@ -75,8 +80,9 @@ def straight_through(tape: Tape, quantize: Operation, dequantize: Operation) -> 
 def padded_embedding(row: int) -> Rule:
     """The rule of a Gather whose table has a row for padding, which it does not train."""
 
-    def rule(layer: Layer) -> Sequence[Value | None]:
-        (gradient,), count = movement.RULES["Gather"](layer), layer.x.extent(0).then("Squeeze")
+    def rule(layer: ForwardLayer) -> Sequence[Value | None]:
+        (gradient,) = movement.RULES["Gather"](layer)
+        count = layer.x.extent(0).then("Squeeze")
         rows = layer.tape.add("Range", 0, count, 1).then("Unsqueeze", [1])
         return [rows.then("Equal", row).then("Where", 0.0, gradient)]
 

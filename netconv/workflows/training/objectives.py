@@ -6,11 +6,11 @@ from netconv.base.training_options import TrainingOptions
 from netconv.ir.types import FLOAT32, INT64, TensorType, labelled
 from netconv.workflows.training.tape import Value
 
-GRADIENT = " (gradient)"  # after a weight's name, the state in which the optimizer "none" leaves its gradient
+GRADIENT = " (gradient)"  # ends the name of the state in which the optimizer "none" leaves a weight's gradient
 _USUAL_RATES = {"sgd": 1e-3, "adam": 1e-3, "rmsprop": 1e-2, "none": 0.0}
 _BETAS, _ALPHA, _EPSILON = (0.9, 0.999), 0.99, 1e-8
 
-# It takes a name and what a new state is shaped like, and gives that state's value. It starts as zeros.
+# Makes a state of zeros, from its name and a tensor of its shape, and returns the state's value.
 NewState = Callable[[str, Value], Value]
 
 
@@ -24,11 +24,12 @@ def label_type(loss: str, output: Value) -> TensorType:
 
 
 def loss_of(loss: str, output: Value, labels: Value) -> Value:
-    """The Reshapes refuse labels that would only broadcast to the output, or cover a part of it."""
+    """Adds the loss. Its Reshapes refuse labels that would only broadcast to the output, or cover a part of it."""
     if loss == "mse":
         difference = output - labels
         return (difference.shaped_like(output) * difference.shaped_like(labels)).then("ReduceMean", keepdims=0)
-    classes, one_class = output.extent(1), output.then("Slice", [0], [1], [1])
+    classes = output.extent(1)
+    one_class = output.then("Slice", [0], [1], [1])
     labels = labels.then("Less", 0).then("Where", classes, labels)  # out of range, and not counted from the end
     picked = output.then("LogSoftmax", axis=1).then("GatherElements", labels.then("Unsqueeze", [1]), axis=1)
     return -picked.shaped_like(one_class).then("ReduceMean", keepdims=0)
@@ -36,12 +37,15 @@ def loss_of(loss: str, output: Value, labels: Value) -> Value:
 
 class Optimizer:
     def __init__(self, options: TrainingOptions, rate: Value, new_state: NewState) -> None:
-        self._options, self._rate, self._new_state = options, rate, new_state
+        self._options = options
+        self._rate = rate
+        self._new_state = new_state
         self.updates: dict[str, Value] = {}  # the next value of each of its states
         if options.optimizer == "adam":
             # Each is 1 - beta ** steps, which is the running average of ones.
             first, second = (self._average(f"correction {beta}", rate, 1.0, beta) for beta in _BETAS)
-            self._rate, self._root = rate / first, second.then("Sqrt")
+            self._rate = rate / first
+            self._root = second.then("Sqrt")
 
     def _keep(self, name: str, like: Value, update: Callable[[Value], Value]) -> Value:
         old = self._new_state(name, like)
@@ -52,7 +56,8 @@ class Optimizer:
         return self._keep(name, like, lambda old: old * kept + new * (1 - kept))
 
     def update(self, weight: Value, gradient: Value) -> None:
-        options, name = self._options, weight.name
+        options = self._options
+        name = weight.name
         if options.optimizer == "none":
             self._keep(name + GRADIENT, weight, lambda _: gradient.then("Identity"))
             return

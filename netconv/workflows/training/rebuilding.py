@@ -12,16 +12,18 @@ _KEPT = ("folded", "metadata", "domains", "declared", "source", "source_opset", 
 
 
 def rebuilt(model: Model, operations: Sequence[Operation], constants: Mapping[str, Array]) -> Model:
-    """The result has the model's inputs and outputs, and no groups."""
+    """A model of these operations, with the given model's inputs and outputs, and no fused groups."""
     inputs, outputs = ({t.name: TensorType.of(t) for t in side} for side in (model.graph.inputs, model.graph.outputs))
     graph = assemble(model.opset, inputs, outputs, constants, operations)
-    infer_types(result := Model(graph, dict(model.source_layers), **{name: getattr(model, name) for name in _KEPT}))
+    result = Model(graph, dict(model.source_layers), **{name: getattr(model, name) for name in _KEPT})
+    infer_types(result)
     return result
 
 
 def needed(operations: Sequence[Operation], tensors: Sequence[str]) -> list[Operation]:
     """The operations that these tensors depend on."""
-    wanted, kept = set(tensors), []
+    wanted = set(tensors)
+    kept = []
     for operation in reversed(operations):
         if not wanted.isdisjoint(filter(None, operation.outputs)):
             kept.append(operation)

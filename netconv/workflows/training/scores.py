@@ -1,4 +1,4 @@
-"""The scores that cross-entropy takes where a model ends in a Softmax, which the loss includes."""
+"""Finds the scores for cross-entropy. The loss includes a softmax, so a model's own final Softmax is skipped."""
 
 import logging
 from dataclasses import replace
@@ -18,7 +18,7 @@ _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def scores_of(tape: Tape, output: Tensor) -> Value:
-    """The Softmax's input, moved as the layers after it move its result. Without a Softmax it is the output."""
+    """The Softmax's input, rearranged by the layers that follow the Softmax. Without one, the output itself."""
     moves: list[tuple[Node, Tensor]] = []
     tensor = output
     while (last := producer(tensor)) and last.op in _MOVES:
@@ -34,7 +34,7 @@ def scores_of(tape: Tape, output: Tensor) -> Value:
             None if axis is None else _axis_after(node, tape.value(node.inputs[0].name), tape.value(result.name), axis)
         )
     if axis not in (1, None):
-        raise NetconvError(f"The classes of {last.name!r} are not on the output's axis 1, where the loss wants them.")
+        raise NetconvError(f"The classes of {last.name!r} are not on the output's axis 1, where the loss expects them.")
     log.warning(f"The loss includes a softmax, so it takes the input of {last.name!r}.")
     if axis is None:  # the logarithms are right wherever the classes went
         scores = scores.then("LogSoftmax", axis=own_axis)

@@ -43,20 +43,24 @@ def phase_of(layer: str) -> Phase:
 
 
 def without_described_loss(model: Model) -> tuple[Model, str | None]:
-    """A DLPrimitives description up to its loss, and which that is. Any other model stays as it is."""
+    """Cuts a DLPrimitives description before its loss, and also returns that loss. Other models stay as they are."""
     if options := recorded(model.metadata, UNTRAINABLE):
         raise UnsupportedError(f"netconv trains on the plain mean of one loss, and so cannot follow {options[0]}.")
     losses = [node for node in model.graph.nodes if node.op.partition(".")[2] in _DESCRIBED_LOSSES]
     if not losses:
         return model, None
-    kind, scores = losses[0].op.partition(".")[2], next(filter(producer, losses[0].inputs), losses[0].inputs[0])
+    kind = losses[0].op.partition(".")[2]
+    scores = next(filter(producer, losses[0].inputs), losses[0].inputs[0])
     if len(losses) > 1 or (kind == "NLLLoss" and [node.op for node in scores.inputs] != ["LogSoftmax"]):
         raise UnsupportedError("netconv trains on one loss, and on NLLLoss only after a logarithmic Softmax.")
     return cut_at(model, [scores.name]), _DESCRIBED_LOSSES[kind]
 
 
 def training_step(model: Model, options: TrainingOptions, choice: PassChoice) -> Model:
-    """`model` is as it was imported. The step's last input is the labels, and its only plain output the loss."""
+    """The training step of a model on which no pass has run.
+
+    The step's last input is the labels, and its only output besides the states is the loss.
+    """
     model, own_loss = without_described_loss(model)
     options = options.model_copy(update={"loss": own_loss}) if own_loss else options
     index = LayerIndex(model.source_layers.values())
@@ -67,7 +71,7 @@ def training_step(model: Model, options: TrainingOptions, choice: PassChoice) ->
     results = recorded(model.metadata, DETACHED)
     detaching = {node.name for node in model.graph.nodes if node.op == "Identity" and node.outputs[0].name in results}
     model = with_weights_as_states(model, frozen, unfrozen)
-    # Folding is for the forward layers alone. It leaves what is trained, as that is no constant.
+    # Folding is for the forward layers alone. It leaves the trained weights alone, since they are not constants.
     early = [rule for rule in all_passes() if rule.stage in (Stage.CLEAN, Stage.FOLD) and rule.name in choice.enabled]
     disabled = {rule.name: {*choice.disabled_layers.get(rule.name, ()), *detaching} for rule in early}
     run_passes(model, replace(choice, disabled_layers=disabled), early)
@@ -80,13 +84,16 @@ class _Step:
     def __init__(
         self, model: Model, options: TrainingOptions, padding_rows: Mapping[str, int], detaching: Collection[str]
     ) -> None:
-        self._model, self._options = model, options
-        self._padding_rows, self._detaching = padding_rows, detaching
+        self._model = model
+        self._options = options
+        self._padding_rows = padding_rows
+        self._detaching = detaching
         self._quantizers = {n.outputs[0].name: Operation.of(n) for n in model.graph.nodes if n.op == QUANTIZE}
         known = {tensor.name: known_of(model, tensor) for tensor in model.tensors() if not tensor.inputs}
         self._tape = Tape(model.opset, model.names, known, model.constants())
         self._inputs = {tensor.name: TensorType.of(tensor) for tensor in model.graph.inputs}
-        self._states, self._sources = dict(model.states), dict(model.source_layers)
+        self._states = dict(model.states)
+        self._sources = dict(model.source_layers)
         self._updates: dict[str, Value] = {}
         self._layers: list[Operation] = []
         self._rules: dict[str, Rule] = {}
@@ -99,7 +106,8 @@ class _Step:
                 self._forward(operation)
             except NoGradientError as error:
                 raise operation.error(f"it cannot be trained: {error}.", UnsupportedError) from error
-        loss, weights = self._loss(), [name for name in self._model.states if name not in self._updates]
+        loss = self._loss()
+        weights = [name for name in self._model.states if name not in self._updates]
         self._tape.begin(loss.name + BACKWARD, [loss.name])
         gradients = Backward(self._tape, self._layers, self._rules, weights).gradients(loss, self._origins)
         if not (trained := {name: gradients[name] for name in weights if name in gradients}):
@@ -110,7 +118,8 @@ class _Step:
         return self._assembled(loss.name)
 
     def _forward(self, operation: Operation) -> None:
-        tape, states = self._tape, self._states.keys()
+        tape = self._tape
+        states = self._states.keys()
         tape.begin(operation.name, self._origins[operation.name])
         self._layers.append(operation)
         if operation.op == "BatchNormalization" and states >= set(operation.inputs[3:]):
@@ -134,23 +143,28 @@ class _Step:
             self._layers.pop()
 
     def _new_input(self, name: str, kind: TensorType) -> Value:
-        self._inputs[name := self._tape.names.fresh(name)] = kind
+        name = self._tape.names.fresh(name)
+        self._inputs[name] = kind
         self._tape.known[name] = known_input(name, kind)
         return self._tape.value(name)
 
     def _new_state(self, name: str, like: Value) -> Value:
-        state, axes = self._new_input(name, like.type), self._states[like.name].axes
-        self._states[state.name] = OwnState(state.name, None, axes)
+        state = self._new_input(name, like.type)
+        self._states[state.name] = OwnState(state.name, None, self._states[like.name].axes)
         return state
 
     def _loss(self) -> Value:
-        tape, kind, output = self._tape, self._options.loss, self._model.graph.outputs[0]
-        scores, name = tape.value(output.name), tape.names.fresh("loss")
+        tape = self._tape
+        kind = self._options.loss
+        output = self._model.graph.outputs[0]
+        scores = tape.value(output.name)
+        name = tape.names.fresh("loss")
         if scores.type.dtype != FLOAT32 or len(scores.type.shape or ()) < (2 if kind == "cross-entropy" else 1):
             raise NetconvError(
                 f"--loss {kind} needs float32 scores of [batch, ...], and {output.name!r} is {scores.type}."
             )
-        start, self._sources[name] = len(tape.operations), SourceLayer(name, kind)
+        start = len(tape.operations)
+        self._sources[name] = SourceLayer(name, kind)
         tape.begin(name, [name])
         scores = scores_of(tape, output) if kind == "cross-entropy" else scores
         loss = loss_of(kind, scores, self._new_input("labels", label_type(kind, scores)))
@@ -160,12 +174,13 @@ class _Step:
         return tape.value(name)
 
     def _update(self, gradients: Mapping[str, Value], loss: str) -> None:
-        """Each weight's update follows its gradient at once, which then need not be kept."""
+        """Inserts each weight's update right after its gradient, which then need not be stored for long."""
         tape, options = self._tape, self._options
         rate = self._new_input(RATE, TensorType(FLOAT32, ()))
         self._states[rate.name] = OwnState(rate.name, np.array(rate_of(options), FLOAT32))
         writers = {name: operation.name for operation in tape.operations for name in operation.outputs}
-        layers, tape.operations = tape.operations, []
+        layers = tape.operations
+        tape.operations = []
         tape.begin(RATE + UPDATE, [loss])
         optimizer = Optimizer(options, rate, self._new_state)
         weights: dict[str, list[str]] = {}

@@ -16,8 +16,12 @@ from netconv.workflows.training.choosing import trained_constants
 
 
 def untied(model: Model) -> tuple[list[Operation], dict[str, Array]]:
-    """An exporter stores equal weights once, such as the scales of fresh BatchNorms. Each must learn by itself."""
-    constants, operations = model.constants(), []
+    """The model's operations and constants, with a separate copy of each weight that the exporter merged.
+
+    An exporter stores equal weights once, such as the scales of new BatchNorms, but each must be trained separately.
+    """
+    constants = model.constants()
+    operations = []
     copies = set(recorded(model.metadata, COPIES))
     copies |= {t.name for node in model.graph.nodes if node.op == "BatchNormalization" for t in node.inputs[3:]}
     for operation in map(Operation.of, model.graph.nodes):
@@ -34,23 +38,27 @@ def in_source_layout(values: Array, state: OwnState) -> Array:
 
 
 def with_weights_as_states(model: Model, frozen: Collection[str], unfrozen: Collection[str]) -> Model:
-    """A convolution's weights lie as [taps..., input, output], in which order their gradient is computed."""
+    """A copy of the model in which the trained constants are states.
+
+    A convolution's weights are stored as [taps..., input, output], the order in which their gradient is computed.
+    """
     operations, constants = untied(model)
     origins = trained_constants(model, operations, constants, frozen, unfrozen)
     filters = {op.inputs[1] for op in operations if op.op in ("Conv", "ConvTranspose")}
-    inputs, states = {tensor.name: TensorType.of(tensor) for tensor in model.graph.inputs}, {}
-    turned = {}
+    inputs = {tensor.name: TensorType.of(tensor) for tensor in model.graph.inputs}
+    states = {}
+    views = {}
     for name in origins:
         values = constants.pop(name)
         axes = (*range(2, values.ndim), 1, 0) if name in filters else ()
         states[name] = OwnState(name, values.transpose(axes) if axes else values, axes)
         inputs[name] = TensorType.of(states[name].initial)
         if axes:
-            view = turned[name] = model.names.fresh(f"{name} (as in the source)")
+            view = views[name] = model.names.fresh(f"{name} (as in the source)")
             operations.append(Operation(view, "Transpose", [name], [view], {"perm": np.argsort(axes).tolist()}))
             model.folded[view] = [origins[name]]
     operations = [
-        op if op.name in turned.values() else replace(op, inputs=[turned.get(n, n) for n in op.inputs])
+        op if op.name in views.values() else replace(op, inputs=[views.get(n, n) for n in op.inputs])
         for op in operations
     ]
     outputs = {tensor.name: None for tensor in model.graph.outputs[:1]}

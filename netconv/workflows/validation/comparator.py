@@ -45,7 +45,7 @@ _ROUNDED_WEIGHTS = (
     "layers that must stay float for it."
 )
 _OTHER_DRAWS = (
-    "The reference makes random draws of its own. Give inputs that turn the model's noise off, if it has such."
+    "The reference makes random draws of its own. Give inputs that turn the model's noise off, if it has any."
 )
 
 

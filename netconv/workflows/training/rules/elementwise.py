@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from netconv.ir.ops.elementwise import ACTIVATION_GRADIENT
-from netconv.workflows.training.rules.layer import Layer, Rule
+from netconv.workflows.training.rules.layer import ForwardLayer, Rule
 from netconv.workflows.training.tape import Value
 
 # The kernels' table has a row for each. Reading the output lets the layer stay fused with its producer.
@@ -14,8 +14,9 @@ _FROM_OUTPUT = ("Celu", "Clip", "HardSigmoid", "Relu", "Sigmoid", "Tanh")
 _FROM_INPUT = ("Abs", "Elu", "Erf", "Gelu", "HardSwish", "LeakyRelu", "Mish", "Selu", "Softplus", "Softsign", "Swish")
 
 
-def _activation(layer: Layer) -> list[Value]:
-    attrs, bounds = dict(layer.attrs), []
+def _activation(layer: ForwardLayer) -> list[Value]:
+    attrs = dict(layer.attrs)
+    bounds = []
     of = f"Gelu/{attrs.pop('approximate')}" if layer.op == "Gelu" else layer.op
     if layer.op == "Clip":
         bounds = [layer.optional(1) or -math.inf, layer.optional(2) or math.inf]
@@ -29,9 +30,9 @@ def _unary(gradient: Callable[[Value, Value, Value], Value]) -> Rule:
 
 
 def _broadcasting(gradients: Callable[..., Sequence[Value | None]]) -> Rule:
-    """`gradients` takes dy, y and the inputs, and may leave its results as large as y."""
+    """The rule of an operator that broadcasts. `gradients` takes dy, y and the inputs, and may give y's shape."""
 
-    def rule(layer: Layer) -> list[Value | None]:
+    def rule(layer: ForwardLayer) -> list[Value | None]:
         pairs = zip(gradients(layer.dy, layer.y, *layer.inputs), layer.inputs, strict=True)
         return [gradient and gradient.summed_to(x) for gradient, x in pairs]
 
@@ -39,7 +40,7 @@ def _broadcasting(gradients: Callable[..., Sequence[Value | None]]) -> Rule:
 
 
 def _extreme(dy: Value, y: Value, *inputs: Value) -> list[Value]:
-    """Equal inputs share the gradient, as in PyTorch."""
+    """The gradients of Max and Min. Equal inputs share the gradient, as in PyTorch."""
     winners = [x.then("Equal", y).as_float() for x in inputs]
     share = dy / functools.reduce(operator.add, winners)
     return [share * winner for winner in winners]

@@ -9,7 +9,9 @@ from netconv.workflows.training.tape import Tape, Value
 
 
 @dataclass(frozen=True)
-class Layer:
+class ForwardLayer:
+    """A layer of the forward pass, with the gradients of its outputs."""
+
     tape: Tape
     operation: Operation
     gradients: Mapping[str, Value]  # of those of its outputs that the loss depends on
@@ -42,5 +44,5 @@ class Layer:
         return next((value for value in self.inputs[position : position + 1] if value.name), None)
 
 
-# It returns a gradient for each input, in order, or None. What no weight needs is dropped afterwards.
-Rule = Callable[[Layer], Sequence[Value | None]]
+# A rule returns a gradient or None for each input, in order. Gradients that no weight needs are dropped afterwards.
+Rule = Callable[[ForwardLayer], Sequence[Value | None]]

@@ -3,44 +3,48 @@
 from typing import Any
 
 from netconv.ir.ops.gradients import CHANNEL_SUMS, DATA_GRADIENT, POOL_GRADIENT, WEIGHT_GRADIENT
-from netconv.workflows.training.rules.layer import Layer, Rule
+from netconv.workflows.training.rules.layer import ForwardLayer, Rule
 from netconv.workflows.training.tape import NoGradientError, Value
 
 _WINDOW = ("auto_pad", "dilations", "group", "pads", "strides")
 
 
-def _window(layer: Layer) -> dict[str, Any]:
+def _window(layer: ForwardLayer) -> dict[str, Any]:
     return {name: value for name, value in layer.operation.attrs.items() if name in _WINDOW}
 
 
-def _weight_gradient(layer: Layer, x: Value, dy: Value) -> Value:
+def _weight_gradient(layer: ForwardLayer, x: Value, dy: Value) -> Value:
     w = layer.inputs[1]
     filters_last = x.then(WEIGHT_GRADIENT, dy, w.shape(), **_window(layer))
     return filters_last.then("Transpose", perm=[w.rank - 1, w.rank - 2, *range(w.rank - 2)])
 
 
-def _conv(layer: Layer) -> list[Value]:
-    (x, w, *_), dy = layer.inputs, layer.dy
+def _conv(layer: ForwardLayer) -> list[Value]:
+    x, w, *_ = layer.inputs
+    dy = layer.dy
     dw, db = _weight_gradient(layer, x, dy), dy.then(CHANNEL_SUMS)
     return [dy.then(DATA_GRADIENT, w, x.shape(), **_window(layer)), dw, db]
 
 
-def _conv_transpose(layer: Layer) -> list[Value]:
-    (x, w, *_), dy = layer.inputs, layer.dy
+def _conv_transpose(layer: ForwardLayer) -> list[Value]:
+    x, w, *_ = layer.inputs
+    dy = layer.dy
     if layer.attrs["auto_pad"].startswith("SAME") or layer.attrs.get("output_shape"):
         raise NoGradientError("its padding follows from auto_pad or output_shape")
     return [dy.then("Conv", w, **_window(layer)), _weight_gradient(layer, dy, x), dy.then(CHANNEL_SUMS)]
 
 
-def _gemm(layer: Layer) -> list[Value | None]:
-    (a, b, *_), dy, c = layer.inputs, layer.dy, layer.optional(2)
-    alpha, beta, turns_a, turns_b = (layer.attrs[name] for name in ("alpha", "beta", "transA", "transB"))
+def _gemm(layer: ForwardLayer) -> list[Value | None]:
+    a, b, *_ = layer.inputs
+    c = layer.optional(2)
+    dy = layer.dy
+    alpha, beta, trans_a, trans_b = (layer.attrs[name] for name in ("alpha", "beta", "transA", "transB"))
 
-    def product(left: Value, right: Value, turns_left: int, turns_right: int) -> Value:
-        return left.then("Gemm", right, alpha=alpha, transA=int(turns_left), transB=int(turns_right))
+    def product(left: Value, right: Value, trans_left: int, trans_right: int) -> Value:
+        return left.then("Gemm", right, alpha=alpha, transA=int(trans_left), transB=int(trans_right))
 
-    da = product(b, dy, turns_b, 1) if turns_a else product(dy, b, 0, not turns_b)
-    db = product(dy, a, 1, turns_a) if turns_b else product(a, dy, not turns_a, 0)
+    da = product(b, dy, trans_b, 1) if trans_a else product(dy, b, 0, not trans_b)
+    db = product(dy, a, 1, trans_a) if trans_b else product(a, dy, not trans_a, 0)
     return [da, db, c and dy.summed_to(c) * float(beta)]
 
 
@@ -48,8 +52,9 @@ def _transposed(x: Value) -> Value:
     return x.then("Transpose", perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
-def _matmul(layer: Layer) -> list[Value]:
-    (a, b), dy = layer.inputs, layer.dy
+def _matmul(layer: ForwardLayer) -> list[Value]:
+    a, b = layer.inputs
+    dy = layer.dy
     left, right = a, b
     if b.rank == 1:
         right, dy = b.then("Unsqueeze", [1]), dy.then("Unsqueeze", [-1])
@@ -63,7 +68,7 @@ def _matmul(layer: Layer) -> list[Value]:
     return [da if left is a else da.shaped_like(a), db if right is b else db.shaped_like(b)]
 
 
-def _pool(layer: Layer) -> list[Value]:
+def _pool(layer: ForwardLayer) -> list[Value]:
     return [layer.dy.then(POOL_GRADIENT, layer.x, of=layer.op, **layer.operation.attrs)]
 
 

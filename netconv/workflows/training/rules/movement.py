@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from netconv.workflows.training.rules.layer import Layer, Rule
+from netconv.workflows.training.rules.layer import ForwardLayer, Rule
 from netconv.workflows.training.tape import NoGradientError, Value
 
 
@@ -21,7 +21,7 @@ def _with_extent(x: Value, axis: int, extent: Value) -> Value:
 
 
 def _added_back(dy: Value, x: Value, axis: int, positions: Value) -> Value:
-    """dy with x's extent along the axis. Its entry i goes to `positions[i]`."""
+    """Scatters dy into x's extent along the axis, adding its entry i at `positions[i]`."""
     others = [other for other in range(x.rank) if other != axis]
     places = (positions.then("Unsqueeze", others) if others else positions).then("Expand", dy.shape())
     return _zeros(_with_extent(dy, axis, x.extent(axis))).then(
@@ -29,8 +29,11 @@ def _added_back(dy: Value, x: Value, axis: int, positions: Value) -> Value:
     )
 
 
-def _picking(layer: Layer, axes: Iterable[int], pick: Callable[[Value, int], Value]) -> list[Value]:
-    """`pick` does to an axis's positions what the layer does along the axis of that number in `axes`."""
+def _picking(layer: ForwardLayer, axes: Iterable[int], pick: Callable[[Value, int], Value]) -> list[Value]:
+    """The gradient of a layer that picks positions along some axes.
+
+    `pick(positions, n)` does to a vector of positions what the layer does along the nth of the `axes`.
+    """
     x, dx = layer.x, layer.dy
     for number, axis in enumerate(axis % x.rank for axis in axes):
         dx = _added_back(dx, x, axis, pick(_positions(x, axis), number))
@@ -41,7 +44,7 @@ def _entry(vector: Value | None, *numbers: int) -> Value | None:
     return vector and vector.then("Gather", list(numbers))
 
 
-def _slice(layer: Layer) -> list[Value]:
+def _slice(layer: ForwardLayer) -> list[Value]:
     starts, ends, given, steps = map(layer.optional, range(1, 5))
     assert starts is not None
     if not given and not isinstance(starts.dims[0], int):
@@ -52,8 +55,10 @@ def _slice(layer: Layer) -> list[Value]:
     )
 
 
-def _pad(layer: Layer) -> list[Value]:
-    pads, given, mode = layer.inputs[1], layer.optional(3), layer.attrs["mode"]
+def _pad(layer: ForwardLayer) -> list[Value]:
+    pads = layer.inputs[1]
+    given = layer.optional(3)
+    mode = layer.attrs["mode"]
     if mode == "constant":
         return [layer.dy.then("Pad", -pads, None, given)]
     axes = given.numbers if given else range(layer.x.rank)
@@ -62,46 +67,47 @@ def _pad(layer: Layer) -> list[Value]:
     return _picking(layer, [axes[n] for n in padded], lambda at, n: at.then("Pad", amounts[n], mode=mode))
 
 
-def _tile(layer: Layer) -> list[Value]:
+def _tile(layer: ForwardLayer) -> list[Value]:
     return _picking(layer, range(layer.x.rank), lambda at, n: at.then("Tile", _entry(layer.inputs[1], n)))
 
 
-def _gather(layer: Layer) -> list[Value]:
+def _gather(layer: ForwardLayer) -> list[Value]:
     x, indices = layer.inputs
     axis = layer.attrs["axis"] % x.rank
     dy = layer.dy.then("Reshape", _with_extent(x, axis, indices.then("Size").then("Unsqueeze", [0])), allowzero=1)
     return [_added_back(dy, x, axis, indices.then("Reshape", [-1]))]
 
 
-def _gather_elements(layer: Layer) -> list[Value]:
+def _gather_elements(layer: ForwardLayer) -> list[Value]:
     x, indices = layer.inputs
     return [_zeros(x.shape()).then("ScatterElements", indices, layer.dy, axis=layer.attrs["axis"], reduction="add")]
 
 
-def _gather_tuples(layer: Layer) -> list[Value]:
+def _gather_tuples(layer: ForwardLayer) -> list[Value]:
     if layer.attrs["batch_dims"]:
         raise NoGradientError("it has batch_dims")
     return [_zeros(layer.x.shape()).then("ScatterND", layer.inputs[1], layer.dy, reduction="add")]
 
 
-def _concat(layer: Layer) -> list[Value]:
+def _concat(layer: ForwardLayer) -> list[Value]:
     axis = layer.attrs["axis"]
     extents = layer.tape.add("Concat", *(x.extent(axis) for x in layer.inputs), axis=0)
     return layer.tape.add_several(len(layer.inputs), "Split", layer.dy, extents, axis=axis)
 
 
-def _split(layer: Layer) -> list[Value]:
+def _split(layer: ForwardLayer) -> list[Value]:
     parts = (layer.gradients.get(name) or _zeros(layer.tape.value(name).shape()) for name in layer.operation.outputs)
     return [layer.tape.add("Concat", *parts, axis=layer.attrs["axis"])]
 
 
-def _transpose(layer: Layer) -> list[Value]:
+def _transpose(layer: ForwardLayer) -> list[Value]:
     order = layer.attrs.get("perm")
     return [layer.dy.then("Transpose", **({"perm": np.argsort(order).tolist()} if order else {}))]
 
 
-def _depth_to_space(layer: Layer) -> list[Value]:
-    block, (_, channels, _, _) = layer.attrs["blocksize"], layer.x.dims
+def _depth_to_space(layer: ForwardLayer) -> list[Value]:
+    block = layer.attrs["blocksize"]
+    _, channels, _, _ = layer.x.dims
     dx = layer.dy.then("SpaceToDepth", blocksize=block)
     if layer.attrs["mode"] == "DCR":
         return [dx]
@@ -110,9 +116,10 @@ def _depth_to_space(layer: Layer) -> list[Value]:
     return [dx.then("Gather", np.arange(channels).reshape(block**2, -1).T.ravel().tolist(), axis=1)]
 
 
-def _resize(layer: Layer) -> list[Value]:
-    """It is linear along each axis, and resizing an identity matrix gives its matrix there."""
-    x, dx, options = layer.x, layer.dy, {name: value for name, value in layer.operation.attrs.items() if name != "axes"}
+def _resize(layer: ForwardLayer) -> list[Value]:
+    """The gradient of Resize, which is linear along each axis. Resizing an identity matrix gives that axis's matrix."""
+    x, dx = layer.x, layer.dy
+    options = {name: value for name, value in layer.operation.attrs.items() if name != "axes"}
     if layer.attrs["keep_aspect_ratio_policy"] != "stretch" or "crop" in layer.attrs["coordinate_transformation_mode"]:
         raise NoGradientError("it crops, or keeps the aspect ratio")
     scales = given if (given := layer.optional(2)) and given.dims != (0,) else None
@@ -122,8 +129,10 @@ def _resize(layer: Layer) -> list[Value]:
             continue
         identity = _zeros(x.extent(axis).then("Tile", [2])).then("EyeLike")
         target = (_entry(scales, number), None) if scales else (None, layer.y.extent(axis))
-        matrix, order = identity.then("Resize", None, *target, axes=[0], **options), list(range(x.rank))
-        order[axis], order[-2 + (x.rank == 1)] = order[-2 + (x.rank == 1)], order[axis]
+        matrix = identity.then("Resize", None, *target, axes=[0], **options)
+        order = list(range(x.rank))
+        summed = max(x.rank - 2, 0)  # the axis that MatMul sums over
+        order[axis], order[summed] = order[summed], order[axis]
         dx = matrix.then("Transpose").then("MatMul", dx.then("Transpose", perm=order)).then("Transpose", perm=order)
     return [dx]
 

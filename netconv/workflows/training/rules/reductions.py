@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Sequence
 
-from netconv.workflows.training.rules.layer import Layer, Rule
+from netconv.workflows.training.rules.layer import ForwardLayer, Rule
 from netconv.workflows.training.tape import Value
 
 
 def _reduction(gradient: Callable[[Value, Value, Value, Sequence[int]], Value]) -> Rule:
-    """`gradient` takes dy and y with the reduced axes kept, then x and those axes."""
+    """The rule of a reduction. `gradient` takes dy and y with the reduced axes kept, then x and those axes."""
 
-    def rule(layer: Layer) -> list[Value]:
-        x, dy, y, given = layer.x, layer.dy, layer.y, layer.optional(1)
-        axes = list(range(2, x.rank)) if layer.op.startswith("Global") else given.numbers if given else []
-        if not axes and not layer.op.startswith("Global") and not layer.attrs["noop_with_empty_axes"]:
-            axes = list(range(x.rank))
+    def rule(layer: ForwardLayer) -> list[Value]:
+        x, dy, y = layer.x, layer.dy, layer.y
+        if layer.op.startswith("Global"):
+            axes = list(range(2, x.rank))
+        else:
+            given = layer.optional(1)
+            axes = given.numbers if given else []
+            if not axes and not layer.attrs["noop_with_empty_axes"]:
+                axes = list(range(x.rank))
         if axes and not layer.attrs.get("keepdims", 1):
             dy, y = (value.then("Unsqueeze", axes) for value in (dy, y))
         return [gradient(dy, y, x, axes).then("Expand", x.shape())]
@@ -30,12 +34,12 @@ def _mean(x: Value, axes: Sequence[int]) -> Value:
     return x.then("ReduceMean", list(axes))
 
 
-def _softmax(layer: Layer) -> list[Value]:
+def _softmax(layer: ForwardLayer) -> list[Value]:
     y, dy = layer.y, layer.dy
     return [(dy - (dy * y).sum([layer.attrs["axis"]])) * y]
 
 
-def _log_softmax(layer: Layer) -> list[Value]:
+def _log_softmax(layer: ForwardLayer) -> list[Value]:
     return [layer.dy - layer.y.then("Exp") * layer.dy.sum([layer.attrs["axis"]])]
 
 
@@ -48,16 +52,21 @@ def _normalized(dy: Value, x: Value, axes: Sequence[int], epsilon: float, *, cen
     return [(rest - _mean(dy, axes) if centers else rest) * inverse, unit]
 
 
-def _layer_norm(layer: Layer) -> list[Value | None]:
-    (x, scale, *_), dy, bias = layer.inputs, layer.dy, layer.optional(2)
-    axes, centers = range(layer.attrs["axis"] % x.rank, x.rank), layer.op == "LayerNormalization"
+def _layer_norm(layer: ForwardLayer) -> list[Value | None]:
+    x, scale, *_ = layer.inputs
+    bias = layer.optional(2)
+    dy = layer.dy
+    axes = range(layer.attrs["axis"] % x.rank, x.rank)
+    centers = layer.op == "LayerNormalization"
     dx, unit = _normalized(dy * scale, x, axes, layer.attrs["epsilon"], centers=centers)
     return [dx, (dy * unit).summed_to(scale), bias and dy.summed_to(bias)]
 
 
-def _group_norm(layer: Layer) -> list[Value]:
-    (x, scale, _), dy = layer.inputs, layer.dy
-    groups, others = [0, layer.attrs.get("num_groups", 0), -1], [0, *range(2, x.rank)]
+def _group_norm(layer: ForwardLayer) -> list[Value]:
+    x, scale, _ = layer.inputs
+    dy = layer.dy
+    groups = [0, layer.attrs.get("num_groups", 0), -1]
+    others = [0, *range(2, x.rank)]
     grouped = (value.then("Reshape", groups) for value in (dy * scale.per_channel(x.rank), x))
     dx, unit = (
         value.shaped_like(x) for value in _normalized(next(grouped), next(grouped), [2], layer.attrs["epsilon"])
@@ -65,15 +74,16 @@ def _group_norm(layer: Layer) -> list[Value]:
     return [dx, (dy * unit).sum(others, keepdims=False), dy.sum(others, keepdims=False)]
 
 
-def _frozen_batch_norm(layer: Layer) -> list[Value]:
+def _frozen_batch_norm(layer: ForwardLayer) -> list[Value]:
     x, scale, _, mean, variance = layer.inputs
-    deviation, others = (variance + layer.attrs["epsilon"]).then("Sqrt"), [0, *range(2, x.rank)]
+    deviation = (variance + layer.attrs["epsilon"]).then("Sqrt")
+    others = [0, *range(2, x.rank)]
     products = (layer.dy * (x - mean.per_channel(x.rank))).sum(others, keepdims=False)
     dx = layer.dy * (scale / deviation).per_channel(x.rank)
     return [dx, products / deviation, layer.dy.sum(others, keepdims=False)]
 
 
-def _running_sum(layer: Layer) -> list[Value]:
+def _running_sum(layer: ForwardLayer) -> list[Value]:
     options = {"exclusive": layer.attrs["exclusive"], "reverse": 1 - layer.attrs["reverse"]}
     return [layer.dy.then("CumSum", layer.inputs[1], **options)]
 

@@ -80,7 +80,7 @@ MODELS = {
 }
 
 
-def staged_model(name):
+def segmented_model(name):
     outputs, body = MODELS[name]
     weights = INTEGERS | {"w": (4, 3), "start": (4,), "huge": 1e9}
     return make_model(f"(float[N,4] x, float limit) => {outputs}", body, **weights)
@@ -93,7 +93,7 @@ def feeds_of(model, rows, limit, seed=0):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("name", MODELS)
 def test_many_some_one_and_none(name, family):
-    model = staged_model(name)
+    model = segmented_model(name)
     session = netconv.Session(convert(model), kernel_family=family)
     top = np.sort(feeds_of(model, 5, 0)["x"].ravel())
     for rows, limit in ((5, 99), (5, 1), (5, top[-2]), (9, -99), (5, 99), (1, 0), (7, 2)):
@@ -101,14 +101,14 @@ def test_many_some_one_and_none(name, family):
 
 
 def test_layers_are_fused_inside_a_loop_unless_switched_off():
-    model = staged_model("scan")
+    model = segmented_model("scan")
     for switches, status in (([], "FUSED"), (["y"], "EXECUTED")):
         layers = scheduled(convert(model, disable_fusing=switches), feeds_of(model, 5, 0)).values()
         assert [layer.work.status for layer in layers if layer.work.type == "Tanh"] == [status]
 
 
 def test_a_loop_that_never_turns_keeps_its_outputs_types():
-    model = staged_model("loop that stops")
+    model = segmented_model("loop that stops")
     assert_agrees(netconv.Session(convert(model)), model, feeds_of(model, 0, 1))
 
 
@@ -122,9 +122,9 @@ def test_a_loop_that_attends_to_what_it_appends_soon_stops_planning(monkeypatch)
     body = """y = Loop(n, yes, x) <body = b (int64 i, bool c, float[?,8] v) => (bool d, float[?,8] u) {
         t = Transpose(v)  s = MatMul(v, t)  m = ReduceMean<axes=[0]>(s)  r = MatMul(m, v)  q = Tanh(r)
         u = Concat<axis=0>(v, q)  d = Identity(c) }>"""
-    model, plans, bind = make_model("(float[2,8] x, int64 n) => (y)", body, yes=True), [], Binder.bind_stage
+    model, plans, bind = make_model("(float[2,8] x, int64 n) => (y)", body, yes=True), [], Binder.bind_segment
     session = netconv.Session(convert(model))
-    monkeypatch.setattr(Binder, "bind_stage", lambda *arguments: plans.append(1) or bind(*arguments))
+    monkeypatch.setattr(Binder, "bind_segment", lambda *arguments: plans.append(1) or bind(*arguments))
     assert_agrees(session, model, random_feeds(model) | {"n": np.array(40)}, 1e-4)
     assert len(plans) < 8
 
@@ -142,7 +142,7 @@ def test_counts_of_zero_and_one_need_no_new_plan(monkeypatch):
     model = make_model("(float[6,4] x, float limit) => (y, z)", f"{body} {joined}", most=[3], **columns)
     session = netconv.Session(convert(model))
     assert_agrees(session, model, feeds_of(model, 6, 2))
-    monkeypatch.setattr(Binder, "bind_stage", lambda *_: pytest.fail("it planned again"))
+    monkeypatch.setattr(Binder, "bind_segment", lambda *_: pytest.fail("it planned again"))
     for seed, limit in enumerate([99, 3, 2, 1, 0, -99] * 2):
         assert_agrees(session, model, feeds_of(model, 6, limit, seed))
 
@@ -183,14 +183,14 @@ def test_sequences_and_optionals_go_in_and_out():
 
 
 def test_outputs_are_not_overwritten_by_the_next_run():
-    model = staged_model("masked")
+    model = segmented_model("masked")
     session, feeds = netconv.Session(convert(model)), feeds_of(model, 5, 0)
     first = session.run(feeds)["y"]
     session.run(feeds_of(model, 5, 0, seed=3))
     assert_close(first, run_onnxruntime(model, feeds)["y"])
 
 
-def test_state_carries_through_stages_and_a_failed_run_leaves_it():
+def test_state_carries_through_segments_and_a_failed_run_leaves_it():
     model = make_model(
         "(float[5] x, int64 at, float[T] past) => (float[] y, float[] present)",
         "m = Greater(x, limit)  kept = Compress(x, m)  present = Concat<axis=0>(past, kept)  y = Gather(present, at)",

@@ -1,4 +1,4 @@
-"""`validate` passes a sound engine on a quantized model, and fails a wrong scale or zero point in one layer."""
+"""`validate` passes a correct engine on a quantized model, and fails a wrong scale or zero point in one layer."""
 
 import shlex
 
@@ -22,7 +22,7 @@ def planted(source, folder, name, change):
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
-def test_a_sound_model_passes_by_its_layers(form, small_network, cli):
+def test_a_correct_model_passes_by_its_layers(form, small_network, cli):
     source = small_network(form, signed=form == "QDQ", per_channel=form == "QDQ")
     report = cli("validate", source, "--batch", 64, "--tolerance", 1e-4, "--blame", "--json").json
     assert report["blame"] is None
@@ -59,7 +59,7 @@ def test_ties_inside_a_group_pass_and_one_wrong_channel_does_not(cli, tmp_path):
     cli("validate", faulty, "--onnx", source, status=1)
 
 
-def test_quantizers_in_a_branch_are_judged_alike(cli, tmp_path):
+def test_quantizers_in_a_branch_are_compared_alike(cli, tmp_path):
     body = """y = If(always) <then_branch = yes () => (float[64,40] e) {
             q = QuantizeLinear(x, s, p) d = DequantizeLinear(q, s, p) v = DequantizeLinear(w, ws)
             m = MatMul(d, v) r = QuantizeLinear(m, t, zero) e = DequantizeLinear(r, t, p) },
@@ -74,10 +74,10 @@ def test_quantizers_in_a_branch_are_judged_alike(cli, tmp_path):
 
 def test_the_kernel_that_is_advised_has_been_tried(small_network, cli, monkeypatch):
     def render(template, *arguments, **context):
-        source = sound(template, *arguments, **context)
+        source = correct(template, *arguments, **context)
         return source.replace("* -ZERO", "* -(ZERO + 1)") if template in ("conv_direct", "conv_winograd") else source
 
-    sound, command = launch._render, ["validate", small_network("QDQ"), "--kernel-family", "cpu", "--json"]
+    correct, command = launch._render, ["validate", small_network("QDQ"), "--kernel-family", "cpu", "--json"]
     monkeypatch.setattr(launch, "_render", render)
     diagnosis = cli(*command, status=1).json["diagnosis"]
     assert (diagnosis["stage"], diagnosis["layer"]) == ("kernel", "dense")
