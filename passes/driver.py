@@ -9,7 +9,8 @@ from netconv.ir.graph import Model
 from netconv.ir.inference import infer_node, infer_types
 from netconv.ir.node import Node
 from netconv.ir.operation import subgraphs_in
-from netconv.ir.patch import Application, Patch, removed_layers, vanishing
+from netconv.ir.patch import Patch, removed_layers, vanishing
+from netconv.ir.patching import Application
 from netconv.ir.records import Decision, Outcome
 from netconv.ir.types import static_shape
 from netconv.passes.base import Partial, Pass, Refusal, Rewrite, Stage

@@ -4,6 +4,7 @@ The passes apply it with the inferred types, before they make a group. The runti
 shapes, since a file may list any layers as a group.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -126,11 +127,11 @@ def _epilogue_obstacle(head: Member, epilogue: Sequence[Member]) -> str | None:
     if any(tensor and tensor.dtype is not None and tensor.dtype == FLOAT64 for tensor in head.inputs):
         return _ONLY_FLOAT32
     results = {member.result.name for member in (head, *epilogue)}
-    for member in epilogue:
+    for previous, member in itertools.pairwise([head, *epilogue]):
         if any(tensor and tensor.dtype != FLOAT32 for tensor in _float_operands(member, head)):
             return _ONLY_FLOAT32
         if _changes_shape(head.result.shape, member.result.shape):
-            return f"{head.result.name!r} is broadcast to a larger shape"
+            return f"{previous.result.name!r} is broadcast to a larger shape"
         if member.op in RESCALING and any(tensor and tensor.name in results for tensor in member.inputs[1:]):
             return "it computes a scale that it uses"
     return None

@@ -1,4 +1,4 @@
-"""The patch builder: a pass describes new nodes and what they replace, and the builder edits the graph."""
+"""A patch describes new nodes and what they replace. `patching.py` applies it to a model."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,22 +7,54 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netconv.base.errors import NetconvError
-from netconv.ir.graph import Model, detach, producer, redirect_readers
-from netconv.ir.inference import infer_operation, known_of, set_known
+from netconv.ir.builder import NodeBuilder
 from netconv.ir.node import Constant, Node, Tensor, Variable
 from netconv.ir.operation import Operation
-from netconv.ir.ops.record import Known
-from netconv.ir.types import contradict
+from netconv.ir.types import Array
+
+UNNAMED = "\0"  # the name of a new tensor, until the patch is applied
 
 
-@dataclass(eq=False)
-class _Addition:
-    op: str
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    attrs: dict[str, Any]
-    name: str | None = None  # without one, it is named after the layer that it comes from
+class PatchBuilder(NodeBuilder[Tensor]):
+    """Builds nodes between a model's tensors, and leaves the model as it is.
+
+    A patch may be declined, so it must use up no name. Its operations know each tensor by a provisional key.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._tensors: dict[str, Tensor] = {}
+
+    def tensor(self, name: str) -> Tensor:
+        if not name:
+            return Variable("")
+        if name not in self._tensors:  # an output whose name the pass has chosen
+            self._tensors[name] = Variable(name)
+        return self._tensors[name]
+
+    def name_of(self, tensor: Tensor) -> str:
+        if not tensor.name:
+            return ""
+        key = f"{UNNAMED}{id(tensor)}"
+        self._tensors[key] = tensor
+        return key
+
+    def node_name(self, op: str) -> str:
+        return ""
+
+    def output_name(self, node: str, position: int) -> str:
+        return self.name_of(Variable(UNNAMED))
+
+    def add_constant(self, name: str, values: Array) -> Tensor:
+        constant = Constant(name, values)
+        self.constants[self.name_of(constant)] = values
+        return constant
+
+    def inputs_of(self, operation: Operation) -> list[Tensor]:
+        return [self.tensor(name) for name in operation.inputs]
+
+    def outputs_of(self, operation: Operation) -> list[Tensor]:
+        return [self.tensor(name) for name in operation.outputs]
 
 
 @dataclass(eq=False)
@@ -36,14 +68,17 @@ class Patch:
     layers: Sequence[Node]
     reason: str = ""
     keeps: Sequence[Node] = ()
-    _additions: list[_Addition] = field(default_factory=list, init=False)
-    _constants: list[tuple[Constant, Tensor | None]] = field(default_factory=list, init=False)
-    _replacements: list[tuple[Tensor, Tensor]] = field(default_factory=list, init=False)
+    builder: PatchBuilder = field(default_factory=PatchBuilder, init=False, repr=False)
+    replacements: list[tuple[Tensor, Tensor]] = field(default_factory=list, init=False, repr=False)
+    # By the key of a new constant: the old one whose place it may take.
+    superseded: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def constant(self, name: str, values: ArrayLike, *, instead_of: Tensor | None = None) -> Tensor:
-        """A new constant. It takes the name of the one that it stands `instead_of`, if nothing else reads that."""
-        self._constants.append((Constant(name, np.asarray(values)), instead_of))
-        return self._constants[-1][0]
+        """Adds a constant. It takes the name of the one that it stands `instead_of`, if nothing else reads that."""
+        constant = self.builder.add_constant(name, np.asarray(values))
+        if instead_of is not None:
+            self.superseded[self.builder.name_of(constant)] = instead_of
+        return constant
 
     def add(
         self,
@@ -53,7 +88,7 @@ class Patch:
         *,
         name: str | None = None,
     ) -> Tensor:
-        """A new node, and its output. None omits an optional input. `name` is that of a layer that is removed."""
+        """Adds a node, and returns its output. None omits an input. `name` is that of a layer that is removed."""
         return self.add_with_outputs(op, inputs, attrs, [""], name=name)[0]
 
     def add_with_outputs(
@@ -65,19 +100,13 @@ class Patch:
         *,
         name: str | None = None,
     ) -> list[Tensor]:
-        """`outputs` has a name for each that is free, "" to have one chosen, or None to omit it."""
-        results: list[Tensor] = [Variable("" if given is None else given or _UNNAMED) for given in outputs]
-        read = [Variable("") if tensor is None else tensor for tensor in inputs]
-        self._additions.append(_Addition(op, read, results, dict(attrs or {}), name))
-        return results
+        """Adds a node, and returns its outputs. Each of `outputs` is a free name, "" to choose one, or None to omit."""
+        return self.builder.add_node(op, inputs, attrs or {}, outputs, name)
 
     def replace(self, old: Tensor, new: Tensor) -> "Patch":
-        """Whatever reads `old`, an output of one of the layers, gets the value of `new`. Returns the patch."""
-        self._replacements.append((old, new))
+        """Gives the value of `new` to whatever reads `old`, an output of one of the layers. Returns the patch."""
+        self.replacements.append((old, new))
         return self
-
-
-_UNNAMED = "\0"
 
 
 def removed_layers(patch: Patch) -> list[Node]:
@@ -85,130 +114,6 @@ def removed_layers(patch: Patch) -> list[Node]:
 
 
 def vanishing(patch: Patch) -> list[Tensor]:
-    replaced = {id(old) for old, _ in patch._replacements}
+    """Lists the outputs of the removed layers that nothing replaces."""
+    replaced = {id(old) for old, _ in patch.replacements}
     return [t for layer in removed_layers(patch) for t in layer.outputs if t.name and id(t) not in replaced]
-
-
-class Application:
-    """One patch on its way into a model. Making one checks the patch, and changes nothing."""
-
-    def __init__(self, model: Model, patch: Patch) -> None:
-        self._model, self._patch, self._removed = model, patch, removed_layers(patch)
-        self._known: dict[int, Known] = {}  # of the new nodes' outputs
-        self.obstacle: str | None = None
-        for addition in patch._additions:
-            self._infer(addition)
-        for old, new in patch._replacements:
-            before, after = self._known_of(old).type, self._known_of(new).type
-            if producer(old) not in self._removed:
-                raise NetconvError(f"it replaces {old.name!r}, which none of the layers that it removes writes.")
-            if contradict(before, after):
-                raise NetconvError(f"it would turn {old.name!r} from {before} into {after}.")
-
-    def _known_of(self, tensor: Tensor) -> Known:
-        return self._known.get(id(tensor)) or known_of(self._model, tensor)
-
-    def _infer(self, addition: _Addition) -> None:
-        model, name = self._model, addition.name or self._patch.layers[-1].name
-        if gone := [t.name for t in addition.inputs if t.inputs and t.inputs[0] in self._removed]:
-            raise NetconvError(f"its new {addition.op} reads {gone[0]!r}, which it removes.")
-        names = [tensor.name and f"{name}:{position}" for position, tensor in enumerate(addition.inputs)]
-        outputs = [tensor.name and f"{id(tensor)}" for tensor in addition.outputs]
-        operation = Operation(name, addition.op, names, outputs, addition.attrs)
-        inputs = [self._known_of(tensor) if tensor.name else None for tensor in addition.inputs]
-        operation.check(model.opset)
-        self._known.update(zip(map(id, addition.outputs), infer_operation(operation, model.opset, inputs), strict=True))
-        if model.target_opset and self._is_new(addition):
-            from netconv.ir.opsets.downgrading import obstacle_in_opset  # few conversions need it
-
-            opsets = model.opset, model.target_opset, model.source_opset or model.opset
-            self.obstacle = self.obstacle or obstacle_in_opset(operation, inputs, *opsets)
-
-    def _is_new(self, addition: _Addition) -> bool:
-        """A layer that only moves out of a branch is as expressible as it was."""
-        return addition.name is None or any(layer.name == addition.name for layer in self._removed)
-
-    def apply(self, *, folds: bool) -> None:
-        """With `folds`, the layers that are removed count as folded into the one that takes their place."""
-        model, patch = self._model, self._patch
-        heirs = self._heirs()
-        origins = [name for layer in self._removed for name in model.source_names(layer)]
-        read = {id(t): (t, t.values) for layer in self._removed for t in layer.inputs if isinstance(t, Constant)}
-        for layer in self._removed:
-            detach(layer)
-        # What is new takes over the very tensor that it replaces, so that keeps its name and readers.
-        tensors: dict[int, Tensor] = {}
-        is_new = {*self._known, *(id(new) for new, _ in patch._constants)}
-        forwarded = [
-            (old, new)
-            for old, new in patch._replacements
-            if id(new) not in is_new or tensors.setdefault(id(new), old) is not old
-        ]
-        for new, old in patch._constants:
-            tensors[id(new)] = (
-                tensors[id(new)].to_constant(new.values) if id(new) in tensors else self._constant(new, old)
-            )
-        nodes = [self._node(addition, heirs.get(addition), tensors, origins) for addition in patch._additions]
-        nodes += filter(None, (self._forward(old, new, tensors, origins) for old, new in forwarded))
-        if folds and heirs:
-            model.absorb(next(iter(heirs.values())), [layer for layer in self._removed if not layer.outputs])
-        model.settle(nodes, max(patch.layers, key=model.position))
-        freed = (values for tensor, values in read.values() if tensor.values is not values or not model.readers(tensor))
-        model.grown_bytes += sum(new.values.nbytes for new, _ in patch._constants) - sum(old.nbytes for old in freed)
-
-    def _heirs(self) -> dict[_Addition, Node]:
-        """A new node takes the place of the layer whose name it asks for, or else whose output it replaces."""
-        free = {layer.name: layer for layer in self._removed}
-        heirs = {new: free.pop(new.name) for new in self._patch._additions if new.name in free}
-        writers = {id(new): old.inputs[0].name for old, new in self._patch._replacements}
-        for addition in self._patch._additions:
-            if addition.name is None and (name := writers.get(id(addition.outputs[0]))) in free:
-                heirs[addition] = free.pop(name)
-        return heirs
-
-    def _constant(self, new: Constant, old: Tensor | None) -> Tensor:
-        is_read = any(tensor is old for addition in self._patch._additions for tensor in addition.inputs)
-        if isinstance(old, Constant) and not is_read and self._model.readers(old) == 0:
-            old.values = new.values
-            return old
-        return self._model.new_constant(new.name, new.values)
-
-    def _node(self, addition: _Addition, heir: Node | None, tensors: dict[int, Tensor], origins: list[str]) -> Node:
-        model = self._model
-        node = heir or self._new_node(addition.op, addition.name, origins)
-        for tensor in addition.outputs:
-            if tensor.name and id(tensor) not in tensors:
-                tensor.name = model.names.fresh(f"{node.name}:0") if tensor.name == _UNNAMED else tensor.name
-                tensors[id(tensor)] = tensor
-        node.op, node.attrs = addition.op, addition.attrs
-        node.inputs, node.outputs = (
-            [tensors.get(id(t), t) for t in side] for side in (addition.inputs, addition.outputs)
-        )
-        for pending, tensor in zip(addition.outputs, node.outputs, strict=True):
-            if tensor is pending and tensor.name:
-                set_known(model, tensor, self._known[id(pending)])
-        return node
-
-    def _new_node(self, op: str, name: str | None, origins: list[str]) -> Node:
-        if name not in self._model.source_layers:
-            name = self._model.names.fresh(name or f"{origins[0]}/{op}")
-            self._model.folded[name] = list(origins)
-        assert name is not None
-        return Node(op, name, {}, [], [])
-
-    def _forward(self, old: Tensor, given: Tensor, tensors: dict[int, Tensor], origins: list[str]) -> Node | None:
-        """An output of the model keeps its name. Its new writer takes that over, or else an Identity does."""
-        model, new = self._model, tensors.get(id(given), given)
-        if not model.is_output(old):
-            redirect_readers(old, new)
-        elif (writer := producer(new)) and not model.is_output(new):
-            redirect_readers(new, old)
-            writer.outputs[next(p for p, tensor in enumerate(writer.outputs) if tensor is new)] = tensors[id(given)] = (
-                old
-            )
-            model.settle([writer], writer)
-        else:
-            node = self._new_node("Identity", None, origins)
-            node.inputs, node.outputs = [new], [old]
-            return node
-        return None

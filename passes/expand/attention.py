@@ -1,4 +1,4 @@
-"""ONNX Runtime's three attention operators, spelled out so that `fuse-attention` takes them again."""
+"""ONNX Runtime's three attention operators, decomposed so that `fuse-attention` takes them again."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ def _attend(
     allowed: Tensor | None,
     cap: float = 0.0,
 ) -> Tensor:
-    """The operands are [batch, head, token, width]."""
+    """Adds the two products and the softmax. The operands are [batch, head, token, width]."""
     (q, k, v), like = operands, layer.input(0)
     scores = layer.add("MatMul", q, layer.add("Transpose", k, perm=[0, 1, 3, 2]))
     scores = layer.add("Mul", scores, layer.number((layer.option("scale", 0.0) or width**-0.5) / (cap or 1), like))
@@ -34,7 +34,10 @@ def _attend(
 
 
 def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor | None:
-    """What to add to the scores. A vector has each item's length and, if it is twice as long, where each starts."""
+    """Returns what a padding mask adds to the scores.
+
+    A mask that is a vector has each item's length and, if it is twice as long, where each starts.
+    """
     fill, like = layer.option("mask_filter_value", -10000.0), layer.input(0)
     if mask is None:
         return None
@@ -74,7 +77,7 @@ def _appended(layer: ContribLayer, past: Tensor | None, new: Tensor) -> Tensor:
 
 
 def _thirds(layer: ContribLayer, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
-    return layer.add_several(3, "Split", x, widths, axis=-1)
+    return layer.add_several(3, "Split", x, list(widths), axis=-1)
 
 
 def _attention(layer: ContribLayer) -> Sequence[Tensor | None]:
@@ -97,7 +100,8 @@ def _attention(layer: ContribLayer) -> Sequence[Tensor | None]:
 def _multi_head(layer: ContribLayer) -> Sequence[Tensor | None]:
     query, heads, bias = layer.input(0), layer.option("num_heads"), layer.optional(3)
     require(layer.rank(query) == 3 and layer.rank(layer.input(1)) in (3, 4), "its operands are packed")
-    hidden, operands = layer.extent(query, -1), []
+    hidden = layer.extent(query, -1)
+    operands = []
     for position, given in enumerate((query, layer.input(1), layer.input(2))):
         if layer.rank(given) == 3:  # keys and values that come by heads have their bias already
             own = bias and layer.add(
@@ -122,20 +126,21 @@ def _multi_head(layer: ContribLayer) -> Sequence[Tensor | None]:
 
 
 def _narrow_present(layer: ContribLayer, past: Tensor | None, new: Tensor) -> Tensor:
-    """A Concat of the past as it is, which lets a state grow in place."""
+    """Returns the new cache of 16-bit floats. Its Concat reads the past as it is, which lets a state grow in place."""
     return layer.add_alone("Concat", past, layer.rounded(new), axis=2) if past else layer.rounded(new)
 
 
 def _group_query(layer: ContribLayer) -> Sequence[Tensor | None]:
-    """An item's cache may be filled only in part. Its new tokens follow its own last one.
+    """Decomposes GroupQueryAttention.
 
-    A layer that shares another's cache has no new keys: those of its tokens are in the cache already.
+    An item's cache may be filled only in part, and its new tokens follow its own last one. A layer that shares
+    another's cache has no new keys: those of its tokens are in the cache already.
     """
     layer.only(causal=1, qk_output=0, sliding_window_cache=0, k_quant_type="NONE", v_quant_type="NONE")
     require(layer.option("smooth_softmax", 0) <= 0, "its softmax is smooth")
     heads, groups, query = layer.option("num_heads"), layer.option("kv_num_heads"), layer.input(0)
     is_packed = layer.optional(1) is None
-    width = layer.extent(query, -1) // (heads + 2 * groups * is_packed)
+    width = layer.extent(query, -1) // (heads + 2 * groups if is_packed else heads)
     widths = [count * width for count in (heads, groups, groups)]
     parts = _thirds(layer, query, widths) if is_packed else (query, layer.input(1), layer.input(2))
     q, k, v = (by_heads(layer, part, own // width, width) for part, own in zip(parts, widths, strict=True))
@@ -176,7 +181,7 @@ def _group_query(layer: ContribLayer) -> Sequence[Tensor | None]:
 
 
 def _visible(layer: ContribLayer, columns: Tensor, positions: Tensor, ends: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Which keys each query sees, and with a window, whether it sees any. No query sees a prompt's padding."""
+    """Returns which keys each query sees and, with a window, whether it sees any. No query sees a prompt's padding."""
     rows = layer.add("Unsqueeze", positions, [1, 3])
     last = layer.add("Min", rows, layer.add("Unsqueeze", layer.add("Sub", ends, 1), [1, 3]))
     allowed = layer.add("LessOrEqual", columns, last)
@@ -191,7 +196,7 @@ def _visible(layer: ContribLayer, columns: Tensor, positions: Tensor, ends: Tens
 def _cached(
     layer: ContribLayer, past: Tensor, new: Tensor, columns: Tensor, starts: Tensor, tokens: Tensor, sizes: list[int]
 ) -> Tensor:
-    """Each item's past up to its start, then the new tokens, then zeros."""
+    """Returns the new cache: each item's past up to its start, then the new tokens, then zeros."""
     held = layer.size(past, 2)
     among_new = layer.add("Add", layer.add("Min", layer.add("Sub", columns, starts), tokens), held)
     sources = layer.add("Unsqueeze", layer.add("Where", layer.add("Less", columns, starts), columns, among_new), [1, 3])

@@ -1,22 +1,20 @@
-"""One of ONNX Runtime's own layers, and a short way of writing the standard ones that take its place."""
+"""One of ONNX Runtime's own layers, and the builder of the standard ones that take its place."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
+from netconv.ir.builder import Numbers
 from netconv.ir.graph import optional_input
 from netconv.ir.node import Node, Tensor
-from netconv.ir.patch import Patch
+from netconv.ir.patch import Patch, PatchBuilder
 from netconv.ir.types import FLOAT32, INT64, NARROW_FLOATS, DType
-
-Operand = Tensor | float | Sequence[int] | None
 
 
 class NoExpansionError(Exception):
-    """The text says what the layer uses that has no standard form here."""
+    """A layer uses something that has no standard form here. The message says what."""
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -28,17 +26,19 @@ def is_narrow(tensor: Tensor) -> bool:
     return tensor.dtype is not None and tensor.dtype in NARROW_FLOATS
 
 
-@dataclass
-class ContribLayer:
-    """It notes what an expansion has read, so that no option or input is ever ignored.
+class ContribLayer(PatchBuilder):
+    """Builds the patch for one layer. It notes what an expansion has read, so that no option or input is ignored.
 
     A layer of 16-bit floats rounds only its results. So `add` computes in float32, and an expansion ends in `rounded`.
     """
 
-    node: Node
-    patch: Patch
-    _read: set[str | int] = field(default_factory=set)
-    _widened: dict[str, Tensor] = field(default_factory=dict)
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self.node = node
+        self.patch = Patch([node], "it is ONNX Runtime's own")
+        self.patch.builder = self
+        self._read: set[str | int] = set()
+        self._widened: dict[str, Tensor] = {}
 
     def option(self, name: str, default: Any = None) -> Any:
         self._read.add(name)
@@ -46,10 +46,11 @@ class ContribLayer:
         return self.node.attrs.get(name, default)
 
     def options(self, *names: str) -> dict[str, Any]:
-        """Those that it has, for a standard operator with the same defaults."""
+        """Returns those of the options that the layer has, for a standard operator with the same defaults."""
         return {name: self.option(name) for name in names if name in self.node.attrs}
 
     def only(self, **usual: Any) -> None:
+        """Requires that each of these options is absent, or has the given value."""
         for name, value in usual.items():
             require(self.option(name, value) == value, f"its {name} is {self.option(name, value)}")
 
@@ -63,6 +64,7 @@ class ContribLayer:
         return tensor
 
     def wants(self, position: int) -> bool:
+        """Tells whether the layer has an output at this position."""
         return any(tensor.name for tensor in self.node.outputs[position : position + 1])
 
     def check_all_is_read(self) -> None:
@@ -90,43 +92,52 @@ class ContribLayer:
         return FLOAT32 if is_narrow(tensor) else self.dtype(tensor)
 
     def number(self, value: float, like: Tensor) -> Tensor:
-        return self.patch.constant(f"{self.node.name}.number", np.array(value, self.computed_type(like)))
+        return self.add_constant(f"{self.node.name}.number", np.array(value, self.computed_type(like)))
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
-        return self.patch.add("Cast", [x], {"to": onnx.helper.np_dtype_to_tensor_dtype(dtype)})
+        return self.add_alone("Cast", x, to=onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
     def widened(self, x: Tensor) -> Tensor:
-        """An input in the type that the layer computes in. Any other tensor has that type already."""
+        """Returns an input in the type that the layer computes in. Any other tensor has that type already."""
         if is_narrow(x) and x.name not in self._widened:
             self._widened[x.name] = self.cast(x, FLOAT32)
         return self._widened.get(x.name, x)
 
     def rounded(self, y: Tensor, like: Tensor | None = None) -> Tensor:
-        """A result in the type of the input `like`, which is by default the first."""
+        """Returns a result in the type of the input `like`, which is by default the first."""
         like = like or self.input(0)
         return self.cast(y, self.dtype(like)) if is_narrow(like) else y
 
     def looked_up(self, table: Tensor, indices: Tensor) -> Tensor:
         """Gathers rows and widens those, so that the table keeps its size."""
-        rows = self.patch.add("Gather", [table, indices])
+        rows = self.add_alone("Gather", table, indices)
         return self.cast(rows, FLOAT32) if is_narrow(table) else rows
 
-    def add(self, op: str, *inputs: Operand, **attrs: Any) -> Tensor:
-        """A number or a list among the inputs is int64."""
-        return self.add_several(1, op, *inputs, **attrs)[0]
+    def operand(self, given: Tensor | Numbers | None) -> Tensor | None:
+        """Widens a tensor of 16-bit floats, and turns a number or a list into an int64 constant."""
+        if given is None:
+            return None
+        if isinstance(given, Tensor):
+            return self.widened(given)
+        return self.add_constant(f"{self.node.name}.sizes", np.array(given, INT64))
 
     def add_alone(self, op: str, *inputs: Tensor | None, **attrs: Any) -> Tensor:
-        """A node that is all of the layer's arithmetic. It rounds once by itself, so its inputs keep their types."""
-        return self.patch.add(op, _without_trailing_gaps(inputs), attrs)
+        """Adds a node whose inputs keep their types, as suits one that is all of the layer's arithmetic."""
+        return self.add_node(op, inputs, attrs)[0]
 
-    def add_several(self, count: int, op: str, *inputs: Operand, **attrs: Any) -> list[Tensor]:
-        given = [
-            each and self.widened(each)
-            if isinstance(each, Tensor | None)
-            else self.patch.constant(f"{self.node.name}.sizes", np.array(each, INT64))
-            for each in inputs
-        ]
-        return self.patch.add_with_outputs(op, _without_trailing_gaps(given), attrs, [""] * count)
+    def add_node(
+        self,
+        op: str,
+        inputs: Iterable[Tensor | None],
+        attrs: Mapping[str, Any],
+        outputs: Sequence[str | None] = ("",),
+        name: str | None = None,
+    ) -> list[Tensor]:
+        """Adds a node, without the omitted inputs at the end of its list."""
+        given = list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        return super().add_node(op, given, attrs, outputs, name)
 
     def plus(self, x: Tensor, *others: Tensor | None) -> Tensor:
         for other in filter(None, others):
@@ -134,15 +145,9 @@ class ContribLayer:
         return x
 
     def size(self, x: Tensor, axis: int) -> Tensor:
-        """As a scalar."""
-        return self.add("Gather", self.patch.add("Shape", [x]), axis)
+        """Returns the size of an axis, as a scalar tensor."""
+        return self.add("Gather", self.add_alone("Shape", x), axis)
 
 
-def _without_trailing_gaps(inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    while inputs and inputs[-1] is None:
-        inputs = inputs[:-1]
-    return inputs
-
-
-# It returns the outputs in order. None stands for one that it cannot give.
+# An expansion returns the outputs in order. None stands for one that it cannot give.
 Expansion = Callable[[ContribLayer], Sequence[Tensor | None]]

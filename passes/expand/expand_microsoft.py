@@ -1,9 +1,8 @@
-"""Replaces the operators that ONNX Runtime's optimizer and exporters write by standard ones, for others to fuse."""
+"""Replaces the operators that ONNX Runtime's optimizer and exporters write by standard ones, which can be fused."""
 
 from netconv.ir.graph import Model
 from netconv.ir.node import Node
 from netconv.ir.operation import split_op
-from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Refusal, Stage
 from netconv.passes.expand import attention, fused, normalizations, quantized, rotary
 from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, NoExpansionError, require
@@ -22,7 +21,7 @@ def expansion_of(op: str) -> Expansion | None:
 def _match(model: Model, node: Node) -> Match:
     if (expand := expansion_of(node.op)) is None:
         return None
-    layer = ContribLayer(node, Patch([node], "it is ONNX Runtime's own"))
+    layer = ContribLayer(node)
     try:
         results = expand(layer)
         layer.check_all_is_read()
@@ -39,5 +38,5 @@ def _match(model: Model, node: Node) -> Match:
 
 
 EXPAND_MICROSOFT = Pass(
-    "expand-microsoft", "Spells out ONNX Runtime's com.microsoft operators as standard ones.", Stage.CLEAN, _match
+    "expand-microsoft", "Decomposes ONNX Runtime's com.microsoft operators into standard ones.", Stage.CLEAN, _match
 )

@@ -15,23 +15,27 @@ from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, require
 _WINDOW = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
 
 
-def _real(layer: ContribLayer, position: int, **attrs: Any) -> Tensor:
-    """An input that its scale and zero point follow."""
+def _dequantized(layer: ContribLayer, position: int, **attrs: Any) -> Tensor:
+    """Dequantizes the input at `position`, whose scale and zero point are the next two inputs."""
     return layer.add(
         DEQUANTIZE, layer.input(position), layer.input(position + 1), layer.optional(position + 2), **attrs
     )
 
 
-def _coded(layer: ContribLayer, y: Tensor, position: int, like: Tensor) -> Tensor:
+def _quantized(layer: ContribLayer, y: Tensor, position: int, like: Tensor) -> Tensor:
     return layer.add(QUANTIZE, y, layer.input(position), layer.optional(position + 1) or layer.number(0, like))
 
 
 def _unary(op: str, *names: str) -> Expansion:
-    return lambda layer: [_coded(layer, layer.add(op, _real(layer, 0), **layer.options(*names)), 3, layer.input(0))]
+    return lambda layer: [
+        _quantized(layer, layer.add(op, _dequantized(layer, 0), **layer.options(*names)), 3, layer.input(0))
+    ]
 
 
 def _binary(op: str) -> Expansion:
-    return lambda layer: [_coded(layer, layer.add(op, _real(layer, 0), _real(layer, 3)), 6, layer.input(0))]
+    return lambda layer: [
+        _quantized(layer, layer.add(op, _dequantized(layer, 0), _dequantized(layer, 3)), 6, layer.input(0))
+    ]
 
 
 def _pool(op: str, *names: str) -> Expansion:
@@ -43,32 +47,36 @@ def _pool(op: str, *names: str) -> Expansion:
 
 
 def _softmax(layer: ContribLayer) -> Sequence[Tensor]:
-    x, axis = _real(layer, 0), layer.option("axis", -1)
+    x, axis = _dequantized(layer, 0), layer.option("axis", -1)
     if layer.option("opset") >= 13:
         y = layer.add("Softmax", x, axis=axis)
     else:
         y = layer.add(
             "Reshape", layer.add("Softmax", layer.add("Flatten", x, axis=axis)), layer.add("Shape", layer.input(0))
         )
-    return [_coded(layer, y, 3, layer.input(0))]
+    return [_quantized(layer, y, 3, layer.input(0))]
 
 
 def _concat(layer: ContribLayer) -> Sequence[Tensor]:
-    parts = [_real(layer, position) for position in range(2, len(layer.node.inputs), 3)]
-    return [_coded(layer, layer.add("Concat", *parts, axis=layer.option("axis")), 0, layer.input(2))]
+    parts = [_dequantized(layer, position) for position in range(2, len(layer.node.inputs), 3)]
+    return [_quantized(layer, layer.add("Concat", *parts, axis=layer.option("axis")), 0, layer.input(2))]
 
 
 def _where(layer: ContribLayer) -> Sequence[Tensor]:
-    return [_coded(layer, layer.add("Where", layer.input(0), _real(layer, 1), _real(layer, 4)), 7, layer.input(1))]
+    return [
+        _quantized(
+            layer, layer.add("Where", layer.input(0), _dequantized(layer, 1), _dequantized(layer, 4)), 7, layer.input(1)
+        )
+    ]
 
 
 def _gemm(layer: ContribLayer) -> Sequence[Tensor]:
     options = layer.options("alpha", "transA", "transB")
-    factors = _real(layer, 0), _real(layer, 3, axis=1 - bool(options.get("transB")))
+    factors = _dequantized(layer, 0), _dequantized(layer, 3, axis=0 if options.get("transB") else 1)
     if bias := layer.optional(6):  # it is added to the integer sums
         bias = layer.add("Mul", layer.add("Cast", bias, to=1), layer.add("Mul", layer.input(1), layer.input(4)))
     y = layer.add("Gemm", *factors, bias, beta=options.get("alpha", 1.0), **options)
-    return [_coded(layer, y, 7, layer.input(0)) if layer.optional(7) else y]
+    return [_quantized(layer, y, 7, layer.input(0)) if layer.optional(7) else y]
 
 
 def _scaled_sums(layer: ContribLayer, operands: Sequence[Tensor | None], a_scale: Tensor, b_scale: Tensor) -> Tensor:
@@ -104,37 +112,39 @@ def _constant(tensor: Tensor) -> Array:
 
 
 def _unpacked(packed: Array, bits: int, count: int) -> Array:
-    """The first `count` values along the last axis, whose bytes hold several each, from the lowest bits up."""
+    """Unpacks the first `count` values along the last axis. Each byte holds several, from the lowest bits up."""
     require(packed.dtype == UINT8 and bits in (2, 4, 8), f"it has {bits} bits in {packed.dtype}")
     parts = np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
     return parts.reshape(*packed.shape[:-1], -1)[..., :count]
 
 
-def _blocked(layer: ContribLayer, codes: Array, scales: Array, zeros: Array | None, bits: int, axis: int) -> Tensor:
-    """Unsigned codes, whose zero point is by default the middle one."""
+def _blocked(layer: ContribLayer, quantized: Array, scales: Array, zeros: Array | None, bits: int, axis: int) -> Tensor:
+    """Adds a DequantizeLinear of unsigned weights in blocks, whose zero point is by default the middle value."""
     if zeros is None:
         signed = int4 if bits < 8 else np.int8
-        values = [(codes - np.uint8(1 << bits - 1)).view(np.int8).astype(signed), scales]
+        values = [(quantized - np.uint8(1 << bits - 1)).view(np.int8).astype(signed), scales]
     else:
         unsigned = uint4 if bits < 8 else np.uint8
-        values = [codes.astype(unsigned), scales, zeros.astype(unsigned)]
+        values = [quantized.astype(unsigned), scales, zeros.astype(unsigned)]
     names = (f"{layer.node.name}.{name}" for name in ("codes", "scales", "zeros"))
-    constants = [layer.patch.constant(name, np.ascontiguousarray(v)) for name, v in zip(names, values, strict=False)]
+    constants = [layer.add_constant(name, np.ascontiguousarray(v)) for name, v in zip(names, values, strict=False)]
     return layer.add_alone(DEQUANTIZE, *constants, axis=axis, block_size=layer.option("block_size", 128))
 
 
 def _narrow_product(layer: ContribLayer) -> Sequence[Tensor]:
-    """accuracy_level only allows an engine to round the other factor."""
+    """Decomposes MatMulNBits."""
     depth, columns, bits = layer.option("K"), layer.option("N"), layer.option("bits", 4)
-    blocks, _ = -(-depth // layer.option("block_size")), layer.option("accuracy_level", 0)
-    codes = _unpacked(_constant(layer.input(1)).reshape(columns, -1), bits, depth)
-    scales, zeros = _constant(layer.input(2)).reshape(columns, blocks), None
+    blocks = -(-depth // layer.option("block_size"))
+    layer.option("accuracy_level", 0)  # it only allows an engine to round the other factor
+    quantized = _unpacked(_constant(layer.input(1)).reshape(columns, -1), bits, depth)
+    scales = _constant(layer.input(2)).reshape(columns, blocks)
+    zeros = None
     if given := layer.optional(3):
         zeros = _constant(given).reshape(columns, -1)
         zeros = _unpacked(zeros, bits, blocks) if zeros.dtype == UINT8 else zeros
         require(np.isin(zeros, range(1 << bits)).all(), "its zero points are not whole numbers")
     scales = scales.astype(layer.computed_type(layer.input(2)))
-    weights = _blocked(layer, codes.T, scales.T, None if zeros is None else zeros.T, bits, 0)
+    weights = _blocked(layer, quantized.T, scales.T, None if zeros is None else zeros.T, bits, 0)
     return [layer.rounded(layer.plus(layer.add("MatMul", layer.input(0), weights), layer.optional(5)))]
 
 
@@ -142,7 +152,8 @@ def _narrow_table(layer: ContribLayer) -> Sequence[Tensor]:
     data, scales, zeros = layer.input(0), layer.input(2), layer.optional(3)
     axis, bits, block = layer.option("quantize_axis", 1), layer.option("bits", 4), layer.option("block_size", 128)
     if data.dtype == UINT8:
-        values, per_byte = _constant(data), 8 // bits
+        values = _constant(data)
+        per_byte = 8 // bits
         points = _unpacked(_constant(zeros), bits, _constant(scales).shape[-1]) if zeros else None
         table = _blocked(
             layer, _unpacked(values, bits, values.shape[-1] * per_byte), _constant(scales), points, bits, axis

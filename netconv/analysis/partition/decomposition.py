@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from netconv.ir.assembly import capture
+from netconv.ir.builder import NameBuilder
 from netconv.ir.functions import function_body, has_function_body, in_float32
 from netconv.ir.operation import Operation, Subgraph, nested
 from netconv.ir.ops.record import Kind
@@ -21,57 +22,65 @@ from netconv.ir.types import FLOAT32, NARROW_FLOATS, TensorType, labelled
 _NEEDS_SEGMENTS = (Kind.DATA_SHAPED, Kind.LOOP, Kind.SEQUENCE)
 
 
-class _Steps:
-    """They all go by the name of the layer that they spell out."""
+class _Decomposition(NameBuilder):
+    """Builds the steps of one layer. They all have that layer's name, and their tensors have names that no file has."""
 
     def __init__(self, layer: Operation) -> None:
-        self.layer, self.operations = layer, list[Operation]()
-        self._prefix = next(filter(None, layer.outputs), layer.name)
+        super().__init__(next(filter(None, layer.outputs), layer.name))
+        self.layer = layer
 
-    def name(self, own: object) -> str:
-        return f"{self._prefix}\0{own}"
+    def inner_name(self, own: str) -> str:
+        return f"{self.prefix}\0{own}"
 
-    def add(self, op: str, inputs: list[str], count: int = 1, into: str = "", **attrs: Any) -> list[str]:
-        outputs = [into or self.name(f"{len(self.operations)}:{position}") for position in range(count)]
-        self.operations.append(Operation(self.layer.name, op, inputs, outputs, attrs))
-        return outputs
+    def node_name(self, op: str) -> str:
+        return self.layer.name
+
+    def output_name(self, node: str, position: int) -> str:
+        return self.inner_name(f"{len(self.operations)}:{position}")
+
+    def write(self, position: int, op: str, *inputs: str, **attrs: Any) -> str:
+        """Adds the step that computes one of the layer's outputs, which may be omitted."""
+        wanted = self.layer.outputs[position] if position < len(self.layer.outputs) else ""
+        return self.add_node(op, inputs, attrs, [wanted])[0]
 
     def found(self, mask: str) -> str:
-        """The flat positions of all that is not zero."""
-        return self.add(LEADING, self.add(POSITIONS, [mask], 2))[0]
+        """Returns the flat positions of the elements that are not zero."""
+        return self.add(LEADING, *self.add_several(2, POSITIONS, mask))
 
     def along_axis(self) -> tuple[str, int]:
-        """The first input and its axis. Without one, the operator works on all elements in a row."""
+        """Returns the first input and its axis. Without an axis, the operator works on the flattened input."""
         x = self.layer.inputs[0]
         if "axis" in self.layer.attrs:
             return x, self.layer.attrs["axis"]
-        return self.add("Reshape", [x, *self.add("Constant", [], value=np.array([-1]))])[0], 0
+        return self.add("Reshape", x, self.add("Constant", value=np.array([-1]))), 0
 
 
-def _non_zero(steps: _Steps) -> None:
-    (x,), (y,) = steps.layer.inputs, steps.layer.outputs
-    steps.add(COORDINATES, [steps.found(x), *steps.add("Shape", [x])], into=y)
+def _non_zero(steps: _Decomposition) -> None:
+    (x,) = steps.layer.inputs
+    steps.write(0, COORDINATES, steps.found(x), steps.add("Shape", x))
 
 
-def _compress(steps: _Steps) -> None:
+def _compress(steps: _Decomposition) -> None:
     x, axis = steps.along_axis()
-    steps.add("Gather", [x, steps.found(steps.layer.inputs[1])], into=steps.layer.outputs[0], axis=axis)
+    steps.write(0, "Gather", x, steps.found(steps.layer.inputs[1]), axis=axis)
 
 
-def _suppression(steps: _Steps) -> None:
-    (kept,) = steps.add(SUPPRESS, steps.layer.inputs, center_point_box=steps.layer.attrs.get("center_point_box", 0))
-    steps.add(SELECTED, [steps.found(kept), kept], into=steps.layer.outputs[0])
+def _suppression(steps: _Decomposition) -> None:
+    kept = steps.add(SUPPRESS, *steps.layer.inputs, center_point_box=steps.layer.attrs.get("center_point_box", 0))
+    steps.write(0, SELECTED, steps.found(kept), kept)
 
 
-def _unique(steps: _Steps) -> None:
-    (x, axis), (y, indices, inverse, counts) = steps.along_axis(), [*steps.layer.outputs, "", "", ""][:4]
-    firsts, groups, sizes, count = steps.add(DISTINCT, [x], 4, axis=axis, sorted=steps.layer.attrs.get("sorted", 1))
-    steps.add("Gather", [x, *steps.add(LEADING, [firsts, count], into=indices)], into=y, axis=axis)
-    steps.add("Identity", [groups], into=inverse)
-    steps.add(LEADING, [sizes, count], into=counts)
+def _unique(steps: _Decomposition) -> None:
+    x, axis = steps.along_axis()
+    is_sorted = steps.layer.attrs.get("sorted", 1)
+    firsts, groups, sizes, count = steps.add_several(4, DISTINCT, x, axis=axis, sorted=is_sorted)
+    indices = steps.write(1, LEADING, firsts, count)
+    steps.write(0, "Gather", x, indices, axis=axis)
+    steps.write(2, "Identity", groups)
+    steps.write(3, LEADING, sizes, count)
 
 
-_SEARCHES: dict[str, Callable[[_Steps], None]] = {
+_SEARCHES: dict[str, Callable[[_Decomposition], None]] = {
     "Compress": _compress,
     "NonMaxSuppression": _suppression,
     "NonZero": _non_zero,
@@ -82,7 +91,7 @@ _SEARCHES: dict[str, Callable[[_Steps], None]] = {
 def decompose(operation: Operation, opset: int, types: Mapping[str, TensorType]) -> list[Operation] | None:
     """The operations that replace this one, or None if it can stay as it is."""
     if operation.op in _SEARCHES:
-        _SEARCHES[operation.op](steps := _Steps(operation))
+        _SEARCHES[operation.op](steps := _Decomposition(operation))
         return steps.operations
     if operation.op in OPERATORS or not has_function_body(operation.op, opset):
         return None
@@ -98,8 +107,8 @@ def decompose(operation: Operation, opset: int, types: Mapping[str, TensorType])
     body = definition if wide == plain else in_float32(operation, opset, plain)
     given = dict(zip(body.parameters, operation.inputs + [""] * len(body.parameters), strict=False))
     given |= {own: name for own, name in zip(body.outputs, operation.outputs, strict=False) if name}
-    steps = _Steps(operation)
-    return _renamed(body, operation.name, lambda own: own and given.get(own, steps.name(own))).operations
+    steps = _Decomposition(operation)
+    return _renamed(body, operation.name, lambda own: own and given.get(own, steps.inner_name(own))).operations
 
 
 def _renamed(body: Subgraph, layer: str, rename: Callable[[str], str]) -> Subgraph:

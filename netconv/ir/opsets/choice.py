@@ -1,4 +1,4 @@
-"""Which opset an ONNX file is written in."""
+"""Chooses the opset that an ONNX file is written in."""
 
 import logging
 from collections.abc import Callable
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def required_opset(model: Model, will_go: Callable[[str], object] = lambda op: False) -> int | None:
-    """That of the layers that could not be lifted, if there are any."""
+    """Returns the opset of the layers that could not be upgraded, if any stay. `will_go` tells those that do not."""
     own = [
         opset for operation in model.operations() if (opset := own_opset(operation.op)) and not will_go(operation.op)
     ]
@@ -34,7 +34,7 @@ def choose_opset(model: Model, wanted: int | Literal["source"] | None) -> None:
 
 
 def check_unlifted(model: Model, opset: int) -> None:
-    """A layer that could not be lifted can be written only where its operator means what it did."""
+    """Refuses an opset in which the operator of a layer that could not be upgraded has another meaning."""
     for operation in model.operations():
         if own := own_opset(operation.op):
             then, now = (schema_of(split_op(operation.op)[1], version) for version in (own, opset))

@@ -17,8 +17,8 @@ from netconv.ir.operation import Operation, Subgraph
 from netconv.ir.ops.generators import constant_of
 from netconv.ir.ops.record import Known
 from netconv.ir.opsets.control import if_with_equal_shapes
+from netconv.ir.opsets.editor import BECAME_INPUTS, LayerEditor, NoSuchFormError, require
 from netconv.ir.opsets.element_types import check_types
-from netconv.ir.opsets.layer import BECAME_INPUTS, Layer, NoSuchFormError, require
 from netconv.ir.opsets.old_forms import OLD_FORMS
 from netconv.ir.rules import Inputs
 from netconv.ir.schemas import default_attributes, schema_of
@@ -35,7 +35,7 @@ _UNSTABLY_DEFINED = ("GroupNormalization", "LayerNormalization")
 
 @dataclass
 class Downgrader:
-    """New constants go into `constants`."""
+    """Rewrites operations of `opset` for the older `target`. New constants go into `constants`."""
 
     opset: int
     target: int
@@ -58,11 +58,16 @@ class Downgrader:
                 raise operation.error(f"opset {self.target} cannot express it: {problem}.", UnsupportedError) from None
         return written
 
-    def _layer(self, operation: Operation, scope: Mapping[str, Known]) -> Layer:
-        return Layer(released(operation), self.target, self.opset, scope, self.constants, self.names, self.source_opset)
+    def _layer(self, operation: Operation, scope: Mapping[str, Known]) -> LayerEditor:
+        return LayerEditor(
+            released(operation), self.target, self.opset, scope, self.constants, self.names, self.source_opset
+        )
 
     def _as_loops(self, operation: Operation, scope: MutableMapping[str, Known]) -> list[Operation]:
-        """Empty unless it is an If that must become loops. Its shapes are inferred before its branches change."""
+        """Returns the Loops that an If must become, or else nothing.
+
+        It infers the shapes before the branches change.
+        """
         if operation.op != "If" or self.target >= 11:
             return []
         if_with_equal_shapes(layer := self._layer(operation, scope))
@@ -80,9 +85,12 @@ class Downgrader:
 
     def _downgrade(self, operation: Operation, scope: MutableMapping[str, Known]) -> list[Operation]:
         layer = self._layer(operation, scope)
-        own_names = operation.name, operation.name.removesuffix(f"/{operation.op}")  # lifting may have made two of one
-        is_source_s = any((name, operation.op) in self.source_layers for name in own_names)
-        layer.is_native = is_source_s and self.target == self.source_opset
+        own_names = (
+            operation.name,
+            operation.name.removesuffix(f"/{operation.op}"),
+        )  # upgrading may have made two of one
+        is_from_source = any((name, operation.op) in self.source_layers for name in own_names)
+        layer.is_native = is_from_source and self.target == self.source_opset
         try:
             _rewrite(layer, self.opset)
         except NoSuchFormError:
@@ -96,7 +104,7 @@ class Downgrader:
         return [*self.downgrade(layer.before, scope), layer.operation, *self.downgrade(layer.after, scope)]
 
     def _inlined(self, operation: Operation, body: Subgraph) -> list[Operation]:
-        """ONNX's own definition of an operator that the opset lacks."""
+        """Returns ONNX's own definition of an operator that the opset lacks."""
         require(not any(inner.subgraphs for inner in body.operations), "it came later")
         names = {
             "": "",
@@ -117,9 +125,9 @@ class Downgrader:
 
 
 def obstacle_in_opset(operation: Operation, inputs: Inputs, opset: int, target: int, source_opset: int) -> str | None:
-    """Why the target opset cannot express the operation as one node, if it cannot."""
+    """Returns why the target opset cannot express the operation as one node, or None if it can."""
     scope = {name: known for name, known in zip(operation.inputs, inputs, strict=True) if known}
-    layer = Layer(released(operation), target, opset, scope, {}, Names(()), source_opset)
+    layer = LayerEditor(released(operation), target, opset, scope, {}, Names(()), source_opset)
     try:
         _rewrite(layer, opset)
         require(not layer.before and not layer.after, "it would take several nodes")
@@ -128,13 +136,13 @@ def obstacle_in_opset(operation: Operation, inputs: Inputs, opset: int, target: 
     return None
 
 
-def _rewrite(layer: Layer, opset: int) -> None:
+def _rewrite(layer: LayerEditor, opset: int) -> None:
     new = schema_of(layer.operation.op, opset)
     if new is None or (new.since_version <= layer.opset and layer.operation.op not in OLD_FORMS):
         return
     defaults = default_attributes(layer.operation.op, opset)
-    for step in OLD_FORMS.get(layer.operation.op, ()):
-        step(layer)
+    for edit in OLD_FORMS.get(layer.operation.op, ()):
+        edit(layer)
     _inputs_to_attributes(layer)
     if (old := schema_of(layer.operation.op, layer.opset)) is None:
         return require(layer.is_native, "it came later")  # ONNX Runtime has some operators from before their time
@@ -147,7 +155,7 @@ def _rewrite(layer: Layer, opset: int) -> None:
         check_types(layer, old)
 
 
-def _inputs_to_attributes(layer: Layer) -> None:
+def _inputs_to_attributes(layer: LayerEditor) -> None:
     since, moved = BECAME_INPUTS.get(layer.operation.op, (0, {}))
     for name, (position, dtype) in moved.items() if layer.opset < since else ():
         if layer.input(position):
@@ -162,7 +170,7 @@ def _inputs_to_attributes(layer: Layer) -> None:
             layer.set_input(position, "")
 
 
-def _fit_attributes(layer: Layer, old: onnx.defs.OpSchema, defaults: Mapping[str, Any]) -> None:
+def _fit_attributes(layer: LayerEditor, old: onnx.defs.OpSchema, defaults: Mapping[str, Any]) -> None:
     attrs = layer.attrs
     if attrs.get("axes"):
         attrs.pop("noop_with_empty_axes", None)
@@ -177,8 +185,8 @@ def _fit_attributes(layer: Layer, old: onnx.defs.OpSchema, defaults: Mapping[str
             attrs[name] = np.where(np.less(value, 0), np.add(value, rank), value).tolist()
 
 
-def _rank_for_axes(layer: Layer) -> int | None:
-    """What a negative axis counts back from."""
+def _rank_for_axes(layer: LayerEditor) -> int | None:
+    """Returns the rank that a negative axis counts back from, if it is known."""
     op = layer.operation.op
     shapes = (layer.known(p).type.shape for p in range(len(layer.operation.inputs) if op == "Concat" else 1))
     if (shape := next((shape for shape in shapes if shape is not None), None)) is None:

@@ -1,4 +1,7 @@
-"""The steps that give each operator the form that it had in an old opset."""
+"""The edits that give each operator the form that it had in an old opset.
+
+A refusal says, in the past tense, what the old form could not do.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,21 +9,21 @@ import numpy as np
 import onnx
 
 from netconv.ir.opsets import control, element_types
+from netconv.ir.opsets.editor import HAMMING_BEFORE_29, Edit, LayerEditor, NoSuchFormError, below, require
 from netconv.ir.opsets.element_types import type_code
-from netconv.ir.opsets.layer import HAMMING_BEFORE_29, Layer, NoSuchFormError, Step, below, require
-from netconv.ir.opsets.normalizations import spell_out_group_norm, spell_out_layer_norm
+from netconv.ir.opsets.normalizations import decompose_group_norm, decompose_layer_norm
 from netconv.ir.types import FLOAT32, INT64
 from netconv.ir.windows import Window
 
 
-def _cast_like(layer: Layer) -> None:
+def _cast_like(layer: LayerEditor) -> None:
     if (dtype := layer.known(1).type.dtype) is None:
         raise NoSuchFormError("the type of its second input is not known")
     layer.operation.op, layer.attrs["to"] = "Cast", type_code(dtype)
     del layer.operation.inputs[1:]
 
 
-def _dropout(layer: Layer) -> None:
+def _dropout(layer: LayerEditor) -> None:
     require(not layer.input(2) or not layer.value(2).any(), "it had no training mode")
     layer.attrs.pop("seed", None)
     del layer.operation.inputs[2:]
@@ -29,7 +32,7 @@ def _dropout(layer: Layer) -> None:
         layer.follow("Cast", position=1, to=onnx.TensorProto.BOOL)
 
 
-def _gemm(layer: Layer) -> None:
+def _gemm(layer: LayerEditor) -> None:
     require(len(layer.known().type.shape or [None] * 2) == 2, "it took only matrices")
     if layer.attrs.get("beta") == 0 and layer.source_opset >= 29:  # not even a NaN in it counts there
         del layer.operation.inputs[2:]
@@ -37,8 +40,8 @@ def _gemm(layer: Layer) -> None:
         layer.set_input(2, layer.constant("bias", [0], None))
 
 
-def _attention(layer: Layer) -> None:
-    """Its mask was not padded to the number of keys."""
+def _attention(layer: LayerEditor) -> None:
+    """Refuses a short mask, which the old Attention did not pad to the number of keys."""
     mask, keys = layer.known(3).type.shape, layer.known(1).type.shape
     past = layer.known(4).type.shape if layer.input(4) else (0, 0)
     if layer.input(3) and mask and keys and past and layer.source_opset >= 24:
@@ -47,15 +50,15 @@ def _attention(layer: Layer) -> None:
             require(masked == new + old, "its mask had to cover every key")
 
 
-def _gather(layer: Layer) -> None:
-    """It had no negative indices."""
+def _gather(layer: LayerEditor) -> None:
+    """Makes constant indices positive, since the old Gather took no negative ones."""
     indices, shape = layer.known(1).value, layer.known().type.shape
     extent = shape[layer.attrs.get("axis", 0)] if shape else None
     if indices is not None and (indices < 0).any() and isinstance(extent, int):
         layer.set_input(1, layer.constant("indices", np.where(indices < 0, indices + extent, indices)))
 
 
-def _hamming_window(layer: Layer) -> None:
+def _hamming_window(layer: LayerEditor) -> None:
     if layer.model_opset >= 29:
         given = layer.operation.attributes(layer.model_opset)
         for name, fixed in HAMMING_BEFORE_29.items():
@@ -63,46 +66,47 @@ def _hamming_window(layer: Layer) -> None:
             del layer.attrs[name]
 
 
-def _mean_variance(layer: Layer) -> None:
+def _mean_variance(layer: LayerEditor) -> None:
     require(layer.source_opset < 29, "it took the variance from the mean of the squares, which is less exact")
 
 
-def _mod(layer: Layer) -> None:
+def _mod(layer: LayerEditor) -> None:
     is_float = (dtype := layer.known().type.dtype) is not None and dtype.kind not in "iu"
     require(layer.attrs.get("fmod") or not is_float, "it took floats only with fmod")
 
 
-def _ordered_bounds(layer: Layer) -> None:
+def _ordered_bounds(layer: LayerEditor) -> None:
     if layer.input(1) and layer.input(2):
         require(layer.value(1) <= layer.value(2), "its lower bound could not exceed the upper")
 
 
-def _grid_sample(layer: Layer) -> None:
+def _grid_sample(layer: LayerEditor) -> None:
     require(len(layer.known().type.shape or [None] * 4) == 4, "it took only images")
     if layer.attrs.get("mode") in ("cubic", "linear"):
         layer.attrs["mode"] = f"bi{layer.attrs['mode']}"
 
 
-def _pad_every_axis(layer: Layer) -> None:
+def _pad_every_axis(layer: LayerEditor) -> None:
     if layer.input(3):
         pads = np.zeros((2, layer.rank()), np.int64)
         pads[:, layer.value(3)] = layer.value(1).reshape(2, -1)
         layer.operation.inputs[1:] = [layer.constant("pads", pads.ravel()), layer.input(2)]
 
 
-def _per_tensor(layer: Layer) -> None:
+def _per_tensor(layer: LayerEditor) -> None:
     require(set(layer.known(1).type.shape or ()) <= {1}, "it had one scale for the whole tensor")
     layer.attrs.pop("axis", None)
 
 
-def _reshape(layer: Layer) -> None:
+def _reshape(layer: LayerEditor) -> None:
     if layer.attrs.pop("allowzero", 0):
         target = layer.known(1)
         require((target.value is not None) and target.value.all(), "a 0 in its target copied a size")
 
 
-def _resize(layer: Layer) -> None:
-    attrs, is_nearest = layer.attrs, layer.attrs.get("mode", "nearest") == "nearest"
+def _resize(layer: LayerEditor) -> None:
+    attrs = layer.attrs
+    is_nearest = attrs.get("mode", "nearest") == "nearest"
     if layer.opset >= 11:
         for position in (position for position in (1, 2) if not layer.input(position)):
             layer.set_input(position, layer.constant("empty", [], FLOAT32))
@@ -124,11 +128,11 @@ def _resize(layer: Layer) -> None:
         del layer.operation.inputs[1]
 
 
-def _roi_align(layer: Layer) -> None:
+def _roi_align(layer: LayerEditor) -> None:
     require(layer.attrs.pop("coordinate_transformation_mode", None) == "output_half_pixel", "it had no half_pixel")
 
 
-def _shape(layer: Layer) -> None:
+def _shape(layer: LayerEditor) -> None:
     start, end = layer.attrs.pop("start", 0), layer.attrs.pop("end", None)
     if (start, end) != (0, None):
         layer.follow(
@@ -136,52 +140,54 @@ def _shape(layer: Layer) -> None:
         )
 
 
-def _slice(layer: Layer) -> None:
+def _slice(layer: LayerEditor) -> None:
     require(not layer.input(4) or (layer.value(4) == 1).all(), "it had no steps")
     del layer.operation.inputs[4:]
 
 
-def _positive_slice_axes(layer: Layer) -> None:
+def _positive_slice_axes(layer: LayerEditor) -> None:
     axes, shape = layer.known(3), layer.known().type.shape
     if not layer.input(3) or (axes.value is not None and (axes.value >= 0).all()):
         return
     if axes.value is not None and shape is not None:
         layer.set_input(3, layer.constant("axes", axes.value % len(shape), axes.type.dtype))
     elif layer.opset == 10 and layer.source_opset > 10:
-        rank = layer.precede("Size", [layer.precede("Shape", [layer.input(0)])])
+        rank = layer.add("Size", layer.add("Shape", layer.input(0)))
         if (dtype := axes.type.dtype or INT64) != INT64:
-            rank = layer.precede("Cast", [rank], to=type_code(dtype))
-        layer.set_input(3, layer.precede("Mod", [layer.input(3), rank]))
+            rank = layer.add("Cast", rank, to=type_code(dtype))
+        layer.set_input(3, layer.add("Mod", layer.input(3), rank))
 
 
-def _softmax(layer: Layer) -> None:
-    """It took all axes from its `axis` on."""
+def _softmax(layer: LayerEditor) -> None:
+    """Moves the axis to the end, since the old Softmax worked on all axes from its `axis` on."""
     axis = layer.attrs.setdefault("axis", -1)
     if axis != -1 and any(dim != 1 for dim in (layer.known().type.shape or (None,) * 2 * layer.rank())[axis:][1:]):
         order = list(range(layer.rank()))
-        order[axis], order[-1], layer.attrs["axis"] = order[-1], order[axis], order[-1]
-        layer.set_input(0, layer.precede("Transpose", [layer.input(0)], perm=order))
+        layer.attrs["axis"] = order[-1]
+        order[axis], order[-1] = order[-1], order[axis]
+        layer.set_input(0, layer.add("Transpose", layer.input(0), perm=order))
         layer.follow("Transpose", perm=order)
 
 
-def _split(layer: Layer) -> None:
-    """The last part could not be smaller unless the sizes said so."""
-    count, shape = layer.attrs.pop("num_outputs", None), layer.known().type.shape
+def _split(layer: LayerEditor) -> None:
+    """Gives the sizes of the parts, since the old Split could not make the last part smaller by itself."""
+    count = layer.attrs.pop("num_outputs", None)
+    shape = layer.known().type.shape
     if not count or layer.source_opset < 18:
         return
     axis = layer.attrs.get("axis", 0)
     if not shape or not isinstance(extent := shape[axis], int):
-        extents = layer.precede("Gather", [layer.precede("Shape", [layer.input(0)]), layer.constant("axis", [axis])])
+        extents = layer.add("Gather", layer.add("Shape", layer.input(0)), layer.constant("axis", [axis]))
         others = layer.constant("others", [count - 1])
-        parts = layer.precede("Div", [layer.precede("Add", [extents, others]), layer.constant("count", [count])])
-        last = layer.precede("Sub", [extents, layer.precede("Mul", [parts, others])])
-        layer.set_input(1, layer.precede("Concat", [parts] * (count - 1) + [last], axis=0))
+        parts = layer.add("Div", layer.add("Add", extents, others), layer.constant("count", [count]))
+        last = layer.add("Sub", extents, layer.add("Mul", parts, others))
+        layer.set_input(1, layer.add("Concat", *([parts] * (count - 1) + [last]), axis=0))
     elif extent % count:
         part = -(-extent // count)
         layer.set_input(1, layer.constant("split", [part] * (count - 1) + [extent - part * (count - 1)]))
 
 
-def _pool(layer: Layer) -> None:
+def _pool(layer: LayerEditor) -> None:
     if not layer.attrs.get("ceil_mode") or layer.source_opset < 22:
         return
     size = layer.attrs["kernel_shape"]
@@ -193,13 +199,13 @@ def _pool(layer: Layer) -> None:
         require(after + overhang < span, "its ceil_mode counted a window that starts in the padding")
 
 
-def _same_shapes(layer: Layer) -> None:
+def _same_shapes(layer: LayerEditor) -> None:
     first, *others = (layer.known(position).type.shape for position in range(len(layer.operation.inputs)))
     are_same = all(shape is not None and None not in shape and shape == first for shape in others)
     require(are_same or layer.source_opset < 8, "it did not broadcast")
 
 
-OLD_FORMS: Mapping[str, Sequence[Step]] = {
+OLD_FORMS: Mapping[str, Sequence[Edit]] = {
     **dict.fromkeys(("GatherND", "ScatterND"), (below(29, element_types.indices_as_int64),)),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), (below(13, _softmax),)),
     **dict.fromkeys(("Max", "Mean", "Min", "Sum"), (below(8, _same_shapes),)),
@@ -214,9 +220,9 @@ OLD_FORMS: Mapping[str, Sequence[Step]] = {
     "Gather": [below(11, _gather)],
     "Gemm": [below(29, _gemm)],
     "GridSample": [below(20, _grid_sample)],
-    "GroupNormalization": [below(21, spell_out_group_norm)],
+    "GroupNormalization": [below(21, decompose_group_norm)],
     "HammingWindow": [below(29, _hamming_window)],
-    "LayerNormalization": [below(17, spell_out_layer_norm)],
+    "LayerNormalization": [below(17, decompose_layer_norm)],
     "Loop": [below(11, control.loop_with_a_carried_value)],
     "MeanVarianceNormalization": [below(29, _mean_variance)],
     "Mod": [below(28, _mod)],

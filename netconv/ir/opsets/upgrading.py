@@ -1,6 +1,6 @@
-"""Lifts operators from the opset that they were written for to the model's. Opset differences end here.
+"""Upgrades operators from the opset that they were written for to the model's. Opset differences end here.
 
-Most versions of an operator only add types or options whose defaults change nothing, and need no step.
+Most versions of an operator only add types or options whose defaults change nothing, and need no edit.
 """
 
 import itertools
@@ -16,7 +16,15 @@ from netconv.ir.inference import infer_in_scope, subgraph_inputs
 from netconv.ir.names import Names
 from netconv.ir.operation import Operation, at_own_opset
 from netconv.ir.ops.record import Known
-from netconv.ir.opsets.layer import BECAME_INPUTS, HAMMING_BEFORE_29, Layer, NoSuchFormError, Step, below, require
+from netconv.ir.opsets.editor import (
+    BECAME_INPUTS,
+    HAMMING_BEFORE_29,
+    Edit,
+    LayerEditor,
+    NoSuchFormError,
+    below,
+    require,
+)
 from netconv.ir.schemas import schema_of
 from netconv.ir.types import FLOAT32, Array, static_shape
 from netconv.ir.windows import split_padding
@@ -28,7 +36,7 @@ _NEW_DEFAULTS: Mapping[str, tuple[int, Mapping[str, Any]]] = {"HammingWindow": (
 
 @dataclass
 class Lifter:
-    """`opsets` has each layer's own. New constants go into `constants`."""
+    """Upgrades operations to `opset`. `opsets` has each layer's own opset, and new constants go into `constants`."""
 
     opset: int
     opsets: Mapping[str, int]
@@ -36,26 +44,27 @@ class Lifter:
     names: Names
 
     def lift(self, operations: Iterable[Operation], scope: MutableMapping[str, Known]) -> list[Operation]:
-        lifted, infers = [], min(self.opsets.values(), default=self.opset) <= _LAST_TO_NEED_TYPES
+        results = []
+        infers = min(self.opsets.values(), default=self.opset) <= _LAST_TO_NEED_TYPES
         for operation in operations:
-            for new in self._lift(operation, scope):
+            for new in self._upgrade(operation, scope):
                 if infers:
                     scope.update((n, Known.of(self.constants[n])) for n in new.inputs if n in self.constants)
                     infer_in_scope(new, self.opset, scope)
-                lifted.append(new)
-        return lifted
+                results.append(new)
+        return results
 
-    def _lift(self, operation: Operation, scope: MutableMapping[str, Known]) -> list[Operation]:
-        """An operator that cannot be lifted keeps its own opset, and is opaque."""
+    def _upgrade(self, operation: Operation, scope: MutableMapping[str, Known]) -> list[Operation]:
+        """Returns the nodes for one operation. One that cannot be upgraded keeps its own opset, and is opaque."""
         operation = released(operation)
         for body in operation.subgraphs.values():
             parameters = subgraph_inputs(operation, body, [None] * len(operation.inputs))
             body.operations = self.lift(body.operations, ChainMap(parameters, scope))
         own = self.opsets[operation.name]
-        layer = Layer(released(operation), own, self.opset, scope, self.constants, self.names, own)
+        layer = LayerEditor(released(operation), own, self.opset, scope, self.constants, self.names, own)
         try:
-            for step in (*_STEPS.get(operation.op, ()), _attributes_to_inputs):
-                step(layer)
+            for edit in (*_EDITS.get(operation.op, ()), _attributes_to_inputs):
+                edit(layer)
             require("." in operation.op or schema_of(layer.operation.op, self.opset), "ONNX does not define it")
         except NoSuchFormError:
             capture(operation)
@@ -66,7 +75,7 @@ class Lifter:
 
 
 def upgraded(operation: Operation, opset: int, target: int) -> Operation:
-    """An operation of a model, for a file in a later opset than the model's."""
+    """Returns an operation of a model as it is written in a file of a later opset than the model's."""
     attrs = _with_old_defaults(operation, opset, target)
     for key, body in operation.subgraphs.items():
         attrs[key] = replace(body, operations=[upgraded(inner, opset, target) for inner in body.operations])
@@ -78,7 +87,7 @@ def _with_old_defaults(operation: Operation, opset: int, target: int) -> dict[st
     return {**(old if opset < since <= target else {}), **operation.attrs}
 
 
-def _attributes_to_inputs(layer: Layer) -> None:
+def _attributes_to_inputs(layer: LayerEditor) -> None:
     op, attrs = layer.operation.op, layer.attrs
     if layer.opset < 7 and "." not in op:
         for obsolete in ("broadcast", "consumed_inputs", "is_test", "output_sequence"):
@@ -92,68 +101,72 @@ def _attributes_to_inputs(layer: Layer) -> None:
         attrs["num_outputs"] = len(layer.operation.outputs)
 
 
-def _keeping_defaults(layer: Layer) -> None:
+def _keeping_defaults(layer: LayerEditor) -> None:
     layer.attrs.update(layer.operation.attributes(layer.opset))
 
 
-def _align_operand(layer: Layer) -> None:
-    """Broadcasting started at an `axis`, and for PRelu at the channels."""
+def _align_operand(layer: LayerEditor) -> None:
+    """Adds axes to the second input, since broadcasting started at an `axis`, and for PRelu at the channels."""
     is_slope = layer.operation.op == "PRelu" and len(layer.known(1).type.shape or ()) == 1
     axis = 1 if is_slope else layer.attrs.pop("axis", None)
     if axis is not None and (missing := layer.rank() - axis % max(layer.rank(), 1) - layer.rank(1)) > 0:
         axes = layer.constant("axes", range(-missing, 0))
-        layer.set_input(1, layer.precede("Unsqueeze", [layer.operation.inputs[1], axes]))
+        layer.set_input(1, layer.add("Unsqueeze", layer.operation.inputs[1], axes))
 
 
-def _without_statistics(layer: Layer) -> None:
+def _without_statistics(layer: LayerEditor) -> None:
     require(not layer.operation.outputs[1:], "its training outputs were others")
 
 
-def _batch_norm(layer: Layer) -> None:
-    """Without `spatial`, each element of an item has statistics of its own."""
+def _batch_norm(layer: LayerEditor) -> None:
+    """Flattens an input without `spatial`, where each element of an item has statistics of its own."""
     if not layer.attrs.pop("spatial", 1) and layer.rank(1) > 1:
         x, *statistics = layer.operation.inputs
         flat = layer.constant("flat", [-1])
-        statistics = [layer.precede("Reshape", [name, flat]) for name in statistics]
-        layer.operation.inputs = [layer.precede("Flatten", [x]), *statistics]
-        layer.follow("Reshape", [layer.precede("Shape", [x])])
+        statistics = [layer.add("Reshape", name, flat) for name in statistics]
+        layer.operation.inputs = [layer.add("Flatten", x), *statistics]
+        layer.follow("Reshape", [layer.add("Shape", x)])
 
 
-def _cast(layer: Layer) -> None:
+def _cast(layer: LayerEditor) -> None:
     if isinstance(layer.attrs.get("to"), str) and layer.attrs["to"] in onnx.TensorProto.DataType.keys():  # noqa: SIM118
         layer.attrs["to"] = onnx.TensorProto.DataType.Value(layer.attrs["to"])
 
 
-def _dropout_mask(layer: Layer) -> None:
+def _dropout_mask(layer: LayerEditor) -> None:
     if any(layer.operation.outputs[1:]):
         layer.follow("CastLike", layer.operation.inputs[:1], position=1)
 
 
-def _grid_sample(layer: Layer) -> None:
+def _grid_sample(layer: LayerEditor) -> None:
     if "mode" in layer.attrs:
         layer.attrs["mode"] = layer.attrs["mode"].removeprefix("bi")
 
 
-def _group_norm(layer: Layer) -> None:
-    """It had one scale for each group, as InstanceNormalization has for each channel."""
-    x, target = layer.operation.inputs[0], layer.constant("groups", [0, layer.attrs.pop("num_groups", 1), -1])
+def _group_norm(layer: LayerEditor) -> None:
+    """Makes an InstanceNormalization of it, since the old GroupNormalization had one scale for each group."""
+    x = layer.operation.inputs[0]
+    target = layer.constant("groups", [0, layer.attrs.pop("num_groups", 1), -1])
     layer.operation.op = "InstanceNormalization"
-    layer.set_input(0, layer.precede("Reshape", [x, target]))
-    layer.follow("Reshape", [layer.precede("Shape", [x])])
+    layer.set_input(0, layer.add("Reshape", x, target))
+    layer.follow("Reshape", [layer.add("Shape", x)])
 
 
-def _softmax(layer: Layer) -> None:
-    """It took all axes from its `axis` on."""
-    x, axis, shape = layer.operation.inputs[0], layer.attrs.get("axis", 1), layer.known().type.shape
+def _softmax(layer: LayerEditor) -> None:
+    """Flattens the input, since the old Softmax worked on all axes from its `axis` on."""
+    x = layer.operation.inputs[0]
+    axis = layer.attrs.get("axis", 1)
+    shape = layer.known().type.shape
     layer.attrs["axis"] = axis
     if axis != -1 and (shape is None or any(dim != 1 for dim in shape[axis:][1:])):
         layer.attrs["axis"] = -1
-        layer.set_input(0, layer.precede("Flatten", [x], axis=axis))
-        layer.follow("Reshape", [layer.precede("Shape", [x])])
+        layer.set_input(0, layer.add("Flatten", x, axis=axis))
+        layer.follow("Reshape", [layer.add("Shape", x)])
 
 
-def _resize(layer: Layer) -> None:
-    attrs, inputs, may_shrink = layer.attrs, layer.operation.inputs, layer.operation.op == "Resize"
+def _resize(layer: LayerEditor) -> None:
+    attrs, inputs = layer.attrs, layer.operation.inputs
+    may_shrink = layer.operation.op == "Resize"
     if "height_scale" in attrs:
         attrs["scales"] = [1, 1, attrs.pop("height_scale"), attrs.pop("width_scale", 1)]
     scales = [layer.constant("scales", attrs.pop("scales"), FLOAT32)] if "scales" in attrs else inputs[1:]
@@ -165,40 +178,42 @@ def _resize(layer: Layer) -> None:
             _round_up_where_it_shrinks(layer)
 
 
-def _round_up_where_it_shrinks(layer: Layer) -> None:
-    """One mode now holds for all axes, so a Resize that may both shrink and enlarge becomes two."""
+def _round_up_where_it_shrinks(layer: LayerEditor) -> None:
+    """Keeps the old rounding.
+
+    One mode now holds for all axes, so a Resize that may both shrink and enlarge becomes two.
+    """
     values = layer.known(2).value
     if values is not None and (values >= 1).all():
         return
     if values is not None and (values <= 1).all():
         layer.attrs["nearest_mode"] = "ceil"
         return
-    shrinking, enlarging = (
-        layer.precede(op, [layer.input(2), layer.constant("one", 1, FLOAT32)]) for op in ("Min", "Max")
-    )
-    smaller = layer.precede("Resize", [layer.input(0), "", shrinking], **layer.attrs | {"nearest_mode": "ceil"})
+    shrinking, enlarging = (layer.add(op, layer.input(2), layer.constant("one", 1, FLOAT32)) for op in ("Min", "Max"))
+    smaller = layer.add("Resize", layer.input(0), "", shrinking, **layer.attrs | {"nearest_mode": "ceil"})
     layer.operation.inputs = [smaller, "", enlarging]
 
 
-def _renaming(old: str, new: str) -> Step:
+def _renaming(old: str, new: str) -> Edit:
     return lambda layer: old in layer.attrs and layer.attrs.update({new: layer.attrs.pop(old)})
 
 
-def _whole_p(layer: Layer) -> None:
+def _whole_p(layer: LayerEditor) -> None:
     require(float(p := layer.attrs.get("p", 2)).is_integer(), "its p is no whole number")
     layer.attrs["p"] = int(p)
 
 
-# These two give one meaning, that of the engines, to forms that ONNX's own tools read in another way.
+# The next two edits give the engines' meaning to forms that ONNX's own tools read in another way.
 
 
-def _drop_overruled_pads(layer: Layer) -> None:
+def _drop_overruled_pads(layer: LayerEditor) -> None:
     if layer.attrs.get("auto_pad", "NOTSET") != "NOTSET":
         layer.attrs.pop("pads", None)
 
 
-def _spell_out_same_padding(layer: Layer) -> None:
-    attrs, size = layer.attrs, static_shape((layer.known(1).type.shape or (None,) * 3)[2:])
+def _make_same_padding_explicit(layer: LayerEditor) -> None:
+    attrs = layer.attrs
+    size = static_shape((layer.known(1).type.shape or (None,) * 3)[2:])
     if attrs.get("auto_pad", "NOTSET").startswith("SAME") and size and "output_shape" not in attrs:
         neutral = {"dilations": 1, "output_padding": 0, "strides": 1}
         axes = zip(size, *(attrs.get(name) or [value] * len(size) for name, value in neutral.items()), strict=False)
@@ -209,21 +224,21 @@ def _spell_out_same_padding(layer: Layer) -> None:
 _BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "PRelu", "Pow", "Sub", "Xor")
 
 
-def _unbind(layer: Layer) -> None:
-    """Parts of 1 lose their axis in ONNX Runtime and PyTorch. The onnx package agrees only if the 1 is left out."""
+def _unbind(layer: LayerEditor) -> None:
+    """Leaves out a split size of 1. Only then does the onnx package drop that axis, as ONNX Runtime and PyTorch do."""
     split = layer.known(1).value if layer.input(1) else None
     if split is not None and not split.ndim and split == 1 and not layer.attrs.get("keepdims", 1):
         del layer.operation.inputs[1:]
 
 
-_STEPS: Mapping[str, Sequence[Step]] = {
+_EDITS: Mapping[str, Sequence[Edit]] = {
     **dict.fromkeys(_BROADCASTING, (below(7, _align_operand),)),
     **dict.fromkeys(("AveragePool", "Conv", "ConvInteger", "MaxPool", "QLinearConv"), (_drop_overruled_pads,)),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), (below(13, _softmax),)),
     "BatchNormalization": [below(14, _without_statistics), below(9, _batch_norm)],
     "Cast": [below(6, _cast)],
     "Concat": [below(4, lambda layer: layer.attrs.setdefault("axis", 1))],
-    "ConvTranspose": [_drop_overruled_pads, _spell_out_same_padding],
+    "ConvTranspose": [_drop_overruled_pads, _make_same_padding_explicit],
     "DFT": [below(20, _keeping_defaults)],
     "Dropout": [below(10, _dropout_mask)],
     "GlobalLpPool": [below(2, _whole_p)],

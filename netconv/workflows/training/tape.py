@@ -1,69 +1,57 @@
-"""Writes new layers, with arithmetic on `Value`s as the short way to do so."""
+"""The builder of a training step's layers. Arithmetic on a `Value` is the short way to add one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx
 
-from netconv.ir.inference import NOTHING_KNOWN, infer_in_scope
+from netconv.ir.builder import NodeBuilder, Numbers, TypeScope
+from netconv.ir.inference import NOTHING_KNOWN
 from netconv.ir.names import Names
-from netconv.ir.operation import Operation
 from netconv.ir.ops.gradients import SUM_TO_SHAPE
 from netconv.ir.ops.record import Known
-from netconv.ir.types import FLOAT32, INT64, Array, Dimensions, TensorType
+from netconv.ir.types import Array, Dimensions, TensorType
 
 
 class NoGradientError(Exception):
-    """The text says what about a layer has no rule."""
+    """A layer has no rule for its gradient. The message says why."""
 
 
-@dataclass
-class Tape:
-    opset: int
-    names: Names
-    known: dict[str, Known]
-    constants: dict[str, Array]
-    operations: list[Operation] = field(default_factory=list)
-    origins: dict[str, Sequence[str]] = field(default_factory=dict)  # the source layers behind each new one
-    prefix: str = ""  # of new names
-    origin: Sequence[str] = ()
+class Tape(NodeBuilder["Value"]):
+    """Builds layers with inferred types, and records the source layers that each comes from."""
+
+    def __init__(self, opset: int, names: Names, known: dict[str, Known], constants: dict[str, Array]) -> None:
+        super().__init__("", names, constants, TypeScope(opset, known))
+        self.opset = opset
+        self.known = known
+        self.origins: dict[str, Sequence[str]] = {}  # the source layers behind each new one
+        self.origin: Sequence[str] = ()
 
     def begin(self, prefix: str, origin: Sequence[str]) -> None:
-        self.prefix, self.origin = prefix, origin
+        """Sets the start of the names, and the source layers, of the layers that are added from now on."""
+        self.prefix = prefix
+        self.origin = origin
 
-    def value(self, name: str) -> "Value":
+    def tensor(self, name: str) -> "Value":
         return Value(self, name)
 
-    def record(self, operation: Operation) -> None:
-        infer_in_scope(operation, self.opset, self.known)
-        self.operations.append(operation)
+    def value(self, name: str) -> "Value":
+        return self.tensor(name)
 
-    def constant(self, values: Array) -> "Value":
-        name = self.names.fresh(f"{self.prefix}/number")
-        self.constants[name], self.known[name] = values, Known.of(values)
-        return self.value(name)
+    def name_of(self, tensor: "Value") -> str:
+        return tensor.name
 
-    def add(self, op: str, *inputs: "Operand", **attrs: Any) -> "Value":
-        """A float among the inputs is float32, and an integer or a list is int64."""
-        return self.add_several(1, op, *inputs, **attrs)[0]
-
-    def add_several(self, count: int, op: str, *inputs: "Operand", **attrs: Any) -> list["Value"]:
-        name = self.names.fresh(f"{self.prefix}/{op.rpartition('.')[2]}")
-        outputs = [self.names.fresh(f"{name}:{position}") for position in range(count)]
+    def node_name(self, op: str) -> str:
+        name = super().node_name(op)
         self.origins[name] = self.origin
-        self.record(Operation(name, op, list(map(self._name_of, inputs)), outputs, attrs))
-        return list(map(self.value, outputs))
-
-    def _name_of(self, operand: "Operand") -> str:
-        if isinstance(operand, Value | None):
-            return operand.name if operand else ""
-        return self.constant(np.array(operand, FLOAT32 if isinstance(operand, float) else INT64)).name
+        return name
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """A tensor on a tape. Its methods and operators add layers there."""
+
     tape: Tape
     name: str
 
@@ -94,7 +82,7 @@ class Value:
         return self.then("Shape")
 
     def extent(self, axis: int) -> "Value":
-        """As a vector of one element."""
+        """Returns the size of an axis, as a vector of one element."""
         return self.then("Shape", start=axis % self.rank, end=axis % self.rank + 1)
 
     def as_float(self) -> "Value":
@@ -110,7 +98,7 @@ class Value:
         return self.then("ReduceSum", list(axes), keepdims=int(keepdims), noop_with_empty_axes=1)
 
     def summed_to(self, other: "Value") -> "Value":
-        """The gradient of broadcasting `other`."""
+        """Sums this gradient over the axes along which `other` was broadcast."""
         is_same = self.type.shape is not None and None not in self.dims and self.type.shape == other.type.shape
         return self if is_same else self.then(SUM_TO_SHAPE, other.shape())
 
@@ -136,4 +124,4 @@ class Value:
         return self.then("Neg")
 
 
-Operand = Value | float | Sequence[int] | None
+Operand = Value | Numbers | None

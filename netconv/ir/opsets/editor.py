@@ -1,4 +1,4 @@
-"""What lifting and downgrading share: the attributes that became inputs, and the editing of one layer."""
+"""What upgrading and downgrading the opset share: the attributes that became inputs, and the editor of one layer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from netconv.ir.builder import NameBuilder
 from netconv.ir.inference import NOTHING_KNOWN
 from netconv.ir.names import Names
 from netconv.ir.operation import Operation
@@ -31,12 +32,15 @@ HAMMING_BEFORE_29 = {"alpha": float(np.float32(25 / 46)), "beta": float(np.float
 
 
 class NoSuchFormError(Exception):
-    """The other opset cannot express the layer. The text says why."""
+    """The other opset cannot express a layer. The message says why."""
 
 
 @dataclass
-class Layer:
-    """A copy of one operation on its way to or from an old opset, with the operations that it needs around it."""
+class LayerEditor(NameBuilder):
+    """Edits a copy of one operation on its way to or from an old opset, and builds the nodes that it needs around it.
+
+    `add` puts a node before the operation, and `follow` puts one after it.
+    """
 
     operation: Operation
     opset: int  # the old one
@@ -44,17 +48,27 @@ class Layer:
     scope: Mapping[str, Known]
     constants: dict[str, Array]
     names: Names
-    source_opset: int  # a layer uses nothing that came after it
-    is_native: bool = False  # it stands so in a source of that very opset, and so needs no check
-    before: list[Operation] = field(default_factory=list)
+    source_opset: int  # no layer uses a feature of a later opset
+    is_native: bool = False  # whether a source of the old opset has the layer in this form, so that it needs no check
     after: list[Operation] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        super().__init__(self.operation.name, self.names, self.constants)
+
+    @property
+    def before(self) -> list[Operation]:
+        return self.operations
+
+    def output_name(self, node: str, position: int) -> str:
+        return node
 
     @property
     def attrs(self) -> dict[str, Any]:
         return self.operation.attrs
 
     def input(self, position: int) -> str:
-        return "".join(self.operation.inputs[position : position + 1])
+        """Returns the name of an input, or "" if it is omitted."""
+        return self.operation.inputs[position] if position < len(self.operation.inputs) else ""
 
     def set_input(self, position: int, name: str) -> None:
         self.operation.inputs += [""] * (position + 1 - len(self.operation.inputs))
@@ -77,30 +91,28 @@ class Layer:
         return len(shape)
 
     def constant(self, part: str, value: Any, dtype: DType | None = INT64) -> str:
-        """Without a type, it takes the first input's."""
-        name, wanted = self.names.fresh(f"{self.operation.name}.{part}"), dtype or self.known().type.dtype
+        """Adds a constant that is named after the layer. Without a `dtype`, it gets the type of the first input."""
+        wanted = dtype or self.known().type.dtype
         with np.errstate(over="ignore"):
-            self.constants[name] = np.asarray(value, dtype or FLOAT32).astype(wanted or FLOAT32)
-        return name if wanted else self.precede("CastLike", [name, self.input(0)])
-
-    def precede(self, op: str, inputs: Sequence[str], **attrs: Any) -> str:
-        name = self.names.fresh(f"{self.operation.name}/{op}")
-        self.before.append(Operation(name, op, list(inputs), [name], attrs))
-        return name
+            values = np.asarray(value, dtype or FLOAT32).astype(wanted or FLOAT32)
+        name = self.add_constant(f"{self.prefix}.{part}", values)
+        return name if wanted else self.add("CastLike", name, self.input(0))
 
     def follow(self, op: str, others: Sequence[str] = (), position: int = 0, **attrs: Any) -> None:
         """Passes an output through one more operation, which takes over its name."""
-        outputs, name = self.operation.outputs, self.names.fresh(f"{self.operation.name}/{op}")
-        inner = self.names.fresh(f"{outputs[position]}/inner")
+        outputs = self.operation.outputs
+        name = self.node_name(op)
+        inner = self.fresh_name(f"{outputs[position]}/inner")
         self.after.append(Operation(name, op, [inner, *others], [outputs[position]], attrs))
         outputs[position] = inner
 
 
-Step = Callable[[Layer], object]
+Edit = Callable[[LayerEditor], object]
 
 
-def below(opset: int, step: Step) -> Step:
-    return lambda layer: layer.opset < opset and step(layer)
+def below(opset: int, edit: Edit) -> Edit:
+    """Limits an edit to the opsets below the given one."""
+    return lambda layer: layer.opset < opset and edit(layer)
 
 
 def require(condition: object, otherwise: str) -> None:
