@@ -8,7 +8,7 @@ DEMO := build/demo
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq
 
-.PHONY: demo test test-slow lint operators benchmarks gpu-kit driver test-tools
+.PHONY: demo test test-slow lint operators api-docs benchmarks gpu-kit driver test-tools
 
 demo: driver
 	$(BIN)/python examples/vovnet.py $(DEMO)/vovnet.onnx
@@ -34,6 +34,9 @@ lint: $(VENV)/.with-tests
 
 operators: driver $(VENV)/.with-tests
 	$(BIN)/python -m tests.support.conformance
+
+api-docs: $(VENV)/.with-tests
+	$(BIN)/python -m tests.support.api_reference
 
 benchmarks: driver $(VENV)/.with-tests
 	$(BIN)/python -m benchmarks.compare

@@ -51,11 +51,13 @@ def _device_number(device: str) -> int | None:
 
 @checked_call()
 def supports_device(device: str) -> bool:
+    """Returns whether there is an OpenCL device for "CPU", or for "CUDA", which stands for any GPU."""
     return _device_number(device) is not None
 
 
 @checked_call(model=Any)
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
+    """Returns whether the device exists and netconv can run the model."""
     try:
         return supports_device(device) and why_it_cannot_run(opened(model)) is None
     except UnsupportedError:
@@ -64,7 +66,10 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -
 
 @checked_call(model=Any)
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> base.BackendRep:
-    """The options are those of `Session`. Tolerances, which ONNX's test runner passes along, are ignored."""
+    """Converts a model, and returns an object whose `run` takes the inputs in order or by name.
+
+    The options are those of `Session`. Tolerances, which ONNX's test runner passes along, are ignored.
+    """
     if (number := _device_number(device)) is None:
         raise NetconvError(f'No OpenCL device stands for {device!r}. Give "CPU", or "CUDA" for a GPU.')
     options = {name: value for name, value in options.items() if name not in ("rtol", "atol")}
@@ -73,6 +78,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> base
 
 @checked_call(model=Any)
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+    """Prepares a model and runs it once. The result gives the outputs in order and by name."""
     return prepare(model, device, **options).run(inputs)
 
 
@@ -85,7 +91,7 @@ def run_node(
     opset_version: int | None = None,
     **options: Any,
 ) -> tuple[Any, ...]:
-    """The outputs' types are inferred, so `outputs_info` is not needed."""
+    """Runs a single node. The outputs' types are inferred, so `outputs_info` is not needed."""
     names = [name for name in node.input if name]
     if len(inputs) != len(names) and not isinstance(inputs, Mapping):
         raise NetconvError(f"The node takes {len(names)} inputs, {names}, and not {len(inputs)}.")

@@ -9,21 +9,21 @@ from netconv.workflows.validation.training import TrainingValidation
 
 
 class ValidationResult(Printable, Validation):
-    """What `validate` returns. It has the fields of `netconv validate --json`, and is true if it has `passed`."""
+    """The result of `validate`. It has the fields of `netconv validate --json`, and is true if it has `passed`."""
 
     def _blocks(self) -> Blocks:
         return validation_blocks(self)
 
 
 class TrainingResult(Printable, TrainingValidation):
-    """What `validate` returns for a training step. It has the fields of `netconv validate --train --json`."""
+    """The result of `validate` for a training step. It has the fields of `netconv validate --train --json`."""
 
     def _blocks(self) -> Blocks:
         return training_blocks(self)
 
 
 class BenchResult(Printable, Benchmark):
-    """What `bench` returns. It has the fields of `netconv bench --json`. Those that do not apply are None."""
+    """The result of `bench`. It has the fields of `netconv bench --json`. Those that do not apply are None."""
 
     def _blocks(self) -> Blocks:
         return benchmark_blocks(self.as_json())

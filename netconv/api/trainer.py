@@ -1,4 +1,4 @@
-"""The public way to train a model."""
+"""`netconv.Trainer`."""
 
 import logging
 from collections.abc import Sequence
@@ -105,7 +105,10 @@ class Trainer:
 
     @checked_call()
     def step(self, inputs: Any, labels: Any) -> float:
-        """Updates the weights, and returns the mean loss before the update."""
+        """Updates the weights, and returns the mean loss before the update.
+
+        `inputs` is whatever `Session.run` takes. `labels` has the classes' numbers, or the targets of "mse".
+        """
         (loss,) = self._session.run(self._with_labels(inputs, labels)).values()
         return float(loss)
 
@@ -120,7 +123,7 @@ class Trainer:
         return gradients_of(self._for_gradients)
 
     def model(self) -> Model:
-        """The inference model with the current weights. Nothing is folded, so that it can be trained further."""
+        """Returns the inference model with the current weights. Nothing is folded, so it can be trained further."""
         operations, constants = untied(self._source)
         constants |= {name: read_state(self._session, name) for name in self._weights}
         model = without_drops(rebuilt(self._source, operations, constants))

@@ -14,11 +14,12 @@ from tests.support.graphs import make_model
 from tests.support.small_decoder import empty_caches, small_decoder, step_feeds
 
 PAGES = [page for page in sorted((Path(__file__).parents[2] / "docs").glob("*.md")) if "```python" in page.read_text()]
+PAGES = [page for page in PAGES if page.name != "tutorial.md"]  # it downloads a model, so test_tutorial.py runs it
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets(page, tmp_path, monkeypatch):
-    """What they take for granted is made here."""
+    """Runs a page's Python blocks, after making the files and the variables that they assume."""
     monkeypatch.chdir(tmp_path)
     body = "c = Conv(data, w) OSA_10_Concat = Concat<axis=1>(c, c) p = GlobalAveragePool(OSA_10_Concat) y = Flatten(p)"
     onnx.save(make_model("(float[N,3,4,4] data) => (float[N,4] y)", body, w=(2, 3, 1, 1)), "m.onnx")
