@@ -26,7 +26,8 @@ class RowAttention(Variant[Attention]):
         return attention_refusal(problem)
 
     def costs(self, problem: Attention, target: Target) -> Mapping[Tile, float]:
-        rows, heads = nominal(problem.rows), math.prod(map(nominal, problem.k.shape[:-2]))
+        rows = nominal(problem.rows)
+        heads = math.prod(map(nominal, problem.k.shape[:-2]))
         tile = _TILE_ROWS if rows > _FEW_ROWS else 1 if heads < target.cores else ceil_div(rows, ceil_div(rows, 4))
         return {(tile,): problem.flops / (2 * target.lanes)}
 

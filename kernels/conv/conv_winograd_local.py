@@ -9,7 +9,10 @@ from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.winograd import Patches, winograd_refusal
 from netconv.kernels.gemm.weight_packing import winograd_weights
 
-_ITEMS, _BLOCK, _K_TILE, _LOCAL_BYTES = 256, 32, 8, 32 << 10
+_ITEMS = 256
+_BLOCK = 32
+_K_TILE = 8
+_LOCAL_BYTES = 32 << 10
 _INSTRUCTIONS = 1000  # for a K-tile, of which 512 multiply. Finishing takes about as many.
 
 

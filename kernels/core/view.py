@@ -41,7 +41,8 @@ class Storage:
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     """Returns strides without gaps. `order` lists the axes from outermost to innermost."""
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
         step *= shape[axis] if varies(shape[axis]) and size_hint(shape[axis]) else max(shape[axis], 1)
@@ -116,9 +117,11 @@ class View:
 
         The model may keep `undo`, so it should refer to nothing but numbers.
         """
-        derived, source = self.derive(recipe, shape, compute, self.dtype if dtype is None else dtype), self.storage
+        derived = self.derive(recipe, shape, compute, self.dtype if dtype is None else dtype)
+        source = self.storage
         if source.origin and not source.restore and self.size == source.size and self.permute(self.order).is_dense:
-            derived.storage.origin, derived.storage.restore = source.origin, partial(_restore, undo, self.order)
+            derived.storage.origin = source.origin
+            derived.storage.restore = partial(_restore, undo, self.order)
         return derived
 
     def values(self) -> Array:
@@ -186,7 +189,8 @@ class View:
     def slice(self, axis: int, start: int, count: int, step: int = 1) -> Self:
         shape, strides = list(self.shape), list(self.strides)
         offset = self.offset + start * strides[axis]
-        shape[axis], strides[axis] = count, strides[axis] * (step if step != 1 and count > 1 else 1)
+        shape[axis] = count
+        strides[axis] = strides[axis] * (step if step != 1 and count > 1 else 1)
         return replace(self, offset=offset, shape=tuple(shape), strides=tuple(strides))
 
     def at(self, axis: int, index: int) -> Self:
@@ -242,7 +246,8 @@ class View:
 
     def _with_unit_axes(self, kept: Sequence[int], shape: Shape) -> Self:
         """Reshapes by only adding and dropping axes of extent 1, which is right at any size."""
-        left, strides = list(kept), list[int]()
+        left = list(kept)
+        strides = list[int]()
         step = self.strides[left[-1]]
         for extent in reversed(shape):
             step = step if found_equal(extent, 1) else self.strides[left.pop()]

@@ -103,7 +103,8 @@ class Patches:
         """The matrix G, which turns a line of a filter into a line of a patch."""
         if self.side == len(_STRIDED_MATRIX):
             return np.array(_STRIDED_MATRIX, float)
-        points, taps = _POINTS[self.side], self.problem.window.size[-1]
+        points = _POINTS[self.side]
+        taps = self.problem.window.size[-1]
         lagrange = [[p**k / math.prod(p - q for q in points if q != p) for k in range(taps)] for p in points]
         return np.array([*lagrange, np.eye(taps)[-1]])
 
@@ -112,7 +113,9 @@ class Patches:
 
         They are never stored as half, since the output transform would magnify that rounding.
         """
-        w, groups, matrix = self.problem.w, self.problem.groups, self.matrix
+        w = self.problem.w
+        groups = self.problem.groups
+        matrix = self.matrix
         taps, inputs = w.shape[-2:]
         packed = pack_weights(w.split(0, groups, w.shape[0] // groups), panel)
 

@@ -29,7 +29,8 @@ class ReduceKernel(Variant[Reduce]):
     def costs(self, problem: Reduce, target: Target) -> Mapping[Tile, float]:
         if target.family == "cpu":
             return {(): 0.0}
-        x, results = problem.x, problem.output.view.size
+        x = problem.x
+        results = problem.output.view.size
         lanes = target.lanes if vectors_along_kept(arranged(problem), target) else 1
         steps = ceil_div(x.size, results)
         moved = x.size * x.dtype.itemsize * target.lanes / lanes
@@ -37,7 +38,8 @@ class ReduceKernel(Variant[Reduce]):
 
     def launches(self, problem: Reduce, target: Target, tile: Tile) -> list[Launch]:
         problem = arranged(problem)
-        x, results = problem.x, problem.output.view.size
+        x = problem.x
+        results = problem.output.view.size
         parts = target.parts(x.shape[-1] // _CHEAP, results) if target.family == "cpu" else 1
         if parts == 1 or x.rank != problem.output.view.rank + 1:
             return self._whole(problem, target)
@@ -54,7 +56,9 @@ class ReduceKernel(Variant[Reduce]):
         return [launch for step in steps for launch in self._whole(step, target)]
 
     def _whole(self, problem: Reduce, target: Target) -> list[Launch]:
-        x, output, kept = problem.x, problem.output, problem.output.view.rank
+        x = problem.x
+        output = problem.output
+        kept = problem.output.view.rank
         along_reduced = _vectorizes(problem, target) and x.strides[-1] == 1
         along_kept = vectors_along_kept(problem, target)
         builder = LaunchBuilder("reduce", target, target.lanes if along_reduced or along_kept else 1)
@@ -74,7 +78,8 @@ class ReduceKernel(Variant[Reduce]):
 def arranged(problem: Reduce) -> Reduce:
     """Returns the problem with as few axes as possible, and the kept and the reduced ones each in memory order."""
     x, output = problem.x, problem.output
-    kept, order = output.view.rank, output.view.order
+    kept = output.view.rank
+    order = output.view.order
     (x,) = merge_axes([x.permute([*order, *(axis for axis in x.order if axis >= kept)])], kept)
     x, *views = merge_axes([x, *(view.permute(order) for view in output.views)], 0, kept)
     return Reduce(output.with_views(views), x, problem.kind)

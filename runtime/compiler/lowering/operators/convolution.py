@@ -38,7 +38,8 @@ def biased_output(builder: Builder, step: Step, position: int = 2) -> Output:
 
 def check_weights(step: Step, x: View, w: View, channels: int) -> None:
     """Checks that the weights, which are for `channels` input channels, fit the input and the attributes."""
-    groups, size = step.attrs["group"], tuple(step.attrs.get("kernel_shape", w.shape[2:]))
+    groups = step.attrs["group"]
+    size = tuple(step.attrs.get("kernel_shape", w.shape[2:]))
     if groups < 1 or x.shape[1] != channels or w.shape[0] % groups or size != w.shape[2:]:
         raise ShapeError(f"the weights {list(w.shape)} do not fit the input {list(x.shape)} and its options")
 

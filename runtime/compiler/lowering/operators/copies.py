@@ -47,7 +47,9 @@ def _pad(builder: Builder, step: Step) -> None:
 
 
 def _repeat_border(builder: Builder, step: Step) -> None:
-    x, amounts, mode = builder.view(step.inputs[0]), step.integers(1), step.attrs["mode"]
+    x = builder.view(step.inputs[0])
+    amounts = step.integers(1)
+    mode = step.attrs["mode"]
     if mode not in _REPEATED:
         raise step.operation.error(f"ONNX defines no mode {mode!r}.")
     offsets = {}
@@ -83,7 +85,8 @@ def _fill_border(builder: Builder, step: Step) -> None:
     if isinstance(fill, View):
         fill = fill.reshape(())
     for position, axis in enumerate(step.integers(3) or range(x.rank)):
-        before, extent = amounts[position], padded.shape[axis]
+        before = amounts[position]
+        extent = padded.shape[axis]
         start = min(max(before, 0), extent)
         end = max(start, min(before + x.shape[axis], extent))
         builder.copy(fill, padded.slice(axis, 0, start))

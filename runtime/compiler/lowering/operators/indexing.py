@@ -130,7 +130,9 @@ def _tuple_base(x: View, indices: View, first_axis: int) -> View:
 
 
 def _gather_nd(builder: Builder, step: Step) -> None:
-    x, indices, first = builder.view(step.inputs[0]), builder.view(step.inputs[1]), step.attrs["batch_dims"]
+    x = builder.view(step.inputs[0])
+    indices = builder.view(step.inputs[1])
+    first = step.attrs["batch_dims"]
     parts = _tuple_indices(x, indices, first)
     offset = total_offset([offset_along(x, first + k, index) for k, index in enumerate(parts)])
     builder.store(step.result, lookup(_tuple_base(x, indices, first), offset))

@@ -23,7 +23,9 @@ def _resized_axes(step: Step, x: View) -> list[Axis]:
     if not x.size:
         raise ShapeError("an empty tensor cannot be resized to one that has elements")
     axes = [axis % x.rank for axis in step.attrs.get("axes") or range(x.rank)]
-    roi, sizes, policy = step.value(1), step.integers(3), step.attrs["keep_aspect_ratio_policy"]
+    roi = step.value(1)
+    sizes = step.integers(3)
+    policy = step.attrs["keep_aspect_ratio_policy"]
     scales: Sequence[np.float32 | None] = [None] * len(axes)
     if sizes and policy != "stretch":
         ratios = np.array(sizes, FLOAT32) / np.array([x.shape[axis] for axis in axes], FLOAT32)
@@ -60,8 +62,10 @@ def _sum(terms: list[Expression]) -> Expression:
 
 
 def _resize(builder: Builder, step: Step) -> None:
-    x, mode = builder.view(step.inputs[0]), step.attrs["coordinate_transformation_mode"]
-    axes, order = _resized_axes(step, x), x.order
+    x = builder.view(step.inputs[0])
+    mode = step.attrs["coordinate_transformation_mode"]
+    axes = _resized_axes(step, x)
+    order = x.order
     if axes and (mode not in COORDINATE_MODES or step.attrs["mode"] not in ("nearest", "linear", "cubic")):
         raise step.operation.error(f"ONNX defines no {step.attrs['mode']} resizing by {mode}.")
     value: Expression = x

@@ -21,7 +21,8 @@ def best_positions(builder: Builder, x: View, axis: int, count: int, *, largest:
 
 
 def _top_k(builder: Builder, step: Step) -> None:
-    x, axis = builder.view(step.inputs[0]), step.attrs["axis"]
+    x = builder.view(step.inputs[0])
+    axis = step.attrs["axis"]
     best = best_positions(builder, x, axis, step.integers(1)[0], largest=bool(step.attrs["largest"]))
     for tensor, value in zip(step.outputs, (take(x, axis, best), best), strict=True):
         if tensor:
@@ -39,7 +40,8 @@ def _arg_extreme(builder: Builder, step: Step) -> None:
 
 
 def _hardmax(builder: Builder, step: Step) -> None:
-    x, axis = builder.view(step.inputs[0]), step.attrs["axis"]
+    x = builder.view(step.inputs[0])
+    axis = step.attrs["axis"]
     best = best_positions(builder, x, axis, 1, largest=True)
     builder.store(step.result, term("{0} == {1}", best, positions(x.shape[axis], axis, x.rank), dtype=x.dtype))
 
