@@ -40,7 +40,7 @@ def validation_blocks(result: "Validation") -> Blocks:
         yield from _comparisons("The reference with its long sums in float64, against itself:", sensitivity.outputs)
         worst = sensitivity.worst_layer
         yield Line(
-            "Rounding alone moves this model's outputs that far, so it is judged by its layers. Fed the reference's "
+            "Rounding alone moves this model's outputs that far, so its layers are compared instead. Fed the reference's "
             f"inputs, each agrees. The largest error is {_number(worst.isolated.distance)}, in {worst.name!r}."
         )
     if result.rounding:
@@ -116,7 +116,7 @@ def _layers(result: "Validation") -> Blocks:
 
 
 def _rounding(rounding: "Rounding", passed: bool) -> Blocks:
-    yield Line("The model is quantized, and correct engines can round ties differently. So it is judged by its layers.")
+    yield Line("The model is quantized, and correct engines can round ties differently. So its layers are compared.")
     if passed:
         yield Line(
             f"Fed the reference's inputs, each of {rounding.layers} agrees as far as rounding allows. "
