@@ -40,7 +40,7 @@ def validation_blocks(result: "Validation") -> Blocks:
         yield from _comparisons("The reference with its long sums in float64, against itself:", sensitivity.outputs)
         worst = sensitivity.worst_layer
         yield Line(
-            "Rounding alone moves this model's outputs that far, so its layers are compared instead. Fed the reference's "
+            "Rounding alone moves this model's outputs that far, so its layers are compared. Fed the reference's "
             f"inputs, each agrees. The largest error is {_number(worst.isolated.distance)}, in {worst.name!r}."
         )
     if result.rounding:
