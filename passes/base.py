@@ -1,8 +1,9 @@
-"""What a pass is."""
+"""What a pass is, what it is given, and what it may return."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
+from typing import Literal
 
 from netconv.ir.graph import Model
 from netconv.ir.node import Node, Tensor
@@ -21,7 +22,7 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Refusal:
-    """The pattern is there, but the rewrite would be wrong or would not pay."""
+    """The pass has found its pattern, but the rewrite would be wrong or would not pay."""
 
     layers: Sequence[Node]
     reason: str
@@ -43,17 +44,59 @@ class Stage(Enum):
 
     CLEAN = auto()  # repeats until nothing changes
     FOLD = auto()
-    ROUND = auto()  # once the weights are final
-    PATTERN = auto()  # whole patterns, before FUSE takes their layers one by one
+    ROUND = auto()  # rounds the weights, once they are final
+    PATTERN = auto()  # fuses whole patterns, before FUSE takes their layers one by one
     FUSE = auto()
-    FEED = auto()  # what a group reads, once its head and its end are settled
+    FEED = auto()  # adds to a group what dequantizes its operands, once the rest of it is settled
     PLACE = auto()
 
 
 @dataclass(frozen=True)
+class PassOptions:
+    """The options of a conversion that concern single passes."""
+
+    relu6_to_relu: bool = False
+    quantize_weights: Literal["int8", "int4"] | None = None
+
+
+@dataclass(frozen=True)
+class PassContext:
+    """What the driver gives a pass besides the node. The model and each of its subgraphs get one of their own."""
+
+    model: Model
+    options: PassOptions = field(default_factory=PassOptions)
+    # The first node that does each computation, among those that `simplify` has seen.
+    first_to_compute: dict[Hashable, Node] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class WithContext:
+    """Marks the `match` of a pass that takes the whole context, and not the model alone."""
+
+    match: Callable[[PassContext, Node], Match]
+
+    def __call__(self, model: Model, node: Node) -> Match:
+        return self.match(PassContext(model), node)
+
+
+@dataclass(frozen=True)
 class Pass:
+    """One rewrite, with the name by which the switches and the decision log know it."""
+
     name: str
     summary: str
     stage: Stage
     match: Callable[[Model, Node], Match]  # looks at one node, and changes nothing itself
     default: bool = True
+    _: KW_ONLY
+    # Whether an option asks for the pass, as --enable-pass would.
+    is_requested: Callable[[PassOptions], bool] = lambda options: False
+    # Whether `default` holds for an ONNX file too. Some rewrites pay only in netconv's own runtime.
+    suits_onnx: bool = True
+    # Whether it replaces an operator by standard ones, so that the operator does not bind the file to an opset.
+    decomposes: Callable[[str], bool] = lambda op: False
+
+    def look_at(self, context: PassContext, node: Node) -> Match:
+        if isinstance(self.match, WithContext):
+            return self.match.match(context, node)
+        return self.match(context.model, node)

@@ -1,4 +1,4 @@
-"""Runs the passes. Alone, it owns the disable lists, the escape check and the decision log."""
+"""Runs the passes. Only the driver applies the switches, checks that no removed value is read, and logs decisions."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,36 +7,40 @@ from netconv.base.errors import NetconvError
 from netconv.ir.bodies import opened_bodies
 from netconv.ir.graph import Model
 from netconv.ir.inference import infer_node, infer_types
-from netconv.ir.node import Node
+from netconv.ir.node import Node, Tensor
 from netconv.ir.operation import subgraphs_in
 from netconv.ir.patch import Patch, removed_layers, vanishing
 from netconv.ir.patching import Application
 from netconv.ir.records import Decision, Outcome
 from netconv.ir.types import static_shape
-from netconv.passes.base import Partial, Pass, Refusal, Rewrite, Stage
+from netconv.passes.base import Partial, Pass, PassContext, PassOptions, Refusal, Rewrite, Stage
 
 _MOST_ROUNDS = 100  # real models take a few, and passes that undo each other would never end
 
 
 @dataclass(frozen=True)
 class PassChoice:
+    """Which passes run, with which options, and which layers they leave alone."""
+
     enabled: Collection[str]
     untouched: Collection[str] = ()  # layers that no pass may change
     disabled_layers: Mapping[str, Collection[str]] = field(default_factory=dict)  # by pass
+    options: PassOptions = field(default_factory=PassOptions)
 
 
 def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass]) -> None:
     driver = _Driver(choice)
+    context = PassContext(model, choice.options)
     model.names.reserve(model.known)  # so that no new tensor takes the name of one that a pass has removed
 
     def of(stage: Stage) -> list[Pass]:
         return [rule for rule in passes if rule.stage == stage and rule.name in choice.enabled]
 
-    driver.clean(model, of(Stage.CLEAN))
-    driver.fold(model, of(Stage.FOLD))
-    driver.fold(model, of(Stage.ROUND))
-    driver.fuse(model, [of(Stage.PATTERN), of(Stage.FUSE), of(Stage.FEED)])
-    driver.walk(model, of(Stage.PLACE), model.graph.nodes)
+    driver.clean(context, of(Stage.CLEAN))
+    driver.fold(context, of(Stage.FOLD))
+    driver.fold(context, of(Stage.ROUND))
+    driver.fuse(context, [of(Stage.PATTERN), of(Stage.FUSE), of(Stage.FEED)])
+    driver.walk(context, of(Stage.PLACE), model.graph.nodes)
     switched_off = [rule for rule in passes if rule.default and rule.name not in choice.enabled]
     model.decisions += [Decision(rule.name, (), "disabled", "the pass is off") for rule in switched_off]
     model.decisions += driver.decisions()
@@ -50,34 +54,38 @@ class _Driver:
         self._not_applied: dict[tuple[str, str], Decision] = {}
 
     def decisions(self) -> list[Decision]:
-        """Rewrites in the order that they were applied, then the last word on each that was not."""
+        """Lists the rewrites in the order that they were applied, then the latest decision on each that was not."""
         return [*self._applied, *self._not_applied.values()]
 
-    def clean(self, model: Model, passes: Sequence[Pass]) -> None:
+    def clean(self, context: PassContext, passes: Sequence[Pass]) -> None:
+        model = context.model
         for _ in range(_MOST_ROUNDS if passes else 0):
             applied_before = len(self._applied)
-            self.walk(model, passes, model.graph.nodes)  # constants fold forwards
-            self._in_bodies(model, lambda body: self.clean(body, passes))
+            self.walk(context, passes, model.graph.nodes)  # a folded constant lets later layers fold
+            self._in_bodies(context, lambda body: self.clean(body, passes))
             if len(self._applied) == applied_before:
                 return
-            self.walk(model, passes, model.graph.nodes[::-1])  # dead layers fall backwards
+            self.walk(context, passes, model.graph.nodes[::-1])  # a dropped layer leaves earlier ones unread
             infer_types(model)
 
-    def fold(self, model: Model, passes: Sequence[Pass]) -> None:
+    def fold(self, context: PassContext, passes: Sequence[Pass]) -> None:
+        model = context.model
         applied_before = len(self._applied)
-        self.walk(model, passes, model.graph.nodes)
+        self.walk(context, passes, model.graph.nodes)
         if passes:
-            self._in_bodies(model, lambda body: self.fold(body, passes))
+            self._in_bodies(context, lambda body: self.fold(body, passes))
         if len(self._applied) > applied_before:
             infer_types(model)
 
-    def fuse(self, model: Model, stages: Sequence[Sequence[Pass]]) -> None:
-        self._in_bodies(model, lambda body: self.fuse(body, stages))
+    def fuse(self, context: PassContext, stages: Sequence[Sequence[Pass]]) -> None:
+        model = context.model
+        self._in_bodies(context, lambda body: self.fuse(body, stages))
         for passes in stages:
-            self.walk(model, passes, model.graph.nodes)
+            self.walk(context, passes, model.graph.nodes)
 
-    def walk(self, model: Model, passes: Sequence[Pass], nodes: Iterable[Node]) -> None:
+    def walk(self, context: PassContext, passes: Sequence[Pass], nodes: Iterable[Node]) -> None:
         """Offers each node to each pass."""
+        model = context.model
         applied_before = len(self._applied)
         for node in list(nodes) if passes else ():
             if passes[0].stage == Stage.CLEAN and len(self._applied) > applied_before and _has_open_size(node):
@@ -86,27 +94,29 @@ class _Driver:
                 if not node.outputs:
                     break
                 try:
-                    self._offer(model, rule, node)
+                    self._offer(context, rule, node)
                 except MemoryError:
                     raise
-                except Exception as error:  # it may be another package's
+                except Exception as error:  # the pass may come from another package
                     reason = error if isinstance(error, NetconvError) else f"{error!r}."
                     problem = f"The pass {rule.name} failed on layer {node.name!r}: {reason}"
                     raise NetconvError(f"{problem} Leave it out with --disable-pass {rule.name}.") from error
         model.tidy()
 
-    def _in_bodies(self, model: Model, run: Callable[[Model], None]) -> None:
+    def _in_bodies(self, context: PassContext, run: Callable[[PassContext], None]) -> None:
+        model = context.model
         for node in model.graph.nodes:
             if subgraphs_in(node.attrs):
                 self._enclosing.append(node)
                 with opened_bodies(model, node) as bodies:
                     for body in bodies:
-                        run(body)
+                        run(PassContext(body, context.options))
                 self._enclosing.pop()
 
-    def _offer(self, model: Model, rule: Pass, node: Node) -> None:
+    def _offer(self, context: PassContext, rule: Pass, node: Node) -> None:
+        model = context.model
         self._not_applied.pop((rule.name, node.name), None)
-        match = rule.match(model, node)
+        match = rule.look_at(context, node)
         if match is None:
             return
         if isinstance(match, Partial):
@@ -126,7 +136,7 @@ class _Driver:
         self._not_applied[rule.name, node.name] = Decision(rule.name, layers, outcome, reason)
 
     def _switch(self, model: Model, rule: Pass, layers: Iterable[Node]) -> str | None:
-        """The option that keeps the pass away from one of these layers, if any does."""
+        """Names the option that keeps the pass away from one of these layers, if any does."""
         if not self._choice.untouched and not self._choice.disabled_layers.get(rule.name):
             return None
         for layer in (*layers, *self._enclosing):
@@ -139,10 +149,15 @@ class _Driver:
 
 
 def _apply(model: Model, match: Patch | Rewrite, *, folds: bool) -> str | None:
-    """Returns why it cannot be done, if it cannot."""
-    gone, inside = (
-        (vanishing(match), removed_layers(match)) if isinstance(match, Patch) else (match.vanishing, match.layers)
-    )
+    """Applies a match, or else returns why it cannot be applied."""
+    gone: Sequence[Tensor]
+    inside: Sequence[Node]
+    if isinstance(match, Patch):
+        gone = vanishing(match)
+        inside = removed_layers(match)
+    else:
+        gone = match.vanishing
+        inside = match.layers
     if escape := next(filter(None, (model.escape(tensor, inside) for tensor in gone)), None):
         return escape
     if isinstance(match, Rewrite):

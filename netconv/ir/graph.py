@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -35,15 +35,15 @@ class Model:
     placement: Placement = field(default_factory=Placement)
     decisions: list[Decision] = field(default_factory=list)
     source: Source | None = None
-    metadata: dict[str, str] = field(default_factory=dict)  # the source's, such as class names
-    domains: dict[str, int] = field(default_factory=dict)  # the version of each but the default one
+    metadata: dict[str, str] = field(default_factory=dict)  # of the source, such as class names
+    domains: dict[str, int] = field(default_factory=dict)  # the version of each domain but the default one
     states: dict[str, OwnState] = field(default_factory=dict)  # by input
     source_opset: int | None = None
-    target_opset: int | None = None  # that an ONNX file is to have, and passes must keep to
+    target_opset: int | None = None  # the opset that an ONNX file is to have, which passes must keep to
     # The source's types of the outputs, and of what opaque layers give. They fill in what inference leaves open.
     declared: dict[str, TensorType] = field(default_factory=dict)
-    read_from: tuple[Path, ...] = ()  # the files, resolved
-    grown_bytes: int = 0  # by folding constants
+    read_from: tuple[Path, ...] = ()  # the resolved paths of the files that it was read from
+    grown_bytes: int = 0  # how much larger the passes have made the constants
     known: dict[str, Known] = field(default_factory=dict)  # of inputs and computed tensors, by `infer_types`
     # In a subgraph: what is known of its inputs, and the constants that are read outside it too.
     captured: dict[str, Known] = field(default_factory=dict)
@@ -52,8 +52,7 @@ class Model:
     def __post_init__(self) -> None:
         self._groups: dict[str, list[Node]] = {}
         self._output_names = {tensor.name for tensor in self.graph.outputs}
-        self.first_to_do: dict[Hashable, Node] = {}  # by what a node computes, as `simplify` has seen them
-        self._inserted: dict[Node, list[Node]] = {}  # before each
+        self._inserted: dict[Node, list[Node]] = {}  # the new nodes that stand before each old one
         self._is_out_of_order = False
         self.tidy()
 
@@ -67,7 +66,7 @@ class Model:
         return self.graph.opset
 
     def tensors(self) -> Iterator[Tensor]:
-        """Every tensor once, in order of first appearance."""
+        """Yields every tensor once, in order of first appearance."""
         seen = {""}
         operands = (tensor for node in self.graph.nodes for tensor in node.inputs + node.outputs)
         for tensor in itertools.chain(self.graph.inputs, operands, self.graph.outputs):
@@ -76,19 +75,24 @@ class Model:
                 yield tensor
 
     def operations(self) -> Iterator[Operation]:
-        """Every layer, those inside subgraphs too."""
+        """Yields every layer, including those inside subgraphs."""
         return nested(map(Operation.of, self.graph.nodes))
 
     def constants(self) -> dict[str, Array]:
         return {tensor.name: tensor.values for tensor in self.tensors() if isinstance(tensor, Constant)}
 
     def source_names(self, node: Node) -> list[str]:
-        """The source layers whose work the node does."""
+        """Lists the source layers whose work the node does."""
         return [node.name, *self.folded.get(node.name, ())]
 
     def source_layer(self, node: Node) -> str:
-        """The node's name or, if a pass added it, that of the layer that it came from."""
+        """Returns the node's name or, if a pass added it, the name of the layer that it came from."""
         return next((name for name in self.source_names(node) if name in self.source_layers), node.name)
+
+    def layers_rewritten_by(self, pass_name: str) -> list[str]:
+        """Lists the source layers to which a pass was applied."""
+        applied = (made for made in self.decisions if made.pass_name == pass_name and made.outcome == "applied")
+        return [name for decision in applied for name in decision.layers]
 
     def position(self, node: Node) -> int:
         return self._positions[node.name]
@@ -97,11 +101,16 @@ class Model:
         return tensor.name in self._output_names
 
     def readers(self, tensor: Tensor) -> int:
-        """How often the value is read, also as an output or outside a subgraph."""
-        return len(tensor.outputs) + self.is_output(tensor) + (tensor.name in self.shared)
+        """Counts how often the value is read, also as an output or outside a subgraph."""
+        count = len(tensor.outputs)
+        if self.is_output(tensor):
+            count += 1
+        if tensor.name in self.shared:
+            count += 1
+        return count
 
     def escape(self, tensor: Tensor, inside: Sequence[Node]) -> str | None:
-        """How the value is seen from outside the given nodes, if it is."""
+        """Says how the value is read outside the given nodes, or returns None if it is not."""
         if self.is_output(tensor):
             return f"{tensor.name!r} is an output of the model"
         names = {node.name for node in inside}
@@ -109,7 +118,7 @@ class Model:
         return None if reader is None else f"{tensor.name!r} is also read by {reader.name!r}"
 
     def group(self, node: Node) -> list[Node]:
-        """The nodes that run as one kernel with this one, in order."""
+        """Returns the members of the node's fused group in order, or the node alone."""
         return self._groups.get(node.name, [node])
 
     def fuse(self, members: Sequence[Node], fusion: Fusion) -> None:
@@ -120,15 +129,15 @@ class Model:
             self._groups[member.name] = group
 
     def layers(self) -> list[list[Node]]:
-        """The groups in execution order. A group runs where its last member stands."""
+        """Lists the groups in execution order. A group runs where its last member stands."""
         return [group for node in self.graph.nodes if (group := self.group(node))[-1] is node]
 
     def all_layers(self) -> Iterator[list[Operation]]:
-        """The groups of subgraphs too, each before the layer that holds it. All name a tensor alike."""
+        """Yields every group, with those of a subgraph before the layer that holds it. They all name a tensor alike."""
         return _with_inner([Operation.of(node) for node in group] for group in self.layers())
 
     def new_constant(self, name: str, values: Array) -> Constant:
-        """A constant under `name`, or a variation of it that is still free."""
+        """Makes a constant under `name`, or under a variation of it that is still free."""
         return Constant(self.names.fresh(name), np.asarray(values))
 
     def set_constant_input(self, node: Node, position: int, name: str, values: Array) -> None:
@@ -152,12 +161,11 @@ class Model:
         for node in nodes:
             if self._positions.setdefault(node.name, -1) < 0:
                 self._inserted.setdefault(anchor, []).append(node)
-                self._positions[node.name], self._is_out_of_order = self.position(anchor), True
+                self._positions[node.name] = self.position(anchor)
+                self._is_out_of_order = True
         for node in nodes:
-            writers, readers = (
-                [n for t in node.inputs for n in t.inputs],
-                [n for t in node.outputs for n in t.outputs],
-            )
+            writers = [writer for tensor in node.inputs for writer in tensor.inputs]
+            readers = [reader for tensor in node.outputs for reader in tensor.outputs]
             self._is_out_of_order |= any(self.position(writer) > self.position(node) for writer in writers)
             self._is_out_of_order |= any(self.position(reader) < self.position(node) for reader in readers)
 
@@ -167,7 +175,9 @@ class Model:
             nodes = [node for old in self.graph.nodes for node in (*self._inserted.pop(old, ()), old) if node.outputs]
             nodes += [node for added in self._inserted.values() for node in added if node.outputs]
             order = execution_order([(op.name, op.inputs, op.outputs) for op in map(Operation.of, nodes)])
-            self.graph.nodes, self._inserted, self._is_out_of_order = [nodes[index] for index in order], {}, False
+            self.graph.nodes = [nodes[index] for index in order]
+            self._inserted = {}
+            self._is_out_of_order = False
         self.graph.nodes = [node for group in self.layers() for node in group if node.outputs]
         self._positions = {node.name: position for position, node in enumerate(self.graph.nodes)}
 
@@ -199,7 +209,7 @@ def constant_value(tensor: Tensor | None) -> Array | None:
 
 
 def values_of(tensor: Tensor) -> Array:
-    """Of a tensor that is known to be constant."""
+    """Returns the values of a tensor that is known to be constant."""
     assert isinstance(tensor, Constant)
     return tensor.values
 

@@ -1,4 +1,4 @@
-"""Drops layers that do nothing, that nothing reads or that repeat another, and merges view chains."""
+"""Drops layers that do nothing, that nothing reads or that repeat another, and merges consecutive views."""
 
 from collections.abc import Hashable
 
@@ -13,23 +13,24 @@ from netconv.ir.ops.table import VIEWS, record_of
 from netconv.ir.patch import Patch
 from netconv.ir.schemas import schema_of
 from netconv.ir.types import SMALL_TENSOR, static_shape
-from netconv.passes.base import Match, Pass, Refusal, Stage
+from netconv.passes.base import Match, Pass, PassContext, Refusal, Stage, WithContext
 from netconv.passes.clean.idleness import RESHAPES, always_fits, is_off, passed_through, same_shape
 
 _INITIAL_STATES = {"GRU": (5,), "LSTM": (5, 6), "RNN": (5,)}
 
 
-def _match(model: Model, node: Node) -> Match:
-    # An operator with no output at all can only be there for what it does besides.
+def _match(context: PassContext, node: Node) -> Match:
+    model = context.model
+    # An operator with no output at all can only be there for a side effect.
     if not any(map(model.readers, node.outputs)) and any(tensor.name for tensor in node.outputs):
         return Patch([node], "nothing reads it")
     if source := passed_through(model, node):
         return _bypass(model, [node], source, "it does nothing")
     if node.op in _INITIAL_STATES:
-        return _duplicate(model, node) or _zero_state(model, node)
-    merge = _CHAINS.get(node.op)
+        return _duplicate(context, node) or _zero_state(model, node)
+    merge = _MERGES.get(node.op)
     before = producer(node.inputs[0]) if merge else None
-    return _duplicate(model, node) or (merge(model, before, node) if merge and before else None)
+    return _duplicate(context, node) or (merge(model, before, node) if merge and before else None)
 
 
 def _bypass(model: Model, layers: list[Node], source: Tensor, reason: str) -> Match:
@@ -40,7 +41,7 @@ def _bypass(model: Model, layers: list[Node], source: Tensor, reason: str) -> Ma
 
 
 def _zero_state(model: Model, node: Node) -> Match:
-    """Exporters build zeros of the batch's size for a state that is zero anyway."""
+    """Drops an initial state of zeros, which exporters build at the batch's size although it is the default."""
     states = {p: state for p in _INITIAL_STATES[node.op] if (state := optional_input(node, p)) and state.inputs}
     zeros = [p for p, state in states.items() if _is_zero(state) and _has_the_batch(model, node, state)]
     if not zeros:
@@ -57,14 +58,15 @@ def _zero_state(model: Model, node: Node) -> Match:
 
 
 def _has_the_batch(model: Model, node: Node, state: Tensor) -> bool:
-    """A state for another batch is an error, which must stay."""
+    """Tells whether the state is for the input's batch. Any other state is an error, which must not be removed."""
     given, held = (known_of(model, tensor).type.shape or () for tensor in (node.inputs[0], state))
     axis = 0 if node.attrs.get("layout") else 1
     return len(given) == len(held) == 3 and given[axis] == held[axis]
 
 
 def _is_zero(tensor: Tensor) -> bool:
-    pending, seen = [tensor], set()
+    pending = [tensor]
+    seen = set()
     while pending:
         writer = producer(current := pending.pop())
         if writer is None or writer.op == "ConstantOfShape":
@@ -78,14 +80,15 @@ def _is_zero(tensor: Tensor) -> bool:
     return True
 
 
-def _duplicate(model: Model, node: Node) -> Match:
+def _duplicate(context: PassContext, node: Node) -> Match:
+    model = context.model
     if all(isinstance(tensor, Constant) for tensor in node.inputs if tensor.name) or _may_vary(model, node):
         return None
     # Comparing with every other reader of an input would be quadratic. An entry may have changed since it was made.
     work = _work(model, node)
-    twin = model.first_to_do.get(work, node)
+    twin = context.first_to_compute.get(work, node)
     if twin is node or not twin.outputs or _work(model, twin) != work or model.position(twin) >= model.position(node):
-        model.first_to_do[work] = node
+        context.first_to_compute[work] = node
         return None
     if any(map(model.is_output, node.outputs)):
         return None
@@ -97,14 +100,14 @@ def _duplicate(model: Model, node: Node) -> Match:
 
 
 def _may_vary(model: Model, node: Node) -> bool:
-    """For all that netconv knows, an operator of another domain is random."""
+    """Tells whether two runs may give different results. An operator of another domain is assumed to."""
     if node.op == "Dropout":
         return not is_off(optional_input(node, 2))
     return record_of(node.op).kind == Kind.RANDOM or schema_of(node.op, model.opset) is None
 
 
 def _work(model: Model, node: Node) -> Hashable:
-    """Equal for nodes that compute the same."""
+    """Returns a key that is equal for nodes that compute the same."""
     sizes = known_of(model, node.outputs[0]).sizes
     if sizes is not None and None not in sizes.flat:
         return node.outputs[0].dtype, fingerprint(sizes)
@@ -120,12 +123,13 @@ def _work(model: Model, node: Node) -> Hashable:
     return node.op, outputs, tuple(map(operand, node.inputs)), fingerprint(node.attrs)
 
 
-def _reshape_chain(model: Model, before: Node, node: Node) -> Match:
+def _merge_reshapes(model: Model, before: Node, node: Node) -> Match:
     if before.op in ("LogSoftmax", "Softmax") and node.op == "Reshape":
         return _softmax_wrapper(model, before, node)
     if before.op not in RESHAPES:
         return None
-    source, result, patch = before.inputs[0], node.outputs[0], Patch([before, node], "two reshapes make one")
+    source, result = before.inputs[0], node.outputs[0]
+    patch = Patch([before, node], "two reshapes make one")
     if always_fits(model, before):
         if same_shape(model, source, result):
             return _bypass(model, [before, node], source, "the second reshape undoes the first")
@@ -141,19 +145,21 @@ def _reshape_chain(model: Model, before: Node, node: Node) -> Match:
     return patch.replace(result, patch.add("Reshape", [source, constant]))
 
 
-def _transpose_chain(model: Model, before: Node, node: Node) -> Match:
+def _merge_transposes(model: Model, before: Node, node: Node) -> Match:
     if before.op != "Transpose" or "perm" not in node.attrs or "perm" not in before.attrs:
         return None
-    patch, order = Patch([before, node], "two transposes make one"), np.take(before.attrs["perm"], node.attrs["perm"])
+    patch = Patch([before, node], "two transposes make one")
+    order = np.take(before.attrs["perm"], node.attrs["perm"])
     return patch.replace(node.outputs[0], patch.add("Transpose", before.inputs, {"perm": order.tolist()}))
 
 
 def _softmax_wrapper(model: Model, softmax: Node, node: Node) -> Match:
-    """Lifting wraps an old Softmax in Flatten and Reshape, which the last axis does not need."""
+    """Drops the Flatten and Reshape that upgrading the opset puts around an old Softmax, if it is on the last axis."""
     flatten = producer(softmax.inputs[0])
     if flatten is None or flatten.op != "Flatten" or softmax.attrs.get("axis", -1) not in (1, -1):
         return None
-    source, result, shape = flatten.inputs[0], node.outputs[0], producer(node.inputs[1])
+    source, result = flatten.inputs[0], node.outputs[0]
+    shape = producer(node.inputs[1])
     last_axes = (-1,) if source.shape is None else (-1, len(source.shape) - 1)
     restores = shape is not None and shape.op == "Shape" and not shape.attrs and shape.inputs[0] is source
     if flatten.attrs.get("axis", 1) not in last_axes or not (restores or same_shape(model, source, result)):
@@ -162,8 +168,11 @@ def _softmax_wrapper(model: Model, softmax: Node, node: Node) -> Match:
     return patch.replace(result, patch.add(softmax.op, [source], {"axis": -1}, name=softmax.name))
 
 
-_CHAINS = {**dict.fromkeys(RESHAPES, _reshape_chain), "Transpose": _transpose_chain}
+_MERGES = {**dict.fromkeys(RESHAPES, _merge_reshapes), "Transpose": _merge_transposes}
 
 SIMPLIFY = Pass(
-    "simplify", "Drops identities, dropout, dead and duplicate layers; merges view chains.", Stage.CLEAN, _match
+    "simplify",
+    "Drops identities, dropout, dead and duplicate layers; merges consecutive views.",
+    Stage.CLEAN,
+    WithContext(_match),
 )

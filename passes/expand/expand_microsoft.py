@@ -38,5 +38,10 @@ def _match(model: Model, node: Node) -> Match:
 
 
 EXPAND_MICROSOFT = Pass(
-    "expand-microsoft", "Decomposes ONNX Runtime's com.microsoft operators into standard ones.", Stage.CLEAN, _match
+    "expand-microsoft",
+    "Decomposes ONNX Runtime's com.microsoft operators into standard ones.",
+    Stage.CLEAN,
+    _match,
+    suits_onnx=False,
+    decomposes=lambda op: expansion_of(op) is not None,
 )

@@ -1,7 +1,7 @@
 """Quantize(pick(Dequantize(x))) = pick(Quantize(Dequantize(x))), for a layer that only picks among its inputs.
 
-So a Concat, a MaxPool or a view works on the codes. Where the two scalings are the same, both fall away.
-Without a Quantize, pick(Dequantize(x)) = Dequantize(pick(x)), which brings the codes to the next layer.
+So a Concat, a MaxPool or a view works on the quantized values. Where the two scalings are the same, both are dropped.
+Without a Quantize, pick(Dequantize(x)) = Dequantize(pick(x)), which brings the quantized values to the next layer.
 """
 
 import numpy as np
@@ -14,13 +14,15 @@ from netconv.ir.types import FLOAT32, INT8, UINT8
 from netconv.passes.base import Match, Pass, Stage
 
 
-def _uniform_scaling(node: Node, codes: Tensor) -> tuple[object, float, int] | None:
-    """The type, scale and zero point, if they are constant and keep the order of values."""
+def _uniform_scaling(node: Node, quantized: Tensor) -> tuple[object, float, int] | None:
+    """Returns the type, scale and zero point, if they are constant and keep the order of values."""
     zero = optional_input(node, 2)
     values = constant_value(node.inputs[1]), constant_value(zero) if zero else np.zeros((), int)
     scale, point = (value.item() if value is not None and value.size == 1 else None for value in values)
-    is_plain = codes.dtype in (INT8, UINT8) and node.inputs[1].dtype == FLOAT32 and not node.attrs.get("block_size")
-    return (codes.dtype, scale, point) if is_plain and scale and 1e-30 < scale < 1e30 and point is not None else None
+    is_plain = quantized.dtype in (INT8, UINT8) and node.inputs[1].dtype == FLOAT32 and not node.attrs.get("block_size")
+    return (
+        (quantized.dtype, scale, point) if is_plain and scale and 1e-30 < scale < 1e30 and point is not None else None
+    )
 
 
 def _match(model: Model, node: Node) -> Match:
@@ -31,16 +33,17 @@ def _dequantizing_later(model: Model, node: Node) -> Match:
     source = producer(node.inputs[0]) if node.op in PICKING - {"Concat"} and len(node.outputs) == 1 else None
     if source is None or source.op != DEQUANTIZE or all(reader.op == QUANTIZE for reader in node.outputs[0].outputs):
         return None
-    (codes, *parameters), attrs = source.inputs, dict(source.attrs)
+    quantized, *parameters = source.inputs
+    attrs = dict(source.attrs)
     patch = Patch([node] if model.escape(source.outputs[0], [node]) else [source, node])
-    if node.op == "Transpose" and codes.shape:
-        order = list(node.attrs.get("perm") or range(len(codes.shape))[::-1])
+    if node.op == "Transpose" and quantized.shape:
+        order = list(node.attrs.get("perm") or range(len(quantized.shape))[::-1])
         attrs["axis"] = order.index(attrs.get("axis", 1) % len(order))
         if attrs.get("block_size"):
             parameters = [patch.add(node.op, [tensor], node.attrs) for tensor in parameters if tensor.name]
-    elif not _uniform_scaling(source, codes):
+    elif not _uniform_scaling(source, quantized):
         return None
-    picked = patch.add(node.op, [codes, *node.inputs[1:]], node.attrs, name=node.name)
+    picked = patch.add(node.op, [quantized, *node.inputs[1:]], node.attrs, name=node.name)
     return patch.replace(node.outputs[0], patch.add(DEQUANTIZE, [picked, *parameters], attrs))
 
 
@@ -57,14 +60,18 @@ def _before_quantizing(model: Model, node: Node) -> Match:
         return None
     gone = [source for source in alike if not model.escape(source.outputs[0], [picker])]
     patch = Patch([*gone, picker, node])
-    codes = [
+    quantized = [
         source.inputs[0] if source in alike else patch.add(QUANTIZE, [*source.outputs, *node.inputs[1:]], node.attrs)
         for source in sources
     ]
-    picked = patch.add(picker.op, [*codes, *picker.inputs[len(data) :]], picker.attrs, name=picker.name)
+    picked = patch.add(picker.op, [*quantized, *picker.inputs[len(data) :]], picker.attrs, name=picker.name)
     return patch.replace(node.outputs[0], picked)
 
 
 KEEP_QUANTIZED = Pass(
-    "keep-quantized", "Lets a Concat, MaxPool or view of a quantized tensor work on the codes.", Stage.FOLD, _match
+    "keep-quantized",
+    "Lets a Concat, MaxPool or view work on quantized values as they are.",
+    Stage.FOLD,
+    _match,
+    suits_onnx=False,
 )

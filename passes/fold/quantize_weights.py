@@ -3,10 +3,6 @@
 Eight bits have one scale for each output channel. Four have one for each block of inputs to a channel.
 """
 
-from dataclasses import replace
-from functools import partial
-from typing import Literal
-
 import numpy as np
 from ml_dtypes import int4
 
@@ -15,9 +11,8 @@ from netconv.ir.node import Node
 from netconv.ir.ops.quantization import DEQUANTIZE
 from netconv.ir.patch import Patch
 from netconv.ir.types import FLOAT32, SMALL_TENSOR, Array
-from netconv.passes.base import Match, Pass, Refusal, Stage
+from netconv.passes.base import Match, Pass, PassContext, Refusal, Stage, WithContext
 
-Width = Literal["int8", "int4"]
 _BLOCK = 32
 
 
@@ -36,7 +31,7 @@ def _to_int8(weights: Array, channel_axis: int) -> tuple[Array, Array]:
 
 
 def _to_int4(weights: Array, input_axis: int) -> tuple[Array, Array]:
-    """A block's largest weight becomes -8, whichever its sign, so that all 16 codes are of use."""
+    """Rounds to 4 bits. A block's largest weight becomes -8, whichever its sign, so that all 16 values are of use."""
     starts = np.arange(0, weights.shape[input_axis], _BLOCK)
     low, high = (extreme.reduceat(weights, starts, input_axis) for extreme in (np.minimum, np.maximum))
     scales = _nonzero(np.where(high > -low, high, low) / -8)
@@ -44,24 +39,27 @@ def _to_int4(weights: Array, input_axis: int) -> tuple[Array, Array]:
     return _rounded(weights, each, -8, 7).astype(int4), scales
 
 
-def _match(width: Width, model: Model, node: Node) -> Match:
+def _match(context: PassContext, node: Node) -> Match:
     weights = constant_value(node.inputs[1]) if node.op in ("Conv", "Gemm", "MatMul") else None
     if weights is None or weights.dtype != FLOAT32 or weights.size <= SMALL_TENSOR:
         return None
     if node.op != "Conv" and weights.ndim != 2:
         return Refusal([node], "its weights are no single matrix")
-    if model.readers(node.inputs[1]) > 1:
+    if context.model.readers(node.inputs[1]) > 1:
         return Refusal([node], "another layer reads its weights too")
     if not np.isfinite(weights).all():
         return Refusal([node], "some of its weights are not finite")
     channel_axis = 0 if node.op == "Conv" or node.attrs.get("transB") else 1
-    if width == "int4" and weights.shape[1 - channel_axis] >= _BLOCK:
-        (codes, scales), attrs = _to_int4(weights, 1 - channel_axis), {"axis": 1 - channel_axis, "block_size": _BLOCK}
+    if context.options.quantize_weights == "int4" and weights.shape[1 - channel_axis] >= _BLOCK:
+        quantized, scales = _to_int4(weights, 1 - channel_axis)
+        attrs = {"axis": 1 - channel_axis, "block_size": _BLOCK}
     else:  # with less than a block, the scales would outweigh what four bits save
-        (codes, scales), attrs = _to_int8(weights, channel_axis), {"axis": channel_axis}
-    patch, name = Patch([node], f"its weights are rounded to {codes.dtype}"), node.inputs[1].name
+        quantized, scales = _to_int8(weights, channel_axis)
+        attrs = {"axis": channel_axis}
+    patch = Patch([node], f"its weights are rounded to {quantized.dtype}")
+    name = node.inputs[1].name
     widened = patch.add(
-        DEQUANTIZE, [patch.constant(f"{name}.codes", codes), patch.constant(f"{name}.scales", scales)], attrs
+        DEQUANTIZE, [patch.constant(f"{name}.codes", quantized), patch.constant(f"{name}.scales", scales)], attrs
     )
     return patch.replace(node.outputs[0], patch.add(node.op, [node.inputs[0], widened, *node.inputs[2:]], node.attrs))
 
@@ -70,16 +68,16 @@ QUANTIZE_WEIGHTS = Pass(
     "quantize-weights",
     "Rounds weights to 8 or 4 bits. It changes results.",
     Stage.ROUND,
-    partial(_match, "int8"),
+    WithContext(_match),
     default=False,
+    is_requested=lambda options: options.quantize_weights is not None,
 )
 
 
-def at_width(rule: Pass, width: Width | None) -> Pass:
-    """Any other pass stays as it is."""
-    return replace(rule, match=partial(_match, width)) if width and rule is QUANTIZE_WEIGHTS else rule
+def at_width(rule: Pass, width: str | None) -> Pass:
+    """Returns the pass as it is, since it gets the width from its context."""
+    return rule
 
 
 def rounded_layers(model: Model) -> list[str]:
-    applied = (made for made in model.decisions if (made.pass_name, made.outcome) == (QUANTIZE_WEIGHTS.name, "applied"))
-    return [name for decision in applied for name in decision.layers]
+    return model.layers_rewritten_by(QUANTIZE_WEIGHTS.name)

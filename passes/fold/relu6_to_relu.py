@@ -19,10 +19,14 @@ def _match(model: Model, node: Node) -> Match:
 
 
 def substituted_layers(model: Model) -> list[str]:
-    applied = (made for made in model.decisions if (made.pass_name, made.outcome) == (RELU6_TO_RELU.name, "applied"))
-    return [name for decision in applied for name in decision.layers]
+    return model.layers_rewritten_by(RELU6_TO_RELU.name)
 
 
 RELU6_TO_RELU = Pass(
-    "relu6-to-relu", "Replaces Clip(0, 6) by Relu. It changes results.", Stage.FOLD, _match, default=False
+    "relu6-to-relu",
+    "Replaces Clip(0, 6) by Relu. It changes results.",
+    Stage.FOLD,
+    _match,
+    default=False,
+    is_requested=lambda options: options.relu6_to_relu,
 )

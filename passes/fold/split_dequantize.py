@@ -7,7 +7,7 @@ from netconv.ir.ops.table import GROUP_HEADS
 from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Stage
 
-_CAN_READ_CODES = GROUP_HEADS | PICKING
+_CAN_READ_QUANTIZED = GROUP_HEADS | PICKING
 
 
 def _shared_source(model: Model, tensor: Tensor, reader: Node) -> Node | None:
@@ -16,7 +16,9 @@ def _shared_source(model: Model, tensor: Tensor, reader: Node) -> Node | None:
 
 
 def _match(model: Model, node: Node) -> Match:
-    sources = {t.name: s for t in node.inputs if node.op in _CAN_READ_CODES and (s := _shared_source(model, t, node))}
+    sources = {
+        t.name: s for t in node.inputs if node.op in _CAN_READ_QUANTIZED and (s := _shared_source(model, t, node))
+    }
     if not sources:
         return None
     patch = Patch([node])
@@ -32,5 +34,5 @@ def _match(model: Model, node: Node) -> Match:
 
 
 SPLIT_DEQUANTIZE = Pass(
-    "split-dequantize", "Gives each reader of a DequantizeLinear one of its own.", Stage.FOLD, _match
+    "split-dequantize", "Gives each reader of a DequantizeLinear one of its own.", Stage.FOLD, _match, suits_onnx=False
 )

@@ -87,3 +87,11 @@ def test_a_bad_config_names_the_file_and_the_cause(content, message, tmp_path):
     (tmp_path / "c.toml").write_bytes(content)
     with pytest.raises(NetconvError, match=f"c.toml.*{message}"):
         convert(two_blocks(), config=tmp_path / "c.toml")
+
+
+def test_a_pass_gets_its_options_inside_a_branch_too():
+    branches = "then_branch = a () => (p) { p = MatMul(x, w) }, else_branch = b () => (n) { n = Neg(x) }"
+    model = make_model("(float[2,64] x, bool use) => (y)", f"y = If(use) <{branches}>", w=(64, 64))
+    for width in ("int4", "int8"):
+        (decision,) = decisions(convert(model, quantize_weights=width), "quantize-weights", "applied")
+        assert decision.reason == f"its weights are rounded to {width}"

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from netconv.analysis.selectors import LayerIndex
 from netconv.base.errors import NetconvError, suggestion
 from netconv.ir.records import Decision
+from netconv.passes.base import PassOptions
 from netconv.passes.driver import PassChoice
-from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS
-from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
 from netconv.passes.registry import all_passes
 from netconv.workflows.conversion.options import ConvertOptions
 
@@ -20,10 +19,8 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
     else:
         enabled = _pass_names([names for names in options.passes if names != "none"], "--passes")
     enabled |= _pass_names(options.enable_pass, "--enable-pass")
-    if options.relu6_to_relu:
-        enabled.add(RELU6_TO_RELU.name)
-    if options.quantize_weights:
-        enabled.add(QUANTIZE_WEIGHTS.name)
+    pass_options = PassOptions(relu6_to_relu=options.relu6_to_relu, quantize_weights=options.quantize_weights)
+    enabled |= {known_pass.name for known_pass in all_passes() if known_pass.is_requested(pass_options)}
     disabled_layers: dict[str, set[str]] = defaultdict(set)
     for entry in options.disable_pass:
         names, is_limited, selectors = entry.partition("=")
@@ -33,11 +30,10 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
             else:
                 enabled.discard(name)
     untouched = {name for selectors in options.disable_fusing for name in index.select(selectors, "--disable-fusing")}
-    return PassChoice(enabled, untouched, disabled_layers)
+    return PassChoice(enabled, untouched, disabled_layers, pass_options)
 
 
 def left_off_unless_named(options: ConvertOptions, names: Iterable[str]) -> ConvertOptions:
-    """Disables these passes, except those that the options ask for by name."""
     if options.passes is not None:
         return options
     named = _pass_names(options.enable_pass, "--enable-pass")
