@@ -9,7 +9,7 @@ _NEUTRAL = {"dilations": 1, "pads": 0, "strides": 1}
 
 
 def filter_shape(node: Node) -> Shape:
-    """Empty unless the node is a Conv with constant weights, which may be quantized."""
+    """Returns the shape of a Conv's constant weights, which may be quantized. It is empty for any other node."""
     if node.op != "Conv":
         return ()
     source = producer(node.inputs[1])
@@ -18,6 +18,7 @@ def filter_shape(node: Node) -> Shape:
 
 
 def is_plain(node: Node, *attributes: str) -> bool:
+    """Tells whether these attributes all have their neutral values."""
     return all(value == _NEUTRAL[name] for name in attributes for value in node.attrs.get(name, ()))
 
 

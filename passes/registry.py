@@ -73,14 +73,14 @@ _OWN = (
 
 @cache
 def all_passes() -> tuple[Pass, ...]:
-    """Those of other packages come after netconv's own in their stage, in order of name."""
+    """Lists every pass. Those of other packages come after netconv's own in their stage, in order of name."""
     passes = {rule.name: rule for rule in _OWN}
     for entry in sorted(entry_points(group="netconv.passes"), key=lambda point: point.name):
         whose = f"The pass {entry.value} of the package {entry.dist.name if entry.dist else entry.name}"
         try:
             added = entry.load()
         except Exception as error:  # its code runs here
-            raise NetconvError(f"{whose} cannot be loaded: {error}. Mend or uninstall it.") from error
+            raise NetconvError(f"{whose} cannot be loaded: {error}. Fix or uninstall it.") from error
         if not isinstance(added, Pass) or added.name in passes or not _NAME.fullmatch(added.name):
             raise NetconvError(f"{whose} must be a netconv.passes.Pass with a name of its own, such as my-pass.")
         if added.stage not in (Stage.CLEAN, Stage.FOLD):
@@ -90,7 +90,7 @@ def all_passes() -> tuple[Pass, ...]:
 
 
 def marking_passes() -> list[Pass]:
-    """They only group and place layers, and leave the graph as it is."""
+    """Lists the passes that only group and place layers, and leave the graph as it is."""
     return [rule for rule in _OWN if rule.stage in (Stage.PATTERN, Stage.FUSE, Stage.FEED, Stage.PLACE)]
 
 

@@ -12,7 +12,10 @@ from netconv.ir.types import Array, TensorType, labelled
 
 
 def execution_order(operands: Sequence[tuple[str, Sequence[str], Sequence[str]]]) -> list[int]:
-    """Positions of (name, inputs, outputs) triples in an order that can run, as near the given one as can be."""
+    """Sorts (name, inputs, outputs) triples so that they can run, moving as few as it can.
+
+    It returns their positions.
+    """
     producers = {name: index for index, (_, _, outputs) in enumerate(operands) for name in outputs if name}
     sorter = graphlib.TopologicalSorter(
         {
@@ -79,7 +82,7 @@ def assemble(
 
 
 def capture(operation: Operation) -> None:
-    """Lists what the subgraphs read from outside, which they name as it is named there, as further inputs."""
+    """Appends to the operation's inputs all that its subgraphs read from outside, by the outer names."""
     reads = {name: _outer_reads(body) for name, body in sorted(operation.subgraphs.items())}
     outer = list(dict.fromkeys(name for names in reads.values() for name in names))
     operation.inputs = operation.inputs + outer
@@ -88,8 +91,9 @@ def capture(operation: Operation) -> None:
 
 
 def released(operation: Operation) -> Operation:
-    """A copy that may be changed. Its subgraphs capture nothing, and name outer tensors as they are named there."""
-    own, attrs = operation.own_count, dict(operation.attrs)
+    """Undoes `capture` on a copy that may be changed. Its subgraphs name outer tensors by their outer names."""
+    own = operation.own_count
+    attrs = dict(operation.attrs)
     for key, body in operation.subgraphs.items():
         outer = {name: given for name, given in zip(body.captured, operation.inputs[own:], strict=True) if name}
         attrs[key] = replace(

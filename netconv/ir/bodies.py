@@ -14,7 +14,7 @@ from netconv.ir.operation import Operation, Subgraph
 
 @contextmanager
 def opened_bodies(model: Model, node: Node) -> Iterator[list[Model]]:
-    """What the block changes in them is put back into the node. They open without their fused groups."""
+    """Opens the node's subgraphs as models without fused groups. What the block changes is put back into the node."""
     operation = released(Operation.of(node))
     outer = {tensor.name: tensor for tensor in node.inputs}
     reads = {
@@ -31,14 +31,16 @@ def opened_bodies(model: Model, node: Node) -> Iterator[list[Model]]:
     for name, inner in bodies.items():
         operation.attrs[name] = _close(model, inner, operation.attrs[name], outer)
     capture(operation)
-    node.attrs, node.inputs = operation.attrs, [outer[name] for name in operation.inputs]
+    node.attrs = operation.attrs
+    node.inputs = [outer[name] for name in operation.inputs]
 
 
 def _open(model: Model, operation: Operation, body: Subgraph, captured: dict[str, Tensor], shared: set[str]) -> Model:
     constants = {name: value for name, tensor in captured.items() if (value := constant_value(tensor)) is not None}
     given = subgraph_inputs(operation, body, [None] * len(operation.inputs))
     given |= {name: known_of(model, tensor) for name, tensor in captured.items() if name not in constants}
-    inputs, outputs = {name: known.type for name, known in given.items()}, dict.fromkeys(body.outputs)
+    inputs = {name: known.type for name, known in given.items()}
+    outputs = dict.fromkeys(body.outputs)
     graph = assemble(model.opset, inputs, outputs, constants, body.operations)
     inner = replace(
         model, graph=graph, known={}, captured=given, shared=shared, declared=model.declared | body.declared
@@ -49,7 +51,7 @@ def _open(model: Model, operation: Operation, body: Subgraph, captured: dict[str
 
 
 def _close(model: Model, inner: Model, body: Subgraph, outer: dict[str, Tensor]) -> Subgraph:
-    """The body's constants are the outer graph's, so new ones move out. No other scope has their names."""
+    """Turns an opened body back into a subgraph. New constants move to the outer graph, which holds them all."""
     for name, values in inner.constants().items():
         if name not in outer:
             outer[name] = Constant(name, values)

@@ -12,13 +12,13 @@ from netconv.ir.node import Constant, Graph, Node
 from netconv.ir.operation import Operation
 from netconv.ir.types import TensorType
 
-Value = TypeVar("Value")
+_Part = TypeVar("_Part")
 
 _NOT_COPIED = ("nodes", "inputs", "outputs", "inferred")
 
 
 def copy_model(model: Model) -> Model:
-    """With its groups, placement, decisions and whatever else it holds, all referring to the new nodes."""
+    """Copies a model with its groups, placement, decisions and all else, which then refer to the new nodes."""
     return _Copier(model).copy(model)
 
 
@@ -31,7 +31,7 @@ def copy_graph(model: Model) -> Graph:
 
 
 class _Copier:
-    """`copy.deepcopy` would copy the weights, and recurse along the data flow until the stack overflows."""
+    """Copies a model's parts. `copy.deepcopy` would copy the weights, and overflow the stack along the data flow."""
 
     def __init__(self, model: Model) -> None:
         old = model.graph
@@ -52,11 +52,11 @@ class _Copier:
                 {name: self.copy(part) for name, part in vars(original).items() if name not in _NOT_COPIED}
             )
 
-    def copy(self, value: Value) -> Value:
-        """What was one object stays one, such as the list that all members of a group refer to."""
+    def copy(self, value: _Part) -> _Part:
+        """Copies a part once, so that what was shared stays shared, such as the list of a group's members."""
         if id(value) not in self._copies:
             self._copies[id(value)] = self._rebuilt(value)
-        twin: Value = self._copies[id(value)]
+        twin: _Part = self._copies[id(value)]
         return twin
 
     def _rebuilt(self, value: Any) -> Any:

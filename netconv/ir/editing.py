@@ -9,14 +9,14 @@ from netconv.ir.inference import infer_types
 from netconv.ir.types import Dimension
 
 
-def pin_input_shapes(model: Model, shapes: Mapping[str, Sequence[Dimension]]) -> None:
+def fix_input_shapes(model: Model, shapes: Mapping[str, Sequence[Dimension]]) -> None:
     for tensor in model.graph.inputs:
         tensor.shape = tuple(shapes[tensor.name]) if tensor.name in shapes else tensor.shape
     infer_types(model)
 
 
 def cut_at(model: Model, names: Sequence[str]) -> Model:
-    """The part of a fresh model that computes the named tensors, or the outputs of the named layers."""
+    """Returns the part of a fresh model that computes the named tensors, or the outputs of the named layers."""
     graph = model.graph
     known = {node.name: [tensor for tensor in node.outputs if tensor.name] for node in graph.nodes}
     known |= {tensor.name: [tensor] for tensor in model.tensors()}

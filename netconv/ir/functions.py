@@ -15,7 +15,7 @@ from netconv.ir.types import NARROW_FLOATS, TensorType
 
 
 def _versions(op: str, opset: int) -> tuple[list[int], list[int]]:
-    """The opsets up to this one with a body for given input types, and with one for all."""
+    """Lists the opsets up to this one that have a body for given input types, and those that have one for all types."""
     schema: Any = schema_of(op, opset)
     if schema is None:
         return [], []
@@ -49,7 +49,7 @@ def function_body(operation: Operation, opset: int, types: Mapping[str, TensorTy
 
 
 def in_float32(operation: Operation, opset: int, types: Mapping[str, TensorType]) -> Subgraph:
-    """The operator between casts, so that it rounds to its narrow type once, as one with a kernel of its own does."""
+    """Puts the operator between casts, so that it rounds to its narrow type only once, as a kernel would."""
 
     def cast(source: str, result: str, to: int) -> Operation:
         return Operation(operation.name, "Cast", [source], [result], {"to": to})
@@ -65,7 +65,7 @@ def in_float32(operation: Operation, opset: int, types: Mapping[str, TensorType]
             body.operations.append(cast(body.parameters[position], inner.inputs[position], onnx.TensorProto.FLOAT))
     body.operations.append(inner)
     for position, (name, kind) in enumerate(zip(operation.outputs, kinds, strict=True)):
-        inner.outputs[position] = name and body.outputs[position]
+        inner.outputs[position] = body.outputs[position] if name else ""
         if name and kind.dtype is not None and kind.dtype in NARROW_FLOATS:
             inner.outputs[position] = f"wide output {position}"
             narrow = onnx.helper.np_dtype_to_tensor_dtype(kind.dtype)

@@ -1,4 +1,4 @@
-"""What holds for every input size: types, and shape arithmetic as far as it is known. Passes and displays use it."""
+"""Infers what holds for every input size: types, and shape arithmetic as far as it is known."""
 
 import contextlib
 import math
@@ -32,7 +32,7 @@ def infer_types(model: Model) -> None:
 
 
 def infer_node(model: Model, node: Node) -> None:
-    """Passes change few nodes between two inferences, so a node that has the same inputs keeps its answer."""
+    """Sets the types of a node's outputs. It reuses the last result while the node and its inputs stay the same."""
     inputs = [_without_weights(model, tensor) if tensor.name else None for tensor in node.inputs]
     described = [known and (known.type, id(known.value), id(known.sizes)) for known in inputs]
     question = node.op, fingerprint(node.attrs), described, [tensor.name for tensor in node.outputs]
@@ -47,14 +47,16 @@ def infer_node(model: Model, node: Node) -> None:
 
 
 def _without_weights(model: Model, tensor: Tensor) -> Known:
-    """No shape depends on their values, and a node that held them would keep them in memory."""
+    """Returns what is known of a tensor, without large weights, which no shape depends on and no node should hold."""
     is_weights = isinstance(tensor, Constant) and tensor.dtype.kind == "f" and math.prod(tensor.shape) > SMALL_TENSOR
     return Known(TensorType.of(tensor)) if is_weights else known_of(model, tensor)
 
 
 def set_known(model: Model, tensor: Tensor, known: Known) -> None:
-    model.known[tensor.name], shape = known, known.type.shape
-    tensor.dtype, tensor.shape = known.type.dtype, None if shape is None else labelled(shape)
+    model.known[tensor.name] = known
+    shape = known.type.shape
+    tensor.dtype = known.type.dtype
+    tensor.shape = None if shape is None else labelled(shape)
     if known.type.container:
         tensor.container = known.type.container
 
@@ -74,7 +76,10 @@ def known_input(name: str, kind: TensorType) -> Known:
 
 
 def infer_operation(operation: Operation, opset: int, inputs: Inputs) -> list[Known]:
-    """Inputs that do not fit leave the outputs unknown: the layer may lie in a branch that they never take."""
+    """Infers an operation's outputs.
+
+    Inputs that do not fit leave them unknown, since the layer may lie in a branch that is not taken.
+    """
     if operation.subgraphs:
         kinds = _subgraph_types(operation, opset, inputs)
     else:
@@ -92,7 +97,8 @@ def infer_operation(operation: Operation, opset: int, inputs: Inputs) -> list[Kn
 
 
 def _sizes(operation: Operation, opset: int, inputs: Inputs, kind: TensorType) -> Array | None:
-    record, shape = record_of(operation.op), static_shape(kind.shape)
+    record = record_of(operation.op)
+    shape = static_shape(kind.shape)
     if record.sizes is None or shape is None or not _holds_sizes(kind):
         return None
     data = [known for position, known in enumerate(inputs) if known and position not in record.structural]
@@ -113,7 +119,7 @@ def infer_in_scope(operation: Operation, opset: int, scope: MutableMapping[str, 
 
 
 def subgraph_inputs(operation: Operation, body: Subgraph, inputs: Inputs) -> dict[str, Known]:
-    """By the body's own names. A parameter's shape may change from one iteration to the next."""
+    """Returns what is known of a body's inputs, by its own names. A parameter's shape may change between iterations."""
     known = {name: Known(replace(body.declared.get(name, UNKNOWN), shape=None)) for name in body.parameters}
     captured = zip(body.captured, inputs[operation.own_count :], strict=True)
     return known | {name: given for name, given in captured if name and given}
@@ -149,7 +155,7 @@ def _either(first: TensorType, second: TensorType) -> TensorType:
 
 
 def output_type(model: Model, tensor: Tensor) -> TensorType:
-    """With the source's rank where inference finds none, and its names for the sizes that inference leaves open."""
+    """Returns an output's inferred type, completed by the source's rank and its names for dynamic sizes."""
     declared = model.declared.get(tensor.name, UNKNOWN).shape
     shape = (None,) * len(declared) if tensor.shape is None and declared is not None else tensor.shape
     if shape is not None and declared is not None and len(shape) == len(declared):

@@ -7,10 +7,11 @@ from netconv.ir.operation import Operation, nested
 
 
 class Names:
-    """Those of layers and of tensors, in every subgraph."""
+    """The names that a model's layers and tensors have taken, in every subgraph."""
 
     def __init__(self, taken: Iterable[str], operations: Iterable[Operation] = ()) -> None:
-        self._taken, self._tries = set(taken), Counter[str]()
+        self._taken = set(taken)
+        self._tries = Counter[str]()
         for operation in nested(operations):
             self._taken.update([operation.name, *operation.outputs])
             self._taken.update(name for body in operation.subgraphs.values() for name in body.parameters)
@@ -19,7 +20,7 @@ class Names:
         self._taken.update(names)
 
     def fresh(self, wanted: str) -> str:
-        """The wanted name, or a numbered variation of it."""
+        """Takes the wanted name, or a numbered variation of it that is still free."""
         name = wanted
         while name in self._taken:
             self._tries[wanted] += 1

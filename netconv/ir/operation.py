@@ -21,13 +21,13 @@ _LISTED = "#"
 
 
 def op_name(domain: str, op_type: str) -> str:
-    """How a model names an operator: `Relu`, or `com.microsoft.Gelu` outside the default domain."""
+    """Returns a model's name for an operator: `Relu`, or `com.microsoft.Gelu` outside the default domain."""
     op_type = quote(op_type, safe=":")  # so that it holds no "@"
     return op_type.replace(".", "%2E") if domain in ("", "ai.onnx") else f"{domain}.{op_type.replace('.', '%2E')}"
 
 
 def at_own_opset(op: str, opset: int) -> str:
-    """The name of an operator that could not be lifted from its opset, such as `Scan@8`."""
+    """Returns the name of an operator whose opset could not be upgraded, such as `Scan@8`."""
     return f"{op}@{opset}"
 
 
@@ -37,19 +37,22 @@ def own_opset(op: str) -> int | None:
 
 @cache
 def split_op(op: str) -> tuple[str, str]:
-    """ONNX's domain and type."""
+    """Splits an operator's name into ONNX's domain and type."""
     domain, _, op_type = op.rpartition(".")
     return domain, unquote(op_type.partition("@")[0])
 
 
 def listed_subgraph(name: str, position: int) -> str:
-    """The key of one graph of an attribute that holds several. Such keys sort in order."""
+    """Returns the key of one graph of an attribute that holds several. Such keys sort in order."""
     return f"{name}{_LISTED}{position:06}"
 
 
 @dataclass
 class Operation:
-    """An omitted optional input or output is named "". What its subgraphs read follows its own inputs."""
+    """A layer that refers to its tensors by name.
+
+    An omitted optional input or output has an empty name. What its subgraphs read follows its own inputs.
+    """
 
     name: str
     op: str
@@ -60,7 +63,7 @@ class Operation:
 
     @classmethod
     def of(cls, node: Any) -> Self:
-        """The operation that a graph's node performs."""
+        """Returns the operation that a graph's node performs."""
         inputs, outputs = ([tensor.name for tensor in side] for side in (node.inputs, node.outputs))
         return cls(node.name, node.op, inputs, outputs, node.attrs, node.fusion)
 
@@ -70,15 +73,16 @@ class Operation:
 
     @property
     def own_count(self) -> int:
-        """How many of the inputs are the operator's own."""
+        """The number of inputs that are the operator's own, and not captured by its subgraphs."""
         return len(self.inputs) - max((len(body.captured) for body in self.subgraphs.values()), default=0)
 
     def attributes(self, opset: int) -> Attributes:
-        """With ONNX's defaults."""
+        """Returns the attributes, completed by ONNX's defaults."""
         return {**default_attributes(self.op, opset), **self.attrs}
 
     def to_proto(self, opset: int) -> onnx.NodeProto:
-        (domain, op), own = split_op(self.op), self.own_count
+        domain, op = split_op(self.op)
+        own = self.own_count
         outputs = self.outputs if any(self.outputs) else []
         proto = onnx.helper.make_node(op, self.inputs[:own], outputs, self.name, domain=domain or None)
         schema = schema_of(self.op, opset)
@@ -158,7 +162,7 @@ class Subgraph:
     declared: dict[str, TensorType] = field(default_factory=dict)  # of its parameters and outputs
 
     def layers(self) -> list[list[Operation]]:
-        """The groups in execution order."""
+        """Lists the groups in execution order."""
         groups = itertools.groupby(self.operations, lambda inner: inner.fusion or id(inner))
         return [list(group) for _, group in groups]
 
@@ -185,7 +189,7 @@ class Subgraph:
 
 @dataclass(frozen=True)
 class Question:
-    """One for onnx, about an operation. Networks repeat their blocks, so most with the same key come many times."""
+    """A cacheable question to onnx about an operation. Networks repeat their blocks, so most keys come many times."""
 
     key: Hashable
     operation: Operation = field(compare=False)
@@ -196,7 +200,8 @@ class Question:
 @lru_cache(4096)
 def _node_problem(question: Question) -> str | None:
     context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": question.opset}
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = {"": question.opset}
     try:
         onnx.checker.check_node(replace(question.operation, name="").to_proto(question.opset), context)
     except (onnx.checker.ValidationError, TypeError, ValueError) as error:
@@ -209,7 +214,7 @@ def subgraphs_in(attrs: Attributes) -> dict[str, Subgraph]:
 
 
 def nested(operations: Iterable[Operation]) -> Iterator[Operation]:
-    """The operations, each followed by those of its subgraphs."""
+    """Yields the operations, each followed by those of its subgraphs."""
     for operation in operations:
         yield operation
         for body in operation.subgraphs.values():
@@ -217,7 +222,7 @@ def nested(operations: Iterable[Operation]) -> Iterator[Operation]:
 
 
 def fingerprint(value: Any) -> Hashable:
-    """Equal for attributes or arrays that are the same to the bit. No two subgraphs are taken to be."""
+    """Returns a key that is equal for attributes or arrays with the same bits. No two subgraphs have the same."""
     if isinstance(value, dict):
         return frozenset((name, fingerprint(item)) for name, item in value.items())
     if isinstance(value, np.ndarray):

@@ -14,7 +14,7 @@ from netconv.ir.ops.table import VIEWS
 
 @dataclass(frozen=True)
 class Home:
-    """A tensor starts where input number `position` of `concat` goes."""
+    """The place of a tensor inside a Concat's output. It starts where input number `position` goes."""
 
     concat: Node
     position: int
@@ -22,6 +22,8 @@ class Home:
 
 @dataclass
 class Proposal:
+    """The tensors that one Concat can have in place, and the inputs that it must copy."""
+
     homes: dict[str, Home] = field(default_factory=dict)
     copied: dict[int, str] = field(default_factory=dict)  # position -> why
 
@@ -41,7 +43,10 @@ class _Prefixes:
             self._passing[prefix].append(concat)
 
     def relatives(self, concat: Node, housed: Collection[str]) -> list[Node]:
-        """Those whose inputs start this Concat's, or start with them. One whose output is `housed` is forgotten."""
+        """Lists the Concats whose inputs start this one's, or start with them.
+
+        It forgets those whose output is `housed`.
+        """
         *shorter, whole = self._path(concat)
         found = []
         for others in (*(self._ending[prefix] for prefix in shorter), self._passing[whole]):
@@ -50,7 +55,7 @@ class _Prefixes:
         return found
 
     def _path(self, concat: Node) -> list[int]:
-        """A number for each prefix of the inputs."""
+        """Returns a number for each prefix of the Concat's inputs."""
         path: list[int] = []
         for tensor in concat.inputs:
             key = (path[-1] if path else None, _axis(concat), tensor.name)
@@ -65,7 +70,7 @@ class Placement:
     _prefixes: _Prefixes = field(default_factory=_Prefixes, repr=False, compare=False)
 
     def propose(self, concat: Node, excluded: Mapping[int, str]) -> Proposal:
-        """The most that can be placed for a Concat, given those accepted before it in execution order."""
+        """Works out the most that can be placed for a Concat, given those accepted before it in execution order."""
         proposal = Proposal()
         shared = self._share_buffer(concat, excluded, proposal)
         for position, tensor in list(enumerate(concat.inputs))[shared:]:
@@ -81,7 +86,7 @@ class Placement:
         self._prefixes.add(concat)
 
     def enclosing(self, names: Iterable[str]) -> set[str]:
-        """The Concat outputs that these tensors lie in, directly or not."""
+        """Finds the Concat outputs that these tensors lie in, directly or not."""
         found: set[str] = set()
         for name in names:
             while (home := self.homes.get(name)) and (name := home.concat.outputs[0].name) not in found:

@@ -12,7 +12,10 @@ Arguments = Mapping[str, onnx.AttributeProto]
 
 
 def attributes_of(node: onnx.NodeProto, arguments: Arguments) -> dict[str, onnx.AttributeProto]:
-    """In a function's body, an attribute may refer to one of the call's. If the call has none, it is left out."""
+    """Returns a node's attributes.
+
+    In a function's body, one may refer to the call's, and is left out if the call has none.
+    """
     return {
         attribute.name: arguments[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
         for attribute in node.attribute
@@ -21,7 +24,7 @@ def attributes_of(node: onnx.NodeProto, arguments: Arguments) -> dict[str, onnx.
 
 
 def operations_of(nodes: Iterable[onnx.NodeProto], arguments: Arguments) -> list[Operation]:
-    """Subgraphs stay open: they read outer tensors by name, and capture none."""
+    """Converts nodes to operations. Their subgraphs read outer tensors by name, and capture none."""
     return [
         Operation(
             node.name,

@@ -12,6 +12,8 @@ DecisionJson = TypedDict("DecisionJson", {"pass": str, "layers": list[str], "out
 
 @dataclass(frozen=True)
 class Decision:
+    """What one pass did to some layers, or why it did nothing."""
+
     pass_name: str
     layers: tuple[str, ...]
     outcome: Outcome
@@ -35,9 +37,9 @@ class SourceLayer:
 class OwnState:
     """An input that is a state in every session, as a training step's weights are."""
 
-    output: str  # that gives its next value
-    initial: Array | None = None  # or else zeros
-    axes: Shape = ()  # of the source's weight, in the order that it has them; empty if that is the source's
+    output: str  # the output that gives its next value
+    initial: Array | None = None  # None stands for zeros
+    axes: Shape = ()  # the order in which it has the axes of the source's weight; empty for the source's own
 
 
 @dataclass(frozen=True)
@@ -47,4 +49,4 @@ class Source:
     path: Path
     sha256: str
     options: dict[str, Any] = field(default_factory=dict)
-    keeper: object = field(default=None, compare=False)  # of a temporary file, which no saved model may name
+    keeper: object = field(default=None, compare=False)  # keeps a temporary file alive; no saved model may name it

@@ -22,10 +22,12 @@ Inputs = Sequence[Known | None]
 
 
 def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
-    """One for each output, as far as the inputs decide it. Raises an error if they do not fit."""
-    opset, rule = max(opset, INFERENCE_OPSET), record_of(operation.op).shape
+    """Infers a type for each output, as far as the inputs decide it. Raises an error if they do not fit."""
+    opset = max(opset, INFERENCE_OPSET)
+    rule = record_of(operation.op).shape
     try:
-        shapes, unknown = None, [UNKNOWN] * len(operation.outputs)
+        shapes = None
+        unknown = [UNKNOWN] * len(operation.outputs)
         with contextlib.suppress(NotKnownError):
             shapes = rule and rule(Call(operation.op, operation.attributes(opset), inputs, unknown))
         if not shapes and record_of(operation.op).result_type:
@@ -57,7 +59,7 @@ def _element_types(question: Question) -> tuple[TensorType, ...]:
 
 
 def specialize_known(known: Known) -> Known:
-    """The same tensor, with the sizes in its shape or value specialized."""
+    """Replaces each varying size by its present value, which it guards."""
     if _has_varying_value(known):
         assert known.sizes is not None
         return Known.of(np.array([*map(specialized, known.sizes.flat)], known.type.dtype).reshape(known.sizes.shape))
@@ -76,7 +78,10 @@ def _with_dims(known: Known, change: Callable[[Dimension], Dimension]) -> Known:
 
 
 def _ask_with_sizes(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:
-    """onnx checks the size hints, and follows a varying size by a name. Where it loses one, all are specialized."""
+    """Asks onnx about inputs with varying sizes.
+
+    onnx checks the size hints, and follows each varying size by a name. Where it loses one, all are specialized.
+    """
     structural = record_of(operation.op).structural
     inputs = [known and (specialize_known(known) if p in structural else known) for p, known in enumerate(inputs)]
     dims = [(p, dim) for p, known in enumerate(inputs) if known for dim in known.type.shape or ()]
@@ -119,7 +124,7 @@ def _are_typed(inputs: Inputs) -> bool:
 
 
 def _schema(op: str, opset: int) -> onnx.defs.OpSchema | None:
-    """onnx knows a few other domains too, such as ai.onnx.ml."""
+    """Finds an operator's schema, also in the few other domains that onnx knows, such as ai.onnx.ml."""
     domain, op_type = split_op(op)
     return onnx.defs.get_schema(op_type, domain) if domain and onnx.defs.has(op_type, domain) else schema_of(op, opset)
 
@@ -151,15 +156,16 @@ def _answer(question: Question) -> tuple[TensorType, ...]:
 
 
 def _strict_form(op: str, position: int, value: Array) -> Array:
-    """Forms that exporters write and engines run, but that the onnx package rejects."""
+    """Normalizes the forms of an input that exporters write and engines run, but that the onnx package rejects."""
     if value.size == 1 and (op == "Range" or (op.startswith("Cum") and position == 1)):
         return value.reshape(())
     return value.astype(np.int64) if (op, position) == ("Pad", 3) else value
 
 
 def evaluate(operation: Operation, opset: int, inputs: Inputs) -> dict[str, Array]:
-    """Output values by name, on the host. Only for weights and shapes, never for the user's data."""
-    record, kinds = record_of(operation.op), output_types(operation, opset, inputs)
+    """Computes the outputs on the host, by name. It is only for weights and shapes, never for the user's data."""
+    record = record_of(operation.op)
+    kinds = output_types(operation, opset, inputs)
     types = [*(known.type for known in inputs if known), *kinds]
     suits_numpy = all(kind.dtype is None or kind.dtype.name in STORABLE_TYPES for kind in types)
     try:
@@ -182,7 +188,10 @@ def evaluate(operation: Operation, opset: int, inputs: Inputs) -> dict[str, Arra
 
 
 def _by_reference(operation: Operation, opset: int, inputs: Inputs) -> list[Array]:
-    """For the operators and types that no kernel takes, so that there is nothing to disagree with."""
+    """Evaluates with onnx.reference.
+
+    It serves the operators and types that no kernel takes, so nothing can disagree.
+    """
     from onnx.reference import ReferenceEvaluator  # slow to import, and few models need it
 
     values = {  # CastLike's second input may be known by its type alone

@@ -26,7 +26,7 @@ _PLAIN_ATTRIBUTES = {
 
 @cache
 def schema_of(op: str, opset: int) -> onnx.defs.OpSchema | None:
-    """None for an operator outside ONNX's default domain, whose `op` is written `domain.Name`."""
+    """Returns an operator's schema, or None outside ONNX's default domain, where `op` is written `domain.Name`."""
     return onnx.defs.get_schema(op, opset) if onnx.defs.has(op, opset) else None
 
 
@@ -38,24 +38,20 @@ def default_attributes(op: str, opset: int) -> Mapping[str, Any]:
 
 
 def attribute_value(proto: onnx.AttributeProto, *, has_schema: bool = True) -> Any:
-    """A number, a text, a list of those or an array. What no such value can stand for stays the message itself."""
+    """Converts an attribute to a number, a text, a list of those or an array. Any other stays ONNX's message."""
     with contextlib.suppress(UnicodeDecodeError):
         if proto.type == proto.TENSOR:
             return onnx.numpy_helper.to_array(proto.t)
         value = onnx.helper.get_attribute_value(proto) if proto.type in _PLAIN_ATTRIBUTES else []
         if value != [] or (has_schema and proto.type in _PLAIN_ATTRIBUTES):  # an empty list does not tell its type
-            return (
-                [item.decode() for item in value]
-                if proto.strings
-                else value.decode()
-                if isinstance(value, bytes)
-                else value
-            )
+            if proto.strings:
+                return [item.decode() for item in value]
+            return value.decode() if isinstance(value, bytes) else value
     return copy.deepcopy(proto)
 
 
 def attribute_proto(name: str, value: Any, kind: Any = None) -> onnx.AttributeProto:
-    """`kind` is the type that the schema gives it."""
+    """Converts a value to ONNX's attribute. `kind` is the type that the schema gives it."""
     if isinstance(value, onnx.AttributeProto):
         (proto := copy.deepcopy(value)).name = name
         return proto

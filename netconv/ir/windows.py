@@ -34,7 +34,7 @@ class Window:
 
     @classmethod
     def of_transposed(cls, attrs: Mapping[str, Any], size: Shape, image: Shape, output: Shape) -> Self:
-        """For ConvTranspose, whose padding is cut from the output."""
+        """Returns the window of a ConvTranspose, whose padding is cut from the output."""
         mode = attrs.get("auto_pad", "NOTSET")
         window = cls.from_attributes(attrs, size, image)
         if not mode.startswith("SAME") and not attrs.get("output_shape"):
@@ -45,19 +45,19 @@ class Window:
         return cls(size, window.strides, window.dilations, *split_padding(totals, mode))
 
     def span(self, axis: int, outputs: int) -> int:
-        """How far neighbouring outputs read along an axis, padding included."""
+        """Returns how far so many neighbouring outputs read along an axis, padding included."""
         return (outputs - 1) * self.strides[axis] + (self.size[axis] - 1) * self.dilations[axis] + 1
 
     def positions(self, axis: int, extent: int, *, rounds_up: bool = False) -> int:
-        """How many windows fit along an axis. Rounding up adds none that would start in the padding."""
+        """Counts the windows that fit along an axis. Rounding up adds none that would start in the padding."""
         before, stride = self.pads_before[axis], self.strides[axis]
-        room = before + extent + self.pads_after[axis] - self.span(axis, 1)
+        slack = before + extent + self.pads_after[axis] - self.span(axis, 1)
         if not rounds_up:
-            return room // stride + 1
-        return _positions_rounding_up(room, stride, before + extent)
+            return slack // stride + 1
+        return _positions_rounding_up(slack, stride, before + extent)
 
     def with_rank(self, rank: int) -> Self:
-        """The same window, after leading axes of extent 1."""
+        """Returns the same window, after leading axes of extent 1."""
         ones, zeros = (1,) * (rank - len(self.size)), (0,) * (rank - len(self.size))
         return type(self)(
             ones + self.size,
@@ -72,13 +72,13 @@ def _same_padding(extent: int, span: int, stride: int) -> int:
     return maximum(0, (-(-extent // stride) - 1) * stride + span - extent)
 
 
-def _positions_rounding_up(room: int, stride: int, end: int) -> int:
-    count = -(-room // stride) + 1
+def _positions_rounding_up(slack: int, stride: int, end: int) -> int:
+    count = -(-slack // stride) + 1
     return count - 1 + is_less((count - 1) * stride, end)
 
 
 def split_padding(totals: Sequence[int], mode: str) -> tuple[Shape, Shape]:
-    """Padding before and after each axis. SAME_UPPER puts the odd element after."""
+    """Splits each axis's padding into before and after. SAME_UPPER puts the odd element after."""
     smaller = tuple(total // 2 for total in totals)
     larger = tuple(total - total // 2 for total in totals)
     return (smaller, larger) if mode == "SAME_UPPER" else (larger, smaller)

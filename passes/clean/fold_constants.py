@@ -58,7 +58,10 @@ def _evaluated(model: Model, node: Node, inputs: Inputs) -> Match:
 
 
 def _folds(op: str, opset: int) -> bool:
-    """What only kernels compute stays a layer, so that it gives the same for a constant as for an input."""
+    """Tells whether the host may evaluate an operator.
+
+    One that only kernels compute stays a layer, so that it gives the same for a constant as for an input.
+    """
     return record_of(op).evaluate is not None or not (op in OPERATORS or has_function_body(op, opset))
 
 

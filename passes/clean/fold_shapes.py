@@ -34,7 +34,7 @@ def _constant_target(model: Model, node: Node) -> Match:
     # Inference may have worked out what a -1 stands for.
     resolved = known_of(model, node.outputs[0]).type.shape or sizes
     values = [fixed(axis, size) for axis, size in enumerate(resolved)]
-    # Beside a size that may be 0, a -1 is ambiguous. So it is brought in only among numbers.
+    # Beside a size that may be 0, a -1 is ambiguous. So a new one may stand only among numbers.
     if values.count(-1) > 1 or 0 in resolved or (-1 in values and 0 in values and sizes[values.index(-1)] != -1):
         return None
     # A -1 takes any size, where the target may have asked for one that does not fit.
@@ -45,7 +45,7 @@ def _constant_target(model: Model, node: Node) -> Match:
 
 
 def _gathered(model: Model, node: Node) -> Match:
-    """Sizes that all come from one Shape, through more than one layer."""
+    """Replaces several layers by one Gather, if they only pick sizes from one Shape."""
     result = node.outputs[0]
     if (sizes := known_of(model, result).sizes) is None or not sizes.size or not all(map(is_symbol, sizes.flat)):
         return None
@@ -64,7 +64,7 @@ def _gathered(model: Model, node: Node) -> Match:
 
 
 def _shape_behind(model: Model, node: Node, wanted: set[Dimension]) -> Tensor | None:
-    """Along the first inputs, the output of a Shape that lists all of these sizes."""
+    """Follows the first inputs back to the output of a Shape that lists all of these sizes."""
     tensor = node.outputs[0]
     while (writer := producer(tensor)) and (sizes := known_of(model, tensor).sizes) is not None and writer.inputs:
         if writer.op == "Shape":

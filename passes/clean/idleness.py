@@ -1,4 +1,4 @@
-"""Tells the layers whose result is one of their inputs."""
+"""Recognizes the layers whose result is one of their inputs."""
 
 from netconv.ir.graph import Model, constant_value, optional_input
 from netconv.ir.inference import known_of
@@ -16,7 +16,7 @@ _FARTHEST_SEARCH = 32
 
 
 def passed_through(model: Model, node: Node) -> Tensor | None:
-    """The input that the node's first output equals, if it gives nothing else that is read."""
+    """Returns the input that the node's first output equals, if the node gives nothing else that is read."""
     if node.op in _NEUTRAL:
         return _other_than_neutral(model, node)
     return node.inputs[0] if node.inputs and _does_nothing(model, node) else None

@@ -13,10 +13,12 @@ def _match(model: Model, node: Node) -> Match:
     if node.op != "If" or (condition := known_of(model, node.inputs[0]).value) is None or condition.size != 1:
         return None
     taken = "then_branch" if condition.item() else "else_branch"
-    patch, tensors = Patch([node], f"it always takes its {taken}"), {tensor.name: tensor for tensor in node.inputs}
+    patch = Patch([node], f"it always takes its {taken}")
+    tensors = {tensor.name: tensor for tensor in node.inputs}
     branch = released(Operation.of(node)).subgraphs[taken]
     for layer in branch.operations:
-        inputs, names = [tensors[name] if name else None for name in layer.inputs], [n or None for n in layer.outputs]
+        inputs = [tensors[name] if name else None for name in layer.inputs]
+        names = [name or None for name in layer.outputs]
         outputs = patch.add_with_outputs(layer.op, inputs, layer.attrs, names, name=layer.name)
         tensors.update(zip(layer.outputs, outputs, strict=True))
     for output, name in zip(node.outputs, branch.outputs, strict=True):

@@ -1,1 +1,1 @@
-"""Spells out the operators of other domains."""
+"""The pass that decomposes ONNX Runtime's own operators into standard ones."""

@@ -1,4 +1,4 @@
-"""Activations, products and convolutions that ONNX Runtime's optimizer has joined."""
+"""Activations, products and convolutions that ONNX Runtime's optimizer has fused."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,8 @@ def _quick_gelu(layer: ContribLayer) -> Sequence[Tensor]:
 
 def _conv(layer: ContribLayer) -> Sequence[Tensor]:
     options = layer.options("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
-    x, activation, values = layer.input(0), layer.option("activation", ""), layer.option("activation_params", [])
+    x = layer.input(0)
+    activation, values = layer.option("activation", ""), layer.option("activation_params", [])
     y = layer.plus(layer.add("Conv", x, layer.input(1), layer.optional(2), **options), layer.optional(3))
     if activation == "Clip" and len(values) == 2:
         return [layer.rounded(layer.add("Clip", y, *(layer.number(bound, x) for bound in values)))]
@@ -45,7 +46,8 @@ def _conv(layer: ContribLayer) -> Sequence[Tensor]:
 
 
 def _gemm(layer: ContribLayer) -> Sequence[Tensor]:
-    options, activation = layer.options("alpha", "beta", "transA", "transB"), layer.option("activation")
+    options = layer.options("alpha", "beta", "transA", "transB")
+    activation = layer.option("activation")
     require(activation in _PARAMETERS, f"its activation is {activation}")
     given = layer.options("activation_alpha", "activation_beta", "activation_gamma")
     values = {name: given[f"activation_{name}"] for name in _PARAMETERS[activation] if f"activation_{name}" in given}

@@ -11,7 +11,7 @@ _SKIP_EPSILON = 1e-12
 
 
 def _rms(layer: ContribLayer, x: Tensor, like: Tensor, scale: Tensor, epsilon: float, axis: int = -1) -> list[Tensor]:
-    """The result, which has the scale's type, and the inverse root. `like` is the input that x has its type from."""
+    """Adds an RMSNorm. It returns the result, in the scale's type, and the inverse root. x has its type from `like`."""
     axes = list(range(axis if axis < 0 else axis - layer.rank(like), 0))
     mean = layer.add("ReduceMean", layer.add("Mul", x, x), axes)
     inverse = layer.add("Reciprocal", layer.add("Sqrt", layer.add("Add", mean, layer.number(epsilon, like))))
@@ -28,7 +28,7 @@ def _simplified(layer: ContribLayer) -> Sequence[Tensor]:
 
 
 def _early_layer_norm(layer: ContribLayer) -> Sequence[Tensor]:
-    """ONNX Runtime had it before ONNX did."""
+    """Decomposes the LayerNormalization that ONNX Runtime had before ONNX did."""
     inputs = layer.input(0), layer.input(1), layer.optional(2)
     options = layer.options("axis", "epsilon", "stash_type")
     y, *statistics = layer.add_several(len(layer.node.outputs), "LayerNormalization", *inputs, **options)
@@ -50,12 +50,12 @@ def _skip_simplified(layer: ContribLayer) -> Sequence[Tensor | None]:
 
 def _embed(layer: ContribLayer) -> Sequence[Tensor | None]:
     layer.option("mask_index_type", 0)  # it only says whether there is a second output
-    ids, segments, mask = layer.input(0), layer.optional(1), layer.optional(7)
+    ids, token_types, mask = layer.input(0), layer.optional(1), layer.optional(7)
     positions = layer.optional(8) or layer.add("Range", 0, layer.size(ids, 1), 1)
     total = layer.plus(
         layer.looked_up(layer.input(2), ids),
         layer.looked_up(layer.input(3), positions),
-        segments and layer.looked_up(layer.input(4), segments),
+        token_types and layer.looked_up(layer.input(4), token_types),
     )
     epsilon = layer.option("epsilon", _SKIP_EPSILON)
     y = layer.add("LayerNormalization", total, layer.input(5), layer.input(6), epsilon=epsilon)

@@ -54,7 +54,9 @@ def _match(model: Model, node: Node) -> Match:
         return Refusal(layers, "the folded weights would not be finite")
     if problem := _precision_loss(linear, scale, shift):
         return Refusal(layers, problem)
-    patch, (x, old_weights), old_bias = Patch(layers), linear.inputs[:2], optional_input(linear, 2)
+    patch = Patch(layers)
+    x, old_weights = linear.inputs[:2]
+    old_bias = optional_input(linear, 2)
     inputs = [
         x,
         patch.constant(f"{linear.name}.weight", weights, instead_of=old_weights) if (scale != 1).any() else old_weights,
@@ -67,7 +69,10 @@ def _match(model: Model, node: Node) -> Match:
 
 
 def _precision_loss(linear: Node, scale: Array, shift: Array) -> str | None:
-    """A large offset rounds the sum that it is added to, which a model may rely on. Moving it changes that."""
+    """Returns why folding would change the rounding too much, if it would.
+
+    A large offset rounds the sum that it is added to, and a model may rely on that.
+    """
     with np.errstate(all="ignore"):
         gains = abs(scale * linear.attrs.get("alpha", 1)) * _channel_norms(linear)
         offsets = np.maximum(abs(_new_bias(linear, scale, 0 * shift)), abs(shift))
@@ -77,7 +82,7 @@ def _precision_loss(linear: Node, scale: Array, shift: Array) -> str | None:
 
 
 def _channel_norms(linear: Node) -> Array:
-    """What each output channel makes of inputs of about 1."""
+    """Returns the norm of each output channel's weights, which is the size of its sum for inputs of about 1."""
     grouped, shape = _by_channel(linear, values_of(linear.inputs[1]))
     axes = "abcd"[: grouped.ndim]
     kept = "".join(axis for axis, extent in zip(axes, shape, strict=True) if extent != 1)
@@ -85,7 +90,7 @@ def _channel_norms(linear: Node) -> Array:
 
 
 def _output_layout(linear: Node) -> tuple[int, int, int] | None:
-    """The rank of the layer's output, its channel axis and its number of channels."""
+    """Returns the rank of the layer's output, its channel axis and its number of channels."""
     shape = values_of(linear.inputs[1]).shape
     if linear.op == "Conv":
         return len(shape), 1, shape[0]
@@ -120,7 +125,7 @@ def _arithmetic_affine(node: Node, position: int, rank: int, axis: int, channels
 
 
 def _by_channel(linear: Node, weights: Array) -> tuple[Array, Shape]:
-    """The weights regrouped, and the shape in which a vector over the output channels lines up with them."""
+    """Returns the weights regrouped, and the shape in which a vector over the output channels lines up with them."""
     if linear.op == "ConvTranspose":  # [group, input channels, output channels, taps]
         groups = linear.attrs.get("group", 1)
         return weights.reshape(groups, weights.shape[0] // groups, weights.shape[1], -1), (groups, 1, -1, 1)

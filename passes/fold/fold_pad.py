@@ -38,13 +38,14 @@ def _match(model: Model, node: Node) -> Match:
     if any(tensor is pad.outputs[0] for tensor in node.inputs[1:]):
         return Refusal(layers, "the padded tensor is also the weights")
     attrs = {name: value for name, value in node.attrs.items() if name != "auto_pad"} | {"pads": total.tolist()}
-    attrs |= {"count_include_pad": 1} if node.op == "AveragePool" else {}
+    if node.op == "AveragePool":
+        attrs["count_include_pad"] = 1
     patch = Patch(layers)
     return patch.replace(node.outputs[0], patch.add(node.op, [pad.inputs[0], *node.inputs[1:]], attrs))
 
 
 def _amounts(pad: Node) -> np.ndarray | None:
-    """Rows for before and after, a column for each axis."""
+    """Returns a Pad's amounts, with rows for before and after, and a column for each axis."""
     listed = values_of(pad.inputs[1]).reshape(2, -1)
     axes = constant_value(optional_input(pad, 3))
     if axes is None:

@@ -1,4 +1,4 @@
-"""Turns an operator that an exporter spelled out back into that operator.
+"""Turns an operator that an exporter has decomposed back into that operator.
 
     LayerNormalization  (x - mean) / sqrt(mean((x - mean)^2) + epsilon) * scale + bias
     Gelu                x/2 * (1 + erf(x / sqrt(2))), or x/2 * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x^3)))
@@ -54,15 +54,17 @@ class _Pattern:
         return node
 
     def offset(self, tensor: Tensor) -> tuple[Tensor, float]:
-        """tensor = other + constant."""
+        """Splits a sum into its computed operand and its constant."""
         first, second = self.source(tensor, "Add").inputs
         other, constant = (second, self.scalar(first)) if isinstance(first, Constant) else (first, self.scalar(second))
         _require(constant is not None)
         return other, constant or 0.0
 
     def product(self, tensor: Tensor) -> tuple[float, list[Tensor]]:
-        """The constant and the other factors. A factor that is read more than once is not taken apart."""
-        constant, factors, pending = 1.0, [], [tensor]
+        """Splits a product into its constant and its other factors. A factor that is read twice is not taken apart."""
+        constant = 1.0
+        factors = []
+        pending = [tensor]
         while pending:
             current = pending.pop()
             node = producer(current) if current is tensor or len(current.outputs) == 1 else None
@@ -117,10 +119,10 @@ def _gated(pattern: _Pattern, node: Node, gate_position: int) -> _Replacement:
 
 
 def _mean_of(pattern: _Pattern, tensor: Tensor) -> Tensor:
-    """What the tensor is the mean of, along the last axis."""
+    """Returns the tensor of which this one is the mean along the last axis."""
     mean = pattern.source(tensor, "ReduceMean")
     axes = constant_value(optional_input(mean, 1))
-    last_axes = [[-1]] + [[pattern.rank - 1]] * (mean.inputs[0].shape is not None)
+    last_axes = [[-1]] if mean.inputs[0].shape is None else [[-1], [pattern.rank - 1]]
     _require(axes is not None and axes.tolist() in last_axes and mean.attrs.get("keepdims", 1))
     return mean.inputs[0]
 
@@ -180,5 +182,5 @@ def _match(model: Model, node: Node) -> Match:
 
 
 RECOGNIZE = Pass(
-    "recognize", "Turns spelled-out LayerNorm, GELU, hard-swish and Gemm into one layer.", Stage.FOLD, _match
+    "recognize", "Turns decomposed LayerNorm, GELU, hard-swish and Gemm into one layer.", Stage.FOLD, _match
 )

@@ -1,4 +1,4 @@
-"""When moving an offset into a sum changes the result by more than rounding usually does."""
+"""Tells when moving an offset into a sum changes the result by more than rounding usually does."""
 
 import numpy as np
 
@@ -11,6 +11,6 @@ _WEAKEST_SHARE = 1e-2
 
 
 def swamps(offsets: Array, gains: Array) -> bool:
-    """`gains` has the norm of each output channel's weights, which is its sum's size for inputs of about 1."""
+    """Tells whether an offset is far larger than its sum. `gains` has the norm of each output channel's weights."""
     strongest = gains.max(initial=0)
     return bool(strongest and (abs(offsets) > _SWAMPING * np.maximum(gains, _WEAKEST_SHARE * strongest)).any())

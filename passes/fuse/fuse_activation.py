@@ -14,7 +14,7 @@ def _match(model: Model, node: Node) -> Match:
 
 
 def _gating_product(model: Model, gate: Node) -> list[Node]:
-    """The Mul of x * gate(x), as SiLU and hard-swish are exported. It has to join along with the gate."""
+    """Finds the Mul of x * gate(x), as SiLU and hard-swish are exported. It has to join along with the gate."""
     value, gated = gate.inputs[0], gate.outputs[0]
     products = [
         reader

@@ -17,9 +17,10 @@ def _match(model: Model, node: Node) -> Match:
     if node.op not in _FOLLOWERS:
         return None
     writer = producer(node.inputs[0])
-    opens_sums = node.op == "Cast" and writer is not None and writer.op in SUMS_INTEGERS
-    if any(tensor.dtype != FLOAT32 for tensor in (*node.inputs[opens_sums:], *node.outputs)):
-        return None
+    casts_integer_sums = node.op == "Cast" and writer is not None and writer.op in SUMS_INTEGERS
+    floats = node.outputs if casts_integer_sums else [*node.inputs, *node.outputs]
+    if any(tensor.dtype != FLOAT32 for tensor in floats):
+        return None  # and no refusal, which would log all of a model's shape arithmetic
     operands = node.inputs[:1] if node.op == "CastLike" else node.inputs  # its second input gives only a type
     return join_producer(model, [node], operands, GROUP_HEADS - LINEAR if node.op in RESIDUALS else GROUP_HEADS)
 

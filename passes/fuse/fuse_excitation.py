@@ -8,7 +8,7 @@ from netconv.passes.fuse.joining import follow_heads
 
 
 def _gates_channels(node: Node) -> bool:
-    """It multiplies an image by one computed value for each channel."""
+    """Tells whether the node multiplies an image by one computed value for each channel."""
     images = [(tensor.shape or ())[2:] for tensor in node.inputs if not isinstance(tensor, Constant)]
     return node.op == "Mul" and len(images) == 2 and all(images) and sum(set(image) == {1} for image in images) == 1
 

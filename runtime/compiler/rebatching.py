@@ -8,7 +8,7 @@ from netconv.analysis.signature import concrete_shapes, fits, given_shapes, inpu
 from netconv.base.errors import NetconvError
 from netconv.base.limits import MOST_ELEMENTS
 from netconv.ir.copying import copy_model
-from netconv.ir.editing import pin_input_shapes
+from netconv.ir.editing import fix_input_shapes
 from netconv.ir.graph import Model
 from netconv.ir.records import Decision
 from netconv.ir.types import Shape
@@ -26,7 +26,7 @@ def set_input_shapes(model: Model, given: Mapping[str, Shape], batch: int | None
     ):
         _rebatch(model, concrete_shapes(model, given, batch))
     else:
-        pin_input_shapes(model, fixed)
+        fix_input_shapes(model, fixed)
 
 
 def rebatched(model: Model, shapes: Mapping[str, Shape]) -> Model:
@@ -66,4 +66,4 @@ def _rebatch(model: Model, shapes: Mapping[str, Shape]) -> None:
     model.tidy()
     model.placement.forget_detached()
     tracker.check_outputs()
-    pin_input_shapes(model, shapes)
+    fix_input_shapes(model, shapes)

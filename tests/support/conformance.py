@@ -170,7 +170,8 @@ def table(results):
         f"{TABLE_HEADING}\nonnx {onnx.__version__} has {len(results):,} node cases in the default domain with only "
         "float32, float16, signed integer, uint8 and bool tensors,\nand without subgraphs or expansions. At each "
         f"case's own tolerance **{totals['passes']:,} pass**, and {totals['refused']} are refused by name. The other\n"
-        f"{totals['misses']} expect what no engine owes: two inverse DFTs have 1.9e-7 where the exact result is 0, "
+        f"{totals['misses']} expect values that a correct engine need not give: "
+        "two inverse DFTs have 1.9e-7 where the exact result is 0, "
         "at a tolerance of 1e-7,\nand one Bernoulli has NumPy's own draws. `make operators` runs the cases and "
         f"writes this section.\n\n| Result | Operators (cases) |\n|---|---|\n{rows}"
     )
@@ -185,8 +186,9 @@ def wider_table(results):
     )
     return (
         f"\nThe {len(results):,} cases without strings add the other types and domains, subgraphs, and operators "
-        "spelled out by their\ndefinitions. netconv's further misses are Bernoulli draws, and definitions that lose "
-        "precision on the way. ONNX Runtime\npasses some of those in float16, as it does not round between layers.\n\n"
+        "decomposed into their\ndefinitions. netconv's further misses are Bernoulli draws, and definitions that lose "
+        "precision between their layers. ONNX Runtime\npasses some of those in float16, as it does not round "
+        "between layers.\n\n"
         f"| Engine | Pass | Miss the tolerance | Refused |\n|---|---:|---:|---:|\n{rows}"
     )
 

@@ -17,10 +17,15 @@ def _window_size(call: Call, weights: int) -> Shape:
 
 
 def _transposed_shape(call: Call) -> list[Sequence[Dimension]]:
-    """With SAME padding the output is the input times the stride. onnx's inference adds output_padding to that."""
+    """Infers ConvTranspose.
+
+    With SAME padding the output is the input times the stride, without onnx's output_padding.
+    """
     size = _window_size(call, 1)
-    (batch, _, *image), channels = call.dims(), call.dims(1)[1]
-    window, extras = window_over(call, size, image), call.attrs.get("output_padding") or [0] * len(size)
+    batch, _, *image = call.dims()
+    channels = call.dims(1)[1]
+    window = window_over(call, size, image)
+    extras = call.attrs.get("output_padding") or [0] * len(size)
 
     def extent(axis: int, given: int) -> int:
         whole: int = window.span(axis, given) + extras[axis]

@@ -8,15 +8,17 @@ from netconv.ir.types import Array, Shape
 
 
 def _amounts(call: Call) -> Array:
-    """Rows for before and after, a column for each axis."""
+    """Returns a Pad's amounts, with rows for before and after, and a column for each axis."""
     amounts = np.zeros((2, len(call.dims())), np.int64)
     amounts[:, call.integers(3) or slice(None)] = call.value(1).reshape(2, -1)
     return amounts
 
 
 def _pad(call: Call) -> Array:
-    """A negative amount crops, before the rest is padded."""
-    x, mode, amounts = call.value(), call.attrs["mode"], _amounts(call)
+    """Evaluates Pad. A negative amount crops, before the rest is padded."""
+    x = call.value()
+    mode = call.attrs["mode"]
+    amounts = _amounts(call)
     growth, cuts = np.maximum(amounts, 0).T, np.maximum(-amounts, 0).T
     if not amounts.any():
         return x

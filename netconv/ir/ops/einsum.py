@@ -13,7 +13,7 @@ from netconv.ir.types import Array, Dimension, Dimensions
 
 
 def axis_labels(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
-    """A label for each axis of each operand, and of the result. Those under an ellipsis count from the right."""
+    """Labels each axis of each operand, and of the result. Those under an ellipsis count from the right."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     if not arrow:
         right = "..." + "".join(sorted(label for label, n in Counter(left).items() if n == 1 and label.isalpha()))
@@ -56,8 +56,9 @@ def _evaluate(call: Call) -> Array:
 
 
 def _flops(call: Call) -> int:
-    """Of pairs of operands from left to right, each with the axes that are still needed."""
-    ((have, *others), result), flops = labels_of(call), 0
+    """Counts the work of multiplying pairs of operands from left to right, each with the axes that are still needed."""
+    (have, *others), result = labels_of(call)
+    flops = 0
     extents = {label: extent for label, extent in _extents(call).items() if isinstance(extent, int)}
     for position, other in enumerate(others, 1):
         needed = {*result, *(label for labels in others[position:] for label in labels)}

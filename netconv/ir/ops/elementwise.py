@@ -19,7 +19,7 @@ _erfc = np.vectorize(math.erfc, otypes=[float])
 
 
 def widened(values: Array) -> Array:
-    """float16 is computed in float32."""
+    """Converts float16 values to float32, in which they are computed."""
     return values.astype(FLOAT32) if values.dtype == np.float16 else values
 
 
@@ -34,8 +34,10 @@ def _evaluation(formula: Formula, attributes: tuple[str, ...]) -> Evaluation:
 def _arithmetic(
     name: str, formula: Formula, *attributes: str, on_sizes: Formula | None = None, on_numbers: Formula | None = None
 ) -> Operator:
-    """`formula` takes the inputs, then the attributes. The other two take single elements of shape arithmetic:
-    `on_sizes` those that are not all numbers, and `on_numbers` numbers of which some vary.
+    """Makes the record of an elementwise operator, whose `formula` takes the inputs and then the attributes.
+
+    The other two formulas take single elements of shape arithmetic: `on_sizes` those that are not all numbers, and
+    `on_numbers` numbers of which some vary.
     """
 
     def sizes(call: Call) -> Array:
@@ -78,7 +80,7 @@ def _clip(call: Call) -> Array:
 
 
 def divide(a: Array, b: Array) -> Array:
-    """Integers round towards zero, and give 0 for a divisor of 0."""
+    """Divides as the kernels do. Integers round towards zero, and give 0 for a divisor of 0."""
     return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
 
@@ -99,10 +101,14 @@ def _shift(x: Array, bits: Array, direction: str) -> Array:
 
 
 def cast(x: Array, dtype: DType) -> Array:
-    """ONNX leaves a float that no integer holds undefined. Here it goes as on x86, through 32 or 64 bits."""
+    """Casts as the kernels do.
+
+    ONNX leaves open a float that no integer holds; it goes through 32 or 64 bits, as on x86.
+    """
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.astype(dtype)
-    x, through = widened(x), np.iinfo(INT32 if np.can_cast(dtype, INT32) else INT64)
+    x = widened(x)
+    through = np.iinfo(INT32 if np.can_cast(dtype, INT32) else INT64)
     signed = np.where(abs(x) < -float(through.min), x, through.min).astype(through.dtype).astype(dtype)
     return np.where((x >= 2.0**63) & (x < 2.0**64), x.astype(dtype), signed) if dtype == np.uint64 else signed
 
@@ -117,7 +123,7 @@ def _cast_sizes(call: Call) -> Array:
 
 
 def _equal_sizes(a: Dimension, b: Dimension) -> bool | None:
-    """No size is negative. PyTorch's `expand` asks whether one is -1."""
+    """Compares sizes, if the answer is known. No size is negative, and PyTorch's `expand` asks whether one is -1."""
     if is_symbol(a) and a == b:
         return True
     is_negative = any(isinstance(size, int) and size < 0 for size in (a, b))

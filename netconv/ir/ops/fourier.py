@@ -5,7 +5,7 @@ from netconv.ir.types import Shape
 
 
 def _stft_shape(call: Call) -> list[Shape]:
-    """Engines also take a real signal without its last axis."""
+    """Infers STFT, also for a real signal without its last axis, which engines accept."""
     signal, (hop,) = call.shape(), call.integers(1)
     (length,) = call.integers(3) or (call.shape(2) if call.has(2) else signal[1:2])
     if signal[2:] not in ((), (1,)) or hop < 1 or signal[1] < length:

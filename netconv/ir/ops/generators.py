@@ -13,7 +13,7 @@ from netconv.ir.types import Array, Dimension, Dimensions, is_symbol
 
 
 def constant_of(attrs: Attributes) -> Array:
-    """The value of a Constant operator."""
+    """Returns the value of a Constant operator."""
     ((name, value),) = attrs.items()
     if isinstance(value, onnx.AttributeProto):  # strings that are not text
         value = onnx.helper.get_attribute_value(value)
@@ -38,7 +38,7 @@ def _fill(call: Call) -> Array:
 
 
 def _range_shape(call: Call) -> list[Dimensions]:
-    """Floats are counted in float64, as in ONNX Runtime and PyTorch. The onnx package subtracts in float32."""
+    """Infers Range. Floats are counted in float64, as in ONNX Runtime and PyTorch; the onnx package uses float32."""
     start, limit, delta = (call.sizes(position).item() for position in range(3))
     if not all(isinstance(bound, int | float) for bound in (start, limit, delta)):
         return [(limit if (start, delta) == (0, 1) and is_symbol(limit) else None,)]

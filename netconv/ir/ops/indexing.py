@@ -11,7 +11,7 @@ _COMBINE = {"add": np.add, "max": np.maximum, "min": np.minimum, "mul": np.multi
 
 
 def _along_axis(call: Call) -> tuple[Array, ...]:
-    """Each index's own place, with the index itself along the axis."""
+    """Returns NumPy indices that are each index's own position, with the index itself along the axis."""
     places = list(np.indices(call.shape(1), sparse=True))
     places[call.attrs["axis"]] = call.value(1)
     return tuple(places)
@@ -23,7 +23,8 @@ def _tuples(call: Call) -> tuple[Array, ...]:
 
 
 def _scatter(call: Call) -> Array:
-    y, places = widened(call.value()).copy(), _tuples(call) if call.op == "ScatterND" else _along_axis(call)
+    y = widened(call.value()).copy()
+    places = _tuples(call) if call.op == "ScatterND" else _along_axis(call)
     if (reduction := call.attrs["reduction"]) == "none":
         y[places] = call.value(2)
     elif reduction in _COMBINE:

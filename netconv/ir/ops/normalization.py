@@ -26,14 +26,14 @@ def _lp_norm(call: Call) -> Array:
 
 
 def _layer_norm_shapes(call: Call) -> list[Dimensions]:
-    """The result, then the mean and the inverse deviation."""
+    """Returns the shape of the result, and that of the mean and the inverse deviation."""
     dims = call.dims()
     axis = axis_of(call.attrs["axis"], len(dims))
     return [dims, dims[:axis] + (1,) * (len(dims) - axis)]
 
 
 def _normalized_axes(call: Call) -> range:
-    """With any further ones that the scale or bias covers."""
+    """Returns the normalized axes, with any further ones that the scale or bias covers."""
     rank, widest = len(call.dims()), max(len(call.dims(p)) for p in range(1, len(call.inputs)) if call.has(p))
     return range(min(call.attrs["axis"] % rank, rank - widest), rank)
 

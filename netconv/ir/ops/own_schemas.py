@@ -26,7 +26,7 @@ _OPTION_TYPES: dict[str, type] = {
 
 
 def own_operator_problem(op: str, inputs: Sequence[str], outputs: Sequence[str], attrs: Attributes) -> str | None:
-    """None for any other operator too."""
+    """Returns what is wrong with a layer of one of netconv's own operators. It returns None for any other operator."""
     if op not in _FORMS:
         return None
     input_counts, output_counts, needed = _FORMS[op]

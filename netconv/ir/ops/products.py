@@ -12,7 +12,7 @@ from netconv.ir.types import Array, Dimensions
 
 
 def product_shape(a: Dimensions, b: Dimensions) -> Dimensions:
-    """By NumPy's rules for vectors and batches."""
+    """Returns the shape of a matrix product, by NumPy's rules for vectors and batches."""
     if not a or not b:
         raise ValueError("A scalar is no matrix")
     depths = a[-1], b[max(len(b) - 2, 0)]
@@ -52,7 +52,7 @@ def matrix_product(name: str, second_factor: int = 1, **facts: Any) -> Operator:
 
 
 def _attention_flops(call: Call) -> int:
-    """Each query meets every key and then every value, those of the cache too."""
+    """Counts the products of each query with every key and then every value, those of the cache too."""
     keys = call.shape(1)[-2] + (call.shape(4)[-2] if call.has(4) else 0)
     return 2 * keys * (math.prod(call.shape(0)) + math.prod(call.result_shape))
 

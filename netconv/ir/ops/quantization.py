@@ -15,18 +15,20 @@ from netconv.ir.types import FLOAT32, Array
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 RESCALING = frozenset((QUANTIZE, DEQUANTIZE))
-# The first output of these is a tensor of *codes*: integers that stand for floats.
+# The first output of these is a tensor of quantized values: integers that stand for floats.
 WRITES_CODES = frozenset((QUANTIZE, "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"))
 SUMS_INTEGERS = frozenset(("ConvInteger", "MatMulInteger"))
-# They only pick among their inputs' elements, and would pick the same among their codes.
+# They only pick among their inputs' elements, and would pick the same among the quantized values.
 PICKING = frozenset(("Concat", "Flatten", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"))
 
 
 def _parameter(call: Call, position: int) -> Array:
-    """A scale or zero point: for the whole tensor, for each index of an axis, or for each block along it."""
+    """Returns a scale or zero point that is for the tensor, an axis or blocks, in a shape that broadcasts."""
     if not call.has(position):
         return np.zeros((), np.int8)
-    values, shape, axis, block = call.value(position), call.shape(), call.attrs["axis"], call.attrs["block_size"]
+    values = call.value(position)
+    shape = call.shape()
+    axis, block = call.attrs["axis"], call.attrs["block_size"]
     if values.size == 1:
         return values.reshape(())
     if block:
@@ -35,10 +37,11 @@ def _parameter(call: Call, position: int) -> Array:
 
 
 def _quantize(call: Call) -> Array:
-    """It saturates, and NaN gives the lowest value."""
+    """Evaluates QuantizeLinear. It saturates, and NaN gives the lowest value."""
     if "int" not in call.result_dtype.name:
         raise NotKnownError
-    scale, limits = _parameter(call, 1), iinfo(call.result_dtype)  # type: ignore[no-untyped-call]
+    scale = _parameter(call, 1)
+    limits = iinfo(call.result_dtype)  # type: ignore[no-untyped-call]
     ratio = call.value().astype(FLOAT32) / scale.astype(FLOAT32)
     if scale.dtype == np.float16 and call.attrs.get("precision") != onnx.TensorProto.FLOAT:
         ratio = widened(ratio.astype(np.float16))
@@ -53,7 +56,9 @@ def _dequantize(call: Call) -> Array:
 
 def _scaled_axes(call: Call) -> Sequence[int]:
     scales = call.shape(1)
-    return range(len(call.dims())) if len(scales) > 1 else [call.attrs["axis"]] * (math.prod(scales) > 1)
+    if len(scales) > 1:
+        return range(len(call.dims()))
+    return [call.attrs["axis"]] if math.prod(scales) > 1 else []
 
 
 OPERATORS = [

@@ -64,7 +64,7 @@ class Call:
         return [self.value(position) for position in range(len(self.inputs))]
 
     def integers(self, position: int) -> list[int]:
-        """Empty if the input is omitted."""
+        """Returns an input as a list of integers, which is empty if the input is omitted."""
         if not self.has(position):
             return []
         known = self.known(position)
@@ -141,9 +141,9 @@ class Operator:
     kind: Kind = Kind.OTHER
     # The inputs whose values decide an output's shape, or how the operator is laid out.
     structural: tuple[int, ...] = ()
-    # Without one, or where it raises NotKnownError, onnx infers the shapes.
+    # Without a shape rule, or where it raises NotKnownError, onnx infers the shapes.
     shape: ShapeRule | None = None
-    # For constant inputs. Without one, the kernel computes those too. NotKnownError leaves them to onnx.reference.
+    # Evaluates constant inputs. Without it, the kernel computes those too. NotKnownError leaves them to onnx.reference.
     evaluate: Evaluation | None = None
     # The first output as `Known.sizes`, where the inputs are shape arithmetic that is known in part.
     sizes: Callable[[Call], Array] | None = None
@@ -152,19 +152,19 @@ class Operator:
     # Multiplications and additions, by the definition of a convolution or matrix product.
     flops: Callable[[Call], int] | None = None
     second_factor: int = 1  # of a product: the position of that input
-    # Without one, it is not known to treat the items apart, and so keeps a model from being re-batched.
+    # An operator without it is not known to treat a batch's items apart, and so keeps a model from being re-batched.
     batch: Batch | None = None
     along: Callable[[Call], Iterable[int]] = lambda call: [call.attrs["axis"]]
     result_type: DType | None = None  # of every output, for a step of netconv's own, which has no schema
 
 
 def by_reference(call: Call) -> Array:
-    """The evaluation of an operator that has no kernel to agree with."""
+    """Leaves an operator to onnx.reference, since it has no kernel to agree with."""
     raise NotKnownError
 
 
 def rearranging(name: str, evaluate: Evaluation, data: slice = slice(1), **facts: Any) -> Operator:
-    """An operator that only moves the elements of its `data` inputs, and so takes any type, symbols too."""
+    """Makes the record of an operator that only moves the elements of its `data` inputs, of any type, symbols too."""
 
     def sizes(call: Call) -> Array:
         inputs = list(call.inputs)

@@ -17,7 +17,7 @@ def _shapes(call: Call) -> list[Dimensions]:
 
 
 def _check_batch(call: Call, batch: Dimension) -> None:
-    """A trial with an empty state must fail here, or the state would pass for one that grows."""
+    """Refuses a state for another batch. Otherwise a trial with an empty state would take it for one that grows."""
     for position in filter(call.has, _STATES):
         shape = call.known(position).type.shape or ()
         own = shape[0 if call.attrs["layout"] else 1] if len(shape) == 3 else None
@@ -26,7 +26,7 @@ def _check_batch(call: Call, batch: Dimension) -> None:
 
 
 def _flops(call: Call) -> int:
-    """At each step, each item meets all input weights and all recurrent ones."""
+    """Counts the products of each item with all input weights and all recurrent ones, at each step."""
     return 2 * math.prod(call.shape()[:2]) * (math.prod(call.shape(1)) + math.prod(call.shape(2)))
 
 

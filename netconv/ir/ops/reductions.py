@@ -29,7 +29,7 @@ def _shape(call: Call) -> list[Dimensions]:
 
 
 def total(x: Array, axes: Shape) -> Array:
-    """Summed exactly, and then held to the range of the type that the kernels sum in."""
+    """Sums exactly, and then limits the sum to the range of the type that the kernels sum in."""
     return np.asarray(x.sum(axes, FLOAT64 if x.dtype.kind == "f" else x.dtype, keepdims=True), x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""The steps that `stages/spelling.py` makes of the operators whose size depends on data. No file holds them."""
+"""The steps into which operators are decomposed if their size depends on data. No file holds these steps."""
 
 import math
 

@@ -38,14 +38,14 @@ def broadcast_size(sizes: Iterable[Dimension]) -> Dimension:
 
 
 def common_size(sizes: Iterable[Dimension]) -> Dimension:
-    """A size that is one of these. If it is not known which, a label that they share stays."""
+    """Returns a size that is one of these. If it is not known which, it keeps a label that they all share."""
     distinct = list(set(sizes))
     labels = set(labelled(distinct))
     return distinct[0] if len(distinct) == 1 else labels.pop() if len(labels) == 1 else None
 
 
 def factorized(dims: Sequence[Dimension]) -> tuple[int, Counter[str]] | None:
-    """The product of the sizes, as a number and symbols. None if one of them is not known."""
+    """Returns the product of the sizes as a number and symbols, or None if one of them is not known."""
     known = [factors_of(dim) for dim in dims if dim is not None and (isinstance(dim, int) or is_symbol(dim))]
     if len(known) < len(dims):
         return None
@@ -70,7 +70,7 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 def window_over(call: Call, size: Sequence[int], image: Sequence[Dimension]) -> Window:
-    """Checks the options. SAME padding holds only for the axes whose size is known."""
+    """Checks a layer's options, and returns its window. SAME padding holds only for the axes whose size is known."""
     lengths = {"strides": len(image), "dilations": len(image), "pads": 2 * len(image), "output_padding": len(image)}
     if len(size) != len(image) or any(len(call.attrs.get(key) or [0] * n) != n for key, n in lengths.items()):
         raise ValueError(f"Its window or options are not for {len(image)} spatial axes")
@@ -80,9 +80,10 @@ def window_over(call: Call, size: Sequence[int], image: Sequence[Dimension]) -> 
 
 
 def slid(call: Call, size: Sequence[int]) -> list[Dimension]:
-    """The image that results from sliding a window over the first input."""
+    """Returns the extents of the image that results from sliding a window over the first input."""
     image = call.dims()[2:]
-    window, extents = window_over(call, size, image), list[Dimension]()
+    window = window_over(call, size, image)
+    extents: list[Dimension] = []
     for axis, extent in enumerate(image):
         padding = window.pads_before[axis] + window.pads_after[axis]
         if not isinstance(extent, int):

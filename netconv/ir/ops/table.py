@@ -59,7 +59,7 @@ _OPAQUE = Operator("")
 
 
 def record_of(op: str) -> Operator:
-    """Of an operator without a record, netconv knows only what onnx does."""
+    """Returns an operator's record. For an operator without one it is empty, and netconv knows only what onnx does."""
     return _RECORDS.get(op, _OPAQUE)
 
 

@@ -1,4 +1,4 @@
-"""Operators that only describe their input anew."""
+"""Operators whose result is a view of their input."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from netconv.ir.types import Array, Dimension, Dimensions, is_symbol, labelled
 
 
 def target_of(call: Call, position: int) -> list[Dimension]:
-    """An input that lists sizes."""
+    """Returns an input that is a list of sizes."""
     if len(call.dims(position)) != 1:
         raise ValueError("Its list of sizes must be a vector")
     return list(call.sizes(position))
@@ -32,7 +32,10 @@ def _reshape_shape(call: Call) -> list[Sequence[Dimension]]:
 
 
 def _zero_copied(size: Dimension, source: Dimensions | None, axis: int) -> Dimension:
-    """A 0 in a target copies the input's size. A symbol may be 0 too, so it holds only if the input is then empty."""
+    """Resolves a size in a target, where 0 copies the input's.
+
+    A symbol may be 0 too, so it holds only if the input is then empty.
+    """
     if not isinstance(size, str):
         return (None if source is None else source[axis]) if size == 0 else size
     if source is not None and (axis >= len(source) or _is_empty_with(source, size)):
@@ -47,7 +50,7 @@ def _is_empty_with(shape: Dimensions, size: Dimension) -> bool:
 
 
 def _quotient(whole: Sequence[Dimension], part: Sequence[Dimension]) -> Dimension:
-    """How many times `part` goes into `whole`, once the symbols that both have are cancelled."""
+    """Divides the product of `whole` by that of `part`, once the symbols that both have are cancelled."""
     above, below = factorized(whole), factorized(part)
     if above is None or below is None:
         return None
@@ -60,7 +63,7 @@ def _quotient(whole: Sequence[Dimension], part: Sequence[Dimension]) -> Dimensio
 
 
 def _squeeze_shape(call: Call) -> list[Dimensions]:
-    """An empty list of axes counts as none, as in the engines."""
+    """Infers Squeeze. An empty list of axes counts as none, as in the engines."""
     dims = call.dims()
     if not (axes := {axis_of(axis, len(dims)) for axis in call.integers(1)}):
         return [tuple(extent for extent in call.shape() if extent != 1)]
@@ -98,7 +101,7 @@ def slice_range(start: int, end: int, step: int, extent: int) -> range:
 
 
 def slice_bounds(call: Call) -> dict[int, tuple[Dimension, Dimension, Dimension]]:
-    """The start, end and step along each axis that is sliced."""
+    """Returns the start, end and step along each axis that is sliced."""
     starts, ends = target_of(call, 1), target_of(call, 2)
     steps = target_of(call, 4) if call.has(4) else [1] * len(starts)
     axes = [axis_of(axis, len(call.dims())) for axis in call.integers(3) or range(len(starts))]
@@ -125,7 +128,7 @@ def takes_all(start: Dimension, end: Dimension, step: Dimension, extent: Dimensi
 
 
 def _sliced_axes(call: Call) -> list[int]:
-    """Exporters write x[:, 0] with a slice of the whole batch, whatever its size is."""
+    """Lists the axes that are not taken whole. Exporters write x[:, 0] with a slice of the whole batch."""
     return [axis for axis, bounds in slice_bounds(call).items() if not takes_all(*bounds, None)]
 
 
