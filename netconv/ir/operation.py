@@ -135,7 +135,7 @@ class Operation:
             raise self.error(f"the inputs or outputs of its {name} do not match its own.")
 
     def _suits(self, body: "Subgraph") -> bool:
-        """Whether a branch or a loop's body takes and gives as many values as this operator has for it."""
+        """Tells whether a branch or a loop's body takes and gives as many values as this operator has for it."""
         takes, gives = len(body.parameters), len(body.outputs)
         if self.op == "If":
             return gives == len(self.outputs)

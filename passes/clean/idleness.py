@@ -28,7 +28,10 @@ def same_shape(model: Model, first: Tensor, second: Tensor) -> bool:
 
 
 def always_fits(model: Model, reshape: Node) -> bool:
-    """Whether one of `RESHAPES` takes its input at every size. Otherwise it is a check, which a rewrite must keep."""
+    """Tells whether one of `RESHAPES` takes its input at every size.
+
+    Otherwise it is a check that a rewrite must keep.
+    """
     before, after = (known_of(model, tensor).type.shape for tensor in (reshape.inputs[0], reshape.outputs[0]))
     if before is None or after is None:
         return reshape.op in ("Flatten", "Unsqueeze")
@@ -70,7 +73,7 @@ def _does_nothing(model: Model, node: Node) -> bool:
 
 
 def _asks_for_no_other_size(model: Model, expand: Node) -> bool:
-    """An Expand of a fixed size to a dynamic one keeps the shape too, but fails where the two do not broadcast."""
+    """Tells whether an Expand's target is known to fit. Any other Expand may fail, so it must stay."""
     x, target = (known_of(model, tensor) for tensor in expand.inputs)
     sizes = target.sizes if target.value is None else target.value
     if sizes is None:
@@ -92,7 +95,10 @@ def _other_than_neutral(model: Model, node: Node) -> Tensor | None:
 
 
 def _may_tell_zeros_apart(model: Model, tensor: Tensor) -> bool:
-    """Whether a zero may reach a layer such as 1 / x, or leave a subgraph. Sums and offsets give it a new sign."""
+    """Tells whether a zero's sign may reach a layer such as 1 / x, or leave a subgraph.
+
+    A sum or an offset resets it.
+    """
     pending = [tensor]
     for _ in range(_FARTHEST_SEARCH):
         if not pending:

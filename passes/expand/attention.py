@@ -38,7 +38,8 @@ def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor |
 
     A mask that is a vector has each item's length and, if it is twice as long, where each starts.
     """
-    fill, like = layer.option("mask_filter_value", -10000.0), layer.input(0)
+    fill = layer.option("mask_filter_value", -10000.0)
+    like = layer.input(0)
     if mask is None:
         return None
     require(layer.rank(mask) in (1, 2, 3), f"its mask has {layer.rank(mask)} axes")
@@ -46,7 +47,8 @@ def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor |
     if layer.rank(mask) == 2 and width == 1:  # one column stands for no mask, whatever it holds
         return None
     if layer.rank(mask) == 1:
-        batch, columns = layer.size(like, 0), layer.add("Range", 0, layer.size(keys, 2), 1)
+        batch = layer.size(like, 0)
+        columns = layer.add("Range", 0, layer.size(keys, 2), 1)
         items = layer.add("Range", 0, batch, 1)
         bounds = layer.add("Concat", layer.add("Cast", mask, to=_LONG), layer.add("Mul", items, 0), axis=0)
         items = layer.add("Unsqueeze", items, [1])
@@ -65,7 +67,8 @@ def _padding(layer: ContribLayer, mask: Tensor | None, keys: Tensor) -> Tensor |
 def _causal(layer: ContribLayer, keys: Tensor, past: Tensor | None) -> Tensor | None:
     if not layer.option("unidirectional", 0):
         return None
-    tokens, count = layer.size(layer.input(0), 1), layer.size(keys, 2)
+    tokens = layer.size(layer.input(0), 1)
+    count = layer.size(keys, 2)
     rows = layer.add("Unsqueeze", layer.add("Range", 0, tokens, 1), [1])
     is_last = layer.add("Equal", rows, layer.add("Sub", tokens, 1))  # it sees all keys, however many there are
     reach = layer.add("Where", is_last, count, layer.plus(rows, past and layer.size(past, 2)))
@@ -82,7 +85,9 @@ def _thirds(layer: ContribLayer, x: Tensor, widths: Sequence[int]) -> list[Tenso
 
 def _attention(layer: ContribLayer) -> Sequence[Tensor | None]:
     layer.only(do_rotary=0, past_present_share_buffer=0, rotary_embedding_dim=0)
-    weights, heads, past = layer.input(1), layer.option("num_heads"), layer.optional(4)
+    weights = layer.input(1)
+    heads = layer.option("num_heads")
+    past = layer.optional(4)
     widths = layer.option("qkv_hidden_sizes", [layer.extent(weights, 1) // 3] * 3)
     projected = layer.plus(layer.add("MatMul", layer.input(0), weights), layer.optional(2))
     parts = zip(_thirds(layer, projected, widths), widths, strict=True)
@@ -98,7 +103,9 @@ def _attention(layer: ContribLayer) -> Sequence[Tensor | None]:
 
 
 def _multi_head(layer: ContribLayer) -> Sequence[Tensor | None]:
-    query, heads, bias = layer.input(0), layer.option("num_heads"), layer.optional(3)
+    query = layer.input(0)
+    heads = layer.option("num_heads")
+    bias = layer.optional(3)
     require(layer.rank(query) == 3 and layer.rank(layer.input(1)) in (3, 4), "its operands are packed")
     hidden = layer.extent(query, -1)
     operands = []
@@ -138,18 +145,22 @@ def _group_query(layer: ContribLayer) -> Sequence[Tensor | None]:
     """
     layer.only(causal=1, qk_output=0, sliding_window_cache=0, k_quant_type="NONE", v_quant_type="NONE")
     require(layer.option("smooth_softmax", 0) <= 0, "its softmax is smooth")
-    heads, groups, query = layer.option("num_heads"), layer.option("kv_num_heads"), layer.input(0)
+    heads = layer.option("num_heads")
+    groups = layer.option("kv_num_heads")
+    query = layer.input(0)
     is_packed = layer.optional(1) is None
     width = layer.extent(query, -1) // (heads + 2 * groups if is_packed else heads)
     widths = [count * width for count in (heads, groups, groups)]
     parts = _thirds(layer, query, widths) if is_packed else (query, layer.input(1), layer.input(2))
     q, k, v = (by_heads(layer, part, own // width, width) for part, own in zip(parts, widths, strict=True))
-    tokens, total = layer.size(query, 1), layer.add("Reshape", layer.add("Cast", layer.input(6), to=_LONG), [])
+    tokens = layer.size(query, 1)
+    total = layer.add("Reshape", layer.add("Cast", layer.input(6), to=_LONG), [])
     ends = layer.add("Add", layer.add("Reshape", layer.add("Cast", layer.input(5), to=_LONG), [-1, 1]), 1)
     starts = layer.add("Mul", layer.add("Sub", ends, tokens), layer.add("Min", layer.add("Sub", total, tokens), 1))
     fresh = tokens if is_packed else layer.size(layer.input(1), 1)
     positions = layer.add("Add", starts, layer.add("Range", 0, tokens, 1))
-    caches, given = [layer.optional(7), layer.optional(8)], layer.optional(9)
+    caches = [layer.optional(7), layer.optional(8)]
+    given = layer.optional(9)
     is_interleaved = bool(layer.option("rotary_interleaved", 0))
     if layer.option("do_rotary", 0):
         require(not given, "it has position_ids of its own")

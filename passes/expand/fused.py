@@ -17,7 +17,8 @@ _PARAMETERS = dict.fromkeys(_PLAIN, ()) | {
 
 def _gelu(approximate: str) -> Expansion:
     def expand(layer: ContribLayer) -> Sequence[Tensor]:
-        x, bias = layer.input(0), layer.optional(1)
+        x = layer.input(0)
+        bias = layer.optional(1)
         if bias is None:
             return [layer.add_alone("Gelu", x, approximate=approximate)]
         return [layer.rounded(layer.add("Gelu", layer.plus(x, bias), approximate=approximate))]
@@ -26,7 +27,8 @@ def _gelu(approximate: str) -> Expansion:
 
 
 def _quick_gelu(layer: ContribLayer) -> Sequence[Tensor]:
-    x, alpha = layer.input(0), layer.option("alpha", 1.702)
+    x = layer.input(0)
+    alpha = layer.option("alpha", 1.702)
     scaled = x if alpha == 1 else layer.add("Mul", x, layer.number(alpha, x))
     return [layer.rounded(layer.add("Mul", x, layer.add("Sigmoid", scaled)))]
 

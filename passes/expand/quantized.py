@@ -47,7 +47,8 @@ def _pool(op: str, *names: str) -> Expansion:
 
 
 def _softmax(layer: ContribLayer) -> Sequence[Tensor]:
-    x, axis = _dequantized(layer, 0), layer.option("axis", -1)
+    x = _dequantized(layer, 0)
+    axis = layer.option("axis", -1)
     if layer.option("opset") >= 13:
         y = layer.add("Softmax", x, axis=axis)
     else:

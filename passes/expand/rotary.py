@@ -48,7 +48,9 @@ def rotated(
 
 def _rotary_embedding(layer: ContribLayer) -> Sequence[Tensor]:
     layer.only(is_packed_batching=0, scale=1.0)
-    x, positions, caches = layer.input(0), layer.input(1), [layer.input(2), layer.input(3)]
+    x = layer.input(0)
+    positions = layer.input(1)
+    caches = [layer.input(2), layer.input(3)]
     rotating = 2 * layer.extent(caches[0], 1)
     heads = layer.option("num_heads", 0)
     is_flat = layer.rank(x) == 3

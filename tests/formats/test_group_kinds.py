@@ -7,6 +7,7 @@ import pytest
 
 import netconv
 from netconv.ir.fusion import Fusion
+from netconv.workflows.conversion.workflow import regroup
 from tests.support.graphs import assert_agrees, convert, make_model, random_feeds, scheduled
 
 ATTENTION = "s = MatMul(x, k) p = Softmax(s) y = MatMul(p, v)"
@@ -94,3 +95,9 @@ def test_a_quantized_group_records_its_head():
     source = make_model("(float[2,64] x) => (y)", body, stored=np.ones((64, 32), np.int8), scale=0.5)
     for model in (netconv.convert(source), convert(source)):
         assert [node.fusion for node in model.graph.nodes] == [Fusion("sequential", "y")] * 2
+
+
+def test_regrouping_forgets_the_earlier_groups():
+    model = netconv.convert(source_of("attention"))
+    assert [node.fusion for node in regroup(model, ["fuse-attention"]).graph.nodes] == [None] * 3
+    assert kinds(model) == ["attention"]

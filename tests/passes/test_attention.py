@@ -41,7 +41,7 @@ class Block(nn.Module):
         k, v = (t[:, :, None].expand(batch, 2, 2, length, 8).reshape(batch, 4, length, 8) for t in (k, v))
         if self.form == "function":
             return nn.functional.scaled_dot_product_attention(q, k, v, seen)
-        if self.form == "spelled":
+        if self.form == "decomposed":
             return (q @ k.transpose(2, 3) / 8**0.5).masked_fill(~seen, -torch.inf).softmax(-1) @ v
         y = q.transpose(1, 2).flatten(2)
         return self.heads(y, x, x, attn_mask=~seen)[0]
@@ -54,7 +54,7 @@ def is_whole(session, feeds):
 
 
 @pytest.mark.parametrize("exporter", ["torchscript", pytest.param("dynamo", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("form", ["function", "spelled", "module"])
+@pytest.mark.parametrize("form", ["function", "decomposed", "module"])
 def test_both_exporters(form, exporter, tmp_path):
     torch.manual_seed(0)
     module, axes, path = Block(form).eval(), {0: "batch", 1: "length"}, tmp_path / "m.onnx"

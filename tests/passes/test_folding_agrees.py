@@ -14,7 +14,7 @@ from tests.support.graphs import checked, convert, make_model, operators
 OPSET = onnx.defs.onnx_opset_version()
 FLOATS = [0, -0.0, 1e-30, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 7, 100, -100, 300, 7e4, 3e9, -3e9, 1e19, 3e38, -3e38]
 FLOATS += [np.inf, -np.inf, np.nan]
-SPELLED = {
+FORMS = {
     "BitShift": ['BitShift<direction="LEFT">', 'BitShift<direction="RIGHT">'],
     "Cast": [f"Cast<to={to}>" for to in (1, 2, 3, 4, 5, 6, 7, 9, 10, 12, 13)],
     "Gelu": ["Gelu", 'Gelu<approximate="tanh">'],
@@ -62,7 +62,7 @@ def test_elementwise_operators_at_extreme_values(dtype):
     layers = []
     for op in sorted(ELEMENTWISE - {"BatchNormalization", "BitCast", "Clip", ACTIVATION_GRADIENT}):
         is_binary = onnx.defs.get_schema(op, OPSET).max_input > 1
-        layers += [f"{form}(a{', b' * is_binary})" for form in SPELLED.get(op, [op]) if takes(op, dtype)]
+        layers += [f"{form}(a{', b' if is_binary else ''})" for form in FORMS.get(op, [op]) if takes(op, dtype)]
     assert len(layers) > 25
     assert_agree([*layers, "Clip(a, high, low)"], {"a": a, "b": b}, low=np.array(1, dtype), high=np.array(3, dtype))
 

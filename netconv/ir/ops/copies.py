@@ -37,7 +37,8 @@ def _concat_shape(call: Call) -> list[Shape]:
 
 
 def _pad_shape(call: Call) -> list[list[int]]:
-    shape, amounts = list(call.shape()), call.integers(1)
+    shape = list(call.shape())
+    amounts = call.integers(1)
     axes = [axis_of(axis, len(shape)) for axis in call.integers(3) or range(len(shape))]
     if len(amounts) != 2 * len(set(axes)) or len(amounts) != 2 * len(axes) or len(call.dims(1)) != 1:
         raise NotKnownError
@@ -49,7 +50,8 @@ def _pad_shape(call: Call) -> list[list[int]]:
 
 
 def _tile_shape(call: Call) -> list[list[int]]:
-    shape, repeats = call.shape(), call.integers(1)
+    shape = call.shape()
+    repeats = call.integers(1)
     if call.dims(1) != (len(shape),) or any(count < 0 for count in repeats):
         raise NotKnownError
     return [[extent * count for extent, count in zip(shape, repeats, strict=True)]]

@@ -10,7 +10,8 @@ from netconv.ir.types import FLOAT64, Array, Dimensions
 
 
 def _softmax(call: Call) -> Array:
-    x, axes = call.value().astype(FLOAT64), (call.attrs["axis"],)
+    x = call.value().astype(FLOAT64)
+    axes = (call.attrs["axis"],)
     shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
     if call.op == "Softmax":
         return np.asarray(np.exp(shifted) / total(np.exp(shifted), axes))
@@ -20,7 +21,8 @@ def _softmax(call: Call) -> Array:
 
 
 def _lp_norm(call: Call) -> Array:
-    x, p = widened(call.value()), call.attrs["p"]
+    x = widened(call.value())
+    p = call.attrs["p"]
     norm = total(abs(x) ** p, (call.attrs["axis"],)) ** (1 / p)
     return np.where(norm == 0, 0, x / norm)
 
@@ -34,7 +36,8 @@ def _layer_norm_shapes(call: Call) -> list[Dimensions]:
 
 def _normalized_axes(call: Call) -> range:
     """Returns the normalized axes, with any further ones that the scale or bias covers."""
-    rank, widest = len(call.dims()), max(len(call.dims(p)) for p in range(1, len(call.inputs)) if call.has(p))
+    rank = len(call.dims())
+    widest = max(len(call.dims(p)) for p in range(1, len(call.inputs)) if call.has(p))
     return range(min(call.attrs["axis"] % rank, rank - widest), rank)
 
 

@@ -72,7 +72,7 @@ class Call:
         return [*self.sizes(position).flat] if is_known else [int(item) for item in self.value(position).ravel()]
 
     def sizes(self, position: int) -> Array:
-        """The input as objects, as far as its elements are known."""
+        """Returns an input as an array of objects, as far as its elements are known."""
         known = self.known(position)
         if known.value is not None:
             return known.value.astype(object)

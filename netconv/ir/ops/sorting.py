@@ -14,19 +14,23 @@ def _ranked(x: Array, axis: int, *, largest: bool) -> Array:
 
 
 def _top_k(call: Call) -> list[Array]:
-    x, axis = call.value(), call.attrs["axis"]
+    x = call.value()
+    axis = call.attrs["axis"]
     best = _ranked(x, axis, largest=call.attrs["largest"]).take(np.arange(call.integers(1)[0]), axis)
     return [np.take_along_axis(x, best, axis), best]
 
 
 def _arg_extreme(call: Call) -> Array:
-    x, axis, is_last = call.value(), call.attrs["axis"], call.attrs["select_last_index"]
+    x = call.value()
+    axis = call.attrs["axis"]
+    is_last = call.attrs["select_last_index"]
     best = _ranked(np.flip(x, axis) if is_last else x, axis, largest=call.op == "ArgMax").take(0, axis)
     return np.reshape(x.shape[axis] - 1 - best if is_last else best, call.result_shape)
 
 
 def _top_k_shape(call: Call) -> list[Shape]:
-    shape, counts = call.shape(), call.integers(1)
+    shape = call.shape()
+    counts = call.integers(1)
     axis = axis_of(call.attrs["axis"], len(shape))
     if call.dims(1) != (1,) or not 0 <= counts[0] <= shape[axis]:
         raise NotKnownError

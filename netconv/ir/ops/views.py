@@ -17,7 +17,8 @@ def target_of(call: Call, position: int) -> list[Dimension]:
 
 
 def _reshape_shape(call: Call) -> list[Sequence[Dimension]]:
-    source, target = call.known(0).type.shape, target_of(call, 1)
+    source = call.known(0).type.shape
+    target = target_of(call, 1)
     if target.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in target):
         raise ValueError(f"{target} is no shape")
     if not call.attrs["allowzero"]:
@@ -44,7 +45,7 @@ def _zero_copied(size: Dimension, source: Dimensions | None, axis: int) -> Dimen
 
 
 def _is_empty_with(shape: Dimensions, size: Dimension) -> bool:
-    """Whether a tensor is empty whenever `size` is 0."""
+    """Tells whether a tensor of this shape is empty whenever `size` is 0."""
     own, others = factorized([dim for dim in shape if is_symbol(dim)]), factorized([size])
     return own is not None and others is not None and own[1].keys() >= others[1].keys()
 
@@ -73,7 +74,8 @@ def _squeeze_shape(call: Call) -> list[Dimensions]:
 
 
 def _unsqueeze_shape(call: Call) -> list[Dimensions]:
-    dims, axes = iter(call.dims()), call.integers(1)
+    dims = iter(call.dims())
+    axes = call.integers(1)
     rank = len(call.dims()) + len(axes)
     added = {axis_of(axis, rank) for axis in axes}
     if len(added) < len(axes) or not call.has(1):
@@ -143,7 +145,8 @@ def _slice(call: Call) -> Array:
 
 def _split_shapes(call: Call) -> list[Dimensions]:
     shape = call.shape()
-    axis, parts = axis_of(call.attrs["axis"], len(shape)), call.integers(1)
+    axis = axis_of(call.attrs["axis"], len(shape))
+    parts = call.integers(1)
     if (count := call.attrs.get("num_outputs", 0)) > 0 and not call.has(1):
         each = -(-shape[axis] // count)
         parts = [each] * (count - 1) + [shape[axis] - each * (count - 1)]
@@ -153,7 +156,8 @@ def _split_shapes(call: Call) -> list[Dimensions]:
 
 
 def _flatten_shape(call: Call) -> list[Dimensions]:
-    dims, axis = call.dims(), call.attrs["axis"]
+    dims = call.dims()
+    axis = call.attrs["axis"]
     if abs(axis) > len(dims):
         raise NotKnownError
     return [(product(dims[:axis]), product(dims[axis:]))]

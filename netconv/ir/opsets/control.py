@@ -73,7 +73,8 @@ def if_with_equal_shapes(layer: LayerEditor) -> None:
     attrs = {"body": _as_loop_body(layer, layer.attrs["then_branch"], kinds)}
     layer.add_node("Loop", [once, condition, *placeholders], attrs, results)
     capture(layer.before[-1])
-    operation.op, operation.inputs = "Loop", [once, layer.add("Not", condition), *results]
+    operation.op = "Loop"
+    operation.inputs = [once, layer.add("Not", condition), *results]
     operation.attrs = {"body": _as_loop_body(layer, layer.attrs["else_branch"], kinds)}
 
 

@@ -146,7 +146,8 @@ def _slice(layer: LayerEditor) -> None:
 
 
 def _positive_slice_axes(layer: LayerEditor) -> None:
-    axes, shape = layer.known(3), layer.known().type.shape
+    axes = layer.known(3)
+    shape = layer.known().type.shape
     if not layer.input(3) or (axes.value is not None and (axes.value >= 0).all()):
         return
     if axes.value is not None and shape is not None:
@@ -193,7 +194,9 @@ def _pool(layer: LayerEditor) -> None:
     size = layer.attrs["kernel_shape"]
     window = Window.from_attributes(layer.attrs | {"auto_pad": "NOTSET"}, size, size)
     for axis, extent in enumerate((layer.known().type.shape or [None] * len(size))[-len(size) :]):
-        span, stride, after = window.span(axis, 1), window.strides[axis], window.pads_after[axis]
+        span = window.span(axis, 1)
+        stride = window.strides[axis]
+        after = window.pads_after[axis]
         padding = window.pads_before[axis] + after
         overhang = (span - padding - extent) % stride if isinstance(extent, int) else stride - 1
         require(after + overhang < span, "its ceil_mode counted a window that starts in the padding")
