@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from netconv.cli.output import print_markdown
-from netconv.formats.onnx.parsing import refer_to_file
+from netconv.formats.protos.parsing import refer_to_file
 from tests.support.graphs import make_model
 from tests.support.public_models import model_path
 

@@ -1,6 +1,5 @@
 """The package's shape: who imports whom, what is public, and what gets installed."""
 
-import ast
 import re
 import shutil
 import subprocess
@@ -13,61 +12,116 @@ import pytest
 from packaging.requirements import Requirement
 
 import netconv
+from tests.support.imports import ImportGraph, imports_of
 
 ROOT = Path(__file__).parents[1]
-BELOW = {"base", "ir", "analysis"}
-MAY_IMPORT = {
-    "netconv/base": {"base"},
-    "netconv/ir": {"base", "ir"},
-    "netconv/analysis": BELOW,
-    "netconv/formats": {"formats", *BELOW},
-    "passes": {"passes", *BELOW},
-    "kernels": {"kernels", *BELOW},
-    "runtime": {"runtime", "kernels", *BELOW},
+# The sub-packages of each package, from the lowest up. Each may import those before it, but not those that "|" joins it
+# to. A module that stands beside sub-packages may import any of them, as long as that makes no cycle.
+ORDER = {
+    "netconv": "base < ir < analysis < formats | passes | kernels < runtime < data | peers < workflows"
+    " < display < api < cli",
+    "netconv.ir": "sizes < ops < opsets",
+    "netconv.analysis": "partition",
+    "netconv.formats": "writing | protos < native < dlprim < onnx",
+    "netconv.passes": "clean | expand | fold | fuse",
+    "netconv.kernels": "core < elementwise | pool < reduce | search < gemm < attention | conv",
+    "netconv.runtime": "plan < device | compiler < execution",
+    "netconv.runtime.compiler": "lowering",
+    "netconv.runtime.compiler.lowering": "operators < patterns",
+    "netconv.workflows": "training < conversion < benchmark | validation < tuning | report",
+    "netconv.workflows.training": "rules",
 }
-# What each folder of kernels may use, besides itself.
-MAY_USE_BESIDE = {
-    "kernels/core": set(),
-    "kernels/elementwise": {"core"},
-    "kernels/pool": {"core"},
-    "kernels/reduce": {"core", "elementwise"},
-    "kernels/search": {"core", "elementwise"},
-    "kernels/gemm": {"core", "elementwise", "reduce"},
-    "kernels/attention": {"core", "elementwise", "gemm"},
-    "kernels/conv": {"core", "elementwise", "reduce", "gemm"},
+# What a package must not import, although the order would allow it.
+FORBIDDEN = {"netconv.runtime": ["netconv.formats", "netconv.passes"]}
+# The only package that may import each of these libraries.
+LIBRARY_USERS = {
+    "pyopencl": "netconv.runtime.device",
+    "onnxruntime": "netconv.peers",
+    "openvino": "netconv.peers",
+    "torch": "netconv.peers",
 }
-SOURCES = [path for folder in ("netconv", "passes", "kernels", "runtime") for path in (ROOT / folder).rglob("*.py")]
+# These modules import above their package's place in the order. They belong in a higher folder.
+MISPLACED = [
+    "netconv.ir.sizes.arithmetic",
+    "netconv.ir.sizes.formulas",
+    "netconv.runtime.compiler.lowering.resize_tables",
+]
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+def modules_below(folder, *package):
+    return {(*package, *path.relative_to(folder).with_suffix("").parts): path for path in folder.rglob("*.py")}
 
 
-def test_import_directions():
-    assert len(SOURCES) > 50
-    for path in SOURCES:
-        name = path.resolve().relative_to(ROOT.resolve()).as_posix()
-        allowed = next((parts for folder, parts in MAY_IMPORT.items() if name.startswith(f"{folder}/")), None)
-        for package, *rest in imports_of(path):
-            if package == "netconv":
-                assert allowed is None or rest[0] in allowed, f"{name} imports {rest}"
-                assert rest[0] != "cli" or name.startswith(("netconv/cli/", "netconv/__main__")), name
-            assert package != "pyopencl" or name.startswith("runtime/device/"), name
-            assert package not in ("onnxruntime", "openvino", "torch") or name.startswith("netconv/peers/"), name
+MODULES = modules_below(ROOT / "netconv", "netconv")
+for top in ("passes", "kernels", "runtime"):
+    MODULES |= modules_below(ROOT / top, "netconv", top)
 
 
-@pytest.mark.parametrize("top", ["kernels"])
-def test_import_directions_between_sub_folders(top):
-    for folder in {path.parent for path in (ROOT / top).glob("*/*.py")}:
-        allowed = {folder.name, *MAY_USE_BESIDE[f"{top}/{folder.name}"]}
-        for path in folder.rglob("*.py"):
-            used = {parts[2] for parts in imports_of(path) if parts[:2] == ["netconv", top]}
-            assert used <= allowed, path
+@pytest.fixture(scope="module")
+def graph():
+    assert len(MODULES) > 50
+    return ImportGraph(MODULES, ignored=[tuple(name.split(".")) for name in MISPLACED])
+
+
+def rank(package):
+    """Returns the place of a sub-package among its siblings."""
+    *parent, name = package
+    layers = [layer.split() for layer in ORDER.get(".".join(parent), "").split("<")]
+    places = [place for place, layer in enumerate(layers) if name in layer]
+    assert places, f"{'.'.join(package)} has no place in ORDER"
+    return places[0]
+
+
+def is_inside(name, package):
+    return f"{'.'.join(name)}.".startswith(f"{package}.")
+
+
+def test_no_package_is_in_an_import_cycle(graph):
+    assert graph.cycles() == []
+
+
+def test_packages_import_in_the_stated_order(graph):
+    for package in graph.packages - {("netconv",)}:
+        place = rank(package)
+        for imported, path in graph.edges[package].items():
+            if imported in graph.packages:
+                assert rank(imported) < place, f"{path} imports {'.'.join(imported)}"
+
+
+def test_forbidden_imports():
+    for module, path in MODULES.items():
+        forbidden = [name for package, names in FORBIDDEN.items() if is_inside(module, package) for name in names]
+        forbidden += [library for library, package in LIBRARY_USERS.items() if not is_inside(module, package)]
+        for imported in imports_of(path):
+            assert not any(is_inside(imported, name) for name in forbidden), f"{path} imports {'.'.join(imported)}"
+
+
+@pytest.mark.parametrize(
+    ("planted", "cycle"),
+    [
+        ("import os", None),
+        ("import top.low.other", None),
+        ("import top.high.user", "top.high -> top.low -> top.high"),
+        ("from top.high import user", "top.high -> top.low -> top.high"),
+        ("def late():\n    from top.high.user import name", "top.high -> top.low -> top.high"),
+        ("if TYPE_CHECKING:\n    from top.high.user import name", "top.high -> top.low -> top.high"),
+        ("from top.beside import name", "top.low -> top.beside -> top.high -> top.low"),
+        ("from top.low.inner.deep import name", "top.low.inner -> top.low.planted -> top.low.inner"),
+    ],
+)
+def test_a_planted_cycle_is_found(planted, cycle, tmp_path):
+    sources = {
+        "beside.py": "import top.high.user",
+        "high/user.py": "from top.low.planted import name",
+        "low/inner/deep.py": "from top.low import planted",
+        "low/other.py": "",
+        "low/planted.py": planted,
+    }
+    for name, source in sources.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(source)
+    cycles = ImportGraph(modules_below(tmp_path, "top")).cycles()
+    assert cycle in cycles if cycle else not cycles
 
 
 def test_templates_include_as_modules_import():
@@ -76,7 +130,8 @@ def test_templates_include_as_modules_import():
     assert len(homes) == len(templates) > 20  # they are found by name alone
     for path in templates:
         used = {homes[name] for name in re.findall(r'{%-? (?:include|import|from) "(.+?)"', path.read_text())}
-        assert used <= {path.parent.name, *MAY_USE_BESIDE[f"kernels/{path.parent.name}"]}, path
+        for home in used - {path.parent.name}:
+            assert rank(("netconv", "kernels", home)) < rank(("netconv", "kernels", path.parent.name)), path
 
 
 def test_the_compiler_loads_no_driver():
@@ -156,7 +211,7 @@ def test_a_wheel_installs_one_package_that_works_elsewhere(has_links, checkout, 
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.split("/")[0] for name in archive.namelist() if "dist-info" not in name} == {"netconv"}
-        assert sum(name.endswith(".py") for name in archive.namelist()) == len({path.resolve() for path in SOURCES})
+        assert sum(name.endswith(".py") for name in archive.namelist()) == len(MODULES)
         archive.extractall(tmp_path / "site")
     script = "import netconv.kernels.core.launch as m, netconv.cli.app as a; assert 'site' in m.__file__; a.main()"
     command = [sys.executable, "-c", script, "convert", vovnet, "-o", tmp_path / "m.json", "--validate"]

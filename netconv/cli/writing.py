@@ -7,7 +7,7 @@ from pathlib import Path
 
 from netconv.base.errors import NetconvError
 from netconv.formats.files import blaming
-from netconv.formats.writing.guard import WriteGuard, model_files
+from netconv.formats.guard import WriteGuard, model_files
 from netconv.formats.writing.replacing import descriptor_of, is_stream
 
 _STDOUT = 1

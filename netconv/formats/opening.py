@@ -8,8 +8,8 @@ import onnx
 
 from netconv.base.errors import NetconvError
 from netconv.formats.files import read_json
-from netconv.formats.onnx.parsing import external_file, follow_links, parse_onnx, refuse_other_files
-from netconv.formats.onnx.structure import check_extent, stored_tensors
+from netconv.formats.protos.parsing import external_file, follow_links, parse_onnx, refuse_other_files
+from netconv.formats.protos.structure import check_extent, stored_tensors
 
 
 def kind_of(path: Path) -> Literal["onnx", "netconv", "dlprim"]:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import netconv
-from netconv.formats.onnx.parsing import parse_onnx
+from netconv.formats.protos.parsing import parse_onnx
 from netconv.runtime.compiler.support import check_support, why_it_cannot_run
 from netconv.workflows.conversion.options import ConvertOptions
 from tests.formats.test_dlprim import EVERY_OPERATOR, handwritten, weights_for_it, write_dlp

@@ -13,7 +13,7 @@ from netconv.formats.dlprim.schema import Network
 from netconv.formats.dlprim.translation import Translation
 from netconv.formats.dlprim.weights import read_parameters
 from netconv.formats.files import read_json, refuse_pointer, sha256_of
-from netconv.formats.hdf5 import refuse_locked
+from netconv.formats.native.hdf5 import refuse_locked
 from netconv.formats.writing.companions import namesake, recorded_file
 from netconv.ir.types import Array, Shape
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from netconv.base.errors import NetconvError, suggestion
 from netconv.base.limits import MOST_ELEMENTS
 from netconv.formats.dlprim import schema
-from netconv.formats.onnx.training_mode import FIXED_WEIGHTS, UNTRAINABLE
+from netconv.formats.training_metadata import FIXED_WEIGHTS, UNTRAINABLE
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Known
 from netconv.ir.rules import output_types

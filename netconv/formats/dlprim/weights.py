@@ -15,7 +15,7 @@ from pydantic import BaseModel, NonNegativeInt
 from netconv.base.errors import NetconvError
 from netconv.base.limits import check_generated
 from netconv.formats.files import blaming, refuse_pointer
-from netconv.formats.hdf5 import read_weights
+from netconv.formats.native.hdf5 import read_weights
 from netconv.formats.native.schema import ConstantEntry
 from netconv.formats.writing.authorship import PRODUCER
 from netconv.ir.types import FLOAT32, Array, Shape

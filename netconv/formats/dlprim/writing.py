@@ -10,7 +10,7 @@ from netconv.base.limits import MOST_ELEMENTS
 from netconv.formats.dlprim.description import Description
 from netconv.formats.dlprim.weights import write_dlp
 from netconv.formats.files import blaming, sha256_of
-from netconv.formats.hdf5 import write_weights
+from netconv.formats.native.hdf5 import write_weights
 from netconv.formats.writing.companions import recorded_name
 from netconv.formats.writing.replacing import replacing
 from netconv.ir.graph import Model

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from netconv.base.errors import NetconvError
-from netconv.formats.hdf5 import dataset_name
 from netconv.formats.native.attributes import Decoder, Encoder, Json, decode_types, encode_type, filled
+from netconv.formats.native.hdf5 import dataset_name
 from netconv.formats.native.schema import Document, LayerEntry
 from netconv.formats.writing.companions import recorded_name
 from netconv.ir.assembly import assemble

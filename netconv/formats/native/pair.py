@@ -10,10 +10,10 @@ import onnx
 from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError
 from netconv.formats.files import blaming, read_json, refuse_pointer, sha256_of
-from netconv.formats.hdf5 import read_weights, refuse_locked, write_weights
 from netconv.formats.native.document import from_document, stored_arrays, to_document
+from netconv.formats.native.hdf5 import read_weights, refuse_locked, write_weights
 from netconv.formats.native.schema import VERSION, Document
-from netconv.formats.onnx.parsing import refuse_other_files
+from netconv.formats.protos.parsing import refuse_other_files
 from netconv.formats.writing.companions import recorded_file, recorded_name
 from netconv.formats.writing.replacing import replacing
 from netconv.ir.graph import Model

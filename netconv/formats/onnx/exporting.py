@@ -11,12 +11,12 @@ import onnx
 
 from netconv.base.version import VERSION
 from netconv.formats.files import blaming
+from netconv.formats.guard import WriteGuard, files_of_source
 from netconv.formats.onnx.checking import checked_message
 from netconv.formats.onnx.message import written_opset
-from netconv.formats.onnx.parsing import refer_to_file
+from netconv.formats.protos.parsing import refer_to_file
 from netconv.formats.writing.authorship import DIGEST_LENGTH, is_onnx_data, is_ours
 from netconv.formats.writing.companions import home_of
-from netconv.formats.writing.guard import WriteGuard, files_of_source
 from netconv.formats.writing.replacing import is_null_device, replacing
 from netconv.ir.graph import Model
 from netconv.ir.types import Array

@@ -12,9 +12,10 @@ import onnx
 from netconv.base.errors import NetconvError, UnsupportedError, abridged
 from netconv.formats.files import blaming, sha256_of
 from netconv.formats.onnx.reading import GraphReader
-from netconv.formats.onnx.training_mode import TRAINING_METADATA, to_inference_form
+from netconv.formats.onnx.training_mode import to_inference_form
 from netconv.formats.onnx.training_records import training_records
 from netconv.formats.opening import kind_of, open_source, source_files
+from netconv.formats.training_metadata import TRAINING_METADATA
 from netconv.ir.assembly import assemble
 from netconv.ir.graph import Model
 from netconv.ir.inference import infer_types, known_input

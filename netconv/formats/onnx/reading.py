@@ -14,7 +14,7 @@ import onnx
 from netconv.base.errors import NetconvError, gist
 from netconv.base.limits import check_generated, check_layers, check_nesting
 from netconv.formats.onnx.module_paths import module_paths
-from netconv.formats.onnx.parsing import read_tensor
+from netconv.formats.protos.parsing import read_tensor
 from netconv.ir.assembly import capture, execution_order
 from netconv.ir.names import Names
 from netconv.ir.operation import Operation, Subgraph, listed_subgraph, nested, op_name, split_op

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from netconv.base.errors import abridged
-from netconv.formats.onnx.training_mode import COPIES, DETACHED, FIXED_WEIGHTS, PADDING_ROWS, PARAMETERS
+from netconv.formats.training_metadata import COPIES, DETACHED, FIXED_WEIGHTS, PADDING_ROWS, PARAMETERS
 from netconv.ir.operation import Operation
 from netconv.ir.types import Array
 

@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from netconv.base.errors import NetconvError
-from netconv.formats.onnx.structure import stored_tensors
+from netconv.formats.protos.structure import stored_tensors
 from netconv.ir.graph import Model
 
 SourceLike = str | os.PathLike[str] | onnx.ModelProto

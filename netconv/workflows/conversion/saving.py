@@ -10,10 +10,10 @@ from typing import Literal
 from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError, abridged
 from netconv.formats.files import blaming
+from netconv.formats.guard import WriteGuard, files_of_source
 from netconv.formats.native import pair
 from netconv.formats.opening import kind_of
 from netconv.formats.writing.companions import namesake, weights_beside
-from netconv.formats.writing.guard import WriteGuard, files_of_source
 from netconv.ir.graph import Model
 from netconv.passes.fold.quantize_weights import rounded_layers
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from netconv.base.errors import abridged
-from netconv.formats.onnx.training_mode import FIXED_WEIGHTS, PARAMETERS, recorded
+from netconv.formats.training_metadata import FIXED_WEIGHTS, PARAMETERS, recorded
 from netconv.ir.graph import Model
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Kind

@@ -10,7 +10,7 @@ import numpy as np
 from netconv.analysis.selectors import LayerIndex
 from netconv.base.errors import NetconvError, UnsupportedError
 from netconv.base.training_options import TrainingOptions
-from netconv.formats.onnx.training_mode import DETACHED, PADDING_ROWS, UNTRAINABLE, recorded
+from netconv.formats.training_metadata import DETACHED, PADDING_ROWS, UNTRAINABLE, recorded
 from netconv.ir.assembly import assemble
 from netconv.ir.editing import cut_at
 from netconv.ir.graph import Model, producer

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from netconv.formats.onnx.training_mode import COPIES, recorded
+from netconv.formats.training_metadata import COPIES, recorded
 from netconv.ir.assembly import assemble
 from netconv.ir.graph import Model
 from netconv.ir.inference import infer_types

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from netconv.base.errors import NetconvError, abridged
 from netconv.data.inputs import InputRequest
-from netconv.formats.onnx.training_mode import FIXED_WEIGHTS, recorded
+from netconv.formats.training_metadata import FIXED_WEIGHTS, recorded
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.torch_training import Autograd

@@ -1,0 +1,1 @@
+"""ONNX files as protobuf messages, before they become a Model."""

@@ -1,0 +1,19 @@
+"""The metadata in which a model that is opened for training keeps what its file says about training."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+# The keys. Each value is JSON.
+FIXED_WEIGHTS = "netconv.fixed_weights"  # the constants that are not trained
+PARAMETERS = "netconv.parameters"  # the constants that are, if the file tells them from the others
+COPIES = "netconv.copies"  # the results of Identity layers that stand for separate weights with equal values
+DETACHED = "netconv.detached"  # the results of Identity layers that pass no gradient back
+PADDING_ROWS = "netconv.padding_rows"  # by the names of embedding tables
+UNTRAINABLE = "netconv.untrainable"  # the options of a DLPrimitives description that training cannot follow
+TRAINING_METADATA = (FIXED_WEIGHTS, PARAMETERS, COPIES, DETACHED, PADDING_ROWS, UNTRAINABLE)
+
+
+def recorded(metadata: Mapping[str, str], key: str) -> Any:
+    """Reads one entry of the training metadata. It is empty if the model has none."""
+    return json.loads(metadata.get(key, "{}"))
