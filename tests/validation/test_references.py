@@ -42,8 +42,8 @@ def validate(tmp_path, cli):
     ("model", "fault"),
     [
         (FUNCTION, (reading, "attributes_of", lambda node, arguments: {})),
-        (OLD, (upgrading, "_STEPS", {})),
-        (OLD, (upgrading.Lifter, "lift", lambda self, operations, scope: operations)),
+        (OLD, (upgrading, "_EDITS", {})),
+        (OLD, (upgrading.Upgrader, "upgrade", lambda self, operations, scope: operations)),
         (TRAINING, (importing, "to_inference_form", spoil_statistics)),
     ],
 )

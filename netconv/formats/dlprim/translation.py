@@ -14,6 +14,7 @@ from netconv.base.errors import NetconvError, suggestion
 from netconv.base.limits import MOST_ELEMENTS
 from netconv.formats.dlprim import schema
 from netconv.formats.training_metadata import FIXED_WEIGHTS, UNTRAINABLE
+from netconv.ir.builder import NameBuilder, Numbers
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Known
 from netconv.ir.rules import output_types
@@ -25,10 +26,11 @@ _ALIASING = ("Flatten", "Reshape", "Squeeze")  # their output is their input's m
 _DOMAIN = "dlprimitives"
 
 
-class Translation:
+class Translation(NameBuilder):
     """Translates a network. An operator may overwrite the tensor that it reads, so each value gets a new name."""
 
     def __init__(self, network: schema.Network) -> None:
+        super().__init__()
         self.parameters: dict[str, Shape] = {}
         self._fixed: list[str] = []  # the weights that training leaves alone
         weighted = (out.name for out in network.outputs if not isinstance(out, str) and out.loss_weight != 1)
@@ -39,21 +41,19 @@ class Translation:
         }
         self._types = dict(self._inputs)
         self._current = {name: name for name in self._inputs}  # the latest value of each of the network's tensors
-        self._constants: dict[str, Array] = {}
         self._weight_names: dict[str, str] = {}
-        self._operations: list[Operation] = []
         self._aliases: dict[str, set[str]] = {}
         self._overwritten_by: dict[str, str] = {}
         last_writers = {operator.outputs[0]: operator for operator in network.operators}
         self._taken = {*self._inputs, *last_writers}
         for operator in network.operators:
             self._operator = operator
-            self._first_operation = len(self._operations)
+            self._first_operation = len(self.operations)
             self._parameters_used = 0
             (name,) = operator.outputs
             value = self._translate()
             if last_writers[name] is operator and name not in self._inputs:  # the final value keeps the tensor's name
-                self._operations[-1].outputs = [name]
+                self.operations[-1].outputs = [name]
                 self._types[name] = self._types[value]
                 value = name
             self._current[name] = value
@@ -65,13 +65,13 @@ class Translation:
             [onnx.helper.make_value_info(name, self._types[name].to_proto()) for name in dict.fromkeys(side)]
             for side in (self._inputs, self._outputs)
         )
-        nodes = [operation.to_proto(INFERENCE_OPSET) for operation in self._operations]
+        nodes = [operation.to_proto(INFERENCE_OPSET) for operation in self.operations]
         opsets = [onnx.helper.make_opsetid("", INFERENCE_OPSET), onnx.helper.make_opsetid(_DOMAIN, 1)]
         graph = onnx.helper.make_graph(nodes, _DOMAIN, inputs, outputs)
         proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
         notes = {FIXED_WEIGHTS: self._fixed, UNTRAINABLE: self._untrainable}
         onnx.helper.set_model_props(proto, {key: json.dumps(names) for key, names in notes.items() if names})
-        for name, values in (self._constants | {self._weight_names[n]: v for n, v in weights.items()}).items():
+        for name, values in (self.constants | {self._weight_names[n]: v for n, v in weights.items()}).items():
             proto.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
         return proto
 
@@ -94,9 +94,10 @@ class Translation:
             raise NetconvError(f"nothing before defines the tensor {name!r}.{suggestion(name, self._current)}")
         return self._current[name]
 
-    def _fresh(self, name: str) -> str:
-        variations = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(len(self._taken))))
-        self._taken.add(free := next(variation for variation in variations if variation not in self._taken))
+    def fresh_name(self, wanted: str) -> str:
+        variations = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(len(self._taken))))
+        free = next(variation for variation in variations if variation not in self._taken)
+        self._taken.add(free)
         return free
 
     def _translate(self) -> str:
@@ -118,7 +119,7 @@ class Translation:
                 raise NetconvError(f"it takes {self._parameters_used} params, not {len(operator.params)}.")
             if isinstance(options, schema.Activated) and options.activation != "identity":
                 result = self._activate(result, options.activation)
-            return result if len(self._operations) > self._first_operation else self.add("Identity", result)
+            return result if len(self.operations) > self._first_operation else self.add("Identity", result)
         except ValidationError as error:
             first = error.errors()[0]
             raise self._error(f"options.{first['loc'][0]}: {first['msg']}.") from error
@@ -133,20 +134,27 @@ class Translation:
             return self.add("Clip", x, self.constant(0.0), self.constant(6.0), suffix=activation)
         return self.add(schema.ACTIVATIONS[activation], x, suffix=activation)
 
-    def add(self, op: str, *inputs: str, suffix: str = "", **attrs: Any) -> str:
-        """Adds a node, and returns its output. The operator's main node gets its name, and the others a suffix."""
+    def add(self, op: str, *inputs: str | Numbers | None, suffix: str = "", **attrs: Any) -> str:
+        """Adds a node, and returns its output. The operator's main node has its name, and the others have a suffix."""
         is_main = not suffix or (self._operator.type == "Activation")
         name = self._operator.name if is_main else f"{self._operator.name}/{suffix}"
-        operation = Operation(name, op, list(inputs), [self._fresh(f"{name}:0")], attrs)
-        known = [Known(self._types[tensor], self._constants.get(tensor)) for tensor in inputs]
+        return self.add_node(op, map(self.operand, inputs), attrs, name=name)[0]
+
+    def record(self, operation: Operation) -> None:
+        """Appends an operation, and refuses one whose output would be empty or too large."""
+        known = [Known(self._types[tensor], self.constants.get(tensor)) for tensor in operation.inputs]
         (kind,) = output_types(operation, INFERENCE_OPSET, known)
         kind = TensorType(FLOAT32, (1,)) if kind == UNKNOWN else kind
         shape = static_shape(kind.shape)
         if shape is None or not 0 < math.prod(shape) <= MOST_ELEMENTS or min(shape, default=1) < 1:
             raise NetconvError(f"its output would be {kind}, and must have 1 to {MOST_ELEMENTS:,} elements.")
         self._types[operation.outputs[0]] = kind
-        self._operations.append(operation)
-        return operation.outputs[0]
+        super().record(operation)
+
+    def add_constant(self, name: str, values: Array) -> str:
+        name = super().add_constant(name, values)
+        self._types[name] = TensorType.of(values)
+        return name
 
     def shape(self, tensor: str, least_rank: int = 0) -> Shape:
         shape = static_shape(self._types[tensor].shape) or ()
@@ -155,14 +163,10 @@ class Translation:
         return shape
 
     def constant(self, value: float | list[float] | list[int]) -> str:
-        name = self._fresh(f"{self._operator.name}/constant")
         values = np.array(value)
         with np.errstate(over="ignore"):
-            self._constants[name] = (
-                values.astype(FLOAT32) if values.size and values.dtype.kind == "f" else values.astype(np.int64)
-            )
-        self._types[name] = TensorType.of(self._constants[name])
-        return name
+            values = values.astype(FLOAT32 if values.size and values.dtype.kind == "f" else np.int64)
+        return self.add_constant(f"{self._operator.name}/constant", values)
 
     def parameter(self, *shape: int, is_fixed: bool = False) -> str:
         """Takes the operator's next parameter, and returns the name of its weight."""
@@ -173,7 +177,7 @@ class Translation:
         if self.parameters.setdefault(name, shape) != shape or not 0 < math.prod(shape) <= MOST_ELEMENTS:
             raise NetconvError(f"its parameter {name!r} cannot be {list(shape)}.")
         if name not in self._weight_names:
-            self._weight_names[name] = self._fresh(name)
+            self._weight_names[name] = self.fresh_name(name)
             self._types[self._weight_names[name]] = TensorType(FLOAT32, shape)
         if is_fixed or self._operator.frozen:
             self._fixed.append(self._weight_names[name])

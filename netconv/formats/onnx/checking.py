@@ -11,7 +11,7 @@ from netconv.base.errors import NetconvError, UnsupportedError, gist
 from netconv.formats.onnx.message import declare_outputs, to_onnx
 from netconv.formats.opening import kind_of
 from netconv.ir.graph import Model
-from netconv.ir.opsets.choice import check_unlifted
+from netconv.ir.opsets.choice import check_own_opsets
 from netconv.ir.schemas import OLDEST_WRITTEN_OPSET
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def checked_message(model: Model, opset: int) -> onnx.ModelProto:
 
     It may fail ONNX's checker only if the source is not known to pass it.
     """
-    check_unlifted(model, opset)
+    check_own_opsets(model, opset)
     try:
         proto = _message(model, opset)
     except UnsupportedError as error:
@@ -85,7 +85,7 @@ def _other_opset(model: Model, failed: int, *, must_pass: bool = True) -> int | 
     later = range(failed + 1, onnx.defs.onnx_opset_version() + 1)
     for opset in (*later, *reversed(range(OLDEST_WRITTEN_OPSET, failed))):
         with contextlib.suppress(NetconvError):
-            check_unlifted(model, opset)
+            check_own_opsets(model, opset)
             proto = _message(model, opset)
             if not must_pass or _complaint(proto, opset) is None:
                 return opset

@@ -21,7 +21,7 @@ from netconv.ir.graph import Model
 from netconv.ir.inference import infer_types, known_input
 from netconv.ir.names import Names
 from netconv.ir.operation import split_op
-from netconv.ir.opsets.upgrading import Lifter
+from netconv.ir.opsets.upgrading import Upgrader
 from netconv.ir.records import Source, SourceLayer
 from netconv.ir.schemas import FIRST_IR_WITH_DEFAULTS, OLDEST_OPSET, default_opset, schema_of
 from netconv.ir.types import TensorType
@@ -77,8 +77,8 @@ def from_proto(proto: onnx.ModelProto, folder: Path, *, mode: Mode = "inference"
             f"The model was exported in training mode ({abridged(trained, 3)}). It is converted for inference: "
             "running statistics and no dropout. Such an export also moves the running statistics."
         )
-    lifter = Lifter(opset, reader.opsets, constants, Names([*inputs, *constants], reader.operations))
-    operations = lifter.lift(reader.operations, {name: known_input(name, kind) for name, kind in inputs.items()})
+    upgrader = Upgrader(opset, reader.opsets, constants, Names([*inputs, *constants], reader.operations))
+    operations = upgrader.upgrade(reader.operations, {name: known_input(name, kind) for name, kind in inputs.items()})
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     if mode == "inference":
         metadata = {key: value for key, value in metadata.items() if key not in TRAINING_METADATA}

@@ -33,7 +33,7 @@ def choose_opset(model: Model, wanted: int | Literal["source"] | None) -> None:
     model.target_opset = wanted or required_opset(model)
 
 
-def check_unlifted(model: Model, opset: int) -> None:
+def check_own_opsets(model: Model, opset: int) -> None:
     """Refuses an opset in which the operator of a layer that could not be upgraded has another meaning."""
     for operation in model.operations():
         if own := own_opset(operation.op):

@@ -35,7 +35,7 @@ _NEW_DEFAULTS: Mapping[str, tuple[int, Mapping[str, Any]]] = {"HammingWindow": (
 
 
 @dataclass
-class Lifter:
+class Upgrader:
     """Upgrades operations to `opset`. `opsets` has each layer's own opset, and new constants go into `constants`."""
 
     opset: int
@@ -43,7 +43,7 @@ class Lifter:
     constants: dict[str, Array]
     names: Names
 
-    def lift(self, operations: Iterable[Operation], scope: MutableMapping[str, Known]) -> list[Operation]:
+    def upgrade(self, operations: Iterable[Operation], scope: MutableMapping[str, Known]) -> list[Operation]:
         results = []
         infers = min(self.opsets.values(), default=self.opset) <= _LAST_TO_NEED_TYPES
         for operation in operations:
@@ -59,7 +59,7 @@ class Lifter:
         operation = released(operation)
         for body in operation.subgraphs.values():
             parameters = subgraph_inputs(operation, body, [None] * len(operation.inputs))
-            body.operations = self.lift(body.operations, ChainMap(parameters, scope))
+            body.operations = self.upgrade(body.operations, ChainMap(parameters, scope))
         own = self.opsets[operation.name]
         layer = LayerEditor(released(operation), own, self.opset, scope, self.constants, self.names, own)
         try:

@@ -14,7 +14,8 @@ from netconv.base.errors import NetconvError, UnsupportedError
 from netconv.formats.native.attributes import Json
 from netconv.formats.native.document import signature_entries
 from netconv.ir.copying import copy_model
-from netconv.ir.graph import Model, head_of
+from netconv.ir.fusion import head_of
+from netconv.ir.graph import Model
 from netconv.ir.inference import known_of
 from netconv.ir.node import Constant, Node
 from netconv.ir.operation import Operation, nested

@@ -10,7 +10,7 @@ from netconv.ir.ops.table import record_of
 from netconv.ir.types import FLOAT32
 from netconv.workflows.training.rules import elementwise, linear, movement, reductions
 from netconv.workflows.training.rules.layer import ForwardLayer, Rule
-from netconv.workflows.training.tape import NoGradientError, Tape, Value
+from netconv.workflows.training.tape import NoGradientError, Tape, TapeValue
 
 RULES = elementwise.RULES | linear.RULES | movement.RULES | reductions.RULES
 BACKWARD = " (backward)"
@@ -38,14 +38,14 @@ class Backward:
         for operation in layers:
             if self._follows_weights.isdisjoint(inputs := carriers(operation)):
                 continue
-            kinds = {name: tape.value(name).type.dtype for name in operation.outputs if name}
+            kinds = {name: tape.tensor(name).type.dtype for name in operation.outputs if name}
             self._follows_weights.update(n for n, dtype in kinds.items() if dtype is None or dtype.kind not in "biu")
             if operation.op.endswith("QuantizeLinear") or not quantized.isdisjoint(inputs):
                 integers = {n for n, dtype in kinds.items() if dtype and dtype.kind in "iu" and dtype.itemsize < 8}
                 quantized |= integers
                 self._follows_weights |= integers
 
-    def gradients(self, loss: Value, origins: Mapping[str, Sequence[str]]) -> dict[str, Value]:
+    def gradients(self, loss: TapeValue, origins: Mapping[str, Sequence[str]]) -> dict[str, TapeValue]:
         """Adds the backward pass, and returns the gradient of each tensor between a weight and the loss."""
         found = {loss.name: self._tape.add("Identity", 1.0)}
         for operation in reversed(self._layers):
@@ -59,13 +59,13 @@ class Backward:
                     raise operation.error(problem, UnsupportedError) from error
         return found
 
-    def _apply(self, operation: Operation, given: Mapping[str, Value]) -> list[tuple[str, Value]]:
+    def _apply(self, operation: Operation, given: Mapping[str, TapeValue]) -> list[tuple[str, TapeValue]]:
         wanted = self._follows_weights.intersection(carriers(operation))
         if not wanted:
             return []
         if (rule := self._own_rules.get(operation.name) or RULES.get(operation.op)) is None:
             raise NoGradientError(f"netconv has no rule for the gradient of {operation.op}")
-        if any(self._tape.value(name).type.dtype != FLOAT32 for name in (*wanted, *given)):
+        if any(self._tape.tensor(name).type.dtype != FLOAT32 for name in (*wanted, *given)):
             raise NoGradientError("only float32 is trained")
         if operation.op != "Split" and list(given) != operation.outputs[:1]:
             raise NoGradientError("the loss depends on an output other than its first")

@@ -7,7 +7,7 @@ from netconv.ir.operation import Operation
 from netconv.ir.ops.gradients import CHANNEL_MOMENTS, CHANNEL_SUMS
 from netconv.workflows.training.rules import movement
 from netconv.workflows.training.rules.layer import ForwardLayer, Rule
-from netconv.workflows.training.tape import NoGradientError, Tape, Value
+from netconv.workflows.training.tape import NoGradientError, Tape, TapeValue
 
 
 def _in_place_of(tape: Tape, operation: Operation) -> None:
@@ -17,9 +17,9 @@ def _in_place_of(tape: Tape, operation: Operation) -> None:
     tape.record(replace(last, name=operation.name, outputs=operation.outputs[:1]))
 
 
-def batch_norm(tape: Tape, operation: Operation) -> tuple[Rule, dict[str, Value]]:
+def batch_norm(tape: Tape, operation: Operation) -> tuple[Rule, dict[str, TapeValue]]:
     """Adds a BatchNorm on the batch's own statistics. Returns its rule, and the next running statistics."""
-    x, gamma, beta, *running = map(tape.value, operation.inputs)
+    x, gamma, beta, *running = map(tape.tensor, operation.inputs)
     attrs = operation.attributes(tape.opset)
     mean, variance = tape.add_several(2, CHANNEL_MOMENTS, x)
     inverse = (variance + attrs["epsilon"]).then("Sqrt").then("Reciprocal")
@@ -32,7 +32,7 @@ def batch_norm(tape: Tape, operation: Operation) -> tuple[Rule, dict[str, Value]
     seen = mean * (1 - kept), variance * (count / (count - 1.0) * (1 - kept))  # unbiased, as in PyTorch
     updates = {old.name: old * kept + new for old, new in zip(running, seen, strict=True)}
 
-    def rule(layer: ForwardLayer) -> Sequence[Value]:
+    def rule(layer: ForwardLayer) -> Sequence[TapeValue]:
         sums, products = tape.add_several(2, CHANNEL_SUMS, layer.dy, x, mean)
         dgamma = products * inverse
         slope, shift = (vector.per_channel(x.rank) for vector in (dgamma * inverse / count, sums / count))
@@ -44,9 +44,9 @@ def batch_norm(tape: Tape, operation: Operation) -> tuple[Rule, dict[str, Value]
 
 def dropout(tape: Tape, operation: Operation) -> Rule:
     """Adds a Dropout in training mode, and returns its rule."""
-    x = tape.value(operation.inputs[0])
+    x = tape.tensor(operation.inputs[0])
     given = operation.inputs[1]
-    ratio = float(tape.value(given).numbers[0]) if given else 0.5
+    ratio = float(tape.tensor(given).numbers[0]) if given else 0.5
     is_kept = x.then("RandomUniformLike").then("GreaterOrEqual", ratio)
     factors = is_kept.then("Where", 1 / (1 - ratio) if ratio < 1 else 0.0, 0.0)
     _ = x * factors
@@ -60,8 +60,8 @@ def dropout(tape: Tape, operation: Operation) -> Rule:
 def straight_through(tape: Tape, quantize: Operation, dequantize: Operation) -> Rule:
     """The rule of a quantize and dequantize pair, as in PyTorch: the gradient passes wherever nothing is clipped."""
 
-    def steps(values: Value, operation: Operation) -> Value:
-        scale = tape.value(operation.inputs[1])
+    def steps(values: TapeValue, operation: Operation) -> TapeValue:
+        scale = tape.tensor(operation.inputs[1])
         attrs = operation.attributes(tape.opset)
         if attrs.get("block_size"):
             raise NoGradientError("it is quantized in blocks")
@@ -69,8 +69,8 @@ def straight_through(tape: Tape, quantize: Operation, dequantize: Operation) -> 
             scale = scale.then("Unsqueeze", list(range(1, later + 1)))
         return (values / scale).then("Round")
 
-    def rule(layer: ForwardLayer) -> Sequence[Value]:
-        if (dtype := tape.value(quantize.outputs[0]).type.dtype) is None or "int" not in dtype.name:
+    def rule(layer: ForwardLayer) -> Sequence[TapeValue]:
+        if (dtype := tape.tensor(quantize.outputs[0]).type.dtype) is None or "int" not in dtype.name:
             raise NoGradientError("it is not quantized to integers")
         return [steps(layer.x, quantize).then("Equal", steps(layer.y, dequantize)).then("Where", layer.dy, 0.0)]
 
@@ -80,7 +80,7 @@ def straight_through(tape: Tape, quantize: Operation, dequantize: Operation) -> 
 def padded_embedding(row: int) -> Rule:
     """The rule of a Gather whose table has a row for padding, which it does not train."""
 
-    def rule(layer: ForwardLayer) -> Sequence[Value | None]:
+    def rule(layer: ForwardLayer) -> Sequence[TapeValue | None]:
         (gradient,) = movement.RULES["Gather"](layer)
         count = layer.x.extent(0).then("Squeeze")
         rows = layer.tape.add("Range", 0, count, 1).then("Unsqueeze", [1])

@@ -4,26 +4,26 @@ from collections.abc import Callable
 
 from netconv.base.training_options import TrainingOptions
 from netconv.ir.types import FLOAT32, INT64, TensorType, labelled
-from netconv.workflows.training.tape import Value
+from netconv.workflows.training.tape import TapeValue
 
 GRADIENT = " (gradient)"  # ends the name of the state in which the optimizer "none" leaves a weight's gradient
 _USUAL_RATES = {"sgd": 1e-3, "adam": 1e-3, "rmsprop": 1e-2, "none": 0.0}
 _BETAS, _ALPHA, _EPSILON = (0.9, 0.999), 0.99, 1e-8
 
 # Makes a state of zeros, from its name and a tensor of its shape, and returns the state's value.
-NewState = Callable[[str, Value], Value]
+NewState = Callable[[str, TapeValue], TapeValue]
 
 
 def rate_of(options: TrainingOptions) -> float:
     return _USUAL_RATES[options.optimizer] if options.lr is None else options.lr
 
 
-def label_type(loss: str, output: Value) -> TensorType:
+def label_type(loss: str, output: TapeValue) -> TensorType:
     dims = labelled(output.dims)
     return TensorType(FLOAT32, dims) if loss == "mse" else TensorType(INT64, dims[:1] + dims[2:])
 
 
-def loss_of(loss: str, output: Value, labels: Value) -> Value:
+def loss_of(loss: str, output: TapeValue, labels: TapeValue) -> TapeValue:
     """Adds the loss. Its Reshapes refuse labels that would only broadcast to the output, or cover a part of it."""
     if loss == "mse":
         difference = output - labels
@@ -36,26 +36,26 @@ def loss_of(loss: str, output: Value, labels: Value) -> Value:
 
 
 class Optimizer:
-    def __init__(self, options: TrainingOptions, rate: Value, new_state: NewState) -> None:
+    def __init__(self, options: TrainingOptions, rate: TapeValue, new_state: NewState) -> None:
         self._options = options
         self._rate = rate
         self._new_state = new_state
-        self.updates: dict[str, Value] = {}  # the next value of each of its states
+        self.updates: dict[str, TapeValue] = {}  # the next value of each of its states
         if options.optimizer == "adam":
             # Each is 1 - beta ** steps, which is the running average of ones.
             first, second = (self._average(f"correction {beta}", rate, 1.0, beta) for beta in _BETAS)
             self._rate = rate / first
             self._root = second.then("Sqrt")
 
-    def _keep(self, name: str, like: Value, update: Callable[[Value], Value]) -> Value:
+    def _keep(self, name: str, like: TapeValue, update: Callable[[TapeValue], TapeValue]) -> TapeValue:
         old = self._new_state(name, like)
         self.updates[old.name] = update(old)
         return self.updates[old.name]
 
-    def _average(self, name: str, like: Value, new: Value | float, kept: float) -> Value:
+    def _average(self, name: str, like: TapeValue, new: TapeValue | float, kept: float) -> TapeValue:
         return self._keep(name, like, lambda old: old * kept + new * (1 - kept))
 
-    def update(self, weight: Value, gradient: Value) -> None:
+    def update(self, weight: TapeValue, gradient: TapeValue) -> None:
         options = self._options
         name = weight.name
         if options.optimizer == "none":

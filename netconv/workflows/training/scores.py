@@ -1,7 +1,6 @@
 """Finds the scores for cross-entropy. The loss includes a softmax, so a model's own final Softmax is skipped."""
 
 import logging
-from dataclasses import replace
 
 from netconv.base.errors import NetconvError
 from netconv.ir.graph import producer
@@ -9,7 +8,7 @@ from netconv.ir.node import Node, Tensor
 from netconv.ir.operation import Operation
 from netconv.ir.ops.shapes import product
 from netconv.ir.ops.table import VIEWS
-from netconv.workflows.training.tape import Tape, Value
+from netconv.workflows.training.tape import Tape, TapeValue
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +16,7 @@ _MOVES = VIEWS | {"Cast", "CastLike", "Gather"}
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 
-def scores_of(tape: Tape, output: Tensor) -> Value:
+def scores_of(tape: Tape, output: Tensor) -> TapeValue:
     """The Softmax's input, rearranged by the layers that follow the Softmax. Without one, the output itself."""
     moves: list[tuple[Node, Tensor]] = []
     tensor = output
@@ -25,13 +24,15 @@ def scores_of(tape: Tape, output: Tensor) -> Value:
         moves.insert(0, (last, tensor))
         tensor = last.inputs[0]
     if not last or last.op != "Softmax":
-        return tape.value(output.name)
-    scores = tape.value(last.inputs[0].name)
+        return tape.tensor(output.name)
+    scores = tape.tensor(last.inputs[0].name)
     own_axis: int = last.attrs.get("axis", -1) % scores.rank
     axis: int | None = own_axis
     for node, result in moves:
         axis = (
-            None if axis is None else _axis_after(node, tape.value(node.inputs[0].name), tape.value(result.name), axis)
+            None
+            if axis is None
+            else _axis_after(node, tape.tensor(node.inputs[0].name), tape.tensor(result.name), axis)
         )
     if axis not in (1, None):
         raise NetconvError(f"The classes of {last.name!r} are not on the output's axis 1, where the loss expects them.")
@@ -40,16 +41,13 @@ def scores_of(tape: Tape, output: Tensor) -> Value:
         scores = scores.then("LogSoftmax", axis=own_axis)
     for node, result in moves:
         operation = Operation.of(node)
-        name = tape.names.fresh(f"{tape.prefix}/{node.op}")
-        outputs = [tape.names.fresh(f"{name}:{position}") for position in range(len(node.outputs))]
-        inputs = [scores.name, *operation.inputs[1 : 2 if node.op == "Dropout" else None]]
-        tape.origins[name] = tape.origin
-        tape.record(replace(operation, name=name, inputs=inputs, outputs=outputs))
-        scores = tape.value(outputs[operation.outputs.index(result.name)])
+        others = map(tape.tensor, operation.inputs[1 : 2 if node.op == "Dropout" else None])
+        outputs = tape.add_node(node.op, [scores, *others], node.attrs, [""] * len(node.outputs))
+        scores = outputs[operation.outputs.index(result.name)]
     return scores
 
 
-def _axis_after(node: Node, before: Value, after: Value, axis: int) -> int | None:
+def _axis_after(node: Node, before: TapeValue, after: TapeValue, axis: int) -> int | None:
     """Where a layer puts an axis. None if it splits or merges it, or if the sizes do not tell."""
     if node.op == "Transpose":
         return list(node.attrs.get("perm") or range(before.rank)[::-1]).index(axis)

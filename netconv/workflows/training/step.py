@@ -29,7 +29,7 @@ from netconv.workflows.training.objectives import Optimizer, label_type, loss_of
 from netconv.workflows.training.rebuilding import needed
 from netconv.workflows.training.rules.layer import Rule
 from netconv.workflows.training.scores import scores_of
-from netconv.workflows.training.tape import NoGradientError, Tape, Value
+from netconv.workflows.training.tape import NoGradientError, Tape, TapeValue
 from netconv.workflows.training.weights import with_weights_as_states
 
 _DESCRIBED_LOSSES = {"MSELoss": "mse", "NLLLoss": "cross-entropy", "SoftmaxWithLoss": "cross-entropy"}  # DLPrimitives'
@@ -94,7 +94,7 @@ class _Step:
         self._inputs = {tensor.name: TensorType.of(tensor) for tensor in model.graph.inputs}
         self._states = dict(model.states)
         self._sources = dict(model.source_layers)
-        self._updates: dict[str, Value] = {}
+        self._updates: dict[str, TapeValue] = {}
         self._layers: list[Operation] = []
         self._rules: dict[str, Rule] = {}
         self._reads = Counter(tensor.name for node in model.graph.nodes for tensor in node.inputs)
@@ -130,7 +130,7 @@ class _Step:
                 )
             self._updates |= running
             self._layers[-1] = replace(operation, inputs=operation.inputs[:3])
-        elif operation.op == "Dropout" and any(tape.value(name).numbers[0] for name in operation.inputs[2:] if name):
+        elif operation.op == "Dropout" and any(tape.tensor(name).numbers[0] for name in operation.inputs[2:] if name):
             self._rules[operation.name] = forward.dropout(tape, operation)
         else:
             tape.record(operation)
@@ -142,22 +142,22 @@ class _Step:
         elif operation.name in self._detaching:
             self._layers.pop()
 
-    def _new_input(self, name: str, kind: TensorType) -> Value:
+    def _new_input(self, name: str, kind: TensorType) -> TapeValue:
         name = self._tape.names.fresh(name)
         self._inputs[name] = kind
         self._tape.known[name] = known_input(name, kind)
-        return self._tape.value(name)
+        return self._tape.tensor(name)
 
-    def _new_state(self, name: str, like: Value) -> Value:
+    def _new_state(self, name: str, like: TapeValue) -> TapeValue:
         state = self._new_input(name, like.type)
         self._states[state.name] = OwnState(state.name, None, self._states[like.name].axes)
         return state
 
-    def _loss(self) -> Value:
+    def _loss(self) -> TapeValue:
         tape = self._tape
         kind = self._options.loss
         output = self._model.graph.outputs[0]
-        scores = tape.value(output.name)
+        scores = tape.tensor(output.name)
         name = tape.names.fresh("loss")
         if scores.type.dtype != FLOAT32 or len(scores.type.shape or ()) < (2 if kind == "cross-entropy" else 1):
             raise NetconvError(
@@ -171,9 +171,9 @@ class _Step:
         tape.record(Operation(name, "Identity", [loss.name], [name]))
         self._layers += tape.operations[start:]
         self._origins |= {operation.name: [name] for operation in tape.operations[start:]}
-        return tape.value(name)
+        return tape.tensor(name)
 
-    def _update(self, gradients: Mapping[str, Value], loss: str) -> None:
+    def _update(self, gradients: Mapping[str, TapeValue], loss: str) -> None:
         """Inserts each weight's update right after its gradient, which then need not be stored for long."""
         tape, options = self._tape, self._options
         rate = self._new_input(RATE, TensorType(FLOAT32, ()))
@@ -190,7 +190,7 @@ class _Step:
             tape.operations.append(operation)
             for name in weights.get(operation.name, ()):
                 tape.begin(name + UPDATE, tape.origins[operation.name])
-                optimizer.update(tape.value(name), gradients[name])
+                optimizer.update(tape.tensor(name), gradients[name])
         self._updates = optimizer.updates | (self._updates if options.optimizer != "none" else {})
 
     def _assembled(self, loss: str) -> Model:

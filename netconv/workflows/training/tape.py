@@ -1,4 +1,4 @@
-"""The builder of a training step's layers. Arithmetic on a `Value` is the short way to add one."""
+"""The builder of a training step's layers. Arithmetic on a `TapeValue` is the short way to add one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class NoGradientError(Exception):
     """A layer has no rule for its gradient. The message says why."""
 
 
-class Tape(NodeBuilder["Value"]):
+class Tape(NodeBuilder["TapeValue"]):
     """Builds layers with inferred types, and records the source layers that each comes from."""
 
     def __init__(self, opset: int, names: Names, known: dict[str, Known], constants: dict[str, Array]) -> None:
@@ -33,13 +33,10 @@ class Tape(NodeBuilder["Value"]):
         self.prefix = prefix
         self.origin = origin
 
-    def tensor(self, name: str) -> "Value":
-        return Value(self, name)
+    def tensor(self, name: str) -> "TapeValue":
+        return TapeValue(self, name)
 
-    def value(self, name: str) -> "Value":
-        return self.tensor(name)
-
-    def name_of(self, tensor: "Value") -> str:
+    def name_of(self, tensor: "TapeValue") -> str:
         return tensor.name
 
     def node_name(self, op: str) -> str:
@@ -49,7 +46,7 @@ class Tape(NodeBuilder["Value"]):
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class TapeValue:
     """A tensor on a tape. Its methods and operators add layers there."""
 
     tape: Tape
@@ -75,53 +72,53 @@ class Value:
             raise NoGradientError(f"{self.name!r} is computed, where its rule needs a constant")
         return list(values.ravel().tolist())
 
-    def then(self, op: str, *others: "Operand", **attrs: Any) -> "Value":
+    def then(self, op: str, *others: "Operand", **attrs: Any) -> "TapeValue":
         return self.tape.add(op, self, *others, **attrs)
 
-    def shape(self) -> "Value":
+    def shape(self) -> "TapeValue":
         return self.then("Shape")
 
-    def extent(self, axis: int) -> "Value":
+    def extent(self, axis: int) -> "TapeValue":
         """Returns the size of an axis, as a vector of one element."""
         return self.then("Shape", start=axis % self.rank, end=axis % self.rank + 1)
 
-    def as_float(self) -> "Value":
+    def as_float(self) -> "TapeValue":
         return self.then("Cast", to=onnx.TensorProto.FLOAT)
 
-    def count(self) -> "Value":
+    def count(self) -> "TapeValue":
         return self.then("Size").as_float()
 
-    def shaped_like(self, other: "Value") -> "Value":
+    def shaped_like(self, other: "TapeValue") -> "TapeValue":
         return self.then("Reshape", other.shape(), allowzero=1)
 
-    def sum(self, axes: Sequence[int], *, keepdims: bool = True) -> "Value":
+    def sum(self, axes: Sequence[int], *, keepdims: bool = True) -> "TapeValue":
         return self.then("ReduceSum", list(axes), keepdims=int(keepdims), noop_with_empty_axes=1)
 
-    def summed_to(self, other: "Value") -> "Value":
+    def summed_to(self, other: "TapeValue") -> "TapeValue":
         """Sums this gradient over the axes along which `other` was broadcast."""
         is_same = self.type.shape is not None and None not in self.dims and self.type.shape == other.type.shape
         return self if is_same else self.then(SUM_TO_SHAPE, other.shape())
 
-    def per_channel(self, rank: int) -> "Value":
+    def per_channel(self, rank: int) -> "TapeValue":
         return self.then("Unsqueeze", list(range(1, rank - 1))) if rank > 2 else self
 
-    def __add__(self, other: "Operand") -> "Value":
+    def __add__(self, other: "Operand") -> "TapeValue":
         return self.then("Add", other)
 
-    def __sub__(self, other: "Operand") -> "Value":
+    def __sub__(self, other: "Operand") -> "TapeValue":
         return self.then("Sub", other)
 
-    def __rsub__(self, other: float) -> "Value":
+    def __rsub__(self, other: float) -> "TapeValue":
         return self.tape.add("Sub", other, self)
 
-    def __mul__(self, other: "Operand") -> "Value":
+    def __mul__(self, other: "Operand") -> "TapeValue":
         return self.then("Mul", other)
 
-    def __truediv__(self, other: "Operand") -> "Value":
+    def __truediv__(self, other: "Operand") -> "TapeValue":
         return self.then("Div", other)
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> "TapeValue":
         return self.then("Neg")
 
 
-Operand = Value | Numbers | None
+Operand = TapeValue | Numbers | None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from netconv.ir.operation import Operation
-from netconv.workflows.training.tape import Tape, Value
+from netconv.workflows.training.tape import Tape, TapeValue
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class ForwardLayer:
 
     tape: Tape
     operation: Operation
-    gradients: Mapping[str, Value]  # of those of its outputs that the loss depends on
+    gradients: Mapping[str, TapeValue]  # of those of its outputs that the loss depends on
 
     @property
     def op(self) -> str:
@@ -25,24 +25,24 @@ class ForwardLayer:
         return self.operation.attributes(self.tape.opset)
 
     @property
-    def inputs(self) -> list[Value]:
-        return [self.tape.value(name) for name in self.operation.inputs]
+    def inputs(self) -> list[TapeValue]:
+        return [self.tape.tensor(name) for name in self.operation.inputs]
 
     @property
-    def x(self) -> Value:
+    def x(self) -> TapeValue:
         return self.inputs[0]
 
     @property
-    def y(self) -> Value:
-        return self.tape.value(self.operation.outputs[0])
+    def y(self) -> TapeValue:
+        return self.tape.tensor(self.operation.outputs[0])
 
     @property
-    def dy(self) -> Value:
+    def dy(self) -> TapeValue:
         return self.gradients[self.operation.outputs[0]]
 
-    def optional(self, position: int) -> Value | None:
+    def optional(self, position: int) -> TapeValue | None:
         return next((value for value in self.inputs[position : position + 1] if value.name), None)
 
 
 # A rule returns a gradient or None for each input, in order. Gradients that no weight needs are dropped afterwards.
-Rule = Callable[[ForwardLayer], Sequence[Value | None]]
+Rule = Callable[[ForwardLayer], Sequence[TapeValue | None]]

@@ -4,7 +4,7 @@ from typing import Any
 
 from netconv.ir.ops.gradients import CHANNEL_SUMS, DATA_GRADIENT, POOL_GRADIENT, WEIGHT_GRADIENT
 from netconv.workflows.training.rules.layer import ForwardLayer, Rule
-from netconv.workflows.training.tape import NoGradientError, Value
+from netconv.workflows.training.tape import NoGradientError, TapeValue
 
 _WINDOW = ("auto_pad", "dilations", "group", "pads", "strides")
 
@@ -13,20 +13,20 @@ def _window(layer: ForwardLayer) -> dict[str, Any]:
     return {name: value for name, value in layer.operation.attrs.items() if name in _WINDOW}
 
 
-def _weight_gradient(layer: ForwardLayer, x: Value, dy: Value) -> Value:
+def _weight_gradient(layer: ForwardLayer, x: TapeValue, dy: TapeValue) -> TapeValue:
     w = layer.inputs[1]
     filters_last = x.then(WEIGHT_GRADIENT, dy, w.shape(), **_window(layer))
     return filters_last.then("Transpose", perm=[w.rank - 1, w.rank - 2, *range(w.rank - 2)])
 
 
-def _conv(layer: ForwardLayer) -> list[Value]:
+def _conv(layer: ForwardLayer) -> list[TapeValue]:
     x, w, *_ = layer.inputs
     dy = layer.dy
     dw, db = _weight_gradient(layer, x, dy), dy.then(CHANNEL_SUMS)
     return [dy.then(DATA_GRADIENT, w, x.shape(), **_window(layer)), dw, db]
 
 
-def _conv_transpose(layer: ForwardLayer) -> list[Value]:
+def _conv_transpose(layer: ForwardLayer) -> list[TapeValue]:
     x, w, *_ = layer.inputs
     dy = layer.dy
     if layer.attrs["auto_pad"].startswith("SAME") or layer.attrs.get("output_shape"):
@@ -34,13 +34,13 @@ def _conv_transpose(layer: ForwardLayer) -> list[Value]:
     return [dy.then("Conv", w, **_window(layer)), _weight_gradient(layer, dy, x), dy.then(CHANNEL_SUMS)]
 
 
-def _gemm(layer: ForwardLayer) -> list[Value | None]:
+def _gemm(layer: ForwardLayer) -> list[TapeValue | None]:
     a, b, *_ = layer.inputs
     c = layer.optional(2)
     dy = layer.dy
     alpha, beta, trans_a, trans_b = (layer.attrs[name] for name in ("alpha", "beta", "transA", "transB"))
 
-    def product(left: Value, right: Value, trans_left: int, trans_right: int) -> Value:
+    def product(left: TapeValue, right: TapeValue, trans_left: int, trans_right: int) -> TapeValue:
         return left.then("Gemm", right, alpha=alpha, transA=int(trans_left), transB=int(trans_right))
 
     da = product(b, dy, trans_b, 1) if trans_a else product(dy, b, 0, not trans_b)
@@ -48,11 +48,11 @@ def _gemm(layer: ForwardLayer) -> list[Value | None]:
     return [da, db, c and dy.summed_to(c) * float(beta)]
 
 
-def _transposed(x: Value) -> Value:
+def _transposed(x: TapeValue) -> TapeValue:
     return x.then("Transpose", perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
-def _matmul(layer: ForwardLayer) -> list[Value]:
+def _matmul(layer: ForwardLayer) -> list[TapeValue]:
     a, b = layer.inputs
     dy = layer.dy
     left, right = a, b
@@ -68,7 +68,7 @@ def _matmul(layer: ForwardLayer) -> list[Value]:
     return [da if left is a else da.shaped_like(a), db if right is b else db.shaped_like(b)]
 
 
-def _pool(layer: ForwardLayer) -> list[Value]:
+def _pool(layer: ForwardLayer) -> list[TapeValue]:
     return [layer.dy.then(POOL_GRADIENT, layer.x, of=layer.op, **layer.operation.attrs)]
 
 

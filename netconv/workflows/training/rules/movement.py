@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from netconv.workflows.training.rules.layer import ForwardLayer, Rule
-from netconv.workflows.training.tape import NoGradientError, Value
+from netconv.workflows.training.tape import NoGradientError, TapeValue
 
 
-def _zeros(shape: Value) -> Value:
+def _zeros(shape: TapeValue) -> TapeValue:
     return shape.then("ConstantOfShape")
 
 
-def _positions(x: Value, axis: int) -> Value:
+def _positions(x: TapeValue, axis: int) -> TapeValue:
     return x.tape.add("Range", 0, x.extent(axis).then("Squeeze"), 1)
 
 
-def _with_extent(x: Value, axis: int, extent: Value) -> Value:
+def _with_extent(x: TapeValue, axis: int, extent: TapeValue) -> TapeValue:
     return x.then("Shape", end=axis).then("Concat", extent, x.then("Shape", start=axis + 1), axis=0)
 
 
-def _added_back(dy: Value, x: Value, axis: int, positions: Value) -> Value:
+def _added_back(dy: TapeValue, x: TapeValue, axis: int, positions: TapeValue) -> TapeValue:
     """Scatters dy into x's extent along the axis, adding its entry i at `positions[i]`."""
     others = [other for other in range(x.rank) if other != axis]
     places = (positions.then("Unsqueeze", others) if others else positions).then("Expand", dy.shape())
@@ -29,7 +29,7 @@ def _added_back(dy: Value, x: Value, axis: int, positions: Value) -> Value:
     )
 
 
-def _picking(layer: ForwardLayer, axes: Iterable[int], pick: Callable[[Value, int], Value]) -> list[Value]:
+def _picking(layer: ForwardLayer, axes: Iterable[int], pick: Callable[[TapeValue, int], TapeValue]) -> list[TapeValue]:
     """The gradient of a layer that picks positions along some axes.
 
     `pick(positions, n)` does to a vector of positions what the layer does along the nth of the `axes`.
@@ -40,11 +40,11 @@ def _picking(layer: ForwardLayer, axes: Iterable[int], pick: Callable[[Value, in
     return [dx]
 
 
-def _entry(vector: Value | None, *numbers: int) -> Value | None:
+def _entry(vector: TapeValue | None, *numbers: int) -> TapeValue | None:
     return vector and vector.then("Gather", list(numbers))
 
 
-def _slice(layer: ForwardLayer) -> list[Value]:
+def _slice(layer: ForwardLayer) -> list[TapeValue]:
     starts, ends, given, steps = map(layer.optional, range(1, 5))
     assert starts is not None
     if not given and not isinstance(starts.dims[0], int):
@@ -55,7 +55,7 @@ def _slice(layer: ForwardLayer) -> list[Value]:
     )
 
 
-def _pad(layer: ForwardLayer) -> list[Value]:
+def _pad(layer: ForwardLayer) -> list[TapeValue]:
     pads = layer.inputs[1]
     given = layer.optional(3)
     mode = layer.attrs["mode"]
@@ -67,45 +67,45 @@ def _pad(layer: ForwardLayer) -> list[Value]:
     return _picking(layer, [axes[n] for n in padded], lambda at, n: at.then("Pad", amounts[n], mode=mode))
 
 
-def _tile(layer: ForwardLayer) -> list[Value]:
+def _tile(layer: ForwardLayer) -> list[TapeValue]:
     return _picking(layer, range(layer.x.rank), lambda at, n: at.then("Tile", _entry(layer.inputs[1], n)))
 
 
-def _gather(layer: ForwardLayer) -> list[Value]:
+def _gather(layer: ForwardLayer) -> list[TapeValue]:
     x, indices = layer.inputs
     axis = layer.attrs["axis"] % x.rank
     dy = layer.dy.then("Reshape", _with_extent(x, axis, indices.then("Size").then("Unsqueeze", [0])), allowzero=1)
     return [_added_back(dy, x, axis, indices.then("Reshape", [-1]))]
 
 
-def _gather_elements(layer: ForwardLayer) -> list[Value]:
+def _gather_elements(layer: ForwardLayer) -> list[TapeValue]:
     x, indices = layer.inputs
     return [_zeros(x.shape()).then("ScatterElements", indices, layer.dy, axis=layer.attrs["axis"], reduction="add")]
 
 
-def _gather_tuples(layer: ForwardLayer) -> list[Value]:
+def _gather_tuples(layer: ForwardLayer) -> list[TapeValue]:
     if layer.attrs["batch_dims"]:
         raise NoGradientError("it has batch_dims")
     return [_zeros(layer.x.shape()).then("ScatterND", layer.inputs[1], layer.dy, reduction="add")]
 
 
-def _concat(layer: ForwardLayer) -> list[Value]:
+def _concat(layer: ForwardLayer) -> list[TapeValue]:
     axis = layer.attrs["axis"]
     extents = layer.tape.add("Concat", *(x.extent(axis) for x in layer.inputs), axis=0)
     return layer.tape.add_several(len(layer.inputs), "Split", layer.dy, extents, axis=axis)
 
 
-def _split(layer: ForwardLayer) -> list[Value]:
-    parts = (layer.gradients.get(name) or _zeros(layer.tape.value(name).shape()) for name in layer.operation.outputs)
+def _split(layer: ForwardLayer) -> list[TapeValue]:
+    parts = (layer.gradients.get(name) or _zeros(layer.tape.tensor(name).shape()) for name in layer.operation.outputs)
     return [layer.tape.add("Concat", *parts, axis=layer.attrs["axis"])]
 
 
-def _transpose(layer: ForwardLayer) -> list[Value]:
+def _transpose(layer: ForwardLayer) -> list[TapeValue]:
     order = layer.attrs.get("perm")
     return [layer.dy.then("Transpose", **({"perm": np.argsort(order).tolist()} if order else {}))]
 
 
-def _depth_to_space(layer: ForwardLayer) -> list[Value]:
+def _depth_to_space(layer: ForwardLayer) -> list[TapeValue]:
     block = layer.attrs["blocksize"]
     _, channels, _, _ = layer.x.dims
     dx = layer.dy.then("SpaceToDepth", blocksize=block)
@@ -116,7 +116,7 @@ def _depth_to_space(layer: ForwardLayer) -> list[Value]:
     return [dx.then("Gather", np.arange(channels).reshape(block**2, -1).T.ravel().tolist(), axis=1)]
 
 
-def _resize(layer: ForwardLayer) -> list[Value]:
+def _resize(layer: ForwardLayer) -> list[TapeValue]:
     """The gradient of Resize, which is linear along each axis. Resizing an identity matrix gives that axis's matrix."""
     x, dx = layer.x, layer.dy
     options = {name: value for name, value in layer.operation.attrs.items() if name != "axes"}

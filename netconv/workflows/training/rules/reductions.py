@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from netconv.workflows.training.rules.layer import ForwardLayer, Rule
-from netconv.workflows.training.tape import Value
+from netconv.workflows.training.tape import TapeValue
 
 
-def _reduction(gradient: Callable[[Value, Value, Value, Sequence[int]], Value]) -> Rule:
+def _reduction(gradient: Callable[[TapeValue, TapeValue, TapeValue, Sequence[int]], TapeValue]) -> Rule:
     """The rule of a reduction. `gradient` takes dy and y with the reduced axes kept, then x and those axes."""
 
-    def rule(layer: ForwardLayer) -> list[Value]:
+    def rule(layer: ForwardLayer) -> list[TapeValue]:
         x, dy, y = layer.x, layer.dy, layer.y
         if layer.op.startswith("Global"):
             axes = list(range(2, x.rank))
@@ -25,25 +25,27 @@ def _reduction(gradient: Callable[[Value, Value, Value, Sequence[int]], Value]) 
     return rule
 
 
-def _extreme(dy: Value, y: Value, x: Value, axes: Sequence[int]) -> Value:
+def _extreme(dy: TapeValue, y: TapeValue, x: TapeValue, axes: Sequence[int]) -> TapeValue:
     winners = x.then("Equal", y).as_float()
     return winners * (dy / winners.sum(axes))
 
 
-def _mean(x: Value, axes: Sequence[int]) -> Value:
+def _mean(x: TapeValue, axes: Sequence[int]) -> TapeValue:
     return x.then("ReduceMean", list(axes))
 
 
-def _softmax(layer: ForwardLayer) -> list[Value]:
+def _softmax(layer: ForwardLayer) -> list[TapeValue]:
     y, dy = layer.y, layer.dy
     return [(dy - (dy * y).sum([layer.attrs["axis"]])) * y]
 
 
-def _log_softmax(layer: ForwardLayer) -> list[Value]:
+def _log_softmax(layer: ForwardLayer) -> list[TapeValue]:
     return [layer.dy - layer.y.then("Exp") * layer.dy.sum([layer.attrs["axis"]])]
 
 
-def _normalized(dy: Value, x: Value, axes: Sequence[int], epsilon: float, *, centers: bool = True) -> list[Value]:
+def _normalized(
+    dy: TapeValue, x: TapeValue, axes: Sequence[int], epsilon: float, *, centers: bool = True
+) -> list[TapeValue]:
     """The gradient of x, given that of its normalized value, and that value itself."""
     x = x - _mean(x, axes) if centers else x
     inverse = (_mean(x * x, axes) + epsilon).then("Sqrt").then("Reciprocal")
@@ -52,7 +54,7 @@ def _normalized(dy: Value, x: Value, axes: Sequence[int], epsilon: float, *, cen
     return [(rest - _mean(dy, axes) if centers else rest) * inverse, unit]
 
 
-def _layer_norm(layer: ForwardLayer) -> list[Value | None]:
+def _layer_norm(layer: ForwardLayer) -> list[TapeValue | None]:
     x, scale, *_ = layer.inputs
     bias = layer.optional(2)
     dy = layer.dy
@@ -62,7 +64,7 @@ def _layer_norm(layer: ForwardLayer) -> list[Value | None]:
     return [dx, (dy * unit).summed_to(scale), bias and dy.summed_to(bias)]
 
 
-def _group_norm(layer: ForwardLayer) -> list[Value]:
+def _group_norm(layer: ForwardLayer) -> list[TapeValue]:
     x, scale, _ = layer.inputs
     dy = layer.dy
     groups = [0, layer.attrs.get("num_groups", 0), -1]
@@ -74,7 +76,7 @@ def _group_norm(layer: ForwardLayer) -> list[Value]:
     return [dx, (dy * unit).sum(others, keepdims=False), dy.sum(others, keepdims=False)]
 
 
-def _frozen_batch_norm(layer: ForwardLayer) -> list[Value]:
+def _frozen_batch_norm(layer: ForwardLayer) -> list[TapeValue]:
     x, scale, _, mean, variance = layer.inputs
     deviation = (variance + layer.attrs["epsilon"]).then("Sqrt")
     others = [0, *range(2, x.rank)]
@@ -83,7 +85,7 @@ def _frozen_batch_norm(layer: ForwardLayer) -> list[Value]:
     return [dx, products / deviation, layer.dy.sum(others, keepdims=False)]
 
 
-def _running_sum(layer: ForwardLayer) -> list[Value]:
+def _running_sum(layer: ForwardLayer) -> list[TapeValue]:
     options = {"exclusive": layer.attrs["exclusive"], "reverse": 1 - layer.attrs["reverse"]}
     return [layer.dy.then("CumSum", layer.inputs[1], **options)]
 
