@@ -22,7 +22,7 @@ demo: driver
 
 # A test that hangs fails after ten minutes, with its name and its stack.
 test: driver test-tools $(VENV)/.with-tests
-	$(BIN)/pytest -q -n auto --require-reach -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
+	$(BIN)/pytest -q -n auto --require-reach --round-trip-plans -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 
 test-slow: driver $(VENV)/.with-tests
 	$(BIN)/pytest -q -m slow

@@ -11,7 +11,7 @@ import json
 import netconv
 from examples.vovnet import build_vovnet
 from netconv.data.inputs import InputRequest, gather_inputs
-from netconv.runtime.session import locked_engine
+from netconv.runtime.inspection.inspector import inspecting
 from netconv.workflows.benchmark.timing import time_calls
 from netconv.workflows.tuning.workflow import tune
 
@@ -63,8 +63,8 @@ def main():
     runtime = {"device": options.device, "kernel_family": "gpu"}
     if options.tune:
         fitted, inputs = gather_inputs(model, InputRequest(batch=options.batch))
-        with locked_engine(netconv.Session(fitted, **runtime)) as engine:
-            tune(engine, inputs, options.tune, lambda done: None, rewrites=False)
+        with inspecting(netconv.Session(fitted, **runtime)) as inspector:
+            tune(inspector, inputs, options.tune, lambda done: None, rewrites=False)
     method = {"feed": "resident", "warmup": min(5, options.iters), "iters": options.iters, "per_layer": True}
     timing = netconv.bench(model, batch=options.batch, train=options.train, **method, **runtime)
     slowest = sorted(timing.layers, key=lambda layer: -layer.device_ms)[:12]

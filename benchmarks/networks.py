@@ -17,7 +17,7 @@ from benchmarks.conversion import OVC
 from netconv.cli.output import print_markdown
 from netconv.peers.onnx_runtime import onnxruntime_runner
 from netconv.peers.openvino import openvino_runner
-from netconv.runtime.session import locked_engine
+from netconv.runtime.inspection.inspector import inspecting
 from netconv.workflows.benchmark.timing import milliseconds_of
 from netconv.workflows.tuning.workflow import tune
 from tests.support.public_models import model_path
@@ -65,7 +65,7 @@ def median_ms(run, inputs):
     return statistics.median(times)
 
 
-def in_turns(engines, inputs):
+def in_rounds(engines, inputs):
     """A row of times for each round."""
     for run in engines:
         run(inputs)
@@ -79,7 +79,7 @@ def against_peers(name, batch, device):
     peers = onnxruntime_runner(onnx.load(path), path.parent, optimize=True), openvino_runner(onnx.load(path), shapes)
     ours = netconv.Session(model, device=device).run
     actual, expected = next(iter(ours(inputs).values())), peers[0](inputs)[0]
-    rounds = in_turns([ours, *peers], inputs)
+    rounds = in_rounds([ours, *peers], inputs)
     speed = min(np.median(rounds[:, 1:] / rounds[:, :1], axis=0))
     return *np.median(rounds, axis=0), np.abs(actual - expected).max() / np.abs(expected).max(), speed
 
@@ -100,9 +100,9 @@ def tuned():
     for name in FIVE:
         with fresh_cache():
             inputs = inputs_of(name, model := netconv.convert(model_path(name)), 1)
-            with locked_engine(untuned := netconv.Session(model)) as engine:
-                tune(engine, inputs, TUNING_SECONDS, lambda done: None, rewrites=False)
-            rounds = in_turns([untuned.run, netconv.Session(model).run], inputs)
+            with inspecting(untuned := netconv.Session(model)) as inspector:
+                tune(inspector, inputs, TUNING_SECONDS, lambda done: None, rewrites=False)
+            rounds = in_rounds([untuned.run, netconv.Session(model).run], inputs)
         times = (f"{ms:.2f}" for ms in np.median(rounds, axis=0))
         rows.append([name, *times, f"{np.median(rounds[:, 0] / rounds[:, 1]):.0%}"])
     print_markdown(["model", "untuned ms>", "tuned ms>", "speed>"], rows)

@@ -18,17 +18,18 @@ from benchmarks.gpu_kit import FIVE
 from netconv.analysis.binding import Binder
 from netconv.base.errors import DeviceError
 from netconv.cli.output import print_markdown
+from netconv.kernels.core.target import target_for
+from netconv.runtime import on_demand
 from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.compiler.precision import half_tensors
 from netconv.runtime.compiler.schedule import make_schedule
 from netconv.runtime.compiler.selection import Selector
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.planner import Planner
 from netconv.workflows.validation.device_check import CASES, check_kernels
 from tests.support.gpus import GPUS
 from tests.support.public_models import model_path
 
-H100 = GPUS["NVIDIA H100"].target("gpu")
+H100 = target_for(GPUS["NVIDIA H100"], "gpu")
 CLANG = "clang-15 -x cl -cl-std=CL1.2 -cl-mad-enable -cl-fp32-correctly-rounded-divide-sqrt -w -O3"
 CLANG += " -target nvptx64-nvidia-nvcl -march=sm_80 -S"
 LIBCLC = "-Xclang -mlink-builtin-bitcode -Xclang /usr/lib/clc/nvptx64--nvidiacl.bc"
@@ -51,13 +52,13 @@ def checked_sources():
     """Every variant, with what `netconv devices --check` runs. The kernels are only listed, and not built."""
     sources = {}
 
-    def listing(planner, schedule):
+    def listing(schedule, device):
         sources.update({launch.source: launch.name for task in schedule.tasks for launch in task.launches})
         raise DeviceError("listed")
 
     device = find_device()
-    vars(device)["description"] = GPUS["NVIDIA H100"]
-    with mock.patch.object(Planner, "prepare", listing):
+    vars(device).update(description=GPUS["NVIDIA H100"], has_float64=False)  # so each schedule is checked for it
+    with mock.patch.object(on_demand, "check_float64", listing):
         for case in CASES:
             list(check_kernels(device, case, "gpu"))
     return sources

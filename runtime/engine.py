@@ -1,316 +1,209 @@
-"""Runs a model at any input shapes. It keeps the recent plans, the state, and the count of runs."""
+"""Runs a model at any input shapes: the executor runs its plan, and the compiler adds the variants that are missing."""
 
 import gc
-import hashlib
 import logging
 import shlex
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from netconv.analysis.binding import RANDOM_KEY
-from netconv.analysis.partition.partitioning import partition
-from netconv.analysis.partition.program import Segment
 from netconv.analysis.signature import input_types
-from netconv.analysis.states import check_state, starting_shapes, unchanged_marks
-from netconv.base.errors import DeviceError, NetconvError, OutOfMemoryError
+from netconv.analysis.states import starting_shapes
+from netconv.base.errors import NetconvError, OutOfMemoryError
 from netconv.ir.graph import Model
-from netconv.ir.types import Array, Shape, TensorType, static_shape
-from netconv.runtime.compiler.faults import KernelError
-from netconv.runtime.compiler.input_sizes import InputFacts
-from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe
-from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.ir.types import static_shape
+from netconv.runtime.compiler.compiler import Compiler, Settings
+from netconv.runtime.compiler.precision import half_tensors
 from netconv.runtime.compiler.selection import Selector
-from netconv.runtime.compiler.tuning_cache import TunedConfig
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
-from netconv.runtime.execution.course import Course, Runnable, Staged
-from netconv.runtime.execution.plan import MOST_PLANS, Plan
+from netconv.runtime.execution.execution import Execution
+from netconv.runtime.execution.executor import Executor
+from netconv.runtime.execution.launcher import Meanwhile
 from netconv.runtime.execution.range_flags import NO_FINDINGS, Findings
-from netconv.runtime.execution.stage_plans import StagePlans
-from netconv.runtime.execution.state import DeviceState, Held
-from netconv.runtime.execution.values import Mover, Value, Weights
+from netconv.runtime.execution.segments import SegmentRunner
+from netconv.runtime.on_demand import OnDemandCompiler, VariantCache
 from netconv.runtime.options import RuntimeOptions
-from netconv.runtime.planner import Planner
+from netconv.runtime.plan.faults import KernelError
+from netconv.runtime.plan.program import Plan
+from netconv.runtime.plan.variant import PlannedLayer
+from netconv.runtime.sharing import shared_cache
 
 log = logging.getLogger(__name__)
 
-# The first batch sizes get plans of their own, which can run the batch in slices.
-MOST_FIXED_BATCHES = 2
 
-Meanwhile = Callable[[], object] | None
-_Attempt = tuple[Runnable, dict[str, Any], Callable[[], None]]  # what ran, its outputs, and what advances the state
+def first_settings(model: Model, selector: Selector, options: RuntimeOptions) -> Settings:
+    if model.states and options.precision != "fp32":
+        raise NetconvError("A training step runs in float32 only. Leave out --precision.")
+    sizes_vary = any(tensor.shape is None or static_shape(tensor.shape[1:]) is None for tensor in model.graph.inputs)
+    selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
+    return Settings(selector, half_tensors(model, options.keep_fp32) if options.precision == "fp16" else frozenset())
 
 
 class Engine:
-    """Not safe for threads: its session's lock guards it, its siblings and their plans."""
+    """All that belongs to one session. It is not safe for threads, so the session's lock guards it."""
 
-    def __init__(self, model: Model, device: Device, selector: Selector, options: RuntimeOptions) -> None:
-        if model.states and options.precision != "fp32":
-            raise NetconvError("A training step runs in float32 only. Leave out --precision.")
-        self.device = device
-        self.model = model
-        self.options = options
-        sizes_vary = any(t.shape is None or static_shape(t.shape[1:]) is None for t in model.graph.inputs)
-        selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
-        self.planner = Planner(model, device, selector, options)
-        self.first_overflow: str | None = None  # the layer, in any run so far
-        self.last_run: Runnable | None = None
-        self.pairs = {} if isinstance(options.state, str) else dict(options.state)
-        self.state = DeviceState(device)
+    def __init__(self, compiler: Compiler, device: Device, settings: Settings, options: RuntimeOptions) -> None:
+        self.compiler, self.model, self.device, self.options = compiler, compiler.model, device, options
+        self.pairs = {} if isinstance(options.state, str) else dict(options.state)  # each state's output, by its input
+        self.widened: list[str] = []  # the layers that did not fit half precision, and so have left it
+        self.first_overflow: str | None = None  # the first of these whose values were too large
+        self.last_run: Execution | None = None
+        self._kept_in_float32 = set(options.keep_fp32)  # source layers
         self._noticed: set[str] = set()
-        self._input_types = input_types(model)
-        self._batches: set[Hashable] = set()
-        program = partition(model, LOWERINGS)
-        self._staged = Staged(model, program, Weights(model), device) if program else None
-        self._unchanged = unchanged_marks(model, self.pairs) if program else {}
-        self._mover = Mover(device, may_borrow=selector.target.family == "cpu")
-        self._forget_plans()
-        self._runs = 0  # since the last reset, each with draws of its own
+        self._settings = settings
+        self.on_demand = OnDemandCompiler(compiler, self.pairs, device, options.progress)
+        self.on_demand.faults = settings.selector.faults
+        # The GPU family needs aligned addresses, and a probe may overwrite any tensor.
+        is_probed = bool(settings.probe.watched)
+        allows_zero_copy = settings.selector.target.family == "cpu" and not is_probed
+        plan = replace(self.on_demand.outline.plan, allows_zero_copy=allows_zero_copy)
+        with device_faults("opening the model"):
+            self.executor = Executor(plan, device, options.seed)
+        self._start_segments(is_shared=not is_probed, isolates=False)
 
     @property
-    def selector(self) -> Selector:
-        return self.planner.selector
+    def settings(self) -> Settings:
+        """The settings that the last run was compiled with."""
+        return self._settings_for(isolates=self.isolates)
+
+    def _settings_for(self, *, isolates: bool) -> Settings:
+        selector = self._settings.selector
+        target = replace(selector.target, isolates=isolates)
+        return replace(self._settings, selector=replace(selector, target=target, faults=self.on_demand.faults))
 
     @property
-    def _plans(self) -> list[Plan]:
-        """Of a model of one segment, the most recently used first."""
-        return self._whole_plans[self.planner.isolates]
+    def isolates(self) -> bool:
+        """Whether the last run had outliers, and so took kernels that do not spread them."""
+        return self.executor.segments is self._segments[True]
 
-    @property
-    def _stage_plans(self) -> StagePlans:
-        return self._plans_of_stages[self.planner.isolates]
+    @isolates.setter
+    def isolates(self, isolates: bool) -> None:
+        self.executor.segments = self._segments[isolates]
 
-    def _forget_plans(self) -> None:
-        """Inputs with outliers have plans of their own, so that they do not slow the others."""
-        self._whole_plans: dict[bool, list[Plan]] = {False: [], True: []}
-        self._plans_of_stages = {isolates: self._new_stage_plans(self.selector.tuned) for isolates in (False, True)}
+    def _start_segments(self, *, is_shared: bool, isolates: bool) -> None:
+        """Drops all launchers. Inputs with outliers get their own, so that they do not slow the others."""
         self.last_run = None
+        self._segments = {
+            each: self.new_segment_runner(self._settings_for(isolates=each), is_shared=is_shared)
+            for each in (False, True)
+        }
+        self.isolates = isolates
 
-    def for_model(self, model: Model, shares_weights: bool) -> "Engine":
-        """An untuned engine with these settings, for another conversion. The two may share equally named weights."""
-        selector = Selector(self.selector.target, faults=self.selector.faults)
-        other = Engine(model, self.device, selector, self.options)
-        other.planner.weights = self.planner.weights if shares_weights else other.planner.weights
-        return other
+    def new_segment_runner(self, settings: Settings, *, is_shared: bool = False) -> SegmentRunner:
+        """A shared runner takes the variants that other sessions have compiled with equal settings."""
+        if is_shared:
+            key = self.compiler, self.device, tuple(self.pairs.items()), settings.half, settings.selector.identity
+            variants = shared_cache(key)
+        else:
+            variants = VariantCache()
+        return self.executor.new_segment_runner(partial(self.on_demand.new_launcher, settings, variants))
 
-    def in_float32(self) -> "Engine":
-        other = Engine(self.model, self.device, self.selector, replace(self.options, precision="fp32", keep_fp32=()))
-        other._runs, other.planner.isolates = self._runs, self.planner.isolates
-        return other
-
-    def reset(self) -> None:
-        self.state.clear()
-        self._runs = 0
-
-    def checkpoint(self) -> Callable[[], None]:
-        """Returns a function that takes back the next run, if that is still the last."""
-        runs, restore = self._runs, self.state.checkpoint()
-
-        def take_back() -> None:
-            if self._runs == runs + 1:
-                self._runs = runs
-                restore()
-
-        return take_back
+    def plan(self) -> Plan:
+        """Returns the plan with the variants that this session has at present."""
+        segments = zip(self.executor.plan.segments, self.executor.segments.launchers, strict=True)
+        filled = (
+            segment._replace(variants=tuple(each.variant for each in launchers)) for segment, launchers in segments
+        )
+        return replace(self.executor.plan, segments=tuple(filled))
 
     def run(self, inputs: Mapping[str, Any], meanwhile: Meanwhile = None) -> dict[str, Any]:
-        """A run whose results cannot be trusted is repeated with safer plans, before it changes the state."""
-        self._runs += 1
-        self.planner.isolates = False
-        meanwhile, has_made_room = meanwhile and cache(meanwhile), False  # once, however many tries it takes
+        """Returns the outputs, and advances the state.
+
+        A run that fails or whose results cannot be trusted is repeated with safer variants, if there are any.
+        """
+        self.isolates = False
+        meanwhile = meanwhile and cache(meanwhile)  # it is called once, however many attempts it takes
+        has_freed_memory = False
         while True:
             try:
                 with device_faults("running the model"):
-                    done, outputs, commit = (self._run_stages if self._staged else self._run_whole)(inputs, meanwhile)
-                    if done.findings is NO_FINDINGS or not self._avoid(done.findings):
-                        commit()
-                        self.last_run = done
+                    if (outputs := self._attempt(inputs, meanwhile)) is not None:
                         return outputs
-                done.let_arrays_go()
                 continue
             except KernelError as error:
-                self.planner.give_way(error)
+                self.on_demand.avoid(error)
             except OutOfMemoryError:
-                if has_made_room:
+                if has_freed_memory:
                     raise
-                has_made_room = True
-            self._forget_plans()
-            gc.collect()  # plans refer to themselves, and hold their buffers until then
+                has_freed_memory = True
+            self._start_segments(is_shared=False, isolates=self.isolates)
+            gc.collect()  # the exception's frames may still hold launchers, and so their buffers
+
+    def _attempt(self, inputs: Mapping[str, Any], meanwhile: Meanwhile) -> dict[str, Any] | None:
+        """Returns None if the run has to be repeated."""
+        attempt = self.executor.attempt(self.with_first_state(inputs), meanwhile)
+        if attempt.execution.findings is not NO_FINDINGS and self._avoid(attempt.execution.findings):
+            return None
+        if self.last_run is None and not any(segment.is_whole for segment in self.on_demand.outline.segments):
+            self._check_overrides(attempt.execution)
+        self.last_run = attempt.execution
+        self.executor.commit(attempt)
+        return attempt.outputs
+
+    def _check_overrides(self, execution: Execution) -> None:
+        """Checks --kernel and --local-size against all the segments of a run, since a layer may be in several."""
+        selector = self.settings.selector
+        if selector.kernels or selector.local_sizes:
+            layers = [layer.work for each in execution.launchers for layer in self.on_demand.schedules[each].layers]
+            selector.check_overrides(layers)
+            if idle := selector.idle_override(self.model, layers):
+                log.warning(idle)  # and no error, as other data may give the layer work
 
     def _avoid(self, findings: Findings) -> bool:
-        """Changes later plans so that they avoid the first problem. False if there is none that they can."""
-        if (layer := findings.overflow or findings.underflow) and self.planner.half:
-            problem, flag = "overflows" if findings.overflow else "underflows", shlex.quote(f"--keep-fp32={layer.name}")
+        """Makes the next attempt avoid the first problem. Returns False if there is none that it can avoid."""
+        if (layer := findings.overflow or findings.underflow) and self._settings.half:
+            problem = "overflows" if findings.overflow else "underflows"
+            flag = shlex.quote(f"--keep-fp32={layer.name}")
             self._notice(f"Layer {layer.name!r} {problem} half precision, so it runs in float32, as with {flag}.")
-            self.first_overflow = self.first_overflow or (layer.name if findings.overflow else None)
-            self.planner.widen(layer)
-            self._forget_plans()
+            if findings.overflow and self.first_overflow is None:
+                self.first_overflow = layer.name
+            self._widen(layer)
             return True
         if not (layer := findings.mixing):
             return False
         opening = f"Layer {layer.name!r} has met a NaN, an infinity or an outlier"
-        if self.planner.isolates:
+        if self.isolates:
             self._notice(f"{opening}, which the kernel that --kernel asks for spreads to nearby outputs.")
             return False
         self._notice(f"{opening}. Such an input runs again, on slower kernels that keep it from nearby outputs.")
-        self.planner.isolates = True
+        self.isolates = True
         return True
+
+    def _widen(self, layer: PlannedLayer) -> None:
+        """Stores this layer's results as float32 from now on, or all results if its names do not achieve that."""
+        self._kept_in_float32.update(layer.sources)
+        half = half_tensors(self.model, self._kept_in_float32)
+        self._settings = replace(self._settings, half=half if half < self._settings.half else frozenset())
+        self.widened.append(layer.name)
+        self._start_segments(is_shared=False, isolates=self.isolates)
 
     def _notice(self, text: str) -> None:
         if text not in self._noticed:
             self._noticed.add(text)
             log.warning(text)
 
-    def let_arrays_go(self) -> None:
-        """Drops the references to the last run's arrays, which would be kept for running again."""
-        if done := self._plans[0] if self._plans else self.last_run:
-            done.let_arrays_go()
-
-    def probe(self, inputs: Mapping[str, Array], probe: Probe) -> dict[str, Array]:
-        """Each watched tensor as it first was."""
-        found: dict[str, Array] = {}
-        for _, copied in self.probe_turns(inputs, probe):
-            found |= {name: array for name, array in copied.items() if name not in found}
-        return found
-
-    def probe_turns(self, inputs: Mapping[str, Array], probe: Probe) -> list[tuple[Shape, Mapping[str, Array]]]:
-        """What each segment gave, with the turns of the loops around it. The random draws are the last run's."""
-        if not probe.watched:
-            return []
-        with device_faults("running the model"):
-            made = self.new_plan(inputs, self.selector.tuned, probe)
-            return made.probed if isinstance(made, Course) else [((), made.run(inputs))]
-
-    def plan_for(self, inputs: Mapping[str, Array]) -> Runnable:
-        """It stays at these sizes until the next call. Running it does not advance the state."""
-        if not self._staged:
-            return self._ready_for(inputs)[0]
-        return self._course(self._with_state(inputs), lambda turns: self._stage_plans, repeatable=True)
-
-    def new_plan(
-        self, inputs: Mapping[str, Array], tuned: Mapping[str, TunedConfig], probe: Probe = NO_PROBE
-    ) -> Runnable:
-        """Without state: it takes all inputs, and gives all outputs. But a model's own state stays where it is."""
-        if self.model.states and not self._staged:
-            shapes = {name: held.shape for name, held in self.state.held.items()}
-            shapes |= {name: array.shape for name, array in inputs.items()}
-            facts = InputFacts(shapes, partial(self._read, inputs))
-            self.state.attach(plan := self._whole_plan(facts, tuned=tuned, pairs=self.pairs), inputs)
-            return plan
-        if self._staged:
-            first = self._new_stage_plans(tuned, probe)
-            later = first if probe.in_every_turn or not probe.watched else self._new_stage_plans(tuned)
-            return self._course(inputs, lambda turns: later if any(turns) else first, probe=probe, repeatable=True)
-        facts = InputFacts({name: array.shape for name, array in inputs.items()}, partial(self._read, inputs))
-        return self._whole_plan(facts, tuned=tuned, probe=probe)
-
-    def _with_first_state(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Zeros stand for each state that is neither given nor held."""
-        if all(name in inputs or name in self.state.held for name in self.pairs):
+    def with_first_state(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns the inputs, with zeros for each state that is neither given nor held."""
+        held = self.executor.state
+        if all(name in inputs or name in held for name in self.pairs):
             return inputs
         if self.model.states:
             self.start_own_state()
             return inputs
-        shapes = {name: held.shape for name, held in self.state.held.items()}
+        shapes = {name: value.shape for name, value in held.items()}
         shapes |= {name: array.shape for name, array in inputs.items() if isinstance(array, np.ndarray)}
-        starts = starting_shapes(self.model, self.pairs, shapes, self.planner.output_shapes)
-        return {**inputs, **{name: np.zeros(shape, self._input_types[name].dtype) for name, shape in starts.items()}}
+        with self.compiler.lock:
+            starts = starting_shapes(self.model, self.pairs, shapes, self.compiler.tensor_shapes)
+        types = input_types(self.model)
+        return {**inputs, **{name: np.zeros(shape, types[name].dtype) for name, shape in starts.items()}}
 
     def start_own_state(self) -> None:
+        """Gives each state of a training step that has no value yet its initial one."""
         for tensor in self.model.graph.inputs:
-            if (own := self.model.states.get(tensor.name)) and tensor.name not in self.state.held:
+            if (own := self.model.states.get(tensor.name)) and tensor.name not in self.executor.state:
                 zeros = np.zeros(static_shape(tensor.shape) or (), tensor.dtype)
-                self.state.write(tensor.name, zeros if own.initial is None else own.initial)
-
-    def take_initial_state(self) -> None:
-        """Moves it from the model to the device, so that it is not kept twice."""
-        for name, own in self.model.states.items():
-            if own.initial is not None:
-                self.model.states[name] = replace(own, initial=None)
-                self.state.write(name, own.initial)
-
-    # A model of one segment.
-
-    def _run_whole(self, inputs: Mapping[str, Array], meanwhile: Meanwhile) -> _Attempt:
-        plan, state = self._ready_for(inputs)
-        return plan, plan.run(inputs, meanwhile), partial(self.state.commit, state)
-
-    def _read(self, inputs: Mapping[str, Array], name: str) -> Array:
-        if name == RANDOM_KEY:
-            return _random_key(self.options.seed, self._runs, ())
-        return inputs[name] if name in inputs else self.state.read(name)
-
-    def _ready_for(self, inputs: Mapping[str, Array]) -> tuple[Plan, dict[str, Held]]:
-        inputs = self._with_first_state(inputs)
-        shapes = {name: held.shape for name, held in self.state.held.items()}
-        shapes |= {name: array.shape for name, array in inputs.items()}
-        facts = InputFacts(shapes, partial(self._read, inputs))
-        plan = next((plan for plan in self._plans if plan.resize(facts)), None) or self._add_plan(facts, inputs)
-        self._plans[:] = [plan, *(other for other in self._plans if other is not plan)][:MOST_PLANS]
-        return plan, self.state.attach(plan, inputs)
-
-    def _add_plan(self, facts: InputFacts, given: Mapping[str, Array]) -> Plan:
-        if len(self._batches) <= MOST_FIXED_BATCHES:
-            self._batches.add(tuple(facts.shapes[name][:1] for name in self._input_types))
-        try:
-            return self._whole_plan(facts, tuned=self.selector.tuned, pairs=self.pairs)
-        except NetconvError as error:
-            if isinstance(error, DeviceError) or self.model.states or self.state.held.keys() <= given.keys():
-                raise
-            raise type(error)(f"{error} If the state of the last run does not fit these inputs, reset it.") from error
-
-    def _whole_plan(self, facts: InputFacts, **choices: Any) -> Plan:
-        inputs = partial(facts.traced_inputs, self.model, first_axes_vary=len(self._batches) > MOST_FIXED_BATCHES)
-        return self.planner.plan(Segment.whole(self.model), facts, inputs, **choices)
-
-    # A model of several.
-
-    def _run_stages(self, inputs: Mapping[str, Any], meanwhile: Meanwhile) -> _Attempt:
-        given = self._with_state(inputs)
-        course = self._course(given, lambda turns: self._stage_plans, meanwhile, repeatable=False)
-        if self.last_run is None and (self.options.kernels or self.options.local_sizes):
-            self.selector.check_overrides(layers := [layer.work for layer in course.schedule.layers])
-            if idle := self.selector.idle_override(self.model, layers):
-                log.warning(idle)  # and no error, as other data may give the layer work
-        outputs, after = course.download(without=[*self.pairs.values()]), {}
-        for name, output in self.pairs.items():
-            value = course.results.get(output)
-            if not isinstance(value, Value) or value.shape in self._unchanged.get(name, ()):
-                value = given[name] if isinstance(given[name], Value) else Value.of(given[name])
-            check_state(self.model, name, output, TensorType.of(value))
-            after[name] = self._mover.owned(value)
-        return course, outputs, partial(self.state.hold, after)
-
-    def _with_state(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        inputs = self._with_first_state(inputs)
-        held = self.state.held.items()
-        return {**{name: self.state.read(name) if own.value is None else own.value for name, own in held}, **inputs}
-
-    def _new_stage_plans(self, tuned: Mapping[str, TunedConfig], probe: Probe = NO_PROBE) -> StagePlans:
-        return StagePlans(partial(self.planner.plan, tuned=tuned, probe=probe), self._mover)
-
-    def _course(
-        self,
-        inputs: Mapping[str, Any],
-        plans: Callable[[Shape], StagePlans],
-        meanwhile: Meanwhile = None,
-        *,
-        probe: Probe = NO_PROBE,
-        repeatable: bool,
-    ) -> Course:
-        assert self._staged is not None
-        key = partial(_random_key, self.options.seed, self._runs)
-        course = Course(self._staged, plans, key, probe, repeatable=repeatable and not probe.watched)
-        course.upload(inputs)
-        course.compute(meanwhile)
-        return course
-
-
-def _random_key(seed: int, run: int, turns: Shape) -> Array:
-    """Two numbers from 2 up, so that a plan takes them as it does sizes that vary."""
-    digest = hashlib.blake2b(repr((seed, run, turns)).encode(), digest_size=8).digest()
-    return np.frombuffer(digest, "<u4").astype(np.int64) % (2**31 - 2) + 2
+                self.executor.write_state(tensor.name, zeros if own.initial is None else own.initial)

@@ -3,8 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -16,18 +15,21 @@ from netconv.analysis.states import state_pairs
 from netconv.base.calls import checked_call
 from netconv.ir.graph import Model
 from netconv.ir.node import Tensor
+from netconv.ir.records import OwnState
 from netconv.ir.types import Array, Dimensions, DType, labelled
 from netconv.kernels.core.target import Family
+from netconv.runtime.compiler.compiler import Compiler
 from netconv.runtime.compiler.selection import Selector
-from netconv.runtime.compiler.support import check_support
 from netconv.runtime.compiler.tuning_cache import read_tuned
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import device_faults
-from netconv.runtime.engine import Engine
+from netconv.runtime.engine import Engine, first_settings
+from netconv.runtime.execution.launcher import Meanwhile
 from netconv.runtime.options import Precision, Progress, RuntimeOptions
+from netconv.runtime.sharing import compiler_for
+from netconv.runtime.targets import target_of
 
 Choice = TypeVar("Choice")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,22 @@ class Port:
 class Session:
     """Runs one model on one OpenCL device, at any input shapes that the model allows.
 
-    A path or a ModelProto is converted with the default passes.
-    `device` is a number from `netconv devices`, "cpu", "gpu" or part of a name. `kernels` and
-    `local_sizes` override the runtime's choices, by layer selector. `precision="fp16"` stores weights
-    and activations as half, except in the layers that `keep_fp32` selects. `state` maps inputs to the
-    outputs that give their next values, which then stay on the device. `seed` decides what random operators
-    draw. `progress` wraps the list of programs to build, as `tqdm` would.
-    Calls from several threads take turns.
+    A path or a ModelProto is converted with the default passes. The model itself is not changed.
+
+    - `device` is a number from `netconv devices`, "cpu", "gpu" or part of a name.
+    - `kernel_family` runs that family's kernels, whatever the device is.
+    - `kernels` and `local_sizes` override the runtime's choices, by layer selector.
+    - `precision="fp16"` stores weights and activations as half, except in the layers that `keep_fp32` selects.
+    - `state` maps inputs to the outputs that give their next values, which then stay on the device.
+    - `use_tuning=False` ignores the kernels that `netconv tune` has stored.
+    - `seed` decides what random operators draw.
+    - `progress` wraps the list of programs to build, as `tqdm` would.
+
+    One session runs one call at a time. Sessions of one model share its weights and plans, and can run in different
+    threads.
     """
 
-    @checked_call(model=Any, keep_fp32=str | Sequence[str])  # `_opened` checks the model
+    @checked_call(model=Any, keep_fp32=str | Sequence[str])  # `_compiler_for` checks the model
     def __init__(
         self,
         model: Model | str | os.PathLike[str] | ModelProto,
@@ -71,7 +79,8 @@ class Session:
         seed: int = 0,
         progress: Progress = iter,
     ) -> None:
-        check_support(model := self._opened(model))
+        compiler = self._compiler_for(model)
+        model = compiler.model
         options = RuntimeOptions(
             device=device,
             kernel_family=kernel_family,
@@ -88,9 +97,11 @@ class Session:
         found = find_device(device)
         found.refuse_if_forked()
         tuned = read_tuned(found.identity) if use_tuning else {}
-        selector = Selector(found.target(kernel_family), options.kernels, options.local_sizes, tuned)
+        selector = Selector(target_of(found, kernel_family), options.kernels, options.local_sizes, tuned)
         self._device = found
-        self._engine = Engine(model, found, selector, options)
+        self._engine = Engine(compiler, found, first_settings(model, selector, options), options)
+        self._widened = self._engine.widened
+        self._own_states = model.states
         self._lock = threading.Lock()
         states = {*self._engine.pairs.values()}
         self._ports = (
@@ -99,96 +110,86 @@ class Session:
         )
 
     @staticmethod
-    def _opened(model: Any) -> Model:
-        """The public session reads files too, which the runtime knows nothing of."""
-        assert isinstance(model, Model)
-        return model
+    def _compiler_for(model: Any) -> Compiler:
+        """The public session overrides this to read files too, which the runtime knows nothing of."""
+        return compiler_for(model)
 
     @property
     def inputs(self) -> list[Port]:
-        """With those of the state, which a run may leave out."""
+        """The model's inputs, with those of the state, which a run may leave out."""
         return list(self._ports[0])
 
     @property
     def outputs(self) -> list[Port]:
-        """Those that `run` returns."""
+        """The outputs that `run` returns."""
         return list(self._ports[1])
 
     @property
     def widened(self) -> list[str]:
         """The layers that have left half precision for float32, since their values did not fit it in some run."""
-        return list(self._engine.planner.widened)
+        return list(self._widened)
 
     @checked_call()
     def run(self, inputs: Any) -> dict[str, Array]:
-        """Outputs by name, without those of the state. A state that is given is set, and any other carries over.
+        """Runs the model, and returns its outputs by name, without those of the state.
 
-        The inputs are arrays or PyTorch tensors by name. A model with a single input also takes that alone.
+        The inputs are arrays or PyTorch tensors, in a dict by name or in a tuple in order. A model with a single input
+        also takes that alone. A state that is among them is set, and any other carries over from the last run.
         """
         return _run(self, inputs)
 
     @checked_call()
     def state(self) -> dict[str, Array]:
-        """A copy of the state, by input name. It is empty until a run has succeeded."""
-        with device_faults("reading the state"):
-            return call_with_engine(self, lambda engine: {name: engine.state.read(name) for name in engine.state.held})
+        """Returns a copy of the state, by input name. It is empty until a run has succeeded."""
+        return read_state(self)
 
     @checked_call()
     def reset(self) -> None:
         """Forgets the state, so that the next run starts from zeros and empty caches, and with the first draws."""
-        call_with_engine(self, Engine.reset)
+        engine, lock = engine_and_lock(self)
+        with lock:
+            engine.executor.reset()
 
 
-def _run(
-    session: Session, inputs: Mapping[str, Array], meanwhile: Callable[[], object] | None = None
-) -> dict[str, Array]:
-    take_back: Callable[[], None] | None = None
-
-    def run(engine: Engine) -> dict[str, Array]:
-        nonlocal take_back
-        checked = checked_inputs(engine.model, inputs, optional=engine.pairs)
-        take_back = engine.checkpoint()
-        try:
-            return engine.run(checked, meanwhile)
-        finally:
-            engine.let_arrays_go()
-
-    try:
-        with device_faults("running the model"):
-            return call_with_engine(session, run)
-    except BaseException:  # Ctrl-C may come after the state has advanced, and the caller then gets no outputs
-        if take_back:
-            with _lock_of(session):
-                take_back()
-        raise
-
-
-def call_with_engine(session: Session, action: Callable[[Engine], Result]) -> Result:
-    """Calls `action` under the session's lock. Other threads wait meanwhile, and so would `session.run` inside it.
-
-    Neither the engine nor a plan of it may be kept beyond the call: a plan's buffers hold the run in progress.
-    """
-    with _lock_of(session):
-        return action(session._engine)
-
-
-@contextmanager
-def locked_engine(session: Session) -> Iterator[Engine]:
-    """`call_with_engine` as a block, only for a session that is dropped after Ctrl-C.
-
-    An interrupt can land as a context manager enters or leaves its block, and would then leave the lock held.
-    """
-    with _lock_of(session):
-        yield session._engine
-
-
-def _lock_of(session: Session) -> threading.Lock:
+def engine_and_lock(session: Session) -> tuple[Engine, threading.Lock]:
+    """The engine may be used only inside `with lock`. That is a built-in, so Ctrl-C cannot leave it held."""
     session._device.refuse_if_forked()  # first, as a child may have inherited the lock while it was held
-    return session._lock
+    return session._engine, session._lock
+
+
+def _run(session: Session, inputs: Mapping[str, Array], meanwhile: Meanwhile = None) -> dict[str, Array]:
+    engine, lock = engine_and_lock(session)
+    with lock:
+        executor = engine.executor
+        before = executor.state, executor.runs
+        try:
+            return engine.run(checked_inputs(engine.model, inputs, optional=engine.pairs), meanwhile)
+        except BaseException:  # Ctrl-C may come after the state has advanced, and the caller then gets no outputs
+            executor.state, executor.runs = before
+            raise
+
+
+def read_state(session: Session, names: Iterable[str] | None = None) -> dict[str, Array]:
+    """Returns copies of the named states, or of all."""
+    engine, lock = engine_and_lock(session)
+    with device_faults("reading the state"), lock:
+        executor = engine.executor
+        return {name: executor.read_state(name) for name in (executor.state if names is None else names)}
+
+
+def own_states(session: Session) -> Mapping[str, OwnState]:
+    """The states that a training step has in every session."""
+    return session._own_states
+
+
+def write_state(session: Session, name: str, array: Array) -> None:
+    engine, lock = engine_and_lock(session)
+    with device_faults("writing the state"), lock:
+        engine.executor.write_state(name, array)
 
 
 def run_stream(session: Session, batches: Iterator[Mapping[str, Array]]) -> Iterator[dict[str, Array]]:
-    """The outputs of each batch. The next batch is fetched while the device computes.
+    """Yields the outputs of each batch. The next batch is fetched while the device computes.
 
     That takes no second thread, whose waking costs more than it saves when the device is the CPU.
     """

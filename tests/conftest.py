@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from netconv.cli.app import main
 from netconv.runtime.device.devices import require_devices
-from tests.support import reach
+from tests.support import reach, round_trips
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -19,11 +19,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-reach", action="store_true", help="fail unless every gradient rule, kernel and lowering is tested"
     )
+    parser.addoption(
+        "--round-trip-plans", action="store_true", help="run each new plan again after turning it into bytes and back"
+    )
 
 
 def pytest_configure(config):
     if config.getoption("require_reach"):
         config.pluginmanager.register(reach.Check())
+    if config.getoption("round_trip_plans"):
+        config.pluginmanager.register(round_trips.Check())
     # Not the user's cache, but kept between runs, since compiling is most of the tests' time.
     os.environ["NETCONV_CACHE_DIR"] = str(config.rootpath / "build" / "test-cache")
 

@@ -25,14 +25,21 @@ ORDER = {
     "netconv.formats": "writing | protos < native < dlprim < onnx",
     "netconv.passes": "clean | expand | fold | fuse",
     "netconv.kernels": "core < elementwise | pool < reduce | search < gemm < attention | conv",
-    "netconv.runtime": "plan < device | compiler < execution",
+    "netconv.runtime": "plan < device | compiler < execution < inspection",
     "netconv.runtime.compiler": "lowering",
     "netconv.runtime.compiler.lowering": "operators < patterns",
     "netconv.workflows": "training < conversion < benchmark | validation < tuning | report",
     "netconv.workflows.training": "rules",
 }
 # What a package must not import, although the order would allow it.
-FORBIDDEN = {"netconv.runtime": ["netconv.formats", "netconv.passes"]}
+COMPILER = ["onnx", "netconv.ir", "netconv.analysis", "netconv.kernels", "netconv.runtime.compiler"]
+FORBIDDEN = {
+    "netconv.base": ["onnx"],
+    "netconv.runtime": ["netconv.formats", "netconv.passes"],
+    "netconv.runtime.plan": COMPILER,
+    "netconv.runtime.device": COMPILER,
+    "netconv.runtime.execution": COMPILER,
+}
 # The only package that may import each of these libraries.
 LIBRARY_USERS = {
     "pyopencl": "netconv.runtime.device",
@@ -40,12 +47,6 @@ LIBRARY_USERS = {
     "openvino": "netconv.peers",
     "torch": "netconv.peers",
 }
-# These modules import above their package's place in the order. They belong in a higher folder.
-MISPLACED = [
-    "netconv.ir.sizes.arithmetic",
-    "netconv.ir.sizes.formulas",
-    "netconv.runtime.compiler.lowering.resize_tables",
-]
 
 
 def modules_below(folder, *package):
@@ -60,7 +61,7 @@ for top in ("passes", "kernels", "runtime"):
 @pytest.fixture(scope="module")
 def graph():
     assert len(MODULES) > 50
-    return ImportGraph(MODULES, ignored=[tuple(name.split(".")) for name in MISPLACED])
+    return ImportGraph(MODULES)
 
 
 def rank(package):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from netconv.base.range_flags import FAILED, KEPT, LOST, MIXED, OVERFLOWED
 from netconv.ir.sizes.size import found_equal, varies
 from netconv.ir.types import FLOAT16, FLOAT32, FLOAT64, INT32, NARROW_INTEGERS, DType, Shape
 from netconv.kernels.core.formula import (
@@ -33,7 +34,6 @@ from netconv.kernels.core.view import View
 # Stands for the integer in which a launch records how its values fit the half that they are stored as, whether an
 # index was out of range, and whether an outlier has reached outputs that do not depend on it.
 RANGE_FLAGS = View.empty((), INT32)
-OVERFLOWED, KEPT, LOST, FAILED, MIXED = 1, 2, 4, 8, 16
 _SAMPLED_VALUES = 2048
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from netconv.base.device_description import DeviceDescription
 from netconv.ir.sizes.size import is_less, maximum, minimum, select, size_hint
 from netconv.ir.types import Shape
 
@@ -120,44 +121,28 @@ class Target:
         return _LAUNCH_CYCLES + max(computing, moving) + min(computing, moving) / 4
 
 
-@dataclass(frozen=True)
-class DeviceDescription:
-    """What a driver reports of its device."""
-
-    vendor: str
-    compute_units: int
-    vector_width: int
-    work_group_multiple: int
-    max_work_group_size: int
-    max_work_item_sizes: Shape
-    local_bytes: int
-    local_memory_is_dedicated: bool
-    largest_buffer: int
-    is_cpu: bool = False
-    divides_exactly: bool = True
-
-    def target(self, family: Family) -> Target:
-        if family == "cpu":
-            lanes = next((width for width in (16, 8) if self.vector_width >= width), 4)
-            return Target(
-                family, lanes, self.compute_units, cpu_compiler=self.is_cpu, divides_exactly=self.divides_exactly
-            )
-        is_intel, is_adreno = (maker in self.vendor.lower() for maker in ("intel", "qualcomm"))
+def target_for(device: DeviceDescription, family: Family) -> Target:
+    if family == "cpu":
+        lanes = next((width for width in (16, 8) if device.vector_width >= width), 4)
         return Target(
-            family,
-            lanes=4,
-            cores=self.compute_units,
-            simd_width=self.work_group_multiple,
-            largest_group=min(self.max_work_group_size, self.max_work_item_sizes[0], LARGEST_GROUP),
-            group_extents=self.max_work_item_sizes,
-            local_bytes=self.local_bytes,
-            # Intel's and Adreno's local memory is dedicated, but no faster than their caches.
-            prefers_local_memory=self.local_memory_is_dedicated and not is_intel and not is_adreno,
-            # What Intel calls a compute unit is a fraction of the others'.
-            busy_items=self.compute_units * (64 if is_intel else 256),
-            largest_buffer=min(self.largest_buffer, Target.largest_buffer),
-            divides_exactly=self.divides_exactly,
+            family, lanes, device.compute_units, cpu_compiler=device.is_cpu, divides_exactly=device.divides_exactly
         )
+    is_intel, is_adreno = (maker in device.vendor.lower() for maker in ("intel", "qualcomm"))
+    return Target(
+        family,
+        lanes=4,
+        cores=device.compute_units,
+        simd_width=device.work_group_multiple,
+        largest_group=min(device.max_work_group_size, device.max_work_item_sizes[0], LARGEST_GROUP),
+        group_extents=device.max_work_item_sizes,
+        local_bytes=device.local_bytes,
+        # Intel's and Adreno's local memory is dedicated, but no faster than their caches.
+        prefers_local_memory=device.local_memory_is_dedicated and not is_intel and not is_adreno,
+        # What Intel calls a compute unit is a fraction of the others'.
+        busy_items=device.compute_units * (64 if is_intel else 256),
+        largest_buffer=min(device.largest_buffer, Target.largest_buffer),
+        divides_exactly=device.divides_exactly,
+    )
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

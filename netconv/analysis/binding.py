@@ -27,7 +27,7 @@ from netconv.ir.ops.record import Kind, Known
 from netconv.ir.ops.table import record_of
 from netconv.ir.rules import output_types
 from netconv.ir.schemas import schema_of
-from netconv.ir.sizes.arithmetic import evaluate_sizes, known_from, would_specialize
+from netconv.ir.size_arithmetic import evaluate_sizes, known_from, would_specialize
 from netconv.ir.sizes.size import specialized, varies
 from netconv.ir.types import (
     BFLOAT16,
@@ -105,10 +105,6 @@ class Binder:
         scope = _Scope(tensors, segment.scope)
         groups = [[(operation, walk.bind(operation, scope)) for operation in group] for group in segment.groups]
         return Binding(segment, tensors, groups, self._tables)
-
-    def bind_stage(self, segment: Segment, inputs: Sequence[BoundTensor], input_value: InputValue) -> Binding:
-        """The former name of `bind_segment`."""
-        return self.bind_segment(segment, inputs, input_value)
 
 
 @dataclass

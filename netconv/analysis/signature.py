@@ -21,7 +21,7 @@ _MOST_LISTED = 8
 
 
 def input_types(model: Model) -> dict[str, TensorType]:
-    """Of the inputs that are the user's to give."""
+    """Returns the types of the inputs that are the user's to give."""
     return {tensor.name: TensorType.of(tensor) for tensor in model.graph.inputs if tensor.name not in model.states}
 
 
@@ -45,7 +45,7 @@ def fits(shape: Sequence[Dimension], declared: Sequence[Dimension] | None) -> bo
 
 
 def named_arrays(model: Model, inputs: Any, optional: Collection[str] = ()) -> dict[str, Any]:
-    """A model with one input takes that without its name, and a tuple of arrays gives all in order."""
+    """Returns the inputs by name. A model with one input takes that alone, and a tuple gives all in order."""
     if not isinstance(inputs, Mapping):
         needed = {name: kind for name, kind in input_types(model).items() if name not in optional}
         is_in_order = isinstance(inputs, tuple) and all(hasattr(item, "shape") for item in inputs)
@@ -58,7 +58,7 @@ def named_arrays(model: Model, inputs: Any, optional: Collection[str] = ()) -> d
 
 
 def without_tensors(given: Any) -> Any:
-    """PyTorch's become arrays."""
+    """Turns PyTorch's tensors into arrays."""
     if not hasattr(given, "detach"):
         return [*map(without_tensors, given)] if isinstance(given, list | tuple) else given
     try:
@@ -70,7 +70,7 @@ def without_tensors(given: Any) -> Any:
 
 
 def checked_inputs(model: Model, inputs: Any, optional: Collection[str] = ()) -> dict[str, Any]:
-    """As C-ordered arrays, in the model's order. A sequence is a list of them, and an empty optional is None."""
+    """Returns the inputs as C-ordered arrays. A sequence is a list of them, and an empty optional is None."""
     check_input_names(model, inputs := named_arrays(model, inputs, optional))
     arrays = {}
     for tensor in model.graph.inputs:
@@ -100,12 +100,13 @@ def _checked(model: Model, name: str, given: Any, kind: Tensor | TensorType) -> 
     if array.dtype != kind.dtype or not fits(array.shape, kind.shape):
         is_numeric = array.dtype.kind not in "OSU" or isinstance(given, np.ndarray)
         found = TensorType.of(array) if is_numeric else f"a {type(given).__name__}, and no array"
-        raise input_error(model, f"The input {name!r} is {found}{' with swapped bytes' * (not array.dtype.isnative)}.")
+        byte_order = "" if array.dtype.isnative else " with swapped bytes"
+        raise input_error(model, f"The input {name!r} is {found}{byte_order}.")
     return array
 
 
 def has_batch(model: Model, name: str) -> bool:
-    """The first input of several axes has one. So have those that start alike; the rest are tables or sizes."""
+    """Whether an input has a batch: the first of several axes does, and those that start alike. Tables do not."""
     types = input_types(model)
     shapes = [kind.shape for kind in types.values() if kind.shape]
     own, leader = types[name].shape, next((shape for shape in shapes if len(shape) > 1), shapes[0] if shapes else ())
@@ -113,7 +114,7 @@ def has_batch(model: Model, name: str) -> bool:
 
 
 def dimensions(model: Model) -> dict[str, list[tuple[str, int]]]:
-    """The inputs and axes of each dynamic size, by its name in the model, and also as INPUT[AXIS]."""
+    """Returns the inputs and axes of each dynamic size, by its name in the model, and also as INPUT[AXIS]."""
     places = defaultdict(list)
     for name, kind in input_types(model).items():
         for axis, dim in enumerate(kind.shape or ()):
@@ -130,7 +131,7 @@ def check_size_names(model: Model, names: Iterable[str]) -> None:
 
 
 def check_given_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> None:
-    """Each key is an input or a dimension. A fixed first axis is not checked: asking for another re-batches."""
+    """Checks sizes by input or dimension. A fixed first axis is left out, since asking for another re-batches."""
     check_size_names(model, given)
     declared = input_types(model)
     if batch and not any(has_batch(model, name) for name in declared):
@@ -150,7 +151,7 @@ def check_given_shapes(model: Model, given: Mapping[str, Shape], batch: int | No
 
 
 def given_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> dict[str, list[Dimension]]:
-    """The inputs that the user has said anything about, with what is left open as the model declares it."""
+    """Returns the shapes that the user has said anything about. What is left open is as the model declares it."""
     check_given_shapes(model, given, batch)
     declared, places = input_types(model), dimensions(model)
     shapes: dict[str, list[Dimension]] = {
@@ -169,7 +170,7 @@ def given_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) ->
 
 
 def open_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> dict[str, list[int | str]]:
-    """Sizes of one name follow each other, and a dynamic batch is 1 by default. The rest keep their names."""
+    """Returns all shapes. Sizes of one name follow each other, a batch is 1 by default, and the rest keep names."""
     declared, shapes = input_types(model), given_shapes(model, given, batch)
     named: dict[Dimension, Dimension] = {
         dim: extent
@@ -191,7 +192,7 @@ def open_shapes(model: Model, given: Mapping[str, Shape], batch: int | None) -> 
 
 
 def concrete_shapes(model: Model, given: Mapping[str, Shape], batch: int | None = None) -> dict[str, Shape]:
-    """A shape for every input. Dynamic sizes other than the batch must be given."""
+    """Returns a shape for every input. Dynamic sizes other than the batch must be given."""
     shapes = {}
     for name, dims in open_shapes(model, given, batch).items():
         if (shape := static_shape(tuple(dims))) is None:

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from netconv.analysis.signature import fits, has_batch, input_error, input_types
+from netconv.analysis.signature import has_batch, input_error, input_types
 from netconv.base.errors import NetconvError, abridged, suggestion
 from netconv.ir.graph import Model
 from netconv.ir.inference import output_type
@@ -28,7 +28,7 @@ STATE_WORDS = re.compile(r"past|state|cache|hidden|cell|mem|(^|[^a-z])[hc]([^a-z
 
 
 def state_pairs(model: Model, wanted: Mapping[str, str] | str | None) -> dict[str, str]:
-    """Output names by input name. An input that is paired with itself keeps its value."""
+    """Returns the output of each state, by its input. An input that is paired with itself keeps its value."""
     if model.states:
         own = {name: state.output for name, state in model.states.items()}
         if wanted and wanted != own:
@@ -56,7 +56,7 @@ def state_pairs(model: Model, wanted: Mapping[str, str] | str | None) -> dict[st
 
 
 def unchanged_marks(model: Model, pairs: Mapping[str, str]) -> dict[str, set[Shape]]:
-    """For each state, the shapes of its output that say that it stays as it was.
+    """Returns for each state the shapes of its output that say that it stays as it was.
 
     A merged decoder says so of its encoder's cache, with an empty constant from the branch that only reads the cache.
     A state that some layer appends to is a cache that grows, which such a constant empties.
@@ -71,13 +71,6 @@ def unchanged_marks(model: Model, pairs: Mapping[str, str]) -> dict[str, set[Sha
     appended = {copies.get(name, name) for op in operations if op.op == "Concat" for name in op.inputs}
     appended |= {name for op in operations if op.op == "Attention" for name in op.inputs[4:6]}
     return {n: results.get(copies.get(output, output), set()) for n, output in pairs.items() if n not in appended}
-
-
-def check_state(model: Model, name: str, output: str, kind: TensorType) -> None:
-    """That an input can take what its output has come to in a run."""
-    declared = next(tensor for tensor in model.graph.inputs if tensor.name == name)
-    if not fits(kind.shape or (), declared.shape):
-        raise _misfit(name, TensorType.of(declared), output, kind)
 
 
 def _misfit(name: str, declared: TensorType, output: str, kind: TensorType) -> NetconvError:
@@ -111,7 +104,7 @@ def _output_names(name: str) -> Iterator[str]:
 
 
 def growing_axis(tensor: Tensor) -> int | None:
-    """The dynamic axis along which a layer appends to this input, as to a cache."""
+    """Returns the dynamic axis along which a layer appends to this input, as to a cache."""
     for reader in tensor.outputs:
         axis = None
         if reader.op == "Concat" and reader.inputs[0] is tensor:
@@ -129,7 +122,7 @@ def starting_shapes(
     known: Mapping[str, Shape],
     results: Callable[[Mapping[str, Shape]], Mapping[str, Shape]],
 ) -> dict[str, Shape]:
-    """For the states that are not `known`. `results` gives the outputs' shapes, or an error, for a trial.
+    """Returns the first shapes of the states that are not `known`. `results` gives the shapes that a trial leads to.
 
     A dynamic size is that of the other inputs, such as their batch, unless the axis grows and so starts empty.
     """

@@ -22,7 +22,8 @@ from netconv.ir.types import FLOAT32, Array
 from netconv.kernels.core.target import Family
 from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
 from netconv.passes.registry import marking_passes
-from netconv.runtime.session import Session, call_with_engine
+from netconv.runtime.compiler.ownership import hand_over
+from netconv.runtime.session import Session, read_state, write_state
 from netconv.workflows.conversion.in_memory import SourceLike, from_source
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import choose_passes
@@ -30,7 +31,7 @@ from netconv.workflows.conversion.trainable import for_any_batch, open_trainable
 from netconv.workflows.conversion.workflow import optimize, options_from, training_options
 from netconv.workflows.training.drops import without_drops
 from netconv.workflows.training.rebuilding import rebuilt
-from netconv.workflows.training.states import gradients_of, read_state
+from netconv.workflows.training.states import gradients_of, read_weights
 from netconv.workflows.training.step import RATE, without_described_loss
 from netconv.workflows.training.weights import untied
 
@@ -85,8 +86,7 @@ class Trainer:
         for tensor in self._source.tensors():  # frees the host's copies, since the device now holds the weights
             if isinstance(tensor, Constant) and tensor.name in self._weights and tensor.values.ndim > 1:
                 tensor.values = np.broadcast_to(FLOAT32.type(0), tensor.shape)
-        self._session = Session(self._step, **self._keywords)
-        call_with_engine(self._session, lambda engine: engine.take_initial_state())
+        self._session = _session_with_initial_state(self._step, self._keywords)
         self._for_gradients: Session | None = None
 
     def _open(self, path: Path) -> Model:
@@ -96,12 +96,12 @@ class Trainer:
     @property
     def lr(self) -> float:
         """The learning rate. It may be changed between steps."""
-        return float(read_state(self._session, RATE))
+        return float(read_weights(self._session, RATE))
 
     @lr.setter
     def lr(self, rate: float) -> None:
         options_from(None, train=True, lr=rate)  # checks it
-        call_with_engine(self._session, lambda engine: engine.state.write(RATE, np.array(rate, FLOAT32)))
+        write_state(self._session, RATE, np.array(rate, FLOAT32))
 
     @checked_call()
     def step(self, inputs: Any, labels: Any) -> float:
@@ -117,15 +117,15 @@ class Trainer:
         """Computes the gradients without updating anything. They have the names and layouts of the source's weights."""
         if self._for_gradients is None:
             options = self._options.model_copy(update={"optimizer": "none", "momentum": 0.0})
-            self._for_gradients = Session(optimize(copy_model(self._source), options), **self._keywords)
-        weights = call_with_engine(self._session, lambda engine: {n: engine.state.read(n) for n in self._weights})
+            self._for_gradients = Session(hand_over(optimize(copy_model(self._source), options)), **self._keywords)
+        weights = read_state(self._session, self._weights)
         self._for_gradients.run(self._with_labels(inputs, labels) | weights)
         return gradients_of(self._for_gradients)
 
     def model(self) -> Model:
         """Returns the inference model with the current weights. Nothing is folded, so it can be trained further."""
         operations, constants = untied(self._source)
-        constants |= {name: read_state(self._session, name) for name in self._weights}
+        constants |= {name: read_weights(self._session, name) for name in self._weights}
         model = without_drops(rebuilt(self._source, operations, constants))
         if draws := [repr(node.name) for node in model.graph.nodes if record_of(node.op).kind == Kind.RANDOM]:
             log.warning(f"The trained model keeps the random draws of {abridged(draws, 3)}, which are not dropout.")
@@ -150,3 +150,13 @@ class Trainer:
             raise NetconvError("The batch is empty.")
         is_fitting = kind.dtype is not None and np.can_cast(labels.dtype, kind.dtype, "same_kind")
         return {**inputs, name: labels.astype(kind.dtype, copy=False) if is_fitting else labels}
+
+
+def _session_with_initial_state(step: Model, keywords: dict[str, Any]) -> Session:
+    """Moves the initial values out of the trainer's own step and onto the device, so that they are not held twice."""
+    initial = {name: state.initial for name, state in step.states.items() if state.initial is not None}
+    step.states = {name: replace(state, initial=None) for name, state in step.states.items()}
+    session = Session(hand_over(step), **keywords)
+    for name in list(initial):
+        write_state(session, name, initial.pop(name))
+    return session

@@ -7,14 +7,14 @@ opcode says. An interpreter with 64-bit integers should treat an overflow as a f
 
 import math
 import struct
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 # The sequences of numbers that a program reads, such as the shape of each input.
-GuardInputs = Mapping[Any, Sequence[Any]]
+NumbersByKey = Mapping[str, Sequence[Any]]
 
 
 class Opcode(IntEnum):
@@ -130,9 +130,9 @@ def function_of(opcode: Opcode) -> Callable[..., Any]:
 class SizeProgram:
     instructions: tuple[Instruction, ...] = ()
     constants: tuple[int | float, ...] = ()
-    keys: tuple[Hashable, ...] = ()  # of the inputs
+    keys: tuple[str, ...] = ()  # of the inputs
 
-    def run(self, inputs: GuardInputs) -> list[Any] | None:
+    def run(self, inputs: NumbersByKey) -> list[Any] | None:
         """Gives all registers, or None if a guard fails. An input is read only once the guards before it have held."""
         function = self._function
         try:
@@ -141,11 +141,11 @@ class SizeProgram:
             return None
 
     @cached_property
-    def _function(self) -> Callable[[GuardInputs], list[Any] | None]:
+    def _function(self) -> Callable[[NumbersByKey], list[Any] | None]:
         """The program as straight-line Python, which is many times faster than interpreting it."""
         names: dict[str, Any] = _NAMES | {"keys": self.keys, "constants": self.constants}
         exec(_source(self), names)
-        function: Callable[[GuardInputs], list[Any] | None] = names["run"]
+        function: Callable[[NumbersByKey], list[Any] | None] = names["run"]
         return function
 
 

@@ -63,7 +63,7 @@ def devices(
 
 def _check(wanted: str | None, family: Any) -> dict[str, Any]:
     from netconv.runtime.device.devices import find_device
-    from netconv.runtime.execution.peaks import measure_peaks
+    from netconv.runtime.inspection.peaks import measure_peaks
     from netconv.workflows.validation.device_check import CASES, check_kernels
 
     device = find_device(wanted)

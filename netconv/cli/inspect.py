@@ -1,14 +1,20 @@
 """`netconv inspect`."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from netconv.base.errors import abridged
+from netconv.base.errors import NetconvError, abridged
 from netconv.cli import common
-from netconv.cli.output import print_json, print_table, say, say_wrapped
+from netconv.cli.input_flags import Inputs
+from netconv.cli.output import print_json, print_table, say, say_wrapped, show
+from netconv.cli.runtime_flags import RuntimeFlags
+from netconv.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
+    from netconv.ir.graph import Model
     from netconv.workflows.conversion.summary import LayerDescription, LayerHistory, ModelDescription
 
 
@@ -19,14 +25,26 @@ def inspect(
     ] = None,
     input_shape: common.InputShape = None,
     batch: common.Batch = None,
+    plan: Annotated[
+        bool, typer.Option("--plan", help="Run the model once, and show its segments, kernels and buffers.")
+    ] = False,
+    inputs: Inputs = None,
+    *,
+    runtime: RuntimeFlags,
     as_json: common.Json = False,
 ) -> None:
-    """Show a model's layers, shapes, parameters and FLOPs."""
+    """Show a model's layers, shapes, parameters and FLOPs, or its plan on a device."""
     from netconv.workflows.conversion.summary import describe, explain_layers
     from netconv.workflows.conversion.workflow import open_model
 
+    if plan and layer is not None:
+        raise NetconvError("--plan shows all layers. Leave out --layer.")
+    if not plan and (inputs or runtime != RuntimeOptions(progress=runtime.progress)):
+        raise NetconvError("--input and the runtime's flags go with --plan.")
     model = open_model(path, may_invent_weights=True)
-    if layer is None:
+    if plan:
+        _show_plan(model, runtime, inputs or (), common.parse_shapes(input_shape), batch, as_json=as_json)
+    elif layer is None:
         description = describe(model, common.parse_shapes(input_shape), batch)
         if as_json:
             print_json(description)
@@ -36,6 +54,32 @@ def inspect(
         print_json({"layers": explain_layers(model, layer)})
     else:
         _print_layers(explain_layers(model, layer))
+
+
+def _show_plan(
+    model: "Model",
+    runtime: RuntimeOptions,
+    files: Sequence[str],
+    shapes: Mapping[str, tuple[int, ...]],
+    batch: int | None,
+    *,
+    as_json: bool,
+) -> None:
+    from netconv.analysis.states import state_pairs
+    from netconv.api.session import session_opener
+    from netconv.data.inputs import InputRequest
+    from netconv.display.plan import plan_blocks
+    from netconv.runtime.compiler.support import check_support
+    from netconv.workflows.report.plan import plan_report
+
+    check_support(model)
+    pairs = state_pairs(model, runtime.state)
+    request = InputRequest(files, shapes, batch, states=pairs)
+    report = plan_report(model, session_opener(replace(runtime, state=pairs)), request)
+    if as_json:
+        print_json(report)
+    else:
+        show(plan_blocks(report))
 
 
 def _print_model(report: "ModelDescription") -> None:

@@ -32,7 +32,7 @@ def tune(
     from netconv.api.session import session_opener
     from netconv.cli.writing import guard_outputs, require_suffix
     from netconv.data.inputs import InputRequest, gather_inputs
-    from netconv.runtime.session import locked_engine
+    from netconv.runtime.inspection.inspector import inspecting
     from netconv.workflows.conversion.workflow import open_runnable
     from netconv.workflows.tuning import workflow
 
@@ -44,8 +44,8 @@ def tune(
     model = open_runnable(path, may_invent_weights=True)
     model, inputs = gather_inputs(model, InputRequest((), common.parse_shapes(input_shape), batch))
     session = session_opener(replace(runtime, progress=iter))(model)  # tuning has its own bar
-    with progress_bar("Tuning") as advance, locked_engine(session) as engine:
-        report = workflow.tune(engine, inputs, budget, advance, rewrites=rewrites, config=output)
+    with progress_bar("Tuning") as advance, inspecting(session) as inspector:
+        report = workflow.tune(inspector, inputs, budget, advance, rewrites=rewrites, config=output)
     if as_json:
         print_json(report)
         return

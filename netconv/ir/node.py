@@ -62,6 +62,11 @@ def keep_packed(constant: Any, unpack: Callable[[], Array]) -> None:
     constant.values = Packed(constant.shape, constant.dtype, unpack)
 
 
+def stored_values(constant: Any) -> object:
+    """Returns the constant's array or its packed form, without unpacking it."""
+    return constant._values
+
+
 def lazy_constant(name: str, shape: Shape, dtype: DType, compute: Callable[[], Array]) -> Constant:
     """It takes memory only while its values are in use."""
     constant: Any = _PackedConstant(name, np.empty(0, dtype))

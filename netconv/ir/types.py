@@ -8,17 +8,16 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
+from netconv.base.arrays import BFLOAT16 as BFLOAT16
+from netconv.base.arrays import Array as Array
+from netconv.base.arrays import DType as DType
+from netconv.base.arrays import Shape as Shape
 from netconv.base.errors import NetconvError
 
-Array = NDArray[Any]
-DType = np.dtype[Any]
-Shape = tuple[int, ...]
 Dimension = int | str | None
 Dimensions = tuple[Dimension, ...]
 
-BFLOAT16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
 BOOL = np.dtype(np.bool_)
 FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)

@@ -1,7 +1,7 @@
 """Runs a large batch through the early layers a few items at a time, so that their tensors stay in cache.
 
 Later layers, whose tensors are small and whose weights are large, take more items at once. This only
-reorders work: a stretch of problems is sliced if each is seen to keep item i of every tensor to item i.
+reorders work: a run of problems is sliced if each is seen to keep item i of every tensor to item i.
 """
 
 import itertools
@@ -28,24 +28,17 @@ ProblemT = TypeVar("ProblemT", bound=Problem)
 
 def in_batch_slices(work: Work, target: Target) -> list[Entry]:
     entries = [(layer, problem) for layer in work.layers for problem in layer.problems]
-    batch = next((view.shape[0] for view in (*work.inputs.values(), *work.lent.values()) if view.rank), 1)
+    batch = next((view.shape[0] for view in work.inputs.values() if view.rank), 1)
     if target.family != "cpu" or varies(batch) or batch <= 1:
         return entries
-    external = (
-        *work.inputs.values(),
-        *work.lent.values(),
-        *work.outputs.values(),
-        *(view for state in work.states.values() for view in (state.before, state.after)),
-        *(kept.view for kept in work.kept.values()),
-    )
+    external = (*work.inputs.values(), *(result.view for _, result in work.outputs))
     uses = _count_uses(entries) + Counter(view.storage for view in external)
     ordered: list[Entry] = []
 
     def runs_with_sizes() -> list[tuple[list[Entry], list[int]]]:
-        stretches = itertools.groupby(entries, lambda entry: _keeps_items_apart(entry[1], batch))
-        return [
-            (run := [*stretch], _slice_sizes(run, batch, target) if is_apart else []) for is_apart, stretch in stretches
-        ]
+        runs = itertools.groupby(entries, lambda entry: _keeps_items_apart(entry[1], batch))
+        listed = [(is_apart, list(run)) for is_apart, run in runs]
+        return [(run, _slice_sizes(run, batch, target) if is_apart else []) for is_apart, run in listed]
 
     for run, sizes in without_guards(runs_with_sizes):
         # Only what is sliced has to keep its items apart at every size.
@@ -78,7 +71,7 @@ def _starts_with(view: View, batch: int) -> bool:
 
 
 def _lies_item_by_item(view: View, batch: int) -> bool:
-    """Item i of the view lies within the i-th equal part of its storage."""
+    """Whether item i of the view lies within the i-th equal part of its storage."""
     if view.storage.contents is not None or not _starts_with(view, batch):
         return False
     reaches = [(extent - 1) * stride for extent, stride in zip(view.shape[1:], view.strides[1:], strict=True)]
@@ -87,7 +80,7 @@ def _lies_item_by_item(view: View, batch: int) -> bool:
 
 
 def _slice_sizes(run: Sequence[Entry], batch: int, target: Target) -> list[int]:
-    """Powers of two that never shrink along the run, so that it falls into a few long segments."""
+    """Returns each problem's slice size. They are powers of two that never shrink, so that few are different."""
     sizes, size = [], batch
     for _, problem in reversed(run):
         data = (view for view in problem.stored_views() if not view.is_constant)
@@ -99,13 +92,13 @@ def _slice_sizes(run: Sequence[Entry], batch: int, target: Target) -> list[int]:
 
 
 def _sliced(run: Sequence[Entry], sizes: Sequence[int], batch: int, uses: Counter[Storage]) -> list[Entry]:
-    """Slices nest: each of the largest goes through all the segments that want less than the batch."""
+    """Returns the problems in slices. These nest: each of the largest takes all problems that want a slice."""
     end = sum(size < batch for size in sizes)
     if end < 2:
         return list(run)
-    size, segment = sizes[end - 1], run[:end]
-    # What only this segment uses needs room for one slice, and no more.
-    inside = _count_uses(segment)
+    size, early = sizes[end - 1], run[:end]
+    # What only these early problems use needs memory for one slice, and no more.
+    inside = _count_uses(early)
     own = [storage for storage, count in inside.items() if count == uses[storage] and storage.contents is None]
     own = [storage for storage in own if not storage.is_counter]
     ordered = []
@@ -113,7 +106,7 @@ def _sliced(run: Sequence[Entry], sizes: Sequence[int], batch: int, uses: Counte
         count = min(size, batch - start)
         # New for each slice, or all would be alive from the first slice to the last, and none could share memory.
         smaller = {storage: replace(storage, size=storage.size * count // batch) for storage in own}
-        part = [(layer, _with_items(problem, partial(_items, smaller, start, count))) for layer, problem in segment]
+        part = [(layer, _with_items(problem, partial(_items, smaller, start, count))) for layer, problem in early]
         inner_uses = Counter({small: inside[storage] for storage, small in smaller.items()})
         ordered += _sliced(part, sizes[:end], count, inner_uses)
     return ordered + list(run[end:])

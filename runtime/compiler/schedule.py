@@ -1,23 +1,23 @@
-"""Turns a bound model into an ordered list of launches."""
+"""Turns a bound segment into an ordered list of launches."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Self
 
 from netconv.analysis.bound import Binding
 from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model
-from netconv.ir.sizes.size import found_equal
+from netconv.ir.sizes.size import size_hint
 from netconv.ir.sizes.trace import Trace
+from netconv.ir.types import Shape
 from netconv.kernels.core.launch import Launch
-from netconv.kernels.core.problems import Loop, Problem
+from netconv.kernels.core.problems import Problem
 from netconv.kernels.core.view import Storage, View
 from netconv.kernels.gemm.operands import input_type
 from netconv.runtime.compiler.batch_slices import in_batch_slices
 from netconv.runtime.compiler.lowering.layers import LayerWork
-from netconv.runtime.compiler.lowering.segment import NO_PROBE, Kept, Probe, Work, lower_model
-from netconv.runtime.compiler.lowering.state_layout import StateViews
+from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe, Result, lower_segment
 from netconv.runtime.compiler.selection import Choice, Selector
 
 
@@ -29,7 +29,8 @@ class Task:
     problem: Problem
     choice: Choice
     launches: Sequence[Launch]
-    loop: Loop | None = None
+    output_size: int = 1  # in elements. The launches are skipped at sizes where it is 0.
+    batch_slice: int = 0  # how many items of the batch it takes, or 0 for all
 
 
 @dataclass(frozen=True)
@@ -52,15 +53,21 @@ class ScheduledLayer:
 
 @dataclass(frozen=True)
 class Schedule:
+    """A segment's launches with all that the compiler knows about them. `tables.py` makes plain data of it."""
+
     inputs: Mapping[str, View]
-    outputs: Mapping[str, View]
+    outputs: Sequence[tuple[str, Result]]
     layers: Sequence[ScheduledLayer]
     tasks: Sequence[Task]  # in the order that they run, which is not by layer where the batch runs in slices
-    states: Mapping[str, StateViews] = field(default_factory=dict)
-    borrowable: Collection[Storage] = ()  # inputs and outputs for which the kernels can use the caller's arrays
-    trace: Trace = field(default_factory=Trace)  # of the sizes that vary
-    lent: Mapping[str, View] = field(default_factory=dict)  # as in Work
-    kept: Mapping[str, Kept] = field(default_factory=dict)
+    capacities: Mapping[str, Shape] = field(default_factory=dict)  # these three are as in Work
+    appended: Collection[str] = ()
+    storage_reasons: Mapping[Storage, str] = field(default_factory=dict)
+    trace: Trace | None = None  # of the sizes that vary. Without one, each size counts with its present value.
+
+    @classmethod
+    def of_tasks(cls, tasks: Sequence[Task], inputs: Mapping[str, View], outputs: Mapping[str, View]) -> Self:
+        """Makes a schedule of tasks that come from no model. Each input must fill its storage."""
+        return cls(inputs, [(name, Result(view)) for name, view in outputs.items()], [], tasks)
 
 
 def make_schedule(
@@ -69,32 +76,23 @@ def make_schedule(
     selector: Selector,
     half: Collection[str] = (),
     probe: Probe = NO_PROBE,
-    states: Mapping[str, str] | None = None,
+    capacities: Mapping[str, Shape] | None = None,
 ) -> Schedule:
-    work = lower_model(
-        model, binding, selector.fusion_obstacle, half, probe, states, partial(input_type, selector.target)
-    )
+    integer_type = partial(input_type, selector.target)
+    work = lower_segment(model, binding, selector.fusion_obstacle, half, probe, capacities, integer_type)
     layers = {id(layer): ScheduledLayer(layer) for layer in work.layers}
-    if binding.segment.is_whole:  # otherwise a layer may run in several segments
+    if binding.segment.is_whole:  # otherwise a layer may run in several segments, and the engine checks after a run
         selector.check_overrides(work.layers)
         if idle := selector.idle_override(model, work.layers):
             raise NetconvError(idle)
+    whole_problems = {id(problem) for layer in work.layers for problem in layer.problems}
     tasks = []
     for layer, problem in in_batch_slices(work, selector.target):
         choice = selector.choose(problem, layer.names)
-        tasks.append(Task(layer, problem, choice, choice.launches(problem, selector.target), problem.loop))
+        launches = choice.launches(problem, selector.target)
+        batch_slice = 0 if id(problem) in whole_problems else size_hint(problem.output.view.shape[0])
+        tasks.append(Task(layer, problem, choice, launches, problem.output.view.size, batch_slice))
         layers[id(layer)].tasks.append(tasks[-1])
-    # The GPU family needs aligned addresses, and a probe may overwrite any tensor.
-    borrowable = _whole_arrays(work) if selector.target.family == "cpu" and not probe.watched else []
     return Schedule(
-        work.inputs, work.outputs, [*layers.values()], tasks, work.states, borrowable, lent=work.lent, kept=work.kept
+        work.inputs, work.outputs, [*layers.values()], tasks, work.capacities, work.appended, work.storage_reasons
     )
-
-
-def _whole_arrays(work: Work) -> list[Storage]:
-    """The inputs, and the outputs that fill a storage of their own."""
-    states = [view for state in work.states.values() for view in (state.before, state.after)]
-    uses = Counter(view.storage for view in (*work.inputs.values(), *work.outputs.values(), *states))
-    own = [view for view in work.outputs.values() if uses[view.storage] == 1 and view.storage.contents is None]
-    whole = [view for view in own if found_equal(view.size, view.storage.size)]
-    return [view.storage for view in (*work.inputs.values(), *whole) if view.size]

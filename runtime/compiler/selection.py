@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model
@@ -16,9 +16,9 @@ from netconv.kernels.core.problems import IntegerConv, Problem
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.registry import VARIANTS
-from netconv.runtime.compiler.faults import Fault, KernelError
 from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.tuning_cache import TunedConfig, problem_key
+from netconv.runtime.plan.faults import Fault, KernelError
 
 # What one kernel saves over two: storing and loading each element between them, and a launch.
 _TRAFFIC_CYCLES = 0.4
@@ -35,7 +35,7 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        """Such as `conv_direct:6x4`."""
+        """The variant with its tile, such as `conv_direct:6x4`."""
         return self.variant.name + (f":{'x'.join(map(str, self.tile))}" if self.tile else "")
 
     def is_named(self, name: str) -> bool:
@@ -64,7 +64,7 @@ def _refusal(variant: Variant[Any], problem: Problem, target: Target) -> str | N
 
 
 def candidates(problem: Problem, target: Target) -> list[Candidate]:
-    """Everything that can solve the problem, best first."""
+    """Lists everything that can solve the problem, best first."""
     able = [variant for variant in _variants(problem, target) if _refusal(variant, problem, target) is None]
     if sum(not variant.is_fallback for variant in able) > 1:
         _keep_near(problem.output.view.size)
@@ -75,9 +75,9 @@ def candidates(problem: Problem, target: Target) -> list[Candidate]:
 
 
 def _keep_near(size: int) -> bool:
-    """Guards a choice by cost, which is made for the sample."""
-    sample = max(size_hint(size), _COST_RANGE)
-    return size <= sample * _COST_RANGE and (sample <= _COST_RANGE**2 or sample // _COST_RANGE <= size)
+    """Records guards that keep the size near its hint, for which the choice by cost is made."""
+    hint = max(size_hint(size), _COST_RANGE)
+    return size <= hint * _COST_RANGE and (hint <= _COST_RANGE**2 or hint // _COST_RANGE <= size)
 
 
 def _why_refused(problem: Problem, target: Target) -> str:
@@ -109,7 +109,7 @@ def _limited(target: Target, largest_group: int | None) -> Target:
 
 
 def _with_local_size(launch: Launch, local_size: Shape) -> Launch:
-    """A kernel with fewer dimensions gets the rest of the work-group along its last."""
+    """Applies a local size. A kernel with fewer dimensions gets the rest of the work-group along its last."""
     rank = len(launch.extents)
     local = (*(*local_size, 1, 1)[: rank - 1], math.prod(local_size[rank - 1 :]))
     return launch if launch.requires_local_size else replace(launch, local_size=local)
@@ -125,14 +125,11 @@ class Selector:
     tuned: Mapping[str, TunedConfig] = field(default_factory=dict)  # by `problem_key`
     faults: Mapping[str, Sequence[Fault]] = field(default_factory=dict)  # by layer
 
-    def avoiding(self, error: KernelError) -> Self:
-        """Raises a fault again if avoiding it has been tried, or would ignore --kernel."""
-        faults = dict(self.faults)
-        for fault in error.faults:
-            if fault in self.faults.get(fault.layer, ()) or (fault.is_forced and not fault.largest_group):
-                raise KernelError([fault]) from error
-            faults[fault.layer] = [*faults.get(fault.layer, ()), fault]
-        return replace(self, faults=faults)
+    @property
+    def identity(self) -> Hashable:
+        """Equal for selectors that choose alike."""
+        choices = self.kernels, self.local_sizes, self.tuned, self.faults
+        return self.target, *(frozenset(each.items()) for each in choices)
 
     def _faults(self, names: Sequence[str]) -> list[Fault]:
         return list(dict.fromkeys(fault for name in names for fault in self.faults.get(name, ())))
@@ -167,7 +164,7 @@ class Selector:
                 )
 
     def idle_override(self, model: Model, layers: Iterable[LayerWork]) -> str | None:
-        """What to say of a choice that none of these layers follows. One in a subgraph may run another time."""
+        """Returns a message about a choice that none of these layers follows. A layer in a subgraph may run later."""
         if not self.kernels and not self.local_sizes:
             return None
         running = {name for layer in layers for name in layer.names}
@@ -190,19 +187,17 @@ class Selector:
         if forced or local_size:
             ranked = [candidate for candidate in ranked if forced and candidate.is_named(forced)] or ranked
             candidate = self._taking(local_size, ranked, problem, names) if local_size else ranked[0]
-            choice, best = (
-                replace(default, candidate=candidate, local_size=local_size, is_forced=True),
-                default.candidate,
-            )
+            choice = replace(default, candidate=candidate, local_size=local_size, is_forced=True)
+            best = default.candidate
             if candidate.variant.is_fallback > best.variant.is_fallback or candidate.cost > _MUCH_SLOWER * best.cost:
                 flag = "--kernel" if forced else "--local-size"
                 return replace(choice, note=f"forced by {flag}, in place of {best.name}", displaces=True)
             return choice
-        winner = None
-        if self.tuned and not faults:
-            winner = self.tuned.get(without_guards(lambda: problem_key(problem, self.target)))
-        if winner and (found := next((candidate for candidate in ranked if candidate.name == winner.kernel), None)):
-            return Choice(found, winner.local_size, default.note or "tuned", is_tuned=True)
+        key = without_guards(lambda: problem_key(problem, self.target)) if self.tuned and not faults else ""
+        if tuned := self.tuned.get(key):
+            for candidate in ranked:
+                if (candidate.name, candidate.variant.version) == (tuned.kernel, tuned.version):
+                    return Choice(candidate, tuned.local_size, default.note or "tuned", is_tuned=True)
         return default
 
     def _taking(self, local_size: Shape, ranked: list[Candidate], problem: Problem, names: Sequence[str]) -> Candidate:
@@ -232,7 +227,7 @@ class Selector:
         return sum(_TRAFFIC_CYCLES * size + _LAUNCH_CYCLES * self.target.cores for size in between)
 
     def _cost_apart(self, parts: Sequence[Problem]) -> float:
-        """At the best place to cut."""
+        """Estimates the cost of the parts as two kernels, split at the best place."""
         return min(self._cost(parts[:cut]) + self._cost(parts[cut:]) for cut in range(1, len(parts)))
 
     def _cost(self, parts: Sequence[Problem]) -> float:

@@ -20,7 +20,7 @@ from netconv.ir.ops.record import Kind
 from netconv.ir.ops.table import record_of
 from netconv.ir.schemas import schema_of
 from netconv.ir.types import FLOAT64, DType, TensorType, static_shape, type_name, type_named
-from netconv.runtime.compiler.lowering.segment import lower_model
+from netconv.runtime.compiler.lowering.segment import lower_segment
 from netconv.runtime.compiler.lowering.table import LOWERINGS, NARROWING, is_held, takes_type
 
 if TYPE_CHECKING:  # converting needs no kernels
@@ -95,7 +95,7 @@ def _try_lowering(model: Model) -> None:
             for t in model.graph.inputs
         }
         try:
-            lower_model(model, Binder(model, LOWERINGS).bind(shapes), lambda pair, names: None)
+            lower_segment(model, Binder(model, LOWERINGS).bind(shapes), lambda pair, names: None)
             return
         except ValueNeededError:
             return

@@ -20,6 +20,7 @@ from netconv.runtime.cache_folder import cache_folder, write_whole
 class TunedConfig:
     kernel: str
     local_size: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=3)] | None = None
+    version: str = ""  # of the kernel when it was measured. With any other version, this result does not count.
 
 
 _HINTS = ("loop", "density")
@@ -27,7 +28,7 @@ _FILE = TypeAdapter(dict[str, TunedConfig])
 
 
 def problem_key(problem: Problem, target: Target) -> str:
-    """The same for problems that differ only in their data and where it lies."""
+    """Returns a key that is the same for problems that differ only in their data and where it lies."""
     return hashlib.sha256(repr((_describe(problem), target)).encode()).hexdigest()[:24]
 
 
@@ -48,14 +49,14 @@ def _path(identity: str) -> Path:
 
 
 def read_tuned(identity: str) -> dict[str, TunedConfig]:
-    """Nothing, if the file is absent or damaged: it only saves time."""
+    """Returns the device's results. There are none if the file is absent or damaged, since it only saves time."""
     with contextlib.suppress(OSError, ValidationError):
         return _FILE.validate_json(_path(identity).read_bytes())
     return {}
 
 
 def save_tuned(identity: str, results: Mapping[str, TunedConfig | None]) -> Path:
-    """None forgets an earlier winner."""
+    """Adds the results to the device's file. None removes an earlier result."""
     merged = {**read_tuned(identity), **results}
-    write_whole(_path(identity), _FILE.dump_json({key: winner for key, winner in merged.items() if winner}, indent=1))
+    write_whole(_path(identity), _FILE.dump_json({key: config for key, config in merged.items() if config}, indent=1))
     return _path(identity)

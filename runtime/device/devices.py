@@ -5,23 +5,21 @@ import mmap
 import os
 import platform
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from types import SimpleNamespace
+from typing import Literal
 
 import numpy as np
 
+from netconv.base.arrays import HUGE_PAGE, Array, host_memory
+from netconv.base.device_description import DeviceDescription
 from netconv.base.errors import DeviceError, NetconvError
-from netconv.ir.types import Array
-from netconv.kernels.core.target import DeviceDescription, DotInstructions, Family, Target
-from netconv.runtime.device.dot_instructions import find_dot_instructions
 from netconv.runtime.device.opencl import cl, device_faults, has_intel_runtime, raw
 from netconv.runtime.device.programs import ProgramCache, offers_exact_division
 
 log = logging.getLogger(__name__)
 
-_HUGE_PAGE = 2 << 20
 _CPU_GROUP_MULTIPLE = 32
 _PROBE = "__kernel void probe(__global float* y) { y[get_global_id(0)] = 0.0f; }"
 
@@ -41,7 +39,7 @@ class Device:
         return self.handle.platform.name.strip()
 
     @property
-    def kind(self) -> Family:
+    def kind(self) -> Literal["cpu", "gpu"]:
         return "cpu" if self.handle.type & cl.device_type.CPU else "gpu"
 
     @property
@@ -50,7 +48,7 @@ class Device:
         return "\n".join([self.handle.platform.version, self.name, self.handle.driver_version])
 
     def refuse_if_forked(self) -> None:
-        """A child would wait forever for the driver's threads. Intel's CPU runtime alone does the work without them."""
+        """A forked child would wait forever for the driver's threads. Only Intel's CPU runtime works without them."""
         if os.getpid() != self.process and not (self.kind == "cpu" and "Intel" in self.platform):
             raise DeviceError(
                 f"{self} cannot run in a process that was forked after its parent had used OpenCL. Start the process "
@@ -86,23 +84,16 @@ class Device:
         )
 
     def probe(self) -> cl.Kernel:
-        """It writes one float for each work-item."""
+        """Returns a kernel that writes one float for each work-item."""
         return cl.Kernel(self.programs.get(_PROBE), "probe")
 
     @cached_property
     def has_float64(self) -> bool:
         return "cl_khr_fp64" in self.handle.extensions.split()
 
-    def target(self, family: Family | None = None) -> Target:
-        return replace(self.description.target(family or self.kind), find_dot_instructions=self._find_dot_instructions)
-
-    @cached_property
-    def _find_dot_instructions(self) -> Callable[[Family, int], DotInstructions]:
-        return cache(partial(find_dot_instructions, self))
-
     def allocate(self, size: int, contents: Array | None = None) -> cl.Buffer:
         flags = cl.mem_flags.READ_WRITE
-        if self.kind == "cpu" and size >= _HUGE_PAGE:
+        if self.kind == "cpu" and size >= HUGE_PAGE:
             memory = host_memory(size)
             if contents is not None:
                 memory.view(contents.dtype).reshape(contents.shape)[...] = contents
@@ -111,8 +102,8 @@ class Device:
             return cl.Buffer(self.context, flags, max(size, 1))  # no buffer may be empty
         return cl.Buffer(self.context, flags | cl.mem_flags.COPY_HOST_PTR, hostbuf=raw(np.ascontiguousarray(contents)))
 
-    def borrow(self, array: Array) -> tuple[cl.Buffer, int]:
-        """A buffer over a C-ordered array's own memory, and the array's offset in it. It needs `shares_memory`."""
+    def zero_copy(self, array: Array) -> tuple[cl.Buffer, int]:
+        """Returns a buffer over a C-ordered array's own memory, and its offset in that. It needs `shares_memory`."""
         address = array.__array_interface__["data"][0]
         offset = address % self.alignment  # drivers would copy memory that starts elsewhere
         interface = {"data": (address - offset, False), "shape": (offset + array.nbytes,), "typestr": "|u1"}
@@ -125,12 +116,12 @@ class Device:
 
     @cached_property
     def shares_memory(self) -> bool:
-        """Whether it computes in the very memory that it borrows. A driver may keep a copy, so this tries it."""
+        """Whether the device computes in the host's own memory. A driver may keep a copy, so this tries it."""
         if not self.description.is_cpu or mmap.PAGESIZE % self.alignment:
             return False
         array, marks = np.zeros(mmap.PAGESIZE, np.uint8)[1:], np.ones(8, np.uint8)
         with device_faults(f"opening {self}"):
-            buffer, offset = self.borrow(array)
+            buffer, offset = self.zero_copy(array)
             cl.enqueue_copy(cl.CommandQueue(self.context), buffer, marks, dst_offset=offset)
         return bool(array[: marks.size].all())
 
@@ -142,13 +133,6 @@ class Device:
     @cached_property
     def programs(self) -> ProgramCache:
         return ProgramCache(self.context, self.handle, self.identity)
-
-
-def host_memory(size: int) -> Array:
-    """NumPy asks for huge pages where drivers do not. Kernels that stream weights then walk far fewer page tables."""
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
-    block = np.empty(size + 2 * alignment, np.uint8)
-    return block[-block.ctypes.data % alignment :][:size]
 
 
 @cache
@@ -173,7 +157,7 @@ def _devices_of(opencl_platform: cl.Platform) -> list[cl.Device]:
 
 
 def _merit(handle: cl.Device) -> tuple[bool, bool, bool, int]:
-    """A GPU before a CPU, one with its own memory first, and a maker's driver before PoCL."""
+    """Ranks a GPU before a CPU, one with its own memory first, and a maker's driver before PoCL."""
     is_gpu = not handle.type & cl.device_type.CPU and bool(handle.type & cl.device_type.GPU)
     is_discrete = is_gpu and not handle.host_unified_memory
     is_pocl = "Portable Computing Language" in handle.platform.name
@@ -191,7 +175,7 @@ def require_devices() -> tuple[Device, ...]:
 
 
 def find_device(wanted: int | str | None = None) -> Device:
-    """By number, by `cpu` or `gpu`, or by part of the device's or the platform's name."""
+    """Finds a device by number, by `cpu` or `gpu`, or by part of the device's or the platform's name."""
     devices = require_devices()
     if wanted is None:
         return devices[0]

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from netconv.base.arrays import BFLOAT16, Array
 from netconv.base.errors import DeviceError, OutOfMemoryError
-from netconv.ir.types import BFLOAT16, Array
 
 
 def _unlisted_drivers() -> Iterator[str]:
-    """Libraries that the loader would not find through an .icd file. It ignores one that is absent."""
+    """Yields libraries that the loader would not find through an .icd file. It ignores absent ones."""
     with suppress(importlib.metadata.PackageNotFoundError):  # the `cpu` extra's file holds a wrong path
         for file in importlib.metadata.files("intel-opencl-rt") or []:
             if file.name in ("libintelocl.so", "intelocl64.dll"):
@@ -56,12 +56,12 @@ __all__ = ["cl", "device_faults", "has_intel_runtime", "is_out_of_memory", "raw"
 
 
 def raw(array: Array) -> Array:
-    """Python's buffers know no bfloat16."""
+    """Returns the array in a type that Python's buffer protocol knows, which bfloat16 is not."""
     return array.view("u2") if array.dtype == BFLOAT16 else array
 
 
 def is_out_of_memory(error: cl.Error) -> bool:
-    """OUT_OF_RESOURCES is left out: it mostly means that a kernel needs too many registers."""
+    """Whether the driver ran out of memory. OUT_OF_RESOURCES does not count: it mostly means too many registers."""
     return isinstance(error, cl.MemoryError) or error.code == cl.status_code.OUT_OF_HOST_MEMORY
 
 

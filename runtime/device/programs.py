@@ -17,14 +17,16 @@ MOST_PROGRAMS = 512  # a driver may hold megabytes for each
 
 
 def offers_exact_division(device: cl.Device) -> bool:
-    """Otherwise a quotient may be 2.5 steps off. A driver that does not offer it refuses the option."""
+    """Whether division can be rounded correctly. Otherwise it may be 2.5 ulp off, and the driver refuses the option."""
     return bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
 
 
 def build_options(device: cl.Device) -> list[str]:
-    """No fast-math options: they assume that NaN and infinity never occur."""
-    exact = ["-cl-fp32-correctly-rounded-divide-sqrt"] * offers_exact_division(device)
-    return ["-cl-std=CL1.2", "-cl-mad-enable", "-w", *exact]
+    """Returns the compiler's options. None is for fast math, which assumes that NaN and infinity never occur."""
+    options = ["-cl-std=CL1.2", "-cl-mad-enable", "-w"]
+    if offers_exact_division(device):
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    return options
 
 
 class ProgramCache:
@@ -61,7 +63,7 @@ class ProgramCache:
             return self._programs[source][0]
 
     def kernel(self, source: str, name: str, owner: object) -> cl.Kernel:
-        """The owner's alone for as long as that lives, and then the next one's, which saves making another."""
+        """Returns a kernel object that is the owner's alone while that lives. Afterwards it is used again."""
         with self._lock:
             program, idle = self.get(source), self._programs[source][1]
             kernel = idle.pop() if idle else cl.Kernel(program, name)
@@ -69,7 +71,7 @@ class ProgramCache:
         return kernel
 
     def _restore(self, path: Path) -> cl.Program | None:
-        """A file starts with the digest of the rest, since drivers may crash on a damaged binary."""
+        """Loads a cached binary. Its file starts with its digest, since drivers may crash on a damaged one."""
         with contextlib.suppress(OSError, cl.Error):
             stored = path.read_bytes()
             binary = stored[_DIGEST_BYTES:]
@@ -90,9 +92,10 @@ class ProgramCache:
 
 
 def build_problem(error: cl.Error, device: cl.Device) -> str:
-    """The gist of a build log."""
+    """Returns the line of a build log that names the problem."""
     lines = str(error).splitlines()
     if complaint := next((line for line in lines if "error" in line.lower()), None):
         return complaint.strip()
-    hint = " The log is empty, as when libnvidia-nvvm is not on the library path." * ("NVIDIA" in device.vendor)
-    return f"{lines[0]}.{hint}"
+    if "NVIDIA" in device.vendor:
+        return f"{lines[0]}. The log is empty, as when libnvidia-nvvm is not on the library path."
+    return f"{lines[0]}."

@@ -1,1 +1,1 @@
-"""A schedule on a device: built, allocated, run and timed."""
+"""Runs a plan on a device. It imports neither the compiler nor onnx."""

@@ -1,114 +1,118 @@
 """Sets the kernels' arguments once, and after that only those that a new size or a new buffer changes."""
 
-import itertools
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from netconv.ir.sizes.size import identity, size_hint, varies
-from netconv.ir.types import Shape
-from netconv.kernels.core.launch import RANGE_FLAGS, Launch
-from netconv.kernels.core.problems import Loop
-from netconv.kernels.core.view import Storage, View
-from netconv.runtime.compiler.schedule import Task
+from netconv.base.arrays import Shape
 from netconv.runtime.device.opencl import cl, set_bytes
-from netconv.runtime.execution.allocation import Allocation
+from netconv.runtime.execution.values import Place
+from netconv.runtime.plan.variant import Numbers, Operand, PlannedLoop, SegmentVariant, is_register
 
 _pack = struct.Struct("i").pack
 
 
-@dataclass
-class _VaryingInteger:
-    size: int
-    uses: list[tuple[cl.Kernel, int]] = field(default_factory=list)
-    value: int | None = None
+class _Pointer(NamedTuple):
+    """Where a launch takes a buffer. The offset is the next argument."""
+
+    launch: int
+    position: int
+    buffer: int
+    offset: Operand
+    itemsize: int
 
 
 class Arguments:
     def __init__(
-        self, kernels: Sequence[cl.Kernel], tasks: Sequence[Task], memory: Allocation, range_flags: cl.Buffer
+        self, variant: SegmentVariant, kernels: Sequence[cl.Kernel], places: Mapping[int, Place], numbers: Numbers
     ) -> None:
-        launches = [launch for task in tasks for launch in task.launches]
-        self._memory = memory
-        self._pointers: dict[Storage, list[tuple[cl.Kernel, int, View]]] = defaultdict(list)
-        integers: dict[object, _VaryingInteger] = {}
-        # The launches of each grid that varies, by their numbers.
-        self._grids: dict[object, tuple[Launch, list[int]]] = {}
+        """`places` is kept, and must be up to date whenever a method is called."""
+        self._variant, self._kernels, self._places, self._numbers = variant, kernels, places, numbers
+        self._pointers: dict[int, list[_Pointer]] = defaultdict(list)  # by buffer
+        # What varies with the sizes: integer arguments by their register, and the launches of each grid and output.
+        self._integers: dict[Operand, list[tuple[cl.Kernel, int]]] = defaultdict(list)
+        self._grids: dict[tuple[tuple[Operand, ...], Shape], list[int]] = defaultdict(list)
+        self._outputs: dict[Operand, list[int]] = defaultdict(list)
+        self._set_integers: dict[Operand, int] = {}  # the values that the kernels have at present
+        self._idle: set[int] = set()  # the launches whose output is empty at present
+        # What clEnqueueNDRangeKernel takes for each launch.
         self.launches: list[tuple[cl.Kernel, Shape, Shape]] = []
-        for number, (kernel, launch) in enumerate(zip(kernels, launches, strict=True)):
-            index = 0
-            for argument in launch.arguments:
-                if argument is RANGE_FLAGS:
-                    kernel.set_arg(index, range_flags)
-                    set_bytes(kernel, index + 1, _pack(number))
-                elif isinstance(argument, View):
-                    self._pointers[argument.storage].append((kernel, index, argument))
-                elif varies(argument):
-                    integers.setdefault(identity(argument), _VaryingInteger(argument)).uses.append((kernel, index))
-                else:
-                    set_bytes(kernel, index, _pack(argument))
-                index += 1 + isinstance(argument, View)
-            if any(map(varies, launch.extents)):
-                grid = launch.local_size, *map(identity, launch.extents)
-                self._grids.setdefault(grid, (launch, []))[1].append(number)
-            self.launches.append((kernel, launch.global_size, launch.local_size))
-        self._integers = list(integers.values())
-        # The launches of each output whose size varies, and of these the ones that have nothing to do at present.
-        self._outputs: dict[object, tuple[int, list[int]]] = {}
-        self._idle: set[int] = set()
-        for number, size in enumerate(task.problem.output.view.size for task in tasks for _ in task.launches):
-            if varies(size):
-                self._outputs.setdefault(identity(size), (size, []))[1].append(number)
-        self._sliding = [use for uses in self._pointers.values() for use in uses if varies(use[2].offset)]
-        self._stretches: list[tuple[range, Loop | None]] = []
-        for loop, stretch in itertools.groupby(tasks, lambda task: task.loop):
-            start = self._stretches[-1][0].stop if self._stretches else 0
-            self._stretches.append((range(start, start + sum(len(task.launches) for task in stretch)), loop))
+        for number, (kernel, launch) in enumerate(zip(kernels, variant.launches, strict=True)):
+            self._note_arguments(number)
+            if any(map(is_register, launch.extents)):
+                self._grids[launch.extents, launch.local_size].append(number)
+            if is_register(launch.output_size):
+                self._outputs[launch.output_size].append(number)
+            self.launches.append((kernel, self._global_size(launch.extents, launch.local_size), launch.local_size))
+        self._varying_pointers = [each for uses in self._pointers.values() for each in uses if is_register(each.offset)]
+
+    def _note_arguments(self, launch: int) -> None:
+        kernel, position = self._kernels[launch], 0
+        for value, buffer in self._variant.launches[launch].arguments:
+            if buffer is not None:
+                itemsize = self._variant.buffers[buffer].dtype.itemsize
+                self._pointers[buffer].append(_Pointer(launch, position, buffer, value, itemsize))
+                position += 1
+            elif is_register(value):
+                self._integers[value].append((kernel, position))
+            else:
+                set_bytes(kernel, position, _pack(self._numbers[value]))
+            position += 1
+
+    def _global_size(self, extents: Sequence[Operand], local_size: Shape) -> Shape:
+        sizes = zip(extents, local_size, strict=True)
+        return tuple(-(-self._numbers[extent] // local) * local for extent, local in sizes)
+
+    def resize(self, numbers: Numbers) -> None:
+        self._numbers = numbers
+        for register, uses in self._integers.items():
+            if self._set_integers.get(register) != (value := numbers[register]):
+                self._set_integers.pop(register, None)  # it stays unknown if this is interrupted
+                packed = _pack(value)
+                for kernel, position in uses:
+                    set_bytes(kernel, position, packed)
+                self._set_integers[register] = value
+        self._set_pointers(pointer for pointer in self._varying_pointers if pointer.buffer in self._places)
+        self._idle = {launch for size, launches in self._outputs.items() if not numbers[size] for launch in launches}
+        for (extents, local_size), launches in self._grids.items():
+            global_size = self._global_size(extents, local_size)
+            for launch in launches:
+                self.launches[launch] = self._kernels[launch], global_size, local_size
+
+    def point_to(self, buffers: Iterable[int]) -> None:
+        """Tells the kernels the new places of these buffers."""
+        for buffer in buffers:
+            self._set_pointers(self._pointers.get(buffer, ()))
+
+    def _set_pointers(self, pointers: Iterable[_Pointer]) -> None:
+        for launch, position, buffer, offset, itemsize in pointers:
+            memory, start = self._places[buffer]
+            kernel = self._kernels[launch]
+            kernel.set_arg(position, memory)
+            set_bytes(kernel, position + 1, _pack(start // itemsize + self._numbers[offset]))
 
     def in_order(self) -> Iterator[int]:
-        """The numbers of a run's launches. Each must be enqueued before the next is asked for."""
-        for numbers, loop in self._stretches:
-            busy = [number for number in numbers if number not in self._idle] if self._idle else numbers
-            yield from self._turns(busy, loop) if loop else busy
+        """Yields the numbers of a run's launches. Each must be enqueued before the next is asked for."""
+        start = 0
+        for loop in self._variant.loops:
+            yield from self._busy(range(start, loop.start))
+            yield from self._iterations(loop)
+            start = loop.stop
+        yield from self._busy(range(start, len(self.launches)))
 
-    def uses(self, storage: Storage) -> bool:
-        return storage in self._pointers
+    def _busy(self, launches: range) -> Sequence[int]:
+        return [launch for launch in launches if launch not in self._idle] if self._idle else launches
 
-    def _turns(self, numbers: Sequence[int], loop: Loop) -> Iterator[int]:
-        inside = {id(self.launches[number][0]) for number in numbers}
+    def _iterations(self, loop: PlannedLoop) -> Iterator[int]:
+        launches, numbers = self._busy(range(loop.start, loop.stop)), self._numbers
         moving = [
-            (kernel, index + 1, self._memory.place(view)[1] // view.dtype.itemsize, size_hint(advance))
-            for storage, advance in loop.advances.items()
-            for kernel, index, view in self._pointers.get(storage, ())
-            if id(kernel) in inside
+            (self._kernels[launch], position + 1, self._places[buffer][1] // itemsize + numbers[offset], numbers[step])
+            for buffer, step in loop.advances.items()
+            for launch, position, _, offset, itemsize in self._pointers.get(buffer, ())
+            if loop.start <= launch < loop.stop
         ]
-        for turn in range(size_hint(loop.iterations)):
-            for kernel, index, start, advance in moving:
-                set_bytes(kernel, index, _pack(start + turn * advance))
-            yield from numbers
-
-    def point_to(self, storages: Iterable[Storage]) -> None:
-        """After they have got new places."""
-        for storage in storages:
-            self._set_pointers(self._pointers.get(storage, ()))
-
-    def resize(self) -> None:
-        for integer in self._integers:
-            if (value := size_hint(integer.size)) != integer.value:
-                packed, integer.value = _pack(value), None  # it stays unknown if this is interrupted
-                for kernel, index in integer.uses:
-                    set_bytes(kernel, index, packed)
-                integer.value = value
-        self._set_pointers(use for use in self._sliding if use[2].storage in self._memory.places)
-        self._idle = {number for size, numbers in self._outputs.values() if not size_hint(size) for number in numbers}
-        for launch, numbers in self._grids.values():
-            sizes = launch.global_size, launch.local_size
-            for number in numbers:
-                self.launches[number] = self.launches[number][0], *sizes
-
-    def _set_pointers(self, uses: Iterable[tuple[cl.Kernel, int, View]]) -> None:
-        for kernel, index, view in uses:
-            buffer, offset = self._memory.place(view)
-            kernel.set_arg(index, buffer)
-            set_bytes(kernel, index + 1, _pack(offset // view.dtype.itemsize))
+        for iteration in range(numbers[loop.iterations]):
+            for kernel, position, start, step in moving:
+                set_bytes(kernel, position, _pack(start + iteration * step))
+            yield from launches

@@ -1,21 +1,29 @@
-"""Sequences and optionals, which the host keeps as lists of tensors on the device. ValueError is the user's fault."""
+"""Sequences and optionals, which the host keeps as lists of tensors on the device.
+
+A ValueError says that the model or its inputs are at fault.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from netconv.runtime.execution.values import Item, Mover, Value, ValueSequence
+from netconv.runtime.execution.copier import Copier
+from netconv.runtime.execution.values import Item, Value, ValueSequence
 
 
 @dataclass(frozen=True)
 class Operands:
-    """Those of a control layer. An omitted one is None."""
+    """The inputs and attributes of a control step. An omitted input is None."""
 
     items: Sequence[Item]
-    attrs: Mapping[str, Any]
-    mover: Mover
+    attributes: Mapping[str, tuple[int, ...]]
+    copier: Copier
+
+    def attribute(self, name: str, position: int = 0) -> int:
+        """Returns one element of an attribute. One that is left out is 0."""
+        values = self.attributes.get(name, ())
+        return values[position] if position < len(values) else 0
 
     def item(self, position: int = 0) -> Item:
         return self.items[position] if position < len(self.items) else None
@@ -31,23 +39,22 @@ class Operands:
         return item
 
     def number(self, position: int, default: int | None = None) -> int:
-        return (
-            default
-            if self.item(position) is None and default is not None
-            else number_in(self.mover, self.item(position))
-        )
+        if self.item(position) is None and default is not None:
+            return default
+        return number_in(self.copier, self.item(position))
 
     def index(self, position: int, default: int | None = None, *, may_be_end: bool = False) -> int:
         index, length = self.number(position, default), len(self.sequence())
-        if not -length <= index < length + may_be_end:
+        last = length if may_be_end else length - 1
+        if not -length <= index <= last:
             raise ValueError(f"a sequence of {length} has no position {index}")
         return index + length if index < 0 else index
 
 
-def number_in(mover: Mover, item: Item) -> int:
+def number_in(copier: Copier, item: Item) -> int:
     if not isinstance(item, Value) or item.nbytes != item.dtype.itemsize:
         raise ValueError("a condition, a count or a position must be a single value")
-    return int(mover.array(item).item())
+    return int(copier.array(item).item())
 
 
 def _insert(given: Operands) -> Item:
@@ -63,18 +70,20 @@ def _erase(given: Operands) -> Item:
 def _concatenate(given: Operands) -> Item:
     if not given.sequence():
         raise ValueError("its sequence is empty, so its output has no shape")
-    return given.mover.join([*given.sequence()], given.attrs["axis"], as_new_axis=bool(given.attrs["new_axis"]))
+    return given.copier.join(
+        [*given.sequence()], given.attribute("axis"), as_new_axis=bool(given.attribute("new_axis"))
+    )
 
 
 def _split(given: Operands) -> Sequence[Value]:
-    x, axis = given.tensor(), given.attrs["axis"]
+    x, axis = given.tensor(), given.attribute("axis")
     if given.item(1) is not None and given.tensor(1).shape:
-        return given.mover.split(x, axis, given.mover.array(given.tensor(1)).tolist())
-    if given.number(1, 1) == 1 and not given.attrs["keepdims"]:  # as ONNX Runtime has it, also with a given 1
-        return given.mover.split(x, axis, None)
+        return given.copier.split(x, axis, given.copier.array(given.tensor(1)).tolist())
+    if given.number(1, 1) == 1 and not given.attribute("keepdims"):  # as ONNX Runtime has it, also with a given 1
+        return given.copier.split(x, axis, None)
     if (each := given.number(1, 1)) < 1 or not -len(x.shape) <= axis < len(x.shape):
         raise ValueError(f"the axis {axis} of {list(x.shape)} cannot be split into parts of {each}")
-    return given.mover.split(x, axis, [min(each, x.shape[axis] - start) for start in range(0, x.shape[axis], each)])
+    return given.copier.split(x, axis, [min(each, x.shape[axis] - start) for start in range(0, x.shape[axis], each)])
 
 
 def _element(given: Operands) -> Item:
@@ -83,7 +92,7 @@ def _element(given: Operands) -> Item:
     return given.item()
 
 
-STEPS: dict[str, Callable[[Operands], Item]] = {
+SEQUENCE_STEPS: dict[str, Callable[[Operands], Item]] = {
     "ConcatFromSequence": _concatenate,
     "Identity": Operands.item,
     "Optional": Operands.item,

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from netconv.ir.types import Array
+from netconv.base.arrays import Array
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl, raw
-from netconv.runtime.execution.allocation import Place
+from netconv.runtime.execution.values import Place
 
 _MOST_PINNED = 256 << 20  # bytes for one array, since the system cannot swap them out
 
@@ -32,7 +32,7 @@ class Transfers:
         return cl.enqueue_copy(queue, place[0], raw(source), dst_offset=place[1], is_blocking=False)
 
     def read(self, queue: cl.CommandQueue, key: Hashable, place: Place, array: Array) -> cl.Event:
-        """The array has its values once the queue has finished and `deliver` is called."""
+        """Enqueues a read. The array has its values once the queue has finished and `deliver` is called."""
         if (staged := self._staging(key, array)) is not None:
             self._awaited[key] = array, staged
         target = array if staged is None else staged
@@ -47,7 +47,8 @@ class Transfers:
         if self._device.description.is_cpu or array.nbytes > _MOST_PINNED:
             return None
         if key not in self._pinned or self._pinned[key].size < array.nbytes:
-            size = min(array.nbytes * (1 + (key in self._pinned)), _MOST_PINNED)  # with room, if it has grown before
+            has_grown = key in self._pinned
+            size = min(2 * array.nbytes, _MOST_PINNED) if has_grown else array.nbytes
             buffer = cl.Buffer(self._device.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
             access: Any = cl.map_flags.READ | cl.map_flags.WRITE
             self._pinned[key], _ = cl.enqueue_map_buffer(self._queue, buffer, access, 0, (size,), np.dtype(np.uint8))

@@ -32,9 +32,9 @@ def test_check_reports_each_variant_and_the_peak(cli):
 
 @pytest.mark.parametrize(("planted", "status"), [("first_row + r + 1)", 1), ("not C)", 3)])
 def test_check_names_a_bad_kernel(planted, status, cli, monkeypatch):
-    render = launch._render
+    render = launch.render
     monkeypatch.setattr(
-        launch, "_render", lambda *a, **k: render(*a, **k).replace("rows[r], first_row + r)", f"rows[r], {planted}")
+        launch, "render", lambda *a, **k: render(*a, **k).replace("rows[r], first_row + r)", f"rows[r], {planted}")
     )
     printed = cli("devices", "--check", status=status).out
     assert all("gemm_registers" in line for line in printed.splitlines() if "the dense layer" in line)

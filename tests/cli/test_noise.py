@@ -7,9 +7,9 @@ import pytest
 
 from netconv.kernels.gemm.multiply_adds import MultiplyAdds
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.execution import peaks, profiling
-from netconv.runtime.execution.peaks import Peaks
-from netconv.runtime.execution.profiling import LaunchTime
+from netconv.runtime.inspection import peaks, profiling
+from netconv.runtime.inspection.peaks import Peaks
+from netconv.runtime.inspection.profiling import LaunchTime
 from netconv.workflows.benchmark.timing import Timing
 from tests.support.graphs import make_model
 

@@ -5,9 +5,9 @@ import numpy as np
 import onnx
 import pytest
 
-from netconv.runtime.execution import profiling
-from netconv.runtime.execution.peaks import Peaks
-from netconv.runtime.execution.profiling import LaunchTime
+from netconv.runtime.inspection import profiling
+from netconv.runtime.inspection.peaks import Peaks
+from netconv.runtime.inspection.profiling import LaunchTime
 from tests.support.graphs import make_model
 
 QUICK = ["--warmup", 0, "--iters", 1]

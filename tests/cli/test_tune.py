@@ -6,6 +6,7 @@ import pytest
 from netconv.kernels.conv.conv_direct import DirectConv
 from netconv.kernels.conv.conv_winograd import WinogradConv
 from netconv.kernels.core.formula import RESULT, term
+from netconv.kernels.registry import VARIANTS
 from netconv.runtime.compiler.tuning_cache import TunedConfig, read_tuned, save_tuned
 from netconv.runtime.device.devices import find_device
 from netconv.workflows.tuning import search
@@ -33,12 +34,12 @@ def pretend_fastest(monkeypatch, name):
     monkeypatch.setattr(search._Tuner, "_times", times)
 
 
-def kernel_in_use(cli, source):
-    report = cli("bench", source, "--per-layer", "--iters", 1, "--kernel-family", "cpu", "--json").json
+def kernel_in_use(cli, source, *flags):
+    report = cli("bench", source, "--per-layer", "--iters", 1, "--kernel-family", "cpu", *flags, "--json").json
     return report["layers"][0]["kernel"].partition(":")[0], report["tuned"]
 
 
-def test_a_winner_is_cached_and_used(source, cli, monkeypatch):
+def test_a_result_is_cached_and_used(source, cli, monkeypatch):
     assert kernel_in_use(cli, source) == ("conv_winograd", False)
     pretend_fastest(monkeypatch, "conv_direct")
     cli("tune", source, "--no-rewrites", "--kernel-family", "cpu")
@@ -46,6 +47,17 @@ def test_a_winner_is_cached_and_used(source, cli, monkeypatch):
     cli("validate", source, "--kernel-family", "cpu")
     pretend_fastest(monkeypatch, WinogradConv.name)
     cli("tune", source, "--no-rewrites", "--kernel-family", "cpu")
+    assert kernel_in_use(cli, source) == ("conv_winograd", False)
+
+
+def test_a_result_can_be_turned_off_and_holds_for_one_version_of_its_kernel(source, cli, monkeypatch):
+    pretend_fastest(monkeypatch, "conv_direct")
+    cli("tune", source, "--no-rewrites", "--kernel-family", "cpu")
+    assert kernel_in_use(cli, source) == ("conv_direct", True)
+    assert kernel_in_use(cli, source, "--no-tuning") == ("conv_winograd", False)
+    for variant in VARIANTS:
+        if variant.name == "conv_direct":
+            monkeypatch.setitem(vars(variant), "version", "another")
     assert kernel_in_use(cli, source) == ("conv_winograd", False)
 
 

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import netconv
-from netconv.runtime.execution import profiling
-from netconv.runtime.execution.profiling import LaunchTime
+from netconv.runtime.inspection import profiling
+from netconv.runtime.inspection.profiling import LaunchTime
 from netconv.workflows.tuning import search
 from tests.support.graphs import make_model, operators
 

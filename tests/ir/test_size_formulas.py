@@ -9,7 +9,7 @@ import pytest
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Known
 from netconv.ir.rules import output_types
-from netconv.ir.sizes.arithmetic import evaluate_sizes, known_from
+from netconv.ir.size_arithmetic import evaluate_sizes, known_from
 from netconv.ir.sizes.size import size_hint
 from netconv.ir.sizes.trace import Trace
 from netconv.ir.types import TensorType

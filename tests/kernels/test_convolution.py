@@ -10,6 +10,7 @@ from netconv.kernels.core.fused_convs import FusedConvs
 from netconv.kernels.core.problems import Conv, Pool
 from netconv.kernels.core.view import View
 from netconv.runtime.compiler.selection import candidates
+from netconv.runtime.targets import target_of
 from tests.support.gpus import LARGE_GPU
 from tests.support.kernels import Bench
 
@@ -76,7 +77,7 @@ def build(case, after=None, **layout):
 @pytest.mark.parametrize("name", CASES)
 def test_every_variant(name, device):
     bench, problem, expected = build(CASES[name])
-    assert bench.check(device, problem, expected, device.target("cpu")) >= {CASES[name].fast, "conv_plain"}
+    assert bench.check(device, problem, expected, target_of(device, "cpu")) >= {CASES[name].fast, "conv_plain"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -92,14 +93,14 @@ def test_every_gpu_variant(name, device):
 @pytest.mark.parametrize("name", ["dense", "first layer", "pointwise", "depthwise"])
 def test_half_storage(name, family, device):
     bench, problem, expected = build(CASES[name], dtype=np.float16, aligned=name != "pointwise")
-    assert len(bench.check(device, problem, expected, LARGE_GPU if family == "gpu" else device.target("cpu"))) > 1
+    assert len(bench.check(device, problem, expected, LARGE_GPU if family == "gpu" else target_of(device, "cpu"))) > 1
 
 
 @pytest.mark.parametrize("lanes", [4, 8])
 @pytest.mark.parametrize("name", ["dense", "first layer", "pointwise", "depthwise"])
 def test_narrower_vectors(name, lanes, device):
     bench, problem, expected = build(CASES[name])
-    target = replace(device.target("cpu"), lanes=lanes)
+    target = replace(target_of(device, "cpu"), lanes=lanes)
     bench.check_launches(
         device, candidates(problem, target)[0].launches(problem, target), problem.output.view, expected
     )
@@ -108,7 +109,7 @@ def test_narrower_vectors(name, lanes, device):
 @pytest.mark.parametrize("kernel", ["conv_winograd:5x3x2", "conv_winograd:4x3x2", "conv_winograd:2x4x1"])
 def test_winograd_over_several_chunks_and_blocks(kernel, device):
     bench, problem, expected = build(Case("conv_winograd", 37, 75, image=(1, 21, 18)))
-    target = replace(device.target("cpu"), cores=5)
+    target = replace(target_of(device, "cpu"), cores=5)
     (candidate,) = (each for each in candidates(problem, target) if each.name == kernel)
     bench.check_launches(device, candidate.launches(problem, target), problem.output.view, expected)
 
@@ -120,14 +121,16 @@ def test_convolution_and_pool_as_one(kind, device):
     expected = (np.max if kind == "max" else np.mean)(windows, axis=(3, 5))
     window = Window((2, 2), (2, 2), (1, 1), (0, 0), (0, 0)).with_rank(3)
     fused = FusedConvs.of(conv, Pool(Output(bench.output(expected.shape)), conv.output.view, window, kind))
-    assert bench.check(device, fused, expected, device.target("cpu")) == {"conv_winograd_pool"}
+    assert bench.check(device, fused, expected, target_of(device, "cpu")) == {"conv_winograd_pool"}
 
 
 @pytest.mark.parametrize("name", ["depthwise", "depthwise, stride 2"])
 def test_depthwise_and_pointwise_as_one(name, device):
     first = build(replace(CASES[name], image=(1, 31, 13)))
     bench, second, expected = build(replace(CASES["pointwise"], inputs=CASES[name].outputs), after=first)
-    assert bench.check(device, FusedConvs.of(first[1], second), expected, device.target("cpu")) == {"conv_separable"}
+    assert bench.check(device, FusedConvs.of(first[1], second), expected, target_of(device, "cpu")) == {
+        "conv_separable"
+    }
 
 
 @pytest.mark.parametrize("projects", [True, False])
@@ -146,7 +149,7 @@ def test_an_inverted_residual_as_one(filtering, image, cores, projects, device):
     if projects:
         chain.append(build(replace(CASES["pointwise"], inputs=wide, outputs=19), after=chain[-1]))
     bench, _, expected = chain[-1]
-    target = replace(device.target("cpu"), cores=cores)
+    target = replace(target_of(device, "cpu"), cores=cores)
     names = bench.check(device, FusedConvs.of(*(conv for _, conv, _ in chain)), expected, target)
     assert names == {"conv_inverted" if projects else "conv_expanded"}
 
@@ -162,6 +165,6 @@ def test_computed_weights_are_packed_on_the_device(device):
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
 def test_every_tile(name, family, device):
     bench, problem, expected = build(CASES[name], aligned=name == "dense")
-    target = LARGE_GPU if family == "gpu" else device.target("cpu")
+    target = LARGE_GPU if family == "gpu" else target_of(device, "cpu")
     for candidate in candidates(problem, target):
         bench.check_launches(device, candidate.launches(problem, target), problem.output.view, expected)

@@ -8,15 +8,12 @@ from netconv.ir.ops.record import Call, Known
 from netconv.ir.ops.table import OPERATORS
 from netconv.kernels.core.expressions import EXPRESSIONS, SELECTING_ATTRIBUTES
 from netconv.kernels.core.formula import Output, literal, term
-from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import elementwise
-from netconv.runtime.compiler.lowering.layers import LayerWork
-from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.device.devices import require_devices
-from netconv.runtime.execution.plan import Plan
-from netconv.runtime.options import RuntimeOptions
+from netconv.runtime.targets import target_of
 from tests.support.graphs import convert, make_model, operators
+from tests.support.kernels import run_launches
 
 # Not the `device` fixture, which leaves most cases of a second driver to the slow tests.
 on_each_driver = pytest.mark.parametrize("driver", require_devices(), ids=lambda each: each.platform.split()[0])
@@ -47,10 +44,9 @@ def all_functions(device, target, a, b):
     output = Output(View.empty(shape)).of(value)
     launch = elementwise(output, target)
     assert f"#define LANES {target.lanes}\n" in launch.source
-    task = Task(LayerWork("test", "test", "EXECUTED"), Elementwise(output), None, [launch])
-    plan = Plan(Schedule(views, {"y": output.view}, [], [task]), device, {}, RuntimeOptions())
     rows = np.arange(len(FUNCTIONS), dtype=np.float32)[:, None]
-    return dict(zip(FUNCTIONS, plan.run({"a": a, "b": b, "row": rows})["y"].copy(), strict=True))
+    results = run_launches(device, [launch], views, {"a": a, "b": b, "row": rows}, output.view)
+    return dict(zip(FUNCTIONS, results, strict=True))
 
 
 def in_numpy(key, a, b):
@@ -70,8 +66,8 @@ def test_every_function_is_right_beside_extreme_values(driver, family):
     second = np.resize(ORDINARY, first.size)
     a, b = np.concatenate([first, second]), np.concatenate([second, first])
     is_ordinary = np.isin(a, ORDINARY) & np.isin(b, ORDINARY)
-    beside = all_functions(driver, driver.target(family), a, b)
-    alone = all_functions(driver, driver.target(family), *(np.where(is_ordinary, x, np.float32(1)) for x in (a, b)))
+    beside = all_functions(driver, target_of(driver, family), a, b)
+    alone = all_functions(driver, target_of(driver, family), *(np.where(is_ordinary, x, np.float32(1)) for x in (a, b)))
     for key in FUNCTIONS:
         np.testing.assert_allclose(beside[key][is_ordinary], alone[key][is_ordinary], rtol=1e-6, err_msg=key)
         if "Gradient" not in key:

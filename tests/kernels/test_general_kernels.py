@@ -7,6 +7,7 @@ from netconv.kernels.core.formula import RESULT, Output, lookup, term
 from netconv.kernels.core.problems import Attention, Elementwise, MatMul, Normalize, Pool, Reduce, Scan, Scatter, TopK
 from netconv.kernels.core.view import View
 from netconv.runtime.compiler.selection import candidates
+from netconv.runtime.targets import target_of
 from tests.support.gpus import LARGE_GPU
 from tests.support.kernels import Bench
 
@@ -29,7 +30,7 @@ def test_matrix_product(a_shape, b_shape, b_is, device):
     b_view = View.constant(b) if b_is == "weights" else bench.input(b, (0, 2, 1) if b_is == "transposed" else None)
     (problem,) = MatMul.batched(Output(bench.output(expected.shape)), bench.input(a), b_view)
     expected = expected.reshape(problem.output.shape)
-    assert bench.check(device, problem, expected, device.target("cpu")) >= {"gemm_tiled", "gemm_plain"}
+    assert bench.check(device, problem, expected, target_of(device, "cpu")) >= {"gemm_tiled", "gemm_plain"}
     assert bench.check(device, problem, expected, LARGE_GPU) == {
         "gemm_local",
         "gemm_local_lean",
@@ -47,7 +48,7 @@ def test_a_row_with_zeros(k, columns, device):
     with np.errstate(invalid="ignore"):
         expected = (a.astype(float).T * b).sum(0).reshape(problem.output.shape)
     assert np.isnan(expected).sum() == 1
-    assert "gemm_sparse" in bench.check(device, problem, expected, device.target("cpu"))
+    assert "gemm_sparse" in bench.check(device, problem, expected, target_of(device, "cpu"))
 
 
 @pytest.mark.parametrize(("rows", "k", "columns"), [(1, 300, 37), (3, 16, 5), (13, 45, 50)])
@@ -57,7 +58,7 @@ def test_product_with_a_table(rows, k, columns, device):
     table.storage.is_looked_up = True
     (problem,) = MatMul.batched(Output(bench.output((rows, columns))), bench.input(a), table.move(0, 1))
     expected = (a.astype(float) @ table.values().T).reshape(problem.output.shape)
-    assert "gemm_dots" in bench.check(device, problem, expected, device.target("cpu"))
+    assert "gemm_dots" in bench.check(device, problem, expected, target_of(device, "cpu"))
 
 
 @families
@@ -70,7 +71,7 @@ def test_attention(members, queries, keys, size, family, device):
     problem = Attention(Output(bench.output((*q.shape[:3], size + 1))), *map(bench.input, (q, k, v)), scores, inner)
     tensors = (torch.tensor(each).double() for each in (q, k[:, None], v[:, None], mask))
     expected = torch.nn.functional.scaled_dot_product_attention(*tensors, scale=0.25).numpy()
-    assert bench.check(device, problem, expected, device.target(family))
+    assert bench.check(device, problem, expected, target_of(device, family))
 
 
 @families
@@ -87,7 +88,7 @@ def test_elementwise_with_broadcasting(shape, other_shape, order, family, device
     bench = Bench()
     x, other = bench.normal(*shape), bench.normal(*other_shape)
     output = Output(bench.output(shape, order)).of(term("{0} - 2.0f * {1}", bench.input(x), bench.input(other)))
-    assert bench.check(device, Elementwise(output), x - 2 * other, device.target(family))
+    assert bench.check(device, Elementwise(output), x - 2 * other, target_of(device, family))
 
 
 @families
@@ -103,7 +104,7 @@ def test_pool_with_a_last_partial_window(kind, family, device):
     expected = pooled.movedim(1, -1).numpy()[:, None]
     window = Window((3, 3), (2, 2), (1, 1), (1, 1), (1, 1)).with_rank(3)
     problem = Pool(Output(bench.output(expected.shape)), bench.input(x), window, kind)
-    assert bench.check(device, problem, expected, device.target(family))
+    assert bench.check(device, problem, expected, target_of(device, family))
 
 
 @pytest.mark.parametrize(("kind", "reference"), [("sum", np.sum), ("max", np.max)])
@@ -113,7 +114,7 @@ def test_reduce_with_each_axis_innermost(kind, reference, order, device):
     x = bench.normal(3, 21, 5, 1061) - 9
     output = Output(bench.output((3, 21))).of(term("-{0}", RESULT))
     problem, expected = Reduce(output, bench.input(x, order), kind), -reference(x.astype(float), axis=(2, 3))
-    assert bench.check(device, problem, expected, device.target("cpu")) == {"reduce"}
+    assert bench.check(device, problem, expected, target_of(device, "cpu")) == {"reduce"}
     assert bench.check(device, problem, expected, LARGE_GPU) == {"reduce", "reduce_teams"}
 
 
@@ -130,7 +131,7 @@ def test_normalize(kind, order, device):
         "rms": functional.rms_norm(tensor, (37,), eps=0.1),
     }[kind]
     problem = Normalize(Output(bench.output(x.shape)), bench.input(x, order), kind, 0.1)
-    assert bench.check(device, problem, expected.numpy(), device.target("cpu")) == {"normalize_rows"}
+    assert bench.check(device, problem, expected.numpy(), target_of(device, "cpu")) == {"normalize_rows"}
     assert bench.check(device, problem, expected.numpy(), LARGE_GPU) == {"normalize_rows", "normalize_teams"}
 
 
@@ -140,7 +141,7 @@ def test_lookup(family, device):
     table, rows = bench.normal(11, 37), np.array([[10], [0], [3]], np.int32)
     x = bench.input(table)
     output = Output(bench.output((3, 37))).of(lookup(x.slice(0, 0, 1), View.constant(rows * x.strides[0])))
-    assert bench.check(device, Elementwise(output), table[rows[:, 0]], device.target(family))
+    assert bench.check(device, Elementwise(output), table[rows[:, 0]], target_of(device, family))
 
 
 @families
@@ -148,7 +149,7 @@ def test_scan(family, device):
     bench = Bench()
     x = bench.normal(3, 5, 37)
     problem = Scan(Output(bench.output(x.shape)), bench.input(x, (2, 0, 1)), "sum", exclusive=True)
-    assert bench.check(device, problem, x.cumsum(-1) - x, device.target(family))
+    assert bench.check(device, problem, x.cumsum(-1) - x, target_of(device, family))
 
 
 @pytest.mark.parametrize("count", [1, 7, 37])
@@ -167,5 +168,5 @@ def test_scatter_applies_colliding_updates_in_order(family, device):
     updates, y = bench.normal(5, 4), bench.output((5, 3))
     offsets = View.constant(np.array([2, 0, 1, 0], np.int32)).broadcast((5, 4))
     problem = Scatter(Output(y.slice(1, 0, 1).broadcast((5, 4))), bench.input(updates), offsets, 1, "{1}")
-    target = device.target(family)
+    target = target_of(device, family)
     bench.check_launches(device, candidates(problem, target)[0].launches(problem, target), y, updates[:, [3, 2, 0]])

@@ -18,13 +18,13 @@ from unittest import mock
 from netconv.kernels.core import launch
 from netconv.runtime.device.devices import Device, find_device
 from netconv.runtime.execution import allocation
-from netconv.runtime.compiler.memory import Address
+from netconv.runtime.plan.memory import Address
 from netconv.workflows.validation.device_check import CASES, check_kernels
 from tests.support.gpus import GPUS
 
 def plant(sound, broken):
-    render = launch._render
-    mock.patch.object(launch, "_render", lambda *a, **k: render(*a, **k).replace(sound, broken)).start()
+    render = launch.render
+    mock.patch.object(launch, "render", lambda *a, **k: render(*a, **k).replace(sound, broken)).start()
 
 mock.patch.object(Device, "description", GPUS["NVIDIA A100"]).start()
 device = find_device("oclgrind")

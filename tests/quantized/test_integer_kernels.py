@@ -2,16 +2,18 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import netconv
+from netconv.ir.copying import copy_model
 from netconv.kernels.core.target import DotInstructions, Target
+from netconv.runtime import dot_instructions
 from netconv.runtime.compiler.selection import candidates
-from netconv.runtime.device import dot_instructions
-from netconv.runtime.session import locked_engine
+from netconv.runtime.targets import target_of
 from tests.support.graphs import convert, make_model, scheduled
 
 # The input's and the weights' shapes, the options, and the kernel that must be among those offered.
@@ -50,13 +52,11 @@ def check_each_kernel(model, x, expected, device, family, in_bytes=False):
     """The best tile of each variant, each size of Winograd's patch, and a split depth. Returns the variants' names."""
 
     def session(**options):
-        made = netconv.Session(model, device=device.index, kernel_family=family, **options)
-        with locked_engine(made) as engine:
-            target = engine.selector.target
-            if in_bytes and not target.dot_instructions.of_bytes:  # the layout of a processor with VNNI, in plain code
-                target = replace(target, find_dot_instructions=lambda *_: DotInstructions("bytes"))
-                engine.planner.selector = replace(engine.selector, target=target)
-        return made, target
+        target = target_of(device, family)
+        if in_bytes and not target.dot_instructions.of_bytes:  # the layout of a processor with VNNI, in plain code
+            target = replace(target, find_dot_instructions=lambda *_: DotInstructions("bytes"))
+        with mock.patch("netconv.runtime.session.target_of", return_value=target):
+            return netconv.Session(copy_model(model), device=device.index, kernel_family=family, **options), target
 
     (task,) = scheduled(model, {"x": x}, device=device.index, kernel_family=family)["y"].tasks
     best = {}
@@ -114,7 +114,7 @@ def test_winograd_s_method_stands_back_where_it_would_overflow():
 
 
 def test_a_spelling_that_ends_the_child_is_passed_over(device, monkeypatch):
-    lanes = device.target("cpu").lanes
+    lanes = target_of(device, "cpu").lanes
     assert not dot_instructions._is_sound_in_child(device, "cpu", lanes, "no_such_instruction:intrinsic")
     assert dot_instructions.is_sound(device, Target("cpu", lanes, 1), "shorts")
     monkeypatch.setattr(dot_instructions, "_OF_BYTES", ())  # now the host expects other sums

@@ -77,8 +77,8 @@ def test_the_kernel_that_is_advised_has_been_tried(small_network, cli, monkeypat
         source = correct(template, *arguments, **context)
         return source.replace("* -ZERO", "* -(ZERO + 1)") if template in ("conv_direct", "conv_winograd") else source
 
-    correct, command = launch._render, ["validate", small_network("QDQ"), "--kernel-family", "cpu", "--json"]
-    monkeypatch.setattr(launch, "_render", render)
+    correct, command = launch.render, ["validate", small_network("QDQ"), "--kernel-family", "cpu", "--json"]
+    monkeypatch.setattr(launch, "render", render)
     diagnosis = cli(*command, status=1).json["diagnosis"]
     assert (diagnosis["stage"], diagnosis["layer"]) == ("kernel", "dense")
     assert "--kernel=dense=conv_plain_int8" in diagnosis["explanation"]

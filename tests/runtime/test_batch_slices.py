@@ -2,6 +2,7 @@ import pytest
 
 import netconv
 from netconv.runtime.compiler import batch_slices
+from netconv.runtime.targets import target_of
 from tests.support.graphs import checked, make_model, plan_facts, random_feeds, scheduled
 from tests.support.random_graphs import RandomGraph
 
@@ -9,7 +10,7 @@ from tests.support.random_graphs import RandomGraph
 @pytest.fixture(autouse=True)
 def tiny_cache(monkeypatch):
     monkeypatch.setattr(
-        batch_slices, "_CACHED_BYTES_PER_CORE", 4000 // netconv.runtime.device.devices.find_device().target().cores
+        batch_slices, "_CACHED_BYTES_PER_CORE", 4000 // target_of(netconv.runtime.device.devices.find_device()).cores
     )
 
 

@@ -75,7 +75,7 @@ def attempt(session, feeds):
 @pytest.mark.parametrize("name", sorted(conformance.cases().keys() - REFUSED - EXCUSED))
 def test_a_plan_for_dynamic_sizes_passes_and_serves_no_size_wrongly(name, monkeypatch):
     """At other sizes, it must give what a plan that was made for them gives, or refuse as that one does."""
-    monkeypatch.setattr("netconv.runtime.engine.MOST_FIXED_BATCHES", 0)
+    monkeypatch.setattr("netconv.runtime.compiler.input_sizes.MOST_FIXED_BATCHES", 0)
     case = conformance.cases()[name]
     model, (inputs, expected) = with_dynamic_inputs(case), case.data_sets[0]
     feeds = {info.name: conformance.as_array(x) for info, x in zip(case.model.graph.input, inputs, strict=True)}

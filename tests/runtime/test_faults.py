@@ -33,10 +33,10 @@ def layer_of(running):
 
 
 def break_builds(monkeypatch, *templates):
-    render = launch._render
+    render = launch.render
     monkeypatch.setattr(
         launch,
-        "_render",
+        "render",
         lambda name, *rest, **context: render(name, *rest, **context) + "\n#error no such luck" * (name in templates),
     )
 

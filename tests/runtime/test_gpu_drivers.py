@@ -13,7 +13,8 @@ from netconv.runtime.device import clock, programs
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution import allocation
-from netconv.runtime.session import locked_engine, run_stream
+from netconv.runtime.inspection.inspector import inspecting
+from netconv.runtime.session import run_stream
 from tests.support.gpus import GPUS, pose_as
 from tests.support.graphs import assert_agrees, make_model, random_feeds, run_onnxruntime
 
@@ -40,13 +41,13 @@ def test_exact_division_is_asked_for_only_where_it_is_offered(reported, is_asked
 @pytest.mark.parametrize("is_corrected", [True, False])
 def test_division_that_is_a_few_steps_off(is_corrected, monkeypatch):
     monkeypatch.setitem(vars(find_device()), "description", replace(GPUS["Mali-G71"], divides_exactly=not is_corrected))
-    render = launch._render
+    render = launch.render
 
     def roughly(*arguments, **context):
         source = render(*arguments, **context).replace("((a) / (b))", "((a) / (b) * 0.9999998f)")
         return source.replace("sqrt(a)", "(sqrt(a) * 0.9999998f)")
 
-    monkeypatch.setattr(launch, "_render", roughly)
+    monkeypatch.setattr(launch, "render", roughly)
     body = "d = Div(x, s) f = Floor(d) r = Sqrt(x) g = Floor(r) q = QuantizeLinear(x, t) h = Cast<to=1>(q)"
     model = make_model("(float[N] x) => (float[N] f, float[N] g, float[N] h)", body, s=41.0, t=6.0)
     feeds = {"x": np.float32([*range(1500), np.inf])}
@@ -75,8 +76,8 @@ def test_running_out_of_memory_drops_the_other_plans(monkeypatch, caplog):
     (running := session()).run(random_feeds(PRODUCT, N=1))
     run_out_of_memory(monkeypatch, 1)
     assert_agrees(running, PRODUCT, random_feeds(PRODUCT, N=500))
-    with locked_engine(running) as engine:
-        assert (len(engine._plans), engine.selector.faults, caplog.text) == (1, {}, "")
+    with inspecting(running) as inspector:
+        assert (len(inspector.plan().segments[0].variants), inspector.selector.faults, caplog.text) == (1, {}, "")
 
 
 def test_running_out_again_says_what_did_not_fit(monkeypatch):
@@ -88,11 +89,11 @@ def test_running_out_again_says_what_did_not_fit(monkeypatch):
 
 def test_every_plan_counts_towards_what_fits(monkeypatch):
     monkeypatch.setattr(allocation, "_IN_USE", type(allocation._IN_USE)())
-    monkeypatch.setattr(allocation, "_capacity", lambda device: (12 << 20, 12 << 20))
+    monkeypatch.setattr(allocation, "_device_memory", lambda device: (12 << 20, 12 << 20))
     first, second = session(), session()
     first.run(random_feeds(PRODUCT, N=4096))
     first.run(random_feeds(PRODUCT, N=4000))  # only once its other plan has gone
-    with pytest.raises(DeviceError, match="other plans and sessions hold 8 MiB"):
+    with pytest.raises(DeviceError, match="other plans and sessions hold 7 MiB"):
         second.run(random_feeds(PRODUCT, N=4096))
     del first
     assert_agrees(second, PRODUCT, random_feeds(PRODUCT, N=4096))

@@ -79,7 +79,7 @@ def busy_queues(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "layer", ["Neg(x)", "NonZero(x)", LOOP.format("turns, , x")], ids=["one stage", "several", "loop"]
+    "layer", ["Neg(x)", "NonZero(x)", LOOP.format("turns, , x")], ids=["one segment", "several", "loop"]
 )
 def test_a_run_that_is_interrupted_at_any_call_leaves_the_state(layer, busy_queues):
     body = f"present = Concat<axis=1>(past, x) y = ReduceSum(present) z = {layer}"

@@ -5,6 +5,7 @@ import pytest
 
 import netconv
 from netconv.runtime.device.devices import find_device
+from netconv.runtime.targets import target_of
 from tests.support.graphs import assert_agrees, convert, make_model, scheduled
 
 WORDS = 151_936
@@ -30,4 +31,4 @@ def test_one_row_of_a_vocabulary(name, family):
     assert_agrees(netconv.Session(converted, kernel_family=family), model, feeds, 1e-4)
     layer = scheduled(converted, feeds, kernel_family=family)["v" if "TopK" in CASES[name] else "y"]
     launches = [launch for launch in layer.launches if launch.name != "elementwise"]
-    assert max(np.prod(launch.extents) for launch in launches) >= min(2, find_device().target().cores)
+    assert max(np.prod(launch.extents) for launch in launches) >= min(2, target_of(find_device()).cores)

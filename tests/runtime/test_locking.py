@@ -1,4 +1,4 @@
-"""An engine and its plans are only ever used under their session's lock."""
+"""An engine and its launchers are only ever used under their session's lock."""
 
 import re
 import threading
@@ -11,9 +11,10 @@ import pytest
 
 import netconv
 from netconv.runtime.engine import Engine
-from netconv.runtime.execution.peaks import Peaks
-from netconv.runtime.execution.plan import Plan
-from netconv.runtime.session import Session, locked_engine
+from netconv.runtime.execution.launcher import Launcher
+from netconv.runtime.inspection.inspector import inspecting
+from netconv.runtime.inspection.peaks import Peaks
+from netconv.runtime.session import Session
 from tests.support.graphs import assert_close, convert, make_model, random_feeds
 
 ROOT = Path(__file__).parents[2]
@@ -22,7 +23,7 @@ SOURCE = make_model("(float[N,3,4,4] x) => (float[] y)", "c = Conv(x, w) y = Rel
 
 @pytest.fixture
 def accesses(monkeypatch):
-    """For each use of an engine or a plan since the session was opened: the attribute, and whether it was locked."""
+    """For each use of an engine or a launcher in an open session: the attribute, and whether it was locked."""
     sessions, seen, open_session = [], [], Session.__init__
 
     def opened(session, *arguments, **options):
@@ -35,7 +36,7 @@ def accesses(monkeypatch):
 
     monkeypatch.setattr(Session, "__init__", opened)
     monkeypatch.setattr(Engine, "__getattribute__", watched)
-    monkeypatch.setattr(Plan, "__getattribute__", watched)
+    monkeypatch.setattr(Launcher, "__getattribute__", watched)
     return seen
 
 
@@ -55,26 +56,26 @@ def test_no_command_goes_around_the_lock(arguments, accesses, tmp_path, cli, mon
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("netconv.workflows.tuning.workflow.save_tuned", lambda *_: "nowhere")
     for module in ("benchmark.workflow", "report.content"):
-        monkeypatch.setattr(f"netconv.{module}.measure_peaks", lambda _: Peaks(100, 10))
+        monkeypatch.setattr(f"netconv.workflows.{module}.measure_peaks", lambda _: Peaks(100, 10))
     onnx.save(SOURCE, "m.onnx")
     Path("folder").mkdir()
     np.save("folder/a.npy", random_feeds(SOURCE)["x"])
     cli(*arguments.split(), "m.onnx")
-    assert ("launches", True) in accesses
+    assert ("enqueue_launches", True) in accesses
     assert {name for name, was_locked in accesses if not was_locked} == set()
 
 
-def test_a_run_in_another_thread_leaves_a_borrowed_plan_alone():
+def test_a_run_in_another_thread_leaves_a_replay_alone():
     session, ours, theirs = netconv.Session(convert(SOURCE)), random_feeds(SOURCE, 1), random_feeds(SOURCE, 2)
     expected, started = [session.run(feeds)["y"] for feeds in (ours, theirs)], threading.Event()
-    with ThreadPoolExecutor(1) as pool, locked_engine(session) as engine:
-        plan = engine.plan_for(ours)
-        plan.upload(ours)
+    with ThreadPoolExecutor(1) as pool, inspecting(session) as inspector:
+        replay = inspector.replay(ours)
+        replay.upload(ours)
         other = pool.submit(lambda: started.set() or session.run(theirs))
         started.wait()
         for _ in range(20):
-            plan.compute()
-        assert_close(plan.download()["y"], expected[0])
+            replay.compute()
+        assert_close(replay.download()["y"], expected[0])
         assert not other.done()
     assert_close(other.result()["y"], expected[1])
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netconv.runtime.compiler import memory
-from netconv.runtime.compiler.memory import Need, plan_memory
+from netconv.runtime.plan import memory
+from netconv.runtime.plan.memory import Need, plan_memory
 
 needs = st.builds(
     lambda size, first, span: Need(size, first, first + span),

@@ -51,7 +51,7 @@ def test_recurrent_layers_of_new_lengths(op, gates, family, monkeypatch):
         w=(2, 5 * gates, 4),
         r=(2, 5 * gates, 5),
     )
-    monkeypatch.setattr("netconv.runtime.engine.MOST_FIXED_BATCHES", 0)  # time is the first axis here
+    monkeypatch.setattr("netconv.runtime.compiler.input_sizes.MOST_FIXED_BATCHES", 0)  # time is the first axis here
     session = netconv.Session(convert(model), kernel_family=family)
     for steps in (20, 2, 7, 19):
         assert_agrees(session, model, random_feeds(model, T=steps) | {"lengths": np.int32([steps, 1, steps - 1])}, 1e-4)

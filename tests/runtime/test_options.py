@@ -38,7 +38,7 @@ def test_an_unknown_keyword_is_refused():
 
 @pytest.mark.parametrize("command", ["run", "validate", "bench", "tune", "report"])
 def test_every_flag_reaches_the_engine(command, tmp_path, cli, monkeypatch):
-    def stop(engine, model, device, selector, options):
+    def stop(engine, compiler, device, settings, options):
         received.append(options)
         raise netconv.NetconvError("far enough")
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import netconv
-from netconv.runtime.compiler.memory import Need, plan_memory
+from netconv.runtime.plan.memory import Need, plan_memory
 from tests.support.concat_models import SHAPES, chain, fan
 from tests.support.graphs import checked, convert, random_feeds
 

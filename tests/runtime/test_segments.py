@@ -107,12 +107,12 @@ def test_layers_are_fused_inside_a_loop_unless_switched_off():
         assert [layer.work.status for layer in layers if layer.work.type == "Tanh"] == [status]
 
 
-def test_a_loop_that_never_turns_keeps_its_outputs_types():
+def test_a_loop_that_never_iterates_keeps_its_outputs_types():
     model = segmented_model("loop that stops")
     assert_agrees(netconv.Session(convert(model)), model, feeds_of(model, 0, 1))
 
 
-def test_a_loop_that_never_turns_infers_the_shape_that_its_body_leaves_open():
+def test_a_loop_that_never_iterates_infers_the_shape_that_its_body_leaves_open():
     body = """y = Loop(n, yes) <body = b (int64 i, bool c) => (bool d, float[?,?] r) { r = Neg(x)  d = Identity(c) }>"""
     model = make_model("(float[2,3] x, int64 n) => (y)", body, yes=True)
     assert netconv.Session(convert(model)).run(random_feeds(model) | {"n": np.array(0)})["y"].shape == (0, 2, 3)
@@ -207,7 +207,7 @@ def test_state_carries_through_segments_and_a_failed_run_leaves_it():
         assert session.state()["past"].tolist() == expected
 
 
-def test_turns_that_give_different_shapes_are_named():
+def test_iterations_that_give_different_shapes_are_named():
     model = make_model(
         "(int64 n, bool go) => (y)",
         """y = Loop(n, go) <body = b (int64 i, bool c) => (bool d, int64[?] r) {

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import netconv
+from netconv.runtime.execution.copier import Copier
 from tests.support.graphs import assert_close, convert, make_model, plan_facts, random_feeds, run_onnxruntime
 from tests.support.small_decoder import PAIRS, empty_caches, small_decoder, step_feeds
 
@@ -26,7 +27,7 @@ def steps_of(counts, batch=1, past=0):
 
 
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
-def test_a_cache_grows_past_its_room_and_starts_anew(family, device, caplog):
+def test_a_cache_grows_past_its_capacity_and_starts_anew(family, device, caplog):
     session = netconv.Session(convert(DECODER), device=device.index, kernel_family=family, state="auto")
     assert "'past_key_values.0.key' with 'present.0.key'" in caplog.text
     assert session.state() == {}
@@ -44,6 +45,63 @@ def test_a_step_copies_only_what_is_new():
     feeds = random_feeds(DECODER, batch=1, past=300) | step_feeds(1, 300)
     tasks = plan_facts(netconv.Session(convert(DECODER), state=PAIRS), feeds).schedule.tasks
     assert sum(task.problem.output.view.size for task in tasks if task.layer.type == "Concat") <= 2 * 16
+
+
+APPENDING = {
+    "beside a search": "present = Concat<axis=1>(past, x)  y = ReduceSum(present)  z = NonZero(x)",
+    "after a search": """z = NonZero(x)  n = Size(z)  f = Cast<to=1>(n)  t = Transpose(z)  v = GatherND(x, t)
+        s = ReduceSum(v)  new = Add(x, s)  present = Concat<axis=1>(past, new)  y = ReduceSum(present)""",
+    "read by a later segment": """present = Concat<axis=1>(past, x)  z = NonZero(x)  t = Transpose(z)
+        v = GatherND(present, t)  y = Exp(v)""",
+    "read by an earlier segment": """old = Mul(past, past)  s = ReduceSum(old)  m = Less(x, s)  z = NonZero(m)
+        t = Transpose(z)  v = GatherND(x, t)  y = ReduceSum(v)  new = Add(x, y)  present = Concat<axis=1>(past, new)""",
+    "in a branch": """s = ReduceSum<keepdims=0>(x)  c = Less(s, big)  z = NonZero(x)
+        present = If(c) <then_branch = a () => (p) { p = Concat<axis=1>(past, x) },
+                         else_branch = b () => (q) { q = Neg(past) }>  y = ReduceSum(present)""",
+}
+
+
+def appending_model(name):
+    return make_model("(float[2,T,3] x, float[2,P,3] past) => (y, z, present)", APPENDING[name], big=1e9)
+
+
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+@pytest.mark.parametrize("name", APPENDING)
+def test_a_cache_grows_in_place_in_a_model_of_several_segments(name, family, monkeypatch):
+    model, pairs = appending_model(name), {"past": "present"}
+    session = netconv.Session(convert(model), state=pairs, kernel_family=family)
+    sizes = [5, 1, 1, 60, 1, 1, 1, 1]
+    steps = [{"x": random_feeds(model, seed, T=size)["x"] / 100} for seed, size in enumerate(sizes)]
+    state = assert_follows(session, model, pairs, {"past": np.zeros((2, 0, 3), np.float32)}, steps, 1e-4)
+    with monkeypatch.context() as patch:
+        patch.setattr(Copier, "copied", lambda *_: pytest.fail("it copied the cache"))
+        for feeds in steps[-3:]:
+            state = {"past": run_onnxruntime(model, state | feeds)["present"]}
+            session.run(feeds)
+    tasks = plan_facts(session, steps[-1]).schedule.tasks
+    assert all(task.problem.output.view.size <= 18 for task in tasks if task.layer.type in ("Concat", "Copy"))
+    assert_follows(session, model, pairs, state, steps[:2], 1e-4)
+
+
+@pytest.mark.parametrize("other", ["Neg(x)", "NonZero(x)"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "new_a = Concat<axis=1>(a, x)  new_b = Identity(new_a)",
+        "new_a = Concat<axis=1>(a, x)  new_b = Identity(a)",
+        """c = Less(k, one)  new_a, new_b = If(c) <
+        then_branch = t () => (p, q) { p = Concat<axis=1>(a, x)  q = Identity(a) },
+        else_branch = e () => (r, s) { r = Identity(b)  s = Identity(a) }>""",
+    ],
+    ids=["equal", "earlier", "swapped"],
+)
+def test_a_cache_never_grows_into_another_state(body, other):
+    signature = "(float[2,1] x, float k, float[2,P] a, float[2,Q] b) => (z, new_a, new_b)"
+    model, pairs = make_model(signature, f"{body}  z = {other}", one=1.0), {"a": "new_a", "b": "new_b"}
+    state = {"a": np.ones((2, 2), np.float32), "b": np.zeros((2, 3), np.float32)}
+    steps = [{"x": random_feeds(model, n)["x"], "k": np.array(k, np.float32)} for n, k in enumerate([0, 0, 2, 0, 2, 0])]
+    steps[0] |= state
+    assert_follows(netconv.Session(convert(model), state=pairs), model, pairs, state, steps)
 
 
 def test_a_given_state_is_set_and_copied():
@@ -125,7 +183,7 @@ def test_streams_start_from_zeros(name):
         ({"past_key_values.0.key": "present"}, "no output 'present'"),
         ({"input_ids": "logits"}, "cannot take 'logits'"),
         (dict.fromkeys(PAIRS, "present.0.key"), "several inputs"),
-        ("all", "takes `auto`"),
+        ("all", "auto"),
     ],
 )
 def test_bad_pairs(state, message):

@@ -5,7 +5,7 @@ import pytest
 
 import netconv
 from netconv.analysis.binding import Binder
-from netconv.runtime.compiler.lowering.resize_tables import COORDINATE_MODES
+from netconv.runtime.compiler.lowering.operators.resize_tables import COORDINATE_MODES
 from tests.support.graphs import assert_agrees, assert_close, convert, make_model
 
 ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
@@ -16,8 +16,8 @@ SIZES = [(31, 47), (10, 26), (6, 20), (14, 3), (30, 18), (35, 77), (90, 63)]
 @pytest.fixture
 def plans(monkeypatch):
     """Has an entry for each time that a model was planned."""
-    calls, bind = [], Binder.bind_stage
-    monkeypatch.setattr(Binder, "bind_stage", lambda *given, **named: calls.append(1) or bind(*given, **named))
+    calls, bind = [], Binder.bind_segment
+    monkeypatch.setattr(Binder, "bind_segment", lambda *given, **named: calls.append(1) or bind(*given, **named))
     return calls
 
 

@@ -1,6 +1,7 @@
 """Weights are held once."""
 
 import copy
+import gc
 import weakref
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import netconv
 from netconv.ir.copying import copy_model
 from netconv.kernels.core.view import View
+from netconv.runtime.compiler.ownership import hand_over
 from tests.support.graphs import assert_agrees, convert, decisions, make_model, plan_facts, random_feeds
 from tests.support.small_decoder import empty_caches, small_decoder, step_feeds
 
@@ -26,26 +28,48 @@ TIED = small_decoder(vocabulary=601, width=440)
 TIED_FEEDS = [step_feeds(length, 0) | empty_caches(width=440) for length in (1, 13)]
 
 
-def test_a_model_lets_its_arrays_go_and_stays_whole(device):
+def test_a_session_leaves_the_callers_model_as_it_is(device):
     model = convert(NETWORK)
+    arrays = model.constants()
+    before = {name: values.copy() for name, values in arrays.items()}
+    for family in ("cpu", "gpu"):
+        session = netconv.Session(model, device=device.index, kernel_family=family)
+        assert_agrees(session, NETWORK, random_feeds(NETWORK, N=2, S=33))
+        for name, values in model.constants().items():
+            assert values is arrays[name]
+            np.testing.assert_array_equal(values, before[name], strict=True)
+
+
+def test_a_session_keeps_no_array_of_a_model_that_the_caller_has_dropped(device):
+    model = convert(NETWORK)
+    arrays = [weakref.ref(values) for values in model.constants().values()]
+    session = netconv.Session(model, device=device.index)
+    del model
+    assert_agrees(session, NETWORK, random_feeds(NETWORK, N=2, S=33))
+    gc.collect()
+    gc.collect()  # the graph refers to itself, and is let go only when the model is
+    assert not any(array() is not None for array in arrays)
+
+
+def test_a_model_that_is_handed_over_stays_whole(device):
+    model = hand_over(convert(NETWORK))
     before = {name: values.copy() for name, values in model.constants().items()}
     arrays = [weakref.ref(values) for values in model.constants().values()]
     for family in ("cpu", "gpu", "cpu"):
         session = netconv.Session(model, device=device.index, kernel_family=family)
         assert_agrees(session, NETWORK, random_feeds(NETWORK, N=2, S=33))
-        assert not device.shares_memory or not any(array() is not None for array in arrays)
-        del session
+        assert not any(array() is not None for array in arrays)
         for name, values in model.constants().items():
             np.testing.assert_array_equal(values, before[name], strict=True)
 
 
 def test_a_copy_after_a_run():
-    netconv.Session(model := convert(NETWORK)).run(feeds := random_feeds(NETWORK, N=1, S=33))
+    netconv.Session(model := hand_over(convert(NETWORK))).run(feeds := random_feeds(NETWORK, N=1, S=33))
     assert_agrees(netconv.Session(copy_model(model)), NETWORK, feeds)
 
 
 def test_saving_after_a_run_gives_the_same_bytes(tmp_path):
-    netconv.save(model := convert(NETWORK), tmp_path / "before.json")
+    netconv.save(model := hand_over(convert(NETWORK)), tmp_path / "before.json")
     netconv.Session(model).run(random_feeds(NETWORK, N=1, S=33))
     netconv.save(copy.deepcopy(model), tmp_path / "after.json")
     assert (tmp_path / "before.h5").read_bytes() == (tmp_path / "after.h5").read_bytes()

@@ -1,6 +1,6 @@
 """What five GPUs report, from their makers' specifications and from `clinfo` listings that owners published."""
 
-from netconv.kernels.core.target import DeviceDescription
+from netconv.kernels.core.target import DeviceDescription, target_for
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -17,7 +17,7 @@ GPUS = {
     "Intel HD 630": DeviceDescription("Intel(R) Corporation", 24, 1, 32, 256, (256,) * 3, 64 * KIB, True, 384 * MIB),
     "Mali-G71": DeviceDescription("ARM", 8, 4, 4, 384, (256,) * 3, 32 * KIB, False, 700 * MIB),
 }
-LARGE_GPU = GPUS["NVIDIA A100"].target("gpu")
+LARGE_GPU = target_for(GPUS["NVIDIA A100"], "gpu")
 
 
 def pose_as(gpu, device, monkeypatch):

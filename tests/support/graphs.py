@@ -108,12 +108,12 @@ def scheduled(converted, feeds, **session_options):
 
 
 def plan_facts(session, feeds):
-    """What the plan behind `session.run(feeds)` says. The plan itself must not leave the session's lock."""
-    from netconv.runtime.session import locked_engine
+    """What the plan behind `session.run(feeds)` says. The replay itself must not leave the session's lock."""
+    from netconv.runtime.inspection.inspector import inspecting
 
-    with locked_engine(session) as engine:
-        plan = engine.plan_for(checked_inputs(engine.model, feeds))
-        return SimpleNamespace(schedule=plan.schedule, activation_bytes=plan.activation_bytes, findings=plan.findings)
+    with inspecting(session) as inspector:
+        run = inspector.replay(checked_inputs(inspector.model, feeds, optional=inspector.pairs))
+        return SimpleNamespace(schedule=run.schedule, activation_bytes=run.activation_bytes, findings=run.findings)
 
 
 def edit_weights(path, name, change):

@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 Name = tuple[str, ...]  # a dotted name, in parts
@@ -25,13 +25,10 @@ class ImportGraph:
     to `a.d`.
     """
 
-    def __init__(self, modules: Mapping[Name, Path], ignored: Collection[Name] = ()) -> None:
-        """The imports of the `ignored` modules are left out."""
+    def __init__(self, modules: Mapping[Name, Path]) -> None:
         self.packages = {name[:length] for name in modules for length in range(1, len(name))}
         self.edges: dict[Name, dict[Name, Path]] = defaultdict(dict)  # with a file that has such an import
         for module, path in modules.items():
-            if module in ignored:
-                continue
             for imported in imports_of(path):
                 while imported and imported not in modules and imported not in self.packages:
                     imported = imported[:-1]

@@ -9,9 +9,9 @@ from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.view import View
 from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.schedule import Schedule, Task
-from netconv.runtime.compiler.selection import candidates
-from netconv.runtime.execution.plan import Plan
-from netconv.runtime.options import RuntimeOptions
+from netconv.runtime.compiler.selection import Choice, candidates
+from netconv.runtime.inspection.replay import Replay
+from netconv.runtime.targets import target_of
 from tests.support import reach
 from tests.support.graphs import assert_close
 
@@ -49,7 +49,7 @@ class Bench:
 
     def check(self, device, problem, expected, target=None, tolerance=1e-5):
         """Checks the best tile of every variant that takes the problem, split and whole. Returns their names."""
-        target = target or device.target()
+        target = target or target_of(device)
         best = {}
         for candidate in candidates(problem, target):
             best.setdefault((candidate.variant.name, len(candidate.launches(problem, target))), candidate)
@@ -63,13 +63,19 @@ class Bench:
     def check_launches(self, device, launches, output, expected, tolerance=1e-5):
         views = {str(index): whole for index, (whole, _) in enumerate(self.buffers.values())}
         arrays = {str(index): array for index, (_, array) in enumerate(self.buffers.values())}
-        task = Task(LayerWork("test", "test", "EXECUTED"), Elementwise(Output(output)), None, launches)
-        schedule = Schedule(views, {"y": self.buffers[output.storage][0]}, [], [task])
-        result = Plan(schedule, device, {}, RuntimeOptions()).run(arrays)["y"]
+        result = run_launches(device, launches, views, arrays, self.buffers[output.storage][0])
         tolerance = max(tolerance, np.finfo(self.dtype).eps)
         assert_close(_window(result, output), np.asarray(expected, self.dtype), tolerance)
         _window(result, output)[...] = GUARD
         assert (result == GUARD).all(), "the kernel wrote outside its output"
+
+
+def run_launches(device, launches, views, arrays, output):
+    """Runs launches on the views' arrays, and returns the elements of `output`."""
+    problem = Elementwise(Output(output))
+    choice = Choice(candidates(problem, target_of(device))[0])  # it only names the launches
+    task = Task(LayerWork("test", "test", "EXECUTED"), problem, choice, launches)
+    return Replay.of_schedule(Schedule.of_tasks([task], views, {"y": output}), device, arrays).download()["y"]
 
 
 def _window(flat, view):

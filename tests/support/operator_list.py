@@ -6,14 +6,14 @@ from netconv.ir.functions import has_function_body
 from netconv.ir.ops.record import Kind
 from netconv.ir.ops.table import FAMILIES, record_of
 from netconv.runtime.compiler.lowering.table import LOWERINGS
-from netconv.runtime.execution.sequences import STEPS
+from netconv.runtime.execution.sequences import SEQUENCE_STEPS
 
 HEADING = "## Operators by family\n"
 ON_THE_HOST = {"Constant", "If", "Shape", "Size"}  # binding resolves them
 
 
 def runs(op):
-    is_staged = record_of(op).kind in (Kind.DATA_SHAPED, Kind.LOOP) or op in STEPS
+    is_staged = record_of(op).kind in (Kind.DATA_SHAPED, Kind.LOOP) or op in SEQUENCE_STEPS
     return op in LOWERINGS or op in ON_THE_HOST or is_staged or has_function_body(op, onnx.defs.onnx_opset_version())
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from netconv.kernels.registry import VARIANTS
 from netconv.runtime.compiler.lowering.table import LOWERINGS
-from netconv.runtime.execution.plan import Plan
+from netconv.runtime.execution.launcher import Launcher
 from netconv.workflows.training.backward import RULES
 
 RULE, LOWERING, VARIANT = "gradient rule", "lowering", "kernel variant"
@@ -36,9 +36,9 @@ def _noting(kind, name, function):
 def _noting_variants(build):
     """A variant counts once it is built for a device. Being offered or scheduled is not enough."""
 
-    def call(plan, schedule, *arguments):
-        build(plan, schedule, *arguments)
-        note(VARIANT, *(task.choice.candidate.variant.name for task in schedule.tasks if task.choice))
+    def call(launcher, variant, *arguments):
+        build(launcher, variant, *arguments)
+        note(VARIANT, *(task.kernel.partition(":")[0] for task in variant.tasks))
 
     return call
 
@@ -50,7 +50,7 @@ class Check:
         self._missing = {(kind, name) for kind, names in PARTS.items() for name in names}
         for kind, table in ((RULE, RULES), (LOWERING, LOWERINGS)):
             table.update({name: _noting(kind, name, function) for name, function in table.items()})
-        Plan.__init__ = _noting_variants(Plan.__init__)
+        Launcher.__init__ = _noting_variants(Launcher.__init__)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self):

@@ -16,7 +16,7 @@ from examples.relu6 import CLIPPING, build_mobilenet
 from netconv.kernels.core.formula import RESULT, term
 from netconv.passes.fold import fold_bn
 from netconv.runtime.compiler import selection
-from netconv.runtime.planner import Planner
+from netconv.runtime.compiler.compiler import Compiler
 from netconv.workflows.validation.blame import smallest_set
 from tests.support.graphs import make_model
 from tests.support.torch_models import calibrated, export
@@ -54,19 +54,17 @@ def diagnosed(cli, tmp_path, *flags, torch_file="m.pt", status=1):
 
 
 def test_a_correct_model_is_compared_with_its_fusions_on(net, tmp_path, cli, monkeypatch):
-    plans, prepare = [], Planner.prepare
-    monkeypatch.setattr(Planner, "prepare", lambda *arguments: plans.append(prepare(*arguments)) or plans[-1])
+    schedules, schedule = [], Compiler.schedule
+    monkeypatch.setattr(
+        Compiler, "schedule", lambda *arguments: schedules.append(schedule(*arguments)) or schedules[-1]
+    )
     report = diagnosed(cli, tmp_path, "--blame", status=0)
     assert (report["diagnosis"], report["first_divergent"], report["blame"]) == (None, None, None)
     assert [len(layer["members"]) for layer in report["layers"]] == [3, 3, 1, 3, 1, 1]
     assert all(layer[kind]["max_error"] < 1e-5 for layer in report["layers"] for kind in ("cumulative", "isolated"))
     normal, *probed = (
-        [
-            (e.work.status, [launch.source for launch in e.launches])
-            for e in plan.schedule.layers
-            if "probe" not in e.work.name
-        ]
-        for plan in plans
+        [(e.work.status, [launch.source for launch in e.launches]) for e in each.layers if "probe" not in e.work.name]
+        for each in schedules
     )
     assert probed == [normal, normal]
 

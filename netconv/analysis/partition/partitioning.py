@@ -40,12 +40,6 @@ def partition_model(model: Model, device_operators: Collection[str]) -> Program:
     return partitioner.program(whole.outputs, output_types)
 
 
-def partition(model: Model, device_operators: Collection[str]) -> Program | None:
-    """Partitions the model, or returns None if the whole model is one segment."""
-    program = partition_model(model, device_operators)
-    return None if is_one_segment(program) else program
-
-
 def is_one_segment(program: Program) -> bool:
     """Whether the program is the whole model as it stands."""
     return any(isinstance(part, Segment) and part.is_whole for part in program.parts)

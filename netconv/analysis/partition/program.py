@@ -1,7 +1,7 @@
-"""A model as a list of parts: segments, which each run as one plan, and the control layers between them."""
+"""A model as segments, which run without waiting for the host, and the control layers between them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from netconv.ir.graph import Model
@@ -19,12 +19,15 @@ class Segment:
     measured: Collection[str] = ()  # further outputs, of which only the shape is wanted
     dense: Collection[str] = ()  # outputs that must lie in C order
     scope: str = ""  # tells a body's tensors from those of any other
-    is_whole: bool = False  # it is all of the model, and so takes and gives host arrays
+    is_whole: bool = False  # it is all of the model
+    to_host: Collection[str] = ()  # outputs that only the caller reads
+    states: Mapping[str, str] = field(default_factory=dict)  # by a state's input: the output that is its next value
 
     @classmethod
     def whole(cls, model: Model) -> Self:
         inputs, outputs = ([tensor.name for tensor in side] for side in (model.graph.inputs, model.graph.outputs))
-        return cls([list(map(Operation.of, group)) for group in model.layers()], inputs, outputs, is_whole=True)
+        groups = [list(map(Operation.of, group)) for group in model.layers()]
+        return cls(groups, inputs, outputs, dense=frozenset(outputs), is_whole=True, to_host=frozenset(outputs))
 
 
 @dataclass(frozen=True, eq=False)

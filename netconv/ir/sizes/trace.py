@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from netconv.base.errors import NetconvError
-from netconv.base.size_program import GuardInputs, Instruction, Opcode, SizeProgram, function_of
+from netconv.base.size_program import Instruction, NumbersByKey, Opcode, SizeProgram, function_of
 from netconv.ir.sizes import polynomial
 from netconv.ir.sizes.polynomial import Bounds, Polynomial
 from netconv.ir.sizes.size import Result, Size, identity, size_hint
-
-Facts = GuardInputs
 
 Comparison = Callable[[float, float], bool]
 
@@ -56,12 +54,12 @@ class Trace:
         self._counts = 0  # a bit for each size that depends on data, as in `Size.symbols`
         self._instructions: list[Instruction] = []
         self._constants: list[Any] = []
-        self._keys: list[Hashable] = []
+        self._keys: list[str] = []
         self._guards: set[Instruction] = set()
         self._constant_operands: dict[Hashable, int] = {}
         self._answers: dict[Hashable, Any] = {}  # so that nothing is recorded twice
 
-    def given(self, key: Hashable, numbers: Sequence[Any], labels: Sequence[Hashable]) -> tuple[Any, ...]:
+    def given(self, key: str, numbers: Sequence[Any], labels: Sequence[Hashable]) -> tuple[Any, ...]:
         """Turns one of the guard inputs into sizes. Equal numbers with one label become one size.
 
         A number whose label is None is specialized, and so are those below 2 unless they are `Counted`.
@@ -98,7 +96,7 @@ class Trace:
         for scratch in (self._instructions, self._guards, self._constant_operands, self._answers):
             scratch.clear()
 
-    def move_to(self, inputs: GuardInputs) -> bool:
+    def move_to(self, inputs: NumbersByKey) -> bool:
         """Gives every size its value for these inputs, if all guards hold."""
         values = self.program.run(inputs)
         if values is not None:
@@ -215,7 +213,7 @@ class Trace:
         return self._constant_operands[key]
 
 
-def traced(plan: Callable[[Trace], Result], inputs: GuardInputs) -> Result:
+def traced(plan: Callable[[Trace], Result], inputs: NumbersByKey) -> Result:
     """Calls `plan`, which must close its trace. It first gets stand-ins, so that its result may serve any count."""
     trace = Trace(has_stand_ins=True)
     try:

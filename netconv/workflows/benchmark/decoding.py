@@ -10,8 +10,9 @@ from netconv.analysis.states import growing_axis, state_pairs
 from netconv.data.inputs import gather_inputs
 from netconv.ir.graph import Model
 from netconv.ir.types import Shape
-from netconv.runtime.execution.peaks import measure_peaks
-from netconv.runtime.session import Session, locked_engine
+from netconv.runtime.inspection.inspector import inspecting
+from netconv.runtime.inspection.peaks import measure_peaks
+from netconv.runtime.session import Session
 from netconv.workflows.benchmark.peers import find_peers, with_peer
 from netconv.workflows.benchmark.steps import Decoded, Steps
 from netconv.workflows.benchmark.timing import Run, Timing
@@ -86,9 +87,9 @@ def _speedup(ours: Decoded, theirs: Decoded) -> float:
 
 def _traffic(session: Session, decoded: Decoded) -> dict[str, float]:
     """Compares the bandwidth of the last step, by the bytes that it must read and write, with the device's peak."""
-    with locked_engine(session) as engine:
-        layers = engine.last_run.schedule.layers if engine.last_run else ()
+    with inspecting(session) as inspector:
+        layers = schedule.layers if (schedule := inspector.last_schedule()) else ()
         moved = sum(problem.bytes_moved * problem.iterations for layer in layers for problem in layer.work.problems)
-        peak = measure_peaks(engine.device).gigabytes_per_second
+        peak = measure_peaks(inspector.device).gigabytes_per_second
     rate = moved / Timing.of(decoded.step_ms[-_LAST_STEPS:]).median_ms / 1e6
     return {"gigabytes_per_second": rate, "roof_gigabytes_per_second": peak, "roof_share": rate / peak}

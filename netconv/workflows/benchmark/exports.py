@@ -12,8 +12,8 @@ from typing import Any
 from netconv.formats.writing.replacing import write_text
 from netconv.ir.types import Array
 from netconv.runtime.device.opencl import device_faults
-from netconv.runtime.engine import Engine
-from netconv.runtime.execution.profiling import Span, timeline
+from netconv.runtime.inspection.inspector import Inspector
+from netconv.runtime.inspection.profiling import Span, timeline
 
 # The first six are those of OpenVINO's detailed counters report.
 _COLUMNS = {
@@ -54,8 +54,8 @@ def _cell(value: Any) -> str:
     return f"'{text}" if text.lstrip()[:1] in tuple("=+-@") else text  # or a spreadsheet would run it as a formula
 
 
-def write_trace(path: Path, engine: Engine, batches: Iterator[Mapping[str, Array]], reads_files: bool) -> None:
-    """As in a real stream, the next batch is read while the device computes."""
+def write_trace(path: Path, inspector: Inspector, batches: Iterator[Mapping[str, Array]], reads_files: bool) -> None:
+    """Traces a few runs. As in a real stream, the next batch is read while the device computes."""
     spans: list[Span] = []
     waiting: list[Mapping[str, Array]] = []
 
@@ -69,7 +69,7 @@ def write_trace(path: Path, engine: Engine, batches: Iterator[Mapping[str, Array
     with device_faults("tracing the model"):
         for _ in range(_TRACED_RUNS):
             inputs = waiting.pop()
-            spans.extend(timeline(engine.plan_for(inputs), inputs, read))
+            spans.extend(timeline(inspector.replay(inputs), inputs, read))
     origin = min((span.start for span in spans), default=0)
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": track}}

@@ -13,10 +13,10 @@ from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.target import Target
 from netconv.runtime.compiler.schedule import ScheduledLayer
 from netconv.runtime.device.opencl import device_faults
-from netconv.runtime.engine import Engine
-from netconv.runtime.execution import profiling
-from netconv.runtime.execution.course import Runnable
-from netconv.runtime.execution.peaks import Peaks
+from netconv.runtime.inspection import profiling
+from netconv.runtime.inspection.inspector import Inspector
+from netconv.runtime.inspection.peaks import Peaks
+from netconv.runtime.inspection.replay import Replay
 from netconv.workflows.benchmark.timing import Timing
 from netconv.workflows.conversion.summary import Fate, absorbed_layers
 from netconv.workflows.training.step import Phase, phase_of
@@ -25,7 +25,7 @@ _MOST_OF_PEAK = 1.25  # a layer's FLOPs count the products with its padding too
 
 
 @dataclass(frozen=True)
-class Flag:
+class LayerFlag:
     kind: str  # fallback, forced, narrow work-group or layout copy
     reason: str
 
@@ -49,58 +49,58 @@ class LayerProfile:
     gflops: float = 0.0
     gigabytes_per_second: float = 0.0
     roof_share: float = 0.0
-    flags: list[Flag] = field(default_factory=list)
+    flags: list[LayerFlag] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Profile:
     layers: list[LayerProfile]
-    roofs: Peaks
-    is_noisy: bool  # the layers' times or the roofs, and then no layer has a share of the roof
+    peaks: Peaks
+    is_noisy: bool  # the layers' times or the peaks, and then no layer has a share of the roofline
 
 
-def task_times(plan: Runnable, iters: int) -> dict[int, Array]:
-    """By the id of each task: the median device and host milliseconds of its launches, a row for each."""
-    return _medians(plan, [profiling.time_launches(plan) for _ in range(iters)])
+def task_times(replay: Replay, iters: int) -> dict[int, Array]:
+    """Returns, by the id of each task, the median device and host milliseconds of its launches."""
+    return _medians(replay, [profiling.time_launches(replay) for _ in range(iters)])
 
 
-def phase_times(plan: Runnable, iters: int) -> dict[str, float]:
-    """Of a training step. An update that is fused with its gradient's kernel counts as backward."""
-    times, phases = task_times(plan, iters), dict.fromkeys(get_args(Phase), 0.0)
-    for task in plan.schedule.tasks:
+def phase_times(replay: Replay, iters: int) -> dict[str, float]:
+    """Times a training step's phases. An update that is fused with its gradient's kernel counts as backward."""
+    times, phases = task_times(replay, iters), dict.fromkeys(get_args(Phase), 0.0)
+    for task in replay.schedule.tasks:
         phases[phase_of(task.layer.name)] += float(times[id(task)][:, 0].sum())
     return phases
 
 
-def _medians(plan: Runnable, runs: Sequence[Sequence[profiling.LaunchTime]]) -> dict[int, Array]:
+def _medians(replay: Replay, runs: Sequence[Sequence[profiling.LaunchTime]]) -> dict[int, Array]:
     pairs = [[(launch.device_ms, launch.host_ms) for launch in run] for run in runs]
     medians: Iterator[Array] = iter(np.median(pairs, axis=0))
-    return {id(task): np.array([next(medians) for _ in task.launches]) for task in plan.schedule.tasks}
+    return {id(task): np.array([next(medians) for _ in task.launches]) for task in replay.schedule.tasks}
 
 
-def profile_layers(engine: Engine, inputs: Mapping[str, Array], iters: int, roofs: Peaks) -> Profile:
+def profile_layers(inspector: Inspector, inputs: Mapping[str, Array], iters: int, peaks: Peaks) -> Profile:
     with device_faults("profiling the model"):
-        engine.run(inputs)
-        plan = engine.plan_for(inputs)
-        runs = [profiling.time_launches(plan) for _ in range(iters)]
-    rows = _rows(engine, plan, _medians(plan, runs), roofs)
+        inspector.run(inputs)
+        replay = inspector.replay(inputs)
+        runs = [profiling.time_launches(replay) for _ in range(iters)]
+    rows = _rows(inspector, replay, _medians(replay, runs), peaks)
     # Winograd's method alone does fewer products than are counted. Any other layer above the peak disproves it.
-    if any(row.gflops > _MOST_OF_PEAK * roofs.gflops and "winograd" not in row.kernel for row in rows):
-        roofs = replace(roofs, noisy=True)
-    is_noisy = roofs.noisy or Timing.of([sum(launch.device_ms for launch in run) for run in runs]).is_noisy
-    return Profile([replace(row, roof_share=0.0) for row in rows] if is_noisy else rows, roofs, is_noisy)
+    if any(row.gflops > _MOST_OF_PEAK * peaks.gflops and "winograd" not in row.kernel for row in rows):
+        peaks = replace(peaks, noisy=True)
+    is_noisy = peaks.noisy or Timing.of([sum(launch.device_ms for launch in run) for run in runs]).is_noisy
+    return Profile([replace(row, roof_share=0.0) for row in rows] if is_noisy else rows, peaks, is_noisy)
 
 
-def _rows(engine: Engine, plan: Runnable, times: Mapping[int, Array], roofs: Peaks) -> list[LayerProfile]:
-    model = engine.model
-    runs_in = {name: layer.work.name for layer in plan.schedule.layers for name in layer.work.names}
+def _rows(inspector: Inspector, replay: Replay, times: Mapping[int, Array], peaks: Peaks) -> list[LayerProfile]:
+    model = inspector.model
+    runs_in = {name: layer.work.name for layer in replay.schedule.layers for name in layer.work.names}
     runs_in = {name: host for host, names in model.folded.items() for name in names} | runs_in
     rows = []
-    for layer in plan.schedule.layers:
+    for layer in replay.schedule.layers:
         row = LayerProfile(layer.work.name, layer.work.status, layer.work.type, layer.reason, kernel=layer.kernel)
         if layer.tasks:
-            row = _measured(row, layer, np.concatenate([times[id(task)] for task in layer.tasks]), roofs)
-            row = replace(row, flags=_flags(layer, engine.selector.target))
+            row = _measured(row, layer, np.concatenate([times[id(task)] for task in layer.tasks]), peaks)
+            row = replace(row, flags=_flags(layer, inspector.selector.target))
         rows.append(row)
     listed = {row.name for row in rows}
     idle = [Fate(layer.name, layer.op, "OPTIMIZED_OUT", "it did not run on this input") for layer in model.operations()]
@@ -111,7 +111,7 @@ def _rows(engine: Engine, plan: Runnable, times: Mapping[int, Array], roofs: Pea
     return sorted(rows, key=lambda row: positions.get(row.name, len(positions)))
 
 
-def _measured(row: LayerProfile, layer: ScheduledLayer, times: Array, roofs: Peaks) -> LayerProfile:
+def _measured(row: LayerProfile, layer: ScheduledLayer, times: Array, peaks: Peaks) -> LayerProfile:
     slowest = layer.launches[int(times[:, 0].argmax())]
     device_ms, host_ms = times.sum(axis=0).tolist()
     flops, moved = (
@@ -129,7 +129,7 @@ def _measured(row: LayerProfile, layer: ScheduledLayer, times: Array, roofs: Pea
         bytes=moved,
         gflops=gflops,
         gigabytes_per_second=bandwidth,
-        roof_share=max(gflops / roofs.gflops, bandwidth / roofs.gigabytes_per_second),
+        roof_share=max(gflops / peaks.gflops, bandwidth / peaks.gigabytes_per_second),
     )
 
 
@@ -140,19 +140,23 @@ def _ranked(rows: Sequence[LayerProfile]) -> list[LayerProfile]:
     return [replace(row, rank=ranks.get(row.name), share=row.device_ms / total) for row in rows]
 
 
-def _flags(layer: ScheduledLayer, target: Target) -> list[Flag]:
+def _flags(layer: ScheduledLayer, target: Target) -> list[LayerFlag]:
     flags = []
     for task in layer.tasks:
         choice = task.choice
         if choice.candidate.variant.is_fallback or choice.displaces:
-            flags.append(Flag("fallback" if choice.candidate.variant.is_fallback else "forced", choice.note))
+            flags.append(LayerFlag("fallback" if choice.candidate.variant.is_fallback else "forced", choice.note))
         for launch in task.launches:
             if (items := math.prod(launch.local_size)) < target.simd_width:
-                flags.append(Flag("narrow work-group", f"{items} work-items fill no SIMD unit of {target.simd_width}"))
+                flags.append(
+                    LayerFlag("narrow work-group", f"{items} work-items fill no SIMD unit of {target.simd_width}")
+                )
             if launch.name in ("elementwise", "transpose") and not isinstance(task.problem, Elementwise):
-                flags.append(Flag("layout copy", "an operand is copied into the layout or type that the kernel reads"))
+                flags.append(
+                    LayerFlag("layout copy", "an operand is copied into the layout or type that the kernel reads")
+                )
     if layer.work.type in (*VIEWS, "Copy"):
-        flags.append(Flag("layout copy", layer.work.reason or "its input's layout allows no view"))
+        flags.append(LayerFlag("layout copy", layer.work.reason or "its input's layout allows no view"))
     elif layer.work.type == "Concat":
-        flags.append(Flag("layout copy", "not all of its inputs are written in place"))
+        flags.append(LayerFlag("layout copy", "not all of its inputs are written in place"))
     return list(dict.fromkeys(flags))

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter
 
-from netconv.runtime.execution.peaks import Peaks
+from netconv.runtime.inspection.peaks import Peaks
 from netconv.workflows.benchmark.profile import LayerProfile
 
 

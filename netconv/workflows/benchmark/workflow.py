@@ -14,8 +14,9 @@ from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.pytorch import TorchModel
 from netconv.runtime.device.opencl import device_faults
-from netconv.runtime.execution.peaks import measure_peaks
-from netconv.runtime.session import Session, locked_engine
+from netconv.runtime.inspection.inspector import inspecting
+from netconv.runtime.inspection.peaks import measure_peaks
+from netconv.runtime.session import Session
 from netconv.workflows.benchmark.exports import write_trace
 from netconv.workflows.benchmark.feeds import Feed, time_feed
 from netconv.workflows.benchmark.peers import find_peers, time_peer
@@ -76,34 +77,34 @@ def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[
     with device_faults("timing the model"):
         ours, stages = time_feed(session, inputs, options.feed, reader, options.warmup, options.iters)
     report = conditions(workload, session)
-    with locked_engine(session) as engine:
-        plan = engine.plan_for(inputs)
+    with inspecting(session) as inspector:
+        replay = inspector.replay(inputs)
         report |= {
             "batch": batch,
             "feed": options.feed,
             "warmup": options.warmup,
             "iters": options.iters,
-            "tuned": any(task.choice.is_tuned for task in plan.schedule.tasks),
+            "tuned": any(task.choice.is_tuned for task in replay.schedule.tasks),
             **figures(ours),
             "stages_ms": stages,
             "bottleneck": max(stages, key=stages.__getitem__),
-            "activation_bytes": plan.activation_bytes,
+            "activation_bytes": replay.activation_bytes,
         }
         noisy = ["netconv's times"] if ours.is_noisy else []
         if model.states:
-            report["phases_ms"] = phase_times(plan, min(options.iters, _PHASE_ITERS))
+            report["phases_ms"] = phase_times(replay, min(options.iters, _PHASE_ITERS))
         if options.per_layer:
-            profile = profile_layers(engine, inputs, options.iters, measure_peaks(plan.device))
-            report |= {"roofs": asdict(profile.roofs), "layers": [asdict(row) for row in profile.layers]}
+            profile = profile_layers(inspector, inputs, options.iters, measure_peaks(replay.device))
+            report |= {"roofs": asdict(profile.peaks), "layers": [asdict(row) for row in profile.layers]}
             if model.states:
                 for row in report["layers"]:
                     row["phase"] = phase_of(row["name"])
             if profile.is_noisy:
-                what = "the measured peaks" if profile.roofs.noisy else "the layers' times"
+                what = "the measured peaks" if profile.peaks.noisy else "the layers' times"
                 noisy.append(f"{what} (so no share of the peak is given)")
         if options.trace:
             batches = reader.batches(endless=True) if reader and options.feed == "files" else itertools.repeat(inputs)
-            write_trace(options.trace, engine, batches, reads_files=options.feed == "files")
+            write_trace(options.trace, inspector, batches, reads_files=options.feed == "files")
     report["peers"] = []
     for peer in peers:
         theirs = time_peer(peer, inputs, options.warmup, options.iters)
@@ -138,6 +139,6 @@ def _model_and_inputs(workload: Workload, feed: Feed) -> tuple[Model, dict[str, 
 
 def conditions(workload: Workload, session: Session) -> dict[str, Any]:
     """Returns the fields that every kind of benchmark reports."""
-    with locked_engine(session) as engine:
-        precision = {"precision": engine.options.precision, "widened": session.widened}
-        return {"model": workload.name, "device": str(engine.device), **precision}
+    with inspecting(session) as inspector:
+        precision = {"precision": inspector.options.precision, "widened": session.widened}
+        return {"model": workload.name, "device": str(inspector.device), **precision}

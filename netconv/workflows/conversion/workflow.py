@@ -29,6 +29,7 @@ from netconv.passes.fold.keep_quantized import KEEP_QUANTIZED
 from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS, at_width, rounded_layers
 from netconv.passes.fold.split_dequantize import SPLIT_DEQUANTIZE
 from netconv.passes.registry import all_passes, marking_passes
+from netconv.runtime.compiler.ownership import hand_over
 from netconv.runtime.compiler.rebatching import set_input_shapes
 from netconv.runtime.compiler.support import check_support, why_it_cannot_run
 from netconv.workflows.conversion.in_memory import SourceLike, from_source
@@ -216,10 +217,10 @@ def is_converted(path: Path) -> bool:
 
 
 def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
-    """Loads a converted model, or converts a source in memory with the default passes."""
+    """Loads a converted model, or converts a source in memory with the default passes. No user gets the result."""
     if is_converted(path):
-        return load(path)
-    return optimize(read_source(path, may_invent_weights=may_invent_weights), ConvertOptions())
+        return hand_over(load(path))
+    return hand_over(optimize(read_source(path, may_invent_weights=may_invent_weights), ConvertOptions()))
 
 
 def opened(model: ModelLike) -> Model:

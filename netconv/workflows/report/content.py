@@ -15,10 +15,10 @@ from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.passes.registry import all_passes
 from netconv.runtime.compiler.support import why_it_cannot_run
-from netconv.runtime.engine import Engine
-from netconv.runtime.execution.peaks import measure_peaks
-from netconv.runtime.session import Session, locked_engine
-from netconv.workflows.benchmark.profile import Flag, LayerProfile, profile_layers
+from netconv.runtime.inspection.inspector import Inspector, inspecting
+from netconv.runtime.inspection.peaks import measure_peaks
+from netconv.runtime.session import Session
+from netconv.workflows.benchmark.profile import LayerFlag, LayerProfile, profile_layers
 from netconv.workflows.conversion.original import recorded_source
 from netconv.workflows.conversion.summary import Fate, planned_fates
 from netconv.workflows.report.layout import lay_out
@@ -41,13 +41,13 @@ def gather_content(
         rows = [_planned_row(fate) for fate in planned_fates(model)]
         return _graph_content(model, title, rows) | {"roofs": None, "shapes": {}, "errors": [], "summary": problem}
     model, inputs = gather_inputs(model, request)
-    with locked_engine(open_session(model)) as engine:
-        return _content(engine, title, inputs, onnx)
+    with inspecting(open_session(model)) as inspector:
+        return _content(inspector, title, inputs, onnx)
 
 
 def _planned_row(fate: Fate) -> LayerProfile:
     if fate.status == "UNSUPPORTED":
-        return LayerProfile(fate.name, fate.status, fate.type, flags=[Flag("unsupported", fate.reason)])
+        return LayerProfile(fate.name, fate.status, fate.type, flags=[LayerFlag("unsupported", fate.reason)])
     return LayerProfile(fate.name, fate.status, fate.type, fate.reason)
 
 
@@ -62,19 +62,19 @@ def _graph_content(model: Model, title: str, rows: Sequence[LayerProfile]) -> di
     return {"title": title, "layers": layers, "graph": lay_out(model)}
 
 
-def _content(engine: Engine, title: str, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
-    profile = profile_layers(engine, inputs, _ITERS, measure_peaks(engine.device))
+def _content(inspector: Inspector, title: str, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
+    profile = profile_layers(inspector, inputs, _ITERS, measure_peaks(inspector.device))
     if profile.is_noisy:
         log.warning(_NOISE_NOTE)
     return {
-        **_graph_content(engine.model, title, profile.layers),
-        "device": str(engine.device),
-        "precision": engine.options.precision,
+        **_graph_content(inspector.model, title, profile.layers),
+        "device": str(inspector.device),
+        "precision": inspector.options.precision,
         "shapes": {name: array.shape for name, array in inputs.items()},
-        "roofs": asdict(profile.roofs),
+        "roofs": asdict(profile.peaks),
         "roofs_note": _NOISE_NOTE if profile.is_noisy else "Winograd and caches can beat it.",
-        "tolerance": _tolerance(engine),
-        **_errors(engine, inputs, onnx),
+        "tolerance": _tolerance(inspector),
+        **_errors(inspector, inputs, onnx),
     }
 
 
@@ -88,19 +88,19 @@ def _decisions(model: Model) -> dict[str, list[dict[str, Any]]]:
     return by_layer
 
 
-def _tolerance(engine: Engine) -> float:
-    return max(output_tolerances(engine.model, engine.options.precision).values())
+def _tolerance(inspector: Inspector) -> float:
+    return max(output_tolerances(inspector.model, inspector.options.precision).values())
 
 
-def _errors(engine: Engine, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
+def _errors(inspector: Inspector, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
     """The rest of the page is worth having without them."""
     try:
-        path, tolerance = onnx or recorded_source(engine.model), _tolerance(engine)
-        draws = same_draws(engine, inputs, tolerance)
-        comparison = LayerComparison(engine, SourceGraph(path, engine.model, draws), inputs, tolerance)
-        if comparison.first_divergent() and (ties := with_same_order(draws, engine, inputs)).scores:
+        path, tolerance = onnx or recorded_source(inspector.model), _tolerance(inspector)
+        draws = same_draws(inspector, inputs, tolerance)
+        comparison = LayerComparison(inspector, SourceGraph(path, inspector.model, draws), inputs, tolerance)
+        if comparison.first_divergent() and (ties := with_same_order(draws, inspector, inputs)).scores:
             with contextlib.suppress(NetconvError):
-                comparison = LayerComparison(engine, SourceGraph(path, engine.model, ties), inputs, tolerance)
+                comparison = LayerComparison(inspector, SourceGraph(path, inspector.model, ties), inputs, tolerance)
     except NetconvError as error:
         if onnx:
             raise

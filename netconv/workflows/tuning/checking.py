@@ -10,28 +10,29 @@ from netconv.kernels.core.view import View
 from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.compiler.selection import Choice
 from netconv.runtime.device.opencl import device_faults
-from netconv.runtime.engine import Engine
+from netconv.runtime.inspection.inspector import Inspector
 from netconv.workflows.validation.metrics import compare
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-2
 
 
-def run_alone(engine: Engine, task: Task, choice: Choice) -> Array:
-    """All of the storage that the output lies in, so that a stray write shows too."""
+def run_alone(inspector: Inspector, task: Task, choice: Choice) -> Array:
+    """Returns all of the storage that the output lies in, so that a stray write shows too."""
     storages = dict.fromkeys(view.storage for view in task.problem.views() if not view.is_constant)
     wholes = {str(number): View(storage, 0, (storage.size,), (1,)) for number, storage in enumerate(storages)}
     random = np.random.default_rng(0)
     data = {name: (random.random(view.size, np.float32) - 0.25).astype(view.dtype) for name, view in wholes.items()}
     output = next(view for view in wholes.values() if view.storage is task.problem.output.view.storage)
-    alone = replace(task, choice=choice, launches=choice.launches(task.problem, engine.selector.target))
+    alone = replace(task, choice=choice, launches=choice.launches(task.problem, inspector.selector.target))
     with device_faults("trying a kernel"):
-        return engine.planner.prepare(Schedule(wholes, {"y": output}, [], [alone])).run(data)["y"]
+        result: Array = inspector.replay_alone(Schedule.of_tasks([alone], wholes, {"y": output}), data).download()["y"]
+    return result
 
 
-def fault_of(engine: Engine, task: Task, choice: Choice, expected: Array) -> str | None:
-    """Why the choice must not be used, if there is a reason."""
+def fault_of(inspector: Inspector, task: Task, choice: Choice, expected: Array) -> str | None:
+    """Returns why the choice must not be used, if there is a reason."""
     try:
-        actual = run_alone(engine, task, choice)
+        actual = run_alone(inspector, task, choice)
     except NetconvError as error:
         return str(error)
     ours, theirs = (

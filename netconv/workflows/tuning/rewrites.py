@@ -1,7 +1,7 @@
 """Measures what each fusion, in-place concat and `merge-separable` candidate gains or loses on the device.
 
 One rewrite changes a model's time by far less than that time varies. So only the layers around it are
-timed, with it and without it in turns, and rewrites whose surroundings do not meet share a trial.
+timed, alternately with it and without it, and rewrites whose surroundings do not meet share a trial.
 """
 
 import logging
@@ -19,9 +19,9 @@ from netconv.ir.types import Array
 from netconv.passes.fold.merge_separable import MERGE_SEPARABLE
 from netconv.passes.registry import changes_graph
 from netconv.runtime.compiler.rebatching import rebatched
-from netconv.runtime.engine import Engine
-from netconv.runtime.execution import profiling
-from netconv.runtime.execution.course import Runnable
+from netconv.runtime.inspection import profiling
+from netconv.runtime.inspection.inspector import Inspector
+from netconv.runtime.inspection.replay import Replay
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.original import recorded_source
 from netconv.workflows.conversion.pass_choice import switch_for
@@ -29,7 +29,7 @@ from netconv.workflows.conversion.workflow import reconvert, recorded_options, r
 
 log = logging.getLogger(__name__)
 
-_FEWEST_TURNS, _MOST_TURNS, _TRIAL_SECONDS = 7, 41, 0.4
+_FEWEST_ROUNDS, _MOST_ROUNDS, _TRIAL_SECONDS = 7, 41, 0.4
 _STANDARD_ERRORS = 3
 _PLACEMENT_NOISE = 0.05  # two plans of the same work differ by about this, as their buffers lie elsewhere
 _WORTH_A_FLAG = 0.003  # of the model's time
@@ -57,11 +57,11 @@ class Advice:
 
 
 def measure_rewrites(
-    engine: Engine, inputs: Mapping[str, Array], has_time: Callable[[], bool], on_trial: Callable[[], object]
+    inspector: Inspector, inputs: Mapping[str, Array], has_time: Callable[[], bool], on_trial: Callable[[], object]
 ) -> Advice:
-    model = regroup(engine.model, [])
-    baseline = _plan(engine, model, inputs, shares_weights=True)
-    merges = _measure_merges(engine, inputs) if has_time() else []
+    model = regroup(inspector.model, [])
+    baseline = _replay(inspector, model, inputs, shares_weights=True)
+    merges = _measure_merges(inspector, inputs) if has_time() else []
     marks = [decision for decision in model.decisions if decision.outcome == "applied" and not changes_graph(decision)]
     outer = {name for node in model.graph.nodes for name in (node.name, model.source_layer(node))}
     marks = [mark for mark in marks if mark.layers[-1] in outer]  # a branch is timed only as a whole
@@ -72,23 +72,25 @@ def measure_rewrites(
         if not has_time():
             break
         on_trial()
-        without = _plan(engine, regroup(engine.model, list(map(switch_for, trial))), inputs, shares_weights=True)
+        without = _replay(
+            inspector, regroup(inspector.model, list(map(switch_for, trial))), inputs, shares_weights=True
+        )
         effects |= {
             effect.rewrite: effect for effect in _effects(baseline, without, {m: surroundings[m] for m in trial})
         }
-    return _advise(engine, inputs, baseline, [*merges, *effects.values()])
+    return _advise(inspector, inputs, baseline, [*merges, *effects.values()])
 
 
-def _plan(engine: Engine, model: Model, inputs: Mapping[str, Array], *, shares_weights: bool = False) -> Runnable:
-    """Untuned, since only one side's kernels could have been tuned."""
+def _replay(inspector: Inspector, model: Model, inputs: Mapping[str, Array], *, shares_weights: bool = False) -> Replay:
+    """Runs another conversion. It is untuned, since only one side's kernels could have been tuned."""
     model = rebatched(model, {name: array.shape for name, array in inputs.items()})
-    sibling = engine.for_model(model, shares_weights)
+    sibling = inspector.for_model(model, shares_weights=shares_weights)
     sibling.run(inputs)
-    return sibling.plan_for(inputs)
+    return sibling.replay(inputs)
 
 
 def _surroundings(model: Model, marks: Sequence[Decision]) -> dict[Decision, set[str]]:
-    """A fusion's group. For a concat, also those that write its inputs or read its output."""
+    """Finds the layers that a rewrite affects: its group and, for a concat, those that write or read it."""
     nodes, found = {model.source_layer(node): node for node in model.graph.nodes}, {}
     nodes |= {node.name: node for node in model.graph.nodes}
     for mark in marks:
@@ -112,30 +114,30 @@ def _disjoint_sets(marks: Sequence[Decision], surroundings: Mapping[Decision, se
         marks = later
 
 
-def _times_in_turns(first: Runnable, second: Runnable) -> tuple[Array, Array]:
-    """For each plan, the milliseconds of each launch in each turn."""
-    turns: tuple[list[list[float]], ...] = ([], [])
+def _times_in_rounds(first: Replay, second: Replay) -> tuple[Array, Array]:
+    """Returns for each side the milliseconds of each launch in each round."""
+    rounds: tuple[list[list[float]], ...] = ([], [])
     started = time.monotonic()
-    while len(turns[0]) < (_MOST_TURNS if time.monotonic() - started < _TRIAL_SECONDS else _FEWEST_TURNS):
-        for plan, times in zip((first, second), turns, strict=True):
-            times.append([launch.device_ms + launch.host_ms for launch in profiling.time_launches(plan)])
-    return np.array(turns[0]), np.array(turns[1])
+    while len(rounds[0]) < (_MOST_ROUNDS if time.monotonic() - started < _TRIAL_SECONDS else _FEWEST_ROUNDS):
+        for replay, times in zip((first, second), rounds, strict=True):
+            times.append([launch.device_ms + launch.host_ms for launch in profiling.time_launches(replay)])
+    return np.array(rounds[0]), np.array(rounds[1])
 
 
 def _difference(on: Array, off: Array) -> tuple[float, float]:
-    """The median of what `on` saves in each turn, and the bound within which that may be chance."""
+    """Returns the median of what `on` saves in each round, and the bound within which that may be chance."""
     savings = off - on
     gain = float(np.median(savings))
     standard_error = 1.86 * np.median(np.abs(savings - gain)) / np.sqrt(len(savings))  # of a median, from its MAD
     return gain, float(_STANDARD_ERRORS * standard_error)
 
 
-def _effects(on: Runnable, off: Runnable, surroundings: Mapping[Decision, Collection[str]]) -> list[Effect]:
-    timed, effects = list(zip((on, off), _times_in_turns(on, off), strict=True)), []
+def _effects(on: Replay, off: Replay, surroundings: Mapping[Decision, Collection[str]]) -> list[Effect]:
+    timed, effects = list(zip((on, off), _times_in_rounds(on, off), strict=True)), []
     for rewrite, names in surroundings.items():
         with_it, without = (
-            times[:, np.array([not set(task.layer.names).isdisjoint(names) for task in plan.tasks], bool)].sum(axis=1)
-            for plan, times in timed
+            times[:, np.array([not set(task.layer.names).isdisjoint(names) for task in replay.tasks], bool)].sum(axis=1)
+            for replay, times in timed
         )
         gain, noise = _difference(with_it, without)
         on_ms = float(np.median(with_it))
@@ -143,9 +145,9 @@ def _effects(on: Runnable, off: Runnable, surroundings: Mapping[Decision, Collec
     return effects
 
 
-def _measure_merges(engine: Engine, inputs: Mapping[str, Array]) -> list[Effect]:
-    """Merging changes weights, so both sides are converted from the source."""
-    model, options = engine.model, recorded_options(engine.model)
+def _measure_merges(inspector: Inspector, inputs: Mapping[str, Array]) -> list[Effect]:
+    """Measures `merge-separable`. It changes weights, so both sides are converted from the source."""
+    model, options = inspector.model, recorded_options(inspector.model)
     has_merged = any(decision.pass_name == MERGE_SEPARABLE.name for decision in model.decisions)
     if not has_merged and not any(MERGE_SEPARABLE.match(model, node) for node in model.graph.nodes):
         return []
@@ -161,20 +163,26 @@ def _measure_merges(engine: Engine, inputs: Mapping[str, Array]) -> list[Effect]
         for decision in on.decisions
         if (decision.pass_name, decision.outcome) == (MERGE_SEPARABLE.name, "applied")
     ]
-    return _effects(_plan(engine, on, inputs), _plan(engine, off, inputs), {merge: merge.layers for merge in merges})
+    return _effects(
+        _replay(inspector, on, inputs), _replay(inspector, off, inputs), {merge: merge.layers for merge in merges}
+    )
 
 
 def _with_merges(options: ConvertOptions, *, enabled: bool, exceptions: Sequence[str]) -> ConvertOptions:
     name = MERGE_SEPARABLE.name
     switches = [switch for switch in options.disable_pass if switch.partition("=")[0] != name]
-    wanted = [enabled_name for enabled_name in options.enable_pass if enabled_name != name] + [name] * enabled
-    switches += exceptions if enabled else [name]
+    wanted = [enabled_name for enabled_name in options.enable_pass if enabled_name != name]
+    if enabled:
+        wanted.append(name)
+        switches += exceptions
+    else:
+        switches.append(name)
     return options.model_copy(update={"enable_pass": wanted, "disable_pass": switches})
 
 
-def _advise(engine: Engine, inputs: Mapping[str, Array], baseline: Runnable, effects: list[Effect]) -> Advice:
-    options = recorded = recorded_options(engine.model)
-    applied = {switch_for(decision) for decision in engine.model.decisions if decision.outcome == "applied"}
+def _advise(inspector: Inspector, inputs: Mapping[str, Array], baseline: Replay, effects: list[Effect]) -> Advice:
+    options = recorded = recorded_options(inspector.model)
+    applied = {switch_for(decision) for decision in inspector.model.decisions if decision.outcome == "applied"}
     least = _WORTH_A_FLAG * sum(launch.device_ms for launch in profiling.time_launches(baseline))
     changes = [
         effect
@@ -196,8 +204,8 @@ def _advise(engine: Engine, inputs: Mapping[str, Array], baseline: Runnable, eff
         return Advice(effects, recorded, [])
     # The changes were measured apart, and picked from many. Together, the whole model has to show them.
     if any(merge in changes for merge in merges):
-        changed = _plan(engine, reconvert(recorded_source(engine.model), options), inputs)
+        changed = _replay(inspector, reconvert(recorded_source(inspector.model), options), inputs)
     else:
-        changed = _plan(engine, regroup(engine.model, switches), inputs, shares_weights=True)
-    gain, noise = _difference(*(times.sum(axis=1) for times in _times_in_turns(changed, baseline)))
+        changed = _replay(inspector, regroup(inspector.model, switches), inputs, shares_weights=True)
+    gain, noise = _difference(*(times.sum(axis=1) for times in _times_in_rounds(changed, baseline)))
     return Advice(effects, options, changes) if gain > noise else Advice(effects, recorded, [])

@@ -1,6 +1,6 @@
-"""Tries kernels, tiles and work-group sizes, in rounds.
+"""Tries kernels, tiles and work-group sizes.
 
-A round gives every layer its next candidate and profiles the whole model, because a layer timed alone
+A trial gives every layer its next candidate and profiles the whole model, because a layer timed alone
 would find its weights in cache. Each time is taken as a share of the default's in the run next to it, since the
 machine's speed changes by more than kernels differ.
 """
@@ -16,15 +16,15 @@ from netconv.ir.types import Array, Shape
 from netconv.runtime.compiler.schedule import Task
 from netconv.runtime.compiler.selection import Candidate, Choice, candidates
 from netconv.runtime.compiler.tuning_cache import TunedConfig, problem_key
-from netconv.runtime.engine import Engine
-from netconv.runtime.execution.course import Runnable
+from netconv.runtime.inspection.inspector import Inspector
+from netconv.runtime.inspection.replay import Replay
 from netconv.workflows.benchmark.profile import task_times
 from netconv.workflows.tuning.checking import fault_of, run_alone
 
 _HOPELESS = 3  # times the best estimate
 _CLEAR_GAIN = 0.97
-_TRIAL_TURNS, _FINAL_TURNS = 7, 21
-_LEAST_WINS = 16  # of the final turns. An equal kernel gets so many once in 75 times.
+_TRIAL_ROUNDS, _FINAL_ROUNDS = 7, 21
+_LEAST_WINS = 16  # of the final rounds. An equal kernel gets so many once in 75 times.
 _TILES_BEFORE_WORK_GROUPS = 6
 _LOCAL_SIZES: dict[str, list[Shape]] = {"cpu": [(2,), (4,)], "gpu": [(8, 8), (16, 16), (32, 4), (4, 16), (128,)]}
 
@@ -46,23 +46,23 @@ class _Contest(NamedTuple):
     wins: int
 
     @classmethod
-    def of(cls, turns: Sequence[tuple[float, float]]) -> "_Contest":
-        shares = [trial / default if default else 1 for default, trial in turns]
-        return cls(median(default for default, _ in turns), median(shares), sum(share < 1 for share in shares))
+    def of(cls, rounds: Sequence[tuple[float, float]]) -> "_Contest":
+        shares = [trial / default if default else 1 for default, trial in rounds]
+        return cls(median(default for default, _ in rounds), median(shares), sum(share < 1 for share in shares))
 
 
 @dataclass(frozen=True)
 class Tuning:
-    winners: dict[str, TunedConfig | None]  # by problem key; None where the default stays
+    configs: dict[str, TunedConfig | None]  # by problem key; None where the default stays
     report: dict[str, Any]
 
 
 def search_kernels(
-    engine: Engine, inputs: Mapping[str, Array], budget: float, on_progress: Callable[[float], object]
+    inspector: Inspector, inputs: Mapping[str, Array], budget: float, on_progress: Callable[[float], object]
 ) -> Tuning:
     """Starts no new trial after `budget` seconds. `on_progress` gets the share that is done."""
     started = time.monotonic()
-    tuner = _Tuner(engine, inputs)
+    tuner = _Tuner(inspector, inputs)
     total = sum(len(search.pending) for search in tuner.searches.values())
 
     def has_time() -> bool:
@@ -72,33 +72,33 @@ def search_kernels(
         return used < 1
 
     while any(search.pending for search in tuner.searches.values()) and has_time():
-        tuner.play_round(has_time)
+        tuner.try_next_candidates(has_time)
     return tuner.conclude()
 
 
 class _Tuner:
-    def __init__(self, engine: Engine, inputs: Mapping[str, Array]) -> None:
-        self._engine, self._inputs = engine, inputs
+    def __init__(self, inspector: Inspector, inputs: Mapping[str, Array]) -> None:
+        self._inspector, self._inputs = inspector, inputs
         self._keys: dict[int, tuple[Task, str]] = {}
-        engine.run(inputs)  # so that kernels which fail to launch have given way
-        self._default = self._plan({})
+        inspector.run(inputs)  # so that kernels which fail to launch have been replaced
+        self._default = self._replay({})
         milliseconds = self._times(self._default)
         tasks = {self._key(task): task for task in reversed(self._default.schedule.tasks)}
         self.searches = {
             key: _Search(tasks[key], self._trials(tasks[key]), tasks[key].choice)
             for key in sorted(tasks, key=lambda key: -milliseconds[key])
-            if not tasks[key].choice.is_forced and tasks[key].layer.name not in engine.selector.faults
+            if not tasks[key].choice.is_forced and tasks[key].layer.name not in inspector.selector.faults
         }
 
     def _key(self, task: Task) -> str:
-        """Kept, since the processor's other threads would fall asleep between two runs."""
+        """Returns the problem's key. It is cached, since the other cores would fall asleep while it is computed."""
         if id(task) not in self._keys:
-            self._keys[id(task)] = task, problem_key(task.problem, self._engine.selector.target)
+            self._keys[id(task)] = task, problem_key(task.problem, self._inspector.selector.target)
         return self._keys[id(task)][1]
 
     def _trials(self, task: Task) -> list[Candidate | Shape]:
-        """The best of each method first, since estimates compare tiles better than they do methods."""
-        target = self._engine.selector.target
+        """Lists what to try: the best of each method first, since estimates compare tiles better than methods."""
+        target = self._inspector.selector.target
         default, *others = ranked = candidates(task.problem, target)
         if not others and target.family == "cpu":
             return []
@@ -112,48 +112,46 @@ class _Tuner:
         first, rest = hopeful[:_TILES_BEFORE_WORK_GROUPS], hopeful[_TILES_BEFORE_WORK_GROUPS:]
         return [*first, *_LOCAL_SIZES[target.family], *rest]
 
-    def _plan(self, choices: Mapping[str, Choice]) -> Runnable:
-        tuned = {key: _winner(choice) for key, choice in choices.items()}
-        plan = self._engine.new_plan(self._inputs, tuned)
-        plan.run(self._inputs)
-        return plan
+    def _replay(self, choices: Mapping[str, Choice]) -> Replay:
+        tuned = {key: _tuned_config(choice) for key, choice in choices.items()}
+        return self._inspector.with_tuned(tuned).replay(self._inputs)
 
-    def _times(self, plan: Runnable) -> dict[str, float]:
-        measured, totals = task_times(plan, 1), defaultdict[str, float](float)
-        for task in plan.schedule.tasks:
+    def _times(self, replay: Replay) -> dict[str, float]:
+        measured, totals = task_times(replay, 1), defaultdict[str, float](float)
+        for task in replay.schedule.tasks:
             totals[self._key(task)] += float(measured[id(task)][:, 0].sum())
         return totals
 
-    def _compare(self, plan: Runnable, turns: int) -> dict[str, _Contest]:
-        """They alternate run by run, so that each finds the caches as the other left them."""
-        runs = [(self._times(self._default), self._times(plan)) for _ in range(turns + 1)][1:]
+    def _compare(self, replay: Replay, rounds: int) -> dict[str, _Contest]:
+        """Times the default and the trial alternately, so that each finds the caches as the other left them."""
+        runs = [(self._times(self._default), self._times(replay)) for _ in range(rounds + 1)][1:]
         return {key: _Contest.of([(default[key], trial[key]) for default, trial in runs]) for key in runs[0][0]}
 
-    def play_round(self, has_time: Callable[[], bool]) -> None:
+    def try_next_candidates(self, has_time: Callable[[], bool]) -> None:
         trials = {}
         for key, search in self.searches.items():
             if search.pending and has_time():
                 step = search.pending.pop(0)
                 choice = Choice(step) if isinstance(step, Candidate) else replace(search.best, local_size=step)
                 if choice.local_size and choice.candidate.required_local_size(
-                    search.task.problem, self._engine.selector.target
+                    search.task.problem, self._inspector.selector.target
                 ):
                     continue
                 search.tried += 1
-                expected = run_alone(self._engine, search.task, search.task.choice)
-                if fault := fault_of(self._engine, search.task, choice, expected):
+                expected = run_alone(self._inspector, search.task, search.task.choice)
+                if fault := fault_of(self._inspector, search.task, choice, expected):
                     search.rejected.append({"kernel": choice.candidate.name, "reason": fault})
                 else:
                     trials[key] = choice
-        contests = self._compare(self._plan(trials), _TRIAL_TURNS) if trials else {}
+        contests = self._compare(self._replay(trials), _TRIAL_ROUNDS) if trials else {}
         for key, choice in trials.items():
             if contests[key].share < self.searches[key].best_share:
                 self.searches[key].best, self.searches[key].best_share = choice, contests[key].share
 
     def conclude(self) -> Tuning:
-        """The best of many noisy timings is flattering, so a winner has to win again."""
+        """Times the leading choices again, since the best of many noisy timings is too good."""
         leading = {key: search.best for key, search in self.searches.items() if search.best is not search.task.choice}
-        contests = self._compare(self._plan(leading), _FINAL_TURNS if leading else _TRIAL_TURNS)
+        contests = self._compare(self._replay(leading), _FINAL_ROUNDS if leading else _TRIAL_ROUNDS)
         won = {key for key in leading if contests[key].share < _CLEAR_GAIN and contests[key].wins >= _LEAST_WINS}
         times = {key: (each.default_ms, each.default_ms * each.share) for key, each in contests.items()}
         layers = [
@@ -163,7 +161,7 @@ class _Tuner:
                 "kernel": (search.best if key in won else search.task.choice).candidate.name,
                 "local_size": search.best.local_size if key in won else None,
                 "default_ms": times[key][0],
-                "tuned_ms": times[key][key in won],
+                "tuned_ms": times[key][1] if key in won else times[key][0],
                 "tried": search.tried,
                 "rejected": search.rejected,
             }
@@ -172,13 +170,13 @@ class _Tuner:
         ]
         report = {
             "default_ms": sum(default for default, _ in times.values()),
-            "tuned_ms": sum(pair[key in won] for key, pair in times.items()),
+            "tuned_ms": sum(tuned if key in won else default for key, (default, tuned) in times.items()),
             "untried": sum(len(search.pending) for search in self.searches.values()),
             "layers": layers,
         }
         searched = (key for key, search in self.searches.items() if search.tried)
-        return Tuning({key: _winner(leading[key]) if key in won else None for key in searched}, report)
+        return Tuning({key: _tuned_config(leading[key]) if key in won else None for key in searched}, report)
 
 
-def _winner(choice: Choice) -> TunedConfig:
-    return TunedConfig(choice.candidate.name, choice.local_size)
+def _tuned_config(choice: Choice) -> TunedConfig:
+    return TunedConfig(choice.candidate.name, choice.local_size, choice.candidate.variant.version)

@@ -10,7 +10,7 @@ from netconv.formats.writing.replacing import write_text
 from netconv.ir.types import Array
 from netconv.runtime.compiler.tuning_cache import save_tuned
 from netconv.runtime.device.opencl import device_faults
-from netconv.runtime.engine import Engine
+from netconv.runtime.inspection.inspector import Inspector
 from netconv.workflows.tuning.rewrites import Advice, measure_rewrites
 from netconv.workflows.tuning.search import search_kernels
 
@@ -20,7 +20,7 @@ _REWRITES_SHARE = 0.75  # of the budget, at most
 
 
 def tune(
-    engine: Engine,
+    inspector: Inspector,
     inputs: Mapping[str, Array],
     budget: float,
     on_progress: Callable[[float], object],
@@ -35,19 +35,19 @@ def tune(
 
     with device_faults("tuning"):
         if rewrites:
-            advice = measure_rewrites(engine, inputs, lambda: used() < _REWRITES_SHARE, lambda: on_progress(used()))
+            advice = measure_rewrites(inspector, inputs, lambda: used() < _REWRITES_SHARE, lambda: on_progress(used()))
         if advice and config:
             write_text(config, advice.options.as_toml())
         before = min(used(), _REWRITES_SHARE)
         kernels = search_kernels(
-            engine, inputs, budget * (1 - before), lambda done: on_progress(before + done * (1 - before))
+            inspector, inputs, budget * (1 - before), lambda done: on_progress(before + done * (1 - before))
         )
     written = {"file": None, "config": config and str(config)}
     try:
-        written["file"] = str(save_tuned(engine.device.identity, kernels.winners))
+        written["file"] = str(save_tuned(inspector.device.identity, kernels.configs))
     except OSError as error:
         log.warning(f"The kernels found cannot be kept: {error}. Set NETCONV_CACHE_DIR to a writable folder.")
-    return kernels.report | {"device": str(engine.device), "rewrites": _rewrites(advice) if advice else []} | written
+    return kernels.report | {"device": str(inspector.device), "rewrites": _rewrites(advice) if advice else []} | written
 
 
 def _rewrites(advice: Advice) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from netconv.ir.ops.table import record_of
 from netconv.ir.types import Array, Shape
 from netconv.peers.choices import RANKINGS, SAMPLERS, ByIteration, Choices, Draws, Scores
 from netconv.runtime.compiler.lowering.segment import Probe
-from netconv.runtime.engine import Engine
+from netconv.runtime.inspection.inspector import Inspector
 from netconv.workflows.validation.scales import ordinary_scale
 
 
@@ -19,24 +19,24 @@ def random_layers(model: Model) -> list[Operation]:
     return [layer for group in model.all_layers() for layer in group if record_of(layer.op).kind == Kind.RANDOM]
 
 
-def same_draws(engine: Engine, inputs: Mapping[str, Array], tolerance: float) -> Choices:
+def same_draws(inspector: Inspector, inputs: Mapping[str, Array], tolerance: float) -> Choices:
     """The random draws of the engine's last run, for a reference to repeat."""
-    layers = random_layers(engine.model)
+    layers = random_layers(inspector.model)
     probabilities = {layer.name: layer.inputs[0] for layer in layers if layer.op in SAMPLERS}
-    seen = _by_iteration(engine, inputs, [*probabilities.values(), *(layer.outputs[0] for layer in layers)])
+    seen = _by_iteration(inspector, inputs, [*probabilities.values(), *(layer.outputs[0] for layer in layers)])
     draws = {
         name: Draws(layer.op, layer.attrs, seen[layer.outputs[0]], seen.get(probabilities.get(layer.name, "")))
         for layer in layers
         if layer.outputs[0] in seen
-        for name in _names(engine.model, layer)
+        for name in _names(inspector.model, layer)
     }
     return Choices(tolerance, draws)
 
 
-def with_same_order(choices: Choices, engine: Engine, inputs: Mapping[str, Array]) -> Choices:
+def with_same_order(choices: Choices, inspector: Inspector, inputs: Mapping[str, Array]) -> Choices:
     """Adds the scores that the engine ranked, so that a reference can break ties in the same order."""
-    layers = [layer for group in engine.model.all_layers() for layer in group if layer.op in RANKINGS]
-    seen = _by_iteration(engine, inputs, [layer.inputs[p] for layer in layers for p in RANKINGS[layer.op]])
+    layers = [layer for group in inspector.model.all_layers() for layer in group if layer.op in RANKINGS]
+    seen = _by_iteration(inspector, inputs, [layer.inputs[p] for layer in layers for p in RANKINGS[layer.op]])
     ranked = {
         name: Scores(values, max(map(ordinary_scale, values.values())))
         for name, values in seen.items()
@@ -46,7 +46,7 @@ def with_same_order(choices: Choices, engine: Engine, inputs: Mapping[str, Array
         name: own
         for layer in layers
         if (own := {p: ranked[layer.inputs[p]] for p in RANKINGS[layer.op] if layer.inputs[p] in ranked})
-        for name in _names(engine.model, layer)
+        for name in _names(inspector.model, layer)
     }
     return replace(choices, scores=scores)
 
@@ -57,9 +57,9 @@ def _names(model: Model, layer: Operation) -> set[str]:
     return {next(filter(None, layer.outputs)), *(source.tensors[:1] if source else ())}
 
 
-def _by_iteration(engine: Engine, inputs: Mapping[str, Array], names: Collection[str]) -> dict[str, ByIteration]:
+def _by_iteration(inspector: Inspector, inputs: Mapping[str, Array], names: Collection[str]) -> dict[str, ByIteration]:
     found: dict[str, dict[Shape, Array]] = defaultdict(dict)
-    for iteration, copied in engine.probe_turns(inputs, Probe(set(names), in_every_turn=True)):
+    for iteration, copied in inspector.probe_iterations(inputs, Probe(set(names), in_every_iteration=True)):
         for name, array in copied.items():
             found[name][iteration] = array
     # A loop's body may recompute a tensor from outside it. The outer value then holds for every iteration.

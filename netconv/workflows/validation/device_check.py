@@ -19,12 +19,13 @@ from netconv.ir.graph import Model
 from netconv.ir.types import FLOAT32, Array, Shape
 from netconv.kernels.core.target import Family, Target
 from netconv.peers.onnx_runtime import onnxruntime_runner
-from netconv.runtime.compiler.lowering.segment import lower_model
+from netconv.runtime.compiler.lowering.segment import lower_segment
 from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.compiler.selection import candidates
 from netconv.runtime.device.devices import Device
 from netconv.runtime.options import Precision
 from netconv.runtime.session import Session
+from netconv.runtime.targets import target_of
 from netconv.workflows.conversion.workflow import convert
 from netconv.workflows.validation.metrics import compare
 
@@ -240,7 +241,9 @@ def check_kernels(device: Device, case: KernelCase, only: Family | None = None) 
     precisions: list[Precision] = ["fp32", "fp16"] if case.has_half_form else ["fp32"]
     for family in families:
         for precision in precisions:
-            for kernel in _kernels(model, case, device.target(family), case.tries_every_tile and precision == "fp32"):
+            for kernel in _kernels(
+                model, case, target_of(device, family), case.tries_every_tile and precision == "fp32"
+            ):
                 session = Session(
                     model,
                     device=device.index,
@@ -296,7 +299,7 @@ def _kernels(model: Model, case: KernelCase, target: Target, every_tile: bool) -
     x = BoundTensor("x", FLOAT32, case.shape, Origin.DATA)
     binding = Binder(model, LOWERINGS).bind_segment(segment, [x], lambda name: None)
     best: dict[object, str] = {}
-    layers = lower_model(model, binding, lambda pair, names: None).layers
+    layers = lower_segment(model, binding, lambda pair, names: None).layers
     for problem in (problem for layer in layers if "tested" in layer.names for problem in layer.problems):
         for candidate in reversed(candidates(problem, target)):
             name, tile = candidate.variant.name, candidate.tile

@@ -9,8 +9,8 @@ from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.choices import Choices
 from netconv.runtime.compiler.rebatching import rebatched
-from netconv.runtime.engine import Engine
-from netconv.runtime.session import Session, locked_engine
+from netconv.runtime.inspection.inspector import Inspector, inspecting
+from netconv.runtime.session import Session
 from netconv.workflows.validation.choices import same_draws, with_same_order
 from netconv.workflows.validation.comparator import Comparator, Settings
 from netconv.workflows.validation.export import diagnose_export
@@ -33,9 +33,9 @@ class DeviceComparator(Comparator):
         self._open_session = subject.backend
         self._session = subject.session
         super().__init__(subject, inputs, settings)
-        with locked_engine(self._session) as engine:
-            self._first_overflow = engine.first_overflow
-            self.choices = same_draws(engine, inputs, subject.tolerance)
+        with inspecting(self._session) as inspector:
+            self._first_overflow = inspector.first_overflow
+            self.choices = same_draws(inspector, inputs, subject.tolerance)
 
     def verdict(self, description: str) -> Validation:
         result = super().verdict(description)
@@ -59,8 +59,8 @@ class DeviceComparator(Comparator):
 
     def _with_same_ties(self, session: Session, path: Path) -> tuple[Choices, list[Array] | None]:
         """The session's choices, and the outputs of a reference that breaks ties in the same order."""
-        with locked_engine(session) as engine:
-            choices = with_same_order(self.choices, engine, self.inputs)
+        with inspecting(session) as inspector:
+            choices = with_same_order(self.choices, inspector, self.inputs)
         with contextlib.suppress(NetconvError):  # the two sides rank different numbers of scores
             if choices.scores:
                 return choices, self._outputs(source_reference(path, self._subject.names, choices), self.inputs)
@@ -69,22 +69,26 @@ class DeviceComparator(Comparator):
     def _source_graph(self, path: Path, model: Model) -> SourceGraph:
         return SourceGraph(path, model, self.choices, exact=("onnx", "float64-reference") in self._accepted)
 
-    def _quantized(self, engine: Engine, path: Path) -> QuantizedComparison:
-        return QuantizedComparison(engine, self._source_graph(path, engine.model), self.inputs, self._subject.tolerance)
+    def _quantized(self, inspector: Inspector, path: Path) -> QuantizedComparison:
+        return QuantizedComparison(
+            inspector, self._source_graph(path, inspector.model), self.inputs, self._subject.tolerance
+        )
 
     def layers(self, path: Path) -> LayerComparison:
-        with locked_engine(self._session) as engine:
+        with inspecting(self._session) as inspector:
             if needs_quantized_comparison(self._model):
-                return self._quantized(engine, path)
-            return LayerComparison(engine, self._source_graph(path, self._model), self.inputs, self._subject.tolerance)
+                return self._quantized(inspector, path)
+            return LayerComparison(
+                inspector, self._source_graph(path, self._model), self.inputs, self._subject.tolerance
+            )
 
     def _explain(self, result: Validation, path: Path, own_error: list[Comparison] | None) -> Validation:
         """Compares the layers, and adds what they show to the result."""
         source = self._source_graph(path, self._model)
         torch = self._settings.torch
         diagnosis = None
-        with locked_engine(self._session) as engine:
-            comparison = LayerComparison(engine, source, self.inputs, self._subject.tolerance)
+        with inspecting(self._session) as inspector:
+            comparison = LayerComparison(inspector, source, self.inputs, self._subject.tolerance)
             if own_error and (worst := comparison.worst_layer_if_all_agree()):
                 result = _passed_because(replace(result, sensitivity=Sensitivity(own_error, worst)), _SENSITIVE)
             elif not result.references[-1].passed:
@@ -98,8 +102,8 @@ class DeviceComparator(Comparator):
         return replace(result, layers=comparison.layers, relu6=clippings(self._model, source, self.inputs))
 
     def _compare_quantized(self, result: Validation, path: Path) -> Validation:
-        with locked_engine(self._session) as engine:
-            comparison = self._quantized(engine, path)
+        with inspecting(self._session) as inspector:
+            comparison = self._quantized(inspector, path)
             if self._settings.per_layer:
                 result = replace(result, layers=comparison.layers, relu6=[])
             if result.references[-1].passed:
@@ -123,8 +127,8 @@ class DeviceComparator(Comparator):
         if self._settings.strict:
             return False
         if needs_quantized_comparison(other):
-            with locked_engine(session) as engine:
-                comparison = self._quantized(engine, source)
+            with inspecting(session) as inspector:
+                comparison = self._quantized(inspector, source)
                 return comparison.is_within_rounding(comparison.rounding(named), named)
         _, expected = self._with_same_ties(session, source)
         return expected is not None and self._agree(outputs, expected)

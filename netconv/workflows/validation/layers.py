@@ -22,7 +22,7 @@ from netconv.peers.onnx_edits import select_outputs
 from netconv.runtime.compiler.lowering.segment import Probe
 from netconv.runtime.compiler.schedule import ScheduledLayer
 from netconv.runtime.compiler.selection import candidates
-from netconv.runtime.engine import Engine
+from netconv.runtime.inspection.inspector import Inspector
 from netconv.workflows.validation.metrics import Comparison, compare, is_float
 from netconv.workflows.validation.references import SourceGraph, onnx_reference
 
@@ -63,18 +63,23 @@ class Clipping:
 class LayerComparison:
     """Compares the layers of one run. A fused group counts as one layer, since only its last value is stored."""
 
-    def __init__(self, engine: Engine, source: SourceGraph, inputs: Mapping[str, Array], tolerance: float) -> None:
-        self._engine, self._source, self._inputs, self._tolerance = engine, source, inputs, tolerance
+    def __init__(
+        self, inspector: Inspector, source: SourceGraph, inputs: Mapping[str, Array], tolerance: float
+    ) -> None:
+        self._inspector, self._source, self._inputs, self._tolerance = inspector, source, inputs, tolerance
         self._groups = {
-            name: group for group in engine.model.all_layers() for name in group[-1].outputs if name in source.producers
+            name: group
+            for group in inspector.model.all_layers()
+            for name in group[-1].outputs
+            if name in source.producers
         }
-        self._ours = engine.probe(inputs, Probe(self._groups.keys()))
+        self._ours = inspector.probe(inputs, Probe(self._groups.keys()))
         self.expected = source.values(inputs, self._ours.keys())
-        isolated = self._isolated(engine)
+        isolated = self._isolated(inspector)
         self._errors = {name: self._error(name, isolated) for name in self._groups if name in self.expected}
 
-    def _isolated(self, engine: Engine) -> dict[str, Array]:
-        return engine.probe(self._inputs, Probe(self.expected.keys(), self.expected))
+    def _isolated(self, inspector: Inspector) -> dict[str, Array]:
+        return inspector.probe(self._inputs, Probe(self.expected.keys(), self.expected))
 
     def _compare_alone(self, name: str, ours: Array) -> Comparison:
         """Compares the result that a layer gives on the reference's inputs."""
@@ -96,7 +101,7 @@ class LayerComparison:
         return list(self._errors.values())
 
     def _members(self, tensor: str) -> list[str]:
-        folded = self._engine.model.folded
+        folded = self._inspector.model.folded
         return [name for layer in self._groups[tensor] for name in (layer.name, *folded.get(layer.name, ()))]
 
     def worst_layer_if_all_agree(self) -> LayerError | None:
@@ -110,7 +115,9 @@ class LayerComparison:
 
     def first_unexercised(self) -> str | None:
         """The first layer with weights whose result is empty on these inputs."""
-        weights = {name for name, values in self._engine.model.constants().items() if is_float(values) and values.ndim}
+        weights = {
+            name for name, values in self._inspector.model.constants().items() if is_float(values) and values.ndim
+        }
         return next(
             (
                 error.name
@@ -123,7 +130,7 @@ class LayerComparison:
     def first_divergent(self) -> LayerError | None:
         """Of the layers whose error reaches an output, the first that is wrong alone, or else the first at all."""
         agreeing = {name for name, layer in self._errors.items() if layer.cumulative.passed}
-        outputs = {tensor.name for tensor in self._engine.model.graph.outputs} - agreeing
+        outputs = {tensor.name for tensor in self._inspector.model.graph.outputs} - agreeing
         behind = {
             layer for name in outputs & self._errors.keys() for layer in self._source.layers_behind(name, agreeing)
         }
@@ -143,8 +150,8 @@ class LayerComparison:
             suspect = max(self.layers[: self.layers.index(suspect) + 1], key=lambda layer: layer.isolated.distance)
             opening = f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest"
         tensor = suspect.isolated.name
-        model = self._engine.model
-        if self._engine.planner.half and (diagnosis := self._precision_diagnosis(suspect, opening)):
+        model = self._inspector.model
+        if self._inspector.uses_half and (diagnosis := self._precision_diagnosis(suspect, opening)):
             return diagnosis
         proto = self._source.choices.impose(to_onnx(model))
         compute_in_floats(proto)
@@ -154,7 +161,7 @@ class LayerComparison:
         error = compare(tensor, optimized, self.expected[tensor], self._tolerance)
         if error.passed and error.distance < (suspect.isolated.distance or np.inf) / 2:
             return self._kernel_diagnosis(suspect, opening, "ONNX Runtime gets the optimized graph right")
-        if not self._engine.planner.half and not compare(tensor, self._ours[tensor], optimized, self._tolerance).passed:
+        if not self._inspector.uses_half and not compare(tensor, self._ours[tensor], optimized, self._tolerance).passed:
             explanation = (
                 f"{opening}. ONNX Runtime's results for the source and for the optimized graph differ from each "
                 "other too, and both from netconv's. The values may be too sensitive to rounding: give real data."
@@ -176,13 +183,13 @@ class LayerComparison:
 
     def _precision_diagnosis(self, suspect: LayerError, opening: str) -> Diagnosis | None:
         tensor = suspect.isolated.name
-        wide = self._engine.in_float32().probe(self._inputs, Probe(self._errors.keys(), self.expected))
+        wide = self._inspector.in_float32().probe(self._inputs, Probe(self._errors.keys(), self.expected))
         if tensor not in wide or not compare(tensor, wide[tensor], self.expected[tensor], self._tolerance).passed:
             return None
         # The layer's inputs were rounded too when they were stored, so their writers must also stay in float32.
         layers = {suspect.name: None}
         read = [operand for layer in self._groups[tensor] for operand in layer.inputs]
-        groups = self._engine.model.all_layers()
+        groups = self._inspector.model.all_layers()
         writers = {
             name: (layer, head_of(group)) for group in groups for layer in group for name in layer.outputs if name
         }
@@ -204,21 +211,21 @@ class LayerComparison:
         return Diagnosis("kernel", suspect.name, explanation, kernel)
 
     def _scheduled(self, suspect: LayerError) -> list[ScheduledLayer]:
-        layers = self._engine.plan_for(self._inputs).schedule.layers
+        layers = self._inspector.replay(self._inputs).schedule.layers
         return [layer for layer in layers if layer.tasks and set(layer.work.names) & set(suspect.members)]
 
     def _working_kernel(self, suspect: LayerError) -> str | None:
         """Tries other kernels for a layer that is wrong alone, and returns the flag for one that fixes it."""
         if suspect.isolated.passed:
             return None
-        engine = self._engine
+        inspector = self._inspector
         tensor = suspect.isolated.name
         for layer in self._scheduled(suspect)[:1]:
             used = {task.choice.candidate.variant.name for task in layer.tasks}
-            offered = (each for task in layer.tasks for each in candidates(task.problem, engine.selector.target))
+            offered = (each for task in layer.tasks for each in candidates(task.problem, inspector.selector.target))
             for name in dict.fromkeys(each.variant.name for each in offered if each.variant.name not in used):
-                kernels = {**engine.selector.kernels, **dict.fromkeys(layer.work.names, name)}
-                other = Engine(engine.model, engine.device, replace(engine.selector, kernels=kernels), engine.options)
+                kernels = {**inspector.selector.kernels, **dict.fromkeys(layer.work.names, name)}
+                other = inspector.with_selector(replace(inspector.selector, kernels=kernels))
                 with contextlib.suppress(NetconvError, KeyError):
                     if self._compare_alone(tensor, self._isolated(other)[tensor]).passed:
                         return shlex.quote(f"--kernel={layer.work.name}={name}")

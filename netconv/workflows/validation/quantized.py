@@ -20,7 +20,7 @@ from netconv.ir.types import Array
 from netconv.passes.fold.quantize_weights import rounded_layers
 from netconv.passes.fold.relu6_to_relu import substituted_layers
 from netconv.peers.dequantized import UNROUNDED, add_unrounded, nudge
-from netconv.runtime.engine import Engine
+from netconv.runtime.inspection.inspector import Inspector
 from netconv.workflows.validation.layers import Diagnosis, LayerComparison
 from netconv.workflows.validation.metrics import Comparison, compare, is_float
 from netconv.workflows.validation.references import SourceGraph
@@ -67,9 +67,11 @@ def _nudged(steps: Mapping[str, float], proto: onnx.ModelProto) -> None:
 
 
 class QuantizedComparison(LayerComparison):
-    def __init__(self, engine: Engine, source: SourceGraph, inputs: Mapping[str, Array], tolerance: float) -> None:
+    def __init__(
+        self, inspector: Inspector, source: SourceGraph, inputs: Mapping[str, Array], tolerance: float
+    ) -> None:
         self._shares = [0.0]
-        super().__init__(engine, source, inputs, tolerance)
+        super().__init__(inspector, source, inputs, tolerance)
 
     def _compare_alone(self, name: str, ours: Array) -> Comparison:
         plain, expected = super()._compare_alone(name, ours), self.expected[name]

@@ -8,7 +8,8 @@ from netconv.formats.onnx.message import to_onnx
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.onnx_runtime import as_array
-from netconv.runtime.session import Session, locked_engine
+from netconv.runtime.inspection.inspector import inspecting
+from netconv.runtime.session import Session
 from netconv.workflows.conversion.original import source_for
 from netconv.workflows.validation.references import onnx_reference
 from netconv.workflows.validation.results import Ran
@@ -44,7 +45,7 @@ class Subject:
             self._export = onnx_reference(proto, backend.path or Path())
         else:
             self.session = backend(model)
-            with locked_engine(self.session) as opened:
+            with inspecting(self.session) as opened:
                 precision = opened.options.precision
         self.tolerances = output_tolerances(model, precision, tolerance)
         self.tolerance = max(self.tolerances.values())  # for layers and scores, which belong to no one output
@@ -64,14 +65,14 @@ class Subject:
 
 
 def ran_in(session: Session, label: str) -> Ran:
-    with locked_engine(session) as engine:
-        return Ran("netconv", label, str(engine.device), engine.options.precision, session.widened)
+    with inspecting(session) as inspector:
+        return Ran("netconv", label, str(inspector.device), inspector.options.precision, session.widened)
 
 
 def all_outputs(session: Session, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """Runs the session, and returns all of the model's outputs, including those that became its state."""
     outputs = session.run(inputs)
     state = session.state()
-    with locked_engine(session) as engine:
-        outputs |= {output: state[name] for name, output in engine.pairs.items()}
-        return {tensor.name: as_array(outputs[tensor.name]) for tensor in engine.model.graph.outputs}
+    with inspecting(session) as inspector:
+        outputs |= {output: state[name] for name, output in inspector.pairs.items()}
+        return {tensor.name: as_array(outputs[tensor.name]) for tensor in inspector.model.graph.outputs}

@@ -8,10 +8,11 @@ import numpy as np
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.torch_training import updater
-from netconv.runtime.session import Session, locked_engine
+from netconv.runtime.inspection.inspector import inspecting
+from netconv.runtime.session import Session
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.training.objectives import rate_of
-from netconv.workflows.training.states import gradients_of, read_state
+from netconv.workflows.training.states import gradients_of, read_weights
 from netconv.workflows.training.weights import in_source_layout
 from netconv.workflows.validation.gradients import distance
 
@@ -37,7 +38,7 @@ def check_updates(
 ) -> list[StateError]:
     """Compares the updates with those that `torch.optim` makes from netconv's gradients, which are checked already."""
     _start(step)
-    before = {name: read_state(step, name) for name in weights}
+    before = {name: read_weights(step, name) for name in weights}
     update = updater(before, options, rate_of(options))
     errors = dict.fromkeys(weights, 0.0)
     for _ in range(_STEPS):
@@ -45,7 +46,7 @@ def check_updates(
         for_gradients.run({**inputs, **{name: state[name] for name in for_gradients.state() if name in state}})
         expected = update(before, gradients_of(for_gradients))
         step.run(inputs)
-        after = {name: read_state(step, name) for name in weights}
+        after = {name: read_weights(step, name) for name in weights}
         errors = {n: max(errors[n], _error_of_change(before[n], after[n], expected[n])) for n in weights}
         before = after
     return _state_errors(errors, max(tolerance, _LEAST_TOLERANCE))
@@ -79,8 +80,8 @@ def check_saved_step(
 
 
 def _start(session: Session) -> None:
-    with locked_engine(session) as engine:
-        engine.start_own_state()
+    with inspecting(session) as inspector:
+        inspector.start_own_state()
 
 
 def _initial_error(saved: Model, new: Model, name: str) -> float:

@@ -1,36 +1,41 @@
 """Lowers one segment: its inputs, its layers, and the outputs that it leaves."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from netconv.analysis.bound import Binding, BoundTensor
-from netconv.analysis.states import unchanged_marks
 from netconv.ir.graph import Model
-from netconv.ir.sizes.size import found_equal
+from netconv.ir.sizes.size import found_equal, varies
 from netconv.ir.types import INT32, UINT8, Array, DType, Shape
 from netconv.kernels.core.formula import literal, term
-from netconv.kernels.core.view import View
+from netconv.kernels.core.view import Storage, View
 from netconv.runtime.compiler.lowering.builder import Builder
 from netconv.runtime.compiler.lowering.layers import KernelObstacle, LayerLowerer, LayerWork
 from netconv.runtime.compiler.lowering.layout import Layout
-from netconv.runtime.compiler.lowering.state_layout import StateViews, place_states
+from netconv.runtime.compiler.lowering.state_layout import place_states
+from netconv.runtime.plan.variant import Destination
+
+
+class Result(NamedTuple):
+    """Where a segment leaves one of its outputs. The view has no gaps, unless it continues an input."""
+
+    view: View
+    destination: Destination = Destination.HOST
+    has_own_storage: bool = False  # it fills its storage, which the executor then provides
+    continues: str | None = None  # the input that it is, or that it has appended to
+    order: Shape = ()  # of its axes in memory; empty for C order
 
 
 @dataclass(frozen=True)
 class Work:
     inputs: Mapping[str, View]
-    outputs: Mapping[str, View]  # dense, or constant
+    outputs: Sequence[tuple[str, Result]]
     layers: Sequence[LayerWork]
-    states: Mapping[str, StateViews] = field(default_factory=dict)  # they are in neither the inputs nor the outputs
-    # A segment that is not the whole model has these for inputs and outputs, which stay on the device.
-    lent: Mapping[str, View] = field(default_factory=dict)
-    kept: Mapping[str, "Kept"] = field(default_factory=dict)
-
-
-class Kept(NamedTuple):
-    view: View  # it fills a storage of its own, unless the host has its contents
-    order: Shape = ()  # of its axes in memory; empty for C's
+    capacities: Mapping[str, Shape]  # of the inputs that lie in a larger buffer
+    appended: Collection[str]  # the states that grow in place
+    storage_reasons: Mapping[Storage, str]  # why a layer's result is not stored in its declared type
 
 
 @dataclass(frozen=True)
@@ -40,99 +45,110 @@ class Probe:
     watched: Collection[str] = ()
     # Then overwrites them with these, so that no layer inherits another's error.
     replacements: Mapping[str, Array] = field(default_factory=dict)
-    in_every_turn: bool = False  # of a loop, and not in its first alone
+    in_every_iteration: bool = False  # of a loop, and not in its first alone
 
 
 NO_PROBE = Probe()
 
 
-def lower_model(
+def lower_segment(
     model: Model,
     binding: Binding,
     kernel_obstacle: KernelObstacle,
     half: Collection[str] = (),
     probe: Probe = NO_PROBE,
-    states: Mapping[str, str] | None = None,
-    quantized_type: Callable[[], DType] = lambda: UINT8,
+    capacities: Mapping[str, Shape] | None = None,
+    integer_type: Callable[[], DType] = lambda: UINT8,
 ) -> Work:
-    """With a probe, the outputs are the watched tensors that are computed on the device."""
-    return _Lowerer(model, binding, kernel_obstacle, Layout(model, binding, half, quantized_type)).run(
-        probe, states or {}
-    )
+    """`capacities` has the inputs that arrive in a larger buffer, as a state that grows in place does."""
+    layout = Layout(model, binding, half, integer_type)
+    return _SegmentLowerer(model, binding, kernel_obstacle, layout).run(probe, capacities or {})
 
 
-class _Lowerer:
+class _SegmentLowerer:
     def __init__(self, model: Model, binding: Binding, kernel_obstacle: KernelObstacle, layout: Layout) -> None:
-        self._model = model
-        self._binding = binding
+        self._segment, self._tensors, self._binding = binding.segment, binding.tensors, binding
         self._layout = layout
-        self._layers = LayerLowerer(model, binding, kernel_obstacle, layout)
+        self._lowerer = LayerLowerer(model, binding, kernel_obstacle, layout)
+        self._layers: list[LayerWork] = []
 
-    def run(self, probe: Probe, pairs: Mapping[str, str]) -> Work:
-        segment, tensors = self._binding.segment, self._binding.tensors
-        capacities = place_states(self._layout, self._binding, pairs)
-        for tensor in () if segment.is_whole else map(tensors.__getitem__, segment.inputs):
-            self._layout.reserve(tensor, View.empty(tensor.shape, tensor.dtype, tensor.order))
-        inputs = {name: self._layout.allocate(tensors[name]) for name in segment.inputs}
-        layers: list[LayerWork] = []
-        outputs: dict[str, View] = {}
-        for part, work in self._layers.lower_groups():
-            layers += work
-            for name, tensor in part[-1].results.items():
-                if name in probe.watched and name not in outputs and self._layout.has(tensor):
-                    is_written = part[-1].op == "Concat" or any(layer.problems for layer in work)
-                    replacement = probe.replacements.get(name) if is_written else None
-                    outputs[name], copies = self._tap(name, tensor, replacement)
-                    layers.append(copies)
-        if not segment.is_whole:
-            return Work({}, outputs, layers, lent=inputs, kept=self._kept(inputs, layers))
-        if probe.watched:
-            return Work(inputs, outputs, layers)
-        states, taken = {}, {view.storage for view in inputs.values()}
-        taken |= {self._layout.view(tensors[name]).storage for name in segment.outputs if name not in pairs.values()}
-        unchanged = unchanged_marks(self._model, pairs) if any(tensors[n].is_constant for n in pairs.values()) else {}
-        for name, output in pairs.items():
-            before, after = inputs.pop(name), self._layout.view(tensors[output])
-            if tensors[output].is_constant and after.shape in unchanged.get(name, ()):
-                after = before
-            elif not _continues(after, before) and not (_fills(after) and after.storage not in taken):
-                after = self._dense_copy(output, layers)
-            taken.add(after.storage)
-            states[name] = StateViews(before, after, capacities[name])
-        for name in (name for name in segment.outputs if name not in pairs.values()):
-            view = self._layout.view(tensors[name])
-            is_ready = view.dtype == tensors[name].dtype and (view.is_constant or view.is_dense or not view.size)
-            outputs[name] = view if is_ready else self._dense_copy(name, layers)
-        return Work(inputs, outputs, layers, states)
+    def run(self, probe: Probe, capacities: Mapping[str, Shape]) -> Work:
+        for name in self._segment.inputs:
+            self._layout.reserve(self._tensors[name], _input_view(self._tensors[name], capacities.get(name)))
+        appended = place_states(self._layout, self._binding)
+        inputs = {name: self._layout.allocate(self._tensors[name]) for name in self._segment.inputs}
+        probes: dict[str, Result] = {}
+        storage_reasons = {}
+        for group, work in self._lowerer.lower_groups():
+            self._layers += work
+            for name, tensor in group[-1].results.items():
+                if not self._layout.has(tensor):
+                    continue
+                if (view := self._layout.view(tensor)).dtype != tensor.dtype:
+                    storage_reasons[view.storage] = _storage_reason(tensor, view)
+                if name in probe.watched and name not in probes:
+                    is_written = group[-1].op == "Concat" or any(layer.problems for layer in work)
+                    probes[name] = self._tap(name, tensor, probe.replacements.get(name) if is_written else None)
+        outputs = [*self._outputs(inputs).items(), *probes.items()]
+        return Work(inputs, outputs, self._layers, {**capacities, **appended}, appended.keys(), storage_reasons)
 
-    def _kept(self, inputs: Mapping[str, View], layers: list[LayerWork]) -> dict[str, Kept]:
-        segment, tensors = self._binding.segment, self._binding.tensors
-        kept = {name: Kept(View.empty(tensors[name].shape, tensors[name].dtype)) for name in segment.measured}
-        taken = {view.storage for view in inputs.values()}
-        for name in segment.outputs:
-            view = self._layout.view(tensors[name])
-            plain = tuple(range(view.rank))
-            order = plain if name in segment.dense or view.storage.contents else view.order
-            fills = (
-                view.storage not in taken and found_equal(view.size, view.storage.size) and found_equal(view.offset, 0)
-            )
-            is_ready = view.storage.contents is not None or (fills and view.permute(order).is_dense)
-            if not is_ready or view.dtype != tensors[name].dtype:
-                view = self._dense_copy(name, layers, order)
-            kept[name] = Kept(view, () if order == plain else order)
-            taken.add(view.storage)
-        return kept
+    def _outputs(self, inputs: Mapping[str, View]) -> dict[str, Result]:
+        results = {}
+        for name in self._segment.measured:
+            tensor = self._tensors[name]
+            results[name] = Result(View.empty(tensor.shape, tensor.dtype), Destination.NOWHERE)
+        input_names = {view.storage: name for name, view in inputs.items()}
+        taken = set(input_names)  # the storages that no further output can have as its own
+        for name in self._segment.outputs:
+            if name not in self._segment.to_host:
+                results[name] = self._on_device(name, inputs, input_names, taken)
+                taken.add(results[name].view.storage)
+        views = {name: self._for_host(name) for name in self._segment.outputs if name in self._segment.to_host}
+        sharers = Counter(view.storage for view in views.values())
+        for name, view in views.items():
+            is_alone = view.storage not in taken and sharers[view.storage] == 1 and view.storage.contents is None
+            results[name] = Result(view, has_own_storage=is_alone and _fills_storage(view))
+        return results
 
-    def _dense_copy(self, output: str, layers: list[LayerWork], order: Sequence[int] | None = None) -> View:
-        tensor, builder = self._binding.tensors[output], Builder(self._layout)
+    def _for_host(self, name: str) -> View:
+        tensor = self._tensors[name]
+        view = self._layout.view(tensor)
+        if view.dtype != tensor.dtype:
+            return self._dense_copy(name)
+        return _as_known(view) or (view if view.is_dense or not view.size else self._dense_copy(name))
+
+    def _on_device(
+        self, name: str, inputs: Mapping[str, View], input_names: Mapping[Storage, str], taken: Collection[Storage]
+    ) -> Result:
+        tensor = self._tensors[name]
+        view = self._layout.view(tensor)
+        c_order = tuple(range(view.rank))
+        needs_c_order = name in self._segment.dense or view.storage.contents is not None
+        order = c_order if needs_c_order else view.order
+        if view.dtype == tensor.dtype:
+            if known := _as_known(view):
+                return Result(known, Destination.DEVICE)
+            source = input_names.get(view.storage)
+            if source and _continues(view, inputs[source]) and not (needs_c_order and self._tensors[source].order):
+                return Result(view, Destination.DEVICE, continues=source)
+        is_free = view.storage not in taken and view.storage.contents is None and view.dtype == tensor.dtype
+        if not (is_free and _fills_storage(view) and view.permute(order).is_dense):
+            view = self._dense_copy(name, order)
+        return Result(view, Destination.DEVICE, has_own_storage=True, order=() if order == c_order else order)
+
+    def _dense_copy(self, output: str, order: Sequence[int] | None = None) -> View:
+        tensor, builder = self._tensors[output], Builder(self._layout)
         dense = View.empty(tensor.shape, tensor.dtype, order)
         builder.copy(self._layout.view(tensor), dense)
-        reason = "brings the output into the host's layout" if order is None else "stores it for a later segment"
+        if output in self._segment.to_host:
+            reason = "brings the output into the host's layout"
+        else:
+            reason = "stores it for a later segment or run"
         name = f"{output.partition(chr(0))[0]} (output)"
-        layers.append(LayerWork(name, "Copy", "EXECUTED", reason, builder.problems, names=[name]))
+        self._layers.append(LayerWork(name, "Copy", "EXECUTED", reason, builder.problems, names=[name]))
         return dense
 
-    def _tap(self, name: str, tensor: BoundTensor, replacement: Array | None) -> tuple[View, LayerWork]:
+    def _tap(self, name: str, tensor: BoundTensor, replacement: Array | None) -> Result:
         builder = Builder(self._layout)
         view, copy = self._layout.view(tensor), View.empty(tensor.shape, tensor.dtype)
         offset = self._layout.quantized_offset(tensor)
@@ -142,18 +158,41 @@ class _Lowerer:
                 View.constant((replacement.astype(INT32) + offset).astype(UINT8) if offset else replacement), view
             )
         label = f"{name} (probe)"
-        return copy, LayerWork(label, "Copy", "EXECUTED", problems=builder.problems, names=[label])
+        self._layers.append(LayerWork(label, "Copy", "EXECUTED", problems=builder.problems, names=[label]))
+        return Result(copy, Destination.PROBE)
+
+
+def _input_view(tensor: BoundTensor, capacity: Shape | None) -> View:
+    if capacity is None:
+        return View.empty(tensor.shape, tensor.dtype, tensor.order)
+    return replace(View.empty(capacity, tensor.dtype), shape=tensor.shape)
+
+
+def _as_known(view: View) -> View | None:
+    """Returns a view from which the host can take the values without a launch, if there is one."""
+    if view.storage.contents is None:
+        return None
+    if view.is_dense:
+        return view
+    if view.is_constant and not any(map(varies, view.shape)):
+        return view.derive("dense", view.shape, lambda values: values, view.dtype)
+    return None
 
 
 def _continues(after: View, before: View) -> bool:
-    """It is the same view, or the same but longer."""
+    """Whether `after` is the same view as `before`, or the same but longer."""
     if after.storage is not before.storage or after.rank != before.rank:
         return False
-    is_longer = all(new >= old for new, old in zip(after.shape, before.shape, strict=True))
-    return is_longer and replace(after, shape=before.shape) == before
+    if replace(after, shape=before.shape) != before:
+        return False
+    return all(new >= old for new, old in zip(after.shape, before.shape, strict=True))
 
 
-def _fills(view: View) -> bool:
-    """It is all of a computed storage, in the host's layout and type."""
-    storage = view.storage
-    return not (storage.contents or storage.is_narrowed) and found_equal(view.size, storage.size) and view.is_dense
+def _fills_storage(view: View) -> bool:
+    return found_equal(view.size, view.storage.size) and found_equal(view.offset, 0)
+
+
+def _storage_reason(tensor: BoundTensor, view: View) -> str:
+    if view.storage.is_narrowed:
+        return f"--precision fp16 stores its {tensor.dtype} as half"
+    return f"its {tensor.dtype} is stored in the type that the device multiplies"

@@ -1,7 +1,4 @@
-"""Where a plan finds each state, and where it leaves the next one."""
-
-from collections.abc import Mapping
-from dataclasses import dataclass
+"""Where a segment finds each state, and where it leaves the next one."""
 
 from netconv.analysis.bound import Binding, BoundTensor
 from netconv.ir.sizes.size import maximum, next_power_of_two
@@ -12,34 +9,25 @@ from netconv.runtime.compiler.lowering.layout import Layout
 _LEAST_CAPACITY = 64
 
 
-@dataclass(frozen=True)
-class StateViews:
-    before: View
-    after: View  # in the same storage if the state is appended to, or stays as it is
-    capacity: Shape  # the dense shape that `before` is the start of
+def place_states(layout: Layout, binding: Binding) -> dict[str, Shape]:
+    """Gives each state that is only appended to spare capacity, and any other's next value C order.
 
-
-def place_states(layout: Layout, binding: Binding, pairs: Mapping[str, str]) -> dict[str, Shape]:
-    """Gives each state that is only appended to spare capacity, and any other's next value the host's layout.
-
-    Returns every state's capacity.
+    Returns the capacity of each state of the first kind. The Concat then finds the state in place, and copies only
+    what is new.
     """
     capacities = {}
-    for name, output in pairs.items():
-        before, after = binding.tensors[name], _behind_identities(binding.tensors[output])
-        capacities[name] = before.shape
-        if (
-            (step := after.producer)
-            and step.op == "Concat"
-            and step.inputs[0]
-            and _behind_identities(step.inputs[0]) is before
-        ):
+    for name, output in binding.segment.states.items():
+        after = _behind_identities(binding.tensors[output])
+        step = after.producer
+        first = step.inputs[0] if step and step.op == "Concat" else None
+        if step and first and name in binding.segment.inputs and _behind_identities(first) is binding.tensors[name]:
+            before = binding.tensors[name]
             axis = step.attrs["axis"] % len(before.shape)
             capacities[name] = (*before.shape[:axis], _capacity(after.shape[axis]), *before.shape[axis + 1 :])
             whole = View.empty(capacities[name], before.dtype)
             for tensor in (before, after):
                 layout.reserve(tensor, whole.slice(axis, 0, tensor.shape[axis]))
-        elif after.producer:
+        elif step:
             layout.reserve(after, View.empty(after.shape, after.dtype))
     return capacities
 

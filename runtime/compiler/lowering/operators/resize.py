@@ -14,7 +14,7 @@ from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
 from netconv.runtime.compiler.lowering.operators.elementwise import apply, cast
 from netconv.runtime.compiler.lowering.operators.indexing import lookup_base, total_offset
-from netconv.runtime.compiler.lowering.resize_tables import COORDINATE_MODES, Axis, tables_of
+from netconv.runtime.compiler.lowering.operators.resize_tables import COORDINATE_MODES, Axis, tables_of
 
 _TAPS_IN_A_LAUNCH = 4
 

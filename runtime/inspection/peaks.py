@@ -16,13 +16,13 @@ from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.compiler.selection import Candidate, Choice, candidates
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import device_faults
-from netconv.runtime.execution import profiling
-from netconv.runtime.execution.plan import Plan
-from netconv.runtime.options import RuntimeOptions
+from netconv.runtime.inspection import profiling
+from netconv.runtime.inspection.replay import Replay
+from netconv.runtime.targets import target_of
 
 _STREAMED_BYTES = 256 << 20  # each way: more than caches hold
 _LONG_ENOUGH_MS = 20
-_SHORT_MS = 0.5  # a launch of about this length often runs between two turns of another process
+_SHORT_MS = 0.5  # a launch of about this length often runs between two time slices of another process
 _REPEATS = 5
 _MOST_ROUNDS = 3
 _STEADY_SHARE = 0.75  # of the best rate and of the cores' time, which long launches reach on an idle machine
@@ -54,7 +54,7 @@ def _is_steady(rates: Sequence[float], best: float) -> bool:
 
 def _gflops(device: Device) -> tuple[list[float], list[float], float]:
     """The rates of short launches, those of long ones, and the share of the cores that the long ones got."""
-    target = device.target()
+    target = target_of(device)
     values, rounds = View.empty((16 * max(target.cores, target.busy_items) * target.lanes,)), 2
     brief: list[float] = []
     while True:
@@ -71,20 +71,19 @@ def _bandwidths(device: Device) -> list[float]:
     size = min(_STREAMED_BYTES, device.description.largest_buffer // 2) // 4
     source, destination = View.empty((size,)), View.empty((size,))
     problem = Elementwise(Output(destination).of(source))
-    times, _ = _launch_times(device, source, problem, candidates(problem, device.target())[0])
+    times, _ = _launch_times(device, source, problem, candidates(problem, target_of(device))[0])
     return [8 * size / milliseconds / 1e6 for milliseconds in times]
 
 
 def _launch_times(device: Device, source: View, problem: Problem, candidate: Candidate) -> tuple[list[float], float]:
     """`source` is filled first, since memory that was never written may not be there to read."""
-    target, layer = device.target(), LayerWork("peak", "", "EXECUTED")
+    target, layer = target_of(device), LayerWork("peak", "", "EXECUTED")
     filling = Elementwise(Output(source).of(literal(0.5)))
     steps = (filling, candidates(filling, target)[0]), (problem, candidate)
     tasks = [Task(layer, work, Choice(kernel), kernel.launches(work, target)) for work, kernel in steps]
-    plan = Plan(Schedule({}, {}, [], tasks), device, {}, RuntimeOptions())
-    profiling.time_launches(plan)  # the first launch also maps its output's pages
+    replay = Replay.of_schedule(Schedule.of_tasks(tasks, {}, {}), device, {})  # its first run maps the output's pages
     started, cpu_started = time.perf_counter(), time.process_time()
-    times = [profiling.time_launches(plan)[-1].device_ms for _ in range(_REPEATS)]
+    times = [profiling.time_launches(replay)[-1].device_ms for _ in range(_REPEATS)]
     return times, _core_share(device, time.process_time() - cpu_started, time.perf_counter() - started)
 
 

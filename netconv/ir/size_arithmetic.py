@@ -9,7 +9,7 @@ from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Call, Kind, Known, NotKnownError
 from netconv.ir.ops.table import record_of
 from netconv.ir.rules import Inputs, evaluate, output_types, specialize_known
-from netconv.ir.sizes.formulas import apply_formula, has_formula
+from netconv.ir.size_formulas import apply_formula, has_formula
 from netconv.ir.sizes.size import specialized, varies
 from netconv.ir.types import STORABLE_TYPES, Array, TensorType
 

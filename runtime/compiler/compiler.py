@@ -1,0 +1,74 @@
+"""Compiles the segments of one model: binds, lowers and schedules each, and writes it down as a variant."""
+
+import threading
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from netconv.analysis.binding import Binder
+from netconv.analysis.partition.partitioning import partition_model
+from netconv.analysis.partition.program import Segment
+from netconv.ir.graph import Model
+from netconv.ir.sizes.trace import Trace, traced
+from netconv.ir.types import Shape
+from netconv.kernels.core.target import Target
+from netconv.runtime.compiler.constants import ConstantPool
+from netconv.runtime.compiler.input_sizes import InputSizes
+from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe
+from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.runtime.compiler.outline import Outline, make_outline
+from netconv.runtime.compiler.schedule import Schedule, make_schedule
+from netconv.runtime.compiler.selection import Selector
+from netconv.runtime.compiler.tables import make_variant
+from netconv.runtime.plan.guard_inputs import GuardInputs
+from netconv.runtime.plan.variant import SegmentVariant
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides how a segment is compiled, besides the sizes of its inputs."""
+
+    selector: Selector
+    half: frozenset[str] = frozenset()  # the tensors that are stored in half precision
+    probe: Probe = NO_PROBE
+
+
+class Compiler:
+    """The sessions of a model share one compiler, and hold its `lock` while they call it.
+
+    The model must be the compiler's own, because packed weights take the place of its arrays.
+    """
+
+    def __init__(self, model: Model, constants: ConstantPool | None = None) -> None:
+        self.model = model
+        self.constants = constants or ConstantPool()
+        self.lock = threading.RLock()
+        self._program = partition_model(model, LOWERINGS)
+        self._binder = Binder(model, LOWERINGS)
+        self._outlines: dict[Hashable, Outline] = {}
+
+    def outline(self, pairs: Mapping[str, str]) -> Outline:
+        """Returns the plan without variants, for the states that `pairs` makes of inputs and outputs."""
+        key = tuple(pairs.items())
+        if key not in self._outlines:
+            self._outlines[key] = make_outline(self.model, self._program, pairs)
+        return self._outlines[key]
+
+    def schedule(self, segment: Segment, inputs: GuardInputs, sizes: InputSizes, settings: Settings) -> Schedule:
+        """Schedules the segment for these inputs, and for all others for which its guards hold."""
+
+        def scheduled(trace: Trace) -> Schedule:
+            tensors, capacities = sizes.traced(inputs, trace)
+            binding = self._binder.bind_segment(segment, tensors, partial(sizes.traced_value, inputs, trace))
+            schedule = make_schedule(self.model, binding, settings.selector, settings.half, settings.probe, capacities)
+            trace.close()
+            return replace(schedule, trace=trace)
+
+        sizes.note(inputs)
+        return traced(scheduled, inputs)
+
+    def variant(self, schedule: Schedule, target: Target) -> SegmentVariant:
+        return make_variant(schedule, partial(self.constants.pack, target=target))
+
+    def tensor_shapes(self, input_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self._binder.bind(input_shapes).tensors.items()}

@@ -1,0 +1,154 @@
+"""Gets one segment ready to run: picks a launcher whose guards hold, and binds its inputs and outputs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from netconv.base.arrays import Array, Shape
+from netconv.base.errors import NetconvError
+from netconv.runtime.execution.copier import Copier
+from netconv.runtime.execution.launcher import Copy, Launcher, Meanwhile
+from netconv.runtime.execution.range_flags import Findings
+from netconv.runtime.execution.values import BufferPool, Item, Value
+from netconv.runtime.plan.guard_inputs import RANDOM_KEY, GuardInputs
+from netconv.runtime.plan.program import Plan
+from netconv.runtime.plan.variant import BufferKind, Destination, SegmentInput, SegmentOutput
+
+MOST_VARIANTS = 12  # that are kept of each segment
+
+# Makes a launcher for the segment of that number, when none of the recent ones can run these inputs.
+NewLauncher = Callable[[int, GuardInputs], Launcher]
+
+
+@dataclass(slots=True)
+class SegmentRun:
+    """A launcher with everything bound. The outputs have their elements once `run` has returned."""
+
+    launcher: Launcher
+    inputs: Mapping[str, Value]
+    capacities: dict[str, Shape] = field(default_factory=dict)  # of the inputs that are appended to
+    outputs: dict[str, Item] = field(default_factory=dict)
+    probes: dict[str, Array] = field(default_factory=dict)
+    writes: list[Copy] = field(default_factory=list)
+    reads: list[Copy] = field(default_factory=list)
+    callers_buffers: list[int] = field(default_factory=list)  # which must not keep the caller's arrays alive
+
+    def run(self, meanwhile: Meanwhile = None) -> Findings:
+        try:
+            return self.launcher.run(self.writes, self.reads, meanwhile)
+        finally:
+            self.launcher.unbind(self.callers_buffers)
+
+
+class SegmentRunner:
+    """Keeps the recent launchers of each segment, and the pools that its inputs and outputs get their buffers from."""
+
+    def __init__(self, plan: Plan, copier: Copier, new_launcher: NewLauncher) -> None:
+        self._plan, self._copier, self._new_launcher = plan, copier, new_launcher
+        self.launchers: list[list[Launcher]] = [[] for _ in plan.segments]  # the most recently used first
+        self._pools: dict[str, BufferPool] = defaultdict(BufferPool)  # by tensor
+
+    def prepare(
+        self, segment: int, scope: Mapping[str, Item], random_key: Callable[[], Array], prefer: Launcher | None = None
+    ) -> SegmentRun:
+        inputs = {name: _tensor(name, scope[name]) for name in self._plan.segments[segment].inputs}
+        copier = self._copier
+        guard_inputs = GuardInputs(
+            inputs, lambda name: random_key() if name == RANDOM_KEY else copier.array(inputs[name])
+        )
+        run = SegmentRun(self._launcher(segment, guard_inputs, prefer), inputs)
+        for planned_input in run.launcher.variant.inputs:
+            self._bind_input(run, planned_input, inputs[planned_input.name])
+        for output in run.launcher.variant.outputs:
+            value = self._output(run, output)
+            if output.destination == Destination.PROBE:
+                assert value.array is not None
+                run.probes[output.name] = value.array
+            else:
+                run.outputs[output.name] = value
+        return run
+
+    def _launcher(self, segment: int, guard_inputs: GuardInputs, prefer: Launcher | None) -> Launcher:
+        """Returns a launcher that is ready for the inputs' sizes."""
+        recent = self.launchers[segment]
+        for launcher in [prefer, *recent] if prefer else recent:
+            if (numbers := launcher.variant.numbers(guard_inputs)) is not None:
+                break
+        else:
+            launcher = self._new_launcher(segment, guard_inputs)
+            numbers = launcher.numbers
+        if not recent or recent[0] is not launcher:
+            self.launchers[segment] = [launcher, *(each for each in recent if each is not launcher)][:MOST_VARIANTS]
+        launcher.resize(numbers)
+        return launcher
+
+    def _bind_input(self, run: SegmentRun, planned: SegmentInput, value: Value) -> None:
+        launcher = run.launcher
+        if planned.buffer not in launcher.used_buffers and not planned.is_appended_to:
+            return
+        capacity = tuple([launcher.numbers[extent] for extent in planned.capacity])
+        if planned.is_appended_to:
+            run.capacities[planned.name] = capacity
+            if value.capacity != capacity or value.appended_by != planned.name:
+                moved = self._copier.copied(value, capacity)
+                # The value itself moves, so that its old buffer is freed and a repeated run need not copy it again.
+                value.place, value.capacity, value.appended_by = moved.place, capacity, planned.name
+        elif (value.capacity or value.shape) != (capacity or value.shape):
+            value = self._copier.copied(value, capacity)
+        if value.place is None and not self._copier.is_zero_copy:
+            assert value.array is not None
+            place = self._pools[planned.name].give_buffer(value, launcher.device)
+            if value.array.size:
+                run.writes.append(Copy(("input", planned.name), place, value.array))
+        launcher.bind(planned.buffer, value.place or self._copier.place(value))
+        if value.array is not None and self._copier.is_zero_copy:
+            run.callers_buffers.append(planned.buffer)
+
+    def _output(self, run: SegmentRun, output: SegmentOutput) -> Value:
+        """Returns the value that the output will be, with its buffer bound and its read noted."""
+        launcher = run.launcher
+        shape = tuple([launcher.numbers[extent] for extent in output.shape])
+        if output.buffer is None:
+            return Value(output.dtype, shape, labels=output.labels)
+        if output.continues is not None:
+            return _continued(run, output.continues, output.buffer, shape)
+        value = Value(output.dtype, shape, order=output.order, labels=output.labels)
+        buffer, start = launcher.variant.buffers[output.buffer], launcher.numbers[output.offset]
+        if buffer.kind in (BufferKind.CONSTANT, BufferKind.SIZES):
+            known = buffer.constant.array if buffer.constant else launcher.size_values(output.buffer)
+            value.array = known.ravel()[start : start + math.prod(shape)].reshape(shape)
+            return value
+        if output.destination == Destination.DEVICE:
+            launcher.bind(output.buffer, self._pools[output.name].give_buffer(value, launcher.device))
+            return value
+        value.array = np.empty(shape, output.dtype)
+        value.is_for_caller = True
+        if output.has_own_buffer and self._copier.is_zero_copy:
+            launcher.bind(output.buffer, self._copier.place(value))
+            run.callers_buffers.append(output.buffer)
+            return value
+        if output.has_own_buffer:
+            launcher.bind(output.buffer, self._pools[output.name].give_buffer(value, launcher.device))
+        if value.array.size:
+            memory, offset = launcher.memory.places[output.buffer]
+            place = memory, offset + start * output.dtype.itemsize
+            run.reads.append(Copy((output.destination, output.name), place, value.array))
+        return value
+
+
+def _continued(run: SegmentRun, name: str, buffer: int, shape: Shape) -> Value:
+    """Returns the input of that name, or the longer value in its buffer that appending to it makes."""
+    before = run.inputs[name]
+    if shape == before.shape:
+        return before
+    place = run.launcher.memory.places[buffer]
+    return Value(before.dtype, shape, place=place, capacity=run.capacities[name], appended_by=name)
+
+
+def _tensor(name: str, item: Item) -> Value:
+    if not isinstance(item, Value):
+        raise NetconvError(f"{name!r} is a sequence or an optional, but a layer takes it for a tensor.")
+    return item

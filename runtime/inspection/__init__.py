@@ -1,0 +1,1 @@
+"""Looks into a session, for validation, profiles, tuning and `inspect --plan`."""

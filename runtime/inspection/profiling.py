@@ -1,0 +1,102 @@
+"""Runs a plan on a queue that records when each command ran."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from netconv.ir.types import Array
+from netconv.runtime.device.clock import Stopwatch
+from netconv.runtime.device.opencl import cl
+from netconv.runtime.execution.launcher import Meanwhile, enqueue_and_wait
+from netconv.runtime.execution.segments import SegmentRun
+from netconv.runtime.inspection.replay import Replay
+
+
+@dataclass(frozen=True)
+class LaunchTime:
+    device_ms: float
+    host_ms: float
+
+
+@dataclass(frozen=True)
+class Span:
+    track: str
+    name: str
+    start: float  # seconds, on the clock of `time.perf_counter`
+    end: float
+    kernel: str = ""
+
+
+def time_launches(replay: Replay) -> list[LaunchTime]:
+    """Runs again on the last inputs, and times each launch of the schedule, over all iterations of its loop."""
+    device_ms, host_ms = [0.0] * len(replay.tasks), [0.0] * len(replay.tasks)
+
+    def time_segment(run: SegmentRun, first: int) -> None:
+        launcher = run.launcher
+        launcher.copy(run.writes, ())
+        stopwatch = Stopwatch(launcher.device)
+        numbers = []
+
+        def enqueue(_: list[cl.Event]) -> None:
+            started = time.perf_counter()
+            for number, event in launcher.enqueue_launches(launcher.profiling_queue):
+                host_ms[first + number] += (time.perf_counter() - started) * 1e3
+                numbers.append(first + number)
+                stopwatch.note(event)
+                started = time.perf_counter()
+
+        enqueue_and_wait(launcher.profiling_queue, enqueue)
+        for number, (start, end) in zip(numbers, stopwatch.spans(), strict=True):
+            device_ms[number] += (end - start) * 1e3
+
+    replay.for_each_segment(time_segment)
+    return list(map(LaunchTime, device_ms, host_ms))
+
+
+def timeline(replay: Replay, inputs: Mapping[str, Array], meanwhile: Callable[[], object]) -> list[Span]:
+    """Runs, and tells when each copy and launch ran. With zero-copy, binding the arrays stands for the upload."""
+    spans: list[Span] = []
+    waiting = [meanwhile]
+    binding_since = time.perf_counter()
+
+    def trace_segment(run: SegmentRun, _: int) -> None:
+        nonlocal binding_since
+        if not run.writes:
+            spans.append(Span("upload", "upload", binding_since, time.perf_counter()))
+        spans.extend(_spans(run, waiting.pop() if waiting else None))
+        if spans[-1].track != "download":
+            spans.append(Span("download", "download", spans[-1].end, spans[-1].end))
+        binding_since = time.perf_counter()
+
+    replay.set_inputs(inputs)
+    replay.for_each_segment(trace_segment)
+    for left in waiting:
+        left()
+    return spans
+
+
+def _spans(run: SegmentRun, meanwhile: Meanwhile) -> list[Span]:
+    launcher, variant = run.launcher, run.launcher.variant
+    queue, stopwatch = launcher.profiling_queue, Stopwatch(launcher.device)
+    labels: list[tuple[str, str, str]] = []
+
+    def note(events: list[cl.Event], track: str, name: str, kernel: str = "") -> None:
+        for event in events[len(labels) :]:
+            stopwatch.note(event)
+            labels.append((track, name, kernel))
+
+    def enqueue(events: list[cl.Event]) -> None:
+        launcher.enqueue_writes(queue, run.writes, events)
+        note(events, "upload", "upload")
+        for number, event in launcher.enqueue_launches(queue):
+            events.append(event)
+            note(events, "kernel", variant.layer_of(number).name, variant.tasks[variant.launches[number].task].kernel)
+        launcher.enqueue_reads(queue, run.reads, events)
+        note(events, "download", "download")
+        queue.flush()
+        if meanwhile:
+            meanwhile()
+
+    enqueue_and_wait(queue, enqueue)
+    times = zip(stopwatch.spans(), labels, strict=True)
+    return [Span(track, name, start, end, kernel) for (start, end), (track, name, kernel) in times]

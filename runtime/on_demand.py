@@ -1,0 +1,114 @@
+"""Gives the executor a launcher for inputs that it has none for, and compiles a variant if no session has one."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from netconv.analysis.states import growing_axis
+from netconv.base.errors import DeviceError, NetconvError, abridged
+from netconv.runtime.compiler.compiler import Compiler, Settings
+from netconv.runtime.compiler.input_sizes import InputSizes
+from netconv.runtime.compiler.schedule import Schedule
+from netconv.runtime.compiler.support import check_float64
+from netconv.runtime.device.devices import Device
+from netconv.runtime.execution.building import build_programs
+from netconv.runtime.execution.launcher import Launcher
+from netconv.runtime.execution.segments import MOST_VARIANTS
+from netconv.runtime.options import Progress
+from netconv.runtime.plan.faults import Fault, KernelError
+from netconv.runtime.plan.guard_inputs import GuardInputs
+from netconv.runtime.plan.variant import SegmentVariant
+
+log = logging.getLogger(__name__)
+
+
+class Compiled(NamedTuple):
+    variant: SegmentVariant
+    schedule: Schedule  # for profiles and tuning, which ask more about a launch than the plan says
+
+
+class VariantCache:
+    """The latest variants of each segment, all compiled with equal settings. The compiler's lock guards it."""
+
+    def __init__(self) -> None:
+        self.by_segment: dict[int, list[Compiled]] = defaultdict(list)
+
+
+class OnDemandCompiler:
+    """One session's use of a compiler. It remembers the session's sizes, and the kernels that have failed."""
+
+    def __init__(self, compiler: Compiler, pairs: Mapping[str, str], device: Device, progress: Progress) -> None:
+        self._compiler, self._device, self._progress = compiler, device, progress
+        with compiler.lock:
+            self.outline = compiler.outline(pairs)
+        states = [tensor for tensor in compiler.model.graph.inputs if tensor.name in pairs]
+        growing = {tensor.name: axis for tensor in states if (axis := growing_axis(tensor)) is not None}
+        self._sizes = [
+            InputSizes(compiler.model, {name: axis for name, axis in growing.items() if name not in segment.states})
+            for segment in self.outline.segments
+        ]
+        self.faults: Mapping[str, Sequence[Fault]] = {}  # by layer
+        self.schedules: WeakKeyDictionary[Launcher, Schedule] = WeakKeyDictionary()
+
+    def new_launcher(self, settings: Settings, cache: VariantCache, segment: int, inputs: GuardInputs) -> Launcher:
+        with self._compiler.lock:
+            known = cache.by_segment[segment]
+            compiled = next((each for each in known if each.variant.numbers(inputs) is not None), None)
+            if compiled:
+                launcher = self._launcher(compiled.variant, inputs, {})
+            else:
+                compiled, launcher = self._compile(settings, segment, inputs)
+            cache.by_segment[segment] = [compiled, *(each for each in known if each is not compiled)][:MOST_VARIANTS]
+        self.schedules[launcher] = compiled.schedule
+        return launcher
+
+    def _compile(self, settings: Settings, segment: int, inputs: GuardInputs) -> tuple[Compiled, Launcher]:
+        """Compiles the segment again and again, until the driver takes all of its kernels."""
+        compiler, device = self._compiler, self._device
+        while True:
+            settings = replace(settings, selector=replace(settings.selector, faults=self.faults))
+            schedule = self._schedule(settings, segment, inputs)
+            if not device.has_float64:
+                check_float64(schedule, device)
+            sources = (launch.source for task in schedule.tasks for launch in task.launches)
+            make_variant = partial(compiler.variant, schedule, settings.selector.target)
+            failures, variant = build_programs(sources, device, self._progress, meanwhile=make_variant)
+            try:
+                return Compiled(variant, schedule), self._launcher(variant, inputs, failures)
+            except KernelError as error:
+                self.avoid(error)
+
+    def _schedule(self, settings: Settings, segment: int, inputs: GuardInputs) -> Schedule:
+        try:
+            return self._compiler.schedule(self.outline.segments[segment], inputs, self._sizes[segment], settings)
+        except NetconvError as error:
+            states = (link.input for link in self.outline.plan.states if link.input in inputs.tensors)
+            has_carried_state = any(inputs.tensors[name].array is None for name in states)
+            if not has_carried_state or self._compiler.model.states or isinstance(error, DeviceError):
+                raise
+            raise type(error)(f"{error} If the state of the last run does not fit these inputs, reset it.") from error
+
+    def _launcher(self, variant: SegmentVariant, inputs: GuardInputs, build_failures: Mapping[str, str]) -> Launcher:
+        numbers = variant.numbers(inputs)
+        assert numbers is not None
+        return Launcher(variant, self._device, numbers, build_failures)
+
+    def avoid(self, error: KernelError) -> None:
+        """Makes later variants fall back from the kernels that have failed.
+
+        Raises a fault again if avoiding it has been tried, or would ignore --kernel.
+        """
+        faults, layers = dict(self.faults), defaultdict(list)
+        for fault in dict.fromkeys(error.faults):
+            if fault in self.faults.get(fault.layer, ()) or (fault.is_forced and not fault.largest_group):
+                raise KernelError([fault]) from error
+            faults[fault.layer] = (*faults.get(fault.layer, ()), fault)
+            if fault.largest_group is None:
+                layers[str(fault)].append(repr(fault.layer))
+        self.faults = faults
+        for problem, names in layers.items():
+            log.warning(f"Trying the next kernel for {abridged(names)}, because {problem}")

@@ -1,0 +1,55 @@
+"""Lets the sessions of one model share a compiler, its packed weights and its variants, for as long as any is open."""
+
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from netconv.ir.copying import copy_model
+from netconv.ir.graph import Model
+from netconv.ir.node import Constant, stored_values
+from netconv.runtime.compiler.compiler import Compiler
+from netconv.runtime.compiler.ownership import is_handed_over
+from netconv.runtime.compiler.support import check_support
+from netconv.runtime.on_demand import VariantCache
+
+
+class _Entry(NamedTuple):
+    compiler: weakref.ref[Compiler]
+    parts: list[object]  # what the model consisted of when it was copied
+
+
+_LOCK = threading.RLock()
+_ENTRIES: weakref.WeakKeyDictionary[Model, _Entry] = weakref.WeakKeyDictionary()
+_CACHES: weakref.WeakValueDictionary[Hashable, VariantCache] = weakref.WeakValueDictionary()
+
+
+def compiler_for(model: Model) -> Compiler:
+    """Returns the compiler of the model's open sessions, or else a new one. That works on a copy of a user's model."""
+    with _LOCK:
+        parts, entry = _parts(model), _ENTRIES.get(model)
+        if entry and (compiler := entry.compiler()) and list(map(id, parts)) == list(map(id, entry.parts)):
+            return compiler
+        check_support(model)
+        compiler = Compiler(model if is_handed_over(model) else copy_model(model))
+        _ENTRIES[model] = _Entry(weakref.ref(compiler), parts)
+        return compiler
+
+
+def _parts(model: Model) -> list[object]:
+    """Lists objects of which some are replaced whenever the model is changed. They are compared by identity."""
+    parts: list[object] = [*model.placement.copied, *model.states.values()]
+    for node in model.graph.nodes:
+        parts += [node, node.op, *node.attrs.values(), *node.inputs, *node.outputs, *model.group(node)]
+    for tensor in model.tensors():
+        if not isinstance(tensor, Constant):
+            parts += [tensor, tensor.shape, tensor.dtype]
+        elif not is_handed_over(model):  # whose arrays the compiler itself replaces
+            parts.append(stored_values(tensor))
+    return parts
+
+
+def shared_cache(key: Hashable) -> VariantCache:
+    """Returns the cache of all open sessions with this key, which must hold their compiler, device and settings."""
+    with _LOCK:
+        return _CACHES.setdefault(key, VariantCache())
