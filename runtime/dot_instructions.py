@@ -1,6 +1,6 @@
 """Finds a device's instructions for integer dot products, and checks them once against plain arithmetic.
 
-A spelling that the driver's compiler or the processor does not know ends the process, so each is tried in a child.
+A form that the driver's compiler or the processor does not know ends the process, so each is tried in a child.
 """
 
 import contextlib
@@ -47,57 +47,57 @@ def find_dot_instructions(device: "Device", family: Family, lanes: int) -> DotIn
 
 
 def _processor_flags() -> str | None:
-    """Virtual processors with one name differ in these."""
+    """Returns the processor's features. Virtual processors with one name differ in these."""
     with contextlib.suppress(OSError):
         return next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags")), "")
     return None
 
 
 def _tried(device: "Device", family: Family, lanes: int) -> DotInstructions:
-    def first_sound(spellings: Iterable[str]) -> str | None:
-        return next((each for each in spellings if _is_sound_in_child(device, family, lanes, each)), None)
+    def first_correct(forms: Iterable[str]) -> str | None:
+        return next((each for each in forms if _is_correct_in_child(device, family, lanes, each)), None)
 
     plain, flags = portable_dot_instructions(family, lanes), _processor_flags()
     if family == "gpu":
         offered = {"dp4a": "NVIDIA" in device.handle.vendor}
         offered["dot_4x8"] = device.kind == "gpu" and "cl_khr_integer_dot_product" in device.handle.extensions
-        return DotInstructions(first_sound(filter(offered.get, offered)) or plain.of_bytes)
+        return DotInstructions(first_correct(filter(offered.get, offered)) or plain.of_bytes)
     if not device.description.is_cpu or platform.machine() not in ("AMD64", "x86_64"):
         return plain
     # The intrinsic's operands are bytes in newer versions of LLVM, and words in older ones.
     forms = ("intrinsic", "intrinsic_words", "assembly", "vex") if flags is None or "vnni" in flags else ()
-    of_bytes = first_sound(f"vpdpbusd:{form}" for form in forms)
+    of_bytes = first_correct(f"vpdpbusd:{form}" for form in forms)
     fused = [f"vpdpwssd:{form}" for form in forms if of_bytes and form[:4] == of_bytes.partition(":")[2][:4]]
-    return DotInstructions(of_bytes, first_sound([*fused, "pmaddwd"]) or plain.of_shorts)
+    return DotInstructions(of_bytes, first_correct([*fused, "pmaddwd"]) or plain.of_shorts)
 
 
-def _is_sound_in_child(device: "Device", family: Family, lanes: int, spelling: str) -> bool:
-    child = child_calling(report, device.index, family, lanes, spelling)
+def _is_correct_in_child(device: "Device", family: Family, lanes: int, form: str) -> bool:
+    child = child_calling(report, device.index, family, lanes, form)
     said = subprocess.run(**child, capture_output=True, timeout=_PATIENCE).stdout
     if device.identity.encode() not in said.replace(b"\r", b""):
         raise _NoAnswerError
-    return bool(said.split()[-1] == b"sound")
+    return bool(said.split()[-1] == b"correct")
 
 
-def report(index: str, family: Family, lanes: str, spelling: str) -> None:
-    """What the child does."""
+def report(index: str, family: Family, lanes: str, form: str) -> None:
+    """Runs in the child, and prints its verdict."""
     from netconv.runtime.device.devices import find_device
 
     device = find_device(index)
     print(device.identity, flush=True)
-    print("sound" if is_sound(device, Target(family, int(lanes), 1), spelling) else "wrong", flush=True)
+    print("correct" if is_correct(device, Target(family, int(lanes), 1), form) else "wrong", flush=True)
 
 
-def is_sound(device: "Device", target: Target, spelling: str) -> bool:
-    """With values of the whole range, and the extremes at which a shortcut would saturate."""
-    types = (np.uint8, np.int8) if spelling.startswith(_OF_BYTES) else (np.int16, np.int16)
+def is_correct(device: "Device", target: Target, form: str) -> bool:
+    """Tests one form with values of the whole range, and the extremes at which a shortcut would saturate."""
+    types = (np.uint8, np.int8) if form.startswith(_OF_BYTES) else (np.int16, np.int16)
     random = np.random.default_rng(0)
     sums, inputs, weights = random.integers(-(2**31), 2**31, (3, 1024), INT32)
     inputs[:2], weights[:2] = -1, (0x7F7F7F7F, -0x7F7F7F80)
     products = inputs.view(types[0]).astype(np.int64) * weights.view(types[1])
     expected = (sums + products.reshape(len(sums), -1).sum(1)).astype(INT32)
     builder = LaunchBuilder("dot_probe", target)
-    builder.sum_integers(spelling)
+    builder.sum_integers(form)
     arguments: list[Any] = []
     queue = cl.CommandQueue(device.context)
     for name, values in {"sums": sums, "inputs": inputs, "weights": weights}.items():

@@ -1,4 +1,4 @@
-"""Runs a model at any input shapes: the executor runs its plan, and the compiler adds the variants that are missing."""
+"""Runs a model at any input shapes. The executor runs its plan, and the compiler adds what the plan lacks."""
 
 import gc
 import logging
@@ -25,11 +25,11 @@ from netconv.runtime.execution.executor import Executor
 from netconv.runtime.execution.launcher import Meanwhile
 from netconv.runtime.execution.range_flags import NO_FINDINGS, Findings
 from netconv.runtime.execution.segments import SegmentRunner
-from netconv.runtime.on_demand import OnDemandCompiler, VariantCache
+from netconv.runtime.on_demand import OnDemandCompiler, SpecializationCache
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.plan.faults import KernelError
 from netconv.runtime.plan.program import Plan
-from netconv.runtime.plan.variant import PlannedLayer
+from netconv.runtime.plan.specialization import PlannedLayer
 from netconv.runtime.sharing import shared_cache
 
 log = logging.getLogger(__name__)
@@ -94,26 +94,27 @@ class Engine:
         self.isolates = isolates
 
     def new_segment_runner(self, settings: Settings, *, is_shared: bool = False) -> SegmentRunner:
-        """A shared runner takes the variants that other sessions have compiled with equal settings."""
+        """A shared runner takes the specializations that other sessions have compiled with equal settings."""
         if is_shared:
             key = self.compiler, self.device, tuple(self.pairs.items()), settings.half, settings.selector.identity
-            variants = shared_cache(key)
+            specializations = shared_cache(key)
         else:
-            variants = VariantCache()
-        return self.executor.new_segment_runner(partial(self.on_demand.new_launcher, settings, variants))
+            specializations = SpecializationCache()
+        return self.executor.new_segment_runner(partial(self.on_demand.new_launcher, settings, specializations))
 
     def plan(self) -> Plan:
-        """Returns the plan with the variants that this session has at present."""
+        """Returns the plan with the specializations that this session has at present."""
         segments = zip(self.executor.plan.segments, self.executor.segments.launchers, strict=True)
         filled = (
-            segment._replace(variants=tuple(each.variant for each in launchers)) for segment, launchers in segments
+            segment._replace(specializations=tuple(each.specialization for each in launchers))
+            for segment, launchers in segments
         )
         return replace(self.executor.plan, segments=tuple(filled))
 
     def run(self, inputs: Mapping[str, Any], meanwhile: Meanwhile = None) -> dict[str, Any]:
         """Returns the outputs, and advances the state.
 
-        A run that fails or whose results cannot be trusted is repeated with safer variants, if there are any.
+        A run that fails or whose results cannot be trusted is repeated with safer specializations, if there are any.
         """
         self.isolates = False
         meanwhile = meanwhile and cache(meanwhile)  # it is called once, however many attempts it takes

@@ -1,4 +1,4 @@
-"""Gives the executor a launcher for inputs that it has none for, and compiles a variant if no session has one."""
+"""Gives the executor a launcher for new sizes, and compiles a specialization for them if no session has one."""
 
 import logging
 from collections import defaultdict
@@ -17,22 +17,22 @@ from netconv.runtime.compiler.support import check_float64
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.building import build_programs
 from netconv.runtime.execution.launcher import Launcher
-from netconv.runtime.execution.segments import MOST_VARIANTS
+from netconv.runtime.execution.segments import MOST_SPECIALIZATIONS
 from netconv.runtime.options import Progress
 from netconv.runtime.plan.faults import Fault, KernelError
 from netconv.runtime.plan.guard_inputs import GuardInputs
-from netconv.runtime.plan.variant import SegmentVariant
+from netconv.runtime.plan.specialization import Specialization
 
 log = logging.getLogger(__name__)
 
 
 class Compiled(NamedTuple):
-    variant: SegmentVariant
+    specialization: Specialization
     schedule: Schedule  # for profiles and tuning, which ask more about a launch than the plan says
 
 
-class VariantCache:
-    """The latest variants of each segment, all compiled with equal settings. The compiler's lock guards it."""
+class SpecializationCache:
+    """The latest specializations of each segment, all compiled with equal settings. The compiler's lock guards it."""
 
     def __init__(self) -> None:
         self.by_segment: dict[int, list[Compiled]] = defaultdict(list)
@@ -54,15 +54,19 @@ class OnDemandCompiler:
         self.faults: Mapping[str, Sequence[Fault]] = {}  # by layer
         self.schedules: WeakKeyDictionary[Launcher, Schedule] = WeakKeyDictionary()
 
-    def new_launcher(self, settings: Settings, cache: VariantCache, segment: int, inputs: GuardInputs) -> Launcher:
+    def new_launcher(
+        self, settings: Settings, cache: SpecializationCache, segment: int, inputs: GuardInputs
+    ) -> Launcher:
         with self._compiler.lock:
             known = cache.by_segment[segment]
-            compiled = next((each for each in known if each.variant.numbers(inputs) is not None), None)
+            compiled = next((each for each in known if each.specialization.numbers(inputs) is not None), None)
             if compiled:
-                launcher = self._launcher(compiled.variant, inputs, {})
+                launcher = self._launcher(compiled.specialization, inputs, {})
             else:
                 compiled, launcher = self._compile(settings, segment, inputs)
-            cache.by_segment[segment] = [compiled, *(each for each in known if each is not compiled)][:MOST_VARIANTS]
+            cache.by_segment[segment] = [compiled, *(each for each in known if each is not compiled)][
+                :MOST_SPECIALIZATIONS
+            ]
         self.schedules[launcher] = compiled.schedule
         return launcher
 
@@ -75,10 +79,10 @@ class OnDemandCompiler:
             if not device.has_float64:
                 check_float64(schedule, device)
             sources = (launch.source for task in schedule.tasks for launch in task.launches)
-            make_variant = partial(compiler.variant, schedule, settings.selector.target)
-            failures, variant = build_programs(sources, device, self._progress, meanwhile=make_variant)
+            make_specialization = partial(compiler.specialization, schedule, settings.selector.target)
+            failures, specialization = build_programs(sources, device, self._progress, meanwhile=make_specialization)
             try:
-                return Compiled(variant, schedule), self._launcher(variant, inputs, failures)
+                return Compiled(specialization, schedule), self._launcher(specialization, inputs, failures)
             except KernelError as error:
                 self.avoid(error)
 
@@ -92,13 +96,15 @@ class OnDemandCompiler:
                 raise
             raise type(error)(f"{error} If the state of the last run does not fit these inputs, reset it.") from error
 
-    def _launcher(self, variant: SegmentVariant, inputs: GuardInputs, build_failures: Mapping[str, str]) -> Launcher:
-        numbers = variant.numbers(inputs)
+    def _launcher(
+        self, specialization: Specialization, inputs: GuardInputs, build_failures: Mapping[str, str]
+    ) -> Launcher:
+        numbers = specialization.numbers(inputs)
         assert numbers is not None
-        return Launcher(variant, self._device, numbers, build_failures)
+        return Launcher(specialization, self._device, numbers, build_failures)
 
     def avoid(self, error: KernelError) -> None:
-        """Makes later variants fall back from the kernels that have failed.
+        """Makes later specializations fall back from the kernels that have failed.
 
         Raises a fault again if avoiding it has been tried, or would ignore --kernel.
         """

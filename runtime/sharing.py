@@ -1,4 +1,4 @@
-"""Lets the sessions of one model share a compiler, its packed weights and its variants, for as long as any is open."""
+"""Lets the open sessions of one model share a compiler, with its packed weights and its specializations."""
 
 import threading
 import weakref
@@ -11,7 +11,7 @@ from netconv.ir.node import Constant, stored_values
 from netconv.runtime.compiler.compiler import Compiler
 from netconv.runtime.compiler.ownership import is_handed_over
 from netconv.runtime.compiler.support import check_support
-from netconv.runtime.on_demand import VariantCache
+from netconv.runtime.on_demand import SpecializationCache
 
 
 class _Entry(NamedTuple):
@@ -21,7 +21,7 @@ class _Entry(NamedTuple):
 
 _LOCK = threading.RLock()
 _ENTRIES: weakref.WeakKeyDictionary[Model, _Entry] = weakref.WeakKeyDictionary()
-_CACHES: weakref.WeakValueDictionary[Hashable, VariantCache] = weakref.WeakValueDictionary()
+_CACHES: weakref.WeakValueDictionary[Hashable, SpecializationCache] = weakref.WeakValueDictionary()
 
 
 def compiler_for(model: Model) -> Compiler:
@@ -31,7 +31,7 @@ def compiler_for(model: Model) -> Compiler:
         if entry and (compiler := entry.compiler()) and list(map(id, parts)) == list(map(id, entry.parts)):
             return compiler
         check_support(model)
-        compiler = Compiler(model if is_handed_over(model) else copy_model(model))
+        compiler = Compiler(model) if is_handed_over(model) else Compiler(copy_model(model), copied_from=model)
         _ENTRIES[model] = _Entry(weakref.ref(compiler), parts)
         return compiler
 
@@ -49,7 +49,7 @@ def _parts(model: Model) -> list[object]:
     return parts
 
 
-def shared_cache(key: Hashable) -> VariantCache:
+def shared_cache(key: Hashable) -> SpecializationCache:
     """Returns the cache of all open sessions with this key, which must hold their compiler, device and settings."""
     with _LOCK:
-        return _CACHES.setdefault(key, VariantCache())
+        return _CACHES.setdefault(key, SpecializationCache())

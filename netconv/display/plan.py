@@ -12,10 +12,10 @@ def plan_blocks(plan: Mapping[str, Any]) -> Blocks:
     for segment in plan["segments"]:
         yield Line()
         yield Wrapped(f"Segment {segment['segment']}: {segment['reason']}.")
-        if not segment["variants"]:
+        if not segment["specializations"]:
             yield Line("It did not run on this input, and is compiled when it first does.")
-        for variant in segment["variants"]:
-            yield from _variant_blocks(variant)
+        for specialization in segment["specializations"]:
+            yield from _specialization_blocks(specialization)
     if plan["control"]:
         listed = abridged(f"{step['name']!r} ({step['type']})" for step in plan["control"])
         yield Wrapped(f"The host directs {listed}.")
@@ -24,8 +24,8 @@ def plan_blocks(plan: Mapping[str, Any]) -> Blocks:
             yield Wrapped(f"States that {text}: {abridged(names)}.")
 
 
-def _variant_blocks(variant: Mapping[str, Any]) -> Blocks:
-    running = [layer for layer in variant["layers"] if layer["launches"]]
+def _specialization_blocks(specialization: Mapping[str, Any]) -> Blocks:
+    running = [layer for layer in specialization["layers"] if layer["launches"]]
     yield Table(
         ["layer", "runs with", "kernel", "launches>", "stored as", "batch slice>", "why"],
         (
@@ -43,7 +43,10 @@ def _variant_blocks(variant: Mapping[str, Any]) -> Blocks:
     )
     yield Table(
         ["buffers", "count>", "KiB>", "why"],
-        ([row["kind"], row["count"], f"{row['bytes'] / 1024:,.1f}", row["reason"]] for row in variant["buffers"]),
+        (
+            [row["kind"], row["count"], f"{row['bytes'] / 1024:,.1f}", row["reason"]]
+            for row in specialization["buffers"]
+        ),
     )
-    idle = sum(layer["status"] in ("FOLDED", "OPTIMIZED_OUT") for layer in variant["layers"])
-    yield Wrapped(f"Launches: {variant['launches']}. Layers that need none: {idle}.")
+    idle = sum(layer["status"] in ("FOLDED", "OPTIMIZED_OUT") for layer in specialization["layers"])
+    yield Wrapped(f"Launches: {specialization['launches']}. Layers that need none: {idle}.")

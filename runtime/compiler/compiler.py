@@ -1,6 +1,9 @@
-"""Compiles the segments of one model: binds, lowers and schedules each, and writes it down as a variant."""
+"""Compiles the segments of one model: binds, lowers and schedules each, and writes it down as a specialization."""
 
+import gc
+import math
 import threading
+import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +12,7 @@ from netconv.analysis.binding import Binder
 from netconv.analysis.partition.partitioning import partition_model
 from netconv.analysis.partition.program import Segment
 from netconv.ir.graph import Model
+from netconv.ir.node import Constant
 from netconv.ir.sizes.trace import Trace, traced
 from netconv.ir.types import Shape
 from netconv.kernels.core.target import Target
@@ -19,9 +23,11 @@ from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.compiler.outline import Outline, make_outline
 from netconv.runtime.compiler.schedule import Schedule, make_schedule
 from netconv.runtime.compiler.selection import Selector
-from netconv.runtime.compiler.tables import make_variant
+from netconv.runtime.compiler.tables import make_specialization
 from netconv.runtime.plan.guard_inputs import GuardInputs
-from netconv.runtime.plan.variant import SegmentVariant
+from netconv.runtime.plan.specialization import Specialization
+
+_WORTH_COLLECTING = 32 << 20  # bytes of weights
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,9 @@ class Compiler:
     The model must be the compiler's own, because packed weights take the place of its arrays.
     """
 
-    def __init__(self, model: Model, constants: ConstantPool | None = None) -> None:
+    def __init__(self, model: Model, constants: ConstantPool | None = None, copied_from: Model | None = None) -> None:
         self.model = model
+        self._original = None if copied_from is None else weakref.ref(copied_from)
         self.constants = constants or ConstantPool()
         self.lock = threading.RLock()
         self._program = partition_model(model, LOWERINGS)
@@ -48,7 +55,7 @@ class Compiler:
         self._outlines: dict[Hashable, Outline] = {}
 
     def outline(self, pairs: Mapping[str, str]) -> Outline:
-        """Returns the plan without variants, for the states that `pairs` makes of inputs and outputs."""
+        """Returns the plan without specializations, for the states that `pairs` makes of inputs and outputs."""
         key = tuple(pairs.items())
         if key not in self._outlines:
             self._outlines[key] = make_outline(self.model, self._program, pairs)
@@ -67,8 +74,21 @@ class Compiler:
         sizes.note(inputs)
         return traced(scheduled, inputs)
 
-    def variant(self, schedule: Schedule, target: Target) -> SegmentVariant:
-        return make_variant(schedule, partial(self.constants.pack, target=target))
+    def specialization(self, schedule: Schedule, target: Target) -> Specialization:
+        self._collect_original()
+        return make_specialization(schedule, partial(self.constants.pack, target=target))
+
+    def _collect_original(self) -> None:
+        """Frees the caller's graph if the caller has dropped it, so that each array goes as soon as it is packed.
+
+        A graph refers to itself, so only the garbage collector frees it. That takes a moment, which few weights do not
+        repay.
+        """
+        if self._original and self._original() is None:
+            self._original = None
+            weights = (tensor for tensor in self.model.tensors() if isinstance(tensor, Constant))
+            if sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in weights) > _WORTH_COLLECTING:
+                gc.collect()
 
     def tensor_shapes(self, input_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         return {name: tensor.shape for name, tensor in self._binder.bind(input_shapes).tensors.items()}

@@ -1,4 +1,4 @@
-"""Packs the constants that kernels read, once for all variants and sessions of a model.
+"""Packs the constants that kernels read, once for all specializations and sessions of a model.
 
 The compiler's model then keeps its weights in the packed form alone, and unpacks them if another layout is needed.
 """
@@ -15,13 +15,13 @@ from netconv.ir.node import keep_packed
 from netconv.ir.types import SMALL_TENSOR, Array, Shape
 from netconv.kernels.core.target import Target, round_up
 from netconv.kernels.core.view import Storage
-from netconv.runtime.plan.variant import PackedConstant
+from netconv.runtime.plan.specialization import PackedConstant
 
 _ALIGNMENT = 128  # bytes. A CPU driver then computes in this memory, and keeps no copy.
 
 
 class ConstantPool:
-    """A constant stays for as long as some variant uses it."""
+    """A constant stays for as long as some specialization uses it."""
 
     def __init__(self) -> None:
         self._packed: WeakValueDictionary[Hashable, PackedConstant] = WeakValueDictionary()

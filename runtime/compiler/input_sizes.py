@@ -1,4 +1,4 @@
-"""Decides which sizes of a segment's inputs a new variant takes as symbols, and which as fixed."""
+"""Decides which sizes of a segment's inputs a new specialization takes as symbols, and which as fixed."""
 
 from collections.abc import Hashable, Mapping
 
@@ -11,7 +11,7 @@ from netconv.ir.sizes.trace import Counted, Trace
 from netconv.ir.types import Array, Dimensions, Shape
 from netconv.runtime.plan.guard_inputs import RANDOM_KEY, GuardInputs, InputTensor, capacity_key, elements_key
 
-# The first batch sizes get variants of their own, which can run the batch in slices.
+# The first batch sizes get specializations of their own, which can run the batch in slices.
 MOST_FIXED_BATCHES = 2
 
 

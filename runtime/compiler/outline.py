@@ -1,4 +1,4 @@
-"""Makes the top level of a plan from a partitioned model. Its segments have no variants yet."""
+"""Makes the top level of a plan from a partitioned model. Its segments have no specializations yet."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -12,7 +12,7 @@ from netconv.ir.graph import Model
 from netconv.ir.node import Constant
 from netconv.ir.types import FLOAT32, DType, Shape, TensorType, labelled
 from netconv.runtime.plan.program import Block, ControlStep, Plan, SegmentPlan, StateLink
-from netconv.runtime.plan.variant import PackedConstant
+from netconv.runtime.plan.specialization import PackedConstant
 
 
 class Outline(NamedTuple):

@@ -1,4 +1,4 @@
-"""Turns a schedule into a variant: the same launches as plain tables, in which every size is an operand."""
+"""Turns a schedule into a specialization: the same launches as plain tables, in which every size is an operand."""
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,7 +12,7 @@ from netconv.kernels.core.launch import RANGE_FLAGS, Launch
 from netconv.kernels.core.view import Storage, View
 from netconv.runtime.compiler.lowering.segment import Result
 from netconv.runtime.compiler.schedule import Schedule, Task
-from netconv.runtime.plan.variant import (
+from netconv.runtime.plan.specialization import (
     Buffer,
     BufferKind,
     Destination,
@@ -25,16 +25,16 @@ from netconv.runtime.plan.variant import (
     PlannedTask,
     SegmentInput,
     SegmentOutput,
-    SegmentVariant,
     SizeLabel,
+    Specialization,
 )
 
 Pack = Callable[[Sequence[Storage]], Mapping[Storage, PackedConstant]]
 
 
-def make_variant(schedule: Schedule, pack: Pack) -> SegmentVariant:
+def make_specialization(schedule: Schedule, pack: Pack) -> Specialization:
     """The schedule's trace must be closed. `pack` gives the contents of its constants."""
-    return _Tabulator(schedule).variant(pack)
+    return _Tabulator(schedule).specialization(pack)
 
 
 class _Tabulator:
@@ -44,7 +44,7 @@ class _Tabulator:
         self._buffers: dict[Storage, int] = {}
         self._label_names: dict[Hashable, str] = {}
 
-    def variant(self, pack: Pack) -> SegmentVariant:
+    def specialization(self, pack: Pack) -> Specialization:
         schedule = self._schedule
         inputs = tuple(self._input(name, view) for name, view in schedule.inputs.items())
         steps = [(index, task, launch) for index, task in enumerate(schedule.tasks) for launch in task.launches]
@@ -55,7 +55,7 @@ class _Tabulator:
         works = [*(layer.work for layer in schedule.layers), *(task.layer for task in schedule.tasks)]
         layers = {id(work): work for work in works}
         positions = {key: position for position, key in enumerate(layers)}
-        return SegmentVariant(
+        return Specialization(
             sizes=schedule.trace.program if schedule.trace else SizeProgram(),
             literals=tuple(number for _, number in self._literals),
             inputs=inputs,

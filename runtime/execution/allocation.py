@@ -1,4 +1,4 @@
-"""Gives each buffer of a variant its place in the device's memory."""
+"""Gives each buffer of a specialization its place in the device's memory."""
 
 import threading
 from collections.abc import Collection, Mapping
@@ -8,7 +8,7 @@ from netconv.base.errors import DeviceError, OutOfMemoryError
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.values import Place
 from netconv.runtime.plan.memory import Need, plan_memory
-from netconv.runtime.plan.variant import BufferKind, Numbers, PackedConstant, SegmentVariant, is_register
+from netconv.runtime.plan.specialization import BufferKind, Numbers, PackedConstant, Specialization, is_register
 
 _ALIGNMENT = 128
 _LARGEST_ARENA = 2**31 - 1  # offsets are 32-bit
@@ -35,14 +35,14 @@ def constant_place(constant: PackedConstant, device: Device) -> Place:
 class Allocation:
     """The arenas of one launcher. `places` also holds the constants, and the external buffers that are bound."""
 
-    def __init__(self, variant: SegmentVariant, device: Device, numbers: Numbers, used: Collection[int]) -> None:
+    def __init__(self, specialization: Specialization, device: Device, numbers: Numbers, used: Collection[int]) -> None:
         self.places: dict[int, Place] = {}
         self._device = device
-        self._buffers = variant.buffers
+        self._buffers = specialization.buffers
         self._numbers = numbers
-        kinds = {index: variant.buffers[index].kind for index in sorted(used)}
+        kinds = {index: specialization.buffers[index].kind for index in sorted(used)}
         self._external = [index for index, kind in kinds.items() if kind == BufferKind.EXTERNAL]
-        constants = {index: constant for index in kinds if (constant := variant.buffers[index].constant)}
+        constants = {index: constant for index in kinds if (constant := specialization.buffers[index].constant)}
         self._constants = set(constants.values())
         in_arenas = [index for index, kind in kinds.items() if kind in (BufferKind.TEMPORARY, BufferKind.SIZES)]
         least = {index: _LEAST_CAPACITY if self._varies(index) else 1 for index in in_arenas}

@@ -1,4 +1,4 @@
-"""Builds a variant's programs, makes its kernel objects, and finds those that the driver does not take."""
+"""Builds a specialization's programs, makes its kernel objects, and finds those that the driver does not take."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +11,7 @@ from netconv.runtime.device.opencl import cl
 from netconv.runtime.device.programs import build_problem
 from netconv.runtime.options import Progress
 from netconv.runtime.plan.faults import Fault, KernelError
-from netconv.runtime.plan.variant import SegmentVariant
+from netconv.runtime.plan.specialization import Specialization
 
 Result = TypeVar("Result")
 
@@ -33,18 +33,20 @@ def build_programs(
 
 
 def make_kernels(
-    variant: SegmentVariant, device: Device, failures: Mapping[str, str], owner: object
+    specialization: Specialization, device: Device, failures: Mapping[str, str], owner: object
 ) -> list[cl.Kernel]:
-    """Returns a kernel for each launch. One error names every fault, so that one new variant can avoid them all."""
+    """Returns a kernel for each launch. One error names every fault, so that all can be avoided at once."""
     kernels, faults = [], []
-    for number, launch in enumerate(variant.launches):
+    for number, launch in enumerate(specialization.launches):
         if launch.source in failures:
-            task = variant.tasks[launch.task]
+            task = specialization.tasks[launch.task]
             any_tile = task.kernel.partition(":")[0]
-            faults.append(Fault(variant.layer_of(number).name, any_tile, failures[launch.source], task.is_forced))
+            faults.append(
+                Fault(specialization.layer_of(number).name, any_tile, failures[launch.source], task.is_forced)
+            )
             continue
         kernels.append(device.programs.kernel(launch.source, launch.function, owner))
-        if math.prod(launch.local_size) > 1 and (fault := _size_fault(variant, number, kernels[-1], device)):
+        if math.prod(launch.local_size) > 1 and (fault := _size_fault(specialization, number, kernels[-1], device)):
             faults.append(fault)
     if faults:
         raise KernelError(faults)
@@ -56,12 +58,12 @@ def largest_group(kernel: cl.Kernel, device: Device) -> int:
     return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle))
 
 
-def _size_fault(variant: SegmentVariant, number: int, kernel: cl.Kernel, device: Device) -> Fault | None:
-    launch, layer = variant.launches[number], variant.layer_of(number)
+def _size_fault(specialization: Specialization, number: int, kernel: cl.Kernel, device: Device) -> Fault | None:
+    launch, layer = specialization.launches[number], specialization.layer_of(number)
     most, limits = largest_group(kernel, device), device.description.max_work_item_sizes
     if math.prod(launch.local_size) <= most and all(map(int.__le__, launch.local_size, limits)):
         return None
-    task = variant.tasks[launch.task]
+    task = specialization.tasks[launch.task]
     if task.has_forced_local_size:
         raise NetconvError(
             f"--local-size: layer {layer.name!r} takes at most {list(limits)}, and {most} work-items in all."

@@ -131,16 +131,18 @@ def _fits(shape: Shape, dims: Sequence[int | str]) -> bool:
 
 
 def _stored_launcher(plan: Plan, device: Device, segment: int, inputs: GuardInputs) -> Launcher:
-    """Makes a launcher of the first of the plan's own variants that can run the inputs."""
-    for variant in plan.segments[segment].variants:
-        if (numbers := variant.numbers(inputs)) is not None:
-            failures, _ = build_programs((launch.source for launch in variant.launches), device, iter, lambda: None)
-            return Launcher(variant, device, numbers, failures)
+    """Makes a launcher of the first of the plan's own specializations that can run the inputs."""
+    for specialization in plan.segments[segment].specializations:
+        if (numbers := specialization.numbers(inputs)) is not None:
+            failures, _ = build_programs(
+                (launch.source for launch in specialization.launches), device, iter, lambda: None
+            )
+            return Launcher(specialization, device, numbers, failures)
     shapes = ", ".join(f"{name!r} as {list(tensor.shape)}" for name, tensor in inputs.tensors.items())
     raise NetconvError(f"The plan was not compiled for {shapes}.")
 
 
 def _random_key(seed: int, run: int, iterations: Shape) -> Array:
-    """Returns two numbers from 2 up, so that a variant takes them as it does sizes that vary."""
+    """Returns two numbers from 2 up, so that a specialization takes them as it does sizes that vary."""
     digest = hashlib.blake2b(repr((seed, run, iterations)).encode(), digest_size=8).digest()
     return np.frombuffer(digest, "<u4").astype(np.int64) % (2**31 - 2) + 2

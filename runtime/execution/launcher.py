@@ -1,4 +1,4 @@
-"""One variant, made ready on a device for one caller, so that a run only enqueues copies and launches."""
+"""One specialization, made ready on a device for one caller, so that a run only enqueues copies and launches."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -17,7 +17,7 @@ from netconv.runtime.execution.range_flags import NO_FINDINGS, Findings, RangeFl
 from netconv.runtime.execution.transfers import Transfers
 from netconv.runtime.execution.values import Place
 from netconv.runtime.plan.faults import Fault, KernelError
-from netconv.runtime.plan.variant import BufferKind, Destination, Numbers, SegmentVariant
+from netconv.runtime.plan.specialization import BufferKind, Destination, Numbers, Specialization
 
 Result = TypeVar("Result")
 Meanwhile = Callable[[], object] | None  # work for the host while the device computes
@@ -35,28 +35,30 @@ class Launcher:
     """Holds the kernel objects with their arguments, and the arenas. It is not safe for threads."""
 
     def __init__(
-        self, variant: SegmentVariant, device: Device, numbers: Numbers, build_failures: Mapping[str, str]
+        self, specialization: Specialization, device: Device, numbers: Numbers, build_failures: Mapping[str, str]
     ) -> None:
-        """The variant's programs must have been built. `numbers` are those of its first run."""
-        self.variant = variant
+        """The specialization's programs must have been built. `numbers` are those of its first run."""
+        self.specialization = specialization
         self.device = device
         self.numbers = numbers  # of the present sizes
         self._is_ready = False  # whether the memory and the arguments are right for them
         self._queue = cl.CommandQueue(device.context)
         self._transfers = Transfers(device, self._queue)
-        kernels = make_kernels(variant, device, build_failures, owner=self)
-        self.used_buffers = _used_buffers(variant)
-        self.memory = Allocation(variant, device, numbers, self.used_buffers)
-        self._size_buffers = [index for index in self.used_buffers if variant.buffers[index].kind == BufferKind.SIZES]
+        kernels = make_kernels(specialization, device, build_failures, owner=self)
+        self.used_buffers = _used_buffers(specialization)
+        self.memory = Allocation(specialization, device, numbers, self.used_buffers)
+        self._size_buffers = [
+            index for index in self.used_buffers if specialization.buffers[index].kind == BufferKind.SIZES
+        ]
         self._flags: RangeFlags | None = None
-        for index, buffer in enumerate(variant.buffers):
+        for index, buffer in enumerate(specialization.buffers):
             if buffer.kind == BufferKind.RANGE_FLAGS:
-                self._flags = RangeFlags(variant, device, self._transfers)
+                self._flags = RangeFlags(specialization, device, self._transfers)
                 self.memory.places[index] = self._flags.place
-        self._arguments = Arguments(variant, kernels, self.memory.places, numbers)
+        self._arguments = Arguments(specialization, kernels, self.memory.places, numbers)
 
     def resize(self, numbers: Numbers) -> None:
-        """Gets ready for the sizes that `variant.numbers` has computed."""
+        """Gets ready for the sizes that `specialization.numbers` has computed."""
         if self._is_ready and numbers == self.numbers:
             return
         was_ready, self._is_ready = self._is_ready, False  # so an interrupted call leaves all to be set again
@@ -71,7 +73,7 @@ class Launcher:
 
     def size_values(self, index: int) -> Array:
         """The present contents of a buffer that holds sizes."""
-        buffer = self.variant.buffers[index]
+        buffer = self.specialization.buffers[index]
         return np.array([self.numbers[element] for element in buffer.elements], buffer.dtype)
 
     def bind(self, index: int, place: Place) -> None:
@@ -146,8 +148,8 @@ class Launcher:
             except cl.Error as error:
                 if is_out_of_memory(error):  # no fault of this kernel's
                     raise
-                task = self.variant.tasks[self.variant.launches[number].task]
-                layer = self.variant.layer_of(number)
+                task = self.specialization.tasks[self.specialization.launches[number].task]
+                layer = self.specialization.layer_of(number)
                 raise KernelError(
                     [Fault(layer.name, task.kernel, f"failed to launch: {error}", task.is_forced)]
                 ) from error
@@ -158,12 +160,12 @@ class Launcher:
         return clock.profiling_queue(self.device)
 
 
-def _used_buffers(variant: SegmentVariant) -> set[int]:
+def _used_buffers(specialization: Specialization) -> set[int]:
     """The buffers that a kernel takes, or that an output is read from. Only these need memory on the device."""
-    used = {buffer for launch in variant.launches for _, buffer in launch.arguments if buffer is not None}
-    for output in variant.outputs:
+    used = {buffer for launch in specialization.launches for _, buffer in launch.arguments if buffer is not None}
+    for output in specialization.outputs:
         if output.buffer is not None and output.destination != Destination.DEVICE:
-            is_on_host = variant.buffers[output.buffer].kind in (BufferKind.CONSTANT, BufferKind.SIZES)
+            is_on_host = specialization.buffers[output.buffer].kind in (BufferKind.CONSTANT, BufferKind.SIZES)
             if not is_on_host:
                 used.add(output.buffer)
     return used

@@ -9,7 +9,7 @@ from netconv.base.range_flags import FAILED, LOST, MIXED, OVERFLOWED
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution.transfers import Transfers
-from netconv.runtime.plan.variant import PlannedLayer, SegmentVariant
+from netconv.runtime.plan.specialization import PlannedLayer, Specialization
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ NO_FINDINGS = Findings()
 class RangeFlags:
     """Most runs set no flag, so they cost a device that shares the host's memory nothing, and any other one copy."""
 
-    def __init__(self, variant: SegmentVariant, device: Device, transfers: Transfers) -> None:
-        self._variant, self._transfers = variant, transfers
+    def __init__(self, specialization: Specialization, device: Device, transfers: Transfers) -> None:
+        self._specialization, self._transfers = specialization, transfers
         self._are_shared = device.shares_memory
         self._may_be_set = False
-        count = len(variant.launches)
+        count = len(specialization.launches)
         memory = np.zeros(count + device.alignment, np.int32)
         self._flags = memory[-memory.ctypes.data % device.alignment // memory.itemsize :][:count]
         if self._are_shared:
@@ -60,10 +60,10 @@ class RangeFlags:
         if not np.count_nonzero(flags := self._flags):
             self._may_be_set = False
             return NO_FINDINGS
-        variant = self._variant
+        specialization = self._specialization
         if (failed := np.flatnonzero(flags & FAILED)).size:
-            task = variant.tasks[variant.launches[failed[0]].task]
-            layer = variant.layers[task.layer]
+            task = specialization.tasks[specialization.launches[failed[0]].task]
+            layer = specialization.layers[task.layer]
             raise NetconvError(f"Layer {layer.name!r} ({layer.type}): {task.failure}")
         kinds = flags & OVERFLOWED, flags == LOST, flags & MIXED
-        return Findings(*(variant.layer_of(int(hits.argmax())) if hits.any() else None for hits in kinds))
+        return Findings(*(specialization.layer_of(int(hits.argmax())) if hits.any() else None for hits in kinds))

@@ -15,9 +15,9 @@ from netconv.runtime.execution.range_flags import Findings
 from netconv.runtime.execution.values import BufferPool, Item, Value
 from netconv.runtime.plan.guard_inputs import RANDOM_KEY, GuardInputs
 from netconv.runtime.plan.program import Plan
-from netconv.runtime.plan.variant import BufferKind, Destination, SegmentInput, SegmentOutput
+from netconv.runtime.plan.specialization import BufferKind, Destination, SegmentInput, SegmentOutput
 
-MOST_VARIANTS = 12  # that are kept of each segment
+MOST_SPECIALIZATIONS = 12  # that are kept of each segment
 
 # Makes a launcher for the segment of that number, when none of the recent ones can run these inputs.
 NewLauncher = Callable[[int, GuardInputs], Launcher]
@@ -60,9 +60,9 @@ class SegmentRunner:
             inputs, lambda name: random_key() if name == RANDOM_KEY else copier.array(inputs[name])
         )
         run = SegmentRun(self._launcher(segment, guard_inputs, prefer), inputs)
-        for planned_input in run.launcher.variant.inputs:
+        for planned_input in run.launcher.specialization.inputs:
             self._bind_input(run, planned_input, inputs[planned_input.name])
-        for output in run.launcher.variant.outputs:
+        for output in run.launcher.specialization.outputs:
             value = self._output(run, output)
             if output.destination == Destination.PROBE:
                 assert value.array is not None
@@ -75,13 +75,15 @@ class SegmentRunner:
         """Returns a launcher that is ready for the inputs' sizes."""
         recent = self.launchers[segment]
         for launcher in [prefer, *recent] if prefer else recent:
-            if (numbers := launcher.variant.numbers(guard_inputs)) is not None:
+            if (numbers := launcher.specialization.numbers(guard_inputs)) is not None:
                 break
         else:
             launcher = self._new_launcher(segment, guard_inputs)
             numbers = launcher.numbers
         if not recent or recent[0] is not launcher:
-            self.launchers[segment] = [launcher, *(each for each in recent if each is not launcher)][:MOST_VARIANTS]
+            self.launchers[segment] = [launcher, *(each for each in recent if each is not launcher)][
+                :MOST_SPECIALIZATIONS
+            ]
         launcher.resize(numbers)
         return launcher
 
@@ -116,7 +118,7 @@ class SegmentRunner:
         if output.continues is not None:
             return _continued(run, output.continues, output.buffer, shape)
         value = Value(output.dtype, shape, order=output.order, labels=output.labels)
-        buffer, start = launcher.variant.buffers[output.buffer], launcher.numbers[output.offset]
+        buffer, start = launcher.specialization.buffers[output.buffer], launcher.numbers[output.offset]
         if buffer.kind in (BufferKind.CONSTANT, BufferKind.SIZES):
             known = buffer.constant.array if buffer.constant else launcher.size_values(output.buffer)
             value.array = known.ravel()[start : start + math.prod(shape)].reshape(shape)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from netconv.base.arrays import Array, DType, Shape
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
-from netconv.runtime.plan.variant import SizeLabel
+from netconv.runtime.plan.specialization import SizeLabel
 
 Place = tuple[cl.Buffer, int]  # a buffer, and an offset in it in bytes
 

@@ -7,32 +7,42 @@ from typing import Any
 from netconv.runtime.plan.guard_inputs import RANDOM_KEY, elements_key
 from netconv.runtime.plan.memory import Need, plan_memory
 from netconv.runtime.plan.program import Block, ControlStep, Plan, SegmentPlan
-from netconv.runtime.plan.variant import (
+from netconv.runtime.plan.specialization import (
     BufferKind,
     Destination,
     Numbers,
     PlannedLayer,
     PlannedTask,
-    SegmentVariant,
+    Specialization,
     is_register,
 )
 
 
-def describe_plan(plan: Plan, numbers: dict[SegmentVariant, Numbers]) -> dict[str, Any]:
-    """Describes the variants that are in `numbers`, at the sizes that it gives for each."""
+def describe_plan(plan: Plan, numbers: dict[Specialization, Numbers]) -> dict[str, Any]:
+    """Describes the specializations that are in `numbers`, at the sizes that it gives for each."""
     segments = []
     for segment, place in _segments_in(plan.main, ""):
-        variants = [variant for variant in plan.segments[segment].variants if variant in numbers]
+        specializations = [
+            specialization for specialization in plan.segments[segment].specializations if specialization in numbers
+        ]
         segments.append(
             {
                 "segment": segment,
                 "reason": _why_apart(plan, plan.segments[segment], segment, place),
                 "inputs": list(map(_shown, plan.segments[segment].inputs)),
-                "variants": [_describe_variant(variant, numbers[variant]) for variant in variants],
+                "specializations": [
+                    _describe_specialization(specialization, numbers[specialization])
+                    for specialization in specializations
+                ],
             }
         )
-    variants = [variant for segment in plan.segments for variant in segment.variants if variant in numbers]
-    growing = {each.name for variant in variants for each in variant.inputs if each.is_appended_to}
+    specializations = [
+        specialization
+        for segment in plan.segments
+        for specialization in segment.specializations
+        if specialization in numbers
+    ]
+    growing = {each.name for specialization in specializations for each in specialization.inputs if each.is_appended_to}
     states = [{"input": s.input, "output": s.output, "grows_in_place": s.input in growing} for s in plan.states]
     return {"segments": segments, "control": list(_controls_in(plan.main)), "states": states}
 
@@ -57,7 +67,7 @@ def _controls_in(block: Block) -> Iterator[dict[str, str]]:
 
 
 def _why_apart(plan: Plan, segment: SegmentPlan, number: int, place: str) -> str:
-    keys = {key for variant in segment.variants for key in variant.sizes.keys}
+    keys = {key for specialization in segment.specializations for key in specialization.sizes.keys}
     computed = (name for name in segment.inputs if name not in plan.inputs and name != RANDOM_KEY)
     read_back = ", ".join(dict.fromkeys(repr(_shown(name)) for name in computed if elements_key(name) in keys))
     reasons = [place, f"its sizes depend on the data of {read_back}" if read_back else ""]
@@ -73,23 +83,23 @@ def _shown(name: str) -> str:
     return name.partition("\0")[0]
 
 
-def _describe_variant(variant: SegmentVariant, numbers: Numbers) -> dict[str, Any]:
-    outputs = [output for output in variant.outputs if output.destination != Destination.NOWHERE]
+def _describe_specialization(specialization: Specialization, numbers: Numbers) -> dict[str, Any]:
+    outputs = [output for output in specialization.outputs if output.destination != Destination.NOWHERE]
     return {
         "outputs": {_shown(output.name): [numbers[size] for size in output.shape] for output in outputs},
-        "sizes_vary": any(is_register(buffer.size) for buffer in variant.buffers),
-        "launches": len(variant.launches),
-        "layers": list(_describe_layers(variant)),
-        "buffers": _describe_buffers(variant, numbers),
+        "sizes_vary": any(is_register(buffer.size) for buffer in specialization.buffers),
+        "launches": len(specialization.launches),
+        "layers": list(_describe_layers(specialization)),
+        "buffers": _describe_buffers(specialization, numbers),
     }
 
 
-def _describe_layers(variant: SegmentVariant) -> Iterator[dict[str, Any]]:
-    launches = Counter(variant.tasks[launch.task].layer for launch in variant.launches)
+def _describe_layers(specialization: Specialization) -> Iterator[dict[str, Any]]:
+    launches = Counter(specialization.tasks[launch.task].layer for launch in specialization.launches)
     tasks_by_layer: dict[int, list[PlannedTask]] = {}
-    for task in variant.tasks:
+    for task in specialization.tasks:
         tasks_by_layer.setdefault(task.layer, []).append(task)
-    for index, layer in enumerate(variant.layers):
+    for index, layer in enumerate(specialization.layers):
         row = _layer_row(layer)
         if tasks := tasks_by_layer.get(index):
             batch_slice = max(task.batch_slice for task in tasks)
@@ -123,18 +133,20 @@ def _layer_row(layer: PlannedLayer) -> dict[str, Any]:
 
 
 _BUFFER_KINDS = {
-    BufferKind.CONSTANT: ("constants", "packed once, and shared by all variants and sessions"),
+    BufferKind.CONSTANT: ("constants", "packed once, and shared by all specializations and sessions"),
     BufferKind.TEMPORARY: ("temporaries", "they share memory wherever their lifetimes do not overlap"),
     BufferKind.EXTERNAL: ("inputs and outputs", "bound before each run"),
     BufferKind.SIZES: ("sizes", "written when the sizes change"),
 }
 
 
-def _describe_buffers(variant: SegmentVariant, numbers: Numbers) -> list[dict[str, Any]]:
+def _describe_buffers(specialization: Specialization, numbers: Numbers) -> list[dict[str, Any]]:
     rows = []
     for kind, (label, reason) in _BUFFER_KINDS.items():
         buffers = {
-            buffer.constant or index: buffer for index, buffer in enumerate(variant.buffers) if buffer.kind == kind
+            buffer.constant or index: buffer
+            for index, buffer in enumerate(specialization.buffers)
+            if buffer.kind == kind
         }
         needs = [Need(numbers[b.size] * b.dtype.itemsize, b.first_use, b.last_use) for b in buffers.values()]
         size = sum(need.size for need in needs)

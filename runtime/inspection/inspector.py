@@ -61,13 +61,13 @@ class Inspector:
         self._engine.start_own_state()
 
     def plan(self) -> Plan:
-        """Returns the plan, with the variants that the session has at present."""
+        """Returns the plan, with the specializations that the session has at present."""
         return self._engine.plan()
 
     def describe_last_run(self) -> dict[str, Any]:
-        """Describes the plan, with the variants that the last run took."""
+        """Describes the plan, with the specializations that the last run took."""
         launchers = self._engine.last_run.launchers if self._engine.last_run else ()
-        return describe_plan(self.plan(), {launcher.variant: launcher.numbers for launcher in launchers})
+        return describe_plan(self.plan(), {launcher.specialization: launcher.numbers for launcher in launchers})
 
     def last_schedule(self) -> Schedule | None:
         last = self._engine.last_run

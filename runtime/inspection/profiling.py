@@ -76,7 +76,7 @@ def timeline(replay: Replay, inputs: Mapping[str, Array], meanwhile: Callable[[]
 
 
 def _spans(run: SegmentRun, meanwhile: Meanwhile) -> list[Span]:
-    launcher, variant = run.launcher, run.launcher.variant
+    launcher, specialization = run.launcher, run.launcher.specialization
     queue, stopwatch = launcher.profiling_queue, Stopwatch(launcher.device)
     labels: list[tuple[str, str, str]] = []
 
@@ -90,7 +90,12 @@ def _spans(run: SegmentRun, meanwhile: Meanwhile) -> list[Span]:
         note(events, "upload", "upload")
         for number, event in launcher.enqueue_launches(queue):
             events.append(event)
-            note(events, "kernel", variant.layer_of(number).name, variant.tasks[variant.launches[number].task].kernel)
+            note(
+                events,
+                "kernel",
+                specialization.layer_of(number).name,
+                specialization.tasks[specialization.launches[number].task].kernel,
+            )
         launcher.enqueue_reads(queue, run.reads, events)
         note(events, "download", "download")
         queue.flush()

@@ -9,7 +9,7 @@ from netconv.ir.types import Array, Shape
 from netconv.runtime.compiler.constants import ConstantPool
 from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.schedule import Schedule, ScheduledLayer, Task
-from netconv.runtime.compiler.tables import Pack, make_variant
+from netconv.runtime.compiler.tables import Pack, make_specialization
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.execution import Execution, Scope
 from netconv.runtime.execution.executor import Executor
@@ -61,9 +61,9 @@ class Replay:
         cls, schedule: Schedule, device: Device, inputs: Mapping[str, Array], pack: Pack | None = None
     ) -> "Replay":
         """Runs a schedule that belongs to no model."""
-        variant = make_variant(schedule, pack or partial(ConstantPool().pack, target=None))
+        specialization = make_specialization(schedule, pack or partial(ConstantPool().pack, target=None))
         names, outputs = tuple(schedule.inputs), tuple(name for name, _ in schedule.outputs)
-        plan = Plan(names, outputs, Block((0,), outputs), (SegmentPlan(names, (variant,)),))
+        plan = Plan(names, outputs, Block((0,), outputs), (SegmentPlan(names, (specialization,)),))
         return cls(Executor(plan, device), inputs, lambda _: schedule, {})
 
     def set_inputs(self, inputs: Mapping[str, Any]) -> None:
@@ -99,7 +99,7 @@ class Replay:
         starts, count = {}, 0
         for launcher in self._first.launchers:
             starts[launcher] = count
-            count += len(launcher.variant.launches)
+            count += len(launcher.specialization.launches)
         self._execute(lambda run: action(run, starts[run.launcher]))
 
     def _execute(self, act: Callable[[SegmentRun], object]) -> _Directed:

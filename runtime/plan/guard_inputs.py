@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from netconv.base.arrays import Array, DType, Shape
-from netconv.runtime.plan.variant import SizeLabel
+from netconv.runtime.plan.specialization import SizeLabel
 
 # Stands for an input of two integers that differ from run to run, from which random operators draw.
 RANDOM_KEY = "\0random key"

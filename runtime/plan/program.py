@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from netconv.base.arrays import DType, Shape
-from netconv.runtime.plan.variant import PackedConstant, SegmentVariant
+from netconv.runtime.plan.specialization import PackedConstant, Specialization
 
 
 class SegmentPlan(NamedTuple):
-    """Layers that run without waiting for the host. A run takes a variant whose guards hold for its inputs."""
+    """Layers that run without waiting for the host. A run takes a specialization whose guards hold for its inputs."""
 
     inputs: tuple[str, ...]
-    variants: tuple[SegmentVariant, ...] = ()
+    specializations: tuple[Specialization, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,7 @@ import numpy as np
 from netconv.base.arrays import Array, host_memory
 from netconv.base.errors import NetconvError
 from netconv.runtime.plan.program import Plan
-from netconv.runtime.plan.variant import PackedConstant
+from netconv.runtime.plan.specialization import PackedConstant
 
 _MAGIC = b"netconv plan"
 _VERSION = 1

@@ -26,8 +26,8 @@ def inspect(cli, tmp_path):
 
 
 def layers_of(plan):
-    variants = [variant for segment in plan["segments"] for variant in segment["variants"]]
-    return {layer["name"]: layer for variant in variants for layer in variant["layers"]}
+    specializations = [specialization for segment in plan["segments"] for specialization in segment["specializations"]]
+    return {layer["name"]: layer for specialization in specializations for layer in specialization["layers"]}
 
 
 def test_groups_kernels_storage_and_buffers(inspect):
@@ -38,7 +38,7 @@ def test_groups_kernels_storage_and_buffers(inspect):
     assert (layers["a"]["stored_as"], layers["b"]["stored_as"]) == ("float16", "float32")
     assert "--precision fp16" in layers["a"]["storage_reason"]
     assert (layers["b"]["kernels"], "forced" in layers["b"]["kernel_reason"]) == (["conv_plain"], True)
-    buffers = {row["kind"]: row["bytes"] for row in plan["segments"][0]["variants"][0]["buffers"]}
+    buffers = {row["kind"]: row["bytes"] for row in plan["segments"][0]["specializations"][0]["buffers"]}
     assert buffers["inputs and outputs"] == 2 * 8 * 12 * 12 * 4
     text = inspect(CONVOLUTIONS, *flags).out
     assert all(word in text for word in ("Segment 0", "conv_plain", "float16", "temporaries"))
@@ -55,7 +55,7 @@ def test_segments_and_states(inspect):
     y = If(c) <then_branch = t () => (p) { p = Neg(x) }, else_branch = e () => (q) { q = Abs(x) }>"""
     model = make_model("(float[1,2] x, float[1,P] past) => (y, z, present)", body, big=1e9)
     plan = inspect(model, "--plan", "--state", "past=present", "--json").json
-    reasons = {segment["reason"]: len(segment["variants"]) for segment in plan["segments"]}
+    reasons = {segment["reason"]: len(segment["specializations"]) for segment in plan["segments"]}
     assert (reasons["it is in the then_branch of 'y' (If)"], reasons["it is in the else_branch of 'y' (If)"]) == (1, 0)
     assert any("depend on the data of 'z'" in reason for reason in reasons)
     assert plan["states"] == [{"input": "past", "output": "present", "grows_in_place": True}]

@@ -113,12 +113,12 @@ def test_winograd_s_method_stands_back_where_it_would_overflow():
     assert (netconv.Session(model).run({"x": x})["y"] == 255 * -128 * 9 * 256).all()
 
 
-def test_a_spelling_that_ends_the_child_is_passed_over(device, monkeypatch):
+def test_a_form_that_ends_the_child_is_passed_over(device, monkeypatch):
     lanes = target_of(device, "cpu").lanes
-    assert not dot_instructions._is_sound_in_child(device, "cpu", lanes, "no_such_instruction:intrinsic")
-    assert dot_instructions.is_sound(device, Target("cpu", lanes, 1), "shorts")
+    assert not dot_instructions._is_correct_in_child(device, "cpu", lanes, "no_such_instruction:intrinsic")
+    assert dot_instructions.is_correct(device, Target("cpu", lanes, 1), "shorts")
     monkeypatch.setattr(dot_instructions, "_OF_BYTES", ())  # now the host expects other sums
-    assert not dot_instructions.is_sound(device, Target("cpu", lanes, 1), "bytes")
+    assert not dot_instructions.is_correct(device, Target("cpu", lanes, 1), "bytes")
 
 
 def test_what_was_found_is_kept_unless_no_child_answered(tmp_path, monkeypatch):

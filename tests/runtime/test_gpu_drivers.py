@@ -77,7 +77,11 @@ def test_running_out_of_memory_drops_the_other_plans(monkeypatch, caplog):
     run_out_of_memory(monkeypatch, 1)
     assert_agrees(running, PRODUCT, random_feeds(PRODUCT, N=500))
     with inspecting(running) as inspector:
-        assert (len(inspector.plan().segments[0].variants), inspector.selector.faults, caplog.text) == (1, {}, "")
+        assert (len(inspector.plan().segments[0].specializations), inspector.selector.faults, caplog.text) == (
+            1,
+            {},
+            "",
+        )
 
 
 def test_running_out_again_says_what_did_not_fit(monkeypatch):

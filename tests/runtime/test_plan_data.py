@@ -12,7 +12,7 @@ from netconv.runtime.device.devices import find_device
 from netconv.runtime.execution.executor import Executor
 from netconv.runtime.inspection.inspector import inspecting
 from netconv.runtime.plan.serialization import from_bytes, to_bytes
-from netconv.runtime.plan.variant import PackedConstant
+from netconv.runtime.plan.specialization import PackedConstant
 from tests.support import round_trips
 from tests.support.graphs import assert_close, convert, make_model, random_feeds, run_onnxruntime
 from tests.support.small_decoder import PAIRS, empty_caches, small_decoder, step_feeds
@@ -70,7 +70,7 @@ def test_a_decoder_keeps_its_state_in_a_plan_from_bytes():
         round_trips.assert_same_bits(executor.run(feeds), outputs)
 
 
-def test_a_size_without_a_variant_is_refused():
+def test_a_size_without_a_specialization_is_refused():
     model = make_model("(float[N,4] x) => (y)", "y = Neg(x)")
     executor = Executor(plan_after(model, random_feeds(model, N=3)), find_device())
     with pytest.raises(netconv.NetconvError, match=r"not compiled for 'x' as \[5, 4\]"):
@@ -97,8 +97,10 @@ def test_the_round_trip_check_sees_a_changed_constant():
     executor = Executor(plan := plan_after(model, feeds), find_device())
     run = round_trips.Run(executor, feeds, executor.run(feeds), {})
     round_trips.repeat(run)
-    (variant,) = plan.segments[0].variants
-    buffers = [b._replace(constant=PackedConstant(-b.constant.array)) if b.constant else b for b in variant.buffers]
-    segment = plan.segments[0]._replace(variants=(replace(variant, buffers=tuple(buffers)),))
+    (specialization,) = plan.segments[0].specializations
+    buffers = [
+        b._replace(constant=PackedConstant(-b.constant.array)) if b.constant else b for b in specialization.buffers
+    ]
+    segment = plan.segments[0]._replace(specializations=(replace(specialization, buffers=tuple(buffers)),))
     with pytest.raises(AssertionError, match="other bits"):
         round_trips.repeat(replace(run, executor=Executor(replace(plan, segments=(segment,)), find_device())))

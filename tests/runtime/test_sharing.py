@@ -24,8 +24,12 @@ def product(scale=1):
 
 def constants_of(session):
     with inspecting(session) as inspector:
-        variants = [variant for segment in inspector.plan().segments for variant in segment.variants]
-    return {buffer.constant for variant in variants for buffer in variant.buffers if buffer.constant}
+        specializations = [
+            specialization for segment in inspector.plan().segments for specialization in segment.specializations
+        ]
+    return {
+        buffer.constant for specialization in specializations for buffer in specialization.buffers if buffer.constant
+    }
 
 
 def source_in(form, model, folder):
@@ -79,7 +83,7 @@ def test_sessions_with_other_options_share_weights_but_not_their_choices():
         assert_agrees(session, source, feeds)
     assert constants_of(plain) == constants_of(seeded)
     with inspecting(forced) as inspector:
-        assert [task.kernel for task in inspector.plan().segments[0].variants[0].tasks] == ["gemm_plain"]
+        assert [task.kernel for task in inspector.plan().segments[0].specializations[0].tasks] == ["gemm_plain"]
 
 
 def test_an_overflow_in_one_session_leaves_the_others_in_half():

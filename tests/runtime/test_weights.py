@@ -1,7 +1,6 @@
 """Weights are held once."""
 
 import copy
-import gc
 import weakref
 
 import numpy as np
@@ -40,14 +39,13 @@ def test_a_session_leaves_the_callers_model_as_it_is(device):
             np.testing.assert_array_equal(values, before[name], strict=True)
 
 
-def test_a_session_keeps_no_array_of_a_model_that_the_caller_has_dropped(device):
+def test_a_session_keeps_no_array_of_a_model_that_the_caller_has_dropped(device, monkeypatch):
+    monkeypatch.setattr("netconv.runtime.compiler.compiler._WORTH_COLLECTING", 0)
     model = convert(NETWORK)
     arrays = [weakref.ref(values) for values in model.constants().values()]
     session = netconv.Session(model, device=device.index)
     del model
     assert_agrees(session, NETWORK, random_feeds(NETWORK, N=2, S=33))
-    gc.collect()
-    gc.collect()  # the graph refers to itself, and is let go only when the model is
     assert not any(array() is not None for array in arrays)
 
 

@@ -36,9 +36,9 @@ def _noting(kind, name, function):
 def _noting_variants(build):
     """A variant counts once it is built for a device. Being offered or scheduled is not enough."""
 
-    def call(launcher, variant, *arguments):
-        build(launcher, variant, *arguments)
-        note(VARIANT, *(task.kernel.partition(":")[0] for task in variant.tasks))
+    def call(launcher, specialization, *arguments):
+        build(launcher, specialization, *arguments)
+        note(VARIANT, *(task.kernel.partition(":")[0] for task in specialization.tasks))
 
     return call
 

@@ -1,6 +1,6 @@
 """`pytest --round-trip-plans` turns each plan that a test makes into bytes and back, and compares the bits of a run.
 
-The first run that takes a variant is noted. It is repeated when the test has ended and its patches are gone.
+The first run that takes a specialization is noted. It is repeated when the test has ended and its patches are gone.
 """
 
 import copy
@@ -18,7 +18,7 @@ from netconv.runtime.plan.serialization import from_bytes, to_bytes
 
 @dataclass
 class Run:
-    executor: Executor  # a snapshot from before the run, with the variants that the run took in its plan
+    executor: Executor  # a snapshot from before the run, with the specializations that the run took in its plan
     inputs: dict
     outputs: dict
     next_state: dict
@@ -62,7 +62,7 @@ class Check:
 
         def noting_prepare(runner, segment, *arguments):
             run = prepare(runner, segment, *arguments)
-            vars(runner).setdefault("taken", {}).setdefault(run.launcher.variant, segment)
+            vars(runner).setdefault("taken", {}).setdefault(run.launcher.specialization, segment)
             return run
 
         def noting_attempt(executor, inputs, *arguments):
@@ -80,11 +80,13 @@ class Check:
 
     def _note(self, executor, runs, inputs, outputs, next_state):
         taken = vars(executor.segments).pop("taken")
-        if self._runs is None or all(variant in self._seen for variant in taken):
+        if self._runs is None or all(specialization in self._seen for specialization in taken):
             return
         self._seen.update(taken)
         segments = [
-            segment._replace(variants=tuple(variant for variant, own in taken.items() if own == number))
+            segment._replace(
+                specializations=tuple(specialization for specialization, own in taken.items() if own == number)
+            )
             for number, segment in enumerate(executor.plan.segments)
         ]
         snapshot = copy.copy(executor)

@@ -15,7 +15,7 @@ from netconv.runtime.compiler.lowering.builder import Builder
 from netconv.runtime.compiler.lowering.layers import KernelObstacle, LayerLowerer, LayerWork
 from netconv.runtime.compiler.lowering.layout import Layout
 from netconv.runtime.compiler.lowering.state_layout import place_states
-from netconv.runtime.plan.variant import Destination
+from netconv.runtime.plan.specialization import Destination
 
 
 class Result(NamedTuple):

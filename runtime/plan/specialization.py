@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 from netconv.base.arrays import Array, DType, Shape
 from netconv.base.size_program import SizeProgram
 
-# Stands for a number, as an index into what `SegmentVariant.numbers` returns. From 0 up it is a register of the size
-# program, and so varies with the inputs. From -1 down it is one of the variant's literals.
+# Stands for a number, as an index into what `Specialization.numbers` returns. From 0 up it is a register of the size
+# program, and so varies with the inputs. From -1 down it is one of the specialization's literals.
 Operand = int
 Numbers = list[Any]
 
 
 @dataclass(frozen=True, eq=False)
 class PackedConstant:
-    """Weights or other fixed values, in the order that a kernel reads them. Variants share one by identity."""
+    """Weights or other fixed values, in the order that a kernel reads them. Specializations share one by identity."""
 
     array: Array
 
@@ -124,7 +124,7 @@ class SegmentOutput(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class SegmentVariant:
+class Specialization:
     sizes: SizeProgram
     literals: tuple[int | float, ...]
     inputs: tuple[SegmentInput, ...]
