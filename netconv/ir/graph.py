@@ -11,7 +11,6 @@ import numpy as np
 
 from netconv.ir.assembly import execution_order, released
 from netconv.ir.fusion import Fusion
-from netconv.ir.fusion import head_of as head_of
 from netconv.ir.names import Names
 from netconv.ir.node import Constant, Graph, Node, Tensor, Variable
 from netconv.ir.operation import Operation, nested

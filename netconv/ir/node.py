@@ -15,7 +15,7 @@ from netconv.ir.types import Array, Dimensions, DType, Shape
 if TYPE_CHECKING:
 
     class Tensor:
-        """An omitted optional input or output is named ""."""
+        """A value in the graph. An omitted optional input or output has an empty name."""
 
         name: str
         dtype: DType | None
@@ -49,7 +49,7 @@ class Packed:
 
 
 class _PackedConstant(gs.Constant):  # type: ignore[misc]
-    """graphsurgeon's own lazy values would stay in memory once they are read."""
+    """A constant that unpacks its values at each use. graphsurgeon's own lazy values would stay in memory."""
 
     values = property(
         lambda self: held.unpack() if isinstance(held := self._values, Packed) else held, gs.Constant.values.fset
@@ -57,7 +57,7 @@ class _PackedConstant(gs.Constant):  # type: ignore[misc]
 
 
 def keep_packed(constant: Any, unpack: Callable[[], Array]) -> None:
-    """The constant lets its array go, and makes it anew whenever it is asked for."""
+    """Drops a constant's array. The constant calls `unpack` whenever its values are asked for."""
     constant.__class__ = _PackedConstant
     constant.values = Packed(constant.shape, constant.dtype, unpack)
 
@@ -68,14 +68,14 @@ def stored_values(constant: Any) -> object:
 
 
 def lazy_constant(name: str, shape: Shape, dtype: DType, compute: Callable[[], Array]) -> Constant:
-    """It takes memory only while its values are in use."""
+    """Makes a constant that takes memory only while its values are in use."""
     constant: Any = _PackedConstant(name, np.empty(0, dtype))
     constant.values = Packed(shape, dtype, compute)
     return cast("Constant", constant)
 
 
 class Node(gs.Node):  # type: ignore[misc]
-    """Changing its `inputs` or `outputs` updates those tensors too."""
+    """A layer in the graph. Changing its `inputs` or `outputs` updates those tensors too."""
 
     op: str  # `domain.Name` outside ONNX's default domain
     name: str
@@ -83,7 +83,7 @@ class Node(gs.Node):  # type: ignore[misc]
     inputs: list[Tensor]
     outputs: list[Tensor]
     fusion: Fusion | None = None  # of the fused group that it is in
-    inferred: tuple[object, list[Known], object] | None = None  # the last question, its answer, and what that rests on
+    inferred: tuple[object, list[Known], object] | None = None  # the last inference: its key, its result and its inputs
 
     # graphsurgeon finds a node among a tensor's readers with `==`, which would compare all that both nodes hold.
     __eq__ = object.__eq__

@@ -37,7 +37,7 @@ SMALL_TENSOR = 1024
 StorableType = Literal[
     "bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"
 ]  # fmt: skip
-# The rest of ONNX's, which only format version 2 holds.
+# The rest of ONNX's, which need format version 2 or later.
 ExtraType = Literal[
     "bfloat16", "complex64", "complex128", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3fn",
     "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "int2", "int4", "string", "uint2", "uint4",
@@ -55,7 +55,7 @@ class TensorType:
 
     @classmethod
     def of(cls, tensor: Any) -> Self:
-        """The type of an array, a graph tensor or a bound tensor."""
+        """Returns the type of an array, a graph tensor or a bound tensor."""
         return cls(
             tensor.dtype, None if tensor.shape is None else tuple(tensor.shape), getattr(tensor, "container", b"")
         )
@@ -93,7 +93,7 @@ UNKNOWN = TensorType(None, None)
 
 
 def contradict(first: TensorType, second: TensorType) -> bool:
-    """Whether no tensor can have both types."""
+    """Tells whether no tensor can have both types."""
     if first.dtype is not None and second.dtype is not None and first.dtype != second.dtype:
         return True
     if first.shape is None or second.shape is None:
@@ -119,7 +119,7 @@ def type_named(name: str) -> DType:
 
 
 def static_shape(shape: Sequence[Dimension] | None) -> Shape | None:
-    """The shape if every dimension is a number."""
+    """Returns the shape if every dimension is a number, or else None."""
     if shape is None:
         return None
     numbers = tuple(dim for dim in shape if isinstance(dim, int))
@@ -142,12 +142,12 @@ def symbol(label: Dimension, tensor: str, axis: int) -> str:
 
 
 def product_symbol(number: int, symbols: Sequence[str]) -> str:
-    """The symbol of a number times other symbols. Equal products get the same one."""
+    """Returns the symbol of a number times other symbols. Equal products get the same one."""
     return symbols[0] if number == 1 and len(symbols) == 1 else _ORIGIN + json.dumps([number, *sorted(symbols)])
 
 
 def factors_of(dim: int | str) -> tuple[int, list[str]]:
-    """The number and the symbols whose product a size is."""
+    """Splits a size into the number and the symbols whose product it is."""
     if isinstance(dim, int):
         return dim, []
     if not dim.endswith("]"):  # any other symbol ends in its axis
@@ -161,5 +161,5 @@ def is_symbol(dim: Dimension) -> bool:
 
 
 def labelled(shape: Sequence[Dimension]) -> Dimensions:
-    """The shape as users see it."""
+    """Returns the shape as users see it, with labels in place of symbols."""
     return tuple((dim.partition(_ORIGIN)[0] or None) if isinstance(dim, str) else dim for dim in shape)

@@ -11,7 +11,7 @@ _EXPANSIONS = attention.EXPANSIONS | fused.EXPANSIONS | normalizations.EXPANSION
 _EXPANSIONS |= quantized.EXPANSIONS
 
 
-def expansion_of(op: str) -> Expansion | None:
+def _expansion_of(op: str) -> Expansion | None:
     domain, name = split_op(op)
     if domain == "com.microsoft":
         return _EXPANSIONS.get(name)
@@ -19,7 +19,7 @@ def expansion_of(op: str) -> Expansion | None:
 
 
 def _match(model: Model, node: Node) -> Match:
-    if (expand := expansion_of(node.op)) is None:
+    if (expand := _expansion_of(node.op)) is None:
         return None
     layer = ContribLayer(node)
     try:
@@ -43,5 +43,5 @@ EXPAND_MICROSOFT = Pass(
     Stage.CLEAN,
     _match,
     suits_onnx=False,
-    decomposes=lambda op: expansion_of(op) is not None,
+    decomposes=lambda op: _expansion_of(op) is not None,
 )

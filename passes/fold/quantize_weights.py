@@ -74,10 +74,5 @@ QUANTIZE_WEIGHTS = Pass(
 )
 
 
-def at_width(rule: Pass, width: str | None) -> Pass:
-    """Returns the pass as it is, since it gets the width from its context."""
-    return rule
-
-
 def rounded_layers(model: Model) -> list[str]:
     return model.layers_rewritten_by(QUANTIZE_WEIGHTS.name)

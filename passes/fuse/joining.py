@@ -11,7 +11,7 @@ from netconv.ir.fusion import Fusion, GroupKind, PatternKind, kind_of_group
 from netconv.ir.fusion_check import LARGEST_GROUP, Member, Operand, fusion_obstacle
 from netconv.ir.graph import Model, producer
 from netconv.ir.node import Constant, Node, Tensor
-from netconv.ir.ops.quantization import DEQUANTIZE, RESCALING, WRITES_CODES
+from netconv.ir.ops.quantization import DEQUANTIZE, RESCALING, WRITES_QUANTIZED
 from netconv.ir.ops.table import ELEMENTWISE
 from netconv.ir.types import FLOAT32, NARROW_INTEGERS
 from netconv.passes.base import Match, Refusal, Rewrite
@@ -96,7 +96,7 @@ def _writer_and_joining_layers(
     if writer is None or writer.op != DEQUANTIZE or len(model.group(writer)) > 1:
         return writer, followers
     quantizer = producer(writer.inputs[0])
-    if quantizer is None or quantizer.op not in WRITES_CODES or not is_plain_rescaling(writer):
+    if quantizer is None or quantizer.op not in WRITES_QUANTIZED or not is_plain_rescaling(writer):
         return None, followers
     return quantizer, _with_other_readers(model, quantizer, [writer, *followers]) or [writer, *followers]
 

@@ -16,7 +16,7 @@ from netconv.ir.types import FLOAT32, Array
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 RESCALING = frozenset((QUANTIZE, DEQUANTIZE))
 # The first output of these is a tensor of quantized values: integers that stand for floats.
-WRITES_CODES = frozenset((QUANTIZE, "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"))
+WRITES_QUANTIZED = frozenset((QUANTIZE, "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"))
 SUMS_INTEGERS = frozenset(("ConvInteger", "MatMulInteger"))
 # They only pick among their inputs' elements, and would pick the same among the quantized values.
 PICKING = frozenset(("Concat", "Flatten", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"))

@@ -33,11 +33,13 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
     return PassChoice(enabled, untouched, disabled_layers, pass_options)
 
 
-def left_off_unless_named(options: ConvertOptions, names: Iterable[str]) -> ConvertOptions:
+def options_for_onnx(options: ConvertOptions) -> ConvertOptions:
+    """Switches off the passes that do not suit an ONNX file, unless the options name them."""
     if options.passes is not None:
         return options
     named = _pass_names(options.enable_pass, "--enable-pass")
-    return options.extended_by(ConvertOptions(disable_pass=[name for name in names if name not in named]))
+    unsuitable = [known_pass.name for known_pass in all_passes() if not known_pass.suits_onnx]
+    return options.extended_by(ConvertOptions(disable_pass=[name for name in unsuitable if name not in named]))
 
 
 def _pass_names(lists: Iterable[str], option: str) -> set[str]:

@@ -24,21 +24,16 @@ from netconv.ir.graph import Model
 from netconv.ir.opsets.choice import choose_opset, required_opset
 from netconv.ir.schemas import default_opset
 from netconv.passes.driver import run_passes
-from netconv.passes.expand.expand_microsoft import EXPAND_MICROSOFT, expansion_of
-from netconv.passes.fold.keep_quantized import KEEP_QUANTIZED
-from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS, at_width, rounded_layers
-from netconv.passes.fold.split_dequantize import SPLIT_DEQUANTIZE
+from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS, rounded_layers
 from netconv.passes.registry import all_passes, marking_passes
 from netconv.runtime.compiler.ownership import hand_over
 from netconv.runtime.compiler.rebatching import set_input_shapes
 from netconv.runtime.compiler.support import check_support, why_it_cannot_run
 from netconv.workflows.conversion.in_memory import SourceLike, from_source
 from netconv.workflows.conversion.options import ConvertOptions
-from netconv.workflows.conversion.pass_choice import choose_passes, left_off_unless_named
+from netconv.workflows.conversion.pass_choice import choose_passes, options_for_onnx
 
 log = logging.getLogger(__name__)
-
-_NOT_FOR_ONNX = (EXPAND_MICROSOFT.name, SPLIT_DEQUANTIZE.name, KEEP_QUANTIZED.name)
 
 
 ModelLike = Model | SourceLike
@@ -128,7 +123,7 @@ def convert_with(source: Path, options: ConvertOptions, *, is_for_onnx: bool) ->
     if is_converted(source):
         model = _resized(source, options)
     else:
-        model = reconvert(source, left_off_unless_named(options, _NOT_FOR_ONNX) if is_for_onnx else options)
+        model = reconvert(source, options_for_onnx(options) if is_for_onnx else options)
     if problem := why_it_cannot_run(model):
         log.warning(f"The model is converted, but {problem}")
     return model
@@ -175,9 +170,10 @@ def optimize(model: Model, options: ConvertOptions) -> Model:
 
         return training_step(model, options, choice)
     choose_opset(model, options.opset)
-    if options.opset is None and EXPAND_MICROSOFT.name in choice.enabled:
-        model.target_opset = required_opset(model, will_go=expansion_of)
-    run_passes(model, choice, [at_width(rule, options.quantize_weights) for rule in all_passes()])
+    if options.opset is None:
+        enabled = [rule for rule in all_passes() if rule.name in choice.enabled]
+        model.target_opset = required_opset(model, will_go=lambda op: any(rule.decomposes(op) for rule in enabled))
+    run_passes(model, choice, all_passes())
     if options.quantize_weights and not rounded_layers(model):
         why = next((f": {made.reason}" for made in model.decisions if made.pass_name == QUANTIZE_WEIGHTS.name), "")
         log.warning(f"--quantize-weights has changed no layer{why.rstrip('.')}.")

@@ -10,7 +10,8 @@ import numpy as np
 
 from netconv.base.errors import NetconvError
 from netconv.formats.onnx.message import to_onnx
-from netconv.ir.graph import Model, head_of
+from netconv.ir.fusion import head_of
+from netconv.ir.graph import Model
 from netconv.ir.ops.table import VIEWS
 from netconv.ir.records import DecisionJson
 from netconv.ir.types import Array

@@ -15,7 +15,7 @@ import onnx
 from netconv.analysis.dependence import independent_tensors
 from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model
-from netconv.ir.ops.quantization import WRITES_CODES
+from netconv.ir.ops.quantization import WRITES_QUANTIZED
 from netconv.ir.types import Array
 from netconv.passes.fold.quantize_weights import rounded_layers
 from netconv.passes.fold.relu6_to_relu import substituted_layers
@@ -55,7 +55,7 @@ class Rounding:
 
 def needs_quantized_comparison(model: Model) -> bool:
     """Whether the model rounds its data to integers, and no pass has changed its results on purpose."""
-    rounded = {layer.inputs[0] for layer in model.operations() if layer.op in WRITES_CODES}
+    rounded = {layer.inputs[0] for layer in model.operations() if layer.op in WRITES_QUANTIZED}
     if not rounded or rounded_layers(model) or substituted_layers(model):
         return False
     return not rounded <= independent_tensors(model)

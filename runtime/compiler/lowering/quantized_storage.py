@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from netconv.analysis.bound import Binding, BoundTensor, Step
-from netconv.ir.ops.quantization import DEQUANTIZE, PICKING, SUMS_INTEGERS, WRITES_CODES
+from netconv.ir.ops.quantization import DEQUANTIZE, PICKING, SUMS_INTEGERS, WRITES_QUANTIZED
 from netconv.ir.ops.table import LINEAR
 from netconv.ir.types import INT8, UINT8
 
@@ -17,7 +17,7 @@ def unsigned_storable_tensors(binding: Binding) -> dict[BoundTensor, bool]:
     Each maps to whether a convolution or product multiplies it.
     """
     steps = [step for group in binding.groups for _, own in group for step in own]
-    if not any(step.op in WRITES_CODES for step in steps):
+    if not any(step.op in WRITES_QUANTIZED for step in steps):
         return {}
     segment = binding.segment
     exposed = {binding.tensors[name] for name in (*segment.inputs, *segment.outputs)}
@@ -34,13 +34,13 @@ def unsigned_storable_tensors(binding: Binding) -> dict[BoundTensor, bool]:
         else:
             reads_quantized = step.op in _READS_QUANTIZED and inputs[:1] == step.inputs[:1]
             exposed.update(inputs[1:] if reads_quantized else inputs)
-            exposed.update(outputs[1:] if step.op in WRITES_CODES else outputs)
+            exposed.update(outputs[1:] if step.op in WRITES_QUANTIZED else outputs)
     products = (step.inputs[0] for step in steps if step.op in _READS_QUANTIZED and _multiplies(step, readers))
     multiplied = _linked(set(filter(None, products)), links)
     written = {
         step.result
         for step in steps
-        if step.op in WRITES_CODES and step.outputs[0] and step.result.dtype in (INT8, UINT8)
+        if step.op in WRITES_QUANTIZED and step.outputs[0] and step.result.dtype in (INT8, UINT8)
     }
     return {tensor: tensor in multiplied for tensor in _linked(written, links) - _linked(exposed, links)}
 
