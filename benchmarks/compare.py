@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import netconv as api
-from benchmarks import concats, conversion, networks, quantized, sizes, training, whole_models
+from benchmarks import concats, conversion, networks, quantized, sizes, state, training, whole_models
 from benchmarks.networks import DEPLOYED, FIVE, beside_peers, fresh_cache
 from examples import feeds, separable
 from examples.small_cnn import netconv
@@ -47,13 +47,13 @@ def peak_bytes(name, batch):
 def scaling():
     rows = []
     for name in FIVE:
-        # In turns, and the quicker of two, because the figures are close.
-        turns = [
+        # Alternately, and the quicker of two, because the figures are close.
+        rounds = [
             {size: bench(name, "--batch", size, "--warmup", 1, "--iters", 96 // size + 2) for size in (8, 64)}
             for _ in "ab"
         ]
-        small, large = (min(turn[size]["median_ms"] for turn in turns) / size for size in (8, 64))
-        reports = {1: bench(name, "--iters", 1), 8: turns[0][8]}
+        small, large = (min(each[size]["median_ms"] for each in rounds) / size for size in (8, 64))
+        reports = {1: bench(name, "--iters", 1), 8: rounds[0][8]}
         memory = [f"{report['activation_bytes'] / peak_bytes(name, size):.2f}" for size, report in reports.items()]
         rows.append([name, f"{small:.2f}", f"{large:.2f}", f"{large / small:.2f}", *memory])
     columns = ["model", "ms per image at 8>", "at 64>", "ratio>", "memory over peak at 1>", "at 8>"]
@@ -70,6 +70,8 @@ SECTIONS = {
     "sweeps": sizes.sweeps,
     "decoding": sizes.decoding,
     "decoding_memory": sizes.decoding_memory,
+    "further_sessions": state.further_sessions,
+    "appending": state.appending,
     "whole": whole_models.beside_onnxruntime,
     "quantized": quantized.networks,
     "quantized_transformers": quantized.transformers,

@@ -21,7 +21,7 @@ if sys.argv[1].endswith(".onnx"):
     run = lambda feeds: session.run(None, feeds)
 else:
     import netconv
-    session = netconv.Session(model := netconv.load(sys.argv[1]))
+    session = netconv.Session(kept := netconv.load(sys.argv[1]) if sys.argv[2:] else sys.argv[1])
     run = lambda feeds: session.run(feeds).values()
 names = [f"past_key_values.{layer}.{kind}" for layer in range(6) for kind in ("key", "value")]
 ids, length, caches = np.arange(8)[None], 8, [np.zeros((1, 12, 0, 64), np.float32)] * 12
@@ -33,7 +33,7 @@ for _ in range(128):
 
 
 def medians(arguments, figures):
-    """Of each figure, over several runs of `netconv bench`. In each run the engines take turns."""
+    """The median of each figure over several runs of `netconv bench`, in each of which the engines alternate."""
     rows = [figures(netconv("bench", *arguments)) for _ in range(ROUNDS)]
     return [statistics.median(column) for column in zip(*rows, strict=True)]
 
@@ -82,13 +82,14 @@ def decoding():
 
 
 def decoding_memory():
-    def peak(path):
-        command = [sys.executable, "-c", MEASURE, sys.executable, "-c", DECODE, path]
+    def peak(*arguments):
+        command = [sys.executable, "-c", MEASURE, sys.executable, "-c", DECODE, *arguments]
         return statistics.median(int(subprocess.check_output(command)) for _ in range(3))
 
     source = exported("distilgpt2") / "model.onnx"
     with tempfile.TemporaryDirectory() as folder:
         netconv("convert", source, "-o", converted := Path(folder, "m.json"))
-        ours, theirs = peak(converted), peak(source)
+        ours = {"distilgpt2": peak(converted), "distilgpt2, with its Model kept": peak(converted, "kept")}
+    theirs = peak(source)
     columns = ["model", "netconv MiB>", "onnxruntime MiB>", "ratio>"]
-    print_markdown(columns, [["distilgpt2", ours, theirs, f"{ours / theirs:.2f}"]])
+    print_markdown(columns, [[name, own, theirs, f"{own / theirs:.2f}"] for name, own in ours.items()])
