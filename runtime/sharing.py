@@ -2,8 +2,11 @@
 
 import threading
 import weakref
+import zlib
 from collections.abc import Hashable
 from typing import NamedTuple
+
+import numpy as np
 
 from netconv.ir.copying import copy_model
 from netconv.ir.graph import Model
@@ -17,6 +20,7 @@ from netconv.runtime.on_demand import SpecializationCache
 class _Entry(NamedTuple):
     compiler: weakref.ref[Compiler]
     parts: list[object]  # what the model consisted of when it was copied
+    checksum: int  # of its arrays at that time, which a user can also change in place
 
 
 _LOCK = threading.RLock()
@@ -27,12 +31,16 @@ _CACHES: weakref.WeakValueDictionary[Hashable, SpecializationCache] = weakref.We
 def compiler_for(model: Model) -> Compiler:
     """Returns the compiler of the model's open sessions, or else a new one. That works on a copy of a user's model."""
     with _LOCK:
-        parts, entry = _parts(model), _ENTRIES.get(model)
-        if entry and (compiler := entry.compiler()) and list(map(id, parts)) == list(map(id, entry.parts)):
-            return compiler
+        parts = _parts(model)
+        checksum = _checksum(parts)
+        entry = _ENTRIES.get(model)
+        if entry and (compiler := entry.compiler()):
+            is_unchanged = checksum == entry.checksum and list(map(id, parts)) == list(map(id, entry.parts))
+            if is_unchanged:
+                return compiler
         check_support(model)
         compiler = Compiler(model) if is_handed_over(model) else Compiler(copy_model(model), copied_from=model)
-        _ENTRIES[model] = _Entry(weakref.ref(compiler), parts)
+        _ENTRIES[model] = _Entry(weakref.ref(compiler), parts, checksum)
         return compiler
 
 
@@ -41,12 +49,21 @@ def _parts(model: Model) -> list[object]:
     parts: list[object] = [*model.placement.copied, *model.states.values()]
     for node in model.graph.nodes:
         parts += [node, node.op, *node.attrs.values(), *node.inputs, *node.outputs, *model.group(node)]
+        parts += [item for value in node.attrs.values() if isinstance(value, list) for item in value]
     for tensor in model.tensors():
         if not isinstance(tensor, Constant):
             parts += [tensor, tensor.shape, tensor.dtype]
         elif not is_handed_over(model):  # whose arrays the compiler itself replaces
             parts.append(stored_values(tensor))
     return parts
+
+
+def _checksum(parts: list[object]) -> int:
+    checksum = 0
+    for part in parts:
+        if isinstance(part, np.ndarray) and not part.dtype.hasobject:
+            checksum = zlib.crc32(part.ravel("K").view(np.uint8).data, checksum)
+    return checksum
 
 
 def shared_cache(key: Hashable) -> SpecializationCache:

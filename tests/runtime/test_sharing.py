@@ -73,6 +73,16 @@ def test_a_model_that_has_changed_is_compiled_again():
     assert_agrees(first, source, feeds)
 
 
+def test_weights_that_have_changed_in_place_are_packed_again():
+    model, feeds = convert(product()), random_feeds(product(), N=3)
+    weights = model.graph.nodes[0].inputs[1]
+    weights.values = weights.values.copy()
+    before = (first := netconv.Session(model)).run(feeds)["y"]
+    weights.values[:] = weights.values[:, ::-1]
+    assert_close(netconv.Session(model).run(feeds)["y"], before[:, ::-1])
+    assert_close(first.run(feeds)["y"], before)
+
+
 def test_sessions_with_other_options_share_weights_but_not_their_choices():
     source, feeds = product(), random_feeds(product(), N=3)
     model = convert(source)
