@@ -23,7 +23,7 @@ from netconv.runtime import on_demand
 from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.compiler.precision import half_tensors
 from netconv.runtime.compiler.schedule import make_schedule
-from netconv.runtime.compiler.selection import Selector
+from netconv.runtime.compiler.selection import KernelSelector
 from netconv.runtime.device.devices import find_device
 from netconv.workflows.validation.device_check import CASES, check_kernels
 from tests.support.gpus import GPUS
@@ -39,7 +39,7 @@ def default_sources():
     sources = {}
     for name in (*FIVE, "vovnet", "minilm"):
         model = netconv.convert(model_path(name))
-        selector = Selector(replace(H100, sizes_vary=name == "minilm"))
+        selector = KernelSelector(replace(H100, sizes_vary=name == "minilm"))
         for batch, half in ((1, ()), (16, ()), (16, half_tensors(model, ()))):
             shape = (batch, 128) if name == "minilm" else (batch, 3, 224, 224)
             binding = Binder(model, LOWERINGS).bind({tensor.name: shape for tensor in model.graph.inputs})

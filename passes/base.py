@@ -12,7 +12,7 @@ from netconv.ir.patch import Patch
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A change made by hand, such as a mark. The driver applies it, unless a layer is disabled or a value escapes."""
+    """A change made by hand, such as a mark. It is applied unless a layer is disabled or a removed value is read."""
 
     layers: Sequence[Node]
     apply: Callable[[], object]
@@ -30,7 +30,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Partial:
-    """A match that can do without some parts. The driver tells `build` which are disabled, and why."""
+    """A match that can do without some parts. The pass manager tells `build` which are disabled, and why."""
 
     parts: Mapping[int, Sequence[Node]]
     build: Callable[[Mapping[int, str]], Rewrite | Refusal]
@@ -61,7 +61,7 @@ class PassOptions:
 
 @dataclass(frozen=True)
 class PassContext:
-    """What the driver gives a pass besides the node. The model and each of its subgraphs get one of their own."""
+    """What the pass manager gives a pass besides the node. The model and each of its subgraphs get one of their own."""
 
     model: Model
     options: PassOptions = field(default_factory=PassOptions)

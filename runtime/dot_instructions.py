@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from netconv.base.cache_folder import cache_folder, write_whole
 from netconv.ir.types import INT32
 from netconv.kernels.core.launch import LaunchBuilder
 from netconv.kernels.core.target import DotInstructions, Family, Target, portable_dot_instructions
 from netconv.kernels.core.view import View
-from netconv.runtime.cache_folder import cache_folder, write_whole
 from netconv.runtime.device.helpers import child_calling
 from netconv.runtime.device.opencl import cl
 

@@ -5,8 +5,8 @@ import logging
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,38 +15,52 @@ from netconv.analysis.states import starting_shapes
 from netconv.base.errors import NetconvError, OutOfMemoryError
 from netconv.ir.graph import Model
 from netconv.ir.types import static_shape
-from netconv.runtime.compiler.compiler import Compiler, Settings
+from netconv.runtime.compiler.compiler import Compiler, CompileSettings
 from netconv.runtime.compiler.precision import half_tensors
-from netconv.runtime.compiler.selection import Selector
+from netconv.runtime.compiler.selection import KernelSelector
 from netconv.runtime.device.devices import Device
-from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.execution.execution import Execution
 from netconv.runtime.execution.executor import Executor
-from netconv.runtime.execution.launcher import Meanwhile
-from netconv.runtime.execution.range_flags import NO_FINDINGS, Findings
+from netconv.runtime.execution.launcher import Prefetch
+from netconv.runtime.execution.range_flags import Hazard, NumericWarning
 from netconv.runtime.execution.segments import SegmentRunner
-from netconv.runtime.on_demand import OnDemandCompiler, SpecializationCache
+from netconv.runtime.on_demand import CompilingSource, OnDemandCompiler, SpecializationCache
 from netconv.runtime.options import RuntimeOptions
-from netconv.runtime.plan.faults import KernelError
-from netconv.runtime.plan.program import Plan
+from netconv.runtime.plan.failures import KernelError
+from netconv.runtime.plan.plan import Plan
 from netconv.runtime.plan.specialization import PlannedLayer
 from netconv.runtime.sharing import shared_cache
 
 log = logging.getLogger(__name__)
 
 
-def first_settings(model: Model, selector: Selector, options: RuntimeOptions) -> Settings:
+def first_settings(model: Model, selector: KernelSelector, options: RuntimeOptions) -> CompileSettings:
     if model.states and options.precision != "fp32":
         raise NetconvError("A training step runs in float32 only. Leave out --precision.")
     sizes_vary = any(tensor.shape is None or static_shape(tensor.shape[1:]) is None for tensor in model.graph.inputs)
     selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
-    return Settings(selector, half_tensors(model, options.keep_fp32) if options.precision == "fp16" else frozenset())
+    return CompileSettings(
+        selector, half_tensors(model, options.keep_fp32) if options.precision == "fp16" else frozenset()
+    )
+
+
+class _Runners(NamedTuple):
+    """Launchers, and the settings that they are compiled with. It is replaced as a whole, so the two always agree."""
+
+    settings: CompileSettings
+    usual: SegmentRunner
+    outlier_safe: SegmentRunner  # for inputs with outliers, so that those do not slow the others
+
+
+class _RunAgain(Exception):
+    """Ends an attempt whose results cannot be trusted, once the engine is set up to do better."""
 
 
 class Engine:
     """All that belongs to one session. It is not safe for threads, so the session's lock guards it."""
 
-    def __init__(self, compiler: Compiler, device: Device, settings: Settings, options: RuntimeOptions) -> None:
+    def __init__(self, compiler: Compiler, device: Device, settings: CompileSettings, options: RuntimeOptions) -> None:
         self.compiler, self.model, self.device, self.options = compiler, compiler.model, device, options
         self.pairs = {} if isinstance(options.state, str) else dict(options.state)  # each state's output, by its input
         self.widened: list[str] = []  # the layers that did not fit half precision, and so have left it
@@ -54,76 +68,74 @@ class Engine:
         self.last_run: Execution | None = None
         self._kept_in_float32 = set(options.keep_fp32)  # source layers
         self._noticed: set[str] = set()
-        self._settings = settings
+        self.is_outlier_safe = False  # whether the last run took the kernels that do not spread outliers
         self.on_demand = OnDemandCompiler(compiler, self.pairs, device, options.progress)
-        self.on_demand.faults = settings.selector.faults
+        self.on_demand.failures = settings.selector.failures
         # The GPU family needs aligned addresses, and a probe may overwrite any tensor.
         is_probed = bool(settings.probe.watched)
         allows_zero_copy = settings.selector.target.family == "cpu" and not is_probed
-        plan = replace(self.on_demand.outline.plan, allows_zero_copy=allows_zero_copy)
-        with device_faults("opening the model"):
+        plan = replace(self.on_demand.skeleton.plan, allows_zero_copy=allows_zero_copy)
+        with translate_cl_errors("opening the model"):
             self.executor = Executor(plan, device, options.seed)
-        self._start_segments(is_shared=not is_probed, isolates=False)
+        self._runners = self._new_runners(settings, is_shared=not is_probed)
 
     @property
-    def settings(self) -> Settings:
+    def runner(self) -> SegmentRunner:
+        """The runner that the last run took."""
+        return self._runners.outlier_safe if self.is_outlier_safe else self._runners.usual
+
+    @property
+    def settings(self) -> CompileSettings:
         """The settings that the last run was compiled with."""
-        return self._settings_for(isolates=self.isolates)
+        return self._adjusted(self._runners.settings, is_outlier_safe=self.is_outlier_safe)
 
-    def _settings_for(self, *, isolates: bool) -> Settings:
-        selector = self._settings.selector
-        target = replace(selector.target, isolates=isolates)
-        return replace(self._settings, selector=replace(selector, target=target, faults=self.on_demand.faults))
+    def _adjusted(self, settings: CompileSettings, *, is_outlier_safe: bool) -> CompileSettings:
+        target = replace(settings.selector.target, is_outlier_safe=is_outlier_safe)
+        return replace(settings, selector=replace(settings.selector, target=target, failures=self.on_demand.failures))
 
-    @property
-    def isolates(self) -> bool:
-        """Whether the last run had outliers, and so took kernels that do not spread them."""
-        return self.executor.segments is self._segments[True]
+    def _new_runners(self, settings: CompileSettings, *, is_shared: bool) -> _Runners:
+        usual = self.new_segment_runner(self._adjusted(settings, is_outlier_safe=False), is_shared=is_shared)
+        outlier_safe = self.new_segment_runner(self._adjusted(settings, is_outlier_safe=True), is_shared=is_shared)
+        return _Runners(settings, usual, outlier_safe)
 
-    @isolates.setter
-    def isolates(self, isolates: bool) -> None:
-        self.executor.segments = self._segments[isolates]
-
-    def _start_segments(self, *, is_shared: bool, isolates: bool) -> None:
-        """Drops all launchers. Inputs with outliers get their own, so that they do not slow the others."""
+    def _drop_launchers(self, settings: CompileSettings) -> None:
+        """From now on the session compiles specializations of its own, with these settings."""
         self.last_run = None
-        self._segments = {
-            each: self.new_segment_runner(self._settings_for(isolates=each), is_shared=is_shared)
-            for each in (False, True)
-        }
-        self.isolates = isolates
+        self._runners = self._new_runners(settings, is_shared=False)
 
-    def new_segment_runner(self, settings: Settings, *, is_shared: bool = False) -> SegmentRunner:
+    def new_segment_runner(self, settings: CompileSettings, *, is_shared: bool = False) -> SegmentRunner:
         """A shared runner takes the specializations that other sessions have compiled with equal settings."""
         if is_shared:
             key = self.compiler, self.device, tuple(self.pairs.items()), settings.half, settings.selector.identity
             specializations = shared_cache(key)
         else:
             specializations = SpecializationCache()
-        return self.executor.new_segment_runner(partial(self.on_demand.new_launcher, settings, specializations))
+        source = CompilingSource(self.on_demand, settings, specializations)
+        return SegmentRunner(self.executor.plan, self.executor.copier, source)
 
     def plan(self) -> Plan:
         """Returns the plan with the specializations that this session has at present."""
-        segments = zip(self.executor.plan.segments, self.executor.segments.launchers, strict=True)
+        segments = zip(self.executor.plan.segments, self.runner.launchers, strict=True)
         filled = (
             segment._replace(specializations=tuple(each.specialization for each in launchers))
             for segment, launchers in segments
         )
         return replace(self.executor.plan, segments=tuple(filled))
 
-    def run(self, inputs: Mapping[str, Any], meanwhile: Meanwhile = None) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any], prefetch: Prefetch = None) -> dict[str, Any]:
         """Returns the outputs, and advances the state.
 
         A run that fails or whose results cannot be trusted is repeated with safer specializations, if there are any.
         """
-        self.isolates = False
-        meanwhile = meanwhile and cache(meanwhile)  # it is called once, however many attempts it takes
+        self.is_outlier_safe = False
+        if prefetch:
+            prefetch = cache(prefetch)  # so it is called once, however many attempts it takes
         has_freed_memory = False
         while True:
             try:
-                with device_faults("running the model"):
-                    if (outputs := self._attempt(inputs, meanwhile)) is not None:
-                        return outputs
+                with translate_cl_errors("running the model"):
+                    return self._attempt(inputs, prefetch)
+            except _RunAgain:
                 continue
             except KernelError as error:
                 self.on_demand.avoid(error)
@@ -131,15 +143,12 @@ class Engine:
                 if has_freed_memory:
                     raise
                 has_freed_memory = True
-            self._start_segments(is_shared=False, isolates=self.isolates)
+            self._drop_launchers(self._runners.settings)
             gc.collect()  # the exception's frames may still hold launchers, and so their buffers
 
-    def _attempt(self, inputs: Mapping[str, Any], meanwhile: Meanwhile) -> dict[str, Any] | None:
-        """Returns None if the run has to be repeated."""
-        attempt = self.executor.attempt(self.with_first_state(inputs), meanwhile)
-        if attempt.execution.findings is not NO_FINDINGS and self._avoid(attempt.execution.findings):
-            return None
-        if self.last_run is None and not any(segment.is_whole for segment in self.on_demand.outline.segments):
+    def _attempt(self, inputs: Mapping[str, Any], prefetch: Prefetch) -> dict[str, Any]:
+        attempt = self.executor.attempt(self.runner, self.with_first_state(inputs), self._on_warning, prefetch)
+        if self.last_run is None and not any(segment.is_whole for segment in self.on_demand.skeleton.segments):
             self._check_overrides(attempt.execution)
         self.last_run = attempt.execution
         self.executor.commit(attempt)
@@ -154,33 +163,33 @@ class Engine:
             if idle := selector.idle_override(self.model, layers):
                 log.warning(idle)  # and no error, as other data may give the layer work
 
-    def _avoid(self, findings: Findings) -> bool:
-        """Makes the next attempt avoid the first problem. Returns False if there is none that it can avoid."""
-        if (layer := findings.overflow or findings.underflow) and self._settings.half:
-            problem = "overflows" if findings.overflow else "underflows"
+    def _on_warning(self, warning: NumericWarning) -> None:
+        """Ends the attempt if another can avoid the hazard, before a later segment uses the doubtful values."""
+        hazard, layer = warning
+        if hazard == Hazard.OUTLIER:
+            opening = f"Layer {layer.name!r} has met a NaN, an infinity or an outlier"
+            if self.is_outlier_safe:
+                self._notice(f"{opening}, which the kernel that --kernel asks for spreads to nearby outputs.")
+                return
+            self._notice(f"{opening}. Such an input runs again, on slower kernels that keep it from nearby outputs.")
+            self.is_outlier_safe = True
+            raise _RunAgain
+        if self._runners.settings.half:
+            problem = "overflows" if hazard == Hazard.OVERFLOW else "underflows"
             flag = shlex.quote(f"--keep-fp32={layer.name}")
             self._notice(f"Layer {layer.name!r} {problem} half precision, so it runs in float32, as with {flag}.")
-            if findings.overflow and self.first_overflow is None:
+            if hazard == Hazard.OVERFLOW and self.first_overflow is None:
                 self.first_overflow = layer.name
             self._widen(layer)
-            return True
-        if not (layer := findings.mixing):
-            return False
-        opening = f"Layer {layer.name!r} has met a NaN, an infinity or an outlier"
-        if self.isolates:
-            self._notice(f"{opening}, which the kernel that --kernel asks for spreads to nearby outputs.")
-            return False
-        self._notice(f"{opening}. Such an input runs again, on slower kernels that keep it from nearby outputs.")
-        self.isolates = True
-        return True
+            raise _RunAgain
 
     def _widen(self, layer: PlannedLayer) -> None:
         """Stores this layer's results as float32 from now on, or all results if its names do not achieve that."""
+        settings = self._runners.settings
         self._kept_in_float32.update(layer.sources)
         half = half_tensors(self.model, self._kept_in_float32)
-        self._settings = replace(self._settings, half=half if half < self._settings.half else frozenset())
+        self._drop_launchers(replace(settings, half=half if half < settings.half else frozenset()))
         self.widened.append(layer.name)
-        self._start_segments(is_shared=False, isolates=self.isolates)
 
     def _notice(self, text: str) -> None:
         if text not in self._noticed:

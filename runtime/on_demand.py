@@ -10,16 +10,16 @@ from weakref import WeakKeyDictionary
 
 from netconv.analysis.states import growing_axis
 from netconv.base.errors import DeviceError, NetconvError, abridged
-from netconv.runtime.compiler.compiler import Compiler, Settings
+from netconv.base.progress import Progress
+from netconv.runtime.compiler.compiler import Compiler, CompileSettings
 from netconv.runtime.compiler.input_sizes import InputSizes
 from netconv.runtime.compiler.schedule import Schedule
 from netconv.runtime.compiler.support import check_float64
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.building import build_programs
 from netconv.runtime.execution.launcher import Launcher
-from netconv.runtime.execution.segments import MOST_SPECIALIZATIONS
-from netconv.runtime.options import Progress
-from netconv.runtime.plan.faults import Fault, KernelError
+from netconv.runtime.execution.segments import moved_to_front
+from netconv.runtime.plan.failures import KernelError, KernelFailure
 from netconv.runtime.plan.guard_inputs import GuardInputs
 from netconv.runtime.plan.specialization import Specialization
 
@@ -38,83 +38,97 @@ class SpecializationCache:
         self.by_segment: dict[int, list[Compiled]] = defaultdict(list)
 
 
+class CompilingSource(NamedTuple):
+    """The source of a segment runner's launchers, all of which are compiled with one set of settings."""
+
+    compiler: "OnDemandCompiler"
+    settings: CompileSettings
+    cache: SpecializationCache
+
+    def new_launcher(self, segment: int, inputs: GuardInputs) -> Launcher:
+        return self.compiler.new_launcher(self.settings, self.cache, segment, inputs)
+
+
 class OnDemandCompiler:
     """One session's use of a compiler. It remembers the session's sizes, and the kernels that have failed."""
 
     def __init__(self, compiler: Compiler, pairs: Mapping[str, str], device: Device, progress: Progress) -> None:
         self._compiler, self._device, self._progress = compiler, device, progress
         with compiler.lock:
-            self.outline = compiler.outline(pairs)
+            self.skeleton = compiler.skeleton(pairs)
         states = [tensor for tensor in compiler.model.graph.inputs if tensor.name in pairs]
         growing = {tensor.name: axis for tensor in states if (axis := growing_axis(tensor)) is not None}
-        self._sizes = [
+        self._input_sizes = [
             InputSizes(compiler.model, {name: axis for name, axis in growing.items() if name not in segment.states})
-            for segment in self.outline.segments
+            for segment in self.skeleton.segments
         ]
-        self.faults: Mapping[str, Sequence[Fault]] = {}  # by layer
+        self.failures: Mapping[str, Sequence[KernelFailure]] = {}  # by layer
         self.schedules: WeakKeyDictionary[Launcher, Schedule] = WeakKeyDictionary()
 
     def new_launcher(
-        self, settings: Settings, cache: SpecializationCache, segment: int, inputs: GuardInputs
+        self, settings: CompileSettings, cache: SpecializationCache, segment: int, inputs: GuardInputs
     ) -> Launcher:
         with self._compiler.lock:
             known = cache.by_segment[segment]
-            compiled = next((each for each in known if each.specialization.numbers(inputs) is not None), None)
+            compiled = next((each for each in known if each.specialization.evaluate_sizes(inputs) is not None), None)
             if compiled:
                 launcher = self._launcher(compiled.specialization, inputs, {})
             else:
                 compiled, launcher = self._compile(settings, segment, inputs)
-            cache.by_segment[segment] = [compiled, *(each for each in known if each is not compiled)][
-                :MOST_SPECIALIZATIONS
-            ]
+            cache.by_segment[segment] = moved_to_front(compiled, known)
         self.schedules[launcher] = compiled.schedule
         return launcher
 
-    def _compile(self, settings: Settings, segment: int, inputs: GuardInputs) -> tuple[Compiled, Launcher]:
+    def _compile(self, settings: CompileSettings, segment: int, inputs: GuardInputs) -> tuple[Compiled, Launcher]:
         """Compiles the segment again and again, until the driver takes all of its kernels."""
         compiler, device = self._compiler, self._device
         while True:
-            settings = replace(settings, selector=replace(settings.selector, faults=self.faults))
+            settings = replace(settings, selector=replace(settings.selector, failures=self.failures))
             schedule = self._schedule(settings, segment, inputs)
             if not device.has_float64:
                 check_float64(schedule, device)
             sources = (launch.source for task in schedule.tasks for launch in task.launches)
+            # That packs the weights, which takes long enough to be worth doing while the programs are built.
             make_specialization = partial(compiler.specialization, schedule, settings.selector.target)
-            failures, specialization = build_programs(sources, device, self._progress, meanwhile=make_specialization)
+            build_errors, specialization = build_programs(
+                sources, device, self._progress, while_building=make_specialization
+            )
             try:
-                return Compiled(specialization, schedule), self._launcher(specialization, inputs, failures)
+                return Compiled(specialization, schedule), self._launcher(specialization, inputs, build_errors)
             except KernelError as error:
                 self.avoid(error)
 
-    def _schedule(self, settings: Settings, segment: int, inputs: GuardInputs) -> Schedule:
+    def _schedule(self, settings: CompileSettings, segment: int, inputs: GuardInputs) -> Schedule:
         try:
-            return self._compiler.schedule(self.outline.segments[segment], inputs, self._sizes[segment], settings)
+            return self._compiler.schedule(
+                self.skeleton.segments[segment], inputs, self._input_sizes[segment], settings
+            )
         except NetconvError as error:
-            states = (link.input for link in self.outline.plan.states if link.input in inputs.tensors)
+            states = (link.input for link in self.skeleton.plan.states if link.input in inputs.tensors)
             has_carried_state = any(inputs.tensors[name].array is None for name in states)
             if not has_carried_state or self._compiler.model.states or isinstance(error, DeviceError):
                 raise
             raise type(error)(f"{error} If the state of the last run does not fit these inputs, reset it.") from error
 
     def _launcher(
-        self, specialization: Specialization, inputs: GuardInputs, build_failures: Mapping[str, str]
+        self, specialization: Specialization, inputs: GuardInputs, build_errors: Mapping[str, str]
     ) -> Launcher:
-        numbers = specialization.numbers(inputs)
-        assert numbers is not None
-        return Launcher(specialization, self._device, numbers, build_failures)
+        sizes = specialization.evaluate_sizes(inputs)
+        assert sizes is not None
+        return Launcher(specialization, self._device, sizes, build_errors)
 
     def avoid(self, error: KernelError) -> None:
         """Makes later specializations fall back from the kernels that have failed.
 
-        Raises a fault again if avoiding it has been tried, or would ignore --kernel.
+        Raises a failure again if avoiding it has been tried, or would ignore --kernel.
         """
-        faults, layers = dict(self.faults), defaultdict(list)
-        for fault in dict.fromkeys(error.faults):
-            if fault in self.faults.get(fault.layer, ()) or (fault.is_forced and not fault.largest_group):
-                raise KernelError([fault]) from error
-            faults[fault.layer] = (*faults.get(fault.layer, ()), fault)
-            if fault.largest_group is None:
-                layers[str(fault)].append(repr(fault.layer))
-        self.faults = faults
+        failures, layers = dict(self.failures), defaultdict(list)
+        for failure in dict.fromkeys(error.failures):
+            if failure in self.failures.get(failure.layer, ()) or (failure.is_forced and not failure.largest_group):
+                raise KernelError([failure]) from error
+            failures[failure.layer] = (*failures.get(failure.layer, ()), failure)
+            if failure.largest_group is None:
+                layers[str(failure)].append(repr(failure.layer))
+        self.failures = failures
         for problem, names in layers.items():
             log.warning(f"Trying the next kernel for {abridged(names)}, because {problem}")

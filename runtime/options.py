@@ -4,15 +4,15 @@ A field with a `Flag` is also a flag of run, validate, bench, tune and report. `
 imports no heavy library.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, get_args
 
 from netconv.base.errors import NetconvError
+from netconv.base.progress import Progress
 
 Precision = Literal["fp32", "fp16"]
 # Wraps the sources that have to be built, for instance in a progress bar.
-Progress = Callable[[Sequence[str]], Iterable[str]]
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,20 @@ from netconv.analysis.selectors import LayerIndex
 from netconv.analysis.signature import checked_inputs
 from netconv.analysis.states import state_pairs
 from netconv.base.calls import checked_call
+from netconv.base.progress import Progress
 from netconv.ir.graph import Model
 from netconv.ir.node import Tensor
 from netconv.ir.records import OwnState
 from netconv.ir.types import Array, Dimensions, DType, labelled
 from netconv.kernels.core.target import Family
 from netconv.runtime.compiler.compiler import Compiler
-from netconv.runtime.compiler.selection import Selector
+from netconv.runtime.compiler.selection import KernelSelector
 from netconv.runtime.compiler.tuning_cache import read_tuned
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.engine import Engine, first_settings
-from netconv.runtime.execution.launcher import Meanwhile
-from netconv.runtime.options import Precision, Progress, RuntimeOptions
+from netconv.runtime.execution.launcher import Prefetch
+from netconv.runtime.options import Precision, RuntimeOptions
 from netconv.runtime.sharing import compiler_for
 from netconv.runtime.targets import target_of
 
@@ -97,7 +98,7 @@ class Session:
         found = find_device(device)
         found.refuse_if_forked()
         tuned = read_tuned(found.identity) if use_tuning else {}
-        selector = Selector(target_of(found, kernel_family), options.kernels, options.local_sizes, tuned)
+        selector = KernelSelector(target_of(found, kernel_family), options.kernels, options.local_sizes, tuned)
         self._device = found
         self._engine = Engine(compiler, found, first_settings(model, selector, options), options)
         self._widened = self._engine.widened
@@ -157,13 +158,13 @@ def engine_and_lock(session: Session) -> tuple[Engine, threading.Lock]:
     return session._engine, session._lock
 
 
-def _run(session: Session, inputs: Mapping[str, Array], meanwhile: Meanwhile = None) -> dict[str, Array]:
+def _run(session: Session, inputs: Mapping[str, Array], prefetch: Prefetch = None) -> dict[str, Array]:
     engine, lock = engine_and_lock(session)
     with lock:
         executor = engine.executor
         before = executor.state, executor.runs
         try:
-            return engine.run(checked_inputs(engine.model, inputs, optional=engine.pairs), meanwhile)
+            return engine.run(checked_inputs(engine.model, inputs, optional=engine.pairs), prefetch)
         except BaseException:  # Ctrl-C may come after the state has advanced, and the caller then gets no outputs
             executor.state, executor.runs = before
             raise
@@ -172,7 +173,7 @@ def _run(session: Session, inputs: Mapping[str, Array], meanwhile: Meanwhile = N
 def read_state(session: Session, names: Iterable[str] | None = None) -> dict[str, Array]:
     """Returns copies of the named states, or of all."""
     engine, lock = engine_and_lock(session)
-    with device_faults("reading the state"), lock:
+    with translate_cl_errors("reading the state"), lock:
         executor = engine.executor
         return {name: executor.read_state(name) for name in (executor.state if names is None else names)}
 
@@ -184,7 +185,7 @@ def own_states(session: Session) -> Mapping[str, OwnState]:
 
 def write_state(session: Session, name: str, array: Array) -> None:
     engine, lock = engine_and_lock(session)
-    with device_faults("writing the state"), lock:
+    with translate_cl_errors("writing the state"), lock:
         engine.executor.write_state(name, array)
 
 

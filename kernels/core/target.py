@@ -54,7 +54,7 @@ class Target:
     largest_buffer: int = 2**31 - 1
     divides_exactly: bool = field(default=True, repr=False)
     # Set for an input with outliers. No output may then be computed from values outside its own window and group.
-    isolates: bool = field(default=False, repr=False)
+    is_outlier_safe: bool = field(default=False, repr=False)
     # Finding the instructions takes seconds the first time, so it is put off until a model needs them.
     find_dot_instructions: Callable[[Family, int], DotInstructions] = field(
         default=portable_dot_instructions, repr=False, compare=False

@@ -58,11 +58,11 @@ def packing_cycles(weights: View, stored: int) -> float:
 def fill_lanes(problem: Conv, target: Target) -> Conv:
     """Joins groups that are narrower than a vector, with zero weights between them.
 
-    A NaN would cross from one group to the next, so a target that isolates keeps them apart.
+    A NaN would cross from one group to the next, so an outlier-safe target keeps them apart.
     """
     outputs, inputs = problem.w.shape[0] // problem.groups, problem.w.shape[-1]
     joined = math.gcd(problem.groups, max(1, target.lanes // outputs))
-    is_kept_apart = target.isolates and not isinstance(problem, IntegerConv)
+    is_kept_apart = target.is_outlier_safe and not isinstance(problem, IntegerConv)
     if joined == 1 or inputs == 1 or not problem.w.is_constant or is_kept_apart:
         return problem
 

@@ -14,7 +14,7 @@ import onnx
 
 from netconv.analysis.bound import Binding, BoundTensor, Step
 from netconv.analysis.dependence import Origin, output_origin
-from netconv.analysis.partition.program import Segment
+from netconv.analysis.partition.graph import Segment
 from netconv.analysis.tables import embedding_tables, tied_transposes
 from netconv.base.errors import NetconvError, UnsupportedError
 from netconv.base.limits import MOST_ELEMENTS, check_generated

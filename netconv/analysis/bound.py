@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from netconv.analysis.dependence import Origin as Origin
-from netconv.analysis.partition.program import Segment
+from netconv.analysis.partition.graph import Segment
 from netconv.ir.node import Constant, Node
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Call, Known

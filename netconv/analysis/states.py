@@ -5,6 +5,7 @@ import logging
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from netconv.analysis.signature import has_batch, input_error, input_types
 from netconv.base.errors import NetconvError, abridged, suggestion
@@ -152,15 +153,16 @@ def starting_shapes(
             for name, own in dims.items()
         }
 
-    # Other layers may stand between a cache and its Concat. It then shows by growing from nothing, with whole outputs.
+    # Other layers may stand between a cache and its Concat, which hides the axis that grows. So try each candidate
+    # empty, and see whether the model still gives whole outputs and a longer state.
     all_but_the_first = [(name, axis) for places in doubtful.values() for name, axis in places if axis]
     for axes in (*doubtful.values(), all_but_the_first):
-        trial = {n: tuple(0 if (n, a) in axes else e for a, e in enumerate(s)) for n, s in filled(batch, batch).items()}
         with contextlib.suppress(NetconvError):
+            trial = {name: tuple(_emptied(name, shape, axes)) for name, shape in filled(batch, batch).items()}
             if axes and _grow(model, pairs, axes, results({**known, **trial})):
-                dims |= {n: [0 if (n, a) in axes else dim for a, dim in enumerate(own)] for n, own in dims.items()}
+                dims |= {name: _emptied(name, own, axes) for name, own in dims.items()}
 
-    open_axes = [(n, a) for n, own in dims.items() for a, dim in enumerate(own) if not isinstance(dim, int)]
+    open_axes = [(name, axis) for name, own in dims.items() for axis, dim in enumerate(own) if not isinstance(dim, int)]
     for extent in dict.fromkeys([batch, *(extent for _, extent in given), 1]) if open_axes else ():
         with contextlib.suppress(NetconvError):
             after = results({**known, **filled(extent, extent)})
@@ -169,7 +171,14 @@ def starting_shapes(
     return filled(batch, 0)
 
 
+def _emptied(name: str, dims: Sequence[Any], axes: Sequence[tuple[str, int]]) -> list[Any]:
+    """Returns the state's dimensions, with 0 for those of its axes that are listed."""
+    return [0 if (name, axis) in axes else dim for axis, dim in enumerate(dims)]
+
+
 def _grow(model: Model, pairs: Mapping[str, str], axes: Sequence[tuple[str, int]], after: Mapping[str, Shape]) -> bool:
     """Whether states that are empty along these axes give results that are not."""
     outputs = [after[tensor.name] for tensor in model.graph.outputs if tensor.name not in pairs.values()]
-    return all(map(all, outputs)) and all(any(after[pairs[name]][axis : axis + 1]) for name, axis in axes)
+    if any(0 in shape for shape in outputs):
+        return False
+    return all(axis < len(after[pairs[name]]) and after[pairs[name]][axis] > 0 for name, axis in axes)

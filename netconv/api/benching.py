@@ -18,11 +18,12 @@ from netconv.api.requests import (
 from netconv.api.results import BenchResult
 from netconv.api.session import session_opener
 from netconv.base.calls import checked_call
+from netconv.base.progress import Progress
 from netconv.base.training_options import LossName, OptimizerName
 from netconv.data.images import ImageOptions
 from netconv.ir.graph import Model
 from netconv.kernels.core.target import Family
-from netconv.runtime.options import Precision, Progress, RuntimeOptions
+from netconv.runtime.options import Precision, RuntimeOptions
 from netconv.runtime.session import Session
 from netconv.workflows.benchmark.decoding import benchmark_decoding
 from netconv.workflows.benchmark.feeds import Feed

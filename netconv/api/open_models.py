@@ -36,12 +36,16 @@ def compiler_of(source: ModelLike) -> Compiler:
     path = os.path.abspath(file) if file else None
     with _LOCK:
         candidates = {compiler: origin for compiler, origin in _ORIGINS.items() if origin.path == path}
+        digest = None
         with contextlib.suppress(OSError, EncodeError):  # opening the source then says what is wrong with it
             if shared := _unchanged(source, candidates):
                 return shared
+            if file and is_converted(file):  # the JSON holds the digest of its weights
+                digest = sha256_of([file])
         compiler = compiler_for(model := opened(source))
-        if file and is_converted(file):  # the JSON holds the digest of its weights
-            _ORIGINS[compiler] = _Origin(path, (file.resolve(),), sha256_of([file]))
+        if file and is_converted(file):
+            if digest == sha256_of([file]):  # or it was replaced while it was read
+                _ORIGINS[compiler] = _Origin(path, (file.resolve(),), digest)
         elif model.source:
             _ORIGINS[compiler] = _Origin(path, model.read_from, model.source.sha256)
         return compiler

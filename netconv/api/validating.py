@@ -19,6 +19,7 @@ from netconv.api.results import TrainingResult, ValidationResult
 from netconv.api.session import session_opener
 from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError
+from netconv.base.progress import Progress
 from netconv.base.training_options import LossName, OptimizerName
 from netconv.data.folders import folder_of
 from netconv.data.images import ImageOptions
@@ -26,11 +27,11 @@ from netconv.display.progress import progress_bar
 from netconv.ir.graph import Model
 from netconv.kernels.core.target import Family
 from netconv.runtime.compiler.support import why_it_cannot_run
-from netconv.runtime.options import Precision, Progress, RuntimeOptions
+from netconv.runtime.options import Precision, RuntimeOptions
 from netconv.workflows.conversion.in_memory import NAME
 from netconv.workflows.conversion.workflow import ModelLike, file_of, is_converted, opened, training_options
 from netconv.workflows.validation import workflow
-from netconv.workflows.validation.comparator import Settings
+from netconv.workflows.validation.comparator import ComparisonSettings
 from netconv.workflows.validation.folder import validate_folder
 from netconv.workflows.validation.subject import OPTIMIZED_GRAPH, Backend, Export
 from netconv.workflows.validation.training import validate_training
@@ -126,7 +127,7 @@ def run_validation(given: ModelLike, request: ValidateRequest) -> ValidationResu
     """Does the work of the function and of the command."""
     path = file_of(given)
     label = str(path or "the model")
-    settings = Settings(request.tolerance, request.torch, strict=request.strict, label=label)
+    settings = ComparisonSettings(request.tolerance, request.torch, strict=request.strict, label=label)
     if request.training.train:
         return _validate_step(path or opened(given), request, settings)
     model = opened(given)
@@ -135,7 +136,7 @@ def run_validation(given: ModelLike, request: ValidateRequest) -> ValidationResu
     return _validate_inference(model, path, request, replace(settings, onnx=request.onnx, per_layer=request.per_layer))
 
 
-def _validate_step(origin: Path | Model, request: ValidateRequest, settings: Settings) -> TrainingResult:
+def _validate_step(origin: Path | Model, request: ValidateRequest, settings: ComparisonSettings) -> TrainingResult:
     if not request.torch or request.onnx or request.blame:
         raise NetconvError("A training step is compared with autograd. Give --torch, and neither --onnx nor --blame.")
     result = validate_training(origin, request.step_options, session_opener(request.runtime), request.inputs, settings)
@@ -143,7 +144,7 @@ def _validate_step(origin: Path | Model, request: ValidateRequest, settings: Set
 
 
 def _validate_inference(
-    model: Model, path: Path | None, request: ValidateRequest, settings: Settings
+    model: Model, path: Path | None, request: ValidateRequest, settings: ComparisonSettings
 ) -> ValidationResult:
     folder = folder_of(request.inputs)
     if request.labels and not folder:

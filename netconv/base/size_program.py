@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 NumbersByKey = Mapping[str, Sequence[Any]]
 
 
-class Opcode(IntEnum):
+class SizeOp(IntEnum):
     """Files store these numbers, so they must not change."""
 
     # In these three, a is the index of a key, and b is a plain number.
@@ -66,46 +66,46 @@ class Opcode(IntEnum):
 
 
 class Instruction(NamedTuple):
-    opcode: Opcode
+    opcode: SizeOp
     a: int = 0
     b: int = 0
     c: int = 0
 
 
 _GUARDS = {
-    Opcode.GUARD_EQUAL: "{a} == {b}",
-    Opcode.GUARD_NOT_EQUAL: "{a} != {b}",
-    Opcode.GUARD_LESS: "{a} < {b}",
-    Opcode.GUARD_LESS_EQUAL: "{a} <= {b}",
+    SizeOp.GUARD_EQUAL: "{a} == {b}",
+    SizeOp.GUARD_NOT_EQUAL: "{a} != {b}",
+    SizeOp.GUARD_LESS: "{a} < {b}",
+    SizeOp.GUARD_LESS_EQUAL: "{a} <= {b}",
 }
 _RESULTS = {
-    Opcode.ADD: "{a} + {b}",
-    Opcode.SUBTRACT: "{a} - {b}",
-    Opcode.MULTIPLY: "{a} * {b}",
-    Opcode.FLOOR_DIVIDE: "{a} // {b}",
-    Opcode.MODULO: "{a} % {b}",
-    Opcode.MINIMUM: "{a} if {a} < {b} else {b}",
-    Opcode.MAXIMUM: "{b} if {a} < {b} else {a}",
-    Opcode.EQUAL: "1 if {a} == {b} else 0",
-    Opcode.LESS: "1 if {a} < {b} else 0",
-    Opcode.BIT_LENGTH: "{a}.bit_length()",
-    Opcode.POWER_OF_TWO: "1 << ({a} if {a} < 63 else -1)",  # a negative count raises ValueError
-    Opcode.SELECT: "{b} if {a} else {c}",
-    Opcode.FLOAT_EQUAL: "1 if {a} == {b} else 0",
-    Opcode.FLOAT_LESS: "1 if {a} < {b} else 0",
-    Opcode.TO_INTEGER: "int({a})",
-    Opcode.TO_FLOAT: "float({a})",
-    Opcode.FLOAT_ADD: "finite({a} + {b})",
-    Opcode.FLOAT_SUBTRACT: "finite({a} - {b})",
-    Opcode.FLOAT_MULTIPLY: "finite({a} * {b})",
-    Opcode.FLOAT_DIVIDE: "finite({a} / {b})",
-    Opcode.FLOAT_REMAINDER: "finite(math.fmod({a}, {b}))",
-    Opcode.POWER: "finite(math.pow({a}, {b}))",
-    Opcode.SQUARE_ROOT: "finite(math.sqrt({a}))",
-    Opcode.FLOOR: "math.copysign(math.floor({a}), {a})",
-    Opcode.ROUND: "math.copysign(round({a}), {a})",
-    Opcode.ROUND_TO_FLOAT32: "finite(float32.unpack(float32.pack({a}))[0])",
-    Opcode.ROUND_TO_FLOAT16: "finite(float16.unpack(float16.pack({a}))[0])",
+    SizeOp.ADD: "{a} + {b}",
+    SizeOp.SUBTRACT: "{a} - {b}",
+    SizeOp.MULTIPLY: "{a} * {b}",
+    SizeOp.FLOOR_DIVIDE: "{a} // {b}",
+    SizeOp.MODULO: "{a} % {b}",
+    SizeOp.MINIMUM: "{a} if {a} < {b} else {b}",
+    SizeOp.MAXIMUM: "{b} if {a} < {b} else {a}",
+    SizeOp.EQUAL: "1 if {a} == {b} else 0",
+    SizeOp.LESS: "1 if {a} < {b} else 0",
+    SizeOp.BIT_LENGTH: "{a}.bit_length()",
+    SizeOp.POWER_OF_TWO: "1 << ({a} if {a} < 63 else -1)",  # a negative count raises ValueError
+    SizeOp.SELECT: "{b} if {a} else {c}",
+    SizeOp.FLOAT_EQUAL: "1 if {a} == {b} else 0",
+    SizeOp.FLOAT_LESS: "1 if {a} < {b} else 0",
+    SizeOp.TO_INTEGER: "int({a})",
+    SizeOp.TO_FLOAT: "float({a})",
+    SizeOp.FLOAT_ADD: "finite({a} + {b})",
+    SizeOp.FLOAT_SUBTRACT: "finite({a} - {b})",
+    SizeOp.FLOAT_MULTIPLY: "finite({a} * {b})",
+    SizeOp.FLOAT_DIVIDE: "finite({a} / {b})",
+    SizeOp.FLOAT_REMAINDER: "finite(math.fmod({a}, {b}))",
+    SizeOp.POWER: "finite(math.pow({a}, {b}))",
+    SizeOp.SQUARE_ROOT: "finite(math.sqrt({a}))",
+    SizeOp.FLOOR: "math.copysign(math.floor({a}), {a})",
+    SizeOp.ROUND: "math.copysign(round({a}), {a})",
+    SizeOp.ROUND_TO_FLOAT32: "finite(float32.unpack(float32.pack({a}))[0])",
+    SizeOp.ROUND_TO_FLOAT16: "finite(float16.unpack(float16.pack({a}))[0])",
 }
 
 
@@ -119,7 +119,7 @@ _NAMES = {"math": math, "finite": _finite, "float32": struct.Struct("<f"), "floa
 
 
 @cache
-def function_of(opcode: Opcode) -> Callable[..., Any]:
+def function_of(opcode: SizeOp) -> Callable[..., Any]:
     """Computes one instruction's result from its operands. It raises ArithmeticError or ValueError if there is none."""
     code = _RESULTS[opcode].format(a="a", b="b", c="c")
     function: Callable[..., Any] = eval(f"lambda a, b=0, c=0: {code}", dict(_NAMES))
@@ -180,11 +180,11 @@ def _source(program: SizeProgram) -> str:
             define(filled(_RESULTS[opcode], a=a, b=b, c=c))
         elif opcode in _GUARDS:
             lines.append(f"if not {filled(_GUARDS[opcode], a=a, b=b)}: return None")
-        elif opcode == Opcode.READ:
+        elif opcode == SizeOp.READ:
             define(element(a, b))
-        elif opcode == Opcode.GUARD_INPUT:
+        elif opcode == SizeOp.GUARD_INPUT:
             lines.append(f"if {element(a, b)} != {operand(c)}: return None")
-        elif opcode == Opcode.GUARD_LENGTH and 0 <= a < len(program.keys):
+        elif opcode == SizeOp.GUARD_LENGTH and 0 <= a < len(program.keys):
             lengths[a] = b
             lines.append(f"if len(input{a:d} := inputs[keys[{a:d}]]) != {b:d}: return None")
         else:

@@ -171,10 +171,10 @@ def _validate_written(model: "Model", path: Path, form: str, device: str | None)
     from netconv.workflows.conversion.original import recorded_source
     from netconv.workflows.conversion.workflow import open_model
     from netconv.workflows.validation import workflow
-    from netconv.workflows.validation.comparator import Settings
+    from netconv.workflows.validation.comparator import ComparisonSettings
     from netconv.workflows.validation.subject import Export
 
-    settings = Settings(onnx=recorded_source(model), label=str(path))
+    settings = ComparisonSettings(onnx=recorded_source(model), label=str(path))
     if form == "onnx" and not device:
         export = Export(path, "The file is written for other engines. --device runs it on netconv's runtime.")
         return workflow.validate(model, export, InputRequest(), settings)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from netconv.analysis.binding import Binder
+from netconv.analysis.partition.graph import Segment
 from netconv.analysis.partition.partitioning import partition_model
-from netconv.analysis.partition.program import Segment
 from netconv.ir.graph import Model
 from netconv.ir.node import Constant
 from netconv.ir.sizes.trace import Trace, traced
@@ -20,9 +20,9 @@ from netconv.runtime.compiler.constants import ConstantPool
 from netconv.runtime.compiler.input_sizes import InputSizes
 from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe
 from netconv.runtime.compiler.lowering.table import LOWERINGS
-from netconv.runtime.compiler.outline import Outline, make_outline
 from netconv.runtime.compiler.schedule import Schedule, make_schedule
-from netconv.runtime.compiler.selection import Selector
+from netconv.runtime.compiler.selection import KernelSelector
+from netconv.runtime.compiler.skeleton import PlanSkeleton, make_skeleton
 from netconv.runtime.compiler.tables import make_specialization
 from netconv.runtime.plan.guard_inputs import GuardInputs
 from netconv.runtime.plan.specialization import Specialization
@@ -31,10 +31,10 @@ _WORTH_COLLECTING = 32 << 20  # bytes of weights
 
 
 @dataclass(frozen=True)
-class Settings:
+class CompileSettings:
     """All that decides how a segment is compiled, besides the sizes of its inputs."""
 
-    selector: Selector
+    selector: KernelSelector
     half: frozenset[str] = frozenset()  # the tensors that are stored in half precision
     probe: Probe = NO_PROBE
 
@@ -50,18 +50,18 @@ class Compiler:
         self._original = None if copied_from is None else weakref.ref(copied_from)
         self.constants = constants or ConstantPool()
         self.lock = threading.RLock()
-        self._program = partition_model(model, LOWERINGS)
+        self._partitioned = partition_model(model, LOWERINGS)
         self._binder = Binder(model, LOWERINGS)
-        self._outlines: dict[Hashable, Outline] = {}
+        self._skeletons: dict[Hashable, PlanSkeleton] = {}
 
-    def outline(self, pairs: Mapping[str, str]) -> Outline:
+    def skeleton(self, pairs: Mapping[str, str]) -> PlanSkeleton:
         """Returns the plan without specializations, for the states that `pairs` makes of inputs and outputs."""
         key = tuple(pairs.items())
-        if key not in self._outlines:
-            self._outlines[key] = make_outline(self.model, self._program, pairs)
-        return self._outlines[key]
+        if key not in self._skeletons:
+            self._skeletons[key] = make_skeleton(self.model, self._partitioned, pairs)
+        return self._skeletons[key]
 
-    def schedule(self, segment: Segment, inputs: GuardInputs, sizes: InputSizes, settings: Settings) -> Schedule:
+    def schedule(self, segment: Segment, inputs: GuardInputs, sizes: InputSizes, settings: CompileSettings) -> Schedule:
         """Schedules the segment for these inputs, and for all others for which its guards hold."""
 
         def scheduled(trace: Trace) -> Schedule:

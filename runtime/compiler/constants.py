@@ -28,7 +28,7 @@ class ConstantPool:
 
     def pack(self, storages: Sequence[Storage], target: Target | None) -> dict[Storage, PackedConstant]:
         """Returns the constant of each storage. Targets share none, since one recipe may pack differently for each."""
-        kind = target and replace(target, isolates=False)
+        kind = target and replace(target, is_outlier_safe=False)
         keys = {each: each if each.key is None else (kind, each.key, each.dtype, each.size) for each in storages}
         distinct = {key: storage for storage, key in keys.items()}
         packed = {key: constant for key in distinct if (constant := self._packed.get(key))}

@@ -7,7 +7,7 @@ import numpy as np
 from netconv.analysis import binding
 from netconv.analysis.bound import BoundTensor, Origin
 from netconv.ir.graph import Model
-from netconv.ir.sizes.trace import Counted, Trace
+from netconv.ir.sizes.trace import DataDependent, Trace
 from netconv.ir.types import Array, Dimensions, Shape
 from netconv.runtime.plan.guard_inputs import RANDOM_KEY, GuardInputs, InputTensor, capacity_key, elements_key
 
@@ -49,7 +49,9 @@ class InputSizes:
             shape = trace.given(name, layout, labels + [None] * (len(layout) - len(labels)))[: len(labels)]
             tensors.append(BoundTensor(name, tensor.dtype, shape, Origin.DATA, order=tensor.order or None))
             if axes := self._padded_axes(name, tensor):
-                own = [Counted(f"capacity of {name}") if axis in axes else each for axis, each in enumerate(labels)]
+                own = [
+                    DataDependent(f"capacity of {name}") if axis in axes else each for axis, each in enumerate(labels)
+                ]
                 capacities[name] = trace.given(capacity_key(name), inputs[capacity_key(name)], own)
         return tensors, capacities
 
@@ -61,9 +63,9 @@ class InputSizes:
         labels: list[Hashable] = []
         for axis, label in enumerate(tensor.labels or [None] * len(tensor.shape)):
             if label:
-                labels.append(Counted(label.name) if label.depends_on_data else label.name)
+                labels.append(DataDependent(label.name) if label.depends_on_data else label.name)
             elif (name, axis) in self._changed:
-                labels.append(Counted(f"at first {self._first_shapes[name][axis]}"))
+                labels.append(DataDependent(f"at first {self._first_shapes[name][axis]}"))
             else:
                 labels.append(None)
         return labels
@@ -82,7 +84,7 @@ class InputSizes:
         labels: list[Hashable] = []
         for position, element in enumerate(elements):
             label = f"{name}[{position}]"
-            labels.append(None if type(element) is not int else label if is_given else Counted(label))
+            labels.append(None if type(element) is not int else label if is_given else DataDependent(label))
         return np.array(trace.given(elements_key(name), elements, labels), object).reshape(inputs.read(name).shape)
 
 

@@ -17,8 +17,8 @@ from netconv.kernels.core.view import Storage, View
 from netconv.kernels.gemm.operands import input_type
 from netconv.runtime.compiler.batch_slices import in_batch_slices
 from netconv.runtime.compiler.lowering.layers import LayerWork
-from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe, Result, lower_segment
-from netconv.runtime.compiler.selection import Choice, Selector
+from netconv.runtime.compiler.lowering.segment import NO_PROBE, OutputView, Probe, lower_segment
+from netconv.runtime.compiler.selection import Choice, KernelSelector
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Schedule:
     """A segment's launches with all that the compiler knows about them. `tables.py` makes plain data of it."""
 
     inputs: Mapping[str, View]
-    outputs: Sequence[tuple[str, Result]]
+    outputs: Sequence[tuple[str, OutputView]]
     layers: Sequence[ScheduledLayer]
     tasks: Sequence[Task]  # in the order that they run, which is not by layer where the batch runs in slices
     capacities: Mapping[str, Shape] = field(default_factory=dict)  # these three are as in Work
@@ -67,13 +67,13 @@ class Schedule:
     @classmethod
     def of_tasks(cls, tasks: Sequence[Task], inputs: Mapping[str, View], outputs: Mapping[str, View]) -> Self:
         """Makes a schedule of tasks that come from no model. Each input must fill its storage."""
-        return cls(inputs, [(name, Result(view)) for name, view in outputs.items()], [], tasks)
+        return cls(inputs, [(name, OutputView(view)) for name, view in outputs.items()], [], tasks)
 
 
 def make_schedule(
     model: Model,
     binding: Binding,
-    selector: Selector,
+    selector: KernelSelector,
     half: Collection[str] = (),
     probe: Probe = NO_PROBE,
     capacities: Mapping[str, Shape] | None = None,

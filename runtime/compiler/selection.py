@@ -18,7 +18,7 @@ from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.registry import VARIANTS
 from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.tuning_cache import TunedConfig, problem_key
-from netconv.runtime.plan.faults import Fault, KernelError
+from netconv.runtime.plan.failures import KernelError, KernelFailure
 
 # What one kernel saves over two: storing and loading each element between them, and a launch.
 _TRAFFIC_CYCLES = 0.4
@@ -67,15 +67,18 @@ def candidates(problem: Problem, target: Target) -> list[Candidate]:
     """Lists everything that can solve the problem, best first."""
     able = [variant for variant in _variants(problem, target) if _refusal(variant, problem, target) is None]
     if sum(not variant.is_fallback for variant in able) > 1:
-        _keep_near(problem.output.view.size)
+        _guard_near_hint(problem.output.view.size)
     found = without_guards(
         lambda: [Candidate(variant, *entry) for variant in able for entry in variant.costs(problem, target).items()]
     )
     return sorted(found, key=lambda candidate: (candidate.variant.is_fallback, candidate.cost))
 
 
-def _keep_near(size: int) -> bool:
-    """Records guards that keep the size near its hint, for which the choice by cost is made."""
+def _guard_near_hint(size: int) -> bool:
+    """Keeps the size near its hint, for which the choice by cost is made.
+
+    Comparing a size that varies records a guard, which is all that this is called for.
+    """
     hint = max(size_hint(size), _COST_RANGE)
     return size <= hint * _COST_RANGE and (hint <= _COST_RANGE**2 or hint // _COST_RANGE <= size)
 
@@ -116,31 +119,31 @@ def _with_local_size(launch: Launch, local_size: Shape) -> Launch:
 
 
 @dataclass(frozen=True)
-class Selector:
+class KernelSelector:
     """The user's choice comes first, then what tuning found, then the estimates."""
 
     target: Target
     kernels: Mapping[str, str] = field(default_factory=dict)  # by source layer
     local_sizes: Mapping[str, Shape] = field(default_factory=dict)
     tuned: Mapping[str, TunedConfig] = field(default_factory=dict)  # by `problem_key`
-    faults: Mapping[str, Sequence[Fault]] = field(default_factory=dict)  # by layer
+    failures: Mapping[str, Sequence[KernelFailure]] = field(default_factory=dict)  # by layer
 
     @property
     def identity(self) -> Hashable:
         """Equal for selectors that choose alike."""
-        choices = self.kernels, self.local_sizes, self.tuned, self.faults
+        choices = self.kernels, self.local_sizes, self.tuned, self.failures
         return self.target, *(frozenset(each.items()) for each in choices)
 
-    def _faults(self, names: Sequence[str]) -> list[Fault]:
-        return list(dict.fromkeys(fault for name in names for fault in self.faults.get(name, ())))
+    def _failures(self, names: Sequence[str]) -> list[KernelFailure]:
+        return list(dict.fromkeys(failure for name in names for failure in self.failures.get(name, ())))
 
     def _largest_group(self, names: Sequence[str]) -> int | None:
-        return min((fault.largest_group for fault in self._faults(names) if fault.largest_group), default=None)
+        return min((failure.largest_group for failure in self._failures(names) if failure.largest_group), default=None)
 
     def _usable(self, problem: Problem, names: Sequence[str]) -> list[Candidate]:
-        broken = [fault.kernel for fault in self._faults(names) if not fault.largest_group]
+        broken = [failure.kernel for failure in self._failures(names) if not failure.largest_group]
         ranked = candidates(problem, _limited(self.target, self._largest_group(names)))
-        if self.target.isolates and not isinstance(problem, IntegerConv):  # whose sums are exact
+        if self.target.is_outlier_safe and not isinstance(problem, IntegerConv):  # whose sums are exact
             forced = self._forced(names) or ""
             ranked = [each for each in ranked if not each.variant.mixes_pixels or each.is_named(forced)]
         return [candidate for candidate in ranked if not any(map(candidate.is_named, broken))] if broken else ranked
@@ -176,11 +179,11 @@ class Selector:
         return None
 
     def choose(self, problem: Problem, names: Sequence[str]) -> Choice:
-        ranked, faults = self._usable(problem, names), self._faults(names)
+        ranked, failures = self._usable(problem, names), self._failures(names)
         if not ranked:
-            raise KernelError(faults[::-1])
-        notes = list(map(str, faults))
-        if ranked[0].variant.is_fallback and not faults:
+            raise KernelError(failures[::-1])
+        notes = list(map(str, failures))
+        if ranked[0].variant.is_fallback and not failures:
             notes.append(f"the fast kernels refuse it; {_why_refused(problem, self.target)}")
         default = Choice(ranked[0], note="; ".join(notes), largest_group=self._largest_group(names))
         forced, local_size = self._forced(names), next(filter(None, map(self.local_sizes.get, names)), None)
@@ -193,7 +196,7 @@ class Selector:
                 flag = "--kernel" if forced else "--local-size"
                 return replace(choice, note=f"forced by {flag}, in place of {best.name}", displaces=True)
             return choice
-        key = without_guards(lambda: problem_key(problem, self.target)) if self.tuned and not faults else ""
+        key = without_guards(lambda: problem_key(problem, self.target)) if self.tuned and not failures else ""
         if tuned := self.tuned.get(key):
             for candidate in ranked:
                 if (candidate.name, candidate.variant.version) == (tuned.kernel, tuned.version):
@@ -213,7 +216,7 @@ class Selector:
     def fusion_obstacle(self, problem: Problem, names: Sequence[str]) -> str | None:
         together, forced = self._usable(problem, names), self._forced(names)
         if not together:
-            return "; ".join(map(str, self._faults(names))) or _why_refused(problem, self.target)
+            return "; ".join(map(str, self._failures(names))) or _why_refused(problem, self.target)
         if forced:
             return None if any(candidate.is_named(forced) for candidate in together) else f"--kernel asks for {forced}"
         if not isinstance(problem, FusedConvs):

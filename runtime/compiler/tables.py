@@ -1,4 +1,4 @@
-"""Turns a schedule into a specialization: the same launches as plain tables, in which every size is an operand."""
+"""Turns a schedule into a specialization: the same launches as plain tables, in which every size is a SizeRef."""
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -6,18 +6,17 @@ from typing import Any
 
 from netconv.base.size_program import SizeProgram
 from netconv.ir.sizes.size import Size, size_hint
-from netconv.ir.sizes.trace import Counted
+from netconv.ir.sizes.trace import DataDependent
 from netconv.kernels.core.formula import Checked, walk
 from netconv.kernels.core.launch import RANGE_FLAGS, Launch
 from netconv.kernels.core.view import Storage, View
-from netconv.runtime.compiler.lowering.segment import Result
+from netconv.runtime.compiler.lowering.segment import OutputView
 from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.plan.specialization import (
     Buffer,
     BufferKind,
     Destination,
     KernelArgument,
-    Operand,
     PackedConstant,
     PlannedLaunch,
     PlannedLayer,
@@ -26,6 +25,7 @@ from netconv.runtime.plan.specialization import (
     SegmentInput,
     SegmentOutput,
     SizeLabel,
+    SizeRef,
     Specialization,
 )
 
@@ -40,7 +40,7 @@ def make_specialization(schedule: Schedule, pack: Pack) -> Specialization:
 class _Tabulator:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._literals: dict[tuple[type, Any], Operand] = {}
+        self._literals: dict[tuple[type, Any], SizeRef] = {}
         self._buffers: dict[Storage, int] = {}
         self._label_names: dict[Hashable, str] = {}
 
@@ -56,7 +56,7 @@ class _Tabulator:
         layers = {id(work): work for work in works}
         positions = {key: position for position, key in enumerate(layers)}
         return Specialization(
-            sizes=schedule.trace.program if schedule.trace else SizeProgram(),
+            size_program=schedule.trace.program if schedule.trace else SizeProgram(),
             literals=tuple(number for _, number in self._literals),
             inputs=inputs,
             outputs=outputs,
@@ -67,21 +67,21 @@ class _Tabulator:
             tasks=tuple(self._task(task, positions[id(task.layer)]) for task in schedule.tasks),
         )
 
-    def _operand(self, size: Any) -> Operand:
+    def _reference(self, size: Any) -> SizeRef:
         if type(size) is Size and size.trace is self._schedule.trace:
             return size.number
         number = size_hint(size)
         number = number if type(number) is float else int(number)
         return self._literals.setdefault((type(number), number), -1 - len(self._literals))
 
-    def _operands(self, sizes: Sequence[Any]) -> tuple[Operand, ...]:
-        return tuple(map(self._operand, sizes))
+    def _references(self, sizes: Sequence[Any]) -> tuple[SizeRef, ...]:
+        return tuple(map(self._reference, sizes))
 
     def _buffer(self, storage: Storage) -> int:
         return self._buffers.setdefault(storage, len(self._buffers))
 
     def _input(self, name: str, view: View) -> SegmentInput:
-        capacity = self._operands(self._schedule.capacities.get(name, ()))
+        capacity = self._references(self._schedule.capacities.get(name, ()))
         return SegmentInput(name, self._buffer(view.storage), capacity, name in self._schedule.appended)
 
     def _launch(self, number: int, task_index: int, task: Task, launch: Launch) -> PlannedLaunch:
@@ -89,24 +89,24 @@ class _Tabulator:
         for argument in launch.arguments:
             if isinstance(argument, View):
                 offset = number if argument is RANGE_FLAGS else argument.offset
-                arguments.append(KernelArgument(self._operand(offset), self._buffer(argument.storage)))
+                arguments.append(KernelArgument(self._reference(offset), self._buffer(argument.storage)))
             else:
-                arguments.append(KernelArgument(self._operand(argument)))
-        extents, size = self._operands(launch.extents), self._operand(task.output_size)
+                arguments.append(KernelArgument(self._reference(argument)))
+        extents, size = self._references(launch.extents), self._reference(task.output_size)
         return PlannedLaunch(launch.source, launch.name, tuple(arguments), extents, launch.local_size, size, task_index)
 
-    def _output(self, name: str, result: Result) -> SegmentOutput:
+    def _output(self, name: str, result: OutputView) -> SegmentOutput:
         view = result.view
         labels = tuple(self._label(size, f"{name}[{axis}]") for axis, size in enumerate(view.shape))
         return SegmentOutput(
             name,
             result.destination,
             view.dtype,
-            shape=self._operands(view.shape),
+            shape=self._references(view.shape),
             buffer=None if result.destination == Destination.NOWHERE else self._buffer(view.storage),
-            offset=self._operand(view.offset),
+            offset=self._reference(view.offset),
             has_own_buffer=result.has_own_storage,
-            continues=result.continues,
+            aliases=result.aliases,
             order=result.order,
             labels=labels,
         )
@@ -115,17 +115,19 @@ class _Tabulator:
         label = self._schedule.trace.label_of(size) if self._schedule.trace else None
         if label is None:
             return None
-        inner = label.label if isinstance(label, Counted) else label
+        inner = label.label if isinstance(label, DataDependent) else label
         name = inner if isinstance(inner, str) else self._label_names.setdefault(inner, new_name)
-        return SizeLabel(name, depends_on_data=isinstance(label, Counted))
+        return SizeLabel(name, depends_on_data=isinstance(label, DataDependent))
 
     def _loops(self) -> tuple[PlannedLoop, ...]:
         loops, start = [], 0
         for loop, tasks in itertools.groupby(self._schedule.tasks, lambda task: task.problem.loop):
             stop = start + sum(len(task.launches) for task in tasks)
             if loop:
-                advances = {self._buffers[s]: self._operand(n) for s, n in loop.advances.items() if s in self._buffers}
-                loops.append(PlannedLoop(start, stop, self._operand(loop.iterations), advances))
+                advances = {
+                    self._buffers[s]: self._reference(n) for s, n in loop.advances.items() if s in self._buffers
+                }
+                loops.append(PlannedLoop(start, stop, self._reference(loop.iterations), advances))
             start = stop
         return tuple(loops)
 
@@ -140,8 +142,8 @@ class _Tabulator:
         for storage, kind in kinds.items():
             # Sizes are written only when they change, so nothing else may use their memory.
             first, last = lifetimes[storage] if kind == BufferKind.TEMPORARY else (0, end)
-            elements = self._operands(storage.elements or ()) if kind == BufferKind.SIZES else ()
-            size = self._operand(storage.size)
+            elements = self._references(storage.elements or ()) if kind == BufferKind.SIZES else ()
+            size = self._reference(storage.size)
             buffers.append(Buffer(kind, storage.dtype, size, first, last, constants.get(storage), elements))
         return tuple(buffers)
 

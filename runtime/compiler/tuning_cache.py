@@ -9,11 +9,11 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
+from netconv.base.cache_folder import cache_folder, write_whole
 from netconv.kernels.core.formula import Output, Term, walk
 from netconv.kernels.core.problems import Problem
 from netconv.kernels.core.target import Target
 from netconv.kernels.core.view import View
-from netconv.runtime.cache_folder import cache_folder, write_whole
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,21 +5,25 @@ import mmap
 import os
 import platform
 import sys
+import threading
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from types import SimpleNamespace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from netconv.base.arrays import HUGE_PAGE, Array, host_memory
 from netconv.base.device_description import DeviceDescription
 from netconv.base.errors import DeviceError, NetconvError
-from netconv.runtime.device.opencl import cl, device_faults, has_intel_runtime, raw
+from netconv.runtime.device.opencl import cl, has_intel_runtime, raw, translate_cl_errors
 from netconv.runtime.device.programs import ProgramCache, offers_exact_division
 
 log = logging.getLogger(__name__)
 
+Made = TypeVar("Made")
+
+_LISTING = threading.Lock()
 _CPU_GROUP_MULTIPLE = 32
 _PROBE = "__kernel void probe(__global float* y) { y[get_global_id(0)] = 0.0f; }"
 
@@ -61,7 +65,7 @@ class Device:
     @cached_property
     def description(self) -> DeviceDescription:
         handle = self.handle
-        with device_faults(f"describing {self}"):
+        with translate_cl_errors(f"describing {self}"):
             # OpenCL 1.2 reports this of kernels only. A CPU's means nothing to either family.
             multiple = _CPU_GROUP_MULTIPLE
             if self.kind == "gpu":
@@ -120,24 +124,34 @@ class Device:
         if not self.description.is_cpu or mmap.PAGESIZE % self.alignment:
             return False
         array, marks = np.zeros(mmap.PAGESIZE, np.uint8)[1:], np.ones(8, np.uint8)
-        with device_faults(f"opening {self}"):
+        with translate_cl_errors(f"opening {self}"):
             buffer, offset = self.zero_copy(array)
             cl.enqueue_copy(cl.CommandQueue(self.context), buffer, marks, dst_offset=offset)
         return bool(array[: marks.size].all())
 
     @cached_property
     def context(self) -> cl.Context:
-        with device_faults(f"opening {self}"):
-            return cl.Context([self.handle])
+        with translate_cl_errors(f"opening {self}"):
+            return self._first_of("context", cl.Context([self.handle]))
 
     @cached_property
     def programs(self) -> ProgramCache:
-        return ProgramCache(self.context, self.handle, self.identity)
+        return self._first_of("programs", ProgramCache(self.context, self.handle, self.identity))
+
+    def _first_of(self, name: str, made: Made) -> Made:
+        """Two threads can compute a cached property at the same time. Both must then get the same object."""
+        first: Made = vars(self).setdefault(name, made)
+        return first
+
+
+def list_devices() -> tuple[Device, ...]:
+    """Every usable device, the default first. Each has one `Device`, whatever thread asks."""
+    with _LISTING:
+        return _list_devices()
 
 
 @cache
-def list_devices() -> tuple[Device, ...]:
-    """Every usable device, the default first."""
+def _list_devices() -> tuple[Device, ...]:
     try:
         platforms = cl.get_platforms()
     except cl.Error:

@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from netconv.base.cache_folder import cache_folder, write_whole
 from netconv.base.cores import usable_cores
-from netconv.runtime.cache_folder import cache_folder, write_whole
 from netconv.runtime.device import child
 from netconv.runtime.device.opencl import cl
 

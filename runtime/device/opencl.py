@@ -52,7 +52,7 @@ with suppress(ImportError, AttributeError):  # private, so another release may d
 # `set_arg` tries other types first, by exceptions, which makes an integer 30 times as slow.
 set_bytes: Callable[[cl.Kernel, int, bytes], None] = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 
-__all__ = ["cl", "device_faults", "has_intel_runtime", "is_out_of_memory", "raw", "set_bytes"]
+__all__ = ["cl", "has_intel_runtime", "is_out_of_memory", "raw", "set_bytes", "translate_cl_errors"]
 
 
 def raw(array: Array) -> Array:
@@ -66,7 +66,7 @@ def is_out_of_memory(error: cl.Error) -> bool:
 
 
 @contextmanager
-def device_faults(doing: str) -> Iterator[None]:
+def translate_cl_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:

@@ -9,7 +9,7 @@ import weakref
 from collections import OrderedDict
 from pathlib import Path
 
-from netconv.runtime.cache_folder import cache_folder, write_whole
+from netconv.base.cache_folder import cache_folder, write_whole
 from netconv.runtime.device.opencl import cl
 
 _DIGEST_BYTES = 32

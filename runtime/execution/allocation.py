@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary, WeakSet
 from netconv.base.errors import DeviceError, OutOfMemoryError
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.values import Place
-from netconv.runtime.plan.memory import Need, plan_memory
-from netconv.runtime.plan.specialization import BufferKind, Numbers, PackedConstant, Specialization, is_register
+from netconv.runtime.plan.memory import LiveRange, plan_memory
+from netconv.runtime.plan.specialization import BufferKind, PackedConstant, SizeValues, Specialization, is_register
 
 _ALIGNMENT = 128
 _LARGEST_ARENA = 2**31 - 1  # offsets are 32-bit
@@ -35,11 +35,13 @@ def constant_place(constant: PackedConstant, device: Device) -> Place:
 class Allocation:
     """The arenas of one launcher. `places` also holds the constants, and the external buffers that are bound."""
 
-    def __init__(self, specialization: Specialization, device: Device, numbers: Numbers, used: Collection[int]) -> None:
+    def __init__(
+        self, specialization: Specialization, device: Device, sizes: SizeValues, used: Collection[int]
+    ) -> None:
         self.places: dict[int, Place] = {}
         self._device = device
         self._buffers = specialization.buffers
-        self._numbers = numbers
+        self._sizes = sizes
         kinds = {index: specialization.buffers[index].kind for index in sorted(used)}
         self._external = [index for index, kind in kinds.items() if kind == BufferKind.EXTERNAL]
         constants = {index: constant for index in kinds if (constant := specialization.buffers[index].constant)}
@@ -52,7 +54,7 @@ class Allocation:
             _IN_USE.add(self)
 
     def _bytes(self, index: int) -> int:
-        size: int = self._numbers[self._buffers[index].size]
+        size: int = self._sizes[self._buffers[index].size]
         return size * self._buffers[index].dtype.itemsize
 
     def _varies(self, index: int) -> bool:
@@ -62,10 +64,10 @@ class Allocation:
     def activation_bytes(self) -> int:
         return self._arena_bytes + sum(map(self._bytes, self._external))
 
-    def resize(self, numbers: Numbers) -> Collection[int]:
+    def resize(self, sizes: SizeValues) -> Collection[int]:
         """Makes the buffers large enough, and returns those that have moved. Capacities double, so that is rare."""
-        self._numbers = numbers
-        if all(numbers[size] <= most for size, most in self._limits):
+        self._sizes = sizes
+        if all(sizes[size] <= most for size, most in self._limits):
             return ()
         old = self._capacities
         try:
@@ -76,18 +78,25 @@ class Allocation:
 
     def _lay_out(self, capacities: Mapping[int, int]) -> None:
         buffers = [self._buffers[index] for index in capacities]
-        needs = [
-            Need(size, each.first_use, each.last_use) for each, size in zip(buffers, capacities.values(), strict=True)
+        live_ranges = [
+            LiveRange(size, each.first_use, each.last_use)
+            for each, size in zip(buffers, capacities.values(), strict=True)
         ]
-        addresses, sizes = plan_memory(needs, min(self._device.handle.max_mem_alloc_size, _LARGEST_ARENA), _ALIGNMENT)
-        self._needs = [*sizes, *(each.array.nbytes for each in self._constants), *map(self._bytes, self._external)]
+        addresses, arena_sizes = plan_memory(
+            live_ranges, min(self._device.handle.max_mem_alloc_size, _LARGEST_ARENA), _ALIGNMENT
+        )
+        self._needs = [
+            *arena_sizes,
+            *(each.array.nbytes for each in self._constants),
+            *map(self._bytes, self._external),
+        ]
         whole, largest = _device_memory(self._device)
         if sum(self._needs) + self._held_by_others() > whole or max(self._needs, default=0) > largest:
             raise self.does_not_fit()
-        arenas = [self._device.allocate(size) for size in sizes]
+        arenas = [self._device.allocate(size) for size in arena_sizes]
         self.places |= {index: (arenas[at.arena], at.offset) for index, at in zip(capacities, addresses, strict=True)}
         self._capacities = capacities
-        self._arena_bytes = sum(sizes)
+        self._arena_bytes = sum(arena_sizes)
         self._limits = {
             (buffer.size, size // buffer.dtype.itemsize)
             for buffer, size in zip(buffers, capacities.values(), strict=True)

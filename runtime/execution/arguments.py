@@ -8,7 +8,7 @@ from typing import NamedTuple
 from netconv.base.arrays import Shape
 from netconv.runtime.device.opencl import cl, set_bytes
 from netconv.runtime.execution.values import Place
-from netconv.runtime.plan.specialization import Numbers, Operand, PlannedLoop, Specialization, is_register
+from netconv.runtime.plan.specialization import PlannedLoop, SizeRef, SizeValues, Specialization, is_register
 
 _pack = struct.Struct("i").pack
 
@@ -19,7 +19,7 @@ class _Pointer(NamedTuple):
     launch: int
     position: int
     buffer: int
-    offset: Operand
+    offset: SizeRef
     itemsize: int
 
 
@@ -29,16 +29,16 @@ class Arguments:
         specialization: Specialization,
         kernels: Sequence[cl.Kernel],
         places: Mapping[int, Place],
-        numbers: Numbers,
+        sizes: SizeValues,
     ) -> None:
         """`places` is kept, and must be up to date whenever a method is called."""
-        self._specialization, self._kernels, self._places, self._numbers = specialization, kernels, places, numbers
+        self._specialization, self._kernels, self._places, self._sizes = specialization, kernels, places, sizes
         self._pointers: dict[int, list[_Pointer]] = defaultdict(list)  # by buffer
         # What varies with the sizes: integer arguments by their register, and the launches of each grid and output.
-        self._integers: dict[Operand, list[tuple[cl.Kernel, int]]] = defaultdict(list)
-        self._grids: dict[tuple[tuple[Operand, ...], Shape], list[int]] = defaultdict(list)
-        self._outputs: dict[Operand, list[int]] = defaultdict(list)
-        self._set_integers: dict[Operand, int] = {}  # the values that the kernels have at present
+        self._integers: dict[SizeRef, list[tuple[cl.Kernel, int]]] = defaultdict(list)
+        self._grids: dict[tuple[tuple[SizeRef, ...], Shape], list[int]] = defaultdict(list)
+        self._outputs: dict[SizeRef, list[int]] = defaultdict(list)
+        self._set_integers: dict[SizeRef, int] = {}  # the values that the kernels have at present
         self._idle: set[int] = set()  # the launches whose output is empty at present
         # What clEnqueueNDRangeKernel takes for each launch.
         self.launches: list[tuple[cl.Kernel, Shape, Shape]] = []
@@ -61,24 +61,24 @@ class Arguments:
             elif is_register(value):
                 self._integers[value].append((kernel, position))
             else:
-                set_bytes(kernel, position, _pack(self._numbers[value]))
+                set_bytes(kernel, position, _pack(self._sizes[value]))
             position += 1
 
-    def _global_size(self, extents: Sequence[Operand], local_size: Shape) -> Shape:
-        sizes = zip(extents, local_size, strict=True)
-        return tuple(-(-self._numbers[extent] // local) * local for extent, local in sizes)
+    def _global_size(self, extents: Sequence[SizeRef], local_size: Shape) -> Shape:
+        axes = zip(extents, local_size, strict=True)
+        return tuple(-(-self._sizes[extent] // local) * local for extent, local in axes)
 
-    def resize(self, numbers: Numbers) -> None:
-        self._numbers = numbers
+    def resize(self, sizes: SizeValues) -> None:
+        self._sizes = sizes
         for register, uses in self._integers.items():
-            if self._set_integers.get(register) != (value := numbers[register]):
+            if self._set_integers.get(register) != (value := sizes[register]):
                 self._set_integers.pop(register, None)  # it stays unknown if this is interrupted
                 packed = _pack(value)
                 for kernel, position in uses:
                     set_bytes(kernel, position, packed)
                 self._set_integers[register] = value
         self._set_pointers(pointer for pointer in self._varying_pointers if pointer.buffer in self._places)
-        self._idle = {launch for size, launches in self._outputs.items() if not numbers[size] for launch in launches}
+        self._idle = {launch for size, launches in self._outputs.items() if not sizes[size] for launch in launches}
         for (extents, local_size), launches in self._grids.items():
             global_size = self._global_size(extents, local_size)
             for launch in launches:
@@ -94,7 +94,7 @@ class Arguments:
             memory, start = self._places[buffer]
             kernel = self._kernels[launch]
             kernel.set_arg(position, memory)
-            set_bytes(kernel, position + 1, _pack(start // itemsize + self._numbers[offset]))
+            set_bytes(kernel, position + 1, _pack(start // itemsize + self._sizes[offset]))
 
     def in_order(self) -> Iterator[int]:
         """Yields the numbers of a run's launches. Each must be enqueued before the next is asked for."""
@@ -109,14 +109,14 @@ class Arguments:
         return [launch for launch in launches if launch not in self._idle] if self._idle else launches
 
     def _iterations(self, loop: PlannedLoop) -> Iterator[int]:
-        launches, numbers = self._busy(range(loop.start, loop.stop)), self._numbers
+        launches, sizes = self._busy(range(loop.start, loop.stop)), self._sizes
         moving = [
-            (self._kernels[launch], position + 1, self._places[buffer][1] // itemsize + numbers[offset], numbers[step])
+            (self._kernels[launch], position + 1, self._places[buffer][1] // itemsize + sizes[offset], sizes[step])
             for buffer, step in loop.advances.items()
             for launch, position, _, offset, itemsize in self._pointers.get(buffer, ())
             if loop.start <= launch < loop.stop
         ]
-        for iteration in range(numbers[loop.iterations]):
+        for iteration in range(sizes[loop.iterations]):
             for kernel, position, start, step in moving:
                 set_bytes(kernel, position, _pack(start + iteration * step))
             yield from launches

@@ -5,51 +5,53 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from netconv.base.errors import NetconvError
+from netconv.base.progress import Progress
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.helpers import built_side_by_side
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.device.programs import build_problem
-from netconv.runtime.options import Progress
-from netconv.runtime.plan.faults import Fault, KernelError
+from netconv.runtime.plan.failures import KernelError, KernelFailure
 from netconv.runtime.plan.specialization import Specialization
 
 Result = TypeVar("Result")
 
 
 def build_programs(
-    sources: Iterable[str], device: Device, progress: Progress, meanwhile: Callable[[], Result]
+    sources: Iterable[str], device: Device, progress: Progress, while_building: Callable[[], Result]
 ) -> tuple[dict[str, str], Result]:
-    """Calls `meanwhile` while child processes start building. Returns the reason for each failure, and its result."""
+    """Returns the error of each program that fails, and the result of calling `while_building` meanwhile."""
     unbuilt = [source for source in dict.fromkeys(sources) if source not in device.programs]
-    failures = {}
+    build_errors = {}
     with built_side_by_side(device, unbuilt) as in_order:
-        result = meanwhile()
+        result = while_building()
         for _, source in zip(progress(unbuilt) if unbuilt else (), in_order, strict=False):
             try:
                 device.programs.get(source)
             except cl.Error as error:
-                failures[source] = f"failed to build: {build_problem(error, device.handle)}"
-    return failures, result
+                build_errors[source] = f"failed to build: {build_problem(error, device.handle)}"
+    return build_errors, result
 
 
 def make_kernels(
-    specialization: Specialization, device: Device, failures: Mapping[str, str], owner: object
+    specialization: Specialization, device: Device, build_errors: Mapping[str, str], owner: object
 ) -> list[cl.Kernel]:
-    """Returns a kernel for each launch. One error names every fault, so that all can be avoided at once."""
-    kernels, faults = [], []
+    """Returns a kernel for each launch. One error names every failure, so that all can be avoided at once."""
+    kernels, failures = [], []
     for number, launch in enumerate(specialization.launches):
-        if launch.source in failures:
+        if launch.source in build_errors:
             task = specialization.tasks[launch.task]
             any_tile = task.kernel.partition(":")[0]
-            faults.append(
-                Fault(specialization.layer_of(number).name, any_tile, failures[launch.source], task.is_forced)
+            failures.append(
+                KernelFailure(
+                    specialization.layer_of(number).name, any_tile, build_errors[launch.source], task.is_forced
+                )
             )
             continue
         kernels.append(device.programs.kernel(launch.source, launch.function, owner))
-        if math.prod(launch.local_size) > 1 and (fault := _size_fault(specialization, number, kernels[-1], device)):
-            faults.append(fault)
-    if faults:
-        raise KernelError(faults)
+        if math.prod(launch.local_size) > 1 and (failure := _size_failure(specialization, number, kernels[-1], device)):
+            failures.append(failure)
+    if failures:
+        raise KernelError(failures)
     return kernels
 
 
@@ -58,7 +60,9 @@ def largest_group(kernel: cl.Kernel, device: Device) -> int:
     return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle))
 
 
-def _size_fault(specialization: Specialization, number: int, kernel: cl.Kernel, device: Device) -> Fault | None:
+def _size_failure(
+    specialization: Specialization, number: int, kernel: cl.Kernel, device: Device
+) -> KernelFailure | None:
     launch, layer = specialization.launches[number], specialization.layer_of(number)
     most, limits = largest_group(kernel, device), device.description.max_work_item_sizes
     if math.prod(launch.local_size) <= most and all(map(int.__le__, launch.local_size, limits)):
@@ -68,4 +72,4 @@ def _size_fault(specialization: Specialization, number: int, kernel: cl.Kernel, 
         raise NetconvError(
             f"--local-size: layer {layer.name!r} takes at most {list(limits)}, and {most} work-items in all."
         )
-    return Fault(layer.name, task.kernel, f"takes at most {most} work-items in a group", largest_group=most)
+    return KernelFailure(layer.name, task.kernel, f"takes at most {most} work-items in a group", largest_group=most)

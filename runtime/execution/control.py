@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from netconv.runtime.execution.copier import Copier
-from netconv.runtime.execution.sequences import Operands, number_in
+from netconv.runtime.execution.sequences import ControlInputs, number_in
 from netconv.runtime.execution.values import Item, Value, ValueSequence
-from netconv.runtime.plan.program import Block
+from netconv.runtime.plan.plan import Block
 
 
 class Body(NamedTuple):
@@ -24,14 +24,14 @@ class Body(NamedTuple):
     def stacked(self, copier: Copier, position: int, parts: Sequence[Item], axis: int = 0) -> Value:
         """Stacks what the iterations gave as the body's output at this position."""
         if parts:
-            tensors = map(Operands(parts, {}, copier).tensor, range(len(parts)))
+            tensors = map(ControlInputs(parts, {}, copier).tensor, range(len(parts)))
             return copier.join(list(tensors), axis, as_new_axis=True)
         dtype, shape = self.block.output_types[position]
         axis %= len(shape) + 1
         return Value.of(np.empty((*shape[:axis], 0, *shape[axis:]), dtype))
 
 
-def _loop(given: Operands, body: Body) -> list[Item]:
+def _loop(given: ControlInputs, body: Body) -> list[Item]:
     """As in other engines, the body's condition counts even if the Loop itself has none."""
     carried = list(given.items[2:])
     if len(body.block.outputs) <= len(carried):
@@ -51,7 +51,7 @@ def _loop(given: Operands, body: Body) -> list[Item]:
     return [*carried, *(body.stacked(given.copier, position, parts) for position, parts in gathered.items())]
 
 
-def _scan(given: Operands, body: Body) -> list[Item]:
+def _scan(given: ControlInputs, body: Body) -> list[Item]:
     count = len(given.items) - given.attribute("num_scan_inputs")
     carried = list(given.items[:count])
     rows = []
@@ -72,12 +72,12 @@ def _scan(given: Operands, body: Body) -> list[Item]:
     return carried
 
 
-def _map(given: Operands, body: Body) -> list[Item]:
+def _map(given: ControlInputs, body: Body) -> list[Item]:
     rows: list[Sequence[Item]] = [
         [*item] if isinstance(item, ValueSequence) else [item] * len(given.sequence()) for item in given.items
     ]
     results = [
-        Operands(body.run(arguments, index), {}, given.copier) for index, arguments in enumerate(_zip_rows(rows))
+        ControlInputs(body.run(arguments, index), {}, given.copier) for index, arguments in enumerate(_zip_rows(rows))
     ]
     return [ValueSequence(each.tensor(position) for each in results) for position in range(len(body.block.outputs))]
 

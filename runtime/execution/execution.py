@@ -8,32 +8,41 @@ from netconv.base.arrays import Array, Shape
 from netconv.base.errors import NetconvError
 from netconv.runtime.execution.control import LOOPS, Body
 from netconv.runtime.execution.copier import Copier
-from netconv.runtime.execution.launcher import Launcher, Meanwhile
-from netconv.runtime.execution.range_flags import NO_FINDINGS
+from netconv.runtime.execution.launcher import Launcher, Prefetch
+from netconv.runtime.execution.range_flags import OnWarning, ignore_warning
 from netconv.runtime.execution.segments import SegmentRunner
-from netconv.runtime.execution.sequences import SEQUENCE_STEPS, Operands
+from netconv.runtime.execution.sequences import SEQUENCE_STEPS, ControlInputs
 from netconv.runtime.execution.values import Item
-from netconv.runtime.plan.program import Block, ControlStep
+from netconv.runtime.plan.plan import Block, ControlStep
 
 Scope = Mapping[str, Item]
 
 
 class Execution:
-    """`iterations` always lists the iteration that each enclosing loop is in. Random draws depend on it."""
+    """One run of a plan. In its methods, `iterations` says which iteration each enclosing loop is in."""
 
     def __init__(
-        self, segments: SegmentRunner, copier: Copier, random_key: Callable[[Shape], Array], meanwhile: Meanwhile = None
+        self,
+        runner: SegmentRunner,
+        copier: Copier,
+        random_key: Callable[[Shape], Array],
+        on_warning: OnWarning = ignore_warning,
+        prefetch: Prefetch = None,
     ) -> None:
-        self._segments, self._copier, self._random_key, self._meanwhile = segments, copier, random_key, meanwhile
-        self.findings = NO_FINDINGS
+        self._runner = runner
+        self._copier = copier
+        self._random_key = random_key
+        self._on_warning = on_warning
+        self._prefetch = prefetch
         self.launchers = Counter[Launcher]()  # how often each has run
         self.controls: dict[ControlStep, None] = {}  # those that have run, in order
 
     def run(self, main: Block, given: Scope) -> list[Item]:
         """Returns the main block's outputs. `given` has the inputs, and the plan's constants."""
         results = self._run_block(main, dict(given), ())
-        if self._meanwhile:  # no segment has run
-            self._meanwhile()
+        if self._prefetch:  # no segment has run
+            self._prefetch()
+        self._on_warning = ignore_warning  # the engine keeps this execution, which must not refer back to it
         return results
 
     def _run_block(self, block: Block, scope: MutableMapping[str, Item], iterations: Shape) -> list[Item]:
@@ -45,16 +54,15 @@ class Execution:
         return [scope[name] for name in block.outputs]
 
     def run_segment(self, segment: int, scope: Scope, iterations: Shape) -> Scope:
-        run = self._segments.prepare(segment, scope, partial(self._random_key, iterations))
+        run = self._runner.prepare(segment, scope, partial(self._random_key, iterations))
         self.launchers[run.launcher] += 1
-        meanwhile, self._meanwhile = self._meanwhile, None
-        if (findings := run.run(meanwhile)) is not NO_FINDINGS:
-            self.findings |= findings
+        run.run(self._on_warning, self._prefetch)
+        self._prefetch = None  # the first segment has called it
         return run.outputs
 
     def run_control(self, step: ControlStep, scope: MutableMapping[str, Item], iterations: Shape) -> Scope:
         self.controls.setdefault(step)
-        given = Operands([scope[name] if name else None for name in step.inputs], step.attributes, self._copier)
+        given = ControlInputs([scope[name] if name else None for name in step.inputs], step.attributes, self._copier)
 
         def run_body(block: Block, arguments: Sequence[Item], iteration: int | None = None) -> list[Item]:
             if len(arguments) != len(block.parameters):

@@ -14,16 +14,14 @@ import numpy as np
 from netconv.base.arrays import Array, Shape
 from netconv.base.errors import NetconvError
 from netconv.runtime.device.devices import Device
-from netconv.runtime.device.opencl import device_faults
 from netconv.runtime.execution.allocation import constant_place
-from netconv.runtime.execution.building import build_programs
 from netconv.runtime.execution.copier import Copier
 from netconv.runtime.execution.execution import Execution, Scope
-from netconv.runtime.execution.launcher import Launcher, Meanwhile
-from netconv.runtime.execution.segments import NewLauncher, SegmentRunner
+from netconv.runtime.execution.launcher import Prefetch
+from netconv.runtime.execution.range_flags import OnWarning
+from netconv.runtime.execution.segments import SegmentRunner
 from netconv.runtime.execution.values import Item, Value, ValueSequence
-from netconv.runtime.plan.guard_inputs import GuardInputs
-from netconv.runtime.plan.program import Plan, StateLink
+from netconv.runtime.plan.plan import Plan, StateLink
 
 
 class Attempt(NamedTuple):
@@ -35,14 +33,13 @@ class Attempt(NamedTuple):
 
 
 class Executor:
-    """It is not safe for threads, but executors of one plan may run at the same time."""
+    """Runs a plan for one caller. It is not safe for threads, but executors of one plan may run at the same time."""
 
     def __init__(self, plan: Plan, device: Device, seed: int = 0) -> None:
         self.plan = plan
         self.copier = Copier(device, allows_zero_copy=plan.allows_zero_copy)
-        self.segments = self.new_segment_runner(partial(_stored_launcher, plan, device))
         self.state: dict[str, Value] = {}  # by input name. It is replaced as a whole, and never changed.
-        self.runs = 0  # since the last reset, each with random draws of its own
+        self.runs = 0  # since the last reset, each of which gets other random numbers
         self._seed = seed
         self._constants = {name: Value.of(constant.array) for name, constant in plan.constants.items()}
         for name, constant in plan.constants.items():
@@ -50,22 +47,12 @@ class Executor:
                 self._constants[name].place = constant_place(constant, device)
         self._state_outputs = {link.output for link in plan.states}
 
-    def new_segment_runner(self, new_launcher: NewLauncher) -> SegmentRunner:
-        return SegmentRunner(self.plan, self.copier, new_launcher)
-
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the outputs, without those of the states. A state must be given in the first run."""
-        with device_faults("running the plan"):
-            attempt = self.attempt(inputs)
-        findings = attempt.execution.findings
-        if layer := findings.overflow or findings.underflow or findings.mixing:
-            raise NetconvError(f"Layer {layer.name!r} has met values that this plan's kernels cannot be trusted with.")
-        self.commit(attempt)
-        return attempt.outputs
-
-    def attempt(self, inputs: Mapping[str, Any], meanwhile: Meanwhile = None) -> Attempt:
+    def attempt(
+        self, runner: SegmentRunner, inputs: Mapping[str, Any], on_warning: OnWarning, prefetch: Prefetch = None
+    ) -> Attempt:
+        """Runs the plan once, with that runner's launchers."""
         given = self.scope_of(inputs)
-        execution = Execution(self.segments, self.copier, self.random_keys(self.runs + 1), meanwhile)
+        execution = Execution(runner, self.copier, self.random_keys(self.runs + 1), on_warning, prefetch)
         results = dict(zip(self.plan.outputs, execution.run(self.plan.main, given), strict=True))
         state = {link.input: self._next_value(link, given, results) for link in self.plan.states}
         return Attempt(self.as_arrays(results), state, execution)
@@ -106,11 +93,15 @@ class Executor:
                 return value.array
             return self.copier.new_array(value)
 
-        return {
-            name: list(map(array_of, item)) if isinstance(item, ValueSequence) else item and array_of(item)
-            for name, item in results.items()
-            if name not in self._state_outputs
-        }
+        arrays: dict[str, Any] = {}
+        for name, item in results.items():
+            if name in self._state_outputs:
+                continue
+            if isinstance(item, ValueSequence):
+                arrays[name] = [array_of(value) for value in item]
+            else:
+                arrays[name] = None if item is None else array_of(item)
+        return arrays
 
     def _next_value(self, link: StateLink, given: Scope, results: Scope) -> Value:
         value = results.get(link.output)
@@ -128,18 +119,6 @@ def _fits(shape: Shape, dims: Sequence[int | str]) -> bool:
     if len(shape) != len(dims):
         return False
     return all(extent == dim or isinstance(dim, str) for extent, dim in zip(shape, dims, strict=True))
-
-
-def _stored_launcher(plan: Plan, device: Device, segment: int, inputs: GuardInputs) -> Launcher:
-    """Makes a launcher of the first of the plan's own specializations that can run the inputs."""
-    for specialization in plan.segments[segment].specializations:
-        if (numbers := specialization.numbers(inputs)) is not None:
-            failures, _ = build_programs(
-                (launch.source for launch in specialization.launches), device, iter, lambda: None
-            )
-            return Launcher(specialization, device, numbers, failures)
-    shapes = ", ".join(f"{name!r} as {list(tensor.shape)}" for name, tensor in inputs.tensors.items())
-    raise NetconvError(f"The plan was not compiled for {shapes}.")
 
 
 def _random_key(seed: int, run: int, iterations: Shape) -> Array:

@@ -13,14 +13,14 @@ from netconv.runtime.device.opencl import cl, is_out_of_memory
 from netconv.runtime.execution.allocation import Allocation
 from netconv.runtime.execution.arguments import Arguments
 from netconv.runtime.execution.building import make_kernels
-from netconv.runtime.execution.range_flags import NO_FINDINGS, Findings, RangeFlags
+from netconv.runtime.execution.range_flags import OnWarning, RangeFlags
 from netconv.runtime.execution.transfers import Transfers
 from netconv.runtime.execution.values import Place
-from netconv.runtime.plan.faults import Fault, KernelError
-from netconv.runtime.plan.specialization import BufferKind, Destination, Numbers, Specialization
+from netconv.runtime.plan.failures import KernelError, KernelFailure
+from netconv.runtime.plan.specialization import BufferKind, Destination, SizeValues, Specialization
 
 Result = TypeVar("Result")
-Meanwhile = Callable[[], object] | None  # work for the host while the device computes
+Prefetch = Callable[[], object] | None  # the host's work while the device computes, such as reading a batch
 
 
 class Copy(NamedTuple):
@@ -35,18 +35,18 @@ class Launcher:
     """Holds the kernel objects with their arguments, and the arenas. It is not safe for threads."""
 
     def __init__(
-        self, specialization: Specialization, device: Device, numbers: Numbers, build_failures: Mapping[str, str]
+        self, specialization: Specialization, device: Device, sizes: SizeValues, build_errors: Mapping[str, str]
     ) -> None:
-        """The specialization's programs must have been built. `numbers` are those of its first run."""
+        """The specialization's programs must have been built. `sizes` are those of its first run."""
         self.specialization = specialization
         self.device = device
-        self.numbers = numbers  # of the present sizes
+        self.sizes = sizes  # what each SizeRef stands for at present
         self._is_ready = False  # whether the memory and the arguments are right for them
         self._queue = cl.CommandQueue(device.context)
         self._transfers = Transfers(device, self._queue)
-        kernels = make_kernels(specialization, device, build_failures, owner=self)
+        kernels = make_kernels(specialization, device, build_errors, owner=self)
         self.used_buffers = _used_buffers(specialization)
-        self.memory = Allocation(specialization, device, numbers, self.used_buffers)
+        self.memory = Allocation(specialization, device, sizes, self.used_buffers)
         self._size_buffers = [
             index for index in self.used_buffers if specialization.buffers[index].kind == BufferKind.SIZES
         ]
@@ -55,16 +55,16 @@ class Launcher:
             if buffer.kind == BufferKind.RANGE_FLAGS:
                 self._flags = RangeFlags(specialization, device, self._transfers)
                 self.memory.places[index] = self._flags.place
-        self._arguments = Arguments(specialization, kernels, self.memory.places, numbers)
+        self._arguments = Arguments(specialization, kernels, self.memory.places, sizes)
 
-    def resize(self, numbers: Numbers) -> None:
-        """Gets ready for the sizes that `specialization.numbers` has computed."""
-        if self._is_ready and numbers == self.numbers:
+    def resize(self, sizes: SizeValues) -> None:
+        """Gets ready for the sizes that `specialization.evaluate_sizes` has computed."""
+        if self._is_ready and sizes == self.sizes:
             return
         was_ready, self._is_ready = self._is_ready, False  # so an interrupted call leaves all to be set again
-        self.numbers = numbers
-        moved = self.memory.resize(numbers)
-        self._arguments.resize(numbers)
+        self.sizes = sizes
+        moved = self.memory.resize(sizes)
+        self._arguments.resize(sizes)
         self._arguments.point_to(moved if was_ready else self.memory.places)
         if self._size_buffers:
             writes = [Copy(index, self.memory.places[index], self.size_values(index)) for index in self._size_buffers]
@@ -74,7 +74,7 @@ class Launcher:
     def size_values(self, index: int) -> Array:
         """The present contents of a buffer that holds sizes."""
         buffer = self.specialization.buffers[index]
-        return np.array([self.numbers[element] for element in buffer.elements], buffer.dtype)
+        return np.array([self.sizes[element] for element in buffer.elements], buffer.dtype)
 
     def bind(self, index: int, place: Place) -> None:
         """Gives an external buffer its memory."""
@@ -91,7 +91,9 @@ class Launcher:
         for index in indices:
             self.memory.places.pop(index, None)
 
-    def run(self, writes: Sequence[Copy], reads: Sequence[Copy], meanwhile: Meanwhile = None) -> Findings:
+    def run(
+        self, writes: Sequence[Copy], reads: Sequence[Copy], on_warning: OnWarning, prefetch: Prefetch = None
+    ) -> None:
         """Enqueues the writes, the launches and the reads, and waits for them."""
         queue, flags = self._queue, self._flags
 
@@ -104,12 +106,13 @@ class Launcher:
             self.enqueue_reads(queue, reads, events)
             if flags:
                 flags.enqueue_read(queue, events)
-            if meanwhile:
+            if prefetch:
                 queue.flush()
-                meanwhile()
+                prefetch()
 
         self._complete(enqueue)
-        return flags.findings() if flags else NO_FINDINGS
+        if flags:
+            flags.report(on_warning)
 
     def copy(self, writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
         """Makes the copies of a run without its launches."""
@@ -151,7 +154,7 @@ class Launcher:
                 task = self.specialization.tasks[self.specialization.launches[number].task]
                 layer = self.specialization.layer_of(number)
                 raise KernelError(
-                    [Fault(layer.name, task.kernel, f"failed to launch: {error}", task.is_forced)]
+                    [KernelFailure(layer.name, task.kernel, f"failed to launch: {error}", task.is_forced)]
                 ) from error
             yield number, event
 

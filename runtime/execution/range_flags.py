@@ -1,6 +1,8 @@
 """What kernels report about the values that they meet: one integer of flags for each launch."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,23 +14,30 @@ from netconv.runtime.execution.transfers import Transfers
 from netconv.runtime.plan.specialization import PlannedLayer, Specialization
 
 
-@dataclass(frozen=True)
-class Findings:
-    """The first layer of a run that met each problem."""
-
-    overflow: PlannedLayer | None = None  # of half precision
-    underflow: PlannedLayer | None = None
-    mixing: PlannedLayer | None = None  # of an outlier into outputs whose windows do not hold it
-
-    def __or__(self, later: "Findings") -> "Findings":
-        return Findings(self.overflow or later.overflow, self.underflow or later.underflow, self.mixing or later.mixing)
+class Hazard(Enum):
+    OVERFLOW = auto()  # a value is too large for half precision
+    UNDERFLOW = auto()  # all of a layer's values are too small for it
+    # A kernel that transforms whole patches, such as Winograd's, has spread a NaN, an infinity or a huge value to
+    # outputs that do not depend on it.
+    OUTLIER = auto()
 
 
-NO_FINDINGS = Findings()
+class NumericWarning(NamedTuple):
+    """The first layer of a segment that has met a hazard. Its results may be wrong."""
+
+    hazard: Hazard
+    layer: PlannedLayer
+
+
+OnWarning = Callable[[NumericWarning], object]  # it may raise an exception to end the run
+
+
+def ignore_warning(warning: NumericWarning) -> None:
+    """For a run that repeats one whose warnings have been dealt with."""
 
 
 class RangeFlags:
-    """Most runs set no flag, so they cost a device that shares the host's memory nothing, and any other one copy."""
+    """The flags of one launcher. The host reads them in place if it can, and otherwise copies them after each run."""
 
     def __init__(self, specialization: Specialization, device: Device, transfers: Transfers) -> None:
         self._specialization, self._transfers = specialization, transfers
@@ -36,7 +45,9 @@ class RangeFlags:
         self._may_be_set = False
         count = len(specialization.launches)
         memory = np.zeros(count + device.alignment, np.int32)
-        self._flags = memory[-memory.ctypes.data % device.alignment // memory.itemsize :][:count]
+        bytes_to_alignment = -memory.ctypes.data % device.alignment
+        start = bytes_to_alignment // memory.itemsize
+        self._flags = memory[start : start + count]
         if self._are_shared:
             self.place = device.zero_copy(self._flags)
         else:
@@ -55,15 +66,21 @@ class RangeFlags:
         if not self._are_shared:
             copies.append(self._transfers.read(queue, "read flags", self.place, self._flags))
 
-    def findings(self) -> Findings:
-        """Returns those of the run that has just finished. A failed check is an error."""
-        if not np.count_nonzero(flags := self._flags):
+    def report(self, on_warning: OnWarning) -> None:
+        """Reports the warnings of the run that has just finished, and then raises an error if a check has failed.
+
+        The warnings come first, since a value that has overflowed may be what put an index out of range.
+        """
+        flags = self._flags
+        if not np.count_nonzero(flags):
             self._may_be_set = False
-            return NO_FINDINGS
+            return
         specialization = self._specialization
+        hazards = {Hazard.OVERFLOW: flags & OVERFLOWED, Hazard.UNDERFLOW: flags == LOST, Hazard.OUTLIER: flags & MIXED}
+        for hazard, flagged in hazards.items():
+            if (launches := np.flatnonzero(flagged)).size:
+                on_warning(NumericWarning(hazard, specialization.layer_of(launches[0])))
         if (failed := np.flatnonzero(flags & FAILED)).size:
             task = specialization.tasks[specialization.launches[failed[0]].task]
             layer = specialization.layers[task.layer]
             raise NetconvError(f"Layer {layer.name!r} ({layer.type}): {task.failure}")
-        kinds = flags & OVERFLOWED, flags == LOST, flags & MIXED
-        return Findings(*(specialization.layer_of(int(hits.argmax())) if hits.any() else None for hits in kinds))

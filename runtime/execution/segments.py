@@ -2,25 +2,38 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from netconv.base.arrays import Array, Shape
 from netconv.base.errors import NetconvError
 from netconv.runtime.execution.copier import Copier
-from netconv.runtime.execution.launcher import Copy, Launcher, Meanwhile
-from netconv.runtime.execution.range_flags import Findings
+from netconv.runtime.execution.launcher import Copy, Launcher, Prefetch
+from netconv.runtime.execution.range_flags import OnWarning
 from netconv.runtime.execution.values import BufferPool, Item, Value
 from netconv.runtime.plan.guard_inputs import RANDOM_KEY, GuardInputs
-from netconv.runtime.plan.program import Plan
+from netconv.runtime.plan.plan import Plan
 from netconv.runtime.plan.specialization import BufferKind, Destination, SegmentInput, SegmentOutput
 
 MOST_SPECIALIZATIONS = 12  # that are kept of each segment
 
-# Makes a launcher for the segment of that number, when none of the recent ones can run these inputs.
-NewLauncher = Callable[[int, GuardInputs], Launcher]
+Entry = TypeVar("Entry")
+
+
+def moved_to_front(entry: Entry, recent: Sequence[Entry]) -> list[Entry]:
+    """Returns a new list of a segment's recently used entries, which drops the oldest if there are too many."""
+    others = [each for each in recent if each is not entry]
+    return [entry, *others[: MOST_SPECIALIZATIONS - 1]]
+
+
+class LauncherSource(Protocol):
+    """A session's is a `CompilingSource` (`runtime/on_demand.py`). A `StandalonePlan` has one that cannot compile."""
+
+    def new_launcher(self, segment: int, inputs: GuardInputs) -> Launcher:
+        """Makes a launcher for the segment of that number, when none of the recent ones can run these inputs."""
 
 
 @dataclass(slots=True)
@@ -36,9 +49,9 @@ class SegmentRun:
     reads: list[Copy] = field(default_factory=list)
     callers_buffers: list[int] = field(default_factory=list)  # which must not keep the caller's arrays alive
 
-    def run(self, meanwhile: Meanwhile = None) -> Findings:
+    def run(self, on_warning: OnWarning, prefetch: Prefetch = None) -> None:
         try:
-            return self.launcher.run(self.writes, self.reads, meanwhile)
+            self.launcher.run(self.writes, self.reads, on_warning, prefetch)
         finally:
             self.launcher.unbind(self.callers_buffers)
 
@@ -46,8 +59,8 @@ class SegmentRun:
 class SegmentRunner:
     """Keeps the recent launchers of each segment, and the pools that its inputs and outputs get their buffers from."""
 
-    def __init__(self, plan: Plan, copier: Copier, new_launcher: NewLauncher) -> None:
-        self._plan, self._copier, self._new_launcher = plan, copier, new_launcher
+    def __init__(self, plan: Plan, copier: Copier, source: LauncherSource) -> None:
+        self._plan, self._copier, self._source = plan, copier, source
         self.launchers: list[list[Launcher]] = [[] for _ in plan.segments]  # the most recently used first
         self._pools: dict[str, BufferPool] = defaultdict(BufferPool)  # by tensor
 
@@ -75,30 +88,29 @@ class SegmentRunner:
         """Returns a launcher that is ready for the inputs' sizes."""
         recent = self.launchers[segment]
         for launcher in [prefer, *recent] if prefer else recent:
-            if (numbers := launcher.specialization.numbers(guard_inputs)) is not None:
+            if (sizes := launcher.specialization.evaluate_sizes(guard_inputs)) is not None:
                 break
         else:
-            launcher = self._new_launcher(segment, guard_inputs)
-            numbers = launcher.numbers
+            launcher = self._source.new_launcher(segment, guard_inputs)
+            sizes = launcher.sizes
         if not recent or recent[0] is not launcher:
-            self.launchers[segment] = [launcher, *(each for each in recent if each is not launcher)][
-                :MOST_SPECIALIZATIONS
-            ]
-        launcher.resize(numbers)
+            self.launchers[segment] = moved_to_front(launcher, recent)
+        launcher.resize(sizes)
         return launcher
 
     def _bind_input(self, run: SegmentRun, planned: SegmentInput, value: Value) -> None:
         launcher = run.launcher
         if planned.buffer not in launcher.used_buffers and not planned.is_appended_to:
             return
-        capacity = tuple([launcher.numbers[extent] for extent in planned.capacity])
+        capacity = tuple([launcher.sizes[extent] for extent in planned.capacity])
         if planned.is_appended_to:
             run.capacities[planned.name] = capacity
             if value.capacity != capacity or value.appended_by != planned.name:
                 moved = self._copier.copied(value, capacity)
-                # The value itself moves, so that its old buffer is freed and a repeated run need not copy it again.
+                # The state has outgrown its buffer, or is new. The value itself moves, so that the old buffer is freed
+                # and a repeated run need not copy it again.
                 value.place, value.capacity, value.appended_by = moved.place, capacity, planned.name
-        elif (value.capacity or value.shape) != (capacity or value.shape):
+        elif not value.is_laid_out_for(capacity):
             value = self._copier.copied(value, capacity)
         if value.place is None and not self._copier.is_zero_copy:
             assert value.array is not None
@@ -112,13 +124,13 @@ class SegmentRunner:
     def _output(self, run: SegmentRun, output: SegmentOutput) -> Value:
         """Returns the value that the output will be, with its buffer bound and its read noted."""
         launcher = run.launcher
-        shape = tuple([launcher.numbers[extent] for extent in output.shape])
+        shape = tuple([launcher.sizes[extent] for extent in output.shape])
         if output.buffer is None:
             return Value(output.dtype, shape, labels=output.labels)
-        if output.continues is not None:
-            return _continued(run, output.continues, output.buffer, shape)
+        if output.aliases is not None:
+            return _aliasing(run, output.aliases, output.buffer, shape)
         value = Value(output.dtype, shape, order=output.order, labels=output.labels)
-        buffer, start = launcher.specialization.buffers[output.buffer], launcher.numbers[output.offset]
+        buffer, start = launcher.specialization.buffers[output.buffer], launcher.sizes[output.offset]
         if buffer.kind in (BufferKind.CONSTANT, BufferKind.SIZES):
             known = buffer.constant.array if buffer.constant else launcher.size_values(output.buffer)
             value.array = known.ravel()[start : start + math.prod(shape)].reshape(shape)
@@ -141,7 +153,7 @@ class SegmentRunner:
         return value
 
 
-def _continued(run: SegmentRun, name: str, buffer: int, shape: Shape) -> Value:
+def _aliasing(run: SegmentRun, name: str, buffer: int, shape: Shape) -> Value:
     """Returns the input of that name, or the longer value in its buffer that appending to it makes."""
     before = run.inputs[name]
     if shape == before.shape:

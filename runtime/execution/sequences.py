@@ -13,7 +13,7 @@ from netconv.runtime.execution.values import Item, Value, ValueSequence
 
 
 @dataclass(frozen=True)
-class Operands:
+class ControlInputs:
     """The inputs and attributes of a control step. An omitted input is None."""
 
     items: Sequence[Item]
@@ -57,17 +57,17 @@ def number_in(copier: Copier, item: Item) -> int:
     return int(copier.array(item).item())
 
 
-def _insert(given: Operands) -> Item:
+def _insert(given: ControlInputs) -> Item:
     sequence = given.sequence()
     index = given.index(2, len(sequence), may_be_end=True)
     return sequence.inserted(index, given.tensor(1))
 
 
-def _erase(given: Operands) -> Item:
+def _erase(given: ControlInputs) -> Item:
     return given.sequence().erased(given.index(1, -1))
 
 
-def _concatenate(given: Operands) -> Item:
+def _concatenate(given: ControlInputs) -> Item:
     if not given.sequence():
         raise ValueError("its sequence is empty, so its output has no shape")
     return given.copier.join(
@@ -75,7 +75,7 @@ def _concatenate(given: Operands) -> Item:
     )
 
 
-def _split(given: Operands) -> Sequence[Value]:
+def _split(given: ControlInputs) -> Sequence[Value]:
     x, axis = given.tensor(), given.attribute("axis")
     if given.item(1) is not None and given.tensor(1).shape:
         return given.copier.split(x, axis, given.copier.array(given.tensor(1)).tolist())
@@ -86,16 +86,16 @@ def _split(given: Operands) -> Sequence[Value]:
     return given.copier.split(x, axis, [min(each, x.shape[axis] - start) for start in range(0, x.shape[axis], each)])
 
 
-def _element(given: Operands) -> Item:
+def _element(given: ControlInputs) -> Item:
     if given.item() is None:
         raise ValueError("its optional is empty")
     return given.item()
 
 
-SEQUENCE_STEPS: dict[str, Callable[[Operands], Item]] = {
+SEQUENCE_STEPS: dict[str, Callable[[ControlInputs], Item]] = {
     "ConcatFromSequence": _concatenate,
-    "Identity": Operands.item,
-    "Optional": Operands.item,
+    "Identity": ControlInputs.item,
+    "Optional": ControlInputs.item,
     "OptionalGetElement": _element,
     "OptionalHasElement": lambda given: Value.of(np.array(given.item() is not None)),
     "SequenceAt": lambda given: given.sequence()[given.index(1)],

@@ -43,6 +43,10 @@ class Value:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def is_laid_out_for(self, capacity: Shape) -> bool:
+        """An empty capacity stands for the value's own shape."""
+        return (self.capacity or self.shape) == (capacity or self.shape)
+
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 

@@ -5,25 +5,25 @@ from collections.abc import Iterator
 from typing import Any
 
 from netconv.runtime.plan.guard_inputs import RANDOM_KEY, elements_key
-from netconv.runtime.plan.memory import Need, plan_memory
-from netconv.runtime.plan.program import Block, ControlStep, Plan, SegmentPlan
+from netconv.runtime.plan.memory import LiveRange, plan_memory
+from netconv.runtime.plan.plan import Block, ControlStep, Plan, SegmentPlan
 from netconv.runtime.plan.specialization import (
     BufferKind,
     Destination,
-    Numbers,
     PlannedLayer,
     PlannedTask,
+    SizeValues,
     Specialization,
     is_register,
 )
 
 
-def describe_plan(plan: Plan, numbers: dict[Specialization, Numbers]) -> dict[str, Any]:
-    """Describes the specializations that are in `numbers`, at the sizes that it gives for each."""
+def describe_plan(plan: Plan, sizes: dict[Specialization, SizeValues]) -> dict[str, Any]:
+    """Describes the specializations that are in `sizes`, at the sizes that it gives for each."""
     segments = []
     for segment, place in _segments_in(plan.main, ""):
         specializations = [
-            specialization for specialization in plan.segments[segment].specializations if specialization in numbers
+            specialization for specialization in plan.segments[segment].specializations if specialization in sizes
         ]
         segments.append(
             {
@@ -31,7 +31,7 @@ def describe_plan(plan: Plan, numbers: dict[Specialization, Numbers]) -> dict[st
                 "reason": _why_apart(plan, plan.segments[segment], segment, place),
                 "inputs": list(map(_shown, plan.segments[segment].inputs)),
                 "specializations": [
-                    _describe_specialization(specialization, numbers[specialization])
+                    _describe_specialization(specialization, sizes[specialization])
                     for specialization in specializations
                 ],
             }
@@ -40,7 +40,7 @@ def describe_plan(plan: Plan, numbers: dict[Specialization, Numbers]) -> dict[st
         specialization
         for segment in plan.segments
         for specialization in segment.specializations
-        if specialization in numbers
+        if specialization in sizes
     ]
     growing = {each.name for specialization in specializations for each in specialization.inputs if each.is_appended_to}
     states = [{"input": s.input, "output": s.output, "grows_in_place": s.input in growing} for s in plan.states]
@@ -67,7 +67,7 @@ def _controls_in(block: Block) -> Iterator[dict[str, str]]:
 
 
 def _why_apart(plan: Plan, segment: SegmentPlan, number: int, place: str) -> str:
-    keys = {key for specialization in segment.specializations for key in specialization.sizes.keys}
+    keys = {key for specialization in segment.specializations for key in specialization.size_program.keys}
     computed = (name for name in segment.inputs if name not in plan.inputs and name != RANDOM_KEY)
     read_back = ", ".join(dict.fromkeys(repr(_shown(name)) for name in computed if elements_key(name) in keys))
     reasons = [place, f"its sizes depend on the data of {read_back}" if read_back else ""]
@@ -83,14 +83,14 @@ def _shown(name: str) -> str:
     return name.partition("\0")[0]
 
 
-def _describe_specialization(specialization: Specialization, numbers: Numbers) -> dict[str, Any]:
+def _describe_specialization(specialization: Specialization, sizes: SizeValues) -> dict[str, Any]:
     outputs = [output for output in specialization.outputs if output.destination != Destination.NOWHERE]
     return {
-        "outputs": {_shown(output.name): [numbers[size] for size in output.shape] for output in outputs},
+        "outputs": {_shown(output.name): [sizes[size] for size in output.shape] for output in outputs},
         "sizes_vary": any(is_register(buffer.size) for buffer in specialization.buffers),
         "launches": len(specialization.launches),
         "layers": list(_describe_layers(specialization)),
-        "buffers": _describe_buffers(specialization, numbers),
+        "buffers": _describe_buffers(specialization, sizes),
     }
 
 
@@ -140,7 +140,7 @@ _BUFFER_KINDS = {
 }
 
 
-def _describe_buffers(specialization: Specialization, numbers: Numbers) -> list[dict[str, Any]]:
+def _describe_buffers(specialization: Specialization, sizes: SizeValues) -> list[dict[str, Any]]:
     rows = []
     for kind, (label, reason) in _BUFFER_KINDS.items():
         buffers = {
@@ -148,10 +148,10 @@ def _describe_buffers(specialization: Specialization, numbers: Numbers) -> list[
             for index, buffer in enumerate(specialization.buffers)
             if buffer.kind == kind
         }
-        needs = [Need(numbers[b.size] * b.dtype.itemsize, b.first_use, b.last_use) for b in buffers.values()]
-        size = sum(need.size for need in needs)
+        live_ranges = [LiveRange(sizes[b.size] * b.dtype.itemsize, b.first_use, b.last_use) for b in buffers.values()]
+        size = sum(live.size for live in live_ranges)
         if kind == BufferKind.TEMPORARY and size:
-            size = sum(plan_memory(needs, size, 1)[1])
+            size = sum(plan_memory(live_ranges, size, 1)[1])
         if buffers:
             rows.append({"kind": label, "count": len(buffers), "bytes": size, "reason": reason})
     return rows

@@ -8,18 +8,18 @@ from typing import Any
 
 from netconv.ir.graph import Model
 from netconv.ir.types import Array, Shape
-from netconv.runtime.compiler.compiler import Compiler, Settings
+from netconv.runtime.compiler.compiler import Compiler, CompileSettings
 from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe
 from netconv.runtime.compiler.schedule import Schedule
-from netconv.runtime.compiler.selection import Selector
+from netconv.runtime.compiler.selection import KernelSelector
 from netconv.runtime.compiler.tuning_cache import TunedConfig
-from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.engine import Engine, first_settings
 from netconv.runtime.inspection.description import describe_plan
 from netconv.runtime.inspection.probing import ProbingExecution
 from netconv.runtime.inspection.replay import Replay, whole_schedule
 from netconv.runtime.options import RuntimeOptions
-from netconv.runtime.plan.program import Plan
+from netconv.runtime.plan.plan import Plan
 from netconv.runtime.session import Session, engine_and_lock
 
 
@@ -41,7 +41,7 @@ class Inspector:
         self.model, self.device, self.options, self.pairs = engine.model, engine.device, engine.options, engine.pairs
 
     @property
-    def selector(self) -> Selector:
+    def selector(self) -> KernelSelector:
         return self._engine.settings.selector
 
     @property
@@ -67,7 +67,7 @@ class Inspector:
     def describe_last_run(self) -> dict[str, Any]:
         """Describes the plan, with the specializations that the last run took."""
         launchers = self._engine.last_run.launchers if self._engine.last_run else ()
-        return describe_plan(self.plan(), {launcher.specialization: launcher.numbers for launcher in launchers})
+        return describe_plan(self.plan(), {launcher.specialization: launcher.sizes for launcher in launchers})
 
     def last_schedule(self) -> Schedule | None:
         last = self._engine.last_run
@@ -78,7 +78,9 @@ class Inspector:
     def replay(self, inputs: Mapping[str, Any]) -> Replay:
         engine = self._engine
         inputs = engine.with_first_state(inputs)
-        return Replay(engine.executor, inputs, engine.on_demand.schedules.__getitem__, self._layer_types())
+        return Replay(
+            engine.executor, engine.runner, inputs, engine.on_demand.schedules.__getitem__, self._layer_types()
+        )
 
     def replay_alone(self, schedule: Schedule, inputs: Mapping[str, Array]) -> Replay:
         """Runs a schedule of some of this model's tasks, with the weights that are already packed."""
@@ -105,14 +107,14 @@ class Inspector:
         if not probe.watched:
             return []
         options = self.options if self.model.states else replace(self.options, state={})
-        with device_faults("running the model"):
+        with translate_cl_errors("running the model"):
             engine = self._sibling(replace(self._engine.settings, probe=probe), options)
             unprobed = engine.new_segment_runner(replace(engine.settings, probe=NO_PROBE))
-            execution = ProbingExecution(engine.executor, unprobed, probe)
+            execution = ProbingExecution(engine.executor, engine.runner, unprobed, probe)
             execution.run(engine.executor.plan.main, engine.executor.scope_of(engine.with_first_state(inputs)))
         return execution.found
 
-    def with_selector(self, selector: Selector) -> "Inspector":
+    def with_selector(self, selector: KernelSelector) -> "Inspector":
         """Returns an inspector of a further engine, which chooses other kernels."""
         return Inspector(self._sibling(replace(self._engine.settings, selector=selector), self.options))
 
@@ -121,18 +123,18 @@ class Inspector:
 
     def in_float32(self) -> "Inspector":
         options = replace(self.options, precision="fp32", keep_fp32=())
-        return Inspector(self._sibling(Settings(self.selector), options))
+        return Inspector(self._sibling(CompileSettings(self.selector), options))
 
     def for_model(self, model: Model, *, shares_weights: bool) -> "Inspector":
         """Returns an untuned inspector of another conversion. The two may share weights that have equal names."""
         compiler = Compiler(model, self._engine.compiler.constants if shares_weights else None)
-        selector = Selector(self.selector.target, faults=self.selector.faults)
+        selector = KernelSelector(self.selector.target, failures=self.selector.failures)
         return Inspector(Engine(compiler, self.device, first_settings(model, selector, self.options), self.options))
 
-    def _sibling(self, settings: Settings, options: RuntimeOptions) -> Engine:
+    def _sibling(self, settings: CompileSettings, options: RuntimeOptions) -> Engine:
         """Makes an engine of the same model that goes on from this one's last run."""
         engine = self._engine
         other = Engine(engine.compiler, self.device, settings, options)
         other.executor.state, other.executor.runs = engine.executor.state, engine.executor.runs
-        other.isolates = engine.isolates
+        other.is_outlier_safe = engine.is_outlier_safe
         return other

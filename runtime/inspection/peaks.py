@@ -15,7 +15,7 @@ from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.compiler.selection import Candidate, Choice, candidates
 from netconv.runtime.device.devices import Device
-from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.inspection import profiling
 from netconv.runtime.inspection.replay import Replay
 from netconv.runtime.targets import target_of
@@ -39,7 +39,7 @@ class Peaks:
 def measure_peaks(device: Device) -> Peaks:
     """Other work only slows a launch down, so the best one counts. It tries again while they disagree."""
     gflops = bandwidth = 0.0
-    with device_faults("measuring its peak"):
+    with translate_cl_errors("measuring its peak"):
         for _ in range(_MOST_ROUNDS):
             (brief, sustained, core_share), copies = _gflops(device), _bandwidths(device)
             gflops, bandwidth = max(gflops, *brief, *sustained), max(bandwidth, *copies)

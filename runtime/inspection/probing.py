@@ -9,14 +9,14 @@ from netconv.runtime.execution.execution import Execution, Scope
 from netconv.runtime.execution.executor import Executor
 from netconv.runtime.execution.segments import SegmentRunner
 from netconv.runtime.execution.values import Item, Value
-from netconv.runtime.plan.program import ControlStep
+from netconv.runtime.plan.plan import ControlStep
 
 
 class ProbingExecution(Execution):
-    """The executor's own segments were compiled with the probe. `unprobed` runs the iterations that it leaves out."""
+    """The `probed` runner compiles with the probe. `unprobed` runs the iterations that the probe leaves out."""
 
-    def __init__(self, executor: Executor, unprobed: SegmentRunner, probe: Probe) -> None:
-        super().__init__(executor.segments, executor.copier, executor.random_keys(executor.runs))
+    def __init__(self, executor: Executor, probed: SegmentRunner, unprobed: SegmentRunner, probe: Probe) -> None:
+        super().__init__(probed, executor.copier, executor.random_keys(executor.runs))
         self._unprobed, self._probe = unprobed, probe
         self.found: list[tuple[Shape, Mapping[str, Array]]] = []  # the copies of each step, with its iterations
 
@@ -24,9 +24,9 @@ class ProbingExecution(Execution):
         return self._probe.in_every_iteration or not any(iterations)
 
     def run_segment(self, segment: int, scope: Scope, iterations: Shape) -> Scope:
-        segments = self._segments if self._is_probed(iterations) else self._unprobed
-        run = segments.prepare(segment, scope, partial(self._random_key, iterations))
-        run.run()
+        runner = self._runner if self._is_probed(iterations) else self._unprobed
+        run = runner.prepare(segment, scope, partial(self._random_key, iterations))
+        run.run(self._on_warning)
         if run.probes:
             self.found.append((iterations, run.probes))
         return run.outputs

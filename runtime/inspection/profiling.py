@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from netconv.ir.types import Array
 from netconv.runtime.device.clock import Stopwatch
 from netconv.runtime.device.opencl import cl
-from netconv.runtime.execution.launcher import Meanwhile, enqueue_and_wait
+from netconv.runtime.execution.launcher import Prefetch, enqueue_and_wait
 from netconv.runtime.execution.segments import SegmentRun
 from netconv.runtime.inspection.replay import Replay
 
@@ -53,10 +53,10 @@ def time_launches(replay: Replay) -> list[LaunchTime]:
     return list(map(LaunchTime, device_ms, host_ms))
 
 
-def timeline(replay: Replay, inputs: Mapping[str, Array], meanwhile: Callable[[], object]) -> list[Span]:
+def timeline(replay: Replay, inputs: Mapping[str, Array], prefetch: Callable[[], object]) -> list[Span]:
     """Runs, and tells when each copy and launch ran. With zero-copy, binding the arrays stands for the upload."""
     spans: list[Span] = []
-    waiting = [meanwhile]
+    waiting = [prefetch]
     binding_since = time.perf_counter()
 
     def trace_segment(run: SegmentRun, _: int) -> None:
@@ -75,7 +75,7 @@ def timeline(replay: Replay, inputs: Mapping[str, Array], meanwhile: Callable[[]
     return spans
 
 
-def _spans(run: SegmentRun, meanwhile: Meanwhile) -> list[Span]:
+def _spans(run: SegmentRun, prefetch: Prefetch) -> list[Span]:
     launcher, specialization = run.launcher, run.launcher.specialization
     queue, stopwatch = launcher.profiling_queue, Stopwatch(launcher.device)
     labels: list[tuple[str, str, str]] = []
@@ -99,8 +99,8 @@ def _spans(run: SegmentRun, meanwhile: Meanwhile) -> list[Span]:
         launcher.enqueue_reads(queue, run.reads, events)
         note(events, "download", "download")
         queue.flush()
-        if meanwhile:
-            meanwhile()
+        if prefetch:
+            prefetch()
 
     enqueue_and_wait(queue, enqueue)
     times = zip(stopwatch.spans(), labels, strict=True)

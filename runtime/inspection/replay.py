@@ -14,9 +14,10 @@ from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.execution import Execution, Scope
 from netconv.runtime.execution.executor import Executor
 from netconv.runtime.execution.launcher import Launcher
-from netconv.runtime.execution.range_flags import NO_FINDINGS
+from netconv.runtime.execution.range_flags import ignore_warning
 from netconv.runtime.execution.segments import SegmentRun, SegmentRunner
-from netconv.runtime.plan.program import Block, Plan, SegmentPlan
+from netconv.runtime.execution.standalone import StandalonePlan
+from netconv.runtime.plan.plan import Block, Plan, SegmentPlan
 
 ScheduleOf = Callable[[Launcher], Schedule]
 
@@ -25,14 +26,14 @@ class _Directed(Execution):
     """An execution that hands each prepared segment to a function, and prefers the launchers of an earlier one."""
 
     def __init__(
-        self, executor: Executor, segments: SegmentRunner, earlier: list[Launcher], act: Callable[[SegmentRun], object]
+        self, executor: Executor, runner: SegmentRunner, earlier: list[Launcher], act: Callable[[SegmentRun], object]
     ) -> None:
-        super().__init__(segments, executor.copier, executor.random_keys(executor.runs))
+        super().__init__(runner, executor.copier, executor.random_keys(executor.runs))
         self._earlier, self._act = iter(earlier), act
         self.order: list[Launcher] = []
 
     def run_segment(self, segment: int, scope: Scope, iterations: Shape) -> Scope:
-        run = self._segments.prepare(segment, scope, partial(self._random_key, iterations), next(self._earlier, None))
+        run = self._runner.prepare(segment, scope, partial(self._random_key, iterations), next(self._earlier, None))
         self.launchers[run.launcher] += 1
         self.order.append(run.launcher)
         self._act(run)
@@ -43,11 +44,15 @@ class Replay:
     """It runs once when it is made, and from then on takes the same launchers. Its inputs must keep their shapes."""
 
     def __init__(
-        self, executor: Executor, inputs: Mapping[str, Any], schedule_of: ScheduleOf, layer_types: Mapping[str, str]
+        self,
+        executor: Executor,
+        runner: SegmentRunner,
+        inputs: Mapping[str, Any],
+        schedule_of: ScheduleOf,
+        layer_types: Mapping[str, str],
     ) -> None:
         self.device = executor.copier.device
-        self.findings = NO_FINDINGS
-        self._executor, self._segments = executor, executor.segments
+        self._executor, self._runner = executor, runner
         self._schedule_of, self._layer_types = schedule_of, layer_types
         self._order: list[Launcher] = []
         self._results: Scope = {}
@@ -64,7 +69,8 @@ class Replay:
         specialization = make_specialization(schedule, pack or partial(ConstantPool().pack, target=None))
         names, outputs = tuple(schedule.inputs), tuple(name for name, _ in schedule.outputs)
         plan = Plan(names, outputs, Block((0,), outputs), (SegmentPlan(names, (specialization,)),))
-        return cls(Executor(plan, device), inputs, lambda _: schedule, {})
+        standalone = StandalonePlan(plan, device)
+        return cls(standalone.executor, standalone.runner, inputs, lambda _: schedule, {})
 
     def set_inputs(self, inputs: Mapping[str, Any]) -> None:
         self._scope = self._executor.scope_of(inputs)
@@ -77,7 +83,7 @@ class Replay:
         first = next(iter(self._executor.plan.main.steps), None)
         if isinstance(first, int):
             random_key = partial(self._executor.random_keys(self._executor.runs), ())
-            run = self._segments.prepare(first, self._scope, random_key, self._order[0])
+            run = self._runner.prepare(first, self._scope, random_key, self._order[0])
             run.launcher.copy(run.writes, ())
 
     def compute(self) -> None:
@@ -89,8 +95,7 @@ class Replay:
         return self._executor.as_arrays(self._results)
 
     def _compute_segment(self, run: SegmentRun) -> None:
-        if (findings := run.launcher.run(run.writes, ())) is not NO_FINDINGS:
-            self.findings |= findings
+        run.launcher.run(run.writes, (), ignore_warning)
         if run.reads:
             self._unread.append(run)
 
@@ -104,7 +109,7 @@ class Replay:
 
     def _execute(self, act: Callable[[SegmentRun], object]) -> _Directed:
         self._results, self._unread = {}, []
-        plan, execution = self._executor.plan, _Directed(self._executor, self._segments, self._order, act)
+        plan, execution = self._executor.plan, _Directed(self._executor, self._runner, self._order, act)
         self._results = dict(zip(plan.outputs, execution.run(plan.main, self._scope), strict=True))
         return execution
 
@@ -143,6 +148,6 @@ def _layers(execution: Execution, schedule_of: ScheduleOf) -> Iterator[Scheduled
     for launcher, runs in execution.launchers.items():
         schedule = schedule_of(launcher)
         if schedule.trace:  # its sizes show these values from now on
-            schedule.trace.values = launcher.numbers[: len(schedule.trace.values)]
+            schedule.trace.values = launcher.sizes[: len(schedule.trace.values)]
         for layer in schedule.layers:
             yield replace(layer, work=replace(layer.work, problems=[*layer.work.problems] * runs))

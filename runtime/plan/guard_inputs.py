@@ -22,7 +22,10 @@ class InputTensor(Protocol):
 
 
 class GuardInputs(dict[str, Sequence[Any]]):
-    """Under an input's name stands its layout. Its elements and its capacity are looked up when they are asked for."""
+    """Maps each input's name to its shape, followed by the order of its axes if that is not C order.
+
+    The keys that `elements_key` and `capacity_key` make are looked up only when a size program asks for them.
+    """
 
     def __init__(self, tensors: Mapping[str, InputTensor], read: Callable[[str], Array]) -> None:
         # The -1 is no size, so an order cannot be taken for further axes.

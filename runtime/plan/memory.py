@@ -10,7 +10,7 @@ _MOST_STEPS = 256
 
 
 @dataclass(frozen=True)
-class Need:
+class LiveRange:
     """`size` bytes, from launch `first` to launch `last`, both included."""
 
     size: int
@@ -32,7 +32,10 @@ class _Ranges:
 
     def add(self, start: int, end: int) -> None:
         low, high = bisect_left(self.bounds, start), bisect_right(self.bounds, end)
-        self.bounds[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
+        # An even index lies between two ranges. At an odd one, the new range joins the one that is there.
+        new_start = [] if low % 2 else [start]
+        new_end = [] if high % 2 else [end]
+        self.bounds[low:high] = new_start + new_end
 
     def obstacle_end(self, start: int, size: int) -> int | None:
         """The end of the first range that holds any of these addresses."""
@@ -53,21 +56,21 @@ class _Occupancy:
         self._starting: dict[int, _Ranges] = defaultdict(_Ranges)
         self._covering: dict[int, _Ranges] = defaultdict(_Ranges)
 
-    def take(self, need: Need, start: int, end: int) -> None:
-        for node in self._holding(need.first):
+    def take(self, live: LiveRange, start: int, end: int) -> None:
+        for node in self._holding(live.first):
             self._starting[node].add(start, end)
-        for node in self._making_up(need):
+        for node in self._making_up(live):
             self._covering[node].add(start, end)
 
-    def during(self, need: Need) -> list[_Ranges]:
-        later = [self._starting[node] for node in self._making_up(need) if node in self._starting]
-        return later + [self._covering[node] for node in self._holding(need.first) if node in self._covering]
+    def during(self, live: LiveRange) -> list[_Ranges]:
+        later = [self._starting[node] for node in self._making_up(live) if node in self._starting]
+        return later + [self._covering[node] for node in self._holding(live.first) if node in self._covering]
 
     def _holding(self, launch: int) -> Iterator[int]:
         return ((self._leaves + launch) >> level for level in range(self._leaves.bit_length()))
 
-    def _making_up(self, need: Need) -> Iterator[int]:
-        low, high = self._leaves + need.first, self._leaves + need.last + 1
+    def _making_up(self, live: LiveRange) -> Iterator[int]:
+        low, high = self._leaves + live.first, self._leaves + live.last + 1
         while low < high:
             if low % 2:
                 yield low
@@ -76,24 +79,24 @@ class _Occupancy:
             low, high = (low + 1) // 2, high // 2
 
 
-def plan_memory(needs: Sequence[Need], arena_limit: int, alignment: int) -> tuple[list[Address], list[int]]:
-    """An address for each need, and the size of each arena. Largest first, each at the lowest free offset."""
+def plan_memory(live_ranges: Sequence[LiveRange], arena_limit: int, alignment: int) -> tuple[list[Address], list[int]]:
+    """An address for each live range, and the size of each arena. Largest first, each at the lowest free offset."""
 
     def aligned(size: int) -> int:
         return -(-size // alignment) * alignment
 
     stride = aligned(arena_limit)  # the arenas lie end to end in one address space
-    occupancy = _Occupancy(max((need.last for need in needs), default=0))
+    occupancy = _Occupancy(max((live.last for live in live_ranges), default=0))
     addresses: dict[int, Address] = {}
     arena_sizes: dict[int, int] = {}
-    for index, need in sorted(enumerate(needs), key=lambda item: -item[1].size):
-        size = min(need.size, arena_limit)  # a larger one takes a whole arena, which the device then refuses
-        start = _lowest_gap(occupancy.during(need), size, stride, arena_limit)
-        occupancy.take(need, start, start + aligned(size))
+    for index, live in sorted(enumerate(live_ranges), key=lambda item: -item[1].size):
+        size = min(live.size, arena_limit)  # a larger one takes a whole arena, which the device then refuses
+        start = _lowest_gap(occupancy.during(live), size, stride, arena_limit)
+        occupancy.take(live, start, start + aligned(size))
         arena, offset = divmod(start, stride)
-        arena_sizes[arena] = max(arena_sizes.get(arena, 0), offset + need.size)
+        arena_sizes[arena] = max(arena_sizes.get(arena, 0), offset + live.size)
         addresses[index] = Address(arena, offset)
-    return [addresses[index] for index in range(len(needs))], list(arena_sizes.values())
+    return [addresses[index] for index in range(len(live_ranges))], list(arena_sizes.values())
 
 
 def _lowest_gap(taken: Sequence[_Ranges], size: int, stride: int, arena_limit: int) -> int:

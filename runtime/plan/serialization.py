@@ -21,7 +21,7 @@ import numpy as np
 
 from netconv.base.arrays import Array, host_memory
 from netconv.base.errors import NetconvError
-from netconv.runtime.plan.program import Plan
+from netconv.runtime.plan.plan import Plan
 from netconv.runtime.plan.specialization import PackedConstant
 
 _MAGIC = b"netconv plan"

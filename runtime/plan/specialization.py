@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from netconv.base.arrays import Array, DType, Shape
 from netconv.base.size_program import SizeProgram
 
-# Stands for a number, as an index into what `Specialization.numbers` returns. From 0 up it is a register of the size
-# program, and so varies with the inputs. From -1 down it is one of the specialization's literals.
-Operand = int
-Numbers = list[Any]
+# A reference to a size: an index into the SizeValues that `Specialization.evaluate_sizes` returns. From 0 up it is a
+# register of the size program, and so varies with the inputs. From -1 down it is one of the specialization's literals.
+SizeRef = int
+SizeValues = list[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class PackedConstant:
 class BufferKind(IntEnum):
     TEMPORARY = 0  # lies in an arena, where buffers whose lifetimes do not overlap share memory
     CONSTANT = 1
-    SIZES = 2  # holds operands, and so is written anew when the sizes change
+    SIZES = 2  # holds sizes, and so is written anew when the sizes change
     EXTERNAL = 3  # holds an input or an output, and is bound before each run
     RANGE_FLAGS = 4  # one integer for each launch
 
@@ -33,18 +33,18 @@ class BufferKind(IntEnum):
 class Buffer(NamedTuple):
     kind: BufferKind
     dtype: DType
-    size: Operand  # in elements
+    size: SizeRef  # in elements
     # Its lifetime. The upload is moment 0, and each launch or loop is one more.
     first_use: int = 0
     last_use: int = 0
     constant: PackedConstant | None = None
-    elements: tuple[Operand, ...] = ()  # of a SIZES buffer
+    elements: tuple[SizeRef, ...] = ()  # of a SIZES buffer
 
 
 class KernelArgument(NamedTuple):
     """An integer. With a buffer it is two arguments: the buffer, and the offset in it, counted in elements."""
 
-    value: Operand
+    value: SizeRef
     buffer: int | None = None
 
 
@@ -52,9 +52,9 @@ class PlannedLaunch(NamedTuple):
     source: str  # of the OpenCL program
     function: str
     arguments: tuple[KernelArgument, ...]
-    extents: tuple[Operand, ...]  # rounded up to the local size, they are the global size
+    extents: tuple[SizeRef, ...]  # rounded up to the local size, they are the global size
     local_size: Shape
-    output_size: Operand  # the launch is skipped where this varies and is 0
+    output_size: SizeRef  # the launch is skipped where this varies and is 0
     task: int
 
 
@@ -63,8 +63,8 @@ class PlannedLoop(NamedTuple):
 
     start: int
     stop: int
-    iterations: Operand
-    advances: dict[int, Operand]  # by buffer: how many elements its offsets move in each iteration
+    iterations: SizeRef
+    advances: dict[int, SizeRef]  # by buffer: how many elements its offsets move in each iteration
 
 
 class PlannedLayer(NamedTuple):
@@ -99,7 +99,7 @@ class SizeLabel(NamedTuple):
 class SegmentInput(NamedTuple):
     name: str
     buffer: int
-    capacity: tuple[Operand, ...] = ()  # the larger shape that its memory must be laid out for, if any
+    capacity: tuple[SizeRef, ...] = ()  # the larger shape that its memory must be laid out for, if any
     is_appended_to: bool = False  # a state, behind which the segment writes
 
 
@@ -114,18 +114,18 @@ class SegmentOutput(NamedTuple):
     name: str
     destination: Destination
     dtype: DType
-    shape: tuple[Operand, ...]
+    shape: tuple[SizeRef, ...]
     buffer: int | None
-    offset: Operand
+    offset: SizeRef
     has_own_buffer: bool = False  # it fills an EXTERNAL buffer, which must be provided for it
-    continues: str | None = None  # the input that it is, or that it has appended to
+    aliases: str | None = None  # the input that it is, or that it has appended to
     order: Shape = ()  # of its axes in memory, from the outermost; empty for C order
     labels: tuple[SizeLabel | None, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Specialization:
-    sizes: SizeProgram
+    size_program: SizeProgram
     literals: tuple[int | float, ...]
     inputs: tuple[SegmentInput, ...]
     outputs: tuple[SegmentOutput, ...]
@@ -135,18 +135,18 @@ class Specialization:
     layers: tuple[PlannedLayer, ...]
     tasks: tuple[PlannedTask, ...]
 
-    def numbers(self, guard_inputs: Mapping[str, Sequence[Any]]) -> Numbers | None:
-        """Returns the value of every operand for these inputs, or None if a guard says that it cannot run them."""
-        registers = self.sizes.run(guard_inputs)
+    def evaluate_sizes(self, guard_inputs: Mapping[str, Sequence[Any]]) -> SizeValues | None:
+        """Returns the value of every SizeRef for these inputs, or None if a guard says that it cannot run them."""
+        registers = self.size_program.run(guard_inputs)
         return None if registers is None else registers + self._reversed_literals
 
     @cached_property
-    def _reversed_literals(self) -> Numbers:
+    def _reversed_literals(self) -> SizeValues:
         return list(reversed(self.literals))
 
     def layer_of(self, launch: int) -> PlannedLayer:
         return self.layers[self.tasks[self.launches[launch].task].layer]
 
 
-def is_register(operand: Operand) -> bool:
-    return operand >= 0
+def is_register(reference: SizeRef) -> bool:
+    return reference >= 0

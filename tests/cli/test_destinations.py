@@ -129,7 +129,7 @@ def test_weights_that_another_process_has_locked(holding, is_writing, cli):
 
 
 def test_a_full_cache_folder_keeps_no_litter(tmp_path):
-    script = "import sys, netconv.runtime.cache_folder as c; c.write_whole(c.Path(sys.argv[1]), bytes(9))"
+    script = "import sys, netconv.base.cache_folder as c; c.write_whole(c.Path(sys.argv[1]), bytes(9))"
     done = subprocess.run(
         [sys.executable, "-B", "-c", script, tmp_path / "cache" / "program"],
         cwd=Path(__file__).parents[2],

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from netconv.base.size_program import Instruction, Opcode, SizeProgram
+from netconv.base.size_program import Instruction, SizeOp, SizeProgram
 from netconv.ir.sizes.size import bit_length, is_equal, is_less, maximum, minimum, next_power_of_two, select, size_hint
-from netconv.ir.sizes.trace import Counted, Trace
+from netconv.ir.sizes.trace import DataDependent, Trace
 
 GUARD_FREE_STEPS = [
     operator.add,
@@ -93,7 +93,7 @@ def test_what_holds_for_all_sizes_needs_no_guard():
 @settings(max_examples=500, derandomize=True)
 @given(programs(GUARD_FREE_STEPS), SIZES, st.lists(SIZES, min_size=3, max_size=6))
 def test_choices_without_guards_serve_every_size(program, sample, others):
-    trace, results = traced(lambda sizes: execute(program, sizes), sample, (Counted("a"), Counted("b")))
+    trace, results = traced(lambda sizes: execute(program, sizes), sample, (DataDependent("a"), DataDependent("b")))
     for sizes in others:
         assert trace.move_to({"x": sizes})
         assert list(map(size_hint, results)) == execute(program, sizes)
@@ -125,13 +125,13 @@ def test_an_input_is_read_only_after_the_guards_before_it():
 
 
 def test_division_by_zero_counts_as_a_failed_guard():
-    program = SizeProgram((Instruction(Opcode.FLOOR_DIVIDE, -1, -2),), (1, 0))
+    program = SizeProgram((Instruction(SizeOp.FLOOR_DIVIDE, -1, -2),), (1, 0))
     assert program.run({}) is None
 
 
 @pytest.mark.parametrize(
     "instruction",
-    [(Opcode.ADD, 0, -1, 0), (Opcode.ADD, -1, -2, 0), (Opcode.READ, 0, 0, 0), (0, 1, 0, 0), (99, 0, 0, 0)],
+    [(SizeOp.ADD, 0, -1, 0), (SizeOp.ADD, -1, -2, 0), (SizeOp.READ, 0, 0, 0), (0, 1, 0, 0), (99, 0, 0, 0)],
 )
 def test_a_malformed_program_is_refused(instruction):
     with pytest.raises(ValueError, match="A size program"):

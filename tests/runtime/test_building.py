@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import netconv
-from netconv.runtime.cache_folder import cache_folder, write_whole
+from netconv.base.cache_folder import cache_folder, write_whole
 from netconv.runtime.device import helpers
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.programs import ProgramCache

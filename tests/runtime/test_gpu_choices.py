@@ -12,7 +12,7 @@ from netconv.kernels.core.problems import Conv, MatMul
 from netconv.kernels.core.target import target_for
 from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.compiler.schedule import make_schedule
-from netconv.runtime.compiler.selection import Selector
+from netconv.runtime.compiler.selection import KernelSelector
 from tests.support.gpus import GPUS
 from tests.support.public_models import model_path
 
@@ -33,7 +33,7 @@ def test_every_launch_respects_the_limits_and_fills_the_device(name):
         binding = Binder(model, LOWERINGS).bind({tensor.name: shape for tensor in model.graph.inputs})
         for gpu, description in GPUS.items():
             target = replace(target_for(description, "gpu"), sizes_vary=name == "minilm")
-            for task in make_schedule(model, binding, Selector(target)).tasks:
+            for task in make_schedule(model, binding, KernelSelector(target)).tasks:
                 check(
                     task, description, target, f"{gpu}, batch {batch}: {task.layer.name} {task.choice.candidate.name}"
                 )
@@ -42,7 +42,7 @@ def test_every_launch_respects_the_limits_and_fills_the_device(name):
 def test_resnet50_takes_few_launches_on_an_h100():
     model = converted("resnet50")
     binding = Binder(model, LOWERINGS).bind({"x": (1, 3, 224, 224)})
-    tasks = make_schedule(model, binding, Selector(target_for(GPUS["NVIDIA H100"], "gpu"))).tasks
+    tasks = make_schedule(model, binding, KernelSelector(target_for(GPUS["NVIDIA H100"], "gpu"))).tasks
     assert sum(len(task.launches) for task in tasks) <= 80
 
 

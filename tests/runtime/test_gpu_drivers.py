@@ -77,7 +77,7 @@ def test_running_out_of_memory_drops_the_other_plans(monkeypatch, caplog):
     run_out_of_memory(monkeypatch, 1)
     assert_agrees(running, PRODUCT, random_feeds(PRODUCT, N=500))
     with inspecting(running) as inspector:
-        assert (len(inspector.plan().segments[0].specializations), inspector.selector.faults, caplog.text) == (
+        assert (len(inspector.plan().segments[0].specializations), inspector.selector.failures, caplog.text) == (
             1,
             {},
             "",

@@ -122,6 +122,26 @@ def test_after_an_interrupt_in_planning_other_sizes_are_right(layer):
     assert len(seen) > 100
 
 
+def test_after_an_interrupt_in_leaving_half_precision_an_overflow_is_still_seen():
+    model = make_model("(float[1,4] x) => (y)", "a = MatMul(x, w) y = MatMul(a, w)", w=(4, 4))
+    feeds = {"x": np.full((1, 4), 1e6, np.float32)}
+    converted, expected, seen = convert(model), run_onnxruntime(model, feeds)["y"], set()
+
+    def is_new(frame):
+        call = frame.f_code, frame.f_back.f_code
+        is_the_engine_s = frame.f_back.f_globals["__name__"] == "netconv.runtime.engine"
+        return is_the_engine_s and call not in seen and not seen.add(call)
+
+    def check():
+        assert_close(session.run(feeds)["y"], expected, 1e-2)
+
+    while True:
+        session = netconv.Session(converted, precision="fp16")
+        if interrupt(partial(session.run, feeds), is_new, check) is not INTERRUPTED:
+            break
+    assert len(seen) > 10
+
+
 def test_a_trainer_that_is_interrupted_at_any_call_keeps_its_weights():
     model = make_model("(float[2,3] x) => (float[2,2] y)", "y = MatMul(x, w)", w=(3, 2))
     trainer, untouched = (netconv.Trainer(model, loss="mse", lr=0.125) for _ in range(2))

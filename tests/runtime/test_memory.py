@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from netconv.runtime.plan import memory
-from netconv.runtime.plan.memory import Need, plan_memory
+from netconv.runtime.plan.memory import LiveRange, plan_memory
 
 needs = st.builds(
-    lambda size, first, span: Need(size, first, first + span),
+    lambda size, first, span: LiveRange(size, first, first + span),
     st.integers(1, 900),
     st.integers(0, 200),
     st.integers(0, 150),
@@ -46,8 +46,12 @@ def test_each_need_takes_the_lowest_gap_that_the_larger_ones_leave(needs, limit)
 
 
 def test_a_need_beyond_the_limit_has_an_arena_to_itself():
-    assert plan_memory([Need(10, 0, 1), Need(5000, 0, 1), Need(3000, 1, 1)], 1000, 64)[1] == [5000, 3000, 10]
+    assert plan_memory([LiveRange(10, 0, 1), LiveRange(5000, 0, 1), LiveRange(3000, 1, 1)], 1000, 64)[1] == [
+        5000,
+        3000,
+        10,
+    ]
 
 
 def test_a_chain_needs_two_buffers():
-    assert plan_memory([Need(128, step, step + 1) for step in range(500)], 10**6, 64)[1] == [256]
+    assert plan_memory([LiveRange(128, step, step + 1) for step in range(500)], 10**6, 64)[1] == [256]

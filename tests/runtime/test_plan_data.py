@@ -9,7 +9,7 @@ import pytest
 
 import netconv
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.execution.executor import Executor
+from netconv.runtime.execution.standalone import StandalonePlan
 from netconv.runtime.inspection.inspector import inspecting
 from netconv.runtime.plan.serialization import from_bytes, to_bytes
 from netconv.runtime.plan.specialization import PackedConstant
@@ -30,11 +30,11 @@ RUN_ALONE = """
 import sys
 import numpy as np
 from netconv.runtime.device.devices import find_device
-from netconv.runtime.execution.executor import Executor
+from netconv.runtime.execution.standalone import StandalonePlan
 from netconv.runtime.plan.serialization import from_bytes
 
 plan = from_bytes(open("m.plan", "rb").read())
-np.save("y.npy", Executor(plan, find_device()).run(dict(np.load("inputs.npz")))["y"])
+np.save("y.npy", StandalonePlan(plan, find_device()).run(dict(np.load("inputs.npz")))["y"])
 unwanted = ("onnx", "jinja2", "netconv.runtime.compiler", "netconv.ir", "netconv.analysis", "netconv.kernels")
 print([name for name in sys.modules if name.startswith(unwanted)])
 """
@@ -65,16 +65,16 @@ def test_a_decoder_keeps_its_state_in_a_plan_from_bytes():
     session = netconv.Session(convert(decoder), state=PAIRS)
     expected = [session.run(feeds) for feeds in steps]
     with inspecting(session) as inspector:
-        executor = Executor(from_bytes(to_bytes(inspector.plan())), inspector.device)
+        standalone = StandalonePlan(from_bytes(to_bytes(inspector.plan())), inspector.device)
     for feeds, outputs in zip(steps, expected, strict=True):
-        round_trips.assert_same_bits(executor.run(feeds), outputs)
+        round_trips.assert_same_bits(standalone.run(feeds), outputs)
 
 
 def test_a_size_without_a_specialization_is_refused():
     model = make_model("(float[N,4] x) => (y)", "y = Neg(x)")
-    executor = Executor(plan_after(model, random_feeds(model, N=3)), find_device())
+    standalone = StandalonePlan(plan_after(model, random_feeds(model, N=3)), find_device())
     with pytest.raises(netconv.NetconvError, match=r"not compiled for 'x' as \[5, 4\]"):
-        executor.run(random_feeds(model, N=5))
+        standalone.run(random_feeds(model, N=5))
 
 
 @pytest.mark.parametrize(
@@ -94,8 +94,8 @@ def test_damaged_bytes_are_refused(damage, message):
 def test_the_round_trip_check_sees_a_changed_constant():
     model = make_model("(float[2,4] x) => (y)", "y = MatMul(x, w)", w=(4, 4))
     feeds = random_feeds(model)
-    executor = Executor(plan := plan_after(model, feeds), find_device())
-    run = round_trips.Run(executor, feeds, executor.run(feeds), {})
+    standalone = StandalonePlan(plan := plan_after(model, feeds), find_device())
+    run = round_trips.Run(standalone.executor, feeds, standalone.run(feeds), {})
     round_trips.repeat(run)
     (specialization,) = plan.segments[0].specializations
     buffers = [
@@ -103,4 +103,6 @@ def test_the_round_trip_check_sees_a_changed_constant():
     ]
     segment = plan.segments[0]._replace(specializations=(replace(specialization, buffers=tuple(buffers)),))
     with pytest.raises(AssertionError, match="other bits"):
-        round_trips.repeat(replace(run, executor=Executor(replace(plan, segments=(segment,)), find_device())))
+        round_trips.repeat(
+            replace(run, executor=StandalonePlan(replace(plan, segments=(segment,)), find_device()).executor)
+        )

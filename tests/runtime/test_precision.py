@@ -161,3 +161,14 @@ def test_a_layer_that_underflows_runs_in_float32(family, caplog):
 def test_other_values_that_half_would_ruin(body):
     model = make_model(IMAGES, body, w=(8, 8, 1, 1), large=1000.0)
     assert_agrees(half_session(model), model, random_feeds(model), 1e-2)
+
+
+@pytest.mark.parametrize("last", ["Gather(table, fours)", "Reshape(table, fours)"], ids=["an index", "a later segment"])
+def test_an_overflow_is_avoided_before_it_can_make_another_layer_fail(last):
+    body = f"""big = MatMul(x, up) mean = MatMul(big, down) small = Mul(mean, k) rounded = Round(small)
+        whole = Cast<to=7>(rounded) fours = Squeeze(whole) y = {last}"""
+    weights = {"up": np.full((4, 4), 1e3, np.float32), "down": np.full((4, 2), 1 / 4, np.float32), "k": 1e-6}
+    model = make_model("(float[1,4] x) => (y)", body, table=np.arange(16), **weights)
+    session, feeds = half_session(model), {"x": np.full((1, 4), 1e3, np.float32)}
+    assert session.run(feeds)["y"].tolist() == run_onnxruntime(model, feeds)["y"].tolist()
+    assert session.widened

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import netconv
-from netconv.runtime.plan.memory import Need, plan_memory
+from netconv.runtime.plan.memory import LiveRange, plan_memory
 from tests.support.concat_models import SHAPES, chain, fan
 from tests.support.graphs import checked, convert, random_feeds
 
@@ -72,7 +72,7 @@ def test_a_kernel_object_leaves_no_module_behind():
 @pytest.mark.parametrize("kinds", [1, 7])
 def test_thousands_of_live_tensors_are_packed_tightly(kinds):
     def planned(count):
-        needs, sizes = [Need(128 * (1 + i % kinds), i, count + i) for i in range(count)], []
+        needs, sizes = [LiveRange(128 * (1 + i % kinds), i, count + i) for i in range(count)], []
         work = lines_run(lambda: sizes.extend(plan_memory(needs, 2**30, 128)[1]))
         assert sizes == [sum(need.size for need in needs)]
         return work

@@ -10,7 +10,9 @@ import pytest
 
 import netconv
 from netconv.analysis.binding import Binder
+from netconv.runtime.device.devices import Device
 from netconv.runtime.inspection.inspector import inspecting
+from netconv.workflows.conversion.workflow import opened
 from tests.support.graphs import assert_agrees, assert_close, convert, make_model, random_feeds, run_onnxruntime
 from tests.support.small_decoder import PAIRS, empty_caches, small_decoder, step_feeds
 
@@ -62,6 +64,27 @@ def test_a_source_that_has_changed_is_read_again(form, tmp_path):
     sessions = [(model, netconv.Session(source_in(form, model, tmp_path))) for model in (product(), product(2))]
     for model, session in sessions:
         assert_agrees(session, model, random_feeds(model, N=3))
+
+
+def test_a_file_that_is_replaced_while_it_is_opened_is_read_again(tmp_path, monkeypatch):
+    def opened_and_replaced(source):
+        model = opened(source)
+        source_in("json", product(2), tmp_path)
+        return model
+
+    path, feeds = source_in("json", product(), tmp_path), random_feeds(product(), N=3)
+    with monkeypatch.context() as patch:
+        patch.setattr("netconv.api.open_models.opened", opened_and_replaced)
+        first = netconv.Session(path)
+    assert_agrees(netconv.Session(path), product(2), feeds)
+    assert_agrees(first, product(), feeds)
+
+
+@pytest.mark.parametrize("name", ["context", "programs"])
+def test_threads_that_open_a_device_at_once_get_the_same_objects(name, device):
+    """From Python 3.12 on, each of them may call the function of a cached property."""
+    fresh, compute = Device(device.index, device.handle), vars(Device)[name].func
+    assert compute(fresh) is compute(fresh) is getattr(fresh, name)
 
 
 def test_a_model_that_has_changed_is_compiled_again():

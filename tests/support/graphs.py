@@ -113,7 +113,7 @@ def plan_facts(session, feeds):
 
     with inspecting(session) as inspector:
         run = inspector.replay(checked_inputs(inspector.model, feeds, optional=inspector.pairs))
-        return SimpleNamespace(schedule=run.schedule, activation_bytes=run.activation_bytes, findings=run.findings)
+        return SimpleNamespace(schedule=run.schedule, activation_bytes=run.activation_bytes)
 
 
 def edit_weights(path, name, change):

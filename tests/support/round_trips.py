@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 from netconv.runtime.execution.executor import Executor
+from netconv.runtime.execution.range_flags import ignore_warning
 from netconv.runtime.execution.segments import SegmentRunner
+from netconv.runtime.execution.standalone import StandalonePlan
 from netconv.runtime.inspection.replay import Replay
 from netconv.runtime.plan.serialization import from_bytes, to_bytes
 
@@ -43,11 +45,12 @@ def repeat(run):
     data = to_bytes(before.plan)
     plan = from_bytes(data)
     assert to_bytes(plan) == data
-    executor = Executor(plan, before.copier.device, before._seed)
+    standalone = StandalonePlan(plan, before.copier.device, before._seed)
+    executor = standalone.executor
     executor.runs = before.runs
     for name in before.state:
         executor.write_state(name, before.read_state(name))
-    attempt = executor.attempt(run.inputs)
+    attempt = executor.attempt(standalone.runner, run.inputs, ignore_warning)
     assert_same_bits(attempt.outputs, run.outputs)
     for name, value in run.next_state.items():
         assert_same_bits(executor.copier.new_array(attempt.state[name]), before.copier.new_array(value))
@@ -65,21 +68,23 @@ class Check:
             vars(runner).setdefault("taken", {}).setdefault(run.launcher.specialization, segment)
             return run
 
-        def noting_attempt(executor, inputs, *arguments):
-            executor.segments.taken = {}
-            result = attempt(executor, inputs, *arguments)
-            self._note(executor, executor.runs, inputs, lambda: result.outputs, result.state)
+        def noting_attempt(executor, runner, inputs, *arguments):
+            runner.taken = {}
+            result = attempt(executor, runner, inputs, *arguments)
+            self._note(executor, runner, executor.runs, inputs, lambda: result.outputs, result.state)
             return result
 
-        def noting_replay(made, executor, inputs, *arguments):
-            executor.segments.taken = {}
-            replay(made, executor, inputs, *arguments)
-            self._note(executor, executor.runs - 1, inputs, made.download, {})  # it has the last run's random draws
+        def noting_replay(made, executor, runner, inputs, *arguments):
+            runner.taken = {}
+            replay(made, executor, runner, inputs, *arguments)
+            self._note(
+                executor, runner, executor.runs - 1, inputs, made.download, {}
+            )  # it has the last run's random draws
 
         SegmentRunner.prepare, Executor.attempt, Replay.__init__ = noting_prepare, noting_attempt, noting_replay
 
-    def _note(self, executor, runs, inputs, outputs, next_state):
-        taken = vars(executor.segments).pop("taken")
+    def _note(self, executor, runner, runs, inputs, outputs, next_state):
+        taken = vars(runner).pop("taken")
         if self._runs is None or all(specialization in self._seen for specialization in taken):
             return
         self._seen.update(taken)
@@ -90,7 +95,7 @@ class Check:
             for number, segment in enumerate(executor.plan.segments)
         ]
         snapshot = copy.copy(executor)
-        snapshot.plan, snapshot.runs, snapshot.segments = replace(executor.plan, segments=tuple(segments)), runs, None
+        snapshot.plan, snapshot.runs = replace(executor.plan, segments=tuple(segments)), runs
         self._runs.append(Run(snapshot, copy.deepcopy(dict(inputs)), copy.deepcopy(outputs()), next_state))
 
     @pytest.hookimpl(wrapper=True)

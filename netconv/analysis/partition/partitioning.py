@@ -10,9 +10,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from netconv.analysis.dependence import Origin
-from netconv.analysis.partition.program import Control, Program, Segment
+from netconv.analysis.partition.graph import Control, PartitionedGraph, Segment
 from netconv.analysis.partition.scope import Scope
-from netconv.analysis.partition.segments import ProgramBuilder
+from netconv.analysis.partition.segments import PartitionBuilder
 from netconv.analysis.partition.units import INPUT_PHASE, Unit, control_inputs, is_control_phase, phase_of
 from netconv.ir.assembly import released
 from netconv.ir.graph import Model
@@ -25,7 +25,7 @@ from netconv.ir.ops.table import record_of
 from netconv.ir.types import SMALL_TENSOR, UNKNOWN, TensorType
 
 
-def partition_model(model: Model, device_operators: Collection[str]) -> Program:
+def partition_model(model: Model, device_operators: Collection[str]) -> PartitionedGraph:
     """Partitions the model into segments and control layers. Most models are a single segment."""
     whole = Segment.whole(model)
     weights = {tensor.name: _known_of_weights(tensor) for tensor in model.tensors() if isinstance(tensor, Constant)}
@@ -36,13 +36,13 @@ def partition_model(model: Model, device_operators: Collection[str]) -> Program:
         partitioner.add(group)
     output_types = [scope.type_of(name) for name in whole.outputs]
     if partitioner.is_one_segment and not any(known.type.container for known in inputs.values()):
-        return Program([whole], whole.inputs, whole.outputs, output_types)
-    return partitioner.program(whole.outputs, output_types)
+        return PartitionedGraph([whole], whole.inputs, whole.outputs, output_types)
+    return partitioner.partition(whole.outputs, output_types)
 
 
-def is_one_segment(program: Program) -> bool:
-    """Whether the program is the whole model as it stands."""
-    return any(isinstance(part, Segment) and part.is_whole for part in program.parts)
+def is_one_segment(partitioned: PartitionedGraph) -> bool:
+    """Whether the partitioned graph is the whole model as it stands."""
+    return any(isinstance(part, Segment) and part.is_whole for part in partitioned.parts)
 
 
 def _known_of_weights(tensor: Constant) -> Known:
@@ -86,8 +86,8 @@ class _Partitioner:
         else:
             self._record(self._layer_unit(group, read_backs))
 
-    def program(self, outputs: Sequence[str], output_types: Sequence[TensorType]) -> Program:
-        return ProgramBuilder(self._writers, self._weights, self._prefix).build(self._units, outputs, output_types)
+    def partition(self, outputs: Sequence[str], output_types: Sequence[TensorType]) -> PartitionedGraph:
+        return PartitionBuilder(self._writers, self._weights, self._prefix).build(self._units, outputs, output_types)
 
     def _add_unfused(self, operations: Sequence[Operation]) -> None:
         for operation in operations:
@@ -124,15 +124,15 @@ class _Partitioner:
         phase = max((phase_of(name, self._writers) for name in control_inputs(control)), default=INPUT_PHASE)
         return Unit([operation], phase if is_control_phase(phase) else phase + 1, control=control)
 
-    def _partition_body(self, operation: Operation, key: str, body: Subgraph) -> Program:
+    def _partition_body(self, operation: Operation, key: str, body: Subgraph) -> PartitionedGraph:
         scope = self._scope.child(self._body_inputs(operation, body))
         prefix = f"{self._prefix}{operation.outputs[0]}\0{key}\0"
         partitioner = _Partitioner(scope, self._weights, self._weight_writers, prefix)
         for group in body.layers():
             partitioner.add(group)
         types = [_completed(body.declared.get(name, UNKNOWN), scope.type_of(name)) for name in body.outputs]
-        program = partitioner.program(body.outputs, types)
-        return replace(program, inputs=[name for name in program.inputs if name not in body.parameters])
+        partitioned = partitioner.partition(body.outputs, types)
+        return replace(partitioned, inputs=[name for name in partitioned.inputs if name not in body.parameters])
 
     def _body_inputs(self, operation: Operation, body: Subgraph) -> dict[str, Known]:
         """The types of a body's parameters, and of the outer tensors that it reads and that are not from weights."""

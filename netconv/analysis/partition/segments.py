@@ -1,4 +1,4 @@
-"""Collects units into the parts of a program, once each unit has its phase.
+"""Collects units into the parts of a partitioned graph, once each unit has its phase.
 
 It works from the last phase to the first, so that each segment knows what the later parts read from it.
 """
@@ -7,7 +7,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from netconv.analysis.partition.program import Control, Program, Segment
+from netconv.analysis.partition.graph import Control, PartitionedGraph, Segment
 from netconv.analysis.partition.units import INPUT_PHASE, Unit, control_inputs, is_control_phase, phase_of
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Kind
@@ -18,8 +18,8 @@ from netconv.ir.types import TensorType
 Reads = dict[str, bool]
 
 
-class ProgramBuilder:
-    """Builds the program of one graph. `writers` has the unit that computes each tensor."""
+class PartitionBuilder:
+    """Builds the partition of one graph. `writers` has the unit that computes each tensor."""
 
     def __init__(self, writers: Mapping[str, Unit], weights: Collection[str], prefix: str) -> None:
         self._writers = writers
@@ -28,7 +28,9 @@ class ProgramBuilder:
         self._reads: dict[int, Reads] = defaultdict(dict)  # by phase: what later parts read from it
         self._dense: set[str] = set()  # the tensors that must lie in C order
 
-    def build(self, units: Sequence[Unit], outputs: Sequence[str], output_types: Sequence[TensorType]) -> Program:
+    def build(
+        self, units: Sequence[Unit], outputs: Sequence[str], output_types: Sequence[TensorType]
+    ) -> PartitionedGraph:
         outputs = [self._behind_identities(name) for name in outputs]
         self._read_densely(outputs)
         controls: dict[int, list[Control]] = defaultdict(list)
@@ -45,7 +47,7 @@ class ProgramBuilder:
             elif self._reads[phase]:
                 parts.append(self._segment(phase))
         inputs = [name for name in self._reads[INPUT_PHASE] if name not in self._writers]
-        return Program(parts[::-1], inputs, outputs, output_types)
+        return PartitionedGraph(parts[::-1], inputs, outputs, output_types)
 
     def _behind_identities(self, name: str) -> str:
         """The tensor that a chain of Identity layers passes on. Bodies return their condition so, for example."""

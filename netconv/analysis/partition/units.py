@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from netconv.analysis.partition.program import Control
+from netconv.analysis.partition.graph import Control
 from netconv.ir.operation import Operation
 
 INPUT_PHASE = -1  # the inputs exist from this phase on, and control layers that read nothing else run in it

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from netconv.base.size_program import Opcode, function_of
+from netconv.base.size_program import SizeOp, function_of
 from netconv.ir.sizes.polynomial import Polynomial
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Size(_Base):
         return -self if self < 0 else self
 
 
-def _traced(name: str, opcode: Opcode | None, *, is_reflected: bool = False) -> Callable[[Size, Any], Any]:
+def _traced(name: str, opcode: SizeOp | None, *, is_reflected: bool = False) -> Callable[[Size, Any], Any]:
     """The method for one of Python's binary operators. Without an opcode, it is a comparison."""
     function = getattr(operator, name)
 
@@ -94,11 +94,11 @@ def _plain(number: Any) -> Any:
 
 
 _ARITHMETIC = {
-    "add": Opcode.ADD,
-    "sub": Opcode.SUBTRACT,
-    "mul": Opcode.MULTIPLY,
-    "floordiv": Opcode.FLOOR_DIVIDE,
-    "mod": Opcode.MODULO,
+    "add": SizeOp.ADD,
+    "sub": SizeOp.SUBTRACT,
+    "mul": SizeOp.MULTIPLY,
+    "floordiv": SizeOp.FLOOR_DIVIDE,
+    "mod": SizeOp.MODULO,
 }
 for _name, _opcode in _ARITHMETIC.items():
     setattr(Size, f"__{_name}__", _traced(_name, _opcode))
@@ -152,7 +152,7 @@ def without_guards(function: Callable[[], Result]) -> Result:
     return context.run(function)
 
 
-def compute(opcode: Opcode, *operands: Any) -> Any:
+def compute(opcode: SizeOp, *operands: Any) -> Any:
     """One instruction's result. It is recorded, without a guard, if an operand varies."""
     for operand in operands:
         if type(operand) is Size and operand.is_recording:
@@ -162,41 +162,41 @@ def compute(opcode: Opcode, *operands: Any) -> Any:
 
 def minimum(a: int, b: int) -> int:
     if type(a) is Size or type(b) is Size:
-        return cast(int, compute(Opcode.MINIMUM, a, b))
+        return cast(int, compute(SizeOp.MINIMUM, a, b))
     return a if a < b else b
 
 
 def maximum(a: int, b: int) -> int:
     if type(a) is Size or type(b) is Size:
-        return cast(int, compute(Opcode.MAXIMUM, a, b))
+        return cast(int, compute(SizeOp.MAXIMUM, a, b))
     return b if a < b else a
 
 
 def is_less(a: int, b: int) -> int:
     """1 if a < b, and otherwise 0. Multiply such results for "and"."""
     if type(a) is Size or type(b) is Size:
-        return cast(int, compute(Opcode.LESS, a, b))
+        return cast(int, compute(SizeOp.LESS, a, b))
     return 1 if a < b else 0
 
 
 def is_equal(a: int, b: int) -> int:
     """1 if a == b, and otherwise 0."""
     if type(a) is Size or type(b) is Size:
-        return cast(int, compute(Opcode.EQUAL, a, b))
+        return cast(int, compute(SizeOp.EQUAL, a, b))
     return 1 if a == b else 0
 
 
 def select(condition: int, if_true: Result, if_false: Result) -> Result:
     """Chooses between two numbers. Both are computed at every size, so neither may divide by zero."""
     if type(condition) is Size:
-        return cast(Result, compute(Opcode.SELECT, condition, if_true, if_false))
+        return cast(Result, compute(SizeOp.SELECT, condition, if_true, if_false))
     return if_true if condition else if_false
 
 
 def bit_length(size: int) -> int:
-    return cast(int, compute(Opcode.BIT_LENGTH, size))
+    return cast(int, compute(SizeOp.BIT_LENGTH, size))
 
 
 def next_power_of_two(size: int) -> int:
     """The least power of two that is greater than the size, which must not be negative."""
-    return cast(int, compute(Opcode.POWER_OF_TWO, bit_length(size)))
+    return cast(int, compute(SizeOp.POWER_OF_TWO, bit_length(size)))

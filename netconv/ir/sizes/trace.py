@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from netconv.base.errors import NetconvError
-from netconv.base.size_program import Instruction, NumbersByKey, Opcode, SizeProgram, function_of
+from netconv.base.size_program import Instruction, NumbersByKey, SizeOp, SizeProgram, function_of
 from netconv.ir.sizes import polynomial
 from netconv.ir.sizes.polynomial import Bounds, Polynomial
 from netconv.ir.sizes.size import Result, Size, identity, size_hint
@@ -18,25 +18,25 @@ _ANY: Bounds = (-math.inf, math.inf)
 _STAND_IN = 6
 
 # For each comparison and its answer: the guard, and whether that takes the operands in the other order.
-_GUARDS: dict[tuple[Comparison, bool], tuple[Opcode, bool]] = {
-    (operator.eq, True): (Opcode.GUARD_EQUAL, False),
-    (operator.eq, False): (Opcode.GUARD_NOT_EQUAL, False),
-    (operator.ne, True): (Opcode.GUARD_NOT_EQUAL, False),
-    (operator.ne, False): (Opcode.GUARD_EQUAL, False),
-    (operator.lt, True): (Opcode.GUARD_LESS, False),
-    (operator.lt, False): (Opcode.GUARD_LESS_EQUAL, True),
-    (operator.le, True): (Opcode.GUARD_LESS_EQUAL, False),
-    (operator.le, False): (Opcode.GUARD_LESS, True),
-    (operator.gt, True): (Opcode.GUARD_LESS, True),
-    (operator.gt, False): (Opcode.GUARD_LESS_EQUAL, False),
-    (operator.ge, True): (Opcode.GUARD_LESS_EQUAL, True),
-    (operator.ge, False): (Opcode.GUARD_LESS, False),
+_GUARDS: dict[tuple[Comparison, bool], tuple[SizeOp, bool]] = {
+    (operator.eq, True): (SizeOp.GUARD_EQUAL, False),
+    (operator.eq, False): (SizeOp.GUARD_NOT_EQUAL, False),
+    (operator.ne, True): (SizeOp.GUARD_NOT_EQUAL, False),
+    (operator.ne, False): (SizeOp.GUARD_EQUAL, False),
+    (operator.lt, True): (SizeOp.GUARD_LESS, False),
+    (operator.lt, False): (SizeOp.GUARD_LESS_EQUAL, True),
+    (operator.le, True): (SizeOp.GUARD_LESS_EQUAL, False),
+    (operator.le, False): (SizeOp.GUARD_LESS, True),
+    (operator.gt, True): (SizeOp.GUARD_LESS, True),
+    (operator.gt, False): (SizeOp.GUARD_LESS_EQUAL, False),
+    (operator.ge, True): (SizeOp.GUARD_LESS_EQUAL, True),
+    (operator.ge, False): (SizeOp.GUARD_LESS, False),
 }
 
 
 @dataclass(frozen=True)
-class Counted:
-    """The label of a size that depends on data. One plan serves it at 0 and 1 too, where its guards allow."""
+class DataDependent:
+    """The label of a size that depends on data. One specialization serves it at 0 and 1 too, where its guards allow."""
 
     label: Hashable
 
@@ -66,29 +66,31 @@ class Trace:
         """
         source = len(self._keys)
         self._keys.append(key)
-        self._guard(Opcode.GUARD_LENGTH, source, len(numbers))
+        self._guard(SizeOp.GUARD_LENGTH, source, len(numbers))
         sizes = []
         for position, (number, label) in enumerate(zip(numbers, labels, strict=True)):
-            question, least = ("given", label, number), 0 if isinstance(label, Counted) else 2
+            question, least = ("given", label, number), 0 if isinstance(label, DataDependent) else 2
             if label is None or number < least or question in self._answers:
                 size = self._answers.get(question, number)
-                self._guard(Opcode.GUARD_INPUT, source, position, self._operand(size))
+                self._guard(SizeOp.GUARD_INPUT, source, position, self._operand(size))
             else:
                 hint = number + _STAND_IN if self._has_stand_ins and number < 2 else number
                 self.stood_in |= hint != number
-                read = Instruction(Opcode.READ, source, position)
+                read = Instruction(SizeOp.READ, source, position)
                 size = self._answers[question] = self._define(read, hint, 1 << len(self.values), (least, math.inf))
-                self._guard(Opcode.GUARD_LESS_EQUAL, self._operand(least), size.number)
+                self._guard(SizeOp.GUARD_LESS_EQUAL, self._operand(least), size.number)
                 self._labels[size.number] = label
                 self._counts |= 0 if least else size.symbols
             sizes.append(size)
         return tuple(sizes)
 
     def label_of(self, size: int) -> Hashable:
-        """The label under which a later plan should be given this size."""
+        """The label under which a later segment should be given this size."""
         if type(size) is not Size:
             return None
-        return self._labels.setdefault(size.number, Counted(object()) if size.symbols & self._counts else object())
+        return self._labels.setdefault(
+            size.number, DataDependent(object()) if size.symbols & self._counts else object()
+        )
 
     def close(self) -> None:
         self.program = SizeProgram(tuple(self._instructions), tuple(self._constants), tuple(self._keys))
@@ -103,11 +105,11 @@ class Trace:
             self.values = values
         return values is not None
 
-    def combine(self, opcode: Opcode, a: int, b: int) -> int:
+    def combine(self, opcode: SizeOp, a: int, b: int) -> int:
         """Integer arithmetic. Results with equal polynomials share a register."""
         question = opcode, identity(a), identity(b)
         if question not in self._answers:
-            if opcode in (Opcode.FLOOR_DIVIDE, Opcode.MODULO) and not b:
+            if opcode in (SizeOp.FLOOR_DIVIDE, SizeOp.MODULO) and not b:
                 raise ZeroDivisionError
             terms = _exactly(opcode, _terms(a), _terms(b))
             form = question if terms is None else frozenset(terms.items())
@@ -120,7 +122,7 @@ class Trace:
         result: int = self._answers[question]
         return result
 
-    def compute(self, opcode: Opcode, *operands: Any) -> Any:
+    def compute(self, opcode: SizeOp, *operands: Any) -> Any:
         """Any instruction that polynomials do not describe. It records no guard."""
         question = opcode, *map(self._operand, operands)
         if question not in self._answers:
@@ -143,44 +145,44 @@ class Trace:
     def specialize(self, size: Size) -> None:
         """Records a guard that the size keeps its value."""
         if type(size.value) is float:
-            self.specialize(self.compute(Opcode.FLOAT_EQUAL, size, size.value))
+            self.specialize(self.compute(SizeOp.FLOAT_EQUAL, size, size.value))
         else:
-            self._guard(Opcode.GUARD_EQUAL, size.number, self._operand(size.value))
+            self._guard(SizeOp.GUARD_EQUAL, size.number, self._operand(size.value))
 
     def _always_gives(self, answer: bool, comparison: Comparison, a: int, b: int) -> bool:
         low, high = polynomial.bounds(polynomial.add(_terms(a), _terms(b), -1), self._bounds)
         return all(comparison(difference, 0) == answer for difference in (low, high, min(max(low, 0), high)))
 
-    def _simplified(self, opcode: Opcode, a: Any, b: Any = None, c: Any = None) -> Any:
+    def _simplified(self, opcode: SizeOp, a: Any, b: Any = None, c: Any = None) -> Any:
         """The result, if it is the same operand or constant at every size. Otherwise None."""
-        if opcode in (Opcode.MINIMUM, Opcode.MAXIMUM):
+        if opcode in (SizeOp.MINIMUM, SizeOp.MAXIMUM):
             for smaller, larger in ((a, b), (b, a)):
                 if self._always_gives(True, operator.le, smaller, larger):
-                    return smaller if opcode == Opcode.MINIMUM else larger
-        elif opcode in (Opcode.EQUAL, Opcode.LESS):
-            comparison = operator.eq if opcode == Opcode.EQUAL else operator.lt
+                    return smaller if opcode == SizeOp.MINIMUM else larger
+        elif opcode in (SizeOp.EQUAL, SizeOp.LESS):
+            comparison = operator.eq if opcode == SizeOp.EQUAL else operator.lt
             answer = comparison(size_hint(a), size_hint(b))
             if self._always_gives(answer, comparison, a, b):
                 return int(answer)
-        elif opcode == Opcode.SELECT and self._operand(b) == self._operand(c):
+        elif opcode == SizeOp.SELECT and self._operand(b) == self._operand(c):
             return b
         return None
 
-    def _result_bounds(self, opcode: Opcode, operands: Sequence[Any]) -> Bounds:
-        if opcode in (Opcode.MINIMUM, Opcode.MAXIMUM):
-            low, high = map(min if opcode == Opcode.MINIMUM else max, *map(self._bounds_of, operands))
+    def _result_bounds(self, opcode: SizeOp, operands: Sequence[Any]) -> Bounds:
+        if opcode in (SizeOp.MINIMUM, SizeOp.MAXIMUM):
+            low, high = map(min if opcode == SizeOp.MINIMUM else max, *map(self._bounds_of, operands))
             return low, high
-        if opcode == Opcode.SELECT:
+        if opcode == SizeOp.SELECT:
             lows, highs = zip(*map(self._bounds_of, operands[1:]), strict=True)
             return min(lows), max(highs)
-        if opcode in (Opcode.EQUAL, Opcode.LESS, Opcode.FLOAT_EQUAL, Opcode.FLOAT_LESS):
+        if opcode in (SizeOp.EQUAL, SizeOp.LESS, SizeOp.FLOAT_EQUAL, SizeOp.FLOAT_LESS):
             return 0, 1
-        return {Opcode.BIT_LENGTH: (0, math.inf), Opcode.POWER_OF_TWO: (1, math.inf)}.get(opcode, _ANY)
+        return {SizeOp.BIT_LENGTH: (0, math.inf), SizeOp.POWER_OF_TWO: (1, math.inf)}.get(opcode, _ANY)
 
     def _bounds_of(self, size: int) -> Bounds:
         return polynomial.bounds(_terms(size), self._bounds)
 
-    def _record(self, opcode: Opcode, operands: Sequence[Any], bounds: Bounds, terms: Polynomial | None = None) -> Size:
+    def _record(self, opcode: SizeOp, operands: Sequence[Any], bounds: Bounds, terms: Polynomial | None = None) -> Size:
         value = function_of(opcode)(*map(size_hint, operands))
         instruction = Instruction(opcode, *map(self._operand, operands))
         return self._define(instruction, value, _symbols(operands), bounds, terms)
@@ -197,7 +199,7 @@ class Trace:
         self._instructions.append(instruction)
         return size
 
-    def _guard(self, opcode: Opcode, *operands: int) -> None:
+    def _guard(self, opcode: SizeOp, *operands: int) -> None:
         if (guard := Instruction(opcode, *operands)) not in self._guards:
             self._guards.add(guard)
             self._instructions.append(guard)
@@ -214,7 +216,11 @@ class Trace:
 
 
 def traced(plan: Callable[[Trace], Result], inputs: NumbersByKey) -> Result:
-    """Calls `plan`, which must close its trace. It first gets stand-ins, so that its result may serve any count."""
+    """Calls `plan`, which must close its trace.
+
+    Code treats sizes of 0 and 1 specially, so a result for a count that happens to be 0 would serve no other. So `plan`
+    first gets a larger stand-in for such a count, and is called again only if its guards then exclude the real one.
+    """
     trace = Trace(has_stand_ins=True)
     try:
         result = plan(trace)
@@ -237,20 +243,20 @@ def _symbols(sizes: Sequence[Any]) -> int:
     return symbols
 
 
-def _exactly(opcode: Opcode, a: Polynomial, b: Polynomial) -> Polynomial | None:
-    if opcode in (Opcode.ADD, Opcode.SUBTRACT):
-        return polynomial.add(a, b, 1 if opcode == Opcode.ADD else -1)
-    if opcode == Opcode.MULTIPLY:
+def _exactly(opcode: SizeOp, a: Polynomial, b: Polynomial) -> Polynomial | None:
+    if opcode in (SizeOp.ADD, SizeOp.SUBTRACT):
+        return polynomial.add(a, b, 1 if opcode == SizeOp.ADD else -1)
+    if opcode == SizeOp.MULTIPLY:
         return polynomial.multiply(a, b)
     quotient = polynomial.quotient(a, b)
-    return quotient if opcode == Opcode.FLOOR_DIVIDE or quotient is None else {}
+    return quotient if opcode == SizeOp.FLOOR_DIVIDE or quotient is None else {}
 
 
-def _division_bounds(opcode: Opcode, dividend: Bounds, divisor: Bounds) -> Bounds:
+def _division_bounds(opcode: SizeOp, dividend: Bounds, divisor: Bounds) -> Bounds:
     (low, high), (least, most) = dividend, divisor
     if least < 1:
         return _ANY
-    if opcode == Opcode.MODULO:
+    if opcode == SizeOp.MODULO:
         return 0, most - 1
     if least != most:
         return 0 if low >= 0 else low, 0 if high <= 0 else high

@@ -11,7 +11,7 @@ from typing import Any
 
 from netconv.formats.writing.replacing import write_text
 from netconv.ir.types import Array
-from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.inspection.inspector import Inspector
 from netconv.runtime.inspection.profiling import Span, timeline
 
@@ -66,7 +66,7 @@ def write_trace(path: Path, inspector: Inspector, batches: Iterator[Mapping[str,
             spans.append(Span("read", "read", started, time.perf_counter()))
 
     read()
-    with device_faults("tracing the model"):
+    with translate_cl_errors("tracing the model"):
         for _ in range(_TRACED_RUNS):
             inputs = waiting.pop()
             spans.extend(timeline(inspector.replay(inputs), inputs, read))

@@ -12,7 +12,7 @@ from netconv.ir.types import Array, Shape
 from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.target import Target
 from netconv.runtime.compiler.schedule import ScheduledLayer
-from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.inspection import profiling
 from netconv.runtime.inspection.inspector import Inspector
 from netconv.runtime.inspection.peaks import Peaks
@@ -79,7 +79,7 @@ def _medians(replay: Replay, runs: Sequence[Sequence[profiling.LaunchTime]]) -> 
 
 
 def profile_layers(inspector: Inspector, inputs: Mapping[str, Array], iters: int, peaks: Peaks) -> Profile:
-    with device_faults("profiling the model"):
+    with translate_cl_errors("profiling the model"):
         inspector.run(inputs)
         replay = inspector.replay(inputs)
         runs = [profiling.time_launches(replay) for _ in range(iters)]

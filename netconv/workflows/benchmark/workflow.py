@@ -13,7 +13,7 @@ from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.pytorch import TorchModel
-from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.inspection.inspector import inspecting
 from netconv.runtime.inspection.peaks import measure_peaks
 from netconv.runtime.session import Session
@@ -74,7 +74,7 @@ def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[
         return asdict(timing) | {"items_per_second": batch * 1e3 / timing.median_ms, "noisy": timing.is_noisy}
 
     session = open_session(model)
-    with device_faults("timing the model"):
+    with translate_cl_errors("timing the model"):
         ours, stages = time_feed(session, inputs, options.feed, reader, options.warmup, options.iters)
     report = conditions(workload, session)
     with inspecting(session) as inspector:

@@ -7,7 +7,7 @@ from netconv.analysis.selectors import LayerIndex
 from netconv.base.errors import NetconvError, suggestion
 from netconv.ir.records import Decision
 from netconv.passes.base import PassOptions
-from netconv.passes.driver import PassChoice
+from netconv.passes.manager import PassChoice
 from netconv.passes.registry import all_passes
 from netconv.workflows.conversion.options import ConvertOptions
 

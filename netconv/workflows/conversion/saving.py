@@ -30,7 +30,7 @@ _MISLEADING: dict[Format, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Destination:
+class OutputFiles:
     """The format and the files that a model is written to."""
 
     kind: Format
@@ -61,7 +61,7 @@ def _is_from_source(model: Model) -> bool:
     return model.source is not None and Path(os.path.realpath(model.source.path)) in model.read_from
 
 
-def _origins(model: Model, destination: Destination) -> Iterator[Path]:
+def _origins(model: Model, destination: OutputFiles) -> Iterator[Path]:
     """Yields the model's files that must not be replaced. A loaded model may be saved back to its own path."""
     is_from_source = _is_from_source(model)
     is_saved_back = destination.kind == "netconv" and model.read_from[:1] == (destination.path.resolve(),)
@@ -81,7 +81,7 @@ def default_output(model: Path, suffix: str) -> Path:
         return model.parent / f"{model.stem}{suffix}" if kind_of(model) == "onnx" else namesake(model, suffix)
 
 
-def destination_of(path: Path, kind: Format, dlp: Path | None = None, h5: Path | None = None) -> Destination:
+def destination_of(path: Path, kind: Format, dlp: Path | None = None, h5: Path | None = None) -> OutputFiles:
     """Checks the output's name, and chooses the file for its weights. `dlp` and `h5` are for DLPrimitives' format."""
     if os.path.isdir(path) or not path.name or path.suffix.lower() in _MISLEADING[kind]:
         raise NetconvError(
@@ -91,10 +91,10 @@ def destination_of(path: Path, kind: Format, dlp: Path | None = None, h5: Path |
         h5 = weights_beside(path, ".h5")
     elif kind == "dlprim" and not dlp and not h5:
         dlp = weights_beside(path, ".dlp")
-    return Destination(kind, path, h5, dlp)
+    return OutputFiles(kind, path, h5, dlp)
 
 
-def write_model(model: Model, destination: Destination, guard: WriteGuard) -> list[Path]:
+def write_model(model: Model, destination: OutputFiles, guard: WriteGuard) -> list[Path]:
     """Writes the model to a destination that `guard` has checked, and returns the files written."""
     if model.states and destination.kind != "netconv":
         raise NetconvError("A training step has netconv's own operators, and so can be written only in its format.")

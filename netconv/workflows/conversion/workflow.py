@@ -23,8 +23,8 @@ from netconv.ir.editing import cut_at
 from netconv.ir.graph import Model
 from netconv.ir.opsets.choice import choose_opset, required_opset
 from netconv.ir.schemas import default_opset
-from netconv.passes.driver import run_passes
 from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS, rounded_layers
+from netconv.passes.manager import run_passes
 from netconv.passes.registry import all_passes, marking_passes
 from netconv.runtime.compiler.ownership import hand_over
 from netconv.runtime.compiler.rebatching import set_input_shapes

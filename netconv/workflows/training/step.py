@@ -21,7 +21,7 @@ from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
 from netconv.ir.records import OwnState, SourceLayer
 from netconv.ir.types import FLOAT32, TensorType
 from netconv.passes.base import Stage
-from netconv.passes.driver import PassChoice, run_passes
+from netconv.passes.manager import PassChoice, run_passes
 from netconv.passes.registry import all_passes
 from netconv.workflows.training import forward
 from netconv.workflows.training.backward import BACKWARD, Backward

@@ -9,7 +9,7 @@ from netconv.ir.types import Array
 from netconv.kernels.core.view import View
 from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.compiler.selection import Choice
-from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.inspection.inspector import Inspector
 from netconv.workflows.validation.metrics import compare
 
@@ -24,7 +24,7 @@ def run_alone(inspector: Inspector, task: Task, choice: Choice) -> Array:
     data = {name: (random.random(view.size, np.float32) - 0.25).astype(view.dtype) for name, view in wholes.items()}
     output = next(view for view in wholes.values() if view.storage is task.problem.output.view.storage)
     alone = replace(task, choice=choice, launches=choice.launches(task.problem, inspector.selector.target))
-    with device_faults("trying a kernel"):
+    with translate_cl_errors("trying a kernel"):
         result: Array = inspector.replay_alone(Schedule.of_tasks([alone], wholes, {"y": output}), data).download()["y"]
     return result
 

@@ -87,7 +87,7 @@ class _Tuner:
         self.searches = {
             key: _Search(tasks[key], self._trials(tasks[key]), tasks[key].choice)
             for key in sorted(tasks, key=lambda key: -milliseconds[key])
-            if not tasks[key].choice.is_forced and tasks[key].layer.name not in inspector.selector.faults
+            if not tasks[key].choice.is_forced and tasks[key].layer.name not in inspector.selector.failures
         }
 
     def _key(self, task: Task) -> str:
@@ -139,8 +139,8 @@ class _Tuner:
                     continue
                 search.tried += 1
                 expected = run_alone(self._inspector, search.task, search.task.choice)
-                if fault := fault_of(self._inspector, search.task, choice, expected):
-                    search.rejected.append({"kernel": choice.candidate.name, "reason": fault})
+                if failure := fault_of(self._inspector, search.task, choice, expected):
+                    search.rejected.append({"kernel": choice.candidate.name, "reason": failure})
                 else:
                     trials[key] = choice
         contests = self._compare(self._replay(trials), _TRIAL_ROUNDS) if trials else {}

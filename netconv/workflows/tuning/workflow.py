@@ -9,7 +9,7 @@ from typing import Any
 from netconv.formats.writing.replacing import write_text
 from netconv.ir.types import Array
 from netconv.runtime.compiler.tuning_cache import save_tuned
-from netconv.runtime.device.opencl import device_faults
+from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.inspection.inspector import Inspector
 from netconv.workflows.tuning.rewrites import Advice, measure_rewrites
 from netconv.workflows.tuning.search import search_kernels
@@ -33,7 +33,7 @@ def tune(
     def used() -> float:
         return (time.monotonic() - started) / budget
 
-    with device_faults("tuning"):
+    with translate_cl_errors("tuning"):
         if rewrites:
             advice = measure_rewrites(inspector, inputs, lambda: used() < _REWRITES_SHARE, lambda: on_progress(used()))
         if advice and config:

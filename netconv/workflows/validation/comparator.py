@@ -50,7 +50,7 @@ _OTHER_DRAWS = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class ComparisonSettings:
     tolerance: float | None = None
     torch: TorchModel | None = None
     onnx: Path | None = None
@@ -63,7 +63,7 @@ class Settings:
 class Comparator:
     """Runs the subject on one set of inputs, and compares its outputs with each reference's."""
 
-    def __init__(self, subject: Subject, inputs: dict[str, Array], settings: Settings) -> None:
+    def __init__(self, subject: Subject, inputs: dict[str, Array], settings: ComparisonSettings) -> None:
         self.inputs = inputs
         self._subject = subject
         self._model = subject.model

@@ -12,8 +12,8 @@ import onnx.parser
 
 from netconv.analysis.binding import Binder
 from netconv.analysis.bound import BoundTensor, Origin
+from netconv.analysis.partition.graph import Segment
 from netconv.analysis.partition.partitioning import partition_model
-from netconv.analysis.partition.program import Segment
 from netconv.base.errors import DeviceError
 from netconv.ir.graph import Model
 from netconv.ir.types import FLOAT32, Array, Shape
@@ -220,7 +220,7 @@ CASES = (
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
     case: str
     family: Family
     precision: Precision
@@ -230,7 +230,7 @@ class Result:
     is_fault: bool = False  # the driver refused the kernel, so there is no result
 
 
-def check_kernels(device: Device, case: KernelCase, only: Family | None = None) -> Iterator[Result]:
+def check_kernels(device: Device, case: KernelCase, only: Family | None = None) -> Iterator[CheckResult]:
     """Runs one case with each kernel that takes it. A GPU checks its own family of kernels, and a CPU both."""
     model, inputs, expected = _prepare(case)
     # The layer before gets a plain kernel, so that a fault of the tested kernel shows only in the tested layer.
@@ -254,10 +254,10 @@ def check_kernels(device: Device, case: KernelCase, only: Family | None = None) 
                 try:
                     (output,) = session.run(inputs).values()
                 except DeviceError as error:
-                    yield Result(case.name, family, precision, kernel, None, str(error), is_fault=True)
+                    yield CheckResult(case.name, family, precision, kernel, None, str(error), is_fault=True)
                 else:
                     comparison = compare("y", output, expected, _TOLERANCES[precision])
-                    yield Result(case.name, family, precision, kernel, comparison.max_error, comparison.problem)
+                    yield CheckResult(case.name, family, precision, kernel, comparison.max_error, comparison.problem)
 
 
 def _prepare(case: KernelCase) -> tuple[Model, dict[str, Array], Array]:

@@ -12,7 +12,7 @@ from netconv.runtime.compiler.rebatching import rebatched
 from netconv.runtime.inspection.inspector import Inspector, inspecting
 from netconv.runtime.session import Session
 from netconv.workflows.validation.choices import same_draws, with_same_order
-from netconv.workflows.validation.comparator import Comparator, Settings
+from netconv.workflows.validation.comparator import Comparator, ComparisonSettings
 from netconv.workflows.validation.export import diagnose_export
 from netconv.workflows.validation.layers import Diagnosis, LayerComparison, clippings
 from netconv.workflows.validation.metrics import Comparison
@@ -27,7 +27,7 @@ _QUANTIZED = Explanation("quantized-rounding", "Some ties were rounded the other
 
 
 class DeviceComparator(Comparator):
-    def __init__(self, subject: Subject, inputs: dict[str, Array], settings: Settings) -> None:
+    def __init__(self, subject: Subject, inputs: dict[str, Array], settings: ComparisonSettings) -> None:
         assert subject.session is not None
         assert callable(subject.backend)
         self._open_session = subject.backend

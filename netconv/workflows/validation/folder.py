@@ -21,7 +21,7 @@ from netconv.peers.runner import Reference
 from netconv.runtime.compiler.support import check_support
 from netconv.workflows.conversion.original import recorded_source
 from netconv.workflows.validation.blame import blame
-from netconv.workflows.validation.comparator import Settings
+from netconv.workflows.validation.comparator import ComparisonSettings
 from netconv.workflows.validation.evidence import weaknesses_of
 from netconv.workflows.validation.metrics import class_scores, compare
 from netconv.workflows.validation.quantized import needs_quantized_comparison
@@ -56,7 +56,7 @@ def validate_folder(
     backend: Backend,
     path: Path,
     request: InputRequest,
-    settings: Settings,
+    settings: ComparisonSettings,
     labels: Path | None,
     progress: AbstractContextManager[Callable[[float], object]],
 ) -> Validation:
@@ -106,7 +106,9 @@ def validate_folder(
 
 
 class _Folder:
-    def __init__(self, reader: FolderReader, request: InputRequest, settings: Settings, labels: Path | None) -> None:
+    def __init__(
+        self, reader: FolderReader, request: InputRequest, settings: ComparisonSettings, labels: Path | None
+    ) -> None:
         self.reader = reader
         self._labels = labels
         self._seed = request.seed
@@ -121,7 +123,7 @@ class _Folder:
         self._class_count = 0
 
     def validate_batch(
-        self, subject: Subject, inputs: Batch, settings: Settings, *, is_weak: bool = False
+        self, subject: Subject, inputs: Batch, settings: ComparisonSettings, *, is_weak: bool = False
     ) -> Validation:
         """Validates one batch in full. Other inputs are tried only if the whole folder `is_weak` as evidence."""
         request = InputRequest(seed=self._seed, arrays=inputs)

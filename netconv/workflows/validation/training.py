@@ -17,7 +17,7 @@ from netconv.workflows.conversion.trainable import for_any_batch, open_trainable
 from netconv.workflows.conversion.training_steps import saved_step, step_from, step_inputs
 from netconv.workflows.conversion.workflow import recorded_options
 from netconv.workflows.training.drops import without_drops
-from netconv.workflows.validation.comparator import Settings
+from netconv.workflows.validation.comparator import ComparisonSettings
 from netconv.workflows.validation.evidence import jittered
 from netconv.workflows.validation.gradients import GradientCheck, GradientError
 from netconv.workflows.validation.results import Explanation, Ran, Verdict
@@ -53,7 +53,7 @@ def validate_training(
     given: ConvertOptions | None,
     open_session: Callable[[Model], Session],
     request: InputRequest,
-    settings: Settings,
+    settings: ComparisonSettings,
 ) -> TrainingValidation:
     assert settings.torch is not None
     spec = settings.torch.spec

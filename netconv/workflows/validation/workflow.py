@@ -11,7 +11,7 @@ from netconv.ir.types import Array
 from netconv.runtime.compiler.support import check_support
 from netconv.workflows.conversion.original import recorded_source
 from netconv.workflows.validation.blame import blame
-from netconv.workflows.validation.comparator import Comparator, Settings
+from netconv.workflows.validation.comparator import Comparator, ComparisonSettings
 from netconv.workflows.validation.device_comparator import DeviceComparator
 from netconv.workflows.validation.evidence import gather_evidence
 from netconv.workflows.validation.layers import LayerComparison
@@ -24,7 +24,12 @@ _EXTREME_INPUT = "The outputs differ on a further input ({}), far from the usual
 
 
 def validate(
-    model: Model, backend: Backend | Subject, request: InputRequest, settings: Settings, *, needs_evidence: bool = True
+    model: Model,
+    backend: Backend | Subject,
+    request: InputRequest,
+    settings: ComparisonSettings,
+    *,
+    needs_evidence: bool = True,
 ) -> Validation:
     """Compares with each reference that is given, or else with the recorded source."""
     if settings.per_layer or settings.blame_into or not settings.torch:
@@ -44,14 +49,14 @@ def validate(
     return result
 
 
-def _comparator(subject: Subject, inputs: dict[str, Array], settings: Settings) -> Comparator:
+def _comparator(subject: Subject, inputs: dict[str, Array], settings: ComparisonSettings) -> Comparator:
     if subject.session is None:
         return Comparator(subject, inputs, settings)
     return DeviceComparator(subject, inputs, settings)
 
 
 def _with_evidence(
-    subject: Subject, comparator: Comparator, result: Validation, request: InputRequest, settings: Settings
+    subject: Subject, comparator: Comparator, result: Validation, request: InputRequest, settings: ComparisonSettings
 ) -> tuple[Comparator, Validation]:
     """Compares on further inputs if no fault could move the outputs, since their agreement then proves nothing.
 
@@ -82,7 +87,7 @@ def _with_evidence(
     )
 
 
-def _layers(subject: Subject, comparator: Comparator, settings: Settings) -> LayerComparison | None:
+def _layers(subject: Subject, comparator: Comparator, settings: ComparisonSettings) -> LayerComparison | None:
     """Compares the layers, or returns None if that is impossible, as when there is no ONNX source."""
     with contextlib.suppress(NetconvError):
         if isinstance(comparator, DeviceComparator):

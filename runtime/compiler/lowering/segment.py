@@ -18,20 +18,20 @@ from netconv.runtime.compiler.lowering.state_layout import place_states
 from netconv.runtime.plan.specialization import Destination
 
 
-class Result(NamedTuple):
+class OutputView(NamedTuple):
     """Where a segment leaves one of its outputs. The view has no gaps, unless it continues an input."""
 
     view: View
     destination: Destination = Destination.HOST
     has_own_storage: bool = False  # it fills its storage, which the executor then provides
-    continues: str | None = None  # the input that it is, or that it has appended to
+    aliases: str | None = None  # the input that it is, or that it has appended to
     order: Shape = ()  # of its axes in memory; empty for C order
 
 
 @dataclass(frozen=True)
 class Work:
     inputs: Mapping[str, View]
-    outputs: Sequence[tuple[str, Result]]
+    outputs: Sequence[tuple[str, OutputView]]
     layers: Sequence[LayerWork]
     capacities: Mapping[str, Shape]  # of the inputs that lie in a larger buffer
     appended: Collection[str]  # the states that grow in place
@@ -77,7 +77,7 @@ class _SegmentLowerer:
             self._layout.reserve(self._tensors[name], _input_view(self._tensors[name], capacities.get(name)))
         appended = place_states(self._layout, self._binding)
         inputs = {name: self._layout.allocate(self._tensors[name]) for name in self._segment.inputs}
-        probes: dict[str, Result] = {}
+        probes: dict[str, OutputView] = {}
         storage_reasons = {}
         for group, work in self._lowerer.lower_groups():
             self._layers += work
@@ -92,11 +92,11 @@ class _SegmentLowerer:
         outputs = [*self._outputs(inputs).items(), *probes.items()]
         return Work(inputs, outputs, self._layers, {**capacities, **appended}, appended.keys(), storage_reasons)
 
-    def _outputs(self, inputs: Mapping[str, View]) -> dict[str, Result]:
+    def _outputs(self, inputs: Mapping[str, View]) -> dict[str, OutputView]:
         results = {}
         for name in self._segment.measured:
             tensor = self._tensors[name]
-            results[name] = Result(View.empty(tensor.shape, tensor.dtype), Destination.NOWHERE)
+            results[name] = OutputView(View.empty(tensor.shape, tensor.dtype), Destination.NOWHERE)
         input_names = {view.storage: name for name, view in inputs.items()}
         taken = set(input_names)  # the storages that no further output can have as its own
         for name in self._segment.outputs:
@@ -107,7 +107,7 @@ class _SegmentLowerer:
         sharers = Counter(view.storage for view in views.values())
         for name, view in views.items():
             is_alone = view.storage not in taken and sharers[view.storage] == 1 and view.storage.contents is None
-            results[name] = Result(view, has_own_storage=is_alone and _fills_storage(view))
+            results[name] = OutputView(view, has_own_storage=is_alone and _fills_storage(view))
         return results
 
     def _for_host(self, name: str) -> View:
@@ -119,7 +119,7 @@ class _SegmentLowerer:
 
     def _on_device(
         self, name: str, inputs: Mapping[str, View], input_names: Mapping[Storage, str], taken: Collection[Storage]
-    ) -> Result:
+    ) -> OutputView:
         tensor = self._tensors[name]
         view = self._layout.view(tensor)
         c_order = tuple(range(view.rank))
@@ -127,14 +127,14 @@ class _SegmentLowerer:
         order = c_order if needs_c_order else view.order
         if view.dtype == tensor.dtype:
             if known := _as_known(view):
-                return Result(known, Destination.DEVICE)
+                return OutputView(known, Destination.DEVICE)
             source = input_names.get(view.storage)
             if source and _continues(view, inputs[source]) and not (needs_c_order and self._tensors[source].order):
-                return Result(view, Destination.DEVICE, continues=source)
+                return OutputView(view, Destination.DEVICE, aliases=source)
         is_free = view.storage not in taken and view.storage.contents is None and view.dtype == tensor.dtype
         if not (is_free and _fills_storage(view) and view.permute(order).is_dense):
             view = self._dense_copy(name, order)
-        return Result(view, Destination.DEVICE, has_own_storage=True, order=() if order == c_order else order)
+        return OutputView(view, Destination.DEVICE, has_own_storage=True, order=() if order == c_order else order)
 
     def _dense_copy(self, output: str, order: Sequence[int] | None = None) -> View:
         tensor, builder = self._tensors[output], Builder(self._layout)
@@ -148,7 +148,7 @@ class _SegmentLowerer:
         self._layers.append(LayerWork(name, "Copy", "EXECUTED", reason, builder.problems, names=[name]))
         return dense
 
-    def _tap(self, name: str, tensor: BoundTensor, replacement: Array | None) -> Result:
+    def _tap(self, name: str, tensor: BoundTensor, replacement: Array | None) -> OutputView:
         builder = Builder(self._layout)
         view, copy = self._layout.view(tensor), View.empty(tensor.shape, tensor.dtype)
         offset = self._layout.quantized_offset(tensor)
@@ -159,7 +159,7 @@ class _SegmentLowerer:
             )
         label = f"{name} (probe)"
         self._layers.append(LayerWork(label, "Copy", "EXECUTED", problems=builder.problems, names=[label]))
-        return Result(copy, Destination.PROBE)
+        return OutputView(copy, Destination.PROBE)
 
 
 def _input_view(tensor: BoundTensor, capacity: Shape | None) -> View:

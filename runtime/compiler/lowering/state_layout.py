@@ -10,10 +10,9 @@ _LEAST_CAPACITY = 64
 
 
 def place_states(layout: Layout, binding: Binding) -> dict[str, Shape]:
-    """Gives each state that is only appended to spare capacity, and any other's next value C order.
+    """Reserves spare capacity for each append-only state. The next value of any other state is laid out in C order.
 
-    Returns the capacity of each state of the first kind. The Concat then finds the state in place, and copies only
-    what is new.
+    Returns the capacity of each append-only state. Its Concat then finds it in place, and copies only what is new.
     """
     capacities = {}
     for name, output in binding.segment.states.items():

@@ -6,37 +6,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netconv.analysis.partition.program import Control, Program, Segment
+from netconv.analysis.partition.graph import Control, PartitionedGraph, Segment
 from netconv.analysis.states import unchanged_marks
 from netconv.ir.graph import Model
 from netconv.ir.node import Constant
 from netconv.ir.types import FLOAT32, DType, Shape, TensorType, labelled
-from netconv.runtime.plan.program import Block, ControlStep, Plan, SegmentPlan, StateLink
+from netconv.runtime.plan.plan import Block, ControlStep, Plan, SegmentPlan, StateLink
 from netconv.runtime.plan.specialization import PackedConstant
 
 
-class Outline(NamedTuple):
+class PlanSkeleton(NamedTuple):
     plan: Plan
     segments: list[Segment]  # what each of the plan's segments is compiled from
 
 
-def make_outline(model: Model, program: Program, pairs: Mapping[str, str]) -> Outline:
+def make_skeleton(model: Model, partitioned: PartitionedGraph, pairs: Mapping[str, str]) -> PlanSkeleton:
     """`pairs` maps the input of each state to its output."""
     outputs = [tensor.name for tensor in model.graph.outputs]
-    computed = dict(zip(outputs, program.outputs, strict=True))  # a program skips the Identities before an output
+    computed = dict(
+        zip(outputs, partitioned.outputs, strict=True)
+    )  # partitioning skips the Identities before an output
     states = {name: computed[output] for name, output in pairs.items() if output in computed}
-    read_later = {*states.values(), *(name for part in program.parts for name in _reads(part))}
-    outliner = _Outliner(model)
-    main = outliner.block(program, states, to_host=set(program.outputs) - read_later)
+    read_later = {*states.values(), *(name for part in partitioned.parts for name in _reads(part))}
+    builder = _SkeletonBuilder(model)
+    main = builder.block(partitioned, states, to_host=set(partitioned.outputs) - read_later)
     plan = Plan(
         inputs=tuple(tensor.name for tensor in model.graph.inputs),
         outputs=tuple(outputs),
         main=main,
-        segments=tuple(SegmentPlan(tuple(segment.inputs)) for segment in outliner.segments),
+        segments=tuple(SegmentPlan(tuple(segment.inputs)) for segment in builder.segments),
         states=_state_links(model, pairs),
-        constants=outliner.constants,
+        constants=builder.constants,
     )
-    return Outline(plan, outliner.segments)
+    return PlanSkeleton(plan, builder.segments)
 
 
 def _reads(part: Segment | Control) -> Iterator[str]:
@@ -58,17 +60,17 @@ def _state_links(model: Model, pairs: Mapping[str, str]) -> tuple[StateLink, ...
     return tuple(links)
 
 
-class _Outliner:
+class _SkeletonBuilder:
     def __init__(self, model: Model) -> None:
         self._opset = model.opset
         self._weights = {tensor.name: tensor for tensor in model.tensors() if isinstance(tensor, Constant)}
         self.segments: list[Segment] = []
         self.constants: dict[str, PackedConstant] = {}
 
-    def block(self, program: Program, states: Mapping[str, str], to_host: Collection[str] = ()) -> Block:
-        """`states` maps the input of a state to the tensor of this program that is its next value."""
+    def block(self, partitioned: PartitionedGraph, states: Mapping[str, str], to_host: Collection[str] = ()) -> Block:
+        """`states` maps the input of a state to the tensor of this graph that is its next value."""
         steps: list[int | ControlStep] = []
-        for part in program.parts:
+        for part in partitioned.parts:
             if isinstance(part, Control):
                 steps.append(self._control(part, states))
             else:
@@ -76,25 +78,25 @@ class _Outliner:
                 own_states = {name: output for name, output in states.items() if output in outputs}
                 steps.append(len(self.segments))
                 self.segments.append(replace(part, to_host=outputs.intersection(to_host), states=own_states))
-        computed = {name for part in program.parts if isinstance(part, Segment) for name in part.outputs}
-        self._keep_weights([name for name in program.outputs if name not in computed])
-        return Block(tuple(steps), tuple(program.outputs))
+        computed = {name for part in partitioned.parts if isinstance(part, Segment) for name in part.outputs}
+        self._keep_weights([name for name in partitioned.outputs if name not in computed])
+        return Block(tuple(steps), tuple(partitioned.outputs))
 
     def _control(self, control: Control, states: Mapping[str, str]) -> ControlStep:
         operation = control.operation
         self._keep_weights(operation.inputs)
         bodies = {}
-        for key, program in control.bodies.items():
+        for key, partitioned in control.bodies.items():
             graph = operation.subgraphs[key]
             # A branch runs at most once, so it may append to a state in place. A loop's body may not.
-            inner = dict(zip(operation.outputs, program.outputs, strict=False)) if operation.op == "If" else {}
-            block = self.block(program, {name: inner[output] for name, output in states.items() if output in inner})
+            inner = dict(zip(operation.outputs, partitioned.outputs, strict=False)) if operation.op == "If" else {}
+            block = self.block(partitioned, {name: inner[output] for name, output in states.items() if output in inner})
             declared = [graph.declared.get(name) for name in graph.parameters]
             bodies[key] = replace(
                 block,
                 parameters=tuple(graph.parameters),
                 parameter_ranks=tuple(len(kind.shape or ()) if kind else 0 for kind in declared),
-                output_types=tuple(map(_empty_type, program.output_types)),
+                output_types=tuple(map(_empty_type, partitioned.output_types)),
             )
         attributes = {
             name: tuple(np.ravel(value).tolist())

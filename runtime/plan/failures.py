@@ -7,7 +7,7 @@ from netconv.base.errors import DeviceError
 
 
 @dataclass(frozen=True)
-class Fault:
+class KernelFailure:
     layer: str
     kernel: str  # a variant, or one of its tiles
     reason: str
@@ -20,6 +20,6 @@ class Fault:
 
 
 class KernelError(DeviceError):
-    def __init__(self, faults: Sequence[Fault]) -> None:
-        super().__init__(f"Layer {faults[0].layer!r}: {faults[0]}")
-        self.faults = faults
+    def __init__(self, failures: Sequence[KernelFailure]) -> None:
+        super().__init__(f"Layer {failures[0].layer!r}: {failures[0]}")
+        self.failures = failures

@@ -35,11 +35,11 @@ class Control:
     """A branch, a loop, or a step on a sequence. The host directs it, and computes nothing."""
 
     operation: Operation  # with its own inputs alone
-    bodies: Mapping[str, "Program"]
+    bodies: Mapping[str, "PartitionedGraph"]
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class PartitionedGraph:
     parts: Sequence[Segment | Control]
     inputs: Sequence[str]  # all that it reads and does not compute, but for weights
     outputs: Sequence[str]

@@ -1,4 +1,4 @@
-"""Runs the passes. Only the driver applies the switches, checks that no removed value is read, and logs decisions."""
+"""The pass manager. It runs the passes, applies the switches, checks that no removed value is read, and logs."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,24 +29,24 @@ class PassChoice:
 
 
 def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass]) -> None:
-    driver = _Driver(choice)
+    manager = _PassManager(choice)
     context = PassContext(model, choice.options)
     model.names.reserve(model.known)  # so that no new tensor takes the name of one that a pass has removed
 
     def of(stage: Stage) -> list[Pass]:
         return [rule for rule in passes if rule.stage == stage and rule.name in choice.enabled]
 
-    driver.clean(context, of(Stage.CLEAN))
-    driver.fold(context, of(Stage.FOLD))
-    driver.fold(context, of(Stage.ROUND))
-    driver.fuse(context, [of(Stage.PATTERN), of(Stage.FUSE), of(Stage.FEED)])
-    driver.walk(context, of(Stage.PLACE), model.graph.nodes)
+    manager.clean(context, of(Stage.CLEAN))
+    manager.fold(context, of(Stage.FOLD))
+    manager.fold(context, of(Stage.ROUND))
+    manager.fuse(context, [of(Stage.PATTERN), of(Stage.FUSE), of(Stage.FEED)])
+    manager.walk(context, of(Stage.PLACE), model.graph.nodes)
     switched_off = [rule for rule in passes if rule.default and rule.name not in choice.enabled]
     model.decisions += [Decision(rule.name, (), "disabled", "the pass is off") for rule in switched_off]
-    model.decisions += driver.decisions()
+    model.decisions += manager.decisions()
 
 
-class _Driver:
+class _PassManager:
     def __init__(self, choice: PassChoice) -> None:
         self._choice = choice
         self._applied: list[Decision] = []
