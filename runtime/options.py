@@ -12,7 +12,6 @@ from netconv.base.errors import NetconvError
 from netconv.base.progress import Progress
 
 Precision = Literal["fp32", "fp16"]
-# Wraps the sources that have to be built, for instance in a progress bar.
 
 
 @dataclass(frozen=True)

@@ -84,13 +84,14 @@ CASES = [case for case in CASES if case.name == "attention scores"]
     ("overrun", "complaint"), [("*y = t0_operand[32]", "Invalid read"), ("y[32] = 0", "Invalid write")]
 )
 def test_an_overrun_into_a_neighbouring_tensor_is_reported(overrun, complaint, tmp_path):
-    """In their arena, x and y are each followed by another tensor, which hides the overrun."""
+    """In their arena, a and b are each followed by another tensor, which hides the overrun."""
     planting = f"""
 import netconv
 from tests.support.graphs import convert, make_model, random_feeds
-model = make_model("(float[32] x) => (float[32] y, float[32] z)", "y = Neg(x) z = Abs(x)")
+model = make_model("(float[32] x) => (float[32] y)", "a = Abs(x) b = Neg(a) c = Exp(a) y = Add(b, c)")
+unfused = convert(model, disable_fusing=["*"])
 plant("= -t0;", "= -t0; {overrun};")
 """
-    run = "print(len(netconv.Session(convert(model), device=device.index).run(random_feeds(model))))"
+    run = "print(len(netconv.Session(unfused, device=device.index).run(random_feeds(model))))"
     assert complaint not in simulate(planting + run, tmp_path)[1]
     assert complaint in simulate(planting + APART.format(run), tmp_path)[1]

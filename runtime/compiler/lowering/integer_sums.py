@@ -49,10 +49,6 @@ class IntegerOperands:
 
     @classmethod
     def of(cls, x: QuantizedValues, w: QuantizedValues) -> "IntegerOperands":
-        """Returns the operands of an integer kernel, or None if no such kernel takes them.
-
-        A sum `may_wrap` around only where the operator itself is defined on int32.
-        """
         scales = (view.reshape(() if view.size == 1 else (view.size,)) for view in (x.scaling.scale, w.scaling.scale))
         return cls(x.values, x.scaling.zero.reshape(()), w.centred(), (next(scales), next(scales)))
 
