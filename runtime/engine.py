@@ -71,7 +71,7 @@ class Engine:
         self.is_outlier_safe = False  # whether the last run took the kernels that do not spread outliers
         self.on_demand = OnDemandCompiler(compiler, self.pairs, device, options.progress)
         self.on_demand.failures = settings.selector.failures
-        # The GPU family needs aligned addresses, and a probe may overwrite any tensor.
+        # The GPU family needs aligned addresses, and validation's `Probe` may overwrite any tensor, even an input.
         is_probed = bool(settings.probe.watched)
         allows_zero_copy = settings.selector.target.family == "cpu" and not is_probed
         plan = replace(self.on_demand.skeleton.plan, allows_zero_copy=allows_zero_copy)
@@ -201,7 +201,7 @@ class Engine:
         held = self.executor.state
         if all(name in inputs or name in held for name in self.pairs):
             return inputs
-        if self.model.states:
+        if self.model.states:  # only a training step has states of its own
             self.start_own_state()
             return inputs
         shapes = {name: value.shape for name, value in held.items()}

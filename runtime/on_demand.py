@@ -32,14 +32,17 @@ class Compiled(NamedTuple):
 
 
 class SpecializationCache:
-    """The latest specializations of each segment, all compiled with equal settings. The compiler's lock guards it."""
+    """The latest specializations of each segment, for one set of settings. The compiler's lock guards it.
+
+    One may have fallen back from a kernel that failed to build, which would fail for any other session too.
+    """
 
     def __init__(self) -> None:
         self.by_segment: dict[int, list[Compiled]] = defaultdict(list)
 
 
 class CompilingSource(NamedTuple):
-    """The source of a segment runner's launchers, all of which are compiled with one set of settings."""
+    """The source of a segment runner's launchers, which compiles with one set of settings."""
 
     compiler: "OnDemandCompiler"
     settings: CompileSettings

@@ -46,13 +46,13 @@ def compiler_for(model: Model) -> Compiler:
 
 def _parts(model: Model) -> list[object]:
     """Lists objects of which some are replaced whenever the model is changed. They are compared by identity."""
-    parts: list[object] = [*model.placement.copied, *model.states.values()]
+    parts: list[object] = [*model.placement.copied, *model.states.values(), *model.graph.inputs, *model.graph.outputs]
     for node in model.graph.nodes:
         parts += [node, node.op, *node.attrs.values(), *node.inputs, *node.outputs, *model.group(node)]
         parts += [item for value in node.attrs.values() if isinstance(value, list) for item in value]
     for tensor in model.tensors():
         if not isinstance(tensor, Constant):
-            parts += [tensor, tensor.shape, tensor.dtype]
+            parts += [tensor, tensor.name, tensor.shape, tensor.dtype]
         elif not is_handed_over(model):  # whose arrays the compiler itself replaces
             parts.append(stored_values(tensor))
     return parts

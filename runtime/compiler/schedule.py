@@ -59,7 +59,8 @@ class Schedule:
     outputs: Sequence[tuple[str, OutputView]]
     layers: Sequence[ScheduledLayer]
     tasks: Sequence[Task]  # in the order that they run, which is not by layer where the batch runs in slices
-    capacities: Mapping[str, Shape] = field(default_factory=dict)  # these three are as in Work
+    # `Work` in lowering/segment.py describes the next three.
+    capacities: Mapping[str, Shape] = field(default_factory=dict)
     appended: Collection[str] = ()
     storage_reasons: Mapping[Storage, str] = field(default_factory=dict)
     trace: Trace | None = None  # of the sizes that vary. Without one, each size counts with its present value.

@@ -40,7 +40,7 @@ class Execution:
     def run(self, main: Block, given: Scope) -> list[Item]:
         """Returns the main block's outputs. `given` has the inputs, and the plan's constants."""
         results = self._run_block(main, dict(given), ())
-        if self._prefetch:  # no segment has run
+        if self._prefetch:  # it is still set only if no segment has run
             self._prefetch()
         self._on_warning = ignore_warning  # the engine keeps this execution, which must not refer back to it
         return results

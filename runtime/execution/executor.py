@@ -122,6 +122,6 @@ def _fits(shape: Shape, dims: Sequence[int | str]) -> bool:
 
 
 def _random_key(seed: int, run: int, iterations: Shape) -> Array:
-    """Returns two numbers from 2 up, so that a specialization takes them as it does sizes that vary."""
+    """Returns two numbers, which a size program takes as it does sizes. They avoid 0 and 1, which it specializes."""
     digest = hashlib.blake2b(repr((seed, run, iterations)).encode(), digest_size=8).digest()
     return np.frombuffer(digest, "<u4").astype(np.int64) % (2**31 - 2) + 2

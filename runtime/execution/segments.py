@@ -106,12 +106,12 @@ class SegmentRunner:
         if planned.is_appended_to:
             run.capacities[planned.name] = capacity
             if value.capacity != capacity or value.appended_by != planned.name:
-                moved = self._copier.copied(value, capacity)
-                # The state has outgrown its buffer, or is new. The value itself moves, so that the old buffer is freed
-                # and a repeated run need not copy it again.
+                moved = self._copied(run, value, capacity)
+                # The state has outgrown its buffer, or is new. The value itself moves, so that it no longer holds the
+                # old buffer, and a repeated run need not copy it again.
                 value.place, value.capacity, value.appended_by = moved.place, capacity, planned.name
         elif not value.is_laid_out_for(capacity):
-            value = self._copier.copied(value, capacity)
+            value = self._copied(run, value, capacity)
         if value.place is None and not self._copier.is_zero_copy:
             assert value.array is not None
             place = self._pools[planned.name].give_buffer(value, launcher.device)
@@ -120,6 +120,12 @@ class SegmentRunner:
         launcher.bind(planned.buffer, value.place or self._copier.place(value))
         if value.array is not None and self._copier.is_zero_copy:
             run.callers_buffers.append(planned.buffer)
+
+    def _copied(self, run: SegmentRun, value: Value, capacity: Shape) -> Value:
+        """Copies the value to another layout. It may be bound under another name too, and still await its upload."""
+        if any(write.place is value.place for write in run.writes):
+            run.launcher.copy(run.writes, ())
+        return self._copier.copied(value, capacity)
 
     def _output(self, run: SegmentRun, output: SegmentOutput) -> Value:
         """Returns the value that the output will be, with its buffer bound and its read noted."""

@@ -31,7 +31,7 @@ class Value:
     order: Shape = ()  # of its axes in the device's memory, from the outermost; empty for C order
     capacity: Shape = ()  # the larger shape that its buffer is laid out for; empty if it lies without gaps
     appended_by: str | None = None  # the one state that may write into that capacity
-    labels: Sequence[SizeLabel | None] = ()
+    labels: Sequence[SizeLabel | None] = ()  # for each axis, its label if its size varies
     is_for_caller: bool = False  # its array was made to be returned, so it needs no copy
     claim: "_Claim | None" = None  # on a buffer of a pool
 

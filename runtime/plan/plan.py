@@ -57,4 +57,5 @@ class Plan:
     segments: tuple[SegmentPlan, ...]
     states: tuple[StateLink, ...] = ()
     constants: dict[str, PackedConstant] = field(default_factory=dict)  # that control steps read or blocks return
-    allows_zero_copy: bool = False  # the kernels take any alignment, and write to no input
+    # Whether kernels may use the caller's arrays themselves. They must then take any alignment, and write no input.
+    allows_zero_copy: bool = False

@@ -96,6 +96,14 @@ def test_a_model_that_has_changed_is_compiled_again():
     assert_agrees(first, source, feeds)
 
 
+def test_a_model_with_a_further_output_is_compiled_again():
+    source = make_model("(float[3] x) => (y)", "a = Softmax(x) y = Softmax(a)")
+    first = netconv.Session(model := convert(source))
+    model.graph.outputs.append(model.graph.nodes[0].outputs[0])
+    assert list(netconv.Session(model).run(random_feeds(source))) == ["y", "a"]
+    assert list(first.run(random_feeds(source))) == ["y"]
+
+
 def test_weights_that_have_changed_in_place_are_packed_again():
     model, feeds = convert(product()), random_feeds(product(), N=3)
     weights = model.graph.nodes[0].inputs[1]

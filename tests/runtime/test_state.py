@@ -245,3 +245,17 @@ def test_a_sliding_window_starts_empty(before, prompt):
     steps = [{"x": random_feeds(model, seed, T=size)["x"]} for seed, size in enumerate([prompt, 1, 1, 1])]
     session, pairs = netconv.Session(convert(model), state={"past": "present"}), {"past": "present"}
     assert_follows(session, model, pairs, {"past": np.zeros((2, 0, 3), np.float32)}, steps)
+
+
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_given_state_that_a_branch_passes_on_is_also_appended_to(order, family):
+    """The segment after the branch gets one value under two names."""
+    branches = "then_branch = t () => (u) { u = Identity(past) }, else_branch = e () => (v) { v = Abs(past) }"
+    readers = ["n = Neg(q) present = Concat<axis=1>(past, n)", "y = ReduceSum(q)"][::order]
+    body = f"s = ReduceSum<keepdims=0>(x) c = Greater(s, zero) q = If<{branches}>(c) {' '.join(readers)}"
+    model = make_model("(float[1,1] x, float[1,P] past) => (y, present)", body, zero=0.0)
+    session = netconv.Session(convert(model), state={"past": "present"}, kernel_family=family)
+    outputs = session.run({"x": np.ones((1, 1), np.float32), "past": np.float32([[1, -2, 7]])})
+    assert outputs["y"].item() == 6
+    assert session.state()["past"].tolist() == [[1, -2, 7, -1, 2, -7]]
