@@ -8,6 +8,9 @@ DEMO := build/demo
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq
 
+# The tests start many processes, each of which would compile all that it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint operators api-docs benchmarks gpu-kit driver test-tools
 
 demo: driver
@@ -65,6 +68,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install -q -e .
 	@touch $@
 
+# Most of these libraries' modules are never imported, so they are compiled only when they are.
 $(VENV)/.with-tests: $(VENV)/.installed
-	$(BIN)/pip install -q -e '.[test]'
+	$(BIN)/pip install -q --no-compile -e '.[test]'
 	@touch $@

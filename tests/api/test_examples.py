@@ -38,6 +38,7 @@ def test_from_a_module_to_a_timed_model(capsys):
     assert re.search(r"PASS.*onnxruntime.*torch.*top class", capsys.readouterr().out, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_accuracy_with_and_without_relu6(tmp_path):
     kept, replaced = relu6_accuracy.main(tmp_path)
     assert (kept.passed, kept.blame, kept.folder.top1_agreement) == (True, None, 1)

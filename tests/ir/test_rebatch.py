@@ -25,7 +25,7 @@ class Tokens(nn.Module):
         return self.lstm(self.attention(x, x, x)[0])[0][-1]
 
 
-@pytest.mark.parametrize("exported_batch", [1, 2])
+@pytest.mark.parametrize("exported_batch", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("network", "dynamo"), [(small_network, True), (Detector, False), (Tokens, False)])
 def test_a_fixed_batch_is_changed(network, dynamo, exported_batch, tmp_path, cli):
     x = torch.randn(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))

@@ -61,7 +61,10 @@ def simulate(script, tmp_path):
 
 @pytest.mark.parametrize("every_tile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_variant_runs_clean(every_tile, tmp_path):
-    fewer = "CASES = [dataclasses.replace(case, tries_every_tile=False) for case in CASES]\n"
+    fewer = """CASES = [
+    dataclasses.replace(case, tries_every_tile=False, has_half_form=case.has_half_form and number % 4 == 0)
+    for number, case in enumerate(CASES)
+]"""
     results, log = simulate(CHECK if every_tile else fewer + CHECK, tmp_path)
     assert log == ""
     assert [each for each in results if each[1]] == []

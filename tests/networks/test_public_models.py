@@ -29,7 +29,7 @@ SHAPES = {
     "ocr_recognition": ("x=1,3,48,320", "x=3,3,48,173"),
     "ocr_classifier": ("x=1,3,48,192", "x=4,3,48,100"),
 }
-QUICK = ("unet", "detector", "shufflenet_v2_x1_0")
+QUICK = ("unet", "detector")
 
 
 def validate(cli, converted, record, *flags):

@@ -29,7 +29,7 @@ def test_the_gpu_family_agrees_with_onnxruntime(seed, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 4 else ()) for seed in range(300)]
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 2 else ()) for seed in range(300)]
 )
 def test_loops_branches_and_sizes_from_data(seed):
     graph = ControlGraph(seed)

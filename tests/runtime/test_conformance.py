@@ -1,6 +1,7 @@
 """ONNX's node cases at their own tolerances: as they are, and with their inputs turned into weights."""
 
 import copy
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,18 @@ def having(results, outcome):
     return {name for name, result in results.items() if result == outcome}
 
 
+def test_a_third_of_each_operator_s_cases_pass_unless_they_are_listed():
+    by_operator = defaultdict(list)
+    for name, case in sorted(conformance.cases().items()):
+        by_operator[case.model.graph.node[0].op_type].append(name)
+    results = outcomes(name for names in by_operator.values() for name in names[::3])
+    assert having(results, "misses") <= EXCUSED
+    assert len(having(results, "passes")) >= 400
+    if onnx.__version__ == LISTED_FOR:
+        assert having(results, "refused") == REFUSED & results.keys()
+
+
+@pytest.mark.slow
 def test_only_the_listed_cases_fail_and_the_manual_says_so():
     results = outcomes(conformance.cases())
     assert having(results, "misses") <= EXCUSED

@@ -50,7 +50,8 @@ def test_converting_takes_linear_work(shape):
 
 
 @pytest.mark.parametrize(
-    ("build", "options", "precision"), [(chain, {}, "fp32"), (chain, {}, "fp16"), (fan, NOT_IN_PLACE, "fp32")]
+    ("build", "options", "precision"),
+    [(chain, {}, "fp32"), (chain, {}, "fp16"), pytest.param(fan, NOT_IN_PLACE, "fp32", marks=pytest.mark.slow)],
 )
 def test_planning_takes_linear_work(build, options, precision):
     def work(nodes):

@@ -148,7 +148,7 @@ def test_the_weights_go_with_the_last_session():
     assert [constant() for constant in constants] == [None]
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
+@pytest.mark.parametrize("family", [pytest.param("gpu", marks=pytest.mark.slow), "cpu"])
 def test_sessions_decode_in_several_threads_at_once(family, device):
     model = convert(DECODER)
 

@@ -17,8 +17,15 @@ def source(tmp_path):
     return trained_models.exported(trained_models.network, tmp_path / "m.onnx")
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
-@pytest.mark.parametrize("name", ["network", "transformer"])
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("network", "gpu"),
+        ("transformer", "cpu"),
+        pytest.param("network", "cpu", marks=pytest.mark.slow),
+        pytest.param("transformer", "gpu", marks=pytest.mark.slow),
+    ],
+)
 def test_validate(name, family, tmp_path, cli):
     source = trained_models.exported(getattr(trained_models, name), tmp_path / "m.onnx")
     flags = ["--torch", f"tests.support.trained_models:{name}", "--batch", 4, "--kernel-family", family]

@@ -104,7 +104,7 @@ def faulty_files(source, inputs, random):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", [*ENDS, "QDQ", "QOperator", "QDQ int16"])
+@pytest.mark.parametrize("kind", [*ENDS, "QDQ", "QOperator", pytest.param("QDQ int16", marks=pytest.mark.slow)])
 def test_one_input(kind, seed, tmp_path):
     random = np.random.default_rng(seed)
     source, x = network(kind, random, tmp_path), random.standard_normal((4, 3, 8, 8), np.float32)
@@ -119,7 +119,7 @@ def test_one_input(kind, seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", ["float", "masked", "QDQ"])
+@pytest.mark.parametrize("kind", ["float", "masked", pytest.param("QDQ", marks=pytest.mark.slow)])
 def test_a_folder(kind, seed, tmp_path):
     """Its files differ in scale, so a fault shows more in some than in others."""
     random = np.random.default_rng(seed)
