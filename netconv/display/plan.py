@@ -1,6 +1,7 @@
 """What `inspect --plan` prints."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from netconv.base.errors import abridged
@@ -24,23 +25,36 @@ def plan_blocks(plan: Mapping[str, Any]) -> Blocks:
             yield Wrapped(f"States that {text}: {abridged(names)}.")
 
 
+def _reason_blocks(layers: Sequence[Mapping[str, Any]]) -> Blocks:
+    """Gives each reason once, with the layers that it holds for."""
+    topics = {
+        "reason": "Lowering",
+        "kernel_reason": "Kernel",
+        "storage_reason": "Storage",
+        "slice_reason": "Batch slice",
+    }
+    for key, topic in topics.items():
+        names_by_reason = defaultdict(list)
+        for layer in layers:
+            if layer.get(key):
+                names_by_reason[layer[key]].append(repr(layer["name"]))
+        for reason, names in names_by_reason.items():
+            listed = "every layer" if len(names) == len(layers) > 1 else abridged(names)
+            yield Wrapped(f"{topic} of {listed}: {reason.removesuffix('.')}.")
+
+
 def _specialization_blocks(specialization: Mapping[str, Any]) -> Blocks:
     running = [layer for layer in specialization["layers"] if layer["launches"]]
-    yield Table(
-        ["layer", "runs with", "kernel", "launches>", "stored as", "batch slice>", "why"],
-        (
-            [
-                layer["name"],
-                abridged((name for name in layer["group"] if name != layer["name"]), 3),
-                " + ".join(layer["kernels"]),
-                layer["launches"],
-                layer["stored_as"],
-                layer["batch_slice"],
-                "; ".join(filter(None, map(layer.get, ("reason", "kernel_reason", "storage_reason", "slice_reason")))),
-            ]
-            for layer in running
-        ),
-    )
+    titles = ["layer", "kernel", "launches>", "stored as"]
+    if any(layer["batch_slice"] for layer in running):
+        titles.append("batch slice>")
+    rows: list[list[Any]] = []
+    for layer in running:
+        cells = [layer["name"], " + ".join(layer["kernels"]), layer["launches"], layer["stored_as"]]
+        rows.append([*cells, layer["batch_slice"]][: len(titles)])
+        rows += [[f"+ {name}"] for name in layer["group"] if name != layer["name"]]
+    yield Table(titles, rows)
+    yield from _reason_blocks(running)
     yield Table(
         ["buffers", "count>", "KiB>", "why"],
         (

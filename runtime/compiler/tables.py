@@ -157,10 +157,17 @@ class _Tabulator:
             is_forced=choice.is_forced,
             has_forced_local_size=choice.is_forced and choice.local_size is not None,
             stored_as=stored.dtype,
-            storage_reason=self._schedule.storage_reasons.get(stored.storage, ""),
+            storage_reason=self._storage_reason(task),
             batch_slice=task.batch_slice,
             failure=min(checks) if len(checks) == 1 else "an index is out of range. Check the model's inputs.",
         )
+
+    def _storage_reason(self, task: Task) -> str:
+        """A batch slice writes to a storage of its own, so its reason is that of its layer's whole result."""
+        stored = task.problem.output.view
+        views = [problem.output.view for problem in task.layer.problems] if task.batch_slice else [stored]
+        reasons = self._schedule.storage_reasons
+        return next((reasons[v.storage] for v in views if v.dtype == stored.dtype and v.storage in reasons), "")
 
 
 def _kind(storage: Storage, *, is_external: bool) -> BufferKind:

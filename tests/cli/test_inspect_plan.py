@@ -41,13 +41,17 @@ def test_groups_kernels_storage_and_buffers(inspect):
     buffers = {row["kind"]: row["bytes"] for row in plan["segments"][0]["specializations"][0]["buffers"]}
     assert buffers["inputs and outputs"] == 2 * 8 * 12 * 12 * 4
     text = inspect(CONVOLUTIONS, *flags).out
-    assert all(word in text for word in ("Segment 0", "conv_plain", "float16", "temporaries"))
+    assert all(word in text for word in ("Segment 0", "conv_plain", "float16", "temporaries", "\n+ r\n"))
+    assert "Kernel of 'b': forced" in text
 
 
 def test_batch_slices(inspect, monkeypatch):
     monkeypatch.setattr(batch_slices, "_CACHED_BYTES_PER_CORE", 20_000 // target_of(find_device()).cores)
     plan = inspect(CONVOLUTIONS, "--plan", "--batch", 8, "--kernel-family", "cpu", "--json").json
     assert [layers_of(plan)[name]["batch_slice"] for name in "ab"] == [2, 2]
+    half = inspect(CONVOLUTIONS, "--plan", "--batch", 8, "--kernel-family", "cpu", "--precision", "fp16", "--json").json
+    assert layers_of(half)["a"]["batch_slice"]
+    assert "--precision fp16" in layers_of(half)["a"]["storage_reason"]
 
 
 def test_segments_and_states(inspect):
