@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", [pytest.param("outputs-differ.md", marks=pytest.mark.slow), "model-is-slow.md"])
+@pytest.mark.parametrize("page", ["outputs-differ.md", pytest.param("model-is-slow.md", marks=pytest.mark.slow)])
 def test_guide(page, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(

@@ -62,7 +62,7 @@ def simulate(script, tmp_path):
 @pytest.mark.parametrize("every_tile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_variant_runs_clean(every_tile, tmp_path):
     fewer = """CASES = [
-    dataclasses.replace(case, tries_every_tile=False, has_half_form=case.has_half_form and number % 4 == 0)
+    dataclasses.replace(case, tries_every_tile=False, has_half_form=case.has_half_form and number % 8 == 0)
     for number, case in enumerate(CASES)
 ]"""
     results, log = simulate(CHECK if every_tile else fewer + CHECK, tmp_path)

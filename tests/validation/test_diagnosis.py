@@ -117,6 +117,7 @@ def test_a_mismatched_pytorch_weight(weight, layer, kind, net, tmp_path, cli):
     assert report["first_divergent"] is None
 
 
+@pytest.mark.slow
 def test_blame_finds_the_two_relu6_layers_that_matter(tmp_path, cli):
     source, converted = tmp_path / "it's a model.onnx", tmp_path / "$m.json"
     onnx.save(build_mobilenet(), source)
