@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def first_settings(model: Model, selector: KernelSelector, options: RuntimeOptions) -> CompileSettings:
-    if model.states and options.precision != "fp32":
+    if model.training_states and options.precision != "fp32":
         raise NetconvError("A training step runs in float32 only. Leave out --precision.")
     sizes_vary = any(tensor.shape is None or static_shape(tensor.shape[1:]) is None for tensor in model.graph.inputs)
     selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
@@ -201,7 +201,7 @@ class Engine:
         held = self.executor.state
         if all(name in inputs or name in held for name in self.pairs):
             return inputs
-        if self.model.states:  # only a training step has states of its own
+        if self.model.training_states:
             self.start_own_state()
             return inputs
         shapes = {name: value.shape for name, value in held.items()}
@@ -214,6 +214,6 @@ class Engine:
     def start_own_state(self) -> None:
         """Gives each state of a training step that has no value yet its initial one."""
         for tensor in self.model.graph.inputs:
-            if (own := self.model.states.get(tensor.name)) and tensor.name not in self.executor.state:
+            if (own := self.model.training_states.get(tensor.name)) and tensor.name not in self.executor.state:
                 zeros = np.zeros(static_shape(tensor.shape) or (), tensor.dtype)
                 self.executor.write_state(tensor.name, zeros if own.initial is None else own.initial)

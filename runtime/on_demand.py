@@ -109,7 +109,7 @@ class OnDemandCompiler:
         except NetconvError as error:
             states = (link.input for link in self.skeleton.plan.states if link.input in inputs.tensors)
             has_carried_state = any(inputs.tensors[name].array is None for name in states)
-            if not has_carried_state or self._compiler.model.states or isinstance(error, DeviceError):
+            if not has_carried_state or self._compiler.model.training_states or isinstance(error, DeviceError):
                 raise
             raise type(error)(f"{error} If the state of the last run does not fit these inputs, reset it.") from error
 

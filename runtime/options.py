@@ -6,7 +6,7 @@ imports no heavy library.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from netconv.base.errors import NetconvError
 from netconv.base.progress import Progress
@@ -55,6 +55,15 @@ class RuntimeOptions:
     use_tuning: Annotated[bool, Flag("--no-tuning", "Ignore the kernels that `netconv tune` has stored.")] = True
     seed: int = 0  # of random operators. The commands' --seed sets it, as it does that of random inputs.
     progress: Progress = iter
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> "RuntimeOptions":
+        """Takes the keywords as users may give them: None for a default, one selector alone, and sizes in a list."""
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if isinstance(given.get("keep_fp32"), str):
+            given["keep_fp32"] = [given["keep_fp32"]]
+        given["local_sizes"] = {selector: tuple(size) for selector, size in given.get("local_sizes", {}).items()}
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if self.kernel_family not in (None, "cpu", "gpu"):

@@ -16,7 +16,7 @@ from netconv.base.calls import checked_call
 from netconv.base.progress import Progress
 from netconv.ir.graph import Model
 from netconv.ir.node import Tensor
-from netconv.ir.records import OwnState
+from netconv.ir.records import TrainingState
 from netconv.ir.types import Array, Dimensions, DType, labelled
 from netconv.kernels.core.target import Family
 from netconv.runtime.compiler.compiler import Compiler
@@ -82,13 +82,13 @@ class Session:
     ) -> None:
         compiler = self._compiler_for(model)
         model = compiler.model
-        options = RuntimeOptions(
+        options = RuntimeOptions.from_keywords(
             device=device,
             kernel_family=kernel_family,
-            kernels=kernels or {},
-            local_sizes={selector: tuple(size) for selector, size in (local_sizes or {}).items()},
+            kernels=kernels,
+            local_sizes=local_sizes,
             precision=precision,
-            keep_fp32=[keep_fp32] if isinstance(keep_fp32, str) else keep_fp32,
+            keep_fp32=keep_fp32,
             state=state_pairs(model, state),
             use_tuning=use_tuning,
             seed=seed,
@@ -102,11 +102,11 @@ class Session:
         self._device = found
         self._engine = Engine(compiler, found, first_settings(model, selector, options), options)
         self._widened = self._engine.widened
-        self._own_states = model.states
+        self._training_states = model.training_states
         self._lock = threading.Lock()
         states = {*self._engine.pairs.values()}
         self._ports = (
-            [Port.of(tensor) for tensor in model.graph.inputs if tensor.name not in model.states],
+            [Port.of(tensor) for tensor in model.graph.inputs if tensor.name not in model.training_states],
             [Port.of(tensor) for tensor in model.graph.outputs if tensor.name not in states],
         )
 
@@ -178,9 +178,9 @@ def read_state(session: Session, names: Iterable[str] | None = None) -> dict[str
         return {name: executor.read_state(name) for name in (executor.state if names is None else names)}
 
 
-def own_states(session: Session) -> Mapping[str, OwnState]:
+def training_states(session: Session) -> Mapping[str, TrainingState]:
     """The states that a training step has in every session."""
-    return session._own_states
+    return session._training_states
 
 
 def write_state(session: Session, name: str, array: Array) -> None:

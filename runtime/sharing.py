@@ -46,7 +46,12 @@ def compiler_for(model: Model) -> Compiler:
 
 def _parts(model: Model) -> list[object]:
     """Lists objects of which some are replaced whenever the model is changed. They are compared by identity."""
-    parts: list[object] = [*model.placement.copied, *model.states.values(), *model.graph.inputs, *model.graph.outputs]
+    parts: list[object] = [
+        *model.placement.copied,
+        *model.training_states.values(),
+        *model.graph.inputs,
+        *model.graph.outputs,
+    ]
     for node in model.graph.nodes:
         parts += [node, node.op, *node.attrs.values(), *node.inputs, *node.outputs, *model.group(node)]
         parts += [item for value in node.attrs.values() if isinstance(value, list) for item in value]

@@ -22,7 +22,9 @@ _MOST_LISTED = 8
 
 def input_types(model: Model) -> dict[str, TensorType]:
     """Returns the types of the inputs that are the user's to give."""
-    return {tensor.name: TensorType.of(tensor) for tensor in model.graph.inputs if tensor.name not in model.states}
+    return {
+        tensor.name: TensorType.of(tensor) for tensor in model.graph.inputs if tensor.name not in model.training_states
+    }
 
 
 def input_error(model: Model, problem: str) -> NetconvError:
@@ -78,7 +80,7 @@ def checked_inputs(model: Model, inputs: Any, optional: Collection[str] = ()) ->
             arrays[name] = _checked(model, name, inputs[name], tensor if tensor.dtype else TensorType.of(tensor))
         elif tensor.dtype is None and TensorType.of(tensor).to_proto().HasField("optional_type"):
             arrays[name] = None
-        elif name not in optional and name not in model.states:
+        elif name not in optional and name not in model.training_states:
             raise input_error(model, f"The input {name!r} is missing.")
     return arrays
 

@@ -30,8 +30,8 @@ STATE_WORDS = re.compile(r"past|state|cache|hidden|cell|mem|(^|[^a-z])[hc]([^a-z
 
 def state_pairs(model: Model, wanted: Mapping[str, str] | str | None) -> dict[str, str]:
     """Returns the output of each state, by its input. An input that is paired with itself keeps its value."""
-    if model.states:
-        own = {name: state.output for name, state in model.states.items()}
+    if model.training_states:
+        own = {name: state.output for name, state in model.training_states.items()}
         if wanted and wanted != own:
             raise NetconvError("--state does not go with a training step, which has states of its own.")
         return own

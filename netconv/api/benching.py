@@ -85,14 +85,14 @@ def bench(
     - `train` times the model's training step.
     - The other keywords are those of `validate`.
     """
-    runtime = RuntimeOptions(
+    runtime = RuntimeOptions.from_keywords(
         device=device,
         kernel_family=kernel_family,
-        kernels=kernels or {},
-        local_sizes={selector: tuple(size) for selector, size in (local_sizes or {}).items()},
+        kernels=kernels,
+        local_sizes=local_sizes,
         precision=precision,
-        keep_fp32=[keep_fp32] if isinstance(keep_fp32, str) else keep_fp32,
-        state=state or {},
+        keep_fp32=keep_fp32,
+        state=state,
         use_tuning=use_tuning,
         seed=seed,
         progress=progress,

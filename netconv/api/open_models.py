@@ -6,7 +6,7 @@ import os
 import threading
 from pathlib import Path
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from google.protobuf.message import EncodeError
 from onnx import ModelProto
@@ -24,8 +24,10 @@ class _Origin(NamedTuple):
     digest: str  # of those files, or of the ModelProto
 
 
-_LOCK = threading.Lock()
+_LOCK = threading.Lock()  # guards the two tables, and is never held while a model is read
 _ORIGINS: WeakKeyDictionary[Compiler, _Origin] = WeakKeyDictionary()
+# Threads that open one source take turns, so that it is read once. The key is a path, or a ModelProto's identity.
+_OPENING: "WeakValueDictionary[str | int, threading.Lock]" = WeakValueDictionary()
 
 
 def compiler_of(source: ModelLike) -> Compiler:
@@ -35,23 +37,31 @@ def compiler_of(source: ModelLike) -> Compiler:
     file = file_of(source)
     path = os.path.abspath(file) if file else None
     with _LOCK:
-        candidates = {compiler: origin for compiler, origin in _ORIGINS.items() if origin.path == path}
+        opening = _OPENING.setdefault(path or id(source), threading.Lock())
+    with opening:
         digest = None
         with contextlib.suppress(OSError, EncodeError):  # opening the source then says what is wrong with it
-            if shared := _unchanged(source, candidates):
+            if shared := _unchanged(source, path):
                 return shared
             if file and is_converted(file):  # the JSON holds the digest of its weights
                 digest = sha256_of([file])
         compiler = compiler_for(model := opened(source))
         if file and is_converted(file):
             if digest == sha256_of([file]):  # or it was replaced while it was read
-                _ORIGINS[compiler] = _Origin(path, (file.resolve(),), digest)
+                _remember(compiler, _Origin(path, (file.resolve(),), digest))
         elif model.source:
-            _ORIGINS[compiler] = _Origin(path, model.read_from, model.source.sha256)
+            _remember(compiler, _Origin(path, model.read_from, model.source.sha256))
         return compiler
 
 
-def _unchanged(source: ModelLike, candidates: dict[Compiler, _Origin]) -> Compiler | None:
+def _remember(compiler: Compiler, origin: _Origin) -> None:
+    with _LOCK:
+        _ORIGINS[compiler] = origin
+
+
+def _unchanged(source: ModelLike, path: str | None) -> Compiler | None:
+    with _LOCK:
+        candidates = {compiler: origin for compiler, origin in _ORIGINS.items() if origin.path == path}
     if candidates and isinstance(source, ModelProto):
         digest = hashlib.sha256(source.SerializeToString()).hexdigest()
         return next((compiler for compiler, origin in candidates.items() if origin.digest == digest), None)

@@ -81,7 +81,7 @@ class Trainer:
             log.warning(f"{abridged(idle, 3)} will drop nothing, since the file is not in training mode.")
         self._step = optimize(copy_model(self._source), self._options)
         self._weights = [
-            name for name, state in self._step.states.items() if state.initial is not None and name != RATE
+            name for name, state in self._step.training_states.items() if state.initial is not None and name != RATE
         ]
         for tensor in self._source.tensors():  # frees the host's copies, since the device now holds the weights
             if isinstance(tensor, Constant) and tensor.name in self._weights and tensor.values.ndim > 1:
@@ -138,7 +138,7 @@ class Trainer:
     def _with_labels(self, inputs: Any, labels: Any) -> dict[str, Array]:
         *_, (name, kind) = input_types(self._step).items()
         inputs = named_arrays(self._step, inputs, [name])
-        if weights := inputs.keys() & self._step.states.keys():
+        if weights := inputs.keys() & self._step.training_states.keys():
             raise NetconvError(f"{min(weights)!r} is a weight, not an input.")
         if name in inputs:
             raise NetconvError(f"Give the labels as the second argument, and not as the input {name!r}.")
@@ -154,8 +154,8 @@ class Trainer:
 
 def _session_with_initial_state(step: Model, keywords: dict[str, Any]) -> Session:
     """Moves the initial values out of the trainer's own step and onto the device, so that they are not held twice."""
-    initial = {name: state.initial for name, state in step.states.items() if state.initial is not None}
-    step.states = {name: replace(state, initial=None) for name, state in step.states.items()}
+    initial = {name: state.initial for name, state in step.training_states.items() if state.initial is not None}
+    step.training_states = {name: replace(state, initial=None) for name, state in step.training_states.items()}
     session = Session(hand_over(step), **keywords)
     for name in list(initial):
         write_state(session, name, initial.pop(name))

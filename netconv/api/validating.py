@@ -96,14 +96,14 @@ def validate(
     - The keywords from `device` to `progress` are those of `Session`.
     - `train` compares the model's training step with PyTorch's. The keywords after it are those of `Trainer`.
     """
-    runtime = RuntimeOptions(
+    runtime = RuntimeOptions.from_keywords(
         device=device,
         kernel_family=kernel_family,
-        kernels=kernels or {},
-        local_sizes={selector: tuple(size) for selector, size in (local_sizes or {}).items()},
+        kernels=kernels,
+        local_sizes=local_sizes,
         precision=precision,
-        keep_fp32=[keep_fp32] if isinstance(keep_fp32, str) else keep_fp32,
-        state=state or {},
+        keep_fp32=keep_fp32,
+        state=state,
         use_tuning=use_tuning,
         seed=seed,
         progress=progress,
@@ -131,7 +131,7 @@ def run_validation(given: ModelLike, request: ValidateRequest) -> ValidationResu
     if request.training.train:
         return _validate_step(path or opened(given), request, settings)
     model = opened(given)
-    if model.states:
+    if model.training_states:
         return _validate_step(path or model, request, settings)
     return _validate_inference(model, path, request, replace(settings, onnx=request.onnx, per_layer=request.per_layer))
 

@@ -123,7 +123,7 @@ def random_inputs(model: Model, shapes: Mapping[str, Shape], seed: int) -> dict[
     generator = np.random.default_rng(seed)
     rows = indexed_rows(model)
     arrays = {}
-    for tensor in (tensor for tensor in model.graph.inputs if tensor.name not in model.states):
+    for tensor in (tensor for tensor in model.graph.inputs if tensor.name not in model.training_states):
         shape, dtype = shapes[tensor.name], tensor.dtype
         if dtype is None:
             raise NetconvError(

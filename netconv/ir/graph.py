@@ -16,7 +16,7 @@ from netconv.ir.node import Constant, Graph, Node, Tensor, Variable
 from netconv.ir.operation import Operation, nested
 from netconv.ir.ops.record import Known
 from netconv.ir.placement import Placement
-from netconv.ir.records import Decision, OwnState, Source, SourceLayer
+from netconv.ir.records import Decision, Source, SourceLayer, TrainingState
 from netconv.ir.types import Array, TensorType
 
 
@@ -36,7 +36,7 @@ class Model:
     source: Source | None = None
     metadata: dict[str, str] = field(default_factory=dict)  # of the source, such as class names
     domains: dict[str, int] = field(default_factory=dict)  # the version of each domain but the default one
-    states: dict[str, OwnState] = field(default_factory=dict)  # by input
+    training_states: dict[str, TrainingState] = field(default_factory=dict)  # by input; only a training step has any
     source_opset: int | None = None
     target_opset: int | None = None  # the opset that an ONNX file is to have, which passes must keep to
     # The source's types of the outputs, and of what opaque layers give. They fill in what inference leaves open.

@@ -34,7 +34,7 @@ class SourceLayer:
 
 
 @dataclass(frozen=True)
-class OwnState:
+class TrainingState:
     """An input that is a state in every session, as a training step's weights are."""
 
     output: str  # the output that gives its next value

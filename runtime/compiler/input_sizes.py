@@ -25,7 +25,7 @@ class InputSizes:
     def __init__(self, model: Model, growing_axes: Mapping[str, int]) -> None:
         """`growing_axes` has the states that may lie in a buffer with spare capacity along that axis."""
         self._declared = {tensor.name: tensor.shape for tensor in model.graph.inputs}
-        self._own_states = model.states.keys()
+        self._training_states = model.training_states.keys()
         self._growing_axes = growing_axes
         self._batches: set[Hashable] = set()
         self._first_shapes: dict[str, Shape] = {}
@@ -33,7 +33,7 @@ class InputSizes:
 
     def note(self, inputs: GuardInputs) -> None:
         if len(self._batches) <= MOST_FIXED_BATCHES:
-            given = (name for name in inputs.tensors if name in self._declared and name not in self._own_states)
+            given = (name for name in inputs.tensors if name in self._declared and name not in self._training_states)
             self._batches.add(tuple(inputs.tensors[name].shape[:1] for name in given))
         for name, tensor in inputs.tensors.items():
             first = self._first_shapes.setdefault(name, tensor.shape)

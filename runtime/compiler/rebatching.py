@@ -48,7 +48,7 @@ def _rebatch(model: Model, shapes: Mapping[str, Shape]) -> None:
 
     if not (changes := _batch_changes(model, shapes)):
         return
-    if model.states:
+    if model.training_states:
         raise NetconvError("A training step keeps its fixed batch. Make it from its source again, with --batch.")
     if len(set(changes.values())) > 1:
         raise NetconvError(f"The inputs {', '.join(map(repr, changes))} must change their batch size alike.")

@@ -50,7 +50,7 @@ def _reads(part: Segment | Control) -> Iterator[str]:
 
 
 def _state_links(model: Model, pairs: Mapping[str, str]) -> tuple[StateLink, ...]:
-    unchanged = unchanged_marks(model, pairs) if pairs and not model.states else {}
+    unchanged = unchanged_marks(model, pairs) if pairs and not model.training_states else {}
     declared = {tensor.name: tensor.shape for tensor in model.graph.inputs}
     links = []
     for name, output in pairs.items():

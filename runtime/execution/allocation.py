@@ -33,7 +33,7 @@ def constant_place(constant: PackedConstant, device: Device) -> Place:
 
 
 class Allocation:
-    """The arenas of one launcher. `places` also holds the constants, and the external buffers that are bound."""
+    """The arenas of one launcher. `places` also holds the constants, and the external buffers that are attached."""
 
     def __init__(
         self, specialization: Specialization, device: Device, sizes: SizeValues, used: Collection[int]

@@ -44,7 +44,7 @@ class Copier:
         order = value.order or range(len(value.shape))
         array = np.empty([value.shape[axis] for axis in order], value.dtype)
         if array.size:
-            buffer, offset = self.place(self.with_capacity(value, ()))
+            buffer, offset = self.place(self._without_gaps(value))
             cl.enqueue_copy(self._queue, raw(array), buffer, src_offset=offset)
         return array.transpose(np.argsort(order)) if value.order else array
 
@@ -52,11 +52,10 @@ class Copier:
         """Returns the value in memory that neither the caller nor another state can write to."""
         if value.array is not None:
             return Value(value.dtype, value.shape, place=(self.device.allocate(value.nbytes, value.array), 0))
-        return value if value.appended_by in (None, name) else self.with_capacity(value, ())
+        return value if value.appended_by in (None, name) else self.copied(value, ())
 
-    def with_capacity(self, value: Value, capacity: Shape) -> Value:
-        """Returns the value itself if it has this capacity, and otherwise a copy that has."""
-        return value if value.capacity == capacity else self.copied(value, capacity)
+    def _without_gaps(self, value: Value) -> Value:
+        return value if value.is_laid_out_for(()) else self.copied(value, ())
 
     def copied(self, value: Value, capacity: Shape) -> Value:
         """Returns a copy in a new buffer, which is laid out for the given capacity."""
@@ -86,7 +85,7 @@ class Copier:
             if part.dtype != first.dtype or has_other_shape:
                 raise ValueError(f"{first} and {part} cannot be joined")
         whole = self._empty(first.dtype, (*outer, sum(shape[axis] for shape in shapes), *inner))
-        self._copy_parts(whole, [self.with_capacity(part, ()) for part in parts], math.prod(outer), into_whole=True)
+        self._copy_parts(whole, [self._without_gaps(part) for part in parts], math.prod(outer), into_whole=True)
         return whole
 
     def split(self, whole: Value, axis: int, extents: Sequence[int] | None) -> tuple[Value, ...]:
@@ -96,7 +95,7 @@ class Copier:
             raise ValueError(f"an axis of {whole.shape[axis]} cannot be split into {list(extents)}")
         middles = [()] * whole.shape[axis] if extents is None else [(extent,) for extent in extents]
         parts = tuple(self._empty(whole.dtype, (*whole.shape[:axis], *m, *whole.shape[axis + 1 :])) for m in middles)
-        self._copy_parts(self.with_capacity(whole, ()), parts, math.prod(whole.shape[:axis]), into_whole=False)
+        self._copy_parts(self._without_gaps(whole), parts, math.prod(whole.shape[:axis]), into_whole=False)
         return parts
 
     def _empty(self, dtype: DType, shape: Shape) -> Value:

@@ -76,7 +76,7 @@ class Launcher:
         buffer = self.specialization.buffers[index]
         return np.array([self.sizes[element] for element in buffer.elements], buffer.dtype)
 
-    def bind(self, index: int, place: Place) -> None:
+    def attach(self, index: int, place: Place) -> None:
         """Gives an external buffer its memory."""
         places = self.memory.places
         if (old := places.get(index)) is None or old[0] is not place[0]:
@@ -87,7 +87,7 @@ class Launcher:
                 del places[index]  # or some kernels would keep the old buffer
                 raise
 
-    def unbind(self, indices: Sequence[int]) -> None:
+    def detach(self, indices: Sequence[int]) -> None:
         for index in indices:
             self.memory.places.pop(index, None)
 

@@ -1,4 +1,4 @@
-"""Gets one segment ready to run: picks a launcher whose guards hold, and binds its inputs and outputs."""
+"""Gets one segment ready to run: picks a launcher whose guards hold, and attaches its buffers."""
 
 import math
 from collections import defaultdict
@@ -38,7 +38,7 @@ class LauncherSource(Protocol):
 
 @dataclass(slots=True)
 class SegmentRun:
-    """A launcher with everything bound. The outputs have their elements once `run` has returned."""
+    """A launcher with everything attached. The outputs have their elements once `run` has returned."""
 
     launcher: Launcher
     inputs: Mapping[str, Value]
@@ -53,7 +53,7 @@ class SegmentRun:
         try:
             self.launcher.run(self.writes, self.reads, on_warning, prefetch)
         finally:
-            self.launcher.unbind(self.callers_buffers)
+            self.launcher.detach(self.callers_buffers)
 
 
 class SegmentRunner:
@@ -74,7 +74,7 @@ class SegmentRunner:
         )
         run = SegmentRun(self._launcher(segment, guard_inputs, prefer), inputs)
         for planned_input in run.launcher.specialization.inputs:
-            self._bind_input(run, planned_input, inputs[planned_input.name])
+            self._attach_input(run, planned_input, inputs[planned_input.name])
         for output in run.launcher.specialization.outputs:
             value = self._output(run, output)
             if output.destination == Destination.PROBE:
@@ -98,7 +98,7 @@ class SegmentRunner:
         launcher.resize(sizes)
         return launcher
 
-    def _bind_input(self, run: SegmentRun, planned: SegmentInput, value: Value) -> None:
+    def _attach_input(self, run: SegmentRun, planned: SegmentInput, value: Value) -> None:
         launcher = run.launcher
         if planned.buffer not in launcher.used_buffers and not planned.is_appended_to:
             return
@@ -117,18 +117,18 @@ class SegmentRunner:
             place = self._pools[planned.name].give_buffer(value, launcher.device)
             if value.array.size:
                 run.writes.append(Copy(("input", planned.name), place, value.array))
-        launcher.bind(planned.buffer, value.place or self._copier.place(value))
+        launcher.attach(planned.buffer, value.place or self._copier.place(value))
         if value.array is not None and self._copier.is_zero_copy:
             run.callers_buffers.append(planned.buffer)
 
     def _copied(self, run: SegmentRun, value: Value, capacity: Shape) -> Value:
-        """Copies the value to another layout. It may be bound under another name too, and still await its upload."""
+        """Copies the value to another layout. It may be attached under another name too, and still await its upload."""
         if any(write.place is value.place for write in run.writes):
             run.launcher.copy(run.writes, ())
         return self._copier.copied(value, capacity)
 
     def _output(self, run: SegmentRun, output: SegmentOutput) -> Value:
-        """Returns the value that the output will be, with its buffer bound and its read noted."""
+        """Returns the value that the output will be, with its buffer attached and its read noted."""
         launcher = run.launcher
         shape = tuple([launcher.sizes[extent] for extent in output.shape])
         if output.buffer is None:
@@ -142,16 +142,16 @@ class SegmentRunner:
             value.array = known.ravel()[start : start + math.prod(shape)].reshape(shape)
             return value
         if output.destination == Destination.DEVICE:
-            launcher.bind(output.buffer, self._pools[output.name].give_buffer(value, launcher.device))
+            launcher.attach(output.buffer, self._pools[output.name].give_buffer(value, launcher.device))
             return value
         value.array = np.empty(shape, output.dtype)
         value.is_for_caller = True
         if output.has_own_buffer and self._copier.is_zero_copy:
-            launcher.bind(output.buffer, self._copier.place(value))
+            launcher.attach(output.buffer, self._copier.place(value))
             run.callers_buffers.append(output.buffer)
             return value
         if output.has_own_buffer:
-            launcher.bind(output.buffer, self._pools[output.name].give_buffer(value, launcher.device))
+            launcher.attach(output.buffer, self._pools[output.name].give_buffer(value, launcher.device))
         if value.array.size:
             memory, offset = launcher.memory.places[output.buffer]
             place = memory, offset + start * output.dtype.itemsize

@@ -135,7 +135,7 @@ def _layer_row(layer: PlannedLayer) -> dict[str, Any]:
 _BUFFER_KINDS = {
     BufferKind.CONSTANT: ("constants", "packed once, and shared by all specializations and sessions"),
     BufferKind.TEMPORARY: ("temporaries", "they share memory wherever their lifetimes do not overlap"),
-    BufferKind.EXTERNAL: ("inputs and outputs", "bound before each run"),
+    BufferKind.EXTERNAL: ("inputs and outputs", "attached before each run"),
     BufferKind.SIZES: ("sizes", "written when the sizes change"),
 }
 

@@ -106,7 +106,7 @@ class Inspector:
         """
         if not probe.watched:
             return []
-        options = self.options if self.model.states else replace(self.options, state={})
+        options = self.options if self.model.training_states else replace(self.options, state={})
         with translate_cl_errors("running the model"):
             engine = self._sibling(replace(self._engine.settings, probe=probe), options)
             unprobed = engine.new_segment_runner(replace(engine.settings, probe=NO_PROBE))

@@ -26,7 +26,7 @@ class BufferKind(IntEnum):
     TEMPORARY = 0  # lies in an arena, where buffers whose lifetimes do not overlap share memory
     CONSTANT = 1
     SIZES = 2  # holds sizes, and so is written anew when the sizes change
-    EXTERNAL = 3  # holds an input or an output, and is bound before each run
+    EXTERNAL = 3  # holds an input or an output, and is attached before each run
     RANGE_FLAGS = 4  # one integer for each launch
 
 

@@ -104,7 +104,7 @@ def converted(name, folder):
     netconv.save(model, folder / "m.json")
     document = json.loads((folder / "m.json").read_text())
     assert document["version"] == 2
-    feeds = {t.name: np.ones(t.shape, t.dtype) for t in model.graph.inputs if t.name not in model.states}
+    feeds = {t.name: np.ones(t.shape, t.dtype) for t in model.graph.inputs if t.name not in model.training_states}
     return {key: document[key] for key in document if key not in ("decisions", "source_layers", "source")}, feeds
 
 

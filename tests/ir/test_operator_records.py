@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import netconv
 from netconv.ir.ops.record import Batch, Kind
-from netconv.ir.ops.table import ELEMENTWISE, FAMILIES, OPERATORS, record_of
+from netconv.ir.ops.table import CATEGORIES, ELEMENTWISE, OPERATORS, record_of
 from netconv.kernels.core.expressions import EXPRESSIONS
 from netconv.runtime.compiler.lowering.operators import elementwise
 from netconv.runtime.compiler.lowering.table import LOWERINGS
@@ -19,13 +19,13 @@ from tests.support.graphs import assert_close, convert, make_model, random_feeds
 
 
 def test_records_lowerings_and_the_manual_agree():
-    assert sum(len(family.OPERATORS) for family in FAMILIES) == len(OPERATORS), "an operator has two records"
+    assert sum(len(category.OPERATORS) for category in CATEGORIES) == len(OPERATORS), "an operator has two records"
     assert all(record_of(op).name == op for op in LOWERINGS), "a lowering has no record"
-    for family in FAMILIES:
-        lowered = {operator.name for operator in family.OPERATORS} & LOWERINGS.keys()
+    for category in CATEGORIES:
+        lowered = {operator.name for operator in category.OPERATORS} & LOWERINGS.keys()
         if lowered:
-            module = importlib.import_module(family.__name__.replace("ir.ops", "runtime.compiler.lowering.operators"))
-            assert set(module.LOWERINGS) == lowered, "a lowering stands in another family than its record"
+            module = importlib.import_module(category.__name__.replace("ir.ops", "runtime.compiler.lowering.operators"))
+            assert set(module.LOWERINGS) == lowered, "a lowering stands in another category than its record"
     rows = {key.partition("/")[0] for key in EXPRESSIONS}
     assert rows | set(elementwise.SPECIAL) | {"CastLike", "Mean"} == ELEMENTWISE
     for name, operator in OPERATORS.items():

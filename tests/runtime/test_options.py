@@ -20,15 +20,22 @@ def test_each_option_is_a_keyword_of_session_with_the_same_default():
     assert {name: keyword.default for name, keyword in keywords.items()} == defaults
 
 
-def test_session_hands_on_every_keyword(monkeypatch):
-    def record(**given):
+@pytest.mark.parametrize("function", ["Session", "validate", "bench"])
+def test_every_keyword_is_handed_on(function, monkeypatch):
+    def stop(**given):
         received.update(given)
-        return RuntimeOptions(**given)
+        raise netconv.NetconvError("far enough")
 
     received = set()
-    monkeypatch.setattr("netconv.runtime.session.RuntimeOptions", record)
-    netconv.Session(convert(SOURCE))
+    monkeypatch.setattr(RuntimeOptions, "from_keywords", stop)
+    with pytest.raises(netconv.NetconvError, match="far enough"):
+        getattr(netconv, function)(convert(SOURCE))
     assert received == set(vars(RuntimeOptions()))
+
+
+def test_keywords_may_take_looser_forms_than_the_fields():
+    given = RuntimeOptions.from_keywords(kernels=None, local_sizes={"c": [2, 2]}, precision="fp16", keep_fp32="conv")
+    assert given == RuntimeOptions(local_sizes={"c": (2, 2)}, precision="fp16", keep_fp32=["conv"])
 
 
 def test_an_unknown_keyword_is_refused():

@@ -1,6 +1,7 @@
 """Sessions of one model share its plans and weights, and nothing else."""
 
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,6 +79,27 @@ def test_a_file_that_is_replaced_while_it_is_opened_is_read_again(tmp_path, monk
         first = netconv.Session(path)
     assert_agrees(netconv.Session(path), product(2), feeds)
     assert_agrees(first, product(), feeds)
+
+
+def test_a_thread_waits_only_for_the_model_that_it_opens(tmp_path, monkeypatch):
+    def opened_slowly(source):
+        read.append(source)
+        if source == path:
+            has_begun.set()
+            assert may_end.wait(60), "the other model was not opened meanwhile"
+        return opened(source)
+
+    path, other, read = source_in("onnx", product(), tmp_path), product(2), []
+    has_begun, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr("netconv.api.open_models.opened", opened_slowly)
+    with ThreadPoolExecutor(2) as pool:
+        waiting = [pool.submit(netconv.Session, path) for _ in range(2)]
+        assert has_begun.wait(60)
+        assert_agrees(netconv.Session(other), other, random_feeds(other, N=3))
+        may_end.set()
+        for session in waiting:
+            assert_agrees(session.result(), product(), random_feeds(product(), N=3))
+    assert read == [path, other]
 
 
 @pytest.mark.parametrize("name", ["context", "programs"])

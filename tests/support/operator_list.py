@@ -4,11 +4,11 @@ import onnx
 
 from netconv.ir.functions import has_function_body
 from netconv.ir.ops.record import Kind
-from netconv.ir.ops.table import FAMILIES, record_of
+from netconv.ir.ops.table import CATEGORIES, record_of
 from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.execution.sequences import SEQUENCE_STEPS
 
-HEADING = "## Operators by family\n"
+HEADING = "## Operators by category\n"
 ON_THE_HOST = {"Constant", "If", "Shape", "Size"}  # binding resolves them
 
 
@@ -28,13 +28,13 @@ def section():
         )
 
     rows = "".join(
-        f"| {family.__name__.rpartition('.')[2]} | {listed(op for op in family.OPERATORS if runs(op.name))} "
-        f"| {listed(op for op in family.OPERATORS if not runs(op.name))} |\n"
-        for family in FAMILIES
-        if any(not op.result_type for op in family.OPERATORS)
+        f"| {category.__name__.rpartition('.')[2]} | {listed(op for op in category.OPERATORS if runs(op.name))} "
+        f"| {listed(op for op in category.OPERATORS if not runs(op.name))} |\n"
+        for category in CATEGORIES
+        if any(not op.result_type for op in category.OPERATORS)
     )
     return (
         f"{HEADING}\nAn asterisk marks those that are folded where their inputs are constant, and a dagger those "
         "whose FLOPs `inspect` counts.\n\n"
-        f"| Family | Runs | Converts only |\n|---|---|---|\n{rows.replace('*', chr(92) + '*')}\n"
+        f"| Category | Runs | Converts only |\n|---|---|---|\n{rows.replace('*', chr(92) + '*')}\n"
     )

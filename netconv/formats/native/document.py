@@ -15,7 +15,7 @@ from netconv.ir.graph import Model
 from netconv.ir.inference import infer_types, output_type
 from netconv.ir.node import Node
 from netconv.ir.operation import Operation
-from netconv.ir.records import Decision, OwnState, Source, SourceLayer
+from netconv.ir.records import Decision, Source, SourceLayer, TrainingState
 from netconv.ir.types import STORABLE_TYPES, Array, TensorType, contradict, static_shape, type_name
 
 
@@ -44,19 +44,23 @@ def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
         **filled(metadata=model.metadata),
     }
     dtypes = {entry["dtype"] for key in ("inputs", "outputs", "constants") for entry in document[key]}
-    if model.states or not dtypes <= STORABLE_TYPES:
+    if model.training_states or not dtypes <= STORABLE_TYPES:
         encoder.require_version(2)
     if encoder.version > 1:
         outputs = {tensor.name for tensor in model.graph.outputs}
         types = [encode_type(name, kind) for name, kind in model.declared.items() if name not in outputs]
-        states = [{"input": n, "output": own.output} | filled(axes=list(own.axes)) for n, own in model.states.items()]
+        states = [
+            {"input": n, "output": own.output} | filled(axes=list(own.axes)) for n, own in model.training_states.items()
+        ]
         document |= {"version": encoder.version, **filled(domains=model.domains, types=types, states=states)}
     return document
 
 
 def stored_arrays(model: Model) -> dict[str, Array]:
     """Returns the constants, and the first value of each state that does not start as zeros."""
-    return model.constants() | {name: own.initial for name, own in model.states.items() if own.initial is not None}
+    return model.constants() | {
+        name: own.initial for name, own in model.training_states.items() if own.initial is not None
+    }
 
 
 def signature_entries(model: Model) -> dict[str, list[Json]]:
@@ -81,7 +85,7 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
     operations = [member for group in groups for member in group]
     if untyped := [entry.name for entry in document.inputs if not entry.dtype and not entry.container]:
         raise NetconvError(f'The input {untyped[0]!r} needs a "dtype".')
-    states = {e.input: OwnState(e.output, constants.get(e.input), tuple(e.axes)) for e in document.states}
+    states = {e.input: TrainingState(e.output, constants.get(e.input), tuple(e.axes)) for e in document.states}
     constants = {name: values for name, values in constants.items() if name not in states}
     graph = assemble(document.opset, inputs := decode_types(document.inputs), outputs, constants, operations)
     for name, own in states.items():
@@ -99,7 +103,7 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
         source=Source(Path(os.path.normpath(folder / source.file)), source.sha256, source.options) if source else None,
         metadata=document.metadata,
         domains=document.domains,
-        states=states,
+        training_states=states,
         declared=decode_types(document.types) | outputs,
     )
     for node in graph.nodes:

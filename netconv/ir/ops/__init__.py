@@ -1,1 +1,1 @@
-"""What netconv knows of each operator, a file for each family. `table.py` gathers them."""
+"""What netconv knows of each operator, a file for each category. `table.py` gathers them."""

@@ -1,4 +1,4 @@
-"""The Gather and Scatter families. NumPy refuses an index out of range, as a run does."""
+"""The Gather and Scatter operators. NumPy refuses an index out of range, as a run does."""
 
 import numpy as np
 

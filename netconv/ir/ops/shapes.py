@@ -1,4 +1,4 @@
-"""What the shape rules of several families share."""
+"""What the shape rules of several categories share."""
 
 import itertools
 import math

@@ -28,7 +28,7 @@ from netconv.ir.ops import (
 )
 from netconv.ir.ops.record import Kind, Operator
 
-FAMILIES = (
+CATEGORIES = (
     control,
     convolution,
     copies,
@@ -53,7 +53,7 @@ FAMILIES = (
     sorting,
     views,
 )
-OPERATORS: dict[str, Operator] = {operator.name: operator for family in FAMILIES for operator in family.OPERATORS}
+OPERATORS: dict[str, Operator] = {operator.name: operator for category in CATEGORIES for operator in category.OPERATORS}
 _RECORDS = OPERATORS | {operator.name: operator for operator in searches.OPERATORS}
 _OPAQUE = Operator("")
 

@@ -53,13 +53,13 @@ def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch:
             raise NetconvError(f"--vs: there is no engine {engine!r}.{hint}")
         if importlib.util.find_spec(engine) is None:
             raise NetconvError(f"--vs {engine} needs that package: pip install {engine}.")
-        if model.states and engine != "torch":
+        if model.training_states and engine != "torch":
             raise NetconvError(f"--vs {engine} does not train. Use --vs torch.")
         if engine != "torch":
             source = source or recorded_source(model)
             peers.append(Peer(engine, source, outputs))
         elif torch:
-            peers.append(Peer(engine, torch, outputs, recorded_options(model) if model.states else None))
+            peers.append(Peer(engine, torch, outputs, recorded_options(model) if model.training_states else None))
         else:
             raise NetconvError(
                 "--vs torch needs the PyTorch model: add --torch M.pt2 or --torch package.module:factory."

@@ -91,12 +91,12 @@ def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[
             "activation_bytes": replay.activation_bytes,
         }
         noisy = ["netconv's times"] if ours.is_noisy else []
-        if model.states:
+        if model.training_states:
             report["phases_ms"] = phase_times(replay, min(options.iters, _PHASE_ITERS))
         if options.per_layer:
             profile = profile_layers(inspector, inputs, options.iters, measure_peaks(replay.device))
             report |= {"roofs": asdict(profile.peaks), "layers": [asdict(row) for row in profile.layers]}
-            if model.states:
+            if model.training_states:
                 for row in report["layers"]:
                     row["phase"] = phase_of(row["name"])
             if profile.is_noisy:
@@ -124,7 +124,7 @@ def _model_and_inputs(workload: Workload, feed: Feed) -> tuple[Model, dict[str, 
     request = workload.request
     folder = folder_of(request)
     model = open_step(workload.model, workload.training, request) if workload.training else workload.runnable()
-    if folder and model.states:
+    if folder and model.training_states:
         step_reader = StepReader(model, folder, request)
         return model, next(step_reader.batches(endless=True)), step_reader
     if folder:
@@ -132,7 +132,7 @@ def _model_and_inputs(workload: Workload, feed: Feed) -> tuple[Model, dict[str, 
         return reader.model, next(reader.batches(endless=True)), reader
     if feed == "files":
         raise NetconvError("--feed files needs a folder of .npy files or images, as --input FOLDER.")
-    if model.states:
+    if model.training_states:
         return model, step_inputs(model, request), None
     return *gather_inputs(model, request), None
 

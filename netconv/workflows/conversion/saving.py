@@ -96,7 +96,7 @@ def destination_of(path: Path, kind: Format, dlp: Path | None = None, h5: Path |
 
 def write_model(model: Model, destination: OutputFiles, guard: WriteGuard) -> list[Path]:
     """Writes the model to a destination that `guard` has checked, and returns the files written."""
-    if model.states and destination.kind != "netconv":
+    if model.training_states and destination.kind != "netconv":
         raise NetconvError("A training step has netconv's own operators, and so can be written only in its format.")
     # Imported here, so that a conversion pays for its own format alone.
     if destination.kind == "onnx":

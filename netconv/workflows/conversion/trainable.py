@@ -34,7 +34,7 @@ def open_trainable(origin: Path | Model) -> tuple[Model, ConvertOptions]:
         return _without_source(converted, options, f"its source {converted.source.path} has moved or is gone")
     source = _imported(converted.source.path)
     edited = _edited_weights(converted, source, options)
-    if RATE in converted.states and RATE in edited:
+    if RATE in converted.training_states and RATE in edited:
         options = options.model_copy(update={"lr": float(edited.pop(RATE)[1])})
     operations, constants = untied(source)
     if lost := [name for name, (was, _) in edited.items() if not np.array_equal(was, constants.get(name, np.nan))]:
@@ -59,7 +59,7 @@ def _imported(path: Path) -> Model:
 def _without_source(
     converted: Model, options: ConvertOptions, reason: str, *, is_folded: bool = True
 ) -> tuple[Model, ConvertOptions]:
-    if converted.states:
+    if converted.training_states:
         raise NetconvError(f"The saved step cannot be made anew, since {reason}. Run it as it is, with a Session.")
     if is_folded:
         log.warning(f"The model is trained as it was converted, with what was folded, since {reason}.")
@@ -84,7 +84,9 @@ def _edited_weights(converted: Model, source: Model, options: ConvertOptions) ->
 
 
 def _weights(model: Model) -> dict[str, Array]:
-    states = {n: in_source_layout(own.initial, own) for n, own in model.states.items() if own.initial is not None}
+    states = {
+        n: in_source_layout(own.initial, own) for n, own in model.training_states.items() if own.initial is not None
+    }
     return {name: values for name, values in (model.constants() | states).items() if values.dtype.kind == "f"}
 
 

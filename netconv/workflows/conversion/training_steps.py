@@ -14,7 +14,7 @@ from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.formats.native.pair import load
 from netconv.ir.copying import copy_model
 from netconv.ir.graph import Model
-from netconv.ir.records import OwnState
+from netconv.ir.records import TrainingState
 from netconv.ir.types import Array, static_shape
 from netconv.runtime.compiler.support import check_support
 from netconv.workflows.conversion.options import ConvertOptions
@@ -36,7 +36,7 @@ def saved_step(origin: Path | Model, options: ConvertOptions) -> Model | None:
         return None
     step = origin if isinstance(origin, Model) else load(origin)
     recorded = recorded_options(step)
-    return step if step.states and recorded.extended_by(options) == recorded else None
+    return step if step.training_states and recorded.extended_by(options) == recorded else None
 
 
 def step_from(source: Model, options: ConvertOptions, request: InputRequest) -> Model:
@@ -97,7 +97,7 @@ def _without_labels(step: Model) -> Model:
     """Returns a copy whose signature lacks the labels. It is for reading inputs, and cannot be run."""
     name = labels_of(step)
     other = copy.copy(step)
-    other.states = step.states | {name: OwnState(name)}
+    other.training_states = step.training_states | {name: TrainingState(name)}
     return other
 
 

@@ -201,7 +201,9 @@ def reconvert(source: Path, options: ConvertOptions) -> Model:
 
 def regroup(model: Model, switches: Sequence[str]) -> Model:
     """Fuses and places the same layers again, with further values of --disable-pass. It needs no source file."""
-    fresh = Model(copy_graph(model), dict(model.source_layers), deepcopy(model.folded), states=model.states)
+    fresh = Model(
+        copy_graph(model), dict(model.source_layers), deepcopy(model.folded), training_states=model.training_states
+    )
     options = recorded_options(model).extended_by(ConvertOptions(disable_pass=list(switches)))
     run_passes(fresh, choose_passes(options, LayerIndex(model.source_layers.values())), marking_passes())
     return fresh

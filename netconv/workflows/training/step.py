@@ -18,7 +18,7 @@ from netconv.ir.inference import infer_types, known_input, known_of
 from netconv.ir.operation import Operation
 from netconv.ir.ops.gradients import DOMAIN
 from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
-from netconv.ir.records import OwnState, SourceLayer
+from netconv.ir.records import SourceLayer, TrainingState
 from netconv.ir.types import FLOAT32, TensorType
 from netconv.passes.base import Stage
 from netconv.passes.manager import PassChoice, run_passes
@@ -92,7 +92,7 @@ class _Step:
         known = {tensor.name: known_of(model, tensor) for tensor in model.tensors() if not tensor.inputs}
         self._tape = Tape(model.opset, model.names, known, model.constants())
         self._inputs = {tensor.name: TensorType.of(tensor) for tensor in model.graph.inputs}
-        self._states = dict(model.states)
+        self._states = dict(model.training_states)
         self._sources = dict(model.source_layers)
         self._updates: dict[str, TapeValue] = {}
         self._layers: list[Operation] = []
@@ -107,7 +107,7 @@ class _Step:
             except NoGradientError as error:
                 raise operation.error(f"it cannot be trained: {error}.", UnsupportedError) from error
         loss = self._loss()
-        weights = [name for name in self._model.states if name not in self._updates]
+        weights = [name for name in self._model.training_states if name not in self._updates]
         self._tape.begin(loss.name + BACKWARD, [loss.name])
         gradients = Backward(self._tape, self._layers, self._rules, weights).gradients(loss, self._origins)
         if not (trained := {name: gradients[name] for name in weights if name in gradients}):
@@ -150,7 +150,7 @@ class _Step:
 
     def _new_state(self, name: str, like: TapeValue) -> TapeValue:
         state = self._new_input(name, like.type)
-        self._states[state.name] = OwnState(state.name, None, self._states[like.name].axes)
+        self._states[state.name] = TrainingState(state.name, None, self._states[like.name].axes)
         return state
 
     def _loss(self) -> TapeValue:
@@ -177,7 +177,7 @@ class _Step:
         """Inserts each weight's update right after its gradient, which then need not be stored for long."""
         tape, options = self._tape, self._options
         rate = self._new_input(RATE, TensorType(FLOAT32, ()))
-        self._states[rate.name] = OwnState(rate.name, np.array(rate_of(options), FLOAT32))
+        self._states[rate.name] = TrainingState(rate.name, np.array(rate_of(options), FLOAT32))
         writers = {name: operation.name for operation in tape.operations for name in operation.outputs}
         layers = tape.operations
         tape.operations = []
@@ -204,6 +204,8 @@ class _Step:
         graph = assemble(tape.opset, inputs, dict.fromkeys(outputs), tape.constants, operations)
         folded = self._model.folded | {name: list(origin) for name, origin in tape.origins.items()}
         domains = self._model.domains | {DOMAIN: 1}
-        step = Model(graph, self._sources, folded, decisions=self._model.decisions, domains=domains, states=states)
+        step = Model(
+            graph, self._sources, folded, decisions=self._model.decisions, domains=domains, training_states=states
+        )
         infer_types(step)
         return step

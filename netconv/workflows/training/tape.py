@@ -72,7 +72,7 @@ class TapeValue:
             raise NoGradientError(f"{self.name!r} is computed, where its rule needs a constant")
         return list(values.ravel().tolist())
 
-    def then(self, op: str, *others: "Operand", **attrs: Any) -> "TapeValue":
+    def then(self, op: str, *others: "Argument", **attrs: Any) -> "TapeValue":
         return self.tape.add(op, self, *others, **attrs)
 
     def shape(self) -> "TapeValue":
@@ -102,23 +102,23 @@ class TapeValue:
     def per_channel(self, rank: int) -> "TapeValue":
         return self.then("Unsqueeze", list(range(1, rank - 1))) if rank > 2 else self
 
-    def __add__(self, other: "Operand") -> "TapeValue":
+    def __add__(self, other: "Argument") -> "TapeValue":
         return self.then("Add", other)
 
-    def __sub__(self, other: "Operand") -> "TapeValue":
+    def __sub__(self, other: "Argument") -> "TapeValue":
         return self.then("Sub", other)
 
     def __rsub__(self, other: float) -> "TapeValue":
         return self.tape.add("Sub", other, self)
 
-    def __mul__(self, other: "Operand") -> "TapeValue":
+    def __mul__(self, other: "Argument") -> "TapeValue":
         return self.then("Mul", other)
 
-    def __truediv__(self, other: "Operand") -> "TapeValue":
+    def __truediv__(self, other: "Argument") -> "TapeValue":
         return self.then("Div", other)
 
     def __neg__(self) -> "TapeValue":
         return self.then("Neg")
 
 
-Operand = TapeValue | Numbers | None
+Argument = TapeValue | Numbers | None

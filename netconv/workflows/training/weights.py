@@ -10,7 +10,7 @@ from netconv.ir.assembly import assemble
 from netconv.ir.graph import Model
 from netconv.ir.inference import infer_types
 from netconv.ir.operation import Operation
-from netconv.ir.records import OwnState
+from netconv.ir.records import TrainingState
 from netconv.ir.types import Array, TensorType
 from netconv.workflows.training.choosing import trained_constants
 
@@ -33,7 +33,7 @@ def untied(model: Model) -> tuple[list[Operation], dict[str, Array]]:
     return operations, constants
 
 
-def in_source_layout(values: Array, state: OwnState) -> Array:
+def in_source_layout(values: Array, state: TrainingState) -> Array:
     return values.transpose(np.argsort(state.axes)) if state.axes else values
 
 
@@ -51,7 +51,7 @@ def with_weights_as_states(model: Model, frozen: Collection[str], unfrozen: Coll
     for name in origins:
         values = constants.pop(name)
         axes = (*range(2, values.ndim), 1, 0) if name in filters else ()
-        states[name] = OwnState(name, values.transpose(axes) if axes else values, axes)
+        states[name] = TrainingState(name, values.transpose(axes) if axes else values, axes)
         inputs[name] = TensorType.of(states[name].initial)
         if axes:
             view = views[name] = model.names.fresh(f"{name} (as in the source)")
@@ -64,7 +64,12 @@ def with_weights_as_states(model: Model, frozen: Collection[str], unfrozen: Coll
     outputs = {tensor.name: None for tensor in model.graph.outputs[:1]}
     graph = assemble(model.opset, inputs, outputs, constants, operations)
     result = Model(
-        graph, model.source_layers, model.folded, decisions=model.decisions, domains=model.domains, states=states
+        graph,
+        model.source_layers,
+        model.folded,
+        decisions=model.decisions,
+        domains=model.domains,
+        training_states=states,
     )
     infer_types(result)
     return result

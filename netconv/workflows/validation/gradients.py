@@ -82,7 +82,9 @@ class GradientCheck:
 
 def _layers_by_weight(step: Model) -> dict[str, str]:
     """The layer of each weight, in the order in which the gradients are computed."""
-    weights = {own.output: name.removesuffix(GRADIENT) for name, own in step.states.items() if name.endswith(GRADIENT)}
+    weights = {
+        own.output: name.removesuffix(GRADIENT) for name, own in step.training_states.items() if name.endswith(GRADIENT)
+    }
     readers = {name: layer.name for layer in reversed(step.source_layers.values()) for name in layer.tensors}
     written = [(node, weights[t.name]) for node in step.graph.nodes for t in node.outputs if t.name in weights]
     return {name: step.source_layer(node) if name not in readers else readers[name] for node, name in written}
@@ -95,7 +97,7 @@ def _parameters(
     matches = {}
     unmatched = []
     for name in names:
-        own = step.states[name]
+        own = step.training_states[name]
         assert own.initial is not None
         values = in_source_layout(own.initial, own)
         candidates = [name] if name in theirs else theirs

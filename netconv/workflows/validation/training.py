@@ -67,7 +67,7 @@ def validate_training(
     undropped = without_drops(source)
     step = step_from(undropped, options.model_copy(update={"optimizer": "none", "momentum": 0.0}), request)
     session = open_session(step)
-    fixed = [name for name in recorded(source.metadata, FIXED_WEIGHTS) if name not in step.states]
+    fixed = [name for name in recorded(source.metadata, FIXED_WEIGHTS) if name not in step.training_states]
     check = GradientCheck(step, session, Autograd(settings.torch, options), spec, fixed)
     tried = []
     has_differed = False

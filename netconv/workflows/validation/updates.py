@@ -64,7 +64,10 @@ def check_saved_step(
     The `noisy` weights are left out, since their changes are only rounding errors.
     """
     (saved_model, ours), (new_model, theirs) = saved, new
-    errors = {name: _initial_error(saved_model, new_model, name) for name in new_model.states | saved_model.states}
+    errors = {
+        name: _initial_error(saved_model, new_model, name)
+        for name in new_model.training_states | saved_model.training_states
+    }
     if not all(error <= tolerance for error in errors.values()):
         return _state_errors(errors, tolerance)
     names = [name for name in errors if not any(name == own or name.startswith(f"{own} (") for own in noisy)]
@@ -85,11 +88,11 @@ def _start(session: Session) -> None:
 
 
 def _initial_error(saved: Model, new: Model, name: str) -> float:
-    if name not in saved.states or name not in new.states:
+    if name not in saved.training_states or name not in new.training_states:
         return np.inf
     ours, theirs = (
         np.zeros(()) if own.initial is None else in_source_layout(own.initial, own)
-        for own in (saved.states[name], new.states[name])
+        for own in (saved.training_states[name], new.training_states[name])
     )
     return distance(ours, theirs) if ours.shape == theirs.shape else np.inf
 

@@ -1,4 +1,4 @@
-"""The Gather and Scatter families. An index out of range touches no memory, and fails the run."""
+"""The Gather and Scatter operators. An index out of range touches no memory, and fails the run."""
 
 import functools
 from collections.abc import Sequence
