@@ -15,6 +15,7 @@ from netconv.ir.types import TensorType
 _Part = TypeVar("_Part")
 
 _NOT_COPIED = ("nodes", "inputs", "outputs", "inferred")
+_PLAIN = frozenset({str, int, float, bool, type(None)})  # most of what a model consists of
 
 
 def copy_model(model: Model) -> Model:
@@ -54,6 +55,8 @@ class _Copier:
 
     def copy(self, value: _Part) -> _Part:
         """Copies a part once, so that what was shared stays shared, such as the list of a group's members."""
+        if type(value) in _PLAIN:
+            return value
         if id(value) not in self._copies:
             self._copies[id(value)] = self._rebuilt(value)
         twin: _Part = self._copies[id(value)]

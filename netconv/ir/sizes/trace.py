@@ -62,7 +62,7 @@ class Trace:
     def given(self, key: str, numbers: Sequence[Any], labels: Sequence[Hashable]) -> tuple[Any, ...]:
         """Turns one of the guard inputs into sizes. Equal numbers with one label become one size.
 
-        A number whose label is None is specialized, and so are those below 2 unless they are `Counted`.
+        A number whose label is None is specialized, and so are those below 2 unless they are `DataDependent`.
         """
         source = len(self._keys)
         self._keys.append(key)
@@ -157,7 +157,7 @@ class Trace:
         """The result, if it is the same operand or constant at every size. Otherwise None."""
         if opcode in (SizeOp.MINIMUM, SizeOp.MAXIMUM):
             for smaller, larger in ((a, b), (b, a)):
-                if self._always_gives(True, operator.le, smaller, larger):
+                if size_hint(smaller) <= size_hint(larger) and self._always_gives(True, operator.le, smaller, larger):
                     return smaller if opcode == SizeOp.MINIMUM else larger
         elif opcode in (SizeOp.EQUAL, SizeOp.LESS):
             comparison = operator.eq if opcode == SizeOp.EQUAL else operator.lt
