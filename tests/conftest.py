@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -48,6 +49,10 @@ def pytest_collection_modifyitems(items):
             if earlier := last.get((item.function, driver)):
                 earlier.add_marker(pytest.mark.slow)
             last[item.function, driver] = item
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full garbage collection would go through all of PyTorch and the list of tests
 
 
 @dataclass

@@ -80,7 +80,11 @@ def test_every_variant(name, device):
     assert bench.check(device, problem, expected, target_of(device, "cpu")) >= {CASES[name].fast, "conv_plain"}
 
 
-@pytest.mark.parametrize("name", CASES)
+# These cases are for the CPU's kernels. To a GPU's they are only further sizes.
+FURTHER_SIZES = ("3x3 at stride 2", "11x11 at stride 4", "7x7 at stride 2", "narrow groups", "strided 1x1")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow if n in FURTHER_SIZES else ()) for n in CASES])
 def test_every_gpu_variant(name, device):
     case = CASES[name]
     bench, problem, expected = build(case, aligned=case.inputs % 2 == 0 or case.outputs % 7 == 0)

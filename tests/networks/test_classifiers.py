@@ -72,7 +72,8 @@ class VoVNet(torch.nn.Module):
         return x.mean((2, 3)) @ self.weights["Head_Linear.weight"].T + self.weights["Head_Linear.bias"]
 
 
-def test_vovnet(tmp_path, cli):
-    proto = build_vovnet()
+@pytest.mark.parametrize("size", [64, pytest.param(224, marks=pytest.mark.slow)])
+def test_vovnet(size, tmp_path, cli):
+    proto = build_vovnet(size)
     onnx.save(proto, tmp_path / "vovnet.onnx")
     validate_on_and_off(cli, tmp_path / "vovnet.onnx", VoVNet(proto))

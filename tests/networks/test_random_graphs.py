@@ -9,7 +9,7 @@ from tests.support.random_graphs import RandomGraph
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 12 else ()) for seed in range(2000)]
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 6 else ()) for seed in range(2000)]
 )
 def test_agrees_with_onnxruntime_with_passes_on_and_off(seed):
     graph = RandomGraph(seed)
@@ -19,7 +19,7 @@ def test_agrees_with_onnxruntime_with_passes_on_and_off(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 8 else ()) for seed in range(400)]
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= len(GPUS) else ()) for seed in range(400)]
 )
 def test_the_gpu_family_agrees_with_onnxruntime(seed, monkeypatch):
     pose_as(list(GPUS)[seed % len(GPUS)], find_device(), monkeypatch)

@@ -40,11 +40,12 @@ def feeds(source, target):
     return {"x": x, "like": np.zeros((1, target), np.float32)}
 
 
+@pytest.mark.parametrize("count", [3, pytest.param(len(SIZES), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("coordinates", COORDINATE_MODES)
-def test_nearest_positions(coordinates):
+def test_nearest_positions(coordinates, count):
     modes = [f'nearest_mode="{rounding}"' for rounding in ROUNDINGS]
     varying = resizing(coordinates, modes)
-    for sizes in [*SIZES, (2, 1)]:
+    for sizes in [*SIZES[:count], (2, 1)]:
         actual, expected = varying.run(feeds(*sizes)), resizing(coordinates, modes, *sizes).run(feeds(*sizes))
         for name in expected:
             np.testing.assert_array_equal(actual[name], expected[name], f"{name} at {sizes}")
