@@ -146,6 +146,11 @@ class Engine:
             self._drop_launchers(self._runners.settings)
             gc.collect()  # the exception's frames may still hold launchers, and so their buffers
 
+    def reset(self) -> None:
+        self.executor.reset()
+        for runner in (self._runners.usual, self._runners.outlier_safe):
+            runner.detach_inputs()
+
     def _attempt(self, inputs: Mapping[str, Any], prefetch: Prefetch) -> dict[str, Any]:
         attempt = self.executor.attempt(self.runner, self.with_first_state(inputs), self._on_warning, prefetch)
         if self.last_run is None and not any(segment.is_whole for segment in self.on_demand.skeleton.segments):
@@ -202,7 +207,7 @@ class Engine:
         if all(name in inputs or name in held for name in self.pairs):
             return inputs
         if self.model.training_states:
-            self.start_own_state()
+            self.start_training_states()
             return inputs
         shapes = {name: value.shape for name, value in held.items()}
         shapes |= {name: array.shape for name, array in inputs.items() if isinstance(array, np.ndarray)}
@@ -211,7 +216,7 @@ class Engine:
         types = input_types(self.model)
         return {**inputs, **{name: np.zeros(shape, types[name].dtype) for name, shape in starts.items()}}
 
-    def start_own_state(self) -> None:
+    def start_training_states(self) -> None:
         """Gives each state of a training step that has no value yet its initial one."""
         for tensor in self.model.graph.inputs:
             if (own := self.model.training_states.get(tensor.name)) and tensor.name not in self.executor.state:

@@ -44,12 +44,12 @@ class SpecializationCache:
 class CompilingSource(NamedTuple):
     """The source of a segment runner's launchers, which compiles with one set of settings."""
 
-    compiler: "OnDemandCompiler"
+    on_demand: "OnDemandCompiler"
     settings: CompileSettings
     cache: SpecializationCache
 
     def new_launcher(self, segment: int, inputs: GuardInputs) -> Launcher:
-        return self.compiler.new_launcher(self.settings, self.cache, segment, inputs)
+        return self.on_demand.new_launcher(self.settings, self.cache, segment, inputs)
 
 
 class OnDemandCompiler:

@@ -146,10 +146,10 @@ class Session:
 
     @checked_call()
     def reset(self) -> None:
-        """Forgets the state, so that the next run starts from zeros and empty caches, and with the first draws."""
+        """Forgets the state, and restarts the random numbers. The next run starts from zeros and empty caches."""
         engine, lock = engine_and_lock(self)
         with lock:
-            engine.executor.reset()
+            engine.reset()
 
 
 def engine_and_lock(session: Session) -> tuple[Engine, threading.Lock]:

@@ -20,7 +20,7 @@ class Storage:
     dtype: DType
     size: int
     contents: Callable[[], Array] | None = None  # for constants; called only if a kernel reads them
-    key: Hashable = None  # constants with one key are uploaded once for all plans of a session
+    key: Hashable = None  # constants with one key are uploaded once for all specializations of a model
     # For a tensor of sizes: its numbers in C order, of which some vary. No other contents may depend on such a size.
     elements: Sequence[float] | None = None
     is_narrowed: bool = False  # half where the model says float32, so stores are watched for their range

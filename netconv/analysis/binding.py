@@ -228,7 +228,7 @@ class _Walk:
         is_on_host = all(tensor.is_known for tensor in _values_read(step))
         is_for_device = has_kernel and len(sizes) == len(types)
         if is_for_device and is_on_host and not is_large:
-            # The device serves any size with one plan. If a shape needs the value, it is still evaluated here.
+            # On the device, one specialization serves any size. If a shape needs the value, it is still computed here.
             is_for_device = would_specialize(operation, self.opset, step.known_inputs(in_full=False))
         values: Mapping[str, Known] = {}
         if origin == Origin.WEIGHTS and step.op == DEQUANTIZE and sum(sizes) > SMALL_TENSOR:

@@ -19,7 +19,7 @@ class Origin(IntEnum):
 
     WEIGHTS = 0
     SHAPES = 1
-    # A few integers that the caller gave, such as a length or a loop's counter. The host has them before a plan runs.
+    # A few integers that the caller gave, such as a length or a loop's counter. The host has them before any launch.
     SHORT_INPUTS = 2
     # Weights and shapes, but through a layer that the host does not evaluate, such as a Conv or a loop.
     KERNELS = 3

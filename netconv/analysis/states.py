@@ -56,7 +56,7 @@ def state_pairs(model: Model, wanted: Mapping[str, str] | str | None) -> dict[st
     return pairs
 
 
-def unchanged_marks(model: Model, pairs: Mapping[str, str]) -> dict[str, set[Shape]]:
+def unchanged_shapes(model: Model, pairs: Mapping[str, str]) -> dict[str, set[Shape]]:
     """Returns for each state the shapes of its output that say that it stays as it was.
 
     A merged decoder says so of its encoder's cache, with an empty constant from the branch that only reads the cache.
@@ -79,22 +79,22 @@ def _misfit(name: str, declared: TensorType, output: str, kind: TensorType) -> N
 
 
 def _usual_pairs(model: Model) -> dict[str, str]:
-    free, pairs, doubtful = {tensor.name: output_type(model, tensor) for tensor in model.graph.outputs}, {}, []
+    free, pairs, possible = {tensor.name: output_type(model, tensor) for tensor in model.graph.outputs}, {}, []
     for name, kind in input_types(model).items():
         fitting = (output for output in _output_names(name) if output in free and not contradict(kind, free[output]))
         if (output := next(fitting, None)) and STATE_WORDS.search(name):
             pairs[name] = output
             del free[output]
         elif output:
-            doubtful.append(shlex.quote(f"{name}={output}"))
-    hint = f" These may be states too, but are not named like one: {abridged(doubtful)}." if doubtful else ""
+            possible.append(shlex.quote(f"{name}={output}"))
+    hint = f" These may be states too, but are not named like one: {abridged(possible)}." if possible else ""
     if not pairs:
         raise NetconvError(
             "No input and output have the usual names of a state, such as past_key_values.0.key and present.0.key. "
             f"Name each pair, as in --state INPUT=OUTPUT.{hint}"
         )
-    listed = abridged((f"{name!r} with {output!r}" for name, output in pairs.items()), 4)
-    log.warning(f"The state pairs {listed}.{hint}")
+    listed = abridged((f"{name!r} from {output!r}" for name, output in pairs.items()), 4)
+    log.warning(f"Keeping as state: {listed}.{hint}")
     return pairs
 
 
@@ -136,7 +136,7 @@ def starting_shapes(
     ]
     named: dict[Dimension, Dimension] = {dim: extent for dim, extent in given if dim is not None}
     dims: dict[str, list[Dimension]] = {}
-    doubtful: dict[Dimension, list[tuple[str, int]]] = {}  # the axes that may grow, by their name or else their number
+    may_grow: dict[Dimension, list[tuple[str, int]]] = {}  # by the axis's name, or else its number
     for name in (name for name in pairs if name not in known):
         if (declared := tensors[name].shape) is None or pairs[name] == name:
             raise input_error(model, f"The state {name!r} has no value yet. Give it as an input once.")
@@ -144,7 +144,7 @@ def starting_shapes(
         dims[name] = [0 if axis == growing else named.get(dim, dim) for axis, dim in enumerate(declared)]
         for axis, dim in enumerate(declared if growing is None else ()):
             if not isinstance(dim, int):
-                doubtful.setdefault(dim or axis, []).append((name, axis))
+                may_grow.setdefault(dim or axis, []).append((name, axis))
     batch = next((shape[0] for name, shape in known.items() if shape and has_batch(model, name)), 1)
 
     def filled(first: int, rest: int) -> dict[str, Shape]:
@@ -155,8 +155,8 @@ def starting_shapes(
 
     # Other layers may stand between a cache and its Concat, which hides the axis that grows. So try each candidate
     # empty, and see whether the model still gives whole outputs and a longer state.
-    all_but_the_first = [(name, axis) for places in doubtful.values() for name, axis in places if axis]
-    for axes in (*doubtful.values(), all_but_the_first):
+    all_but_the_first = [(name, axis) for places in may_grow.values() for name, axis in places if axis]
+    for axes in (*may_grow.values(), all_but_the_first):
         with contextlib.suppress(NetconvError):
             trial = {name: tuple(_emptied(name, shape, axes)) for name, shape in filled(batch, batch).items()}
             if axes and _grow(model, pairs, axes, results({**known, **trial})):

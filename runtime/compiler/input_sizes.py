@@ -49,6 +49,7 @@ class InputSizes:
             shape = trace.given(name, layout, labels + [None] * (len(layout) - len(labels)))[: len(labels)]
             tensors.append(BoundTensor(name, tensor.dtype, shape, Origin.DATA, order=tensor.order or None))
             if axes := self._padded_axes(name, tensor):
+                # Like a size that depends on data, a capacity is not specialized at 0 or 1.
                 own = [
                     DataDependent(f"capacity of {name}") if axis in axes else each for axis, each in enumerate(labels)
                 ]

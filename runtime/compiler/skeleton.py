@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netconv.analysis.partition.graph import Control, PartitionedGraph, Segment
-from netconv.analysis.states import unchanged_marks
+from netconv.analysis.states import unchanged_shapes
 from netconv.ir.graph import Model
 from netconv.ir.node import Constant
 from netconv.ir.types import FLOAT32, DType, Shape, TensorType, labelled
@@ -50,7 +50,7 @@ def _reads(part: Segment | Control) -> Iterator[str]:
 
 
 def _state_links(model: Model, pairs: Mapping[str, str]) -> tuple[StateLink, ...]:
-    unchanged = unchanged_marks(model, pairs) if pairs and not model.training_states else {}
+    unchanged = unchanged_shapes(model, pairs) if pairs and not model.training_states else {}
     declared = {tensor.name: tensor.shape for tensor in model.graph.inputs}
     links = []
     for name, output in pairs.items():

@@ -47,8 +47,8 @@ class _Tabulator:
     def specialization(self, pack: Pack) -> Specialization:
         schedule = self._schedule
         inputs = tuple(self._input(name, view) for name, view in schedule.inputs.items())
-        steps = [(index, task, launch) for index, task in enumerate(schedule.tasks) for launch in task.launches]
-        launches = tuple(self._launch(number, *step) for number, step in enumerate(steps))
+        ordered = [(index, task, launch) for index, task in enumerate(schedule.tasks) for launch in task.launches]
+        launches = tuple(self._launch(number, *each) for number, each in enumerate(ordered))
         outputs = tuple(self._output(name, result) for name, result in schedule.outputs)
         loops = self._loops()
         buffers = self._buffer_table(pack)

@@ -12,7 +12,7 @@ from netconv.runtime.plan.specialization import BufferKind, PackedConstant, Size
 
 _ALIGNMENT = 128
 _LARGEST_ARENA = 2**31 - 1  # offsets are 32-bit
-_LEAST_CAPACITY = 1 << 14  # bytes, for a size that varies
+_LEAST_BYTES = 1 << 14  # for a size that varies
 
 _IN_USE: "WeakSet[Allocation]" = WeakSet()
 _UPLOADED: WeakKeyDictionary[PackedConstant, dict[Device, Place]] = WeakKeyDictionary()
@@ -47,7 +47,7 @@ class Allocation:
         constants = {index: constant for index in kinds if (constant := specialization.buffers[index].constant)}
         self._constants = set(constants.values())
         in_arenas = [index for index, kind in kinds.items() if kind in (BufferKind.TEMPORARY, BufferKind.SIZES)]
-        least = {index: _LEAST_CAPACITY if self._varies(index) else 1 for index in in_arenas}
+        least = {index: _LEAST_BYTES if self._varies(index) else 1 for index in in_arenas}
         self._lay_out({index: max(self._bytes(index), least[index]) for index in in_arenas})
         self.places |= {index: constant_place(constant, device) for index, constant in constants.items()}
         with _LOCK:
@@ -65,22 +65,22 @@ class Allocation:
         return self._arena_bytes + sum(map(self._bytes, self._external))
 
     def resize(self, sizes: SizeValues) -> Collection[int]:
-        """Makes the buffers large enough, and returns those that have moved. Capacities double, so that is rare."""
+        """Makes the buffers large enough, and returns those that have moved. Their sizes double, so that is rare."""
         self._sizes = sizes
         if all(sizes[size] <= most for size, most in self._limits):
             return ()
-        old = self._capacities
+        old = self._reserved
         try:
             self._lay_out({i: max(size, 2 * self._bytes(i)) if self._varies(i) else size for i, size in old.items()})
         except DeviceError:
             self._lay_out({index: max(self._bytes(index), 1) for index in old})
         return old.keys()
 
-    def _lay_out(self, capacities: Mapping[int, int]) -> None:
-        buffers = [self._buffers[index] for index in capacities]
+    def _lay_out(self, reserved: Mapping[int, int]) -> None:
+        buffers = [self._buffers[index] for index in reserved]
         live_ranges = [
             LiveRange(size, each.first_use, each.last_use)
-            for each, size in zip(buffers, capacities.values(), strict=True)
+            for each, size in zip(buffers, reserved.values(), strict=True)
         ]
         addresses, arena_sizes = plan_memory(
             live_ranges, min(self._device.handle.max_mem_alloc_size, _LARGEST_ARENA), _ALIGNMENT
@@ -94,12 +94,12 @@ class Allocation:
         if sum(self._needs) + self._held_by_others() > whole or max(self._needs, default=0) > largest:
             raise self.does_not_fit()
         arenas = [self._device.allocate(size) for size in arena_sizes]
-        self.places |= {index: (arenas[at.arena], at.offset) for index, at in zip(capacities, addresses, strict=True)}
-        self._capacities = capacities
+        self.places |= {index: (arenas[at.arena], at.offset) for index, at in zip(reserved, addresses, strict=True)}
+        self._reserved = reserved
         self._arena_bytes = sum(arena_sizes)
         self._limits = {
             (buffer.size, size // buffer.dtype.itemsize)
-            for buffer, size in zip(buffers, capacities.values(), strict=True)
+            for buffer, size in zip(buffers, reserved.values(), strict=True)
             if is_register(buffer.size)
         }
 

@@ -66,10 +66,10 @@ class Copier:
         buffer = self.device.allocate(math.prod(new) * value.dtype.itemsize)
         if value.nbytes:
             axis = padded[0] if padded else 0
-            step = math.prod(value.shape[axis + 1 :]) * value.dtype.itemsize
-            region = value.shape[axis] * step, math.prod(value.shape[:axis])
+            stride = math.prod(value.shape[axis + 1 :]) * value.dtype.itemsize
+            region = value.shape[axis] * stride, math.prod(value.shape[:axis])
             try:
-                self._copy_rows((buffer, 0), new[axis] * step, self.place(value), old[axis] * step, region)
+                self._copy_rows((buffer, 0), new[axis] * stride, self.place(value), old[axis] * stride, region)
             finally:
                 self._queue.finish()
         return Value(value.dtype, value.shape, place=(buffer, 0), capacity=capacity)

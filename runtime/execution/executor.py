@@ -39,7 +39,7 @@ class Executor:
         self.plan = plan
         self.copier = Copier(device, allows_zero_copy=plan.allows_zero_copy)
         self.state: dict[str, Value] = {}  # by input name. It is replaced as a whole, and never changed.
-        self.runs = 0  # since the last reset, each of which gets other random numbers
+        self.runs = 0  # since the last reset. Random operators are seeded with this count.
         self._seed = seed
         self._constants = {name: Value.of(constant.array) for name, constant in plan.constants.items()}
         for name, constant in plan.constants.items():

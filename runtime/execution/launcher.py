@@ -91,6 +91,10 @@ class Launcher:
         for index in indices:
             self.memory.places.pop(index, None)
 
+    def detach_inputs(self) -> None:
+        """Lets go of the inputs' buffers. They otherwise stay attached, as a state's is the same in the next run."""
+        self.detach([each.buffer for each in self.specialization.inputs])
+
     def run(
         self, writes: Sequence[Copy], reads: Sequence[Copy], on_warning: OnWarning, prefetch: Prefetch = None
     ) -> None:

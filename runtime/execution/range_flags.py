@@ -76,7 +76,11 @@ class RangeFlags:
             self._may_be_set = False
             return
         specialization = self._specialization
-        hazards = {Hazard.OVERFLOW: flags & OVERFLOWED, Hazard.UNDERFLOW: flags == LOST, Hazard.OUTLIER: flags & MIXED}
+        hazards = {
+            Hazard.OVERFLOW: flags & OVERFLOWED,
+            Hazard.UNDERFLOW: flags == LOST,  # without KEPT: small values matter only if the result has no others
+            Hazard.OUTLIER: flags & MIXED,
+        }
         for hazard, flagged in hazards.items():
             if (launches := np.flatnonzero(flagged)).size:
                 on_warning(NumericWarning(hazard, specialization.layer_of(launches[0])))

@@ -84,6 +84,10 @@ class SegmentRunner:
                 run.outputs[output.name] = value
         return run
 
+    def detach_inputs(self) -> None:
+        for recent in filter(None, self.launchers):
+            recent[0].detach_inputs()
+
     def _launcher(self, segment: int, guard_inputs: GuardInputs, prefer: Launcher | None) -> Launcher:
         """Returns a launcher that is ready for the inputs' sizes."""
         recent = self.launchers[segment]
@@ -94,6 +98,8 @@ class SegmentRunner:
             launcher = self._source.new_launcher(segment, guard_inputs)
             sizes = launcher.sizes
         if not recent or recent[0] is not launcher:
+            if recent:
+                recent[0].detach_inputs()  # or it would keep a buffer that the state has outgrown
             self.launchers[segment] = moved_to_front(launcher, recent)
         launcher.resize(sizes)
         return launcher

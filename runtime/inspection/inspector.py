@@ -56,9 +56,9 @@ class Inspector:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return self._engine.run(inputs)
 
-    def start_own_state(self) -> None:
+    def start_training_states(self) -> None:
         """Gives the states of a training step their initial values, as its first run would."""
-        self._engine.start_own_state()
+        self._engine.start_training_states()
 
     def plan(self) -> Plan:
         """Returns the plan, with the specializations that the session has at present."""

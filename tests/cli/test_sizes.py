@@ -55,7 +55,7 @@ def test_guessed_sizes_fit_each_other(mask_length, tmp_path, cli):
 
 @pytest.mark.parametrize("command", ["run", "validate", "bench", "report"])
 def test_commands_take_state(command, decoder, cli):
-    assert "The state pairs" in cli(command, decoder, "--state", "auto").err
+    assert "Keeping as state" in cli(command, decoder, "--state", "auto").err
 
 
 def test_a_mask_that_is_only_looked_up_covers_the_past(tmp_path, cli):

@@ -1,10 +1,13 @@
 """State on the device, against ONNX Runtime with the state passed as arrays."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import netconv
 from netconv.runtime.execution.copier import Copier
+from netconv.runtime.session import engine_and_lock
 from tests.support.graphs import assert_close, convert, make_model, plan_facts, random_feeds, run_onnxruntime
 from tests.support.small_decoder import PAIRS, empty_caches, small_decoder, step_feeds
 
@@ -29,11 +32,30 @@ def steps_of(counts, batch=1, past=0):
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
 def test_a_cache_grows_past_its_capacity_and_starts_anew(family, device, caplog):
     session = netconv.Session(convert(DECODER), device=device.index, kernel_family=family, state="auto")
-    assert "'past_key_values.0.key' with 'present.0.key'" in caplog.text
+    assert "'past_key_values.0.key' from 'present.0.key'" in caplog.text
     assert session.state() == {}
     assert_follows(session, DECODER, PAIRS, empty_caches(), steps_of([5, 1, 1, 55, 1, 1, 1, 200, 1]))
     session.reset()
     assert_follows(session, DECODER, PAIRS, empty_caches(3), steps_of([1, 1, 1], batch=3))
+
+
+@pytest.mark.measures_memory
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+def test_a_cache_is_freed_once_it_is_outgrown_or_reset(family):
+    session = netconv.Session(convert(DECODER), kernel_family=family, state=PAIRS)
+    executor, buffers = engine_and_lock(session)[0].executor, []
+    for feeds in steps_of([63, 1, 1]):
+        session.run(feeds)
+        buffers.append(next(iter(executor.state.values())).place[0])
+    del buffers[1]  # the same as the first, as 64 tokens still fit
+
+    def held():  # a buffer takes no weak reference
+        return [sys.getrefcount(buffers[index]) > 2 for index in (0, 1)]
+
+    assert held() == [False, True]
+    session.reset()
+    assert held() == [False, False]
+    assert_follows(session, DECODER, PAIRS, empty_caches(), steps_of([5, 1, 1]))
 
 
 def test_half_precision():

@@ -1,4 +1,4 @@
-"""Decomposes the operators that no single plan can run.
+"""Decomposes the operators that no single segment can run.
 
 One whose size depends on data becomes a search, which fills a buffer of bounded size and gives a count, and steps that
 take so many of its entries. One that ONNX defines by a loop becomes that definition.

@@ -1,4 +1,4 @@
-"""Puts each layer into the earliest segment that can plan it, so that the host waits as few times as it can.
+"""Puts each layer into the earliest segment that can run it, so that the host waits as few times as it can.
 
 A layer runs in the phase of its latest input, or in a later one if the host must first read that input back. Views
 and shape arithmetic belong to no one segment: each segment repeats those that it needs, so that little has to be
@@ -69,7 +69,7 @@ class _Partitioner:
         return not self._has_decomposed and all(unit.phase == 0 for unit in self._units)
 
     def add(self, group: Sequence[Operation]) -> None:
-        """Adds the next fused group. One that a single plan cannot run is added layer by layer."""
+        """Adds the next fused group. One that a single segment cannot run is added layer by layer."""
         decompositions = [self._scope.decomposition(operation) for operation in group]
         if any(decompositions):
             self._has_decomposed = True

@@ -1,4 +1,4 @@
-"""Follows the type and the origin of each tensor, to tell which values the host can know before a plan runs."""
+"""Follows the type and the origin of each tensor, to tell which values the host can know before a segment runs."""
 
 import math
 from collections import ChainMap
@@ -49,7 +49,7 @@ class Scope:
         return [name for p, name in enumerate(operation.inputs) if p in structural and self.origin(name) == Origin.DATA]
 
     def decomposition(self, operation: Operation) -> list[Operation] | None:
-        """The operations that replace one which no single plan can run, or None if it can stay."""
+        """The operations that replace one which no single segment can run, or None if it can stay."""
         self._infer(operation)
         if operation.op in self.device_operators:
             return None
@@ -89,7 +89,7 @@ class Scope:
         return record_of(op).evaluate is not None
 
     def _origins_if_inlined(self, choice: Operation) -> dict[str, Origin] | None:
-        """The origins of an If's outputs if a plan can take its branch as ordinary layers, or else None."""
+        """The origins of an If's outputs if a segment can take its branch as ordinary layers, or else None."""
         if self.read_backs(choice):
             return None
         origins = dict.fromkeys(choice.outputs, max(Origin.SHAPES, self.origin(choice.inputs[0])))

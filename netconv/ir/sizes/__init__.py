@@ -1,1 +1,1 @@
-"""Sizes as expressions, so that one plan serves many input shapes."""
+"""Sizes as expressions, so that one specialization serves many input shapes."""

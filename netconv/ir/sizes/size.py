@@ -1,9 +1,9 @@
-"""A size that varies between calls, and the few ways in which planning code treats one specially.
+"""A size that varies between calls, and the few ways in which the compiler treats one specially.
 
-Planning code computes with a `Size` as with an int. Arithmetic gives another `Size`. A comparison gives the answer
-for the size hint, and records a guard: the plan then serves only the sizes that give the same answer. Any other use,
-such as `range(size)`, *specializes* it, with a guard that it keeps its value. So code that knows nothing of this is
-still right. To choose without a guard, use `minimum`, `maximum`, `is_less`, `is_equal` and `select`.
+The compiler computes with a `Size` as with an int. Arithmetic gives another `Size`. A comparison gives the answer
+for the size hint, and records a guard: the specialization then serves only the sizes that give the same answer. Any
+other use, such as `range(size)`, *specializes* it, with a guard that it keeps its value. So code that knows nothing of
+this is still right. To choose without a guard, use `minimum`, `maximum`, `is_less`, `is_equal` and `select`.
 """
 
 import operator
@@ -147,7 +147,7 @@ def is_found_empty(size: int) -> bool:
 
 def without_guards(function: Callable[[], Result]) -> Result:
     """Calls a function in which every size is `size_hint` itself, as for estimating costs."""
-    context = copy_context()  # nothing has to be set back, so Ctrl-C cannot leave the guards off for later plans
+    context = copy_context()  # nothing has to be set back, so Ctrl-C cannot leave the guards off for later calls
     context.run(_uses_hints.set, True)
     return context.run(function)
 

@@ -1,4 +1,4 @@
-"""Records what planning computes from sizes, and every guard, as a `SizeProgram`. A new size only runs that program."""
+"""Records what the compiler computes from sizes, and every guard, as a `SizeProgram`, which a new size only runs."""
 
 import math
 import operator
@@ -215,21 +215,21 @@ class Trace:
         return self._constant_operands[key]
 
 
-def traced(plan: Callable[[Trace], Result], inputs: NumbersByKey) -> Result:
-    """Calls `plan`, which must close its trace.
+def traced(function: Callable[[Trace], Result], inputs: NumbersByKey) -> Result:
+    """Calls the function, which must close its trace.
 
-    Code treats sizes of 0 and 1 specially, so a result for a count that happens to be 0 would serve no other. So `plan`
-    first gets a larger stand-in for such a count, and is called again only if its guards then exclude the real one.
+    Code treats sizes of 0 and 1 specially, so a result for a count that happens to be 0 would serve no other. So the
+    function first gets a larger stand-in for such a count, and is called again only if its guards exclude the real one.
     """
     trace = Trace(has_stand_ins=True)
     try:
-        result = plan(trace)
+        result = function(trace)
         if not trace.stood_in or trace.move_to(inputs):
             return result
     except NetconvError:
         if not trace.stood_in:
             raise
-    return plan(Trace())
+    return function(Trace())
 
 
 def _terms(size: int) -> Polynomial:

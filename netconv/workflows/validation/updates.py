@@ -84,7 +84,7 @@ def check_saved_step(
 
 def _start(session: Session) -> None:
     with inspecting(session) as inspector:
-        inspector.start_own_state()
+        inspector.start_training_states()
 
 
 def _initial_error(saved: Model, new: Model, name: str) -> float:
