@@ -10,13 +10,10 @@ from netconv.runtime.device.devices import find_device
 from tests.support.gpus import GPUS, pose_as
 from tests.support.graphs import assert_close, convert, run_onnxruntime
 from tests.support.random_graphs import RandomGraph
+from tests.support.seeds import seeds
 from tests.support.sequence_graphs import SequenceGraph
 
 EDGES = [0, 1, 2, 3, 5, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65]
-
-
-def seeds(quick, count):
-    return [pytest.param(seed, marks=pytest.mark.slow if seed >= quick else ()) for seed in range(count)]
 
 
 def session_of(converted, seed, monkeypatch):

@@ -6,11 +6,10 @@ from tests.support.control_graphs import ControlGraph
 from tests.support.gpus import GPUS, pose_as
 from tests.support.graphs import assert_agrees, checked, convert
 from tests.support.random_graphs import RandomGraph
+from tests.support.seeds import seeds
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 6 else ()) for seed in range(2000)]
-)
+@pytest.mark.parametrize("seed", seeds(6, 2000))
 def test_agrees_with_onnxruntime_with_passes_on_and_off(seed):
     graph = RandomGraph(seed)
     model = graph.model()
@@ -18,9 +17,7 @@ def test_agrees_with_onnxruntime_with_passes_on_and_off(seed):
     checked(model, graph.feeds, 1e-4, passes=[])
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= len(GPUS) else ()) for seed in range(400)]
-)
+@pytest.mark.parametrize("seed", seeds(len(GPUS), 400))
 def test_the_gpu_family_agrees_with_onnxruntime(seed, monkeypatch):
     pose_as(list(GPUS)[seed % len(GPUS)], find_device(), monkeypatch)
     graph = RandomGraph(seed)
@@ -28,9 +25,7 @@ def test_the_gpu_family_agrees_with_onnxruntime(seed, monkeypatch):
     assert_agrees(netconv.Session(convert(model, **graph.options()), kernel_family="gpu"), model, graph.feeds, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 2 else ()) for seed in range(300)]
-)
+@pytest.mark.parametrize("seed", seeds(2, 300))
 def test_loops_branches_and_sizes_from_data(seed):
     graph = ControlGraph(seed)
     converted = convert(graph.model, **({"passes": []} if seed % 4 == 3 else {}))

@@ -5,6 +5,7 @@ from netconv.runtime.compiler import batch_slices
 from netconv.runtime.targets import target_of
 from tests.support.graphs import checked, make_model, plan_facts, random_feeds, scheduled
 from tests.support.random_graphs import RandomGraph
+from tests.support.seeds import seeds
 
 
 @pytest.fixture(autouse=True)
@@ -46,9 +47,7 @@ def test_layers_that_mix_items_are_not_sliced(tail):
     checked(make_model("(float[4,4,9,9] x) => (float[] y)", f"n = Neg(x) a = Abs(n) {tail}", **weights), passes=[])
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 8 else ()) for seed in range(20)]
-)
+@pytest.mark.parametrize("seed", seeds(8, 20))
 def test_random_graphs(seed):
     graph = RandomGraph(seed)
     checked(graph.model(), graph.feeds, 1e-4)

@@ -18,9 +18,10 @@ from netconv.workflows.training import backward
 from netconv.workflows.training.step import RATE
 from tests.support.graphs import edit_weights, make_model, run_onnxruntime
 from tests.support.quantized_models import quantize_static
+from tests.support.seeds import seeds
 from tests.support.torch_models import export
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
+SEEDS = seeds(1, 10)
 LEAST_CHANGE = 0.05
 CLASSES = 12
 NETWORK = """
