@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from netconv.api.benching import bench
+    from netconv.api.compiling import compile
     from netconv.api.session import Session
     from netconv.api.trainer import Trainer
     from netconv.api.validating import validate
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from netconv.workflows.conversion.saving import save
     from netconv.workflows.conversion.workflow import convert
 
-__all__ = ["Model", "NetconvError", "Session", "Trainer", "bench", "convert", "load", "save", "validate"]
+__all__ = ["Model", "NetconvError", "Session", "Trainer", "bench", "compile", "convert", "load", "save", "validate"]
 
 # In a clone without symbolic links, the links to kernels/, passes/ and runtime/ are text files.
 if os.path.isfile(os.path.join(__path__[0], "runtime")):
@@ -31,6 +32,7 @@ _HOMES = {
     "Session": "netconv.api.session",
     "Trainer": "netconv.api.trainer",
     "bench": "netconv.api.benching",
+    "compile": "netconv.api.compiling",
     "validate": "netconv.api.validating",
     "convert": "netconv.workflows.conversion.workflow",
     "load": "netconv.formats.native.pair",

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from netconv.analysis.signature import without_tensors
 from netconv.api.session import Session
 from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError, UnsupportedError
+from netconv.base.given_inputs import without_tensors
 from netconv.ir.types import TensorType
 from netconv.runtime.compiler.support import why_it_cannot_run
 from netconv.runtime.device.devices import list_devices

@@ -8,7 +8,6 @@ import hashlib
 import platform
 import subprocess
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from netconv.kernels.core.target import DotInstructions, Family, Target, portabl
 from netconv.kernels.core.view import View
 from netconv.runtime.device.helpers import child_calling
 from netconv.runtime.device.opencl import cl
+from netconv.runtime.device.processor import processor_flags
 
 if TYPE_CHECKING:
     from netconv.runtime.device.devices import Device
@@ -35,7 +35,7 @@ class _NoAnswerError(Exception):
 
 
 def find_dot_instructions(device: "Device", family: Family, lanes: int) -> DotInstructions:
-    key = hashlib.sha256(f"{device.identity}\n{_processor_flags()}\n{family} {lanes}".encode()).hexdigest()[:24]
+    key = hashlib.sha256(f"{device.identity}\n{processor_flags()}\n{family} {lanes}".encode()).hexdigest()[:24]
     path = cache_folder() / "dots" / f"{key}.json"
     with contextlib.suppress(OSError, ValidationError):
         return _FILE.validate_json(path.read_bytes())
@@ -46,18 +46,11 @@ def find_dot_instructions(device: "Device", family: Family, lanes: int) -> DotIn
     return instructions
 
 
-def _processor_flags() -> str | None:
-    """Returns the processor's features. Virtual processors with one name differ in these."""
-    with contextlib.suppress(OSError):
-        return next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags")), "")
-    return None
-
-
 def _tried(device: "Device", family: Family, lanes: int) -> DotInstructions:
     def first_correct(forms: Iterable[str]) -> str | None:
         return next((each for each in forms if _is_correct_in_child(device, family, lanes, each)), None)
 
-    plain, flags = portable_dot_instructions(family, lanes), _processor_flags()
+    plain, flags = portable_dot_instructions(family, lanes), processor_flags()
     if family == "gpu":
         offered = {"dp4a": "NVIDIA" in device.handle.vendor}
         offered["dot_4x8"] = device.kind == "gpu" and "cl_khr_integer_dot_product" in device.handle.extensions

@@ -6,33 +6,66 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from netconv.analysis.signature import input_types
-from netconv.analysis.states import starting_shapes
+from netconv.analysis.selectors import LayerIndex
+from netconv.analysis.signature import checked_inputs, input_types
+from netconv.analysis.states import starting_shapes, state_pairs
 from netconv.base.errors import NetconvError, OutOfMemoryError
 from netconv.ir.graph import Model
-from netconv.ir.types import static_shape
+from netconv.ir.node import Tensor
+from netconv.ir.types import labelled, static_shape
 from netconv.runtime.compiler.compiler import Compiler, CompileSettings
 from netconv.runtime.compiler.precision import half_tensors
 from netconv.runtime.compiler.selection import KernelSelector
-from netconv.runtime.device.devices import Device
+from netconv.runtime.compiler.tuning_cache import read_tuned
+from netconv.runtime.device.devices import Device, find_device
 from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.execution.execution import Execution
 from netconv.runtime.execution.executor import Executor
 from netconv.runtime.execution.launcher import Prefetch
-from netconv.runtime.execution.range_flags import Hazard, NumericWarning
+from netconv.runtime.execution.range_flags import Hazard, NumericWarning, RunAgain
 from netconv.runtime.execution.segments import SegmentRunner
 from netconv.runtime.on_demand import CompilingSource, OnDemandCompiler, SpecializationCache
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.plan.failures import KernelError
 from netconv.runtime.plan.plan import Plan
 from netconv.runtime.plan.specialization import PlannedLayer
+from netconv.runtime.ports import Port
 from netconv.runtime.sharing import shared_cache
+from netconv.runtime.targets import target_of
 
 log = logging.getLogger(__name__)
+
+
+Choice = TypeVar("Choice")
+
+
+def open_engine(compiler: Compiler, options: RuntimeOptions) -> "Engine":
+    options = resolved_options(compiler.model, options)
+    device = find_device(options.device)
+    device.refuse_if_forked()
+    tuned = read_tuned(device.identity) if options.use_tuning else {}
+    selector = KernelSelector(target_of(device, options.kernel_family), options.kernels, options.local_sizes, tuned)
+    return Engine(compiler, device, first_settings(compiler.model, selector, options), options)
+
+
+def resolved_options(model: Model, options: RuntimeOptions) -> RuntimeOptions:
+    """Puts the source layers' own names in the place of selectors, and the pairs in the place of `state="auto"`."""
+    return replace(
+        options,
+        state=state_pairs(model, options.state),
+        keep_fp32=tuple(_by_layer(model, dict.fromkeys(options.keep_fp32), "--keep-fp32")),
+        kernels=_by_layer(model, options.kernels, "--kernel"),
+        local_sizes=_by_layer(model, options.local_sizes, "--local-size"),
+    )
+
+
+def _by_layer(model: Model, choices: Mapping[str, Choice], option: str) -> dict[str, Choice]:
+    index = LayerIndex(model.source_layers.values() if choices else ())
+    return {name: choice for selector, choice in choices.items() for name in index.select(selector, option)}
 
 
 def first_settings(model: Model, selector: KernelSelector, options: RuntimeOptions) -> CompileSettings:
@@ -53,16 +86,14 @@ class _Runners(NamedTuple):
     outlier_safe: SegmentRunner  # for inputs with outliers, so that those do not slow the others
 
 
-class _RunAgain(Exception):
-    """Ends an attempt whose results cannot be trusted, once the engine is set up to do better."""
-
-
 class Engine:
     """All that belongs to one session. It is not safe for threads, so the session's lock guards it."""
 
     def __init__(self, compiler: Compiler, device: Device, settings: CompileSettings, options: RuntimeOptions) -> None:
         self.compiler, self.model, self.device, self.options = compiler, compiler.model, device, options
         self.pairs = {} if isinstance(options.state, str) else dict(options.state)  # each state's output, by its input
+        self.training_states = self.model.training_states
+        self.kernel_family: str = settings.selector.target.family
         self.widened: list[str] = []  # the layers that did not fit half precision, and so have left it
         self.first_overflow: str | None = None  # the first of these whose values were too large
         self.last_run: Execution | None = None
@@ -113,6 +144,17 @@ class Engine:
         source = CompilingSource(self.on_demand, settings, specializations)
         return SegmentRunner(self.executor.plan, self.executor.copier, source)
 
+    def ports(self) -> tuple[list[Port], list[Port]]:
+        def port(tensor: Tensor) -> Port:
+            return Port(tensor.name, tensor.dtype, None if tensor.shape is None else labelled(tensor.shape))
+
+        graph, states = self.model.graph, set(self.pairs.values())
+        inputs = [port(tensor) for tensor in graph.inputs if tensor.name not in self.model.training_states]
+        return inputs, [port(tensor) for tensor in graph.outputs if tensor.name not in states]
+
+    def checked(self, inputs: Any) -> dict[str, Any]:
+        return checked_inputs(self.model, inputs, optional=self.pairs)
+
     def plan(self) -> Plan:
         """Returns the plan with the specializations that this session has at present."""
         segments = zip(self.executor.plan.segments, self.runner.launchers, strict=True)
@@ -135,7 +177,7 @@ class Engine:
             try:
                 with translate_cl_errors("running the model"):
                     return self._attempt(inputs, prefetch)
-            except _RunAgain:
+            except RunAgain:
                 continue
             except KernelError as error:
                 self.on_demand.avoid(error)
@@ -170,7 +212,7 @@ class Engine:
 
     def _on_warning(self, warning: NumericWarning) -> None:
         """Ends the attempt if another can avoid the hazard, before a later segment uses the doubtful values."""
-        hazard, layer = warning
+        hazard, layer = warning.hazard, warning.layer
         if hazard == Hazard.OUTLIER:
             opening = f"Layer {layer.name!r} has met a NaN, an infinity or an outlier"
             if self.is_outlier_safe:
@@ -178,7 +220,7 @@ class Engine:
                 return
             self._notice(f"{opening}. Such an input runs again, on slower kernels that keep it from nearby outputs.")
             self.is_outlier_safe = True
-            raise _RunAgain
+            raise RunAgain
         if self._runners.settings.half:
             problem = "overflows" if hazard == Hazard.OVERFLOW else "underflows"
             flag = shlex.quote(f"--keep-fp32={layer.name}")
@@ -186,7 +228,7 @@ class Engine:
             if hazard == Hazard.OVERFLOW and self.first_overflow is None:
                 self.first_overflow = layer.name
             self._widen(layer)
-            raise _RunAgain
+            raise RunAgain
 
     def _widen(self, layer: PlannedLayer) -> None:
         """Stores this layer's results as float32 from now on, or all results if its names do not achieve that."""

@@ -21,7 +21,7 @@ from netconv.runtime.execution.launcher import Launcher
 from netconv.runtime.execution.segments import moved_to_front
 from netconv.runtime.plan.failures import KernelError, KernelFailure
 from netconv.runtime.plan.guard_inputs import GuardInputs
-from netconv.runtime.plan.specialization import Specialization
+from netconv.runtime.plan.specialization import SizeValues, Specialization
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,12 @@ class CompilingSource(NamedTuple):
     settings: CompileSettings
     cache: SpecializationCache
 
-    def new_launcher(self, segment: int, inputs: GuardInputs) -> Launcher:
-        return self.on_demand.new_launcher(self.settings, self.cache, segment, inputs)
+    def launcher(self, segment: int, inputs: GuardInputs, recent: Sequence[Launcher]) -> tuple[Launcher, SizeValues]:
+        for launcher in recent:
+            if (sizes := launcher.specialization.evaluate_sizes(inputs)) is not None:
+                return launcher, sizes
+        launcher = self.on_demand.new_launcher(self.settings, self.cache, segment, inputs)
+        return launcher, launcher.sizes
 
 
 class OnDemandCompiler:
@@ -121,17 +125,21 @@ class OnDemandCompiler:
         return Launcher(specialization, self._device, sizes, build_errors)
 
     def avoid(self, error: KernelError) -> None:
-        """Makes later specializations fall back from the kernels that have failed.
+        """Makes later specializations fall back from the kernels that have failed."""
+        self.failures = with_failures(self.failures, error)
 
-        Raises a failure again if avoiding it has been tried, or would ignore --kernel.
-        """
-        failures, layers = dict(self.failures), defaultdict(list)
-        for failure in dict.fromkeys(error.failures):
-            if failure in self.failures.get(failure.layer, ()) or (failure.is_forced and not failure.largest_group):
-                raise KernelError([failure]) from error
-            failures[failure.layer] = (*failures.get(failure.layer, ()), failure)
-            if failure.largest_group is None:
-                layers[str(failure)].append(repr(failure.layer))
-        self.failures = failures
-        for problem, names in layers.items():
-            log.warning(f"Trying the next kernel for {abridged(names)}, because {problem}")
+
+def with_failures(
+    known: Mapping[str, Sequence[KernelFailure]], error: KernelError
+) -> dict[str, Sequence[KernelFailure]]:
+    """Adds the error's failures, by layer. Raises one again if avoiding it has been tried, or would ignore --kernel."""
+    failures, layers = dict(known), defaultdict(list)
+    for failure in dict.fromkeys(error.failures):
+        if failure in known.get(failure.layer, ()) or (failure.is_forced and not failure.largest_group):
+            raise KernelError([failure]) from error
+        failures[failure.layer] = (*failures.get(failure.layer, ()), failure)
+        if failure.largest_group is None:
+            layers[str(failure)].append(repr(failure.layer))
+    for problem, names in layers.items():
+        log.warning(f"Trying the next kernel for {abridged(names)}, because {problem}")
+    return failures

@@ -6,7 +6,7 @@ imports no heavy library.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from netconv.base.errors import NetconvError
 from netconv.base.progress import Progress
@@ -76,3 +76,11 @@ class RuntimeOptions:
             raise NetconvError("--keep-fp32 goes with --precision fp16.")
         if not all(1 <= len(size) <= 3 and min(size) >= 1 for size in self.local_sizes.values()):
             raise NetconvError("--local-size takes one to three positive numbers, such as conv1=8,8,1.")
+
+
+# By field: its type, and its flag.
+FLAGGED: dict[str, tuple[Any, Flag]] = {
+    name: get_args(hint)
+    for name, hint in get_type_hints(RuntimeOptions, include_extras=True).items()
+    if get_origin(hint) is Annotated
+}

@@ -4,52 +4,31 @@ import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
-from onnx import ModelProto
-
-from netconv.analysis.selectors import LayerIndex
-from netconv.analysis.signature import checked_inputs
-from netconv.analysis.states import state_pairs
+from netconv.base.arrays import Array
 from netconv.base.calls import checked_call
 from netconv.base.progress import Progress
-from netconv.ir.graph import Model
-from netconv.ir.node import Tensor
-from netconv.ir.records import TrainingState
-from netconv.ir.types import Array, Dimensions, DType, labelled
-from netconv.kernels.core.target import Family
-from netconv.runtime.compiler.compiler import Compiler
-from netconv.runtime.compiler.selection import KernelSelector
-from netconv.runtime.compiler.tuning_cache import read_tuned
-from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import translate_cl_errors
-from netconv.runtime.engine import Engine, first_settings
 from netconv.runtime.execution.launcher import Prefetch
 from netconv.runtime.options import Precision, RuntimeOptions
-from netconv.runtime.sharing import compiler_for
-from netconv.runtime.targets import target_of
+from netconv.runtime.plan_engine import PlanEngine
+from netconv.runtime.ports import Port
 
-Choice = TypeVar("Choice")
+# A session of a plan loads neither onnx nor the compiler.
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
-
-@dataclass(frozen=True)
-class Port:
-    """An input or an output. A size that varies is its name, or None. A sequence has neither type nor shape."""
-
-    name: str
-    dtype: DType | None
-    shape: Dimensions | None
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Port":
-        return cls(tensor.name, tensor.dtype, None if tensor.shape is None else labelled(tensor.shape))
+    from netconv.ir.graph import Model
+    from netconv.ir.records import TrainingState
+    from netconv.runtime.engine import Engine
 
 
 class Session:
     """Runs one model on one OpenCL device, at any input shapes that the model allows.
 
-    A path or a ModelProto is converted with the default passes. The model itself is not changed.
+    A path or a ModelProto is converted with the default passes. The model itself is not changed. The path
+    may also be that of a plan from `compile`, which has fixed all options but `device`, `seed` and `progress`.
 
     - `device` is a number from `netconv devices`, "cpu", "gpu" or part of a name.
     - `kernel_family` runs that family's kernels, whatever the device is.
@@ -64,13 +43,13 @@ class Session:
     threads.
     """
 
-    @checked_call(model=Any, keep_fp32=str | Sequence[str])  # `_compiler_for` checks the model
+    @checked_call(model=Any, keep_fp32=str | Sequence[str])  # `_open_engine` checks the model
     def __init__(
         self,
-        model: Model | str | os.PathLike[str] | ModelProto,
+        model: "Model | str | os.PathLike[str] | ModelProto",
         *,
         device: int | str | None = None,
-        kernel_family: Family | None = None,
+        kernel_family: Literal["cpu", "gpu"] | None = None,
         kernels: Mapping[str, str] | None = None,
         local_sizes: Mapping[str, Sequence[int]] | None = None,
         precision: Precision = "fp32",
@@ -80,8 +59,6 @@ class Session:
         seed: int = 0,
         progress: Progress = iter,
     ) -> None:
-        compiler = self._compiler_for(model)
-        model = compiler.model
         options = RuntimeOptions.from_keywords(
             device=device,
             kernel_family=kernel_family,
@@ -89,31 +66,27 @@ class Session:
             local_sizes=local_sizes,
             precision=precision,
             keep_fp32=keep_fp32,
-            state=state_pairs(model, state),
+            state=state,
             use_tuning=use_tuning,
             seed=seed,
             progress=progress,
         )
-        options = _with_layer_names(model, options)
-        found = find_device(device)
-        found.refuse_if_forked()
-        tuned = read_tuned(found.identity) if use_tuning else {}
-        selector = KernelSelector(target_of(found, kernel_family), options.kernels, options.local_sizes, tuned)
-        self._device = found
-        self._engine = Engine(compiler, found, first_settings(model, selector, options), options)
+        self._engine = self._open_engine(model, options)
+        self._device = self._engine.device
         self._widened = self._engine.widened
-        self._training_states = model.training_states
+        self._training_states = self._engine.training_states
         self._lock = threading.Lock()
-        states = {*self._engine.pairs.values()}
-        self._ports = (
-            [Port.of(tensor) for tensor in model.graph.inputs if tensor.name not in model.training_states],
-            [Port.of(tensor) for tensor in model.graph.outputs if tensor.name not in states],
-        )
+        self._ports = self._engine.ports()
 
     @staticmethod
-    def _compiler_for(model: Any) -> Compiler:
+    def _open_engine(model: Any, options: RuntimeOptions) -> "Engine | PlanEngine":
         """The public session overrides this to read files too, which the runtime knows nothing of."""
-        return compiler_for(model)
+        if isinstance(model, PlanEngine):  # which a workflow has opened in a way of its own
+            return model
+        from netconv.runtime.engine import open_engine
+        from netconv.runtime.sharing import compiler_for
+
+        return open_engine(compiler_for(model), options)
 
     @property
     def inputs(self) -> list[Port]:
@@ -152,7 +125,7 @@ class Session:
             engine.reset()
 
 
-def engine_and_lock(session: Session) -> tuple[Engine, threading.Lock]:
+def engine_and_lock(session: Session) -> "tuple[Engine | PlanEngine, threading.Lock]":
     """The engine may be used only inside `with lock`. That is a built-in, so Ctrl-C cannot leave it held."""
     session._device.refuse_if_forked()  # first, as a child may have inherited the lock while it was held
     return session._engine, session._lock
@@ -164,7 +137,7 @@ def _run(session: Session, inputs: Mapping[str, Array], prefetch: Prefetch = Non
         executor = engine.executor
         before = executor.state, executor.runs
         try:
-            return engine.run(checked_inputs(engine.model, inputs, optional=engine.pairs), prefetch)
+            return engine.run(engine.checked(inputs), prefetch)
         except BaseException:  # Ctrl-C may come after the state has advanced, and the caller then gets no outputs
             executor.state, executor.runs = before
             raise
@@ -178,7 +151,7 @@ def read_state(session: Session, names: Iterable[str] | None = None) -> dict[str
         return {name: executor.read_state(name) for name in (executor.state if names is None else names)}
 
 
-def training_states(session: Session) -> Mapping[str, TrainingState]:
+def training_states(session: Session) -> "Mapping[str, TrainingState]":
     """The states that a training step has in every session."""
     return session._training_states
 
@@ -197,17 +170,3 @@ def run_stream(session: Session, batches: Iterator[Mapping[str, Array]]) -> Iter
     waiting = list(itertools.islice(batches, 1))
     while waiting:
         yield _run(session, waiting.pop(), lambda: waiting.extend(itertools.islice(batches, 1)))
-
-
-def _with_layer_names(model: Model, options: RuntimeOptions) -> RuntimeOptions:
-    return replace(
-        options,
-        keep_fp32=tuple(_by_layer(model, dict.fromkeys(options.keep_fp32), "--keep-fp32")),
-        kernels=_by_layer(model, options.kernels, "--kernel"),
-        local_sizes=_by_layer(model, options.local_sizes, "--local-size"),
-    )
-
-
-def _by_layer(model: Model, choices: Mapping[str, Choice], option: str) -> dict[str, Choice]:
-    index = LayerIndex(model.source_layers.values() if choices else ())
-    return {name: choice for selector, choice in choices.items() for name in index.select(selector, option)}

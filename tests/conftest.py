@@ -23,13 +23,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--round-trip-plans", action="store_true", help="run each new plan again after turning it into bytes and back"
     )
+    parser.addoption("--plans-in-c", action="store_true", help="run each new plan in the C library too")
 
 
 def pytest_configure(config):
     if config.getoption("require_reach"):
         config.pluginmanager.register(reach.Check())
-    if config.getoption("round_trip_plans"):
-        config.pluginmanager.register(round_trips.Check())
+    if config.getoption("round_trip_plans") or config.getoption("plans_in_c"):
+        config.pluginmanager.register(round_trips.Check(config.getoption("plans_in_c")))
     # Not the user's cache, but kept between runs, since compiling is most of the tests' time.
     os.environ["NETCONV_CACHE_DIR"] = str(config.rootpath / "build" / "test-cache")
 

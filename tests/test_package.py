@@ -25,10 +25,10 @@ ORDER = {
     "netconv.formats": "writing | protos < native < dlprim < onnx",
     "netconv.passes": "clean | expand | fold | fuse",
     "netconv.kernels": "core < elementwise | pool < reduce | search < gemm < attention | conv",
-    "netconv.runtime": "plan < device | compiler < execution < inspection",
+    "netconv.runtime": "plan < device | compiler < execution | coverage < inspection",
     "netconv.runtime.compiler": "lowering",
     "netconv.runtime.compiler.lowering": "operators < patterns",
-    "netconv.workflows": "training < conversion < benchmark | validation < tuning | report",
+    "netconv.workflows": "training < conversion < benchmark | validation < tuning | report | compiling",
     "netconv.workflows.training": "rules",
 }
 # What a package must not import, although the order would allow it.
@@ -39,6 +39,7 @@ FORBIDDEN = {
     "netconv.runtime.plan": COMPILER,
     "netconv.runtime.device": COMPILER,
     "netconv.runtime.execution": COMPILER,
+    "netconv.runtime.coverage": ["netconv.runtime.device"],
 }
 # The only package that may import each of these libraries.
 LIBRARY_USERS = {
@@ -149,6 +150,7 @@ def test_the_public_names():
         "Session",
         "Trainer",
         "bench",
+        "compile",
         "convert",
         "load",
         "save",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from netconv.base.device_description import DeviceDescription
-from netconv.ir.sizes.size import is_less, maximum, minimum, select, size_hint
+from netconv.ir.sizes.size import for_speed, is_less, maximum, minimum, select, size_hint
 from netconv.ir.types import Shape
 
 Family = Literal["cpu", "gpu"]
@@ -87,7 +87,7 @@ class Target:
     def parts(self, width: int, rows: int = 1) -> int:
         """Returns into how many parts to cut each row, so that the device is not left idle. It is a power of two."""
         least, wanted = (_LEAST_GPU_PART, self.busy_items) if self.family == "gpu" else (_LEAST_CPU_PART, self.cores)
-        if size_hint(rows) >= wanted or width < 2 * least:
+        if size_hint(rows) >= wanted or for_speed(width) < 2 * least:
             return 1
         return min(power_of_two_above(ceil_div(wanted, size_hint(rows))), power_of_two_below(size_hint(width) // least))
 

@@ -5,15 +5,17 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from netconv.base.errors import NetconvError, UnsupportedError, abridged, gist, suggestion
+from netconv.base.errors import NetconvError, UnsupportedError, abridged, suggestion
+from netconv.base.given_inputs import by_name
 from netconv.base.limits import MOST_ELEMENTS
 from netconv.ir.graph import Model
 from netconv.ir.node import Tensor
-from netconv.ir.types import BFLOAT16, Dimension, Shape, TensorType, shape_text, static_shape
+from netconv.ir.types import Dimension, Shape, TensorType, shape_text, static_shape
 
 _USUAL_IMAGE_SIZE = 224
 USUAL_LENGTH = 64
@@ -48,27 +50,11 @@ def fits(shape: Sequence[Dimension], declared: Sequence[Dimension] | None) -> bo
 
 def named_arrays(model: Model, inputs: Any, optional: Collection[str] = ()) -> dict[str, Any]:
     """Returns the inputs by name. A model with one input takes that alone, and a tuple gives all in order."""
-    if not isinstance(inputs, Mapping):
-        needed = {name: kind for name, kind in input_types(model).items() if name not in optional}
-        is_in_order = isinstance(inputs, tuple) and all(hasattr(item, "shape") for item in inputs)
-        given = inputs if is_in_order and not any(kind.container for kind in needed.values()) else [inputs]
-        if len(needed) != len(given):
-            kind = type(inputs).__name__
-            raise input_error(model, f"Give the inputs as a dict of arrays by name, and not as this {kind}.")
-        inputs = dict(zip(needed, given, strict=True))
-    return {name: without_tensors(given) for name, given in inputs.items()}
-
-
-def without_tensors(given: Any) -> Any:
-    """Turns PyTorch's tensors into arrays."""
-    if not hasattr(given, "detach"):
-        return [*map(without_tensors, given)] if isinstance(given, list | tuple) else given
-    try:
-        tensor = given.detach().cpu().to_dense()
-        is_bfloat = str(tensor.dtype) == "torch.bfloat16"
-        return tensor.float().numpy().astype(BFLOAT16) if is_bfloat else tensor.numpy(force=True)
-    except (RuntimeError, TypeError) as error:
-        raise NetconvError(f"A tensor cannot become an array: {gist(error)} Give one that NumPy can hold.") from error
+    if isinstance(inputs, Mapping):  # the usual case, which needs no look at the model
+        return by_name(inputs, (), NetconvError)
+    needed = {name: kind for name, kind in input_types(model).items() if name not in optional}
+    takes_sequences = any(kind.container for kind in needed.values())
+    return by_name(inputs, list(needed), partial(input_error, model), takes_sequences=takes_sequences)
 
 
 def checked_inputs(model: Model, inputs: Any, optional: Collection[str] = ()) -> dict[str, Any]:

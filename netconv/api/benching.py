@@ -1,8 +1,9 @@
 """`netconv.bench`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import index
+from pathlib import Path
 from typing import Any, Literal
 
 from netconv.api.requests import (
@@ -16,19 +17,22 @@ from netconv.api.requests import (
     words_in,
 )
 from netconv.api.results import BenchResult
-from netconv.api.session import session_opener
+from netconv.api.session import plan_opener, session_opener
 from netconv.base.calls import checked_call
+from netconv.base.errors import NetconvError
 from netconv.base.progress import Progress
 from netconv.base.training_options import LossName, OptimizerName
 from netconv.data.images import ImageOptions
 from netconv.ir.graph import Model
 from netconv.kernels.core.target import Family
 from netconv.runtime.options import Precision, RuntimeOptions
+from netconv.runtime.plan.files import is_plan
 from netconv.runtime.session import Session
 from netconv.workflows.benchmark.decoding import benchmark_decoding
 from netconv.workflows.benchmark.feeds import Feed
 from netconv.workflows.benchmark.sweep import benchmark_sweep, parse_sweep
 from netconv.workflows.benchmark.workflow import BenchOptions, Workload, benchmark
+from netconv.workflows.compiling.plan_models import PlanFile
 from netconv.workflows.conversion.workflow import ModelLike, file_of, opened, training_options
 
 
@@ -72,7 +76,7 @@ def bench(
     freeze: str | Sequence[str] | None = None,
     unfreeze: str | Sequence[str] | None = None,
 ) -> BenchResult:
-    """Times a model, alone or beside other engines, as `netconv bench` does for one model and batch.
+    """Times a model or a plan, alone or beside other engines, as `netconv bench` does for one model and batch.
 
     - `warmup` runs come before the `iters` timed ones.
     - `feed` says where each run's inputs come from: they stay on the device ("resident"), are copied from arrays
@@ -115,14 +119,33 @@ def run_benchmark(model: ModelLike, request: BenchRequest) -> BenchResult:
     origin = file_of(model) or opened(model)
     workload = Workload(origin, request.inputs, request.onnx, request.torch, request.step_options)
     options, runtime = request.options, request.runtime
+    open_session: Callable[[Model], Session] = session_opener(runtime)
+    if isinstance(origin, Path) and is_plan(origin):
+        plan = PlanFile(origin)
+        workload = _plan_workload(plan, request)
+        open_session = plan_opener(origin, runtime)
+        runtime = replace(runtime, state=plan.pairs)
 
     def open_with_state(model: Model, pairs: Mapping[str, str]) -> Session:
-        return session_opener(replace(runtime, state=pairs))(model)
+        return open_session(model) if workload.plan else session_opener(replace(runtime, state=pairs))(model)
 
     if request.decode:
         report = benchmark_decoding(workload, options, open_with_state, runtime.state or "auto", request.decode)
     elif request.sweep is not None:
-        report = benchmark_sweep(workload, options, session_opener(runtime), *parse_sweep(request.sweep))
+        report = benchmark_sweep(workload, options, open_session, *parse_sweep(request.sweep))
     else:
-        report = benchmark(workload, options, session_opener(runtime))
+        report = benchmark(workload, options, open_session)
     return BenchResult.of(report)
+
+
+def _plan_workload(plan: PlanFile, request: BenchRequest) -> Workload:
+    if request.training.train:
+        raise NetconvError(f"--train needs the model, and {plan.path} is a compiled plan.")
+    if request.decode and not plan.pairs:
+        raise NetconvError(f"--decode needs a state, and {plan.path} has none. Compile it with --state.")
+    inputs = plan.fitted(request.inputs, starts_empty=bool(request.decode))
+    if request.sweep is not None:
+        sums = {dimension.name for dimension in plan.compiled.signature.dimensions if dimension.terms}
+        left_open = sums | {parse_sweep(request.sweep)[0]} - request.inputs.shapes.keys()
+        inputs = replace(inputs, shapes={name: size for name, size in inputs.shapes.items() if name not in left_open})
+    return Workload(plan.model_or_stand_in(), inputs, request.onnx, request.torch, plan=plan.path)

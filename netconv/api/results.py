@@ -1,9 +1,11 @@
-"""The results of `validate` and `bench`. They print as the commands' tables, in a terminal or a notebook."""
+"""The results of `validate`, `bench` and `compile`. They print as the commands' tables, in a terminal or a notebook."""
 
 from netconv.display.benchmark import benchmark_blocks
 from netconv.display.blocks import Blocks, Printable
+from netconv.display.compiled import compiled_blocks
 from netconv.display.validation import training_blocks, validation_blocks
 from netconv.workflows.benchmark.results import Benchmark
+from netconv.workflows.compiling.summary import PlanSummary
 from netconv.workflows.validation.results import Validation
 from netconv.workflows.validation.training import TrainingValidation
 
@@ -27,3 +29,10 @@ class BenchResult(Printable, Benchmark):
 
     def _blocks(self) -> Blocks:
         return benchmark_blocks(self.as_json())
+
+
+class CompileResult(Printable, PlanSummary):
+    """The result of `compile`. It has the fields of `netconv compile --json`."""
+
+    def _blocks(self) -> Blocks:
+        return compiled_blocks(self.as_json())

@@ -16,7 +16,7 @@ from netconv.api.requests import (
     torch_model,
 )
 from netconv.api.results import TrainingResult, ValidationResult
-from netconv.api.session import session_opener
+from netconv.api.session import Session, session_opener
 from netconv.base.calls import checked_call
 from netconv.base.errors import NetconvError
 from netconv.base.progress import Progress
@@ -27,13 +27,16 @@ from netconv.display.progress import progress_bar
 from netconv.ir.graph import Model
 from netconv.kernels.core.target import Family
 from netconv.runtime.compiler.support import why_it_cannot_run
+from netconv.runtime.inspection.inspector import inspecting_plan
 from netconv.runtime.options import Precision, RuntimeOptions
+from netconv.runtime.plan.files import is_plan
+from netconv.workflows.compiling.plan_models import PlanFile
 from netconv.workflows.conversion.in_memory import NAME
 from netconv.workflows.conversion.workflow import ModelLike, file_of, is_converted, opened, training_options
 from netconv.workflows.validation import workflow
 from netconv.workflows.validation.comparator import ComparisonSettings
 from netconv.workflows.validation.folder import validate_folder
-from netconv.workflows.validation.subject import OPTIMIZED_GRAPH, Backend, Export
+from netconv.workflows.validation.subject import OPTIMIZED_GRAPH, Backend, Export, PlanBackend
 from netconv.workflows.validation.training import validate_training
 
 log = logging.getLogger(__name__)
@@ -81,7 +84,8 @@ def validate(
 ) -> ValidationResult | TrainingResult:
     """Compares a model's outputs with PyTorch's, or with its ONNX source's, as `netconv validate` does.
 
-    A mismatch raises no exception: the result has `passed`, and is false itself if that is.
+    The model may be a compiled plan. A mismatch raises no exception: the result has `passed`, and is false itself if
+    that is.
 
     - `tolerance` is the largest relative error. The default is 1e-3, or 3e-2 in half precision.
     - `per_layer` compares every layer too, and `blame` finds the rewrites that cause a mismatch.
@@ -128,6 +132,8 @@ def run_validation(given: ModelLike, request: ValidateRequest) -> ValidationResu
     path = file_of(given)
     label = str(path or "the model")
     settings = ComparisonSettings(request.tolerance, request.torch, strict=request.strict, label=label)
+    if path and is_plan(path):
+        return _validate_plan(PlanFile(path), request, settings)
     if request.training.train:
         return _validate_step(path or opened(given), request, settings)
     model = opened(given)
@@ -143,8 +149,24 @@ def _validate_step(origin: Path | Model, request: ValidateRequest, settings: Com
     return TrainingResult(**vars(result))
 
 
+def _validate_plan(plan: PlanFile, request: ValidateRequest, settings: ComparisonSettings) -> ValidationResult:
+    if request.training.train or request.blame:
+        raise NetconvError(f"--train and --blame need the model, and {plan.path} is a compiled plan.")
+    session = Session(plan.path, **vars(request.runtime))
+    with inspecting_plan(session) as inspector:
+        options = replace(inspector.options, device=inspector.device.index)
+    request = replace(request, inputs=plan.fitted(request.inputs))
+    settings = replace(settings, onnx=request.onnx, per_layer=request.per_layer)
+    backend = PlanBackend(session, session_opener(options))
+    return _validate_inference(plan.model(request.onnx), None, request, settings, backend)
+
+
 def _validate_inference(
-    model: Model, path: Path | None, request: ValidateRequest, settings: ComparisonSettings
+    model: Model,
+    path: Path | None,
+    request: ValidateRequest,
+    settings: ComparisonSettings,
+    backend: Backend | None = None,
 ) -> ValidationResult:
     folder = folder_of(request.inputs)
     if request.labels and not folder:
@@ -153,7 +175,7 @@ def _validate_inference(
     if request.blame:
         settings = replace(settings, blame_into=source.with_suffix(".json") if source else path or _UNSAVED)
     runtime = replace(request.runtime, progress=iter) if folder else request.runtime  # a folder has its own bar
-    backend: Backend = _fallback(model, source, request) or session_opener(runtime)
+    backend = backend or _fallback(model, source, request) or session_opener(runtime)
     if folder:
         bar = progress_bar("Validating")
         result = validate_folder(model, backend, folder, request.inputs, settings, request.labels, bar)

@@ -5,11 +5,12 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Set
-from typing import Any, ParamSpec, TypeVar
-
-from pydantic import ConfigDict, InstanceOf, TypeAdapter, ValidationError
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from netconv.base.errors import NetconvError, suggestion
+
+if TYPE_CHECKING:  # it loads slowly, and a call without typed arguments does not need it
+    from pydantic import TypeAdapter, ValidationError
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -63,13 +64,17 @@ def checked_call(**types: Any) -> Callable[[Callable[Parameters, Result]], Calla
 
 
 @functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
+def _adapter(kind: Any) -> "TypeAdapter[Any]":
+    from pydantic import ConfigDict, InstanceOf, TypeAdapter
+
     if dataclasses.is_dataclass(kind):  # pydantic would check each of its fields
         return TypeAdapter(InstanceOf[kind])
     return TypeAdapter(kind, config=ConfigDict(strict=True, arbitrary_types_allowed=True))
 
 
 def _check_type(subject: str, value: Any, kind: Any) -> None:
+    from pydantic import ValidationError
+
     try:
         _adapter(kind).validate_python(value)
     except ValidationError:
@@ -91,7 +96,7 @@ def _with_builtin_types(value: Any) -> Any:
     return value
 
 
-def _complaint(error: ValidationError, value: Any) -> str:
+def _complaint(error: "ValidationError", value: Any) -> str:
     """Says what is wrong with the value or, if it is the right kind of container, with its first wrong item."""
     failures = error.errors()
     wrong = next((each["input"] for each in failures if each["input"] is not value), value)

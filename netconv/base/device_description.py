@@ -18,3 +18,10 @@ class DeviceDescription:
     largest_buffer: int
     is_cpu: bool = False
     divides_exactly: bool = True
+
+    @property
+    def kind(self) -> str:
+        """Says in words what a compiled plan's kernels take for granted. The C runner words it alike."""
+        if self.is_cpu:
+            return f"a CPU with vectors of {self.vector_width} floats"
+        return f"a GPU of {self.vendor.strip()} with {'exact' if self.divides_exactly else 'approximate'} division"

@@ -12,7 +12,7 @@ import typer
 
 from netconv.base.errors import NetconvError
 from netconv.base.version import VERSION
-from netconv.cli import bench, convert, devices, inspect, passes, report, run, tune, validate
+from netconv.cli import bench, compile, convert, devices, inspect, passes, report, run, runner, tune, validate
 from netconv.cli.flag_groups import with_flag_groups
 from netconv.cli.output import notice
 
@@ -25,6 +25,8 @@ for command in (
     bench.bench,
     tune.tune,
     report.report,
+    compile.compile,
+    runner.runner,
     passes.passes,
     devices.devices,
 ):

@@ -27,7 +27,9 @@ class FeedChoice(StrEnum):
 
 
 def bench(
-    paths: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="Converted .json files, or .onnx files.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="MODEL...", help="Converted .json files, .plan or .onnx files.")
+    ],
     *,
     batch: Annotated[list[str] | None, typer.Option(metavar="1,8", help="One or more batch sizes.")] = None,
     warmup: Annotated[int, typer.Option(min=0, help="Runs before the timed ones.")] = 5,

@@ -13,6 +13,9 @@ ModelFile = Annotated[
     Path,
     typer.Argument(metavar="MODEL", help="A converted .json, or an .onnx or DLPrimitives .js to convert in memory."),
 ]
+RunnableFile = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A converted .json, a compiled .plan, or an .onnx or DLPrimitives .js.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Force = Annotated[
     bool, typer.Option("--force", help="Replace files that you did not name and netconv did not write. Never an input.")

@@ -63,5 +63,7 @@ def _image_options(*texts: str | None) -> "ImageOptions":
 
 InputFlags = Annotated["InputRequest", FlagGroup.of(_request)]
 UnseededInputFlags = Annotated["InputRequest", FlagGroup.of(_request, without=["seed"])]
+# For `compile`, whose own --input-shape and --batch take ranges.
+SampleFlags = Annotated["InputRequest", FlagGroup.of(_request, without=["seed", "batch", "input_shape"])]
 # For `bench`, whose own --batch takes several sizes.
 UnbatchedInputFlags = Annotated["InputRequest", FlagGroup.of(_request, without=["seed", "batch"])]

@@ -15,11 +15,12 @@ from netconv.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
     from netconv.ir.graph import Model
+    from netconv.workflows.compiling.plan_models import PlanFile
     from netconv.workflows.conversion.summary import LayerDescription, LayerHistory, ModelDescription
 
 
 def inspect(
-    path: common.ModelFile,
+    path: common.RunnableFile,
     layer: Annotated[
         str | None, typer.Option(metavar="LAYERS", help="Tell what happened to these layers, and why.")
     ] = None,
@@ -34,6 +35,8 @@ def inspect(
     as_json: common.Json = False,
 ) -> None:
     """Show a model's layers, shapes, parameters and FLOPs, or its plan on a device."""
+    from netconv.runtime.plan.files import is_plan
+    from netconv.workflows.compiling.plan_models import PlanFile
     from netconv.workflows.conversion.summary import describe, explain_layers
     from netconv.workflows.conversion.workflow import open_model
 
@@ -41,9 +44,16 @@ def inspect(
         raise NetconvError("--plan shows all layers. Leave out --layer.")
     if not plan and (inputs or runtime != RuntimeOptions(progress=runtime.progress)):
         raise NetconvError("--input and the runtime's flags go with --plan.")
-    model = open_model(path, may_invent_weights=True)
+    compiled = PlanFile(path) if is_plan(path) else None
+    if compiled and not plan and layer is None:
+        _show_file(compiled, as_json=as_json)
+        return
+    if compiled:
+        model = compiled.stand_in() if plan else compiled.model()
+    else:
+        model = open_model(path, may_invent_weights=True)
     if plan:
-        _show_plan(model, runtime, inputs or (), common.parse_shapes(input_shape), batch, as_json=as_json)
+        _show_plan(model, compiled, runtime, inputs or (), common.parse_shapes(input_shape), batch, as_json=as_json)
     elif layer is None:
         description = describe(model, common.parse_shapes(input_shape), batch)
         if as_json:
@@ -56,8 +66,20 @@ def inspect(
         _print_layers(explain_layers(model, layer))
 
 
+def _show_file(compiled: "PlanFile", *, as_json: bool) -> None:
+    from netconv.display.compiled import compiled_blocks
+    from netconv.workflows.compiling.summary import summarize
+
+    summary = summarize(compiled.compiled, compiled.path, compiled.path.stat().st_size).as_json()
+    if as_json:
+        print_json(summary)
+    else:
+        show(compiled_blocks(summary))
+
+
 def _show_plan(
     model: "Model",
+    compiled: "PlanFile | None",
     runtime: RuntimeOptions,
     files: Sequence[str],
     shapes: Mapping[str, tuple[int, ...]],
@@ -66,16 +88,20 @@ def _show_plan(
     as_json: bool,
 ) -> None:
     from netconv.analysis.states import state_pairs
-    from netconv.api.session import session_opener
+    from netconv.api.session import plan_opener, session_opener
     from netconv.data.inputs import InputRequest
     from netconv.display.plan import plan_blocks
     from netconv.runtime.compiler.support import check_support
     from netconv.workflows.report.plan import plan_report
 
-    check_support(model)
-    pairs = state_pairs(model, runtime.state)
-    request = InputRequest(files, shapes, batch, states=pairs)
-    report = plan_report(model, session_opener(replace(runtime, state=pairs)), request)
+    request = InputRequest(files, shapes, batch)
+    if compiled:
+        request = replace(compiled.fitted(request), states=compiled.pairs)
+        report = plan_report(model, plan_opener(compiled.path, runtime), request)
+    else:
+        check_support(model)
+        pairs = state_pairs(model, runtime.state)
+        report = plan_report(model, session_opener(replace(runtime, state=pairs)), replace(request, states=pairs))
     if as_json:
         print_json(report)
     else:

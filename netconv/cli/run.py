@@ -15,7 +15,7 @@ _DEFAULT_TOP = 5
 
 
 def run(
-    path: common.ModelFile,
+    path: common.RunnableFile,
     *,
     request: InputFlags,
     output: Annotated[
@@ -33,20 +33,24 @@ def run(
 ) -> None:
     """Run a model on an OpenCL device."""
     from netconv.analysis.states import state_pairs
-    from netconv.api.session import session_opener
+    from netconv.api.session import plan_opener, session_opener
     from netconv.cli.writing import guard_outputs
     from netconv.data.array_files import as_named_arrays, write_arrays
     from netconv.data.folders import FolderReader, folder_of, run_folder
     from netconv.data.inputs import gather_inputs
     from netconv.data.top_classes import top_classes
+    from netconv.runtime.plan.files import is_plan
+    from netconv.workflows.compiling.plan_models import PlanFile
     from netconv.workflows.conversion.workflow import open_runnable
 
     guard_outputs([output], force=force, models=[path], inputs=request.files, others=[labels])
-    model = open_runnable(path)
-    pairs = state_pairs(model, runtime.state)
-    request = replace(request, states=pairs)
+    plan = PlanFile(path) if is_plan(path) else None
+    model = plan.stand_in() if plan else open_runnable(path)
+    pairs = plan.pairs if plan else state_pairs(model, runtime.state)
+    request = replace(plan.fitted(request) if plan else request, states=pairs)
     folder = folder_of(request)
-    open_session = session_opener(replace(runtime, state=pairs, seed=request.seed))
+    runtime = replace(runtime, seed=request.seed)
+    open_session = plan_opener(path, runtime) if plan else session_opener(replace(runtime, state=pairs))
     if folder:
         reader = FolderReader(model, folder, request)
         session = open_session(reader.model)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from inspect import Parameter
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
@@ -11,14 +11,7 @@ from netconv.base.errors import NetconvError
 from netconv.cli.common import parse_sizes
 from netconv.cli.flag_groups import FlagGroup
 from netconv.display.progress import compiling
-from netconv.runtime.options import Flag, RuntimeOptions
-
-# By field: its type, and its flag.
-_FLAGGED: dict[str, tuple[Any, Flag]] = {
-    name: get_args(hint)
-    for name, hint in get_type_hints(RuntimeOptions, include_extras=True).items()
-    if get_origin(hint) is Annotated
-}
+from netconv.runtime.options import FLAGGED, Flag, RuntimeOptions
 
 
 def _parameter(name: str, kind: Any, flag: Flag) -> Parameter:
@@ -40,7 +33,7 @@ def _parameter(name: str, kind: Any, flag: Flag) -> Parameter:
 
 def _parse(name: str, given: Any) -> Any:
     """Turns what was given on the command line into the field's value."""
-    kind, flag = _FLAGGED[name]
+    kind, flag = FLAGGED[name]
     if kind is bool:  # a switch gives the opposite of the default, so --no-tuning clears `use_tuning`
         default = getattr(RuntimeOptions, name)
         return not default if given else default
@@ -67,7 +60,7 @@ def _runtime(**flags: Any) -> RuntimeOptions:
 
 
 RuntimeFlags = Annotated[
-    RuntimeOptions, FlagGroup([_parameter(name, *marks) for name, marks in _FLAGGED.items()], _runtime)
+    RuntimeOptions, FlagGroup([_parameter(name, *marks) for name, marks in FLAGGED.items()], _runtime)
 ]
 # For the commands that take no other flag of the group.
-Device = Annotated[str | None, typer.Option(help=_FLAGGED["device"][1].help)]
+Device = Annotated[str | None, typer.Option(help=FLAGGED["device"][1].help)]

@@ -15,7 +15,7 @@ from netconv.display.validation import training_blocks, validation_blocks
 
 
 def validate(
-    path: common.ModelFile,
+    path: common.RunnableFile,
     *,
     torch: common.Torch = None,
     weights: common.Weights = None,

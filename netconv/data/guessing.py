@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from netconv.analysis.binding import Binder, ValueNeededError
 from netconv.analysis.signature import (
@@ -53,6 +54,12 @@ class Guess:
         return replace(self, sizes={**self.sizes, dimension: size}, sums=sums)
 
 
+class Guesses(NamedTuple):
+    first: Guess
+    chosen: Guess  # the first that the model accepts
+    unknown: Mapping[str, str]  # the dimensions that were not given, each with an input that has it
+
+
 def guess_sizes(
     model: Model, given: Mapping[str, Shape], batch: int | None, swept: tuple[str, int] | None = None
 ) -> Guess:
@@ -60,6 +67,14 @@ def guess_sizes(
 
     `swept` is a dimension and its size. That dimension stays variable, even if a given shape covers it.
     """
+    guesses = fitting_guess(model, given, batch, swept)
+    _give_notice(*guesses, by_dimension=swept is not None)
+    return guesses.chosen
+
+
+def fitting_guess(
+    model: Model, given: Mapping[str, Shape], batch: int | None, swept: tuple[str, int] | None = None
+) -> Guesses:
     dims = open_shapes(model, given, batch)
     places = dimensions(model)
     sizes = {label: size for label, ((name, axis), *_) in places.items() if isinstance(size := dims[name][axis], int)}
@@ -80,8 +95,7 @@ def guess_sizes(
     if not given and not batch:
         trials += _longer_signals(model, guess)
     chosen = next((trial for trial in trials if _binds(model, trial)), guess) if len(trials) > 1 else guess
-    _give_notice(guess, chosen, unknown, by_dimension=swept is not None)
-    return chosen
+    return Guesses(guess, chosen, unknown)
 
 
 def _sum_in_name(label: str, sizes: Mapping[str, int]) -> Terms:

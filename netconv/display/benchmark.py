@@ -78,9 +78,10 @@ def _full_layer_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]
 
 def _findings(report: dict[str, Any]) -> Blocks:
     ranked = sorted((row for row in report["layers"] if row["rank"]), key=lambda row: row["rank"])
-    peaks = report["roofs"]
-    doubt = ", but too noisy to trust" if peaks["noisy"] else ""
-    yield Line(f"Measured peaks: {peaks['gflops']:,.0f} GFLOP/s and {peaks['gigabytes_per_second']:,.1f} GB/s{doubt}.")
+    if peaks := report["roofs"]:
+        doubt = ", but too noisy to trust" if peaks["noisy"] else ""
+        rates = f"{peaks['gflops']:,.0f} GFLOP/s and {peaks['gigabytes_per_second']:,.1f} GB/s"
+        yield Line(f"Measured peaks: {rates}{doubt}.")
     yield Line("The slowest layers, and those that are flagged:")
     for row in ranked:
         if row["rank"] <= _SLOWEST or row["flags"]:
@@ -148,7 +149,9 @@ def _sweep(report: dict[str, Any]) -> Blocks:
 
 def _decoding(report: dict[str, Any]) -> Blocks:
     yield Wrapped(f"{report['device']}, {report['precision']}, {report['decode']} steps after the first run:")
-    ours = [report | {"engine": "netconv"}, report["as_arrays"] | {"engine": "netconv, state as arrays"}]
+    ours = [report | {"engine": "netconv"}]
+    if "as_arrays" in report:
+        ours.append(report["as_arrays"] | {"engine": "netconv, state as arrays"})
     yield Table(
         ["engine", "first run ms>", "step ms>", "steps/s>", *_speed_column(report)],
         [
@@ -160,12 +163,13 @@ def _decoding(report: dict[str, Any]) -> Blocks:
             for row in [*ours, *report["peers"]]
         ],
     )
-    yield Wrapped(
-        f"A step moves {report['gigabytes_per_second']:.1f} GB/s, which is {report['roof_share']:.0%} of the "
-        f"{report['roof_gigabytes_per_second']:.1f} GB/s that a copy reaches."
-    )
+    if "roof_share" in report:
+        yield Wrapped(
+            f"A step moves {report['gigabytes_per_second']:.1f} GB/s, which is {report['roof_share']:.0%} of the "
+            f"{report['roof_gigabytes_per_second']:.1f} GB/s that a copy reaches."
+        )
     others = [row["engine"] for row in [*ours[1:], *report["peers"]] if not row["same_tokens"]]
-    if report["tokens"]:
+    if report["tokens"] and (ours[1:] or report["peers"]):
         yield Wrapped(f"The tokens differ with: {'; '.join(others)}." if others else "All chose the same tokens.")
 
 

@@ -14,7 +14,7 @@ def plan_blocks(plan: Mapping[str, Any]) -> Blocks:
         yield Line()
         yield Wrapped(f"Segment {segment['segment']}: {segment['reason']}.")
         if not segment["specializations"]:
-            yield Line("It did not run on this input, and is compiled when it first does.")
+            yield Line("It did not run on this input.")
         for specialization in segment["specializations"]:
             yield from _specialization_blocks(specialization)
     if plan["control"]:

@@ -22,9 +22,16 @@ class InputSizes:
     it, or once it has been seen to change, as in a loop that appends.
     """
 
-    def __init__(self, model: Model, growing_axes: Mapping[str, int]) -> None:
-        """`growing_axes` has the states that may lie in a buffer with spare capacity along that axis."""
-        self._declared = {tensor.name: tensor.shape for tensor in model.graph.inputs}
+    def __init__(
+        self, model: Model, growing_axes: Mapping[str, int], ranged: Mapping[str, Dimensions] | None = None
+    ) -> None:
+        """`growing_axes` has the states that may lie in a buffer with spare capacity along that axis.
+
+        `ranged` is for compiling ahead of time. It has the inputs' shapes, with a name for each size that has a range.
+        """
+        self._is_ahead_of_time = ranged is not None
+        self._declared = {tensor.name: tensor.shape for tensor in model.graph.inputs} | dict(ranged or {})
+        self.last_trace: Trace | None = None  # kept ahead of time, to tell which other sizes end in the same error
         self._training_states = model.training_states.keys()
         self._growing_axes = growing_axes
         self._batches: set[Hashable] = set()
@@ -42,6 +49,9 @@ class InputSizes:
 
     def traced(self, inputs: GuardInputs, trace: Trace) -> tuple[list[BoundTensor], dict[str, Shape]]:
         """Returns the inputs with their sizes as symbols, and the capacities of those that may have one."""
+        if self._is_ahead_of_time:
+            self.last_trace = trace
+            trace.limits_speed_guards = True
         tensors, capacities = [], {}
         for name, tensor in inputs.tensors.items():
             labels = self._labels(name, tensor)
@@ -59,7 +69,7 @@ class InputSizes:
     def _labels(self, name: str, tensor: InputTensor) -> list[Hashable]:
         """Returns None for each size that is taken as fixed."""
         if name in self._declared:
-            first_axis_varies = len(self._batches) > MOST_FIXED_BATCHES
+            first_axis_varies = self._is_ahead_of_time or len(self._batches) > MOST_FIXED_BATCHES
             return _declared_labels(self._declared[name], len(tensor.shape), first_axis_varies=first_axis_varies)
         labels: list[Hashable] = []
         for axis, label in enumerate(tensor.labels or [None] * len(tensor.shape)):

@@ -8,7 +8,7 @@ from typing import Any
 
 from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model
-from netconv.ir.sizes.size import size_hint, without_guards
+from netconv.ir.sizes.size import for_speed, size_hint, without_guards
 from netconv.ir.types import FLOAT64, Shape
 from netconv.kernels.core.fused_convs import FusedConvs
 from netconv.kernels.core.launch import Launch
@@ -67,7 +67,7 @@ def candidates(problem: Problem, target: Target) -> list[Candidate]:
     """Lists everything that can solve the problem, best first."""
     able = [variant for variant in _variants(problem, target) if _refusal(variant, problem, target) is None]
     if sum(not variant.is_fallback for variant in able) > 1:
-        _guard_near_hint(problem.output.view.size)
+        _guard_near_hint(for_speed(problem.output.view.size))
     found = without_guards(
         lambda: [Candidate(variant, *entry) for variant in able for entry in variant.costs(problem, target).items()]
     )

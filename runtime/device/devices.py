@@ -16,7 +16,8 @@ import numpy as np
 from netconv.base.arrays import HUGE_PAGE, Array, host_memory
 from netconv.base.device_description import DeviceDescription
 from netconv.base.errors import DeviceError, NetconvError
-from netconv.runtime.device.opencl import cl, has_intel_runtime, raw, translate_cl_errors
+from netconv.runtime.device.opencl import cl, has_intel_runtime, intel_runtime_files, raw, translate_cl_errors
+from netconv.runtime.device.processor import vector_features
 from netconv.runtime.device.programs import ProgramCache, offers_exact_division
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,16 @@ class Device:
     def identity(self) -> str:
         """What cached programs and tuning results hold for."""
         return "\n".join([self.handle.platform.version, self.name, self.handle.driver_version])
+
+    @property
+    def exact_identity(self) -> str:
+        """What a plan's binaries hold for, which unlike the cache travel between machines."""
+        return f"{self.identity}\n{vector_features() if self.description.is_cpu else ''}"
+
+    @property
+    def unlisted_library(self) -> str:
+        """The driver's file, if it comes from the `cpu` extra, which the system's OpenCL loader does not list."""
+        return next(iter(intel_runtime_files()), "") if self.kind == "cpu" and "Intel" in self.platform else ""
 
     def refuse_if_forked(self) -> None:
         """A forked child would wait forever for the driver's threads. Only Intel's CPU runtime works without them."""

@@ -12,18 +12,23 @@ from netconv.base.arrays import BFLOAT16, Array
 from netconv.base.errors import DeviceError, OutOfMemoryError
 
 
+def intel_runtime_files() -> list[str]:
+    """Returns the library of the `cpu` extra, if that is installed. Its own .icd file holds a wrong path."""
+    with suppress(importlib.metadata.PackageNotFoundError):
+        files = importlib.metadata.files("intel-opencl-rt") or []
+        return [os.path.realpath(file.locate()) for file in files if file.name in ("libintelocl.so", "intelocl64.dll")]
+    return []
+
+
 def _unlisted_drivers() -> Iterator[str]:
     """Yields libraries that the loader would not find through an .icd file. It ignores absent ones."""
-    with suppress(importlib.metadata.PackageNotFoundError):  # the `cpu` extra's file holds a wrong path
-        for file in importlib.metadata.files("intel-opencl-rt") or []:
-            if file.name in ("libintelocl.so", "intelocl64.dll"):
-                yield os.path.realpath(file.locate())
+    yield from intel_runtime_files()
     if sys.platform == "linux" and not any(Path("/etc/OpenCL/vendors").glob("*nvidia*")):  # as in containers
         yield "libnvidia-opencl.so.1"
 
 
 def has_intel_runtime() -> bool:
-    return "OCL_ICD_VENDORS" not in os.environ and any("intelocl" in library for library in _unlisted_drivers())
+    return "OCL_ICD_VENDORS" not in os.environ and bool(intel_runtime_files())
 
 
 # Whoever sets OCL_ICD_VENDORS has chosen the drivers.
@@ -52,7 +57,15 @@ with suppress(ImportError, AttributeError):  # private, so another release may d
 # `set_arg` tries other types first, by exceptions, which makes an integer 30 times as slow.
 set_bytes: Callable[[cl.Kernel, int, bytes], None] = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 
-__all__ = ["cl", "has_intel_runtime", "is_out_of_memory", "raw", "set_bytes", "translate_cl_errors"]
+__all__ = [
+    "cl",
+    "has_intel_runtime",
+    "intel_runtime_files",
+    "is_out_of_memory",
+    "raw",
+    "set_bytes",
+    "translate_cl_errors",
+]
 
 
 def raw(array: Array) -> Array:

@@ -53,14 +53,31 @@ class ProgramCache:
         with self._lock:
             if source not in self._programs:
                 path = self._path(source)
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
-                    self._programs[source] = self._restore(path) or self._build(source, path), []
-                self.loaded += 1
-                if len(self._programs) > MOST_PROGRAMS:
-                    self._programs.popitem(last=False)
+                self._keep(source, self._restore(path) or self._build(source, path))
             self._programs.move_to_end(source)
             return self._programs[source][0]
+
+    def binary(self, source: str) -> bytes:
+        (binary,) = self.get(source).binaries
+        return bytes(binary)
+
+    def adopt(self, source: str, binary: bytes) -> None:
+        """Takes a plan's binary of the program. If the driver refuses that, `get` builds the source as usual."""
+        with self._lock, contextlib.suppress(cl.Error):
+            if source not in self._programs:
+                self._keep(source, self._built(cl.Program(self._context, [self._device], [binary])))
+
+    def _keep(self, source: str, program: cl.Program) -> None:
+        self._programs[source] = program, []
+        self.loaded += 1
+        if len(self._programs) > MOST_PROGRAMS:
+            self._programs.popitem(last=False)
+
+    def _built(self, program: cl.Program) -> cl.Program:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
+            program.build(self._options)
+        return program
 
     def kernel(self, source: str, name: str, owner: object) -> cl.Kernel:
         """Returns a kernel object that is the owner's alone while that lives. Afterwards it is used again."""
@@ -76,14 +93,11 @@ class ProgramCache:
             stored = path.read_bytes()
             binary = stored[_DIGEST_BYTES:]
             if hashlib.sha256(binary).digest() == stored[:_DIGEST_BYTES]:
-                program = cl.Program(self._context, [self._device], [binary])
-                program.build(self._options)
-                return program
+                return self._built(cl.Program(self._context, [self._device], [binary]))
         return None
 
     def _build(self, source: str, path: Path) -> cl.Program:
-        program = cl.Program(self._context, source)
-        program.build(self._options)
+        program = self._built(cl.Program(self._context, source))
         # The cache only saves time, so a full or read-only one is no error.
         with contextlib.suppress(OSError, cl.Error):
             (binary,) = program.binaries

@@ -41,11 +41,8 @@ def make_kernels(
         if launch.source in build_errors:
             task = specialization.tasks[launch.task]
             any_tile = task.kernel.partition(":")[0]
-            failures.append(
-                KernelFailure(
-                    specialization.layer_of(number).name, any_tile, build_errors[launch.source], task.is_forced
-                )
-            )
+            layer, problem = specialization.layer_of(number), build_errors[launch.source]
+            failures.append(KernelFailure(layer.name, any_tile, problem, task.is_forced, remedy=task.remedy))
             continue
         kernels.append(device.programs.kernel(launch.source, launch.function, owner))
         if math.prod(launch.local_size) > 1 and (failure := _size_failure(specialization, number, kernels[-1], device)):
@@ -72,4 +69,5 @@ def _size_failure(
         raise NetconvError(
             f"--local-size: layer {layer.name!r} takes at most {list(limits)}, and {most} work-items in all."
         )
-    return KernelFailure(layer.name, task.kernel, f"takes at most {most} work-items in a group", largest_group=most)
+    problem = f"takes at most {most} work-items in a group"
+    return KernelFailure(layer.name, task.kernel, problem, largest_group=most, remedy=task.remedy)

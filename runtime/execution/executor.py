@@ -4,7 +4,6 @@ A run never changes a value of the state. It appends behind it, or writes the ne
 that fails, or that is not committed, loses nothing.
 """
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -123,5 +122,10 @@ def _fits(shape: Shape, dims: Sequence[int | str]) -> bool:
 
 def _random_key(seed: int, run: int, iterations: Shape) -> Array:
     """Returns two numbers, which a size program takes as it does sizes. They avoid 0 and 1, which it specializes."""
-    digest = hashlib.blake2b(repr((seed, run, iterations)).encode(), digest_size=8).digest()
-    return np.frombuffer(digest, "<u4").astype(np.int64) % (2**31 - 2) + 2
+    mixed = 0
+    for number in (seed, run, *iterations):  # SplitMix64, as in the C runner
+        mixed = (mixed + number + 0x9E3779B97F4A7C15) % 2**64
+        mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB % 2**64
+        mixed ^= mixed >> 31
+    return np.array([half % (2**31 - 2) + 2 for half in divmod(mixed, 2**32)], np.int64)

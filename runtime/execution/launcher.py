@@ -144,12 +144,16 @@ class Launcher:
         for read in reads:
             events.append(self._transfers.read(queue, *read))
 
-    def enqueue_launches(self, queue: cl.CommandQueue) -> Iterator[tuple[int, cl.Event]]:
-        """Yields each launch's number and event. Those of a loop come once for each iteration."""
+    def enqueue_launches(
+        self, queue: cl.CommandQueue, before: Callable[[int], object] | None = None
+    ) -> Iterator[tuple[int, cl.Event]]:
+        """Yields each launch's number and event, and tells `before` the number first. A loop's come repeatedly."""
         launches = self._arguments.launches
         if self._flags:
             self._flags.note_launches()
         for number in self._arguments.in_order():
+            if before:
+                before(number)
             try:
                 event = cl.enqueue_nd_range_kernel(queue, *launches[number])
             except cl.Error as error:
@@ -157,9 +161,9 @@ class Launcher:
                     raise
                 task = self.specialization.tasks[self.specialization.launches[number].task]
                 layer = self.specialization.layer_of(number)
-                raise KernelError(
-                    [KernelFailure(layer.name, task.kernel, f"failed to launch: {error}", task.is_forced)]
-                ) from error
+                problem = f"failed to launch: {error}"
+                failure = KernelFailure(layer.name, task.kernel, problem, task.is_forced, remedy=task.remedy)
+                raise KernelError([failure]) from error
             yield number, event
 
     @cached_property

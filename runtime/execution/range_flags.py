@@ -27,6 +27,11 @@ class NumericWarning(NamedTuple):
 
     hazard: Hazard
     layer: PlannedLayer
+    has_fallback: bool  # as its specialization says
+
+
+class RunAgain(Exception):
+    """Ends an attempt whose results cannot be trusted, once the engine is set up to do better."""
 
 
 OnWarning = Callable[[NumericWarning], object]  # it may raise an exception to end the run
@@ -83,7 +88,7 @@ class RangeFlags:
         }
         for hazard, flagged in hazards.items():
             if (launches := np.flatnonzero(flagged)).size:
-                on_warning(NumericWarning(hazard, specialization.layer_of(launches[0])))
+                on_warning(NumericWarning(hazard, specialization.layer_of(launches[0]), specialization.has_fallback))
         if (failed := np.flatnonzero(flags & FAILED)).size:
             task = specialization.tasks[specialization.launches[failed[0]].task]
             layer = specialization.layers[task.layer]

@@ -16,7 +16,7 @@ from netconv.runtime.execution.range_flags import OnWarning
 from netconv.runtime.execution.values import BufferPool, Item, Value
 from netconv.runtime.plan.guard_inputs import RANDOM_KEY, GuardInputs
 from netconv.runtime.plan.plan import Plan
-from netconv.runtime.plan.specialization import BufferKind, Destination, SegmentInput, SegmentOutput
+from netconv.runtime.plan.specialization import BufferKind, Destination, SegmentInput, SegmentOutput, SizeValues
 
 MOST_SPECIALIZATIONS = 12  # that are kept of each segment
 
@@ -32,8 +32,8 @@ def moved_to_front(entry: Entry, recent: Sequence[Entry]) -> list[Entry]:
 class LauncherSource(Protocol):
     """A session's is a `CompilingSource` (`runtime/on_demand.py`). A `StandalonePlan` has one that cannot compile."""
 
-    def new_launcher(self, segment: int, inputs: GuardInputs) -> Launcher:
-        """Makes a launcher for the segment of that number, when none of the recent ones can run these inputs."""
+    def launcher(self, segment: int, inputs: GuardInputs, recent: Sequence[Launcher]) -> tuple[Launcher, SizeValues]:
+        """Returns one of the segment's recent launchers, or else a new one, with its sizes for these inputs."""
 
 
 @dataclass(slots=True)
@@ -91,12 +91,7 @@ class SegmentRunner:
     def _launcher(self, segment: int, guard_inputs: GuardInputs, prefer: Launcher | None) -> Launcher:
         """Returns a launcher that is ready for the inputs' sizes."""
         recent = self.launchers[segment]
-        for launcher in [prefer, *recent] if prefer else recent:
-            if (sizes := launcher.specialization.evaluate_sizes(guard_inputs)) is not None:
-                break
-        else:
-            launcher = self._source.new_launcher(segment, guard_inputs)
-            sizes = launcher.sizes
+        launcher, sizes = self._source.launcher(segment, guard_inputs, [prefer, *recent] if prefer else recent)
         if not recent or recent[0] is not launcher:
             if recent:
                 recent[0].detach_inputs()  # or it would keep a buffer that the state has outgrown

@@ -1,49 +1,128 @@
-"""Runs a plan that holds its own specializations, as one that was read from bytes does. It needs no compiler."""
+"""Runs a plan that holds its own specializations, as a compiled one does. It needs no compiler."""
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import logging
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from netconv.base.errors import NetconvError
+from netconv.base.errors import DeviceError, NetconvError, abridged
+from netconv.base.progress import Progress
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.execution.building import build_programs
+from netconv.runtime.execution.execution import Execution
 from netconv.runtime.execution.executor import Executor
-from netconv.runtime.execution.launcher import Launcher
-from netconv.runtime.execution.range_flags import NumericWarning
+from netconv.runtime.execution.launcher import Launcher, Prefetch
+from netconv.runtime.execution.range_flags import Hazard, NumericWarning, RunAgain
 from netconv.runtime.execution.segments import SegmentRunner
+from netconv.runtime.plan.failures import KernelError
 from netconv.runtime.plan.guard_inputs import GuardInputs
 from netconv.runtime.plan.plan import Plan
+from netconv.runtime.plan.specialization import PackedConstant, SizeValues, Specialization
+
+log = logging.getLogger(__name__)
+
+
+class StoredSpecializations:
+    """Takes the first specialization whose guards hold, so that a result never depends on the runs before it."""
+
+    def __init__(
+        self, plan: Plan, device: Device, binaries: Mapping[str, PackedConstant], progress: Progress, *, is_safe: bool
+    ) -> None:
+        self._plan, self._device, self._binaries, self._progress = plan, device, binaries, progress
+        self._is_safe = is_safe
+
+    def launcher(self, segment: int, inputs: GuardInputs, recent: Sequence[Launcher]) -> tuple[Launcher, SizeValues]:
+        stored = self._plan.segments[segment]
+        for specialization in stored.specializations:
+            if self._is_safe and specialization.has_fallback:
+                continue
+            if (sizes := specialization.evaluate_sizes(inputs)) is not None:
+                known = next((each for each in recent if each.specialization is specialization), None)
+                return known or self._new_launcher(specialization, sizes), sizes
+        shapes = abridged(f"{name.partition(chr(0))[0]!r} as {list(t.shape)}" for name, t in inputs.tensors.items())
+        raise NetconvError(f"The plan was not compiled for {shapes}. {stored.gap}".strip())
+
+    def _new_launcher(self, specialization: Specialization, sizes: SizeValues) -> Launcher:
+        sources = dict.fromkeys(launch.source for launch in specialization.launches)
+        for source in sources:
+            if binary := self._binaries.get(source):
+                self._device.programs.adopt(source, binary.array.tobytes())
+        build_errors, _ = build_programs(sources, self._device, self._progress, while_building=lambda: None)
+        return Launcher(specialization, self._device, sizes, build_errors)
 
 
 class StandalonePlan:
-    """Takes the place of a session's engine, but can neither compile for new sizes nor repeat a run more safely."""
+    """Runs the plan for one caller, and repeats a run that cannot be trusted on the plan's safe specializations."""
 
-    def __init__(self, plan: Plan, device: Device, seed: int = 0) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        device: Device,
+        seed: int = 0,
+        binaries: Mapping[str, PackedConstant] | None = None,
+        progress: Progress = iter,
+    ) -> None:
+        self.device = device
         self.executor = Executor(plan, device, seed)
-        self.runner = SegmentRunner(plan, self.executor.copier, _StoredSpecializations(plan, device))
+        self.widened: list[str] = []  # the layers whose values did not fit half precision in some run
+        self.last_run: Execution | None = None
+        self._is_safe = False  # whether the last run took the safe specializations
+        self._noticed: set[str] = set()
+        sources = (StoredSpecializations(plan, device, binaries or {}, progress, is_safe=s) for s in (False, True))
+        self.usual, self.safe = (SegmentRunner(plan, self.executor.copier, source) for source in sources)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    @property
+    def runner(self) -> SegmentRunner:
+        """The runner that the last run took."""
+        return self.safe if self._is_safe else self.usual
+
+    def plan(self) -> Plan:
+        return self.executor.plan
+
+    def run(self, inputs: Mapping[str, Any], prefetch: Prefetch = None) -> dict[str, Any]:
         """Returns the outputs, without those of the states. A state must be given in the first run."""
-        with translate_cl_errors("running the plan"):
-            attempt = self.executor.attempt(self.runner, inputs, _refuse)
+        try:
+            with translate_cl_errors("running the plan"):
+                self._is_safe = False
+                try:
+                    attempt = self.executor.attempt(self.usual, inputs, self._on_warning, prefetch)
+                except RunAgain:
+                    self._is_safe = True
+                    attempt = self.executor.attempt(self.safe, inputs, self._on_warning, prefetch)
+        except KernelError as error:
+            raise DeviceError(f"{str(error).rstrip('.')}. {error.failures[0].remedy}".strip()) from error
+        self.last_run = attempt.execution
         self.executor.commit(attempt)
         return attempt.outputs
 
+    def reset(self) -> None:
+        self.executor.reset()
+        for runner in (self.usual, self.safe):
+            runner.detach_inputs()
 
-class _StoredSpecializations:
-    def __init__(self, plan: Plan, device: Device) -> None:
-        self._plan, self._device = plan, device
+    def _on_warning(self, warning: NumericWarning) -> None:
+        hazard, layer = warning.hazard, warning.layer
+        if hazard == Hazard.OUTLIER:
+            opening = f"Layer {layer.name!r} has met a NaN, an infinity or an outlier"
+            if warning.has_fallback:
+                self._notice(
+                    f"{opening}. Such an input runs again, on slower kernels that keep it from nearby outputs."
+                )
+            else:
+                self._notice(f"{opening}, which the kernel that --kernel asks for spreads to nearby outputs.")
+        elif warning.has_fallback:
+            flag = shlex.quote(f"--keep-fp32={layer.name}")
+            self._notice(
+                f"Layer {layer.name!r} {'overflows' if hazard == Hazard.OVERFLOW else 'underflows'} half precision. "
+                f"Such an input runs again, with float32 results. To save that time, compile with {flag}."
+            )
+            if layer.name not in self.widened:
+                self.widened.append(layer.name)
+        if warning.has_fallback:
+            raise RunAgain
 
-    def new_launcher(self, segment: int, inputs: GuardInputs) -> Launcher:
-        """Makes a launcher of the first of the plan's specializations that can run the inputs."""
-        for specialization in self._plan.segments[segment].specializations:
-            if (sizes := specialization.evaluate_sizes(inputs)) is not None:
-                sources = (launch.source for launch in specialization.launches)
-                build_errors, _ = build_programs(sources, self._device, iter, while_building=lambda: None)
-                return Launcher(specialization, self._device, sizes, build_errors)
-        shapes = ", ".join(f"{name!r} as {list(tensor.shape)}" for name, tensor in inputs.tensors.items())
-        raise NetconvError(f"The plan was not compiled for {shapes}.")
-
-
-def _refuse(warning: NumericWarning) -> NoReturn:
-    raise NetconvError(f"Layer {warning.layer.name!r} has met values that this plan's kernels cannot be trusted with.")
+    def _notice(self, text: str) -> None:
+        if text not in self._noticed:
+            self._noticed.add(text)
+            log.warning(text)

@@ -6,7 +6,7 @@ from typing import Any
 
 from netconv.runtime.plan.guard_inputs import RANDOM_KEY, elements_key
 from netconv.runtime.plan.memory import LiveRange, plan_memory
-from netconv.runtime.plan.plan import Block, ControlStep, Plan, SegmentPlan
+from netconv.runtime.plan.plan import Block, ControlStep, Plan, SegmentPlan, control_steps
 from netconv.runtime.plan.specialization import (
     BufferKind,
     Destination,
@@ -44,7 +44,8 @@ def describe_plan(plan: Plan, sizes: dict[Specialization, SizeValues]) -> dict[s
     ]
     growing = {each.name for specialization in specializations for each in specialization.inputs if each.is_appended_to}
     states = [{"input": s.input, "output": s.output, "grows_in_place": s.input in growing} for s in plan.states]
-    return {"segments": segments, "control": list(_controls_in(plan.main)), "states": states}
+    control = [{"name": step.name, "type": step.op} for step in control_steps(plan.main)]
+    return {"segments": segments, "control": control, "states": states}
 
 
 def _segments_in(block: Block, place: str) -> Iterator[tuple[int, str]]:
@@ -56,14 +57,6 @@ def _segments_in(block: Block, place: str) -> Iterator[tuple[int, str]]:
             place = f"it follows {step.name!r} ({step.op}), which the host directs"
         else:
             yield step, place
-
-
-def _controls_in(block: Block) -> Iterator[dict[str, str]]:
-    for step in block.steps:
-        if isinstance(step, ControlStep):
-            yield {"name": step.name, "type": step.op}
-            for body in step.bodies.values():
-                yield from _controls_in(body)
 
 
 def _why_apart(plan: Plan, segment: SegmentPlan, number: int, place: str) -> str:

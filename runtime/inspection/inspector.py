@@ -20,6 +20,7 @@ from netconv.runtime.inspection.probing import ProbingExecution
 from netconv.runtime.inspection.replay import Replay, whole_schedule
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.plan.plan import Plan
+from netconv.runtime.plan_engine import PlanEngine
 from netconv.runtime.session import Session, engine_and_lock
 
 
@@ -30,15 +31,51 @@ def inspecting(session: Session) -> Iterator["Inspector"]:
     Nothing that the inspector gives may be used after the block. Ctrl-C can land as a context manager enters or leaves
     its block, and would then leave the lock held, so this is only for a session that is dropped after Ctrl-C.
     """
+    with inspecting_plan(session) as inspector:
+        assert isinstance(inspector, Inspector)
+        yield inspector
+
+
+@contextmanager
+def inspecting_plan(session: Session) -> Iterator["PlanInspector"]:
+    """The same for a session that may be one of a compiled plan, which has neither a model nor a compiler."""
     engine, lock = engine_and_lock(session)
     with lock:
-        yield Inspector(engine)
+        yield Inspector(engine) if isinstance(engine, Engine) else PlanInspector(engine)
 
 
-class Inspector:
-    def __init__(self, engine: Engine) -> None:
+class PlanInspector:
+    """What needs nothing but the plan."""
+
+    def __init__(self, engine: Engine | PlanEngine) -> None:
         self._engine = engine
-        self.model, self.device, self.options, self.pairs = engine.model, engine.device, engine.options, engine.pairs
+        self.device, self.options, self.pairs = engine.device, engine.options, engine.pairs
+        self.output_names = engine.executor.plan.outputs  # with those of the states
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return self._engine.run(inputs)
+
+    def plan(self) -> Plan:
+        """Returns the plan, with the specializations that the session has at present."""
+        return self._engine.plan()
+
+    def describe_last_run(self) -> dict[str, Any]:
+        """Describes the plan, with the specializations that the last run took."""
+        launchers = self._engine.last_run.launchers if self._engine.last_run else ()
+        described = describe_plan(self.plan(), {launcher.specialization: launcher.sizes for launcher in launchers})
+        return {"device": str(self.device), "kernel_family": self._engine.kernel_family, **described}
+
+    def replay(self, inputs: Mapping[str, Any]) -> Replay:
+        """It has no `schedule`."""
+        return Replay(self._engine.executor, self._engine.runner, self._engine.with_first_state(inputs), None, {})
+
+
+class Inspector(PlanInspector):
+    _engine: Engine
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self.model = engine.model
 
     @property
     def selector(self) -> KernelSelector:
@@ -53,21 +90,9 @@ class Inspector:
         """The first layer whose values were too large for half precision, in any run so far."""
         return self._engine.first_overflow
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return self._engine.run(inputs)
-
     def start_training_states(self) -> None:
         """Gives the states of a training step their initial values, as its first run would."""
         self._engine.start_training_states()
-
-    def plan(self) -> Plan:
-        """Returns the plan, with the specializations that the session has at present."""
-        return self._engine.plan()
-
-    def describe_last_run(self) -> dict[str, Any]:
-        """Describes the plan, with the specializations that the last run took."""
-        launchers = self._engine.last_run.launchers if self._engine.last_run else ()
-        return describe_plan(self.plan(), {launcher.specialization: launcher.sizes for launcher in launchers})
 
     def last_schedule(self) -> Schedule | None:
         last = self._engine.last_run

@@ -29,7 +29,8 @@ class Span:
 
 def time_launches(replay: Replay) -> list[LaunchTime]:
     """Runs again on the last inputs, and times each launch of the schedule, over all iterations of its loop."""
-    device_ms, host_ms = [0.0] * len(replay.tasks), [0.0] * len(replay.tasks)
+    count = sum(len(launcher.specialization.launches) for launcher in replay.launchers)
+    device_ms, host_ms = [0.0] * count, [0.0] * count
 
     def time_segment(run: SegmentRun, first: int) -> None:
         launcher = run.launcher

@@ -48,7 +48,7 @@ class Replay:
         executor: Executor,
         runner: SegmentRunner,
         inputs: Mapping[str, Any],
-        schedule_of: ScheduleOf,
+        schedule_of: ScheduleOf | None,
         layer_types: Mapping[str, str],
     ) -> None:
         self.device = executor.copier.device
@@ -113,6 +113,11 @@ class Replay:
         self._results = dict(zip(plan.outputs, execution.run(plan.main, self._scope), strict=True))
         return execution
 
+    @property
+    def launchers(self) -> list[Launcher]:
+        """In the order that `for_each_segment` counts their launches."""
+        return list(self._first.launchers)
+
     @cached_property
     def tasks(self) -> list[Task]:
         """The task of each launch."""
@@ -120,6 +125,7 @@ class Replay:
 
     @cached_property
     def schedule(self) -> Schedule:
+        assert self._schedule_of is not None
         return whole_schedule(self._first, self._schedule_of, self._layer_types)
 
     @property

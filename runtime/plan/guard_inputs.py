@@ -46,5 +46,11 @@ def elements_key(name: str) -> str:
     return name + _ELEMENTS
 
 
+def split_key(key: str) -> tuple[str, str]:
+    """Returns the name of the input that a key asks about, and "shape", "elements" or "capacity"."""
+    suffix = next((suffix for suffix in (_ELEMENTS, _CAPACITY) if key.endswith(suffix)), "")
+    return key.removesuffix(suffix), suffix[1:] or "shape"
+
+
 def capacity_key(name: str) -> str:
     return name + _CAPACITY

@@ -1,5 +1,6 @@
 """The top level of a plan: its segments, the branches and loops between them, and its states."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ class SegmentPlan(NamedTuple):
 
     inputs: tuple[str, ...]
     specializations: tuple[Specialization, ...] = ()
+    gap: str = ""  # in a compiled plan: why some inputs within its ranges have no specialization
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,3 +61,12 @@ class Plan:
     constants: dict[str, PackedConstant] = field(default_factory=dict)  # that control steps read or blocks return
     # Whether kernels may use the caller's arrays themselves. They must then take any alignment, and write no input.
     allows_zero_copy: bool = False
+
+
+def control_steps(block: Block) -> Iterator[ControlStep]:
+    """Yields each, followed by those in its bodies."""
+    for step in block.steps:
+        if isinstance(step, ControlStep):
+            yield step
+            for body in step.bodies.values():
+                yield from control_steps(body)

@@ -1,72 +1,101 @@
-"""Turns a plan into bytes and back.
+"""Turns a compiled plan into bytes and back. docs/plan-format.md describes them, and runtime/c/load.c reads them too.
 
-The bytes are a header, a stream of little-endian 64-bit integers, the texts, and the constants, which start at a page
-so that they can be used where they lie. The stream lists the plan's fields in the order of their declaration, and the
-length of a tuple or dict before its items. Like a shared library, a plan holds code, so load only those you trust.
+The records' fields are written in the order of their declaration, so changing a record changes the format.
 """
 
 import dataclasses
-import hashlib
 import itertools
+import math
 import mmap
 import struct
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from netconv.base.arrays import Array, host_memory
 from netconv.base.errors import NetconvError
-from netconv.runtime.plan.plan import Plan
+from netconv.runtime.plan.compiled import CompiledPlan
 from netconv.runtime.plan.specialization import PackedConstant
 
-_MAGIC = b"netconv plan"
-_VERSION = 1
-# The magic, the version, the digest of all that follows, and then the lengths of the stream and of the texts.
-_PREFIX, _LENGTHS = struct.Struct("<12sI32s"), struct.Struct("<QQ")
+MAGIC = b"netconv plan"
+VERSION = 1
+# The magic, the version and the digest of all that follows. Then the lengths of the file, the words and the texts.
+_PREFIX, _LENGTHS = struct.Struct("<12sIQ"), struct.Struct("<QQQ")
+_HEADER_BYTES = _PREFIX.size + _LENGTHS.size
 _PAGE = 4096
 _ALIGNMENT = 128  # of each constant
+_TWO_WORDS, _INT64, _FLOAT64 = struct.Struct("<ii"), struct.Struct("<q"), struct.Struct("<d")
+
+Bytes = bytes | memoryview
 
 
-def to_bytes(plan: Plan) -> bytes:
+def parts_of(compiled: CompiledPlan) -> list[Bytes]:
+    """Returns the file in pieces, which share the weights' memory."""
     writer = _Writer()
-    writer.write(plan, Plan)
+    writer.write(compiled, CompiledPlan)
+    body, writer.words = writer.words, [len(writer.constants)]
+    contents: list[Bytes] = []
+    start = 0
+    for array in (constant.array for constant in writer.constants):
+        writer.write(array.dtype.name, str)
+        writer.write(array.shape, tuple[int, ...])
+        writer.words += _TWO_WORDS.unpack(_INT64.pack(start))
+        contents += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, bytes(-array.nbytes % _ALIGNMENT)]
+        start += array.nbytes + -array.nbytes % _ALIGNMENT
     texts = [text.encode(errors="surrogatepass") for text in writer.texts]
-    stream = np.array([len(texts), *map(len, texts), *writer.stream], "<i8").tobytes()
-    tables = _LENGTHS.pack(len(stream), sum(map(len, texts))) + stream + b"".join(texts)
-    parts = [tables, bytes(-(_PREFIX.size + len(tables)) % _PAGE), *writer.contents]
-    digest = hashlib.sha256()
+    words = np.array([len(texts), *map(len, texts), *writer.words, *body], "<i4").tobytes()
+    joined = b"".join(text + b"\0" for text in texts)
+    end = _HEADER_BYTES + len(words) + len(joined)
+    lengths = _LENGTHS.pack(end + -end % _PAGE + start, len(words), len(joined))
+    parts: list[Bytes] = [lengths, words, joined, bytes(-end % _PAGE), *contents]
+    digest = xxhash.xxh64()
     for part in parts:
         digest.update(part)
-    return b"".join([_PREFIX.pack(_MAGIC, _VERSION, digest.digest()), *parts])
+    return [_PREFIX.pack(MAGIC, VERSION, digest.intdigest()), *parts]
 
 
-def from_bytes(data: bytes | mmap.mmap) -> Plan:
-    if len(data) < _PREFIX.size + _LENGTHS.size or data[: len(_MAGIC)] != _MAGIC:
-        raise NetconvError("It is not a netconv plan.")
-    _, version, digest = _PREFIX.unpack_from(data)
-    if version != _VERSION:
-        raise NetconvError(f"The plan has format version {version}, and this netconv reads version {_VERSION}.")
-    if hashlib.sha256(memoryview(data)[_PREFIX.size :]).digest() != digest:
-        raise NetconvError("The plan is damaged or cut short.")
-    stream_bytes, text_bytes = _LENGTHS.unpack_from(data, _PREFIX.size)
-    start = _PREFIX.size + _LENGTHS.size
-    stream = iter(np.frombuffer(data, "<i8", stream_bytes // 8, start).tolist())
-    lengths = list(itertools.islice(stream, next(stream)))
-    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=start + stream_bytes))
-    texts = [data[low:high].decode(errors="surrogatepass") for low, high in bounds]
-    end = start + stream_bytes + text_bytes
+def to_bytes(compiled: CompiledPlan) -> bytes:
+    return b"".join(parts_of(compiled))
+
+
+def from_bytes(data: bytes | mmap.mmap) -> CompiledPlan:
+    """The plan's constants lie in `data` itself, if that is aligned as a mapped file is."""
+    word_bytes, text_bytes = _checked_lengths(data)
+    end = _HEADER_BYTES + word_bytes + text_bytes
     contents = np.frombuffer(data, np.uint8)[end + -end % _PAGE :]
-    if contents.ctypes.data % _ALIGNMENT:  # a mapped file is aligned, but Python's bytes are not
+    if contents.ctypes.data % _ALIGNMENT:
         aligned = host_memory(contents.size)
         aligned[:] = contents
         contents = aligned
-    plan: Plan = _Reader(stream, texts, contents).read(Plan)
-    return plan
+    try:
+        words = iter(np.frombuffer(data, "<i4", word_bytes // 4, _HEADER_BYTES).tolist())
+        reader = _Reader(words, data[end - text_bytes : end], contents)
+        compiled: CompiledPlan = reader.reader_of(CompiledPlan)()
+    except (LookupError, OverflowError, RecursionError, StopIteration, TypeError, ValueError) as error:
+        raise NetconvError("the plan's tables are damaged. Compile it again.") from error
+    return compiled
+
+
+def _checked_lengths(data: bytes | mmap.mmap) -> tuple[int, int]:
+    if not len(data) or not MAGIC.startswith(data[: len(MAGIC)]):
+        raise NetconvError("it is not a netconv plan. `netconv compile` makes one.")
+    if len(data) < _HEADER_BYTES:
+        raise NetconvError("the plan is cut short. Copy it again.")
+    _, version, digest = _PREFIX.unpack_from(data)
+    if version > VERSION:
+        raise NetconvError(f"the plan has format version {version}, and this netconv reads {VERSION}. Upgrade netconv.")
+    file_bytes, word_bytes, text_bytes = _LENGTHS.unpack_from(data, _PREFIX.size)
+    if len(data) < file_bytes:
+        raise NetconvError(f"the plan is cut short: it has {len(data)} of its {file_bytes} bytes. Copy it again.")
+    if not version or xxhash.xxh64_intdigest(memoryview(data)[_PREFIX.size :]) != digest:
+        raise NetconvError("the plan is damaged, since it does not match its digest. Copy or compile it again.")
+    return word_bytes, text_bytes
 
 
 @cache
@@ -84,96 +113,101 @@ def _is_union(kind: Any) -> bool:
 
 class _Writer:
     def __init__(self) -> None:
-        self.stream: list[int] = []
+        self.words: list[int] = []
         self.texts: dict[str, int] = {}
-        self.contents: list[bytes] = []
-        self._content_bytes = 0
-        self._constants: dict[PackedConstant, int] = {}
+        self.constants: dict[PackedConstant, int] = {}
 
     def write(self, value: Any, kind: Any) -> None:
+        if kind is int or kind is bool:
+            self.words.append(int(value))
+            return
         origin, members = typing.get_origin(kind), typing.get_args(kind)
         if kind is PackedConstant:
-            self._write_constant(value)
+            self.words.append(self.constants.setdefault(value, len(self.constants)))
         elif _is_record(kind):
             for name, field_type in _field_types(kind).items():
                 self.write(getattr(value, name), field_type)
+        elif kind == int | float:
+            is_float = isinstance(value, float)
+            self.words += [is_float, *_TWO_WORDS.unpack((_FLOAT64 if is_float else _INT64).pack(value))]
         elif _is_union(kind):
-            choice = next(
-                n for n, member in enumerate(members) if isinstance(value, typing.get_origin(member) or member)
-            )
-            self.stream.append(choice)
+            choice = next(n for n, each in enumerate(members) if isinstance(value, typing.get_origin(each) or each))
+            self.words.append(choice)
             self.write(value, members[choice])
         elif origin is dict:
             self.write(tuple(value.items()), tuple[tuple[members], ...])  # type: ignore[valid-type]
         elif origin is tuple:
             if members[-1] is Ellipsis:
-                self.stream.append(len(value))
+                self.words.append(len(value))
                 members = members[:1] * len(value)
             for item, member in zip(value, members, strict=True):
                 self.write(item, member)
         elif origin is np.dtype:
             self.write(value.name, str)
         elif kind is str:
-            self.stream.append(self.texts.setdefault(value, len(self.texts)))
+            self.words.append(self.texts.setdefault(value, len(self.texts)))
         elif kind is float:
-            self.stream += struct.unpack("<q", struct.pack("<d", value))
+            self.words += _TWO_WORDS.unpack(_FLOAT64.pack(value))
         elif kind is not types.NoneType:
-            self.stream.append(int(value))
-
-    def _write_constant(self, constant: PackedConstant) -> None:
-        """Writes the constant's number, and its contents the first time."""
-        is_new = constant not in self._constants
-        self.stream.append(self._constants.setdefault(constant, len(self._constants)))
-        if not is_new:
-            return
-        array = constant.array
-        self.write(array.dtype.name, str)
-        self.write(array.shape, tuple[int, ...])
-        if array.dtype.kind == "O":
-            self.write(tuple(array.flat), tuple[str, ...])
-            return
-        self.stream.append(self._content_bytes)
-        padding = -array.nbytes % _ALIGNMENT
-        self.contents += [array.tobytes(), bytes(padding)]
-        self._content_bytes += array.nbytes + padding
+            assert issubclass(kind, IntEnum), f"a plan cannot hold a {kind}"
+            self.words.append(int(value))
 
 
 class _Reader:
-    def __init__(self, stream: Iterator[int], texts: list[str], contents: Array) -> None:
-        self._stream, self._texts, self._contents = stream, texts, contents
-        self._constants: list[PackedConstant] = []
+    """Makes a function for each type that reads one value of it, since looking at the type each time would be slow."""
 
-    def read(self, kind: Any) -> Any:
-        origin, members = typing.get_origin(kind), typing.get_args(kind)
-        if kind is PackedConstant:
-            return self._read_constant()
-        if _is_record(kind):
-            return kind(*map(self.read, _field_types(kind).values()))
-        if _is_union(kind):
-            return self.read(members[next(self._stream)])
-        if origin is dict:
-            return dict(self.read(tuple[tuple[members], ...]))  # type: ignore[valid-type]
-        if origin is tuple:
-            return tuple(map(self.read, members[:1] * next(self._stream) if members[-1] is Ellipsis else members))
+    def __init__(self, words: Iterator[int], texts: bytes, contents: Array) -> None:
+        self._words, self._word = words, words.__next__
+        self._readers: dict[Any, Callable[[], Any]] = {}
+        starts = itertools.accumulate((length + 1 for length in self._integers()), initial=0)
+        decoded = (texts[start : end - 1].decode(errors="surrogatepass") for start, end in itertools.pairwise(starts))
+        self._texts = dict(enumerate(decoded))  # unlike a list, this refuses a negative index
+        self._constants = {number: self._constant(contents) for number in range(self._word())}
+
+    def _integers(self) -> tuple[int, ...]:
+        return tuple(itertools.islice(self._words, self._word()))
+
+    def _wide(self, kind: struct.Struct) -> Any:
+        return kind.unpack(_TWO_WORDS.pack(self._word(), self._word()))[0]
+
+    def _constant(self, contents: Array) -> PackedConstant:
+        dtype, shape, start = self.reader_of(np.dtype[Any])(), self._integers(), self._wide(_INT64)
+        return PackedConstant(contents[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape))
+
+    def reader_of(self, kind: Any) -> Callable[[], Any]:
+        if kind not in self._readers:
+            self._readers[kind] = lambda: self._readers[kind]()  # for a type that holds itself, as a block does
+            self._readers[kind] = self._new_reader(kind)
+        return self._readers[kind]
+
+    def _new_reader(self, kind: Any) -> Callable[[], Any]:
+        origin, members, word = typing.get_origin(kind), typing.get_args(kind), self._word
+        simple: dict[Any, Callable[[], Any]] = {
+            int: word,
+            float: partial(self._wide, _FLOAT64),
+            int | float: lambda: self._wide(_FLOAT64 if word() else _INT64),
+            str: lambda: self._texts[word()],
+            tuple[int, ...]: self._integers,
+            types.NoneType: lambda: None,
+            PackedConstant: lambda: self._constants[word()],
+        }
+        if kind in simple:
+            return simple[kind]
         if origin is np.dtype:
-            return np.dtype(self.read(str))
-        if kind is types.NoneType:
-            return None
-        number = next(self._stream)
-        if kind is str:
-            return self._texts[number]
-        if kind is float:
-            return struct.unpack("<d", struct.pack("<q", number))[0]
-        assert kind in (int, bool) or issubclass(kind, IntEnum), f"a plan cannot hold a {kind}"
-        return kind(number)
-
-    def _read_constant(self) -> PackedConstant:
-        number = next(self._stream)
-        if number == len(self._constants):
-            dtype, shape = np.dtype(self.read(str)), self.read(tuple[int, ...])
-            if dtype.kind == "O":
-                array = np.array(self.read(tuple[str, ...]), object).reshape(shape)
-            else:
-                array = np.ndarray(shape, dtype, self._contents, next(self._stream))
-            self._constants.append(PackedConstant(array))
-        return self._constants[number]
+            return lambda: np.dtype(self._texts[word()])
+        if origin is dict:
+            items = self.reader_of(tuple[tuple[members], ...])  # type: ignore[valid-type]
+            return lambda: dict(items())
+        if origin is tuple and members[-1] is Ellipsis:
+            item = self.reader_of(members[0])
+            return lambda: tuple([item() for _ in range(word())])
+        if _is_record(kind):
+            fields = list(map(self.reader_of, _field_types(kind).values()))
+            return lambda: kind(*[read() for read in fields])
+        readers = dict(enumerate(map(self.reader_of, members)))
+        if origin is tuple:
+            return lambda: tuple([read() for read in readers.values()])
+        if _is_union(kind):
+            return lambda: readers[word()]()
+        choices = {int(choice): choice for choice in ((False, True) if kind is bool else kind)}
+        return lambda: choices[word()]

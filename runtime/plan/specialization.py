@@ -87,6 +87,7 @@ class PlannedTask(NamedTuple):
     storage_reason: str  # why that is not the type that the model declares
     batch_slice: int  # how many items of the batch it takes, or 0 for all
     failure: str  # what it means if the kernel sets its FAILED flag
+    remedy: str = ""  # in a compiled plan: a sentence that names the flag that avoids this kernel
 
 
 class SizeLabel(NamedTuple):
@@ -127,13 +128,15 @@ class SegmentOutput(NamedTuple):
 class Specialization:
     size_program: SizeProgram
     literals: tuple[int | float, ...]
-    inputs: tuple[SegmentInput, ...]
-    outputs: tuple[SegmentOutput, ...]
     buffers: tuple[Buffer, ...]
-    launches: tuple[PlannedLaunch, ...]
-    loops: tuple[PlannedLoop, ...]
     layers: tuple[PlannedLayer, ...]
     tasks: tuple[PlannedTask, ...]
+    launches: tuple[PlannedLaunch, ...]
+    loops: tuple[PlannedLoop, ...]
+    inputs: tuple[SegmentInput, ...]
+    outputs: tuple[SegmentOutput, ...]
+    # In a compiled plan: if one of its kernels meets a hazard, the run is repeated without such specializations.
+    has_fallback: bool = False
 
     def evaluate_sizes(self, guard_inputs: Mapping[str, Sequence[Any]]) -> SizeValues | None:
         """Returns the value of every SizeRef for these inputs, or None if a guard says that it cannot run them."""

@@ -25,6 +25,7 @@ _OTHER_FILES = {
     b"PK\x03\x04": _EXPORT,
     b"\x80\x02\x8a": _EXPORT,
     b"\x89HDF": "It is an HDF5 file. For a converted model, give the .json or .js beside it.",
+    b"netconv plan": "It is a compiled plan. Give the model that it was compiled from.",
     b"DLPW": "It holds DLPrimitives weights. Give the .js beside it.",
 }
 

@@ -20,6 +20,7 @@ _MOST_DESCRIPTION_BYTES = 256 << 20
 # How our files start. One that was cut short, or has lost its other half, still does.
 _STARTS = (
     rb'\{\s*"format": "netconv",\s*"version": \d+,\s*"opset"',
+    rb"netconv plan",
     rb"\x89HDF.*" + HDF5_MARK,
     rb'DLPW.{4}\{"producer":"netconv"',
     rb"\x08.\x12\x07netconv",  # ONNX: ir_version, then producer_name

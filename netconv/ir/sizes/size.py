@@ -81,7 +81,8 @@ def _traced(name: str, opcode: SizeOp | None, *, is_reflected: bool = False) -> 
 
 def _specializing(name: str) -> Callable[..., Any]:
     def method(size: Size, *others: Any) -> Any:
-        value, others = specialized(size), tuple(map(specialized, others))
+        value = specialized(size, is_for_text=name in ("__repr__", "__format__"))
+        others = tuple(map(specialized, others))
         return getattr(float(value) if name.endswith("truediv__") else value, name)(*others)
 
     return method
@@ -123,9 +124,15 @@ def nominal(size: int) -> int:
     return _LARGE if varies(size) else size
 
 
-def specialized(size: Result) -> Result:
+def for_speed(size: int) -> int:
+    """The size, for a comparison that only decides what is faster. Its guard is left out where it costs too much."""
+    varying = cast(Size, size)
+    return size_hint(size) if type(size) is Size and varying.trace.has_many_counts(varying) else size
+
+
+def specialized(size: Result, *, is_for_text: bool = False) -> Result:
     if type(size) is Size and (varying := cast(Size, size)).is_recording:
-        varying.trace.specialize(varying)
+        varying.trace.specialize(varying, is_for_text=is_for_text)
     return size_hint(size)
 
 

@@ -16,6 +16,7 @@ Comparison = Callable[[float, float], bool]
 
 _ANY: Bounds = (-math.inf, math.inf)
 _STAND_IN = 6
+_FEW_COUNTS = 2
 
 # For each comparison and its answer: the guard, and whether that takes the operands in the other order.
 _GUARDS: dict[tuple[Comparison, bool], tuple[SizeOp, bool]] = {
@@ -47,6 +48,7 @@ class Trace:
         self._has_stand_ins = has_stand_ins
         self.stood_in = False
         self.is_open = True
+        self.limits_speed_guards = False  # see `has_many_counts`
         self.program = SizeProgram()  # empty until `close`
         self.values: list[Any] = []  # of each register
         self._bounds: list[Bounds] = []  # of each register
@@ -56,6 +58,7 @@ class Trace:
         self._constants: list[Any] = []
         self._keys: list[str] = []
         self._guards: set[Instruction] = set()
+        self._text_guards: set[Instruction] = set()  # those that only the printing of a size has needed
         self._constant_operands: dict[Hashable, int] = {}
         self._answers: dict[Hashable, Any] = {}  # so that nothing is recorded twice
 
@@ -97,6 +100,15 @@ class Trace:
         self.is_open = False
         for scratch in (self._instructions, self._guards, self._constant_operands, self._answers):
             scratch.clear()
+
+    def until_error(self) -> SizeProgram:
+        """The program of a trace that an error has ended, without the guards for the sizes in the error's message."""
+        instructions = tuple(each for each in self._instructions if each not in self._text_guards)
+        return SizeProgram(instructions, tuple(self._constants), tuple(self._keys))
+
+    def has_many_counts(self, size: Size) -> bool:
+        """Whether the size depends on one of many counts, whose choices of kernels no plan could hold in all mixes."""
+        return self.limits_speed_guards and bool(size.symbols & self._counts) and self._counts.bit_count() > _FEW_COUNTS
 
     def move_to(self, inputs: NumbersByKey) -> bool:
         """Gives every size its value for these inputs, if all guards hold."""
@@ -142,12 +154,12 @@ class Trace:
                 self._guard(opcode, *map(self._operand, (b, a) if is_swapped else (a, b)))
         return answer
 
-    def specialize(self, size: Size) -> None:
+    def specialize(self, size: Size, *, is_for_text: bool = False) -> None:
         """Records a guard that the size keeps its value."""
         if type(size.value) is float:
-            self.specialize(self.compute(SizeOp.FLOAT_EQUAL, size, size.value))
+            self.specialize(self.compute(SizeOp.FLOAT_EQUAL, size, size.value), is_for_text=is_for_text)
         else:
-            self._guard(SizeOp.GUARD_EQUAL, size.number, self._operand(size.value))
+            self._guard(SizeOp.GUARD_EQUAL, size.number, self._operand(size.value), is_for_text=is_for_text)
 
     def _always_gives(self, answer: bool, comparison: Comparison, a: int, b: int) -> bool:
         low, high = polynomial.bounds(polynomial.add(_terms(a), _terms(b), -1), self._bounds)
@@ -199,10 +211,14 @@ class Trace:
         self._instructions.append(instruction)
         return size
 
-    def _guard(self, opcode: SizeOp, *operands: int) -> None:
+    def _guard(self, opcode: SizeOp, *operands: int, is_for_text: bool = False) -> None:
         if (guard := Instruction(opcode, *operands)) not in self._guards:
             self._guards.add(guard)
             self._instructions.append(guard)
+            if is_for_text:
+                self._text_guards.add(guard)
+        elif not is_for_text:
+            self._text_guards.discard(guard)
 
     def _operand(self, value: Any) -> int:
         if type(value) is Size:

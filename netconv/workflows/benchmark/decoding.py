@@ -45,14 +45,16 @@ def benchmark_decoding(
         "state": pairs,
         **_figures(ours),
     }
-    report |= _traffic(session, ours)
-    del session
-    as_arrays = decode(open_session(model, {}).run)
-    report["as_arrays"] = _figures(as_arrays) | {"same_tokens": as_arrays.tokens == ours.tokens}
+    as_arrays = None
+    if not workload.plan:  # which always keeps its state, and does not count its bytes
+        report |= _traffic(session, ours)
+        del session
+        as_arrays = decode(open_session(model, {}).run)
+        report["as_arrays"] = _figures(as_arrays) | {"same_tokens": as_arrays.tokens == ours.tokens}
     report["peers"] = []
     for peer in peers:
         theirs = with_peer(peer, inputs, decode, sizes_vary=True)
-        ratios = {"speedup": _speedup(ours, theirs), "speedup_as_arrays": _speedup(as_arrays, theirs)}
+        ratios = {"speedup": _speedup(ours, theirs), "speedup_as_arrays": as_arrays and _speedup(as_arrays, theirs)}
         report["peers"].append(
             {"engine": peer.engine, **_figures(theirs), "same_tokens": theirs.tokens == ours.tokens, **ratios}
         )

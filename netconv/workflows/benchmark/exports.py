@@ -12,7 +12,7 @@ from typing import Any
 from netconv.formats.writing.replacing import write_text
 from netconv.ir.types import Array
 from netconv.runtime.device.opencl import translate_cl_errors
-from netconv.runtime.inspection.inspector import Inspector
+from netconv.runtime.inspection.inspector import PlanInspector
 from netconv.runtime.inspection.profiling import Span, timeline
 
 # The first six are those of OpenVINO's detailed counters report.
@@ -54,7 +54,9 @@ def _cell(value: Any) -> str:
     return f"'{text}" if text.lstrip()[:1] in tuple("=+-@") else text  # or a spreadsheet would run it as a formula
 
 
-def write_trace(path: Path, inspector: Inspector, batches: Iterator[Mapping[str, Array]], reads_files: bool) -> None:
+def write_trace(
+    path: Path, inspector: PlanInspector, batches: Iterator[Mapping[str, Array]], reads_files: bool
+) -> None:
     """Traces a few runs. As in a real stream, the next batch is read while the device computes."""
     spans: list[Span] = []
     waiting: list[Mapping[str, Array]] = []

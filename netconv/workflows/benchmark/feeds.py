@@ -5,7 +5,7 @@ from typing import Literal
 
 from netconv.data.folders import FolderReader
 from netconv.ir.types import Array
-from netconv.runtime.inspection.inspector import inspecting
+from netconv.runtime.inspection.inspector import inspecting_plan
 from netconv.runtime.session import Session, run_stream
 from netconv.workflows.benchmark.timing import Timing, time_calls
 
@@ -21,7 +21,7 @@ def time_feed(
     session.run(inputs)  # some drivers finish compiling at the first launch, which no timing should include
     parts = {"read": 0.0, "upload": 0.0, "compute": 0.0, "download": 0.0}
     if feed == "resident":
-        with inspecting(session) as inspector:
+        with inspecting_plan(session) as inspector:
             replay = inspector.replay(inputs)
             timing = time_calls(replay.compute, warmup, iters)
         return timing, parts | {"compute": timing.median_ms}
@@ -33,7 +33,7 @@ def time_feed(
         parts["read"] = time_calls(lambda: next(batches), 0, iters).median_ms
     else:
         timing = time_calls(lambda: session.run(inputs), warmup, iters)
-    with inspecting(session) as inspector:
+    with inspecting_plan(session) as inspector:
         replay = inspector.replay(inputs)
         calls = ("upload", lambda: replay.upload(inputs)), ("compute", replay.compute), ("download", replay.download)
         for part, call in calls:

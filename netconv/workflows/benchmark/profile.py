@@ -105,7 +105,7 @@ def _rows(inspector: Inspector, replay: Replay, times: Mapping[int, Array], peak
     listed = {row.name for row in rows}
     idle = [Fate(layer.name, layer.op, "OPTIMIZED_OUT", "it did not run on this input") for layer in model.operations()]
     others = {fate.name: fate for fate in (*absorbed_layers(model), *idle) if fate.name not in listed}
-    rows = _ranked(rows) + [LayerProfile(fate.name, fate.status, fate.type, fate.reason) for fate in others.values()]
+    rows = ranked(rows) + [LayerProfile(fate.name, fate.status, fate.type, fate.reason) for fate in others.values()]
     rows = [row if row.rank else replace(row, absorbed_by=runs_in.get(row.name)) for row in rows]
     positions = {name: position for position, name in enumerate(model.source_layers)}
     return sorted(rows, key=lambda row: positions.get(row.name, len(positions)))
@@ -133,7 +133,7 @@ def _measured(row: LayerProfile, layer: ScheduledLayer, times: Array, peaks: Pea
     )
 
 
-def _ranked(rows: Sequence[LayerProfile]) -> list[LayerProfile]:
+def ranked(rows: Sequence[LayerProfile]) -> list[LayerProfile]:
     total = sum(row.device_ms for row in rows) or 1
     slowest_first = sorted((row for row in rows if row.kernel), key=lambda row: -row.device_ms)
     ranks = {row.name: rank for rank, row in enumerate(slowest_first, 1)}

@@ -14,12 +14,14 @@ from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.pytorch import TorchModel
 from netconv.runtime.device.opencl import translate_cl_errors
-from netconv.runtime.inspection.inspector import inspecting
+from netconv.runtime.inspection.inspector import Inspector, PlanInspector, inspecting_plan
 from netconv.runtime.inspection.peaks import measure_peaks
+from netconv.runtime.inspection.replay import Replay
 from netconv.runtime.session import Session
 from netconv.workflows.benchmark.exports import write_trace
 from netconv.workflows.benchmark.feeds import Feed, time_feed
 from netconv.workflows.benchmark.peers import find_peers, time_peer
+from netconv.workflows.benchmark.plan_profile import layer_rows, time_plan
 from netconv.workflows.benchmark.profile import phase_times, profile_layers
 from netconv.workflows.benchmark.timing import Timing
 from netconv.workflows.conversion.options import ConvertOptions
@@ -53,11 +55,12 @@ class Workload:
     onnx: Path | None = None
     torch: TorchModel | None = None
     training: ConvertOptions | None = None
+    plan: Path | None = None  # that runs in the place of the model
 
     @property
     def name(self) -> str:
-        if isinstance(self.model, Path):
-            return str(self.model)
+        if self.plan or isinstance(self.model, Path):
+            return str(self.plan or self.model)
         return self.model.read_from[0].name if self.model.read_from else "model"
 
     def runnable(self) -> Model:
@@ -77,14 +80,14 @@ def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[
     with translate_cl_errors("timing the model"):
         ours, stages = time_feed(session, inputs, options.feed, reader, options.warmup, options.iters)
     report = conditions(workload, session)
-    with inspecting(session) as inspector:
+    with inspecting_plan(session) as inspector:
         replay = inspector.replay(inputs)
         report |= {
             "batch": batch,
             "feed": options.feed,
             "warmup": options.warmup,
             "iters": options.iters,
-            "tuned": any(task.choice.is_tuned for task in replay.schedule.tasks),
+            "tuned": _is_tuned(inspector, replay),
             **figures(ours),
             "stages_ms": stages,
             "bottleneck": max(stages, key=stages.__getitem__),
@@ -93,7 +96,10 @@ def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[
         noisy = ["netconv's times"] if ours.is_noisy else []
         if model.training_states:
             report["phases_ms"] = phase_times(replay, min(options.iters, _PHASE_ITERS))
-        if options.per_layer:
+        if options.per_layer and not isinstance(inspector, Inspector):
+            rows = layer_rows(time_plan(inspector, inputs, options.iters))
+            report |= {"roofs": None, "layers": [asdict(row) for row in rows]}
+        elif options.per_layer and isinstance(inspector, Inspector):
             profile = profile_layers(inspector, inputs, options.iters, measure_peaks(replay.device))
             report |= {"roofs": asdict(profile.peaks), "layers": [asdict(row) for row in profile.layers]}
             if model.training_states:
@@ -119,6 +125,12 @@ def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[
     return report | {"noisy": bool(noisy)}
 
 
+def _is_tuned(inspector: PlanInspector, replay: Replay) -> bool:
+    if isinstance(inspector, Inspector):
+        return any(task.choice.is_tuned for task in replay.schedule.tasks)
+    return any(task.reason == "tuned" for launcher in replay.launchers for task in launcher.specialization.tasks)
+
+
 def _model_and_inputs(workload: Workload, feed: Feed) -> tuple[Model, dict[str, Array], FolderReader | None]:
     """Opens the model or its training step, and reads one batch. With a folder, it also returns the reader."""
     request = workload.request
@@ -139,6 +151,6 @@ def _model_and_inputs(workload: Workload, feed: Feed) -> tuple[Model, dict[str, 
 
 def conditions(workload: Workload, session: Session) -> dict[str, Any]:
     """Returns the fields that every kind of benchmark reports."""
-    with inspecting(session) as inspector:
+    with inspecting_plan(session) as inspector:
         precision = {"precision": inspector.options.precision, "widened": session.widened}
         return {"model": workload.name, "device": str(inspector.device), **precision}

@@ -5,7 +5,7 @@ import logging
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from netconv.runtime.compiler.support import why_it_cannot_run
 from netconv.runtime.inspection.inspector import Inspector, inspecting
 from netconv.runtime.inspection.peaks import measure_peaks
 from netconv.runtime.session import Session
+from netconv.workflows.benchmark.plan_profile import Times, layer_rows
 from netconv.workflows.benchmark.profile import LayerFlag, LayerProfile, profile_layers
 from netconv.workflows.conversion.original import recorded_source
 from netconv.workflows.conversion.summary import Fate, planned_fates
@@ -43,6 +44,23 @@ def gather_content(
     model, inputs = gather_inputs(model, request)
     with inspecting(open_session(model)) as inspector:
         return _content(inspector, title, inputs, onnx)
+
+
+def timed_content(model: Model, title: str, times: Times) -> dict[str, Any]:
+    """Shows a plan's times on its model's graph. The plan's own layers are all that is shown if the model is gone."""
+    rows = {row.name: row for row in layer_rows(times.layers)}
+    for fate in planned_fates(model):
+        row = rows.setdefault(fate.name, replace(_planned_row(fate), status="OPTIMIZED_OUT"))
+        if not row.type:
+            rows[fate.name] = replace(_planned_row(fate), absorbed_by=row.absorbed_by)
+    shown: dict[str, Any] = {
+        "device": times.device,
+        "precision": "",
+        "shapes": times.shapes,
+        "roofs": None,
+        "errors": [],
+    }
+    return _graph_content(model, title, list(rows.values())) | shown
 
 
 def _planned_row(fate: Fate) -> LayerProfile:

@@ -32,8 +32,9 @@ function* describe(layer) {
   yield make("h2", {}, layer.name);
   yield make("p", { class: "faint" }, [layer.type, layer.status, layer.reason].filter(Boolean).join(" · "));
   if (layer.rank) {
-    yield make("p", {}, `${layer.kernel}, ${layer.global_size.join("×")} work-items in groups of ${layer.local_size.join("×")}`);
-    const rates = [layer.gflops && `${layer.gflops.toFixed(1)} GFLOP/s`, `${layer.gigabytes_per_second.toFixed(1)} GB/s`];
+    const items = layer.global_size ? `, ${layer.global_size.join("×")} work-items in groups of ${layer.local_size.join("×")}` : "";
+    yield make("p", {}, layer.kernel + items);
+    const rates = [layer.gflops && `${layer.gflops.toFixed(1)} GFLOP/s`, layer.bytes && `${layer.gigabytes_per_second.toFixed(1)} GB/s`];
     yield make("p", {}, [`${layer.device_ms.toFixed(3)} ms`, `rank ${layer.rank} of ${timed.length}`, ...rates].filter(Boolean).join(", "));
   }
   for (const flag of layer.flags) yield make("p", { class: "flag" }, `${flag.kind}: ${flag.reason}`);
@@ -137,6 +138,7 @@ function drawPlots() {
   plot("time", [{ type: "bar", ...series(timed, depth, (layer) => layer.device_ms), marker: { color: colors(timed), line: { width: 0 } } }],
     { title: "executed layer" }, { title: "ms" });
 
+  if (!content.roofs) return;
   const computing = timed.filter((layer) => layer.gflops), { gflops, gigabytes_per_second: bandwidth } = content.roofs;
   const dots = series(computing, (layer) => layer.flops / layer.bytes, (layer) => layer.gflops), ridge = gflops / bandwidth;
   const corners = [Math.min(ridge / 4, ...dots.x), ridge, Math.max(4 * ridge, ...dots.x)];
@@ -153,8 +155,8 @@ function drawPlots() {
 
 const shapes = Object.entries(content.shapes).map(([name, shape]) => `${name} ${shape.join("×")}`);
 const total = timed.reduce((sum, layer) => sum + layer.device_ms, 0);
-byId("summary").textContent = content.summary ?? [content.device, content.precision, ...shapes, `${timed.length} of ${layers.size} layers executed`, `${total.toFixed(2)} ms on the device`].join(" · ");
+byId("summary").textContent = content.summary ?? [content.device, content.precision, ...shapes, `${timed.length} of ${layers.size} layers executed`, `${total.toFixed(2)} ms on the device`].filter(Boolean).join(" · ");
 drawGraph();
 fillTable();
-if (content.roofs) drawPlots();
+if (content.device) drawPlots();
 select((timed.find((layer) => layer.rank === 1) ?? content.layers[0])?.name, { reveal: false });

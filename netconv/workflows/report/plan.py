@@ -5,7 +5,7 @@ from typing import Any
 
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.ir.graph import Model
-from netconv.runtime.inspection.inspector import inspecting
+from netconv.runtime.inspection.inspector import inspecting_plan
 from netconv.runtime.session import Session
 
 
@@ -14,6 +14,5 @@ def plan_report(model: Model, open_session: Callable[[Model], Session], request:
     model, inputs = gather_inputs(model, request)
     session = open_session(model)
     session.run(inputs)
-    with inspecting(session) as inspector:
-        target = {"device": str(inspector.device), "kernel_family": inspector.selector.target.family}
-        return target | inspector.describe_last_run()
+    with inspecting_plan(session) as inspector:
+        return inspector.describe_last_run()

@@ -22,6 +22,7 @@ from netconv.workflows.validation.results import Explanation, Sensitivity, Valid
 from netconv.workflows.validation.subject import Subject, all_outputs
 
 _ONLY_THE_FILE_DIFFERS = "Each layer agrees with netconv's own reading of the source, so the import is at fault."
+_OTHER_LAYERS = "The plan's outputs differ from its model's, so the layers were not compared. Try netconv-run --check."
 _SENSITIVE = Explanation("sensitive-model", "Rounding alone moves the outputs past the tolerance. Each layer agrees.")
 _QUANTIZED = Explanation("quantized-rounding", "Some ties were rounded the other way. Each layer agrees otherwise.")
 
@@ -33,6 +34,7 @@ class DeviceComparator(Comparator):
         self._open_session = subject.backend
         self._session = subject.session
         super().__init__(subject, inputs, settings)
+        self._has_own_layers = subject.has_own_layers
         with inspecting(self._session) as inspector:
             self._first_overflow = inspector.first_overflow
             self.choices = same_draws(inspector, inputs, subject.tolerance)
@@ -42,6 +44,8 @@ class DeviceComparator(Comparator):
         settings = self._settings
         if not settings.onnx:
             return result
+        if not self._has_own_layers:
+            return replace(result, notices=[*result.notices, _OTHER_LAYERS])
         if needs_quantized_comparison(self._model):
             needs_layers = settings.per_layer or not result.references[-1].passed
             return self._compare_quantized(result, settings.onnx) if needs_layers else result
@@ -75,6 +79,8 @@ class DeviceComparator(Comparator):
         )
 
     def layers(self, path: Path) -> LayerComparison:
+        if not self._has_own_layers:
+            raise NetconvError(_OTHER_LAYERS)
         with inspecting(self._session) as inspector:
             if needs_quantized_comparison(self._model):
                 return self._quantized(inspector, path)

@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from netconv.base.errors import NetconvError
 from netconv.formats.onnx.message import to_onnx
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.onnx_runtime import as_array
-from netconv.runtime.inspection.inspector import inspecting
+from netconv.runtime.inspection.inspector import inspecting, inspecting_plan
 from netconv.runtime.session import Session
 from netconv.workflows.conversion.original import source_for
+from netconv.workflows.validation.metrics import compare
 from netconv.workflows.validation.references import onnx_reference
 from netconv.workflows.validation.results import Ran
 from netconv.workflows.validation.tolerances import output_tolerances
@@ -26,6 +28,17 @@ class Export:
     reason: str
 
 
+@dataclass(frozen=True)
+class PlanBackend:
+    """A compiled plan gives the outputs. Its layers cannot be read back, so a session of its model stands in there."""
+
+    plan: Session
+    open_session: Callable[[Model], Session]
+
+    def __call__(self, model: Model) -> Session:
+        return self.open_session(model)
+
+
 # What runs the model: a function that opens a session on netconv's runtime, or ONNX Runtime.
 Backend = Callable[[Model], Session] | Export
 
@@ -38,6 +51,8 @@ class Subject:
         self.backend = backend
         self._label = label
         self.session: Session | None = None
+        self.plan = backend.plan if isinstance(backend, PlanBackend) else None
+        self.has_own_layers = True  # whether the session's layers explain the last outputs
         self.names = [tensor.name for tensor in model.graph.outputs]
         precision = "fp32"
         if isinstance(backend, Export):
@@ -54,18 +69,27 @@ class Subject:
         if self.session is None:
             return dict(zip(self.names, self._export.run(inputs), strict=True))
         self.session.reset()
-        return all_outputs(self.session, inputs)
+        return all_outputs(self.session, inputs) if self.plan is None else self._run_plan(self.plan, inputs)
+
+    def _run_plan(self, plan: Session, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        assert self.session is not None
+        plan.reset()
+        outputs, twins = all_outputs(plan, inputs), all_outputs(self.session, inputs)
+        if list(outputs) != self.names:
+            raise NetconvError(f"{self._label} has other outputs than its source. Give the right one with --onnx.")
+        self.has_own_layers = all(compare(n, outputs[n], twins[n], self.tolerances[n]).passed for n in self.names)
+        return outputs
 
     def ran(self) -> Ran:
         if isinstance(self.backend, Export):
             label = str(self.backend.path or OPTIMIZED_GRAPH)
             return Ran(self._export.provenance.engine, label, reason=self.backend.reason)
         assert self.session is not None
-        return ran_in(self.session, self._label)
+        return ran_in(self.plan or self.session, self._label)
 
 
 def ran_in(session: Session, label: str) -> Ran:
-    with inspecting(session) as inspector:
+    with inspecting_plan(session) as inspector:
         return Ran("netconv", label, str(inspector.device), inspector.options.precision, session.widened)
 
 
@@ -73,6 +97,6 @@ def all_outputs(session: Session, inputs: Mapping[str, Array]) -> dict[str, Arra
     """Runs the session, and returns all of the model's outputs, including those that became its state."""
     outputs = session.run(inputs)
     state = session.state()
-    with inspecting(session) as inspector:
+    with inspecting_plan(session) as inspector:
         outputs |= {output: state[name] for name, output in inspector.pairs.items()}
-        return {tensor.name: as_array(outputs[tensor.name]) for tensor in inspector.model.graph.outputs}
+        return {name: as_array(outputs[name]) for name in inspector.output_names}

@@ -1,0 +1,141 @@
+/* Makes the kernels: from the plan's binaries, from the cache folder, or else from their sources. */
+#include "netconv_internal.h"
+
+#include <time.h>
+
+#define DIGEST_BYTES 8 /* at the start of a cached binary, since drivers may crash on a damaged one */
+
+void nc_blame_kernel(Session *session, netconv_status status, const Specialization *s, int launch, const char *problem) {
+    const Task *task = &s->tasks.at[s->launches.at[launch].task];
+    nc_fail(session, status, "Layer '%s': %s %s. %s", TEXT_OF(session, s->layers.at[task->layer].name),
+            TEXT_OF(session, task->kernel), problem, TEXT_OF(session, task->remedy));
+}
+
+/* No option is for fast math, which assumes that NaN and infinity never occur. */
+static Code build(Session *session, Handle program) {
+    const Device *device = &session->device;
+    const char *options = device->offers_exact_division
+                              ? "-cl-std=CL1.2 -cl-mad-enable -w -cl-fp32-correctly-rounded-divide-sqrt"
+                              : "-cl-std=CL1.2 -cl-mad-enable -w";
+    return device->cl.BuildProgram(program, 1, &device->handle, options, NULL, NULL);
+}
+
+static Handle from_binary(Session *session, const unsigned char *binary, size_t size) {
+    const Device *device = &session->device;
+    Handle program = device->cl.CreateProgramWithBinary(session->context, 1, &device->handle, &size, &binary, NULL, NULL);
+    if (!program || !build(session, program)) return program;
+    device->cl.ReleaseProgram(program);
+    return NULL;
+}
+
+static Handle from_plan(Session *session, Name source) {
+    const Plan *plan = &session->plan;
+    if (strcmp(session->device.identity, TEXT_OF(session, plan->identity))) return NULL;
+    EACH(NamedConstant, each, plan->binaries) {
+        const Constant *binary = &plan->constants.at[each->constant];
+        if (each->name == source) return from_binary(session, binary->bytes, binary->size);
+    }
+    return NULL;
+}
+
+static void append_hexadecimal(char *text, size_t capacity, uint64_t number) {
+    nc_append(text, capacity, "%08lx%08lx", (unsigned long)(number >> 32), (unsigned long)(number & 0xFFFFFFFF));
+}
+
+static void cache_path(Session *session, Name source, char *path, size_t capacity) {
+    Text text = session->plan.texts.at[source];
+    uint64_t device = nc_digest(session->device.identity, strlen(session->device.identity), 0);
+    snprintf(path, capacity, "%s/", session->cache_folder);
+    append_hexadecimal(path, capacity, nc_digest(text.chars, (size_t)text.length, device));
+    append_hexadecimal(path, capacity, nc_digest(text.chars, (size_t)text.length, ~device));
+}
+
+static Handle from_cache(Session *session, const char *path) {
+    FILE *file = fopen(path, "rb");
+    long size = file && !fseek(file, 0, SEEK_END) ? ftell(file) : 0;
+    unsigned char *stored = size > DIGEST_BYTES && !fseek(file, 0, SEEK_SET) ? malloc((size_t)size) : NULL;
+    Handle program = NULL;
+    if (stored && fread(stored, (size_t)size, 1, file)
+        && nc_digest(stored + DIGEST_BYTES, (size_t)size - DIGEST_BYTES, 0) == nc_little_endian(stored, DIGEST_BYTES))
+        program = from_binary(session, stored + DIGEST_BYTES, (size_t)size - DIGEST_BYTES);
+    free(stored);
+    if (file) fclose(file);
+    return program;
+}
+
+/* The cache only saves time, so a full or read-only one is no error. */
+static void store(Session *session, Handle program, const char *path) {
+    const OpenCL *cl = &session->device.cl;
+    char temporary[4200];
+    size_t size = 0;
+    if (cl->GetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof size, &size, NULL) || !size) return;
+    unsigned char *binary = nc_scratch(session, size);
+    if (cl->GetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof binary, &binary, NULL)) return;
+    uint64_t digest = nc_digest(binary, size, 0);
+    snprintf(temporary, sizeof temporary, "%s.", path);
+    append_hexadecimal(temporary, sizeof temporary, nc_mix((uintptr_t)session, (uint64_t)clock()));
+    FILE *file = fopen(temporary, "wb");
+    if (!file) return;
+    int is_whole = fwrite(&digest, DIGEST_BYTES, 1, file) && fwrite(binary, size, 1, file);
+    if (fclose(file) || !is_whole || rename(temporary, path)) remove(temporary);
+}
+
+static NO_RETURN void blame_build(Session *session, const Specialization *s, int launch, Handle program, Code code) {
+    const Device *device = &session->device;
+    char problem[400] = "failed to build: ";
+    size_t size = 0;
+    device->cl.GetProgramBuildInfo(program, device->handle, CL_PROGRAM_BUILD_LOG, 0, NULL, &size);
+    char *log = calloc(size + 1, 1);
+    if (log) device->cl.GetProgramBuildInfo(program, device->handle, CL_PROGRAM_BUILD_LOG, size, log, NULL);
+    const char *line = log ? strstr(log, "error") : NULL;
+    if (line) nc_append(problem, sizeof problem, "%.*s", (int)strcspn(line, "\r\n"), line);
+    else nc_append(problem, sizeof problem, "the driver gives the error %d", (int)code);
+    free(log);
+    device->cl.ReleaseProgram(program);
+    nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, launch, problem);
+}
+
+static void make_kernel(Session *session, Specialization *s, int number) {
+    const OpenCL *cl = &session->device.cl;
+    Launch *launch = &s->launches.at[number];
+    Handle *program = &session->programs[launch->source];
+    char path[4096] = "", problem[100];
+    Code code = 0;
+    if (!*program) *program = from_plan(session, launch->source);
+    if (!*program && session->cache_folder) {
+        cache_path(session, launch->source, path, sizeof path);
+        *program = from_cache(session, path);
+    }
+    int must_build = !*program;
+    if (must_build) {
+        const char *source = TEXT_OF(session, launch->source);
+        Handle made = cl->CreateProgramWithSource(session->context, 1, &source, NULL, &code);
+        nc_check_code(session, code, "building a program");
+        if ((code = build(session, made))) blame_build(session, s, number, made, code);
+        *program = made;
+    }
+    launch->kernel = cl->CreateKernel(*program, TEXT_OF(session, launch->function), &code);
+    snprintf(problem, sizeof problem, "could not be made: the driver gives the error %d", (int)code);
+    if (code) nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, number, problem);
+    if (must_build && *path) store(session, *program, path); /* some drivers compile only once a kernel is made */
+}
+
+static void check_group_size(Session *session, const Specialization *s, int number) {
+    const Launch *launch = &s->launches.at[number];
+    char problem[100];
+    size_t most = 1;
+    double items = 1;
+    EACH(int, extent, launch->local_size) items *= *extent;
+    if (items == 1) return;
+    session->device.cl.GetKernelWorkGroupInfo(launch->kernel, session->device.handle, CL_KERNEL_WORK_GROUP_SIZE, sizeof most, &most, NULL);
+    snprintf(problem, sizeof problem, "takes at most %.0f work-items in a group here, and needs %.0f", (double)most, items);
+    if (items > (double)most) nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, number, problem);
+}
+
+void nc_make_kernels(Session *session, Specialization *s) {
+    for (int number = 0; number < s->launches.count && !s->is_ready; number++) {
+        if (!s->launches.at[number].kernel) make_kernel(session, s, number);
+        check_group_size(session, s, number);
+    }
+    s->is_ready = 1;
+}

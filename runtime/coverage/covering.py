@@ -1,0 +1,58 @@
+"""Compiles specializations until every size in a signature's ranges has one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from netconv.base.errors import NetconvError
+from netconv.runtime.coverage.cases import MOST_COMBINATIONS, all_cases, combinations, sampled_cases
+from netconv.runtime.coverage.specializer import Specializer
+from netconv.runtime.coverage.walk import Findings, Walk
+from netconv.runtime.plan.signature import Signature
+from netconv.runtime.plan.specialization import Specialization
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """A set of sizes has one for each dimension."""
+
+    combinations: int  # of the sizes in the ranges
+    is_exhaustive: bool  # each of them was tried
+    refused: int  # how many of them the model itself does not take, as far as is known
+    depends_on_data: bool  # then the counts and conditions were drawn at random
+    unbounded: tuple[str, ...]  # the tensors whose values decide sizes, and have no known bound
+    typical_sizes: tuple[int, ...]
+    least_sizes: dict[Specialization, tuple[int, ...]]  # that lead to each
+
+
+def cover(specializer: Specializer, signature: Signature) -> Coverage:
+    """A sample comes first, so that kernels are chosen for typical sizes. The grids then find what it has missed."""
+    dimensions, random = signature.dimensions, np.random.default_rng(0)
+    is_exhaustive = combinations(dimensions) <= MOST_COMBINATIONS
+    findings = Findings()
+    count, refused, typical = 0, 0, None
+    for is_safe in (False, True):
+        if is_safe and not any(each.has_fallback for each in specializer.schedules):
+            break
+        for cases in (sampled_cases(dimensions, random), *(all_cases(dimensions, random) if is_exhaustive else ())):
+            accepted = Walk(specializer, findings, cases, is_safe=is_safe).run(signature)
+            if typical is None and accepted.any():
+                pairs = zip(dimensions, cases.sizes, strict=True)
+                off_centre = sum(((2 * size - d.low - d.high) / (d.high + 1)) ** 2 for d, size in pairs if not d.terms)
+                case = cases.ranked(accepted, off_centre, 0)
+                typical = tuple(cases.at(size, case) for size in cases.sizes)
+            if not is_safe and not cases.is_sample:
+                count += int(cases.allowed().sum())
+                refused += int((cases.allowed() & ~accepted).sum())
+    if typical is None:
+        errors = [refusal.error for segment in specializer.segments for refusal in segment.refusals]
+        raise errors[0] if errors else NetconvError("--input-shape: the ranges contradict each other.")
+    return Coverage(
+        combinations=count or combinations(dimensions),
+        is_exhaustive=is_exhaustive,
+        refused=0 if findings.depends_on_data else refused,
+        depends_on_data=findings.depends_on_data,
+        unbounded=tuple(findings.unbounded),
+        typical_sizes=typical,
+        least_sizes=findings.least_sizes,
+    )
