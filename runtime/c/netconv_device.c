@@ -225,6 +225,7 @@ static int shares_memory(Session *session) {
     Handle buffer = cl->CreateBuffer(session->context, CL_MEM_READ_WRITE | CL_MEM_USE_HOST_PTR, 4096, memory, NULL);
     if (!buffer) return 0;
     cl->EnqueueWriteBuffer(session->queue, buffer, 1, 1, 1, &mark, 0, NULL, NULL);
+    cl->Finish(session->queue);
     int is_shared = memory[1] == mark;
     cl->ReleaseMemObject(buffer);
     return is_shared;

@@ -142,7 +142,7 @@ void *nc_open_library(const char *name);
 int nc_find_function(void *library, const char *name, void *function);
 void nc_map_file(Session *session, const char *path);
 void nc_unmap_file(Session *session);
-void nc_forget_pages(Session *session);
+void nc_forget_pages(const Constant *constant);
 void nc_want_huge_pages(void *memory, size_t size);
 void nc_append_vector_features(char *text, size_t capacity);
 

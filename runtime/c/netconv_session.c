@@ -41,6 +41,16 @@ static void list_ports(Session *session) {
     }
 }
 
+/* The digest has touched the whole file, but most runs take only each segment's first specialization. */
+static void forget_rare_weights(Session *session) {
+    const Plan *plan = &session->plan;
+    char *is_usual = memset(nc_scratch(session, (size_t)plan->constants.count), 0, (size_t)plan->constants.count);
+    EACH(Segment, segment, plan->segments) if (segment->specializations.count)
+        EACH(Buffer, buffer, segment->specializations.at[0].buffers) if (buffer->constant != NONE) is_usual[buffer->constant] = 1;
+    for (int number = 0; number < plan->constants.count; number++)
+        if (!is_usual[number]) nc_forget_pages(&plan->constants.at[number]);
+}
+
 static char *copy_of(Session *session, const char *text) { return strcpy(NEW(session, char, strlen(text) + 1), text); }
 
 /* Without a path it takes the bytes, and without options it only loads them. */
@@ -51,7 +61,7 @@ static netconv_status fill(Session *session, const char *path, const void *bytes
     session->label = path ? copy_of(session, path) : "The memory";
     if (path) nc_map_file(session, path);
     nc_load(session, path ? session->mapping : bytes, path ? session->mapping_size : size);
-    nc_forget_pages(session);
+    if (path) forget_rare_weights(session);
     list_ports(session);
     if (!options) return NETCONV_OK;
     session->seed = options->seed;

@@ -77,12 +77,14 @@ void nc_unmap_file(Session *session) {
 
 #endif
 
-/* The digest has touched every page of the file, and many weights may never be used. */
-void nc_forget_pages(Session *session) {
+/* The whole pages of a mapped constant then stop counting as the process's memory, until they are read again. */
+void nc_forget_pages(const Constant *constant) {
 #ifdef __linux__
-    if (session->mapping) madvise(session->mapping, session->mapping_size, MADV_DONTNEED);
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), address = (uintptr_t)constant->bytes;
+    uintptr_t start = ROUND_UP(address, page), end = (address + constant->size) / page * page;
+    if (start < end) madvise((void *)start, end - start, MADV_DONTNEED);
 #else
-    (void)session;
+    (void)constant;
 #endif
 }
 

@@ -63,9 +63,13 @@ def _refusal(variant: Variant[Any], problem: Problem, target: Target) -> str | N
     return variant.refusal(problem, target)
 
 
+def able_variants(problem: Problem, target: Target) -> list[Variant[Any]]:
+    return [variant for variant in _variants(problem, target) if _refusal(variant, problem, target) is None]
+
+
 def candidates(problem: Problem, target: Target) -> list[Candidate]:
     """Lists everything that can solve the problem, best first."""
-    able = [variant for variant in _variants(problem, target) if _refusal(variant, problem, target) is None]
+    able = able_variants(problem, target)
     if sum(not variant.is_fallback for variant in able) > 1:
         _guard_near_hint(for_speed(problem.output.view.size))
     found = without_guards(
@@ -100,6 +104,7 @@ class Choice:
     is_forced: bool = False
     is_tuned: bool = False
     displaces: bool = False  # forced, in place of a kernel that is estimated to be much faster
+    ranked: Sequence[Candidate] = field(default=(), compare=False)  # all that could have been chosen
     largest_group: int | None = None  # where the built kernel takes less than the device
 
     def launches(self, problem: Problem, target: Target) -> list[Launch]:
@@ -185,7 +190,7 @@ class KernelSelector:
         notes = list(map(str, failures))
         if ranked[0].variant.is_fallback and not failures:
             notes.append(f"the fast kernels refuse it; {_why_refused(problem, self.target)}")
-        default = Choice(ranked[0], note="; ".join(notes), largest_group=self._largest_group(names))
+        default = Choice(ranked[0], note="; ".join(notes), ranked=ranked, largest_group=self._largest_group(names))
         forced, local_size = self._forced(names), next(filter(None, map(self.local_sizes.get, names)), None)
         if forced or local_size:
             ranked = [candidate for candidate in ranked if forced and candidate.is_named(forced)] or ranked
@@ -200,7 +205,7 @@ class KernelSelector:
         if tuned := self.tuned.get(key):
             for candidate in ranked:
                 if (candidate.name, candidate.variant.version) == (tuned.kernel, tuned.version):
-                    return Choice(candidate, tuned.local_size, default.note or "tuned", is_tuned=True)
+                    return Choice(candidate, tuned.local_size, default.note or "tuned", is_tuned=True, ranked=ranked)
         return default
 
     def _taking(self, local_size: Shape, ranked: list[Candidate], problem: Problem, names: Sequence[str]) -> Candidate:

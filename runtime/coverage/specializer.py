@@ -1,7 +1,7 @@
 """Compiles the specializations of a plan that is made ahead of time, and keeps them in the order that runs try them."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from netconv.kernels.core.problems import IntegerConv
 from netconv.runtime.compiler.compiler import Compiler, CompileSettings
 from netconv.runtime.compiler.input_sizes import InputSizes
 from netconv.runtime.compiler.schedule import Schedule, Task
-from netconv.runtime.compiler.selection import candidates
+from netconv.runtime.compiler.selection import able_variants
 from netconv.runtime.plan.guard_inputs import GuardInputs
 from netconv.runtime.plan.plan import Plan
 from netconv.runtime.plan.signature import Signature
@@ -130,14 +130,10 @@ def _may_warn(task: Task) -> bool:
 
 def _remedy(task: Task, settings: CompileSettings) -> str:
     target, layer = settings.selector.target, task.layer.name
-    problems = [task.problem, *task.problem.parts[:1]] if isinstance(task.problem, FusedConvs) else [task.problem]
-    variants: Sequence[str] = [
-        candidate.variant.name
-        for problem in problems
-        for candidate in candidates(problem, target)
-        if candidate.variant is not task.choice.candidate.variant
-    ]
+    variants = [each.variant for each in task.choice.ranked if each.variant is not task.choice.candidate.variant]
+    if isinstance(task.problem, FusedConvs):  # asking for the kernel of a single convolution splits the group
+        variants += sorted(able_variants(task.problem.parts[0], target), key=lambda each: each.is_fallback)
     if variants:
-        return f"To avoid that kernel, compile with --kernel {shlex.quote(f'{layer}={variants[0]}')}"
+        return f"To avoid that kernel, compile with --kernel {shlex.quote(f'{layer}={variants[0].name}')}"
     other = "gpu" if target.family == "cpu" else "cpu"
     return f"This family has no other kernel for it, so try compiling with --kernel-family {other}"

@@ -55,7 +55,7 @@ def check_each_kernel(model, x, expected, device, family, in_bytes=False):
         target = target_of(device, family)
         if in_bytes and not target.dot_instructions.of_bytes:  # the layout of a processor with VNNI, in plain code
             target = replace(target, find_dot_instructions=lambda *_: DotInstructions("bytes"))
-        with mock.patch("netconv.runtime.session.target_of", return_value=target):
+        with mock.patch("netconv.runtime.engine.target_of", return_value=target):
             return netconv.Session(copy_model(model), device=device.index, kernel_family=family, **options), target
 
     (task,) = scheduled(model, {"x": x}, device=device.index, kernel_family=family)["y"].tasks

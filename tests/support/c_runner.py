@@ -1,8 +1,10 @@
 """Builds the C runner, and calls its library from Python."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
+import shutil
 import subprocess
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from functools import cache
@@ -37,9 +39,18 @@ def program():
     return build(PROGRAM_SOURCES, "-O2")
 
 
+@cache
+def linker_alone():
+    """A folder for the path. PoCL needs a linker to build a program."""
+    (folder := ROOT / "build" / "test-cache" / "c" / "path").mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (folder / "ld").symlink_to(shutil.which("ld"))
+    return str(folder)
+
+
 def netconv_run(*arguments, status=0, executable=None, environment=(), **options):
     """Runs the program with no Python on the path, and with none of the variables that netconv has set."""
-    clean = {"PATH": "/nonexistent", "NETCONV_CACHE_DIR": os.environ["NETCONV_CACHE_DIR"], "HOME": os.environ["HOME"]}
+    clean = {"PATH": linker_alone(), "NETCONV_CACHE_DIR": os.environ["NETCONV_CACHE_DIR"], "HOME": os.environ["HOME"]}
     command = [str(each) for each in (executable or program(), *arguments)]
     finished = subprocess.run(command, env=clean | dict(environment), capture_output=True, text=True, **options)
     assert finished.returncode == status, finished.stdout + finished.stderr

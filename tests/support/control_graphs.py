@@ -13,7 +13,7 @@ _DEEPEST = 2
 class ControlGraph:
     """Each step keeps the channels. Those in `keeping` keep the rows too."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, *, has_sequences=True):
         self.random, self.numbers, self.names = random.Random(seed), np.random.default_rng(seed), itertools.count()
         self.pick, self.lines, self.weights, self.depth = self.random.choice, [], {}, 0
         self.channels = self.pick([4, 5, 16, 20])
@@ -21,6 +21,9 @@ class ControlGraph:
         self.keeping = [self.dense, self.dense, self.shift, self.assign, self.scan, self.mapped]
         self.changing = [self.masked, self.compressed, self.best, self.cut, self.joined, self.distinct, self.suppressed]
         self.nesting = [self.branch, self.branch, self.loop, self.loop, self.stacking, self.listing]
+        if not has_sequences:
+            self.keeping.remove(self.mapped)
+            self.nesting.remove(self.listing)
         values = ["x"]
         for step in (*self.random.choices(self.steps(), k=self.random.randint(1, 4)), self.pick(self.nesting)):
             values.append(step(values[-1]))

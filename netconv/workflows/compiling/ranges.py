@@ -94,8 +94,8 @@ def signature_of(compiler: Compiler, ranges: Ranges, pairs: Mapping[str, str], b
     """`by_axis` has the names that the user has given sizes under. Axes that are named one by one need not be equal."""
     model = compiler.model
     groups = _groups(model, ranges, by_axis)
-    sums = _sums(model, groups, ranges)
     growing = {(tensor.name, growing_axis(tensor)) for tensor in model.graph.inputs if tensor.name in pairs}
+    sums = _sums(model, groups, {place: sizes for place, sizes in ranges.items() if place not in growing})
     found: dict[str, Dimension] = {}
     for name in sorted(groups, key=lambda name: name in sums):
         places = groups[name]
@@ -227,4 +227,7 @@ def _with_first_states(compiler: Compiler, signature: Signature, pairs: Mapping[
                 first.append(axis if axis >= 0 or axis in followed.values() else followed.get(extent, extent))
             planned = planned._replace(first_axes=tuple(first))
         inputs.append(planned)
+    for number, total in enumerate(limits):  # a sum starts lower if one of its terms now does
+        lowered = sum(signature.dimensions[term].low - limits[term].low for term in total.terms)
+        limits[number] = total._replace(low=max(total.low - lowered, 0), step=1) if lowered else total
     return replace(signature, dimensions=tuple(limits), inputs=tuple(inputs))
