@@ -170,7 +170,8 @@ class View:
 
     def aligns(self, lanes: int) -> bool:
         """Whether every `lanes`-th element along the contiguous axis lies at a multiple of `lanes`."""
-        odd = [s for n, s in zip(self.shape, self.strides, strict=True) if not found_equal(s % lanes, 0) and n > 1]
+        axes = zip(self.shape, self.strides, strict=True)
+        odd = [stride for n, stride in axes if not found_equal(stride % lanes, 0) and (varies(n) or n > 1)]
         return found_equal(self.offset % lanes, 0) and odd in ([], [1])
 
     def distinct(self, axes: Sequence[int] | None = None) -> Self:

@@ -33,6 +33,7 @@ def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tenso
         if not shapes and record_of(operation.op).result_type:
             return element_types(operation, opset, inputs)
         if not shapes:
+            _check_fit(operation, opset, inputs, has_rule=rule is not None)
             return _ask_with_sizes(operation, opset, inputs)
         try:
             kinds = element_types(operation, opset, inputs)
@@ -42,6 +43,21 @@ def output_types(operation: Operation, opset: int, inputs: Inputs) -> list[Tenso
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
         given = ", ".join(str(known.type) for known in inputs if known)
         raise operation.error(f"it cannot take {given}. {gist(error)}") from error
+
+
+def _check_fit(operation: Operation, opset: int, inputs: Inputs, *, has_rule: bool) -> None:
+    """Raises onnx's error for sizes that vary, with guards under which the same error comes at other sizes.
+
+    A rule that gives up has recorded why. Without a rule, nothing is known beyond these very sizes.
+    """
+    if not any(_has_varying_value(known) or any(map(varies, known.type.shape or ())) for known in inputs if known):
+        return
+    try:
+        without_guards(lambda: _ask_specialized(operation, opset, inputs))
+    except onnx.shape_inference.InferenceError:
+        for known in filter(None, () if has_rule else inputs):
+            specialize_known(known)
+        raise
 
 
 def element_types(operation: Operation, opset: int, inputs: Inputs) -> list[TensorType]:

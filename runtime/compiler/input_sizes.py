@@ -51,7 +51,7 @@ class InputSizes:
         """Returns the inputs with their sizes as symbols, and the capacities of those that may have one."""
         if self._is_ahead_of_time:
             self.last_trace = trace
-            trace.limits_speed_guards = True
+            trace.is_ahead_of_time = True
         tensors, capacities = [], {}
         for name, tensor in inputs.tensors.items():
             labels = self._labels(name, tensor)
@@ -89,7 +89,7 @@ class InputSizes:
 
     def traced_value(self, inputs: GuardInputs, trace: Trace, name: str) -> Array:
         """Returns the elements of an input that decides a shape. An integer among them varies as a size does."""
-        is_given = name in self._declared or name == binding.RANDOM_KEY
+        is_given = (name in self._declared and not self._is_ahead_of_time) or name == binding.RANDOM_KEY
         name = RANDOM_KEY if name == binding.RANDOM_KEY else name
         elements = inputs[elements_key(name)]
         labels: list[Hashable] = []

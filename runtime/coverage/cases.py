@@ -52,6 +52,13 @@ class Cases:
         drawn = low + np.where(kind > 0.95, span * (share > 0.5), drawn)
         return drawn if np.ndim(drawn) else int(drawn)
 
+    def one_of(self, columns: Sequence[Column]) -> Column:
+        """Takes one of the columns at random in each case."""
+        if not self.is_sample:
+            return columns[self.random.integers(len(columns))]
+        chosen = self.random.integers(len(columns), size=self.shape)
+        return np.stack(np.broadcast_arrays(*columns, chosen))[chosen, np.arange(len(chosen))]
+
     def draw_data(self, low: Column, high: Column) -> Column:
         """Draws a value that depends on data. In some cases nearly all such are small, or all are at their largest.
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from netconv.base.errors import NetconvError
 from netconv.runtime.coverage.cases import MOST_COMBINATIONS, all_cases, combinations, sampled_cases
+from netconv.runtime.coverage.data_values import Findings
 from netconv.runtime.coverage.specializer import Specializer
-from netconv.runtime.coverage.walk import Findings, Walk
+from netconv.runtime.coverage.walk import Walk
 from netconv.runtime.plan.signature import Signature
 from netconv.runtime.plan.specialization import Specialization
 

@@ -9,6 +9,7 @@ from netconv.analysis.states import growing_axis
 from netconv.base.errors import DeviceError, NetconvError, UnsupportedError, abridged
 from netconv.base.size_program import SizeProgram
 from netconv.ir.node import Constant
+from netconv.ir.ops.searches import LEADING
 from netconv.ir.types import Dimensions
 from netconv.kernels.core.fused_convs import FusedConvs
 from netconv.kernels.core.problems import IntegerConv
@@ -51,6 +52,8 @@ class Specializer:
         self.segments = [SegmentCoverage() for _ in self.skeleton.segments]
         self.schedules: dict[Specialization, Schedule] = {}
         self.safe: set[Specialization] = set()  # those that only a repeated run needs
+        operations = (op for segment in self.skeleton.segments for group in segment.groups for op in group)
+        self.counted = {op.inputs[1]: op.inputs[0] for op in operations if op.op == LEADING}  # each count's buffer
         self.usual_settings = settings
         # Weights that are stored as half are known to fit, and the safe specializations can then share them.
         weights = {tensor.name for tensor in compiler.model.tensors() if isinstance(tensor, Constant)}

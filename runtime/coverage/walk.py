@@ -5,51 +5,31 @@ A value that only the data decides, such as a count or a condition, is drawn at 
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
 from netconv.base.arrays import Array
-from netconv.base.errors import DeviceError, NetconvError
-from netconv.ir.ops.searches import LEADING
 from netconv.ir.types import SMALL_TENSOR
 from netconv.runtime.coverage.cases import Cases
 from netconv.runtime.coverage.columns import Column, ColumnProgram
 from netconv.runtime.coverage.control import CONTROLS
+from netconv.runtime.coverage.data_values import DataValues, Findings
 from netconv.runtime.coverage.specializer import Refusal, Specializer
 from netconv.runtime.coverage.tensors import InputColumns, Outline, Outlines, Scope, merged, together
 from netconv.runtime.plan.plan import Block, ControlStep
 from netconv.runtime.plan.signature import Signature
 from netconv.runtime.plan.specialization import BufferKind, Destination, SegmentOutput, Specialization
 
-LARGEST_DRAW = 1 << 16  # for an integer whose bound is not known
+_DRAWS = 8  # of the values that decide a segment's sizes, while the model refuses them
 _MOST_REFUSALS = 256  # of one segment
 _TYPICAL = 0.75  # the quantile of the sizes that kernels are chosen for. They serve far smaller ones too.
-
-
-class NotCompilableError(DeviceError):
-    """It passes through the compiler, which takes any other error for the model's refusal of some sizes."""
-
-    exit_status = NetconvError.exit_status
-
-
-@dataclass
-class Findings:
-    """What all walks of one plan have learnt. A set of sizes has one for each dimension."""
-
-    programs: dict[object, ColumnProgram] = field(default_factory=dict)
-    least_sizes: dict[Specialization, tuple[int, ...]] = field(default_factory=dict)  # that have reached each
-    depends_on_data: bool = False
-    unbounded: dict[str, None] = field(default_factory=dict)  # the tensors whose values decide sizes, and are no counts
 
 
 class Walk:
     def __init__(self, specializer: Specializer, findings: Findings, cases: Cases, *, is_safe: bool) -> None:
         self._specializer, self._findings, self._is_safe = specializer, findings, is_safe
         self.cases = cases
-        operations = (op for segment in specializer.skeleton.segments for group in segment.groups for op in group)
-        self._counted = {op.inputs[1]: op.inputs[0] for op in operations if op.op == LEADING}  # each count's buffer
 
     def run(self, signature: Signature) -> Array:
         """Returns the cases that the model accepts."""
@@ -109,11 +89,15 @@ class Walk:
         for common, outlines in together([scope[name] for name in names], cases):
             inputs = dict(zip(names, outlines, strict=True))
             inputs |= {name: replace(inputs[name], capacity=()) for name in own_states if name in inputs}
-            columns = InputColumns(self.cases, inputs, partial(self._draw, segment, ChainMap(inputs, _firsts(scope))))
-            for specialization, served, values in self._served(segment, columns, common):
-                passed |= served
-                for name, outline in _results(specialization, values, inputs, served):
-                    results.setdefault(name, []).append(outline)
+            values = DataValues(self._specializer, self._findings, self.cases, segment, inputs, scope)
+            columns = InputColumns(self.cases, inputs, values.draw)
+            for _ in range(_DRAWS):
+                for specialization, served, sizes in self._served(segment, columns, common & ~passed):
+                    passed |= served
+                    for name, outline in _results(specialization, sizes, inputs, served):
+                        results.setdefault(name, []).append(outline)
+                if not values.draw_again(refused=common & ~passed, accepted=common & passed):
+                    break
         scope.update((name, merged(outlines)) for name, outlines in results.items())
         return passed
 
@@ -148,28 +132,6 @@ class Walk:
             wanted = _wanted_sizes(entry) if isinstance(entry, Specialization) else ()
             self._findings.programs[id(entry)] = ColumnProgram(entry.size_program, wanted)
         return self._findings.programs[id(entry)]
-
-    def _draw(self, segment: int, tensors: Mapping[str, Outline], name: str, position: int) -> Column:
-        tensor = tensors[name]
-        self._findings.depends_on_data = True
-        if self._counted.get(name) in tensors:
-            return self.cases.draw_data(0, tensors[self._counted[name]].shape[0])
-        if tensor.dtype.kind == "b":
-            return self.cases.draw(0, 1)
-        if tensor.dtype.kind not in "iu":
-            raise NotCompilableError(
-                f"Layer {self._specializer.layers_of(segment, name)}: its sizes depend on the floats in "
-                f"{name.partition(chr(0))[0]!r}, so no plan can hold them all. Make that a constant, or run a Session "
-                "of the model itself."
-            )
-        self._findings.unbounded[name.partition("\0")[0]] = None
-        # Each 0 and 1 in a given input is compiled apart, so their combinations would be too many.
-        is_single = not isinstance(tensor.size, np.ndarray) and tensor.size == 1
-        return self.cases.draw_data(0 if is_single else 2, min(LARGEST_DRAW, np.iinfo(tensor.dtype).max))
-
-
-def _firsts(scope: Scope) -> dict[str, Outline]:
-    return {name: outlines[0] for name, outlines in scope.items() if outlines}
 
 
 def _passed_on(specialization: Specialization) -> list[SegmentOutput]:

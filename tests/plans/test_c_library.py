@@ -76,7 +76,7 @@ def test_the_callers_context_and_buffers(given, cnn_plan):
     assert_same_bits(result, netconv.Session(cnn_plan).run(X)["y"])
     with pytest.raises(CError, match="too small"):
         session.run_tensors([Tensor.of("x", X, small)])
-    with pytest.raises(CError, match="too small. It needs 20 bytes"):
+    with pytest.raises(CError, match=r"too small\. It needs 20 bytes"):
         session.run_tensors([Tensor.of("x", X, x)], (Tensor * 1)(Tensor(buffer=small.int_ptr)))
     with pytest.raises(CError, match="not of the session's context"):
         CSession(cnn_plan).run_tensors([Tensor.of("x", X, x)])

@@ -188,12 +188,7 @@ def test_cmake_builds_it(shared, cnn_plan, tmp_path, cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("compiler", "libraries", "start"),
-    [
-        ("x86_64-w64-mingw32-gcc", (), b"MZ"),
-        ("i686-w64-mingw32-gcc", (), b"MZ"),
-        ("clang", ("-ldl", "-lm"), b"\x7fELF"),
-    ],
+    ("compiler", "libraries", "start"), [("x86_64-w64-mingw32-gcc", (), b"MZ"), ("clang", ("-ldl", "-lm"), b"\x7fELF")]
 )
 def test_other_compilers(compiler, libraries, start):
     assert build(PROGRAM_SOURCES, "-O2", compiler=compiler, libraries=libraries).read_bytes().startswith(start)

@@ -77,7 +77,8 @@ def test_a_single_odd_size_among_many_gets_its_specialization(tmp_path):
     model = make_model(
         "(float[1,A] x, float[1,B] z) => (y)",
         """a = Shape<start=1>(x) b = Shape<start=1>(z) m = Mul(a, large) n = Add(m, b) e = Equal(n, odd)
-        y = If(e) <then_branch = t () => (float[1,?] p) { p = Neg(x) }, else_branch = f () => (float[1,?] q) { q = Abs(x) }>""",
+        y = If(e) <then_branch = t () => (float[1,?] p) { p = Neg(x) },
+        else_branch = f () => (float[1,?] q) { q = Abs(x) }>""",
         large=[1000],
         odd=[613_347],
     )

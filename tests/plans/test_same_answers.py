@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import netconv
+from netconv.runtime.inspection.inspector import inspecting_plan
 from netconv.runtime.plan.files import read_plan
 from tests.support.c_runner import CError, CSession
 from tests.support.control_graphs import ControlGraph
@@ -41,12 +42,21 @@ def test_python_loads_neither_onnx_nor_the_compiler(cnn_plan, tmp_path):
 
 
 def test_a_result_does_not_depend_on_the_runs_before_it(tmp_path):
-    model = make_model("(float[1,T] x) => (y)", "y = ReduceSum(x)")
-    path = compiled(model, tmp_path, input_shape={"T": (2, 40_000)}, check=False)
-    runs = [random_feeds(model, T=length) for length in (2, 150, 16_000, 17_000, 40_000)]
-    assert len(read_plan(path).plan.segments[0].specializations) > 1
+    """Where two specializations can run one size, they may round differently."""
+    model = make_model("(float[1,8,T,4] x) => (y)", "y = Conv<pads=[1,1,1,1]>(x, w)", w=(8, 8, 3, 3))
+    path = compiled(model, tmp_path, input_shape={"T": (2, 4000)}, check=False)
+    lengths = (2, 9, 60, 200, 500, 4000)
+    runs, usual = [random_feeds(model, T=length) for length in lengths], [*read_plan(path).specializations()][:2]
+    assert any(all(each.evaluate_sizes({"x": (1, 8, n, 4)}) is not None for each in usual) for n in lengths)
+
+    def taken(session, feeds):
+        session.run(feeds)
+        with inspecting_plan(session) as inspector:
+            (launcher,) = inspector.replay(feeds).launchers
+            return inspector.plan().segments[0].specializations.index(launcher.specialization)
+
     rising, falling = netconv.Session(path), netconv.Session(path)
-    assert_same_bits([rising.run(feeds) for feeds in runs], [falling.run(feeds) for feeds in runs[::-1]][::-1])
+    assert [taken(rising, feeds) for feeds in runs] == [taken(falling, feeds) for feeds in runs[::-1]][::-1]
 
 
 def test_a_decoder_keeps_its_state(decoder_plan):
@@ -128,7 +138,8 @@ def test_a_loop_that_appends(tmp_path):
     model = make_model(
         "(float[1,3] x, int64 n) => (y, steps)",
         """y, steps = Loop(n, yes, x) <body = b (int64 i, bool go, float[?,3] v) => (bool on, float[?,3] u, float s) {
-        t = ReduceMean<axes=[0]>(v) c = Cos(t) u = Concat<axis=0>(v, c) s = ReduceSum<keepdims=0>(u) on = Identity(go) }>""",
+        t = ReduceMean<axes=[0]>(v) c = Cos(t) u = Concat<axis=0>(v, c) s = ReduceSum<keepdims=0>(u)
+        on = Identity(go) }>""",
         yes=True,
     )
     x = random_feeds(model)["x"]

@@ -7,6 +7,7 @@ from tests.support.c_runner import ROOT
 
 HOME = ROOT / "build" / "aarch64"
 SYSTEM = HOME / "root"
+PACKAGES = ("ocl-icd-libopencl1", "pocl-opencl-icd")
 
 
 def _unpack():
@@ -25,7 +26,7 @@ def _unpack():
     }
     apt = ["apt-get", "-qq", "-y", *(f"-o{name}={value}" for name, value in settings.items())]
     subprocess.run([*apt, "update"], check=True)
-    subprocess.run([*apt, "install", "--download-only", "--no-install-recommends", "pocl-opencl-icd"], check=True)
+    subprocess.run([*apt, "install", "--download-only", "--no-install-recommends", *PACKAGES], check=True)
     for package in (HOME / "archives").glob("*.deb"):
         subprocess.run(["dpkg", "-x", package, SYSTEM], check=True)
         package.unlink()

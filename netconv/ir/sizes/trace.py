@@ -15,6 +15,7 @@ from netconv.ir.sizes.size import Result, Size, identity, size_hint
 Comparison = Callable[[float, float], bool]
 
 _ANY: Bounds = (-math.inf, math.inf)
+_NEGATIVE: Bounds = (-math.inf, -1)
 _STAND_IN = 6
 _FEW_COUNTS = 2
 
@@ -48,7 +49,7 @@ class Trace:
         self._has_stand_ins = has_stand_ins
         self.stood_in = False
         self.is_open = True
-        self.limits_speed_guards = False  # see `has_many_counts`
+        self.is_ahead_of_time = False  # then few specializations must serve all sizes, which matters more than speed
         self.program = SizeProgram()  # empty until `close`
         self.values: list[Any] = []  # of each register
         self._bounds: list[Bounds] = []  # of each register
@@ -73,13 +74,17 @@ class Trace:
         sizes = []
         for position, (number, label) in enumerate(zip(numbers, labels, strict=True)):
             question, least = ("given", label, number), 0 if isinstance(label, DataDependent) else 2
-            if label is None or number < least or question in self._answers:
+            read = Instruction(SizeOp.READ, source, position)
+            if label is not None and not least and number < 0 and self.is_ahead_of_time:  # as an index from the end
+                size = self._define(read, number, 1 << len(self.values), _NEGATIVE)
+                self._guard(SizeOp.GUARD_LESS, size.number, self._operand(0))
+                self._counts |= size.symbols
+            elif label is None or number < least or question in self._answers:
                 size = self._answers.get(question, number)
                 self._guard(SizeOp.GUARD_INPUT, source, position, self._operand(size))
             else:
                 hint = number + _STAND_IN if self._has_stand_ins and number < 2 else number
                 self.stood_in |= hint != number
-                read = Instruction(SizeOp.READ, source, position)
                 size = self._answers[question] = self._define(read, hint, 1 << len(self.values), (least, math.inf))
                 self._guard(SizeOp.GUARD_LESS_EQUAL, self._operand(least), size.number)
                 self._labels[size.number] = label
@@ -108,7 +113,7 @@ class Trace:
 
     def has_many_counts(self, size: Size) -> bool:
         """Whether the size depends on one of many counts, whose choices of kernels no plan could hold in all mixes."""
-        return self.limits_speed_guards and bool(size.symbols & self._counts) and self._counts.bit_count() > _FEW_COUNTS
+        return self.is_ahead_of_time and bool(size.symbols & self._counts) and self._counts.bit_count() > _FEW_COUNTS
 
     def move_to(self, inputs: NumbersByKey) -> bool:
         """Gives every size its value for these inputs, if all guards hold."""

@@ -18,8 +18,8 @@ from netconv.runtime.compiler.support import check_float64
 from netconv.runtime.compiler.tuning_cache import read_tuned
 from netconv.runtime.coverage.control import CONTROLS
 from netconv.runtime.coverage.covering import Coverage, cover
+from netconv.runtime.coverage.data_values import LARGEST_DRAW
 from netconv.runtime.coverage.specializer import Specializer
-from netconv.runtime.coverage.walk import LARGEST_DRAW
 from netconv.runtime.device.devices import Device, find_device, list_devices
 from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.engine import first_settings, resolved_options
