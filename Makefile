@@ -11,7 +11,7 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq
 # The tests start many processes, each of which would compile all that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint operators api-docs benchmarks gpu-kit driver test-tools
+.PHONY: demo test test-slow lint operators api-docs benchmarks gpu-kit driver test-tools cross-tools
 
 demo: driver
 	$(BIN)/python examples/vovnet.py $(DEMO)/vovnet.onnx
@@ -22,18 +22,24 @@ demo: driver
 	$(NETCONV) inspect $(DEMO)/vovnet-copy.json --layer 'OSA_*_Concat'
 	$(NETCONV) validate $(DEMO)/vovnet-copy.json
 	$(NETCONV) bench $(DEMO)/vovnet-copy.json --per-layer
+	@command -v $(CC) >/dev/null || { $(APT_INSTALL) gcc libc6-dev; }
+	$(NETCONV) compile $(DEMO)/vovnet.json
+	$(NETCONV) runner $(DEMO)/runner --force
+	$(CC) -O2 $(DEMO)/runner/*.c -ldl -lm -o $(DEMO)/netconv-run
+	$(DEMO)/netconv-run $(DEMO)/vovnet.plan --check --bench 20 --output $(DEMO)/results
 
 # A test that hangs fails after ten minutes, with its name and its stack.
 test: driver test-tools $(VENV)/.with-tests
 	$(BIN)/pytest -q -n auto --require-reach --round-trip-plans -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 
-test-slow: driver $(VENV)/.with-tests
+test-slow: driver test-tools cross-tools $(VENV)/.with-tests
 	$(BIN)/pytest -q -m slow
 
 lint: $(VENV)/.with-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror runtime/c/*.c examples/c/*.c benchmarks/*.c tests/plans/*.c
 
 operators: driver $(VENV)/.with-tests
 	$(BIN)/python -m tests.support.conformance
@@ -62,6 +68,11 @@ driver: $(VENV)/.installed
 test-tools:
 	@command -v oclgrind >/dev/null || { $(APT_INSTALL) oclgrind; }
 	@command -v chromium >/dev/null || { $(APT_INSTALL) chromium; }
+	@command -v c++ >/dev/null || { $(APT_INSTALL) g++; }
+
+# For building the C runner in other ways, and for running it under qemu.
+cross-tools:
+	$(APT_INSTALL) clang cmake gcc-aarch64-linux-gnu gcc-mingw-w64-x86-64 lld qemu-user-static
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

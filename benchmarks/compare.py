@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import netconv as api
-from benchmarks import concats, conversion, networks, quantized, sizes, state, training, whole_models
+from benchmarks import concats, conversion, networks, plans, quantized, sizes, state, training, whole_models
 from benchmarks.networks import DEPLOYED, FIVE, beside_peers, fresh_cache
 from examples import feeds, separable
 from examples.small_cnn import netconv
@@ -81,6 +81,9 @@ SECTIONS = {
     "separable": separable.main,
     "feeds": feeds.main,
     "start": networks.first_result,
+    "plan_starts": plans.starts,
+    "plan_runs": plans.runs,
+    "plan_sizes": plans.new_sizes,
     "scaling": scaling,
     "ovc": conversion.beside_ovc,
     "large": conversion.large_models,

@@ -1,26 +1,26 @@
-"""Measures compiled plans: the time to a first result, the time of a run from C and from Python, and new sizes.
+"""Compiled plans: the time to a first result, the time of a run from C and from Python, and of one at a new size."""
 
-python -m benchmarks.plans
-"""
-
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 import netconv
 from benchmarks.conversion import OVC
+from benchmarks.plan_timers import SIZES, python_run, python_sizes
 from netconv.cli.output import print_markdown
-from tests.support.c_runner import LIBRARY_SOURCES, build, program
+from tests.support.c_runner import LIBRARY_SOURCES, ROOT, build, program
 from tests.support.public_models import model_path
 
 ROUNDS = 9
+IMAGE = (1, 3, 224, 224)
+SHAPES = {"resnet50": IMAGE, "mobilenet_v2": IMAGE, "ocr_detection": (1, 3, 640, 640)}
 STARTS = {
     "netconv, Python": "import netconv; netconv.Session('resnet50.plan').run(x)",
     "OpenVINO": (
@@ -37,7 +37,17 @@ started = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
 print(time.perf_counter() - started, usage.ru_maxrss / 1024, status)
 """
-SIZES = [(64, 96), (960, 960), (64, 64), (320, 480), (128, 64), (736, 416), (96, 160), (512, 512), (928, 64)]
+
+
+@contextlib.contextmanager
+def with_plans(*names):
+    """Works in a new folder that has the plans of these models."""
+    sources = {name: model_path(name) for name in names}
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for name, source in sources.items():
+            sizes = {} if SHAPES[name] == IMAGE else {"x": [1, 3, (64, 960), (64, 960)]}
+            netconv.compile(source, f"{name}.plan", input_shape=sizes)
+        yield
 
 
 def whole_process(command):
@@ -47,8 +57,11 @@ def whole_process(command):
     return seconds, mebibytes
 
 
-def starts(source):
+@with_plans("resnet50")
+def starts():
     """Each engine starts from its own converted form, with its cache warm."""
+    source = model_path("resnet50")
+    np.save("x.npy", np.random.default_rng(0).standard_normal(IMAGE, np.float32))
     convert = [sys.executable, "-c", OVC, source, "--output_model", "resnet50.xml", "--compress_to_fp16=False"]
     subprocess.run(convert, check=True, capture_output=True)
     commands = {"netconv, C": [program(), "resnet50.plan", "--input=x=x.npy", "--output", "out"]}
@@ -70,36 +83,17 @@ def starts(source):
     )
 
 
-def python_run(model, shape):
-    session, x = netconv.Session(model), np.random.default_rng(0).standard_normal(shape, np.float32)
-    times = []
-    for _ in range(33):
-        started = time.perf_counter()
-        session.run(x)
-        times.append(1e3 * (time.perf_counter() - started))
-    print(statistics.median(times[3:]))
-
-
-def python_sizes(plan):
-    session = netconv.Session(plan)
-    session.run(np.zeros((1, 3, 640, 640), np.float32))
-    for size in SIZES:
-        x, times = np.ones((1, 3, *size), np.float32), []
-        for _ in range(6):
-            started = time.perf_counter()
-            session.run(x)
-            times.append(time.perf_counter() - started)
-        print(times[0] / statistics.median(times[1:]))
-
-
 def in_process(function, *arguments):
-    script = f"from benchmarks.plans import {function.__name__} as function; function(*{arguments!r})"
-    return list(map(float, subprocess.check_output([sys.executable, "-c", script], text=True).split()))
+    script = f"from benchmarks.plan_timers import {function.__name__} as function; function(*{arguments!r})"
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT)})
+    return list(map(float, printed.split()))
 
 
-def runs(cases):
+@with_plans(*SHAPES)
+def runs():
     rows = []
-    for name, (source, shape) in cases.items():
+    for name, shape in SHAPES.items():
+        source = model_path(name)
         np.save("input.npy", np.random.default_rng(0).standard_normal(shape, np.float32))
         rounds = []
         for _ in range(ROUNDS):
@@ -111,6 +105,7 @@ def runs(cases):
     print_markdown(["network", "C ms>", "Python ms>", "without a plan ms>", "C over Python>"], rows)
 
 
+@with_plans("ocr_detection")
 def new_sizes():
     timer = build([Path(__file__).with_name("new_sizes.c"), *LIBRARY_SOURCES], "-O2")
     command = [timer, "ocr_detection.plan", *(str(extent) for size in SIZES for extent in size)]
@@ -122,23 +117,3 @@ def new_sizes():
         ["first run over later ones", *(f"{height}x{width}>" for height, width in SIZES)],
         ([name, *(f"{ratio:.1f}" for ratio in np.median(rounds, axis=0))] for name, rounds in ratios.items()),
     )
-
-
-def main(parts):
-    image = (1, 3, 224, 224)
-    cases = {name: (model_path(name).resolve(), image) for name in ("resnet50", "mobilenet_v2")}
-    cases["ocr_detection"] = model_path("ocr_detection").resolve(), (1, 3, 640, 640)
-    os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        for name, (source, shape) in cases.items():
-            sizes = {} if shape == image else {"x": [1, 3, (64, 960), (64, 960)]}
-            netconv.compile(source, f"{name}.plan", input_shape=sizes)
-        np.save("x.npy", np.random.default_rng(0).standard_normal(image, np.float32))
-        measures = {"starts": lambda: starts(cases["resnet50"][0]), "runs": lambda: runs(cases), "sizes": new_sizes}
-        for part in parts or measures:
-            measures[part]()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

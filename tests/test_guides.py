@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +12,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["outputs-differ.md", pytest.param("model-is-slow.md", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "page",
+    ["outputs-differ.md", *(pytest.param(page, marks=pytest.mark.slow) for page in ("model-is-slow.md", "plans.md"))],
+)
 def test_guide(page, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
@@ -25,6 +29,8 @@ def test_guide(page, tmp_path, cli, monkeypatch):
         if program == "python":
             monkeypatch.setattr(sys, "argv", arguments)
             runpy.run_path(ROOT / arguments[0], run_name="__main__")
+        elif program in ("cc", "./netconv-run"):
+            subprocess.run(line, shell=True, check=True)
         else:
             assert program == "netconv"
             cli(*arguments, status=int("# exits 1" in line))

@@ -36,6 +36,8 @@ COMMANDS = {
     "convert m.onnx --js d.js --h5 d.h5 --validate": "PASS",
     "convert m.onnx --quantize-weights int4 -o q.json": "Wrote",
     "convert m.onnx --train": "Wrote",
+    "compile m.json": "agreed with the source",
+    "validate m.plan": "PASS",
     "inspect m.json": "Conv",
     "inspect m.json --json": "Conv",
     "run m.json --input x.npy -o y.npz": "y",

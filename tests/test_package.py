@@ -215,6 +215,7 @@ def test_a_wheel_installs_one_package_that_works_elsewhere(has_links, checkout, 
     with zipfile.ZipFile(wheel) as archive:
         assert {name.split("/")[0] for name in archive.namelist() if "dist-info" not in name} == {"netconv"}
         assert sum(name.endswith(".py") for name in archive.namelist()) == len(MODULES)
+        assert sum("/runtime/c/" in name for name in archive.namelist()) == len(list(ROOT.glob("runtime/c/*")))
         archive.extractall(tmp_path / "site")
     script = "import netconv.kernels.core.launch as m, netconv.cli.app as a; assert 'site' in m.__file__; a.main()"
     command = [sys.executable, "-c", script, "convert", vovnet, "-o", tmp_path / "m.json", "--validate"]

@@ -30,7 +30,8 @@ static void stop(const char *subject, const char *problem) {
 static int header_number(FILE *file) {
     int number = 0;
     char space;
-    while (fscanf(file, " %1[#]%*[^\n]", (char[2]){0}) == 1) {} /* comments */
+    while (fscanf(file, " %1[#]%*[^\n]", (char[2]){0}) == 1) {
+    } /* comments */
     return fscanf(file, "%5d%c", &number, &space) == 2 ? number : 0;
 }
 
@@ -56,7 +57,8 @@ static void preprocess(const Photo *photo, int side, float *planes) {
         int channel = at / (side * side), y = (int)(top + at / side % side * step), x = (int)(left + at % side * step);
         float sum = 0;
         for (int row = y; row < y + span; row++)
-            for (int column = x; column < x + span; column++) sum += photo->pixels[3 * ((size_t)row * photo->width + column) + channel];
+            for (int column = x; column < x + span; column++)
+                sum += photo->pixels[3 * ((size_t)row * photo->width + column) + channel];
         planes[at] = (sum / (255.0f * span * span) - MEAN[channel]) / DEVIATION[channel];
     }
 }
@@ -64,7 +66,8 @@ static void preprocess(const Photo *photo, int side, float *planes) {
 static void print_label(const char *path, int number) {
     char line[256] = "\n";
     FILE *file = path ? fopen(path, "r") : NULL;
-    while (file && number-- >= 0 && fgets(line, sizeof line, file)) {}
+    while (file && number-- >= 0 && fgets(line, sizeof line, file)) {
+    }
     printf("%.*s\n", (int)strcspn(line, "\r\n"), line);
     if (file) fclose(file);
 }
@@ -76,7 +79,8 @@ int main(int count, char **arguments) {
     netconv_prepare_process();
     if (netconv_open(arguments[1], NULL, &session, &error)) stop("", error.message);
     const netconv_port *port = netconv_input(session, 0);
-    if (!port || port->rank != 4 || netconv_output_count(session) != 1 || netconv_output(session, 0)->type != NETCONV_FLOAT32)
+    if (!port || port->rank != 4 || netconv_output_count(session) != 1
+        || netconv_output(session, 0)->type != NETCONV_FLOAT32)
         stop(arguments[1], " is not an image classifier.");
 
     int side = (int)port->high[2];

@@ -43,7 +43,8 @@ static Word *read_vocabulary(const char *path) {
         while ((next = fgetc(file)) != '"' && next != EOF) {
             unsigned character = (unsigned)next;
             if (next >= 0xC0) character = (character & 31) << 6 | (fgetc(file) & 63); /* two bytes of UTF-8 */
-            if (next == '\\' && (character = (unsigned)fgetc(file)) == 'u' && fscanf(file, "%4x", &character) != 1) break;
+            if (next == '\\' && (character = (unsigned)fgetc(file)) == 'u' && fscanf(file, "%4x", &character) != 1)
+                break;
             if (length + 1 < sizeof word) word[length++] = byte_of(character);
         }
         if (fscanf(file, " : %u", &number) != 1 || number >= MOST_WORDS) stop(path, " is not a vocabulary.");
@@ -77,10 +78,10 @@ static int64_t next_token(netconv_session *session, const int64_t *tokens, int c
     for (int at = 0; at < past + count; at++) mask[at] = 1;
     for (int at = 0; at < count; at++) positions[at] = past + at;
     netconv_tensor logits = {0}, inputs[] = {
-        {"input_ids", NETCONV_INT64, 2, {1, count}, tokens, NULL},
-        {"attention_mask", NETCONV_INT64, 2, {1, past + count}, mask, NULL},
-        {"position_ids", NETCONV_INT64, 2, {1, count}, positions, NULL},
-    };
+                                     {"input_ids", NETCONV_INT64, 2, {1, count}, tokens, NULL},
+                                     {"attention_mask", NETCONV_INT64, 2, {1, past + count}, mask, NULL},
+                                     {"position_ids", NETCONV_INT64, 2, {1, count}, positions, NULL},
+                                 };
     netconv_error error;
     if (netconv_run(session, inputs, 3, &logits, &error)) stop("", error.message);
     const float *last = (const float *)logits.data + (count - 1) * logits.shape[2];

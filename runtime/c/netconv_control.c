@@ -2,7 +2,8 @@
 #include "netconv_internal.h"
 
 static NO_RETURN void refuse(Session *session, const Step *step, const char *problem) {
-    nc_fail(session, NETCONV_BAD_INPUT, "Layer '%s' (%s): %s.", TEXT_OF(session, step->name), TEXT_OF(session, step->op), problem);
+    nc_fail(session, NETCONV_BAD_INPUT, "Layer '%s' (%s): %s.", TEXT_OF(session, step->name),
+            TEXT_OF(session, step->op), problem);
 }
 
 /* SplitMix64. Random operators draw from the seed, the number of the run and the iterations of the enclosing loops. */
@@ -33,7 +34,8 @@ static int64_t single(Session *session, const Step *step, Value value) {
 /* One element of an attribute. One that is left out is 0. */
 static int attribute(const Session *session, const Step *step, const char *name, int position) {
     EACH(Attribute, each, step->attributes)
-        if (!strcmp(TEXT_OF(session, each->name), name) && position < each->values.count) return each->values.at[position];
+        if (!strcmp(TEXT_OF(session, each->name), name) && position < each->values.count)
+            return each->values.at[position];
     return 0;
 }
 
@@ -49,8 +51,10 @@ static void copy_slice(Session *session, Value whole, int axis, int index, Value
     if (!size) return;
     size_t width = size / rows, pitch = width * (size_t)whole.shape.at[axis];
     whole.offset += (size_t)index * width;
-    if (into_whole) nc_copy_rows(session, &whole, pitch, &slice, width, width, rows);
-    else nc_copy_rows(session, &slice, width, &whole, pitch, width, rows);
+    if (into_whole)
+        nc_copy_rows(session, &whole, pitch, &slice, width, width, rows);
+    else
+        nc_copy_rows(session, &slice, width, &whole, pitch, width, rows);
 }
 
 /* While a loop runs, the stack has the gathered values of each iteration so far, and above them the carried ones. */
@@ -59,11 +63,13 @@ typedef struct {
     int base, carried, gathered, iterations;
 } Loop;
 
-/* The arguments are on top of the stack. Returns the condition, which a Loop's body gives first and a Scan's does not. */
+/* The arguments are on top of the stack. Returns the condition, which a Loop's body gives first and a Scan's does not.
+ */
 static int iterate(Session *session, Loop *loop, int argument_count) {
     int has_condition = loop->step->kind == RUN_LOOP, first = session->stack.count - argument_count;
     uint64_t outer_key = session->random_key;
-    if (argument_count != loop->step->body->parameters.count) refuse(session, loop->step, "its body takes another number of inputs");
+    if (argument_count != loop->step->body->parameters.count)
+        refuse(session, loop->step, "its body takes another number of inputs");
     session->random_key = nc_mix(outer_key, (uint64_t)loop->iterations);
     nc_run_steps(session, loop->step->body, argument_count);
     session->random_key = outer_key;
@@ -76,7 +82,8 @@ static int iterate(Session *session, Loop *loop, int argument_count) {
 }
 
 static void push_carried(Session *session, const Loop *loop) {
-    for (int n = 0; n < loop->carried; n++) nc_push(session, at(session, loop->base + loop->iterations * loop->gathered + n));
+    for (int n = 0; n < loop->carried; n++)
+        nc_push(session, at(session, loop->base + loop->iterations * loop->gathered + n));
 }
 
 /* Pushes what the iterations have given as one of the gathered outputs, stacked along a new axis. */
@@ -85,7 +92,8 @@ static void push_stacked(Session *session, const Loop *loop, int output, int axi
     int position = body->outputs.count - loop->gathered + output;
     if (position >= body->output_types.count) nc_damaged(session);
     TensorType part = body->output_types.at[position];
-    if (loop->iterations) part = (TensorType){at(session, loop->base + output).type, at(session, loop->base + output).shape};
+    if (loop->iterations)
+        part = (TensorType){at(session, loop->base + output).type, at(session, loop->base + output).shape};
     Shape shape = {part.shape.rank + 1, {0}};
     axis = counted_from_start(session, loop->step, axis, shape.rank);
     for (int n = 0; n < shape.rank; n++) shape.at[n] = n == axis ? loop->iterations : part.shape.at[n - (n > axis)];
@@ -139,7 +147,8 @@ static void run_scan(Session *session, const Step *step) {
     for (int n = 0; n < scanned; n++) {
         Value whole = nc_push(session, nc_without_gaps(session, input(session, step, carried + n)));
         nc_keep_top(session, first + n, 1);
-        int extent = whole.shape.at[counted_from_start(session, step, attribute(session, step, "scan_input_axes", n), whole.shape.rank)];
+        int extent = whole.shape.at[counted_from_start(session, step, attribute(session, step, "scan_input_axes", n),
+                                                       whole.shape.rank)];
         if (n && extent != length) refuse(session, step, "its inputs have different lengths, which must be equal");
         length = extent;
     }
@@ -151,8 +160,10 @@ static void run_scan(Session *session, const Step *step) {
         for (int n = 0; n < scanned; n++) {
             Value whole = at(session, first + n);
             Shape shape = {whole.shape.rank - 1, {0}};
-            int axis = counted_from_start(session, step, attribute(session, step, "scan_input_axes", n), whole.shape.rank);
-            int index = attribute(session, step, "scan_input_directions", n) ? length - 1 - loop.iterations : loop.iterations;
+            int axis =
+                counted_from_start(session, step, attribute(session, step, "scan_input_axes", n), whole.shape.rank);
+            int index =
+                attribute(session, step, "scan_input_directions", n) ? length - 1 - loop.iterations : loop.iterations;
             for (int own = 0; own < shape.rank; own++) shape.at[own] = whole.shape.at[own + (own >= axis)];
             copy_slice(session, whole, axis, index, nc_push_new(session, whole.type, shape, NULL), 0);
         }
@@ -166,11 +177,14 @@ static void run_control(Session *session, const Step *step) {
     int base = session->stack.count;
     switch (step->kind) {
     case RUN_IDENTITY: nc_push(session, input(session, step, 0)); break;
-    case RUN_IF: nc_run_steps(session, single(session, step, input(session, step, 0)) ? step->body : step->other_body, 0); break;
+    case RUN_IF:
+        nc_run_steps(session, single(session, step, input(session, step, 0)) ? step->body : step->other_body, 0);
+        break;
     case RUN_LOOP: run_loop(session, step); break;
     default: run_scan(session, step);
     }
-    for (int n = 0; n < step->outputs.count && base + n < session->stack.count; n++) nc_name(session, base + n, step->outputs.at[n]);
+    for (int n = 0; n < step->outputs.count && base + n < session->stack.count; n++)
+        nc_name(session, base + n, step->outputs.at[n]);
 }
 
 /* Takes the arguments from the top of the stack, and leaves the outputs in their place. */
@@ -178,8 +192,10 @@ void nc_run_steps(Session *session, const Steps *steps, int argument_count) {
     int base = session->stack.count - argument_count;
     for (int n = 0; n < argument_count; n++) nc_name(session, base + n, steps->parameters.at[n]);
     EACH(Step, step, steps->steps) {
-        if (step->kind == RUN_SEGMENT) nc_run_segment(session, &session->plan.segments.at[step->segment]);
-        else run_control(session, step);
+        if (step->kind == RUN_SEGMENT)
+            nc_run_segment(session, &session->plan.segments.at[step->segment]);
+        else
+            run_control(session, step);
     }
     EACH(Name, output, steps->outputs) nc_push(session, *nc_named(session, *output));
     nc_keep_top(session, base, steps->outputs.count);

@@ -22,9 +22,9 @@
 #define LIB "lib"
 #endif
 /* After the usual two come Android's, where the maker's driver has no loader in front of it. */
-#define SYSTEM_LIBRARIES \
+#define SYSTEM_LIBRARIES                                                                                      \
     "libOpenCL.so.1:libOpenCL.so:libGLES_mali.so:libmali.so:/vendor/" LIB "/libOpenCL.so:/system/vendor/" LIB \
-    "/libOpenCL.so:/system/" LIB "/libOpenCL.so:/vendor/" LIB "/egl/libGLES_mali.so:/system/vendor/" LIB \
+    "/libOpenCL.so:/system/" LIB "/libOpenCL.so:/vendor/" LIB "/egl/libGLES_mali.so:/system/vendor/" LIB      \
     "/egl/libGLES_mali.so:/vendor/" LIB "/libPVROCL.so"
 #endif
 
@@ -32,8 +32,11 @@ typedef LIST(Device) Devices;
 
 void nc_check_code(Session *session, Code code, const char *doing) {
     if (code == CL_OUT_OF_DEVICE_MEMORY || code == CL_OUT_OF_HOST_MEMORY || code == CL_INVALID_BUFFER_SIZE)
-        nc_fail(session, NETCONV_DEVICE_FAULT, "The device ran out of memory while %s. Use a smaller batch or input.", doing);
-    if (code) nc_fail(session, NETCONV_DEVICE_FAULT, "The OpenCL driver failed while %s, with the error %d.", doing, (int)code);
+        nc_fail(session, NETCONV_DEVICE_FAULT, "The device ran out of memory while %s. Use a smaller batch or input.",
+                doing);
+    if (code)
+        nc_fail(session, NETCONV_DEVICE_FAULT, "The OpenCL driver failed while %s, with the error %d.", doing,
+                (int)code);
 }
 
 /* An answer of any width. It is 0 if the driver has none. */
@@ -66,7 +69,8 @@ static void examine(Device *device) {
     device->calls_itself_cpu = !!(type & CL_DEVICE_TYPE_CPU);
     device->is_cpu = device->calls_itself_cpu && !(type & CL_DEVICE_TYPE_GPU); /* a simulator claims to be both */
     device->vector_width = (int)(native > preferred ? native : preferred);
-    device->offers_exact_division = !!(nc_device_number(device, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT);
+    device->offers_exact_division =
+        !!(nc_device_number(device, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT);
     nc_append(device->vendor, sizeof device->vendor, "%s", vendor);
     nc_append(device->name, sizeof device->name, "%s (%s)", stripped(name), stripped(platform_name));
     nc_append(device->label, sizeof device->label, "%s %s", device->name, version);
@@ -82,7 +86,8 @@ static void examine(Device *device) {
     int is_gpu = !device->calls_itself_cpu && (type & CL_DEVICE_TYPE_GPU);
     int is_discrete = is_gpu && !nc_device_number(device, CL_DEVICE_HOST_UNIFIED_MEMORY);
     int rank = 4 * is_gpu + 2 * is_discrete + !strstr(platform_name, "Portable Computing Language");
-    uint64_t power = nc_device_number(device, CL_DEVICE_MAX_COMPUTE_UNITS) * nc_device_number(device, CL_DEVICE_MAX_CLOCK_FREQUENCY);
+    uint64_t power =
+        nc_device_number(device, CL_DEVICE_MAX_COMPUTE_UNITS) * nc_device_number(device, CL_DEVICE_MAX_CLOCK_FREQUENCY);
     device->merit = rank * 1e12 + (double)power;
 }
 
@@ -114,7 +119,8 @@ static void add_devices(Devices *devices, const OpenCL *cl) {
         if (cl->GetDeviceIDs(platforms[platform], ALL_DEVICE_TYPES, MOST_DEVICES, handles, &count)) continue;
         for (uint32_t number = 0; number < count && number < MOST_DEVICES && devices->count < MOST_DEVICES; number++) {
             Device device = {.cl = *cl, .handle = handles[number]};
-            int is_new = nc_device_number(&device, CL_DEVICE_AVAILABLE) && nc_device_number(&device, CL_DEVICE_COMPILER_AVAILABLE);
+            int is_new = nc_device_number(&device, CL_DEVICE_AVAILABLE)
+                         && nc_device_number(&device, CL_DEVICE_COMPILER_AVAILABLE);
             EACH(Device, known, *devices) is_new &= known->handle != device.handle;
             if (!is_new) continue;
             examine(&device);
@@ -151,7 +157,8 @@ static Devices list_devices(Session *session, const netconv_options *options) {
 static int contains(const char *text, const char *part) {
     for (size_t matched = 0; part[matched]; matched++) {
         if (!text[matched]) return 0;
-        if (tolower((unsigned char)text[matched]) != tolower((unsigned char)part[matched])) return contains(text + 1, part);
+        if (tolower((unsigned char)text[matched]) != tolower((unsigned char)part[matched]))
+            return contains(text + 1, part);
     }
     return 1;
 }
@@ -168,12 +175,16 @@ static Device choose_device(Session *session, const netconv_options *options) {
     Devices devices = list_devices(session, options);
     char listed[700] = "";
     if (!devices.count)
-        nc_fail(session, NETCONV_DEVICE_FAULT, "No OpenCL device was found%s%s. Install the maker's driver, or PoCL for "
-                "a CPU.", options->library ? " in " : "", options->library ? options->library : "");
+        nc_fail(session, NETCONV_DEVICE_FAULT,
+                "No OpenCL device was found%s%s. Install the maker's driver, or PoCL for "
+                "a CPU.",
+                options->library ? " in " : "", options->library ? options->library : "");
     if (!options->device) {
-        EACH(Device, device, devices) if (is_plans_own(session, device)) return *device;
         EACH(Device, device, devices)
-            if (session->plan.texts.count && !strcmp(device->kind, TEXT_OF(session, session->plan.device_kind))) return *device;
+            if (is_plans_own(session, device)) return *device;
+        EACH(Device, device, devices)
+            if (session->plan.texts.count && !strcmp(device->kind, TEXT_OF(session, session->plan.device_kind)))
+                return *device;
         return devices.at[0];
     }
     for (int number = 0; number < devices.count; number++) {
@@ -191,13 +202,17 @@ static void adopt_callers_device(Session *session, const netconv_options *option
         nc_fail(session, NETCONV_DEVICE_FAULT, "The OpenCL library was not found. Name it in the options.");
     if (options->queue) {
         uint64_t properties = 0;
-        nc_check_code(session, cl->GetCommandQueueInfo(options->queue, CL_QUEUE_CONTEXT, sizeof context, &context, NULL), "opening your queue");
+        nc_check_code(session,
+                      cl->GetCommandQueueInfo(options->queue, CL_QUEUE_CONTEXT, sizeof context, &context, NULL),
+                      "opening your queue");
         cl->GetCommandQueueInfo(options->queue, CL_QUEUE_DEVICE, sizeof devices[0], devices, NULL);
         cl->GetCommandQueueInfo(options->queue, CL_QUEUE_PROPERTIES, sizeof properties, &properties, NULL);
-        if (properties & CL_QUEUE_OUT_OF_ORDER) nc_fail(session, NETCONV_BAD_INPUT, "The queue must run its commands in order.");
+        if (properties & CL_QUEUE_OUT_OF_ORDER)
+            nc_fail(session, NETCONV_BAD_INPUT, "The queue must run its commands in order.");
         cl->RetainCommandQueue(session->queue = options->queue);
     } else {
-        nc_check_code(session, cl->GetContextInfo(context, CL_CONTEXT_DEVICES, sizeof devices, devices, NULL), "opening your context");
+        nc_check_code(session, cl->GetContextInfo(context, CL_CONTEXT_DEVICES, sizeof devices, devices, NULL),
+                      "opening your context");
     }
     cl->RetainContext(session->context = context);
     session->device.handle = devices[0];
@@ -211,8 +226,10 @@ static void check_fit(Session *session) {
         nc_fail(session, NETCONV_BAD_INPUT, "%s: the plan was compiled for %s, and %s is %s. " WAY_OUT, session->label,
                 TEXT_OF(session, plan->device_kind), device->name, device->kind);
     if (plan->needs_identity && !is_plans_own(session, device))
-        nc_fail(session, NETCONV_BAD_INPUT, "%s: the plan's integer kernels were written for the driver and the "
-                "processor of %s, and %s has others. " WAY_OUT, session->label, TEXT_OF(session, plan->device_name), device->name);
+        nc_fail(session, NETCONV_BAD_INPUT,
+                "%s: the plan's integer kernels were written for the driver and the "
+                "processor of %s, and %s has others. " WAY_OUT,
+                session->label, TEXT_OF(session, plan->device_name), device->name);
 }
 
 /* Whether the device computes in the host's own memory. A driver may keep a copy, so this tries it. */
@@ -234,11 +251,14 @@ static int shares_memory(Session *session) {
 void nc_open_device(Session *session, const netconv_options *options) {
     Device *device = &session->device;
     Code code = 0;
-    if (options->queue || options->context) adopt_callers_device(session, options);
-    else *device = choose_device(session, options);
+    if (options->queue || options->context)
+        adopt_callers_device(session, options);
+    else
+        *device = choose_device(session, options);
     if (session->plan.texts.count) check_fit(session);
     if (!session->context) session->context = device->cl.CreateContext(NULL, 1, &device->handle, NULL, NULL, &code);
-    if (!session->queue && !code) session->queue = device->cl.CreateCommandQueue(session->context, device->handle, 0, &code);
+    if (!session->queue && !code)
+        session->queue = device->cl.CreateCommandQueue(session->context, device->handle, 0, &code);
     nc_check_code(session, code, "opening the device");
     uint64_t largest = nc_device_number(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE);
     session->largest_buffer = largest < INT_MAX ? (size_t)largest : INT_MAX; /* offsets are 32-bit */
@@ -268,7 +288,8 @@ static size_t work_group_multiple(Session *session) {
 
 static void append_text(char *json, size_t capacity, const char *key, const char *text) {
     nc_append(json, capacity, ",\n  \"%s\": \"", key);
-    for (; *text; text++) nc_append(json, capacity, (unsigned char)*text < 32 || strchr("\"\\", *text) ? "\\u%04x" : "%c", *text);
+    for (; *text; text++)
+        nc_append(json, capacity, (unsigned char)*text < 32 || strchr("\"\\", *text) ? "\\u%04x" : "%c", *text);
     nc_append(json, capacity, "\"");
 }
 
@@ -276,7 +297,11 @@ void nc_describe(Session *session, char *json, size_t capacity) {
     const Device *device = &session->device;
     size_t items[16] = {0};
     device->cl.GetDeviceInfo(device->handle, CL_DEVICE_MAX_WORK_ITEM_SIZES, sizeof items, items, NULL);
-    const struct { const char *key; uint64_t value; int is_truth; } numbers[] = {
+    const struct {
+        const char *key;
+        uint64_t value;
+        int is_truth;
+    } numbers[] = {
         {"is_cpu", (uint64_t)device->is_cpu, 1},
         {"compute_units", nc_device_number(device, CL_DEVICE_MAX_COMPUTE_UNITS), 0},
         {"vector_width", (uint64_t)device->vector_width, 0},
@@ -294,9 +319,13 @@ void nc_describe(Session *session, char *json, size_t capacity) {
     append_text(json, capacity, "vendor", device->vendor);
     for (size_t at = 0; at < sizeof numbers / sizeof numbers[0]; at++) {
         nc_append(json, capacity, ",\n  \"%s\": ", numbers[at].key);
-        if (numbers[at].is_truth) nc_append(json, capacity, numbers[at].value ? "true" : "false");
-        else nc_append(json, capacity, "%.0f", (double)numbers[at].value);
+        if (numbers[at].is_truth)
+            nc_append(json, capacity, numbers[at].value ? "true" : "false");
+        else
+            nc_append(json, capacity, "%.0f", (double)numbers[at].value);
     }
-    nc_append(json, capacity, ",\n  \"max_work_item_sizes\": [%.0f, %.0f, %.0f]\n}\n", (double)items[0], (double)items[1], (double)items[2]);
-    if (strlen(json) + 1 >= capacity) nc_fail(session, NETCONV_BAD_INPUT, "The description needs more room. Give it 8 KiB.");
+    nc_append(json, capacity, ",\n  \"max_work_item_sizes\": [%.0f, %.0f, %.0f]\n}\n", (double)items[0],
+              (double)items[1], (double)items[2]);
+    if (strlen(json) + 1 >= capacity)
+        nc_fail(session, NETCONV_BAD_INPUT, "The description needs more room. Give it 8 KiB.");
 }

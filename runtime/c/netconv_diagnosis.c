@@ -14,7 +14,8 @@ static void fill_sample(Session *session, Sample *sample, netconv_tensor *inputs
             for (size_t at = 0; at < size; at += pattern->size)
                 memcpy(data + at, pattern->bytes, size - at < pattern->size ? size - at : pattern->size);
         }
-        inputs[number] = (netconv_tensor){session->input_ports[number].name, pattern->type, given->shape.rank, {0}, given->data, NULL};
+        inputs[number] = (netconv_tensor){
+            session->input_ports[number].name, pattern->type, given->shape.rank, {0}, given->data, NULL};
         for (int axis = 0; axis < given->shape.rank; axis++) inputs[number].shape[axis] = given->shape.at[axis];
     }
 }
@@ -32,8 +33,10 @@ void nc_run_sample(Session *session, Sample *sample) {
 
 static void require_samples(Session *session) {
     if (!session->plan.samples.count)
-        nc_fail(session, NETCONV_BAD_INPUT, "%s: the plan has no sample. Compile it without --no-check, on a machine that has "
-                "an OpenCL device.", session->label);
+        nc_fail(session, NETCONV_BAD_INPUT,
+                "%s: the plan has no sample. Compile it without --no-check, on a machine that has "
+                "an OpenCL device.",
+                session->label);
 }
 
 netconv_status netconv_sample(Session *session, netconv_tensor *inputs, netconv_error *error) {
@@ -80,15 +83,18 @@ static void compare_layer(Session *session, Specialization *s, int launch) {
     nc_check_code(session, session->device.cl.Finish(session->queue), "running the plan");
     double distance = distance_from(session, session->next_fingerprint++);
     char problem[300];
-    snprintf(problem, sizeof problem, "gives a wrong result on this driver, at %.3g times the tolerance%s", distance / expected->tolerance,
-             session->plan.is_validated ? "" : " (or did where the plan was compiled, since it was not validated there)");
+    snprintf(
+        problem, sizeof problem, "gives a wrong result on this driver, at %.3g times the tolerance%s",
+        distance / expected->tolerance,
+        session->plan.is_validated ? "" : " (or did where the plan was compiled, since it was not validated there)");
     if (distance > expected->tolerance) nc_blame_kernel(session, NETCONV_MISMATCH, s, launch, problem);
 }
 
 netconv_status netconv_check(Session *session, int *compared, netconv_error *error) {
     CATCH_FAILURES(session, error);
     int count = 0;
-    EACH(Segment, segment, session->plan.segments) EACH(Specialization, s, segment->specializations) nc_make_kernels(session, s);
+    EACH(Segment, segment, session->plan.segments)
+        EACH(Specialization, s, segment->specializations) nc_make_kernels(session, s);
     require_samples(session);
     session->observer = compare_layer;
     EACH(Sample, sample, session->plan.samples) {
@@ -96,7 +102,8 @@ netconv_status netconv_check(Session *session, int *compared, netconv_error *err
         session->last_fingerprint = sample->fingerprints.at + sample->fingerprints.count;
         nc_run_sample(session, sample);
         if (session->next_fingerprint != session->last_fingerprint)
-            nc_blame_kernel(session, NETCONV_MISMATCH, session->next_fingerprint->specialization, session->next_fingerprint->launch,
+            nc_blame_kernel(session, NETCONV_MISMATCH, session->next_fingerprint->specialization,
+                            session->next_fingerprint->launch,
                             "did not run, so a count or a condition before it differs on this driver");
         count += sample->fingerprints.count;
     }
@@ -111,7 +118,8 @@ static void time_layer(Session *session, Specialization *s, int launch) {
     uint64_t start = 0, end = 0;
     if (launch == NONE) { /* the segment starts, and its inputs may still be on their way */
         nc_check_code(session, cl->Finish(session->queue), "timing the plan");
-        EACH(Layer, layer, s->layers) if (!layer->times) layer->times = NEW(session, double, session->profiled_runs);
+        EACH(Layer, layer, s->layers)
+            if (!layer->times) layer->times = NEW(session, double, session->profiled_runs);
         return;
     }
     Code code = cl->Finish(session->profiling_queue);
@@ -119,7 +127,8 @@ static void time_layer(Session *session, Specialization *s, int launch) {
     if (!code) code = cl->GetEventProfilingInfo(session->event, CL_PROFILING_COMMAND_END, sizeof end, &end, NULL);
     cl->ReleaseEvent(session->event);
     nc_check_code(session, code, "timing the plan");
-    s->layers.at[s->tasks.at[s->launches.at[launch].task].layer].times[session->profiled_run] += (double)(end - start) / 1e6;
+    s->layers.at[s->tasks.at[s->launches.at[launch].task].layer].times[session->profiled_run] +=
+        (double)(end - start) / 1e6;
 }
 
 static int ascending(const void *a, const void *b) {
@@ -127,17 +136,26 @@ static int ascending(const void *a, const void *b) {
 }
 
 static netconv_layer timed_layer(Session *session, const Specialization *s, const Layer *layer, int runs) {
-    netconv_layer timed = {TEXT_OF(session, layer->name), TEXT_OF(session, layer->type), TEXT_OF(session, layer->status),
-                           TEXT_OF(session, layer->reason), "", NEW(session, const char *, layer->sources.count), 0, 0};
+    netconv_layer timed = {TEXT_OF(session, layer->name),
+                           TEXT_OF(session, layer->type),
+                           TEXT_OF(session, layer->status),
+                           TEXT_OF(session, layer->reason),
+                           "",
+                           NEW(session, const char *, layer->sources.count),
+                           0,
+                           0};
     EACH(Name, source, layer->sources) timed.sources[timed.source_count++] = TEXT_OF(session, *source);
-    EACH(Task, task, s->tasks) if (&s->layers.at[task->layer] == layer) timed.kernel = TEXT_OF(session, task->kernel);
+    EACH(Task, task, s->tasks)
+        if (&s->layers.at[task->layer] == layer) timed.kernel = TEXT_OF(session, task->kernel);
     qsort(layer->times, (size_t)runs, sizeof *layer->times, ascending);
     timed.device_ms = (layer->times[(runs - 1) / 2] + layer->times[runs / 2]) / 2;
     return timed;
 }
 
-#define EACH_LAYER(plan) \
-    EACH(Segment, segment, (plan).segments) EACH(Specialization, s, segment->specializations) EACH(Layer, layer, s->layers)
+#define EACH_LAYER(plan)                                  \
+    EACH(Segment, segment, (plan).segments)               \
+        EACH(Specialization, s, segment->specializations) \
+            EACH(Layer, layer, s->layers)
 
 netconv_status netconv_profile(Session *session, const netconv_tensor *inputs, int input_count, int runs,
                                const netconv_layer **layers, int *layer_count, netconv_error *error) {
@@ -145,7 +163,8 @@ netconv_status netconv_profile(Session *session, const netconv_tensor *inputs, i
     Code code = 0;
     if (runs < 1) nc_fail(session, NETCONV_BAD_INPUT, "A profile needs one run or more.");
     if (!session->profiling_queue)
-        session->profiling_queue = session->device.cl.CreateCommandQueue(session->context, session->device.handle, CL_QUEUE_PROFILING_ENABLE, &code);
+        session->profiling_queue = session->device.cl.CreateCommandQueue(session->context, session->device.handle,
+                                                                         CL_QUEUE_PROFILING_ENABLE, &code);
     nc_check_code(session, code, "timing the plan");
     EACH_LAYER(session->plan) layer->times = NULL;
     session->observer = time_layer;
@@ -160,7 +179,8 @@ netconv_status netconv_profile(Session *session, const netconv_tensor *inputs, i
     EACH_LAYER(session->plan) *layer_count += layer->times != NULL;
     netconv_layer *next = NEW(session, netconv_layer, *layer_count);
     *layers = next;
-    EACH_LAYER(session->plan) if (layer->times) *next++ = timed_layer(session, s, layer, runs);
+    EACH_LAYER(session->plan)
+        if (layer->times) *next++ = timed_layer(session, s, layer, runs);
     session->status = NETCONV_OK;
     return nc_recover(session); /* which also ends the observing */
 }

@@ -15,16 +15,20 @@ static NO_RETURN void refuse(Session *session, const char *format, const char *n
     snprintf(problem, sizeof problem, format, name, found);
     for (int number = 0; number < plan->inputs.count && number < MOST_LISTED; number++) {
         const Input *input = &plan->inputs.at[number];
-        nc_append(expected, sizeof expected, "%s'%s' %s[", number ? ", " : "", TEXT_OF(session, input->name), netconv_type_name(input->type));
+        nc_append(expected, sizeof expected, "%s'%s' %s[", number ? ", " : "", TEXT_OF(session, input->name),
+                  netconv_type_name(input->type));
         for (int axis = 0; axis < input->axes.rank; axis++) {
             int extent = input->axes.at[axis];
             nc_append(expected, sizeof expected, axis ? ", " : "");
-            if (extent >= 0) nc_append(expected, sizeof expected, "%d", extent);
-            else append_range(expected, sizeof expected, &plan->dimensions.at[~extent]);
+            if (extent >= 0)
+                nc_append(expected, sizeof expected, "%d", extent);
+            else
+                append_range(expected, sizeof expected, &plan->dimensions.at[~extent]);
         }
         nc_append(expected, sizeof expected, "]");
     }
-    if (plan->inputs.count > MOST_LISTED) nc_append(expected, sizeof expected, " and %d more", plan->inputs.count - MOST_LISTED);
+    if (plan->inputs.count > MOST_LISTED)
+        nc_append(expected, sizeof expected, " and %d more", plan->inputs.count - MOST_LISTED);
     nc_fail(session, NETCONV_BAD_INPUT, "%s The plan expects %s.", problem, *expected ? expected : "no input");
 }
 
@@ -61,7 +65,8 @@ static void note_sizes(Session *session, const Input *input, const Shape *shape,
         const Dimension *dimension = &session->plan.dimensions.at[~input->axes.at[axis]];
         int64_t *known = &session->dimension_sizes[~input->axes.at[axis]];
         int extent = shape->at[axis];
-        int is_in_range = dimension->low <= extent && extent <= dimension->high && (extent - dimension->low) % dimension->step == 0;
+        int is_in_range =
+            dimension->low <= extent && extent <= dimension->high && (extent - dimension->low) % dimension->step == 0;
         if (*known == extent || (*known == NONE && is_in_range)) {
             *known = extent;
             continue;
@@ -70,7 +75,9 @@ static void note_sizes(Session *session, const Input *input, const Shape *shape,
         nc_append(text, sizeof text, "The input '%s' is ", TEXT_OF(session, input->name));
         nc_append_shape(text, sizeof text, shape);
         nc_append(text, sizeof text, ", so '%s' is %d, but ", TEXT_OF(session, dimension->name), extent);
-        if (*known != NONE) nc_fail(session, NETCONV_BAD_INPUT, "%sit is %d in another. They must be equal.%s", text, (int)*known, advice);
+        if (*known != NONE)
+            nc_fail(session, NETCONV_BAD_INPUT, "%sit is %d in another. They must be equal.%s", text, (int)*known,
+                    advice);
         nc_append(text, sizeof text, "the plan was compiled for the range ");
         append_range(text, sizeof text, dimension);
         nc_fail(session, NETCONV_BAD_INPUT, "%s. Compile it with a wider --input-shape.%s", text, advice);
@@ -94,21 +101,26 @@ static void push_given(Session *session, const Input *input, const netconv_tenso
     Value value = {input->type, shape, shape, {0, {0}}, NONE, NULL, 0};
     if (tensor->buffer) {
         value.block = nc_borrow_buffer(session, tensor->buffer);
-        if (value.block->size < size) nc_fail(session, NETCONV_BAD_INPUT, "The buffer of '%s' is too small for its shape.", name);
+        if (value.block->size < size)
+            nc_fail(session, NETCONV_BAD_INPUT, "The buffer of '%s' is too small for its shape.", name);
     } else if (size && !tensor->data) {
         nc_fail(session, NETCONV_BAD_INPUT, "The input '%s' has neither data nor a buffer.", name);
     } else if (size >= LEAST_BORROWED_BYTES && session->shares_memory && session->plan.allows_zero_copy
                && (uintptr_t)tensor->data % netconv_type_size(input->type) == 0) {
         value.block = nc_borrow_memory(session, tensor->data, size, &value.offset);
     }
-    if (value.block) nc_push(session, value);
-    else nc_push_new(session, input->type, shape, tensor->data);
+    if (value.block)
+        nc_push(session, value);
+    else
+        nc_push_new(session, input->type, shape, tensor->data);
 }
 
 static void push_first_state(Session *session, const Input *input, const char *advice) {
     Shape shape = input->first_axes;
     if (!input->is_state || !input->has_first_axes)
-        refuse(session, input->is_state ? "The state '%s' has no value yet. Give it as an input once." : "The input '%s' is missing.",
+        refuse(session,
+               input->is_state ? "The state '%s' has no value yet. Give it as an input once."
+                               : "The input '%s' is missing.",
                TEXT_OF(session, input->name), NULL);
     for (int axis = 0; axis < shape.rank; axis++) {
         int number = ~shape.at[axis];
@@ -130,7 +142,8 @@ void nc_push_inputs(Session *session, const netconv_tensor *tensors, int count) 
         if (session->state[number].block) advice = " If the state of the last run does not fit these inputs, reset it.";
     for (int position = 0; position < count; position++) {
         const Input *input = &plan->inputs.at[identify(session, &tensors[position], position)];
-        if (session->topmost[input->name]) refuse(session, "The input '%s' is given twice.", TEXT_OF(session, input->name), NULL);
+        if (session->topmost[input->name])
+            refuse(session, "The input '%s' is given twice.", TEXT_OF(session, input->name), NULL);
         Shape shape = checked_shape(session, input, &tensors[position]);
         note_sizes(session, input, &shape, advice);
         push_given(session, input, &tensors[position], shape);

@@ -22,7 +22,8 @@ static void place(Session *session, Buffer *buffer, Buffer **placed, int count) 
     buffer->offset = 0;
     for (; at < count; at++) {
         const Buffer *other = placed[at];
-        if (other->last_use < buffer->first_use || buffer->last_use < other->first_use || other->arena < buffer->arena) continue;
+        if (other->last_use < buffer->first_use || buffer->last_use < other->first_use || other->arena < buffer->arena)
+            continue;
         if (other->arena > buffer->arena || other->offset >= buffer->offset + buffer->reserved) break;
         if (other->offset + other->reserved > buffer->offset) buffer->offset = other->offset + other->reserved;
         if (buffer->offset + buffer->reserved > session->largest_buffer) {
@@ -32,7 +33,8 @@ static void place(Session *session, Buffer *buffer, Buffer **placed, int count) 
     }
     for (at = count; at; at--) {
         const Buffer *before = placed[at - 1];
-        if (before->arena < buffer->arena || (before->arena == buffer->arena && before->offset <= buffer->offset)) break;
+        if (before->arena < buffer->arena || (before->arena == buffer->arena && before->offset <= buffer->offset))
+            break;
         placed[at] = placed[at - 1];
     }
     placed[at] = buffer;
@@ -82,19 +84,21 @@ static Block *arena_of_at_least(Session *session, const Specialization *s, int n
 /* The buffers that hold sizes share one block, which is written only when they have changed. */
 static void write_tables(Session *session, Specialization *s) {
     size_t size = 0;
-    EACH(Buffer, buffer, s->buffers) if (buffer->kind == BUFFER_SIZES) {
-        buffer->offset = size;
-        size += ROUND_UP((size_t)buffer->elements.count * netconv_type_size(buffer->type) + 1, ALIGNMENT);
-    }
+    EACH(Buffer, buffer, s->buffers)
+        if (buffer->kind == BUFFER_SIZES) {
+            buffer->offset = size;
+            size += ROUND_UP((size_t)buffer->elements.count * netconv_type_size(buffer->type) + 1, ALIGNMENT);
+        }
     if (!size) return;
     unsigned char *tables = memset(nc_scratch(session, size), 0, size);
     if (!s->tables) (s->tables = nc_new_block(session, size))->references++;
-    EACH(Buffer, buffer, s->buffers) if (buffer->kind == BUFFER_SIZES) {
-        buffer->block = s->tables;
-        for (int at = 0; at < buffer->elements.count; at++)
-            nc_store_number(buffer->type, s->sizes[buffer->elements.at[at]],
-                            tables + buffer->offset + (size_t)at * netconv_type_size(buffer->type));
-    }
+    EACH(Buffer, buffer, s->buffers)
+        if (buffer->kind == BUFFER_SIZES) {
+            buffer->block = s->tables;
+            for (int at = 0; at < buffer->elements.count; at++)
+                nc_store_number(buffer->type, s->sizes[buffer->elements.at[at]],
+                                tables + buffer->offset + (size_t)at * netconv_type_size(buffer->type));
+        }
     if (!s->written_tables) s->written_tables = NEW(session, unsigned char, size);
     if (s->are_tables_written && !memcmp(s->written_tables, tables, size)) return;
     s->are_tables_written = 0;
@@ -105,16 +109,19 @@ static void write_tables(Session *session, Specialization *s) {
 
 void nc_place_buffers(Session *session, Specialization *s) {
     int fits = s->is_laid_out;
-    EACH(Buffer, buffer, s->buffers) if (is_in_arena(buffer)) fits &= bytes_needed(session, s, buffer) <= buffer->reserved;
+    EACH(Buffer, buffer, s->buffers)
+        if (is_in_arena(buffer)) fits &= bytes_needed(session, s, buffer) <= buffer->reserved;
     if (!fits) lay_out(session, s);
     EACH(Buffer, buffer, s->buffers) /* all arenas first, since growing one replaces it */
         if (is_in_arena(buffer)) arena_of_at_least(session, s, buffer->arena, buffer->offset + buffer->reserved);
     EACH(Buffer, buffer, s->buffers) {
         buffer->block = NULL;
         if (is_in_arena(buffer)) buffer->block = session->arenas.at[buffer->arena];
-        if (buffer->kind == BUFFER_CONSTANT) buffer->block = nc_constant_block(session, &session->plan.constants.at[buffer->constant]);
+        if (buffer->kind == BUFFER_CONSTANT)
+            buffer->block = nc_constant_block(session, &session->plan.constants.at[buffer->constant]);
         if (buffer->kind == BUFFER_FLAGS) {
-            if (!s->flags) (s->flags = nc_new_block(session, (size_t)s->launches.count * sizeof(int32_t)))->references++;
+            if (!s->flags)
+                (s->flags = nc_new_block(session, (size_t)s->launches.count * sizeof(int32_t)))->references++;
             buffer->block = s->flags;
         }
     }

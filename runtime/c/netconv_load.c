@@ -19,7 +19,7 @@ typedef struct {
 } Reader;
 
 /* Reads a list's length, and then runs the statement that follows for each of its new items. */
-#define READ_EACH(reader, Type, item, list) \
+#define READ_EACH(reader, Type, item, list)                    \
     (list).at = new_list(reader, &(list).count, sizeof(Type)); \
     EACH(Type, item, list)
 #define FOR_EACH_UNUSED(reader) for (int left = length(reader); left > 0; left--)
@@ -99,7 +99,10 @@ static netconv_type type(Reader *r) {
 }
 
 static Number number(Reader *r) {
-    union { int64_t whole; double real; } read;
+    union {
+        int64_t whole;
+        double real;
+    } read;
     int is_float = flag(r);
     wide(r, &read);
     return is_float ? nc_real(read.real) : nc_whole(read.whole);
@@ -154,9 +157,16 @@ static void read_signature(Reader *r) {
 
 /* A key is an input's name, alone or with a suffix that starts with a zero byte. */
 static Key key(Reader *r, const Segment *segment) {
-    static const struct { char text[21]; int length, kind; } SUFFIXES[] = {
-        {"", 0, KEY_SHAPE}, {"\0elements", 9, KEY_ELEMENTS}, {"\0capacity", 9, KEY_CAPACITY},
-    }, RANDOM = {"\0random key\0elements", 20, KEY_RANDOM};
+    static const struct {
+        char text[21];
+        int length, kind;
+    } SUFFIXES[] =
+        {
+            {"", 0, KEY_SHAPE},
+            {"\0elements", 9, KEY_ELEMENTS},
+            {"\0capacity", 9, KEY_CAPACITY},
+        },
+      RANDOM = {"\0random key\0elements", 20, KEY_RANDOM};
     Text text = r->plan->texts.at[name(r)];
     if (text.length == RANDOM.length && !memcmp(text.chars, RANDOM.text, (size_t)text.length))
         return (Key){KEY_RANDOM, NONE};
@@ -191,7 +201,8 @@ static void read_sizes(Reader *r, const Segment *segment) {
     s->literal_count = literals.count;
     int fixed = constants.count + literals.count;
     s->sizes = NEW(r->session, Number, fixed + s->instructions.count + 1) + fixed;
-    for (int at = 0; at < fixed; at++) s->sizes[~at] = at < literals.count ? literals.at[at] : constants.at[at - literals.count];
+    for (int at = 0; at < fixed; at++)
+        s->sizes[~at] = at < literals.count ? literals.at[at] : constants.at[at - literals.count];
     EACH(Instruction, each, s->instructions) {
         int opcode = each->opcode;
         if (opcode <= READ) {
@@ -254,11 +265,13 @@ static void read_segment_ports(Reader *r) {
         output->has_own_buffer = flag(r);
         output->aliases = optional(r, r->plan->texts.count);
         output->order = shape(r, extent);
-        FOR_EACH_UNUSED(r) if (!flag(r)) { /* the labels */
-            name(r);
-            flag(r);
-        }
-        require(r, !output->has_own_buffer || (output->buffer != NONE && s->buffers.at[output->buffer].kind == BUFFER_EXTERNAL));
+        FOR_EACH_UNUSED(r)
+            if (!flag(r)) { /* the labels */
+                name(r);
+                flag(r);
+            }
+        require(r, !output->has_own_buffer
+                       || (output->buffer != NONE && s->buffers.at[output->buffer].kind == BUFFER_EXTERNAL));
         if (output->destination == TO_HOST && output->buffer != NONE) s->buffers.at[output->buffer].is_used = 1;
     }
 }
@@ -301,7 +314,8 @@ static void read_control(Reader *r, Step *step) {
     static const char OPERATORS[][9] = {"", "Identity", "If", "Loop", "Scan"};
     step->name = name(r);
     step->op = name(r);
-    for (step->kind = RUN_SCAN; !says(r, step->op, OPERATORS[step->kind]); step->kind--) require(r, step->kind > RUN_IDENTITY);
+    for (step->kind = RUN_SCAN; !says(r, step->op, OPERATORS[step->kind]); step->kind--)
+        require(r, step->kind > RUN_IDENTITY);
     step->inputs = ints(r, name);
     step->outputs = ints(r, name);
     READ_EACH(r, Attribute, attribute, step->attributes) {
@@ -318,8 +332,10 @@ static void read_control(Reader *r, Step *step) {
 static void read_steps(Reader *r, Steps *steps) {
     require(r, ++r->nesting <= MOST_NESTING);
     READ_EACH(r, Step, step, steps->steps) {
-        if (flag(r)) read_control(r, step);
-        else if ((step->segment = extent(r)) >= r->segments_needed) r->segments_needed = step->segment + 1;
+        if (flag(r))
+            read_control(r, step);
+        else if ((step->segment = extent(r)) >= r->segments_needed)
+            r->segments_needed = step->segment + 1;
     }
     steps->outputs = ints(r, name);
     steps->parameters = ints(r, name);
@@ -335,14 +351,16 @@ static void read_steps(Reader *r, Steps *steps) {
 static void read_state(Reader *r) {
     Name input_name = name(r), output_name = name(r);
     Input *state = NULL;
-    EACH(Input, input, r->plan->inputs) if (input->name == input_name) state = input;
+    EACH(Input, input, r->plan->inputs)
+        if (input->name == input_name) state = input;
     if (!state) nc_damaged(r->session);
     state->is_state = 1;
     state->next_output = NONE;
-    EACH(Output, output, r->plan->outputs) if (output->name == output_name) {
-        output->is_state = 1;
-        state->next_output = (int)(output - r->plan->outputs.at);
-    }
+    EACH(Output, output, r->plan->outputs)
+        if (output->name == output_name) {
+            output->is_state = 1;
+            state->next_output = (int)(output - r->plan->outputs.at);
+        }
     if (!flag(r)) shape(r, extent_or_name); /* as the model declares it. The signature has that too. */
     READ_EACH(r, Shape, each, state->unchanged_shapes) *each = shape(r, extent);
 }
@@ -375,7 +393,8 @@ static void read_sample(Reader *r, Sample *sample) {
     require(r, sample->inputs.count == plan->inputs.count);
     READ_EACH(r, Fingerprint, each, sample->fingerprints) {
         Segment *segment = &plan->segments.at[within(r, 0, plan->segments.count)];
-        each->specialization = r->specialization = &segment->specializations.at[within(r, 0, segment->specializations.count)];
+        each->specialization = r->specialization =
+            &segment->specializations.at[within(r, 0, segment->specializations.count)];
         each->launch = within(r, 0, r->specialization->launches.count);
         each->buffer = buffer(r);
         each->offset = extent(r);
@@ -392,20 +411,25 @@ static void read_sample(Reader *r, Sample *sample) {
 static void check_header(Session *session, const unsigned char *bytes, size_t size) {
     const char *label = session->label;
     const uint16_t one = 1;
-    if (!*(const unsigned char *)&one) nc_fail(session, NETCONV_BAD_INPUT, "Plans run only on little-endian processors.");
+    if (!*(const unsigned char *)&one)
+        nc_fail(session, NETCONV_BAD_INPUT, "Plans run only on little-endian processors.");
     if (!bytes || !size || memcmp(bytes, MAGIC, size < 12 ? size : 12))
         nc_fail(session, NETCONV_BAD_INPUT, "%s: it is not a netconv plan. `netconv compile` makes one.", label);
     if (size < HEADER_BYTES) nc_fail(session, NETCONV_BAD_INPUT, "%s: the plan is cut short. Copy it again.", label);
     uint64_t version = nc_little_endian(bytes + 12, 4), file_bytes = nc_little_endian(bytes + 24, 8);
     if (version > VERSION)
-        nc_fail(session, NETCONV_BAD_INPUT, "%s: the plan has format version %.0f, and this runner reads %d. Write a "
-                "newer one with `netconv runner`.", label, (double)version, VERSION);
+        nc_fail(session, NETCONV_BAD_INPUT,
+                "%s: the plan has format version %.0f, and this runner reads %d. Write a "
+                "newer one with `netconv runner`.",
+                label, (double)version, VERSION);
     if (size < file_bytes)
         nc_fail(session, NETCONV_BAD_INPUT, "%s: the plan is cut short: it has %.0f of its %.0f bytes. Copy it again.",
                 label, (double)size, (double)file_bytes);
     if (!version || nc_digest(bytes + DIGESTED_FROM, size - DIGESTED_FROM, 0) != nc_little_endian(bytes + 16, 8))
-        nc_fail(session, NETCONV_BAD_INPUT, "%s: the plan is damaged, since it does not match its digest. Copy or "
-                "compile it again.", label);
+        nc_fail(session, NETCONV_BAD_INPUT,
+                "%s: the plan is damaged, since it does not match its digest. Copy or "
+                "compile it again.",
+                label);
 }
 
 void nc_load(Session *session, const unsigned char *bytes, size_t size) {

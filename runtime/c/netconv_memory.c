@@ -67,7 +67,8 @@ Block *nc_borrow_buffer(Session *session, Handle buffer) {
     block->is_borrowed = 1;
     cl->GetMemObjectInfo(buffer, CL_MEM_CONTEXT, sizeof context, &context, NULL);
     if (context != session->context)
-        nc_fail(session, NETCONV_BAD_INPUT, "A buffer is not of the session's context. Give that context in the options.");
+        nc_fail(session, NETCONV_BAD_INPUT,
+                "A buffer is not of the session's context. Give that context in the options.");
     cl->GetMemObjectInfo(buffer, CL_MEM_SIZE, sizeof block->size, &block->size, NULL);
     cl->RetainMemObject(block->memory = buffer);
     return block;
@@ -108,15 +109,25 @@ static void check_reach(Session *session, const Block *block, size_t offset, siz
 void nc_write(Session *session, Block *block, size_t offset, const void *data, size_t size) {
     if (!size) return;
     check_reach(session, block, offset, size);
-    if (block->host) memcpy(block->host + offset, data, size);
-    else nc_check_code(session, session->device.cl.EnqueueWriteBuffer(session->queue, block->memory, 1, offset, size, data, 0, NULL, NULL), "copying");
+    if (block->host)
+        memcpy(block->host + offset, data, size);
+    else
+        nc_check_code(
+            session,
+            session->device.cl.EnqueueWriteBuffer(session->queue, block->memory, 1, offset, size, data, 0, NULL, NULL),
+            "copying");
 }
 
 void nc_read(Session *session, Block *block, size_t offset, void *data, size_t size) {
     if (!size) return;
     check_reach(session, block, offset, size);
-    if (block->host) memcpy(data, block->host + offset, size);
-    else nc_check_code(session, session->device.cl.EnqueueReadBuffer(session->queue, block->memory, 1, offset, size, data, 0, NULL, NULL), "copying");
+    if (block->host)
+        memcpy(data, block->host + offset, size);
+    else
+        nc_check_code(
+            session,
+            session->device.cl.EnqueueReadBuffer(session->queue, block->memory, 1, offset, size, data, 0, NULL, NULL),
+            "copying");
 }
 
 /* A pitch is the distance between two rows. It and the width are in bytes. */
@@ -133,7 +144,7 @@ void nc_copy_rows(Session *session, const Value *target, size_t target_pitch, co
         return;
     }
     size_t from[3] = {source->offset, 0, 0}, to[3] = {target->offset, 0, 0}, region[3] = {width, rows, 1};
-    Code code = cl->EnqueueCopyBufferRect(session->queue, source->block->memory, target->block->memory, from, to, region,
-                                          source_pitch, 0, target_pitch, 0, 0, NULL, NULL);
+    Code code = cl->EnqueueCopyBufferRect(session->queue, source->block->memory, target->block->memory, from, to,
+                                          region, source_pitch, 0, target_pitch, 0, 0, NULL, NULL);
     nc_check_code(session, code || !session->shares_memory ? code : cl->Finish(session->queue), "copying");
 }

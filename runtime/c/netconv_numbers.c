@@ -1,10 +1,11 @@
 /* The types of elements, and single elements as numbers. */
 #include "netconv_internal.h"
 
-static const struct { char name[9], size; } TYPES[] = {
-    {"float32", 4}, {"float16", 2}, {"bfloat16", 2}, {"float64", 8}, {"bool", 1},
-    {"int8", 1},    {"int16", 2},   {"int32", 4},    {"int64", 8},
-    {"uint8", 1},   {"uint16", 2},  {"uint32", 4},   {"uint64", 8},
+static const struct {
+    char name[9], size;
+} TYPES[] = {
+    {"float32", 4}, {"float16", 2}, {"bfloat16", 2}, {"float64", 8}, {"bool", 1},   {"int8", 1},   {"int16", 2},
+    {"int32", 4},   {"int64", 8},   {"uint8", 1},    {"uint16", 2},  {"uint32", 4}, {"uint64", 8},
 };
 
 const char *netconv_type_name(netconv_type type) { return (unsigned)type <= NETCONV_UINT64 ? TYPES[type].name : "?"; }
@@ -32,7 +33,8 @@ static uint64_t bits_of_half(double real) {
     uint64_t sign = signbit(real) ? 0x8000 : 0;
     if (!isfinite(size)) return sign | (isnan(size) ? 0x7E00 : 0x7C00);
     int digit = last_digit_of_half(size);
-    return sign | (((uint64_t)(digit + 24) << 10) + (uint64_t)ldexp(size, -digit)); /* the leading 1 adds to the exponent */
+    return sign
+           | (((uint64_t)(digit + 24) << 10) + (uint64_t)ldexp(size, -digit)); /* the leading 1 adds to the exponent */
 }
 
 static double half_of_bits(uint64_t bits) {
@@ -44,21 +46,32 @@ static double half_of_bits(uint64_t bits) {
 
 Number nc_load_number(netconv_type type, const unsigned char *element) {
     int size = TYPES[type].size;
-    union { uint64_t bits; int64_t whole; float single; double real; } read = {nc_little_endian(element, size)};
+    union {
+        uint64_t bits;
+        int64_t whole;
+        float single;
+        double real;
+    } read = {nc_little_endian(element, size)};
     switch (type) {
     case NETCONV_FLOAT16: return nc_real(half_of_bits(read.bits));
     case NETCONV_BFLOAT16: read.bits <<= 16; return nc_real(read.single);
     case NETCONV_FLOAT32: return nc_real(read.single);
     case NETCONV_FLOAT64: return nc_real(read.real);
-    case NETCONV_INT8: case NETCONV_INT16: case NETCONV_INT32:
-        return nc_whole(read.whole - (int64_t)(read.bits >> (8 * size - 1) << 8 * size));
+    case NETCONV_INT8:
+    case NETCONV_INT16:
+    case NETCONV_INT32: return nc_whole(read.whole - (int64_t)(read.bits >> (8 * size - 1) << 8 * size));
     case NETCONV_UINT64: return (Number){read.whole < 0 ? INT64_MAX : read.whole, (double)read.bits};
     default: return nc_whole(read.whole);
     }
 }
 
 void nc_store_number(netconv_type type, Number number, unsigned char *element) {
-    union { uint64_t bits; int64_t whole; float single; double real; } written = {0};
+    union {
+        uint64_t bits;
+        int64_t whole;
+        float single;
+        double real;
+    } written = {0};
     switch (type) {
     case NETCONV_FLOAT16: written.bits = bits_of_half(number.real); break;
     case NETCONV_FLOAT32: written.single = (float)number.real; break;

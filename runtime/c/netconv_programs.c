@@ -5,7 +5,8 @@
 
 #define DIGEST_BYTES 8 /* at the start of a cached binary, since drivers may crash on a damaged one */
 
-void nc_blame_kernel(Session *session, netconv_status status, const Specialization *s, int launch, const char *problem) {
+void nc_blame_kernel(Session *session, netconv_status status, const Specialization *s, int launch,
+                     const char *problem) {
     const Task *task = &s->tasks.at[s->launches.at[launch].task];
     nc_fail(session, status, "Layer '%s': %s %s. %s", TEXT_OF(session, s->layers.at[task->layer].name),
             TEXT_OF(session, task->kernel), problem, TEXT_OF(session, task->remedy));
@@ -22,7 +23,8 @@ static Code build(Session *session, Handle program) {
 
 static Handle from_binary(Session *session, const unsigned char *binary, size_t size) {
     const Device *device = &session->device;
-    Handle program = device->cl.CreateProgramWithBinary(session->context, 1, &device->handle, &size, &binary, NULL, NULL);
+    Handle program =
+        device->cl.CreateProgramWithBinary(session->context, 1, &device->handle, &size, &binary, NULL, NULL);
     if (!program || !build(session, program)) return program;
     device->cl.ReleaseProgram(program);
     return NULL;
@@ -88,8 +90,10 @@ static NO_RETURN void blame_build(Session *session, const Specialization *s, int
     char *log = calloc(size + 1, 1);
     if (log) device->cl.GetProgramBuildInfo(program, device->handle, CL_PROGRAM_BUILD_LOG, size, log, NULL);
     const char *line = log ? strstr(log, "error") : NULL;
-    if (line) nc_append(problem, sizeof problem, "%.*s", (int)strcspn(line, "\r\n"), line);
-    else nc_append(problem, sizeof problem, "the driver gives the error %d", (int)code);
+    if (line)
+        nc_append(problem, sizeof problem, "%.*s", (int)strcspn(line, "\r\n"), line);
+    else
+        nc_append(problem, sizeof problem, "the driver gives the error %d", (int)code);
     free(log);
     device->cl.ReleaseProgram(program);
     nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, launch, problem);
@@ -127,8 +131,10 @@ static void check_group_size(Session *session, const Specialization *s, int numb
     double items = 1;
     EACH(int, extent, launch->local_size) items *= *extent;
     if (items == 1) return;
-    session->device.cl.GetKernelWorkGroupInfo(launch->kernel, session->device.handle, CL_KERNEL_WORK_GROUP_SIZE, sizeof most, &most, NULL);
-    snprintf(problem, sizeof problem, "takes at most %.0f work-items in a group here, and needs %.0f", (double)most, items);
+    session->device.cl.GetKernelWorkGroupInfo(launch->kernel, session->device.handle, CL_KERNEL_WORK_GROUP_SIZE,
+                                              sizeof most, &most, NULL);
+    snprintf(problem, sizeof problem, "takes at most %.0f work-items in a group here, and needs %.0f", (double)most,
+             items);
     if (items > (double)most) nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, number, problem);
 }
 

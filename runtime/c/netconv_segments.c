@@ -68,7 +68,8 @@ static void collect(Session *session, const Specialization *s, const SegmentOutp
 }
 
 /* A buffer is two arguments: itself, and an offset in elements. Only those that have changed are set. */
-static void set_arguments(Session *session, const Specialization *s, Launch *launch, const LaunchLoop *loop, int iteration) {
+static void set_arguments(Session *session, const Specialization *s, Launch *launch, const LaunchLoop *loop,
+                          int iteration) {
     const OpenCL *cl = &session->device.cl;
     uint32_t position = 0;
     EACH(Argument, argument, launch->arguments) {
@@ -77,16 +78,21 @@ static void set_arguments(Session *session, const Specialization *s, Launch *lau
             const Buffer *buffer = &s->buffers.at[argument->buffer];
             if (!buffer->block) nc_damaged(session);
             if (argument->set_block != buffer->block->serial)
-                nc_check_code(session, cl->SetKernelArg(launch->kernel, position, sizeof(Handle), &buffer->block->memory), "setting an argument");
+                nc_check_code(session,
+                              cl->SetKernelArg(launch->kernel, position, sizeof(Handle), &buffer->block->memory),
+                              "setting an argument");
             argument->set_block = buffer->block->serial;
             position++;
             value += (int64_t)(buffer->offset / netconv_type_size(buffer->type));
-            if (loop) EACH(Advance, advance, loop->advances)
-                if (advance->buffer == argument->buffer) value += (int64_t)iteration * nc_size(session, s, advance->elements);
+            if (loop)
+                EACH(Advance, advance, loop->advances)
+                    if (advance->buffer == argument->buffer)
+                        value += (int64_t)iteration * nc_size(session, s, advance->elements);
         }
         int32_t narrow = (int32_t)value;
         if (argument->set_value != value)
-            nc_check_code(session, cl->SetKernelArg(launch->kernel, position, sizeof narrow, &narrow), "setting an argument");
+            nc_check_code(session, cl->SetKernelArg(launch->kernel, position, sizeof narrow, &narrow),
+                          "setting an argument");
         argument->set_value = value;
         position++;
     }
@@ -104,9 +110,11 @@ static void enqueue(Session *session, Specialization *s, int number, const Launc
     }
     set_arguments(session, s, launch, loop, iteration);
     Handle queue = session->profiled_runs ? session->profiling_queue : session->queue;
-    Code code = session->device.cl.EnqueueNDRangeKernel(queue, launch->kernel, (uint32_t)launch->extents.count, NULL, global,
-                                                        local, 0, NULL, session->profiled_runs ? &session->event : NULL);
-    if (code == CL_OUT_OF_DEVICE_MEMORY || code == CL_OUT_OF_HOST_MEMORY) nc_check_code(session, code, "running the plan");
+    Code code =
+        session->device.cl.EnqueueNDRangeKernel(queue, launch->kernel, (uint32_t)launch->extents.count, NULL, global,
+                                                local, 0, NULL, session->profiled_runs ? &session->event : NULL);
+    if (code == CL_OUT_OF_DEVICE_MEMORY || code == CL_OUT_OF_HOST_MEMORY)
+        nc_check_code(session, code, "running the plan");
     if (code) {
         char problem[80];
         snprintf(problem, sizeof problem, "failed to launch: the driver gives the error %d", (int)code);
@@ -143,11 +151,13 @@ static void report_flags(Session *session, Specialization *s) {
     if (session->ignores_flags) return;
     if (mixed != NONE || (narrowed != NONE && s->has_fallback)) {
         const char *layer = TEXT_OF(session, s->layers.at[s->tasks.at[narrowed != NONE ? narrowed : mixed].layer].name);
-        const char *problem = narrowed != NONE ? "does not fit half precision" : "has met a NaN, an infinity or an outlier";
+        const char *problem =
+            narrowed != NONE ? "does not fit half precision" : "has met a NaN, an infinity or an outlier";
         const char *outcome = s->has_fallback ? "so the run was repeated on slower kernels"
                                               : "which the kernel that --kernel asks for spreads to nearby outputs";
         snprintf(session->notice, sizeof session->notice, "Layer '%s' %s, %s.", layer, problem, outcome);
-        if ((session->must_repeat = s->has_fallback)) nc_fail(session, NETCONV_OK, "%s", ""); /* netconv_run tries again */
+        if ((session->must_repeat = s->has_fallback))
+            nc_fail(session, NETCONV_OK, "%s", ""); /* netconv_run tries again */
     }
     if (failed != NONE) {
         const Layer *layer = &s->layers.at[s->tasks.at[failed].layer];
@@ -174,7 +184,8 @@ void nc_run_segment(Session *session, const Segment *segment) {
     enqueue_all(session, s);
     nc_check_code(session, session->device.cl.Finish(session->queue), "running the plan");
     if (s->flags) report_flags(session, s);
-    for (int at = 0; at < s->outputs.count; at++) collect(session, s, &s->outputs.at[at], &session->stack.at[first_output + at].value);
+    for (int at = 0; at < s->outputs.count; at++)
+        collect(session, s, &s->outputs.at[at], &session->stack.at[first_output + at].value);
     nc_keep_top(session, base, s->outputs.count);
     for (int at = 0; at < s->outputs.count; at++) nc_name(session, base + at, s->outputs.at[at].name);
 }

@@ -36,7 +36,8 @@ static void list_ports(Session *session) {
     EACH(Output, output, plan->outputs) {
         if (output->is_state) continue;
         port = &session->output_ports[session->output_count++];
-        *port = (netconv_port){TEXT_OF(session, output->name), output->type, output->has_rank ? output->dims.rank : -1, {0}, {0}, 0};
+        *port = (netconv_port){
+            TEXT_OF(session, output->name), output->type, output->has_rank ? output->dims.rank : -1, {0}, {0}, 0};
         for (int axis = 0; axis < port->rank; axis++) port->low[axis] = port->high[axis] = output->dims.at[axis];
     }
 }
@@ -45,8 +46,10 @@ static void list_ports(Session *session) {
 static void forget_rare_weights(Session *session) {
     const Plan *plan = &session->plan;
     char *is_usual = memset(nc_scratch(session, (size_t)plan->constants.count), 0, (size_t)plan->constants.count);
-    EACH(Segment, segment, plan->segments) if (segment->specializations.count)
-        EACH(Buffer, buffer, segment->specializations.at[0].buffers) if (buffer->constant != NONE) is_usual[buffer->constant] = 1;
+    EACH(Segment, segment, plan->segments)
+        if (segment->specializations.count)
+            EACH(Buffer, buffer, segment->specializations.at[0].buffers)
+                if (buffer->constant != NONE) is_usual[buffer->constant] = 1;
     for (int number = 0; number < plan->constants.count; number++)
         if (!is_usual[number]) nc_forget_pages(&plan->constants.at[number]);
 }
@@ -54,8 +57,8 @@ static void forget_rare_weights(Session *session) {
 static char *copy_of(Session *session, const char *text) { return strcpy(NEW(session, char, strlen(text) + 1), text); }
 
 /* Without a path it takes the bytes, and without options it only loads them. */
-static netconv_status fill(Session *session, const char *path, const void *bytes, size_t size, const netconv_options *options,
-                           netconv_error *error) {
+static netconv_status fill(Session *session, const char *path, const void *bytes, size_t size,
+                           const netconv_options *options, netconv_error *error) {
     Plan *plan = &session->plan;
     CATCH_FAILURES(session, error);
     session->label = path ? copy_of(session, path) : "The memory";
@@ -72,7 +75,8 @@ static netconv_status fill(Session *session, const char *path, const void *bytes
     session->state = NEW(session, Value, plan->inputs.count);
     session->returned = NEW(session, Value, plan->outputs.count);
     nc_open_device(session, options);
-    EACH(Sample, sample, plan->samples) if (sample->warms_up && !options->skips_warm_up) nc_run_sample(session, sample);
+    EACH(Sample, sample, plan->samples)
+        if (sample->warms_up && !options->skips_warm_up) nc_run_sample(session, sample);
     return NETCONV_OK;
 }
 
@@ -106,7 +110,8 @@ netconv_status netconv_verify(const void *bytes, size_t size, netconv_error *err
     return open_session(NULL, bytes, size, NULL, NULL, error);
 }
 
-static netconv_status describe(Session *session, const netconv_options *options, char *text, size_t capacity, netconv_error *error) {
+static netconv_status describe(Session *session, const netconv_options *options, char *text, size_t capacity,
+                               netconv_error *error) {
     CATCH_FAILURES(session, error);
     if (!capacity) nc_fail(session, NETCONV_BAD_INPUT, "The description needs more room. Give it 8 KiB.");
     nc_open_device(session, options);
@@ -117,7 +122,8 @@ static netconv_status describe(Session *session, const netconv_options *options,
 netconv_status netconv_describe(const netconv_options *options, char *text, size_t capacity, netconv_error *error) {
     const netconv_options defaults = {0};
     Session *session = new_session(error);
-    netconv_status status = session ? describe(session, options ? options : &defaults, text, capacity, error) : NETCONV_DEVICE_FAULT;
+    netconv_status status =
+        session ? describe(session, options ? options : &defaults, text, capacity, error) : NETCONV_DEVICE_FAULT;
     netconv_close(session);
     return status;
 }
@@ -126,8 +132,10 @@ void netconv_close(Session *session) {
     if (!session) return;
     const OpenCL *cl = &session->device.cl;
     if (session->programs) { /* and so the plan is whole */
-        EACH(Segment, segment, session->plan.segments) EACH(Specialization, s, segment->specializations)
-            EACH(Launch, launch, s->launches) if (launch->kernel) cl->ReleaseKernel(launch->kernel);
+        EACH(Segment, segment, session->plan.segments)
+            EACH(Specialization, s, segment->specializations)
+                EACH(Launch, launch, s->launches)
+                    if (launch->kernel) cl->ReleaseKernel(launch->kernel);
         for (Name source = 0; source < session->plan.texts.count; source++)
             if (session->programs[source]) cl->ReleaseProgram(session->programs[source]);
     }
@@ -173,7 +181,8 @@ static void hand_over(Session *session, const char *name, Value value, netconv_t
     if (tensor->buffer) {
         Value target = {.block = nc_borrow_buffer(session, tensor->buffer)};
         if (target.block->size < size)
-            nc_fail(session, NETCONV_BAD_INPUT, "The buffer for '%s' is too small. It needs %.0f bytes.", name, (double)size);
+            nc_fail(session, NETCONV_BAD_INPUT, "The buffer for '%s' is too small. It needs %.0f bytes.", name,
+                    (double)size);
         if (target.block->memory != value.block->memory) nc_copy_rows(session, &target, size, &value, size, size, 1);
         value = NO_VALUE;
     } else {
@@ -201,7 +210,9 @@ static void push_next_state(Session *session, const Input *input, int first_outp
         int extent = input->axes.at[axis];
         fits = extent < 0 || extent == value.shape.at[axis];
     }
-    if (!fits) nc_fail(session, NETCONV_BAD_INPUT, "The state '%s' cannot take its next value, which has another shape.", TEXT_OF(session, input->name));
+    if (!fits)
+        nc_fail(session, NETCONV_BAD_INPUT, "The state '%s' cannot take its next value, which has another shape.",
+                TEXT_OF(session, input->name));
     if (value.block->is_borrowed || (value.appended_by != NONE && value.appended_by != input->name))
         value = nc_push_copy(session, value, value.shape);
     nc_push(session, value);
@@ -217,10 +228,12 @@ static netconv_status try_run(Session *session, const netconv_tensor *inputs, in
     nc_attempt(session, inputs, input_count, session->seed, session->runs + 1);
     int first_output = session->stack.count - plan->outputs.count, kept = session->stack.count;
     /* The states come first, since the caller may give one buffer for an input and for an output. */
-    EACH(Input, input, plan->inputs) if (input->is_state) push_next_state(session, input, first_output);
+    EACH(Input, input, plan->inputs)
+        if (input->is_state) push_next_state(session, input, first_output);
     for (int number = 0, position = 0; number < plan->outputs.count; number++)
         if (!plan->outputs.at[number].is_state)
-            hand_over(session, TEXT_OF(session, plan->outputs.at[number].name), session->stack.at[first_output + number].value, &outputs[position++]);
+            hand_over(session, TEXT_OF(session, plan->outputs.at[number].name),
+                      session->stack.at[first_output + number].value, &outputs[position++]);
     nc_check_code(session, session->device.cl.Finish(session->queue), "running the plan");
     for (int number = 0; number < plan->inputs.count; number++)
         if (plan->inputs.at[number].is_state) nc_assign(&session->state[number], session->stack.at[kept++].value);

@@ -5,19 +5,23 @@
 static int64_t length_of(Session *session, Key key) {
     if (key.kind == KEY_RANDOM) return 2;
     const Value *value = nc_named(session, key.input);
-    if (key.kind == KEY_ELEMENTS) return (int64_t)(nc_bytes(session, value->type, &value->shape) / netconv_type_size(value->type));
+    if (key.kind == KEY_ELEMENTS)
+        return (int64_t)(nc_bytes(session, value->type, &value->shape) / netconv_type_size(value->type));
     return value->shape.rank + (key.kind == KEY_SHAPE && value->order.rank ? 1 + value->order.rank : 0);
 }
 
 static Number number_of(Session *session, Key key, int position) {
     if (position >= length_of(session, key)) nc_damaged(session);
     if (key.kind == KEY_RANDOM) /* from 2 up, since a size program treats 0 and 1 apart */
-        return nc_whole((int64_t)((position ? session->random_key & 0xFFFFFFFF : session->random_key >> 32) % (INT_MAX - 1) + 2));
+        return nc_whole(
+            (int64_t)((position ? session->random_key & 0xFFFFFFFF : session->random_key >> 32) % (INT_MAX - 1) + 2));
     const Value *value = nc_named(session, key.input);
     int rank = value->shape.rank;
     if (key.kind == KEY_ELEMENTS) return nc_element(session, *value, (size_t)position);
     if (key.kind == KEY_CAPACITY) return nc_whole(value->capacity.at[position]);
-    return nc_whole(position < rank ? value->shape.at[position] : position == rank ? -1 : value->order.at[position - rank - 1]);
+    return nc_whole(position < rank    ? value->shape.at[position]
+                    : position == rank ? -1
+                                       : value->order.at[position - rank - 1]);
 }
 
 static int compute_integer(int opcode, int64_t a, int64_t b, int64_t *result) {
@@ -77,7 +81,8 @@ int nc_evaluate_sizes(Session *session, Specialization *s) {
     EACH(Instruction, each, s->instructions) {
         int opcode = each->opcode, holds = 1;
         int64_t whole = 0;
-        Number a = opcode == READ || opcode == GUARD_INPUT ? number_of(session, s->keys.at[each->a], each->b) : nc_whole(0);
+        Number a =
+            opcode == READ || opcode == GUARD_INPUT ? number_of(session, s->keys.at[each->a], each->b) : nc_whole(0);
         Number b = opcode > READ ? sizes[each->b] : a, c = sizes[each->c];
         if (opcode > READ) a = sizes[each->a];
         switch (opcode) {
@@ -109,6 +114,7 @@ int nc_evaluate_sizes(Session *session, Specialization *s) {
 /* A size as kernels take it. */
 int nc_size(Session *session, const Specialization *s, SizeRef reference) {
     int64_t size = s->sizes[reference].whole;
-    if (size < INT_MIN || size > INT_MAX) nc_fail(session, NETCONV_BAD_INPUT, "A size does not fit 32 bits. Use a smaller input.");
+    if (size < INT_MIN || size > INT_MAX)
+        nc_fail(session, NETCONV_BAD_INPUT, "A size does not fit 32 bits. Use a smaller input.");
     return (int)size;
 }

@@ -93,7 +93,8 @@ static const char *after_key(const char *header, const char *key, const char *pa
 static size_t element_count(const netconv_tensor *tensor) {
     double count = 1;
     for (int axis = 0; axis < tensor->rank; axis++) count *= (double)tensor->shape[axis];
-    if (count > INT32_MAX) quit(NETCONV_BAD_INPUT, "An array has more than 2,147,483,647 elements, which is the limit.");
+    if (count > INT32_MAX)
+        quit(NETCONV_BAD_INPUT, "An array has more than 2,147,483,647 elements, which is the limit.");
     return (size_t)count;
 }
 
@@ -125,10 +126,12 @@ netconv_tensor read_npy(const char *path) {
     const char *code = after_key(header, "descr", path), *shape = after_key(header, "shape", path);
     int type = 0, is_fortran = *after_key(header, "fortran_order", path) == 'T';
     while (type <= NETCONV_UINT64 && (!*code || strncmp(code + 1, CODES[type], 2) || !strchr("'\"", code[3]))) type++;
-    if (type > NETCONV_UINT64) quit(NETCONV_BAD_INPUT, "%s has a type that no plan takes. Convert it with astype.", path);
+    if (type > NETCONV_UINT64)
+        quit(NETCONV_BAD_INPUT, "%s has a type that no plan takes. Convert it with astype.", path);
     tensor.type = (netconv_type)type;
     for (char *end; (shape += strspn(shape, "(, L")), *shape >= '0' && *shape <= '9'; shape = end) {
-        if (tensor.rank == NETCONV_MAX_RANK) quit(NETCONV_BAD_INPUT, "%s has more than %d axes.", path, NETCONV_MAX_RANK);
+        if (tensor.rank == NETCONV_MAX_RANK)
+            quit(NETCONV_BAD_INPUT, "%s has more than %d axes.", path, NETCONV_MAX_RANK);
         tensor.shape[tensor.rank++] = strtoll(shape, &end, 10);
     }
     size_t count = element_count(&tensor), size = netconv_type_size(tensor.type);
@@ -143,7 +146,8 @@ netconv_tensor read_npy(const char *path) {
 void write_npy(const char *path, const netconv_tensor *tensor) {
     char header[640];
     int length = sprintf(header, "{'descr': '<%s', 'fortran_order': False, 'shape': (", CODES[tensor->type]);
-    for (int axis = 0; axis < tensor->rank; axis++) length += sprintf(header + length, "%d, ", (int)tensor->shape[axis]);
+    for (int axis = 0; axis < tensor->rank; axis++)
+        length += sprintf(header + length, "%d, ", (int)tensor->shape[axis]);
     length += sprintf(header + length, ")}");
     int padded = (10 + length + 64) / 64 * 64 - 10; /* so that the elements start at a multiple of 64 */
     FILE *file = create_file(path);

@@ -53,7 +53,8 @@ static uint64_t number_in(const char *text, const char *option, uint64_t least, 
     errno = 0;
     uint64_t number = strtoull(text, NULL, 10);
     if (errno || strspn(text, "0123456789") != strlen(text) || number < least || number > most)
-        quit(NETCONV_BAD_INPUT, "%s takes a whole number from %.0f to %.0f, not '%s'.", option, (double)least, (double)most, text);
+        quit(NETCONV_BAD_INPUT, "%s takes a whole number from %.0f to %.0f, not '%s'.", option, (double)least,
+             (double)most, text);
     return number;
 }
 
@@ -61,22 +62,36 @@ static Request parse(int count, char **arguments) {
     Request request = {.inputs = allocate((size_t)count, sizeof(char *)), .run_count = 1};
     for (char **argument = arguments + 1; *argument; argument++) {
         const char *value;
-        if (!strcmp(*argument, "--help") || !strcmp(*argument, "-h")) exit(fputs(USAGE, stdout) < 0);
-        else if (!strcmp(*argument, "--check")) request.checks = 1;
-        else if (!strcmp(*argument, "--describe")) request.describes = 1;
-        else if (!strcmp(*argument, "--next")) request.run_count += !(request.inputs[request.input_count++] = NULL);
-        else if ((value = value_of("--input", &argument))) request.inputs[request.input_count++] = value;
-        else if ((value = value_of("--output", &argument))) request.output = value;
-        else if ((value = value_of("--times", &argument))) request.times = value;
-        else if ((value = value_of("--device", &argument))) request.options.device = value;
-        else if ((value = value_of("--opencl", &argument))) request.options.library = value;
-        else if ((value = value_of("--bench", &argument))) request.bench_runs = (int)number_in(value, "--bench", 1, MOST_RUNS);
-        else if ((value = value_of("--seed", &argument))) request.options.seed = number_in(value, "--seed", 0, UINT64_MAX);
-        else if (**argument == '-' || request.plan) quit(NETCONV_BAD_INPUT, "'%s' is no option here. See --help.", *argument);
-        else request.plan = *argument;
+        if (!strcmp(*argument, "--help") || !strcmp(*argument, "-h"))
+            exit(fputs(USAGE, stdout) < 0);
+        else if (!strcmp(*argument, "--check"))
+            request.checks = 1;
+        else if (!strcmp(*argument, "--describe"))
+            request.describes = 1;
+        else if (!strcmp(*argument, "--next"))
+            request.run_count += !(request.inputs[request.input_count++] = NULL);
+        else if ((value = value_of("--input", &argument)))
+            request.inputs[request.input_count++] = value;
+        else if ((value = value_of("--output", &argument)))
+            request.output = value;
+        else if ((value = value_of("--times", &argument)))
+            request.times = value;
+        else if ((value = value_of("--device", &argument)))
+            request.options.device = value;
+        else if ((value = value_of("--opencl", &argument)))
+            request.options.library = value;
+        else if ((value = value_of("--bench", &argument)))
+            request.bench_runs = (int)number_in(value, "--bench", 1, MOST_RUNS);
+        else if ((value = value_of("--seed", &argument)))
+            request.options.seed = number_in(value, "--seed", 0, UINT64_MAX);
+        else if (**argument == '-' || request.plan)
+            quit(NETCONV_BAD_INPUT, "'%s' is no option here. See --help.", *argument);
+        else
+            request.plan = *argument;
     }
     if (!request.plan && !request.describes) quit(NETCONV_BAD_INPUT, "Give a plan, or --describe. See --help.");
-    if (request.bench_runs && request.run_count > 1) quit(NETCONV_BAD_INPUT, "--bench repeats one run. Leave out --next.");
+    if (request.bench_runs && request.run_count > 1)
+        quit(NETCONV_BAD_INPUT, "--bench repeats one run. Leave out --next.");
     if (request.times && !request.bench_runs) quit(NETCONV_BAD_INPUT, "--times goes with --bench.");
     return request;
 }
@@ -84,8 +99,10 @@ static Request parse(int count, char **arguments) {
 /* The folder holds native code, so only its user may write it. */
 static char *cache_folder(void) {
     static const char PLACES[][2][24] = {
-        {"NETCONV_CACHE_DIR", "/runner"}, {"XDG_CACHE_HOME", "/netconv/runner"},
-        {"LOCALAPPDATA", "/netconv/runner"}, {"HOME", "/.cache/netconv/runner"},
+        {"NETCONV_CACHE_DIR", "/runner"},
+        {"XDG_CACHE_HOME", "/netconv/runner"},
+        {"LOCALAPPDATA", "/netconv/runner"},
+        {"HOME", "/.cache/netconv/runner"},
     };
     for (size_t place = 0; place < sizeof PLACES / sizeof PLACES[0]; place++) {
         const char *root = getenv(PLACES[place][0]);
@@ -103,8 +120,10 @@ static void print_port(const char *role, const netconv_port *port) {
     printf(" %s[%s", netconv_type_name(port->type), port->rank < 0 ? "..." : "");
     for (int axis = 0; axis < port->rank; axis++) {
         fputs(axis ? ", " : "", stdout);
-        if (port->low[axis] < 0) putchar('?');
-        else printf(port->low[axis] < port->high[axis] ? "%d:%d" : "%d", (int)port->low[axis], (int)port->high[axis]);
+        if (port->low[axis] < 0)
+            putchar('?');
+        else
+            printf(port->low[axis] < port->high[axis] ? "%d:%d" : "%d", (int)port->low[axis], (int)port->high[axis]);
     }
     puts("]");
 }
@@ -123,9 +142,11 @@ static const char *file_in(netconv_session *session, const char *entry, const ch
 static netconv_tensor read_input(netconv_session *session, const char *entry) {
     const char *name, *file = file_in(session, entry, &name);
     int needed = 0;
-    for (int position = 0; position < netconv_input_count(session); position++) needed += !netconv_input(session, position)->is_state;
+    for (int position = 0; position < netconv_input_count(session); position++)
+        needed += !netconv_input(session, position)->is_state;
     if (!name && strchr(entry, '=') && !is_same_file(entry, entry))
-        quit(NETCONV_BAD_INPUT, "There is no input '%.*s'. Give the plan alone to list them.", (int)strcspn(entry, "="), entry);
+        quit(NETCONV_BAD_INPUT, "There is no input '%.*s'. Give the plan alone to list them.", (int)strcspn(entry, "="),
+             entry);
     if (!name && needed != 1) quit(NETCONV_BAD_INPUT, "Say which input %s is, as --input NAME=%s.", entry, entry);
     netconv_tensor tensor = read_npy(file);
     tensor.name = name;
@@ -137,7 +158,8 @@ static void protect_inputs(netconv_session *session, const Request *request, con
     int is_read = is_same_file(path, request->plan);
     for (int at = 0; at < request->input_count; at++)
         is_read |= request->inputs[at] && is_same_file(path, file_in(session, request->inputs[at], &name));
-    if (is_read) quit(NETCONV_BAD_INPUT, "%s is read, so writing it would overwrite an input. Choose another place.", path);
+    if (is_read)
+        quit(NETCONV_BAD_INPUT, "%s is read, so writing it would overwrite an input. Choose another place.", path);
 }
 
 static char *output_path(const Request *request, int run, const char *name) {
@@ -145,7 +167,8 @@ static char *output_path(const Request *request, int run, const char *name) {
     if (run) sprintf(within, "/%d/", run);
     char *folder = joined(request->output ? request->output : ".", within), *path = joined(folder, name);
     folder[strlen(folder) - 1] = 0;
-    if (!make_folders(folder, 0777)) quit(NETCONV_BAD_INPUT, "The folder %s cannot be made. Choose another for --output.", folder);
+    if (!make_folders(folder, 0777))
+        quit(NETCONV_BAD_INPUT, "The folder %s cannot be made. Choose another for --output.", folder);
     free(folder);
     return path;
 }
@@ -188,7 +211,8 @@ static int ascending(const void *a, const void *b) {
 }
 
 /* Each run is a first one, since a state would grow. */
-static double median_run(netconv_session *session, int runs, const netconv_tensor *inputs, int count, netconv_tensor *outputs) {
+static double median_run(netconv_session *session, int runs, const netconv_tensor *inputs, int count,
+                         netconv_tensor *outputs) {
     netconv_error error;
     double *times = allocate((size_t)runs, sizeof *times);
     for (int run = -WARM_UP_RUNS; run < runs; run++) {
@@ -220,9 +244,11 @@ static void write_layer(FILE *file, const netconv_layer *layer) {
     fputs("]}", file);
 }
 
-static void bench(netconv_session *session, const Request *request, const netconv_tensor *inputs, int count, netconv_tensor *outputs) {
+static void bench(netconv_session *session, const Request *request, const netconv_tensor *inputs, int count,
+                  netconv_tensor *outputs) {
     static const char START[] = "{\n  \"format\": \"netconv times\",\n";
-    char *path = request->times ? joined(request->times, "") : output_path(request, 0, "times.json"), old[sizeof START] = "";
+    char *path = request->times ? joined(request->times, "") : output_path(request, 0, "times.json"),
+         old[sizeof START] = "";
     FILE *file = request->times ? NULL : fopen(path, "rb");
     if (file && fread(old, 1, sizeof old - 1, file) && strcmp(old, START))
         quit(NETCONV_BAD_INPUT, "%s exists, and netconv-run did not write it. Name another file with --times.", path);
@@ -234,7 +260,8 @@ static void bench(netconv_session *session, const Request *request, const netcon
     double median = median_run(session, request->bench_runs, inputs, count, outputs);
     require(netconv_profile(session, inputs, count, request->bench_runs, &layers, &layer_count, &error), &error);
     file = create_file(path);
-    fprintf(file, "%s  \"version\": 1,\n  \"runs\": %d,\n  \"median_ms\": %.6f,\n  \"plan\": ", START, request->bench_runs, median);
+    fprintf(file, "%s  \"version\": 1,\n  \"runs\": %d,\n  \"median_ms\": %.6f,\n  \"plan\": ", START,
+            request->bench_runs, median);
     print_json_text(file, request->plan);
     fputs(",\n  \"device\": ", file);
     print_json_text(file, netconv_device_name(session));
@@ -243,7 +270,8 @@ static void bench(netconv_session *session, const Request *request, const netcon
         fputs(at ? ", " : "", file);
         print_json_text(file, inputs[at].name ? inputs[at].name : "input");
         fputs(": [", file);
-        for (int axis = 0; axis < inputs[at].rank; axis++) fprintf(file, axis ? ", %d" : "%d", (int)inputs[at].shape[axis]);
+        for (int axis = 0; axis < inputs[at].rank; axis++)
+            fprintf(file, axis ? ", %d" : "%d", (int)inputs[at].shape[axis]);
         fputs("]", file);
     }
     fputs("},\n  \"layers\": [", file);
@@ -258,7 +286,8 @@ static void bench(netconv_session *session, const Request *request, const netcon
     }
     fputs("\n  ]\n}\n", file);
     close_file(file, path);
-    printf("A run takes %.3f ms on %s, as the median of %d. Wrote ", median, netconv_device_name(session), request->bench_runs);
+    printf("A run takes %.3f ms on %s, as the median of %d. Wrote ", median, netconv_device_name(session),
+           request->bench_runs);
     print_plain(stdout, path);
     puts(", which `netconv report` shows.");
     free(path);
@@ -272,7 +301,8 @@ static void run_all(netconv_session *session, const Request *request) {
     for (int run = 0, at = 0; run < request->run_count; run++, at++) {
         int count = takes_sample ? netconv_input_count(session) : 0;
         if (takes_sample) require(netconv_sample(session, inputs, &error), &error);
-        for (; at < request->input_count && request->inputs[at]; at++) inputs[count++] = read_input(session, request->inputs[at]);
+        for (; at < request->input_count && request->inputs[at]; at++)
+            inputs[count++] = read_input(session, request->inputs[at]);
         if (request->bench_runs) bench(session, request, inputs, count, outputs);
         require(netconv_run(session, inputs, count, outputs, &error), &error);
         report_outputs(session, request, run, outputs);
@@ -300,7 +330,8 @@ int main(int count, char **arguments) {
     if (session && request.checks) {
         int compared;
         require(netconv_check(session, &compared, &error), &error);
-        printf("PASS: %d results of layers agree with their fingerprints on %s.\n", compared, netconv_device_name(session));
+        printf("PASS: %d results of layers agree with their fingerprints on %s.\n", compared,
+               netconv_device_name(session));
     }
     if (session && (request.input_count || request.output || request.bench_runs)) {
         run_all(session, &request);
