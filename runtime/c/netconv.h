@@ -106,7 +106,7 @@ const char *netconv_device_name(const netconv_session *session);
  *
  * `outputs` has netconv_output_count entries, which you start as zeros. The run fills them in. If an entry has a
  * `buffer`, the elements are copied there. Otherwise its `data` points to the session's memory, which is valid until
- * the next run has returned. So it may be an input of that run. */
+ * the next run has returned. So it may be an input of that run. One buffer may serve an input and an output. */
 netconv_status netconv_run(netconv_session *session, const netconv_tensor *inputs, int input_count,
                            netconv_tensor *outputs, netconv_error *error);
 
@@ -127,7 +127,8 @@ netconv_status netconv_check(netconv_session *session, int *compared, netconv_er
 /* Fills in the plan's typical sample, for which `inputs` has netconv_input_count entries. The session owns the data. */
 netconv_status netconv_sample(netconv_session *session, netconv_tensor *inputs, netconv_error *error);
 
-/* Gives each layer's median time over so many runs, which do not advance the state. The session owns the list. */
+/* Gives each layer's median time over so many runs, which do not advance the state. Each call's list is kept until the
+ * session is closed. */
 netconv_status netconv_profile(netconv_session *session, const netconv_tensor *inputs, int input_count, int runs,
                                const netconv_layer **layers, int *layer_count, netconv_error *error);
 

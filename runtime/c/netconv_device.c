@@ -32,6 +32,8 @@ typedef LIST(Device) Devices;
 
 void nc_check_code(Session *session, Code code, const char *doing) {
     if (code == CL_OUT_OF_DEVICE_MEMORY || code == CL_OUT_OF_HOST_MEMORY || code == CL_INVALID_BUFFER_SIZE)
+        session->is_out_of_memory = 1;
+    if (code && session->is_out_of_memory)
         nc_fail(session, NETCONV_DEVICE_FAULT, "The device ran out of memory while %s. Use a smaller batch or input.",
                 doing);
     if (code)

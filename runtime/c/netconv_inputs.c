@@ -32,7 +32,7 @@ static NO_RETURN void refuse(Session *session, const char *format, const char *n
     nc_fail(session, NETCONV_BAD_INPUT, "%s The plan expects %s.", problem, *expected ? expected : "no input");
 }
 
-/* Returns the number of the plan's input that the tensor at this position is. */
+/* Returns the number of the plan's input that a tensor is. Its position does not count the states before it. */
 static int identify(Session *session, const netconv_tensor *tensor, int position) {
     for (int number = 0; number < session->plan.inputs.count; number++) {
         const netconv_port *port = &session->input_ports[number];
@@ -138,10 +138,9 @@ void nc_push_inputs(Session *session, const netconv_tensor *tensors, int count) 
     Plan *plan = &session->plan;
     const char *advice = "";
     for (int number = 0; number < plan->dimensions.count; number++) session->dimension_sizes[number] = NONE;
-    for (int number = 0; number < plan->inputs.count; number++)
-        if (session->state[number].block) advice = " If the state of the last run does not fit these inputs, reset it.";
-    for (int position = 0; position < count; position++) {
-        const Input *input = &plan->inputs.at[identify(session, &tensors[position], position)];
+    for (int position = 0, ordinary = 0; position < count; position++) {
+        const Input *input = &plan->inputs.at[identify(session, &tensors[position], ordinary)];
+        ordinary += !input->is_state;
         if (session->topmost[input->name])
             refuse(session, "The input '%s' is given twice.", TEXT_OF(session, input->name), NULL);
         Shape shape = checked_shape(session, input, &tensors[position]);
@@ -152,6 +151,7 @@ void nc_push_inputs(Session *session, const netconv_tensor *tensors, int count) 
     for (int number = 0; number < plan->inputs.count; number++) {
         const Input *input = &plan->inputs.at[number];
         if (session->topmost[input->name] || !session->state[number].block) continue;
+        advice = " If the state of the last run does not fit these inputs, reset it.";
         note_sizes(session, input, &session->state[number].shape, advice);
         nc_push(session, session->state[number]);
         nc_name(session, session->stack.count - 1, input->name);

@@ -35,6 +35,7 @@
 /* Starts a public function, and returns from it once something has failed. */
 #define CATCH_FAILURES(session, error) \
     (session)->error = (error); \
+    (session)->is_out_of_memory = 0; \
     if (setjmp((session)->on_failure)) return nc_recover(session)
 
 typedef netconv_session Session;
@@ -45,9 +46,10 @@ typedef struct Block {
     size_t size;
     unsigned char *host; /* where the host sees the same memory, if it does */
     void *allocation;    /* behind `host`, or the copy that the caller was given */
-    int references, is_borrowed; /* a borrowed one is the caller's, for one run */
+    int references, is_listed_as_spare;
+    int is_borrowed; /* a borrowed one is the caller's, for one run */
     int64_t serial, last_run;
-    struct Block *next;
+    struct Block *next, *next_spare;
 } Block;
 
 /* A tensor. Its elements never change. It has no block if only its shape is wanted. */
@@ -94,7 +96,7 @@ struct netconv_session {
     int shares_memory;
     size_t host_alignment, largest_buffer;
 
-    Block *blocks;
+    Block *blocks, *spares;
     int64_t serials;
     LIST(Block *) arenas; /* all specializations share them, since they run one after another */
     LIST(Entry) stack;
@@ -104,7 +106,7 @@ struct netconv_session {
 
     uint64_t seed, runs, random_key;
     int64_t attempts;
-    int is_safe, must_repeat, ignores_flags;
+    int is_safe, must_repeat, is_out_of_memory, ignores_flags;
     char notice[1024];
 
     Observer *observer;
@@ -162,6 +164,7 @@ Block *nc_new_block(Session *session, size_t size);
 Block *nc_borrow_memory(Session *session, const void *data, size_t size, size_t *offset);
 Block *nc_borrow_buffer(Session *session, Handle buffer);
 Block *nc_constant_block(Session *session, Constant *constant);
+void nc_release(Session *session, Block *block);
 void nc_free_spare_blocks(Session *session, int64_t unused_since);
 void nc_write(Session *session, Block *block, size_t offset, const void *data, size_t size);
 void nc_read(Session *session, Block *block, size_t offset, void *data, size_t size);
@@ -169,7 +172,7 @@ void nc_copy_rows(Session *session, const Value *target, size_t target_pitch, co
                   size_t width, size_t rows);
 
 /* netconv_values.c */
-void nc_assign(Value *holder, Value value);
+void nc_assign(Session *session, Value *holder, Value value);
 Value nc_push(Session *session, Value value);
 Value nc_push_new(Session *session, netconv_type type, Shape shape, const void *data);
 Value nc_push_copy(Session *session, Value value, Shape capacity);
@@ -183,6 +186,7 @@ Number nc_element(Session *session, Value value, size_t position);
 int nc_evaluate_sizes(Session *session, Specialization *specialization);
 int nc_size(Session *session, const Specialization *specialization, SizeRef reference);
 void nc_place_buffers(Session *session, Specialization *specialization);
+void nc_forget_layouts(Session *session);
 void nc_run_segment(Session *session, const Segment *segment);
 void nc_run_steps(Session *session, const Steps *steps, int argument_count);
 uint64_t nc_mix(uint64_t mixed, uint64_t number);

@@ -71,7 +71,7 @@ static Block *arena_of_at_least(Session *session, const Specialization *s, int n
         if (is_in_arena(buffer) && buffer->arena == number && buffer->offset + buffer->reserved > size)
             size = buffer->offset + buffer->reserved;
     if (*arena) { /* it goes first, since the device may not have room for both */
-        (*arena)->references--;
+        nc_release(session, *arena);
         (*arena)->last_run = 0;
         *arena = NULL;
         nc_free_spare_blocks(session, 1);
@@ -105,6 +105,17 @@ static void write_tables(Session *session, Specialization *s) {
     nc_write(session, s->tables, 0, tables, size);
     memcpy(s->written_tables, tables, size);
     s->are_tables_written = 1;
+}
+
+/* Frees the arenas, so that the next run starts from its own sizes and not from those of a larger one. */
+void nc_forget_layouts(Session *session) {
+    EACH(Segment, segment, session->plan.segments)
+        EACH(Specialization, s, segment->specializations) s->is_laid_out = 0;
+    EACH(Block *, arena, session->arenas) {
+        nc_release(session, *arena);
+        *arena = NULL;
+    }
+    nc_free_spare_blocks(session, INT64_MAX);
 }
 
 void nc_place_buffers(Session *session, Specialization *s) {

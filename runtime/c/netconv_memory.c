@@ -41,11 +41,15 @@ Block *nc_new_block(Session *session, size_t size) {
     while (step < size / 8) step *= 2;
     size_t rounded = size ? ROUND_UP(size, step) : step;
     if (rounded > session->largest_buffer && size) rounded = size;
-    for (Block *block = session->blocks; block; block = block->next) {
-        if (!block->references && !block->is_borrowed && block->memory && block->size == rounded) {
-            block->last_run = session->attempts;
-            return block;
+    for (Block **link = &session->spares, *block; (block = *link);) {
+        if (!block->references && block->size != rounded) {
+            link = &block->next_spare;
+            continue;
         }
+        *link = block->next_spare;
+        block->is_listed_as_spare = 0;
+        block->last_run = session->attempts;
+        if (!block->references) return block; /* one may have been taken up again after it was listed */
     }
     return new_block_of_exactly(session, rounded);
 }
@@ -89,9 +93,24 @@ Block *nc_constant_block(Session *session, Constant *constant) {
     return constant->block = block;
 }
 
+static void list_as_spare(Session *session, Block *block) {
+    block->is_listed_as_spare = 1;
+    block->next_spare = session->spares;
+    session->spares = block;
+}
+
+/* Drops a reference to a block, which may be NULL. */
+void nc_release(Session *session, Block *block) {
+    if (block && !--block->references && !block->is_borrowed && !block->is_listed_as_spare)
+        list_as_spare(session, block);
+}
+
 void nc_free_spare_blocks(Session *session, int64_t unused_since) {
+    session->spares = NULL;
     for (Block **link = &session->blocks, *block; (block = *link);) {
         if (block->references || (block->last_run >= unused_since && !block->is_borrowed)) {
+            block->is_listed_as_spare = 0;
+            if (!block->references && block->memory) list_as_spare(session, block);
             link = &block->next;
             continue;
         }

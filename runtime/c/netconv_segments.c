@@ -30,7 +30,7 @@ static void attach_input(Session *session, Specialization *s, const SegmentInput
         /* The state has outgrown its buffer, or is new. It moves for the rest of the run. */
         value = nc_push_copy(session, value, capacity);
         value.appended_by = input->name;
-        nc_assign(nc_named(session, input->name), value);
+        nc_assign(session, nc_named(session, input->name), value);
     } else if (!is_laid_out) {
         value = nc_push_copy(session, value, capacity);
     }
@@ -149,7 +149,8 @@ static void report_flags(Session *session, Specialization *s) {
     }
     s->are_flags_clear = !any;
     if (session->ignores_flags) return;
-    if (mixed != NONE || (narrowed != NONE && s->has_fallback)) {
+    if (!s->has_fallback) narrowed = NONE; /* the model itself has that precision */
+    if (mixed != NONE || narrowed != NONE) {
         const char *layer = TEXT_OF(session, s->layers.at[s->tasks.at[narrowed != NONE ? narrowed : mixed].layer].name);
         const char *problem =
             narrowed != NONE ? "does not fit half precision" : "has met a NaN, an infinity or an outlier";

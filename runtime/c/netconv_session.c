@@ -15,6 +15,7 @@ void nc_end_run(Session *session) {
 
 netconv_status nc_recover(Session *session) {
     nc_end_run(session);
+    if (session->is_out_of_memory) nc_forget_layouts(session);
     session->observer = NULL;
     session->ignores_flags = session->profiled_runs = 0;
     return session->status;
@@ -171,22 +172,30 @@ void nc_attempt(Session *session, const netconv_tensor *inputs, int count, uint6
     nc_run_steps(session, &session->plan.main, 0);
 }
 
+/* Checks the caller's buffer, and replaces the value on the stack by one that can be handed over. That is done for all
+ * outputs before any is written, since the caller may give one buffer for an input and for an output. */
+static void make_ready(Session *session, const char *name, int position, const netconv_tensor *tensor) {
+    int base = session->stack.count;
+    Value value = nc_without_gaps(session, session->stack.at[position].value);
+    size_t size = nc_bytes(session, value.type, &value.shape);
+    if (tensor->buffer && nc_borrow_buffer(session, tensor->buffer)->size < size)
+        nc_fail(session, NETCONV_BAD_INPUT, "The buffer for '%s' is too small. It needs %.0f bytes.", name,
+                (double)size);
+    if (value.block->is_borrowed) value = nc_push_copy(session, value, value.shape);
+    nc_assign(session, &session->stack.at[position].value, value);
+    nc_keep_top(session, base, 0);
+}
+
 /* Fills in the caller's tensor, and pushes the value that keeps its data valid. */
 static void hand_over(Session *session, const char *name, Value value, netconv_tensor *tensor) {
-    int base = session->stack.count;
     size_t size = nc_bytes(session, value.type, &value.shape);
-    value = nc_without_gaps(session, value);
     *tensor = (netconv_tensor){name, value.type, value.shape.rank, {0}, NULL, tensor->buffer};
     for (int axis = 0; axis < value.shape.rank; axis++) tensor->shape[axis] = value.shape.at[axis];
     if (tensor->buffer) {
         Value target = {.block = nc_borrow_buffer(session, tensor->buffer)};
-        if (target.block->size < size)
-            nc_fail(session, NETCONV_BAD_INPUT, "The buffer for '%s' is too small. It needs %.0f bytes.", name,
-                    (double)size);
-        if (target.block->memory != value.block->memory) nc_copy_rows(session, &target, size, &value, size, size, 1);
+        nc_copy_rows(session, &target, size, &value, size, size, 1);
         value = NO_VALUE;
     } else {
-        if (value.block->is_borrowed) value = nc_push_copy(session, value, value.shape);
         Block *block = value.block;
         if (value.offset > block->size || size > block->size - value.offset) nc_damaged(session);
         if (!block->host && !block->allocation && !(block->allocation = malloc(block->size)))
@@ -196,7 +205,6 @@ static void hand_over(Session *session, const char *name, Value value, netconv_t
         tensor->data = data;
     }
     nc_push(session, value);
-    nc_keep_top(session, base, 1);
 }
 
 /* Pushes the state's next value, in memory that neither the caller nor another state can write to. */
@@ -227,18 +235,22 @@ static netconv_status try_run(Session *session, const netconv_tensor *inputs, in
         nc_fail(session, NETCONV_BAD_INPUT, "The inputs or the outputs are NULL.");
     nc_attempt(session, inputs, input_count, session->seed, session->runs + 1);
     int first_output = session->stack.count - plan->outputs.count, kept = session->stack.count;
-    /* The states come first, since the caller may give one buffer for an input and for an output. */
     EACH(Input, input, plan->inputs)
         if (input->is_state) push_next_state(session, input, first_output);
+    for (int number = 0, position = 0; number < plan->outputs.count; number++)
+        if (!plan->outputs.at[number].is_state)
+            make_ready(session, TEXT_OF(session, plan->outputs.at[number].name), first_output + number,
+                       &outputs[position++]);
     for (int number = 0, position = 0; number < plan->outputs.count; number++)
         if (!plan->outputs.at[number].is_state)
             hand_over(session, TEXT_OF(session, plan->outputs.at[number].name),
                       session->stack.at[first_output + number].value, &outputs[position++]);
     nc_check_code(session, session->device.cl.Finish(session->queue), "running the plan");
     for (int number = 0; number < plan->inputs.count; number++)
-        if (plan->inputs.at[number].is_state) nc_assign(&session->state[number], session->stack.at[kept++].value);
+        if (plan->inputs.at[number].is_state)
+            nc_assign(session, &session->state[number], session->stack.at[kept++].value);
     for (int position = 0; position < session->output_count; position++)
-        nc_assign(&session->returned[position], session->stack.at[kept++].value);
+        nc_assign(session, &session->returned[position], session->stack.at[kept++].value);
     session->runs++;
     nc_end_run(session);
     return NETCONV_OK;
@@ -247,10 +259,15 @@ static netconv_status try_run(Session *session, const netconv_tensor *inputs, in
 netconv_status netconv_run(Session *session, const netconv_tensor *inputs, int input_count, netconv_tensor *outputs,
                            netconv_error *error) {
     session->notice[0] = 0;
-    session->is_safe = session->must_repeat = 0;
-    netconv_status status = try_run(session, inputs, input_count, outputs, error);
-    session->is_safe = session->must_repeat;
-    return session->is_safe ? try_run(session, inputs, input_count, outputs, error) : status;
+    session->is_safe = 0;
+    for (int has_freed_memory = 0;;) {
+        session->must_repeat = 0;
+        netconv_status status = try_run(session, inputs, input_count, outputs, error);
+        if (session->must_repeat)
+            session->is_safe = 1;
+        else if (!session->is_out_of_memory || has_freed_memory++)
+            return status;
+    }
 }
 
 netconv_status netconv_read_state(Session *session, const char *name, netconv_tensor *state, netconv_error *error) {
@@ -260,8 +277,10 @@ netconv_status netconv_read_state(Session *session, const char *name, netconv_te
         if (!port->is_state || strcmp(port->name, name)) continue;
         if (!session->state[number].block)
             nc_fail(session, NETCONV_BAD_INPUT, "The state '%s' has no value until a run has succeeded.", name);
-        hand_over(session, port->name, session->state[number], state);
-        nc_assign(&session->state_returned, session->stack.at[0].value);
+        nc_push(session, session->state[number]);
+        make_ready(session, name, 0, state);
+        hand_over(session, port->name, session->stack.at[0].value, state);
+        nc_assign(session, &session->state_returned, session->stack.at[1].value);
         nc_end_run(session);
         return NETCONV_OK;
     }
@@ -269,6 +288,7 @@ netconv_status netconv_read_state(Session *session, const char *name, netconv_te
 }
 
 void netconv_reset(Session *session) {
-    for (int number = 0; number < session->plan.inputs.count; number++) nc_assign(&session->state[number], NO_VALUE);
+    for (int number = 0; number < session->plan.inputs.count; number++)
+        nc_assign(session, &session->state[number], NO_VALUE);
     session->runs = 0;
 }

@@ -2,9 +2,9 @@
 #include "netconv_internal.h"
 
 /* Puts a value into a place that holds its block. */
-void nc_assign(Value *holder, Value value) {
+void nc_assign(Session *session, Value *holder, Value value) {
     if (value.block) value.block->references++;
-    if (holder->block) holder->block->references--;
+    nc_release(session, holder->block);
     *holder = value;
 }
 
@@ -19,7 +19,7 @@ Value nc_push(Session *session, Value value) {
     }
     Entry *entry = &session->stack.at[session->stack.count++];
     *entry = (Entry){.name = NONE};
-    nc_assign(&entry->value, value);
+    nc_assign(session, &entry->value, value);
     return value;
 }
 
@@ -81,7 +81,7 @@ void nc_keep_top(Session *session, int base, int kept) {
     int first_kept = session->stack.count - kept;
     for (int position = first_kept - 1; position >= base; position--) {
         if (stack[position].name != NONE) session->topmost[stack[position].name] = stack[position].hidden;
-        if (stack[position].value.block) stack[position].value.block->references--;
+        nc_release(session, stack[position].value.block);
     }
     if (kept) memmove(stack + base, stack + first_kept, (size_t)kept * sizeof *stack);
     session->stack.count = base + kept;

@@ -55,7 +55,7 @@ class Cases:
     def one_of(self, columns: Sequence[Column]) -> Column:
         """Takes one of the columns at random in each case."""
         if not self.is_sample:
-            return columns[self.random.integers(len(columns))]
+            return columns[int(self.random.integers(len(columns)))]
         chosen = self.random.integers(len(columns), size=self.shape)
         return np.stack(np.broadcast_arrays(*columns, chosen))[chosen, np.arange(len(chosen))]
 

@@ -3,6 +3,7 @@
 import ctypes
 import glob
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,19 @@ import pytest
 import netconv
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import cl
-from tests.support.c_runner import LIBRARY_SOURCES, SOURCES, CError, CSession, Tensor, build, netconv_run, run_program
+from tests.support.c_runner import (
+    LIBRARY_SOURCES,
+    ROOT,
+    SOURCES,
+    CError,
+    CSession,
+    Tensor,
+    build,
+    library,
+    netconv_run,
+    run_program,
+    type_names,
+)
 from tests.support.graphs import assert_close, make_model, random_feeds, run_onnxruntime
 from tests.support.plans import CNN, SEARCH, compiled
 from tests.support.round_trips import assert_same_bits
@@ -101,8 +114,6 @@ def test_reading_a_state_that_is_not_there(decoder_plan):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "int8", "int32", "uint16", "bool"])
 def test_single_elements_are_converted_as_numpy_does(dtype):
-    from tests.support.c_runner import library, type_names
-
     class Number(ctypes.Structure):
         _fields_ = (("whole", ctypes.c_int64), ("real", ctypes.c_double))
 
@@ -152,3 +163,52 @@ def test_a_device_with_memory_of_its_own(name, tmp_path):
         expected = run_onnxruntime(model, feeds | caches)
         assert_close(actual, next(iter(expected.values())), 1e-4)
         caches = {state: expected[PAIRS[state]] for state in caches}
+
+
+def test_one_buffer_for_an_input_and_an_output(tmp_path):
+    model = make_model(
+        "(float[4] x, int64 n) => (y, z)",
+        """y = Neg(x) z = Loop(n, yes, x) <body = b (int64 i, bool go, float[4] v) => (bool on, float[4] u) {
+        u = Tanh(v) on = Identity(go) }>""",
+        yes=True,
+    )
+    context, x, none = cl.Context([find_device().handle]), np.arange(4, dtype="f"), np.array(0)
+    session = CSession(compiled(model, tmp_path, check=False), context=context.int_ptr)
+    shared, small = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=x), cl.Buffer(context, 1, 8)
+    inputs = [Tensor.of("x", x, shared), Tensor.of("n", none)]
+    with pytest.raises(CError, match="too small"):  # which must leave the input as it is
+        session.run_tensors(inputs, (Tensor * 2)(Tensor(buffer=shared.int_ptr), Tensor(buffer=small.int_ptr)))
+    _, z = session.run_tensors(inputs, (Tensor * 2)(Tensor(buffer=shared.int_ptr), Tensor()))
+    cl.enqueue_copy(cl.CommandQueue(context), y := np.empty(4, "f"), shared)
+    assert_same_bits([y, z.array()], [-x, x])
+
+
+def test_an_input_without_a_name_may_follow_a_state(decoder_plan):
+    feeds = step_feeds(3, 0)
+    states = [Tensor.of(name, array) for name, array in empty_caches().items()]
+    session = CSession(decoder_plan)
+    (logits,) = session.run_tensors([*states, *(Tensor.of(None, array) for array in feeds.values())])
+    assert_same_bits(logits.array(), netconv.Session(decoder_plan).run(feeds)["logits"])
+
+
+SHORT_OF_MEMORY = """
+import resource, sys, numpy
+from tests.support.c_runner import CError, CSession
+session, small = CSession(sys.argv[1]), {"x": numpy.linspace(0, 1, 100, dtype="f")[:, None]}
+before = session.run(small)["y"]
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, resource.RLIM_INFINITY))
+try:
+    session.run({"x": numpy.ones((20_000, 1), "f")})
+except CError as error:
+    print(error.status, error)
+print((session.run(small)["y"] == before).all())
+"""
+
+
+def test_a_session_goes_on_after_running_out_of_memory(tmp_path):
+    model = make_model("(float[N,1] x) => (y)", "t = Transpose(x) p = MatMul(x, t) y = MatMul(p, x)")
+    path = compiled(model, tmp_path, input_shape={"N": (100, 20_000, 19_900)}, check=False, device="cpu")
+    printed = subprocess.check_output([sys.executable, "-c", SHORT_OF_MEMORY, path], cwd=ROOT, text=True)
+    assert printed.startswith("3 The device ran out of memory")
+    assert printed.endswith("True\n")

@@ -227,7 +227,7 @@ def _with_first_states(compiler: Compiler, signature: Signature, pairs: Mapping[
                 first.append(axis if axis >= 0 or axis in followed.values() else followed.get(extent, extent))
             planned = planned._replace(first_axes=tuple(first))
         inputs.append(planned)
-    for number, total in enumerate(limits):  # a sum starts lower if one of its terms now does
-        lowered = sum(signature.dimensions[term].low - limits[term].low for term in total.terms)
-        limits[number] = total._replace(low=max(total.low - lowered, 0), step=1) if lowered else total
+    for number, each in enumerate(limits):  # a sum starts lower if one of its terms now does
+        if lowered := sum(signature.dimensions[term].low - limits[term].low for term in each.terms):
+            limits[number] = each._replace(low=max(each.low - lowered, 0), step=1)
     return replace(signature, dimensions=tuple(limits), inputs=tuple(inputs))
