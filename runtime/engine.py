@@ -69,7 +69,7 @@ def _by_layer(model: Model, choices: Mapping[str, Choice], option: str) -> dict[
 
 
 def first_settings(model: Model, selector: KernelSelector, options: RuntimeOptions) -> CompileSettings:
-    if model.training_states and options.precision != "fp32":
+    if model.training_states and options.precision == "fp16":
         raise NetconvError("A training step runs in float32 only. Leave out --precision.")
     sizes_vary = any(tensor.shape is None or static_shape(tensor.shape[1:]) is None for tensor in model.graph.inputs)
     selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))

@@ -40,8 +40,9 @@ class RuntimeOptions:
         Flag("--local-size", "Force a layer's work-group size.", "LAYER=8,8,1", "conv1=8,8,1"),
     ] = field(default_factory=dict)
     precision: Annotated[
-        Precision, Flag("--precision", "fp16 stores weights and activations as half, and sums in float32.")
-    ] = "fp32"
+        Precision | None,  # None stands for fp32, or for a plan's own
+        Flag("--precision", "fp16 stores weights and activations as half, and sums in float32. Default: fp32."),
+    ] = None
     keep_fp32: Annotated[Sequence[str], Flag("--keep-fp32", "With fp16: layers that stay float32.", "LAYERS")] = ()
     state: Annotated[
         Mapping[str, str] | Literal["auto"],
@@ -68,11 +69,11 @@ class RuntimeOptions:
     def __post_init__(self) -> None:
         if self.kernel_family not in (None, "cpu", "gpu"):
             raise NetconvError(f"--kernel-family is cpu or gpu, not {self.kernel_family!r}.")
-        if self.precision not in get_args(Precision):
+        if self.precision not in (None, *get_args(Precision)):
             raise NetconvError(f"--precision is fp32 or fp16, not {self.precision!r}.")
         if not isinstance(self.seed, int) or self.seed < 0:
             raise NetconvError(f"--seed is a whole number from 0 up, not {self.seed!r}.")
-        if self.keep_fp32 and self.precision == "fp32":
+        if self.keep_fp32 and self.precision != "fp16":
             raise NetconvError("--keep-fp32 goes with --precision fp16.")
         if not all(1 <= len(size) <= 3 and min(size) >= 1 for size in self.local_sizes.values()):
             raise NetconvError("--local-size takes one to three positive numbers, such as conv1=8,8,1.")

@@ -43,6 +43,7 @@ def plan_options(compiled: CompiledPlan, given: RuntimeOptions) -> RuntimeOption
     fixed = RuntimeOptions.from_keywords(
         **origin.options, device=given.device, seed=given.seed, progress=given.progress
     )
+    fixed = replace(fixed, precision=fixed.precision or "fp32")
     if given.state == "auto" and fixed.state:
         given = replace(given, state=fixed.state)
     if given.kernel_family == origin.kernel_family:

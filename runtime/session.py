@@ -33,7 +33,8 @@ class Session:
     - `device` is a number from `netconv devices`, "cpu", "gpu" or part of a name.
     - `kernel_family` runs that family's kernels, whatever the device is.
     - `kernels` and `local_sizes` override the runtime's choices, by layer selector.
-    - `precision="fp16"` stores weights and activations as half, except in the layers that `keep_fp32` selects.
+    - `precision="fp16"` stores weights and activations as half, except in the layers that `keep_fp32` selects. The
+      default is "fp32".
     - `state` maps inputs to the outputs that give their next values, which then stay on the device.
     - `use_tuning=False` ignores the kernels that `netconv tune` has stored.
     - `seed` decides what random operators draw.
@@ -52,7 +53,7 @@ class Session:
         kernel_family: Literal["cpu", "gpu"] | None = None,
         kernels: Mapping[str, str] | None = None,
         local_sizes: Mapping[str, Sequence[int]] | None = None,
-        precision: Precision = "fp32",
+        precision: Precision | None = None,
         keep_fp32: Sequence[str] = (),
         state: Mapping[str, str] | Literal["auto"] | None = None,
         use_tuning: bool = True,

@@ -62,7 +62,7 @@ def bench(
     kernel_family: Family | None = None,
     kernels: Mapping[str, str] | None = None,
     local_sizes: Mapping[str, Sequence[int]] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision | None = None,
     keep_fp32: str | Sequence[str] = (),
     state: Mapping[str, str] | Literal["auto"] | None = None,
     use_tuning: bool = True,

@@ -94,7 +94,7 @@ def fitting_guess(
     trials = [*_longer_masks(model, guess, unknown), guess, *_other_sizes(guess, list(unknown))]
     if not given and not batch:
         trials += _longer_signals(model, guess)
-    chosen = next((trial for trial in trials if _binds(model, trial)), guess) if len(trials) > 1 else guess
+    chosen = next((trial for trial in trials if binds(model, trial)), guess) if len(trials) > 1 else guess
     return Guesses(guess, chosen, unknown)
 
 
@@ -139,7 +139,7 @@ def _longer_signals(model: Model, guess: Guess) -> Iterator[Guess]:
         yield replace(guess, dims={**guess.dims, **{name: [size, *guess.dims[name][1:]] for name in names}})
 
 
-def _binds(model: Model, guess: Guess) -> bool:
+def binds(model: Model, guess: Guess) -> bool:
     """Returns whether the model accepts these sizes, as far as shapes alone can show."""
     try:
         with contextlib.suppress(ValueNeededError, UnsupportedError):

@@ -23,6 +23,9 @@ def compiled_blocks(plan: Mapping[str, Any]) -> Blocks:
         yield Wrapped(f"State: {abridged(states, 2)}")
     if plan["ranges"]:
         yield Wrapped(f"Sizes: {', '.join(f'{name}={span}' for name, span in plan['ranges'].items())}")
+    for name, terms in plan["sums"].items():
+        if name != (total := " + ".join(map(str, terms))):
+            yield Wrapped(f"{name} must be {total}.")
     binaries = "with their binaries" if plan["has_binaries"] else "which the device builds at its first run"
     yield Wrapped(
         f"Segments: {len(plan['specializations'])}. Specializations: {sum(plan['specializations'])}. "

@@ -76,8 +76,10 @@ static void note_sizes(Session *session, const Input *input, const Shape *shape,
         nc_append_shape(text, sizeof text, shape);
         nc_append(text, sizeof text, ", so '%s' is %d, but ", TEXT_OF(session, dimension->name), extent);
         if (*known != NONE)
-            nc_fail(session, NETCONV_BAD_INPUT, "%sit is %d in another. They must be equal.%s", text, (int)*known,
-                    advice);
+            nc_fail(session, NETCONV_BAD_INPUT,
+                    "%sit is %d in another. They must be equal, unless you compile with a range for each axis, as in "
+                    "--input-shape 'INPUT[1]=1:64'.%s",
+                    text, (int)*known, advice);
         nc_append(text, sizeof text, "the plan was compiled for the range ");
         append_range(text, sizeof text, dimension);
         nc_fail(session, NETCONV_BAD_INPUT, "%s. Compile it with a wider --input-shape.%s", text, advice);

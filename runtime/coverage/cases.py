@@ -97,16 +97,28 @@ def sampled_cases(dimensions: Sequence[Dimension], random: np.random.Generator) 
     cases = Cases(dimensions, {}, (count,), random, is_sample=True)
     # Models often need sizes that are equal, or that a power of two divides. Few plain draws would be such.
     kind, shared = random.random(count), cases.draw(0, max((each.high for each in dimensions), default=0))
+    by_range = {sizes: cases.draw(sizes[0], sizes[-1]) for sizes in dict.fromkeys(each.sizes for each in dimensions)}
     multiple = np.where(kind < 0.3, 1 << random.integers(3, 8, count), 1)
     for number, each in enumerate(dimensions):
-        wanted = np.where(kind > 0.9, shared, cases.draw(each.low, each.high)) // multiple * multiple
+        own = cases.draw(each.low, each.high)
+        wanted = np.select([kind > 0.9, kind > 0.7], [shared, by_range[each.sizes]], own) // multiple * multiple
         size = each.low + (np.clip(wanted, each.low, each.high) - each.low) // each.step * each.step
         cases.free[number] = size if each.low < each.high else each.low
     return cases
 
 
 def all_cases(dimensions: Sequence[Dimension], random: np.random.Generator) -> Iterator[Cases]:
-    """Yields every combination, as grids with an axis for each dimension that varies."""
+    """Yields every combination, as grids with an axis for each dimension that varies.
+
+    If there are too many, it yields those in which equal ranges have equal sizes, unless these are too many as well.
+    """
+    if combinations(dimensions) > MOST_COMBINATIONS:
+        ranges = [None if each.terms else each.sizes for each in dimensions]
+        firsts = [ranges.index(sizes) if sizes else number for number, sizes in enumerate(ranges)]
+        pairs = enumerate(zip(dimensions, firsts, strict=True))
+        dimensions = [each._replace(terms=(first,)) if first < number else each for number, (each, first) in pairs]
+    if combinations(dimensions) > MOST_COMBINATIONS:
+        return
     varying = {number: each.sizes for number, each in enumerate(dimensions) if not each.terms and each.low < each.high}
     fixed = {number: each.low for number, each in enumerate(dimensions)}
     for part in _in_parts(list(varying.values())) if varying else ():

@@ -35,19 +35,20 @@ def cover(specializer: Specializer, signature: Signature) -> Coverage:
     for is_safe in (False, True):
         if is_safe and not any(each.has_fallback for each in specializer.schedules):
             break
-        for cases in (sampled_cases(dimensions, random), *(all_cases(dimensions, random) if is_exhaustive else ())):
+        for cases in (sampled_cases(dimensions, random), *all_cases(dimensions, random)):
             accepted = Walk(specializer, findings, cases, is_safe=is_safe).run(signature)
             if typical is None and accepted.any():
                 pairs = zip(dimensions, cases.sizes, strict=True)
                 off_centre = sum(((2 * size - d.low - d.high) / (d.high + 1)) ** 2 for d, size in pairs if not d.terms)
                 case = cases.ranked(accepted, off_centre, 0)
                 typical = tuple(cases.at(size, case) for size in cases.sizes)
-            if not is_safe and not cases.is_sample:
+            if is_exhaustive and not is_safe and not cases.is_sample:
                 count += int(cases.allowed().sum())
                 refused += int((cases.allowed() & ~accepted).sum())
     if typical is None:
         errors = [refusal.error for segment in specializer.segments for refusal in segment.refusals]
         raise errors[0] if errors else NetconvError("--input-shape: the ranges contradict each other.")
+    specializer.is_sampled = findings.depends_on_data or not is_exhaustive
     return Coverage(
         combinations=count or combinations(dimensions),
         is_exhaustive=is_exhaustive,

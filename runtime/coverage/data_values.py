@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from netconv.runtime.coverage.tensors import Outline, Scope
 from netconv.runtime.plan.specialization import Specialization
 
 LARGEST_DRAW = 1 << 16  # for an integer whose bound is not known
+_NONE, _ALL = -1, -2
 
 
 @dataclass
@@ -42,6 +44,11 @@ class DataValues:
         self._segment, self._inputs, self._scope = segment, inputs, scope
         self._guessed: list[tuple[Outline, int]] = []  # each with the element's position
 
+    @cached_property
+    def _negative(self) -> Column:
+        """Which guess is negative in each case: none, one or all. Every mix would need too many specializations."""
+        return self._cases.one_of([_NONE, _NONE, _NONE, _NONE, _ALL, *[self._cases.draw(0, 7)] * 3])
+
     def draw(self, name: str, position: int) -> Column:
         tensor, shown = self._inputs[name], name.partition("\0")[0]
         self._findings.depends_on_data = True
@@ -56,7 +63,7 @@ class DataValues:
             )
         self._findings.unbounded[shown] = None
         self._guessed.append((tensor, position))
-        return self._guess(tensor)
+        return self._guess(tensor, len(self._guessed) - 1)
 
     def draw_again(self, refused: Array, accepted: Array) -> bool:
         """Gives the refused cases other guesses, and returns whether there are any.
@@ -66,14 +73,14 @@ class DataValues:
         if not self._guessed or not self._cases.is_sample or not refused.any():
             return False
         random = self._cases.random
-        for tensor, position in self._guessed:
-            old, new = tensor.elements[position], self._guess(tensor)
+        for number, (tensor, position) in enumerate(self._guessed):
+            old, new = tensor.elements[position], self._guess(tensor, number)
             if accepted.any():
                 new = np.where(random.random(refused.shape) < 0.5, random.choice(old[accepted], refused.shape), new)
             tensor.elements[position] = np.where(refused, new, old)
         return True
 
-    def _guess(self, tensor: Outline) -> Column:
+    def _guess(self, tensor: Outline, number: int) -> Column:
         """A small number, a size that is at hand, one below such a size, or any. A refusal's numbers are sizes too."""
         cases, refusals = self._cases, self._specializer.segments[self._segment].refusals
         named = {n for each in refusals for n in each.size_program.constants if type(n) is int and 0 < n < LARGEST_DRAW}
@@ -81,7 +88,9 @@ class DataValues:
         size = cases.one_of(sizes)
         small, below = cases.draw(0, 3), cases.draw(0, size)
         wide = cases.draw_data(0, LARGEST_DRAW)
-        guess = cases.one_of([small, small, 1, size, size, below, below, -below, -1, wide, wide, wide])
+        guess = cases.one_of([small, small, 1, size, size, below, below, wide, wide, wide])
+        is_negative = (self._negative == number) | (self._negative == _ALL)
+        guess = np.where(is_negative, -np.maximum(cases.one_of([1, guess]), 1), guess)
         limits = np.iinfo(tensor.dtype)
         guess = np.clip(guess, max(limits.min, -LARGEST_DRAW), min(limits.max, np.iinfo(np.int32).max))
         return guess if np.ndim(guess) else int(guess)

@@ -17,12 +17,13 @@ from netconv.runtime.compiler.compiler import Compiler, CompileSettings
 from netconv.runtime.compiler.input_sizes import InputSizes
 from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.compiler.selection import able_variants
-from netconv.runtime.plan.guard_inputs import GuardInputs
+from netconv.runtime.plan.guard_inputs import RANDOM_KEY, GuardInputs, split_key
 from netconv.runtime.plan.plan import Plan
 from netconv.runtime.plan.signature import Signature
 from netconv.runtime.plan.specialization import Specialization
 
 MOST_SPECIALIZATIONS = 64  # of one segment, and as many safe ones
+_IF_RARE = "If a Session of the model runs it, compile again with it as --input."
 
 
 class Refusal(NamedTuple):
@@ -54,6 +55,7 @@ class Specializer:
         self.safe: set[Specialization] = set()  # those that only a repeated run needs
         operations = (op for segment in self.skeleton.segments for group in segment.groups for op in group)
         self.counted = {op.inputs[1]: op.inputs[0] for op in operations if op.op == LEADING}  # each count's buffer
+        self.is_sampled = False  # whether some cases were never tried
         self.usual_settings = settings
         # Weights that are stored as half are known to fit, and the safe specializations can then share them.
         weights = {tensor.name for tensor in compiler.model.tensors() if isinstance(tensor, Constant)}
@@ -74,6 +76,8 @@ class Specializer:
         segments = []
         for planned, found in zip(self.skeleton.plan.segments, self.segments, strict=True):
             gap = f"The model refuses some sizes, as in: {found.refusals[0].error}" if found.refusals else ""
+            if self.is_sampled:
+                gap = f"Either the model refuses this input, or it is too rare to have been tried. {_IF_RARE}"
             segments.append(planned._replace(specializations=tuple(found.specializations), gap=gap))
         return replace(self.skeleton.plan, segments=tuple(segments))
 
@@ -84,7 +88,7 @@ class Specializer:
         """Compiles the segment for these inputs, which none of its usable specializations serves."""
         found = self.segments[segment]
         if sum((each in self.safe) == is_safe for each in found.specializations) >= MOST_SPECIALIZATIONS:
-            raise self.too_many(segment)
+            raise self._too_many(segment)
         settings = self._safe_settings if is_safe else self.usual_settings
         sizes = self._input_sizes[segment]
         try:
@@ -111,11 +115,16 @@ class Specializer:
         chosen = [each for each in operations if reading in each.inputs] or operations
         return abridged(dict.fromkeys(f"{each.name!r} ({each.op.partition('/')[0]})" for each in chosen))
 
-    def too_many(self, segment: int) -> UnsupportedError:
+    def _too_many(self, segment: int) -> UnsupportedError:
+        keys = (key for each in self.segments[segment].specializations for key in each.size_program.keys)
+        read = dict.fromkeys(name for name, part in map(split_key, keys) if part == "elements")
+        values = [repr(name.partition("\0")[0]) for name in read if name not in self.counted and name != RANDOM_KEY]
+        way_out = "Give narrower ranges or a step, as in --input-shape NAME=64:512:32."
+        if values:
+            way_out = f"Their sizes depend on the values in {abridged(values)}, so make those constants if you can."
         return UnsupportedError(
             f"The layers {self.layers_of(segment)} need more than {MOST_SPECIALIZATIONS} specializations, which is the "
-            "limit for a plan, since one of them is compiled for each size. Give narrower ranges or a step, as in "
-            "--input-shape NAME=64:512:32. A Session of the model itself takes any size."
+            f"limit for a plan. {way_out} A Session of the model itself takes any size."
         )
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from netconv.base.arrays import Array
+from netconv.base.errors import NetconvError
 from netconv.ir.types import SMALL_TENSOR
 from netconv.runtime.coverage.cases import Cases
 from netconv.runtime.coverage.columns import Column, ColumnProgram
@@ -114,7 +115,10 @@ class Walk:
                 if len(refusals) >= _MOST_REFUSALS:
                     if self._findings.unbounded:  # few of the values that were drawn make sense
                         return
-                    raise self._specializer.too_many(segment)
+                    raise NetconvError(
+                        "The model refuses many of the combinations of sizes, in too many ways to go through, as in: "
+                        f"{refusals[0].error} Give narrower ranges or a step, and give the first axes with --batch."
+                    )
                 case = self.cases.ranked(left, columns.weight(), _TYPICAL)
                 entry = self._specializer.add(segment, columns.of_case(case), is_safe=self._is_safe)
             served, values = self._program(entry).run(columns, left)

@@ -23,6 +23,18 @@ from netconv.runtime.plan.specialization import PackedConstant, SizeValues, Spec
 log = logging.getLogger(__name__)
 
 
+class NotCompiledError(NetconvError):
+    """No specialization serves these inputs of a segment."""
+
+    def __init__(self, message: str, segment: int, inputs: GuardInputs, is_safe: bool) -> None:
+        super().__init__(message)
+        self.segment, self.inputs, self.is_safe = segment, inputs, is_safe
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process sends on only the message."""
+        return NetconvError, self.args
+
+
 class StoredSpecializations:
     """Takes the first specialization whose guards hold, so that a result never depends on the runs before it."""
 
@@ -41,7 +53,9 @@ class StoredSpecializations:
                 known = next((each for each in recent if each.specialization is specialization), None)
                 return known or self._new_launcher(specialization, sizes), sizes
         shapes = abridged(f"{name.partition(chr(0))[0]!r} as {list(t.shape)}" for name, t in inputs.tensors.items())
-        raise NetconvError(f"The plan was not compiled for {shapes}. {stored.gap}".strip())
+        raise NotCompiledError(
+            f"The plan was not compiled for {shapes}. {stored.gap}".strip(), segment, inputs, self._is_safe
+        )
 
     def _new_launcher(self, specialization: Specialization, sizes: SizeValues) -> Launcher:
         sources = dict.fromkeys(launch.source for launch in specialization.launches)

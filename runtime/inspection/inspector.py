@@ -50,6 +50,7 @@ class PlanInspector:
     def __init__(self, engine: Engine | PlanEngine) -> None:
         self._engine = engine
         self.device, self.options, self.pairs = engine.device, engine.options, engine.pairs
+        self.precision = engine.options.precision or "fp32"
         self.output_names = engine.executor.plan.outputs  # with those of the states
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -76,7 +76,10 @@ class Signature:
                 dimension = self.dimensions[~axis]
                 opening = f"The input {planned.name!r} is {list(shape)}, so {dimension.name!r} is {extent}"
                 if ~axis in sizes:
-                    raise NetconvError(f"{opening}, but it is {sizes[~axis]} in {owners[~axis]!r}. They must be equal.")
+                    raise NetconvError(
+                        f"{opening}, but it is {sizes[~axis]} in {owners[~axis]!r}. They must be equal, unless you "
+                        "compile with a range for each axis, as in --input-shape 'INPUT[1]=1:64'."
+                    )
                 if extent not in dimension.sizes:
                     flag = shlex.quote(f"{dimension.name}={dimension.span}")
                     raise NetconvError(

@@ -8,6 +8,7 @@ import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import netconv
 from netconv.base.size_program import Instruction, SizeOp, SizeProgram
@@ -245,3 +246,47 @@ def test_a_plan_builds_no_program_where_it_was_compiled(device, tmp_path, monkey
     monkeypatch.setenv("NETCONV_CACHE_DIR", str(tmp_path / "empty"))
     assert_all_agree(rewritten(path, tmp_path / "spoilt.plan", spoilt), CNN, [random_feeds(CNN, N=1, H=7, W=8)])
     assert not (tmp_path / "empty" / "programs").exists()
+
+
+def test_a_mask_of_something_else_is_no_sum(tmp_path):
+    model = make_model(
+        "(float[1,S] x, float[1,E] src_mask, float[1,P] past) => (y, present)",
+        "present = Concat<axis=1>(past, x) a = ReduceSum(present) y = Mul(src_mask, a)",
+    )
+    path = compiled(model, tmp_path, input_shape={"S": (1, 2), "P": (0, 4), "E": (1, 9)}, state="auto", check=False)
+    assert netconv.Session(path).run({"x": np.ones((1, 1), "f"), "src_mask": np.ones((1, 7), "f")})["y"].size == 7
+
+
+def test_a_cache_with_the_name_of_another_size_still_starts_empty(tmp_path):
+    model = make_model(
+        "(float[1,S] x, float[1,S] past) => (y, present)", "present = Concat<axis=1>(past, x) y = Neg(present)"
+    )
+    session = netconv.Session(compiled(model, tmp_path, input_shape={"S": (1, 8)}, state="auto", check=False))
+    assert [session.run(np.ones((1, n), "f"))["y"].size for n in (3, 1, 2)] == [3, 4, 6]
+
+
+def test_inputs_whose_sizes_have_names_of_their_own(tmp_path):
+    """There are too many combinations to try, and the ones that matter have equal shapes."""
+    model = make_model("(float[a,b] x, float[c,d] z) => (y)", "y = Add(x, z)")
+    path = compiled(model, tmp_path, input_shape=dict.fromkeys("xz", ((1, 8), (1, 512))), check=False)
+    runs = [dict.fromkeys("xz", np.ones((batch, length), "f")) for batch in (1, 2, 8) for length in (1, 2, 8, 512)]
+    assert_all_agree(path, model, runs)
+    assert ranges_of(model, tmp_path, batch=(1, 3), input_shape={"b": 2, "d": 2}) == {"a": "1:3", "b": "2", "d": "2"}
+    assert ranges_of(model, tmp_path, batch=2, input_shape={"b": 2, "c": 1, "d": 2})["c"] == "1"
+
+
+def test_bounds_that_are_inputs(tmp_path):
+    model = make_model("(float[6,6] x, int64[2] a, int64[2] b) => (y)", "y = Slice(x, a, b)")
+    x = random_feeds(model)["x"]
+    bounds = [([0, 0], [6, 6]), ([1, 2], [2, 99]), ([3, 1], [3, 4]), ([1, 0], [-1, 1]), ([-4, -100], [-1, -2])]
+    rare = {"x": x, "a": np.array([-3, 1]), "b": np.array([5, -1])}
+    path = compiled(model, tmp_path, inputs=rare)
+    assert_all_agree(path, model, [rare, *({"x": x, "a": np.array(a), "b": np.array(b)} for a, b in bounds)])
+
+
+def test_a_sample_is_read_at_the_plans_sizes(tmp_path, cli):
+    onnx.save(CNN, source := tmp_path / "m.onnx")
+    Image.effect_noise((30, 20), 50).convert("RGB").save(tmp_path / "photo.png")
+    command = ["compile", source, "--input-shape", "x=1,3,8,8", "--input"]
+    assert "is a folder" in cli(*command, tmp_path, status=2).err
+    assert cli(*command, tmp_path / "photo.png", "--json").json["is_validated"]

@@ -187,6 +187,8 @@ def test_values_that_do_not_fit_half_precision_run_again(scale, tmp_path):
     path, x = compiled(model, tmp_path, precision="fp16"), random_feeds(model)["x"]
     session, in_c = assert_all_agree(path, model, [{"x": x}, {"x": x * np.float32(scale)}], tolerance=5e-3)
     assert session.widened == ["a"]
+    with pytest.raises(netconv.NetconvError, match="--precision cannot change a plan"):
+        netconv.Session(path, precision="fp32")
     assert "Layer 'a' does not fit half precision" in in_c.notice
 
 

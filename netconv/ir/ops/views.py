@@ -6,6 +6,7 @@ import numpy as np
 
 from netconv.ir.ops.record import Batch, Call, Kind, NotKnownError, Operator, rearranging
 from netconv.ir.ops.shapes import axis_of, broadcast, factorized, like_input, product
+from netconv.ir.sizes.size import clamped_index
 from netconv.ir.types import Array, Dimension, Dimensions, is_symbol, labelled
 
 
@@ -92,10 +93,8 @@ def _transposed_shape(call: Call) -> list[Dimensions]:
 
 
 def _clamped(start: int, end: int, step: int, extent: int) -> tuple[int, int]:
-    start, end = (index + extent if index < 0 else index for index in (start, end))
-    if step > 0:
-        return min(max(start, 0), extent), min(max(end, 0), extent)
-    return min(max(start, 0), extent - 1), min(max(end, -1), extent - 1)
+    least_end, most = (0, extent) if step > 0 else (-1, extent - 1)
+    return clamped_index(start, extent, 0, most), clamped_index(end, extent, least_end, most)
 
 
 def slice_range(start: int, end: int, step: int, extent: int) -> range:

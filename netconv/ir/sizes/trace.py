@@ -96,9 +96,7 @@ class Trace:
         """The label under which a later segment should be given this size."""
         if type(size) is not Size:
             return None
-        return self._labels.setdefault(
-            size.number, DataDependent(object()) if size.symbols & self._counts else object()
-        )
+        return self._labels.setdefault(size.number, DataDependent(object()) if self.depends_on_data(size) else object())
 
     def close(self) -> None:
         self.program = SizeProgram(tuple(self._instructions), tuple(self._constants), tuple(self._keys))
@@ -111,9 +109,12 @@ class Trace:
         instructions = tuple(each for each in self._instructions if each not in self._text_guards)
         return SizeProgram(instructions, tuple(self._constants), tuple(self._keys))
 
+    def depends_on_data(self, size: Size) -> bool:
+        return bool(size.symbols & self._counts)
+
     def has_many_counts(self, size: Size) -> bool:
         """Whether the size depends on one of many counts, whose choices of kernels no plan could hold in all mixes."""
-        return self.is_ahead_of_time and bool(size.symbols & self._counts) and self._counts.bit_count() > _FEW_COUNTS
+        return self.is_ahead_of_time and self.depends_on_data(size) and self._counts.bit_count() > _FEW_COUNTS
 
     def move_to(self, inputs: NumbersByKey) -> bool:
         """Gives every size its value for these inputs, if all guards hold."""

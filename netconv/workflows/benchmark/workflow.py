@@ -152,5 +152,5 @@ def _model_and_inputs(workload: Workload, feed: Feed) -> tuple[Model, dict[str, 
 def conditions(workload: Workload, session: Session) -> dict[str, Any]:
     """Returns the fields that every kind of benchmark reports."""
     with inspecting_plan(session) as inspector:
-        precision = {"precision": inspector.options.precision, "widened": session.widened}
+        precision = {"precision": inspector.precision, "widened": session.widened}
         return {"model": workload.name, "device": str(inspector.device), **precision}

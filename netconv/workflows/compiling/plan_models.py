@@ -21,6 +21,7 @@ from netconv.runtime.options import FLAGGED, RuntimeOptions
 from netconv.runtime.plan.compiled import CompiledPlan
 from netconv.runtime.plan.files import read_plan
 from netconv.runtime.plan.origin import PlanOrigin
+from netconv.runtime.plan.signature import Signature
 from netconv.workflows.compiling.ranges import given_ranges, with_batch
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.workflow import is_converted, open_model, reconvert
@@ -39,6 +40,18 @@ def origin_of(model: Model, file: Path | None, plan: Path, options: RuntimeOptio
     return origin
 
 
+def stand_in_for(signature: Signature, *, has_fixed_sizes: bool = True) -> Model:
+    """A model with the signature's inputs and outputs, and with no layer."""
+    dims = [each.low if has_fixed_sizes and each.low == each.high else each.name for each in signature.dimensions]
+    inputs = {
+        name: TensorType(dtype, tuple(axis if axis >= 0 else dims[~axis] for axis in axes))
+        for name, dtype, axes, _ in signature.inputs
+    }
+    graph = assemble(21, inputs, {}, {}, [])
+    graph.outputs = [Variable(name, dtype) for name, dtype, _ in signature.outputs]
+    return Model(graph)
+
+
 class PlanFile:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -48,17 +61,10 @@ class PlanFile:
 
     def stand_in(self, *, has_fixed_sizes: bool = True) -> Model:
         """A model with the plan's inputs, outputs and source, and with no layer."""
-        signature = self.compiled.signature
-        dims = [each.low if has_fixed_sizes and each.low == each.high else each.name for each in signature.dimensions]
-        inputs = {
-            name: TensorType(dtype, tuple(axis if axis >= 0 else dims[~axis] for axis in axes))
-            for name, dtype, axes, _ in signature.inputs
-        }
-        graph = assemble(21, inputs, {}, {}, [])
-        graph.outputs = [Variable(name, dtype) for name, dtype, _ in signature.outputs]
-        origin = self.origin
-        source = Source(recorded_file(origin.source, self.path), origin.source_sha256) if origin.source else None
-        return Model(graph, source=source)
+        model, origin = stand_in_for(self.compiled.signature, has_fixed_sizes=has_fixed_sizes), self.origin
+        if origin.source:
+            model.source = Source(recorded_file(origin.source, self.path), origin.source_sha256)
+        return model
 
     def model(self, onnx: Path | None = None) -> Model:
         """The model that the plan was compiled from, at the plan's fixed sizes. It may have to be converted again."""

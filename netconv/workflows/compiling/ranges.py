@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -12,7 +12,7 @@ from netconv.analysis.signature import check_size_names, dimensions, has_batch, 
 from netconv.analysis.states import growing_axis, starting_shapes
 from netconv.base.errors import NetconvError, UnsupportedError
 from netconv.base.limits import MOST_ELEMENTS
-from netconv.data.guessing import fitting_guess
+from netconv.data.guessing import binds, fitting_guess
 from netconv.ir.graph import Model
 from netconv.ir.inference import output_type
 from netconv.ir.types import Shape, labelled
@@ -36,6 +36,13 @@ def size_range(given: Any, name: str) -> range:
     raise NetconvError(f"{name} takes a size, or a range from the least to the largest such as 1:512, not {given!r}.")
 
 
+def batch_places(model: Model, input_shape: Mapping[str, Any]) -> list[Place]:
+    """The axes that --batch is for. One whose dimension has a range of its own is no batch."""
+    named = {place for label, places in dimensions(model).items() if label in input_shape for place in places}
+    firsts = [(name, 0) for name, kind in input_types(model).items() if kind.shape and has_batch(model, name)]
+    return [place for place in firsts if place not in named] or firsts
+
+
 def given_ranges(model: Model, input_shape: Mapping[str, Any], batch: Any) -> Ranges:
     """Returns the range of each axis that the user has said anything about."""
     check_size_names(model, input_shape)
@@ -47,11 +54,10 @@ def given_ranges(model: Model, input_shape: Mapping[str, Any], batch: Any) -> Ra
             raise NetconvError(f"--input-shape and --batch give the axis {place[1]} of {place[0]!r} two ranges.")
 
     if batch is not None:
-        batched = [name for name, kind in types.items() if kind.shape and has_batch(model, name)]
-        if not batched:
+        if not (batched := batch_places(model, input_shape)):
             raise input_error(model, "--batch fits no input.")
-        for name in batched:
-            note((name, 0), size_range(batch, "--batch"))
+        for place in batched:
+            note(place, size_range(batch, "--batch"))
     for name, given in input_shape.items():
         label, axes = f"--input-shape {name}", list(given) if isinstance(given, list | tuple) else [given]
         if name not in types:
@@ -90,11 +96,13 @@ def with_batch(model: Model, ranges: Ranges) -> Model:
     return rebatched(model, {name: tuple(map(int, shape)) for name, shape in shapes.items()})  # type: ignore[arg-type]
 
 
-def signature_of(compiler: Compiler, ranges: Ranges, pairs: Mapping[str, str], by_axis: Sequence[str]) -> Signature:
-    """`by_axis` has the names that the user has given sizes under. Axes that are named one by one need not be equal."""
+def signature_of(
+    compiler: Compiler, ranges: Ranges, pairs: Mapping[str, str], given_names: Collection[str], batched: Sequence[Place]
+) -> Signature:
+    """`given_names` are those that the user has given sizes under, and `batched` are the axes that --batch has set."""
     model = compiler.model
-    groups = _groups(model, ranges, by_axis)
     growing = {(tensor.name, growing_axis(tensor)) for tensor in model.graph.inputs if tensor.name in pairs}
+    groups = _groups(model, ranges, given_names, batched, growing)
     sums = _sums(model, groups, {place: sizes for place, sizes in ranges.items() if place not in growing})
     found: dict[str, Dimension] = {}
     for name in sorted(groups, key=lambda name: name in sums):
@@ -138,23 +146,33 @@ def _input_dims(model: Model, ranges: Ranges) -> dict[str, Sequence[int | str | 
     return dims
 
 
-def _groups(model: Model, ranges: Ranges, by_axis: Sequence[str]) -> dict[str, list[Place]]:
+def _groups(
+    model: Model, ranges: Ranges, given_names: Collection[str], batched: Sequence[Place], growing: Collection[object]
+) -> dict[str, list[Place]]:
     """Returns the axes of each dimension. Those of one name are one dimension, unless the name is merely reused."""
-    groups: dict[str, list[Place]] = {}
+    by_label: dict[str, list[Place]] = {}
+    batch_label = None
     for name, dims in _input_dims(model, ranges).items():
         for axis, dim in enumerate(dims):
-            if not isinstance(dim, int):
-                groups.setdefault(dim or f"{name}[{axis}]", []).append((name, axis))
-    apart: dict[str, list[Place]] = {}
-    for label, places in groups.items():
-        own_names = [f"{name}[{axis}]" for name, axis in places]
+            if isinstance(dim, int):
+                continue
+            label = dim or f"{name}[{axis}]"
+            if (name, axis) in batched:
+                label = batch_label = batch_label or label
+            by_label.setdefault(label, []).append((name, axis))
+    groups: dict[str, list[Place]] = {}
+    for label, places in by_label.items():
+        own_names = {place: f"{place[0]}[{place[1]}]" for place in places}
         is_repeated = max(Counter(name for name, _ in places).values()) > 1
         has_several_ranges = len({ranges[place] for place in places if place in ranges}) > 1
-        if is_repeated or has_several_ranges or len(set(own_names) & set(by_axis)) > 1:
-            apart |= {own: [place] for own, place in zip(own_names, places, strict=True)}
+        caches = [place for place in places if place in growing]
+        if is_repeated or has_several_ranges or sum(own in given_names for own in own_names.values()) > 1:
+            groups |= {own: [place] for place, own in own_names.items()}
+        elif caches and caches != places:  # a cache is empty at first, when nothing else is
+            groups |= {label: [place for place in places if place not in caches], own_names[caches[0]]: caches}
         else:
-            apart[label] = places
-    return apart
+            groups[label] = places
+    return groups
 
 
 def _sums(model: Model, groups: Mapping[str, list[Place]], ranges: Ranges) -> dict[str, Sequence[int | str]]:
@@ -164,11 +182,14 @@ def _sums(model: Model, groups: Mapping[str, list[Place]], ranges: Ranges) -> di
     single = {f"{name}[{axis}]": (sizes[0],) for (name, axis), sizes in ranges.items() if len(sizes) == 1 and axis}
     fixed: dict[str, Shape] = {label: size for label, size in single.items() if label in dimensions(model)}
     guess = fitting_guess(model, fixed, None).chosen
-    return {
-        name: terms
-        for name, terms in guess.sums.items()
-        if name in groups and all(isinstance(t, int) or (t in groups and t not in guess.sums) for t in terms)
-    }
+    sums = {}
+    for name, terms in guess.sums.items():
+        if name in groups and all(isinstance(t, int) or (t in groups and t not in guess.sums) for t in terms):
+            # The guess may rest on an input's name alone. That must not narrow a range that the user has asked for.
+            is_open = "+" in name or ranges.keys().isdisjoint(groups[name])
+            if is_open or not binds(model, guess.with_size(name, guess.size(name) + 3)):
+                sums[name] = terms
+    return sums
 
 
 def _sum(name: str, terms: Sequence[int | str], earlier: Sequence[Dimension], given: range | None) -> Dimension:

@@ -18,6 +18,7 @@ class PlanSummary:
     kernel_family: str
     precision: str
     ranges: dict[str, str]  # of each dimension, as --input-shape takes it
+    sums: dict[str, list[str | int]]  # the terms of each dimension that must be a sum of others
     inputs: dict[str, str]  # each with its type
     outputs: dict[str, str]
     state: dict[str, str]
@@ -45,8 +46,13 @@ def summarize(compiled: CompiledPlan, path: Path, size: int, coverage: Coverage 
         device=compiled.device.name,
         device_kind=compiled.device.kind,
         kernel_family=origin.kernel_family,
-        precision=origin.options.get("precision", "fp32"),
+        precision=origin.options.get("precision") or "fp32",
         ranges={dimension.name: dimension.span for dimension in signature.dimensions},
+        sums={
+            each.name: [*(signature.dimensions[term].name for term in each.terms), *filter(None, [each.constant])]
+            for each in signature.dimensions
+            if each.terms
+        },
         inputs={planned.name: signature.type_text(planned) for planned in signature.inputs},
         outputs={
             name: f"{dtype}[{', '.join(str(dim if dim != '' else '?') for dim in dims) if dims is not None else '...'}]"

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from netconv.base.errors import NetconvError, UnsupportedError, abridged
+from netconv.base.errors import DeviceError, NetconvError, UnsupportedError, abridged
+from netconv.data.folders import folder_of
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.ir.graph import Model
 from netconv.ir.types import STORABLE_TYPES, Array, type_name
@@ -19,11 +20,12 @@ from netconv.runtime.compiler.tuning_cache import read_tuned
 from netconv.runtime.coverage.control import CONTROLS
 from netconv.runtime.coverage.covering import Coverage, cover
 from netconv.runtime.coverage.data_values import LARGEST_DRAW
-from netconv.runtime.coverage.specializer import Specializer
+from netconv.runtime.coverage.specializer import Refusal, Specializer
 from netconv.runtime.device.devices import Device, find_device, list_devices
 from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.engine import first_settings, resolved_options
 from netconv.runtime.execution.building import build_programs, make_kernels
+from netconv.runtime.execution.standalone import NotCompiledError, StandalonePlan
 from netconv.runtime.on_demand import with_failures
 from netconv.runtime.options import RuntimeOptions
 from netconv.runtime.plan.compiled import CompiledPlan
@@ -35,7 +37,8 @@ from netconv.runtime.plan.specialization import PackedConstant
 from netconv.runtime.plan_engine import PlanEngine, sample_inputs
 from netconv.runtime.session import Session
 from netconv.runtime.sharing import compiler_for
-from netconv.workflows.compiling.ranges import given_ranges, signature_of, with_batch
+from netconv.workflows.compiling.plan_models import stand_in_for
+from netconv.workflows.compiling.ranges import batch_places, given_ranges, signature_of, with_batch
 from netconv.workflows.compiling.samples import planned_samples, with_fingerprints
 from netconv.workflows.compiling.targets import TargetDevice, target_device
 from netconv.workflows.validation.comparator import ComparisonSettings
@@ -65,14 +68,15 @@ def compile_model(model: Model, request: CompileRequest) -> tuple[CompiledPlan, 
         raise UnsupportedError("A training step cannot be compiled into a plan. Compile the trained model.")
     device = target_device(request.target, request.runtime)
     ranges = given_ranges(model, request.input_shape, request.batch)
+    batched = batch_places(model, request.input_shape) if request.batch is not None else []
     compiler = compiler_for(model := with_batch(model, ranges))
     options = resolved_options(model, request.runtime)
     assert not isinstance(options.state, str)
     with compiler.lock:
         _check_controls(compiler.skeleton(options.state).plan.main)
-        signature = signature_of(compiler, ranges, options.state, list(request.input_shape))
-        given = _given_sample(model, signature, replace(request.sample, states=options.state))
-        specializer, coverage = _covered(compiler, signature, device, options, request.on_stage)
+        signature = signature_of(compiler, ranges, options.state, request.input_shape.keys(), batched)
+        given = _given_sample(signature, replace(request.sample, states=options.state))
+        specializer, coverage = _covered(compiler, signature, device, options, given, request.on_stage)
     if coverage.unbounded:
         log.warning(
             f"Sizes depend on the values in {abridged(map(repr, coverage.unbounded))}. The plan is made for values "
@@ -102,10 +106,12 @@ def _check_controls(main: Block) -> None:
         )
 
 
-def _given_sample(model: Model, signature: Signature, request: InputRequest) -> dict[str, Array] | None:
+def _given_sample(signature: Signature, request: InputRequest) -> dict[str, Array] | None:
     if not request.is_given:
         return None
-    _, arrays = gather_inputs(model, request)
+    if folder := folder_of(request):
+        raise NetconvError(f"--input takes the files of one sample here, and {folder} is a folder.")
+    _, arrays = gather_inputs(stand_in_for(signature), request)
     sizes = signature.sizes_in({name: array.shape for name, array in arrays.items()})
     for name, dtype, axes, first_axes in signature.inputs:
         if name not in arrays:
@@ -118,6 +124,7 @@ def _covered(
     signature: Signature,
     device: TargetDevice,
     options: RuntimeOptions,
+    sample: Mapping[str, Array] | None,
     on_stage: Callable[[str], object],
 ) -> tuple[Specializer, Coverage]:
     """Covers the ranges again and again, until the driver takes all kernels, if it is at hand."""
@@ -140,6 +147,8 @@ def _covered(
         settings = replace(settings, selector=replace(settings.selector, target=target, failures=failures))
         specializer = Specializer(compiler, options.state, signature, settings, on_compile)
         coverage = cover(specializer, signature)
+        if sample is not None and specializer.is_sampled and list_devices():
+            _cover_sample(specializer, sample, device.device or find_device(options.device))
         _check_schedules(compiler.model, specializer, device)
         if device.device is None:
             return specializer, coverage
@@ -147,6 +156,21 @@ def _covered(
         if not (refused := _refused_kernels(specializer, device.device, options)):
             return specializer, coverage
         failures = with_failures(failures, KernelError(refused))
+
+
+def _cover_sample(specializer: Specializer, sample: Mapping[str, Array], device: Device) -> None:
+    """Runs the user's own input, and compiles whatever it needs that no random case has led to."""
+    while True:
+        try:
+            StandalonePlan(specializer.plan(), device).run(sample)
+        except NotCompiledError as missing:
+            added = specializer.add(missing.segment, missing.inputs, is_safe=missing.is_safe)
+            if isinstance(added, Refusal):
+                raise added.error from None
+        except DeviceError:  # a kernel that the driver refuses, which building the programs deals with
+            return
+        else:
+            return
 
 
 def _check_schedules(model: Model, specializer: Specializer, device: TargetDevice) -> None:

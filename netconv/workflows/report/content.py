@@ -87,7 +87,7 @@ def _content(inspector: Inspector, title: str, inputs: Mapping[str, Array], onnx
     return {
         **_graph_content(inspector.model, title, profile.layers),
         "device": str(inspector.device),
-        "precision": inspector.options.precision,
+        "precision": inspector.precision,
         "shapes": {name: array.shape for name, array in inputs.items()},
         "roofs": asdict(profile.peaks),
         "roofs_note": _NOISE_NOTE if profile.is_noisy else "Winograd and caches can beat it.",
@@ -107,7 +107,7 @@ def _decisions(model: Model) -> dict[str, list[dict[str, Any]]]:
 
 
 def _tolerance(inspector: Inspector) -> float:
-    return max(output_tolerances(inspector.model, inspector.options.precision).values())
+    return max(output_tolerances(inspector.model, inspector.precision).values())
 
 
 def _errors(inspector: Inspector, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:

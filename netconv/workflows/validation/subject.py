@@ -61,7 +61,7 @@ class Subject:
         else:
             self.session = backend(model)
             with inspecting(self.session) as opened:
-                precision = opened.options.precision
+                precision = opened.precision
         self.tolerances = output_tolerances(model, precision, tolerance)
         self.tolerance = max(self.tolerances.values())  # for layers and scores, which belong to no one output
 
@@ -90,7 +90,7 @@ class Subject:
 
 def ran_in(session: Session, label: str) -> Ran:
     with inspecting_plan(session) as inspector:
-        return Ran("netconv", label, str(inspector.device), inspector.options.precision, session.widened)
+        return Ran("netconv", label, str(inspector.device), inspector.precision, session.widened)
 
 
 def all_outputs(session: Session, inputs: Mapping[str, Array]) -> dict[str, Array]:

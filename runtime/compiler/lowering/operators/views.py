@@ -4,6 +4,7 @@ import numpy as np
 
 from netconv.analysis.bound import Step
 from netconv.base.errors import UnsupportedError
+from netconv.ir.sizes.size import clamped_index
 from netconv.kernels.core.formula import literal
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
 
@@ -35,8 +36,8 @@ def _slice(builder: Builder, step: Step) -> None:
     axes, steps = step.integers(3) or range(len(starts)), step.integers(4) or [1] * len(starts)
     for axis, start, stride in zip(axes, starts, steps, strict=True):
         extent = view.shape[axis]
-        last_start = extent - 1 if stride < 0 else extent
-        first = max(0, min(start + extent if start < 0 else start, last_start))
+        last_start = max(extent - 1, 0) if stride < 0 else extent
+        first = clamped_index(start, extent, 0, last_start)
         view = view.slice(axis, first, step.result.shape[axis], stride)
     builder.define(step.result, view)
 
