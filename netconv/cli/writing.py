@@ -27,7 +27,7 @@ def guard_outputs(
 
     def reads() -> Iterator[Path]:
         yield from filter(None, others)
-        yield from (file for model in filter(None, models) for file in model_files(model))
+        yield from (file for model in filter(None, models) for file in _model_files(model))
         yield from (file for entry in inputs or () for file in _input_files(entry))
         yield from (file for spec in torch or () for file in _torch_files(spec))
 
@@ -37,6 +37,16 @@ def guard_outputs(
     if _STDOUT in map(descriptor_of, outputs):
         sys.stdout = sys.stderr
     return guard
+
+
+def _model_files(model: Path) -> Iterator[Path]:
+    """A plan counts as reading the model and the source that it records."""
+    from netconv.runtime.plan.files import is_plan
+    from netconv.workflows.compiling.plan_models import PlanFile
+
+    yield from model_files(model)
+    if is_plan(model):
+        yield from (file for recorded in PlanFile(model).recorded_files() if recorded for file in model_files(recorded))
 
 
 def _input_files(entry: str) -> Iterator[Path]:

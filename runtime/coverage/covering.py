@@ -23,7 +23,7 @@ class Coverage:
     depends_on_data: bool  # then the counts and conditions were drawn at random
     unbounded: tuple[str, ...]  # the tensors whose values decide sizes, and have no known bound
     typical_sizes: tuple[int, ...]
-    least_sizes: dict[Specialization, tuple[int, ...]]  # that lead to each
+    small_sizes: dict[Specialization, tuple[int, ...]]  # that lead to each
 
 
 def cover(specializer: Specializer, signature: Signature) -> Coverage:
@@ -56,5 +56,5 @@ def cover(specializer: Specializer, signature: Signature) -> Coverage:
         depends_on_data=findings.depends_on_data,
         unbounded=tuple(findings.unbounded),
         typical_sizes=typical,
-        least_sizes=findings.least_sizes,
+        small_sizes=findings.small_sizes,
     )

@@ -23,7 +23,7 @@ class Findings:
     """What all walks of one plan have learnt. A set of sizes has one for each dimension."""
 
     programs: dict[int, ColumnProgram] = field(default_factory=dict)  # by the id of a specialization or a refusal
-    least_sizes: dict[Specialization, tuple[int, ...]] = field(default_factory=dict)  # that have reached each
+    small_sizes: dict[Specialization, tuple[int, ...]] = field(default_factory=dict)  # that have reached each
     depends_on_data: bool = False
     unbounded: dict[str, None] = field(default_factory=dict)  # the tensors whose values decide sizes, and are no counts
 

@@ -24,6 +24,7 @@ from netconv.runtime.plan.specialization import BufferKind, Destination, Segment
 
 _DRAWS = 8  # of the values that decide a segment's sizes, while the model refuses them
 _MOST_REFUSALS = 256  # of one segment
+_ROOM = 4
 _TYPICAL = 0.75  # the quantile of the sizes that kernels are chosen for. They serve far smaller ones too.
 
 
@@ -126,10 +127,15 @@ class Walk:
             if case is not None:  # so that the search goes on, should 64 bits not suffice for this case
                 left.flat[case] = False
             if isinstance(entry, Specialization) and served.any():
-                if entry not in self._findings.least_sizes:
-                    least = self.cases.ranked(served, columns.weight(), 0)
-                    self._findings.least_sizes[entry] = tuple(self.cases.at(size, least) for size in self.cases.sizes)
+                if entry not in self._findings.small_sizes:
+                    self._findings.small_sizes[entry] = self._small_sizes(served, columns.weight())
                 yield entry, served, values | {~number: literal for number, literal in enumerate(entry.literals)}
+
+    def _small_sizes(self, served: Array, weight: Column) -> tuple[int, ...]:
+        """Sizes that run quickly. They are not the very least, so that warming up on them leaves some room."""
+        least = self.cases.at(weight, self.cases.ranked(served, weight, 0))
+        case = self.cases.ranked(served & (weight <= _ROOM * least), weight, 1)
+        return tuple(self.cases.at(size, case) for size in self.cases.sizes)
 
     def _program(self, entry: Specialization | Refusal) -> ColumnProgram:
         if id(entry) not in self._findings.programs:

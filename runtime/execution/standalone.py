@@ -1,11 +1,12 @@
 """Runs a plan that holds its own specializations, as a compiled one does. It needs no compiler."""
 
+import gc
 import logging
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from netconv.base.errors import DeviceError, NetconvError, abridged
+from netconv.base.errors import DeviceError, NetconvError, OutOfMemoryError, abridged
 from netconv.base.progress import Progress
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import translate_cl_errors
@@ -83,8 +84,14 @@ class StandalonePlan:
         self.last_run: Execution | None = None
         self._is_safe = False  # whether the last run took the safe specializations
         self._noticed: set[str] = set()
-        sources = (StoredSpecializations(plan, device, binaries or {}, progress, is_safe=s) for s in (False, True))
-        self.usual, self.safe = (SegmentRunner(plan, self.executor.copier, source) for source in sources)
+        self._sources = [
+            StoredSpecializations(plan, device, binaries or {}, progress, is_safe=s) for s in (False, True)
+        ]
+        self._drop_launchers()
+
+    def _drop_launchers(self) -> None:
+        self.last_run = None
+        self.usual, self.safe = (SegmentRunner(self.executor.plan, self.executor.copier, s) for s in self._sources)
 
     @property
     def runner(self) -> SegmentRunner:
@@ -96,16 +103,26 @@ class StandalonePlan:
 
     def run(self, inputs: Mapping[str, Any], prefetch: Prefetch = None) -> dict[str, Any]:
         """Returns the outputs, without those of the states. A state must be given in the first run."""
-        try:
-            with translate_cl_errors("running the plan"):
-                self._is_safe = False
-                try:
-                    attempt = self.executor.attempt(self.usual, inputs, self._on_warning, prefetch)
-                except RunAgain:
-                    self._is_safe = True
-                    attempt = self.executor.attempt(self.safe, inputs, self._on_warning, prefetch)
-        except KernelError as error:
-            raise DeviceError(f"{str(error).rstrip('.')}. {error.failures[0].remedy}".strip()) from error
+        self._is_safe = False
+        has_freed_memory = False
+        while True:
+            try:
+                with translate_cl_errors("running the plan"):
+                    return self._attempt(inputs, prefetch)
+            except RunAgain:
+                self._is_safe = True
+                continue
+            except KernelError as error:
+                raise DeviceError(f"{str(error).rstrip('.')}. {error.failures[0].remedy}".strip()) from error
+            except OutOfMemoryError:
+                if has_freed_memory:
+                    raise
+                has_freed_memory = True
+            self._drop_launchers()
+            gc.collect()  # the exception's frames may still hold launchers, and so their buffers
+
+    def _attempt(self, inputs: Mapping[str, Any], prefetch: Prefetch) -> dict[str, Any]:
+        attempt = self.executor.attempt(self.runner, inputs, self._on_warning, prefetch)
         self.last_run = attempt.execution
         self.executor.commit(attempt)
         return attempt.outputs

@@ -188,6 +188,7 @@ def test_run_bench_and_inspect_take_a_plan(cnn_plan, tmp_path, cli):
     assert "compiled for --input-shape H=4:20" in cli("run", cnn_plan, "--input-shape", "H=21", status=2).err
     assert "compiled for --input-shape N=1" in cli("bench", cnn_plan, "--batch", 2, status=2).err
     assert "--precision cannot change a plan" in cli("run", cnn_plan, "--precision", "fp16", status=2).err
+    assert "overwrite the source" in cli("run", cnn_plan, "-o", cnn_plan.with_suffix(".onnx"), status=2).err
     assert "It is a compiled plan" in cli("convert", cnn_plan, status=2).err
     report = cli("bench", cnn_plan, "--per-layer", "--iters", 2, "--json").json
     rows = {row["name"]: row for row in report["layers"]}

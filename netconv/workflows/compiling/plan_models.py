@@ -66,10 +66,14 @@ class PlanFile:
             model.source = Source(recorded_file(origin.source, self.path), origin.source_sha256)
         return model
 
+    def recorded_files(self) -> list[Path | None]:
+        """The converted model and its source, each of which may be unknown or gone."""
+        return [recorded_file(name, self.path) if name else None for name in (self.origin.model, self.origin.source)]
+
     def model(self, onnx: Path | None = None) -> Model:
         """The model that the plan was compiled from, at the plan's fixed sizes. It may have to be converted again."""
         origin, signature = self.origin, self.compiled.signature
-        file, source = (recorded_file(name, self.path) if name else None for name in (origin.model, origin.source))
+        file, source = self.recorded_files()
         if file and file.is_file() and sha256_of([file]) == origin.model_sha256:
             model = open_model(file)
         elif source := source if source and source.is_file() else onnx:

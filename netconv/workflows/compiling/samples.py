@@ -29,7 +29,7 @@ _MOST_WARMING_LAUNCHES = 1500
 def planned_samples(
     model: Model, signature: Signature, specializer: Specializer, coverage: Coverage, given: Mapping[str, Array] | None
 ) -> list[Sample]:
-    """Returns a typical sample, and the smallest that leads to each further specialization."""
+    """Returns a typical sample, and a small one for each specialization."""
     largest = {number: dimension.high for number, dimension in enumerate(signature.dimensions)}
     states = {link.input for link in specializer.skeleton.plan.states}
     lengths = {
@@ -50,7 +50,7 @@ def planned_samples(
     first = inputs_at(coverage.typical_sizes)
     if given is not None:
         first = tuple(SampleInput(given[p.name].shape, PackedConstant(given[p.name].ravel())) for p in signature.inputs)
-    wanted = dict.fromkeys((sizes, each in specializer.safe) for each, sizes in coverage.least_sizes.items())
+    wanted = dict.fromkeys((sizes, each in specializer.safe) for each, sizes in coverage.small_sizes.items())
     usual = [each for each in specializer.schedules if each not in specializer.safe]
     has_choices = sum(not is_safe for _, is_safe in wanted) > 1
     warms_up = has_choices and sum(len(each.launches) for each in usual) <= _MOST_WARMING_LAUNCHES

@@ -38,8 +38,9 @@ from netconv.runtime.plan_engine import PlanEngine, sample_inputs
 from netconv.runtime.session import Session
 from netconv.runtime.sharing import compiler_for
 from netconv.workflows.compiling.plan_models import stand_in_for
-from netconv.workflows.compiling.ranges import batch_places, given_ranges, signature_of, with_batch
+from netconv.workflows.compiling.ranges import batch_places, given_ranges, with_batch
 from netconv.workflows.compiling.samples import planned_samples, with_fingerprints
+from netconv.workflows.compiling.signature import signature_of
 from netconv.workflows.compiling.targets import TargetDevice, target_device
 from netconv.workflows.validation.comparator import ComparisonSettings
 from netconv.workflows.validation.subject import PlanBackend
