@@ -123,7 +123,7 @@ class Target:
 
 def target_for(device: DeviceDescription, family: Family) -> Target:
     if family == "cpu":
-        lanes = next((width for width in (16, 8) if device.vector_width >= width), 4)
+        lanes = device.cpu_lanes
         return Target(
             family, lanes, device.compute_units, cpu_compiler=device.is_cpu, divides_exactly=device.divides_exactly
         )

@@ -20,8 +20,13 @@ class DeviceDescription:
     divides_exactly: bool = True
 
     @property
+    def cpu_lanes(self) -> int:
+        """The floats in the vectors that the CPU family computes with. PoCL reports a width of 1 for Arm's NEON."""
+        return next((width for width in (16, 8) if self.vector_width >= width), 4)
+
+    @property
     def kind(self) -> str:
         """Says in words what a compiled plan's kernels take for granted. The C runner words it alike."""
         if self.is_cpu:
-            return f"a CPU with vectors of {self.vector_width} floats"
+            return f"a CPU with vectors of {self.cpu_lanes} floats"
         return f"a GPU of {self.vendor.strip()} with {'exact' if self.divides_exactly else 'approximate'} division"

@@ -79,7 +79,8 @@ static void examine(Device *device) {
     nc_append(device->identity, sizeof device->identity, "%s\n%s\n%s\n", version, stripped(name), driver);
     if (device->is_cpu) {
         nc_append_vector_features(device->identity, sizeof device->identity);
-        nc_append(device->kind, sizeof device->kind, "a CPU with vectors of %d floats", device->vector_width);
+        int lanes = device->vector_width >= 16 ? 16 : device->vector_width >= 8 ? 8 : 4;
+        nc_append(device->kind, sizeof device->kind, "a CPU with vectors of %d floats", lanes);
     } else {
         const char *division = device->calls_itself_cpu || device->offers_exact_division ? "exact" : "approximate";
         nc_append(device->kind, sizeof device->kind, "a GPU of %s with %s division", stripped(vendor), division);

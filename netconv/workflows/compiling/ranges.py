@@ -79,7 +79,7 @@ def with_batch(model: Model, ranges: Ranges) -> Model:
         return model
 
     def size(name: str, axis: int) -> int:
-        if len(sizes := (fixed | ranges).get((name, axis), ())) != 1:
+        if len(sizes := (fixed | ranges).get((name, axis), range(0))) != 1:
             raise input_error(model, f"To change the fixed batch, give one size for the axis {axis} of {name!r}.")
         return sizes[0]
 
