@@ -15,6 +15,7 @@
 #define MOST_WORDS 65536
 #define MOST_PROMPT 256
 #define MOST_NEW 128
+#define START_OF_TURN "<|im_start|>"
 #define END_OF_TURN "<|im_end|>"
 
 typedef char Word[128]; /* the bytes of one token */
@@ -54,20 +55,53 @@ static Word *read_vocabulary(const char *path) {
     return words;
 }
 
-/* Takes the longest token that fits, again and again. The real tokenizer splits some rare words differently. */
-static int encode(Word *words, const char *text, int64_t *tokens) {
+/* Returns the number of the token that is spelt as these two together, or MOST_WORDS if there is none. */
+static int find(Word *words, const char *first, const char *second) {
+    size_t length = strlen(first);
+    int number = 0;
+    while (number < MOST_WORDS && (strncmp(words[number], first, length) || strcmp(words[number] + length, second)))
+        number++;
+    return number;
+}
+
+/* Appends the text's tokens, and returns their new count. It starts from single bytes, and again and again joins the
+ * two neighbours that make the earliest token of the vocabulary. */
+static int encode(Word *words, const char *text, int64_t *tokens, int start) {
+    int count = start, joined[MOST_PROMPT]; /* what each token and the next would make */
+    for (; *text; text++) {
+        if (count + 1 >= MOST_PROMPT) stop("", "The question is too long.");
+        tokens[count] = find(words, (char[2]){*text}, "");
+        count += tokens[count] < MOST_WORDS;
+    }
+    for (int at = start; at + 1 < count; at++) joined[at] = find(words, words[tokens[at]], words[tokens[at + 1]]);
+    for (;;) {
+        int best = start;
+        for (int at = start; at + 1 < count; at++) best = joined[at] < joined[best] ? at : best;
+        if (best + 1 >= count || joined[best] == MOST_WORDS) return count;
+        tokens[best] = joined[best];
+        for (int at = best + 1; at + 1 < count; at++) tokens[at] = tokens[at + 1];
+        for (int at = best + 1; at + 2 < count; at++) joined[at] = joined[at + 1];
+        count--;
+        for (int at = best > start ? best - 1 : best; at <= best && at + 1 < count; at++)
+            joined[at] = find(words, words[tokens[at]], words[tokens[at + 1]]);
+    }
+}
+
+/* Puts the question into the form of the chats that the model has learnt from. */
+static int make_prompt(Word *words, const char *question, int64_t *tokens) {
+    const char *parts[] = {START_OF_TURN, "system\nYou are a helpful AI assistant.",
+                           END_OF_TURN,   "\n",
+                           START_OF_TURN, "user\n",
+                           question,      END_OF_TURN,
+                           "\n",          START_OF_TURN,
+                           "assistant\n"};
     int count = 0;
-    while (*text) {
-        size_t longest = 0;
-        if (count == MOST_PROMPT) stop("", "The question is too long.");
-        for (int number = 0; number < MOST_WORDS; number++) {
-            size_t length = strlen(words[number]);
-            if (length <= longest || strncmp(text, words[number], length)) continue;
-            longest = length;
-            tokens[count] = number;
-        }
-        count += longest > 0;
-        text += longest ? longest : 1;
+    for (size_t part = 0; part < sizeof parts / sizeof parts[0]; part++) {
+        if (count + 1 >= MOST_PROMPT) stop("", "The question is too long.");
+        if (parts[part] != question && parts[part][0] == '<')
+            tokens[count++] = find(words, parts[part], "");
+        else
+            count = encode(words, parts[part], tokens, count);
     }
     return count;
 }
@@ -93,16 +127,14 @@ static int64_t next_token(netconv_session *session, const int64_t *tokens, int c
 int main(int count, char **arguments) {
     netconv_session *session;
     netconv_error error;
-    char prompt[4096];
     int64_t tokens[MOST_PROMPT];
     if (count != 4) stop(arguments[0], " M.plan VOCAB.json QUESTION");
     netconv_prepare_process();
     if (netconv_open(arguments[1], NULL, &session, &error)) stop("", error.message);
     if (netconv_output_count(session) != 1) stop(arguments[1], " has no state. Compile it with --state auto.");
     Word *words = read_vocabulary(arguments[2]);
-    snprintf(prompt, sizeof prompt, "<|im_start|>user\n%s" END_OF_TURN "\n<|im_start|>assistant\n", arguments[3]);
 
-    int fresh = encode(words, prompt, tokens);
+    int fresh = make_prompt(words, arguments[3], tokens);
     for (int step = 0, past = 0; step < MOST_NEW; step++) {
         tokens[0] = next_token(session, tokens, fresh, past);
         past += fresh;
