@@ -48,4 +48,5 @@ def emulator():
         _unpack()
     environment = {"OCL_ICD_VENDORS": str(HOME / "vendors"), "PATH": str(HOME / "bin")}
     environment["POCL_CACHE_DIR"] = str(HOME / "pocl-cache")
-    return ["/usr/bin/qemu-aarch64-static", "-cpu", "cortex-a72", "-L", SYSTEM], environment
+    libraries = f"LD_LIBRARY_PATH={SYSTEM}/usr/lib/aarch64-linux-gnu"  # PoCL looks for its files from its own path
+    return ["/usr/bin/qemu-aarch64-static", "-cpu", "cortex-a72", "-L", SYSTEM, "-E", libraries], environment
