@@ -1,11 +1,12 @@
 """Debian's PoCL for aarch64, unpacked in build/ without being installed, and run under qemu."""
 
 import os
+import shlex
 import subprocess
 
 from tests.support.c_runner import ROOT
 
-HOME = ROOT / "build" / "aarch64"
+HOME = (ROOT / "build").resolve() / "aarch64"
 SYSTEM = HOME / "root"
 PACKAGES = ("ocl-icd-libopencl1", "pocl-opencl-icd")
 
@@ -34,10 +35,11 @@ def _unpack():
         target = SYSTEM / link.readlink().relative_to("/")
         link.unlink()
         link.symlink_to(os.path.relpath(target, link.parent))
-    for name in ("ld", "aarch64-linux-gnu-ld"):  # PoCL starts a linker, which must be one that the host can run
-        (script := HOME / "bin" / name).write_text(
-            f'#!/bin/sh\nexec /usr/bin/lld -flavor gnu --sysroot="{SYSTEM}" "$@"\n'
-        )
+    # PoCL starts a linker, which must be one that the host can run.
+    folders = [*SYSTEM.glob("**/lib/aarch64-linux-gnu"), *SYSTEM.glob("usr/lib/gcc/aarch64-linux-gnu/*")]
+    linker = shlex.join(["/usr/bin/lld", "-flavor", "gnu", f"--sysroot={SYSTEM}", *(f"-L{each}" for each in folders)])
+    for name in ("ld", "aarch64-linux-gnu-ld"):
+        (script := HOME / "bin" / name).write_text(f'#!/bin/sh\nexec {linker} "$@"\n')
         script.chmod(0o755)
     (HOME / "vendors" / "pocl.icd").write_text("libpocl.so.2\n")
 
