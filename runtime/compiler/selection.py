@@ -201,12 +201,16 @@ class KernelSelector:
                 flag = "--kernel" if forced else "--local-size"
                 return replace(choice, note=f"forced by {flag}, in place of {best.name}", displaces=True)
             return choice
-        key = without_guards(lambda: problem_key(problem, self.target)) if self.tuned and not failures else ""
-        if tuned := self.tuned.get(key):
+        if self.tuned and not failures and (tuned := without_guards(lambda: self._tuned_for(problem))):
             for candidate in ranked:
                 if (candidate.name, candidate.variant.version) == (tuned.kernel, tuned.version):
                     return Choice(candidate, tuned.local_size, default.note or "tuned", is_tuned=True, ranked=ranked)
         return default
+
+    def _tuned_for(self, problem: Problem) -> TunedConfig | None:
+        """A result for a model whose sizes vary also holds where they are fixed at those that it was tuned for."""
+        targets = dict.fromkeys([self.target, replace(self.target, sizes_vary=True)])
+        return next(filter(None, (self.tuned.get(problem_key(problem, target)) for target in targets)), None)
 
     def _taking(self, local_size: Shape, ranked: list[Candidate], problem: Problem, names: Sequence[str]) -> Candidate:
         sizes = set()

@@ -1,5 +1,6 @@
 """Compiles specializations until every size in a signature's ranges has one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,11 +27,17 @@ class Coverage:
     small_sizes: dict[Specialization, tuple[int, ...]]  # that lead to each
 
 
-def cover(specializer: Specializer, signature: Signature) -> Coverage:
-    """A sample comes first, so that kernels are chosen for typical sizes. The grids then find what it has missed."""
+def cover(specializer: Specializer, signature: Signature, preferred: Mapping[int, int] | None = None) -> Coverage:
+    """Kernels are chosen for the sizes that come first: the `preferred` ones, by dimension, and then typical ones.
+
+    The grids come last, and find what the random sample has missed.
+    """
     dimensions, random = signature.dimensions, np.random.default_rng(0)
     is_exhaustive = combinations(dimensions) <= MOST_COMBINATIONS
     findings = Findings()
+    if preferred:
+        fixed = [each._replace(low=preferred[n], high=preferred[n]) for n, each in enumerate(dimensions)]
+        Walk(specializer, findings, sampled_cases(fixed, random), is_safe=False).run(signature)
     count, refused, typical = 0, 0, None
     for is_safe in (False, True):
         if is_safe and not any(each.has_fallback for each in specializer.schedules):

@@ -12,8 +12,10 @@ from PIL import Image
 
 import netconv
 from netconv.base.size_program import Instruction, SizeOp, SizeProgram
+from netconv.runtime.compiler.tuning_cache import TunedConfig, problem_key
 from netconv.runtime.coverage.columns import ColumnProgram
 from netconv.runtime.device.programs import ProgramCache
+from netconv.runtime.inspection.inspector import inspecting
 from netconv.runtime.plan.files import read_plan
 from netconv.runtime.plan.specialization import PackedConstant
 from tests.support.graphs import make_model, random_feeds
@@ -291,3 +293,19 @@ def test_a_sample_is_read_at_the_plans_sizes(tmp_path, cli):
     command = ["compile", source, "--input-shape", "x=1,3,8,8", "--input"]
     assert "is a folder" in cli(*command, tmp_path, status=2).err
     assert cli(*command, tmp_path / "photo.png", "--json").json["is_validated"]
+
+
+@pytest.mark.parametrize("height", [13, (4, 20)])
+def test_tuning_results_are_applied(height, tmp_path, monkeypatch):
+    feeds = random_feeds(CNN, N=1, H=13, W=8)
+    with inspecting(netconv.Session(CNN)) as inspector:
+        task = inspector.replay(feeds).schedule.tasks[0]
+        other = task.choice.ranked[1]
+        tuned = {
+            problem_key(task.problem, inspector.selector.target): TunedConfig(other.name, None, other.variant.version)
+        }
+    monkeypatch.setattr("netconv.workflows.compiling.workflow.read_tuned", lambda identity: tuned)
+    for use_tuning in (True, False):
+        options = {"input_shape": {"H": height, "W": 8}, "inputs": feeds, "use_tuning": use_tuning, "check": False}
+        first = next(read_plan(compiled(CNN, tmp_path, **options)).specializations()).tasks[0]
+        assert ((first.kernel, first.reason) == (other.name, "tuned")) == use_tuning

@@ -143,11 +143,12 @@ def _covered(
         axis < 0 and len(signature.dimensions[~axis].sizes) > 1 for p in signature.inputs for axis in p.axes[1:]
     )
     target = replace(settings.selector.target, sizes_vary=sizes_vary)
+    preferred = signature.sizes_in({name: array.shape for name, array in (sample or {}).items()})
     failures: Mapping[str, Sequence[KernelFailure]] = {}
     while True:
         settings = replace(settings, selector=replace(settings.selector, target=target, failures=failures))
         specializer = Specializer(compiler, options.state, signature, settings, on_compile)
-        coverage = cover(specializer, signature)
+        coverage = cover(specializer, signature, preferred)
         if sample is not None and specializer.is_sampled and list_devices():
             _cover_sample(specializer, sample, device.device or find_device(options.device))
         _check_schedules(compiler.model, specializer, device)
