@@ -27,6 +27,8 @@ class Cases:
     shape: Shape
     random: np.random.Generator
     is_sample: bool  # each case draws values of its own. The cases of a grid share theirs.
+    # They try negative values too, and only get specializations while a segment has few.
+    are_optional: bool = False
 
     @cached_property
     def sizes(self) -> list[Column]:

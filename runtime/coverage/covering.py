@@ -1,7 +1,7 @@
 """Compiles specializations until every size in a signature's ranges has one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,6 +52,11 @@ def cover(specializer: Specializer, signature: Signature, preferred: Mapping[int
             if is_exhaustive and not is_safe and not cases.is_sample:
                 count += int(cases.allowed().sum())
                 refused += int((cases.allowed() & ~accepted).sum())
+    if findings.unbounded:
+        negatives = replace(sampled_cases(dimensions, random), are_optional=True)
+        Walk(specializer, findings, negatives, is_safe=False).run(signature)
+    if typical is None and findings.unbounded:  # no guess fits, but the caller may have an input that does
+        typical = tuple(each.high for each in dimensions)
     if typical is None:
         errors = [refusal.error for segment in specializer.segments for refusal in segment.refusals]
         raise errors[0] if errors else NetconvError("--input-shape: the ranges contradict each other.")

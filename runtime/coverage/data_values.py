@@ -82,15 +82,19 @@ class DataValues:
 
     def _guess(self, tensor: Outline, number: int) -> Column:
         """A small number, a size that is at hand, one below such a size, or any. A refusal's numbers are sizes too."""
-        cases, refusals = self._cases, self._specializer.segments[self._segment].refusals
-        named = {n for each in refusals for n in each.size_program.constants if type(n) is int and 0 < n < LARGEST_DRAW}
+        cases, found = self._cases, self._specializer.segments[self._segment]
+        constants = (number for each in found.refusals for number in each.size_program.constants)
+        named = {number for number in constants if type(number) is int and 0 < number < LARGEST_DRAW}
         sizes = [1, *sorted(named), *(extent for each in self._inputs.values() for extent in each.shape)]
         size = cases.one_of(sizes)
         small, below = cases.draw(0, 3), cases.draw(0, size)
         wide = cases.draw_data(0, LARGEST_DRAW)
         guess = cases.one_of([small, small, 1, size, size, below, below, wide, wide, wide])
         is_negative = (self._negative == number) | (self._negative == _ALL)
-        guess = np.where(is_negative, -np.maximum(cases.one_of([1, guess]), 1), guess)
+        if cases.are_optional:
+            guess = np.where(is_negative, -np.maximum(cases.one_of([1, guess]), 1), guess)
+        elif found.refusals and not found.specializations:  # a shape may need its -1
+            guess = np.where(self._negative == number, -1, guess)
         limits = np.iinfo(tensor.dtype)
         guess = np.clip(guess, max(limits.min, -LARGEST_DRAW), min(limits.max, np.iinfo(np.int32).max))
         return guess if np.ndim(guess) else int(guess)

@@ -24,6 +24,7 @@ from netconv.runtime.plan.specialization import BufferKind, Destination, Segment
 
 _DRAWS = 8  # of the values that decide a segment's sizes, while the model refuses them
 _MOST_REFUSALS = 256  # of one segment
+_MOST_WITH_OPTIONAL = 40  # specializations of one segment
 _ROOM = 4
 _TYPICAL = 0.75  # the quantile of the sizes that kernels are chosen for. They serve far smaller ones too.
 
@@ -107,12 +108,15 @@ class Walk:
         self, segment: int, columns: InputColumns, left: Array
     ) -> Iterator[tuple[Specialization, Array, dict[int, Column]]]:
         """Yields each specialization with the cases that it is the first to serve, and its sizes in those."""
-        refusals = self._specializer.segments[segment].refusals
+        found = self._specializer.segments[segment]
+        refusals = found.refusals
         usable = self._specializer.usable(segment, is_safe=self._is_safe)
         known: Iterator[Specialization | Refusal] = iter([*usable, *refusals])
         while left.any():
             case = None
             if (entry := next(known, None)) is None:
+                if self.cases.are_optional and len(found.specializations) >= _MOST_WITH_OPTIONAL:
+                    return
                 if len(refusals) >= _MOST_REFUSALS:
                     if self._findings.unbounded:  # few of the values that were drawn make sense
                         return

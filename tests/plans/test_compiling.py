@@ -309,3 +309,15 @@ def test_tuning_results_are_applied(height, tmp_path, monkeypatch):
         options = {"input_shape": {"H": height, "W": 8}, "inputs": feeds, "use_tuning": use_tuning, "check": False}
         first = next(read_plan(compiled(CNN, tmp_path, **options)).specializations()).tasks[0]
         assert ((first.kernel, first.reason) == (other.name, "tuned")) == use_tuning
+
+
+def test_values_that_no_guess_fits_need_a_sample(tmp_path):
+    model = make_model(
+        "(float[300003] x, int64[1] n) => (y)",
+        "z = ConstantOfShape(n) zeros = Concat<axis=0>(z, z, z) flat = Reshape(x, all) y = Add(flat, zeros)",
+        all=[-1],
+    )
+    with pytest.raises(netconv.NetconvError, match=r"none that were tried fit\. Give an --input"):
+        compiled(model, tmp_path)
+    feeds = random_feeds(model) | {"n": np.array([100001])}
+    assert_all_agree(compiled(model, tmp_path, inputs=feeds), model, [feeds])

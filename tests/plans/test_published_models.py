@@ -88,6 +88,15 @@ def test_smollm2_decodes_128_tokens(family, device, plan):
     assert netconv.validate(plan, input_shape={"sequence_length": 1, "past_sequence_length": 130})
 
 
+@pytest.mark.parametrize("name", ["yolo11n", "faster_rcnn"])
+def test_other_detectors(name, plan):
+    pictures = photographs(640 if name == "yolo11n" else 320)[:3]
+    runs = [{"images": picture[None]} if name == "yolo11n" else {"x": picture} for picture in pictures]
+    shapes = {key: array.shape for key, array in runs[0].items()}
+    netconv.compile(shipped_path(name), plan, input_shape=shapes, inputs=runs[0])
+    check(plan, runs, runs[1:2])
+
+
 def test_a_merged_decoder_with_its_branch(plan):
     runs = shipped_feeds("whisper_decoder")
     sizes = {"decoder_sequence_length": (1, 8), "past_decoder_sequence_length": (0, 16)}

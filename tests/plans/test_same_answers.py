@@ -210,3 +210,16 @@ def test_random_loops_branches_and_sizes_from_data(seed, tmp_path):
     runs = [graph.feeds(*case) for case in ((6, 0.05), (6, 9), (1, -0.3), (13, -9), (2, 0.6), (17, 0.2), (6, -0.4))]
     _, in_c = assert_all_agree(path, graph.model, runs)
     in_c.check()
+
+
+def test_a_scatter_of_any_count_has_one_specialization(tmp_path):
+    model = make_model(
+        "(float[9] x) => (y)",
+        "k = Greater(x, zero) n = NonZero(k) i = Squeeze(n, first) "
+        "g = Gather(x, i) u = Neg(g) y = ScatterElements(x, i, u)",
+        zero=0.0,
+        first=[0],
+    )
+    path, x = compiled(model, tmp_path), random_feeds(model)["x"]
+    assert [len(segment.specializations) for segment in read_plan(path).plan.segments] == [1, 1]
+    assert_all_agree(path, model, [{"x": x + shift} for shift in (0, -20, 20)])

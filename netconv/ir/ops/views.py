@@ -6,7 +6,7 @@ import numpy as np
 
 from netconv.ir.ops.record import Batch, Call, Kind, NotKnownError, Operator, rearranging
 from netconv.ir.ops.shapes import axis_of, broadcast, factorized, like_input, product
-from netconv.ir.sizes.size import clamped_index
+from netconv.ir.sizes.size import clamped
 from netconv.ir.types import Array, Dimension, Dimensions, is_symbol, labelled
 
 
@@ -93,8 +93,10 @@ def _transposed_shape(call: Call) -> list[Dimensions]:
 
 
 def _clamped(start: int, end: int, step: int, extent: int) -> tuple[int, int]:
-    least_end, most = (0, extent) if step > 0 else (-1, extent - 1)
-    return clamped_index(start, extent, 0, most), clamped_index(end, extent, least_end, most)
+    start, end = (index + extent if index < 0 else index for index in (start, end))
+    if step > 0:
+        return clamped(start, 0, extent), clamped(end, 0, extent)
+    return clamped(start, 0, extent - 1), clamped(end, -1, extent - 1)
 
 
 def slice_range(start: int, end: int, step: int, extent: int) -> range:
@@ -117,7 +119,7 @@ def _slice_shape(call: Call) -> list[Sequence[Dimension]]:
         extent = dims[axis]
         if isinstance(start, int) and isinstance(end, int) and isinstance(step, int) and isinstance(extent, int):
             first, stop = _clamped(start, end, step, extent)
-            dims[axis] = max(-((first - stop) // step), 0)
+            dims[axis] = clamped(-((first - stop) // step), 0)
         elif not takes_all(start, end, step, extent):
             dims[axis] = None
     return [dims]

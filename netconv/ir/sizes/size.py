@@ -130,15 +130,11 @@ def for_speed(size: int) -> int:
     return size_hint(size) if type(size) is Size and varying.trace.has_many_counts(varying) else size
 
 
-def clamped_index(index: int, extent: int, low: int, high: int) -> int:
-    """Counts a negative index from the end, and clamps it.
-
-    A guard keeps the result simple. But a plan must serve every index that the data may give, and so gets none.
-    """
-    index = index + extent if index < 0 else index
-    if type(index) is Size and index.trace.is_ahead_of_time and index.trace.depends_on_data(index):
-        return minimum(maximum(index, low), high)
-    return min(max(index, low), high)
+def clamped(size: int, low: int, high: int | None = None) -> int:
+    """Clamps with guards, which keep the result simple. But a plan must serve all that data may give, and gets none."""
+    if type(size) is Size and size.trace.is_ahead_of_time and size.trace.depends_on_data(size):
+        return maximum(size, low) if high is None else minimum(maximum(size, low), high)
+    return max(size, low) if high is None else min(max(size, low), high)
 
 
 def specialized(size: Result, *, is_for_text: bool = False) -> Result:

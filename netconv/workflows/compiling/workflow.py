@@ -151,6 +151,7 @@ def _covered(
         coverage = cover(specializer, signature, preferred)
         if sample is not None and specializer.is_sampled and list_devices():
             _cover_sample(specializer, sample, device.device or find_device(options.device))
+        _check_guesses(specializer, coverage)
         _check_schedules(compiler.model, specializer, device)
         if device.device is None:
             return specializer, coverage
@@ -173,6 +174,17 @@ def _cover_sample(specializer: Specializer, sample: Mapping[str, Array], device:
             return
         else:
             return
+
+
+def _check_guesses(specializer: Specializer, coverage: Coverage) -> None:
+    """A segment that has refused every guess at the data's values has no kernels for the real ones either."""
+    for number, segment in enumerate(specializer.segments):
+        if coverage.unbounded and segment.refusals and not segment.specializations:
+            raise UnsupportedError(
+                f"The sizes of {specializer.layers_of(number)} depend on the values in "
+                f"{abridged(map(repr, coverage.unbounded))}, and none that were tried fit. Give an --input that runs "
+                "these layers, or run a Session of the model itself."
+            )
 
 
 def _check_schedules(model: Model, specializer: Specializer, device: TargetDevice) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from netconv.analysis.bound import Step
 from netconv.base.errors import UnsupportedError
-from netconv.ir.sizes.size import is_equal, is_less, varies
+from netconv.ir.sizes.size import is_equal, is_found_empty, is_less, varies
 from netconv.ir.types import INT32, INT64, Shape
 from netconv.kernels.core.expressions import EXPRESSIONS
 from netconv.kernels.core.formula import Checked, Expression, Output, argument, literal, lookup, term
@@ -176,7 +176,7 @@ def _scatter(builder: Builder, step: Step) -> None:
         raise step.operation.error(f"ONNX defines no reduction {reduction!r}.")
     y = builder.output(step.result, x.order).view
     builder.copy(x, y)
-    if not given.size and step.op != "ScatterND":
+    if is_found_empty(given.size) and step.op != "ScatterND":
         return
     if step.op == "ScatterND":
         indices = dict(enumerate(_tuple_indices(x, given, 0, -1)))

@@ -4,7 +4,7 @@ import numpy as np
 
 from netconv.analysis.bound import Step
 from netconv.base.errors import UnsupportedError
-from netconv.ir.sizes.size import clamped_index
+from netconv.ir.sizes.size import clamped
 from netconv.kernels.core.formula import literal
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
 
@@ -37,7 +37,7 @@ def _slice(builder: Builder, step: Step) -> None:
     for axis, start, stride in zip(axes, starts, steps, strict=True):
         extent = view.shape[axis]
         last_start = max(extent - 1, 0) if stride < 0 else extent
-        first = clamped_index(start, extent, 0, last_start)
+        first = clamped(start + extent if start < 0 else start, 0, last_start)
         view = view.slice(axis, first, step.result.shape[axis], stride)
     builder.define(step.result, view)
 
