@@ -325,6 +325,8 @@ def _left_open(size: int) -> int | None:
 
 
 def _checked_size(step: Step, shape: Shape) -> int:
+    if any(extent < 0 for extent in shape):
+        raise step.operation.error(f"its output {shape_text(shape)} would have a negative size.", NetconvError)
     size = math.prod(shape)
     if size > MOST_ELEMENTS:
         raise step.operation.error(

@@ -223,3 +223,17 @@ def test_a_scatter_of_any_count_has_one_specialization(tmp_path):
     path, x = compiled(model, tmp_path), random_feeds(model)["x"]
     assert [len(segment.specializations) for segment in read_plan(path).plan.segments] == [1, 1]
     assert_all_agree(path, model, [{"x": x + shift} for shift in (0, -20, 20)])
+
+
+def test_a_negative_size_is_refused_after_a_run_that_had_none(tmp_path):
+    model = make_model("(float[1,4] x, int64[2] n) => (y)", "z = Expand(x, n) y = Concat<axis=0>(x, x, x, z)")
+    feeds = random_feeds(model) | {"n": np.array([2, 1])}
+    from_plan, in_c = assert_all_agree(compiled(model, tmp_path), model, [feeds])
+    from_model, negative = netconv.Session(netconv.convert(model)), feeds | {"n": np.array([-2, 1])}
+    from_model.run(feeds)
+    with pytest.raises(netconv.NetconvError, match=r"'z' \(Expand\): its output \[-2, 4\] would have a negative size"):
+        from_model.run(negative)
+    for session, error in ((from_plan, netconv.NetconvError), (in_c, CError)):
+        with pytest.raises(error):
+            session.run(negative)
+        assert session.run(feeds)["y"].shape == (5, 4)
