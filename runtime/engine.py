@@ -26,7 +26,7 @@ from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.execution.execution import Execution
 from netconv.runtime.execution.executor import Executor
 from netconv.runtime.execution.launcher import Prefetch
-from netconv.runtime.execution.range_flags import Hazard, NumericWarning, RunAgain
+from netconv.runtime.execution.range_flags import Hazard, NumericWarning, RunAgain, outlier_notice
 from netconv.runtime.execution.segments import SegmentRunner
 from netconv.runtime.on_demand import CompilingSource, OnDemandCompiler, SpecializationCache
 from netconv.runtime.options import RuntimeOptions
@@ -214,11 +214,9 @@ class Engine:
         """Ends the attempt if another can avoid the hazard, before a later segment uses the doubtful values."""
         hazard, layer = warning.hazard, warning.layer
         if hazard == Hazard.OUTLIER:
-            opening = f"Layer {layer.name!r} has met a NaN, an infinity or an outlier"
+            self._notice(outlier_notice(layer, runs_again=not self.is_outlier_safe))
             if self.is_outlier_safe:
-                self._notice(f"{opening}, which the kernel that --kernel asks for spreads to nearby outputs.")
                 return
-            self._notice(f"{opening}. Such an input runs again, on slower kernels that keep it from nearby outputs.")
             self.is_outlier_safe = True
             raise RunAgain
         if self._runners.settings.half:

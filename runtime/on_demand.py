@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from netconv.analysis.states import growing_axis
+from netconv.analysis.states import growing_axes
 from netconv.base.errors import DeviceError, NetconvError, abridged
 from netconv.base.progress import Progress
 from netconv.runtime.compiler.compiler import Compiler, CompileSettings
@@ -63,8 +63,7 @@ class OnDemandCompiler:
         self._compiler, self._device, self._progress = compiler, device, progress
         with compiler.lock:
             self.skeleton = compiler.skeleton(pairs)
-        states = [tensor for tensor in compiler.model.graph.inputs if tensor.name in pairs]
-        growing = {tensor.name: axis for tensor in states if (axis := growing_axis(tensor)) is not None}
+        growing = growing_axes(compiler.model, pairs)
         self._input_sizes = [
             InputSizes(compiler.model, {name: axis for name, axis in growing.items() if name not in segment.states})
             for segment in self.skeleton.segments

@@ -86,7 +86,7 @@ class PlanEngine(StandalonePlan):
         with translate_cl_errors("opening the plan"):
             super().__init__(compiled.plan, device, options.seed, binaries, options.progress)
         self.compiled, self.options = compiled, options
-        self.pairs = {link.input: link.output for link in compiled.plan.states}
+        self.pairs = compiled.plan.pairs
         self.training_states: Mapping[str, Any] = {}
         self.kernel_family = PlanOrigin.from_text(compiled.origin).kernel_family
         self._signature = compiled.signature
@@ -97,13 +97,7 @@ class PlanEngine(StandalonePlan):
                 self.reset()
 
     def ports(self) -> tuple[list[Port], list[Port]]:
-        def dim(axis: int) -> int | str:
-            if axis >= 0:
-                return axis
-            dimension = self._signature.dimensions[~axis]
-            return dimension.low if dimension.low == dimension.high else dimension.name
-
-        inputs = [Port(name, dtype, tuple(map(dim, axes))) for name, dtype, axes, _ in self._signature.inputs]
+        inputs = [Port(name, self._inputs[name].dtype, dims) for name, dims in self._signature.input_dims().items()]
         outputs = [
             Port(name, dtype, None if dims is None else tuple(None if each == "" else each for each in dims))
             for name, dtype, dims in self._signature.outputs

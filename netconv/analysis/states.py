@@ -104,6 +104,12 @@ def _output_names(name: str) -> Iterator[str]:
             yield from map(match.expand, templates)
 
 
+def growing_axes(model: Model, pairs: Mapping[str, str]) -> dict[str, int]:
+    """Returns the states that a layer appends to, each with that axis."""
+    states = (tensor for tensor in model.graph.inputs if tensor.name in pairs)
+    return {tensor.name: axis for tensor in states if (axis := growing_axis(tensor)) is not None}
+
+
 def growing_axis(tensor: Tensor) -> int | None:
     """Returns the dynamic axis along which a layer appends to this input, as to a cache."""
     for reader in tensor.outputs:

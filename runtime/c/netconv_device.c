@@ -134,7 +134,7 @@ static void add_devices(Devices *devices, const OpenCL *cl) {
     }
 }
 
-static int is_plans_own(const Session *session, const Device *device) {
+int nc_is_plans_own(const Session *session, const Device *device) {
     return session->plan.texts.count && !strcmp(device->identity, TEXT_OF(session, session->plan.identity));
 }
 
@@ -150,7 +150,7 @@ static Devices list_devices(Session *session, const netconv_options *options) {
         /* A driver from pip is listed nowhere, so the plan names it. Loading no other saves time and memory. */
         const char *own = session->plan.texts.count ? TEXT_OF(session, session->plan.library) : "";
         if (*own && load_functions(own, &cl)) add_devices(&devices, &cl);
-        if (devices.count && !options->device && is_plans_own(session, devices.at)) return devices;
+        if (devices.count && !options->device && nc_is_plans_own(session, devices.at)) return devices;
         while (load_next(&further, &cl)) add_devices(&devices, &cl); /* older loaders ignore the variable */
     }
     if (load_next(&system, &cl)) add_devices(&devices, &cl);
@@ -184,7 +184,7 @@ static Device choose_device(Session *session, const netconv_options *options) {
                 options->library ? " in " : "", options->library ? options->library : "");
     if (!options->device) {
         EACH(Device, device, devices)
-            if (is_plans_own(session, device)) return *device;
+            if (nc_is_plans_own(session, device)) return *device;
         EACH(Device, device, devices)
             if (session->plan.texts.count && !strcmp(device->kind, TEXT_OF(session, session->plan.device_kind)))
                 return *device;
@@ -228,7 +228,7 @@ static void check_fit(Session *session) {
     if (strcmp(device->kind, TEXT_OF(session, plan->device_kind)))
         nc_fail(session, NETCONV_BAD_INPUT, "%s: the plan was compiled for %s, and %s is %s. " WAY_OUT, session->label,
                 TEXT_OF(session, plan->device_kind), device->name, device->kind);
-    if (plan->needs_identity && !is_plans_own(session, device))
+    if (plan->needs_identity && !nc_is_plans_own(session, device))
         nc_fail(session, NETCONV_BAD_INPUT,
                 "%s: the plan's integer kernels were written for the driver and the "
                 "processor of %s, and %s has others. " WAY_OUT,

@@ -29,6 +29,7 @@
 #endif
 
 #define ALIGNMENT 128 /* of each buffer in an arena, and of each constant in the file */
+#define PAGE 4096
 #define ROUND_UP(number, multiple) (((number) + (multiple) - 1) / (multiple) * (multiple))
 #define NEW(session, Type, count) ((Type *)nc_allocate(session, (size_t)(count), sizeof(Type)))
 #define TEXT_OF(session, name) ((session)->plan.texts.at[name].chars)
@@ -151,6 +152,7 @@ void nc_append_vector_features(char *text, size_t capacity);
 /* netconv_device.c */
 void nc_open_device(Session *session, const netconv_options *options);
 void nc_check_code(Session *session, Code code, const char *doing);
+int nc_is_plans_own(const Session *session, const Device *device);
 uint64_t nc_device_number(const Device *device, uint32_t what);
 void nc_describe(Session *session, char *text, size_t capacity);
 

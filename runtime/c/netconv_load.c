@@ -7,7 +7,6 @@
 #define VERSION 1
 #define DIGESTED_FROM 24
 #define HEADER_BYTES 48
-#define PAGE 4096
 #define MOST_NESTING 40
 
 typedef struct {

@@ -1,7 +1,6 @@
 /* Buffers on the device, and copies. A copy that the host can see is done when its call returns. */
 #include "netconv_internal.h"
 
-#define PAGE 4096
 #define HUGE_PAGE (2 << 20)
 
 /* The block is spare until something refers to it. */

@@ -32,7 +32,7 @@ static Handle from_binary(Session *session, const unsigned char *binary, size_t 
 
 static Handle from_plan(Session *session, Name source) {
     const Plan *plan = &session->plan;
-    if (strcmp(session->device.identity, TEXT_OF(session, plan->identity))) return NULL;
+    if (!nc_is_plans_own(session, &session->device)) return NULL;
     EACH(NamedConstant, each, plan->binaries) {
         const Constant *binary = &plan->constants.at[each->constant];
         if (each->name == source) return from_binary(session, binary->bytes, binary->size);

@@ -35,7 +35,7 @@ class Cases:
         """The size of each dimension."""
         sizes: list[Column] = []
         for number, each in enumerate(self.dimensions):
-            sizes.append(each.constant + sum(sizes[term] for term in each.terms) if each.terms else self.free[number])
+            sizes.append(each.total(sizes) if each.terms else self.free[number])
         return sizes
 
     def allowed(self) -> Array:

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from netconv.analysis.states import growing_axis
+from netconv.analysis.states import growing_axes
 from netconv.base.errors import DeviceError, NetconvError, UnsupportedError, abridged
 from netconv.base.size_program import SizeProgram
 from netconv.ir.node import Constant
 from netconv.ir.ops.searches import LEADING
-from netconv.ir.types import Dimensions
 from netconv.kernels.core.fused_convs import FusedConvs
 from netconv.kernels.core.problems import IntegerConv
 from netconv.runtime.compiler.compiler import Compiler, CompileSettings
@@ -61,13 +60,13 @@ class Specializer:
         weights = {tensor.name for tensor in compiler.model.tensors() if isinstance(tensor, Constant)}
         selector = replace(settings.selector, target=replace(settings.selector.target, is_outlier_safe=True))
         self._safe_settings = CompileSettings(selector, settings.half & weights)
-        states = [tensor for tensor in compiler.model.graph.inputs if tensor.name in pairs]
-        self.growing_axes = {tensor.name: axis for tensor in states if (axis := growing_axis(tensor)) is not None}
+        self.growing_axes = growing_axes(compiler.model, pairs)
+        ranged = signature.input_dims()
         self._input_sizes = [
             InputSizes(
                 compiler.model,
                 {name: axis for name, axis in self.growing_axes.items() if name not in segment.states},
-                _declared(signature),
+                ranged,
             )
             for segment in self.skeleton.segments
         ]
@@ -126,12 +125,6 @@ class Specializer:
             f"The layers {self.layers_of(segment)} need more than {MOST_SPECIALIZATIONS} specializations, which is the "
             f"limit for a plan. {way_out} A Session of the model itself takes any size."
         )
-
-
-def _declared(signature: Signature) -> dict[str, Dimensions]:
-    """The inputs' shapes, with a name only where the plan lets a size vary."""
-    dims = [each.name if each.low < each.high else each.low for each in signature.dimensions]
-    return {each.name: tuple(axis if axis >= 0 else dims[~axis] for axis in each.axes) for each in signature.inputs}
 
 
 def _may_warn(task: Task) -> bool:

@@ -60,11 +60,15 @@ class Device:
     @property
     def unlisted_library(self) -> str:
         """The driver's file, if it comes from the `cpu` extra, which the system's OpenCL loader does not list."""
-        return next(iter(intel_runtime_files()), "") if self.kind == "cpu" and "Intel" in self.platform else ""
+        return next(iter(intel_runtime_files()), "") if self._is_intel_cpu else ""
+
+    @property
+    def _is_intel_cpu(self) -> bool:
+        return self.kind == "cpu" and "Intel" in self.platform
 
     def refuse_if_forked(self) -> None:
         """A forked child would wait forever for the driver's threads. Only Intel's CPU runtime works without them."""
-        if os.getpid() != self.process and not (self.kind == "cpu" and "Intel" in self.platform):
+        if os.getpid() != self.process and not self._is_intel_cpu:
             raise DeviceError(
                 f"{self} cannot run in a process that was forked after its parent had used OpenCL. Start the process "
                 'with multiprocessing.get_context("spawn"), or fork before the first Session is made.'

@@ -30,6 +30,13 @@ class NumericWarning(NamedTuple):
     has_fallback: bool  # as its specialization says
 
 
+def outlier_notice(layer: PlannedLayer, *, runs_again: bool) -> str:
+    opening = f"Layer {layer.name!r} has met a NaN, an infinity or an outlier"
+    if runs_again:
+        return f"{opening}. Such an input runs again, on slower kernels that keep it from nearby outputs."
+    return f"{opening}, which the kernel that --kernel asks for spreads to nearby outputs."
+
+
 class RunAgain(Exception):
     """Ends an attempt whose results cannot be trusted, once the engine is set up to do better."""
 

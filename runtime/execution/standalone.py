@@ -14,7 +14,7 @@ from netconv.runtime.execution.building import build_programs
 from netconv.runtime.execution.execution import Execution
 from netconv.runtime.execution.executor import Executor
 from netconv.runtime.execution.launcher import Launcher, Prefetch
-from netconv.runtime.execution.range_flags import Hazard, NumericWarning, RunAgain
+from netconv.runtime.execution.range_flags import Hazard, NumericWarning, RunAgain, outlier_notice
 from netconv.runtime.execution.segments import SegmentRunner
 from netconv.runtime.plan.failures import KernelError
 from netconv.runtime.plan.guard_inputs import GuardInputs
@@ -135,13 +135,7 @@ class StandalonePlan:
     def _on_warning(self, warning: NumericWarning) -> None:
         hazard, layer = warning.hazard, warning.layer
         if hazard == Hazard.OUTLIER:
-            opening = f"Layer {layer.name!r} has met a NaN, an infinity or an outlier"
-            if warning.has_fallback:
-                self._notice(
-                    f"{opening}. Such an input runs again, on slower kernels that keep it from nearby outputs."
-                )
-            else:
-                self._notice(f"{opening}, which the kernel that --kernel asks for spreads to nearby outputs.")
+            self._notice(outlier_notice(layer, runs_again=warning.has_fallback))
         elif warning.has_fallback:
             flag = shlex.quote(f"--keep-fp32={layer.name}")
             self._notice(

@@ -58,3 +58,7 @@ class CompiledPlan:
 
     def specializations(self) -> Iterator[Specialization]:
         return (specialization for segment in self.plan.segments for specialization in segment.specializations)
+
+    def sources(self) -> list[str]:
+        """The source of each program, once."""
+        return list(dict.fromkeys(launch.source for each in self.specializations() for launch in each.launches))

@@ -1,4 +1,4 @@
-"""A few sums that stand for a tensor. runtime/c/check.c computes the same.
+"""A few sums that stand for a tensor. runtime/c/netconv_diagnosis.c computes the same.
 
 Each element goes into one of the sums, with a sign, and a hash of its position chooses both. The distance between two
 tensors' sums is then close to the Euclidean distance between the tensors, whichever elements differ.

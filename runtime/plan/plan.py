@@ -62,6 +62,11 @@ class Plan:
     # Whether kernels may use the caller's arrays themselves. They must then take any alignment, and write no input.
     allows_zero_copy: bool = False
 
+    @property
+    def pairs(self) -> dict[str, str]:
+        """Each state's output, by its input."""
+        return {link.input: link.output for link in self.states}
+
 
 def control_steps(block: Block) -> Iterator[ControlStep]:
     """Yields each, followed by those in its bodies."""

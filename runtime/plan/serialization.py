@@ -1,6 +1,7 @@
-"""Turns a compiled plan into bytes and back. docs/plan-format.md describes them, and runtime/c/load.c reads them too.
+"""Turns a compiled plan into bytes and back. docs/plan-format.md describes them.
 
-The records' fields are written in the order of their declaration, so changing a record changes the format.
+runtime/c/netconv_load.c reads them too. The records' fields are written in the order of their declaration, so
+changing a record changes the format.
 """
 
 import dataclasses

@@ -1,9 +1,10 @@
 """The inputs and outputs of a compiled plan, and the ranges of sizes that it was compiled for."""
 
+import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from netconv.base.arrays import DType, Shape
 from netconv.base.errors import NetconvError
@@ -25,6 +26,10 @@ class Dimension(NamedTuple):
     @property
     def sizes(self) -> range:
         return range(self.low, self.high + 1, self.step)
+
+    def total(self, sizes: Mapping[int, Any] | Sequence[Any]) -> Any:
+        """What a sum must equal, where the dimensions have these sizes."""
+        return self.constant + sum(sizes[term] for term in self.terms)
 
     @property
     def span(self) -> str:
@@ -59,6 +64,14 @@ class Signature:
         axes = (str(axis) if axis >= 0 else self.dimensions[~axis].span for axis in planned.axes)
         return f"{planned.dtype}[{', '.join(axes)}]"
 
+    def input_dims(self, *, has_fixed_sizes: bool = True) -> dict[str, tuple[int | str, ...]]:
+        """The inputs' shapes, with a name for each dimension. With fixed sizes, one that cannot vary is its size."""
+        dims = [each.low if has_fixed_sizes and each.low == each.high else each.name for each in self.dimensions]
+        return {each.name: tuple(axis if axis >= 0 else dims[~axis] for axis in each.axes) for each in self.inputs}
+
+    def most_elements(self, planned: PlannedInput) -> int:
+        return math.prod(axis if axis >= 0 else self.dimensions[~axis].high for axis in planned.axes)
+
     def shape_of(self, axes: tuple[int, ...], sizes: Mapping[int, int]) -> Shape:
         """`sizes` has dimensions by number. Any other has its least size."""
         return tuple(axis if axis >= 0 else sizes.get(~axis, self.dimensions[~axis].low) for axis in axes)
@@ -89,7 +102,7 @@ class Signature:
         for number, extent in sizes.items():
             dimension = self.dimensions[number]
             if dimension.terms and all(term in sizes for term in dimension.terms):
-                total = dimension.constant + sum(sizes[term] for term in dimension.terms)
+                total = dimension.total(sizes)
                 if extent != total:
                     raise NetconvError(
                         f"The input {owners[number]!r} is {list(shapes[owners[number]])}, but the other inputs and the "

@@ -1,1 +1,1 @@
-"""Compiles a model ahead of time, and writes out the C runner."""
+"""Compiles a model ahead of time."""

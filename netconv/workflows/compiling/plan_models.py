@@ -42,11 +42,8 @@ def origin_of(model: Model, file: Path | None, plan: Path, options: RuntimeOptio
 
 def stand_in_for(signature: Signature, *, has_fixed_sizes: bool = True) -> Model:
     """A model with the signature's inputs and outputs, and with no layer."""
-    dims = [each.low if has_fixed_sizes and each.low == each.high else each.name for each in signature.dimensions]
-    inputs = {
-        name: TensorType(dtype, tuple(axis if axis >= 0 else dims[~axis] for axis in axes))
-        for name, dtype, axes, _ in signature.inputs
-    }
+    dims = signature.input_dims(has_fixed_sizes=has_fixed_sizes)
+    inputs = {each.name: TensorType(each.dtype, dims[each.name]) for each in signature.inputs}
     graph = assemble(21, inputs, {}, {}, [])
     graph.outputs = [Variable(name, dtype) for name, dtype, _ in signature.outputs]
     return Model(graph)
@@ -57,7 +54,7 @@ class PlanFile:
         self.path = path
         self.compiled: CompiledPlan = read_plan(path)
         self.origin = PlanOrigin.from_text(self.compiled.origin)
-        self.pairs = {link.input: link.output for link in self.compiled.plan.states}
+        self.pairs = self.compiled.plan.pairs
 
     def stand_in(self, *, has_fixed_sizes: bool = True) -> Model:
         """A model with the plan's inputs, outputs and source, and with no layer."""
@@ -85,7 +82,7 @@ class PlanFile:
             raise NetconvError(f"{self.path}: the source {known} has moved or is gone. Give its place with --onnx.")
         if [tensor.name for tensor in model.graph.inputs] != [planned.name for planned in signature.inputs]:
             raise NetconvError(f"{self.path} has other inputs than its source. Give the right one with --onnx.")
-        fixed = {t.name: t.shape or () for t in self.stand_in().graph.inputs}
+        fixed = signature.input_dims()
         sizes = {(n, axis): range(d, d + 1) for n in fixed for axis, d in enumerate(fixed[n]) if isinstance(d, int)}
         with blaming(self.path):
             model = with_batch(model, sizes)
@@ -111,7 +108,7 @@ class PlanFile:
         sizes = {n: asked.get(n, sizes.get(n, each.sizes[-1])) for n, each in enumerate(signature.dimensions)}
         for number, each in enumerate(signature.dimensions):
             if each.terms and number not in asked:
-                sizes[number] = each.constant + sum(sizes[term] for term in each.terms)
+                sizes[number] = each.total(sizes)
         for (name, axis), own in given.items():
             if 0 <= axes[name][axis] != own[0]:
                 raise NetconvError(f"{self.path} was compiled for {axes[name][axis]} on the axis {axis} of {name!r}.")

@@ -1,7 +1,6 @@
 """The inputs that a plan carries, for `netconv-run --check` and for warming up."""
 
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -30,13 +29,10 @@ def planned_samples(
     model: Model, signature: Signature, specializer: Specializer, coverage: Coverage, given: Mapping[str, Array] | None
 ) -> list[Sample]:
     """Returns a typical sample, and a small one for each specialization."""
-    largest = {number: dimension.high for number, dimension in enumerate(signature.dimensions)}
-    states = {link.input for link in specializer.skeleton.plan.states}
+    states = specializer.skeleton.plan.pairs
     lengths = {
-        name: min(
-            math.prod(signature.shape_of(axes, largest)), _SHORT_PATTERN_LENGTH if name in states else _PATTERN_LENGTH
-        )
-        for name, _, axes, _ in signature.inputs
+        each.name: min(signature.most_elements(each), _SHORT_PATTERN_LENGTH if each.name in states else _PATTERN_LENGTH)
+        for each in signature.inputs
     }
     values = random_inputs(model, {name: (length,) for name, length in lengths.items()}, 0)
     patterns = {name: PackedConstant(array) for name, array in values.items()}

@@ -1,13 +1,12 @@
 """Makes a plan's signature: finds which axes are one dimension, which are sums, and how each state starts."""
 
-import math
 import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from netconv.analysis.signature import dimensions, has_batch, input_error, input_types, usual_size
-from netconv.analysis.states import growing_axis, starting_shapes
+from netconv.analysis.states import growing_axes, starting_shapes
 from netconv.base.errors import NetconvError, UnsupportedError
 from netconv.base.limits import MOST_ELEMENTS
 from netconv.data.guessing import binds, fitting_guess
@@ -24,7 +23,7 @@ def signature_of(
 ) -> Signature:
     """`given_names` are those that the user has given sizes under, and `batched` are the axes that --batch has set."""
     model = compiler.model
-    growing = {(tensor.name, growing_axis(tensor)) for tensor in model.graph.inputs if tensor.name in pairs}
+    growing = set(growing_axes(model, pairs).items())
     groups = _groups(model, ranges, given_names, batched, growing)
     sums = _sums(model, groups, {place: sizes for place, sizes in ranges.items() if place not in growing})
     found: dict[str, Dimension] = {}
@@ -142,9 +141,8 @@ def _outputs(model: Model) -> list[PlannedOutput]:
 
 
 def _check_largest(signature: Signature) -> None:
-    largest = {number: dimension.high for number, dimension in enumerate(signature.dimensions)}
     for planned in signature.inputs:
-        if math.prod(signature.shape_of(planned.axes, largest)) > MOST_ELEMENTS:
+        if signature.most_elements(planned) > MOST_ELEMENTS:
             raise NetconvError(f"At its largest, {planned.name!r} has more than {MOST_ELEMENTS:,} elements, the limit.")
 
 
@@ -153,8 +151,7 @@ def _with_first_states(compiler: Compiler, signature: Signature, pairs: Mapping[
     sizes: dict[int, int] = {}
     for number, dimension in enumerate(signature.dimensions):
         distinct = (size for size in dimension.sizes if size > 1 and size not in sizes.values())
-        total = dimension.constant + sum(sizes[term] for term in dimension.terms)
-        sizes[number] = total if dimension.terms else next(distinct, dimension.high)
+        sizes[number] = dimension.total(sizes) if dimension.terms else next(distinct, dimension.high)
     constant = {name for name, output in pairs.items() if name == output}
     others = [planned for planned in signature.inputs if planned.name not in pairs or planned.name in constant]
     known = {planned.name: signature.shape_of(planned.axes, sizes) for planned in others}

@@ -39,7 +39,7 @@ class PlanSummary:
 
 def summarize(compiled: CompiledPlan, path: Path, size: int, coverage: Coverage | None = None) -> PlanSummary:
     signature, origin = compiled.signature, PlanOrigin.from_text(compiled.origin)
-    state = {link.input: link.output for link in compiled.plan.states}
+    state = compiled.plan.pairs
     summary = PlanSummary(
         file=str(path),
         bytes=size,
@@ -61,7 +61,7 @@ def summarize(compiled: CompiledPlan, path: Path, size: int, coverage: Coverage 
         },
         state=state,
         specializations=[len(segment.specializations) for segment in compiled.plan.segments],
-        programs=len({launch.source for each in compiled.specializations() for launch in each.launches}),
+        programs=len(compiled.sources()),
         has_binaries=bool(compiled.binaries),
         checked_layers=sum(len(sample.fingerprints) for sample in compiled.samples),
         is_validated=compiled.is_validated,

@@ -218,7 +218,7 @@ def _refused_kernels(specializer: Specializer, device: Device, options: RuntimeO
 
 
 def _binaries(compiled: CompiledPlan, device: Device) -> dict[str, PackedConstant]:
-    sources = dict.fromkeys(launch.source for each in compiled.specializations() for launch in each.launches)
+    sources = compiled.sources()
     with translate_cl_errors("reading the programs"):
         return {source: PackedConstant(np.frombuffer(device.programs.binary(source), np.uint8)) for source in sources}
 
