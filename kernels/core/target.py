@@ -127,7 +127,7 @@ def target_for(device: DeviceDescription, family: Family) -> Target:
         return Target(
             family, lanes, device.compute_units, cpu_compiler=device.is_cpu, divides_exactly=device.divides_exactly
         )
-    is_intel, is_adreno = (maker in device.vendor.lower() for maker in ("intel", "qualcomm"))
+    is_intel = "intel" in device.vendor.lower()
     return Target(
         family,
         lanes=4,
@@ -136,13 +136,21 @@ def target_for(device: DeviceDescription, family: Family) -> Target:
         largest_group=min(device.max_work_group_size, device.max_work_item_sizes[0], LARGEST_GROUP),
         group_extents=device.max_work_item_sizes,
         local_bytes=device.local_bytes,
-        # Intel's and Adreno's local memory is dedicated, but no faster than their caches.
-        prefers_local_memory=device.local_memory_is_dedicated and not is_intel and not is_adreno,
+        prefers_local_memory=_has_fast_local_memory(device),
         # What Intel calls a compute unit is a fraction of the others'.
         busy_items=device.compute_units * (64 if is_intel else 256),
         largest_buffer=min(device.largest_buffer, Target.largest_buffer),
         divides_exactly=device.divides_exactly,
     )
+
+
+def _has_fast_local_memory(device: DeviceDescription) -> bool:
+    """The vendor decides where it is known, since Mesa's Rusticl reports every device's local memory as global."""
+    vendor = device.vendor.strip().lower()
+    if vendor.startswith(("amd", "advanced micro devices", "nvidia")) and not device.is_cpu:
+        return True
+    # Intel's and Adreno's local memory is dedicated, but no faster than their caches.
+    return device.local_memory_is_dedicated and not any(maker in vendor for maker in ("intel", "qualcomm"))
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -46,6 +46,27 @@ def test_resnet50_takes_few_launches_on_an_h100():
     assert sum(len(task.launches) for task in tasks) <= 80
 
 
+def test_a_radeon_gets_the_same_kernels_from_either_driver():
+    model = converted("resnet18")
+    binding = Binder(model, LOWERINGS).bind({"x": (1, 3, 224, 224)})
+
+    def kernels(gpu):
+        tasks = make_schedule(model, binding, KernelSelector(target_for(GPUS[gpu], "gpu"))).tasks
+        return [launch.name for task in tasks for launch in task.launches]
+
+    assert "product_local" in (on_rusticl := kernels("AMD RX 580 on Rusticl"))
+    assert on_rusticl == kernels("AMD RX 580")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "is_cpu", "is_preferred"),
+    [("NVIDIA", False, True), ("Intel", False, False), ("Arm", False, False), ("AMD", True, False)],
+)
+def test_the_vendor_decides_where_local_memory_is_reported_as_global(vendor, is_cpu, is_preferred):
+    description = replace(GPUS["AMD RX 580 on Rusticl"], vendor=vendor, is_cpu=is_cpu)
+    assert target_for(description, "gpu").prefers_local_memory == is_preferred
+
+
 def check(task, description, target, where):
     assert not task.choice.candidate.variant.is_fallback, where
     for launch in task.launches:

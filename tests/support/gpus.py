@@ -1,4 +1,4 @@
-"""What five GPUs report, from their makers' specifications and from `clinfo` listings that owners published."""
+"""What some GPUs report, from their makers' specifications and from `clinfo` listings that owners published."""
 
 from netconv.kernels.core.target import DeviceDescription, target_for
 
@@ -16,6 +16,10 @@ GPUS = {
     ),
     "Intel HD 630": DeviceDescription("Intel(R) Corporation", 24, 1, 32, 256, (256,) * 3, 64 * KIB, True, 384 * MIB),
     "Mali-G71": DeviceDescription("ARM", 8, 4, 4, 384, (256,) * 3, 32 * KIB, False, 700 * MIB),
+    # From Mesa 25.0's own driver on a mock card, which tests/runtime/test_mesa.py asks again.
+    "AMD RX 580 on Rusticl": DeviceDescription(
+        "AMD", 36, 1, 64, 1024, (1024,) * 3, 64 * KIB, False, 2048 * MIB, divides_exactly=False
+    ),
 }
 LARGE_GPU = target_for(GPUS["NVIDIA A100"], "gpu")
 
