@@ -63,7 +63,6 @@ def devices(
 
 def _check(wanted: str | None, family: Any) -> dict[str, Any]:
     from netconv.runtime.device.devices import find_device
-    from netconv.runtime.inspection.peaks import measure_peaks
     from netconv.workflows.validation.device_check import CASES, check_kernels
 
     device = find_device(wanted)
@@ -73,37 +72,56 @@ def _check(wanted: str | None, family: Any) -> dict[str, Any]:
             results += [asdict(result) for result in check_kernels(device, case, family)]
             advance(number / len(CASES))
     passed = not any(result["problem"] for result in results)
-    peaks = measure_peaks(device)
+    return {"device": str(device), "passed": passed, "kernels": results, **_peaks(device)}
+
+
+def _peaks(device: Any) -> dict[str, Any]:
+    """A driver that refuses these kernels must not cost the user the results of the check."""
+    from netconv.runtime.inspection.peaks import measure_peaks
+
+    try:
+        peaks = measure_peaks(device)
+    except DeviceError as error:
+        notice(f"Notice: the peak could not be measured. {error}")
+        return {"gflops": None, "gigabytes_per_second": None, "noisy": False}
     if peaks.noisy:
         notice("Notice: the measured peak is too noisy to trust. Measure again when the machine is idle.")
-    return {"device": str(device), "passed": passed, "kernels": results, **asdict(peaks)}
+    return asdict(peaks)
 
 
 def _print_check(report: dict[str, Any]) -> None:
     by_variant: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for result in report["kernels"]:
-        by_variant.setdefault((result["family"], result["kernel"].partition(":")[0]), []).append(result)
+        runs = by_variant.setdefault((result["family"], result["kernel"].partition(":")[0]), [])
+        if not result["largest_group"]:
+            runs.append(result)
 
     def worst(results: list[dict[str, Any]], precision: str) -> str:
         errors = [result["max_error"] for result in results if result["precision"] == precision]
         return f"{max(errors):.1e}" if errors and None not in errors else ""
 
+    def verdict(results: list[dict[str, Any]]) -> str:
+        if not results:
+            return "skipped"
+        return "FAIL" if any(result["problem"] for result in results) else "ok"
+
     say()
     print_table(
         ["family", "kernel", "runs>", "fp32 error>", "fp16 error>", "result"],
         (
-            [
-                *key,
-                len(runs),
-                worst(runs, "fp32"),
-                worst(runs, "fp16"),
-                "FAIL" if any(r["problem"] for r in runs) else "ok",
-            ]
+            [*key, len(runs), worst(runs, "fp32"), worst(runs, "fp16"), verdict(runs)]
             for key, runs in sorted(by_variant.items())
         ),
     )
     for result in report["kernels"]:
         if result["problem"]:
             say(f"{result['kernel']} in {result['precision']}, on the {result['case']}: {result['problem']}")
-    say(f"Measured peak: {report['gflops']:,.0f} GFLOP/s in float32, and {report['gigabytes_per_second']:,.1f} GB/s.")
+    if limits := [result["largest_group"] for result in report["kernels"] if result["largest_group"]]:
+        say_wrapped(
+            f"Skipped {len(limits)} of {len(report['kernels'])} runs, whose tiles need larger work-groups than the "
+            f"driver allows their kernels (as few as {min(limits)} work-items). Models get other tiles there."
+        )
+    if report["gflops"] is not None:
+        gflops, bandwidth = report["gflops"], report["gigabytes_per_second"]
+        say(f"Measured peak: {gflops:,.0f} GFLOP/s in float32, and {bandwidth:,.1f} GB/s.")
     say_wrapped(f"{'PASS' if report['passed'] else 'FAIL'} on {report['device']}.")

@@ -11,6 +11,8 @@ import pytest
 from netconv.base.errors import DeviceError
 from netconv.kernels.core import launch
 from netconv.runtime.device.devices import find_device
+from netconv.runtime.execution import building
+from netconv.runtime.inspection import peaks
 from netconv.workflows.validation import device_check
 from tests.support.gpus import pose_as
 
@@ -39,6 +41,21 @@ def test_check_names_a_bad_kernel(planted, status, cli, monkeypatch):
     printed = cli("devices", "--check", status=status).out
     assert all("gemm_registers" in line for line in printed.splitlines() if "the dense layer" in line)
     assert "in fp32, on the dense layer" in printed
+
+
+def test_check_skips_the_tiles_that_need_a_larger_group_than_their_kernel_takes(cli, monkeypatch):
+    pose_as("NVIDIA H100", find_device(), monkeypatch)
+    monkeypatch.setattr(building, "largest_group", lambda kernel, device: 64)
+    monkeypatch.setattr(peaks, "measure_peaks", lambda device: Failing().run({}))
+    report = cli("devices", "--check", "--kernel-family", "gpu", "--json").json["check"]
+    skipped = [each for each in report["kernels"] if each["largest_group"] == 64]
+    assert any(each["kernel"].startswith("gemm_local:") for each in skipped)
+    assert all((each["max_error"] is None) == (each in skipped) for each in report["kernels"])
+    assert "gemm_local" in [each["kernel"] for each in report["kernels"] if each not in skipped]
+    finished = cli("devices", "--check", "--kernel-family", "gpu")
+    assert f"Skipped {len(skipped)} of" in finished.out
+    assert "PASS" in finished.out
+    assert "the peak could not be measured" in finished.err
 
 
 def test_a_gpu_checks_its_own_family_with_the_tiles_that_networks_get(monkeypatch):

@@ -1,8 +1,9 @@
 """Runs every kernel variant on a device, on small odd shapes, and compares it with ONNX Runtime."""
 
+import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
@@ -14,7 +15,7 @@ from netconv.analysis.binding import Binder
 from netconv.analysis.bound import BoundTensor, Origin
 from netconv.analysis.partition.graph import Segment
 from netconv.analysis.partition.partitioning import partition_model
-from netconv.base.errors import DeviceError
+from netconv.base.errors import DeviceError, NetconvError
 from netconv.ir.graph import Model
 from netconv.ir.types import FLOAT32, Array, Shape
 from netconv.kernels.core.target import Family, Target
@@ -23,6 +24,7 @@ from netconv.runtime.compiler.lowering.segment import lower_segment
 from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.compiler.selection import candidates
 from netconv.runtime.device.devices import Device
+from netconv.runtime.inspection.inspector import inspecting
 from netconv.runtime.options import Precision
 from netconv.runtime.session import Session
 from netconv.runtime.targets import target_of
@@ -228,36 +230,53 @@ class CheckResult:
     max_error: float | None
     problem: str = ""
     is_fault: bool = False  # the driver refused the kernel, so there is no result
+    # Set if the tile needs a larger work-group than its built kernel takes. No model would get it, so it was not run.
+    largest_group: int | None = None
 
 
 def check_kernels(device: Device, case: KernelCase, only: Family | None = None) -> Iterator[CheckResult]:
     """Runs one case with each kernel that takes it. A GPU checks its own family of kernels, and a CPU both."""
-    model, inputs, expected = _prepare(case)
-    # The layer before gets a plain kernel, so that a fault of the tested kernel shows only in the tested layer.
-    before = {}
-    if "(a" in case.body or " a)" in case.body:
-        before["first"] = "conv_plain" if len(case.shape) == 4 else "gemm_plain"
+    prepared = _prepare(case)
     families = get_args(Family) if device.kind == "cpu" and not only else [only or device.kind]
     precisions: list[Precision] = ["fp32", "fp16"] if case.has_half_form else ["fp32"]
-    for family in families:
-        for precision in precisions:
-            for kernel in _kernels(
-                model, case, target_of(device, family), case.tries_every_tile and precision == "fp32"
-            ):
-                session = Session(
-                    model,
-                    device=device.index,
-                    kernel_family=family,
-                    kernels=before | {"tested": kernel},
-                    precision=precision,
-                )
-                try:
-                    (output,) = session.run(inputs).values()
-                except DeviceError as error:
-                    yield CheckResult(case.name, family, precision, kernel, None, str(error), is_fault=True)
-                else:
-                    comparison = compare("y", output, expected, _TOLERANCES[precision])
-                    yield CheckResult(case.name, family, precision, kernel, comparison.max_error, comparison.problem)
+    for family, precision in itertools.product(families, precisions):
+        target, every_tile = target_of(device, family), case.tries_every_tile and precision == "fp32"
+        kernels = _kernels(prepared[0], case, target, every_tile)
+        for kernel in kernels:
+            yield (result := _run(device, case, prepared, CheckResult(case.name, family, precision, kernel, None)))
+            if result.largest_group and (variant := kernel.partition(":")[0]) not in kernels:
+                kernels.append(variant)  # without a tile, it takes the best that fits
+
+
+def _run(
+    device: Device, case: KernelCase, prepared: tuple[Model, dict[str, Array], Array], result: CheckResult
+) -> CheckResult:
+    """Runs the kernel that `result` names, and fills in the rest."""
+    model, inputs, expected = prepared
+    kernels = {"tested": result.kernel}
+    # The layer before gets a plain kernel, so that a fault of the tested kernel shows only in the tested layer.
+    if "(a" in case.body or " a)" in case.body:
+        kernels["first"] = "conv_plain" if len(case.shape) == 4 else "gemm_plain"
+    session = Session(
+        model, device=device.index, kernel_family=result.family, kernels=kernels, precision=result.precision
+    )
+    try:
+        (output,) = session.run(inputs).values()
+    except DeviceError as error:
+        return replace(result, problem=str(error), is_fault=True)
+    except NetconvError:
+        if (limit := _lowest_limit(session)) is None:
+            raise
+        return replace(result, largest_group=limit)
+    comparison = compare("y", output, expected, _TOLERANCES[result.precision])
+    return replace(result, max_error=comparison.max_error, problem=comparison.problem)
+
+
+def _lowest_limit(session: Session) -> int | None:
+    """The smallest work-group limit that has made the session compile again, if any has."""
+    with inspecting(session) as inspector:
+        failures = itertools.chain.from_iterable(inspector.selector.failures.values())
+        return min((failure.largest_group for failure in failures if failure.largest_group), default=None)
 
 
 def _prepare(case: KernelCase) -> tuple[Model, dict[str, Array], Array]:
