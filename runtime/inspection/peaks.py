@@ -3,12 +3,13 @@
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from netconv.base.cores import usable_cores
 from netconv.kernels.core.formula import Output, literal
 from netconv.kernels.core.problems import Elementwise, Problem
+from netconv.kernels.core.target import Target
 from netconv.kernels.core.view import View
 from netconv.kernels.gemm.multiply_adds import MultiplyAdds, MultiplyAddsKernel
 from netconv.runtime.compiler.lowering.layers import LayerWork
@@ -18,6 +19,7 @@ from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.inspection import profiling
 from netconv.runtime.inspection.replay import Replay
+from netconv.runtime.plan.failures import KernelError
 from netconv.runtime.targets import target_of
 
 _STREAMED_BYTES = 256 << 20  # each way: more than caches hold
@@ -77,14 +79,24 @@ def _bandwidths(device: Device) -> list[float]:
 
 def _launch_times(device: Device, source: View, problem: Problem, candidate: Candidate) -> tuple[list[float], float]:
     """`source` is filled first, since memory that was never written may not be there to read."""
-    target, layer = target_of(device), LayerWork("peak", "", "EXECUTED")
-    filling = Elementwise(Output(source).of(literal(0.5)))
-    steps = (filling, candidates(filling, target)[0]), (problem, candidate)
-    tasks = [Task(layer, work, Choice(kernel), kernel.launches(work, target)) for work, kernel in steps]
-    replay = Replay.of_schedule(Schedule.of_tasks(tasks, {}, {}), device, {})  # its first run maps the output's pages
+    target, filling = target_of(device), Elementwise(Output(source).of(literal(0.5)))
+    replay = _replay(device, target, [(filling, candidates(filling, target)[0]), (problem, candidate)])
     started, cpu_started = time.perf_counter(), time.process_time()
     times = [profiling.time_launches(replay)[-1].device_ms for _ in range(_REPEATS)]
     return times, _core_share(device, time.process_time() - cpu_started, time.perf_counter() - started)
+
+
+def _replay(device: Device, target: Target, steps: Sequence[tuple[Problem, Candidate]]) -> Replay:
+    """Its first run maps the output's pages. A kernel may take smaller work-groups than the device does."""
+    layer = LayerWork("peak", "", "EXECUTED")
+    tasks = [Task(layer, work, Choice(kernel), kernel.launches(work, target)) for work, kernel in steps]
+    try:
+        return Replay.of_schedule(Schedule.of_tasks(tasks, {}, {}), device, {})
+    except KernelError as error:
+        limit = min(failure.largest_group or target.largest_group for failure in error.failures)
+        if limit >= target.largest_group:
+            raise
+        return _replay(device, replace(target, largest_group=limit), steps)
 
 
 def _core_share(device: Device, cpu_seconds: float, seconds: float) -> float:

@@ -9,10 +9,12 @@ import pytest
 import netconv
 from netconv.base.errors import DeviceError
 from netconv.kernels.core import launch
+from netconv.kernels.core.target import target_for
 from netconv.runtime.device import clock, programs
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import cl
-from netconv.runtime.execution import allocation
+from netconv.runtime.execution import allocation, building
+from netconv.runtime.inspection import peaks
 from netconv.runtime.inspection.inspector import inspecting
 from netconv.runtime.session import run_stream
 from tests.support.gpus import GPUS, pose_as
@@ -54,6 +56,13 @@ def test_division_that_is_a_few_steps_off(is_corrected, monkeypatch):
     ours, expected = session(model).run(feeds), run_onnxruntime(model, feeds)
     assert [np.array_equal(ours[name][:-1], expected[name][:-1]) for name in "fgh"] == [is_corrected] * 3
     assert np.isinf([ours["f"][-1], ours["g"][-1]]).all()
+
+
+def test_the_peak_is_measured_with_the_work_groups_that_its_kernels_take(monkeypatch):
+    monkeypatch.setattr(building, "largest_group", lambda kernel, device: 16)
+    monkeypatch.setattr(peaks, "target_of", lambda device: target_for(GPUS["Mali-G71"], "gpu"))
+    monkeypatch.setattr(peaks, "_STREAMED_BYTES", 1 << 16)
+    assert min(peaks._bandwidths(find_device())) > 0
 
 
 def run_out_of_memory(monkeypatch, times):
