@@ -29,7 +29,7 @@ def devices(
     as_json: common.Json = False,
 ) -> None:
     """List the OpenCL devices. Number 0 is the default."""
-    from netconv.runtime.device.devices import require_devices
+    from netconv.runtime.device.devices import device_refusals, require_devices
 
     if (device or kernel_family) and not check:
         raise NetconvError("--device chooses the device for --check, and --kernel-family its kernels.")
@@ -51,6 +51,8 @@ def devices(
             ["number>", "type", "platform", "units>", "MiB>", "name"],
             ([*(row[key] for key in keys), f"{row['name']}, driver {row['driver']}"] for row in rows),
         )
+    for refusal in device_refusals():
+        notice(f"Notice: {refusal}")
     report = _check(device, kernel_family and kernel_family.value) if check else None
     if as_json:
         print_json({"devices": rows} | ({"check": report} if report else {}))

@@ -28,7 +28,17 @@
     "/egl/libGLES_mali.so:/vendor/" LIB "/libPVROCL.so"
 #endif
 
-typedef LIST(Device) Devices;
+#define BASE_LANGUAGE VERSION(1, 2)
+/* Mesa 22.3's llvmpipe ends a work-item's loops after 65,535 iterations in all. This is the first known not to. */
+#define LEAST_LLVMPIPE VERSION(25, 0)
+#define VERSION(major, minor) (1000 * (major) + (minor))
+
+typedef struct {
+    int count;
+    Device *at;
+    char refusal[700]; /* of the best device that was left out */
+    double refused_merit;
+} Devices;
 
 void nc_check_code(Session *session, Code code, const char *doing) {
     if (code == CL_OUT_OF_DEVICE_MEMORY || code == CL_OUT_OF_HOST_MEMORY || code == CL_INVALID_BUFFER_SIZE)
@@ -52,6 +62,37 @@ static char *stripped(char *text) {
     char *end = text + strlen(text);
     while (end > text && isspace((unsigned char)end[-1])) *--end = 0;
     return text + strspn(text, " \t");
+}
+
+/* The first version number in a text. */
+static int version_in(const char *text, int otherwise) {
+    int major = 0, minor = 0;
+    return sscanf(text + strcspn(text, "0123456789"), "%4d.%3d", &major, &minor) == 2 ? VERSION(major, minor)
+                                                                                      : otherwise;
+}
+
+static int stated_language(const Device *device) {
+    char text[200] = "";
+    if (device->cl.GetDeviceInfo(device->handle, CL_DEVICE_OPENCL_C_VERSION, sizeof text - 1, text, NULL))
+        return VERSION(1, 0); /* the query came with OpenCL 1.1 */
+    return version_in(text, BASE_LANGUAGE);
+}
+
+static int is_llvmpipe(const Device *device) { return !strncmp(device->name, "llvmpipe", strlen("llvmpipe")); }
+
+static void note_refusal(Device *device, const char *platform, const char *driver) {
+    int language = stated_language(device);
+    const char *remedy = strcmp(platform, "Clover")
+                             ? "Install a newer driver."
+                             : "Turn on Mesa's newer driver, Rusticl: set RUSTICL_ENABLE to the name of the device's "
+                               "Mesa driver, such as radeonsi for a Radeon, which takes Mesa 23.1 or later.";
+    if (language < BASE_LANGUAGE)
+        nc_append(device->refusal, sizeof device->refusal, "%s has only OpenCL C %d.%d, and netconv needs 1.2. %s",
+                  device->name, language / 1000, language % 1000, remedy);
+    else if (is_llvmpipe(device) && version_in(driver, 0) < LEAST_LLVMPIPE)
+        nc_append(device->refusal, sizeof device->refusal,
+                  "%s can end long loops early, which gives wrong results. Use Mesa 25.0 or later, or PoCL.",
+                  device->name);
 }
 
 /* Fills in the rest of a device from its handle. The texts are those that netconv's Python makes. */
@@ -85,10 +126,12 @@ static void examine(Device *device) {
         const char *division = device->calls_itself_cpu || device->offers_exact_division ? "exact" : "approximate";
         nc_append(device->kind, sizeof device->kind, "a GPU of %s with %s division", stripped(vendor), division);
     }
-    /* A GPU comes before a CPU, one with its own memory first, and a maker's driver before PoCL. */
+    note_refusal(device, stripped(platform_name), driver);
+    /* A GPU comes before a CPU, one with its own memory first, a maker's driver before PoCL, and llvmpipe last. */
     int is_gpu = !device->calls_itself_cpu && (type & CL_DEVICE_TYPE_GPU);
     int is_discrete = is_gpu && !nc_device_number(device, CL_DEVICE_HOST_UNIFIED_MEMORY);
-    int rank = 4 * is_gpu + 2 * is_discrete + !strstr(platform_name, "Portable Computing Language");
+    int rank =
+        8 * is_gpu + 4 * is_discrete + 2 * !is_llvmpipe(device) + !strstr(platform_name, "Portable Computing Language");
     uint64_t power =
         nc_device_number(device, CL_DEVICE_MAX_COMPUTE_UNITS) * nc_device_number(device, CL_DEVICE_MAX_CLOCK_FREQUENCY);
     device->merit = rank * 1e12 + (double)power;
@@ -112,7 +155,7 @@ static int load_next(const char **list, OpenCL *cl) {
     return 0;
 }
 
-/* Adds the library's devices, so that the list stays sorted by merit. */
+/* Adds the library's usable devices, so that the list stays sorted by merit. */
 static void add_devices(Devices *devices, const OpenCL *cl) {
     Handle platforms[MOST_DEVICES], handles[MOST_DEVICES];
     uint32_t platform_count = 0;
@@ -127,6 +170,13 @@ static void add_devices(Devices *devices, const OpenCL *cl) {
             EACH(Device, known, *devices) is_new &= known->handle != device.handle;
             if (!is_new) continue;
             examine(&device);
+            if (*device.refusal) {
+                if (device.merit >= devices->refused_merit) {
+                    devices->refused_merit = device.merit;
+                    strcpy(devices->refusal, device.refusal);
+                }
+                continue;
+            }
             int at = devices->count++;
             for (; at && devices->at[at - 1].merit < device.merit; at--) devices->at[at] = devices->at[at - 1];
             devices->at[at] = device;
@@ -139,7 +189,7 @@ int nc_is_plans_own(const Session *session, const Device *device) {
 }
 
 static Devices list_devices(Session *session, const netconv_options *options) {
-    Devices devices = {0, nc_scratch(session, MOST_DEVICES * sizeof(Device))};
+    Devices devices = {.at = nc_scratch(session, MOST_DEVICES * sizeof(Device))};
     const char *system = SYSTEM_LIBRARIES, *further = getenv("OCL_ICD_FILENAMES");
     OpenCL cl;
     if (options->library) {
@@ -177,10 +227,12 @@ static int is_wanted(const Device *device, int number, const char *wanted) {
 static Device choose_device(Session *session, const netconv_options *options) {
     Devices devices = list_devices(session, options);
     char listed[700] = "";
+    if (!devices.count && *devices.refusal)
+        nc_fail(session, NETCONV_DEVICE_FAULT, "No usable OpenCL device was found. %s", devices.refusal);
     if (!devices.count)
         nc_fail(session, NETCONV_DEVICE_FAULT,
-                "No OpenCL device was found%s%s. Install the maker's driver, or PoCL for "
-                "a CPU.",
+                "No OpenCL device was found%s%s. Install the maker's driver, or PoCL for a CPU. Mesa lists a GPU only "
+                "if RUSTICL_ENABLE names its driver, such as radeonsi or iris.",
                 options->library ? " in " : "", options->library ? options->library : "");
     if (!options->device) {
         EACH(Device, device, devices)
@@ -194,7 +246,8 @@ static Device choose_device(Session *session, const netconv_options *options) {
         if (is_wanted(&devices.at[number], number, options->device)) return devices.at[number];
         nc_append(listed, sizeof listed, "%s%d: %s", number ? "; " : "", number, devices.at[number].name);
     }
-    nc_fail(session, NETCONV_BAD_INPUT, "No device matches '%s'. The devices are %s.", options->device, listed);
+    nc_fail(session, NETCONV_BAD_INPUT, "No device matches '%s'. The devices are %s.%s%s", options->device, listed,
+            *devices.refusal ? " " : "", devices.refusal);
 }
 
 static void adopt_callers_device(Session *session, const netconv_options *options) {
@@ -220,6 +273,7 @@ static void adopt_callers_device(Session *session, const netconv_options *option
     cl->RetainContext(session->context = context);
     session->device.handle = devices[0];
     examine(&session->device);
+    if (*session->device.refusal) nc_fail(session, NETCONV_DEVICE_FAULT, "%s", session->device.refusal);
 }
 
 static void check_fit(Session *session) {

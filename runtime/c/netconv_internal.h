@@ -71,6 +71,7 @@ typedef struct {
     OpenCL cl;
     Handle handle;
     char name[512], label[1024], vendor[256], kind[400], identity[2048];
+    char refusal[700]; /* why netconv cannot use it, or empty */
     int is_cpu, calls_itself_cpu, vector_width, offers_exact_division;
     double merit;
 } Device;

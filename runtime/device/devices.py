@@ -9,7 +9,7 @@ import threading
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from types import SimpleNamespace
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from netconv.base.errors import DeviceError, NetconvError
 from netconv.runtime.device.opencl import cl, has_intel_runtime, intel_runtime_files, raw, translate_cl_errors
 from netconv.runtime.device.processor import vector_features
 from netconv.runtime.device.programs import ProgramCache, offers_exact_division
+from netconv.runtime.device.versions import is_llvmpipe, why_unusable
 
 log = logging.getLogger(__name__)
 
@@ -159,22 +160,38 @@ class Device:
         return first
 
 
+class _Listing(NamedTuple):
+    usable: tuple[Device, ...]
+    refusals: tuple[str, ...]
+
+
 def list_devices() -> tuple[Device, ...]:
     """Every usable device, the default first. Each has one `Device`, whatever thread asks."""
     with _LISTING:
-        return _list_devices()
+        return _list_devices().usable
+
+
+def device_refusals() -> tuple[str, ...]:
+    """Says of each device that is not listed why it is not, unless another driver offers the same device."""
+    with _LISTING:
+        return _list_devices().refusals
 
 
 @cache
-def _list_devices() -> tuple[Device, ...]:
+def _list_devices() -> _Listing:
     try:
         platforms = cl.get_platforms()
     except cl.Error:
         platforms = []
-    handles = [handle for platform in platforms for handle in _devices_of(platform)]
+    found = [(handle, why_unusable(handle)) for platform in platforms for handle in _devices_of(platform)]
     if "openvino" in sys.modules and has_intel_runtime() and not any("Intel" in each.name for each in platforms):
         log.warning("OpenVINO's own TBB library keeps Intel's OpenCL runtime from loading. Make a Session first.")
-    return tuple(Device(index, handle) for index, handle in enumerate(sorted(handles, key=_merit, reverse=True)))
+    handles = sorted((handle for handle, refusal in found if not refusal), key=_merit, reverse=True)
+    names = {handle.name for handle in handles}
+    return _Listing(
+        tuple(Device(index, handle) for index, handle in enumerate(handles)),
+        tuple(refusal for handle, refusal in found if refusal and handle.name not in names),
+    )
 
 
 def _devices_of(opencl_platform: cl.Platform) -> list[cl.Device]:
@@ -185,22 +202,27 @@ def _devices_of(opencl_platform: cl.Platform) -> list[cl.Device]:
     return [handle for handle in found if handle.available and handle.compiler_available]
 
 
-def _merit(handle: cl.Device) -> tuple[bool, bool, bool, int]:
-    """Ranks a GPU before a CPU, one with its own memory first, and a maker's driver before PoCL."""
+def _merit(handle: cl.Device) -> tuple[bool, bool, bool, bool, int]:
+    """Ranks a GPU before a CPU, one with its own memory first, a maker's driver before PoCL, and llvmpipe last."""
     is_gpu = not handle.type & cl.device_type.CPU and bool(handle.type & cl.device_type.GPU)
     is_discrete = is_gpu and not handle.host_unified_memory
     is_pocl = "Portable Computing Language" in handle.platform.name
-    return is_gpu, is_discrete, not is_pocl, handle.max_compute_units * handle.max_clock_frequency
+    power = handle.max_compute_units * handle.max_clock_frequency
+    return is_gpu, is_discrete, not is_llvmpipe(handle), not is_pocl, power
 
 
 def require_devices() -> tuple[Device, ...]:
     if devices := list_devices():
         return devices
-    ways = ["For a GPU, install its maker's driver (Debian: nvidia-opencl-icd, mesa-opencl-icd or intel-opencl-icd)."]
+    refusals = device_refusals()
+    ways = list(refusals) or [
+        "For a GPU, install its maker's driver (Debian: nvidia-opencl-icd, mesa-opencl-icd or intel-opencl-icd).",
+        "Mesa lists a GPU only if RUSTICL_ENABLE names its driver, such as radeonsi or iris.",
+    ]
     if (platform.system(), platform.machine()) in (("Linux", "x86_64"), ("Windows", "AMD64")):
         ways.append("For this CPU: pip install intel-opencl-rt intel-cmplr-lib-rt (netconv's `cpu` extra).")
     ways.append("For any CPU on Debian or Ubuntu: sudo apt-get install pocl-opencl-icd")
-    raise DeviceError("\n  ".join(["No OpenCL device was found.", *ways]))
+    raise DeviceError("\n  ".join([f"No {'usable ' if refusals else ''}OpenCL device was found.", *ways]))
 
 
 def find_device(wanted: int | str | None = None) -> Device:
@@ -215,4 +237,5 @@ def find_device(wanted: int | str | None = None) -> Device:
         if text in (str(device.index), device.kind) if is_exact else text in names:
             return device
     listed = "; ".join(f"{device.index}: {device}" for device in devices)
-    raise NetconvError(f"--device: no device matches {wanted!r}. The devices are {listed}.")
+    message = f"--device: no device matches {wanted!r}. The devices are {listed}."
+    raise NetconvError(" ".join([message, *device_refusals()]))

@@ -1,0 +1,66 @@
+"""Drivers that cannot run the kernels are left out, with the reason. test_mesa.py has the real ones."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+
+from netconv.base.errors import DeviceError, NetconvError
+from netconv.runtime.device import devices
+from netconv.runtime.device.opencl import cl
+
+
+def driver(platform, name, kind, language="1.2", version="25.0.7"):
+    handle = SimpleNamespace(
+        platform=SimpleNamespace(name=platform, version="OpenCL"),
+        name=name,
+        type=kind,
+        opencl_c_version=f"OpenCL C {language} ",
+        driver_version=version,
+        available=True,
+        compiler_available=True,
+        host_unified_memory=kind == cl.device_type.CPU,
+        max_compute_units=2 if name == "pthread" else 36,
+        max_clock_frequency=1000,
+    )
+    return SimpleNamespace(name=platform, get_devices=lambda: [handle])
+
+
+CLOVER = driver("Clover", "RX 580", cl.device_type.GPU, language="1.1")
+RUSTICL = driver("rusticl", "RX 580", cl.device_type.GPU)
+POCL = driver("Portable Computing Language", "pthread", cl.device_type.CPU, version="3.1")
+LLVMPIPE = driver("rusticl", "llvmpipe (LLVM 19)", cl.device_type.CPU)
+OLD_LLVMPIPE = driver("rusticl", "llvmpipe (LLVM 15)", cl.device_type.CPU, version="22.3.6")
+
+
+@pytest.fixture
+def install(monkeypatch):
+    monkeypatch.setattr(devices, "_list_devices", cache(devices._list_devices.__wrapped__))
+    monkeypatch.setattr(devices, "has_intel_runtime", lambda: False)
+    return lambda *platforms: monkeypatch.setattr(cl, "get_platforms", lambda: platforms)
+
+
+@pytest.mark.parametrize(
+    ("platform", "message"),
+    [
+        (CLOVER, r"RX 580 \(Clover\) has only OpenCL C 1.1.*RUSTICL_ENABLE.*radeonsi"),
+        (driver("Other", "Old", cl.device_type.GPU, language="1.1"), "needs 1.2. Install a newer driver"),
+        (OLD_LLVMPIPE, "can end long loops early.*Mesa 25.0"),
+    ],
+)
+def test_an_old_driver_alone(platform, message, install):
+    install(platform)
+    with pytest.raises(DeviceError, match=message):
+        devices.find_device()
+
+
+def test_a_cpu_that_works_comes_before_a_gpu_that_does_not(install):
+    install(CLOVER, LLVMPIPE, POCL)
+    assert [device.name for device in devices.list_devices()] == ["pthread", "llvmpipe (LLVM 19)"]
+    with pytest.raises(NetconvError, match=r"no device matches 'gpu'.*RUSTICL_ENABLE"):
+        devices.find_device("gpu")
+
+
+def test_nothing_is_said_of_clover_once_rusticl_has_the_device(install):
+    install(CLOVER, POCL, RUSTICL)
+    assert (str(devices.find_device()), devices.device_refusals()) == ("RX 580 (rusticl)", ())
