@@ -1,0 +1,72 @@
+"""Mesa's real drivers: Rusticl on llvmpipe, which computes, and Rusticl and Clover on a mock Radeon."""
+
+import json
+
+import pytest
+
+from tests.support.gpus import GPUS
+from tests.support.mesa import LLVMPIPE, MESA_22, MESA_25, MOCK_RADEON, RUSTICL_RADEON, Mesa
+from tests.support.public_models import model_path
+
+pytestmark = pytest.mark.slow
+
+
+def platforms(mesa):
+    return [device["platform"] for device in json.loads(mesa.netconv("devices", "--json").stdout)["devices"]]
+
+
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+def test_every_kernel_is_right_on_rusticl(family):
+    checked = Mesa(MESA_25, LLVMPIPE).netconv("devices", "--check", "--kernel-family", family, "--json")
+    report = json.loads(checked.stdout)["check"]
+    assert "rusticl" in report["device"]
+    assert all(result["max_error"] is not None for result in report["kernels"])
+    assert report["passed"]
+
+
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+def test_resnet18_on_rusticl(family, tmp_path):
+    mesa, model = Mesa(MESA_25, LLVMPIPE), model_path("resnet18")
+    validated = mesa.netconv("validate", model, "--kernel-family", family)
+    assert "PASS" in validated.stdout
+    assert "Trying the next kernel" not in validated.stderr
+    mesa.netconv("compile", model, "-o", tmp_path / "m.plan", "--input-shape=x=1,3,224,224", "--kernel-family", family)
+    assert "PASS" in mesa.netconv_run(tmp_path / "m.plan", "--check").stdout
+
+
+def test_a_radeon_is_as_recorded_and_takes_the_kernels_that_use_local_memory(tmp_path):
+    mesa = Mesa(MESA_25, RUSTICL_RADEON)
+    assert platforms(mesa) == ["rusticl"]
+    described = json.loads(mesa.netconv_run("--describe").stdout)
+    assert described.items() >= json.loads(json.dumps(vars(GPUS["AMD RX 580 on Rusticl"]))).items()
+    inspected = mesa.netconv("inspect", model_path("resnet18"), "--plan", "--json")
+    assert "conv_local" in inspected.stdout
+    assert "Trying the next kernel" not in inspected.stderr
+
+
+@pytest.mark.parametrize(
+    ("release", "variables", "cause"),
+    [
+        (MESA_25, MOCK_RADEON, "(Clover) has only OpenCL C 1.1, and netconv needs 1.2. Turn on Mesa's newer driver"),
+        (MESA_22, LLVMPIPE, "(rusticl) can end long loops early"),
+    ],
+    ids=["Clover", "llvmpipe"],
+)
+def test_python_and_c_say_alike_why_an_old_driver_is_refused(release, variables, cause):
+    mesa = Mesa(release, variables)
+    in_c = mesa.netconv_run("--describe", status=3).stderr.partition("No usable OpenCL device was found.")[2]
+    assert in_c.strip()
+    in_python = " ".join(mesa.netconv("devices", status=3).stderr.split())
+    assert cause in in_python
+    assert in_c.strip() in in_python
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [(MOCK_RADEON, ["Portable Computing Language"]), (LLVMPIPE, ["Portable Computing Language", "rusticl"])],
+    ids=["Clover", "llvmpipe"],
+)
+def test_pocl_is_the_default_beside(variables, expected):
+    mesa = Mesa(MESA_25, variables, further=["libpocl.so.2"])
+    assert platforms(mesa) == expected
+    assert expected[0] in json.loads(mesa.netconv_run("--describe").stdout)["name"]
