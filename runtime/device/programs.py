@@ -58,8 +58,7 @@ class ProgramCache:
             return self._programs[source][0]
 
     def binary(self, source: str) -> bytes:
-        (binary,) = self.get(source).binaries
-        return bytes(binary)
+        return _binary_of(self.get(source))
 
     def adopt(self, source: str, binary: bytes) -> None:
         """Takes a plan's binary of the program. If the driver refuses that, `get` builds the source as usual."""
@@ -100,9 +99,17 @@ class ProgramCache:
         program = self._built(cl.Program(self._context, source))
         # The cache only saves time, so a full or read-only one is no error.
         with contextlib.suppress(OSError, cl.Error):
-            (binary,) = program.binaries
+            binary = _binary_of(program)
             write_whole(path, hashlib.sha256(binary).digest() + binary)
         return program
+
+
+def _binary_of(program: cl.Program) -> bytes:
+    """Some Mali drivers compile only when a kernel is made, so a binary that is read earlier saves no time."""
+    kernels = program.all_kernels()
+    (binary,) = program.binaries
+    del kernels
+    return bytes(binary)
 
 
 def build_problem(error: cl.Error, device: cl.Device) -> str:

@@ -65,6 +65,25 @@ def test_the_peak_is_measured_with_the_work_groups_that_its_kernels_take(monkeyp
     assert min(peaks._bandwidths(find_device())) > 0
 
 
+def test_a_binary_is_read_only_after_its_kernel_is_made(tmp_path, monkeypatch):
+    """As on Mali, where the binary of a program without a kernel holds no machine code."""
+
+    class Late(cl.Program):
+        binaries = (b"not compiled",)
+
+        def all_kernels(self):
+            self.binaries = (b"compiled",)
+            return super().all_kernels()
+
+    monkeypatch.setenv("NETCONV_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cl, "Program", Late)
+    device, source = find_device(), "kernel void one(global int* y) { *y = 1; }"
+    cache = programs.ProgramCache(device.context, device.handle, device.identity)
+    cache.get(source)
+    (stored,) = (tmp_path / "programs").iterdir()
+    assert (stored.read_bytes()[32:], cache.binary(source)) == (b"compiled", b"compiled")
+
+
 def run_out_of_memory(monkeypatch, times):
     """At launch, as on NVIDIA, which allocates a buffer when a kernel first needs it."""
     enqueue, failures = cl.enqueue_nd_range_kernel, []
