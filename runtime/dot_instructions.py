@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from netconv.runtime.device.devices import Device
 
 _FILE = TypeAdapter(DotInstructions)
+_VERSION = 2  # of the forms and of how they are built, since a cached answer holds only for those
 _PATIENCE = 120  # seconds
 _OF_BYTES = ("bytes", "dot_4x8", "dp4a", "vpdpbusd")
 
@@ -35,7 +36,8 @@ class _NoAnswerError(Exception):
 
 
 def find_dot_instructions(device: "Device", family: Family, lanes: int) -> DotInstructions:
-    key = hashlib.sha256(f"{device.identity}\n{processor_flags()}\n{family} {lanes}".encode()).hexdigest()[:24]
+    question = f"{_VERSION}\n{device.identity}\n{processor_flags()}\n{family} {lanes}"
+    key = hashlib.sha256(question.encode()).hexdigest()[:24]
     path = cache_folder() / "dots" / f"{key}.json"
     with contextlib.suppress(OSError, ValidationError):
         return _FILE.validate_json(path.read_bytes())
@@ -96,7 +98,7 @@ def is_correct(device: "Device", target: Target, form: str) -> bool:
     for name, values in {"sums": sums, "inputs": inputs, "weights": weights}.items():
         builder.tensor(name, View.constant(values), "", written=values is sums)
         arguments += [device.allocate(values.nbytes, values), np.int32(0)]
-    kernel = cl.Kernel(cl.Program(device.context, builder.launch(1).source).build(["-cl-std=CL1.2", "-w"]), "dot_probe")
+    kernel = cl.Kernel(device.programs.get(builder.launch(1).source), "dot_probe")
     kernel(queue, (len(sums) // target.lanes,), (1,), *arguments)
     cl.enqueue_copy(queue, sums, arguments[0])
     return bool((sums == expected).all())

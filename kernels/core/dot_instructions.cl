@@ -3,6 +3,10 @@
 {% set instruction, _, form = dot.partition(":") %}
 {% set bits = 32 * lanes %}
 {% set are_bytes = instruction in ("bytes", "dot_4x8", "dp4a", "vpdpbusd") %}
+{% if instruction == "dot_4x8" %}
+// Intel's compiler declares this function only for versions of OpenCL C above 1.2. The runtime looks for the next line.
+#define NEEDS_NEWEST_OPENCL_C
+{% endif %}
 typedef int operand;
 typedef ivec operand_vec;
 {% if instruction == "pmaddwd" or form == "intrinsic" %}

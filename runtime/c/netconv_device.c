@@ -28,10 +28,8 @@
     "/egl/libGLES_mali.so:/vendor/" LIB "/libPVROCL.so"
 #endif
 
-#define BASE_LANGUAGE VERSION(1, 2)
 /* Mesa 22.3's llvmpipe ends a work-item's loops after 65,535 iterations in all. This is the first known not to. */
-#define LEAST_LLVMPIPE VERSION(25, 0)
-#define VERSION(major, minor) (1000 * (major) + (minor))
+#define LEAST_LLVMPIPE VERSION_OF(25, 0)
 
 typedef struct {
     int count;
@@ -67,15 +65,28 @@ static char *stripped(char *text) {
 /* The first version number in a text. */
 static int version_in(const char *text, int otherwise) {
     int major = 0, minor = 0;
-    return sscanf(text + strcspn(text, "0123456789"), "%4d.%3d", &major, &minor) == 2 ? VERSION(major, minor)
+    return sscanf(text + strcspn(text, "0123456789"), "%4d.%3d", &major, &minor) == 2 ? VERSION_OF(major, minor)
                                                                                       : otherwise;
 }
 
 static int stated_language(const Device *device) {
     char text[200] = "";
     if (device->cl.GetDeviceInfo(device->handle, CL_DEVICE_OPENCL_C_VERSION, sizeof text - 1, text, NULL))
-        return VERSION(1, 0); /* the query came with OpenCL 1.1 */
+        return VERSION_OF(1, 0); /* the query came with OpenCL 1.1 */
     return version_in(text, BASE_LANGUAGE);
+}
+
+/* An OpenCL 3.0 device states only the version whose features it has in full. Older drivers have no such list. */
+static int newest_language(const Device *device) {
+    NameVersion listed[16] = {{0, ""}};
+    int newest = stated_language(device);
+    if (device->cl.GetDeviceInfo(device->handle, CL_DEVICE_OPENCL_C_ALL_VERSIONS, sizeof listed, listed, NULL))
+        return newest;
+    for (size_t at = 0; at < sizeof listed / sizeof listed[0]; at++) {
+        int version = (int)VERSION_OF(listed[at].version >> 22, listed[at].version >> 12 & 1023);
+        if (version > newest) newest = version;
+    }
+    return newest;
 }
 
 static int is_llvmpipe(const Device *device) { return !strncmp(device->name, "llvmpipe", strlen("llvmpipe")); }
@@ -114,6 +125,7 @@ static void examine(Device *device) {
     device->vector_width = (int)(native > preferred ? native : preferred);
     device->offers_exact_division =
         !!(nc_device_number(device, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT);
+    device->newest_language = newest_language(device);
     nc_append(device->vendor, sizeof device->vendor, "%s", vendor);
     nc_append(device->name, sizeof device->name, "%s (%s)", stripped(name), stripped(platform_name));
     nc_append(device->label, sizeof device->label, "%s %s", device->name, version);

@@ -67,12 +67,16 @@ typedef struct {
 /* The values of a run lie on a stack. A name refers to the topmost entry that has it. */
 typedef struct { Value value; Name name; int hidden; } Entry;
 
+#define VERSION_OF(major, minor) (1000 * (major) + (minor))
+#define BASE_LANGUAGE VERSION_OF(1, 2)
+
 typedef struct {
     OpenCL cl;
     Handle handle;
     char name[512], label[1024], vendor[256], kind[400], identity[2048];
     char refusal[700]; /* why netconv cannot use it, or empty */
     int is_cpu, calls_itself_cpu, vector_width, offers_exact_division;
+    int newest_language; /* of OpenCL C, as VERSION_OF gives it */
     double merit;
 } Device;
 

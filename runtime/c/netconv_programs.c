@@ -4,6 +4,8 @@
 #include <time.h>
 
 #define DIGEST_BYTES 8 /* at the start of a cached binary, since drivers may crash on a damaged one */
+/* A source with this line is built with the device's newest version of OpenCL C. */
+#define NEEDS_NEWEST "#define NEEDS_NEWEST_OPENCL_C"
 
 void nc_blame_kernel(Session *session, netconv_status status, const Specialization *s, int launch,
                      const char *problem) {
@@ -13,19 +15,20 @@ void nc_blame_kernel(Session *session, netconv_status status, const Specializati
 }
 
 /* No option is for fast math, which assumes that NaN and infinity never occur. */
-static Code build(Session *session, Handle program) {
+static Code build(Session *session, Name source, Handle program) {
     const Device *device = &session->device;
-    const char *options = device->offers_exact_division
-                              ? "-cl-std=CL1.2 -cl-mad-enable -w -cl-fp32-correctly-rounded-divide-sqrt"
-                              : "-cl-std=CL1.2 -cl-mad-enable -w";
+    int language = strstr(TEXT_OF(session, source), NEEDS_NEWEST) ? device->newest_language : BASE_LANGUAGE;
+    char options[100];
+    snprintf(options, sizeof options, "-cl-std=CL%d.%d -cl-mad-enable -w%s", language / 1000, language % 1000,
+             device->offers_exact_division ? " -cl-fp32-correctly-rounded-divide-sqrt" : "");
     return device->cl.BuildProgram(program, 1, &device->handle, options, NULL, NULL);
 }
 
-static Handle from_binary(Session *session, const unsigned char *binary, size_t size) {
+static Handle from_binary(Session *session, Name source, const unsigned char *binary, size_t size) {
     const Device *device = &session->device;
     Handle program =
         device->cl.CreateProgramWithBinary(session->context, 1, &device->handle, &size, &binary, NULL, NULL);
-    if (!program || !build(session, program)) return program;
+    if (!program || !build(session, source, program)) return program;
     device->cl.ReleaseProgram(program);
     return NULL;
 }
@@ -35,7 +38,7 @@ static Handle from_plan(Session *session, Name source) {
     if (!nc_is_plans_own(session, &session->device)) return NULL;
     EACH(NamedConstant, each, plan->binaries) {
         const Constant *binary = &plan->constants.at[each->constant];
-        if (each->name == source) return from_binary(session, binary->bytes, binary->size);
+        if (each->name == source) return from_binary(session, source, binary->bytes, binary->size);
     }
     return NULL;
 }
@@ -52,14 +55,14 @@ static void cache_path(Session *session, Name source, char *path, size_t capacit
     append_hexadecimal(path, capacity, nc_digest(text.chars, (size_t)text.length, ~device));
 }
 
-static Handle from_cache(Session *session, const char *path) {
+static Handle from_cache(Session *session, Name source, const char *path) {
     FILE *file = fopen(path, "rb");
     long size = file && !fseek(file, 0, SEEK_END) ? ftell(file) : 0;
     unsigned char *stored = size > DIGEST_BYTES && !fseek(file, 0, SEEK_SET) ? malloc((size_t)size) : NULL;
     Handle program = NULL;
     if (stored && fread(stored, (size_t)size, 1, file)
         && nc_digest(stored + DIGEST_BYTES, (size_t)size - DIGEST_BYTES, 0) == nc_little_endian(stored, DIGEST_BYTES))
-        program = from_binary(session, stored + DIGEST_BYTES, (size_t)size - DIGEST_BYTES);
+        program = from_binary(session, source, stored + DIGEST_BYTES, (size_t)size - DIGEST_BYTES);
     free(stored);
     if (file) fclose(file);
     return program;
@@ -108,14 +111,14 @@ static void make_kernel(Session *session, Specialization *s, int number) {
     if (!*program) *program = from_plan(session, launch->source);
     if (!*program && session->cache_folder) {
         cache_path(session, launch->source, path, sizeof path);
-        *program = from_cache(session, path);
+        *program = from_cache(session, launch->source, path);
     }
     int must_build = !*program;
     if (must_build) {
         const char *source = TEXT_OF(session, launch->source);
         Handle made = cl->CreateProgramWithSource(session->context, 1, &source, NULL, &code);
         nc_check_code(session, code, "building a program");
-        if ((code = build(session, made))) blame_build(session, s, number, made, code);
+        if ((code = build(session, launch->source, made))) blame_build(session, s, number, made, code);
         *program = made;
     }
     launch->kernel = cl->CreateKernel(*program, TEXT_OF(session, launch->function), &code);

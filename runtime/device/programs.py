@@ -11,6 +11,7 @@ from pathlib import Path
 
 from netconv.base.cache_folder import cache_folder, write_whole
 from netconv.runtime.device.opencl import cl
+from netconv.runtime.device.versions import language_for
 
 _DIGEST_BYTES = 32
 MOST_PROGRAMS = 512  # a driver may hold megabytes for each
@@ -21,9 +22,10 @@ def offers_exact_division(device: cl.Device) -> bool:
     return bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
 
 
-def build_options(device: cl.Device) -> list[str]:
+def build_options(source: str, device: cl.Device) -> list[str]:
     """Returns the compiler's options. None is for fast math, which assumes that NaN and infinity never occur."""
-    options = ["-cl-std=CL1.2", "-cl-mad-enable", "-w"]
+    major, minor = language_for(source, device)
+    options = [f"-cl-std=CL{major}.{minor}", "-cl-mad-enable", "-w"]
     if offers_exact_division(device):
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     return options
@@ -33,8 +35,7 @@ class ProgramCache:
     def __init__(self, context: cl.Context, device: cl.Device, identity: str) -> None:
         self._context = context
         self._device = device
-        self._options = build_options(device)
-        self._identity = "\n".join([identity, *self._options])
+        self._identity = identity
         # Each with its idle kernels, the least recently used first.
         self._programs: OrderedDict[str, tuple[cl.Program, list[cl.Kernel]]] = OrderedDict()
         self._lock = threading.RLock()
@@ -47,13 +48,14 @@ class ProgramCache:
         return os.path.exists(self._path(source))
 
     def _path(self, source: str) -> Path:
-        return cache_folder() / "programs" / hashlib.sha256(f"{self._identity}\n{source}".encode()).hexdigest()
+        key = "\n".join([self._identity, *build_options(source, self._device), source])
+        return cache_folder() / "programs" / hashlib.sha256(key.encode()).hexdigest()
 
     def get(self, source: str) -> cl.Program:
         with self._lock:
             if source not in self._programs:
                 path = self._path(source)
-                self._keep(source, self._restore(path) or self._build(source, path))
+                self._keep(source, self._restore(source, path) or self._build(source, path))
             self._programs.move_to_end(source)
             return self._programs[source][0]
 
@@ -64,7 +66,7 @@ class ProgramCache:
         """Takes a plan's binary of the program. If the driver refuses that, `get` builds the source as usual."""
         with self._lock, contextlib.suppress(cl.Error):
             if source not in self._programs:
-                self._keep(source, self._built(cl.Program(self._context, [self._device], [binary])))
+                self._keep(source, self._built(source, cl.Program(self._context, [self._device], [binary])))
 
     def _keep(self, source: str, program: cl.Program) -> None:
         self._programs[source] = program, []
@@ -72,10 +74,10 @@ class ProgramCache:
         if len(self._programs) > MOST_PROGRAMS:
             self._programs.popitem(last=False)
 
-    def _built(self, program: cl.Program) -> cl.Program:
+    def _built(self, source: str, program: cl.Program) -> cl.Program:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
-            program.build(self._options)
+            program.build(build_options(source, self._device))
         return program
 
     def kernel(self, source: str, name: str, owner: object) -> cl.Kernel:
@@ -86,17 +88,17 @@ class ProgramCache:
         weakref.finalize(owner, idle.append, kernel)
         return kernel
 
-    def _restore(self, path: Path) -> cl.Program | None:
+    def _restore(self, source: str, path: Path) -> cl.Program | None:
         """Loads a cached binary. Its file starts with its digest, since drivers may crash on a damaged one."""
         with contextlib.suppress(OSError, cl.Error):
             stored = path.read_bytes()
             binary = stored[_DIGEST_BYTES:]
             if hashlib.sha256(binary).digest() == stored[:_DIGEST_BYTES]:
-                return self._built(cl.Program(self._context, [self._device], [binary]))
+                return self._built(source, cl.Program(self._context, [self._device], [binary]))
         return None
 
     def _build(self, source: str, path: Path) -> cl.Program:
-        program = self._built(cl.Program(self._context, source))
+        program = self._built(source, cl.Program(self._context, source))
         # The cache only saves time, so a full or read-only one is no error.
         with contextlib.suppress(OSError, cl.Error):
             binary = _binary_of(program)

@@ -1,5 +1,6 @@
 """The versions of OpenCL C that a device has, and the drivers that are too old for netconv's kernels."""
 
+import contextlib
 import re
 
 from netconv.runtime.device.opencl import cl
@@ -7,6 +8,8 @@ from netconv.runtime.device.opencl import cl
 Version = tuple[int, int]
 
 BASE_LANGUAGE = (1, 2)
+# A source says so itself, and so do the sources in a compiled plan. The C runner looks for the same line.
+_NEEDS_NEWEST = "#define NEEDS_NEWEST_OPENCL_C"
 # Mesa 22.3's llvmpipe ends a work-item's loops after 65,535 iterations in all. This is the first known not to.
 _LEAST_LLVMPIPE = (25, 0)
 
@@ -21,6 +24,17 @@ def _stated_language(device: cl.Device) -> Version:
         return _version_in(device.opencl_c_version) or BASE_LANGUAGE
     except cl.Error:  # the query came with OpenCL 1.1
         return 1, 0
+
+
+def language_for(source: str, device: cl.Device) -> Version:
+    """The version of OpenCL C to build a source with: 1.2, unless it asks for the device's newest."""
+    if _NEEDS_NEWEST not in source:
+        return BASE_LANGUAGE
+    versions = [_stated_language(device)]
+    # An OpenCL 3.0 device states only the version whose features it has in full. Older drivers have no such list.
+    with contextlib.suppress(cl.Error, AttributeError):
+        versions += [(each.version >> 22, each.version >> 12 & 1023) for each in device.opencl_c_all_versions]
+    return max(versions)
 
 
 def is_llvmpipe(device: cl.Device) -> bool:

@@ -16,7 +16,7 @@ from netconv.runtime.plan.files import read_plan
 from tests.support import aarch64
 from tests.support.c_runner import PROGRAM_SOURCES, SANITIZERS, SOURCES, build, netconv_run, run_program
 from tests.support.graphs import assert_close, make_model, random_feeds, run_onnxruntime
-from tests.support.plans import CNN, CNN_SIZES, SEARCH, compiled, rewritten, with_sources
+from tests.support.plans import CNN, CNN_SIZES, SEARCH, assert_all_agree, compiled, rewritten, with_sources
 from tests.support.round_trips import assert_same_bits
 from tests.support.small_decoder import step_feeds
 
@@ -103,6 +103,18 @@ def test_another_driver_builds_the_sources_once_and_passes_the_check(cnn_plan, t
     assert sorted((tmp_path / "runner").iterdir()) == files
     assert [file.stat().st_ino for file in others] == inodes
     assert first.read_bytes() != damaged
+
+
+def test_only_a_source_that_asks_for_it_gets_the_newest_language(device, tmp_path):
+    def change(source, layer):
+        if layer == "a":
+            return f"#if __OPENCL_C_VERSION__ != 120\n#error not 1.2\n#endif\n{source}"
+        return f"#define NEEDS_NEWEST_OPENCL_C\n#if __OPENCL_C_VERSION__ < 300\n#error too old\n#endif\n{source}"
+
+    model = make_model("(float[4] x) => (a, b)", "a = Neg(x) b = Abs(x)")
+    path = compiled(model, tmp_path, device=device.index, check=False)
+    rewritten(path, tmp_path / "new.plan", lambda plan: replace(with_sources(plan, change), binaries={}))
+    assert_all_agree(tmp_path / "new.plan", model, [random_feeds(model)], device)
 
 
 def planted(layer, fault):

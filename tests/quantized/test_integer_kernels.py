@@ -121,6 +121,19 @@ def test_a_form_that_ends_the_child_is_passed_over(device, monkeypatch):
     assert not dot_instructions.is_correct(device, Target("cpu", lanes, 1), "bytes")
 
 
+@pytest.mark.parametrize("in_kernels", [False, pytest.param(True, marks=SLOW)])
+def test_the_dot_product_extension(in_kernels, device, monkeypatch):
+    if "cl_khr_integer_dot_product" not in device.handle.extensions:
+        pytest.skip("this driver lacks the extension")
+    assert dot_instructions.is_correct(device, Target("gpu", 4, 1), "dot_4x8")
+    if in_kernels:
+        monkeypatch.setattr("netconv.runtime.targets._finder", lambda device: lambda *_: DotInstructions("dot_4x8"))
+        x, w = codes((2, 20, 9, 9), np.uint8), codes((70, 20, 3, 3), np.int8, 1)
+        model, expected = integer_model("ConvInteger", x, w, 7, 0), convolved(x.astype(int) - 7, w.astype(int))
+        assert check_each_kernel(model, x, expected, device, "gpu") >= {"conv_local_int8", "conv_registers_int8"}
+        assert any("dot_4x8packed" in source and "product_local" in source for source in device.programs._programs)
+
+
 def test_what_was_found_is_kept_unless_no_child_answered(tmp_path, monkeypatch):
     device = netconv.runtime.device.devices.find_device()
     monkeypatch.setenv("NETCONV_CACHE_DIR", str(tmp_path))

@@ -36,7 +36,7 @@ def session(model=PRODUCT):
     ("reported", "is_asked"), [(0, False), (cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT, True)]
 )
 def test_exact_division_is_asked_for_only_where_it_is_offered(reported, is_asked):
-    options = programs.build_options(SimpleNamespace(single_fp_config=reported | cl.device_fp_config.FMA))
+    options = programs.build_options("", SimpleNamespace(single_fp_config=reported | cl.device_fp_config.FMA))
     assert ("-cl-fp32-correctly-rounded-divide-sqrt" in options) == is_asked
 
 

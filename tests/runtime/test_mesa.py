@@ -1,11 +1,17 @@
 """Mesa's real drivers: Rusticl on llvmpipe, which computes, and Rusticl and Clover on a mock Radeon."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
+import onnx
 import pytest
 
+from netconv.runtime.plan.files import read_plan
 from tests.support.gpus import GPUS
+from tests.support.graphs import make_model
 from tests.support.mesa import LLVMPIPE, MESA_22, MESA_25, MOCK_RADEON, RUSTICL_RADEON, Mesa
+from tests.support.plans import rewritten
 from tests.support.public_models import model_path
 
 pytestmark = pytest.mark.slow
@@ -32,6 +38,34 @@ def test_resnet18_on_rusticl(family, tmp_path):
     assert "Trying the next kernel" not in validated.stderr
     mesa.netconv("compile", model, "-o", tmp_path / "m.plan", "--input-shape=x=1,3,224,224", "--kernel-family", family)
     assert "PASS" in mesa.netconv_run(tmp_path / "m.plan", "--check").stdout
+
+
+# netconv would try the extension only on a GPU.
+WITH_THE_EXTENSION = """
+import sys
+from netconv.cli.app import main
+from netconv.runtime import dot_instructions
+
+def tried(device, family, lanes):
+    assert dot_instructions._is_correct_in_child(device, family, lanes, "dot_4x8")
+    return dot_instructions.DotInstructions("dot_4x8")
+
+dot_instructions._tried = tried
+main(sys.argv[1:])
+"""
+
+
+def test_the_dot_product_extension_builds_and_is_exact_in_python_and_c(tmp_path):
+    mesa, random = Mesa(MESA_25, (*LLVMPIPE, f"NETCONV_CACHE_DIR={tmp_path}")), np.random.default_rng(0)
+    x, w = random.integers(0, 256, (70, 300), np.uint8), random.integers(-128, 128, (300, 90), np.int8)
+    onnx.save(make_model("(uint8[70,300] x) => (int32[70,90] y)", "y = MatMulInteger(x, w)", w=w), tmp_path / "m.onnx")
+    mesa.python("-c", WITH_THE_EXTENSION, "compile", tmp_path / "m.onnx", "--kernel-family", "gpu")
+    assert any("dot_4x8packed_us_int(" in source for source in read_plan(tmp_path / "m.plan").binaries)
+    sources = rewritten(tmp_path / "m.plan", tmp_path / "sources.plan", lambda plan: replace(plan, binaries={}))
+    np.save(tmp_path / "x.npy", x)
+    for plan in (tmp_path / "m.plan", sources):
+        mesa.netconv_run(plan, "--input", tmp_path / "x.npy", "--output", tmp_path / plan.stem)
+        np.testing.assert_array_equal(np.load(tmp_path / plan.stem / "0.npy"), x.astype(np.int32) @ w)
 
 
 def test_a_radeon_is_as_recorded_and_takes_the_kernels_that_use_local_memory(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from netconv.base.errors import DeviceError, NetconvError
 from netconv.runtime.device import devices
 from netconv.runtime.device.opencl import cl
+from netconv.runtime.device.programs import build_options
 
 
 def driver(platform, name, kind, language="1.2", version="25.0.7"):
@@ -52,6 +53,13 @@ def test_an_old_driver_alone(platform, message, install):
     install(platform)
     with pytest.raises(DeviceError, match=message):
         devices.find_device()
+
+
+@pytest.mark.parametrize("stated", ["1.2", "2.0"])
+def test_a_driver_without_a_list_of_languages_builds_with_the_one_that_it_states(stated):
+    (handle,) = driver("Other", "Old", cl.device_type.GPU, language=stated).get_devices()
+    handle.single_fp_config = 0
+    assert f"-cl-std=CL{stated}" in build_options("#define NEEDS_NEWEST_OPENCL_C", handle)
 
 
 def test_a_cpu_that_works_comes_before_a_gpu_that_does_not(install):
