@@ -23,6 +23,7 @@ def driver(platform, name, kind, language="1.2", version="25.0.7"):
         host_unified_memory=kind == cl.device_type.CPU,
         max_compute_units=2 if name == "pthread" else 36,
         max_clock_frequency=1000,
+        global_mem_size=1 << 30,
     )
     return SimpleNamespace(name=platform, get_devices=lambda: [handle])
 
@@ -62,11 +63,12 @@ def test_a_driver_without_a_list_of_languages_builds_with_the_one_that_it_states
     assert f"-cl-std=CL{stated}" in build_options("#define NEEDS_NEWEST_OPENCL_C", handle)
 
 
-def test_a_cpu_that_works_comes_before_a_gpu_that_does_not(install):
+def test_a_cpu_that_works_comes_before_a_gpu_that_does_not(install, cli):
     install(CLOVER, LLVMPIPE, POCL)
     assert [device.name for device in devices.list_devices()] == ["pthread", "llvmpipe (LLVM 19)"]
     with pytest.raises(NetconvError, match=r"no device matches 'gpu'.*RUSTICL_ENABLE"):
         devices.find_device("gpu")
+    assert "RUSTICL_ENABLE" in cli("devices").err
 
 
 def test_nothing_is_said_of_clover_once_rusticl_has_the_device(install):
