@@ -12,6 +12,8 @@
 {% macro scores() -%}
       float score[TILE_ROWS];
       EACH_ROW score[r] = 0.0f;
+      // Unrolled, this loop has all its queries hoisted into registers, which then spill.
+      #pragma nounroll
       for (int d = 0; d < HEAD_VEC4S; d++) {
         const vec key = LOAD_OF(k, k + t * k_key, 1, d * 4, HEAD_SIZE, HEAD_TAIL);
         EACH_ROW score[r] += dot(key, queries[r][d]);
