@@ -42,16 +42,24 @@ typedef struct { int offset, d, h, w; } Place;
   b += outer * b_outer + inner * b_inner;
 {%- endmacro %}
 
-{# Stores sum[r][v], given the row of r and the column of v. #}
+{# Stores sum[r][v], given the row of r and the column of v. The loops are written out, since a compiler may leave
+   them rolled around a long epilogue, and the sums would then live in private memory. #}
 {% macro store_tile(row, column) -%}
-  EACH(r, TILE_ROWS) {
-    const int row = {{ row }};
+{% for r in range(dict(defines).TILE_ROWS) %}
+  {
+    const int r = {{ r }}, row = {{ row }};
     if (row < ROWS) {
       {{ unravel("row", row_axes) }}
-{% if dot %}
-      if (split == 0) EACH(v, TILE_VECTORS) sum[r][v] += START(inner * TOTALS_EACH + min({{ column }}, (WIDTH - 1) & ~3));
-{% endif %}
-      EACH(v, TILE_VECTORS) STORE(sum[r][v], split, outer, inner, {{ indices(row_axes) }}{{ column }})
+  {% for v in range(dict(defines).TILE_VECTORS) %}
+      {
+        const int v = {{ v }};
+    {% if dot %}
+        if (split == 0) sum[r][v] += START(inner * TOTALS_EACH + min({{ column }}, (WIDTH - 1) & ~3));
+    {% endif %}
+        STORE(sum[r][v], split, outer, inner, {{ indices(row_axes) }}{{ column }})
+      }
+  {% endfor %}
     }
   }
+{% endfor %}
 {%- endmacro %}
