@@ -54,6 +54,14 @@ typedef float real;
 {% endfor %}
 
 #define INLINE static inline __attribute__((always_inline))
+{% if not on_cpu %}
+#ifdef cl_intel_subgroups
+// Intel's GPU compiler of 2022 forgets a kernel's unroll pragmas when it meets a call to a function that it has not
+// read yet. Clang emits static functions after their callers, and others where they stand.
+#undef INLINE
+#define INLINE __attribute__((always_inline))
+#endif
+{% endif %}
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 // For a loop that appends to a list. Intel's CPU compiler writes past the end if it vectorizes one.
 #define APPENDING _Pragma("clang loop vectorize(disable)")
