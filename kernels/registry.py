@@ -24,8 +24,9 @@ from netconv.kernels.gemm.gemm_plain import PlainGemm
 from netconv.kernels.gemm.gemm_scaled import ScaledGemm, WideningGemm
 from netconv.kernels.gemm.gemm_sparse import SparseGemm
 from netconv.kernels.gemm.gemm_tiled import TiledGemm
-from netconv.kernels.gemm.product_local import LeanConv, LeanGemm, LocalConv, LocalGemm
+from netconv.kernels.gemm.product_local import LeanConv, LeanGemm, LocalConv, LocalGemm, LocalWeightGradient
 from netconv.kernels.gemm.product_registers import RegisterConv, RegisterGemm
+from netconv.kernels.gemm.product_tensor import TensorConv, TensorGemm
 from netconv.kernels.pool.pool import PoolGradientKernel, PoolKernel
 from netconv.kernels.pool.roi_align import RoiAlignKernel
 from netconv.kernels.reduce.channel_sums import ChannelSumsKernel
@@ -38,6 +39,8 @@ from netconv.kernels.search.compact import CompactKernel
 from netconv.kernels.search.scatter import ScatterKernel
 from netconv.kernels.search.suppress import SuppressKernel
 from netconv.kernels.search.top_k import TopKKernel
+
+_GPU_PRODUCTS = (LocalConv(), RegisterConv(), LocalGemm(), RegisterGemm())
 
 VARIANTS: tuple[Variant[Any], ...] = (
     DepthwiseConv(),
@@ -80,10 +83,15 @@ VARIANTS: tuple[Variant[Any], ...] = (
     SuppressKernel(),
     DepthwiseWeightGradient(),
     TiledWeightGradient(),
+    LocalWeightGradient(),
     PoolGradientKernel(),
     ChannelSumsKernel(),
     *(variant.for_integers() for variant in (DepthwiseConv(), PointwiseConv(), StemConv(), DirectConv(), TiledGemm())),
-    *(variant.for_integers() for variant in (LocalConv(), RegisterConv(), LocalGemm(), RegisterGemm())),
+    *(variant.for_integers() for variant in _GPU_PRODUCTS),
+    *(variant.widened() for variant in _GPU_PRODUCTS),
+    *(variant.in_half() for variant in (*_GPU_PRODUCTS, CooperativeAttention())),
+    TensorConv(),
+    TensorGemm(),
     *(variant.for_integers() for variant in (WinogradConv(), PlainConv(), PlainGemm())),
     ScaledGemm(),
     WideningGemm(),

@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 
 from netconv.ir.sizes.size import nominal
+from netconv.ir.types import FLOAT16
 from netconv.kernels.attention.attention import attention_refusal, describe_attention
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Attention
-from netconv.kernels.core.target import Target, ceil_div, power_of_two_below
+from netconv.kernels.core.target import HALF_MULTIPLY_COST, Target, ceil_div, power_of_two_below
 from netconv.kernels.core.variant import Tile, Variant
 
 _LARGEST_HEAD = 256  # a work-item keeps its columns in registers, and a group its queries in local memory
@@ -20,6 +21,8 @@ class CooperativeAttention(Variant[Attention]):
     family = "gpu"
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
+        if self.multiplies_half and (target.half_refusal or {problem.q.dtype, problem.k.dtype} != {FLOAT16}):
+            return target.half_refusal or "it takes half queries and keys"
         refusal = attention_refusal(problem)
         if not refusal and max(problem.q.shape[-1], problem.v.shape[-1]) > _LARGEST_HEAD:
             return f"it takes heads of up to {_LARGEST_HEAD} channels"
@@ -33,7 +36,8 @@ class CooperativeAttention(Variant[Attention]):
             for tile_rows in (1, 4, 8):
                 groups = math.prod(heads) * ceil_div(rows, tile_rows)
                 iterations = ceil_div(keys, items)
-                instructions = (1.25 * tile_rows + 2) * (2 * head_size + items * ceil_div(problem.v.shape[-1], items))
+                scores = 2 * head_size * (HALF_MULTIPLY_COST if self.multiplies_half else 1)
+                instructions = (1.25 * tile_rows + 2) * (scores + items * ceil_div(problem.v.shape[-1], items))
                 moved = 4 * math.prod(heads) * keys * (head_size + problem.v.shape[-1])
                 costs[tile_rows, items] = target.gpu_cycles(
                     groups * items, iterations * instructions, 4 * iterations, moved
@@ -42,6 +46,8 @@ class CooperativeAttention(Variant[Attention]):
 
     def launches(self, problem: Attention, target: Target, tile: Tile) -> list[Launch]:
         builder = LaunchBuilder("attention_teams", target)
+        if self.multiplies_half:
+            builder.multiply_in_half()
         tile_rows, items = tile
         axes, copies = describe_attention(builder, problem, target, vectors=False)
         tiles = ceil_div(problem.rows, tile_rows)

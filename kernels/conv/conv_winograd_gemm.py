@@ -12,7 +12,8 @@ from netconv.kernels.core.target import Target, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.core.winograd import Patches, winograd_refusal
-from netconv.kernels.gemm.product import VEC4, ProductVariant
+from netconv.kernels.gemm.product import ProductVariant
+from netconv.kernels.gemm.product_form import VEC4
 from netconv.kernels.gemm.product_local import LocalGemm
 from netconv.kernels.gemm.product_registers import RegisterGemm
 from netconv.kernels.gemm.weight_packing import winograd_weights

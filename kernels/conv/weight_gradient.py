@@ -2,36 +2,38 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from netconv.ir.sizes.size import nominal
 from netconv.ir.types import FLOAT32
 from netconv.kernels.core.formula import Output, literal
 from netconv.kernels.core.launch import Launch, LaunchBuilder
-from netconv.kernels.core.problems import Conv, WeightGradient
+from netconv.kernels.core.problems import WeightGradient
 from netconv.kernels.core.sliding import describe_window
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import elementwise, with_unit_stride
-from netconv.kernels.reduce.partial_sums import added_up, parts_for
+from netconv.kernels.reduce.partial_sums import added_up, adding_cycles, parts_for
 
 _CHUNK_BYTES = 32 * 1024  # of the output's gradient, which stay in a CPU's first cache
 _CACHE_LINE = 16  # floats
 _MOST_TAPS_ACROSS = 16
+_LEAST_GPU_PIXELS = 64  # in each part
 
 
 class TiledWeightGradient(Variant[WeightGradient]):
     """A tile is rows, which are taps and input channels, by vectors of output channels."""
 
     name = "weight_gradient"
-    templates = ("weight_gradient", "reduce")
+    templates = ("weight_gradient", "reduce", "reduce_teams")
     solves = WeightGradient
 
     def costs(self, problem: WeightGradient, target: Target) -> Mapping[Tile, float]:
         rows, columns = _matrix(problem)
-        tiles = [(8, 2), (8, 1), (4, 1)]
-        if target.family == "cpu":
-            tiles = [(h, v) for h in (2, 3, 4, 6, 8) for v in (1, 2, 3, 4) if (h + 1) * v < target.registers]
+        if target.family == "gpu":
+            return {tile: _gpu_cycles(problem, target, *tile) for tile in ((8, 2), (8, 1), (4, 1))}
+        tiles = [(h, v) for h in (2, 3, 4, 6, 8) for v in (1, 2, 3, 4) if (h + 1) * v < target.registers]
         return {
             (height, vectors): problem.groups
             * problem.pixels
@@ -50,7 +52,7 @@ class TiledWeightGradient(Variant[WeightGradient]):
         blocks = problem.groups * ceil_div(columns, panel)
         row_groups = 1 if on_cpu else ceil_div(rows, tile[0])
         chunk = _CHUNK_BYTES // (4 * panel) if on_cpu else 1024
-        parts = parts_for(problem.pixels, blocks * row_groups, chunk if on_cpu else 64, target)
+        parts = parts_for(problem.pixels, blocks * row_groups, chunk if on_cpu else _LEAST_GPU_PIXELS, target)
         if on_cpu and nominal(problem.pixels) < rows * 8:  # a part's sums cost more than an even load gains
             parts = min(parts, target.cores // math.gcd(target.cores, blocks))
         partial = View.empty((parts, rows, problem.groups, columns))
@@ -60,7 +62,7 @@ class TiledWeightGradient(Variant[WeightGradient]):
         builder.tensor("sums", partial, ["part", "row", "group"], written=True)
         if on_cpu:
             builder.tensor("w", View.empty((parts * blocks, chunk * panel)), ["item"], written=True)
-        describe_window(builder, Conv(Output(dy), x, x, problem.window, problem.groups))
+        describe_window(builder, replace(problem.forward, x=x))
         builder.width(columns, is_static=True)
         builder.define(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], CHUNK=chunk)
         builder.pass_in(ROWS=rows, ROWS_EACH=ceil_div(rows, row_groups * tile[0]) * tile[0], BLOCKS=blocks, PARTS=parts)
@@ -78,6 +80,18 @@ class TiledWeightGradient(Variant[WeightGradient]):
 def _matrix(problem: WeightGradient) -> tuple[int, int]:
     """Returns the rows and columns of each group's gradient."""
     return math.prod(problem.output.shape[:-1]), problem.output.shape[-1] // problem.groups
+
+
+def _gpu_cycles(problem: WeightGradient, target: Target, height: int, vectors: int) -> float:
+    rows, columns = _matrix(problem)
+    items = problem.groups * ceil_div(rows, height) * ceil_div(columns, vectors * target.lanes)
+    parts = parts_for(problem.pixels, items, _LEAST_GPU_PIXELS, target)
+    steps = ceil_div(problem.pixels, parts)
+    load = 14 if target.prefers_local_memory else 5  # in multiply-adds
+    instructions = height * vectors * target.lanes + load * (height + vectors)
+    results = problem.output.view.size
+    moved = 4 * (problem.x.size + problem.dy.size + parts * results)
+    return target.gpu_cycles(items * parts, steps * instructions, steps, moved) + adding_cycles(results, parts, target)
 
 
 def _padded(problem: WeightGradient, target: Target) -> tuple[View, list[Launch]]:
@@ -101,7 +115,7 @@ def _padded(problem: WeightGradient, target: Target) -> tuple[View, list[Launch]
 
 class DepthwiseWeightGradient(Variant[WeightGradient]):
     name = "weight_gradient_depthwise"
-    templates = ("weight_gradient_depthwise", "reduce")
+    templates = ("weight_gradient_depthwise", "reduce", "reduce_teams")
     solves = WeightGradient
 
     def refusal(self, problem: WeightGradient, target: Target) -> str | None:
@@ -120,7 +134,7 @@ class DepthwiseWeightGradient(Variant[WeightGradient]):
         builder.tensor("x", x, "ndhw")
         builder.tensor("dy", dy, "ndhw")
         builder.tensor("sums", partial, ["part"], written=True)
-        describe_window(builder, Conv(Output(dy), x, x, problem.window, channels))
+        describe_window(builder, problem.forward)
         builder.width(channels, is_static=True)
         builder.pass_in(SPAN=span, PARTS=parts, LINES=lines, LINES_EACH=ceil_div(lines, parts))
         launch = builder.launch(ceil_div(channels, span), parts)

@@ -101,14 +101,14 @@ class LaunchBuilder:
         """A kernel that `moves_bits` computes nothing on float64, and so takes it as a 64-bit integer."""
         self._moves_bits = moves_bits
         self._template = template
-        self._target = target
+        self.target = target
         self.lanes = lanes or target.lanes
         self._defines: dict[str, int | str] = {"LANES": self.lanes}
         self._passed: dict[str, View | int] = {}
         self._tensors: dict[str, _Parameter] = {}
         self._opcodes: set[Opcode] = set()
         self._uses_float64 = False
-        self._context: dict[str, Any] = {"store": None, "inner": (), "integers": False, "dot": None}
+        self._context: dict[str, Any] = {"store": None, "inner": (), "integers": False, "dot": None, "half": False}
 
     def sum_integers(self, dot: str | None = None) -> None:
         """Makes the kernel's sums integers. Call it before passing any tensor.
@@ -116,6 +116,12 @@ class LaunchBuilder:
         `dot` names an instruction of dot_instructions.cl, if the kernel multiplies packed lanes.
         """
         self._context |= {"integers": True, "dot": dot}
+
+    def multiply_in_half(self) -> None:
+        """Makes half the type of the operands. The kernel must report a sum that overflows, with REPORT_MIXING."""
+        self._context["half"] = True
+        self.define(RUN_VEC4S=8)  # a longer sum in half would lose too many digits
+        self.report_mixing()
 
     def define(self, **values: int | str) -> None:
         """Writes the values into the source as macros."""
@@ -167,7 +173,7 @@ class LaunchBuilder:
     def _access(self, view: View, shifted: bool) -> _VectorAccess | None:
         if view.dtype in (FLOAT16, FLOAT32):
             # A GPU makes one 16-byte access of a vector only if it is told that the address is aligned.
-            is_aligned = self._target.family == "gpu" and self.lanes > 1 and not shifted and view.aligns(self.lanes)
+            is_aligned = self.target.family == "gpu" and self.lanes > 1 and not shifted and view.aligns(self.lanes)
             return _VectorAccess(view.dtype.name, is_aligned)
         if self.lanes > 1 and (view.dtype in NARROW_INTEGERS or (view.dtype == INT32 and self._context["integers"])):
             return _VectorAccess(view.dtype.name)
@@ -257,9 +263,9 @@ class LaunchBuilder:
             opcodes=frozenset(self._opcodes),
             uses_float64=self._uses_float64,
             lanes=self.lanes,
-            on_cpu=self._target.family == "cpu",
-            cpu_compiler=self._target.cpu_compiler and not self._uses_float64,
-            divides_exactly=self._target.divides_exactly,
+            on_cpu=self.target.family == "cpu",
+            cpu_compiler=self.target.cpu_compiler and not self._uses_float64,
+            divides_exactly=self.target.divides_exactly,
             **self._context,
             **context,
         )
@@ -268,7 +274,7 @@ class LaunchBuilder:
             source,
             tuple(self._passed.values()),
             extents,
-            local_size=group or self._target.work_group(extents),
+            local_size=group or self.target.work_group(extents),
             requires_local_size=group is not None,
             uses_float64=self._uses_float64,
         )

@@ -84,8 +84,14 @@ typedef int{{ lanes }} ivec;
 {% if dot %}
 {% include "dot_instructions.cl" %}
 {% else %}
+  {% if half %}
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+typedef half operand;
+typedef half{{ lanes }} operand_vec;
+  {% else %}
 typedef float operand;
 typedef vec operand_vec;
+  {% endif %}
 #define MULTIPLY_ADD(sum, input, weights) sum += (input) * (weights)
 #define START(column) 0.0f
 #define PADDING 0.0f

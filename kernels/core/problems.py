@@ -243,6 +243,11 @@ class WeightGradient(Problem):
         return math.prod(self.dy.shape[:-1])
 
     @property
+    def forward(self) -> Conv:
+        """The convolution itself, with views that only give its shapes."""
+        return Conv(Output(self.dy), self.x, self.output.view.move(-1, 0), self.window, self.groups)
+
+    @property
     def flops(self) -> int:
         return 2 * self.pixels * self.output.view.size
 

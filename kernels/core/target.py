@@ -21,6 +21,7 @@ _LEAST_CPU_PART, _LEAST_GPU_PART = 8192, 64  # elements of a row that are worth 
 _CYCLES_PER_INSTRUCTION = 4  # of one work-item
 _MEMORY_LATENCY = 400
 _LAUNCH_CYCLES = 12_000  # about 7 microseconds, which is what enqueuing one takes the host
+HALF_MULTIPLY_COST = 0.6  # two in each instruction, and the additions in float32 after each run of them
 _BUSY_ITEMS_PER_BYTE = 16  # memory moves a byte a cycle for this many work-items
 
 
@@ -53,6 +54,8 @@ class Target:
     busy_items: int = 1  # work-items that keep the whole device computing
     largest_buffer: int = 2**31 - 1
     divides_exactly: bool = field(default=True, repr=False)
+    multiplies_half: bool = field(default=False, repr=False)
+    has_tensor_cores: bool = field(default=False, repr=False)
     # Set for an input with outliers. No output may then be computed from values outside its own window and group.
     is_outlier_safe: bool = field(default=False, repr=False)
     # Finding the instructions takes seconds the first time, so it is put off until a model needs them.
@@ -63,6 +66,10 @@ class Target:
     @property
     def dot_instructions(self) -> DotInstructions:
         return self.find_dot_instructions(self.family, self.lanes)
+
+    @property
+    def half_refusal(self) -> str | None:
+        return None if self.multiplies_half else "the device has no half arithmetic that is known to keep small numbers"
 
     @property
     def registers(self) -> int:
@@ -141,6 +148,8 @@ def target_for(device: DeviceDescription, family: Family) -> Target:
         busy_items=device.compute_units * (64 if is_intel else 256),
         largest_buffer=min(device.largest_buffer, Target.largest_buffer),
         divides_exactly=device.divides_exactly,
+        multiplies_half=device.has_half_arithmetic and _keeps_small_halves(device),
+        has_tensor_cores=device.has_tensor_cores,
     )
 
 
@@ -151,6 +160,11 @@ def _has_fast_local_memory(device: DeviceDescription) -> bool:
         return True
     # Intel's and Adreno's local memory is dedicated, but no faster than their caches.
     return device.local_memory_is_dedicated and not any(maker in vendor for maker in ("intel", "qualcomm"))
+
+
+def _keeps_small_halves(device: DeviceDescription) -> bool:
+    """Whether half arithmetic has subnormal numbers. Several drivers deny it for hardware that has them."""
+    return device.vendor.strip().lower().startswith(("intel", "amd", "advanced micro devices", "arm"))
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

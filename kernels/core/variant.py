@@ -25,7 +25,9 @@ class Variant(ABC, Generic[ProblemT]):
     family: ClassVar[Family | None] = None  # None suits both
     is_fallback: ClassVar[bool] = False  # chosen only if every other variant refuses
     takes_float64: ClassVar[bool] = False
-    mixes_pixels: ClassVar[bool] = False  # a value's rounding error reaches outputs whose windows do not hold it
+    # An outlier can spoil results, such as outputs whose windows do not hold it. The kernel reports that.
+    mixes_pixels: bool = False
+    multiplies_half: bool = False
 
     @cached_property
     def version(self) -> str:
@@ -43,6 +45,13 @@ class Variant(ABC, Generic[ProblemT]):
         twin = copy(self)
         twin.name = f"{self.name}_int8"
         twin.solves = IntegerConv if self.solves is Conv else IntegerMatMul
+        return twin
+
+    def in_half(self) -> Self:
+        """Returns the variant that multiplies in half, where a large input can overflow a partial sum."""
+        twin = copy(self)
+        twin.name = f"{self.name}_half"
+        twin.multiplies_half = twin.mixes_pixels = True
         return twin
 
     def refusal(self, problem: ProblemT, target: Target) -> str | None:

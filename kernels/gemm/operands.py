@@ -24,6 +24,11 @@ class FloatOperands:
 
     target: Target
 
+    @property
+    def multiply_cost(self) -> float:
+        """Estimates the instructions of one lane's multiply-add."""
+        return 1
+
     def steps(self, k: int) -> int:
         """Estimates the time of a dot product of length k, in multiply-adds."""
         return k
@@ -64,8 +69,12 @@ class PackedOperands(FloatOperands):
     def per_lane(self) -> int:
         return INT32.itemsize // self.dtype.itemsize
 
+    @property
+    def multiply_cost(self) -> int:
+        return {"bytes": 8, "shorts": 4, "pmaddwd": 2}.get(self.dot, 1)
+
     def steps(self, k: int) -> int:
-        return self.packed_length(k) * {"bytes": 8, "shorts": 4, "pmaddwd": 2}.get(self.dot, 1)
+        return self.packed_length(k) * self.multiply_cost
 
     def packed_length(self, k: int) -> int:
         return ceil_div(k, self.per_lane)

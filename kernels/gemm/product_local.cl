@@ -8,14 +8,38 @@
 #define A_LOADS (BLOCK_ROWS * K_TILE_VEC4S / ITEMS)
 #define B_LOADS (BLOCK_VECTORS * K_TILE_VEC4S * 4 / ITEMS)
 
-// Neighbouring work-items load neighbouring vec4s: along K in a, and along the columns in b.
+// Neighbouring work-items load neighbouring vec4s. PLACE_A finds the part of their places that no K-tile changes.
+{% if transposed %}
+#define ITEMS_IN_ROW (ITEMS / (K_TILE_VEC4S * 4))
+#define A_VEC4(load) (item % ITEMS_IN_ROW + load * ITEMS_IN_ROW)
+#define PLACE_A \
+  Place taps[A_LOADS]; \
+  int channels[A_LOADS]; \
+  EACH(load, A_LOADS) { \
+    const int q = min(first_row / 4 + A_VEC4(load), (ROWS - 1) / 4), tap_index = TAP_OF(q); \
+    FIND_TAP(taps[load], tap_index) \
+    channels[load] = (q - tap_index * TAP_VEC4S) * 4; \
+  }
+#define FETCH_A(k_start) \
+  const int k = (k_start) * 4 + item / ITEMS_IN_ROW; \
+  Place row; \
+  FIND_ROW(row, min(k, K_LENGTH - 1)) \
+  EACH(load, A_LOADS) next_a[load] = k < min(end_vec4 * 4, K_LENGTH) ? LOAD_A(row, taps[load], channels[load]) : (operand_vec)(0);
+#define STAGE_A EACH(load, A_LOADS) a_tile[item / ITEMS_IN_ROW][A_VEC4(load)] = next_a[load];
+{% else %}
 #define A_ROW(load) (item / K_TILE_VEC4S + load * (ITEMS / K_TILE_VEC4S))
-#define B_ROW(load) (item / BLOCK_VECTORS + load * (ITEMS / BLOCK_VECTORS))
-#define FETCH_K_TILE(k_start) { \
+#define PLACE_A Place rows[A_LOADS]; EACH(load, A_LOADS) FIND_ROW(rows[load], first_row + A_ROW(load))
+#define FETCH_A(k_start) \
   const int q = (k_start) + item % K_TILE_VEC4S, tap_index = TAP_OF(q); \
   Place tap; \
   FIND_TAP(tap, tap_index) \
-  EACH(load, A_LOADS) next_a[load] = q < end_vec4 ? LOAD_A(rows[load], tap, (q - tap_index * TAP_VEC4S) * 4) : (operand_vec)(0); \
+  EACH(load, A_LOADS) next_a[load] = q < end_vec4 ? LOAD_A(rows[load], tap, (q - tap_index * TAP_VEC4S) * 4) : (operand_vec)(0);
+#define STAGE_A EACH(load, A_LOADS) EACH(i, 4) \
+  ((__local operand*)a_tile[item % K_TILE_VEC4S * 4 + i])[A_ROW(load)] = COMPONENT(next_a[load], i);
+{% endif %}
+#define B_ROW(load) (item / BLOCK_VECTORS + load * (ITEMS / BLOCK_VECTORS))
+#define FETCH_K_TILE(k_start) { \
+  FETCH_A(k_start) \
   EACH(load, B_LOADS) { \
     const int k = (k_start) * 4 + B_ROW(load); \
     next_b[load] = k < end_vec4 * 4 ? LOAD_B(k, first_column + item % BLOCK_VECTORS * 4) : (operand_vec)(0); \
@@ -37,25 +61,26 @@ KERNEL __attribute__((reqd_work_group_size(ITEMS * K_SLICES, 1, 1))) void produc
   const int first_column = block % BLOCKS_ACROSS * BLOCK_VECTORS * 4;
   {{ product.enter_product() }}
 
-  Place rows[A_LOADS];
-  EACH(load, A_LOADS) FIND_ROW(rows[load], first_row + A_ROW(load))
-  operand_vec sum[TILE_ROWS][TILE_VECTORS], next_a[A_LOADS], next_b[B_LOADS];
+  PLACE_A
+  operand_vec next_a[A_LOADS], next_b[B_LOADS];
+  sum_vec sum[TILE_ROWS][TILE_VECTORS];
   EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) sum[r][v] = 0;
 
   FETCH_K_TILE(first_vec4 + slice * K_TILE_VEC4S)
   for (int k_start = first_vec4; k_start < end_vec4; k_start += K_SLICES * K_TILE_VEC4S) {
-    EACH(load, A_LOADS) EACH(i, 4)
-      ((__local operand*)a_tile[item % K_TILE_VEC4S * 4 + i])[A_ROW(load)] = COMPONENT(next_a[load], i);
+    STAGE_A
     EACH(load, B_LOADS) b_tile[B_ROW(load)][item % BLOCK_VECTORS] = next_b[load];
     barrier(CLK_LOCAL_MEM_FENCE);
     FETCH_K_TILE(k_start + (K_SLICES + slice) * K_TILE_VEC4S)
+    BEGIN_RUN
     #pragma {{ "nounroll" if is_lean else "unroll" }}
     for (int k = 0; k < K_TILE_VEC4S * 4; k++) {
       operand_vec inputs[TILE_ROWS / 4], weights[TILE_VECTORS];
       EACH(u, TILE_ROWS / 4) inputs[u] = a_tile[k][u * ITEMS_DOWN + down];
       EACH(v, TILE_VECTORS) weights[v] = b_tile[k][v * ITEMS_ACROSS + across];
-      EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) MULTIPLY_ADD(sum[r][v], COMPONENT(inputs[r / 4], r % 4), weights[v]);
+      EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) MULTIPLY_ADD(run[r][v], COMPONENT(inputs[r / 4], r % 4), weights[v]);
     }
+    END_RUN
     barrier(CLK_LOCAL_MEM_FENCE);
   }
 #if K_SLICES > 1
@@ -66,5 +91,6 @@ KERNEL __attribute__((reqd_work_group_size(ITEMS * K_SLICES, 1, 1))) void produc
   if (slice > 0) return;
   for (int other = 1; other < K_SLICES; other++) EACH(r, TILE_ROWS) EACH(v, TILE_VECTORS) sum[r][v] += SUM_OF(other);
 #endif
+  {{ product.finish_sums() }}
   {{ product.store_tile("first_row + (r / 4 * ITEMS_DOWN + down) * 4 + r % 4", "first_column + (v * ITEMS_ACROSS + across) * 4") }}
 }

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from netconv.kernels.core.launch import Launch, LaunchBuilder
-from netconv.kernels.core.problems import Conv, MatMul
+from netconv.kernels.core.problems import Conv, MatMul, WeightGradient
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile
-from netconv.kernels.gemm.product import K_TILE_VEC4S, VEC4, ProductSize, ProductVariant
+from netconv.kernels.gemm.product import K_TILE_VEC4S, ProductVariant
+from netconv.kernels.gemm.product_form import VEC4, Product, ProductProblem, ProductSize
 
 # Each block, with the rows and columns that one work-item sums.
 _BLOCKS: dict[Tile, Tile] = {
@@ -41,8 +42,13 @@ def _items(block: Tile) -> int:
     return math.prod(block) // (_BLOCKS[block][0] * _BLOCKS[block][1])
 
 
+def _suits_runs(block: Tile) -> bool:
+    """Runs take a second set of sums, and slices can only add sums of the operands' type."""
+    return math.prod(_BLOCKS[block]) <= 32 and _k_slices(block) == 1
+
+
 class LocalProduct(ProductVariant):
-    templates = ("product_local", "reduce")
+    templates = ("product_local", "reduce", "reduce_teams")
     blocks: Sequence[Tile] = tuple(_BLOCKS)
     k_tile_vec4s = K_TILE_VEC4S
 
@@ -52,14 +58,19 @@ class LocalProduct(ProductVariant):
             for block in self.blocks
             if min(target.simd_width, target.largest_group) <= _items(block) <= target.largest_group
             and 4 * self.k_tile_vec4s * VEC4 * (sum(block[:2]) + VEC4) * _k_slices(block) <= target.local_bytes
+            and (not self.sums_in_runs or _suits_runs(block))
         ]
+
+    def product(self, problem: ProductProblem, target: Target) -> Product:
+        product = super().product(problem, target)
+        return product.along_memory() if isinstance(problem, MatMul) and not problem.b.is_constant else product
 
     def effort(self, size: ProductSize, shape: Tile, target: Target) -> tuple[int, float, float]:
         rows, columns = _BLOCKS[shape]
         k_slices = _k_slices(shape)
         groups = size.products * ceil_div(size.rows, shape[0]) * ceil_div(size.columns, shape[1])
         staging = _STAGING * sum(shape[:2]) * k_slices / _items(shape) + _BARRIERS * K_TILE_VEC4S / self.k_tile_vec4s
-        instructions = VEC4 * rows * columns + _LOCAL_READ * (rows + columns) + staging
+        instructions = VEC4 * rows * columns * size.multiply_cost + _LOCAL_READ * (rows + columns) + staging
         if not target.prefers_local_memory:
             instructions *= _WITHOUT_FAST_LOCAL_MEMORY
         # Groups come in waves, and the last one leaves some units idle.
@@ -96,6 +107,11 @@ class LocalConv(LocalProduct):
 class LocalGemm(LocalProduct):
     name = "gemm_local"
     solves = MatMul
+
+
+class LocalWeightGradient(LocalProduct):
+    name = "weight_gradient_local"
+    solves = WeightGradient
 
 
 class LeanProduct(LocalProduct):

@@ -9,11 +9,12 @@ from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, MatMul
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile
-from netconv.kernels.gemm.product import VEC4, ProductSize, ProductVariant
+from netconv.kernels.gemm.product import ProductVariant
+from netconv.kernels.gemm.product_form import VEC4, ProductSize
 
 
 class RegisterProduct(ProductVariant):
-    templates = ("product_registers", "reduce")
+    templates = ("product_registers", "reduce", "reduce_teams")
 
     def shapes(self, target: Target) -> list[Tile]:
         return [(4, 8), (2, 16), (8, 4), (2, 8), (4, 4), (2, 4), (1, 4)]
@@ -22,7 +23,7 @@ class RegisterProduct(ProductVariant):
         rows, columns = shape
         load = 14 if target.prefers_local_memory else 5  # in multiply-adds
         items = size.products * ceil_div(size.rows, rows) * ceil_div(size.columns, columns)
-        return items, VEC4 * rows * columns + load * (rows + columns), 1
+        return items, VEC4 * rows * columns * size.multiply_cost + load * (rows + columns), 1
 
     def launch(self, builder: LaunchBuilder, size: ProductSize, shape: Tile, split_k: int, **context: Any) -> Launch:
         builder.define(TILE_ROWS=shape[0], TILE_VECTORS=shape[1] // VEC4)

@@ -2,6 +2,7 @@
 
 import math
 
+from netconv.ir.types import FLOAT32
 from netconv.kernels.core.formula import Output, literal
 from netconv.kernels.core.host_packing import pack_weights
 from netconv.kernels.core.launch import Launch, LaunchBuilder
@@ -17,6 +18,9 @@ def packed(weights: View, panel: int, target: Target) -> tuple[View, list[Launch
         return pack_weights(weights, panel), []
     groups, channels, *k = weights.shape
     whole, rest = divmod(channels, panel)
+    in_order = weights.move(1, -1)
+    if target.family == "gpu" and channels == panel and weights.dtype == FLOAT32 and in_order.is_dense:
+        return in_order.reshape((groups, 1, math.prod(k), panel)), []
     panels = View.empty((groups, ceil_div(channels, panel), *k, panel))
     by_channel = panels.move(-1, 2)
     copies = []

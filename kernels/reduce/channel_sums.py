@@ -12,7 +12,7 @@ _LEAST_ROWS = 32
 
 class ChannelSumsKernel(Variant[ChannelSums]):
     name = "channel_sums"
-    templates = ("channel_sums", "reduce")
+    templates = ("channel_sums", "reduce", "reduce_teams")
     solves = ChannelSums
 
     def launches(self, problem: ChannelSums, target: Target, tile: Tile) -> list[Launch]:

@@ -18,6 +18,8 @@ class DeviceDescription:
     largest_buffer: int
     is_cpu: bool = False
     divides_exactly: bool = True
+    has_half_arithmetic: bool = False  # cl_khr_fp16
+    has_tensor_cores: bool = False  # NVIDIA's, from compute capability 8 on
 
     @property
     def cpu_lanes(self) -> int:

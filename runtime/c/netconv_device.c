@@ -380,6 +380,8 @@ void nc_describe(Session *session, char *json, size_t capacity) {
         {"local_memory_is_dedicated", nc_device_number(device, CL_DEVICE_LOCAL_MEM_TYPE) == CL_LOCAL, 1},
         {"largest_buffer", nc_device_number(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE), 0},
         {"divides_exactly", device->calls_itself_cpu || device->offers_exact_division, 1},
+        {"has_half_arithmetic", nc_device_number(device, CL_DEVICE_HALF_FP_CONFIG) != 0, 1},
+        {"has_tensor_cores", nc_device_number(device, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV) >= 8, 1},
         {"has_float64", nc_device_number(device, CL_DEVICE_DOUBLE_FP_CONFIG) != 0, 1},
     };
     snprintf(json, capacity, "{\n  \"format\": \"netconv device\",\n  \"version\": 1");

@@ -80,7 +80,7 @@ class Device:
 
     @cached_property
     def description(self) -> DeviceDescription:
-        handle = self.handle
+        handle, extensions = self.handle, self.handle.extensions.split()
         with translate_cl_errors(f"describing {self}"):
             # OpenCL 1.2 reports this of kernels only. A CPU's means nothing to either family.
             multiple = _CPU_GROUP_MULTIPLE
@@ -101,6 +101,8 @@ class Device:
             largest_buffer=handle.max_mem_alloc_size,
             is_cpu=self.kind == "cpu" and not handle.type & cl.device_type.GPU,  # a simulator claims to be both
             divides_exactly=self.kind == "cpu" or offers_exact_division(handle),
+            has_half_arithmetic="cl_khr_fp16" in extensions,
+            has_tensor_cores="cl_nv_device_attribute_query" in extensions and handle.compute_capability_major_nv >= 8,
         )
 
     def probe(self) -> cl.Kernel:

@@ -62,13 +62,16 @@ def simulate(script, tmp_path):
 @pytest.mark.parametrize("every_tile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_variant_runs_clean(every_tile, tmp_path):
     fewer = """CASES = [
-    dataclasses.replace(case, tries_every_tile=False, has_half_form=case.has_half_form and number % 8 == 0)
+    dataclasses.replace(case, tries_every_tile=False, has_half_form=case.has_half_form and in_half)
     for number, case in enumerate(CASES)
+    for in_half in [number % 12 == 0 or "eights" in case.name]
 ]"""
     results, log = simulate(CHECK if every_tile else fewer + CHECK, tmp_path)
     assert log == ""
     assert [each for each in results if each[1]] == []
-    assert {kernel.partition(":")[0] for kernel, _ in results} == {variant.name for variant in VARIANTS}
+    # Oclgrind has no half arithmetic. Those variants read and write as their twins in float32 do.
+    wanted = {variant.name for variant in VARIANTS if not variant.multiplies_half}
+    assert {kernel.partition(":")[0] for kernel, _ in results} == wanted
 
 
 @pytest.mark.parametrize(

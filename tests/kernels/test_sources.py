@@ -38,7 +38,7 @@ def test_a_launch_uses_float64_only_if_it_computes_on_it(dtype, computes, expect
     [
         ("gemm_dots.cl", {"gemm_dots"}),
         ("pool_window.cl", {"pool", "pool_gradient"}),
-        ("functions.cl", {variant.name for variant in VARIANTS if not variant.name.endswith("_int8")}),
+        ("functions.cl", {variant.name for variant in VARIANTS if variant.name == type(variant).name}),
     ],
 )
 def test_editing_a_template_changes_the_versions_of_the_variants_that_include_it(monkeypatch, edited, changed):

@@ -35,6 +35,8 @@ class _Described(BaseModel, strict=True):
     local_memory_is_dedicated: bool
     largest_buffer: PositiveInt
     divides_exactly: bool
+    has_half_arithmetic: bool = False
+    has_tensor_cores: bool = False
     has_float64: bool
 
 

@@ -13,6 +13,7 @@ from netconv.data.folders import folder_of
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.ir.graph import Model
 from netconv.ir.types import STORABLE_TYPES, Array, type_name
+from netconv.kernels.registry import VARIANTS
 from netconv.runtime.compiler.compiler import Compiler
 from netconv.runtime.compiler.selection import KernelSelector
 from netconv.runtime.compiler.support import check_float64
@@ -86,8 +87,8 @@ def compile_model(model: Model, request: CompileRequest) -> tuple[CompiledPlan, 
     compiled = CompiledPlan(device.planned, signature, specializer.plan())
     if device.device:
         compiled = replace(compiled, binaries=_binaries(compiled, device.device))
-    if request.check and not list_devices():
-        log.warning("There is no OpenCL device here, so the plan was not run, and has no sample for --check.")
+    if request.check and (obstacle := _why_not_run_here(compiled, options)):
+        log.warning(f"{obstacle}, so the plan was not run, and has no sample for --check.")
     elif request.check:
         request.on_stage("Taking fingerprints of the layers")
         engine = PlanEngine(compiled, device.device or find_device(options.device), options)
@@ -97,6 +98,16 @@ def compile_model(model: Model, request: CompileRequest) -> tuple[CompiledPlan, 
             request.on_stage("Validating the plan")
             compiled = replace(compiled, is_validated=_agrees(model, compiled, engine, device.target.family))
     return compiled, coverage, device.target.family
+
+
+def _why_not_run_here(compiled: CompiledPlan, options: RuntimeOptions) -> str | None:
+    if not list_devices():
+        return "There is no OpenCL device here"
+    in_half = {variant.name for variant in VARIANTS if variant.multiplies_half}
+    specializations = (each for segment in compiled.plan.segments for each in segment.specializations)
+    needs_half = any(task.kernel.partition(":")[0] in in_half for each in specializations for task in each.tasks)
+    device = find_device(options.device)
+    return f"{device} has no half arithmetic" if needs_half and not device.description.has_half_arithmetic else None
 
 
 def _check_controls(main: Block) -> None:

@@ -22,6 +22,7 @@ from netconv.kernels.core.target import Family, Target
 from netconv.peers.onnx_runtime import onnxruntime_runner
 from netconv.runtime.compiler.lowering.segment import lower_segment
 from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.runtime.compiler.precision import half_tensors
 from netconv.runtime.compiler.selection import candidates
 from netconv.runtime.device.devices import Device
 from netconv.runtime.inspection.inspector import inspecting
@@ -69,6 +70,13 @@ CASES = (
     ),
     KernelCase("first layer", (1, 3, 9, 8), f"[tested] y = Conv<{_PADDED}, strides=[2,2]>(x, w)", {"w": (8, 3, 3, 3)}),
     KernelCase("1x1 convolution", (1, 68, 3, 3), "[tested] y = Conv(a, w)", {"w": (12, 68, 1, 1)}),
+    KernelCase(
+        "channels in eights",
+        (2, 24, 5, 7),
+        f"[tested] y = Conv<{_PADDED}, strides=[2,1]>(a, w, b)",
+        {"w": (35, 24, 3, 3), "b": (35,)},
+    ),
+    KernelCase("product in eights", (19, 72), "[tested] y = MatMul(a, w)", {"w": (72, 37)}),
     KernelCase(
         "depthwise", (1, 6, 7, 9), f"[tested] y = Conv<{_PADDED}, strides=[2,2], group=6>(a, w)", {"w": (6, 1, 3, 3)}
     ),
@@ -241,7 +249,7 @@ def check_kernels(device: Device, case: KernelCase, only: Family | None = None) 
     precisions: list[Precision] = ["fp32", "fp16"] if case.has_half_form else ["fp32"]
     for family, precision in itertools.product(families, precisions):
         target, every_tile = target_of(device, family), case.tries_every_tile and precision == "fp32"
-        kernels = _kernels(prepared[0], case, target, every_tile)
+        kernels = _kernels(prepared[0], case, target, precision, every_tile)
         for kernel in kernels:
             yield (result := _run(device, case, prepared, CheckResult(case.name, family, precision, kernel, None)))
             if result.largest_group and (variant := kernel.partition(":")[0]) not in kernels:
@@ -308,7 +316,7 @@ def _prepare(case: KernelCase) -> tuple[Model, dict[str, Array], Array]:
     return model, inputs, expected
 
 
-def _kernels(model: Model, case: KernelCase, target: Target, every_tile: bool) -> list[str]:
+def _kernels(model: Model, case: KernelCase, target: Target, precision: Precision, every_tile: bool) -> list[str]:
     """The best tile of each variant, and the best that takes more launches, such as one with split-K.
 
     `every_tile` adds each size of patch and, on a GPU, of block.
@@ -318,7 +326,8 @@ def _kernels(model: Model, case: KernelCase, target: Target, every_tile: bool) -
     x = BoundTensor("x", FLOAT32, case.shape, Origin.DATA)
     binding = Binder(model, LOWERINGS).bind_segment(segment, [x], lambda name: None)
     best: dict[object, str] = {}
-    layers = lower_segment(model, binding, lambda pair, names: None).layers
+    half = half_tensors(model, ()) if precision == "fp16" else ()
+    layers = lower_segment(model, binding, lambda pair, names: None, half).layers
     for problem in (problem for layer in layers if "tested" in layer.names for problem in layer.problems):
         for candidate in reversed(candidates(problem, target)):
             name, tile = candidate.variant.name, candidate.tile
