@@ -31,7 +31,7 @@ INLINE operand_vec dot_lanes(operand_vec sum, const operand_vec input, const ope
   __asm__("%{vex%} {{ instruction }} %2,%1,%0" : "+x"(sum) : "x"(input), "x"(weights));
 {% elif instruction == "dp4a" %}
   {% for i in range(lanes) %}
-  { int lane; asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(lane) : "r"(input.s{{ i }}), "r"(weights.s{{ i }}), "r"(sum.s{{ i }})); sum.s{{ i }} = lane; }
+  { int lane; __asm__("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(lane) : "r"(input.s{{ i }}), "r"(weights.s{{ i }}), "r"(sum.s{{ i }})); sum.s{{ i }} = lane; }
   {% endfor %}
 {% elif instruction == "dot_4x8" %}
   {% for i in range(lanes) %}

@@ -10,16 +10,16 @@
 
 #ifdef __NVPTX__
 // Starts a copy to local memory. It reads nothing, and writes zeros, unless `is_inside`.
-#define START_COPY(to, from, is_inside) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" \
+#define START_COPY(to, from, is_inside) __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" \
   :: "r"((uint)(size_t)(to)), "l"(from), "r"((is_inside) ? 16 : 0) : "memory")
-#define END_STAGE asm volatile("cp.async.commit_group;" ::: "memory")
-#define WAIT_FOR_STAGE asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory")
+#define END_STAGE __asm__ volatile("cp.async.commit_group;" ::: "memory")
+#define WAIT_FOR_STAGE __asm__ volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory")
 
 // A warp adds the product of 16 x 16 inputs and 16 x 8 weights to its sums. A work-item gives four values along K of
 // each of its two rows and of its one column. Which four does not matter, so long as they are the same in all three.
 #define MMA(upper_sums, lower_sums, upper, lower, weights) { \
   float s0 = upper_sums.x, s1 = upper_sums.y, s2 = lower_sums.x, s3 = lower_sums.y; \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 { %0,%1,%2,%3 }, { %4,%5,%6,%7 }, { %8,%9 }, { %0,%1,%2,%3 };" \
+  __asm__("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 { %0,%1,%2,%3 }, { %4,%5,%6,%7 }, { %8,%9 }, { %0,%1,%2,%3 };" \
       : "+f"(s0), "+f"(s1), "+f"(s2), "+f"(s3) \
       : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(weights.x), "r"(weights.y)); \
   upper_sums = (float2)(s0, s1), lower_sums = (float2)(s2, s3); }
