@@ -1,81 +1,121 @@
-"""Times one network with the GPU family's kernels, beside PyTorch with cuDNN, and prints the figures as JSON.
+"""Times networks with the GPU family's kernels, beside PyTorch with cuDNN, the C runner, ncnn and WebGPU.
 
-python -m benchmarks.gpu resnet50 16 [--train] [--tune SECONDS]
+python -m benchmarks.gpu                              # the five classifiers, in all modes
+python -m benchmarks.gpu resnet50 --modes fp16 --batch 1 16 [--tune SECONDS] [--json]
 
-Both engines work on data that is already on the device, and each run ends when the device is idle.
+Each network, batch size and mode is a job with a process of its own. Jobs export, convert, build and validate side by
+side. Then each is timed while the others are idle. A time is the median of rounds in which the engines take turns.
 """
 
 import argparse
+import itertools
 import json
+import sys
+import tempfile
+import time
+from pathlib import Path
 
-import netconv
-from examples.vovnet import build_vovnet
-from netconv.data.inputs import InputRequest, gather_inputs
-from netconv.runtime.inspection.inspector import inspecting
-from netconv.workflows.benchmark.timing import time_calls
-from netconv.workflows.tuning.workflow import tune
+from benchmarks.gpu_job import job_steps
+from benchmarks.gpu_kit import KIT, default_networks
+from benchmarks.gpu_workers import run_side_by_side
+from netconv.base.cores import usable_cores
+from netconv.cli.output import print_markdown
+
+MODES = ("fp32", "fp16", "train")
+RESIDENT = ("netconv", "PyTorch", "PyTorch TF32")
+WITH_COPIES = ("netconv", "C runner", "PyTorch", "ncnn", "WebGPU")
+LEGEND = (
+    "Times are in ms. Those with * include copying the input to the device and the output back. The others do not.\n"
+    "The share is of PyTorch's speed without copies and without TF32."
+)
 
 
-def source_of(name, train):
-    if name == "vovnet":  # the only one that needs no PyTorch
-        return build_vovnet()
-    from tests.support.public_models import model_path
-    from tests.support.trained_models import trainable_path
+def measure(options):
+    """Yields each job's figures as soon as it has them."""
+    shared = {key: getattr(options, key) for key in ("device", "iters", "rounds", "tune", "timeout")}
+    shared["peers"] = str(options.peers.resolve())
+    cases = list(itertools.product(options.networks, options.batch, options.modes))
+    for start in range(0, len(cases), options.jobs):
+        with tempfile.TemporaryDirectory() as root:
+            jobs = [
+                shared | {"network": network, "batch": batch, "mode": mode, "folder": tempfile.mkdtemp(dir=root)}
+                for network, batch, mode in cases[start : start + options.jobs]
+            ]
+            for job, figures in run_side_by_side(job_steps, jobs, options.timeout):
+                yield {key: job[key] for key in ("network", "batch", "mode")} | figures
 
-    return (trainable_path if train else model_path)(name)
+
+def name_of(result):
+    return f"{result['network']}, batch {result['batch']}, {result['mode']}"
 
 
-def torch_figures(name, batch, train, iters):
-    import torch
-    import torchvision
+def print_table(results):
+    def times(result, kind, engines):
+        known = result.get(kind, {})
+        return [f"{known[engine]:.2f}" if engine in known else "-" for engine in engines]
 
-    where = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    module, x = torchvision.models.get_model(name).train(train).to(where), torch.randn(batch, 3, 224, 224, device=where)
-    optimizer, labels = torch.optim.SGD(module.parameters()), torch.zeros(batch, dtype=torch.long, device=where)
+    def row(result):
+        resident = result.get("resident_ms", {})
+        share = f"{resident['PyTorch'] / resident['netconv']:.0%}" if "PyTorch" in resident else "-"
+        agrees = "FAILED" if "failed" in result else {True: "yes", False: "NO", None: "-"}[result["agrees"]]
+        mode = f"{result['mode']}, tuned" if result.get("tuned") else result["mode"]
+        figures = *times(result, "resident_ms", RESIDENT), share, *times(result, "with_copies_ms", with_copies)
+        return [result["network"], result["batch"], mode, *figures, agrees]
 
-    def run():
-        with torch.inference_mode(not train):
-            scores = module(x)
-        if train:
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(scores, labels).backward()
-            optimizer.step()
-        torch.get_device_module(where).synchronize()
+    with_copies = [engine for engine in WITH_COPIES if any(engine in r.get("with_copies_ms", ()) for r in results)]
+    columns = [*(f"{engine}>" for engine in RESIDENT), "share>", *(f"{engine}*>" for engine in with_copies)]
+    print_markdown(["network", "batch>", "mode", *columns, "agrees"], map(row, results))
+    print(LEGEND, *dict.fromkeys(note for result in results for note in notes(result)), sep="\n")
 
-    figures = {"torch": f"{torch.__version__} on {torch.cuda.get_device_name() if where.type == 'cuda' else 'the CPU'}"}
-    torch.backends.cudnn.benchmark = True
-    for key, allowed in (("torch_ms", False), ("torch_tf32_ms", True)):
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
-        figures[key] = time_calls(run, min(5, iters), iters).median_ms
-    return figures
+
+def notes(result):
+    yield from (f"{engine}: {description}" for engine, description in result.get("engines", {}).items())
+    for engine, outcome in result.get("left_out", {}).items():
+        if "skipped" in outcome:
+            yield f"{engine} is skipped, since {outcome['skipped']}."
+        else:
+            yield f"{name_of(result)}: {engine} {failure(outcome)}"
+    if "failed" in result:
+        yield f"{name_of(result)} {failure(result)}"
+
+
+def failure(outcome):
+    return " ".join([f"failed, as {outcome['failed']}.", *outcome.get("messages", [])[-1:]])
+
+
+def positive(text):
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than 1")
+    return number
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("network")
-    parser.add_argument("batch", type=int)
-    parser.add_argument("--train", action="store_true")
-    parser.add_argument("--tune", type=float, default=0, metavar="SECONDS")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("networks", nargs="*", default=default_networks())
+    parser.add_argument("--batch", type=positive, nargs="+", default=[16])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--tune", type=float, default=0, metavar="SECONDS", help="for each job, one at a time")
     parser.add_argument("--device", default="gpu", help="as for netconv; a CPU rehearses the script")
-    parser.add_argument("--iters", type=int, default=30)
+    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--iters", type=positive, default=30, help="the timed runs in each round")
+    parser.add_argument("--jobs", type=positive, default=usable_cores(), help="how many are in memory at once")
+    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="to prepare, tune or time a job")
+    parser.add_argument("--peers", type=Path, default=KIT / "peers", help="a folder with the peers' packages")
+    parser.add_argument("--output", type=Path, help="a file for all figures, which is written after each job")
+    parser.add_argument("--json", action="store_true", help="print all figures in the place of the table")
     options = parser.parse_args()
-    model = netconv.convert(source_of(options.network, options.train))
-    runtime = {"device": options.device, "kernel_family": "gpu"}
-    if options.tune:
-        fitted, inputs = gather_inputs(model, InputRequest(batch=options.batch))
-        with inspecting(netconv.Session(fitted, **runtime)) as inspector:
-            tune(inspector, inputs, options.tune, lambda done: None, rewrites=False)
-    method = {"feed": "resident", "warmup": min(5, options.iters), "iters": options.iters, "per_layer": True}
-    timing = netconv.bench(model, batch=options.batch, train=options.train, **method, **runtime)
-    slowest = sorted(timing.layers, key=lambda layer: -layer.device_ms)[:12]
-    figures = {"device": timing.device, "netconv_ms": timing.median_ms, "tuned": timing.tuned}
-    figures["slowest"] = [f"{each.name}: {each.device_ms:.3f} ms in {each.kernel}" for each in slowest]
-    if options.network != "vovnet":
-        figures |= torch_figures(options.network, options.batch, options.train, options.iters)
-    if not options.train:
-        figures["agrees"] = netconv.validate(model, batch=options.batch, tolerance=1e-4, **runtime).passed
-    print(json.dumps(figures))
-    raise SystemExit(figures.get("agrees") is False)
+    started = time.monotonic()
+    results = []
+    for result in measure(options):
+        results.append(result)
+        if options.output:
+            options.output.write_text(json.dumps(results, indent=1))
+        print(f"{name_of(result)} ended after {time.monotonic() - started:.0f} s.", file=sys.stderr)
+    if options.json:
+        print(json.dumps(results))
+    else:
+        print_table(results)
+    sys.exit(any("failed" in result or result["agrees"] is False for result in results))
 
 
 if __name__ == "__main__":

@@ -26,25 +26,36 @@ TUNING_SECONDS = 40
 KEPT_CHARACTERS = 6000
 
 
+def has_torch():
+    return all(map(importlib.util.find_spec, ("torch", "torchvision")))
+
+
+def default_networks():
+    return FIVE if has_torch() else ["vovnet"]
+
+
 def steps(options):
     """Each is a name, and Python's arguments or why it cannot run. Timing comes first, since a GPU may be rented."""
-    has_torch = all(map(importlib.util.find_spec, ("torch", "torchvision")))
-    networks = options.networks or (FIVE if has_torch else ["vovnet"])
     device = ["--device", options.device]
+    method = ["--rounds", options.rounds, "--iters", options.iters, "--timeout", 60 * options.minutes, *device]
 
-    def timing(label, batch, *flags):
-        for name in networks:
-            arguments = ["-m", "benchmarks.gpu", name, batch, "--iters", options.iters, *device, *flags]
+    def timing(label, batch, mode, *flags):
+        """One job at a time, which a GPU with little memory can hold."""
+        for name in options.networks:
+            arguments = ["-m", "benchmarks.gpu", name, "--batch", batch, "--modes", mode, "--json", *method, *flags]
             yield f"{name}, batch {batch}{label}", arguments
 
     yield "drivers", ["-m", "netconv", "devices", "--json"]
-    yield from timing("", options.batch)
-    yield from timing(", training", options.batch, "--train")
-    yield from timing("", 1) if options.batch > 1 else ()
+    yield from timing("", options.batch, "fp32")
+    yield from timing(", half", options.batch, "fp16")
+    yield from timing(", training", options.batch, "train")
+    if options.batch > 1:
+        yield from timing("", 1, "fp32")
+        yield from timing(", half", 1, "fp16")
     yield "device check", ["-m", "netconv", "devices", "--check", "--kernel-family", "gpu", *device]
     for file in TESTS:
-        yield file, ["-m", "pytest", "-q", "--tb=short", f"tests/{file}"] if has_torch else "it needs PyTorch"
-    yield from timing(", tuned", options.batch, "--tune", options.tuning_seconds)
+        yield file, ["-m", "pytest", "-q", "--tb=short", f"tests/{file}"] if has_torch() else "it needs PyTorch"
+    yield from timing(", tuned", options.batch, "fp32", "--tune", options.tuning_seconds)
 
 
 def run(arguments, seconds, site):
@@ -87,11 +98,11 @@ def install(site, seconds):
 
 
 def summary(result):
-    figures = result.get("output")
-    if not isinstance(figures, dict) or "netconv_ms" not in figures:
-        return result["status"]
-    speed = f", {figures['torch_ms'] / figures['netconv_ms']:.0%} of PyTorch's speed" if "torch_ms" in figures else ""
-    return f"{result['status']}, {figures['netconv_ms']:.2f} ms{speed}"
+    match result.get("output"):
+        case [{"resident_ms": times}]:
+            speed = f", {times['PyTorch'] / times['netconv']:.0%} of PyTorch's speed" if "PyTorch" in times else ""
+            return f"{result['status']}, {times['netconv']:.2f} ms without copies{speed}"
+    return result["status"]
 
 
 def main():
@@ -99,8 +110,9 @@ def main():
     parser.add_argument("--device", default="gpu", help="as for netconv; a CPU rehearses the kit")
     parser.add_argument("--minutes", type=float, default=9, help="the longest that one call takes")
     parser.add_argument("--output", type=Path, default=KIT / "results.json", help="delete it to start again")
-    parser.add_argument("--networks", nargs="+")
+    parser.add_argument("--networks", nargs="+", default=default_networks())
     parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--iters", type=int, default=30)
     parser.add_argument("--tuning-seconds", type=float, default=TUNING_SECONDS)
     options = parser.parse_args()
