@@ -17,6 +17,7 @@ from netconv.base.errors import NetconvError, OutOfMemoryError
 from netconv.ir.graph import Model
 from netconv.ir.node import Tensor
 from netconv.ir.types import labelled, static_shape
+from netconv.runtime.checking.checker import is_checked_on
 from netconv.runtime.compiler.compiler import Compiler, CompileSettings
 from netconv.runtime.compiler.precision import half_tensors
 from netconv.runtime.compiler.selection import KernelSelector
@@ -100,7 +101,8 @@ class Engine:
         self._kept_in_float32 = set(options.keep_fp32)  # source layers
         self._noticed: set[str] = set()
         self.is_outlier_safe = False  # whether the last run took the kernels that do not spread outliers
-        self.on_demand = OnDemandCompiler(compiler, self.pairs, device, options.progress)
+        checks_kernels = options.check_kernels and is_checked_on(device)
+        self.on_demand = OnDemandCompiler(compiler, self.pairs, device, options.progress, checks_kernels=checks_kernels)
         self.on_demand.failures = settings.selector.failures
         # The GPU family needs aligned addresses, and validation's `Probe` may overwrite any tensor, even an input.
         is_probed = bool(settings.probe.watched)
@@ -138,7 +140,7 @@ class Engine:
         """A shared runner takes the specializations that other sessions have compiled with equal settings."""
         if is_shared:
             key = self.compiler, self.device, tuple(self.pairs.items()), settings.half, settings.selector.identity
-            specializations = shared_cache(key)
+            specializations = shared_cache((*key, self.on_demand.checks_kernels))
         else:
             specializations = SpecializationCache()
         source = CompilingSource(self.on_demand, settings, specializations)

@@ -11,12 +11,13 @@ from weakref import WeakKeyDictionary
 from netconv.analysis.states import growing_axes
 from netconv.base.errors import DeviceError, NetconvError, abridged
 from netconv.base.progress import Progress
+from netconv.runtime.checking.checker import empty_tasks, wrong_kernels
 from netconv.runtime.compiler.compiler import Compiler, CompileSettings
 from netconv.runtime.compiler.input_sizes import InputSizes
-from netconv.runtime.compiler.schedule import Schedule
+from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.compiler.support import check_float64
 from netconv.runtime.device.devices import Device
-from netconv.runtime.execution.building import build_programs
+from netconv.runtime.execution.building import build_programs, make_kernels
 from netconv.runtime.execution.launcher import Launcher
 from netconv.runtime.execution.segments import moved_to_front
 from netconv.runtime.plan.failures import KernelError, KernelFailure
@@ -29,12 +30,13 @@ log = logging.getLogger(__name__)
 class Compiled(NamedTuple):
     specialization: Specialization
     schedule: Schedule  # for profiles and tuning, which ask more about a launch than the plan says
+    unchecked: Sequence[Task] = ()  # the tasks that were empty in the first-run check
 
 
 class SpecializationCache:
     """The latest specializations of each segment, for one set of settings. The compiler's lock guards it.
 
-    One may have fallen back from a kernel that failed to build, which would fail for any other session too.
+    One may have fallen back from a kernel that was wrong or failed to build, as it would for any other session.
     """
 
     def __init__(self) -> None:
@@ -51,16 +53,23 @@ class CompilingSource(NamedTuple):
     def launcher(self, segment: int, inputs: GuardInputs, recent: Sequence[Launcher]) -> tuple[Launcher, SizeValues]:
         for launcher in recent:
             if (sizes := launcher.specialization.evaluate_sizes(inputs)) is not None:
-                return launcher, sizes
-        launcher = self.on_demand.new_launcher(self.settings, self.cache, segment, inputs)
-        return launcher, launcher.sizes
+                break
+        else:
+            launcher = self.on_demand.new_launcher(self.settings, self.cache, segment, inputs)
+            sizes = launcher.sizes
+        if launcher in self.on_demand.unchecked:
+            self.on_demand.check_late(launcher, sizes, self.settings)
+        return launcher, sizes
 
 
 class OnDemandCompiler:
     """One session's use of a compiler. It remembers the session's sizes, and the kernels that have failed."""
 
-    def __init__(self, compiler: Compiler, pairs: Mapping[str, str], device: Device, progress: Progress) -> None:
+    def __init__(
+        self, compiler: Compiler, pairs: Mapping[str, str], device: Device, progress: Progress, *, checks_kernels: bool
+    ) -> None:
         self._compiler, self._device, self._progress = compiler, device, progress
+        self.checks_kernels = checks_kernels
         with compiler.lock:
             self.skeleton = compiler.skeleton(pairs)
         growing = growing_axes(compiler.model, pairs)
@@ -70,6 +79,7 @@ class OnDemandCompiler:
         ]
         self.failures: Mapping[str, Sequence[KernelFailure]] = {}  # by layer
         self.schedules: WeakKeyDictionary[Launcher, Schedule] = WeakKeyDictionary()
+        self.unchecked: WeakKeyDictionary[Launcher, Sequence[Task]] = WeakKeyDictionary()
 
     def new_launcher(
         self, settings: CompileSettings, cache: SpecializationCache, segment: int, inputs: GuardInputs
@@ -83,10 +93,12 @@ class OnDemandCompiler:
                 compiled, launcher = self._compile(settings, segment, inputs)
             cache.by_segment[segment] = moved_to_front(compiled, known)
         self.schedules[launcher] = compiled.schedule
+        if compiled.unchecked:
+            self.unchecked[launcher] = compiled.unchecked
         return launcher
 
     def _compile(self, settings: CompileSettings, segment: int, inputs: GuardInputs) -> tuple[Compiled, Launcher]:
-        """Compiles the segment again and again, until the driver takes all of its kernels."""
+        """Compiles the segment again and again, until the driver takes all of its kernels, and none is wrong."""
         compiler, device = self._compiler, self._device
         while True:
             settings = replace(settings, selector=replace(settings.selector, failures=self.failures))
@@ -100,9 +112,30 @@ class OnDemandCompiler:
                 sources, device, self._progress, while_building=make_specialization
             )
             try:
-                return Compiled(specialization, schedule), self._launcher(specialization, inputs, build_errors)
+                unchecked: Sequence[Task] = ()
+                if self.checks_kernels:
+                    # Only kernels that the driver takes can be checked, and the check should not compete for memory.
+                    make_kernels(specialization, device, build_errors, owner=set())
+                    unchecked = self._check(schedule.tasks, settings)
+                launcher = self._launcher(specialization, inputs, build_errors)
+                return Compiled(specialization, schedule, unchecked), launcher
             except KernelError as error:
                 self.avoid(error)
+
+    def _check(self, tasks: Sequence[Task], settings: CompileSettings) -> list[Task]:
+        """Makes the first-run check, and returns the tasks that are empty at the present sizes."""
+        if wrong := wrong_kernels(tasks, self._device, settings.selector.target, self._compiler.constants):
+            raise KernelError(wrong)
+        return empty_tasks(tasks)
+
+    def check_late(self, launcher: Launcher, sizes: SizeValues, settings: CompileSettings) -> None:
+        """Checks the tasks that have been empty so far, such as those on a detector's boxes, if they have work now."""
+        with self._compiler.lock:
+            if trace := self.schedules[launcher].trace:
+                trace.values = sizes[: len(trace.values)]
+            self.unchecked[launcher] = self._check(self.unchecked[launcher], settings)
+        if not self.unchecked[launcher]:
+            del self.unchecked[launcher]
 
     def _schedule(self, settings: CompileSettings, segment: int, inputs: GuardInputs) -> Schedule:
         try:

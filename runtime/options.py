@@ -54,6 +54,9 @@ class RuntimeOptions:
         ),
     ] = field(default_factory=dict)
     use_tuning: Annotated[bool, Flag("--no-tuning", "Ignore the kernels that `netconv tune` has stored.")] = True
+    check_kernels: Annotated[
+        bool, Flag("--no-kernel-check", "Do not compare new programs on a GPU with the plain kernels.")
+    ] = True
     seed: int = 0  # of random operators. The commands' --seed sets it, as it does that of random inputs.
     progress: Progress = iter
 

@@ -37,6 +37,7 @@ class Session:
       default is "fp32".
     - `state` maps inputs to the outputs that give their next values, which then stay on the device.
     - `use_tuning=False` ignores the kernels that `netconv tune` has stored.
+    - `check_kernels=False` trusts a GPU's driver. Otherwise each new program is first compared with the plain kernels.
     - `seed` decides what random operators draw.
     - `progress` wraps the list of programs to build, as `tqdm` would.
 
@@ -57,6 +58,7 @@ class Session:
         keep_fp32: Sequence[str] = (),
         state: Mapping[str, str] | Literal["auto"] | None = None,
         use_tuning: bool = True,
+        check_kernels: bool = True,
         seed: int = 0,
         progress: Progress = iter,
     ) -> None:
@@ -69,6 +71,7 @@ class Session:
             keep_fp32=keep_fp32,
             state=state,
             use_tuning=use_tuning,
+            check_kernels=check_kernels,
             seed=seed,
             progress=progress,
         )

@@ -33,6 +33,9 @@ def pytest_configure(config):
         config.pluginmanager.register(round_trips.Check(config.getoption("plans_in_c")))
     # Not the user's cache, but kept between runs, since compiling is most of the tests' time.
     os.environ["NETCONV_CACHE_DIR"] = str(config.rootpath / "build" / "test-cache")
+    # On a GPU, the first-run check would repair the faults that tests plant, and add to the builds and launches that
+    # they count, but only while the cache is cold. Its own tests turn it on.
+    os.environ.setdefault("NETCONV_CHECK_KERNELS", "0")
 
 
 def pytest_generate_tests(metafunc):

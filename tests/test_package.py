@@ -25,7 +25,7 @@ ORDER = {
     "netconv.formats": "writing | protos < native < dlprim < onnx",
     "netconv.passes": "clean | expand | fold | fuse",
     "netconv.kernels": "core < elementwise | pool < reduce | search < gemm < attention | conv",
-    "netconv.runtime": "plan < device | compiler < execution | coverage < inspection",
+    "netconv.runtime": "plan < device | compiler < execution | coverage < checking < inspection",
     "netconv.runtime.compiler": "lowering",
     "netconv.runtime.compiler.lowering": "operators < patterns",
     "netconv.workflows": "training < conversion < benchmark | validation < tuning | report | compiling",

@@ -66,6 +66,7 @@ def bench(
     keep_fp32: str | Sequence[str] = (),
     state: Mapping[str, str] | Literal["auto"] | None = None,
     use_tuning: bool = True,
+    check_kernels: bool = True,
     progress: Progress = iter,
     train: bool = False,
     loss: LossName | None = None,
@@ -98,6 +99,7 @@ def bench(
         keep_fp32=keep_fp32,
         state=state,
         use_tuning=use_tuning,
+        check_kernels=check_kernels,
         seed=seed,
         progress=progress,
     )

@@ -49,6 +49,7 @@ def compile(
     keep_fp32: str | Sequence[str] = (),
     state: Mapping[str, str] | Literal["auto"] | None = None,
     use_tuning: bool = True,
+    check_kernels: bool = True,
     progress: Progress = iter,
 ) -> CompileResult:
     """Writes a model's kernels, packed weights and plan to one file, as `netconv compile` does.
@@ -72,6 +73,7 @@ def compile(
         keep_fp32=keep_fp32,
         state=state,
         use_tuning=use_tuning,
+        check_kernels=check_kernels,
         progress=progress,
     )
     request = CompileRequest(

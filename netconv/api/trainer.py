@@ -64,13 +64,19 @@ class Trainer:
         disable_fusing: str | Sequence[str] = (),
         device: int | str | None = None,
         kernel_family: Family | None = None,
+        check_kernels: bool = True,
         seed: int = 0,
     ) -> None:
         training = training_options(True, loss, optimizer, lr, momentum, weight_decay, freeze, unfreeze)
         given = training.extended_by(
             options_from(None, batch=batch, disable_pass=disable_pass, disable_fusing=disable_fusing)
         )
-        self._keywords: dict[str, Any] = {"device": device, "kernel_family": kernel_family, "seed": seed}
+        self._keywords: dict[str, Any] = {
+            "device": device,
+            "kernel_family": kernel_family,
+            "check_kernels": check_kernels,
+            "seed": seed,
+        }
         self._recorded = ConvertOptions()
         self._source, own_loss = without_described_loss(from_source(source, self._open))
         self._options = for_any_batch(self._source, self._recorded).extended_by(given)

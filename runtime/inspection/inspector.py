@@ -8,9 +8,11 @@ from typing import Any
 
 from netconv.ir.graph import Model
 from netconv.ir.types import Array, Shape
+from netconv.kernels.core.view import Storage
+from netconv.runtime.checking.alone import run_alone
 from netconv.runtime.compiler.compiler import Compiler, CompileSettings
 from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe
-from netconv.runtime.compiler.schedule import Schedule
+from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.compiler.selection import KernelSelector
 from netconv.runtime.compiler.tuning_cache import TunedConfig
 from netconv.runtime.device.opencl import translate_cl_errors
@@ -108,12 +110,11 @@ class Inspector(PlanInspector):
             engine.executor, engine.runner, inputs, engine.on_demand.schedules.__getitem__, self._layer_types()
         )
 
-    def replay_alone(self, schedule: Schedule, inputs: Mapping[str, Array]) -> Replay:
-        """Runs a schedule of some of this model's tasks, with the weights that are already packed."""
+    def run_alone(self, task: Task, data: Mapping[Storage, Array]) -> Array:
+        """Runs one of this model's tasks, with the weights that are already packed. Returns its output's storage."""
         compiler = self._engine.compiler
         with compiler.lock:
-            pack = partial(compiler.constants.pack, target=self.selector.target)
-            return Replay.of_schedule(schedule, self.device, inputs, pack)
+            return run_alone(task, data, self.device, partial(compiler.constants.pack, target=self.selector.target))
 
     def _layer_types(self) -> dict[str, str]:
         return {operation.name: operation.op for operation in self.model.operations()}

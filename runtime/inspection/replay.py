@@ -6,18 +6,16 @@ from functools import cached_property, partial
 from typing import Any
 
 from netconv.ir.types import Array, Shape
-from netconv.runtime.compiler.constants import ConstantPool
+from netconv.runtime.checking.alone import standalone_of
 from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.schedule import Schedule, ScheduledLayer, Task
-from netconv.runtime.compiler.tables import Pack, make_specialization
+from netconv.runtime.compiler.tables import Pack
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.execution import Execution, Scope
 from netconv.runtime.execution.executor import Executor
 from netconv.runtime.execution.launcher import Launcher
 from netconv.runtime.execution.range_flags import ignore_warning
 from netconv.runtime.execution.segments import SegmentRun, SegmentRunner
-from netconv.runtime.execution.standalone import StandalonePlan
-from netconv.runtime.plan.plan import Block, Plan, SegmentPlan
 
 ScheduleOf = Callable[[Launcher], Schedule]
 
@@ -66,10 +64,7 @@ class Replay:
         cls, schedule: Schedule, device: Device, inputs: Mapping[str, Array], pack: Pack | None = None
     ) -> "Replay":
         """Runs a schedule that belongs to no model."""
-        specialization = make_specialization(schedule, pack or partial(ConstantPool().pack, target=None))
-        names, outputs = tuple(schedule.inputs), tuple(name for name, _ in schedule.outputs)
-        plan = Plan(names, outputs, Block((0,), outputs), (SegmentPlan(names, (specialization,)),))
-        standalone = StandalonePlan(plan, device)
+        standalone = standalone_of(schedule, device, pack)
         return cls(standalone.executor, standalone.runner, inputs, lambda _: schedule, {})
 
     def set_inputs(self, inputs: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.ir.graph import Model
 from netconv.ir.types import STORABLE_TYPES, Array, type_name
 from netconv.kernels.registry import VARIANTS
+from netconv.runtime.checking.checker import is_checked_on, wrong_kernels
 from netconv.runtime.compiler.compiler import Compiler
 from netconv.runtime.compiler.selection import KernelSelector
 from netconv.runtime.compiler.support import check_float64
@@ -139,7 +140,7 @@ def _covered(
     sample: Mapping[str, Array] | None,
     on_stage: Callable[[str], object],
 ) -> tuple[Specializer, Coverage]:
-    """Covers the ranges again and again, until the driver takes all kernels, if it is at hand."""
+    """Covers the ranges again and again, until the driver takes all kernels and none is wrong, if it is at hand."""
 
     def on_compile(segment: int, inputs: GuardInputs) -> None:
         shapes = abridged((str(list(tensor.shape)) for tensor in inputs.tensors.values()), 3)
@@ -167,7 +168,12 @@ def _covered(
         if device.device is None:
             return specializer, coverage
         on_stage("Building the programs")
-        if not (refused := _refused_kernels(specializer, device.device, options)):
+        refused = _refused_kernels(specializer, device.device, options)
+        if not refused and options.check_kernels and is_checked_on(device.device):
+            on_stage("Checking the kernels")
+            tasks = (task for schedule in specializer.schedules.values() for task in schedule.tasks)
+            refused = wrong_kernels(tasks, device.device, target, compiler.constants)
+        if not refused:
             return specializer, coverage
         failures = with_failures(failures, KernelError(refused))
 
