@@ -266,7 +266,12 @@ def _run(
     if "(a" in case.body or " a)" in case.body:
         kernels["first"] = "conv_plain" if len(case.shape) == 4 else "gemm_plain"
     session = Session(
-        model, device=device.index, kernel_family=result.family, kernels=kernels, precision=result.precision
+        model,
+        device=device.index,
+        kernel_family=result.family,
+        kernels=kernels,
+        precision=result.precision,
+        check_kernels=False,  # which would refuse a wrong kernel before its error is measured
     )
     try:
         (output,) = session.run(inputs).values()
