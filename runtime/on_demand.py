@@ -133,7 +133,8 @@ class OnDemandCompiler:
         with self._compiler.lock:
             if trace := self.schedules[launcher].trace:
                 trace.values = sizes[: len(trace.values)]
-            self.unchecked[launcher] = self._check(self.unchecked[launcher], settings)
+            if len(empty_tasks(tasks := self.unchecked[launcher])) < len(tasks):
+                self.unchecked[launcher] = self._check(tasks, settings)
         if not self.unchecked[launcher]:
             del self.unchecked[launcher]
 

@@ -23,14 +23,14 @@ _LEAST_SENSITIVE = 1 / 32  # the share of the values that must show it if a kern
 
 
 class Expectation(NamedTuple):
-    index: Index
+    positions: Index
     values: Array
     allowed: Array  # the error of each value. It is infinite where a right kernel may give anything.
     is_conclusive: bool  # whether meeting it says something about the kernel
 
     def mismatch(self, output: Array) -> str | None:
         is_right = np.isinf(self.allowed) | (
-            np.abs(output[self.index].astype(np.float64) - self.values) <= self.allowed
+            np.abs(output[self.positions].astype(np.float64) - self.values) <= self.allowed
         )
         wrong = np.count_nonzero(~is_right)
         return f"{wrong:,} of {is_right.size:,} sampled values are wrong" if wrong else None

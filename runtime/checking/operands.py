@@ -14,7 +14,8 @@ Index = tuple[Array, ...]  # an array of positions for each axis. They broadcast
 
 _PERIOD = 262_139  # a prime, so that a large tensor's repeats do not follow its rows
 _MEAN = 0.25  # keeps a long sum from cancelling
-_SCALES = (1, 64, 1 / 64)
+# The scale of the problem's own operands, and whether those of its epilogue have zeros, as a mask does.
+_DRAWS = ((1, False), (1, True), (64, False), (1 / 64, False))
 
 
 class Operands:
@@ -39,20 +40,25 @@ def view_of(contents: Array, view: View) -> Array:
 
 
 def random_operands(problem: Problem) -> Iterator[Operands]:
-    """Yields operands of usual size, and then larger and smaller ones, for an epilogue that hides the usual results."""
+    """Yields usual operands first, and then others, for an epilogue that hides the results of those."""
     stored = problem.stored_views()
     storages = [view.storage for view in problem.views() if view in stored]
     storages = [storage for storage in dict.fromkeys(storages) if storage.contents is None and not storage.is_counter]
     factors = {view.storage for view in vars(problem).values() if isinstance(view, View)}
     random = np.random.default_rng(0)
-    spreads = [(_MEAN * scale, scale) for scale in _SCALES]
-    if isinstance(problem, Reduce) and problem.kind == "product":  # which must neither overflow nor vanish
-        spreads = [(1, 0.25 / math.sqrt(problem.x.size // problem.output.view.size))]
-    for spread in spreads:
+    for scale, has_zeros in _DRAWS:
+        mean, deviation = _MEAN * scale, scale
+        if isinstance(problem, Reduce) and problem.kind == "product":  # which must neither overflow nor vanish
+            mean, deviation = 1, 0.25 / math.sqrt(problem.x.size // problem.output.view.size)
         data = {}
         for storage in storages:
-            mean, deviation = spread if storage in factors else (_MEAN, 1)
-            values = _random_values(random, storage.dtype, min(int(storage.size), _PERIOD), mean, deviation)
+            count = min(int(storage.size), _PERIOD)
+            if storage in factors:
+                values = _random_values(random, storage.dtype, count, mean, deviation)
+            else:
+                values = _random_values(random, storage.dtype, count, _MEAN, 1)
+                if has_zeros and count > 1:
+                    values[random.random(count) < 0.5] = 0
             data[storage] = np.resize(values, int(storage.size))
         yield Operands(data)
 

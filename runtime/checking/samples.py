@@ -35,7 +35,7 @@ _REDUCTIONS = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": 
 
 
 class Sample(NamedTuple):
-    index: Index  # of the results in the output
+    positions: Index  # of the results in the output
     results: Array
     magnitude: float  # what a right kernel's rounding errors are proportional to, or 0 if it makes none
 
