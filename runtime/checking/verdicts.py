@@ -21,7 +21,8 @@ class Verdict(BaseModel):
 
 def verdict_path(sources: Iterable[str], device: Device) -> Path:
     """The programs of one task get one verdict, since only their last result can be compared."""
-    text = "\0".join([str(_VERSION), device.identity, *build_options(device.handle), *sources])
+    programs = (part for source in sources for part in (*build_options(source, device.handle), source))
+    text = "\0".join([str(_VERSION), device.identity, *programs])
     return cache_folder() / "checks" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.json"
 
 
