@@ -50,7 +50,10 @@ def open_ncnn(source, x, folder, is_half, is_rehearsal):
     (folder / "ncnn.onnx").symlink_to(source)  # pnnx writes its files beside the model
     converter = Path(found["pnnx"].origin).with_name("pnnx")  # importing the package would load PyTorch
     shape = ",".join(map(str, x.shape))
-    subprocess.run([converter, "ncnn.onnx", f"inputshape=[{shape}]", "fp16=0"], cwd=folder, check=True)
+    command = [converter, "ncnn.onnx", f"inputshape=[{shape}]", "fp16=0"]
+    converted = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if converted.returncode:
+        raise RuntimeError(f"pnnx cannot convert the model: {converted.stderr}")
     net = ncnn.Net()
     net.opt.use_vulkan_compute = True
     net.opt.use_fp16_packed = net.opt.use_fp16_storage = is_half

@@ -32,6 +32,7 @@ class Worker:
     def answer(self, seconds=None):
         """Returns the dictionary that the step yields, or one with the key "failed"."""
         if not select.select([self._process.stdout], [], [], seconds)[0]:
+            self._process.kill()  # or it would work on while others are timed
             return {"failed": "it ran out of time", "messages": self.messages()}
         if line := self._process.stdout.readline():
             return json.loads(line)
