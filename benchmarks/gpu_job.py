@@ -24,7 +24,8 @@ from netconv.runtime.inspection.inspector import inspecting
 from netconv.workflows.benchmark.feeds import time_feed
 from netconv.workflows.benchmark.plan_profile import time_plan
 from netconv.workflows.benchmark.timing import time_calls
-from netconv.workflows.conversion.training_steps import step_inputs
+from netconv.workflows.conversion.options import ConvertOptions
+from netconv.workflows.conversion.training_steps import open_step, step_inputs
 from netconv.workflows.tuning.workflow import tune
 from netconv.workflows.validation.metrics import compare
 from tests.support.c_runner import PROGRAM_SOURCES, build
@@ -86,7 +87,7 @@ class Benchmark:
         self._source = source_of(job["network"], self._trains, self._folder)
         request = InputRequest(batch=job["batch"])
         if self._trains:
-            self._model = netconv.convert(self._source, train=True, batch=job["batch"])
+            self._model = open_step(self._source, ConvertOptions(train=True), request)
             self.inputs = step_inputs(self._model, request)
         else:
             self._runtime["precision"] = job["mode"]

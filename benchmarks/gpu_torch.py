@@ -22,10 +22,9 @@ class TorchNetwork:
         self._on_host = torch.randn(shape)
         self._on_device = self._upload(self._on_host)
         self._labels = torch.zeros(shape[0] + 1, dtype=torch.long, device=self._device)
-        if self._device.type == "cuda":
-            # This loads the libraries. It has another batch size, since cuDNN keeps its first choice for each shape,
-            # and has to make that choice on an idle device.
-            self._run(self._upload(torch.randn(shape[0] + 1, *shape[1:])))
+        # This loads the libraries. It has another batch size, since cuDNN keeps its first choice for each shape,
+        # and has to make that choice on an idle device.
+        self._run(self._upload(torch.randn(shape[0] + 1, *shape[1:])))
         torch.backends.cudnn.benchmark = True
 
     def timers(self, warmup, iters):

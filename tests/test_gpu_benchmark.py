@@ -143,3 +143,12 @@ def test_a_rehearsal_times_python_and_c_in_both_precisions(tmp_path):
         assert len(figures["rounds"]["with_copies_ms"]["C runner"]) == 2
         assert figures["left_out"]["WebGPU"] == {"skipped": "onnxruntime-webgpu is not installed"}
     assert full["errors"]["C runner"] < 1e-4 < half["errors"]["C runner"]
+
+
+@pytest.mark.slow
+def test_a_rehearsal_times_training_beside_pytorch():
+    flags = ["--modes=train", "--batch=2", "--rounds=1", "--iters=1", "--device=cpu", "--timeout=900"]
+    printed = subprocess.check_output([sys.executable, "-m", "benchmarks.gpu", "resnet18", "--json", *flags], cwd=ROOT)
+    (figures,) = json.loads(printed)
+    assert (list(figures["resident_ms"]), figures["with_copies_ms"]) == (["netconv", "PyTorch", "PyTorch TF32"], {})
+    assert figures["slowest"]
