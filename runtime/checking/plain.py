@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from netconv.base.errors import DeviceError
+from netconv.base.errors import DeviceError, OutOfMemoryError
 from netconv.ir.types import Array
 from netconv.kernels.core.formula import RESULT, Output, computed_type
 from netconv.kernels.core.problems import Elementwise, MatMul, Problem
@@ -63,8 +63,10 @@ class PlainKernels:
         task = Task(LayerWork(variant.name, "", "EXECUTED"), problem, choice, choice.launches(problem, self._target))
         try:
             return run_alone(task, {}, self._device).reshape(problem.output.shape)
+        except OutOfMemoryError:
+            raise
         except DeviceError as error:
-            raise NoReferenceError(str(error)) from error
+            raise NoReferenceError(f"a plain kernel does not run: {str(error).rstrip('.')}") from error
 
 
 def _in_parts(rows: Array, parts: int) -> Array:

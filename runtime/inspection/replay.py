@@ -9,7 +9,6 @@ from netconv.ir.types import Array, Shape
 from netconv.runtime.checking.alone import standalone_of
 from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.schedule import Schedule, ScheduledLayer, Task
-from netconv.runtime.compiler.tables import Pack
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.execution import Execution, Scope
 from netconv.runtime.execution.executor import Executor
@@ -60,11 +59,9 @@ class Replay:
         self._order = self._first.order
 
     @classmethod
-    def of_schedule(
-        cls, schedule: Schedule, device: Device, inputs: Mapping[str, Array], pack: Pack | None = None
-    ) -> "Replay":
+    def of_schedule(cls, schedule: Schedule, device: Device, inputs: Mapping[str, Array]) -> "Replay":
         """Runs a schedule that belongs to no model."""
-        standalone = standalone_of(schedule, device, pack)
+        standalone = standalone_of(schedule, device)
         return cls(standalone.executor, standalone.runner, inputs, lambda _: schedule, {})
 
     def set_inputs(self, inputs: Mapping[str, Any]) -> None:

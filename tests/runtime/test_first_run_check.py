@@ -195,11 +195,12 @@ def test_a_wrong_plain_kernel_turns_no_other_down(monkeypatch, caplog, faults):
     assert caplog.messages == ["conv_local runs unchecked in layer 'c', because gemm_plain gives wrong results itself."]
 
 
-def test_a_check_that_does_not_fit_leaves_the_run_alone(monkeypatch, caplog, faults):
+@pytest.mark.parametrize("module", [checker, plain])
+def test_a_check_that_does_not_fit_leaves_the_run_alone(module, monkeypatch, caplog, faults):
     def refuse(*arguments):
         raise OutOfMemoryError("no room")
 
-    monkeypatch.setattr(checker, "run_alone", refuse)
+    monkeypatch.setattr(module, "run_alone", refuse)
     assert_agrees(session(), CONV, FEEDS)
     assert faults() == []
     assert caplog.messages == ["conv_local runs unchecked in layer 'c', because the check does not fit in memory."]

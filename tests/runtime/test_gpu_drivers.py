@@ -29,7 +29,7 @@ def _gpu(monkeypatch):
 
 
 def session(model=PRODUCT):
-    return netconv.Session(model, kernel_family="gpu")
+    return netconv.Session(model, kernel_family="gpu", check_kernels=False)  # which would meet the faults first
 
 
 @pytest.mark.parametrize(
