@@ -32,7 +32,7 @@ class WinogradConv(Variant[Conv]):
     templates = ("conv_winograd", "winograd_weights")
     solves = Conv
     family = "cpu"
-    mixes_pixels = True
+    fails_on_outliers = True
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
         if refusal := winograd_refusal(problem, target):
@@ -73,7 +73,7 @@ class PooledWinogradConv(Variant[ConvPool]):
     templates = ("conv_winograd", "winograd_weights")
     solves = ConvPool
     family = "cpu"
-    mixes_pixels = True
+    fails_on_outliers = True
 
     def refusal(self, problem: ConvPool, target: Target) -> str | None:
         pool = problem.second

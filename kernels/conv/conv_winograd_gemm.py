@@ -26,7 +26,7 @@ class GemmWinogradConv(Variant[Conv]):
     templates = ("winograd_weights", "winograd_input", "product_local", "product_registers", "winograd_output")
     solves = Conv
     family = "gpu"
-    mixes_pixels = True
+    fails_on_outliers = True
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
         if refusal := winograd_refusal(problem, target):

@@ -21,7 +21,7 @@ class LocalWinogradConv(Variant[Conv]):
     templates = ("conv_winograd_local", "winograd_weights")
     solves = Conv
     family = "gpu"
-    mixes_pixels = True
+    fails_on_outliers = True
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
         if not target.prefers_local_memory or target.largest_group < _ITEMS or target.local_bytes < _LOCAL_BYTES:

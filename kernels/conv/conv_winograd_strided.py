@@ -26,7 +26,7 @@ class StridedWinogradConv(Variant[Conv]):
     templates = ("space_to_depth", "conv_winograd")
     solves = Conv
     family = "cpu"
-    mixes_pixels = True
+    fails_on_outliers = True
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
         window = problem.window

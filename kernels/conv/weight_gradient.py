@@ -87,8 +87,7 @@ def _gpu_cycles(problem: WeightGradient, target: Target, height: int, vectors: i
     items = problem.groups * ceil_div(rows, height) * ceil_div(columns, vectors * target.lanes)
     parts = parts_for(problem.pixels, items, _LEAST_GPU_PIXELS, target)
     steps = ceil_div(problem.pixels, parts)
-    load = 14 if target.prefers_local_memory else 5  # in multiply-adds
-    instructions = height * vectors * target.lanes + load * (height + vectors)
+    instructions = height * vectors * target.lanes + target.load_cost * (height + vectors)
     results = problem.output.view.size
     moved = 4 * (problem.x.size + problem.dy.size + parts * results)
     return target.gpu_cycles(items * parts, steps * instructions, steps, moved) + adding_cycles(results, parts, target)

@@ -17,12 +17,15 @@ LARGEST_GROUP = 256
 _USUAL_GROUP = 128
 _LEAST_CPU_PART, _LEAST_GPU_PART = 8192, 64  # elements of a row that are worth another launch
 
-# A rough GPU, in cycles. Only the proportions matter.
-_CYCLES_PER_INSTRUCTION = 4  # of one work-item
-_MEMORY_LATENCY = 400
+# A rough GPU, in cycles. Only the proportions matter. They are fitted to the times of all tiles on an NVIDIA H200.
+_CYCLES_PER_INSTRUCTION = 2.0  # for each `busy_items` work-items
+_LATENCY_CYCLES = 0.5  # that an instruction adds, which no other work-item hides when the device fills and drains
+_LEAST_OCCUPANCY = 0.2  # fewer work-items than this share of `busy_items` finish no sooner
+_CACHED_LOAD, _SLOW_CACHED_LOAD = 5, 32  # the second is for GPUs whose local memory is much faster than their caches
+_MEMORY_LATENCY = 800
 _LAUNCH_CYCLES = 12_000  # about 7 microseconds, which is what enqueuing one takes the host
 HALF_MULTIPLY_COST = 0.6  # two in each instruction, and the additions in float32 after each run of them
-_BUSY_ITEMS_PER_BYTE = 16  # memory moves a byte a cycle for this many work-items
+_BUSY_ITEMS_PER_BYTE = 12  # memory moves a byte a cycle for this many work-items
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,11 @@ class Target:
     @property
     def half_refusal(self) -> str | None:
         return None if self.multiplies_half else "the device has no half arithmetic that is known to keep small numbers"
+
+    @property
+    def load_cost(self) -> float:
+        """Estimates a GPU's load of a vector that is in its cache, in multiply-adds."""
+        return _SLOW_CACHED_LOAD if self.prefers_local_memory else _CACHED_LOAD
 
     @property
     def registers(self) -> int:
@@ -123,7 +131,8 @@ class Target:
 
     def gpu_cycles(self, items: int, instructions: float, waits: float, bytes_moved: float) -> float:
         """Estimates a launch's cycles, given each work-item's instructions and the times that it waits for memory."""
-        computing = _CYCLES_PER_INSTRUCTION * instructions * max(1, items / self.busy_items)
+        occupancy = max(_LEAST_OCCUPANCY, items / self.busy_items)
+        computing = instructions * (_CYCLES_PER_INSTRUCTION * occupancy + _LATENCY_CYCLES)
         moving = max(bytes_moved * _BUSY_ITEMS_PER_BYTE / self.busy_items, waits * _MEMORY_LATENCY)
         return _LAUNCH_CYCLES + max(computing, moving) + min(computing, moving) / 4
 

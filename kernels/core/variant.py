@@ -26,7 +26,7 @@ class Variant(ABC, Generic[ProblemT]):
     is_fallback: ClassVar[bool] = False  # chosen only if every other variant refuses
     takes_float64: ClassVar[bool] = False
     # An outlier can spoil results, such as outputs whose windows do not hold it. The kernel reports that.
-    mixes_pixels: bool = False
+    fails_on_outliers: bool = False
     multiplies_half: bool = False
 
     @cached_property
@@ -51,7 +51,7 @@ class Variant(ABC, Generic[ProblemT]):
         """Returns the variant that multiplies in half, where a large input can overflow a partial sum."""
         twin = copy(self)
         twin.name = f"{self.name}_half"
-        twin.multiplies_half = twin.mixes_pixels = True
+        twin.multiplies_half = twin.fails_on_outliers = True
         return twin
 
     def refusal(self, problem: ProblemT, target: Target) -> str | None:

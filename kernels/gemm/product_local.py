@@ -29,9 +29,10 @@ _BLOCKS: dict[Tile, Tile] = {
     (32, 32, 4): (4, 4),
     (16, 32, 8): (4, 4),
 }
+_FEW_SUMS = 32
 # In multiply-adds. Staging a vec4 takes finding it, loading it and writing it to local memory.
-_LOCAL_READ, _STAGING, _BARRIERS = 4, 24, 8
-_WITHOUT_FAST_LOCAL_MEMORY = 2
+_LOCAL_READ, _STAGING, _BARRIERS = 3, 48, 16
+_WITHOUT_FAST_LOCAL_MEMORY = 3
 
 
 def _k_slices(block: Tile) -> int:
@@ -44,13 +45,15 @@ def _items(block: Tile) -> int:
 
 def _suits_runs(block: Tile) -> bool:
     """Runs take a second set of sums, and slices can only add sums of the operands' type."""
-    return math.prod(_BLOCKS[block]) <= 32 and _k_slices(block) == 1
+    return math.prod(_BLOCKS[block]) <= _FEW_SUMS and _k_slices(block) == 1
 
 
 class LocalProduct(ProductVariant):
     templates = ("product_local", "reduce", "reduce_teams")
     blocks: Sequence[Tile] = tuple(_BLOCKS)
     k_tile_vec4s = K_TILE_VEC4S
+    # Many sums leave registers for few work-groups, and a barrier then idles the compute unit.
+    many_sums_penalty = 1.3
 
     def shapes(self, target: Target) -> list[Tile]:
         return [
@@ -73,8 +76,10 @@ class LocalProduct(ProductVariant):
         instructions = VEC4 * rows * columns * size.multiply_cost + _LOCAL_READ * (rows + columns) + staging
         if not target.prefers_local_memory:
             instructions *= _WITHOUT_FAST_LOCAL_MEMORY
+        if rows * columns > _FEW_SUMS:
+            instructions *= self.many_sums_penalty
         # Groups come in waves, and the last one leaves some units idle.
-        waves = round_up(groups, target.cores) if groups > target.cores else groups
+        waves = round_up(groups, target.cores)
         # Each slice takes its share of the K-tiles, and adding up costs about as much as one more vec4.
         share = (
             (round_up(size.k_vec4s, k_slices * K_TILE_VEC4S) / k_slices + 1) / max(size.k_vec4s, 1)
@@ -119,6 +124,7 @@ class LeanProduct(LocalProduct):
 
     blocks = ((128, 128),)
     k_tile_vec4s = K_TILE_VEC4S // 2
+    many_sums_penalty = 1.2
 
 
 class LeanConv(LeanProduct):

@@ -21,7 +21,7 @@ class RegisterProduct(ProductVariant):
 
     def effort(self, size: ProductSize, shape: Tile, target: Target) -> tuple[int, float, float]:
         rows, columns = shape
-        load = 14 if target.prefers_local_memory else 5  # in multiply-adds
+        load = target.load_cost
         items = size.products * ceil_div(size.rows, rows) * ceil_div(size.columns, columns)
         return items, VEC4 * rows * columns * size.multiply_cost + load * (rows + columns), 1
 

@@ -72,7 +72,7 @@ class TensorProduct(ProductVariant):
     def effort(self, size: ProductSize, shape: Tile, target: Target) -> tuple[int, float, float]:
         rows, columns = _BLOCKS[shape]
         groups = size.products * ceil_div(size.rows, shape[0]) * ceil_div(size.columns, shape[1])
-        waves = round_up(groups, target.cores) if groups > target.cores else groups
+        waves = round_up(groups, target.cores)
         instructions = rows * columns / 100 + (rows + columns) / 16 + 8 * sum(shape[:2]) / _items(shape)
         return waves * _items(shape), instructions, 1 / 8 / (_stages(shape, target) - 1)
 

@@ -150,7 +150,7 @@ class KernelSelector:
         ranked = candidates(problem, _limited(self.target, self._largest_group(names)))
         if self.target.is_outlier_safe and not isinstance(problem, IntegerConv):  # whose sums are exact
             forced = self._forced(names) or ""
-            ranked = [each for each in ranked if not each.variant.mixes_pixels or each.is_named(forced)]
+            ranked = [each for each in ranked if not each.variant.fails_on_outliers or each.is_named(forced)]
         return [candidate for candidate in ranked if not any(map(candidate.is_named, broken))] if broken else ranked
 
     def _forced(self, names: Sequence[str]) -> str | None:

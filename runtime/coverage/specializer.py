@@ -129,7 +129,7 @@ class Specializer:
 
 def _may_warn(task: Task) -> bool:
     """Whether the task's kernel can meet a hazard that the safe settings avoid."""
-    spreads = task.choice.candidate.variant.mixes_pixels and not isinstance(task.problem, IntegerConv)
+    spreads = task.choice.candidate.variant.fails_on_outliers and not isinstance(task.problem, IntegerConv)
     return spreads or task.problem.output.view.storage.is_narrowed
 
 

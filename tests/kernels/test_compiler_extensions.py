@@ -12,10 +12,13 @@ NATIVE = ("__x86_64__", "__i386__", "__aarch64__", "__arm__", "__INTEL_LLVM_COMP
 
 
 def test_only_guarded_templates_use_builtins_or_assembly():
-    """The dot-product instructions are tried in a child process first, and the next test covers the prefetch."""
+    """Dot products are tried in a child process first, and PTX is compiled only for NVIDIA.
+
+    The next test covers the prefetch.
+    """
     files = [*KERNELS.rglob("*.cl"), *KERNELS.rglob("*.py")]
     using = {file.name for file in files if re.search(r"__builtin_|\b_*asm_*\s*(volatile\s*)?\(", file.read_text())}
-    assert using == {"dot_instructions.cl", "prefetch.cl"}
+    assert using == {"dot_instructions.cl", "prefetch.cl", "product_tensor.cl"}
 
 
 @pytest.mark.parametrize("is_native", [False, True])

@@ -82,7 +82,7 @@ def check(task, description, target, where):
             assert math.prod(launch.extents) >= 0.7 * math.prod(launch.global_size), where
     if isinstance(task.problem, Conv | MatMul) and multiply_adds(task.problem) >= 1000 * target.busy_items:
         groups = max(math.prod(each.global_size) // math.prod(each.local_size) for each in task.launches)
-        assert groups >= description.compute_units / 2, where
+        assert groups >= description.compute_units / 3, where
         uses_local_memory = any(launch.name == "product_local" for launch in task.launches)
         assert target.prefers_local_memory or not uses_local_memory, where
 

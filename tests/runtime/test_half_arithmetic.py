@@ -10,6 +10,7 @@ import netconv
 from netconv.analysis.binding import Binder
 from netconv.kernels.core.problems import Attention, Conv, MatMul
 from netconv.kernels.core.target import target_for
+from netconv.kernels.registry import VARIANTS
 from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.compiler.precision import half_tensors
 from netconv.runtime.compiler.schedule import make_schedule
@@ -38,8 +39,12 @@ def between_layers(shape, body, **weights):
     return convert(model, disable_fusing=["a", "z"])
 
 
+def open_session(model, device, **options):
+    return netconv.Session(model, device=device.index, kernel_family="gpu", precision="fp16", **options)
+
+
 def run(model, x, device, **options):
-    session = netconv.Session(model, device=device.index, kernel_family="gpu", precision="fp16", **options)
+    session = open_session(model, device, **options)
     result = -session.run({"x": x})["z"]
     assert not session.widened
     return result
@@ -64,25 +69,41 @@ def test_products_that_are_too_small_for_half_keep_their_digits(kernel, half_dev
 def cancelling_product():
     x = RANDOM.choice(np.float32([40000, 40032]), (256, 64))
     w = np.float32(np.tile([[1], [1], [-1], [-1]], (16, 64)))
-    return between_layers(x.shape, "y = MatMul(a, w)", w=w), x, x @ w, "gemm_registers_half"
+    return between_layers(x.shape, "tested = MatMul(a, w) y = Relu(tested)", w=w), x, np.maximum(x @ w, 0)
+
+
+def cancelling_convolution():
+    x = RANDOM.choice(np.float32([40000, 40032]), (1, 64, 16, 16))
+    w = np.float32(np.tile([1, 1, -1, -1], (64, 16)))
+    model = between_layers(x.shape, "tested = Conv(a, w) y = Relu(tested)", w=w[..., None, None])
+    return model, x, np.maximum(np.einsum("nchw,oc->nohw", x, w), 0)
 
 
 def large_scores():
     x = np.float32(RANDOM.integers(-400, 400, (2, 24, 40)))
     k, v = np.float32(RANDOM.integers(-400, 400, (2, 40, 9))), RANDOM.random((2, 9, 8), np.float32)
-    body = "y0 = MatMul(a, k) s = Mul(y0, small) p = Softmax(s) y = MatMul(p, v)"
+    body = "tested = MatMul(a, k) s = Mul(tested, small) p = Softmax(s) y = MatMul(p, v)"
     model = between_layers(x.shape, body, k=k, v=v, small=np.float32(2**-20))
-    return model, x, torch.tensor(x @ k * 2**-20).softmax(-1).numpy() @ v, "attention_teams_half"
+    return model, x, torch.tensor(x @ k * 2**-20).softmax(-1).numpy() @ v
 
 
-@pytest.mark.parametrize("case", [cancelling_product, large_scores])
-def test_a_run_whose_partial_sums_overflow_is_repeated_in_float32(case, half_device, monkeypatch, caplog):
-    model, x, expected, kernel = case()
+OVERFLOWS = {"gemm": cancelling_product, "conv": cancelling_convolution, "attention": large_scores}
+
+
+@pytest.mark.parametrize("kind", OVERFLOWS)
+def test_a_run_whose_partial_sums_overflow_is_repeated_in_float32(kind, half_device, monkeypatch, caplog):
+    model, x, expected = OVERFLOWS[kind]()
     pose_as("Intel HD 630", half_device, monkeypatch)
     assert_close(run(model, x, half_device), expected, 2e-3)
     assert "runs again" in caplog.text
-    layer = "y" if case is cancelling_product else "y0"
-    assert not np.isfinite(run(model, x, half_device, kernels={layer: kernel})).all()
+
+
+@pytest.mark.parametrize("kernel", [variant.name for variant in VARIANTS if variant.multiplies_half])
+def test_every_kernel_reports_an_overflow(kernel, half_device, caplog):
+    model, x, expected = OVERFLOWS[kernel.partition("_")[0]]()
+    result = -open_session(model, half_device, kernels={"tested": kernel}).run({"x": x})["z"]
+    assert "the kernel that --kernel asks for" in caplog.text
+    assert not np.allclose(result, expected, 0.1, 1)
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v2", "minilm"])

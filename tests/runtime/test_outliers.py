@@ -52,7 +52,8 @@ def prefer(kernel, monkeypatch):
 
 
 def test_every_kernel_that_mixes_has_a_case():
-    mixing = {variant.name for variant in VARIANTS if variant.mixes_pixels and not variant.name.endswith("int8")}
+    mixing = {variant.name for variant in VARIANTS if variant.fails_on_outliers and not variant.name.endswith("int8")}
+    mixing -= {variant.name for variant in VARIANTS if variant.multiplies_half}  # test_half_arithmetic.py has those
     assert mixing <= {kernel for kernel, *_ in CASES.values()}
 
 
