@@ -41,7 +41,10 @@ class RuntimeOptions:
     ] = field(default_factory=dict)
     precision: Annotated[
         Precision | None,  # None stands for fp32, or for a plan's own
-        Flag("--precision", "fp16 stores weights and activations as half, and sums in float32. Default: fp32."),
+        Flag(
+            "--precision",
+            "fp16 stores weights and activations as half, and on a GPU multiplies in half. Default: fp32.",
+        ),
     ] = None
     keep_fp32: Annotated[Sequence[str], Flag("--keep-fp32", "With fp16: layers that stay float32.", "LAYERS")] = ()
     state: Annotated[

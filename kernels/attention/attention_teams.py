@@ -8,6 +8,7 @@ from netconv.ir.types import FLOAT16
 from netconv.kernels.attention.attention import attention_refusal, describe_attention
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Attention
+from netconv.kernels.core.sliding import half_arithmetic_refusal
 from netconv.kernels.core.target import HALF_MULTIPLY_COST, Target, ceil_div, power_of_two_below
 from netconv.kernels.core.variant import Tile, Variant
 
@@ -21,9 +22,10 @@ class CooperativeAttention(Variant[Attention]):
     family = "gpu"
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
-        if self.multiplies_half and (target.half_refusal or {problem.q.dtype, problem.k.dtype} != {FLOAT16}):
-            return target.half_refusal or "it takes half queries and keys"
         refusal = attention_refusal(problem)
+        if not refusal and self.multiplies_half:
+            refusal = half_arithmetic_refusal(problem.q, target)
+            refusal = refusal or (None if problem.k.dtype == FLOAT16 else "it takes keys that are stored as half")
         if not refusal and max(problem.q.shape[-1], problem.v.shape[-1]) > _LARGEST_HEAD:
             return f"it takes heads of up to {_LARGEST_HEAD} channels"
         return refusal

@@ -66,6 +66,13 @@ def float_refusal(x: View, output: Output) -> str | None:
     return None if x.dtype.kind == "f" and output.suits_vectors else "it computes in floating point only"
 
 
+def half_arithmetic_refusal(x: View, target: Target) -> str | None:
+    """Sums in half lose digits, so the user must have asked for half precision. A float16 model has not."""
+    if not target.multiplies_half:
+        return "the device has no half arithmetic that is known to keep small numbers"
+    return None if x.storage.is_narrowed else "it takes inputs that --precision fp16 stores as half"
+
+
 def zeros(count: int, dtype: DType) -> View:
     """A constant row of zeros, which a tap in the padding points to."""
     return View.constant(np.zeros(count, dtype), key=("zeros", count, dtype))

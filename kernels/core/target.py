@@ -71,10 +71,6 @@ class Target:
         return self.find_dot_instructions(self.family, self.lanes)
 
     @property
-    def half_refusal(self) -> str | None:
-        return None if self.multiplies_half else "the device has no half arithmetic that is known to keep small numbers"
-
-    @property
     def load_cost(self) -> float:
         """Estimates a GPU's load of a vector that is in its cache, in multiply-adds."""
         return _SLOW_CACHED_LOAD if self.prefers_local_memory else _CACHED_LOAD

@@ -14,7 +14,7 @@ from netconv.ir.types import FLOAT32, INT32
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, IntegerConv, IntegerMatMul, MatMul, WeightGradient
-from netconv.kernels.core.sliding import float_refusal, packing_refusal, vector_refusal
+from netconv.kernels.core.sliding import float_refusal, half_arithmetic_refusal, packing_refusal, vector_refusal
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
@@ -69,7 +69,8 @@ class ProductVariant(Variant[ProductProblem]):
             return "the device's work-groups or local memory are too small"
         if isinstance(problem, WeightGradient):
             return float_refusal(problem.x, problem.output)
-        if self.multiplies_half and (refusal := target.half_refusal or half_refusal(problem)):
+        x = problem.x if isinstance(problem, Conv) else problem.a
+        if self.multiplies_half and (refusal := half_arithmetic_refusal(x, target) or half_refusal(problem)):
             return refusal
         return packing_refusal(problem) if isinstance(problem, Conv) else vector_refusal(problem)
 
