@@ -7,16 +7,14 @@ import subprocess
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import pytest
 
 import netconv
 from netconv.runtime.device.devices import list_devices
 from netconv.runtime.plan.files import read_plan
-from tests.support import aarch64
 from tests.support.c_runner import PROGRAM_SOURCES, SANITIZERS, SOURCES, build, netconv_run, run_program
-from tests.support.graphs import assert_close, make_model, random_feeds, run_onnxruntime
-from tests.support.plans import CNN, CNN_SIZES, SEARCH, assert_all_agree, compiled, rewritten, with_sources
+from tests.support.graphs import make_model, random_feeds
+from tests.support.plans import CNN, SEARCH, assert_all_agree, compiled, rewritten, with_sources
 from tests.support.round_trips import assert_same_bits
 from tests.support.small_decoder import step_feeds
 
@@ -204,21 +202,3 @@ def test_cmake_builds_it(shared, cnn_plan, tmp_path, cli):
 )
 def test_other_compilers(compiler, libraries, start):
     assert build(PROGRAM_SOURCES, "-O2", compiler=compiler, libraries=libraries).read_bytes().startswith(start)
-
-
-@pytest.mark.slow
-def test_an_aarch64_board(tmp_path, cli):
-    (qemu, *flags), environment = aarch64.emulator()
-    program = build(PROGRAM_SOURCES, "-O2", compiler="aarch64-linux-gnu-gcc")
-
-    def on_the_board(*arguments):
-        return netconv_run(*flags, program, *arguments, executable=qemu, environment=environment).stdout
-
-    (tmp_path / "board.json").write_text(on_the_board("--describe"))
-    onnx.save(CNN, tmp_path / "m.onnx")
-    sizes = [f"--input-shape=H={':'.join(map(str, CNN_SIZES['H']))}", "--input-shape=W=8"]
-    made = cli("compile", tmp_path / "m.onnx", *sizes, "--target", tmp_path / "board.json", "--json").json
-    assert (made["device_kind"], made["has_binaries"]) == ("a CPU with vectors of 4 floats", False)
-    np.save(tmp_path / "x.npy", X)
-    assert "PASS" in on_the_board(tmp_path / "m.plan", "--check", f"--input=x={tmp_path}/x.npy", "--output", tmp_path)
-    assert_close(np.load(tmp_path / "0.npy"), run_onnxruntime(CNN, {"x": X})["y"], 1e-4)

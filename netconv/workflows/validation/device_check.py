@@ -59,6 +59,16 @@ class KernelCase:
     reference: str = ""  # for a layer of netconv's own: the same in ONNX's operators
     tries_every_tile: bool = False  # since networks get larger tiles than such small shapes do
 
+    @property
+    def precisions(self) -> list[Precision]:
+        return ["fp32", "fp16"] if self.has_half_form else ["fp32"]
+
+    def forcing(self, kernel: str) -> dict[str, str]:
+        """The kernels by layer. The first gets a plain one, so that a fault shows only in the tested layer."""
+        if "(a" in self.body or " a)" in self.body:
+            return {"first": "conv_plain" if len(self.shape) == 4 else "gemm_plain", "tested": kernel}
+        return {"tested": kernel}
+
 
 CASES = (
     KernelCase(
@@ -246,10 +256,8 @@ def check_kernels(device: Device, case: KernelCase, only: Family | None = None) 
     """Runs one case with each kernel that takes it. A GPU checks its own family of kernels, and a CPU both."""
     prepared = _prepare(case)
     families = get_args(Family) if device.kind == "cpu" and not only else [only or device.kind]
-    precisions: list[Precision] = ["fp32", "fp16"] if case.has_half_form else ["fp32"]
-    for family, precision in itertools.product(families, precisions):
-        target, every_tile = target_of(device, family), case.tries_every_tile and precision == "fp32"
-        kernels = _kernels(prepared[0], case, target, precision, every_tile)
+    for family, precision in itertools.product(families, case.precisions):
+        kernels = _kernels(prepared[0], case, target_of(device, family), precision)
         for kernel in kernels:
             yield (result := _run(device, case, prepared, CheckResult(case.name, family, precision, kernel, None)))
             if result.largest_group and (variant := kernel.partition(":")[0]) not in kernels:
@@ -261,10 +269,7 @@ def _run(
 ) -> CheckResult:
     """Runs the kernel that `result` names, and fills in the rest."""
     model, inputs, expected = prepared
-    kernels = {"tested": result.kernel}
-    # The layer before gets a plain kernel, so that a fault of the tested kernel shows only in the tested layer.
-    if "(a" in case.body or " a)" in case.body:
-        kernels["first"] = "conv_plain" if len(case.shape) == 4 else "gemm_plain"
+    kernels = case.forcing(result.kernel)
     session = Session(
         model,
         device=device.index,
@@ -321,11 +326,12 @@ def _prepare(case: KernelCase) -> tuple[Model, dict[str, Array], Array]:
     return model, inputs, expected
 
 
-def _kernels(model: Model, case: KernelCase, target: Target, precision: Precision, every_tile: bool) -> list[str]:
+def _kernels(model: Model, case: KernelCase, target: Target, precision: Precision) -> list[str]:
     """The best tile of each variant, and the best that takes more launches, such as one with split-K.
 
-    `every_tile` adds each size of patch and, on a GPU, of block.
+    In float32, a case that `tries_every_tile` adds each size of patch and, on a GPU, of block.
     """
+    every_tile = case.tries_every_tile and precision == "fp32"
     segment = partition_model(model, LOWERINGS).parts[0]
     assert isinstance(segment, Segment)
     x = BoundTensor("x", FLOAT32, case.shape, Origin.DATA)
