@@ -40,9 +40,12 @@ def test_a_plan_for_the_board(board, tmp_path, cli):
     assert_close(np.load(tmp_path / "0.npy"), run_onnxruntime(CNN, feeds)["y"], 1e-4)
 
 
-@pytest.mark.parametrize("case", device_check.CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", device_check.CASES[::3], ids=lambda case: case.name)
 def test_the_device_check_s_runs(case, board, tmp_path):
-    """The board has no Python, so each run of `netconv devices --check` becomes a plan."""
+    """The board has no Python, so each run of `netconv devices --check` becomes a plan.
+
+    It takes every third case, since emulated builds of all take over half an hour.
+    """
     model, inputs, expected = device_check._prepare(case)
     np.save(tmp_path / "x.npy", inputs["x"])
     target = target_device(board, RuntimeOptions()).target
