@@ -11,7 +11,8 @@ from netconv.runtime.dot_instructions import find_dot_instructions
 
 def target_of(device: Device, family: Family | None = None) -> Target:
     """Returns the target of the given kernel family, or else of the device's own."""
-    return replace(target_for(device.description, family or device.kind), find_dot_instructions=_finder(device))
+    family = family or ("gpu" if device.acts_as_gpu else "cpu")
+    return replace(target_for(device.description, family), find_dot_instructions=_finder(device))
 
 
 @cache

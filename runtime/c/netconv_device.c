@@ -146,7 +146,8 @@ static void examine(Device *device) {
         8 * is_gpu + 4 * is_discrete + 2 * !is_llvmpipe(device) + !strstr(platform_name, "Portable Computing Language");
     uint64_t power =
         nc_device_number(device, CL_DEVICE_MAX_COMPUTE_UNITS) * nc_device_number(device, CL_DEVICE_MAX_CLOCK_FREQUENCY);
-    device->merit = rank * 1e12 + (double)power;
+    /* Of two drivers for one device that are both left out, the error tells of the newer. */
+    device->merit = (2 * rank + (stated_language(device) >= BASE_LANGUAGE)) * 1e12 + (double)power;
 }
 
 static int load_functions(const char *name, OpenCL *cl) {

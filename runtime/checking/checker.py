@@ -39,7 +39,7 @@ def is_checked_on(device: Device) -> bool:
     wanted = os.environ.get("NETCONV_CHECK_KERNELS", "")
     if wanted not in ("", "0", "1"):
         raise NetconvError(f"NETCONV_CHECK_KERNELS is 0 or 1, not {wanted!r}.")
-    return wanted == "1" if wanted else not device.description.is_cpu
+    return wanted == "1" if wanted else device.acts_as_gpu or not device.description.is_cpu
 
 
 def wrong_kernels(

@@ -19,7 +19,7 @@ from netconv.base.errors import DeviceError, NetconvError
 from netconv.runtime.device.opencl import cl, has_intel_runtime, intel_runtime_files, raw, translate_cl_errors
 from netconv.runtime.device.processor import vector_features
 from netconv.runtime.device.programs import ProgramCache, offers_exact_division
-from netconv.runtime.device.versions import is_llvmpipe, why_unusable
+from netconv.runtime.device.versions import ends_long_loops, is_llvmpipe, why_unusable
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,11 @@ class Device:
     @property
     def kind(self) -> Literal["cpu", "gpu"]:
         return "cpu" if self.handle.type & cl.device_type.CPU else "gpu"
+
+    @property
+    def acts_as_gpu(self) -> bool:
+        """Whether it gets the GPU family, whose loops are short, and the first-run check by default."""
+        return self.kind == "gpu" or ends_long_loops(self.handle)
 
     @property
     def identity(self) -> str:
@@ -149,6 +154,11 @@ class Device:
 
     @cached_property
     def context(self) -> cl.Context:
+        if ends_long_loops(self.handle):
+            log.warning(
+                f"{self} ends a work-item's loops after 65,535 iterations, so a very large layer can be wrong. "
+                "Run `netconv validate` at your largest sizes, or use Mesa 25.0 or later, or PoCL."
+            )
         with translate_cl_errors(f"opening {self}"):
             return self._first_of("context", cl.Context([self.handle]))
 

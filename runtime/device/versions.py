@@ -42,6 +42,10 @@ def is_llvmpipe(device: cl.Device) -> bool:
     return device.name.startswith("llvmpipe")
 
 
+def ends_long_loops(device: cl.Device) -> bool:
+    return is_llvmpipe(device) and (_version_in(device.driver_version) or (0, 0)) < _LEAST_LLVMPIPE
+
+
 def why_unusable(device: cl.Device) -> str | None:
     """Says why netconv cannot use a device, and what to do about it. The C runner words it alike."""
     platform = device.platform.name.strip()
@@ -54,6 +58,4 @@ def why_unusable(device: cl.Device) -> str | None:
                 "such as radeonsi for a Radeon, which takes Mesa 23.1 or later."
             )
         return f"{name} has only OpenCL C {language[0]}.{language[1]}, and netconv needs 1.2. {remedy}"
-    if is_llvmpipe(device) and (_version_in(device.driver_version) or (0, 0)) < _LEAST_LLVMPIPE:
-        return f"{name} can end long loops early, which gives wrong results. Use Mesa 25.0 or later, or PoCL."
     return None

@@ -1,7 +1,7 @@
 """A program that a GPU's driver gets wrong is found before it gives an answer, and the next variant takes its place."""
 
-import itertools
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -277,7 +277,7 @@ def variant_cases(*quick):
     """The cases of `netconv devices --check` whose kernels have a reference, with each variant that takes them."""
     names = (*quick, "3x3 convolution", "first layer", "depthwise", "dense layer", "attention of 11 rows")
     names += ("maximum of rows", "layer normalization", "depthwise weight gradient", "weights that change")
-    names += ("integer convolution", "integer depthwise", "attention scores")
+    names += ("integer convolution", "integer depthwise", "attention scores", "channels in eights")
     cases = {case.name: case for case in CASES}
     return [pytest.param(cases[name], id=name, marks=() if name in quick else SLOW) for name in names]
 
@@ -287,10 +287,13 @@ def variant_cases(*quick):
 )
 def test_each_variant_passes_and_fails_with_a_fault(case, monkeypatch, faults, request):
     model, inputs, _ = _prepare(case)
-    kernels = _kernels(model, case, target_of(find_device(), "gpu"), every_tile=False)
-    kernels = [kernel for kernel in kernels if "plain" not in kernel and kernel != "elementwise"]
-    precisions = ["fp32", "fp16"] if case.has_half_form else ["fp32"]
-    runs = list(itertools.product(kernels, precisions))
+    target, case = target_of(find_device(), "gpu"), replace(case, tries_every_tile=False)
+    runs = [
+        (kernel, precision)
+        for precision in case.precisions
+        for kernel in _kernels(model, case, target, precision)
+        if "plain" not in kernel and kernel != "elementwise"
+    ]
     runs = runs if request.node.get_closest_marker("slow") else runs[:1]
     for kernel, precision in runs:
         session(model, kernels={"tested": kernel}, precision=precision).run(inputs)

@@ -78,20 +78,24 @@ def test_a_radeon_is_as_recorded_and_takes_the_kernels_that_use_local_memory(tmp
     assert "Trying the next kernel" not in inspected.stderr
 
 
-@pytest.mark.parametrize(
-    ("release", "variables", "cause"),
-    [
-        (MESA_25, MOCK_RADEON, "(Clover) has only OpenCL C 1.1, and netconv needs 1.2. Turn on Mesa's newer driver"),
-        (MESA_22, LLVMPIPE, "(rusticl) can end long loops early"),
-    ],
-    ids=["Clover", "llvmpipe"],
-)
-def test_python_and_c_say_alike_why_an_old_driver_is_refused(release, variables, cause):
-    mesa = Mesa(release, variables)
+def test_an_old_llvmpipe_gets_short_loops_and_a_notice():
+    mesa = Mesa(MESA_22, LLVMPIPE)
+    validated = mesa.netconv("validate", model_path("resnet18"))
+    assert "PASS" in validated.stdout
+    assert "65,535 iterations" in " ".join(validated.stderr.split())
+    assert "can end long loops early" in mesa.netconv_run("--describe", status=3).stderr
+
+
+def test_the_device_check_with_work_groups_below_the_device_s_limit():
+    assert json.loads(Mesa(MESA_22, LLVMPIPE).netconv("devices", "--check", "--json").stdout)["check"]["passed"]
+
+
+def test_python_and_c_say_alike_why_clover_is_refused():
+    mesa = Mesa(MESA_25, MOCK_RADEON)
     in_c = mesa.netconv_run("--describe", status=3).stderr.partition("No usable OpenCL device was found.")[2]
     assert in_c.strip()
     in_python = " ".join(mesa.netconv("devices", status=3).stderr.split())
-    assert cause in in_python
+    assert "(Clover) has only OpenCL C 1.1, and netconv needs 1.2. Turn on Mesa's newer driver" in in_python
     assert in_c.strip() in in_python
 
 

@@ -47,13 +47,21 @@ def install(monkeypatch):
     [
         (CLOVER, r"RX 580 \(Clover\) has only OpenCL C 1.1.*RUSTICL_ENABLE.*radeonsi"),
         (driver("Other", "Old", cl.device_type.GPU, language="1.1"), "needs 1.2. Install a newer driver"),
-        (OLD_LLVMPIPE, "can end long loops early.*Mesa 25.0"),
     ],
 )
 def test_an_old_driver_alone(platform, message, install):
     install(platform)
     with pytest.raises(DeviceError, match=message):
         devices.find_device()
+
+
+@pytest.mark.parametrize(("platform", "is_old"), [(OLD_LLVMPIPE, True), (LLVMPIPE, False)])
+def test_an_old_llvmpipe_is_treated_as_a_gpu_and_gets_a_notice(platform, is_old, install, monkeypatch, caplog):
+    install(platform)
+    monkeypatch.setattr(cl, "Context", list)
+    device = devices.find_device()
+    assert device.context
+    assert (device.acts_as_gpu, "65,535 iterations" in caplog.text) == (is_old, is_old)
 
 
 @pytest.mark.parametrize("stated", ["1.2", "2.0"])
