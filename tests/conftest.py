@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from netconv.cli.app import main
 from netconv.runtime.device.devices import require_devices
+from netconv.runtime.targets import target_of
 from tests.support import reach, round_trips
 
 settings.register_profile(
@@ -57,6 +58,20 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full garbage collection would go through all of PyTorch and the list of tests
+
+
+@pytest.fixture
+def cpu_device():
+    """For what only a CPU's driver does. A machine with a GPU may have none."""
+    devices = [device for device in require_devices() if device.kind == "cpu"]
+    return devices[0] if devices else pytest.skip("the only OpenCL device is a GPU")
+
+
+@pytest.fixture
+def half_device():
+    """Intel's CPU runtime has half arithmetic, and PoCL has none."""
+    devices = [device for device in require_devices() if target_of(device, "gpu").multiplies_half]
+    return devices[0] if devices else pytest.skip("no device has cl_khr_fp16")
 
 
 @dataclass

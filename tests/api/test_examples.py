@@ -18,8 +18,10 @@ PAGES = [page for page in PAGES if page.name != "tutorial.md"]  # it downloads a
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_snippets(page, tmp_path, monkeypatch):
+def test_snippets(page, tmp_path, monkeypatch, request):
     """Runs a page's Python blocks, after making the files and the variables that they assume."""
+    if '"CPU")' in page.read_text():
+        request.getfixturevalue("cpu_device")
     monkeypatch.chdir(tmp_path)
     body = "c = Conv(data, w) OSA_10_Concat = Concat<axis=1>(c, c) p = GlobalAveragePool(OSA_10_Concat) y = Flatten(p)"
     onnx.save(make_model("(float[N,3,4,4] data) => (float[N,4] y)", body, w=(2, 3, 1, 1)), "m.onnx")

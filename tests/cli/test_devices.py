@@ -27,7 +27,9 @@ def _one_case(monkeypatch):
 
 def test_check_reports_each_variant_and_the_peak(cli):
     report = cli("devices", "--check", "--json").json["check"]
-    assert {"gemm_tiled", "gemm_local", "gemm_registers"} < {each["kernel"].split(":")[0] for each in report["kernels"]}
+    variants = {each["kernel"].split(":")[0] for each in report["kernels"]}
+    assert {"gemm_local", "gemm_registers"} < variants
+    assert ("gemm_tiled" in variants) == (find_device().kind == "cpu")
     assert report["passed"]
     assert min(report["gflops"], report["gigabytes_per_second"]) > 0
 

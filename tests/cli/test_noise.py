@@ -6,7 +6,6 @@ import onnx
 import pytest
 
 from netconv.kernels.gemm.multiply_adds import MultiplyAdds
-from netconv.runtime.device.devices import find_device
 from netconv.runtime.inspection import peaks, profiling
 from netconv.runtime.inspection.peaks import Peaks
 from netconv.runtime.inspection.profiling import LaunchTime
@@ -28,7 +27,9 @@ def test_which_times_are_noisy(milliseconds, is_noisy):
     ("slowdowns", "core_share", "is_noisy"),
     [([], 1, False), ([3] * 9, 1, False), ([3] * 999, 1, True), ([1, 3, 3] * 999, 1, True), ([], 0.5, True)],
 )
-def test_the_peaks_are_the_best_rates_and_a_lasting_load_shows(slowdowns, core_share, is_noisy, monkeypatch):
+def test_the_peaks_are_the_best_rates_and_a_lasting_load_shows(
+    slowdowns, core_share, is_noisy, cpu_device, monkeypatch
+):
     """The device does 100 GFLOP/s. A load slows the launches that outlast a time slice."""
     load = itertools.chain(slowdowns, itertools.repeat(1))
 
@@ -37,7 +38,7 @@ def test_the_peaks_are_the_best_rates_and_a_lasting_load_shows(slowdowns, core_s
         return [idle_ms * (next(load) if idle_ms > 4 else 1) for _ in range(5)], core_share
 
     monkeypatch.setattr(peaks, "_launch_times", launch_times)
-    measured = peaks.measure_peaks.__wrapped__(find_device(None))
+    measured = peaks.measure_peaks.__wrapped__(cpu_device)
     assert (measured.gflops, measured.noisy) == (pytest.approx(100), is_noisy)
 
 

@@ -6,6 +6,7 @@ import timm
 import torch
 from PIL import Image, ImageDraw
 
+from netconv.runtime.compiler import selection
 from netconv.runtime.device.devices import find_device
 from tests.support.gpus import pose_as
 from tests.support.public_models import model_path
@@ -40,10 +41,30 @@ def test_half(name, family, vovnet, cli, record_property):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["Intel HD 630", "AMD RX 580"])
+@pytest.mark.parametrize("name", ["pretrained resnet18", "minilm"])
+def test_half_arithmetic(name, gpu, half_device, tmp_path, cli, monkeypatch, record_property):
+    """Winograd's method, which computes in float32, is left out, so that every convolution multiplies in half."""
+    pose_as(gpu, half_device, monkeypatch)
+    monkeypatch.setattr(selection, "VARIANTS", [each for each in selection.VARIANTS if "winograd" not in each.name])
+    source = model_path(name) if name == "minilm" else pretrained_resnet18(tmp_path)
+    flags = ["--precision", "fp16", "--kernel-family", "gpu", "--device", half_device.index, "--json"]
+    assert cli("inspect", source, "--plan", *flags).out.count("_half:") >= 19
+    finished = cli("validate", source, *flags)
+    record_property("max_error", max_error(finished.json))
+    assert finished.json["passed"]
+    assert "runs again" not in finished.err
+
+
+def pretrained_resnet18(folder):
+    module = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    return export(module, torch.randn(2, 3, 224, 224), folder / "m.onnx")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
 def test_pretrained_resnet18_keeps_its_classes_in_half(family, tmp_path, cli, record_property):
-    module = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    source, random = export(module, torch.randn(2, 3, 224, 224), tmp_path / "m.onnx"), np.random.default_rng(0)
+    source, random = pretrained_resnet18(tmp_path), np.random.default_rng(0)
     flags = ["--precision", "fp16", "--kernel-family", family, "--mean", 0.45, "--std", 0.225, "--json"]
     for number in range(8):
         picture = Image.new("RGB", (224, 224), tuple(random.integers(256, size=3)))

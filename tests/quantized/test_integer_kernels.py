@@ -134,8 +134,8 @@ def test_the_dot_product_extension(in_kernels, device, monkeypatch):
         assert any("dot_4x8packed" in source and "product_local" in source for source in device.programs._programs)
 
 
-def test_what_was_found_is_kept_unless_no_child_answered(tmp_path, monkeypatch):
-    device = netconv.runtime.device.devices.find_device()
+def test_what_was_found_is_kept_unless_no_child_answered(cpu_device, tmp_path, monkeypatch):
+    device = cpu_device
     monkeypatch.setenv("NETCONV_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(dot_instructions, "child_calling", lambda *_: {"args": ["false"]})
     assert dot_instructions.find_dot_instructions(device, "cpu", 4) == DotInstructions()

@@ -15,20 +15,11 @@ from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.compiler.precision import half_tensors
 from netconv.runtime.compiler.schedule import make_schedule
 from netconv.runtime.compiler.selection import KernelSelector
-from netconv.runtime.device.devices import require_devices
-from netconv.runtime.targets import target_of
 from tests.support.gpus import GPUS, pose_as
 from tests.support.graphs import assert_close, convert, make_model
 from tests.support.public_models import model_path
 
 RANDOM = np.random.default_rng(0)
-
-
-@pytest.fixture
-def half_device():
-    """Intel's CPU runtime has half arithmetic, and PoCL has none."""
-    devices = [device for device in require_devices() if target_of(device, "gpu").multiplies_half]
-    return devices[0] if devices else pytest.skip("no device has cl_khr_fp16")
 
 
 def between_layers(shape, body, **weights):

@@ -27,7 +27,7 @@ def forbid_planning(monkeypatch):
 
 
 def test_text_of_new_lengths(monkeypatch):
-    session = netconv.Session(convert(DECODER))
+    session = netconv.Session(convert(DECODER), kernel_family="cpu")  # a GPU chooses other tiles for short texts
     session.run(step_feeds(100, 0) | empty_caches())
     forbid_planning(monkeypatch)
     for length in (2, 3, 16, 17, 64, 99):

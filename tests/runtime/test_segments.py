@@ -123,7 +123,7 @@ def test_a_loop_that_attends_to_what_it_appends_soon_stops_planning(monkeypatch)
         t = Transpose(v)  s = MatMul(v, t)  m = ReduceMean<axes=[0]>(s)  r = MatMul(m, v)  q = Tanh(r)
         u = Concat<axis=0>(v, q)  d = Identity(c) }>"""
     model, plans, bind = make_model("(float[2,8] x, int64 n) => (y)", body, yes=True), [], Binder.bind_segment
-    session = netconv.Session(convert(model))
+    session = netconv.Session(convert(model), kernel_family="cpu")  # a GPU chooses tiles for a few more sizes
     monkeypatch.setattr(Binder, "bind_segment", lambda *arguments: plans.append(1) or bind(*arguments))
     assert_agrees(session, model, random_feeds(model) | {"n": np.array(40)}, 1e-4)
     assert len(plans) < 8

@@ -45,7 +45,7 @@ def test_threads_share_a_session_over_more_shapes_than_it_keeps():
     [
         ({"kernels": {"y": "conv_plain"}}, "conv_plain"),
         ({"kernels": {"c": "conv_direct:3x1"}, "kernel_family": "cpu"}, "conv_direct:3x1"),
-        ({"kernel_family": "gpu"}, "conv_registers"),
+        ({"kernel_family": "gpu"}, ("conv_registers", "conv_local")),
         ({"local_sizes": {"c": (5, 3, 1)}, "kernel_family": "cpu"}, "conv_"),
     ],
 )

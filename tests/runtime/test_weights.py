@@ -40,10 +40,11 @@ def test_a_session_leaves_the_callers_model_as_it_is(device):
 
 
 def test_a_session_keeps_no_array_of_a_model_that_the_caller_has_dropped(device, monkeypatch):
+    """The GPU family's packing cannot be undone, so there the session needs the arrays."""
     monkeypatch.setattr("netconv.runtime.compiler.compiler._WORTH_COLLECTING", 0)
     model = convert(NETWORK)
     arrays = [weakref.ref(values) for values in model.constants().values()]
-    session = netconv.Session(model, device=device.index)
+    session = netconv.Session(model, device=device.index, kernel_family="cpu")
     del model
     assert_agrees(session, NETWORK, random_feeds(NETWORK, N=2, S=33))
     assert not any(array() is not None for array in arrays)
