@@ -59,6 +59,7 @@ class Target:
     divides_exactly: bool = field(default=True, repr=False)
     multiplies_half: bool = field(default=False, repr=False)
     has_tensor_cores: bool = field(default=False, repr=False)
+    has_few_registers: bool = field(default=False, repr=False)  # at most 128 for a work-item, against about 256
     # Set for an input with outliers. No output may then be computed from values outside its own window and group.
     is_outlier_safe: bool = field(default=False, repr=False)
     # Finding the instructions takes seconds the first time, so it is put off until a model needs them.
@@ -155,6 +156,7 @@ def target_for(device: DeviceDescription, family: Family) -> Target:
         divides_exactly=device.divides_exactly,
         multiplies_half=device.has_half_arithmetic and _keeps_small_halves(device),
         has_tensor_cores=device.has_tensor_cores,
+        has_few_registers=is_intel and not device.is_cpu,
     )
 
 

@@ -3,6 +3,7 @@
 A tile is the rows and columns that one work-item sums, then the split-K factor.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from netconv.kernels.core.launch import Launch, LaunchBuilder
@@ -10,7 +11,10 @@ from netconv.kernels.core.problems import Conv, MatMul
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile
 from netconv.kernels.gemm.product import ProductVariant
-from netconv.kernels.gemm.product_form import VEC4, ProductSize
+from netconv.kernels.gemm.product_form import VEC4, ProductProblem, ProductSize
+
+_SUMS_THAT_FIT_TWICE = 16  # in few registers
+_WHEN_SPILLING = 2
 
 
 class RegisterProduct(ProductVariant):
@@ -24,6 +28,15 @@ class RegisterProduct(ProductVariant):
         load = target.load_cost
         items = size.products * ceil_div(size.rows, rows) * ceil_div(size.columns, columns)
         return items, VEC4 * rows * columns * size.multiply_cost + load * (rows + columns), 1
+
+    def costs(self, problem: ProductProblem, target: Target) -> Mapping[Tile, float]:
+        costs = dict(super().costs(problem, target))
+        # Runs take a second set of sums, and a window takes each row's place in the image.
+        if target.has_few_registers and self.sums_in_runs and self.product(problem, target).windowed:
+            for tile in costs:
+                if tile[0] * tile[1] > _SUMS_THAT_FIT_TWICE:
+                    costs[tile] *= _WHEN_SPILLING
+        return costs
 
     def launch(self, builder: LaunchBuilder, size: ProductSize, shape: Tile, split_k: int, **context: Any) -> Launch:
         builder.define(TILE_ROWS=shape[0], TILE_VECTORS=shape[1] // VEC4)
