@@ -70,9 +70,10 @@ test-tools:
 	@command -v chromium >/dev/null || { $(APT_INSTALL) chromium; }
 	@command -v c++ >/dev/null || { $(APT_INSTALL) g++; }
 
-# For building the C runner in other ways, and for running it under qemu.
+# For building the C runner in other ways and running it under qemu, and for compiling kernels for GPUs.
 cross-tools:
 	$(APT_INSTALL) clang cmake gcc-aarch64-linux-gnu gcc-mingw-w64-x86-64 lld qemu-user-static
+	$(APT_INSTALL) clang-15 libclc-15 rocm-device-libs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
