@@ -13,7 +13,7 @@
 #define START_COPY(to, from, is_inside) __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" \
   :: "r"((uint)(size_t)(to)), "l"(from), "r"((is_inside) ? 16 : 0) : "memory")
 #define END_STAGE __asm__ volatile("cp.async.commit_group;" ::: "memory")
-#define WAIT_FOR_STAGE __asm__ volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory")
+#define WAIT_FOR_ALL_BUT(stages) __asm__ volatile("cp.async.wait_group %0;" :: "n"(stages) : "memory")
 
 // A warp adds the product of 16 x 16 inputs and 16 x 8 weights to its sums. A work-item gives four values along K of
 // each of its two rows and of its one column. Which four does not matter, so long as they are the same in all three.
@@ -45,7 +45,7 @@
 // The same in plain OpenCL C, with which other drivers and simulators can check the rest of the kernel.
 #define START_COPY(to, from, is_inside) *(to) = (is_inside) ? *(__global const uint4*)(from) : (uint4)(0)
 #define END_STAGE
-#define WAIT_FOR_STAGE
+#define WAIT_FOR_ALL_BUT(stages)
 #define VEC4_OF(row) vload_half4(q, (__local const half*)(row))
 #define MULTIPLY(inputs, weights) \
   for (int r = 0; r < TILE_ROWS; r++) for (int v = 0; v < TILE_VECTORS; v++) for (int q = 0; q < K_TILE_VEC4S; q++) \
@@ -87,12 +87,13 @@ KERNEL __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_tensor(PA
   EACH(stage, STAGES - 1) START_K_TILE(stage, first_vec4 + stage * K_TILE_VEC4S)
   int current = 0, spare = STAGES - 1;
   for (int k_start = first_vec4; k_start < end_vec4; k_start += K_TILE_VEC4S) {
-    WAIT_FOR_STAGE;
+    WAIT_FOR_ALL_BUT(STAGES - 2);
     barrier(CLK_LOCAL_MEM_FENCE);
     START_K_TILE(spare, k_start + (STAGES - 1) * K_TILE_VEC4S)
     MULTIPLY((a_tiles[current] + warp_row), (b_tiles[current] + warp_column))
     spare = current;
     current = current + 1 < STAGES ? current + 1 : 0;
   }
+  WAIT_FOR_ALL_BUT(0);  // the copies past the end of K must not outlive the work-group
   {{ product.store_tile("first_row + warp_row + 8 * r + quad", "first_column + warp_column + 16 * v + 4 * member") }}
 }

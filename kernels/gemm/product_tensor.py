@@ -22,6 +22,7 @@ _WARP = 32
 _CHUNK = 8  # the halves in one copy of 16 bytes
 _K_TILE_BYTES = 64  # of one row or column
 _MOST_STAGES = 4
+_RESERVED_BYTES = 64  # of local memory, since a driver may add a few to a kernel's own
 # Each block, with the rows and columns that one warp sums.
 _BLOCKS: dict[Tile, Tile] = {
     (128, 128): (64, 32),
@@ -43,7 +44,7 @@ def _items(block: Tile) -> int:
 
 
 def _stages(block: Tile, target: Target) -> int:
-    return min(target.local_bytes // (_K_TILE_BYTES * sum(block[:2])), _MOST_STAGES)
+    return min((target.local_bytes - _RESERVED_BYTES) // (_K_TILE_BYTES * sum(block[:2])), _MOST_STAGES)
 
 
 class TensorProduct(ProductVariant):
