@@ -62,9 +62,9 @@ def simulate(script, tmp_path):
 @pytest.mark.parametrize("every_tile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_variant_runs_clean(every_tile, tmp_path):
     fewer = """CASES = [
-    dataclasses.replace(case, tries_every_tile=False, has_half_form=case.has_half_form and in_half)
-    for number, case in enumerate(CASES)
-    for in_half in [number % 12 == 0 or "eights" in case.name]
+    dataclasses.replace(case, tries_every_tile=False, has_half_form=case.name.endswith(("eights", "softmax")))
+    for case in CASES
+    if case.name not in ("attention of 3 rows", "maximum of rows")
 ]"""
     results, log = simulate(CHECK if every_tile else fewer + CHECK, tmp_path)
     assert log == ""

@@ -7,6 +7,7 @@ import pytest
 import netconv
 from netconv.base.errors import DeviceError, NetconvError
 from netconv.kernels.core import launch
+from netconv.kernels.gemm.product_local import LocalConv
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution import building
@@ -59,6 +60,7 @@ def test_a_variant_that_fails_to_launch(monkeypatch, caplog):
         return enqueue(queue, kernel, global_size, (7, 7, 7) if kernel.function_name == "product_local" else local_size)
 
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", refuse)
+    monkeypatch.setattr(LocalConv, "blocks", [(32, 32), (32, 32, 4)])  # each is built and tried in turn
     running = session()
     assert_agrees(running, SOURCE, FEEDS)
     assert layer_of(running).kernel.startswith("conv_registers")

@@ -29,7 +29,7 @@ def steps_of(counts, batch=1, past=0):
     return [step_feeds(new, past + sum(counts[:index]), batch) for index, new in enumerate(counts)]
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
+@pytest.mark.parametrize("family", ["gpu", "cpu"])
 def test_a_cache_grows_past_its_capacity_and_starts_anew(family, device, caplog):
     session = netconv.Session(convert(DECODER), device=device.index, kernel_family=family, state="auto")
     assert "'past_key_values.0.key' from 'present.0.key'" in caplog.text
