@@ -17,7 +17,7 @@ LARGEST_GROUP = 256
 _USUAL_GROUP = 128
 _LEAST_CPU_PART, _LEAST_GPU_PART = 8192, 64  # elements of a row that are worth another launch
 
-# A rough GPU, in cycles. Only the proportions matter. They are fitted to the times of all tiles on an NVIDIA H200.
+# A rough GPU, in cycles. Only the proportions matter. They are fitted to float32 products on an NVIDIA H200.
 _CYCLES_PER_INSTRUCTION = 2.0  # for each `busy_items` work-items
 _LATENCY_CYCLES = 0.5  # that an instruction adds, which no other work-item hides when the device fills and drains
 _LEAST_OCCUPANCY = 0.2  # fewer work-items than this share of `busy_items` finish no sooner

@@ -26,9 +26,7 @@ _RESERVED_BYTES = 64  # of local memory, since a driver may add a few to a kerne
 # Each block, with the rows and columns that one warp sums.
 _BLOCKS: dict[Tile, Tile] = {
     (128, 128): (64, 32),
-    (128, 128, 1): (64, 64),
     (128, 64): (64, 32),
-    (128, 64, 1): (32, 32),
     (64, 128): (32, 64),
     (128, 32): (32, 32),
     (64, 64): (32, 32),
@@ -44,7 +42,7 @@ def _items(block: Tile) -> int:
 
 
 def _stages(block: Tile, target: Target) -> int:
-    return min((target.local_bytes - _RESERVED_BYTES) // (_K_TILE_BYTES * sum(block[:2])), _MOST_STAGES)
+    return min((target.local_bytes - _RESERVED_BYTES) // (_K_TILE_BYTES * sum(block)), _MOST_STAGES)
 
 
 class TensorProduct(ProductVariant):
@@ -74,7 +72,7 @@ class TensorProduct(ProductVariant):
         rows, columns = _BLOCKS[shape]
         groups = size.products * ceil_div(size.rows, shape[0]) * ceil_div(size.columns, shape[1])
         waves = round_up(groups, target.cores)
-        instructions = rows * columns / 100 + (rows + columns) / 16 + 8 * sum(shape[:2]) / _items(shape)
+        instructions = rows * columns / 100 + (rows + columns) / 16 + 8 * sum(shape) / _items(shape)
         return waves * _items(shape), instructions, 1 / 8 / (_stages(shape, target) - 1)
 
     def launch(self, builder: LaunchBuilder, size: ProductSize, shape: Tile, split_k: int, **context: Any) -> Launch:
