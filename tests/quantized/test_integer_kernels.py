@@ -25,6 +25,7 @@ CONVOLUTIONS = {
     "grouped": ((1, 15, 6, 5), (21, 5, 2, 3), {"pads": [1] * 4, "group": 3, "dilations": [2, 1]}, "conv_direct_int8"),
     "narrow groups": ((1, 32, 6, 5), (32, 4, 3, 3), {"pads": [1] * 4, "group": 8}, "conv_winograd_int8"),
 }
+GPU_CONVOLUTIONS = {"conv_local_int8", "conv_registers_int8", "conv_local_widened_int8", "conv_registers_widened_int8"}
 SLOW = pytest.mark.slow
 
 
@@ -85,7 +86,7 @@ def test_convolutions(name, family, in_bytes, dtype, device):
     offered = check_each_kernel(
         integer_model("ConvInteger", x, w, 7, 0, **options), x, expected, device, family, in_bytes
     )
-    assert offered >= ({fast} if family == "cpu" else {"conv_local_int8", "conv_registers_int8"})
+    assert offered >= ({fast} if family == "cpu" else GPU_CONVOLUTIONS)
 
 
 @pytest.mark.parametrize(

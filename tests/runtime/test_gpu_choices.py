@@ -4,16 +4,18 @@ import functools
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import netconv
 from netconv.analysis.binding import Binder
 from netconv.kernels.core.problems import Conv, MatMul
-from netconv.kernels.core.target import target_for
+from netconv.kernels.core.target import DotInstructions, target_for
 from netconv.runtime.compiler.lowering.table import LOWERINGS
 from netconv.runtime.compiler.schedule import make_schedule
 from netconv.runtime.compiler.selection import KernelSelector
 from tests.support.gpus import GPUS
+from tests.support.graphs import convert, make_model
 from tests.support.public_models import model_path
 
 NETWORKS = ["alexnet", "resnet18", "resnet50", "vgg16", "mobilenet_v2", "vovnet", "minilm"]
@@ -65,6 +67,19 @@ def test_a_radeon_gets_the_same_kernels_from_either_driver():
 def test_the_vendor_decides_where_local_memory_is_reported_as_global(vendor, is_cpu, is_preferred):
     description = replace(GPUS["AMD RX 580 on Rusticl"], vendor=vendor, is_cpu=is_cpu)
     assert target_for(description, "gpu").prefers_local_memory == is_preferred
+
+
+@pytest.mark.parametrize(
+    ("instruction", "suffix"), [("bytes", "registers_widened_int8"), ("dot_4x8", "registers_int8")]
+)
+def test_integers_are_multiplied_as_floats_only_without_dot_products(instruction, suffix):
+    w = np.ones((64, 64, 3, 3), np.int8)
+    model = convert(make_model("(uint8[1,64,56,56] x) => (int32[] y)", "y = ConvInteger(x, w)", w=w))
+    target = target_for(GPUS["Intel HD 630"], "gpu")
+    target = replace(target, find_dot_instructions=lambda *_: DotInstructions(instruction))
+    tasks = make_schedule(model, Binder(model, LOWERINGS).bind({"x": (1, 64, 56, 56)}), KernelSelector(target)).tasks
+    (task,) = (task for task in tasks if isinstance(task.problem, Conv))
+    assert task.choice.candidate.variant.name == f"conv_{suffix}"
 
 
 def check(task, description, target, where):
