@@ -145,6 +145,25 @@ class ProductVariant(Variant[ProductProblem]):
         return [*before, self.launch(builder, size, tile[:-1], split_k, in_runs=self.sums_in_runs, **context), *adding]
 
 
+def block_items(size: ProductSize, block: Tile, group: int, target: Target) -> int:
+    """Estimates the work-items where a work-group of `group` computes each block of rows and columns.
+
+    Groups come in waves, and the last one counts in full, since it leaves some compute units idle.
+    """
+    groups = size.products * ceil_div(size.rows, block[0]) * ceil_div(size.columns, block[1])
+    return round_up(groups, target.cores) * group
+
+
+def launch_by_blocks(
+    builder: LaunchBuilder, size: ProductSize, block: Tile, group: int, split_k: int, **context: Any
+) -> Launch:
+    """Makes a launch in which a work-group of `group` work-items computes each block of rows and columns."""
+    across = ceil_div(size.columns, block[1])
+    builder.pass_in(BLOCKS_ACROSS=across)
+    items = ceil_div(size.rows, block[0]) * across * group
+    return builder.launch(items, 1, size.products * split_k, group=(group, 1, 1), **context)
+
+
 def _packs(problem: ProductProblem) -> bool:
     return isinstance(problem, Conv) or (isinstance(problem, MatMul) and problem.b.is_constant)
 

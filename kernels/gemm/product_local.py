@@ -10,9 +10,9 @@ from typing import Any
 
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, MatMul, WeightGradient
-from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.target import Target, round_up
 from netconv.kernels.core.variant import Tile
-from netconv.kernels.gemm.product import K_TILE_VEC4S, ProductVariant
+from netconv.kernels.gemm.product import K_TILE_VEC4S, ProductVariant, block_items, launch_by_blocks
 from netconv.kernels.gemm.product_form import VEC4, Product, ProductProblem, ProductSize
 
 # Each block, with the rows and columns that one work-item sums.
@@ -71,26 +71,22 @@ class LocalProduct(ProductVariant):
     def effort(self, size: ProductSize, shape: Tile, target: Target) -> tuple[int, float, float]:
         rows, columns = _BLOCKS[shape]
         k_slices = _k_slices(shape)
-        groups = size.products * ceil_div(size.rows, shape[0]) * ceil_div(size.columns, shape[1])
         staging = _STAGING * sum(shape[:2]) * k_slices / _items(shape) + _BARRIERS * K_TILE_VEC4S / self.k_tile_vec4s
         instructions = VEC4 * rows * columns * size.multiply_cost + _LOCAL_READ * (rows + columns) + staging
         if not target.prefers_local_memory:
             instructions *= _WITHOUT_FAST_LOCAL_MEMORY
         if rows * columns > _FEW_SUMS:
             instructions *= self.many_sums_penalty
-        # Groups come in waves, and the last one leaves some units idle.
-        waves = round_up(groups, target.cores)
         # Each slice takes its share of the K-tiles, and adding up costs about as much as one more vec4.
         share = (
             (round_up(size.k_vec4s, k_slices * K_TILE_VEC4S) / k_slices + 1) / max(size.k_vec4s, 1)
             if k_slices > 1
             else 1
         )
-        return waves * _items(shape), instructions * share, share / self.k_tile_vec4s
+        return block_items(size, shape, _items(shape), target), instructions * share, share / self.k_tile_vec4s
 
     def launch(self, builder: LaunchBuilder, size: ProductSize, shape: Tile, split_k: int, **context: Any) -> Launch:
         rows, columns = _BLOCKS[shape]
-        across = ceil_div(size.columns, shape[1])
         builder.define(
             BLOCK_ROWS=shape[0],
             BLOCK_VECTORS=shape[1] // VEC4,
@@ -98,10 +94,8 @@ class LocalProduct(ProductVariant):
             K_SLICES=_k_slices(shape),
         )
         builder.define(TILE_ROWS=rows, TILE_VECTORS=columns // VEC4)
-        builder.pass_in(BLOCKS_ACROSS=across)
         context["is_lean"] = self.k_tile_vec4s < K_TILE_VEC4S
-        items = ceil_div(size.rows, shape[0]) * across * _items(shape)
-        return builder.launch(items, 1, size.products * split_k, group=(_items(shape), 1, 1), **context)
+        return launch_by_blocks(builder, size, shape, _items(shape), split_k, **context)
 
 
 class LocalConv(LocalProduct):

@@ -11,10 +11,10 @@ import numpy as np
 from netconv.ir.sizes.size import found_equal
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import Conv, MatMul, WeightGradient
-from netconv.kernels.core.target import Target, ceil_div, round_up
+from netconv.kernels.core.target import Target
 from netconv.kernels.core.variant import Tile
 from netconv.kernels.core.view import View
-from netconv.kernels.gemm.product import ProductVariant
+from netconv.kernels.gemm.product import ProductVariant, block_items, launch_by_blocks
 from netconv.kernels.gemm.product_form import ProductProblem, ProductSize
 from netconv.kernels.gemm.product_operands import half_refusal
 
@@ -70,19 +70,14 @@ class TensorProduct(ProductVariant):
 
     def effort(self, size: ProductSize, shape: Tile, target: Target) -> tuple[int, float, float]:
         rows, columns = _BLOCKS[shape]
-        groups = size.products * ceil_div(size.rows, shape[0]) * ceil_div(size.columns, shape[1])
-        waves = round_up(groups, target.cores)
         instructions = rows * columns / 100 + (rows + columns) / 16 + 8 * sum(shape) / _items(shape)
-        return waves * _items(shape), instructions, 1 / 8 / (_stages(shape, target) - 1)
+        return block_items(size, shape, _items(shape), target), instructions, 1 / 8 / (_stages(shape, target) - 1)
 
     def launch(self, builder: LaunchBuilder, size: ProductSize, shape: Tile, split_k: int, **context: Any) -> Launch:
         rows, columns = _BLOCKS[shape]
-        across = ceil_div(size.columns, shape[1])
         builder.define(BLOCK_ROWS=shape[0], BLOCK_COLUMNS=shape[1], WARP_ROWS=rows, WARP_COLUMNS=columns)
         builder.define(TILE_ROWS=rows // 8, TILE_VECTORS=columns // 16, STAGES=_stages(shape, builder.target))
-        builder.pass_in(BLOCKS_ACROSS=across)
-        items = ceil_div(size.rows, shape[0]) * across * _items(shape)
-        return builder.launch(items, 1, size.products * split_k, group=(_items(shape), 1, 1), **context)
+        return launch_by_blocks(builder, size, shape, _items(shape), split_k, **context)
 
 
 class TensorConv(TensorProduct):
