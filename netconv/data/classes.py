@@ -4,8 +4,12 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from netconv.base.errors import NetconvError, suggestion
+from netconv.data.folders import FolderReader
 from netconv.formats.files import blaming
+from netconv.ir.types import Array
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +20,12 @@ def read_labels(path: Path, classes: int, output: str) -> list[str]:
     if len(names) != classes:
         raise NetconvError(f"{path} has {len(names)} lines, and {output!r} has {classes} classes.")
     return [name.strip() for name in names]
+
+
+def true_classes(reader: FolderReader, classes: int, output: str, labels: Path | None) -> Array | None:
+    """The class of each of the reader's files, or None if its subfolders do not give them."""
+    numbers = class_numbers(reader.subfolders, classes, output, labels) if reader.subfolders else None
+    return np.array([numbers[file.relative_to(reader.folder).parts[0]] for file in reader.files]) if numbers else None
 
 
 def class_numbers(folders: Sequence[str], classes: int, output: str, labels: Path | None) -> dict[str, int] | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from netconv.base.errors import NetconvError
-from netconv.data.classes import class_numbers
+from netconv.data.classes import true_classes
 from netconv.data.folders import Batch, FolderReader
 from netconv.data.inputs import InputRequest
 from netconv.ir.graph import Model
@@ -249,13 +249,7 @@ class _Folder:
     @cached_property
     def _true_classes(self) -> Array | None:
         """Each file's class."""
-        reader = self.reader
-        numbers = reader.subfolders and class_numbers(
-            reader.subfolders, self._class_count, self._outputs[0], self._labels
-        )
-        return (
-            np.array([numbers[file.relative_to(reader.folder).parts[0]] for file in reader.files]) if numbers else None
-        )
+        return true_classes(self.reader, self._class_count, self._outputs[0], self._labels)
 
     def accuracy(self, counts: _Counts) -> Accuracy | None:
         if self.reader.subfolders and not counts.scored:
