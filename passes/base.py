@@ -1,13 +1,16 @@
 """What a pass is, what it is given, and what it may return."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from netconv.ir.graph import Model
 from netconv.ir.node import Node, Tensor
 from netconv.ir.patch import Patch
+
+if TYPE_CHECKING:
+    from netconv.passes.quantize.calibration import Calibration
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class Stage(Enum):
 
     CLEAN = auto()  # repeats until nothing changes
     FOLD = auto()
-    ROUND = auto()  # rounds the weights, once they are final
+    ROUND = auto()  # rounds weights and activations, once the weights are final
+    MOVE = auto()  # brings each new QuantizeLinear to the layer that computes its input; repeats like CLEAN
+    CARRY = auto()  # takes quantized values, the source's or new ones, on to their readers
     PATTERN = auto()  # fuses whole patterns, before FUSE takes their layers one by one
     FUSE = auto()
     FEED = auto()  # adds to a group what dequantizes its operands, once the rest of it is settled
@@ -56,7 +61,9 @@ class PassOptions:
     """The options of a conversion that concern single passes."""
 
     relu6_to_relu: bool = False
+    quantize: Literal["int8"] | None = None
     quantize_weights: Literal["int8", "int4"] | None = None
+    keep_int8: Collection[str] = ()  # source layers
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,8 @@ class PassContext:
 
     model: Model
     options: PassOptions = field(default_factory=PassOptions)
+    calibration: "Calibration | None" = None  # of the main graph, from the stage ROUND on
+    kept_in_float: set[str] = field(default_factory=set)  # the layers that `keep-float` has marked
     # The first node that does each computation, among those that `simplify` has seen.
     first_to_compute: dict[Hashable, Node] = field(default_factory=dict)
 
@@ -91,6 +100,8 @@ class Pass:
     _: KW_ONLY
     # Whether an option asks for the pass, as --enable-pass would.
     is_requested: Callable[[PassOptions], bool] = lambda options: False
+    # Whether it changes results on purpose, by more than float32's rounding does.
+    is_lossy: bool = False
     # Whether `default` holds for an ONNX file too. Some rewrites pay only in netconv's own runtime.
     suits_onnx: bool = True
     # Whether it replaces an operator by standard ones, so that the operator does not bind the file to an opset.

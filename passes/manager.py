@@ -1,7 +1,7 @@
 """The pass manager. It runs the passes, applies the switches, checks that no removed value is read, and logs."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from netconv.base.errors import NetconvError
 from netconv.ir.bodies import opened_bodies
@@ -14,6 +14,7 @@ from netconv.ir.patching import Application
 from netconv.ir.records import Decision, Outcome
 from netconv.ir.types import static_shape
 from netconv.passes.base import Partial, Pass, PassContext, PassOptions, Refusal, Rewrite, Stage
+from netconv.passes.quantize.calibration import Calibration
 
 _MOST_ROUNDS = 100  # real models take a few, and passes that undo each other would never end
 
@@ -28,7 +29,11 @@ class PassChoice:
     options: PassOptions = field(default_factory=PassOptions)
 
 
-def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass]) -> None:
+# It gets the float model and the rewrites that have made it.
+Calibrate = Callable[[Model, tuple[Decision, ...]], Calibration]
+
+
+def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass], calibrate: Calibrate | None = None) -> None:
     manager = _PassManager(choice)
     context = PassContext(model, choice.options)
     model.names.reserve(model.known)  # so that no new tensor takes the name of one that a pass has removed
@@ -38,7 +43,12 @@ def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass]) -> None
 
     manager.clean(context, of(Stage.CLEAN))
     manager.fold(context, of(Stage.FOLD))
+    if calibrate:
+        applied = tuple(decision for decision in manager.decisions() if decision.outcome == "applied")
+        context = replace(context, calibration=calibrate(model, applied))
     manager.fold(context, of(Stage.ROUND))
+    manager.clean(context, of(Stage.MOVE))
+    manager.fold(context, of(Stage.CARRY))
     manager.fuse(context, [of(Stage.PATTERN), of(Stage.FUSE), of(Stage.FEED)])
     manager.walk(context, of(Stage.PLACE), model.graph.nodes)
     switched_off = [rule for rule in passes if rule.default and rule.name not in choice.enabled]
@@ -128,7 +138,7 @@ class _PassManager:
             outcome = "disabled"
         elif isinstance(match, Refusal):
             outcome, reason = "declined", match.reason
-        elif reason := _apply(model, match, folds=rule.stage == Stage.FOLD):
+        elif reason := _apply(model, match, folds=rule.stage in (Stage.FOLD, Stage.CARRY)):
             outcome = "declined"
         else:
             self._applied.append(Decision(rule.name, layers, "applied", match.reason))

@@ -18,7 +18,6 @@ from netconv.passes.fold.fold_bn import FOLD_BN
 from netconv.passes.fold.fold_pad import FOLD_PAD
 from netconv.passes.fold.keep_quantized import KEEP_QUANTIZED
 from netconv.passes.fold.merge_separable import MERGE_SEPARABLE
-from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS
 from netconv.passes.fold.recognize import RECOGNIZE
 from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
 from netconv.passes.fold.split_dequantize import SPLIT_DEQUANTIZE
@@ -36,6 +35,11 @@ from netconv.passes.fuse.fuse_residual import FUSE_RESIDUAL
 from netconv.passes.fuse.fuse_rms_norm import FUSE_RMS_NORM
 from netconv.passes.fuse.fuse_rotary import FUSE_ROTARY
 from netconv.passes.fuse.fuse_separable import FUSE_SEPARABLE
+from netconv.passes.quantize.fold_quantize import FOLD_QUANTIZE
+from netconv.passes.quantize.quantize import KEEP_FLOAT, QUANTIZE
+from netconv.passes.quantize.quantize_early import QUANTIZE_EARLY
+from netconv.passes.quantize.quantize_weights import QUANTIZE_WEIGHTS
+from netconv.passes.quantize.share_quantized import SHARE_QUANTIZED
 
 _NAME = re.compile(r"[\w.-]+")
 _OWN = (
@@ -52,9 +56,14 @@ _OWN = (
     TIE_WEIGHTS,
     MERGE_SEPARABLE,
     RELU6_TO_RELU,
+    KEEP_FLOAT,
+    QUANTIZE,
+    QUANTIZE_WEIGHTS,
+    SHARE_QUANTIZED,
+    QUANTIZE_EARLY,
+    FOLD_QUANTIZE,
     SPLIT_DEQUANTIZE,
     KEEP_QUANTIZED,
-    QUANTIZE_WEIGHTS,
     FUSE_RMS_NORM,
     FUSE_ROTARY,
     FUSE_ATTENTION,

@@ -78,7 +78,13 @@ def _misfit(name: str, declared: TensorType, output: str, kind: TensorType) -> N
     return NetconvError(f"--state: the input {name!r} is {declared}, and so cannot take {output!r}, which is {kind}.")
 
 
-def _usual_pairs(model: Model) -> dict[str, str]:
+def named_states(model: Model) -> dict[str, str]:
+    """Returns the pairs that `auto` would find, which may be none."""
+    return _pairs_by_name(model)[0]
+
+
+def _pairs_by_name(model: Model) -> tuple[dict[str, str], list[str]]:
+    """Returns the pairs that are named like states, and as flags those that only match each other."""
     free, pairs, possible = {tensor.name: output_type(model, tensor) for tensor in model.graph.outputs}, {}, []
     for name, kind in input_types(model).items():
         fitting = (output for output in _output_names(name) if output in free and not contradict(kind, free[output]))
@@ -87,6 +93,11 @@ def _usual_pairs(model: Model) -> dict[str, str]:
             del free[output]
         elif output:
             possible.append(shlex.quote(f"{name}={output}"))
+    return pairs, possible
+
+
+def _usual_pairs(model: Model) -> dict[str, str]:
+    pairs, possible = _pairs_by_name(model)
     hint = f" These may be states too, but are not named like one: {abridged(possible)}." if possible else ""
     if not pairs:
         raise NetconvError(

@@ -9,9 +9,10 @@ import typer
 from netconv.base.errors import NetconvError
 from netconv.cli import common
 from netconv.cli.output import print_json, print_table, say, show
+from netconv.cli.quantizing_flags import QuantizingFlags
 from netconv.cli.runtime_flags import Device
 from netconv.cli.training_flags import TrainingFlags
-from netconv.display.progress import compiling
+from netconv.display.progress import compiling, progress_bar
 from netconv.display.validation import validation_blocks
 from netconv.runtime.options import RuntimeOptions
 
@@ -25,11 +26,6 @@ class FormatChoice(StrEnum):
     netconv = "netconv"
     onnx = "onnx"
     dlprim = "dlprim"
-
-
-class WidthChoice(StrEnum):
-    int8 = "int8"
-    int4 = "int4"
 
 
 def convert(
@@ -69,9 +65,7 @@ def convert(
     relu6_to_relu: Annotated[
         bool, typer.Option("--relu6-to-relu", help="Replace ReLU6 by ReLU. Changes results.")
     ] = False,
-    quantize_weights: Annotated[
-        WidthChoice | None, typer.Option(help="Round the weights of convolutions and products. Changes results.")
-    ] = None,
+    quantizing: QuantizingFlags,
     config: Annotated[Path | None, typer.Option(help="A TOML file of these options. Flags add to it.")] = None,
     validate: Annotated[
         bool, typer.Option("--validate", help="Then compare the written model with the source.")
@@ -91,6 +85,7 @@ def convert(
     from netconv.cli.writing import guard_outputs
     from netconv.formats.writing.replacing import is_stream
     from netconv.workflows.conversion import workflow as conversion
+    from netconv.workflows.conversion.calibrating import calibrator_for
     from netconv.workflows.conversion.saving import (
         SUFFIXES,
         Format,
@@ -139,12 +134,13 @@ def convert(
         disable_pass=disable_pass or (),
         disable_fusing=disable_fusing or (),
         relu6_to_relu=relu6_to_relu,
-        quantize_weights=quantize_weights and quantize_weights.value,
+        **quantizing,
         opset=_opset(opset, form),
     ).extended_by(training)
     if options.train and (validate or form != "netconv"):
         raise NetconvError("--train writes netconv's own format. To check the step, use `validate --train --torch`.")
-    model = conversion.convert_with(source, options, is_for_onnx=form == "onnx")
+    calibrator = calibrator_for(options, progress=progress_bar)
+    model = conversion.convert_with(source, options, calibrator, is_for_onnx=form == "onnx")
     files = write_model(model, destination, guard)
     summary = conversion_summary(model, keeps_groups=form == "netconv")
     report: dict[str, object] = {**summary, "files": list(map(str, files))}

@@ -46,10 +46,10 @@ def _request(
 
     if inputs and not all(inputs):
         raise NetconvError("--input is empty. Leave it out to get random inputs.")
-    return InputRequest(inputs or (), parse_shapes(input_shape), batch, seed, _image_options(resize, crop, mean, std))
+    return InputRequest(inputs or (), parse_shapes(input_shape), batch, seed, image_options(resize, crop, mean, std))
 
 
-def _image_options(*texts: str | None) -> "ImageOptions":
+def image_options(*texts: str | None) -> "ImageOptions":
     from netconv.data.images import ImageOptions
 
     def numbers(text: str) -> Sequence[float] | str:

@@ -46,7 +46,7 @@ def _files_below(folder: Path) -> Iterator[Path]:
             yield from _files_below(path)
 
 
-def _size(batch: Batch) -> int:
+def batch_size(batch: Batch) -> int:
     return len(next(iter(batch.values())))
 
 
@@ -56,10 +56,18 @@ class FolderReader:
     `model` is the model that takes the batches. It is a re-batched copy if the request changes a fixed batch.
     """
 
-    def __init__(self, model: Model, folder: Path, request: InputRequest, *, with_subfolders: bool = False) -> None:
+    def __init__(
+        self,
+        model: Model,
+        folder: Path,
+        request: InputRequest,
+        *,
+        with_subfolders: bool = False,
+        whole_files: bool = False,
+    ) -> None:
         self.model = model
         self._request = request
-        self.is_stream = bool(request.states)
+        self.is_stream = whole_files or bool(request.states)  # then each file is one run as it stands
         self._types = {name: kind for name, kind in input_types(model).items() if name not in request.states}
         with blaming(folder):
             entries = _visible(folder)
@@ -76,7 +84,7 @@ class FolderReader:
         self.files = list(filter(is_input_file, visible))
         if not self.files:
             skips_subfolders = not with_subfolders and any(map(Path.is_dir, entries))
-            hint = " Only `validate` reads subfolders." if skips_subfolders else ""
+            hint = " This command reads no subfolders." if skips_subfolders else ""
             raise NetconvError(f"{folder} holds no .npy, .npz or image files.{hint}")
         if skipped := [path.name for path in visible if not is_input_file(path)]:
             log.warning(f"Skipping what is no .npy, .npz or image file in {folder}: {abridged(skipped)}.")
@@ -84,14 +92,14 @@ class FolderReader:
             raise NetconvError("The files of a folder have their own shapes. Leave out --input-shape.")
         if request.batch and self.is_stream:
             raise NetconvError("With --state, each file is one run as it stands. Leave out --batch.")
-        example = self._read(self.files[0]) if request.batch else {}
+        example = self.read(self.files[0]) if request.batch else {}
         self._shapes = {name: (request.batch or 0, *array.shape[1:]) for name, array in example.items()}
         self.model = self.fitted(model)
         first = (self.model.graph.inputs[0].shape or [None])[0]
         self.fixed_size = first if isinstance(first, int) and not self.is_stream else None
         self.size = request.batch or self.fixed_size
 
-    def _read(self, path: Path) -> Batch:
+    def read(self, path: Path) -> Batch:
         arrays = read_file(self.model, path, self._request)
         batch = {}
         for name, kind in self._types.items():
@@ -115,7 +123,7 @@ class FolderReader:
 
     def batches(self, *, endless: bool = False) -> Iterator[Batch]:
         if self.is_stream:
-            return map(self._read, itertools.cycle(self.files) if endless else self.files)
+            return map(self.read, itertools.cycle(self.files) if endless else self.files)
         return ({name: batch[name] for name in self._types} for batch in self._regrouped(endless=endless))
 
     def numbered_batches(self) -> Iterator[tuple[Batch, Array]]:
@@ -128,24 +136,24 @@ class FolderReader:
     def _regrouped(self, *, endless: bool) -> Iterator[Batch]:
         pending: list[Batch] = []
         for number, path in itertools.cycle(enumerate(self.files)) if endless else enumerate(self.files):
-            batch = self._read(path)
-            pending.append(batch | {_FILES: np.full(_size(batch), number)})
+            batch = self.read(path)
+            pending.append(batch | {_FILES: np.full(batch_size(batch), number)})
             if any(pending[0][name].shape[1:] != array.shape[1:] for name, array in pending[-1].items()):
                 raise NetconvError(f"{path} differs in size from the files before it. Use --resize, or --batch 1.")
-            size = self.size or _size(pending[0])
-            if sum(map(_size, pending)) >= size:
-                whole = _joined(pending)
-                full = _size(whole) // size * size
+            size = self.size or batch_size(pending[0])
+            if sum(map(batch_size, pending)) >= size:
+                whole = joined(pending)
+                full = batch_size(whole) // size * size
                 yield from (
                     {name: a[start : start + size] for name, a in whole.items()} for start in range(0, full, size)
                 )
                 rest = {name: array[full:] for name, array in whole.items()}
-                pending = [rest] if _size(rest) else []
+                pending = [rest] if batch_size(rest) else []
         if pending:
-            yield _joined(pending)
+            yield joined(pending)
 
 
-def _joined(batches: Sequence[Batch]) -> Batch:
+def joined(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
@@ -180,4 +188,4 @@ def run_folder(session: Session, reader: FolderReader) -> Batch:
                     "the others along its first axis. Use --resize, or run the files one by one."
                 )
         results.append({name: array[:count] for name, array in outputs.items()})
-    return _joined(results)
+    return joined(results)

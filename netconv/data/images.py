@@ -40,6 +40,11 @@ class ImageOptions:
             std=cls.std if std is None else _numbers(std, "--std"),
         )
 
+    def as_keywords(self) -> dict[str, Sequence[float]]:
+        """Returns the arguments of `of` that are not at their defaults."""
+        fields = {"resize": "size", "crop": "crop", "mean": "mean", "std": "std"}
+        return {key: getattr(self, n) for key, n in fields.items() if getattr(self, n) != getattr(ImageOptions, n)}
+
 
 def _numbers(given: Any, option: str) -> tuple[float, ...]:
     try:

@@ -31,8 +31,16 @@ def isolated_runner(proto: onnx.ModelProto, folder: Path) -> Runner:
     return in_child_process(partial(_load, proto.SerializeToString(), folder, optimize=False))
 
 
-def _load(model: bytes, folder: Path, *, optimize: bool) -> Runner:
+def sharing_runner(proto: onnx.ModelProto) -> Runner:
+    """ONNX Runtime in this process, taking turns with NumPy. It computes quantized layers in floats."""
+    settings = {"session.intra_op.allow_spinning": "0", "session.disable_quant_qdq": "1"}
+    return _load(proto.SerializeToString(), Path(), optimize=True, settings=settings)
+
+
+def _load(model: bytes, folder: Path, *, optimize: bool, settings: Mapping[str, str] = {}) -> Runner:
     options = onnxruntime.SessionOptions()
+    for setting in settings.items():
+        options.add_session_config_entry(*setting)
     options.log_severity_level = 4
     options.intra_op_num_threads = usable_cores()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))

@@ -71,7 +71,7 @@ def _before_quantizing(model: Model, node: Node) -> Match:
 KEEP_QUANTIZED = Pass(
     "keep-quantized",
     "Lets a Concat, MaxPool or view work on quantized values as they are.",
-    Stage.FOLD,
+    Stage.CARRY,
     _match,
     suits_onnx=False,
 )

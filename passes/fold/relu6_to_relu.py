@@ -29,4 +29,5 @@ RELU6_TO_RELU = Pass(
     _match,
     default=False,
     is_requested=lambda options: options.relu6_to_relu,
+    is_lossy=True,
 )

@@ -34,5 +34,5 @@ def _match(model: Model, node: Node) -> Match:
 
 
 SPLIT_DEQUANTIZE = Pass(
-    "split-dequantize", "Gives each reader of a DequantizeLinear one of its own.", Stage.FOLD, _match, suits_onnx=False
+    "split-dequantize", "Gives each reader of a DequantizeLinear one of its own.", Stage.CARRY, _match, suits_onnx=False
 )

@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import tomli_w
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
@@ -24,6 +25,10 @@ Sizes = Annotated[
     BeforeValidator(lambda value: [value] if type(value) is int else value),
     AfterValidator(_refuse_empty_shapes),
 ]
+Numbers = Annotated[list[float], BeforeValidator(lambda value: np.ravel(value).tolist())]
+_IMAGES = ("resize", "crop", "mean", "std")
+_QUANTIZING = {"quantize", "quantize_weights", "keep_int8", "calibration", "calibration_size", *_IMAGES}
+_SWITCHES = ("enable_pass", "disable_pass", "disable_fusing", "keep_int8", "freeze", "unfreeze")
 _TRAINING = {"loss", "optimizer", "lr", "momentum", "weight_decay"}
 
 
@@ -38,7 +43,15 @@ class ConvertOptions(TrainingOptions):
     disable_pass: Names = Field(default=[])
     disable_fusing: Names = Field(default=[])
     relu6_to_relu: bool = False
+    quantize: Literal["int8"] | None = None
     quantize_weights: Literal["int8", "int4"] | None = None
+    keep_int8: Names = Field(default=[])
+    calibration: str | None = None
+    calibration_size: PositiveInt | None = None
+    resize: Numbers | None = None
+    crop: Numbers | None = None
+    mean: Numbers | None = None
+    std: Numbers | None = None
     opset: int | Literal["source"] | None = None
 
     @classmethod
@@ -57,6 +70,8 @@ class ConvertOptions(TrainingOptions):
                 if name in fields:
                     raise NetconvError(f"the key {name!r} appears twice, once with dashes.")
                 fields[name] = value
+            if isinstance(fields.get("calibration"), str):
+                fields["calibration"] = str(path.parent / Path(fields["calibration"]).expanduser())
             return cls.model_validate(fields)
 
     def as_toml(self) -> str:
@@ -66,6 +81,8 @@ class ConvertOptions(TrainingOptions):
         values = self.model_dump(exclude_defaults=True)
         if self.input_shape:
             values["input_shape"] = [f"{name}={','.join(map(str, shape))}" for name, shape in self.input_shape.items()]
+        for name in values.keys() & _IMAGES:
+            values[name] = ",".join(repr(number).removesuffix(".0") for number in values[name])
         if self.passes == []:
             values["passes"] = ["none"]
         words = []
@@ -77,30 +94,34 @@ class ConvertOptions(TrainingOptions):
 
     def extended_by(self, other: Self) -> Self:
         """Merges two sets of options. Lists of switches are joined, and elsewhere `other` takes precedence."""
-        training = self.model_dump(include=_TRAINING, exclude_unset=True)
-        training |= other.model_dump(include=_TRAINING, exclude_unset=True)
-        return type(self)(
-            input_shape=self.input_shape | other.input_shape,
-            batch=other.batch or self.batch,
-            outputs=other.outputs or self.outputs,
-            passes=self.passes if other.passes is None else other.passes,
-            enable_pass=self.enable_pass + other.enable_pass,
-            disable_pass=self.disable_pass + other.disable_pass,
-            disable_fusing=self.disable_fusing + other.disable_fusing,
-            relu6_to_relu=self.relu6_to_relu or other.relu6_to_relu,
-            quantize_weights=other.quantize_weights or self.quantize_weights,
-            opset=self.opset if other.opset is None else other.opset,
-            train=self.train or other.train,
-            freeze=self.freeze + other.freeze,
-            unfreeze=self.unfreeze + other.unfreeze,
-            **training,
-        )
+        merged = self.model_dump(exclude_defaults=True) | other.model_dump(exclude_defaults=True)
+        # An option of training counts even at its default, since it then overrides what a file records.
+        merged |= self.model_dump(include=_TRAINING, exclude_unset=True)
+        merged |= other.model_dump(include=_TRAINING, exclude_unset=True)
+        merged |= {name: getattr(self, name) + getattr(other, name) for name in _SWITCHES}
+        return type(self)(**merged | {"input_shape": self.input_shape | other.input_shape})
+
+    def without_quantizing(self) -> Self:
+        return type(self)(**self.model_dump(exclude_unset=True, exclude=_QUANTIZING))
+
+    def check_quantizing(self) -> None:
+        if self.quantize and not self.calibration:
+            raise NetconvError("--quantize needs sample inputs. Give a folder of them as --calibration.")
+        if self.calibration and not self.quantize and not self.quantize_weights:
+            raise NetconvError("--calibration goes with --quantize or --quantize-weights.")
+        if (
+            given := self.model_dump(include={*_IMAGES, "calibration_size"}, exclude_defaults=True)
+        ) and not self.calibration:
+            raise NetconvError(f"--{next(iter(given)).replace('_', '-')} goes with --calibration.")
+        if self.keep_int8 and self.quantize_weights != "int4":
+            raise NetconvError("--keep-int8 goes with --quantize-weights int4.")
 
     def check_training(self) -> None:
         given = self.model_dump(include={*_TRAINING, "freeze", "unfreeze"}, exclude_defaults=True)
         if given and not self.train:
             raise NetconvError(f"--{next(iter(given)).replace('_', '-')} goes with --train.")
-        if self.train and self.quantize_weights:
-            raise NetconvError("--quantize-weights does not go with --train. Quantize the trained model.")
+        if self.train and (self.quantize or self.quantize_weights):
+            flag = "--quantize" if self.quantize else "--quantize-weights"
+            raise NetconvError(f"{flag} does not go with --train. Quantize the trained model.")
         if self.momentum and self.optimizer == "adam":
             raise NetconvError("--momentum goes with sgd or rmsprop. Adam has its own.")

@@ -19,7 +19,12 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
     else:
         enabled = _pass_names([names for names in options.passes if names != "none"], "--passes")
     enabled |= _pass_names(options.enable_pass, "--enable-pass")
-    pass_options = PassOptions(relu6_to_relu=options.relu6_to_relu, quantize_weights=options.quantize_weights)
+    pass_options = PassOptions(
+        relu6_to_relu=options.relu6_to_relu,
+        quantize=options.quantize,
+        quantize_weights=options.quantize_weights,
+        keep_int8={name for selectors in options.keep_int8 for name in index.select(selectors, "--keep-int8")},
+    )
     enabled |= {known_pass.name for known_pass in all_passes() if known_pass.is_requested(pass_options)}
     disabled_layers: dict[str, set[str]] = defaultdict(set)
     for entry in options.disable_pass:

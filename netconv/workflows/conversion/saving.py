@@ -15,7 +15,7 @@ from netconv.formats.native import pair
 from netconv.formats.opening import kind_of
 from netconv.formats.writing.companions import namesake, weights_beside
 from netconv.ir.graph import Model
-from netconv.passes.fold.quantize_weights import rounded_layers
+from netconv.passes.quantize.quantize_weights import rounded_layers
 
 log = logging.getLogger(__name__)
 

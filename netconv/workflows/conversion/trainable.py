@@ -39,10 +39,10 @@ def open_trainable(origin: Path | Model) -> tuple[Model, ConvertOptions]:
     operations, constants = untied(source)
     if lost := [name for name, (was, _) in edited.items() if not np.array_equal(was, constants.get(name, np.nan))]:
         return _without_source(converted, options, f"its source does not give its {abridged(map(repr, lost), 3)}")
-    if options.quantize_weights:
+    if options.quantize or options.quantize_weights:
         log.warning("Quantized weights cannot be trained, so the training starts from the source's.")
     source = rebuilt(source, operations, constants | {name: values for name, (_, values) in edited.items()})
-    return source, options.model_copy(update={"quantize_weights": None, "opset": None})
+    return source, options.without_quantizing().model_copy(update={"opset": None})
 
 
 def for_any_batch(source: Model, options: ConvertOptions) -> ConvertOptions:

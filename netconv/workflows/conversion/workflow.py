@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ValidationError
 
@@ -23,15 +24,20 @@ from netconv.ir.editing import cut_at
 from netconv.ir.graph import Model
 from netconv.ir.opsets.choice import choose_opset, required_opset
 from netconv.ir.schemas import default_opset
-from netconv.passes.fold.quantize_weights import QUANTIZE_WEIGHTS, rounded_layers
 from netconv.passes.manager import run_passes
+from netconv.passes.quantize.quantize import QUANTIZE
+from netconv.passes.quantize.quantize_weights import QUANTIZE_WEIGHTS
 from netconv.passes.registry import all_passes, marking_passes
 from netconv.runtime.compiler.ownership import hand_over
 from netconv.runtime.compiler.rebatching import set_input_shapes
 from netconv.runtime.compiler.support import check_support, why_it_cannot_run
+from netconv.workflows.conversion.calibrating import calibrator_for, folder_or_mark
 from netconv.workflows.conversion.in_memory import SourceLike, from_source
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import choose_passes, options_for_onnx
+
+if TYPE_CHECKING:
+    from netconv.workflows.calibration.workflow import Calibrator
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +45,7 @@ log = logging.getLogger(__name__)
 ModelLike = Model | SourceLike
 
 
-@checked_call(source=Any)
+@checked_call(source=Any, calibration=Any)
 def convert(
     source: SourceLike,
     *,
@@ -51,7 +57,15 @@ def convert(
     disable_pass: str | Sequence[str] = (),
     disable_fusing: str | Sequence[str] = (),
     relu6_to_relu: bool = False,
+    quantize: Literal["int8"] | None = None,
     quantize_weights: Literal["int8", "int4"] | None = None,
+    keep_int8: str | Sequence[str] = (),
+    calibration: str | os.PathLike[str] | Iterable[Any] | None = None,
+    calibration_size: int | None = None,
+    resize: int | Sequence[int] | None = None,
+    crop: int | Sequence[int] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     config: str | os.PathLike[str] | None = None,
     opset: int | Literal["source"] | None = None,
 ) -> Model:
@@ -63,8 +77,11 @@ def convert(
     - `outputs` cuts the model at these tensors or layers.
     - `passes` runs only these passes. `enable_pass` and `disable_pass` change single ones, and "PASS=LAYERS" disables
       a pass for some layers. `disable_fusing` leaves layers as the source has them.
-    - `relu6_to_relu` replaces ReLU6 by ReLU, and `quantize_weights` rounds the weights of convolutions and matrix
-      products. Both change the results.
+    - `relu6_to_relu` replaces ReLU6 by ReLU. `quantize` lets convolutions and matrix products multiply integers.
+      `quantize_weights` rounds only their weights, and to 8 bits in the layers that `keep_int8` selects. All of these
+      change the results.
+    - `calibration` has sample inputs for quantizing: a folder, or an iterable of what `Session.run` takes. At most
+      `calibration_size` of its items are used, by default 512. `resize`, `crop`, `mean` and `std` prepare its images.
     - `config` is a TOML file of these options, to which the keywords add.
     - `opset` prepares the model for saving as ONNX, in that opset or in the source's.
     """
@@ -78,10 +95,20 @@ def convert(
         disable_pass=disable_pass,
         disable_fusing=disable_fusing,
         relu6_to_relu=relu6_to_relu,
+        quantize=quantize,
         quantize_weights=quantize_weights,
+        keep_int8=keep_int8,
+        calibration=folder_or_mark(calibration),
+        calibration_size=calibration_size,
+        resize=resize,
+        crop=crop,
+        mean=mean,
+        std=std,
         opset=opset,
     )
-    return from_source(source, lambda path: convert_with(path, options, is_for_onnx=options.opset is not None))
+    calibrator = calibrator_for(options, calibration)
+    is_for_onnx = options.opset is not None
+    return from_source(source, lambda path: convert_with(path, options, calibrator, is_for_onnx=is_for_onnx))
 
 
 def options_from(config: str | os.PathLike[str] | None, **given: object) -> ConvertOptions:
@@ -118,12 +145,14 @@ def training_options(
     return options_from(None, **{name: value for name, value in given.items() if value is not None})
 
 
-def convert_with(source: Path, options: ConvertOptions, *, is_for_onnx: bool) -> Model:
+def convert_with(
+    source: Path, options: ConvertOptions, calibrator: "Calibrator | None" = None, *, is_for_onnx: bool
+) -> Model:
     """Converts a file. By default, a model for ONNX keeps its quantization and ONNX Runtime's own operators."""
     if is_converted(source):
         model = _resized(source, options)
     else:
-        model = reconvert(source, options_for_onnx(options) if is_for_onnx else options)
+        model = reconvert(source, options_for_onnx(options) if is_for_onnx else options, calibrator)
     if problem := why_it_cannot_run(model):
         log.warning(f"The model is converted, but {problem}")
     return model
@@ -153,9 +182,10 @@ def record_options(model: Model, options: ConvertOptions) -> None:
         model.source = replace(model.source, options=options.model_dump(exclude_defaults=True))
 
 
-def optimize(model: Model, options: ConvertOptions) -> Model:
+def optimize(model: Model, options: ConvertOptions, calibrator: "Calibrator | None" = None) -> Model:
     """Cuts an imported model, fixes its sizes, and runs the passes or makes its training step. It changes `model`."""
     options.check_training()
+    options.check_quantizing()
     choice = choose_passes(options, LayerIndex(model.source_layers.values()))
     check_size_names(model, options.input_shape)
     if options.outputs:
@@ -173,10 +203,17 @@ def optimize(model: Model, options: ConvertOptions) -> Model:
     if options.opset is None:
         enabled = [rule for rule in all_passes() if rule.name in choice.enabled]
         model.target_opset = required_opset(model, will_go=lambda op: any(rule.decomposes(op) for rule in enabled))
-    run_passes(model, choice, all_passes())
-    if options.quantize_weights and not rounded_layers(model):
-        why = next((f": {made.reason}" for made in model.decisions if made.pass_name == QUANTIZE_WEIGHTS.name), "")
-        log.warning(f"--quantize-weights has changed no layer{why.rstrip('.')}.")
+    calibrator = calibrator or calibrator_for(options)
+    calibrate = (
+        partial(calibrator.calibrate, for_integers=bool(options.quantize))
+        if calibrator and options.calibration
+        else None
+    )
+    run_passes(model, choice, all_passes(), calibrate)
+    for rule, is_wanted in ((QUANTIZE, options.quantize), (QUANTIZE_WEIGHTS, options.quantize_weights)):
+        if is_wanted and not model.layers_rewritten_by(rule.name):
+            why = next((f": {made.reason}" for made in model.decisions if made.pass_name == rule.name), "")
+            log.warning(f"--{rule.name} has changed no layer{why.rstrip('.')}.")
     model.target_opset = model.target_opset or required_opset(model)
     return model
 
@@ -189,11 +226,14 @@ def recorded_options(model: Model) -> ConvertOptions:
         raise NetconvError(f"The model's source.options.{first['loc'][0]}: {first['msg']}.") from error
 
 
-def reconvert(source: Path, options: ConvertOptions) -> Model:
-    """Imports and optimizes a source file, and records the options in the model."""
+def reconvert(source: Path, options: ConvertOptions, calibrator: "Calibrator | None" = None) -> Model:
+    """Imports and optimizes a source file, and records the options. Conversions may share a calibrator."""
     mode: Mode = "training" if options.train else "inference"
     model = read_source(
-        source, may_invent_weights=options.train, mode=mode, meanwhile=lambda model: optimize(model, options)
+        source,
+        may_invent_weights=options.train,
+        mode=mode,
+        meanwhile=lambda model: optimize(model, options, calibrator),
     )
     record_options(model, options)
     return model

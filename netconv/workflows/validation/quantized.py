@@ -17,8 +17,8 @@ from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model
 from netconv.ir.ops.quantization import WRITES_QUANTIZED
 from netconv.ir.types import Array
-from netconv.passes.fold.quantize_weights import rounded_layers
 from netconv.passes.fold.relu6_to_relu import substituted_layers
+from netconv.passes.quantize.quantize_weights import rounded_layers
 from netconv.peers.dequantized import UNROUNDED, add_unrounded, nudge
 from netconv.runtime.inspection.inspector import Inspector
 from netconv.workflows.validation.layers import Diagnosis, LayerComparison

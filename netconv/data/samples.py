@@ -1,0 +1,100 @@
+"""The items of a data set, which calibration and searches take parts of and read many times."""
+
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from netconv.analysis.signature import checked_inputs, has_batch, input_types
+from netconv.analysis.states import named_states, starting_shapes
+from netconv.base.errors import NetconvError
+from netconv.data.array_files import write_arrays
+from netconv.data.folders import Batch, FolderReader, batch_size, joined
+from netconv.data.images import ImageOptions, is_picture
+from netconv.data.inputs import InputRequest
+from netconv.ir.graph import Model
+from netconv.ir.types import Array
+from netconv.runtime.compiler.compiler import Compiler
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Items of a folder, in a shuffled order that depends on nothing but the folder. Only their places are in memory.
+
+    An item is one entry of a file's batch. It is the whole file if the model has states, or inputs without a batch.
+    """
+
+    reader: FolderReader
+    places: Array  # [items, 2]: the number of each item's file, and its position there
+    keeper: object = None  # keeps a temporary folder alive
+
+    @classmethod
+    def of_folder(cls, model: Model, folder: Path, images: ImageOptions) -> Self:
+        if not folder.is_dir():
+            raise NetconvError(f"{folder} is not a folder. Give one that holds .npy, .npz or image files.")
+        request = InputRequest(images=images, states=named_states(model))
+        whole = not all(has_batch(model, name) for name in input_types(model))
+        reader = FolderReader(model, folder, request, with_subfolders=True, whole_files=whole)
+        counts = [1 if reader.is_stream or is_picture(file) else batch_size(reader.read(file)) for file in reader.files]
+        places = np.stack([np.repeat(np.arange(len(counts)), counts), np.concatenate([*map(np.arange, counts)])], 1)
+        # The legacy generator's numbers are the same in every version of NumPy.
+        return cls(reader, places[np.random.RandomState(0).permutation(len(places))])
+
+    @classmethod
+    def of_iterable(cls, model: Model, inputs: Iterable[Any], most: int | None = None) -> Self:
+        """Writes what `Session.run` would take to temporary files, so that a generator is read once."""
+        if not isinstance(inputs, Iterable) or isinstance(inputs, Mapping):
+            raise NetconvError(f"The inputs must be a folder or an iterable of inputs, not a {type(inputs).__name__}.")
+        folder, states = tempfile.TemporaryDirectory(prefix="netconv-"), named_states(model)
+        number = -1
+        for number, given in enumerate(itertools.islice(inputs, most)):
+            try:
+                arrays = checked_inputs(model, given, optional=states)
+            except NetconvError as error:
+                raise type(error)(f"Entry {number} of the inputs: {error}") from error
+            write_arrays(Path(folder.name, f"{number:09}.npz"), arrays)
+        if number < 0:
+            raise NetconvError("The inputs are empty. A generator can be used only once.")
+        return replace(cls.of_folder(model, Path(folder.name), ImageOptions()), keeper=folder)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, part: slice | Array) -> Self:
+        return replace(self, places=self.places[part])
+
+    def batches(self, most: int = 1) -> Iterator[tuple[Batch, Array]]:
+        """Yields batches of items of one shape, each with its items' places. A fixed batch is filled with repeats."""
+        reader = self.reader
+        if reader.is_stream:
+            yield from ((self._with_states(batch), place[None]) for batch, place in self._items())
+            return
+        for _, alike in itertools.groupby(self._items(), lambda item: [array.shape for array in item[0].values()]):
+            while group := list(itertools.islice(alike, reader.fixed_size or most)):
+                items = list(itertools.islice(itertools.cycle(group), reader.fixed_size or len(group)))
+                yield joined([batch for batch, _ in items]), np.stack([place for _, place in group])
+
+    def _items(self) -> Iterator[tuple[Batch, Array]]:
+        in_order = self.places[np.lexsort(self.places.T[::-1])]
+        for number, places in itertools.groupby(in_order, lambda place: place[0]):
+            path = self.reader.files[number]
+            batch = self.reader.read(path)
+            for place in places:
+                item = batch if self.reader.is_stream else {name: a[place[1], None] for name, a in batch.items()}
+                if any(array.dtype.kind == "f" and np.isnan(array).any() for array in item.values()):
+                    raise NetconvError(f"{path} holds NaN. Leave it out.")
+                yield item, place
+
+    def _with_states(self, batch: Batch) -> Batch:
+        """Adds the states that a file leaves out, as a session's first run would."""
+        model = self.reader.model
+        known = {name: array.shape for name, array in batch.items()}
+        shapes = starting_shapes(model, named_states(model), known, Compiler(model).tensor_shapes)
+        types = input_types(model)
+        return checked_inputs(
+            model, batch | {name: np.zeros(shape, types[name].dtype) for name, shape in shapes.items()}
+        )
