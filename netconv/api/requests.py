@@ -52,6 +52,7 @@ class Request:
 @dataclass(frozen=True, kw_only=True)
 class ValidateRequest(Request):
     tolerance: float | None
+    max_drop: float | None
     per_layer: bool
     blame: bool
     labels: Path | None
@@ -61,6 +62,12 @@ class ValidateRequest(Request):
         super().__post_init__()
         if self.tolerance is not None and self.tolerance < 0:
             raise NetconvError(f"--tolerance must be 0 or more, not {self.tolerance}.")
+        if self.max_drop is None:
+            return
+        if not 0 <= self.max_drop <= 100:
+            raise NetconvError(f"--max-drop is in points of accuracy, from 0 to 100, and not {self.max_drop:g}.")
+        if self.strict and self.tolerance is None:
+            raise NetconvError("--strict forbids the mismatches that --max-drop allows. Add --tolerance, or drop one.")
 
 
 @dataclass(frozen=True, kw_only=True)

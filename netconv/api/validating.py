@@ -49,6 +49,7 @@ def validate(
     model: ModelLike,
     *,
     tolerance: float | None = None,
+    max_drop: float | None = None,
     per_layer: bool = False,
     blame: bool = False,
     labels: File | None = None,
@@ -89,6 +90,8 @@ def validate(
     that is.
 
     - `tolerance` is the largest relative error. The default is 1e-3, or 3e-2 in half precision.
+    - `max_drop` gives the verdict on top-1 accuracy instead, on a folder with a subfolder for each class. It is the
+      most points that the model may lose to the reference. If `tolerance` is given too, both must hold.
     - `per_layer` compares every layer too, and `blame` finds the rewrites that cause a mismatch.
     - `labels` is a text file with one class name on each line, for a folder with a subfolder for each class.
     - `strict` fails on any mismatch, whatever might explain it.
@@ -121,6 +124,7 @@ def validate(
         torch=torch_model(torch, weights),
         onnx=optional_path(onnx),
         tolerance=None if tolerance is None else float(tolerance),
+        max_drop=None if max_drop is None else float(max_drop),
         per_layer=bool(per_layer),
         blame=bool(blame),
         labels=optional_path(labels),
@@ -133,7 +137,11 @@ def run_validation(given: ModelLike, request: ValidateRequest) -> ValidationResu
     """Does the work of the function and of the command."""
     path = file_of(given)
     label = str(path or "the model")
-    settings = ComparisonSettings(request.tolerance, request.torch, strict=request.strict, label=label)
+    if request.max_drop is not None and not folder_of(request.inputs):
+        raise NetconvError("--max-drop needs labelled data. Give a folder with a subfolder for each class as --input.")
+    settings = ComparisonSettings(
+        request.tolerance, request.torch, strict=request.strict, label=label, max_drop=request.max_drop
+    )
     if path and is_plan(path):
         return _validate_plan(PlanFile(path), request, settings)
     if request.training.train:
@@ -145,6 +153,8 @@ def run_validation(given: ModelLike, request: ValidateRequest) -> ValidationResu
 
 
 def _validate_step(origin: Path | Model, request: ValidateRequest, settings: ComparisonSettings) -> TrainingResult:
+    if request.max_drop is not None:
+        raise NetconvError("--max-drop judges a classifier's accuracy, and does not go with a training step.")
     if not request.torch or request.onnx or request.blame:
         raise NetconvError("A training step is compared with autograd. Give --torch, and neither --onnx nor --blame.")
     result = validate_training(origin, request.step_options, session_opener(request.runtime), request.inputs, settings)

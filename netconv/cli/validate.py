@@ -24,6 +24,12 @@ def validate(
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-3, or 3e-2 in half precision.")
     ] = None,
+    max_drop: Annotated[
+        float | None,
+        typer.Option(
+            metavar="POINTS", help="Judge by top-1 accuracy on a folder of classes: the most that it may lose."
+        ),
+    ] = None,
     per_layer: Annotated[
         bool, typer.Option("--per-layer", help="Compare every layer too, and say what is at fault.")
     ] = False,
@@ -50,6 +56,7 @@ def validate(
         torch=torch_model(torch, weights),
         onnx=onnx,
         tolerance=tolerance,
+        max_drop=max_drop,
         per_layer=per_layer,
         blame=blame,
         labels=labels,

@@ -22,17 +22,29 @@ def read_labels(path: Path, classes: int, output: str) -> list[str]:
     return [name.strip() for name in names]
 
 
-def true_classes(reader: FolderReader, classes: int, output: str, labels: Path | None) -> Array | None:
-    """The class of each of the reader's files, or None if its subfolders do not give them."""
-    numbers = class_numbers(reader.subfolders, classes, output, labels) if reader.subfolders else None
-    return np.array([numbers[file.relative_to(reader.folder).parts[0]] for file in reader.files]) if numbers else None
+def true_classes(
+    reader: FolderReader, classes: int, output: str, labels: Path | None, *, are_required: bool = False
+) -> Array | None:
+    """The class of each of the reader's files, or None if it has no subfolders.
+
+    Subfolders that cannot be matched to the classes give None with a notice, or an error if classes `are_required`.
+    """
+    if not reader.subfolders:
+        return None
+    if numbers := class_numbers(reader.subfolders, classes, output, labels):
+        return np.array([numbers[file.relative_to(reader.folder).parts[0]] for file in reader.files])
+    problem = (
+        f"There is no accuracy, since {len(reader.subfolders)} subfolders cannot be matched to the {classes} classes "
+        f"of {output!r}. Name each by its class's number, or give --labels."
+    )
+    if are_required:
+        raise NetconvError(f"{reader.folder}: {problem}")
+    log.warning(problem)
+    return None
 
 
 def class_numbers(folders: Sequence[str], classes: int, output: str, labels: Path | None) -> dict[str, int] | None:
-    """Finds each subfolder's class: by the labels, by a number as its name, or else by the order of the names.
-
-    If none of these applies, it gives a notice and returns None.
-    """
+    """Finds each subfolder's class: by the labels, by a number as its name, or else by the order of the names."""
     if labels:
         lines = read_labels(labels, classes, output)
         return {name: _line_of(name, lines, labels) for name in folders}
@@ -46,10 +58,6 @@ def class_numbers(folders: Sequence[str], classes: int, output: str, labels: Pat
         return numbers
     if len(folders) == classes and (len(numbers) < classes or len({*map(len, folders)}) == 1):
         return in_order
-    log.warning(
-        f"There is no accuracy, since {len(folders)} subfolders cannot be matched to the {classes} classes of "
-        f"{output!r}. Name each by its class's number, or give --labels."
-    )
     return None
 
 

@@ -4,23 +4,39 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from netconv.base.errors import abridged
-from netconv.display.blocks import Blocks, Line, Notice, Table
+from netconv.display.blocks import Blocks, Line, Notice, Table, Wrapped
 
 if TYPE_CHECKING:
     from netconv.workflows.validation.blame import Blame
     from netconv.workflows.validation.metrics import Comparison
     from netconv.workflows.validation.quantized import Rounding
-    from netconv.workflows.validation.results import Accuracy, FolderResult, Validation
+    from netconv.workflows.validation.results import AccuracyDrop, FolderResult, Goal, Validation
     from netconv.workflows.validation.training import TrainingValidation
     from netconv.workflows.validation.updates import StateError
 
 _WORST_GRADIENTS = 5
 _BY_LAYER = ("sensitive-model", "quantized-rounding", "extreme-input", "weak-outputs")
+# What a model is like that meets each goal of --blame, and what is seen in one that does not.
+_GOALS = {
+    "agreement": ("agrees", "the outputs differ"),
+    "accuracy": ("has the reference's top-1 accuracy, within the sample's noise", "the accuracy is lower"),
+    "budget": ("keeps the budget", "the model fails"),
+}
 
 
 def validation_blocks(result: "Validation") -> Blocks:
-    if result.folder:
-        yield from _folder(result.folder, result.accuracy)
+    folder = result.folder
+    if folder:
+        yield from _folder(result, folder)
+    if not folder or result.applies_tolerance or folder.failed or result.layers is not None:
+        if folder:
+            yield Line(f"The worst file is {folder.worst_file}. The rest is about that one.")
+        yield from _figures(result)
+    yield from _conclusions(result)
+    yield Line(_verdict(result))
+
+
+def _figures(result: "Validation") -> Blocks:
     if result.layers is not None:
         yield from _layers(result)
     if len(result.inputs) > 1:
@@ -45,6 +61,9 @@ def validation_blocks(result: "Validation") -> Blocks:
         )
     if result.rounding:
         yield from _rounding(result.rounding, result.passed)
+
+
+def _conclusions(result: "Validation") -> Blocks:
     for text in result.notices:
         yield Notice(f"Notice: {text}")
     for explanation in result.explanations:
@@ -60,39 +79,98 @@ def validation_blocks(result: "Validation") -> Blocks:
         yield Line(
             f"Layer {result.first_divergent!r} is the first to diverge, though the outputs agree with the source."
         )
-    if result.blame:
-        yield from _blame(result.blame, for_accuracy=bool(result.accuracy and result.accuracy.is_lower))
+    if result.blame_note:
+        yield Line(result.blame_note)
+    if result.blame and result.blame_goal:
+        yield from _blame(result.blame, result.blame_goal)
     if result.ran.engine != "netconv":
         yield Line(f"netconv's runtime did not run the model. This is about {result.ran.model} in ONNX Runtime.")
-    is_by_layer = any(explanation.kind in _BY_LAYER for explanation in result.explanations)
+
+
+def _verdict(result: "Validation") -> str:
     verdict = "FAIL"
     if result.passed:
+        is_by_layer = any(explanation.kind in _BY_LAYER for explanation in result.explanations)
         verdict = "PASS by layer," if is_by_layer else "PASS"
-    yield Line(f"{verdict} at a {'strict ' if result.strict else ''}tolerance of {result.tolerance:g}.")
+    limits = []
+    if result.drop and result.drop.max_drop is not None:
+        limits.append(f"a largest drop of {_budget(result.drop.max_drop)}")
+    if result.applies_tolerance:
+        limits.append(f"a {'strict ' if result.strict else ''}tolerance of {result.tolerance:g}")
+    return f"{verdict} at {' and '.join(limits)}."
+
+
+def _budget(points: float) -> str:
+    return "1 point" if points == 1 else f"{points:g} points"
 
 
 def _number(value: float | None, form: str = ".1e") -> str:
     return "" if value is None else format(value, form)
 
 
-def _folder(folder: "FolderResult", accuracy: "Accuracy | None") -> Blocks:
-    yield Line(f"{folder.files - folder.failed:,} of {folder.files:,} files agree.")
+def _folder(result: "Validation", folder: "FolderResult") -> Blocks:
+    """A model that is meant to differ gets its classes first, and any other the count of files that agree."""
+    if result.lossy or not result.applies_tolerance:
+        yield from _classes(result, folder)
+        yield from _files(result, folder)
+    else:
+        yield from _files(result, folder)
+        yield from _classes(result, folder)
+
+
+def _files(result: "Validation", folder: "FolderResult") -> Blocks:
+    if folder.not_finite:
+        yield Line(
+            f"For {folder.not_finite:,} of {folder.files:,} files, the outputs differ from the reference's in where "
+            "they have NaN or infinity. That fails at any budget."
+        )
+    if not result.applies_tolerance:
+        return
+    if result.lossy and folder.failed:
+        yield Line(f"{folder.failed:,} of {folder.files:,} files differ by more than {result.tolerance:g}.")
+    else:
+        yield Line(f"{folder.files - folder.failed:,} of {folder.files:,} files agree.")
     if folder.explained:
-        yield Line(f"For {folder.explained:,} of those, that rests on an explanation of a mismatch.")
-    if folder.unexamined:
+        yield Line(f"For {folder.explained:,} of those that agree, that rests on an explanation of a mismatch.")
+    if folder.unexamined and not result.lossy:
         yield Line(
             f"For {folder.unexamined:,} of the others, no explanation was sought, since some had failed already."
         )
-    if folder.top1_agreement is not None:
-        yield Line(f"The top class is the reference's for {folder.top1_agreement:.2%} of the items.")
-    if accuracy:
+    if folder.advice:
+        yield Wrapped(folder.advice, indent="")
+
+
+def _classes(result: "Validation", folder: "FolderResult") -> Blocks:
+    drop = result.drop
+    is_detailed = bool(result.lossy or (drop and (drop.max_drop is not None or drop.lost or drop.gained)))
+    if (share := folder.top1_agreement) is not None:
+        if is_detailed:
+            same = round(share * folder.items)
+            yield Line(f"The top class is the reference's for {same:,} of {folder.items:,} items ({share:.2%}).")
+        else:
+            yield Line(f"The top class is the reference's for {share:.2%} of the items.")
+    if accuracy := result.accuracy:
         sides = (
             ("netconv", accuracy.top1, accuracy.top5),
             ("reference", accuracy.reference_top1, accuracy.reference_top5),
         )
         rows = ([name, f"{top1:.2%}", f"{top5:.2%}"] for name, top1, top5 in sides)
         yield Table([f"accuracy on {accuracy.items:,} items", "top-1>", "top-5>"], rows)
-    yield Line(f"The worst file is {folder.worst_file}. The rest is about that one.")
+    if drop and is_detailed:
+        yield from _drop(drop)
+    if folder.divergence is not None and is_detailed:
+        yield Line(f"The mean KL divergence from the reference is {folder.divergence:.3g}.")
+
+
+def _drop(drop: "AccuracyDrop") -> Blocks:
+    yield Line(
+        f"The drop in top-1 is {drop.points:.2f} points, with a 95% interval of {drop.low:.2f} to {drop.high:.2f}."
+    )
+    if drop.lost or drop.gained:
+        noise = " That is within the sample's noise." if drop.is_noise else ""
+        yield Line(f"The reference alone gets {drop.lost:,} right, and the model alone {drop.gained:,}.{noise}")
+    if drop.max_drop is not None and drop.is_undecided:
+        yield Line(f"The sample is too small to tell whether the true drop is within {_budget(drop.max_drop)}.")
 
 
 def _layers(result: "Validation") -> Blocks:
@@ -130,16 +208,15 @@ def _rounding(rounding: "Rounding", passed: bool) -> Blocks:
         yield Table(["output", "netconv>", "reference>", "result"], rows)
 
 
-def _blame(blame: "Blame", *, for_accuracy: bool) -> Blocks:
+def _blame(blame: "Blame", goal: "Goal") -> Blocks:
+    outcome, state = _GOALS[goal]
     if blame.command is None:
-        state = "the accuracy is lower" if for_accuracy else "the outputs differ"
         yield Line(f"No rewrite is at fault: {state} with all of them off.")
         return
     if blame.rewrites:
         yield Line(f"After {blame.trials} trial runs, these rewrites are at fault:")
         for rewrite in blame.rewrites:
             yield Line(f"  {rewrite['pass']} on {rewrite['layer']}")
-    outcome = "has the reference's top-1 accuracy" if for_accuracy else "agrees"
     yield Line(
         f"This gives a model that {outcome}:" if blame.rewrites else "The source agrees if it is converted again:"
     )

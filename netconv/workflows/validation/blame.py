@@ -1,15 +1,25 @@
-"""Bisects over a model's rewrites, to find a smallest set without which it agrees with its source."""
+"""Searches a model's rewrites for a smallest set without which it agrees with its source."""
 
+import bisect
+import heapq
+import itertools
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from netconv.ir.graph import Model
 from netconv.passes.registry import all_passes
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import switch_for
 from netconv.workflows.conversion.workflow import reconvert, recorded_options
+from netconv.workflows.validation.lossy import lossy_passes
+
+Result = TypeVar("Result")
+Suffices = Callable[[Sequence[str]], bool]
+# From the lossy suspects, which suffice together with the switches of some exact rewrites, to those at fault.
+LossySearch = Callable[[Sequence[str], Sequence[str]], list[str]]
 
 
 @dataclass(frozen=True)
@@ -19,47 +29,88 @@ class Blame:
     trials: int
 
 
-def blame(model: Model, source: Path, output: Path, agrees: Callable[[Model], bool]) -> Blame:
-    """Finds the rewrites at fault. Each trial is a real conversion, with the flags of the suggested command."""
-    options = recorded_options(model)
-    trials = 0
+class Trials:
+    """Converts the source with some rewrites off. Each trial has the flags that the suggested command would have."""
 
-    def without(switches: Sequence[str]) -> ConvertOptions:
-        return options.extended_by(ConvertOptions(disable_pass=list(switches)))
+    def __init__(self, model: Model, source: Path) -> None:
+        self.source = source
+        self._options = recorded_options(model)
+        self.count = 0
 
-    def is_restored(switches: Sequence[str]) -> bool:
-        nonlocal trials
-        trials += 1
-        return agrees(reconvert(source, without(switches)))
+    def options(self, switches: Sequence[str]) -> ConvertOptions:
+        return self._options.extended_by(ConvertOptions(disable_pass=list(switches)))
 
-    # Latest first. Without an early rewrite, a faulty later one may not match, and the early one would be blamed.
-    suspects = _switches(reconvert(source, options))
-    while others := [switch for switch in _switches(reconvert(source, without(suspects))) if switch not in suspects]:
-        suspects += others  # they only match once the rest are off
-    culprits = smallest_set(suspects, is_restored)
-    if culprits is None:
-        return Blame([], None, trials)
-    culprits.reverse()
-    words = ["netconv", "convert", _as_argument(source), *without(culprits).as_flags(), "-o", _as_argument(output)]
-    rewrites = [dict(zip(("pass", "layer"), culprit.split("=", 1), strict=True)) for culprit in culprits]
-    return Blame(rewrites, shlex.join(words), trials)
+    def measured(self, measure: Callable[[Model], Result]) -> Callable[[Sequence[str]], Result]:
+        """Makes a function that measures the conversion with these switches. No trial runs twice."""
+        known: dict[frozenset[str], Result] = {}
+
+        def trial(switches: Sequence[str]) -> Result:
+            if (key := frozenset(switches)) not in known:
+                self.count += 1
+                known[key] = measure(reconvert(self.source, self.options(switches)))
+            return known[key]
+
+        return trial
+
+    def suspects(self, off: Sequence[str], *, are_lossy: bool) -> list[str]:
+        """The switches of the lossy or the exact rewrites that are made when the switches `off` are given.
+
+        The latest come first. Without an early rewrite, a faulty later one may not match, and the early one would be
+        blamed. Those that only match once the rest are off come last.
+        """
+        passes = {rule.name for rule in all_passes() if rule.is_lossy == are_lossy}
+        found: list[str] = []
+        while True:
+            decisions = reversed(reconvert(self.source, self.options([*off, *found])).decisions)
+            applied = (made for made in decisions if made.outcome == "applied" and made.pass_name in passes)
+            if not (others := [switch for switch in dict.fromkeys(map(switch_for, applied)) if switch not in found]):
+                return found
+            found += others
+
+
+def blame(model: Model, source: Path, output: Path, is_restored: Callable[[Model], bool]) -> Blame:
+    """Finds the rewrites at fault by bisection."""
+    trials = Trials(model, source)
+    return blame_with(model, trials, output, trials.measured(is_restored))
+
+
+def blame_with(
+    model: Model, trials: Trials, output: Path, suffices: Suffices, search: LossySearch | None = None
+) -> Blame:
+    """Finds the switches that suffice, and the command that has them.
+
+    The lossy rewrites are suspected first and alone. They are the likely cause, and switching an exact pass of a
+    calibrated model costs a new calibration. `search` chooses among them, in place of bisection.
+    """
+    passes = lossy_passes(model)
+    lossy = trials.suspects([], are_lossy=True) if passes else []
+    exact: list[str] = []
+    if not lossy or not suffices(lossy):
+        found = smallest_set(trials.suspects(passes, are_lossy=False), lambda chosen: suffices([*passes, *chosen]))
+        if found is None:
+            return Blame([], None, trials.count)
+        exact = found
+        lossy = trials.suspects(exact, are_lossy=True) if passes else []
+    if not lossy or suffices(exact):
+        lossy = []
+    elif not suffices([*exact, *lossy]):
+        lossy = passes  # no switch for single layers has the same effect
+    elif search:
+        lossy = search(lossy, exact)
+    else:
+        lossy = smallest_set(lossy, lambda chosen: suffices([*exact, *chosen])) or []
+    culprits = [*reversed(exact), *reversed(lossy)]
+    flags = trials.options(culprits).as_flags()
+    words = ["netconv", "convert", _as_argument(trials.source), *flags, "-o", _as_argument(output)]
+    rewrites = [{"pass": name, "layer": layer or "*"} for name, _, layer in (each.partition("=") for each in culprits)]
+    return Blame(rewrites, shlex.join(words), trials.count)
 
 
 def _as_argument(path: Path) -> str:
     return f"./{path}" if str(path).startswith("-") else str(path)
 
 
-def _switches(model: Model) -> list[str]:
-    known = {known_pass.name for known_pass in all_passes()}
-    applied = (
-        decision
-        for decision in reversed(model.decisions)
-        if decision.outcome == "applied" and decision.pass_name in known
-    )
-    return list(dict.fromkeys(map(switch_for, applied)))
-
-
-def smallest_set(items: Sequence[str], suffices: Callable[[Sequence[str]], bool]) -> list[str] | None:
+def smallest_set(items: Sequence[str], suffices: Suffices) -> list[str] | None:
     """A minimal subset of the items that suffices, or None if even all of them do not.
 
     Each member is found as the end of the shortest prefix that suffices, in about log2(len(items)) trials.
@@ -79,3 +130,33 @@ def smallest_set(items: Sequence[str], suffices: Callable[[Sequence[str]], bool]
         enough -= 1
         found.append(items[enough])
     return sorted(found, key=items.index)
+
+
+def by_harm(items: Sequence[str], harm: Callable[[Sequence[str]], float]) -> Iterator[str]:
+    """Yields the items, the most harmful first. It halves the most harmful group, so a few cost few trials.
+
+    Harms about add up, so a group's second half gets what its first leaves. But one ruinous item can hide another,
+    so the second half is measured too if the first has most of the harm.
+    """
+    groups = [(-harm(items), list(items))]
+    while groups:
+        negated, group = heapq.heappop(groups)
+        if len(group) == 1:
+            yield group[0]
+            continue
+        first, second = group[: len(group) // 2], group[len(group) // 2 :]
+        measured = harm(first)
+        rest = -negated - measured if measured < -negated / 2 else harm(second)
+        heapq.heappush(groups, (-measured, first))
+        heapq.heappush(groups, (-rest, second))
+
+
+def shortest_prefix(items: Iterator[str], suffices: Suffices) -> list[str]:
+    """The fewest first items that suffice, given that all do and none do not. It takes at most twice as many."""
+    taken = [next(items)]
+    too_few = 0
+    while not suffices(taken) and (more := list(itertools.islice(items, len(taken)))):
+        too_few = len(taken)
+        taken += more
+    counts = range(too_few + 1, len(taken))
+    return taken[: counts.start + bisect.bisect_left(counts, True, key=lambda count: suffices(taken[:count]))]

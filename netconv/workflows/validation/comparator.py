@@ -21,6 +21,7 @@ from netconv.peers.runner import Reference
 from netconv.workflows.conversion.original import recorded_source, source_for
 from netconv.workflows.validation.choices import random_layers
 from netconv.workflows.validation.evidence import jittered
+from netconv.workflows.validation.lossy import advice, lossy_causes
 from netconv.workflows.validation.metrics import Comparison, compare
 from netconv.workflows.validation.quantized import needs_quantized_comparison
 from netconv.workflows.validation.references import onnx_reference, source_reference
@@ -40,10 +41,6 @@ _CAUSES: dict[Cause, str] = {
     ),
     "rounding-noise": "Some small values differ, but the {engine} reference's move as far when its input is rounded.",
 }
-_ROUNDED_WEIGHTS = (
-    "--quantize-weights changes results. Give the error that you accept as --tolerance, and add --blame to find the "
-    "layers that must stay float for it."
-)
 _OTHER_DRAWS = (
     "The reference makes random draws of its own. Give inputs that turn the model's noise off, if it has any."
 )
@@ -58,6 +55,15 @@ class ComparisonSettings:
     blame_into: Path | None = None  # asks for the rewrites at fault, and is where the command that avoids them writes
     strict: bool = False
     label: str = "the model"  # how the result names what was run
+    max_drop: float | None = None  # in points of top-1 accuracy, on a folder
+
+    @property
+    def applies_tolerance(self) -> bool:
+        return self.max_drop is None or self.tolerance is not None
+
+    @property
+    def examines_mismatches(self) -> bool:
+        return self.applies_tolerance or self.per_layer
 
 
 class Comparator:
@@ -68,6 +74,8 @@ class Comparator:
         self._subject = subject
         self._model = subject.model
         self._settings = settings
+        self._lossy = lossy_causes(self._model, settings.onnx)
+        self._is_quantized = not self._lossy and needs_quantized_comparison(self._model)  # as its reference is
         self._ours = subject.run(inputs)
         self._first_overflow: str | None = None
         self._references: dict[str, Reference] = {}  # by engine
@@ -117,19 +125,20 @@ class Comparator:
         unshared = references[:-1] if self.choices.draws and onnx else references
         if random_layers(self._model) and not all(result.passed for result in unshared):
             notices.append(_OTHER_DRAWS)
-        if rounded_layers(self._model) and not all(result.passed for result in references):
-            notices.append(_ROUNDED_WEIGHTS)
+        if self._lossy and not all(result.passed for result in references):
+            notices.append(advice(self._lossy))
         return Validation(
             passed=all(result.passed for result in references),
             tolerance=self._subject.tolerance,
             references=references,
-            substitution=self._substitution(onnx),
+            substitution=self._substitution(onnx) if self._settings.examines_mismatches else None,
             notices=notices,
             first_overflow=self._first_overflow,
             ran=self._subject.ran(),
             inputs=[description],
             strict=self._settings.strict,
             explanations=explanations,
+            lossy=self._lossy,
         )
 
     def _compare_with(
@@ -148,8 +157,9 @@ class Comparator:
         self._references[engine] = reference
         self._expected[engine] = expected
         comparisons = self._compare(ours, expected)
-        if not self._settings.strict and not all(comparison.passed for comparison in comparisons):
-            if not needs_quantized_comparison(self._model):
+        may_explain = self._settings.examines_mismatches and not self._settings.strict
+        if may_explain and not all(comparison.passed for comparison in comparisons):
+            if not self._is_quantized:
                 retries = {**retries, "float64-reference": partial(self._run_exactly, engine, exact)}
             comparisons = self._retried(engine, retries) or self._within_noise(engine, comparisons) or comparisons
         return ReferenceResult(engine, label, comparisons, reference.provenance.engine, reference.provenance.changes)
@@ -178,7 +188,7 @@ class Comparator:
         tolerances = self._subject.tolerances
         expected = self._expected[engine]
         is_far = any(each.max_error is None or each.max_error > tolerances[each.name] for each in comparisons)
-        if is_far or random_layers(self._model) or needs_quantized_comparison(self._model):
+        if is_far or random_layers(self._model) or self._is_quantized:
             return None
         with contextlib.suppress(NetconvError), np.errstate(invalid="ignore"):
             moved = self._outputs(self._references[engine], jittered(self.inputs, _JITTER * self._subject.tolerance, 0))

@@ -42,11 +42,11 @@ class DeviceComparator(Comparator):
     def verdict(self, description: str) -> Validation:
         result = super().verdict(description)
         settings = self._settings
-        if not settings.onnx:
+        if not settings.onnx or not settings.examines_mismatches:
             return result
         if not self._has_own_layers:
             return replace(result, notices=[*result.notices, _OTHER_LAYERS])
-        if needs_quantized_comparison(self._model):
+        if self._is_quantized:
             needs_layers = settings.per_layer or not result.references[-1].passed
             return self._compare_quantized(result, settings.onnx) if needs_layers else result
         own_error = None if settings.torch else self.own_error()
@@ -82,7 +82,7 @@ class DeviceComparator(Comparator):
         if not self._has_own_layers:
             raise NetconvError(_OTHER_LAYERS)
         with inspecting(self._session) as inspector:
-            if needs_quantized_comparison(self._model):
+            if self._is_quantized:
                 return self._quantized(inspector, path)
             return LayerComparison(
                 inspector, self._source_graph(path, self._model), self.inputs, self._subject.tolerance

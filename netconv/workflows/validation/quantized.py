@@ -17,11 +17,10 @@ from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model
 from netconv.ir.ops.quantization import WRITES_QUANTIZED
 from netconv.ir.types import Array
-from netconv.passes.fold.relu6_to_relu import substituted_layers
-from netconv.passes.quantize.quantize_weights import rounded_layers
 from netconv.peers.dequantized import UNROUNDED, add_unrounded, nudge
 from netconv.runtime.inspection.inspector import Inspector
 from netconv.workflows.validation.layers import Diagnosis, LayerComparison
+from netconv.workflows.validation.lossy import lossy_passes
 from netconv.workflows.validation.metrics import Comparison, compare, is_float
 from netconv.workflows.validation.references import SourceGraph
 from netconv.workflows.validation.tolerances import DEFAULT_TOLERANCES
@@ -56,7 +55,7 @@ class Rounding:
 def needs_quantized_comparison(model: Model) -> bool:
     """Whether the model rounds its data to integers, and no pass has changed its results on purpose."""
     rounded = {layer.inputs[0] for layer in model.operations() if layer.op in WRITES_QUANTIZED}
-    if not rounded or rounded_layers(model) or substituted_layers(model):
+    if not rounded or lossy_passes(model):
         return False
     return not rounded <= independent_tensors(model)
 

@@ -21,6 +21,8 @@ Cause = Literal[
     "relu-near-zero",
     "pytorch-rounding",
 ]
+# What --blame restores: outputs within the tolerance, the reference's accuracy within the noise, or --max-drop.
+Goal = Literal["agreement", "accuracy", "budget"]
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ class FolderResult:
     top1_agreement: float | None  # the share of items whose top class is the reference's
     explained: int  # of the files that pass, those whose mismatch has an explanation
     unexamined: int  # of the files that fail, those for which none was sought, since others had failed
+    not_finite: int  # of the files that fail, those with NaN or infinity unlike the reference's
+    items: int  # that have class scores
+    divergence: float | None  # the mean KL divergence of those from the reference's, where it is finite
+    advice: str | None  # how to give a budget, if a lossy model fails for want of one
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,32 @@ class Accuracy:
     @property
     def is_lower(self) -> bool:
         return self.top1 < self.reference_top1
+
+
+@dataclass(frozen=True)
+class AccuracyDrop:
+    """How far the top-1 accuracy is below the reference's, in points. It is negative if the accuracy is higher."""
+
+    points: float
+    low: float  # of the 95% interval
+    high: float
+    lost: int  # the items that only the reference gets right
+    gained: int  # and that only the model does
+    is_noise: bool  # by an exact test on those items
+    max_drop: float | None
+
+    @property
+    def is_real_loss(self) -> bool:
+        return self.points > 0 and not self.is_noise
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.max_drop is not None and self.points > self.max_drop
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the interval has values on both sides of the budget."""
+        return self.max_drop is not None and self.low <= self.max_drop < self.high
 
 
 @dataclass(frozen=True)
@@ -130,3 +162,8 @@ class Validation(Verdict):
     rounding: Rounding | None = None  # for a quantized model that is compared by its layers
     folder: FolderResult | None = None
     accuracy: Accuracy | None = None
+    drop: AccuracyDrop | None = None
+    lossy: list[str] = field(default_factory=list)  # what changes the model's results on purpose
+    applies_tolerance: bool = True  # or else --max-drop alone decides
+    blame_goal: Goal | None = None
+    blame_note: str | None = None  # why it ran no trial, or what the model that it advises loses

@@ -65,19 +65,23 @@ class Subject:
         self.tolerances = output_tolerances(model, precision, tolerance)
         self.tolerance = max(self.tolerances.values())  # for layers and scores, which belong to no one output
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def outputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         if self.session is None:
             return dict(zip(self.names, self._export.run(inputs), strict=True))
-        self.session.reset()
-        return all_outputs(self.session, inputs) if self.plan is None else self._run_plan(self.plan, inputs)
-
-    def _run_plan(self, plan: Session, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        assert self.session is not None
-        plan.reset()
-        outputs, twins = all_outputs(plan, inputs), all_outputs(self.session, inputs)
-        if list(outputs) != self.names:
+        session = self.plan or self.session
+        session.reset()
+        outputs = all_outputs(session, inputs)
+        if self.plan and list(outputs) != self.names:
             raise NetconvError(f"{self._label} has other outputs than its source. Give the right one with --onnx.")
-        self.has_own_layers = all(compare(n, outputs[n], twins[n], self.tolerances[n]).passed for n in self.names)
+        return outputs
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Gives the outputs. For a plan, it also runs the session whose layers stand in for the plan's."""
+        outputs = self.outputs(inputs)
+        if self.plan and self.session:
+            self.session.reset()
+            twins = all_outputs(self.session, inputs)
+            self.has_own_layers = all(compare(n, outputs[n], twins[n], self.tolerances[n]).passed for n in self.names)
         return outputs
 
     def ran(self) -> Ran:

@@ -15,6 +15,7 @@ from netconv.workflows.validation.comparator import Comparator, ComparisonSettin
 from netconv.workflows.validation.device_comparator import DeviceComparator
 from netconv.workflows.validation.evidence import gather_evidence
 from netconv.workflows.validation.layers import LayerComparison
+from netconv.workflows.validation.lossy import NOTHING_TO_SWITCH, QUANTIZED_FILE
 from netconv.workflows.validation.results import Explanation, Validation
 from netconv.workflows.validation.subject import Backend, Subject
 
@@ -44,8 +45,10 @@ def validate(
         comparator, result = _with_evidence(subject, comparator, result, request, settings)
     is_unlike_source = not result.passed and not result.references[-1].passed
     if settings.onnx and settings.blame_into and is_unlike_source and isinstance(comparator, DeviceComparator):
-        agrees = partial(comparator.agrees, settings.onnx)
-        result = replace(result, blame=blame(model, settings.onnx, settings.blame_into, agrees))
+        if QUANTIZED_FILE in result.lossy:
+            return replace(result, blame_note=NOTHING_TO_SWITCH)
+        found = blame(model, settings.onnx, settings.blame_into, partial(comparator.agrees, settings.onnx))
+        result = replace(result, blame=found, blame_goal="agreement")
     return result
 
 
