@@ -168,7 +168,9 @@ def test_blame_meets_the_budget_by_switching_only_lossy_rewrites(tmp_path, cli, 
     reconvert, tried = blame.reconvert, []
     monkeypatch.setattr(blame, "reconvert", lambda *given: tried.extend(given[1].disable_pass) or reconvert(*given))
     command = ["validate", tmp_path / "m.json", *data, "--max-drop", 5]
-    found = cli(*command, "--blame", "--json", status=1).json["blame"]
+    finished = cli(*command, "--blame", "--json", status=1)
+    found = finished.json["blame"]
+    assert "changed no layer" not in finished.err
     assert found["rewrites"] == [{"pass": "quantize-weights", "layer": name} for name in ("t3", "t7")]
     assert {switch.partition("=")[0] for switch in tried} == {"quantize-weights"}
     cli(*shlex.split(found["command"])[1:])
@@ -204,6 +206,16 @@ def test_blame_advises_no_more_and_no_less_than_the_sample_shows(first, second, 
     model, folder = two_limits(tmp_path, first, second)
     result = netconv.validate(model, inputs=folder, max_drop=max_drop, blame=True)
     assert "".join(sorted(rewrite["layer"] for rewrite in result.blame.rewrites)) == layers
+
+
+@pytest.mark.parametrize("max_drop", [None, 50])
+def test_blame_finds_the_rewrite_that_gives_nan(max_drop, tmp_path):
+    body = "y = Clip(x, low, high) n = Neg(x) c = Clip(n, low, high) d = Sub(high, c) z = Sqrt(d)"
+    source = make_model("(float[N,7] x) => (float[N,7] y, float[N,7] z)", body, **LIMITS)
+    np.save(folder_of(tmp_path, same=98, lost=1) / "0/negative.npy", np.float32([3, -9, 0, 0, 0, 0, 0]))
+    model = netconv.convert(source, relu6_to_relu=True)
+    result = netconv.validate(model, inputs=tmp_path, max_drop=max_drop, blame=True)
+    assert (result.folder.not_finite, result.blame.rewrites) == (1, [{"pass": "relu6-to-relu", "layer": "c"}])
 
 
 def test_blame_finds_a_faulty_exact_pass_in_a_lossy_model(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import bisect
 import heapq
 import itertools
+import logging
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from netconv.ir.graph import Model
 from netconv.passes.registry import all_passes
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import switch_for
+from netconv.workflows.conversion.workflow import log as conversion_log
 from netconv.workflows.conversion.workflow import reconvert, recorded_options
 from netconv.workflows.validation.lossy import lossy_passes
 
@@ -40,6 +42,14 @@ class Trials:
     def options(self, switches: Sequence[str]) -> ConvertOptions:
         return self._options.extended_by(ConvertOptions(disable_pass=list(switches)))
 
+    def _converted(self, switches: Sequence[str]) -> Model:
+        """Converts without notices, which would be about the trial's flags and not the user's."""
+        conversion_log.addFilter(_is_error)
+        try:
+            return reconvert(self.source, self.options(switches))
+        finally:
+            conversion_log.removeFilter(_is_error)
+
     def measured(self, measure: Callable[[Model], Result]) -> Callable[[Sequence[str]], Result]:
         """Makes a function that measures the conversion with these switches. No trial runs twice."""
         known: dict[frozenset[str], Result] = {}
@@ -47,7 +57,7 @@ class Trials:
         def trial(switches: Sequence[str]) -> Result:
             if (key := frozenset(switches)) not in known:
                 self.count += 1
-                known[key] = measure(reconvert(self.source, self.options(switches)))
+                known[key] = measure(self._converted(switches))
             return known[key]
 
         return trial
@@ -61,11 +71,15 @@ class Trials:
         passes = {rule.name for rule in all_passes() if rule.is_lossy == are_lossy}
         found: list[str] = []
         while True:
-            decisions = reversed(reconvert(self.source, self.options([*off, *found])).decisions)
+            decisions = reversed(self._converted([*off, *found]).decisions)
             applied = (made for made in decisions if made.outcome == "applied" and made.pass_name in passes)
             if not (others := [switch for switch in dict.fromkeys(map(switch_for, applied)) if switch not in found]):
                 return found
             found += others
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 def blame(model: Model, source: Path, output: Path, is_restored: Callable[[Model], bool]) -> Blame:
