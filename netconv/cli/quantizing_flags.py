@@ -41,7 +41,7 @@ def _keywords(
 ) -> dict[str, Any]:
     from netconv.workflows.conversion.calibrating import folder_or_mark
 
-    keywords = {
+    keywords: dict[str, Any] = {
         "quantize": quantize and quantize.value,
         "quantize_weights": quantize_weights and quantize_weights.value,
         "keep_int8": keep_int8 or (),

@@ -55,7 +55,7 @@ def round_weights(
     rows = np.moveaxis(weights, channel_axis, 0)  # [channels, inputs, taps...]
     importance = _importance(rows, moments)
     if bits == 8:
-        scales = _best_scales(*(a.reshape(len(rows), 1, -1) for a in (rows, importance)), bits).ravel()
+        scales = _best_scales(rows.reshape(len(rows), 1, -1), importance.reshape(len(rows), 1, -1), bits).ravel()
         form = Rounded(rows, _nonzero(np.maximum(scales, least_scales)), 0)
     else:
         form = Rounded(rows, _nonzero(_block_scales(rows, importance)), 1, BLOCK)

@@ -5,7 +5,7 @@ float: it has outliers, and storing it costs little beside the products.
 """
 
 from netconv.ir.graph import Model, producer
-from netconv.ir.node import Node
+from netconv.ir.node import Node, Tensor
 from netconv.ir.ops.quantization import DEQUANTIZE
 from netconv.ir.ops.table import ELEMENTWISE, POOLS, REDUCTIONS
 from netconv.ir.patch import Patch
@@ -24,7 +24,7 @@ def _match(model: Model, node: Node) -> Match:
     if not others or not can_all_change or len(quantizers_of(model, source)) > 1 or not _is_image(quantizer):
         return None
     patch = Patch(others, f"it reads {source.name!r} as it is quantized")
-    changed = {}
+    changed: dict[str, Tensor] = {}
     for reader in sorted(others, key=model.position):  # one may read another, as in a SiLU
         inputs = [quantizer.dequantized(patch) if t is source else changed.get(t.name, t) for t in reader.inputs]
         changed[reader.outputs[0].name] = result = patch.add(reader.op, inputs, reader.attrs, name=reader.name)

@@ -33,7 +33,7 @@ class InputStatistics:
 
     @property
     def values(self) -> int:
-        return int(self.extremes.counts.sum()) * self.pixels.shape[1]
+        return int(self.extremes.counts.sum() * self.pixels.shape[1])
 
     def mean_error(self, scaling: Scaling) -> Array:
         """Returns what quantizing takes from each channel on average. Small values that all round to 0 add up."""
@@ -107,7 +107,7 @@ class _Observer:
         if any((*window.pads_before, *window.pads_after)):
             image = np.pad(image, [(0, 0), (0, 0), *zip(window.pads_before, window.pads_after, strict=True)])
         axes = range(len(self._taps))
-        patches = sliding_window_view(image, [window.span(axis, 1) for axis in axes], [2 + axis for axis in axes])
+        patches = sliding_window_view(image, [window.span(axis, 1) for axis in axes], tuple(range(2, image.ndim)))
         steps = (slice(None, None, step) for step in (*window.strides, *window.dilations))
         return np.moveaxis(patches[:, :, *steps], 1, len(axes) + 1)
 

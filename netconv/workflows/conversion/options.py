@@ -99,7 +99,7 @@ class ConvertOptions(TrainingOptions):
         merged |= self.model_dump(include=_TRAINING, exclude_unset=True)
         merged |= other.model_dump(include=_TRAINING, exclude_unset=True)
         merged |= {name: getattr(self, name) + getattr(other, name) for name in _SWITCHES}
-        return type(self)(**merged | {"input_shape": self.input_shape | other.input_shape})
+        return self.model_validate(merged | {"input_shape": self.input_shape | other.input_shape})
 
     def without_quantizing(self) -> Self:
         return type(self)(**self.model_dump(exclude_unset=True, exclude=_QUANTIZING))

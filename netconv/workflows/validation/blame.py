@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from netconv.ir.graph import Model
 from netconv.passes.registry import all_passes
+from netconv.workflows.conversion.calibrating import calibrator_for
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import switch_for
 from netconv.workflows.conversion.workflow import log as conversion_log
@@ -37,6 +38,7 @@ class Trials:
     def __init__(self, model: Model, source: Path) -> None:
         self.source = source
         self._options = recorded_options(model)
+        self._calibrator = calibrator_for(self._options)
         self.count = 0
 
     def options(self, switches: Sequence[str]) -> ConvertOptions:
@@ -46,7 +48,7 @@ class Trials:
         """Converts without notices, which would be about the trial's flags and not the user's."""
         conversion_log.addFilter(_is_error)
         try:
-            return reconvert(self.source, self.options(switches))
+            return reconvert(self.source, self.options(switches), self._calibrator)
         finally:
             conversion_log.removeFilter(_is_error)
 
