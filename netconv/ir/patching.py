@@ -131,6 +131,8 @@ class Application:
                     tensor.name = self._model.names.fresh(f"{node.name}:0")
                 set_known(self._model, tensor, self._known[id(tensor)])
                 self._placed[id(tensor)] = tensor
+            elif tensor.name and self._placed[id(tensor)].dtype is None:  # it was the result of an opaque layer
+                set_known(self._model, self._placed[id(tensor)], self._known[id(tensor)])
         node.op = added.op
         node.attrs = added.attrs
         node.inputs = [self._placed.get(id(tensor), tensor) for tensor in self._builder.inputs_of(added)]

@@ -99,6 +99,8 @@ class ContribLayer(PatchBuilder):
 
     def widened(self, x: Tensor) -> Tensor:
         """Returns an input in the type that the layer computes in. Any other tensor has that type already."""
+        if any(x is given for given in self.node.inputs) and any(map(is_narrow, self.node.inputs)):
+            self.dtype(x)  # an input of unknown type may be narrow too
         if is_narrow(x) and x.name not in self._widened:
             self._widened[x.name] = self.cast(x, FLOAT32)
         return self._widened.get(x.name, x)
