@@ -19,7 +19,7 @@ from netconv.ir.node import Tensor
 from netconv.ir.types import labelled, static_shape
 from netconv.runtime.checking.checker import is_checked_on
 from netconv.runtime.compiler.compiler import Compiler, CompileSettings
-from netconv.runtime.compiler.precision import half_tensors
+from netconv.runtime.compiler.precision import half_tensors, precision_of
 from netconv.runtime.compiler.selection import KernelSelector
 from netconv.runtime.compiler.tuning_cache import read_tuned
 from netconv.runtime.device.devices import Device, find_device
@@ -54,9 +54,10 @@ def open_engine(compiler: Compiler, options: RuntimeOptions) -> "Engine":
 
 
 def resolved_options(model: Model, options: RuntimeOptions) -> RuntimeOptions:
-    """Puts the source layers' own names in the place of selectors, and the pairs in the place of `state="auto"`."""
+    """Fills in the model's own precision, the source layers that selectors name, and the pairs of `state="auto"`."""
     return replace(
         options,
+        precision=precision_of(model, options.precision),
         state=state_pairs(model, options.state),
         keep_fp32=tuple(_by_layer(model, dict.fromkeys(options.keep_fp32), "--keep-fp32")),
         kernels=_by_layer(model, options.kernels, "--kernel"),

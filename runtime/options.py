@@ -40,10 +40,11 @@ class RuntimeOptions:
         Flag("--local-size", "Force a layer's work-group size.", "LAYER=8,8,1", "conv1=8,8,1"),
     ] = field(default_factory=dict)
     precision: Annotated[
-        Precision | None,  # None stands for fp32, or for a plan's own
+        Precision | None,  # None stands for the model's or the plan's own
         Flag(
             "--precision",
-            "fp16 stores weights and activations as half, and on a GPU multiplies in half. Default: fp32.",
+            "fp16 stores weights and activations as half, and on a GPU multiplies in half. "
+            "Default: fp32, or fp16 for a float16 model.",
         ),
     ] = None
     keep_fp32: Annotated[Sequence[str], Flag("--keep-fp32", "With fp16: layers that stay float32.", "LAYERS")] = ()

@@ -34,7 +34,7 @@ class Session:
     - `kernel_family` runs that family's kernels, whatever the device is.
     - `kernels` and `local_sizes` override the runtime's choices, by layer selector.
     - `precision="fp16"` stores weights and activations as half, except in the layers that `keep_fp32` selects. The
-      default is "fp32".
+      default is "fp32", or "fp16" for a float16 model.
     - `state` maps inputs to the outputs that give their next values, which then stay on the device.
     - `use_tuning=False` ignores the kernels that `netconv tune` has stored.
     - `check_kernels=False` trusts a GPU's driver. Otherwise each new program is first compared with the plain kernels.

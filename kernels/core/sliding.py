@@ -67,7 +67,7 @@ def float_refusal(x: View, output: Output) -> str | None:
 
 
 def half_arithmetic_refusal(x: View, target: Target) -> str | None:
-    """Sums in half lose digits, so the user must have asked for half precision. A float16 model has not."""
+    """Sums in half lose digits, so half precision must have been chosen: by the user, or by a float16 source."""
     if not target.multiplies_half:
         return "the device has no half arithmetic that is known to keep small numbers"
     return None if x.storage.is_narrowed else "it takes inputs that --precision fp16 stores as half"

@@ -11,7 +11,7 @@ from netconv.analysis.signature import has_batch, input_error, input_types
 from netconv.base.errors import NetconvError, abridged, suggestion
 from netconv.ir.graph import Model
 from netconv.ir.inference import output_type
-from netconv.ir.node import Tensor
+from netconv.ir.node import Constant, Tensor
 from netconv.ir.types import Dimension, Shape, TensorType, contradict
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def unchanged_shapes(model: Model, pairs: Mapping[str, str]) -> dict[str, set[Sh
     A state that some layer appends to is a cache that grows, which such a constant empties.
     """
     operations = list(model.operations()) if pairs else []
-    empty = {name: {values.shape} for name, values in model.constants().items() if not values.size}
+    empty = {t.name: {t.shape} for t in model.tensors() if isinstance(t, Constant) and 0 in t.shape}
     copies = {op.outputs[0]: op.inputs[0] for op in operations if op.op == "Identity"}
     results = dict(empty)
     for choice in (operation for operation in operations if operation.op == "If"):

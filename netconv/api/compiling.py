@@ -16,6 +16,7 @@ from netconv.formats.files import blaming
 from netconv.formats.guard import WriteGuard, model_files
 from netconv.formats.writing.replacing import is_stream, replacing
 from netconv.kernels.core.target import Family
+from netconv.runtime.compiler.precision import precision_of
 from netconv.runtime.compiler.support import check_support
 from netconv.runtime.options import Precision, RuntimeOptions
 from netconv.runtime.plan.serialization import parts_of
@@ -95,6 +96,7 @@ def run_compilation(given: ModelLike, path: Path, request: CompileRequest) -> Co
         raise NetconvError(f"A plan's name must end in .plan, so that it cannot overwrite a model. {path} does not.")
     check_support(model := opened(given))
     runtime = replace(request.runtime, state=state_pairs(model, request.runtime.state))
+    runtime = replace(runtime, precision=precision_of(model, runtime.precision))
     compiled, coverage, family = compile_model(model, replace(request, runtime=runtime))
     request.on_stage(f"Writing {path}")
     compiled = replace(compiled, origin=origin_of(model, file_of(given), path, runtime, family).as_text())

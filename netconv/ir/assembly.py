@@ -42,10 +42,12 @@ def assemble(
     opset: int,
     inputs: Mapping[str, TensorType],
     outputs: Mapping[str, TensorType | None],
-    constants: Mapping[str, Array],
+    constants: Mapping[str, Array | Constant],
     operations: Sequence[Operation],
 ) -> Graph:
-    tensors: dict[str, Tensor] = {name: Constant(name, values) for name, values in constants.items()}
+    tensors: dict[str, Tensor] = {
+        name: given if isinstance(given, Constant) else Constant(name, given) for name, given in constants.items()
+    }
 
     def define(name: str, kind: TensorType | None, owner: str) -> Tensor:
         if not name:

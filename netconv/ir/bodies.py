@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from netconv.ir.assembly import assemble, capture, released
-from netconv.ir.graph import Model, constant_value
+from netconv.ir.graph import Model
 from netconv.ir.inference import infer_types, known_of, subgraph_inputs
-from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.node import Constant, Node, Tensor, constant_like, set_stored_values, stored_values
 from netconv.ir.operation import Operation, Subgraph
 
 
@@ -36,7 +36,7 @@ def opened_bodies(model: Model, node: Node) -> Iterator[list[Model]]:
 
 
 def _open(model: Model, operation: Operation, body: Subgraph, captured: dict[str, Tensor], shared: set[str]) -> Model:
-    constants = {name: value for name, tensor in captured.items() if (value := constant_value(tensor)) is not None}
+    constants = {name: constant_like(tensor) for name, tensor in captured.items() if isinstance(tensor, Constant)}
     given = subgraph_inputs(operation, body, [None] * len(operation.inputs))
     given |= {name: known_of(model, tensor) for name, tensor in captured.items() if name not in constants}
     inputs = {name: known.type for name, known in given.items()}
@@ -52,10 +52,10 @@ def _open(model: Model, operation: Operation, body: Subgraph, captured: dict[str
 
 def _close(model: Model, inner: Model, body: Subgraph, outer: dict[str, Tensor]) -> Subgraph:
     """Turns an opened body back into a subgraph. New constants move to the outer graph, which holds them all."""
-    for name, values in inner.constants().items():
-        if name not in outer:
-            outer[name] = Constant(name, values)
-        elif isinstance(tensor := outer[name], Constant):
-            tensor.values = values  # it has changed only if nothing else reads it
+    for constant in (tensor for tensor in inner.tensors() if isinstance(tensor, Constant)):
+        if constant.name not in outer:
+            outer[constant.name] = constant_like(constant)
+        elif isinstance(tensor := outer[constant.name], Constant):
+            set_stored_values(tensor, stored_values(constant))  # it has changed only if nothing else reads it
     model.grown_bytes = max(model.grown_bytes, inner.grown_bytes)
     return replace(body, operations=list(map(Operation.of, inner.graph.nodes)))

@@ -13,7 +13,7 @@ from netconv.base.limits import MOST_FUSED_OPERANDS
 from netconv.ir.fusion import GroupKind, PatternKind
 from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE, RESCALING, SUMS_INTEGERS
 from netconv.ir.ops.table import ELEMENTWISE, GROUP_HEADS
-from netconv.ir.types import FLOAT32, FLOAT64, NARROW_INTEGERS, Dimensions, DType
+from netconv.ir.types import FLOAT16, FLOAT32, FLOAT64, NARROW_INTEGERS, Dimensions, DType
 
 # A tiled kernel repeats the group's code for each of its registers.
 LARGEST_GROUP = 16
@@ -145,6 +145,8 @@ def _float_operands(member: Member, head: Member) -> Sequence[Operand | None]:
         return [member.inputs[1], member.result]
     if member.op == "Cast" and head.op in SUMS_INTEGERS and member.inputs[0] == head.result:
         return [member.result]
+    if member.op == "Cast" and member.result.dtype == FLOAT16:  # the store rounds it
+        return member.inputs
     return [*member.inputs, member.result]
 
 

@@ -15,6 +15,7 @@ from netconv.ir.names import Names
 from netconv.ir.node import Constant, Graph, Node, Tensor, Variable
 from netconv.ir.operation import Operation, nested
 from netconv.ir.ops.record import Known
+from netconv.ir.ops.table import VIEWS
 from netconv.ir.placement import Placement
 from netconv.ir.records import Decision, Source, SourceLayer, TrainingState
 from netconv.ir.types import Array, TensorType
@@ -127,6 +128,12 @@ class Model:
             member.fusion = fusion
             self._groups[member.name] = group
 
+    def unfuse(self) -> None:
+        """Dissolves all groups."""
+        self._groups = {}
+        for node in self.graph.nodes:
+            node.fusion = None
+
     def layers(self) -> list[list[Node]]:
         """Lists the groups in execution order. A group runs where its last member stands."""
         return [group for node in self.graph.nodes if (group := self.group(node))[-1] is node]
@@ -197,6 +204,16 @@ def detach(node: Node) -> None:
 
 def producer(tensor: Tensor) -> Node | None:
     return tensor.inputs[0] if tensor.inputs else None
+
+
+def readers_behind_views(tensor: Tensor) -> Iterator[Node]:
+    """Yields the layers other than views that read the tensor, or a view of it."""
+    pending = list(tensor.outputs)
+    while pending:
+        if (reader := pending.pop()).op in VIEWS:
+            pending += [node for result in reader.outputs for node in result.outputs]
+        else:
+            yield reader
 
 
 def optional_input(node: Node, position: int) -> Tensor | None:

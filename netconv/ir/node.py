@@ -41,7 +41,7 @@ else:
 
 @dataclass(frozen=True)
 class Packed:
-    """Weights that exist only in the order that a kernel reads them."""
+    """Weights that exist only in another form, such as the order in which a kernel reads them."""
 
     shape: Shape
     dtype: DType
@@ -58,13 +58,26 @@ class _PackedConstant(gs.Constant):  # type: ignore[misc]
 
 def keep_packed(constant: Any, unpack: Callable[[], Array]) -> None:
     """Drops a constant's array. The constant calls `unpack` whenever its values are asked for."""
-    constant.__class__ = _PackedConstant
-    constant.values = Packed(constant.shape, constant.dtype, unpack)
+    set_stored_values(constant, Packed(constant.shape, constant.dtype, unpack))
 
 
 def stored_values(constant: Any) -> object:
     """Returns the constant's array or its packed form, without unpacking it."""
     return constant._values
+
+
+def set_stored_values(constant: Any, stored: object) -> None:
+    """Gives the constant an array or a packed form, such as `stored_values` returns."""
+    if isinstance(stored, Packed):
+        constant.__class__ = _PackedConstant
+    constant.values = stored
+
+
+def constant_like(other: Constant) -> Constant:
+    """Makes a constant with the same name and stored values, for another graph."""
+    constant = Constant(other.name, np.empty(0))
+    set_stored_values(constant, stored_values(other))
+    return constant
 
 
 def lazy_constant(name: str, shape: Shape, dtype: DType, compute: Callable[[], Array]) -> Constant:

@@ -31,6 +31,7 @@ class SourceLayer:
     type: str
     tensors: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
+    is_float16: bool = False  # the source computes it in float16, and the model in float32
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,17 @@ from collections.abc import Mapping
 from netconv.base.errors import NetconvError
 from netconv.ir.functions import has_function_body
 from netconv.ir.graph import Model
+from netconv.ir.half import half_values
 from netconv.ir.inference import known_of
-from netconv.ir.node import Constant, Node
+from netconv.ir.node import Constant, Node, Tensor
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Kind, Known
 from netconv.ir.ops.table import OPERATORS, record_of
 from netconv.ir.patch import Patch
+from netconv.ir.retyping import is_cast
 from netconv.ir.rules import Inputs, evaluate, output_types
 from netconv.ir.schemas import schema_of
-from netconv.ir.types import STORABLE_TYPES, Array, static_shape
+from netconv.ir.types import FLOAT16, FLOAT32, SMALL_TENSOR, STORABLE_TYPES, Array, static_shape
 from netconv.passes.base import Match, Pass, Refusal, Stage
 
 MOST_GROWTH_BYTES = 64 * 1024
@@ -25,8 +27,9 @@ MOST_TOTAL_GROWTH_BYTES = 64 << 20
 
 
 def _match(model: Model, node: Node) -> Match:
-    # `simplify` drops an Identity without copying the weights behind it.
-    if node.op == "Identity" or schema_of(node.op, model.opset) is None:
+    # `simplify` drops these without copying the weights behind them.
+    is_idle = node.op == "Identity" or (is_cast(node, FLOAT32) and half_values(node.inputs[0]) is not None)
+    if is_idle or schema_of(node.op, model.opset) is None:
         return None
     result = known_of(model, node.outputs[0])
     if result.value is not None and not all(isinstance(tensor, Constant) for tensor in node.inputs if tensor.name):
@@ -37,12 +40,18 @@ def _match(model: Model, node: Node) -> Match:
         return Refusal([node], "it is random")
     if node.op in ("DequantizeLinear", "QuantizeLinear"):
         return Refusal([node], "the weights stay quantized as the source has them; it is evaluated once at load")
+    if node.op == "Cast" and node.inputs[0].name in model.shared and _is_half_weights(node.inputs[0]):
+        return Refusal([node], "it would copy weights that are read outside the subgraph too")
     if not _folds(node.op, model.opset):
         return None
     try:
         return _evaluated(model, node, inputs)
     except NetconvError as error:  # the layer may lie in a branch that is never taken
         return Refusal([node], str(error))
+
+
+def _is_half_weights(tensor: Tensor) -> bool:
+    return isinstance(tensor, Constant) and tensor.dtype == FLOAT16 and math.prod(tensor.shape) > SMALL_TENSOR
 
 
 def _evaluated(model: Model, node: Node, inputs: Inputs) -> Match:

@@ -59,5 +59,10 @@ def _match(model: Model, node: Node) -> Match:
 
 
 NARROW_FLOAT64 = Pass(
-    "narrow-float64", "Computes float64 in float32, which changes results.", Stage.CLEAN, _match, default=False
+    "narrow-float64",
+    "Computes float64 in float32, which changes results.",
+    Stage.CLEAN,
+    _match,
+    default=False,
+    is_lossy=True,
 )

@@ -1,5 +1,6 @@
 """Drops layers that do nothing, that nothing reads or that repeat another, and merges consecutive views."""
 
+import math
 from collections.abc import Hashable
 
 import numpy as np
@@ -115,7 +116,7 @@ def _work(model: Model, node: Node) -> Hashable:
     def operand(tensor: Tensor) -> Hashable:
         return (
             fingerprint(tensor.values)
-            if isinstance(tensor, Constant) and tensor.values.size <= SMALL_TENSOR
+            if isinstance(tensor, Constant) and math.prod(tensor.shape) <= SMALL_TENSOR
             else tensor.name
         )
 

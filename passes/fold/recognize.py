@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from netconv.ir.graph import Model, constant_value, optional_input, producer, values_of
+from netconv.ir.half import was_float16
 from netconv.ir.node import Constant, Node, Tensor
 from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Stage
@@ -31,16 +32,16 @@ def _require(condition: object) -> None:
         raise _NoMatchError
 
 
-def _is_near(value: float | None, wanted: float) -> bool:
-    return value is not None and math.isclose(value, wanted, rel_tol=2e-6)
-
-
 @dataclass
 class _Pattern:
     """Walks up from a layer, and collects the layers that it passes."""
 
     rank: int  # a constant of higher rank would change the result's
+    rounding: float  # how far the source's type may have moved a constant, relative to its size
     nodes: dict[str, Node] = field(default_factory=dict)
+
+    def is_near(self, value: float | None, wanted: float) -> bool:
+        return value is not None and math.isclose(value, wanted, rel_tol=self.rounding)
 
     def scalar(self, tensor: Tensor | None) -> float | None:
         value = constant_value(tensor)
@@ -84,10 +85,12 @@ class _Pattern:
 
     def is_monomial(self, tensor: Tensor, constant: float, x: Tensor, power: int) -> bool:
         found, factors = self.product(tensor)
-        return _is_near(found, constant) and [factor.name for factor in factors] == [x.name] * power
+        return self.is_near(found, constant) and [factor.name for factor in factors] == [x.name] * power
 
 
 _LONGEST_PATTERN = 16
+_FLOAT_ROUNDING = 2e-6
+_HALF_ROUNDING = 2.0**-11
 _Replacement = tuple[str, Sequence[Tensor], dict[str, Any]]
 
 
@@ -97,13 +100,15 @@ def _gated(pattern: _Pattern, node: Node, gate_position: int) -> _Replacement:
     x, gated = factors[1 - gate_position], factors[gate_position]
     gate = pattern.source(gated, "Add", "Clip", "HardSigmoid")
     if gate.op == "HardSigmoid":
-        is_standard = _is_near(gate.attrs.get("alpha"), 1 / 6) and _is_near(gate.attrs.get("beta", 0.5), 0.5)
+        is_standard = pattern.is_near(gate.attrs.get("alpha"), 1 / 6) and pattern.is_near(
+            gate.attrs.get("beta", 0.5), 0.5
+        )
         _require(is_standard and constant == 1 and gate.inputs[0] is x)
         return "HardSwish", [x], {}
     if gate.op == "Clip":
         shifted, shift = pattern.offset(gate.inputs[0])
         bounds = [pattern.scalar(optional_input(gate, position)) for position in (1, 2)]
-        _require(shifted is x and [shift, *bounds] == [3, 0, 6] and _is_near(constant, 1 / 6))
+        _require(shifted is x and [shift, *bounds] == [3, 0, 6] and pattern.is_near(constant, 1 / 6))
         return "HardSwish", [x], {}
     curved, one = pattern.offset(gated)
     curve = pattern.source(curved, "Erf", "Tanh")
@@ -112,7 +117,7 @@ def _gated(pattern: _Pattern, node: Node, gate_position: int) -> _Replacement:
         _require(pattern.is_monomial(curve.inputs[0], math.sqrt(0.5), x, 1))
         return "Gelu", [x], {}
     slope, factors = pattern.product(curve.inputs[0])
-    _require(_is_near(slope, math.sqrt(2 / math.pi)) and len(factors) == 1)
+    _require(pattern.is_near(slope, math.sqrt(2 / math.pi)) and len(factors) == 1)
     cubic = [tensor for tensor in pattern.source(factors[0], "Add").inputs if tensor is not x]
     _require(len(cubic) == 1 and pattern.is_monomial(cubic[0], 0.044715, x, 3))
     return "Gelu", [x], {"approximate": "tanh"}
@@ -167,8 +172,9 @@ def _match(model: Model, node: Node) -> Match:
     result = node.outputs[0]
     if node.op not in ("Add", "Div", "Mul") or result.dtype is None or result.dtype.kind != "f":
         return None
+    rounding = _HALF_ROUNDING if was_float16(model, node) else _FLOAT_ROUNDING
     for recognize in _RECOGNIZERS:
-        pattern = _Pattern(rank=0 if result.shape is None else len(result.shape))
+        pattern = _Pattern(len(result.shape or ()), rounding)
         try:
             op, inputs, attrs = recognize(pattern, node)
         except _NoMatchError:

@@ -4,7 +4,8 @@ from netconv.ir.graph import Model, producer
 from netconv.ir.node import Node
 from netconv.ir.ops.quantization import SUMS_INTEGERS
 from netconv.ir.ops.table import ACTIVATIONS, ELEMENTWISE, GROUP_HEADS, LINEAR
-from netconv.ir.types import FLOAT32
+from netconv.ir.retyping import is_cast
+from netconv.ir.types import FLOAT16, FLOAT32
 from netconv.passes.base import Match, Pass, Stage
 from netconv.passes.fuse.fuse_residual import RESIDUALS
 from netconv.passes.fuse.joining import join_producer
@@ -19,6 +20,8 @@ def _match(model: Model, node: Node) -> Match:
     writer = producer(node.inputs[0])
     casts_integer_sums = node.op == "Cast" and writer is not None and writer.op in SUMS_INTEGERS
     floats = node.outputs if casts_integer_sums else [*node.inputs, *node.outputs]
+    if is_cast(node, FLOAT16):
+        floats = node.inputs
     if any(tensor.dtype != FLOAT32 for tensor in floats):
         return None  # and no refusal, which would log all of a model's shape arithmetic
     operands = node.inputs[:1] if node.op == "CastLike" else node.inputs  # its second input gives only a type

@@ -12,7 +12,7 @@ import numpy as np
 
 from netconv.base.arrays import host_memory
 from netconv.ir.node import keep_packed
-from netconv.ir.types import SMALL_TENSOR, Array, Shape
+from netconv.ir.types import SMALL_TENSOR, Array, DType, Shape
 from netconv.kernels.core.target import Target, round_up
 from netconv.kernels.core.view import Storage
 from netconv.runtime.plan.specialization import PackedConstant
@@ -61,11 +61,11 @@ def _in_one_block(storages: Sequence[Storage]) -> Iterator[Array]:
         packed.reshape(contents.shape)[...] = contents
         del contents
         if (weights := storage.origin) and _replaces_origin(storage):
-            keep_packed(weights, partial(_unpack, packed, storage.restore, weights.shape))
+            keep_packed(weights, partial(_unpack, packed, storage.restore, weights.shape, weights.dtype))
         yield packed
 
 
-def _unpack(packed: Array, restore: Callable[[Array], Array] | None, shape: Shape) -> Array:
-    values = np.ascontiguousarray(restore(packed) if restore else packed).reshape(shape)
+def _unpack(packed: Array, restore: Callable[[Array], Array] | None, shape: Shape, dtype: DType) -> Array:
+    values = np.ascontiguousarray(restore(packed) if restore else packed, dtype).reshape(shape)
     values.flags.writeable = False  # a change would be lost, or reach the device
     return values

@@ -5,11 +5,13 @@ from collections.abc import Collection
 import numpy as np
 
 from netconv.analysis.tables import tied_transposes
-from netconv.ir.graph import Model
-from netconv.ir.node import Constant, Tensor
+from netconv.ir.graph import Model, readers_behind_views
+from netconv.ir.half import half_values, is_decomposed, was_float16
+from netconv.ir.node import Constant, Node, Tensor
 from netconv.ir.ops.quantization import RESCALING
 from netconv.ir.ops.table import GROUP_HEADS, LINEAR, VIEWS
 from netconv.ir.types import FLOAT32
+from netconv.runtime.options import Precision
 
 _WEIGHTED = LINEAR | {"Gather"}
 _NARROWING = (GROUP_HEADS | {"Concat", "Gather", "Pad"}) - {"BitCast", "Cast", "CastLike"}
@@ -20,19 +22,32 @@ _SENSITIVE_INPUTS |= dict.fromkeys(("Div", *RESCALING), 1)
 _SMALLEST_PEAK = 2.0**-10
 
 
+def _is_float16_model(model: Model) -> bool:
+    """Tells whether the source multiplies in float16. Half precision is then the model's default."""
+    return not model.training_states and any(op.op in LINEAR and was_float16(model, op) for op in model.operations())
+
+
+def precision_of(model: Model, asked: Precision | None) -> Precision | None:
+    return asked or ("fp16" if _is_float16_model(model) else None)
+
+
 def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
     """The tensors to store as half: the weights of convolutions, products and embeddings, and what follows from them.
 
     Masks, positions and whatever else comes from the inputs alone stay float32. So do the model's
-    outputs, and the weights and outputs of the `kept` source layers.
+    outputs, the weights and outputs of the `kept` source layers, and what a float16 model has in float32.
     """
     activations: set[str] = set()
     half: set[str] = set()
     wide = {tensor.name for tensor in model.graph.outputs}
     tied = tied_transposes(model)
+    follows_source = _is_float16_model(model)
     for group in (group for group in model.layers() if group[0].outputs[0].name not in tied):
         names = {name for node in group for name in model.source_names(node)}
         is_kept = not names.isdisjoint(kept)
+        if follows_source and group[-1].op not in VIEWS:
+            is_kept = is_kept or not was_float16(model, group[-1])
+            wide.update(tensor.name for tensor in group[-1].outputs if _stays_inside(model, group[-1], tensor))
         chosen = half if group[0].op in _NARROWING and not is_kept else wide
         for node in group:
             weights = {tensor.name for tensor in node.inputs[:2] if node.op in _WEIGHTED and _suits_half(tensor)}
@@ -53,9 +68,19 @@ def half_tensors(model: Model, kept: Collection[str]) -> frozenset[str]:
     return frozenset(half - wide)
 
 
+def _stays_inside(model: Model, layer: Node, result: Tensor) -> bool:
+    """Tells whether a result lies inside a decomposed operator, which rounds only its own results."""
+    if not is_decomposed(model, layer):
+        return False
+    return all(model.source_layer(reader) == model.source_layer(layer) for reader in readers_behind_views(result))
+
+
 def _suits_half(tensor: Tensor) -> bool:
     if not isinstance(tensor, Constant) or tensor.dtype != FLOAT32 or len(tensor.shape) < 2:
         return False
-    values = tensor.values
-    peak = max(values.max(initial=0), -values.min(initial=0))
+    if (half := half_values(tensor)) is not None:  # NumPy compares their bits much faster
+        peak = (half.view(np.uint16) & 0x7FFF).max(initial=0).view(np.float16)
+    else:
+        values = tensor.values
+        peak = max(values.max(initial=0), -values.min(initial=0))
     return bool(_SMALLEST_PEAK <= peak <= np.finfo(np.float16).max)

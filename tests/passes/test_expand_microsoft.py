@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import netconv
+from netconv.formats.native.document import stored_arrays
 from tests.support.graphs import (
     assert_agrees,
     assert_close,
@@ -183,8 +184,10 @@ def test_a_float16_product_may_overflow_before_it_is_scaled():
 
 
 def test_float16_tables_keep_their_size_and_caches_their_concat():
-    embedding = convert(in_float16(contrib_model(*CASES["embedding"]))[0])
-    assert {t.dtype for t in embedding.tensors() if t.name in ("words", "places", "kinds")} == {np.dtype(np.float16)}
+    model = contrib_model(*CASES["embedding"])
+    (words,) = (tensor for tensor in model.graph.initializer if tensor.name == "words")
+    words.CopyFrom(onnx.numpy_helper.from_array(np.ones((99, 16), np.float32), "words"))
+    assert stored_arrays(convert(in_float16(model)[0]))["words"].dtype == np.float16
     cached = convert(in_float16(contrib_model(*CASES["multi-head with a past"]))[0])
     assert [y.inputs[0].inputs[0].name for y in cached.graph.outputs[1:]] == ["pk", "pv"]
     assert any("Softmax+MatMul" in group for group in operators(cached))

@@ -97,7 +97,7 @@ def test_every_kernel_reports_an_overflow(kernel, half_device, caplog):
     assert not np.allclose(result, expected, 0.1, 1)
 
 
-def test_a_float16_model_is_not_summed_in_half(half_device):
+def test_a_float16_input_is_not_summed_in_half(half_device):
     model = convert(make_model("(float16[64,64] x) => (y)", "y = MatMul(x, w)", w=np.ones((64, 64), np.float16)))
     session = netconv.Session(model, device=half_device.index, kernel_family="gpu", kernels={"y": "gemm_local_half"})
     with pytest.raises(netconv.NetconvError, match="cannot run 'gemm_local_half'"):

@@ -187,8 +187,7 @@ def wider_table(results):
     return (
         f"\nThe {len(results):,} cases without strings add the other types and domains, subgraphs, and operators "
         "decomposed into their\ndefinitions. netconv's further misses are Bernoulli draws, and definitions that lose "
-        "precision between their layers. ONNX Runtime\npasses some of those in float16, as it does not round "
-        "between layers.\n\n"
+        "precision between their layers.\n\n"
         f"| Engine | Pass | Miss the tolerance | Refused |\n|---|---:|---:|---:|\n{rows}"
     )
 

@@ -12,8 +12,9 @@ from netconv.formats.writing.companions import recorded_name
 from netconv.ir.assembly import assemble
 from netconv.ir.fusion import Fusion
 from netconv.ir.graph import Model
+from netconv.ir.half import half_values, store_as_half
 from netconv.ir.inference import infer_types, output_type
-from netconv.ir.node import Node
+from netconv.ir.node import Constant, Node
 from netconv.ir.operation import Operation
 from netconv.ir.records import Decision, Source, SourceLayer, TrainingState
 from netconv.ir.types import STORABLE_TYPES, Array, TensorType, contradict, static_shape, type_name
@@ -29,16 +30,17 @@ def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
             "sha256": source.sha256,
             "options": source.options,
         }
+    half = {tensor.name for tensor in model.tensors() if half_values(tensor) is not None}
+    if half or any(layer.is_float16 for layer in model.source_layers.values()):
+        encoder.require_version(3)
     document |= {
         **signature_entries(model),
         "layers": [_layer_entry(model, group, encoder) for group in model.layers()],
-        "constants": [
-            {"name": name, "dtype": type_name(values.dtype), "shape": list(values.shape), "dataset": dataset_name(name)}
-            for name, values in stored_arrays(model).items()
-        ],
+        "constants": [_constant_entry(name, values, name in half) for name, values in stored_arrays(model).items()],
         "decisions": [decision.as_json() for decision in model.decisions],
         "source_layers": [
-            {"name": layer.name, "type": layer.type} | filled(tensors=list(layer.tensors), modules=list(layer.modules))
+            {"name": layer.name, "type": layer.type}
+            | filled(tensors=list(layer.tensors), modules=list(layer.modules), float16=layer.is_float16)
             for layer in model.source_layers.values()
         ],
         **filled(metadata=model.metadata),
@@ -57,10 +59,15 @@ def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
 
 
 def stored_arrays(model: Model) -> dict[str, Array]:
-    """Returns the constants, and the first value of each state that does not start as zeros."""
-    return model.constants() | {
-        name: own.initial for name, own in model.training_states.items() if own.initial is not None
-    }
+    """Returns the constants as they are stored, and the first value of each state that does not start as zeros."""
+    constants = (tensor for tensor in model.tensors() if isinstance(tensor, Constant))
+    arrays = {t.name: t.values if (half := half_values(t)) is None else half for t in constants}
+    return arrays | {name: own.initial for name, own in model.training_states.items() if own.initial is not None}
+
+
+def _constant_entry(name: str, stored: Array, is_half: bool) -> Json:
+    entry = {"name": name, "dtype": type_name(stored.dtype), "shape": list(stored.shape), "dataset": dataset_name(name)}
+    return entry | {"dtype": "float32", "stored_as": "float16"} if is_half else entry
 
 
 def signature_entries(model: Model) -> dict[str, list[Json]]:
@@ -86,8 +93,12 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
     if untyped := [entry.name for entry in document.inputs if not entry.dtype and not entry.container]:
         raise NetconvError(f'The input {untyped[0]!r} needs a "dtype".')
     states = {e.input: TrainingState(e.output, constants.get(e.input), tuple(e.axes)) for e in document.states}
-    constants = {name: values for name, values in constants.items() if name not in states}
-    graph = assemble(document.opset, inputs := decode_types(document.inputs), outputs, constants, operations)
+    weights = {name: Constant(name, values) for name, values in constants.items() if name not in states}
+    for entry in (entry for entry in document.constants if entry.stored_as):
+        if entry.dtype != "float32" or entry.name in states:
+            raise NetconvError(f'The constant {entry.name!r}: only float32 weights can have "stored_as".')
+        store_as_half(weights[entry.name], constants[entry.name])
+    graph = assemble(document.opset, inputs := decode_types(document.inputs), outputs, weights, operations)
     for name, own in states.items():
         is_fixed = name in inputs and static_shape(inputs[name].shape) is not None and own.output in (name, *outputs)
         if not is_fixed or (own.initial is not None and TensorType.of(own.initial) != inputs[name]):
@@ -96,7 +107,8 @@ def from_document(document: Document, constants: Mapping[str, Array], folder: Pa
     model = Model(
         graph,
         source_layers={
-            e.name: SourceLayer(e.name, e.type, tuple(e.tensors), tuple(e.modules)) for e in document.source_layers
+            e.name: SourceLayer(e.name, e.type, tuple(e.tensors), tuple(e.modules), e.float16)
+            for e in document.source_layers
         },
         folded=decoder.folded,
         decisions=[Decision(e.pass_name, tuple(e.layers), e.outcome, e.reason) for e in document.decisions],

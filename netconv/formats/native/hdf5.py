@@ -72,7 +72,7 @@ def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[
 
 
 def read_weights(path: Path, entries: Sequence[ConstantEntry]) -> dict[str, Array]:
-    declared = sum(math.prod(entry.shape) * type_named(entry.dtype).itemsize for entry in entries)
+    declared = sum(math.prod(entry.shape) * type_named(entry.stored_as or entry.dtype).itemsize for entry in entries)
     check_generated(declared, "its weights", 2 * path.stat().st_size)
     try:
         # Through Python's file, since HDF5's own driver refuses a file that a viewer holds open.
@@ -102,13 +102,13 @@ def _read(file: h5py.File, entry: ConstantEntry) -> Array:
             f"it holds no plain dataset {entry.dataset!r} for the constant {entry.name!r}. "
             "Links and external storage are not followed."
         )
-    dtype = type_named(entry.dtype)
+    dtype = type_named(entry.stored_as or entry.dtype)
     size = math.prod(entry.shape)
     is_paired = dtype.name in _TWO_IN_A_BYTE
     if dataset.dtype != _stored_type(dtype) or list(dataset.shape) != ([(size + 1) // 2] if is_paired else entry.shape):
         raise NetconvError(
             f"the constant {entry.name!r} is {dataset.dtype}{list(dataset.shape)} here, "
-            f"and {entry.dtype}{entry.shape} in the JSON."
+            f"and {entry.stored_as or entry.dtype}{entry.shape} in the JSON."
         )
     if is_paired:
         pairs = dataset[()]

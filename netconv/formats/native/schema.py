@@ -50,12 +50,13 @@ class TensorEntry(Entry):
 
 
 class ConstantEntry(Entry):
-    """A tensor whose values are in the HDF5 file."""
+    """A tensor whose values are in the HDF5 file. A float32 one may be `stored_as` float16."""
 
     name: Name
     dtype: StorableType | ExtraType
     shape: list[Extent]
     dataset: Name
+    stored_as: Literal["float16"] | None = None
 
 
 class OperationEntry(Entry):
@@ -101,12 +102,13 @@ class DecisionEntry(Entry):
 
 
 class SourceLayerEntry(Entry):
-    """A layer of the source, with the other names that select it."""
+    """A layer of the source, with the other names that select it. A `float16` one is now computed in float32."""
 
     name: Name
     type: Name
     tensors: list[str] = []
     modules: list[str] = []
+    float16: bool = False
 
 
 class StateEntry(Entry):

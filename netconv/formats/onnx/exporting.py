@@ -13,6 +13,7 @@ from netconv.base.version import VERSION
 from netconv.formats.files import blaming
 from netconv.formats.guard import WriteGuard, files_of_source
 from netconv.formats.onnx.checking import checked_message
+from netconv.formats.onnx.half import with_float16
 from netconv.formats.onnx.message import written_opset
 from netconv.formats.protos.parsing import refer_to_file
 from netconv.formats.writing.authorship import DIGEST_LENGTH, is_onnx_data, is_ours
@@ -26,7 +27,7 @@ _PAGE = 1 << 16  # engines map external data that is aligned to this
 
 
 def write_onnx(model: Model, path: Path, guard: WriteGuard) -> list[Path]:
-    proto, weights = _without_large_weights(model)
+    proto, weights = _without_large_weights(with_float16(model))
     written = [path]
     with blaming(path):
         earlier_data = _own_data(path)

@@ -15,6 +15,7 @@ from netconv.formats.native import pair
 from netconv.formats.opening import kind_of
 from netconv.formats.writing.companions import namesake, weights_beside
 from netconv.ir.graph import Model
+from netconv.passes.quantize.half_weights import halved_layers
 from netconv.passes.quantize.quantize_weights import rounded_layers
 
 log = logging.getLogger(__name__)
@@ -116,12 +117,17 @@ def write_model(model: Model, destination: OutputFiles, guard: WriteGuard) -> li
 
 def _check_rounded_weights(model: Model) -> None:
     """Refuses to round weights only to store them as float32. A loaded model's are rounded already, so it warns."""
-    if not (rounded := rounded_layers(model)):
-        return
-    problem = (
-        f"DLPrimitives' format holds only float32, so the quantized weights of {abridged(map(repr, rounded), 3)} "
-        "lose accuracy and save no space."
-    )
-    if _is_from_source(model):
-        raise NetconvError(f"{problem} Leave out --quantize-weights, or write netconv's own format or ONNX.")
-    log.warning(f"{problem} For exact weights, convert the source without --quantize-weights.")
+    roundings = [
+        ("--quantize-weights", "quantized", rounded_layers(model)),
+        ("--precision fp16", "half", halved_layers(model)),
+    ]
+    for flag, kind, layers in roundings:
+        if not layers:
+            continue
+        problem = (
+            f"DLPrimitives' format holds only float32, so the {kind} weights of {abridged(map(repr, layers), 3)} "
+            "lose accuracy and save no space."
+        )
+        if _is_from_source(model):
+            raise NetconvError(f"{problem} Leave out {flag}, or write netconv's own format or ONNX.")
+        log.warning(f"{problem} For exact weights, convert the source without {flag}.")

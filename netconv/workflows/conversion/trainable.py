@@ -41,8 +41,10 @@ def open_trainable(origin: Path | Model) -> tuple[Model, ConvertOptions]:
         return _without_source(converted, options, f"its source does not give its {abridged(map(repr, lost), 3)}")
     if options.quantize or options.quantize_weights:
         log.warning("Quantized weights cannot be trained, so the training starts from the source's.")
+    if options.precision == "fp16":
+        log.warning("Weights are trained in float32, so the training starts from the source's.")
     source = rebuilt(source, operations, constants | {name: values for name, (_, values) in edited.items()})
-    return source, options.without_quantizing().model_copy(update={"opset": None})
+    return source, options.without_quantizing().model_copy(update={"precision": None, "opset": None})
 
 
 def for_any_batch(source: Model, options: ConvertOptions) -> ConvertOptions:

@@ -21,6 +21,7 @@ from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
 from netconv.ir.records import SourceLayer, TrainingState
 from netconv.ir.types import FLOAT32, TensorType
 from netconv.passes.base import Stage
+from netconv.passes.clean.widen_float16 import WIDEN_FLOAT16
 from netconv.passes.manager import PassChoice, run_passes
 from netconv.passes.registry import all_passes
 from netconv.workflows.training import forward
@@ -71,6 +72,7 @@ def training_step(model: Model, options: TrainingOptions, choice: PassChoice) ->
     results = recorded(model.metadata, DETACHED)
     detaching = {node.name for node in model.graph.nodes if node.op == "Identity" and node.outputs[0].name in results}
     model = with_weights_as_states(model, frozen, unfrozen)
+    choice = replace(choice, enabled={*choice.enabled} - {WIDEN_FLOAT16.name})  # the weights keep the source's types
     # Folding is for the forward layers alone. It leaves the trained weights alone, since they are not constants.
     early = [rule for rule in all_passes() if rule.stage in (Stage.CLEAN, Stage.FOLD) and rule.name in choice.enabled]
     disabled = {rule.name: {*choice.disabled_layers.get(rule.name, ()), *detaching} for rule in early}

@@ -11,6 +11,7 @@ from netconv.ir.fusion_check import Member, Operand, dequantize_obstacle, fusion
 from netconv.ir.operation import Operation
 from netconv.ir.ops.quantization import RESCALING
 from netconv.ir.ops.table import LINEAR
+from netconv.ir.types import FLOAT16
 from netconv.kernels.core.formula import RESULT, Expression, term
 from netconv.runtime.compiler.lowering.builder import Builder
 from netconv.runtime.compiler.lowering.operators.elementwise import expression_of
@@ -122,6 +123,8 @@ def epilogue(builder: Builder, head: Step, members: Sequence[Step]) -> tuple[Bou
             inside[step.result] = rescaled(builder, step, operand(step.inputs[0]), follows_sums=head.op in LINEAR)
         elif step.op == "Cast" and inside.get(step.inputs[0]) is RESULT:  # which may be a sum of integers
             inside[step.result] = term("{0}", RESULT)
+        elif step.op == "Cast" and step is members[-1] and step.result.dtype == FLOAT16:  # the store rounds it
+            inside[step.result] = operand(step.inputs[0])
         else:
             inside[step.result] = expression_of(step, operand)
     return head.result, members[-1].result, inside[members[-1].result]

@@ -7,6 +7,7 @@ import numpy as np
 
 from netconv.analysis.bound import Binding, BoundTensor, Origin
 from netconv.ir.graph import Model
+from netconv.ir.half import half_values
 from netconv.ir.placement import Home
 from netconv.ir.types import FLOAT16, FLOAT32, INT8, UINT8, DType, Shape
 from netconv.kernels.core.view import View
@@ -27,6 +28,16 @@ def host_view(tensor: BoundTensor) -> View:
     view = View.deferred(tensor.shape, tensor.dtype, lambda: np.asarray(tensor.value, tensor.dtype))
     view.storage.key = tensor.name if tensor.origin == Origin.WEIGHTS else None
     view.storage.origin = tensor.weights
+    return view
+
+
+def _half_view(tensor: BoundTensor) -> View:
+    """A float32 constant as half. If the model stores it so, nothing is lost, and its packed form can replace that."""
+    view = host_view(tensor)
+    view = view.derive("half", view.shape, lambda values: values, FLOAT16)
+    if (weights := tensor.weights) and half_values(weights) is not None:
+        view.storage.origin = weights
+        view.storage.contents = lambda: weights.values.astype(FLOAT16) if (h := half_values(weights)) is None else h
     return view
 
 
@@ -53,8 +64,7 @@ class Layout:
 
     def view(self, tensor: BoundTensor) -> View:
         if tensor not in self._views and tensor.is_constant:
-            view = host_view(tensor)
-            view = view.derive("half", view.shape, lambda values: values, FLOAT16) if self._narrows(tensor) else view
+            view = _half_view(tensor) if self._narrows(tensor) else host_view(tensor)
             view.storage.is_looked_up = tensor.name in self._tables
             return view
         return self._views[tensor]

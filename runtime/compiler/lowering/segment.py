@@ -8,7 +8,7 @@ from typing import NamedTuple
 from netconv.analysis.bound import Binding, BoundTensor
 from netconv.ir.graph import Model
 from netconv.ir.sizes.size import found_equal, varies
-from netconv.ir.types import INT32, UINT8, Array, DType, Shape
+from netconv.ir.types import FLOAT16, FLOAT32, INT32, UINT8, Array, DType, Shape
 from netconv.kernels.core.formula import literal, term
 from netconv.kernels.core.view import Storage, View
 from netconv.runtime.compiler.lowering.builder import Builder
@@ -153,6 +153,8 @@ class _SegmentLowerer:
         view, copy = self._layout.view(tensor), View.empty(tensor.shape, tensor.dtype)
         offset = self._layout.quantized_offset(tensor)
         builder.copy(term("{0} - {1}", view, literal(offset, INT32), dtype=INT32) if offset else view, copy)
+        if replacement is not None and (replacement.dtype, tensor.dtype) == (FLOAT16, FLOAT32):
+            replacement = replacement.astype(FLOAT32)  # the source has this layer in float16
         if replacement is not None and (replacement.shape, replacement.dtype) == (tensor.shape, tensor.dtype):
             builder.copy(
                 View.constant((replacement.astype(INT32) + offset).astype(UINT8) if offset else replacement), view
@@ -195,4 +197,6 @@ def _fills_storage(view: View) -> bool:
 def _storage_reason(tensor: BoundTensor, view: View) -> str:
     if view.storage.is_narrowed:
         return f"--precision fp16 stores its {tensor.dtype} as half"
+    if view.dtype == FLOAT16:
+        return "it is read where it lies as float16"
     return f"its {tensor.dtype} is stored in the type that the device multiplies"

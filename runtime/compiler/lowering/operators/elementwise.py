@@ -9,7 +9,7 @@ from netconv.analysis.bound import BoundTensor, Origin, Step
 from netconv.base.errors import UnsupportedError
 from netconv.ir.ops.elementwise import ACTIVATION_GRADIENT
 from netconv.ir.ops.table import ELEMENTWISE
-from netconv.ir.types import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, NARROW_FLOATS, DType
+from netconv.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, NARROW_FLOATS, DType
 from netconv.kernels.core.expressions import EXPRESSIONS, SELECTING_ATTRIBUTES
 from netconv.kernels.core.formula import (
     VALUE_TYPES,
@@ -173,4 +173,16 @@ def _lower(builder: Builder, step: Step) -> None:
     builder.store(step.result, _combine(step, arguments))
 
 
-LOWERINGS: dict[str, Lowering] = dict.fromkeys(ELEMENTWISE, _lower)
+def _lower_cast(builder: Builder, step: Step) -> None:
+    """Every kernel widens half as it loads, and rounds to it as it stores. So only the rounding needs a launch."""
+    (source,) = step.data_inputs()
+    types = source.dtype, step.result.dtype
+    if builder.epilogue is None and types == (FLOAT16, FLOAT32):
+        builder.define(step.result, builder.view(source))
+    elif builder.epilogue is None and types == (FLOAT32, FLOAT16):
+        builder.store(step.result, builder.operand(source))
+    else:
+        _lower(builder, step)
+
+
+LOWERINGS: dict[str, Lowering] = dict.fromkeys(ELEMENTWISE, _lower) | {"Cast": _lower_cast}
