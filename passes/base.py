@@ -50,6 +50,7 @@ class Stage(Enum):
     ROUND = auto()  # rounds weights and activations, once the weights are final
     MOVE = auto()  # brings each new QuantizeLinear to the layer that computes its input; repeats like CLEAN
     CARRY = auto()  # takes quantized values, the source's or new ones, on to their readers
+    STORE = auto()  # stores as half the weights that are still floats
     PATTERN = auto()  # fuses whole patterns, before FUSE takes their layers one by one
     FUSE = auto()
     FEED = auto()  # adds to a group what dequantizes its operands, once the rest of it is settled
@@ -64,6 +65,7 @@ class PassOptions:
     quantize: Literal["int8"] | None = None
     quantize_weights: Literal["int8", "int4"] | None = None
     keep_int8: Collection[str] = ()  # source layers
+    precision: Literal["fp32", "fp16"] | None = None
 
 
 @dataclass(frozen=True)

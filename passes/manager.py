@@ -49,6 +49,7 @@ def run_passes(model: Model, choice: PassChoice, passes: Sequence[Pass], calibra
     manager.fold(context, of(Stage.ROUND))
     manager.clean(context, of(Stage.MOVE))
     manager.fold(context, of(Stage.CARRY))
+    manager.fold(context, of(Stage.STORE))
     manager.fuse(context, [of(Stage.PATTERN), of(Stage.FUSE), of(Stage.FEED)])
     manager.walk(context, of(Stage.PLACE), model.graph.nodes)
     switched_off = [rule for rule in passes if rule.default and rule.name not in choice.enabled]

@@ -12,6 +12,7 @@ from netconv.passes.clean.fold_shapes import FOLD_SHAPES
 from netconv.passes.clean.inline_if import INLINE_IF
 from netconv.passes.clean.narrow_float64 import NARROW_FLOAT64
 from netconv.passes.clean.simplify import SIMPLIFY
+from netconv.passes.clean.widen_float16 import WIDEN_FLOAT16
 from netconv.passes.expand.expand_microsoft import EXPAND_MICROSOFT
 from netconv.passes.fold.deconv_to_conv import DECONV_TO_CONV
 from netconv.passes.fold.fold_bn import FOLD_BN
@@ -36,6 +37,7 @@ from netconv.passes.fuse.fuse_rms_norm import FUSE_RMS_NORM
 from netconv.passes.fuse.fuse_rotary import FUSE_ROTARY
 from netconv.passes.fuse.fuse_separable import FUSE_SEPARABLE
 from netconv.passes.quantize.fold_quantize import FOLD_QUANTIZE
+from netconv.passes.quantize.half_weights import HALF_WEIGHTS, RESTORE_HALF
 from netconv.passes.quantize.quantize import KEEP_FLOAT, QUANTIZE
 from netconv.passes.quantize.quantize_early import QUANTIZE_EARLY
 from netconv.passes.quantize.quantize_weights import QUANTIZE_WEIGHTS
@@ -43,6 +45,7 @@ from netconv.passes.quantize.share_quantized import SHARE_QUANTIZED
 
 _NAME = re.compile(r"[\w.-]+")
 _OWN = (
+    WIDEN_FLOAT16,
     FOLD_CONSTANTS,
     INLINE_IF,
     SIMPLIFY,
@@ -64,6 +67,8 @@ _OWN = (
     FOLD_QUANTIZE,
     SPLIT_DEQUANTIZE,
     KEEP_QUANTIZED,
+    RESTORE_HALF,
+    HALF_WEIGHTS,
     FUSE_RMS_NORM,
     FUSE_ROTARY,
     FUSE_ATTENTION,

@@ -28,6 +28,11 @@ class FormatChoice(StrEnum):
     dlprim = "dlprim"
 
 
+class PrecisionChoice(StrEnum):
+    fp32 = "fp32"
+    fp16 = "fp16"
+
+
 def convert(
     source: Annotated[
         Path | None, typer.Argument(metavar="MODEL", help="An ONNX file, a DLPrimitives .js, or a converted .json.")
@@ -66,6 +71,9 @@ def convert(
         bool, typer.Option("--relu6-to-relu", help="Replace ReLU6 by ReLU. Changes results.")
     ] = False,
     quantizing: QuantizingFlags,
+    precision: Annotated[
+        PrecisionChoice | None, typer.Option(help="fp16 stores the weights as half. Changes results.")
+    ] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of these options. Flags add to it.")] = None,
     validate: Annotated[
         bool, typer.Option("--validate", help="Then compare the written model with the source.")
@@ -135,6 +143,7 @@ def convert(
         disable_fusing=disable_fusing or (),
         relu6_to_relu=relu6_to_relu,
         **quantizing,
+        precision=precision and precision.value,
         opset=_opset(opset, form),
     ).extended_by(training)
     if options.train and (validate or form != "netconv"):

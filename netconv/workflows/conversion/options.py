@@ -52,6 +52,7 @@ class ConvertOptions(TrainingOptions):
     crop: Numbers | None = None
     mean: Numbers | None = None
     std: Numbers | None = None
+    precision: Literal["fp32", "fp16"] | None = None
     opset: int | Literal["source"] | None = None
 
     @classmethod
@@ -123,5 +124,7 @@ class ConvertOptions(TrainingOptions):
         if self.train and (self.quantize or self.quantize_weights):
             flag = "--quantize" if self.quantize else "--quantize-weights"
             raise NetconvError(f"{flag} does not go with --train. Quantize the trained model.")
+        if self.train and self.precision == "fp16":
+            raise NetconvError("--precision fp16 does not go with --train. Convert the trained model with it.")
         if self.momentum and self.optimizer == "adam":
             raise NetconvError("--momentum goes with sgd or rmsprop. Adam has its own.")

@@ -24,6 +24,7 @@ def choose_passes(options: ConvertOptions, index: LayerIndex) -> PassChoice:
         quantize=options.quantize,
         quantize_weights=options.quantize_weights,
         keep_int8={name for selectors in options.keep_int8 for name in index.select(selectors, "--keep-int8")},
+        precision=options.precision,
     )
     enabled |= {known_pass.name for known_pass in all_passes() if known_pass.is_requested(pass_options)}
     disabled_layers: dict[str, set[str]] = defaultdict(set)

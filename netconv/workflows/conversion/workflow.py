@@ -66,6 +66,7 @@ def convert(
     crop: int | Sequence[int] | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
+    precision: Literal["fp32", "fp16"] | None = None,
     config: str | os.PathLike[str] | None = None,
     opset: int | Literal["source"] | None = None,
 ) -> Model:
@@ -82,6 +83,7 @@ def convert(
       change the results.
     - `calibration` has sample inputs for quantizing: a folder, or an iterable of what `Session.run` takes. At most
       `calibration_size` of its items are used, by default 512. `resize`, `crop`, `mean` and `std` prepare its images.
+    - `precision="fp16"` rounds the weights to half precision and stores them so, which halves the file.
     - `config` is a TOML file of these options, to which the keywords add.
     - `opset` prepares the model for saving as ONNX, in that opset or in the source's.
     """
@@ -104,6 +106,7 @@ def convert(
         crop=crop,
         mean=mean,
         std=std,
+        precision=precision,
         opset=opset,
     )
     calibrator = calibrator_for(options, calibration)

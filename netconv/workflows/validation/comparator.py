@@ -12,7 +12,6 @@ import numpy as np
 from netconv.base.errors import NetconvError
 from netconv.ir.types import Array
 from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU, substituted_layers
-from netconv.passes.quantize.quantize_weights import rounded_layers
 from netconv.peers.choices import Choices
 from netconv.peers.exact import exact_torch_runner
 from netconv.peers.onnx_edits import nested_nodes
