@@ -39,6 +39,11 @@ def half_values(tensor: Tensor) -> Array | None:
     return stored.values if isinstance(stored, _Half) else None
 
 
+def is_exact_in_half(values: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(values.astype(FLOAT16), values)
+
+
 def range_refusal(values: Array) -> str | None:
     """Returns why float32 weights do not fit half precision, or None if they do."""
     sizes = np.abs(values)

@@ -7,10 +7,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-import numpy as np
-
 from netconv.ir.graph import Model
-from netconv.ir.half import half_values, range_refusal, store_as_half, was_float16
+from netconv.ir.half import half_values, is_exact_in_half, range_refusal, store_as_half, was_float16
 from netconv.ir.node import Constant, Node, Tensor
 from netconv.ir.operation import Operation, subgraphs_in
 from netconv.ir.ops.quantization import RESCALING
@@ -48,12 +46,7 @@ def _is_matrix(model: Model, weights: Constant) -> bool:
 def _was_half(model: Model, weights: Constant) -> bool:
     if not all(was_float16(model, reader) for reader in all_readers(weights)):
         return False
-    return _is_matrix(model, weights) or _is_exact(weights)
-
-
-def _is_exact(weights: Constant) -> bool:
-    with np.errstate(over="ignore"):
-        return np.array_equal(weights.values.astype(FLOAT16), weights.values)
+    return _is_matrix(model, weights) or is_exact_in_half(weights.values)
 
 
 def _decides(model: Model, node: Node, position: int) -> bool:
@@ -86,7 +79,7 @@ def _users(tensor: Tensor) -> Iterator[Operation]:
 def _refusal(model: Model, weights: Tensor) -> str | None:
     assert isinstance(weights, Constant)
     others = [user.op for user in _users(weights) if user.op not in _TAKE_WEIGHTS and schema_of(user.op, model.opset)]
-    if others and not _is_exact(weights):
+    if others and not is_exact_in_half(weights.values):
         return f"{weights.name!r} is read by {others[0]}, which may magnify its rounding"
     problem = range_refusal(weights.values)
     return problem and f"the weights {weights.name!r} {problem}"

@@ -134,6 +134,14 @@ def test_quantized_weights_come_first_and_their_scales_stay_float32():
     assert converted.layers_rewritten_by("quantize-weights") == ["y"]
 
 
+def test_a_layer_that_int8_leaves_is_stored_as_half():
+    model = two_products()
+    samples = [random_feeds(model, seed) for seed in range(8)]
+    options = {"quantize": "int8", "calibration": samples, "disable_pass": ["keep-float", "quantize=b"]}
+    converted = checked(model, samples[0], 3e-2, precision="fp16", **options)
+    assert (converted.layers_rewritten_by("quantize"), half_weights(converted)) == (["a"], {"v"})
+
+
 def test_the_scales_of_an_opaque_layer_stay_float32():
     body = "y = com.microsoft.MatMulNBits<K=512, N=128, bits=4, block_size=32>(x, w, scales)"
     model = make_model("(float[1,512] x) => (y)", body, w=np.ones((128, 16, 16), np.uint8), scales=matrix(128, 16))

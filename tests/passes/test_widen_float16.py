@@ -246,6 +246,21 @@ def test_four_bit_weights_with_float16_scales_stay_quantized():
     assert len(half_weights(converted)) == 1
 
 
+def test_a_float16_source_is_quantized_as_a_float32_one_and_its_scales_are_not_rounded(tmp_path):
+    model = in_float16(BLOCK)
+    samples = [random_feeds(model, seed) for seed in range(8)]
+    converted = convert(model, quantize="int8", calibration=samples)
+    assert converted.layers_rewritten_by("quantize")
+    written = exported(converted, tmp_path)
+    types = {tensor.name: tensor.data_type for tensor in written.graph.initializer}
+    scales = {types[node.input[1]] for node in written.graph.node if node.op_type.endswith("Linear")}
+    assert scales == {onnx.TensorProto.FLOAT}
+    assert [node.op_type for node in written.graph.node].count("Cast") <= 2 + len(half_weights(converted))
+    expected = run_onnxruntime(model, samples[0])["y"]
+    assert_close(run_onnxruntime(written, samples[0])["y"], expected, 5e-2)
+    assert_close(netconv.Session(converted).run(samples[0])["y"], expected, 5e-2)
+
+
 def assert_near_float32(outputs, whole, model, feeds):
     """Each output must be about as near to the float32 model's as ONNX Runtime's float16 result is."""
     exact, theirs = run_onnxruntime(whole, feeds), run_onnxruntime(model, half_feeds(feeds))

@@ -10,10 +10,11 @@ from typing import Any
 from netconv.ir.bodies import opened_bodies
 from netconv.ir.copying import copy_model
 from netconv.ir.graph import Model, redirect_readers
-from netconv.ir.half import CASTS, half_values, is_decomposed, range_refusal, was_float16
+from netconv.ir.half import CASTS, half_values, is_decomposed, is_exact_in_half, range_refusal, was_float16
 from netconv.ir.inference import infer_types
 from netconv.ir.node import Constant, Node, Tensor, Variable
 from netconv.ir.operation import subgraphs_in
+from netconv.ir.ops.quantization import RESCALING
 from netconv.ir.ops.table import record_of
 from netconv.ir.patching import Application
 from netconv.ir.retyping import Retyping, as_cast_of, cast_to, is_cast
@@ -29,7 +30,7 @@ def with_float16(model: Model) -> Model:
     model = copy_model(model)
     model.names.reserve(model.known)
     model.unfuse()
-    if has_layers:
+    if has_layers and not _has_wide_scales(model):
         _in_every_graph(model, _narrow_layers)
         _in_every_graph(model, _drop_casts)
     for tensor in list(model.tensors()):
@@ -40,6 +41,13 @@ def with_float16(model: Model) -> Model:
     model.tidy()
     infer_types(model)
     return model
+
+
+def _has_wide_scales(model: Model) -> bool:
+    """Tells whether the model was quantized in float32. Casts would then part its layers from their quantizers."""
+    names = {layer.inputs[1] for layer in model.operations() if layer.op in RESCALING and was_float16(model, layer)}
+    scales = (tensor for tensor in model.tensors() if isinstance(tensor, Constant) and tensor.name in names)
+    return not all(is_exact_in_half(tensor.values) for tensor in scales)
 
 
 def _put_behind_cast(model: Model, weights: Tensor) -> None:
