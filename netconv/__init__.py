@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from netconv.api.benching import bench
     from netconv.api.compiling import compile
+    from netconv.api.optimizing import optimize
     from netconv.api.session import Session
     from netconv.api.trainer import Trainer
     from netconv.api.validating import validate
@@ -19,7 +20,19 @@ if TYPE_CHECKING:
     from netconv.workflows.conversion.saving import save
     from netconv.workflows.conversion.workflow import convert
 
-__all__ = ["Model", "NetconvError", "Session", "Trainer", "bench", "compile", "convert", "load", "save", "validate"]
+__all__ = [
+    "Model",
+    "NetconvError",
+    "Session",
+    "Trainer",
+    "bench",
+    "compile",
+    "convert",
+    "load",
+    "optimize",
+    "save",
+    "validate",
+]
 
 # In a clone without symbolic links, the links to kernels/, passes/ and runtime/ are text files.
 if os.path.isfile(os.path.join(__path__[0], "runtime")):
@@ -33,6 +46,7 @@ _HOMES = {
     "Trainer": "netconv.api.trainer",
     "bench": "netconv.api.benching",
     "compile": "netconv.api.compiling",
+    "optimize": "netconv.api.optimizing",
     "validate": "netconv.api.validating",
     "convert": "netconv.workflows.conversion.workflow",
     "load": "netconv.formats.native.pair",

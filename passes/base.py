@@ -3,14 +3,12 @@
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from netconv.ir.graph import Model
 from netconv.ir.node import Node, Tensor
 from netconv.ir.patch import Patch
-
-if TYPE_CHECKING:
-    from netconv.passes.quantize.calibration import Calibration
+from netconv.passes.numerics.calibration import Calibration
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class PassContext:
 
     model: Model
     options: PassOptions = field(default_factory=PassOptions)
-    calibration: "Calibration | None" = None  # of the main graph, from the stage ROUND on
+    calibration: Calibration | None = None  # of the main graph, from the stage ROUND on
     kept_in_float: set[str] = field(default_factory=set)  # the layers that `keep-float` has marked
     # The first node that does each computation, among those that `simplify` has seen.
     first_to_compute: dict[Hashable, Node] = field(default_factory=dict)

@@ -14,7 +14,7 @@ from netconv.ir.patching import Application
 from netconv.ir.records import Decision, Outcome
 from netconv.ir.types import static_shape
 from netconv.passes.base import Partial, Pass, PassContext, PassOptions, Refusal, Rewrite, Stage
-from netconv.passes.quantize.calibration import Calibration
+from netconv.passes.numerics.calibration import Calibration
 
 _MOST_ROUNDS = 100  # real models take a few, and passes that undo each other would never end
 

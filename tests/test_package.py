@@ -23,12 +23,13 @@ ORDER = {
     "netconv.ir": "sizes < ops < opsets",
     "netconv.analysis": "partition",
     "netconv.formats": "writing | protos < native < dlprim < onnx",
-    "netconv.passes": "clean | expand | fold | fuse | quantize",
+    "netconv.passes": "numerics < clean | expand | fold | fuse | quantize",
     "netconv.kernels": "core < elementwise | pool < reduce | search < gemm < attention | conv",
     "netconv.runtime": "plan < device | compiler < execution | coverage < checking < inspection",
     "netconv.runtime.compiler": "lowering",
     "netconv.runtime.compiler.lowering": "operators < patterns",
-    "netconv.workflows": "calibration | training < conversion < benchmark | validation < tuning | report | compiling",
+    "netconv.workflows": "calibration | training < conversion < benchmark | validation < tuning | report | compiling"
+    " | optimization",
     "netconv.workflows.training": "rules",
 }
 # What a package must not import, although the order would allow it.

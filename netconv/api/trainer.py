@@ -28,7 +28,7 @@ from netconv.workflows.conversion.in_memory import SourceLike, from_source
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import choose_passes
 from netconv.workflows.conversion.trainable import for_any_batch, open_trainable
-from netconv.workflows.conversion.workflow import optimize, options_from, training_options
+from netconv.workflows.conversion.workflow import apply_options, options_from, training_options
 from netconv.workflows.training.drops import without_drops
 from netconv.workflows.training.rebuilding import rebuilt
 from netconv.workflows.training.states import gradients_of, read_weights
@@ -85,7 +85,7 @@ class Trainer:
         idle = [repr(node.name) for node in self._source.graph.nodes if node.op == "Dropout" and not node.inputs[2:]]
         if idle:
             log.warning(f"{abridged(idle, 3)} will drop nothing, since the file is not in training mode.")
-        self._step = optimize(copy_model(self._source), self._options)
+        self._step = apply_options(copy_model(self._source), self._options)
         self._weights = [
             name for name, state in self._step.training_states.items() if state.initial is not None and name != RATE
         ]
@@ -123,7 +123,7 @@ class Trainer:
         """Computes the gradients without updating anything. They have the names and layouts of the source's weights."""
         if self._for_gradients is None:
             options = self._options.model_copy(update={"optimizer": "none", "momentum": 0.0})
-            self._for_gradients = Session(hand_over(optimize(copy_model(self._source), options)), **self._keywords)
+            self._for_gradients = Session(hand_over(apply_options(copy_model(self._source), options)), **self._keywords)
         weights = read_state(self._session, self._weights)
         self._for_gradients.run(self._with_labels(inputs, labels) | weights)
         return gradients_of(self._for_gradients)
@@ -139,7 +139,7 @@ class Trainer:
         passes = [rule.name for rule in (RELU6_TO_RELU, *marking_passes()) if rule.name in enabled]
         kept = self._options.model_dump(include={"outputs", "disable_pass", "disable_fusing"})
         sizes = self._recorded.model_dump(include={"batch", "input_shape"})
-        return optimize(model, ConvertOptions(passes=passes, **kept, **sizes))
+        return apply_options(model, ConvertOptions(passes=passes, **kept, **sizes))
 
     def _with_labels(self, inputs: Any, labels: Any) -> dict[str, Array]:
         *_, (name, kind) = input_types(self._step).items()

@@ -12,13 +12,14 @@ import typer
 
 from netconv.base.errors import NetconvError
 from netconv.base.version import VERSION
-from netconv.cli import bench, compile, convert, devices, inspect, passes, report, run, runner, tune, validate
+from netconv.cli import bench, compile, convert, devices, inspect, optimize, passes, report, run, runner, tune, validate
 from netconv.cli.flag_groups import with_flag_groups
 from netconv.cli.output import notice
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     convert.convert,
+    optimize.optimize,
     inspect.inspect,
     run.run,
     validate.validate,

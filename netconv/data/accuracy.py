@@ -11,6 +11,14 @@ _LEVEL = 0.05  # of the test, and what the interval leaves out
 _Z = 1.959964  # the normal quantile for that level, on both sides
 _SUM_ERROR = 1e-2  # probabilities in 16 bits sum to 1 only roughly
 _LEAST_PROBABILITY = 1e-9  # one that was rounded to 0 must not make a divergence infinite
+_ENOUGH_FOR_CHANCE = 100  # fewer items cannot show that a model only guesses
+
+
+def is_guessing(right: int, items: int, classes: int) -> bool:
+    """Whether a model that gets so many items right is no better than chance."""
+    chance = 1 / classes
+    lucky = items * chance + 3 * math.sqrt(items * chance * (1 - chance))
+    return right == 0 or (items >= _ENOUGH_FOR_CHANCE and right <= lucky)
 
 
 def are_probabilities(scores: Array) -> bool:

@@ -33,11 +33,9 @@ class Samples:
     keeper: object = None  # keeps a temporary folder alive
 
     @classmethod
-    def of_folder(cls, model: Model, folder: Path, images: ImageOptions) -> Self:
-        if not folder.is_dir():
-            raise NetconvError(f"{folder} is not a folder. Give one that holds .npy, .npz or image files.")
+    def of_folder(cls, model: Model, folder: Path, images: ImageOptions, *, whole_files: bool = False) -> Self:
         request = InputRequest(images=images, states=named_states(model))
-        whole = not all(has_batch(model, name) for name in input_types(model))
+        whole = whole_files or not all(has_batch(model, name) for name in input_types(model))
         reader = FolderReader(model, folder, request, with_subfolders=True, whole_files=whole)
         counts = [1 if reader.is_stream or is_picture(file) else batch_size(reader.read(file)) for file in reader.files]
         places = np.stack([np.repeat(np.arange(len(counts)), counts), np.concatenate([*map(np.arange, counts)])], 1)
@@ -45,7 +43,9 @@ class Samples:
         return cls(reader, places[np.random.RandomState(0).permutation(len(places))])
 
     @classmethod
-    def of_iterable(cls, model: Model, inputs: Iterable[Any], most: int | None = None) -> Self:
+    def of_iterable(
+        cls, model: Model, inputs: Iterable[Any], most: int | None = None, *, whole_files: bool = False
+    ) -> Self:
         """Writes what `Session.run` would take to temporary files, so that a generator is read once."""
         if not isinstance(inputs, Iterable) or isinstance(inputs, Mapping):
             raise NetconvError(f"The inputs must be a folder or an iterable of inputs, not a {type(inputs).__name__}.")
@@ -59,7 +59,7 @@ class Samples:
             write_arrays(Path(folder.name, f"{number:09}.npz"), arrays)
         if number < 0:
             raise NetconvError("The inputs are empty. A generator can be used only once.")
-        return replace(cls.of_folder(model, Path(folder.name), ImageOptions()), keeper=folder)
+        return replace(cls.of_folder(model, Path(folder.name), ImageOptions(), whole_files=whole_files), keeper=folder)
 
     def __len__(self) -> int:
         return len(self.places)

@@ -11,8 +11,8 @@ from netconv.ir.node import Constant, Node
 from netconv.ir.ops.quantization import DEQUANTIZE
 from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Stage
+from netconv.passes.numerics.ranges import LEVELS
 from netconv.passes.quantize.quantizers import Quantizer, bounds_of
-from netconv.passes.quantize.ranges import LEVELS
 
 
 def _match(model: Model, node: Node) -> Match:

@@ -11,10 +11,10 @@ import numpy as np
 from netconv.ir.node import Node
 from netconv.ir.types import Array
 from netconv.passes.base import Match, Pass, PassContext, Refusal, Rewrite, Stage, WithContext
-from netconv.passes.quantize.calibration import Calibration
+from netconv.passes.numerics.calibration import Calibration
+from netconv.passes.numerics.rounding import Rounded, round_weights
 from netconv.passes.quantize.quantize_weights import narrowed
 from netconv.passes.quantize.quantizers import rounded_activation
-from netconv.passes.quantize.rounding import Rounded, round_weights
 from netconv.passes.quantize.weights import Weights, weights_of
 
 # Other engines store a bias as a 32-bit integer, in steps of the input's scale times the weights'.
@@ -59,7 +59,7 @@ def _match(context: PassContext, node: Node) -> Match:
 def _in_integers(context: PassContext, calibration: Calibration, weights: Weights) -> Match:
     scalings = {layer: calibration.scalings[layer.name] for layer in weights.layers}
     first = scalings[weights.layers[0]]  # layers that share their weights have no factors
-    moments = calibration.moments_of(weights)
+    moments = calibration.moments_of(weights.layers)
     assert moments is not None
     factors = _by_term(weights, np.ones(1, np.float32) if first.factors is None else first.factors)
     values = weights.from_matrix(weights.as_matrix(weights.constant.values) / factors[:, None])

@@ -10,8 +10,8 @@ from netconv.ir.node import Node
 from netconv.ir.patch import Patch
 from netconv.ir.types import FLOAT32
 from netconv.passes.base import Match, Pass, Stage
+from netconv.passes.numerics.ranges import Scaling
 from netconv.passes.quantize.quantizers import Quantizer, is_dequantized, rounded_activation
-from netconv.passes.quantize.ranges import Scaling
 
 
 def _match(model: Model, node: Node) -> Match:

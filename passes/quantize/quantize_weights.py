@@ -8,13 +8,13 @@ from netconv.ir.node import Node
 from netconv.ir.patch import Patch
 from netconv.ir.types import SMALL_TENSOR
 from netconv.passes.base import Match, Pass, PassContext, Stage, WithContext
-from netconv.passes.quantize.rounding import BLOCK, Rounded, round_weights
+from netconv.passes.numerics.rounding import BLOCK, Rounded, round_weights
 from netconv.passes.quantize.weights import Weights, weights_of
 
 
 def narrowed(context: PassContext, weights: Weights, bits: int, reason: str) -> Patch:
     values, calibration = weights.constant.values, context.calibration
-    moments = calibration.moments_of(weights) if calibration else None
+    moments = calibration.moments_of(weights.layers) if calibration else None
 
     def rounded() -> Rounded:
         return round_weights(values, weights.channel_axis, bits, moments)

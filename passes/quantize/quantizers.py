@@ -10,7 +10,7 @@ from netconv.ir.node import Node, Tensor
 from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
 from netconv.ir.patch import Patch
 from netconv.ir.types import FLOAT32, UINT8, Array
-from netconv.passes.quantize.ranges import Scaling
+from netconv.passes.numerics.ranges import Scaling
 
 
 @dataclass(frozen=True)

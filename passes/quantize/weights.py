@@ -12,7 +12,7 @@ from netconv.ir.ops.quantization import DEQUANTIZE
 from netconv.ir.patch import Patch
 from netconv.ir.types import FLOAT32, Array
 from netconv.passes.base import Refusal
-from netconv.passes.quantize.rounding import Rounded
+from netconv.passes.numerics.rounding import Rounded
 
 MULTIPLYING = ("Conv", "Gemm", "MatMul")
 

@@ -1,7 +1,7 @@
 """Runs a model with a choice of its layers in a lossy form, to measure the harm that each does."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import onnx
@@ -39,8 +39,8 @@ class LayerSwitch:
                 node.CopyFrom(helper.make_node("If", [switch], [result], switch, **branches))
         self._run = runner_of(proto, weights, outputs)
 
-    def run(self, batch: Batch, lossy_layers: Sequence[str] = ()) -> list[Array]:
-        chosen = set(lossy_layers)
+    def run(self, batch: Batch, chosen: Collection[str] = ()) -> list[Array]:
+        """Runs with the chosen layers in their lossy form."""
         return self._run(batch | {switch: np.array(name in chosen) for name, switch in self._switches.items()})
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from netconv.ir.graph import producer
 from netconv.ir.node import Tensor
 from netconv.ir.types import Array
+from netconv.passes.numerics.ranges import Extremes, Scaling, choose_scaling
 from netconv.passes.quantize.quantize import integer_refusal
 from netconv.passes.quantize.quantizers import bounds_of
-from netconv.passes.quantize.ranges import Extremes, Scaling, choose_scaling
 from netconv.passes.quantize.weights import Weights
 from netconv.workflows.calibration.statistics import InputStatistics
 

@@ -14,8 +14,8 @@ from netconv.ir.node import Node
 from netconv.ir.operation import fingerprint
 from netconv.ir.types import Array
 from netconv.ir.windows import Window
-from netconv.passes.quantize.moments import Moments
-from netconv.passes.quantize.ranges import Extremes, Scaling
+from netconv.passes.numerics.moments import Moments
+from netconv.passes.numerics.ranges import Extremes, Scaling
 from netconv.passes.quantize.weights import Weights
 from netconv.workflows.calibration.reference import float_graph, runner_of
 

@@ -7,7 +7,7 @@ from netconv.base.progress import ProgressBar
 from netconv.data.samples import Samples
 from netconv.ir.graph import Model
 from netconv.ir.records import Decision
-from netconv.passes.quantize.calibration import Calibration
+from netconv.passes.numerics.calibration import Calibration
 from netconv.passes.quantize.weights import Weights, weights_of
 from netconv.workflows.calibration.scalings import choose_scalings
 from netconv.workflows.calibration.sensitivity import sensitive_layers

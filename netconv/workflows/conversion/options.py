@@ -27,7 +27,7 @@ Sizes = Annotated[
 ]
 Numbers = Annotated[list[float], BeforeValidator(lambda value: np.ravel(value).tolist())]
 _IMAGES = ("resize", "crop", "mean", "std")
-_QUANTIZING = {"quantize", "quantize_weights", "keep_int8", "calibration", "calibration_size", *_IMAGES}
+_ROUNDING = {"quantize", "quantize_weights", "keep_int8", "precision", "calibration", "calibration_size", *_IMAGES}
 _SWITCHES = ("enable_pass", "disable_pass", "disable_fusing", "keep_int8", "freeze", "unfreeze")
 _TRAINING = {"loss", "optimizer", "lr", "momentum", "weight_decay"}
 
@@ -102,8 +102,8 @@ class ConvertOptions(TrainingOptions):
         merged |= {name: getattr(self, name) + getattr(other, name) for name in _SWITCHES}
         return self.model_validate(merged | {"input_shape": self.input_shape | other.input_shape})
 
-    def without_quantizing(self) -> Self:
-        return type(self)(**self.model_dump(exclude_unset=True, exclude=_QUANTIZING))
+    def without_rounding(self) -> Self:
+        return type(self)(**self.model_dump(exclude_unset=True, exclude=_ROUNDING))
 
     def check_quantizing(self) -> None:
         if self.quantize and not self.calibration:

@@ -16,7 +16,7 @@ from netconv.ir.graph import Model
 from netconv.ir.types import Array, Dimensions, TensorType
 from netconv.peers.onnx_edits import leave_training_mode, repeated_names, select_outputs, tensor_names
 from netconv.workflows.conversion.options import ConvertOptions
-from netconv.workflows.conversion.workflow import optimize
+from netconv.workflows.conversion.workflow import apply_options
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def source_for(
     if missing := [name for name in outputs if name not in known]:
         raise NetconvError(f"{path} has no tensor {missing[0]!r} to compare with.{suggestion(missing[0], known)}")
     notify(f"Part of the comparison uses netconv's own unoptimized import of {path}, as {reason}.")
-    return to_onnx(optimize(imported, ConvertOptions(outputs=list(outputs), input_shape=shapes, passes=[])))
+    return to_onnx(apply_options(imported, ConvertOptions(outputs=list(outputs), input_shape=shapes, passes=[])))
 
 
 def _has_other_names(proto: onnx.ModelProto, names: Collection[str]) -> bool:

@@ -13,7 +13,7 @@ from netconv.ir.copying import copy_model
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.workflows.conversion.options import ConvertOptions
-from netconv.workflows.conversion.workflow import is_converted, optimize, recorded_options
+from netconv.workflows.conversion.workflow import apply_options, is_converted, recorded_options
 from netconv.workflows.training.drops import without_drops
 from netconv.workflows.training.rebuilding import rebuilt
 from netconv.workflows.training.step import RATE
@@ -44,7 +44,7 @@ def open_trainable(origin: Path | Model) -> tuple[Model, ConvertOptions]:
     if options.precision == "fp16":
         log.warning("Weights are trained in float32, so the training starts from the source's.")
     source = rebuilt(source, operations, constants | {name: values for name, (_, values) in edited.items()})
-    return source, options.without_quantizing().model_copy(update={"precision": None, "opset": None})
+    return source, options.without_rounding().model_copy(update={"opset": None})
 
 
 def for_any_batch(source: Model, options: ConvertOptions) -> ConvertOptions:
@@ -73,7 +73,7 @@ def _edited_weights(converted: Model, source: Model, options: ConvertOptions) ->
     """Finds the weights that differ from a new conversion of the source. Each has that conversion's values first."""
     logging.disable(logging.WARNING)  # the notices were given when the model was converted
     try:
-        again = _weights(optimize(copy_model(source) if options.train else without_drops(source), options))
+        again = _weights(apply_options(copy_model(source) if options.train else without_drops(source), options))
     finally:
         logging.disable(logging.NOTSET)
     # Another release may name folded weights differently. A missing one counts only if the source has changed.

@@ -19,7 +19,7 @@ from netconv.ir.types import Array, static_shape
 from netconv.runtime.compiler.support import check_support
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.trainable import open_trainable
-from netconv.workflows.conversion.workflow import is_converted, optimize, record_options, recorded_options
+from netconv.workflows.conversion.workflow import apply_options, is_converted, record_options, recorded_options
 
 
 def open_step(origin: Path | Model, options: ConvertOptions, request: InputRequest) -> Model:
@@ -42,7 +42,7 @@ def saved_step(origin: Path | Model, options: ConvertOptions) -> Model | None:
 def step_from(source: Model, options: ConvertOptions, request: InputRequest) -> Model:
     sizes = ConvertOptions(batch=request.batch, input_shape={name: list(s) for name, s in request.shapes.items()})
     options = options.extended_by(sizes)
-    step = optimize(copy_model(source), options)
+    step = apply_options(copy_model(source), options)
     check_support(step)
     step.source = source.source
     step.read_from = source.read_from

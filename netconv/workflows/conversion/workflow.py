@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -185,7 +186,7 @@ def record_options(model: Model, options: ConvertOptions) -> None:
         model.source = replace(model.source, options=options.model_dump(exclude_defaults=True))
 
 
-def optimize(model: Model, options: ConvertOptions, calibrator: "Calibrator | None" = None) -> Model:
+def apply_options(model: Model, options: ConvertOptions, calibrator: "Calibrator | None" = None) -> Model:
     """Cuts an imported model, fixes its sizes, and runs the passes or makes its training step. It changes `model`."""
     options.check_training()
     options.check_quantizing()
@@ -236,10 +237,28 @@ def reconvert(source: Path, options: ConvertOptions, calibrator: "Calibrator | N
         source,
         may_invent_weights=options.train,
         mode=mode,
-        meanwhile=lambda model: optimize(model, options, calibrator),
+        meanwhile=lambda model: apply_options(model, options, calibrator),
     )
     record_options(model, options)
     return model
+
+
+def reconvert_quietly(source: Path, options: ConvertOptions, calibrator: "Calibrator | None") -> Model:
+    """Converts for a trial. Its notices would be about the trial's flags, and not the user's."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    log.addFilter(is_error)
+    try:
+        return reconvert(source, options, calibrator)
+    finally:
+        log.removeFilter(is_error)
+
+
+def convert_command(source: Path, options: ConvertOptions, output: Path) -> str:
+    source_word, output_word = (f"./{path}" if str(path).startswith("-") else str(path) for path in (source, output))
+    return shlex.join(["netconv", "convert", source_word, *options.as_flags(), "-o", output_word])
 
 
 def regroup(model: Model, switches: Sequence[str]) -> Model:
@@ -261,7 +280,7 @@ def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
     """Loads a converted model, or converts a source in memory with the default passes. No user gets the result."""
     if is_converted(path):
         return hand_over(load(path))
-    return hand_over(optimize(read_source(path, may_invent_weights=may_invent_weights), ConvertOptions()))
+    return hand_over(apply_options(read_source(path, may_invent_weights=may_invent_weights), ConvertOptions()))
 
 
 def opened(model: ModelLike) -> Model:

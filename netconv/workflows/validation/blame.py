@@ -3,8 +3,6 @@
 import bisect
 import heapq
 import itertools
-import logging
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +13,7 @@ from netconv.passes.registry import all_passes
 from netconv.workflows.conversion.calibrating import calibrator_for
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import switch_for
-from netconv.workflows.conversion.workflow import log as conversion_log
-from netconv.workflows.conversion.workflow import reconvert, recorded_options
+from netconv.workflows.conversion.workflow import convert_command, reconvert_quietly, recorded_options
 from netconv.workflows.validation.lossy import lossy_passes
 
 Result = TypeVar("Result")
@@ -45,12 +42,7 @@ class Trials:
         return self._options.extended_by(ConvertOptions(disable_pass=list(switches)))
 
     def _converted(self, switches: Sequence[str]) -> Model:
-        """Converts without notices, which would be about the trial's flags and not the user's."""
-        conversion_log.addFilter(_is_error)
-        try:
-            return reconvert(self.source, self.options(switches), self._calibrator)
-        finally:
-            conversion_log.removeFilter(_is_error)
+        return reconvert_quietly(self.source, self.options(switches), self._calibrator)
 
     def measured(self, measure: Callable[[Model], Result]) -> Callable[[Sequence[str]], Result]:
         """Makes a function that measures the conversion with these switches. No trial runs twice."""
@@ -78,10 +70,6 @@ class Trials:
             if not (others := [switch for switch in dict.fromkeys(map(switch_for, applied)) if switch not in found]):
                 return found
             found += others
-
-
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
 
 
 def blame(model: Model, source: Path, output: Path, is_restored: Callable[[Model], bool]) -> Blame:
@@ -116,14 +104,8 @@ def blame_with(
     else:
         lossy = smallest_set(lossy, lambda chosen: suffices([*exact, *chosen])) or []
     culprits = [*reversed(exact), *reversed(lossy)]
-    flags = trials.options(culprits).as_flags()
-    words = ["netconv", "convert", _as_argument(trials.source), *flags, "-o", _as_argument(output)]
     rewrites = [{"pass": name, "layer": layer or "*"} for name, _, layer in (each.partition("=") for each in culprits)]
-    return Blame(rewrites, shlex.join(words), trials.count)
-
-
-def _as_argument(path: Path) -> str:
-    return f"./{path}" if str(path).startswith("-") else str(path)
+    return Blame(rewrites, convert_command(trials.source, trials.options(culprits), output), trials.count)
 
 
 def smallest_set(items: Sequence[str], suffices: Suffices) -> list[str] | None:

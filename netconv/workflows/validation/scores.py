@@ -1,12 +1,11 @@
 """Compares a classifier's scores with the reference's over a folder, and both with the true classes."""
 
-import math
 from pathlib import Path
 
 import numpy as np
 
 from netconv.base.errors import NetconvError
-from netconv.data.accuracy import Drop, divergences
+from netconv.data.accuracy import Drop, divergences, is_guessing
 from netconv.data.classes import true_classes
 from netconv.data.folders import FolderReader
 from netconv.ir.types import Array, shape_text
@@ -14,7 +13,6 @@ from netconv.workflows.validation.metrics import class_scores, is_float
 from netconv.workflows.validation.results import Accuracy, AccuracyDrop
 
 _TOP = 5
-_ENOUGH_FOR_CHANCE = 100  # fewer items cannot show that a reference only guesses
 
 
 class Classes:
@@ -119,11 +117,8 @@ class ScoreTally:
         If few enough items change their class, the budget holds whatever the true classes are.
         """
         right = int(self.reference_hits.sum())
-        chance = 1 / self._classes.count
-        lucky = self.items * chance + 3 * math.sqrt(self.items * chance * (1 - chance))
-        is_guessing = right == 0 or (self.items >= _ENOUGH_FOR_CHANCE and right <= lucky)
         changed = self.items - self.agreeing if right or self._finite_items else self.items
-        if not is_guessing or 100 * changed <= max_drop * self.items:
+        if not is_guessing(right, self.items, self._classes.count) or 100 * changed <= max_drop * self.items:
             return None
         return (
             f"The reference gets {right / self.items:.2%} right, which is no better than guessing, so a small drop "

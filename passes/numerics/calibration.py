@@ -2,15 +2,14 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from netconv.ir.node import Node
 from netconv.ir.types import Array
-from netconv.passes.quantize.moments import Moments
-from netconv.passes.quantize.ranges import Scaling
-from netconv.passes.quantize.rounding import Rounded
-from netconv.passes.quantize.weights import Weights
+from netconv.passes.numerics.moments import Moments
+from netconv.passes.numerics.ranges import Scaling
+from netconv.passes.numerics.rounding import Rounded
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +22,8 @@ class Calibration:
     sensitive: dict[str, str] = field(default_factory=dict)  # why each of these layers should keep a float input
     _rounded: dict[Hashable, Rounded] = field(default_factory=dict)
 
-    def moments_of(self, weights: Weights) -> Moments | None:
-        found = [self.moments[layer.name] for layer in weights.products if layer.name in self.moments]
+    def moments_of(self, layers: Iterable[Node]) -> Moments | None:
+        found = [self.moments[layer.name] for layer in layers if layer.name in self.moments]
         return functools.reduce(operator.add, found) if found else None
 
     def remembered(self, layer: Node, form: str, compute: Callable[[], Rounded]) -> Rounded:

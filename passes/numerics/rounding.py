@@ -10,7 +10,7 @@ import numpy as np
 from ml_dtypes import int4
 
 from netconv.ir.types import FLOAT32, INT8, Array
-from netconv.passes.quantize.moments import Moments
+from netconv.passes.numerics.moments import Moments
 
 BLOCK = 32
 _LIMITS = {8: (-127, 127), 4: (-8, 7)}

@@ -1,0 +1,1 @@
+"""Searches for the fastest or the smallest conversion whose loss is within a budget."""

@@ -1,0 +1,1 @@
+"""The arithmetic behind quantizing: statistics, ranges and rounding. It knows nothing of passes."""
