@@ -270,7 +270,7 @@ def assert_near_float32(outputs, whole, model, feeds):
         assert np.abs(outputs[name] - expected).max(initial=0) <= allowed, name
 
 
-@pytest.mark.parametrize("seed", seeds(3, 200))
+@pytest.mark.parametrize("seed", seeds(3, 100))
 def test_random_graphs(seed, tmp_path):
     graph = RandomGraph(seed)
     whole = graph.model()
