@@ -1,8 +1,8 @@
 """Estimates how much accuracy a model loses on other data, with far less noise than counting right answers has.
 
-An item changes its class where the error of the scores exceeds the margin between its best ones. Pairing every item's
-margins with many items' errors gives a smooth share of such changes. Each costs as much as the first class is likelier
-to be right than the one that overtakes it, which the labels show.
+An item changes its class where the error of the scores exceeds the margin between its best ones. Trying each item's
+margins with the errors of other items, whose margins are alike, gives a smooth share of such changes. Each costs as
+much as the first class is likelier to be right than the one that overtakes it, which the labels show.
 """
 
 import math
@@ -15,7 +15,7 @@ import numpy as np
 from netconv.ir.types import Array
 
 RIVALS = 5  # the classes of each item that are looked at
-_PAIRINGS = 64
+_NEIGHBOURS = 32
 _TEMPERATURES = np.geomspace(1e-3, 10, 41)
 # The budget is to hold on another sample of at least this size too, with this many standard errors to spare.
 _SAMPLE = 2000
@@ -40,15 +40,13 @@ def cautious_drop(rivals: Rivals, sample: int) -> float:
     margins = (rivals.reference[:, :1] - rivals.reference)[:, 1:]
     errors = np.nan_to_num((rivals.found[:, 1:] - rivals.found[:, :1]) + margins, nan=np.inf)
     costs = _cost_of_a_change(margins, rivals.is_true)
-    drops, changes = [], []
-    for shift in range(min(_PAIRINGS, len(margins))):
-        leads = np.roll(errors, shift, 0) - margins
-        is_changed = leads.max(1) > 0
-        drops.append((is_changed * costs[np.arange(len(leads)), leads.argmax(1)]).mean())
-        changes.append(is_changed.mean())
-    # An item's own errors count too, since the uncertain items may have the largest.
-    drop, changed = (max(values[0], np.mean(values)) for values in (drops, changes))
-    return float(drop) + _STANDARD_ERRORS * math.sqrt(changed / max(sample, _SAMPLE))
+    order = np.argsort(margins[:, 0], kind="stable")
+    count = min(_NEIGHBOURS, len(order))
+    first = np.clip(np.arange(len(order)) - count // 2, 0, len(order) - count)
+    leads = errors[order[first[:, None] + np.arange(count)]] - margins[order, None]  # [item, neighbour, rival]
+    is_changed = leads.max(2) > 0
+    drop = (is_changed * np.take_along_axis(costs[order], leads.argmax(2), 1)).mean()
+    return float(drop) + _STANDARD_ERRORS * math.sqrt(is_changed.mean() / max(sample, _SAMPLE))
 
 
 def _cost_of_a_change(margins: Array, is_true: Array) -> Array:

@@ -1,6 +1,7 @@
 """Compares a candidate's outputs with the float model's, and says how much of the budget it uses."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from netconv.workflows.validation.metrics import class_scores, compare, is_float
 
 Outputs = Mapping[str, Array]
 
+_MOST_VALUES_AT_ONCE = 1 << 20
 _ERROR_SHARE = 0.8  # of --max-error that the search takes, since other items may be a little worse
 
 
@@ -68,14 +70,14 @@ class Judge:
     def loss(self, runs: Iterable[Run]) -> Loss:
         budget = self._budget
         items = 0
-        error = 0.0
+        errors = _Errors(budget.max_error)
         is_broken = False
         kl: list[Array] = []
         scores: list[list[float]] = []  # of the float model and the candidate
         rivals: list[Rivals] = []
         for run in runs:
             items += len(run.places)
-            error = max(error, self._error(run))
+            errors.add(run)
             is_broken |= any(_has_new_gaps(run.expected[name], array) for name, array in run.found.items())
             pair = _class_scores(run)
             if pair and is_float(pair[0]):
@@ -87,6 +89,7 @@ class Judge:
                 hits, ranked = self._ranked(run, pair)
                 scores += (100 * hits).tolist()
                 rivals.append(ranked)
+        error = errors.largest()
         usage = 0.0 if budget.max_error is None else _share(error, _ERROR_SHARE * budget.max_error)
         loss = Loss(items, error, float(np.concatenate(kl).mean()) if kl else None, math.inf if is_broken else usage)
         return loss if budget.max_drop is None else self._with_drop(loss, np.array(scores), rivals, budget.max_drop)
@@ -118,20 +121,6 @@ class Judge:
                     "classes, --labels and the preprocessing, or give --max-error in place of --max-drop."
                 )
 
-    def _error(self, run: Run) -> float:
-        """Returns the least --tolerance at which `validate` would pass each item."""
-        errors = [0.0]
-        for name, expected in run.expected.items():
-            found = run.found[name]
-            has_items = run.size > 1 and expected.shape[:1] == (run.size,) and expected.shape == found.shape
-            for part in (slice(item, item + 1) for item in range(len(run.places))) if has_items else [...]:
-                result = compare(name, found[part], expected[part], self._budget.max_error or 1e-2)
-                if result.max_error is None or result.channel_error is None or not is_float(expected):
-                    errors.append(0 if result.passed else math.inf)
-                else:
-                    errors += [result.max_error, result.channel_error]
-        return max(errors)
-
     def _ranked(self, run: Run, pair: tuple[Array, Array] | None) -> tuple[Array, Rivals]:
         """Returns whether each side has each item right, as [items, 2], and the float model's best classes."""
         name, first = next(iter(run.expected.items()))
@@ -150,6 +139,41 @@ class Judge:
         hits = np.stack([side.argmax(1) == true for side in pair], 1)
         expected, found = (np.take_along_axis(side, best, 1) for side in (expected, found))
         return hits, Rivals(expected, found, best == true[:, None])
+
+
+class _Errors:
+    """Finds the largest error, as `validate` measures it on a batch. Single items would not show a channel's scale."""
+
+    def __init__(self, tolerance: float | None) -> None:
+        self._tolerance = tolerance or 1.0
+        self._largest = 0.0
+        self._pending: dict[str, list[tuple[Array, Array]]] = defaultdict(list)
+
+    def add(self, run: Run) -> None:
+        for name, expected in run.expected.items():
+            found, pending = run.found.get(name, np.empty(0)), self._pending[name]
+            has_items = expected.shape[:1] == (run.size or 1,) and expected.shape == found.shape
+            is_full = sum(pair[0].size for pair in pending) > _MOST_VALUES_AT_ONCE
+            if pending and (is_full or not has_items or pending[0][0].shape[1:] != expected.shape[1:]):
+                self._compare(name)
+            pending.append((found, expected))
+            if not has_items:
+                self._compare(name)
+
+    def largest(self) -> float:
+        for name in (name for name, pending in self._pending.items() if pending):
+            self._compare(name)
+        return self._largest
+
+    def _compare(self, name: str) -> None:
+        pending = self._pending[name]
+        found, expected = pending[0] if len(pending) == 1 else map(np.concatenate, zip(*pending, strict=True))
+        pending.clear()
+        result = compare(name, found, expected, self._tolerance)
+        if result.max_error is not None and result.channel_error is not None and is_float(expected):
+            self._largest = max(self._largest, result.max_error, result.channel_error)
+        elif not result.passed:
+            self._largest = math.inf
 
 
 def _class_scores(run: Run) -> tuple[Array, Array] | None:
