@@ -71,10 +71,14 @@ class Scaling:
     def channels(self, start: int, end: int) -> Self:
         return type(self)(self.scale, self.zero, None if self.factors is None else self.factors[start:end])
 
-    def rounded(self, rows: Array) -> Array:
-        """Returns what is left of values, whose last axis is the channel, after quantizing and dequantizing."""
+    def mean_error(self, pixels: Array) -> Array:
+        """Returns what rounding takes from each channel on average, as where many small values become 0.
+
+        Clipping does not count, since it befalls few inputs, and a correction would shift all.
+        """
         steps = self.scale / (1 if self.factors is None else self.factors.ravel())
-        return np.asarray(np.clip(np.rint(rows / steps), -self.zero, LEVELS - self.zero) * steps)
+        levels = np.clip(pixels / steps, -self.zero, LEVELS - self.zero)
+        return np.asarray((levels - np.rint(levels)).mean(0) * steps)
 
 
 class _Choice(NamedTuple):

@@ -8,7 +8,8 @@ rounded, so a layer's activation and its residual stay exact, and stay in its gr
 
 import numpy as np
 
-from netconv.ir.node import Node
+from netconv.ir.node import Node, Tensor
+from netconv.ir.patch import Patch
 from netconv.ir.types import Array
 from netconv.passes.base import Match, Pass, PassContext, Refusal, Rewrite, Stage, WithContext
 from netconv.passes.numerics.calibration import Calibration
@@ -69,13 +70,15 @@ def _in_integers(context: PassContext, calibration: Calibration, weights: Weight
         return round_weights(values, weights.channel_axis, 8, moments.scaled(factors), least)
 
     result = calibration.remembered(weights.layers[0], "integers", rounded)
-    patch = weights.new_patch(f"its input has {'; '.join(dict.fromkeys(map(str, scalings.values())))}")
-    inputs = {
-        layer: rounded_activation(context.model, patch, layer.inputs[0], scaling) for layer, scaling in scalings.items()
-    }
     offsets = _by_term(weights, np.mean([calibration.offsets[layer.name] for layer in weights.layers], 0))
     shift = weights.applied(values - result.values, moments.mean * factors)
-    return weights.replace(patch, result, shift + weights.applied(result.values, offsets * factors), inputs)
+    shift += weights.applied(result.values, offsets * factors)
+
+    def round_input(patch: Patch, layer: Node, tensor: Tensor) -> Tensor:
+        return rounded_activation(context.model, patch, tensor, scalings[layer], layer.inputs[0].name)
+
+    reason = f"its input has {'; '.join(dict.fromkeys(map(str, scalings.values())))}"
+    return weights.patch(reason, result, shift, round_input)
 
 
 def _by_term(weights: Weights, values: Array) -> Array:

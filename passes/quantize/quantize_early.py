@@ -25,7 +25,7 @@ def _match(model: Model, node: Node) -> Match:
     if picker.op == "MaxPool" and (model.readers(picker.inputs[0]) > 1 or not producer(picker.inputs[0])):
         return None  # the floats are stored anyway
     patch = Patch([picker, *quantizer.layers])
-    inputs = [rounded_activation(model, patch, *pair) for pair in zip(picker.inputs, scalings, strict=True)]
+    inputs = [rounded_activation(model, patch, t, own, t.name) for t, own in zip(picker.inputs, scalings, strict=True)]
     return quantizer.finish(patch, patch.add(picker.op, inputs, picker.attrs, name=picker.name))
 
 

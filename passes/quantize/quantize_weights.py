@@ -3,7 +3,6 @@
 It changes results. With a calibration, the weights are rounded against the inputs that they multiply.
 """
 
-from netconv.ir.graph import Model
 from netconv.ir.node import Node
 from netconv.ir.patch import Patch
 from netconv.ir.types import SMALL_TENSOR
@@ -21,7 +20,7 @@ def narrowed(context: PassContext, weights: Weights, bits: int, reason: str) -> 
 
     result = calibration.remembered(weights.layers[0], f"int{bits}", rounded) if calibration else rounded()
     shift = weights.applied(values - result.values, moments.mean) if moments and weights.bias is not None else None
-    return weights.replace(weights.new_patch(reason), result, shift)
+    return weights.patch(reason, result, shift)
 
 
 def _match(context: PassContext, node: Node) -> Match:
@@ -55,7 +54,3 @@ QUANTIZE_WEIGHTS = Pass(
     is_requested=lambda options: options.quantize_weights is not None,
     is_lossy=True,
 )
-
-
-def rounded_layers(model: Model) -> list[str]:
-    return model.layers_rewritten_by(QUANTIZE_WEIGHTS.name)

@@ -70,11 +70,10 @@ def quantizers_of(model: Model, tensor: Tensor) -> list[Quantizer]:
     return [quantizer for quantizer in found if quantizer and quantizer.source is tensor]
 
 
-def rounded_activation(model: Model, patch: Patch, tensor: Tensor, scaling: Scaling) -> Tensor:
+def rounded_activation(model: Model, patch: Patch, tensor: Tensor, scaling: Scaling, name: str) -> Tensor:
     """Returns the tensor times the factors, quantized and dequantized. It shares a quantizer that is there already."""
     if known := next((each for each in quantizers_of(model, tensor) if each.scaling == scaling), None):
         return patch.add(DEQUANTIZE, [known.result, *known.layers[-1].inputs[1:]])
-    name = tensor.name
     if scaling.factors is not None:
         tensor = patch.add("Mul", [tensor, patch.constant(f"{name}.factors", scaling.factors)])
     scale = patch.constant(f"{name}.scale", np.array(scaling.scale, FLOAT32))

@@ -1,7 +1,7 @@
 """A weight tensor with all the layers that read it. They are rounded together, so that the file holds it once."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +10,13 @@ from netconv.ir.graph import Model, constant_value, optional_input, producer
 from netconv.ir.node import Constant, Node, Tensor
 from netconv.ir.ops.quantization import DEQUANTIZE
 from netconv.ir.patch import Patch
-from netconv.ir.types import FLOAT32, Array
+from netconv.ir.types import FLOAT32, INT8, Array
 from netconv.passes.base import Refusal
 from netconv.passes.numerics.rounding import Rounded
 
 MULTIPLYING = ("Conv", "Gemm", "MatMul")
+# Adds to a patch what rounds this input of a layer.
+RoundInput = Callable[[Patch, Node, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -63,26 +65,30 @@ class Weights:
         """Returns what values in the weights' shape make of one input, which is [groups, terms], for each channel."""
         return np.asarray(np.einsum("gct,gt->gc", self.as_matrix(values), row).ravel())
 
-    def new_patch(self, reason: str) -> Patch:
-        return Patch([*self.transposes, *self.layers], reason)
-
-    def replace(self, patch: Patch, rounded: Rounded, shift: Array | None, data: Mapping[Node, Tensor] = {}) -> Patch:
-        """Gives each layer the rounded weights and its new `data`, and adds `shift` to the bias where it can."""
+    def patch(self, reason: str, rounded: Rounded, shift: Array | None, round_input: RoundInput | None = None) -> Patch:
+        """Gives each layer the rounded weights, and adds `shift` to each output channel where that is cheap."""
+        patch = Patch([*self.transposes, *self.layers], reason)
         name = self.constant.name
         stored = [patch.constant(f"{name}.codes", rounded.codes), patch.constant(f"{name}.scales", rounded.scales)]
+        if round_input:  # ONNX Runtime's exact integer products need the zero points written out
+            stored.append(patch.constant(f"{name}.zeros", np.zeros(rounded.scales.shape, INT8)))
+        results: dict[str, Tensor] = {}  # one layer may read another
         for layer in self.layers:
+            inputs = [results.get(tensor.name, tensor) for tensor in layer.inputs]
+            if round_input:
+                inputs[0] = round_input(patch, layer, inputs[0])
             position = _position(layer)
-            widened = patch.add(DEQUANTIZE, stored, rounded.attributes)
+            inputs[position] = patch.add(DEQUANTIZE, stored, rounded.attributes)
             if layer.inputs[position] is not self.constant:
-                widened = patch.add("Transpose", [widened], {"perm": [1, 0]})
-            inputs = {**dict(enumerate(layer.inputs)), 0: data.get(layer, layer.inputs[0]), position: widened}
+                inputs[position] = patch.add("Transpose", [inputs[position]], {"perm": [1, 0]})
             if shift is not None and (bias := self.bias) is not None:
                 corrected = (bias + shift).astype(FLOAT32)
-                inputs[2] = patch.constant(f"{layer.name}.bias", corrected, instead_of=optional_input(layer, 2))
-            result = patch.add(layer.op, inputs.values(), layer.attrs, name=layer.name)
+                inputs[2:] = [patch.constant(f"{layer.name}.bias", corrected, instead_of=optional_input(layer, 2))]
+            result = patch.add(layer.op, inputs, layer.attrs, name=layer.name)
             if shift is not None and layer.op == "MatMul":
                 result = patch.add("Add", [result, patch.constant(f"{layer.name}.bias", shift.astype(FLOAT32))])
             patch.replace(layer.outputs[0], result)
+            results[layer.outputs[0].name] = result
         return patch
 
 

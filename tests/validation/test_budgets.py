@@ -39,7 +39,7 @@ def lossy(tmp_path, cli):
 
 @pytest.fixture
 def no_trials(monkeypatch):
-    monkeypatch.setattr(blame, "reconvert", lambda *_: pytest.fail("a trial ran"))
+    monkeypatch.setattr(blame, "reconvert_quietly", lambda *_: pytest.fail("a trial ran"))
 
 
 def test_the_verdict_is_on_the_drop(lossy, tmp_path, cli):
@@ -165,8 +165,10 @@ def chain(tmp_path, ruined, layers=8, items=400):
 def test_blame_meets_the_budget_by_switching_only_lossy_rewrites(tmp_path, cli, monkeypatch):
     source, data = chain(tmp_path, ruined=(2, 6))
     cli("convert", source, "--quantize-weights", "int8")
-    reconvert, tried = blame.reconvert, []
-    monkeypatch.setattr(blame, "reconvert", lambda *given: tried.extend(given[1].disable_pass) or reconvert(*given))
+    reconvert, tried = blame.reconvert_quietly, []
+    monkeypatch.setattr(
+        blame, "reconvert_quietly", lambda *given: tried.extend(given[1].disable_pass) or reconvert(*given)
+    )
     command = ["validate", tmp_path / "m.json", *data, "--max-drop", 5]
     finished = cli(*command, "--blame", "--json", status=1)
     found = finished.json["blame"]

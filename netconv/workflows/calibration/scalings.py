@@ -42,7 +42,9 @@ def choose_scalings(found: Sequence[Weights], statistics: Mapping[str, InputStat
                 key, _Activation(layer.inputs[0], extremes, statistics[layer.name].pixels, np.zeros_like(energy))
             )
             activation.energy += energy
-            activation.may_stretch &= len(weights.layers) == 1
+            # OpenVINO 2026 misapplies factors to a signal of length 1, such as a pooled one.
+            is_one_point = key[1] == 1 and (layer.inputs[0].shape or ())[-1:] == (1,)
+            activation.may_stretch &= len(weights.layers) == 1 and not is_one_point
             readers[key].append(layer.name)
     scalings: dict[_Key, Scaling] = {}
     for key in reversed(activations):  # a Concat comes before its inputs, which take a part of its scaling

@@ -15,7 +15,7 @@ from netconv.ir.operation import fingerprint
 from netconv.ir.types import Array
 from netconv.ir.windows import Window
 from netconv.passes.numerics.moments import Moments
-from netconv.passes.numerics.ranges import Extremes, Scaling
+from netconv.passes.numerics.ranges import Extremes
 from netconv.passes.quantize.weights import Weights
 from netconv.workflows.calibration.reference import float_graph, runner_of
 
@@ -34,10 +34,6 @@ class InputStatistics:
     @property
     def values(self) -> int:
         return int(self.extremes.counts.sum() * self.pixels.shape[1])
-
-    def mean_error(self, scaling: Scaling) -> Array:
-        """Returns what quantizing takes from each channel on average. Small values that all round to 0 add up."""
-        return np.asarray((self.pixels - scaling.rounded(self.pixels)).mean(0))
 
 
 def gather_statistics(

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from netconv.base.errors import NetconvError
 from netconv.base.progress import ProgressBar
 from netconv.data.samples import Samples
 from netconv.ir.graph import Model
+from netconv.ir.ops.quantization import SUMS_INTEGERS, WRITES_QUANTIZED
 from netconv.ir.records import Decision
 from netconv.passes.numerics.calibration import Calibration
 from netconv.passes.quantize.weights import Weights, weights_of
@@ -15,6 +17,7 @@ from netconv.workflows.calibration.statistics import gather_statistics
 
 # Storing a value as a float, and not as a byte, takes about as long as this many multiplications save.
 _WORK_OF_A_VALUE = 24
+_ROUNDING_DATA = WRITES_QUANTIZED | SUMS_INTEGERS
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Calibrator:
         return self._last.calibration
 
     def _calibrate(self, model: Model, for_integers: bool) -> Calibration:
+        if for_integers and (layer := next((op for op in model.operations() if op.op in _ROUNDING_DATA), None)):
+            raise NetconvError(f"The model is quantized already, as in layer {layer.name!r}. Give its float original.")
         samples = self._samples_for(model)
         candidates = (weights_of(model, node) for node in model.graph.nodes)
         found = list({each.constant.name: each for each in candidates if isinstance(each, Weights)}.values())
@@ -49,7 +54,7 @@ class Calibrator:
             return Calibration(moments)
         with self._progress("Finding sensitive layers") as advance:
             scalings = choose_scalings(found, statistics)
-            offsets = {name: statistics[name].mean_error(scaling) for name, scaling in scalings.items()}
+            offsets = {name: scaling.mean_error(statistics[name].pixels) for name, scaling in scalings.items()}
             calibration = Calibration(moments, scalings, offsets)
             work = {
                 layer.name: own.rows * weights.constant.values.size + own.values * _WORK_OF_A_VALUE

@@ -15,8 +15,9 @@ from netconv.formats.native import pair
 from netconv.formats.opening import kind_of
 from netconv.formats.writing.companions import namesake, weights_beside
 from netconv.ir.graph import Model
-from netconv.passes.quantize.half_weights import halved_layers
-from netconv.passes.quantize.quantize_weights import rounded_layers
+from netconv.passes.quantize.half_weights import HALF_WEIGHTS
+from netconv.passes.quantize.quantize import QUANTIZE
+from netconv.passes.quantize.quantize_weights import QUANTIZE_WEIGHTS
 
 log = logging.getLogger(__name__)
 
@@ -118,11 +119,12 @@ def write_model(model: Model, destination: OutputFiles, guard: WriteGuard) -> li
 def _check_rounded_weights(model: Model) -> None:
     """Refuses to round weights only to store them as float32. A loaded model's are rounded already, so it warns."""
     roundings = [
-        ("--quantize-weights", "quantized", rounded_layers(model)),
-        ("--precision fp16", "half", halved_layers(model)),
+        ("--quantize", "quantized", QUANTIZE),
+        ("--quantize-weights", "quantized", QUANTIZE_WEIGHTS),
+        ("--precision fp16", "half", HALF_WEIGHTS),
     ]
-    for flag, kind, layers in roundings:
-        if not layers:
+    for flag, kind, rule in roundings:
+        if not (layers := model.layers_rewritten_by(rule.name)):
             continue
         problem = (
             f"DLPrimitives' format holds only float32, so the {kind} weights of {abridged(map(repr, layers), 3)} "

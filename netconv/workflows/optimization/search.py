@@ -39,7 +39,7 @@ _MOST_MIXTURES = 5
 _HARM_ITEMS = (2, 32)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
     candidate: Candidate
     options: ConvertOptions
@@ -71,6 +71,7 @@ class Search:
         self.bench = Bench(model, settings.open_session, data.search, settings.batch)
         self.trials: list[Trial] = []
         self.has_run_out = False
+        self._set_aside: set[Trial] = set()
         self._units: dict[Form, list[Unit]] = {}
         self._gains: dict[Form, dict[Unit, float]] = {}  # as shares of the float model's time or size
         self._usages: dict[Form, float] = {}
@@ -81,10 +82,14 @@ class Search:
 
     def best(self, limit: float) -> Trial:
         """Returns the cheapest trial that uses at most this share of the budget, or a more accurate one as cheap."""
-        allowed = [self.trials[0], *(trial for trial in self.trials[1:] if trial.candidate.loss.usage <= limit)]
+        first, *others = (trial for trial in self.trials if trial not in self._set_aside)
+        allowed = [first, *(trial for trial in others if trial.candidate.loss.usage <= limit)]
         least = min(self._cost(trial.candidate) for trial in allowed)
         cheap = (trial for trial in allowed if self._cost(trial.candidate) <= least * _WORTHWHILE)
         return min(cheap, key=lambda trial: (trial.candidate.loss.usage, trial.candidate.loss.error))
+
+    def set_aside(self, trial: Trial) -> None:
+        self._set_aside.add(trial)
 
     def try_forms(self) -> None:
         for form in _FORMS[self._settings.goal]:

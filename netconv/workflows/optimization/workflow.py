@@ -103,4 +103,5 @@ def _checked_winner(
         if request.budget.holds_on([held_out]) and request.budget.holds_on([held_out, seen, trial.candidate.loss]):
             return trial, held_out
         notes.append(f"The candidate {trial.candidate.name!r} lost too much on the other items, and was set aside.")
-        limit = _STEP_BACK * trial.candidate.loss.usage or -1
+        search.set_aside(trial)
+        limit = _STEP_BACK * trial.candidate.loss.usage
