@@ -11,7 +11,7 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq
 # The tests start many processes, each of which would compile all that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint operators api-docs benchmarks gpu-kit driver test-tools cross-tools
+.PHONY: demo test test-slow lint operators api-docs benchmarks gpu-kit driver test-tools cross-tools datasets
 
 demo: driver
 	$(BIN)/python examples/vovnet.py $(DEMO)/vovnet.onnx
@@ -32,7 +32,7 @@ demo: driver
 test: driver test-tools $(VENV)/.with-tests
 	$(BIN)/pytest -q -n auto --require-reach --round-trip-plans -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 
-test-slow: driver test-tools cross-tools $(VENV)/.with-tests
+test-slow: driver test-tools cross-tools datasets $(VENV)/.with-tests
 	$(BIN)/pytest -q -m slow
 
 lint: $(VENV)/.with-tests
@@ -47,7 +47,7 @@ operators: driver $(VENV)/.with-tests
 api-docs: $(VENV)/.with-tests
 	$(BIN)/python -m tests.support.api_reference
 
-benchmarks: driver $(VENV)/.with-tests
+benchmarks: driver datasets $(VENV)/.with-tests
 	$(BIN)/python -m benchmarks.compare
 
 # What benchmarks/gpu_kit.py installs on a machine without a network. The two older releases keep it under 60 MB.
@@ -74,6 +74,9 @@ test-tools:
 cross-tools:
 	$(APT_INSTALL) clang cmake gcc-aarch64-linux-gnu gcc-mingw-w64-x86-64 lld qemu-user-static
 	$(APT_INSTALL) clang-15 libclc-15 rocm-device-libs
+
+datasets:
+	@test -d /usr/share/datasets/fashion-mnist || { $(APT_INSTALL) dataset-fashion-mnist; }
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

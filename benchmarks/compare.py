@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import netconv as api
-from benchmarks import concats, conversion, networks, plans, quantized, sizes, state, training, whole_models
+from benchmarks import concats, conversion, networks, plans, quantized, quantizing, sizes, state, training, whole_models
 from benchmarks.networks import DEPLOYED, FIVE, beside_peers, fresh_cache
 from examples import feeds, separable
 from examples.small_cnn import netconv
@@ -75,6 +75,9 @@ SECTIONS = {
     "whole": whole_models.beside_onnxruntime,
     "quantized": quantized.networks,
     "quantized_transformers": quantized.transformers,
+    "int8": quantizing.int8,
+    "int4": quantizing.int4,
+    "budgets": quantizing.budgets,
     "training8": lambda: training.steps(8, 3),
     "training16": lambda: training.steps(16, 1),
     "training_memory": training.memory,

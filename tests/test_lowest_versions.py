@@ -35,6 +35,8 @@ COMMANDS = {
     "convert m.onnx --format onnx --opset 11 --validate": "PASS",
     "convert m.onnx --js d.js --h5 d.h5 --validate": "PASS",
     "convert m.onnx --quantize-weights int4 -o q.json": "Wrote",
+    "convert m.onnx --quantize int8 --calibration samples -o i.json": "Wrote",
+    "optimize m.onnx --input samples --max-error 0.1 --budget 5": "Wrote",
     "convert m.onnx --train": "Wrote",
     "compile m.json": "agreed with the source",
     "validate m.plan": "PASS",

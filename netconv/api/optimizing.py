@@ -29,14 +29,16 @@ from netconv.workflows.optimization.workflow import OptimizeRequest, optimize_so
 
 
 class OptimizeResult(Printable, Optimization):
-    """The result of `optimize`. It has the winner as `model`, and the fields of `netconv optimize --json`."""
+    """The result of `optimize`. It has the winner as `model`, and the fields of `netconv optimize --json`.
+
+    `plot(path)` writes an HTML page that plots the candidates' size, time and loss.
+    """
 
     def _blocks(self) -> Blocks:
         return optimization_blocks(self)
 
     @checked_call()
     def plot(self, path: File) -> None:
-        """Writes an HTML page that plots the candidates' size, time and loss."""
         from netconv.workflows.optimization.plot import write_plot  # plotly loads slowly
 
         if Path(path).suffix.lower() not in (".html", ".htm") and not is_stream(Path(path)):

@@ -33,6 +33,9 @@ def _match(model: Model, node: Node) -> Match:
 
 
 def _is_image(quantizer: Quantizer) -> bool:
+    """A signal counts only without factors, since OpenVINO 2026 misapplies its scales for each channel."""
+    if quantizer.scaling.factors is not None and quantizer.scaling.factors.ndim < 3:
+        return False
     widened = (reader.outputs[0] for reader in quantizer.result.outputs if reader.op == DEQUANTIZE)
     return any(reader.op in ("Concat", "Conv") for tensor in widened for reader in tensor.outputs)
 

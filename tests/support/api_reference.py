@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, Union, get_args, get_origin
 
 import netconv
+from netconv.api.optimizing import OptimizeResult
 from netconv.api.results import BenchResult, CompileResult, TrainingResult, ValidationResult
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
@@ -92,7 +93,7 @@ def reference() -> str:
     for name in sorted(netconv.__all__, key=lambda name: name[0].isupper()):  # the functions come first
         blocks += _section(2, f"netconv.{name}", getattr(netconv, name))
     blocks += ["## Results", "Each result prints as its command's tables, and `as_json()` returns the command's JSON."]
-    for result in (ValidationResult, TrainingResult, BenchResult, CompileResult):
+    for result in (ValidationResult, TrainingResult, BenchResult, CompileResult, OptimizeResult):
         blocks += _result_section(result)
     blocks += ["## `netconv.backend`", _docstring("netconv.backend", netconv.backend)]
     for name in netconv.backend.__all__:
