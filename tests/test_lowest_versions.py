@@ -81,6 +81,8 @@ def test_the_commands_work_with_the_lowest_versions(tmp_path):
     python("-m", "pip", "install", "--no-compile", "--only-binary=:all:", *map(at_lowest, REQUIREMENTS))
     onnx.save(MODEL, tmp_path / "m.onnx")
     np.save(tmp_path / "x.npy", (feeds := random_feeds(MODEL))["x"])
+    (tmp_path / "samples").mkdir()
+    np.save(tmp_path / "samples" / "x.npy", random_feeds(MODEL, N=16)["x"])
     Image.new("RGB", (8, 8), "orange").save(tmp_path / "picture.png")
     listed = python("-m", "netconv", "devices", "--json")
     assert [device.platform for device in devices if device.platform not in listed] == []

@@ -125,7 +125,7 @@ def prose():
 
 
 def log_probabilities(path, feeds):
-    """Runs a file in ONNX Runtime, with its quantized layers as they are written, since its own kernels may saturate."""
+    """Runs a file in ONNX Runtime. It computes quantized layers in floats, since its own kernels may saturate."""
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.log_severity_level = 4
