@@ -1,12 +1,13 @@
 """Plots the candidates' size, time and loss, as one HTML file that works offline."""
 
+import itertools
 from pathlib import Path
 
 import jinja2
-from plotly import graph_objects, subplots
+from plotly import colors, graph_objects, subplots
 
 from netconv.formats.writing.replacing import write_text
-from netconv.workflows.optimization.results import Candidate, Optimization
+from netconv.workflows.optimization.results import Optimization
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -22,49 +23,34 @@ _PAGE = """<!DOCTYPE html>
 </body>
 </html>
 """
-_KINDS = {
-    "chosen": ("#1a7f37", "star"),
-    "within the budget": ("#0969da", "circle"),
-    "over the budget": ("#cf222e", "x"),
-}
+_HIGHEST_USAGE = 1000  # in percent. A ruined candidate would leave no room for the others.
 
 
 def write_plot(path: Path, result: Optimization, title: str, summary: str) -> None:
     """`summary` is HTML, which stands below the plots."""
-    figure = subplots.make_subplots(cols=2, shared_yaxes=True)
-    for kind, (color, symbol) in _KINDS.items():
-        shown = [each for each in result.candidates if _kind(result, each) == kind]
-        sides = [each.bytes / 1e6 for each in shown], [result.candidates[0].ms / each.speedup for each in shown]
-        for column, values in enumerate(sides, 1):
-            points = graph_objects.Scatter(
-                x=values,
-                y=[_height(each) for each in shown],
-                text=[each.name for each in shown],
-                mode="markers+text",
-                textposition="top center",
-                cliponaxis=False,
-                marker={"color": color, "symbol": symbol, "size": 12},
-                name=kind,
-                legendgroup=kind,
-                showlegend=column == 1,
-            )
-            figure.add_trace(points, row=1, col=column)
-    has_drop = result.winner.loss.drop is not None
-    loss = ("drop in the metric" if result.has_metric else "drop in accuracy, points") if has_drop else "relative error"
-    figure.add_hline(result.max_drop if has_drop else result.max_error, line_dash="dash", annotation_text="budget")
-    figure.update_xaxes(title_text="size, MB", rangemode="tozero", col=1)
-    figure.update_xaxes(title_text="time, ms", rangemode="tozero", col=2)
-    figure.update_yaxes(title_text=loss, col=1)
+    figure = subplots.make_subplots(cols=3, horizontal_spacing=0.07)
+    for candidate, color in zip(result.candidates, itertools.cycle(colors.qualitative.D3), strict=False):
+        is_winner, drop = candidate is result.winner, candidate.loss.drop
+        usage = min(100 * candidate.loss.usage, _HIGHEST_USAGE)
+        interval = drop and {"array": [drop.high - drop.mean], "arrayminus": [drop.mean - drop.low], "color": color}
+        places = [
+            {"x": [candidate.bytes / 1e6], "y": [usage]},
+            {"x": [result.candidates[0].ms / candidate.speedup], "y": [usage]},
+            {"x": [candidate.name], "y": [drop.mean if drop else candidate.loss.error], "error_y": interval},
+        ]
+        marker = {"color": color, "symbol": "star" if is_winner else "circle", "size": 18 if is_winner else 11}
+        name = f"{candidate.name} (chosen)" if is_winner else candidate.name
+        for column, place in enumerate(places, 1):
+            style = {"mode": "markers", "marker": marker, "name": name, "legendgroup": name, "showlegend": column == 1}
+            figure.add_trace(graph_objects.Scatter(**place, **style), row=1, col=column)
+    for column, axis in enumerate(("size, MB", "time, ms"), 1):
+        figure.update_xaxes(title_text=axis, rangemode="tozero", col=column)
+        figure.update_yaxes(title_text="share of the budget on other data, %", col=column)
+        figure.add_hline(100, line_dash="dash", row=1, col=column)
+    if result.max_drop is None:
+        figure.update_yaxes(title_text="largest relative error", col=3)
+    else:
+        figure.update_yaxes(title_text="drop in the metric" if result.has_metric else "drop in accuracy, points", col=3)
     figure.update_layout(template="plotly_white", height=440, margin={"t": 30})
     page = jinja2.Template(_PAGE, autoescape=True)
     write_text(path, page.render(title=title, figure=figure.to_html(full_html=False), summary=summary))
-
-
-def _kind(result: Optimization, candidate: Candidate) -> str:
-    if candidate is result.winner:
-        return "chosen"
-    return "within the budget" if candidate.loss.usage <= 1 else "over the budget"
-
-
-def _height(candidate: Candidate) -> float:
-    return candidate.loss.drop.mean if candidate.loss.drop else candidate.loss.error
