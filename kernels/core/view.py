@@ -25,6 +25,7 @@ class Storage:
     elements: Sequence[float] | None = None
     is_narrowed: bool = False  # half where the model says float32, so stores are watched for their range
     is_looked_up: bool = False  # a Gather reads it as it lies, so packing it would store it twice
+    is_multiplied: bool = False  # a quantized table that a product reads too, so a Gather reads the product's layout
     origin: Constant | None = None  # the model's weights, if these contents hold all of them
     is_counter: bool = False  # it takes no memory, as each element is its own position. Only an expression reads it.
     restore: Callable[[Array], Array] | None = None  # from the contents to those, unless they are the same

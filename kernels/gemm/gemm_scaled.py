@@ -1,19 +1,15 @@
 """Products of floats with weights that stay at their own 4 or 8 bits. A tile is the rows that share a weight."""
 
 from collections.abc import Mapping
-from functools import partial
 
-import numpy as np
-from ml_dtypes import iinfo
-
-from netconv.ir.types import FLOAT32, INT32, UINT8, Array, DType, Shape
-from netconv.kernels.core.host_packing import pack_weights
+from netconv.ir.types import FLOAT32
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.problems import ScaledMatMul
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import with_unit_stride
+from netconv.kernels.gemm.narrow_weights import NarrowWeights, block_width, panel_vectors
 
 _WIDENING = 2.5  # the cost of widening one weight, in multiply-adds
 
@@ -34,7 +30,7 @@ class ScaledGemm(Variant[ScaledMatMul]):
     def launches(self, problem: ScaledMatMul, target: Target, tile: Tile) -> list[Launch]:
         outer, inner, rows, columns = problem.output.shape
         k = problem.a.shape[-1]
-        vectors = 1 if target.family == "gpu" else 4 if target.registers > 16 else 2
+        vectors = panel_vectors(target)
         builder = LaunchBuilder("gemm_scaled", target)
         panel = vectors * target.lanes
         a, copies = with_unit_stride(problem.a, target, FLOAT32)
@@ -73,47 +69,12 @@ def _steps(problem: ScaledMatMul, target: Target) -> float:
 
 
 def _pass_weights(builder: LaunchBuilder, problem: ScaledMatMul, target: Target, panel: int) -> bool:
-    """Packs and passes the weights and scales. Returns whether it passes zero points too.
-
-    On a CPU, a work-item reads its panel in order. On a GPU, neighbouring work-items read one row.
-    """
-    b = problem.b.at(0, 0).at(0, 0)
-    bits = problem.bits
-    k, columns = b.shape
-    lowest = _lowest(b.dtype)
-    width = panel if target.family == "cpu" else round_up(columns, panel)
-    shape = ceil_div(columns, width), k * bits // 32, width
-    undo = partial(_unpack_lanes, shape, columns, bits, b.dtype)
-    tensors = {
-        "quantized": b.rearrange(("packed lanes", width), shape, partial(_pack_lanes, shape, bits), undo, INT32),
-        "scales": pack_weights(problem.scales.permute((1, 0)).unsqueeze(0), width).at(0, 0),
-    }
-    if has_zeros := bool((problem.zeros.distinct().values().astype(INT32) - lowest != 1 << bits - 1).any()):
-        zeros = problem.zeros.derive(
-            ("unsigned", lowest), problem.zeros.shape, lambda z: z.astype(INT32) - lowest, UINT8
-        )
-        tensors["zeros"] = pack_weights(zeros.permute((1, 0)).unsqueeze(0), width).at(0, 0)
-    for name, view in tensors.items():
-        builder.tensor(name, view, "")
-        builder.pass_in(**{f"{name}_block": view.strides[0] if target.family == "cpu" else panel})
-        builder.define_if(target.family == "cpu", **{f"{name}_k": width})
-    return has_zeros
-
-
-def _lowest(dtype: DType) -> int:
-    return int(iinfo(dtype).min)  # type: ignore[no-untyped-call]
-
-
-def _pack_lanes(shape: Shape, bits: int, values: Array) -> Array:
-    """Packs weights as [block, lane, column]. A lane holds consecutive weights of a column, shifted to be unsigned."""
-    blocks, packed_k, width = shape
-    unsigned = np.zeros((len(values), blocks * width), UINT8)
-    unsigned[:, : values.shape[1]] = (values.view(UINT8) ^ -_lowest(values.dtype)) & (1 << bits) - 1
-    as_bytes = unsigned[::2] | unsigned[1::2] << 4 if bits == 4 else unsigned
-    return np.ascontiguousarray(as_bytes.reshape(packed_k, 4, blocks, width).transpose(2, 0, 3, 1)).view(INT32)
-
-
-def _unpack_lanes(shape: Shape, columns: int, bits: int, dtype: DType, packed: Array) -> Array:
-    as_bytes = packed.view(UINT8).reshape(*shape, 4).transpose(1, 3, 0, 2).reshape(4 * shape[1], -1)[:, :columns]
-    unsigned = np.stack([as_bytes & 15, as_bytes >> 4], 1).reshape(-1, columns) if bits == 4 else as_bytes
-    return np.asarray(unsigned ^ -_lowest(dtype)).view(dtype)
+    """Packs and passes the weights and scales. Returns whether it passes zero points too."""
+    width = block_width(problem.b.shape[-1], target)
+    packed = NarrowWeights.pack(problem.b.at(0, 0).at(0, 0), problem.scales, problem.zeros, width)
+    for name, view in vars(packed).items():
+        if view:
+            builder.tensor(name, view, "")
+            builder.pass_in(**{f"{name}_block": view.strides[0] if target.family == "cpu" else panel})
+            builder.define_if(target.family == "cpu", **{f"{name}_k": width})
+    return packed.zeros is not None

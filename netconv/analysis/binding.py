@@ -15,7 +15,7 @@ import onnx
 from netconv.analysis.bound import Binding, BoundTensor, Step
 from netconv.analysis.dependence import Origin, output_origin
 from netconv.analysis.partition.graph import Segment
-from netconv.analysis.tables import embedding_tables, tied_transposes
+from netconv.analysis.tables import Tables, tied_transposes
 from netconv.base.errors import NetconvError, UnsupportedError
 from netconv.base.limits import MOST_ELEMENTS, check_generated
 from netconv.ir.functions import function_body, in_float32
@@ -65,7 +65,7 @@ class Binder:
         self._device_operators = device_operators
         self._weights = [tensor for tensor in model.tensors() if isinstance(tensor, Constant)]
         self._derived_weights: dict[str, Known] = {}
-        self._tables = embedding_tables(model)
+        self._tables = Tables.of(model)
         self._tied = tied_transposes(model)
 
     def bind(
@@ -102,6 +102,7 @@ class Binder:
         walk = _Walk(self._model.opset, self._device_operators, self._derived_weights, input_value, host_limit)
         walk.stored_bytes = sum(math.prod(weights.shape) * weights.dtype.itemsize for weights in self._weights)
         walk.tied = self._tied
+        walk.views = self._tables.transposed
         scope = _Scope(tensors, segment.scope)
         groups = [[(operation, walk.bind(operation, scope)) for operation in group] for group in segment.groups]
         return Binding(segment, tensors, groups, self._tables)
@@ -130,6 +131,7 @@ class _Walk:
     stored_bytes: int = 0
     evaluated_bytes: int = 0
     tied: Collection[str] = ()
+    views: Collection[str] = ()
 
     def bind(self, operation: Operation, scope: _Scope) -> list[Step]:
         """Adds the operation's outputs to the scope, and returns the steps that compute them."""
@@ -231,8 +233,9 @@ class _Walk:
             # On the device, one specialization serves any size. If a shape needs the value, it is still computed here.
             is_for_device = would_specialize(operation, self.opset, step.known_inputs(in_full=False))
         values: Mapping[str, Known] = {}
-        if origin == Origin.WEIGHTS and step.op == DEQUANTIZE and sum(sizes) > SMALL_TENSOR:
-            step.outputs = [self._widened_on_demand(step, scope, types[operation.outputs[0]])]
+        is_seldom_needed = (step.op == DEQUANTIZE and sum(sizes) > SMALL_TENSOR) or operation.outputs[0] in self.views
+        if origin == Origin.WEIGHTS and is_seldom_needed:
+            step.outputs = [self._on_demand(step, scope, types[operation.outputs[0]])]
             return
         if origin == Origin.WEIGHTS or (origin == Origin.SHAPES and not is_for_device):
             self.evaluated_bytes += sum(sizes) * max((np.dtype(t.dtype).itemsize for t in types.values()), default=0)
@@ -248,18 +251,18 @@ class _Walk:
             )
         step.outputs = [scope.tensors[name] if name else None for name in operation.outputs]
 
-    def _widened_on_demand(self, step: Step, scope: _Scope, kind: TensorType) -> BoundTensor:
-        """Binds dequantized weights that are computed only if asked for, since most kernels read them quantized."""
+    def _on_demand(self, step: Step, scope: _Scope, kind: TensorType) -> BoundTensor:
+        """Binds weights that are computed only if asked for, since most kernels read what they come from."""
         (name,) = step.operation.outputs
         shape = _fixed(kind.shape)
         opset = self.opset
         unique = scope.unique_name(name)
         assert kind.dtype is not None
 
-        def widen() -> Array:
+        def compute() -> Array:
             return np.asarray(evaluate_sizes(step.operation, opset, step.known_inputs())[name].value)
 
-        weights = lazy_constant(unique, shape, kind.dtype, widen)
+        weights = lazy_constant(unique, shape, kind.dtype, compute)
         scope.tensors[name] = BoundTensor(unique, kind.dtype, shape, Origin.WEIGHTS, step, weights)
         return scope.tensors[name]
 

@@ -1,13 +1,14 @@
 """A model at given input shapes: tensors with exact shapes, and the steps that compute them."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from netconv.analysis.dependence import Origin as Origin
 from netconv.analysis.partition.graph import Segment
+from netconv.analysis.tables import Tables
 from netconv.ir.node import Constant, Node
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Call, Known
@@ -111,7 +112,7 @@ class Binding:
     segment: Segment
     tensors: dict[str, BoundTensor]
     groups: list[list[tuple[Operation, list[Step]]]]  # as the segment has them
-    tables: Collection[str]  # the model's embedding tables
+    tables: Tables
 
     @cached_property
     def steps(self) -> dict[str, list[Step]]:

@@ -7,7 +7,7 @@ from netconv.ir.ops.table import GROUP_HEADS
 from netconv.ir.patch import Patch
 from netconv.passes.base import Match, Pass, Stage
 
-_CAN_READ_QUANTIZED = GROUP_HEADS | PICKING
+_CAN_READ_QUANTIZED = GROUP_HEADS | PICKING | {"Gather"}
 
 
 def _shared_source(model: Model, tensor: Tensor, reader: Node) -> Node | None:

@@ -1,8 +1,11 @@
 """Lets a group read quantized tensors as they are.
 
 A convolution or product that gets both operands so sums integers. A product that gets only its weights so widens them
-as it multiplies. Any other layer dequantizes each element as it reads it.
+as it multiplies, and a Gather widens only the rows of a table that it takes. Any other layer dequantizes each element
+as it reads it.
 """
+
+from collections.abc import Sequence
 
 from netconv.ir.fusion import Fusion, kind_of_group
 from netconv.ir.fusion_check import dequantize_obstacle
@@ -12,6 +15,8 @@ from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
 from netconv.ir.ops.table import GROUP_HEADS, VIEWS
 from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
 from netconv.passes.fuse.joining import as_member, is_plain_rescaling
+
+_READERS = GROUP_HEADS | {"Gather"}
 
 
 def _holds_weights(source: Node) -> bool:
@@ -29,18 +34,25 @@ def _can_join(model: Model, source: Node) -> bool:
     return not dequantize_obstacle(as_member(source), is_constant=_holds_weights(source), has_blocks=has_blocks)
 
 
-def _match(model: Model, node: Node) -> Match:
-    group = model.group(node)
-    if group[0] is not node or node.op not in GROUP_HEADS or kind_of_group(group) != "sequential":
-        return None
+def _readable_sources(model: Model, node: Node, group: Sequence[Node]) -> list[Node]:
+    """Lists the DequantizeLinear layers whose work the kernel of this head can do."""
     writers = dict.fromkeys(producer(tensor) for member in group for tensor in member.inputs)
     sources = [source for source in writers if source and _can_join(model, source)]
+    if node.op == "Gather":
+        return [source for source in sources if _holds_weights(source) and source is producer(node.inputs[0])]
     activations = [source for source in sources if not _holds_weights(source) and is_plain_rescaling(source)]
     multiplies = node.op in ("Gemm", "MatMul") or (node.op == "Conv" and producer(node.inputs[0]) in activations)
     weights = [
         source for source in sources if multiplies and _holds_weights(source) and source is producer(node.inputs[1])
     ]
-    if not (wanted := activations + weights):
+    return activations + weights
+
+
+def _match(model: Model, node: Node) -> Match:
+    group = model.group(node)
+    if group[0] is not node or node.op not in _READERS or kind_of_group(group) != "sequential":
+        return None
+    if not (wanted := _readable_sources(model, node, group)):
         return None
     own = [source for source in wanted if not model.escape(source.outputs[0], group)]
     if not own:

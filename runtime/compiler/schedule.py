@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Self
 
 from netconv.analysis.bound import Binding
@@ -14,7 +13,6 @@ from netconv.ir.types import Shape
 from netconv.kernels.core.launch import Launch
 from netconv.kernels.core.problems import Problem
 from netconv.kernels.core.view import Storage, View
-from netconv.kernels.gemm.operands import input_type
 from netconv.runtime.compiler.batch_slices import in_batch_slices
 from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.lowering.segment import NO_PROBE, OutputView, Probe, lower_segment
@@ -79,8 +77,7 @@ def make_schedule(
     probe: Probe = NO_PROBE,
     capacities: Mapping[str, Shape] | None = None,
 ) -> Schedule:
-    integer_type = partial(input_type, selector.target)
-    work = lower_segment(model, binding, selector.fusion_obstacle, half, probe, capacities, integer_type)
+    work = lower_segment(model, binding, selector.fusion_obstacle, half, probe, capacities, selector.target)
     layers = {id(layer): ScheduledLayer(layer) for layer in work.layers}
     if binding.segment.is_whole:  # otherwise a layer may run in several segments, and the engine checks after a run
         selector.check_overrides(work.layers)

@@ -19,6 +19,7 @@ from netconv.runtime.compiler.lowering.quantized import QuantizedValues
 class Builder:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self.target = layout.target
         self.problems: list[Problem] = []
         self.reason = ""  # why quantized operands are multiplied as floats, if they are
         # In a fused group: the head's output, then the tensor really stored and how it follows from that.
@@ -72,7 +73,7 @@ class Builder:
         return Output(self._layout.allocate(tensor, order))
 
     def fall_back(self, cause: str, to: str = "floats") -> None:
-        """Notes why a convolution or product of quantized operands gets no integer kernel."""
+        """Notes why a layer does not read its quantized operands as they are."""
         self.reason = f"falls back to {to}: {cause}"
 
     def emit(self, *problems: Problem) -> None:

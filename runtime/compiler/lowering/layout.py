@@ -1,7 +1,7 @@
 """Gives each tensor its view, inside an in-place Concat's output where the model says so."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from netconv.ir.graph import Model
 from netconv.ir.half import half_values
 from netconv.ir.placement import Home
 from netconv.ir.types import FLOAT16, FLOAT32, INT8, UINT8, DType, Shape
+from netconv.kernels.core.target import Target
 from netconv.kernels.core.view import View
+from netconv.kernels.gemm.operands import input_type
 from netconv.runtime.compiler.lowering.quantized import QuantizedValues
 from netconv.runtime.compiler.lowering.quantized_storage import unsigned_storable_tensors
 
@@ -42,12 +44,10 @@ def _half_view(tensor: BoundTensor) -> View:
 
 
 class Layout:
-    def __init__(
-        self, model: Model, binding: Binding, half: Collection[str], quantized_type: Callable[[], DType]
-    ) -> None:
+    def __init__(self, model: Model, binding: Binding, half: Collection[str], target: Target) -> None:
+        self.target = target
         self._half = half
         self._unsigned = unsigned_storable_tensors(binding)
-        self._quantized_type = quantized_type
         self.quantized: dict[BoundTensor, QuantizedValues] = {}  # of floats that their readers dequantize themselves
         self._tables = binding.tables
         self._homes = model.placement.homes
@@ -64,8 +64,11 @@ class Layout:
 
     def view(self, tensor: BoundTensor) -> View:
         if tensor not in self._views and tensor.is_constant:
+            if tensor.name in self._tables.transposed and tensor.producer and (source := tensor.producer.inputs[0]):
+                return self.view(source).permute((1, 0))
             view = _half_view(tensor) if self._narrows(tensor) else host_view(tensor)
-            view.storage.is_looked_up = tensor.name in self._tables
+            view.storage.is_looked_up = tensor.name in self._tables.looked_up
+            view.storage.is_multiplied = tensor.name in self._tables.multiplied
             return view
         return self._views[tensor]
 
@@ -104,7 +107,7 @@ class Layout:
 
     def _stored_type(self, tensor: BoundTensor) -> DType:
         if tensor in self._unsigned:
-            return self._quantized_type() if self._unsigned[tensor] else UINT8
+            return input_type(self.target) if self._unsigned[tensor] else UINT8
         return FLOAT16 if self._narrows(tensor) else tensor.dtype
 
     def _home(self, tensor: BoundTensor) -> Home | None:

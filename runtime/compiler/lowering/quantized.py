@@ -8,6 +8,7 @@ from ml_dtypes import iinfo
 
 from netconv.ir.types import FLOAT32, INT8, INT16, INT32, Array, DType
 from netconv.kernels.core.formula import Expression, Rounded, as_float, literal, number, term
+from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import View
 
 _ROUNDER = literal(1.5 * 2**23)  # adding it rounds a small float to a whole one, and a tie to the even one
@@ -71,6 +72,29 @@ class QuantizedValues:
     def varies_only_along(self, axis: int) -> bool:
         views = (view.broadcast(self.values.shape) for view in (self.scaling.scale, self.scaling.zero))
         return not self.scaling.block and all(view.at(axis, 0).distinct().size == 1 for view in views)
+
+    def narrow_obstacle(self) -> str | None:
+        """Returns why a matrix [K, N] cannot stay at its own width beside floats, or None if it can."""
+        scaling = self.scaling
+        if not self.is_constant:
+            return "its weights, or their scales, are computed and not constant"
+        if not self.values.size:
+            return "its weights are empty"
+        if scaling.bits not in (4, 8):
+            return "only weights of 4 or 8 bits stay quantized beside floats"
+        if not (scaling.axis == 0 if scaling.block else self.varies_only_along(1)):
+            return "its weights' scales are neither for output channels nor for blocks of inputs"
+        return None
+
+    def in_parts(self) -> tuple[View, View, int]:
+        """Returns such a matrix's scales and zero points as [part of K, N], and the length of a part."""
+        k, columns = self.values.shape
+        part = self.scaling.block or k
+        shape = ceil_div(k, part), columns
+        scales = self.scaling.scale
+        if scales.dtype != FLOAT32:
+            scales = scales.derive("float32", scales.shape, lambda values: values)
+        return scales.broadcast(shape), self.scaling.zero.broadcast(shape), part
 
     def centred(self) -> View:
         """Returns the constant values minus their zero points, as bytes if they fit."""

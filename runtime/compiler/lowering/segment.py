@@ -1,15 +1,16 @@
 """Lowers one segment: its inputs, its layers, and the outputs that it leaves."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from netconv.analysis.bound import Binding, BoundTensor
 from netconv.ir.graph import Model
 from netconv.ir.sizes.size import found_equal, varies
-from netconv.ir.types import FLOAT16, FLOAT32, INT32, UINT8, Array, DType, Shape
+from netconv.ir.types import FLOAT16, FLOAT32, INT32, UINT8, Array, Shape
 from netconv.kernels.core.formula import literal, term
+from netconv.kernels.core.target import Target
 from netconv.kernels.core.view import Storage, View
 from netconv.runtime.compiler.lowering.builder import Builder
 from netconv.runtime.compiler.lowering.layers import KernelObstacle, LayerLowerer, LayerWork
@@ -49,6 +50,7 @@ class Probe:
 
 
 NO_PROBE = Probe()
+_ANY_TARGET = Target("gpu", lanes=4, cores=1)  # for callers that launch nothing
 
 
 def lower_segment(
@@ -58,10 +60,10 @@ def lower_segment(
     half: Collection[str] = (),
     probe: Probe = NO_PROBE,
     capacities: Mapping[str, Shape] | None = None,
-    integer_type: Callable[[], DType] = lambda: UINT8,
+    target: Target = _ANY_TARGET,
 ) -> Work:
     """`capacities` has the inputs that arrive in a larger buffer, as a state that grows in place does."""
-    layout = Layout(model, binding, half, integer_type)
+    layout = Layout(model, binding, half, target)
     return _SegmentLowerer(model, binding, kernel_obstacle, layout).run(probe, capacities or {})
 
 

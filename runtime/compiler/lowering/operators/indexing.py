@@ -15,6 +15,7 @@ from netconv.kernels.core.formula import Checked, Expression, Output, argument, 
 from netconv.kernels.core.problems import Scatter
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
+from netconv.runtime.compiler.lowering.narrow_tables import dequantized_rows, table_obstacle
 from netconv.runtime.compiler.lowering.operators.elementwise import apply
 
 _FROM_START = "{0} < 0 ? {0} + {1} : {0}"
@@ -83,7 +84,15 @@ def checked_indices(indices: View, extent: int, otherwise: int = 0) -> Expressio
 
 
 def _gather(builder: Builder, step: Step) -> None:
-    x, indices = builder.view(step.inputs[0]), builder.view(step.inputs[1])
+    indices = builder.view(step.inputs[1])
+    if table := builder.quantized(step.inputs[0]):
+        obstacle = table_obstacle(table, step.attrs["axis"] % table.values.rank)
+        if obstacle is None:
+            rows = checked_indices(indices.unsqueeze(indices.rank), table.values.shape[0])
+            builder.store(step.result, dequantized_rows(table, rows, builder.target), range(indices.rank + 1))
+            return
+        builder.fall_back(obstacle)
+    x = builder.view(step.inputs[0])
     axis = step.attrs["axis"] % x.rank
     if (given := step.inputs[1]) and given.is_constant and given.size == 1:
         (only,) = step.integers(1)

@@ -3,10 +3,8 @@
 from typing import Any
 
 from netconv.analysis.bound import Step
-from netconv.ir.types import FLOAT32
 from netconv.kernels.core.formula import RESULT, Expression, Output, literal, plus, times
 from netconv.kernels.core.problems import IntegerMatMul, MatMul, ScaledMatMul
-from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
 from netconv.runtime.compiler.lowering.density import density_of
@@ -53,7 +51,8 @@ def _product(builder: Builder, step: Step, output: Output) -> None:
             return
         against_narrow_weights = _narrow_weights_obstacle(b, output)
         if against_narrow_weights is None:
-            multiply(builder, output, factor(0), b.values, ScaledMatMul, **_scaled_parts(b))
+            scales, zeros, part = b.in_parts()
+            multiply(builder, output, factor(0), b.values, ScaledMatMul, scales=scales, zeros=zeros, part=part)
             return
         obstacle = ", and ".join(dict.fromkeys(filter(None, [against_integers, against_narrow_weights])))
     if obstacle and has_quantized_operand(step):
@@ -63,32 +62,12 @@ def _product(builder: Builder, step: Step, output: Output) -> None:
 
 def _narrow_weights_obstacle(b: QuantizedValues, output: Output) -> str | None:
     """Returns why no kernel can dequantize these weights as it multiplies floats by them, or None if one can."""
-    scaling = b.scaling
-    k = b.values.shape[0]
-    if not b.is_constant:
-        return "its weights, or their scales, are computed and not constant"
-    if not b.values.size:
-        return "its weights are empty"
-    if scaling.bits not in (4, 8):
-        return "only weights of 4 or 8 bits stay quantized beside floats"
-    if not (scaling.axis == 0 if scaling.block else b.varies_only_along(1)):
-        return "its weights' scales are neither for output channels nor for blocks of inputs"
-    if any(extent * scaling.bits % 32 for extent in (k, scaling.block)):
-        return f"its number of inputs, or its block size, is not a multiple of {32 // scaling.bits}"
-    if not output.suits_vectors:
-        return "its epilogue cannot be applied to vectors"
-    return None
-
-
-def _scaled_parts(b: QuantizedValues) -> dict[str, Any]:
-    """Returns the fields of a ScaledMatMul, if the weights fill whole 32-bit lanes that each have one scale."""
-    k, columns = b.values.shape
-    part = b.scaling.block or k
-    shape = ceil_div(k, part), columns
-    scales = b.scaling.scale
-    if scales.dtype != FLOAT32:
-        scales = scales.derive("float32", scales.shape, lambda values: values)
-    return {"scales": scales.broadcast(shape), "zeros": b.scaling.zero.broadcast(shape), "part": part}
+    if obstacle := b.narrow_obstacle():
+        return obstacle
+    per_lane = 32 // b.scaling.bits
+    if any(extent % per_lane for extent in (b.values.shape[0], b.scaling.block)):
+        return f"its number of inputs, or its block size, is not a multiple of {per_lane}"
+    return None if output.suits_vectors else "its epilogue cannot be applied to vectors"
 
 
 def _matmul(builder: Builder, step: Step) -> None:
