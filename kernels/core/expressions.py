@@ -81,7 +81,7 @@ EXPRESSIONS = {
     "PRelu": Row("{0} < 0 ? {0} * {1} : {0}"),
     "Pow": Row("pow({0}, {1})", integer_code="integer_power({0}, {1})"),
     "Reciprocal": Row("RECIPROCAL({0})"),
-    "Relu": Row("{0} < REAL(0.0) ? REAL(0.0) : {0}", integer_code="{0} < 0 ? 0 : {0}"),
+    "Relu": Row("{0} < REAL(0.0) ? REAL(0.0) : {0}", integer_code="{0} < 0 ? 0 : {0}", opcode=Opcode.RELU),
     "Round": Row("rint({0})"),
     "Selu": Row("{2} * ({0} > REAL(0.0) ? {0} : {1} * expm1({0}))", ("alpha", "gamma")),
     "Shrink": Row("{0} < -{1} ? {0} + {2} : {0} > {1} ? {0} - {2} : REAL(0.0)", ("lambd", "bias")),

@@ -46,6 +46,9 @@ class Opcode(Enum):
     OTHER = auto()
     ADD = auto()
     MULTIPLY = auto()
+    RELU = auto()
+    AT_LEAST = auto()  # of a value and its bound, as is the next
+    AT_MOST = auto()
     RANDOM_BITS = auto()
     DOUBLE_BITS = auto()  # converts between a float and the bits of a double
 
@@ -112,6 +115,13 @@ class Number(Term):
 
 
 @dataclass(frozen=True, eq=False)
+class Literal(Term):
+    """A finite float that is written into the source."""
+
+    value: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
 class Lookup(Term):
     """The element that lies `arguments[1]` elements past the one that the view `arguments[0]` gives."""
 
@@ -163,7 +173,8 @@ def literal(value: float, dtype: DType = FLOAT32) -> Term:
         return Term("NAN", dtype=dtype)
     if math.isinf(value):
         return Term("INFINITY" if value > 0 else "-INFINITY", dtype=dtype)
-    return Term(f"REAL({float(value if dtype == FLOAT64 else np.float32(value))!r})", dtype=dtype)
+    value = float(value if dtype == FLOAT64 else np.float32(value))
+    return Literal(f"REAL({value!r})", dtype=dtype, value=value)
 
 
 def walk(expression: Expression) -> Iterator[Expression]:

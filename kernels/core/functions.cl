@@ -1,5 +1,6 @@
 // The functions and macros that elementwise expressions call.
-#define UNIT_CLAMP(v) ((v) < REAL(0.0) ? REAL(0.0) : (v) > REAL(1.0) ? REAL(1.0) : (v))
+#define POSITIVE(v) ((v) < REAL(0.0) ? REAL(0.0) : (v))
+#define UNIT_CLAMP(v) (POSITIVE(v) > REAL(1.0) ? REAL(1.0) : POSITIVE(v))
 #define FLOORED(remainder, divisor) \
   (remainder != 0 && (remainder < 0) != (divisor < 0) ? remainder + divisor : remainder)
 #define FLOORED_FMOD(a, b) (fmod(a, b) == REAL(0.0) ? copysign(a - a, b) : FLOORED(fmod(a, b), b))

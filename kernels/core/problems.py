@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from netconv.ir.sizes.size import found_equal
+from netconv.ir.types import FLOAT32, DType
 from netconv.ir.windows import Window
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.view import Storage, View, merge_axes
@@ -286,6 +287,12 @@ class Reduce(Problem):
 
     x: View
     kind: Literal["sum", "product", "max", "min"]
+    in_floats: bool = False  # x holds quantized values, which are read as floats
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the values that are combined."""
+        return FLOAT32 if self.in_floats else self.x.dtype
 
 
 @dataclass(frozen=True)

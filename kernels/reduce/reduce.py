@@ -45,12 +45,11 @@ class ReduceKernel(Variant[Reduce]):
             return self._whole(problem, target)
         # Too few results for the cores: each takes an equal part, and what is left over makes one more.
         span = x.shape[-1] // parts
-        partial = View.empty((*x.shape[:-1], parts + 1), computed_type(x.dtype))
+        partial = View.empty((*x.shape[:-1], parts + 1), computed_type(problem.dtype))
+        equal_parts = x.slice(-1, 0, parts * span).split(-1, parts, span)
         steps = (
-            Reduce(
-                Output(partial.slice(-1, 0, parts)), x.slice(-1, 0, parts * span).split(-1, parts, span), problem.kind
-            ),
-            Reduce(Output(partial.at(-1, parts)), x.slice(-1, parts * span, x.shape[-1] % parts), problem.kind),
+            replace(problem, output=Output(partial.slice(-1, 0, parts)), x=equal_parts),
+            replace(problem, output=Output(partial.at(-1, parts)), x=x.slice(-1, parts * span, x.shape[-1] % parts)),
             replace(problem, x=partial),
         )
         return [launch for step in steps for launch in self._whole(step, target)]
@@ -82,11 +81,11 @@ def arranged(problem: Reduce) -> Reduce:
     order = output.view.order
     (x,) = merge_axes([x.permute([*order, *(axis for axis in x.order if axis >= kept)])], kept)
     x, *views = merge_axes([x, *(view.permute(order) for view in output.views)], 0, kept)
-    return Reduce(output.with_views(views), x, problem.kind)
+    return Reduce(output.with_views(views), x, problem.kind, problem.in_floats)
 
 
 def _vectorizes(problem: Reduce, target: Target) -> bool:
-    return problem.x.dtype in (FLOAT16, FLOAT32) and problem.output.suits_vectors and target.lanes > 1
+    return problem.dtype in (FLOAT16, FLOAT32) and problem.output.suits_vectors and target.lanes > 1
 
 
 def vectors_along_kept(problem: Reduce, target: Target) -> bool:
@@ -96,8 +95,8 @@ def vectors_along_kept(problem: Reduce, target: Target) -> bool:
 
 def describe_reduction(builder: LaunchBuilder, problem: Reduce) -> dict[str, Any]:
     """Passes the input of an arranged problem. Returns the template's context."""
-    x = problem.x
-    builder.define(RESULT_TYPE=variable_type(x.dtype), NEUTRAL=literal(_neutral(problem.kind, x.dtype), x.dtype).code)
+    x, dtype = problem.x, problem.dtype
+    builder.define(RESULT_TYPE=variable_type(dtype), NEUTRAL=literal(_neutral(problem.kind, dtype), dtype).code)
     builder.tensor("x", x)
     builder.width(problem.output.shape[-1], is_static=False)
     builder.pass_each("EXTENT_", range(x.rank), x.shape)

@@ -51,7 +51,7 @@ class CooperativeReduce(Variant[Reduce]):
         output = problem.output.map(lambda view: view.unsqueeze(0))
         adding = []
         if parts > 1:
-            output = Output(View.empty((parts, *problem.output.shape), computed_type(x.dtype)))
+            output = Output(View.empty((parts, *problem.output.shape), computed_type(problem.dtype)))
             adding = ReduceKernel().launches(Reduce(problem.output, output.view.move(0, -1), problem.kind), target, ())
         builder = LaunchBuilder("reduce_teams", target, target.lanes if along_kept else 1)
         group = reduction_group_size(items, slots, target)

@@ -140,7 +140,7 @@ def _normalized(rows: Array, kind: str, epsilon: float = 0) -> Array:
 
 
 def _reduction(problem: Reduce, operands: Operands, plain: PlainKernels) -> Sample:
-    x, shape = operands.values(problem.x), problem.output.shape
+    x, shape = operands.values(problem.x).astype(problem.dtype, copy=False), problem.output.shape
     count = math.prod(x.shape[len(shape) :])
     index = _positions(shape, min(_MOST_RESULTS, max(1, _MOST_GATHERED // count)))
     rows, is_float = x[index].reshape(-1, count), x.dtype.kind == "f"

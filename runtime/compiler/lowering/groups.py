@@ -17,6 +17,9 @@ from netconv.runtime.compiler.lowering.builder import Builder
 from netconv.runtime.compiler.lowering.operators.elementwise import expression_of
 from netconv.runtime.compiler.lowering.operators.quantization import rescaled
 
+# Engines differ in how they round the results of these, so a quantizer after one need not divide exactly.
+_INEXACT = LINEAR | {"LayerNormalization", "Mul"}
+
 
 @dataclass(frozen=True)
 class BoundLayer:
@@ -118,13 +121,15 @@ def epilogue(builder: Builder, head: Step, members: Sequence[Step]) -> tuple[Bou
     def operand(tensor: BoundTensor | None) -> Expression:
         return inside.get(tensor) or builder.operand(tensor)
 
+    is_inexact = head.op in _INEXACT
     for step in members:
         if step.op in RESCALING:
-            inside[step.result] = rescaled(builder, step, operand(step.inputs[0]), follows_sums=head.op in LINEAR)
+            inside[step.result] = rescaled(builder, step, operand(step.inputs[0]), is_inexact=is_inexact)
         elif step.op == "Cast" and inside.get(step.inputs[0]) is RESULT:  # which may be a sum of integers
             inside[step.result] = term("{0}", RESULT)
         elif step.op == "Cast" and step is members[-1] and step.result.dtype == FLOAT16:  # the store rounds it
             inside[step.result] = operand(step.inputs[0])
         else:
             inside[step.result] = expression_of(step, operand)
+            is_inexact = is_inexact or step.op in _INEXACT
     return head.result, members[-1].result, inside[members[-1].result]

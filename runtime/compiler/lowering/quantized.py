@@ -40,18 +40,26 @@ class Scaling:
     def real(self, quantized: Expression) -> Expression:
         return dequantized(quantized, parameter(self.scale), parameter(self.zero))
 
-    def rounded(self, ratio: Expression, zero: Expression | None = None) -> Expression:
-        """Quantizes a value that is already divided by the scale.
-
-        The result is a whole float, and the lowest for NaN.
-        """
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The lowest and the highest value that is stored."""
         limits = np.iinfo(self.dtype)
+        return limits.min + self.offset, limits.max + self.offset
+
+    def rounded(self, ratio: Expression, zero: Expression | None = None, most: Expression | None = None) -> Expression:
+        """Quantizes a value that is already divided by the scale, and may be limited to `most`."""
         zero = zero or parameter(self.zero)
-        for limit, code in ((limits.min, "{0} > {1} ? {0} : {1}"), (limits.max, "{0} < {1} ? {0} : {1}")):
-            ratio = term(code, ratio, term("{0} - {1}", literal(limit + self.offset), zero))
+        lowest, highest = (term("{0} - {1}", literal(limit), zero) for limit in self.limits)
+        whole = rounded_within(ratio, lowest, most or highest)
         if zero is _ZERO:
-            return Rounded("({0} + {1}) - {1}", (ratio, _ROUNDER))
-        return term("({0} + {1}) - {2}", ratio, _ROUNDER, term("{0} - {1}", _ROUNDER, zero))
+            return whole
+        return term("({0} + {1}) - {2}", *whole.arguments, term("{0} - {1}", _ROUNDER, zero))
+
+
+def rounded_within(value: Expression, least: Expression, most: Expression) -> Rounded:
+    """Returns the nearest whole float within the limits, which is the least for NaN."""
+    limited = term("{0} < {1} ? {0} : {1}", term("{0} > {1} ? {0} : {1}", value, least), most)
+    return Rounded("({0} + {1}) - {1}", (limited, _ROUNDER))
 
 
 @dataclass(frozen=True)

@@ -109,9 +109,10 @@ def _combine(step: Step, arguments: list[Expression], *, finished: bool = True) 
 
 def _clip(step: Step, operand: Operands) -> Expression:
     value = operand(step.inputs[0])
-    for position, code in ((1, "{0} < {1} ? {1} : {0}"), (2, "{0} > {1} ? {1} : {0}")):
+    for position, comparison, opcode in ((1, "<", Opcode.AT_LEAST), (2, ">", Opcode.AT_MOST)):
         if bound := step.input(position):
-            value = term(code, value, operand(bound), dtype=value.dtype)
+            code = f"{{0}} {comparison} {{1}} ? {{1}} : {{0}}"
+            value = term(code, value, operand(bound), dtype=value.dtype, opcode=opcode)
     return value
 
 

@@ -8,7 +8,7 @@ import onnx
 from netconv.analysis.bound import BoundTensor, Step
 from netconv.ir.ops.quantization import DEQUANTIZE, RESCALING, SUMS_INTEGERS
 from netconv.ir.types import FLOAT16, FLOAT32, INT32, UINT8, DType
-from netconv.kernels.core.formula import RESULT, Expression, Output, argument, as_float, literal, plus, term, times
+from netconv.kernels.core.formula import RESULT, Expression, Output, argument, as_float, literal, plus, term
 from netconv.kernels.core.problems import QuantizationRange, as_volume
 from netconv.kernels.core.view import ShapeError, View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
@@ -19,6 +19,7 @@ from netconv.runtime.compiler.lowering.operators.elementwise import apply, cast
 from netconv.runtime.compiler.lowering.operators.indexing import along, positions, take
 from netconv.runtime.compiler.lowering.operators.products import multiply, multiply_integers
 from netconv.runtime.compiler.lowering.quantized import QuantizedValues, Scaling, dequantized, parameter
+from netconv.runtime.compiler.lowering.rounding import quantized_by_reciprocal
 
 # float32 holds any sum of this many products of two 9-bit differences exactly.
 _EXACT_K = 256
@@ -66,20 +67,20 @@ def _per_element(view: View, scaling: Scaling, step: Step) -> Expression:
     )
 
 
-def rescaled(builder: Builder, step: Step, x: Expression, *, follows_sums: bool = False) -> Expression:
+def rescaled(builder: Builder, step: Step, x: Expression, *, is_inexact: bool = False) -> Expression:
     """Returns the expression of a QuantizeLinear or DequantizeLinear.
 
-    Dividing is slow, so a value that `follows_sums` is multiplied by the scale's reciprocal. The sums have already
-    rounded it more than that does.
+    Dividing is slow, so a value that `is_inexact` is multiplied by the scale's reciprocal. The kernel has already
+    rounded it as much as that does.
     """
     assert step.op in RESCALING
     scaling = _scaling_of(builder, step)
     scale, zero = (_per_element(view, scaling, step) for view in (scaling.scale, scaling.zero))
     if step.op == DEQUANTIZE:
         return dequantized(x, scale, zero)
-    ratio: Expression = term("QUOTIENT({0}, {1})", cast(x, FLOAT32), scale)
-    if follows_sums and scaling.scale.is_constant and not scaling.block and (scaling.scale.values() > 1e-30).all():
-        ratio = times(x, parameter(View.constant(np.asarray(1 / scaling.scale.values().astype(FLOAT32)))))
+    if is_inexact and (quantized := quantized_by_reciprocal(x, scaling)):
+        return quantized
+    ratio = term("QUOTIENT({0}, {1})", cast(x, FLOAT32), scale)
     declared = step.inputs[1] and step.inputs[1].dtype  # --precision may have narrowed the scale itself
     is_half = declared == np.float16 and step.attrs.get("precision", 0) != onnx.TensorProto.FLOAT
     return scaling.rounded(cast(ratio, FLOAT16) if is_half else ratio, zero)

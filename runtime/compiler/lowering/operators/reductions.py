@@ -8,12 +8,13 @@ import numpy as np
 
 from netconv.analysis.bound import Step
 from netconv.ir.sizes.size import maximum
-from netconv.ir.types import FLOAT32
+from netconv.ir.types import FLOAT32, DType
 from netconv.kernels.core.formula import RESULT, Expression, Output, argument, computed_type, literal, term
 from netconv.kernels.core.problems import Reduce, Scan
 from netconv.kernels.core.view import View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
 from netconv.runtime.compiler.lowering.operators.elementwise import apply, cast
+from netconv.runtime.compiler.lowering.quantized import QuantizedValues, parameter
 
 Kind = Literal["sum", "product", "max", "min"]
 
@@ -24,6 +25,7 @@ _PLAIN: dict[str, Kind] = {
     "ReduceProd": "product",
     "ReduceSum": "sum",
 }
+_MEANS = ("GlobalAveragePool", "ReduceMean")
 _SUMS = (
     "GlobalAveragePool",
     "GlobalLpPool",
@@ -36,11 +38,13 @@ _SUMS = (
 )
 
 
-def reduce_into(builder: Builder, output: Output, x: View, axes: Sequence[int], kind: Kind) -> None:
+def reduce_into(
+    builder: Builder, output: Output, x: View, axes: Sequence[int], kind: Kind, *, in_floats: bool = False
+) -> None:
     """Emits a reduction of x. `output` may keep the reduced axes, with extent 1."""
     kept = [axis for axis in range(x.rank) if axis not in axes]
     shape = tuple(x.shape[axis] for axis in kept)
-    builder.emit(Reduce(output.map(lambda view: view.reshape(shape)), x.permute([*kept, *axes]), kind))
+    builder.emit(Reduce(output.map(lambda view: view.reshape(shape)), x.permute([*kept, *axes]), kind, in_floats))
 
 
 def reduced(builder: Builder, x: View, axes: Sequence[int], kind: Kind, value: Expression = RESULT) -> View:
@@ -51,9 +55,9 @@ def reduced(builder: Builder, x: View, axes: Sequence[int], kind: Kind, value: E
     return result
 
 
-def mean_of(x: View, axes: Sequence[int]) -> Expression:
+def mean_of(x: View, axes: Sequence[int], dtype: DType | None = None) -> Expression:
     """Returns the mean as an expression of a kernel's sum. The mean of no elements is 0, as in ONNX Runtime."""
-    dtype = computed_type(x.dtype)
+    dtype = dtype or computed_type(x.dtype)
     count = cast(argument(maximum(math.prod(x.shape[axis] for axis in axes), 1)), dtype)
     return apply("Div", term("{0}", RESULT, dtype=dtype), count)
 
@@ -85,7 +89,7 @@ def _axes(step: Step, rank: int) -> list[int]:
 
 def _as_sum(builder: Builder, step: Step, x: View, axes: Sequence[int]) -> tuple[View, Expression]:
     """Returns what to add up, and how the result follows from the sum."""
-    if step.op in ("GlobalAveragePool", "ReduceMean"):
+    if step.op in _MEANS:
         if x.dtype.kind != "f":  # the sum may not fit where the mean does
             x = builder.scratch(cast(x, np.dtype(f"{x.dtype.kind}8")), x.shape)
         return x, mean_of(x, axes)
@@ -100,10 +104,32 @@ def _as_sum(builder: Builder, step: Step, x: View, axes: Sequence[int]) -> tuple
     return powers(builder, x, p), RESULT if step.op == "ReduceSumSquare" else root(p)
 
 
+def _output(builder: Builder, step: Step, x: View) -> Output:
+    return builder.output(step.result, x.order if len(step.result.shape) == x.rank else None)
+
+
+def _averages_quantized(builder: Builder, step: Step, quantized: QuantizedValues) -> bool:
+    """Emits a mean that sums the quantized values as they are, unless their scaling varies within it."""
+    x, scaling = quantized.values, quantized.scaling
+    axes = _axes(step, x.rank)
+    if scaling.bits != 8 or not (scaling.is_uniform or scaling.axis not in axes):
+        return False
+    scale, zero = map(parameter, (scaling.scale, scaling.zero))
+    count = cast(argument(math.prod(x.shape[axis] for axis in axes)), FLOAT32)
+    total = term("({0} - {1} * {2}) * {3}", RESULT, count, zero, scale)
+    kept = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+    output = _output(builder, step, x).map(lambda view: view.reshape(kept))
+    reduce_into(builder, output.of(mean_of(x, axes, FLOAT32)).of(total), x, axes, "sum", in_floats=True)
+    return True
+
+
 def _reduce(builder: Builder, step: Step) -> None:
+    quantized = builder.quantized(step.inputs[0]) if step.op in _MEANS else None
+    if quantized and _averages_quantized(builder, step, quantized):
+        return
     x = builder.view(step.inputs[0])
     axes = _axes(step, x.rank)
-    output = builder.output(step.result, x.order if len(step.result.shape) == x.rank else None)
+    output = _output(builder, step, x)
     x, value = (x, RESULT) if step.op in _PLAIN else _as_sum(builder, step, x, axes)
     reduce_into(builder, output.of(value), x, axes, _PLAIN.get(step.op, "sum"))
 
