@@ -85,7 +85,7 @@ EXPRESSIONS = {
     "Round": Row("rint({0})"),
     "Selu": Row("{2} * ({0} > REAL(0.0) ? {0} : {1} * expm1({0}))", ("alpha", "gamma")),
     "Shrink": Row("{0} < -{1} ? {0} + {2} : {0} > {1} ? {0} - {2} : REAL(0.0)", ("lambd", "bias")),
-    "Sigmoid": Row(_SIGMOID),
+    "Sigmoid": Row(_SIGMOID, opcode=Opcode.SIGMOID),
     "Sign": Row("{0} != {0} ? {0} : sign({0})", integer_code="({0} > 0) - ({0} < 0)"),
     "Sin": Row("SINE({0})"),
     "Sinh": Row("sinh({0})"),

@@ -46,6 +46,9 @@ class Opcode(Enum):
     OTHER = auto()
     ADD = auto()
     MULTIPLY = auto()
+    MULTIPLY_ADD = auto()
+    SIGMOID = auto()
+    COARSE_SIGMOID = auto()
     RELU = auto()
     AT_LEAST = auto()  # of a value and its bound, as is the next
     AT_MOST = auto()
@@ -145,6 +148,11 @@ def plus(a: Expression, b: Expression, dtype: DType | None = None) -> Term:
 
 def times(a: Expression, b: Expression, dtype: DType | None = None) -> Term:
     return term("{0} * {1}", a, b, dtype=dtype, opcode=Opcode.MULTIPLY)
+
+
+def multiply_add(a: Expression, b: Expression, c: Expression) -> Term:
+    """Makes a * b + c as one term, since compilers fuse the two operations only within a statement."""
+    return term("{0} * {1} + {2}", a, b, c, opcode=Opcode.MULTIPLY_ADD)
 
 
 def argument(value: int) -> Term:

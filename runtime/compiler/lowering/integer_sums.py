@@ -7,9 +7,23 @@ import numpy as np
 
 from netconv.ir.sizes.size import found_equal
 from netconv.ir.types import FLOAT32, INT8, INT32, Array
-from netconv.kernels.core.formula import RESULT, Expression, Number, Opcode, Output, Term, substitute, term, times, walk
+from netconv.kernels.core.formula import (
+    RESULT,
+    Expression,
+    Number,
+    Opcode,
+    Output,
+    Term,
+    multiply_add,
+    substitute,
+    term,
+    times,
+    walk,
+)
 from netconv.kernels.core.view import View
 from netconv.runtime.compiler.lowering.quantized import QuantizedValues, parameter
+
+_AFFINE = (Opcode.MULTIPLY, Opcode.ADD, Opcode.MULTIPLY_ADD)
 
 
 def integer_obstacle(x: QuantizedValues, w: QuantizedValues, channel_axis: int, *, may_wrap: bool) -> str | None:
@@ -81,22 +95,20 @@ def with_one_rescaling(output: Output) -> Output:
     steps = 0
     while len(readers := [part for part in terms if value in part.arguments]) == 1:
         (reader,) = readers
-        given = _by_channel(reader.arguments[-1]) if reader.arguments[0] is value else None
-        if given is None or reader.opcode not in (Opcode.MULTIPLY, Opcode.ADD):
+        given = [values for part in reader.arguments[1:] if (values := _by_channel(part)) is not None]
+        if reader.opcode not in _AFFINE or reader.arguments[0] is not value or len(given) < len(reader.arguments) - 1:
             break
-        if reader.opcode is Opcode.MULTIPLY:
-            factor = factor * given
-            summand = summand * given
-        else:
-            summand = summand + given
+        if reader.opcode is not Opcode.ADD:
+            factor = factor * given[0]
+            summand = summand * given[0]
+        if reader.opcode is not Opcode.MULTIPLY:
+            summand = summand + given[-1]
         value = reader
         steps += 1
     if steps < 2 or not all((np.abs(values) < 1e30).all() for values in (factor, summand)):
         return output
     joined = (parameter(View.constant(values.astype(FLOAT32))) for values in (factor, summand))
-    return Output(output.view, substitute(output.expression, {value: RESULT})).of(
-        term("{0} * {1} + {2}", RESULT, *joined)
-    )
+    return Output(output.view, substitute(output.expression, {value: RESULT})).of(multiply_add(RESULT, *joined))
 
 
 def _by_channel(part: Expression) -> Array | None:
