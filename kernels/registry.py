@@ -41,6 +41,7 @@ from netconv.kernels.search.suppress import SuppressKernel
 from netconv.kernels.search.top_k import TopKKernel
 
 _GPU_PRODUCTS = (LocalConv(), RegisterConv(), LocalGemm(), RegisterGemm())
+_FUSED_CONVS = (SeparableConv(), GatedPointwiseConv(), ExpandedConv(), InvertedResidual())
 
 VARIANTS: tuple[Variant[Any], ...] = (
     DepthwiseConv(),
@@ -50,10 +51,7 @@ VARIANTS: tuple[Variant[Any], ...] = (
     WinogradConv(),
     StridedWinogradConv(),
     PooledWinogradConv(),
-    SeparableConv(),
-    GatedPointwiseConv(),
-    ExpandedConv(),
-    InvertedResidual(),
+    *_FUSED_CONVS,
     LocalConv(),
     RegisterConv(),
     LeanConv(),
@@ -87,7 +85,7 @@ VARIANTS: tuple[Variant[Any], ...] = (
     PoolGradientKernel(),
     ChannelSumsKernel(),
     *(variant.for_integers() for variant in (DepthwiseConv(), PointwiseConv(), StemConv(), DirectConv(), TiledGemm())),
-    *(variant.for_integers() for variant in _GPU_PRODUCTS),
+    *(variant.for_integers() for variant in (*_FUSED_CONVS, *_GPU_PRODUCTS)),
     *(variant.widened() for variant in _GPU_PRODUCTS),
     *(variant.in_half() for variant in (*_GPU_PRODUCTS, CooperativeAttention())),
     TensorConv(),

@@ -1,8 +1,14 @@
 {% include "microkernel.cl" %}
 {% import "depthwise_tile.cl" as depthwise with context %}
-{% import "projection.cl" as projection %}
+{% import "projection.cl" as projection with context %}
 {{ depthwise }}
 #define REACH ((TAPS_H - 1) * DILATION_H + 1)
+{% if dot %}
+// The ring holds quantized values as floats, rounded and less their zero point. So zeros pad them too.
+#define IN_RING(value) ((value) + 0x1.8p23f - (0x1.8p23f + RING_ZERO))
+{% else %}
+#define IN_RING(value) (value)
+{% endif %}
 
 // A pointwise convolution that expands the channels, a depthwise one, and perhaps a pointwise projection.
 // A work-item takes LINES_EACH lines of the output, CHUNK_LINES at a time, and PANELS_EACH panels of the expanded
@@ -36,18 +42,22 @@ KERNEL void conv_expanded(PARAMETERS) {
       __global const w_type* ahead = w + min(panel + 1, PANELS - 1) * INPUTS * PANEL;
       __global float* to = ring + (first_slot * line_floats + PAD_W * PANEL);
       for (int pixel = first_input, tile = 0, left = IN_W; pixel < end_input; pixel += TILE_ROWS, tile++) {
-        vec sum[TILE_ROWS][TILE_VECTORS];
-        __global const float* rows[TILE_ROWS];
+        operand_vec sum[TILE_ROWS][TILE_VECTORS];
+        __global const operand* rows[TILE_ROWS];
         EACH_ROW {
           rows[r] = x + min(pixel + r, end_input - 1) * x_pixel;
-          EACH_VECTOR sum[r][v] = 0.0f;
+          EACH_VECTOR sum[r][v] = START(panel * PANEL + v * LANES);
         }
         __global const w_type* weights = w + panel * INPUTS * PANEL;
         const long pace = PACE(end_input - first_input);
         ACCUMULATE(sum, rows, weights, PANEL, INPUTS, ahead, pace)
-        EACH_VECTOR EACH_ROW FINISH_EXPANDED(sum[r][v], min(pixel + r, end_input - 1), panel * PANEL + v * LANES)
+        vec expanded[TILE_ROWS][TILE_VECTORS];
+        EACH_VECTOR EACH_ROW {
+          expanded[r][v] = convert_vec(sum[r][v]);
+          FINISH_EXPANDED(expanded[r][v], min(pixel + r, end_input - 1), panel * PANEL + v * LANES)
+        }
         EACH_ROW if (pixel + r < end_input) {
-          EACH_VECTOR store_vector(sum[r][v], to + v * LANES);
+          EACH_VECTOR store_vector(IN_RING(expanded[r][v]), to + v * LANES);
           to += PANEL;
           if (--left == 0) {
             left = IN_W, to += line_floats - IN_W * PANEL;
@@ -73,7 +83,7 @@ KERNEL void conv_expanded(PARAMETERS) {
             EACH_PIXEL if (ow + p < OUT_W) {
 {% if projects %}
               FINISH_INNER(sum[p], n, 0, oh, ow + p, c)
-              store_vector(sum[p], filtered + ((index * OUT_W + ow + p) * filtered_pixel + c));
+              {{ projection.keep("sum[p]", "index * OUT_W + ow + p") }}
 {% else %}
               STORE(sum[p], n, 0, oh, ow + p, c)
 {% endif %}

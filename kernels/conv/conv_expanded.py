@@ -9,17 +9,25 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from netconv.ir.sizes.size import is_less, minimum, select
-from netconv.ir.types import FLOAT32
 from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_filters
-from netconv.kernels.conv.projection import as_rows, chunked_costs, describe_projection, pointwise_refusal, rows_of
+from netconv.kernels.conv.projection import (
+    as_rows,
+    chunked_costs,
+    describe_projection,
+    inner_refusal,
+    pointwise_refusal,
+    projection_refusal,
+    rows_of,
+)
 from netconv.kernels.core.fused_convs import ConvConv, ConvConvConv
-from netconv.kernels.core.launch import Launch, LaunchBuilder
-from netconv.kernels.core.problems import Conv
+from netconv.kernels.core.launch import Launch
+from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import is_planar
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import with_unit_stride
+from netconv.kernels.gemm.operands import operands_of, with_float_weights
 from netconv.kernels.gemm.weight_packing import packed
 
 _CHUNK_PIXELS = 168
@@ -56,7 +64,10 @@ class InvertedResidual(Variant[ConvConvConv]):
     family = "cpu"
 
     def refusal(self, problem: ConvConvConv, target: Target) -> str | None:
-        return _refusal(problem.first, problem.second.first, target) or pointwise_refusal(problem.second.second, target)
+        expansion, projection = problem.first, problem.second.second
+        if len({operands_of(conv, target).packed_length(4) for conv in (expansion, projection)}) > 1:
+            return "the weights of its pointwise layers need different instructions"
+        return _refusal(expansion, problem.second.first, target) or projection_refusal(projection, target)
 
     def costs(self, problem: ConvConvConv, target: Target) -> Mapping[Tile, float]:
         depthwise, projection = problem.second.first, problem.second.second
@@ -74,6 +85,8 @@ class InvertedResidual(Variant[ConvConvConv]):
 
 def _refusal(expansion: Conv, depthwise: Conv, target: Target) -> str | None:
     if refusal := pointwise_refusal(expansion, target) or DepthwiseConv().refusal(depthwise, target):
+        return refusal
+    if refusal := inner_refusal(depthwise):
         return refusal
     if not is_planar(depthwise) or min(*depthwise.window.pads_before, *depthwise.window.pads_after) < 0:
         return "it takes whole images"
@@ -128,16 +141,19 @@ def _launches(expansion: Conv, depthwise: Conv, projection: Conv | None, target:
     workers = ceil_div(batch * height, division.lines_each), ceil_div(ceil_div(channels, panel), division.panels_each)
     ring_lines = window.span(1, division.chunk_lines)
     pitch = window.span(2, round_up(width, pixels)) + window.strides[2]
-    x, before = with_unit_stride(expansion.x, target, FLOAT32)
-    w, packing = packed(expansion.w.unsqueeze(0), panel, target)
-    builder = LaunchBuilder("conv_expanded", target)
-    builder.tensor("x", rows_of(x, expansion), ["pixel"])
+    operands = operands_of(expansion, target)
+    builder = operands.builder("conv_expanded")
+    x, before = (expansion.x, []) if as_rows(expansion.x, expansion) else with_unit_stride(expansion.x, target)
+    before += operands.inputs(builder, "x", rows_of(x, expansion), ["pixel"])
+    w, packing = packed(operands.weights(builder, expansion.w.unsqueeze(0), panel), panel, target)
+    if isinstance(depthwise, IntegerConv):
+        builder.pass_in(RING_ZERO=int(depthwise.zero.values()))
     builder.tensor("w", w, "")
     rings = View.empty((*workers, division.rings, ring_lines, pitch, panel))
     builder.tensor("rings", rings, ["lines", "panels"], written=True)
     builder.inner_output(expansion.output.map(lambda view: rows_of(view, expansion)), "EXPANDED")
     builder.width(channels, is_static=True, prefix="EXPANDED_")
-    before += packing + describe_filters(builder, depthwise, target, pixels)
+    before += packing + describe_filters(builder, with_float_weights(depthwise), target, pixels)
     if projection:
         builder.inner_output(depthwise.output)
         before += describe_projection(builder, projection, target, tile[3:], workers[0], division.chunk_lines * width)
@@ -145,7 +161,7 @@ def _launches(expansion: Conv, depthwise: Conv, projection: Conv | None, target:
         builder.output(depthwise.output)
         builder.width(channels, is_static=True)
     builder.define(TILE_ROWS=rows, TILE_VECTORS=vectors)
-    builder.pass_in(INPUTS=x.shape[-1], PANELS=w.shape[1], PANELS_EACH=division.panels_each, RINGS=division.rings)
+    builder.pass_in(INPUTS=w.shape[2], PANELS=w.shape[1], PANELS_EACH=division.panels_each, RINGS=division.rings)
     builder.pass_in(
         LINES_EACH=division.lines_each, CHUNK_LINES=division.chunk_lines, RING_LINES=ring_lines, PITCH=pitch
     )

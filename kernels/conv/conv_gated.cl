@@ -1,6 +1,6 @@
 {% include "microkernel.cl" %}
 
-{% import "projection.cl" as projection %}
+{% import "projection.cl" as projection with context %}
 // An elementwise gate, followed by a pointwise convolution.
 // A work-item takes PIXELS_EACH pixels, CHUNK at a time. It computes their inputs into scratch of its own, which stays
 // in cache, and multiplies that by the weights.
@@ -15,7 +15,7 @@ KERNEL void conv_gated(PARAMETERS) {
       for (int c = 0; c < INNER_WIDTH; c += LANES) {
         vec input = 0.0f;
         FINISH_INNER(input, n, place, c)
-        store_vector(input, filtered + (p * filtered_pixel + c));
+        {{ projection.keep("input", "p") }}
       }
     }
 {{ projection.project("first_pixel") }}

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from netconv.ir.sizes.size import maximum, minimum
 from netconv.ir.types import Shape
-from netconv.kernels.conv.projection import chunked_costs, describe_projection, pointwise_refusal
+from netconv.kernels.conv.projection import chunked_costs, describe_projection, fused_builder, projection_refusal
 from netconv.kernels.core.fused_convs import GatedConv
-from netconv.kernels.core.launch import Launch, LaunchBuilder
+from netconv.kernels.core.launch import Launch
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 
@@ -24,7 +24,7 @@ class GatedPointwiseConv(Variant[GatedConv]):
         gating = problem.first.output
         if not gating.suits_vectors or not all(view.try_reshape(_by_image(problem)) for view in gating.views):
             return "it needs floating-point inputs whose pixels are evenly spaced"
-        return pointwise_refusal(problem.second, target)
+        return projection_refusal(problem.second, target)
 
     def costs(self, problem: GatedConv, target: Target) -> Mapping[Tile, float]:
         conv = problem.second
@@ -34,7 +34,7 @@ class GatedPointwiseConv(Variant[GatedConv]):
         return {tile: idle * (gating + cycles) for tile, cycles in chunked_costs(conv, target, chunk).items()}
 
     def launches(self, problem: GatedConv, target: Target, tile: Tile) -> list[Launch]:
-        builder = LaunchBuilder("conv_gated", target)
+        builder = fused_builder("conv_gated", problem.second, target)
         shape = _by_image(problem)
         workers, pixels_each, chunk = _division(problem.second.pixels, target)
         builder.inner_output(problem.first.output.map(lambda view: view.reshape(shape)))

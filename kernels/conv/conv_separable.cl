@@ -1,6 +1,6 @@
 {% include "microkernel.cl" %}
 {% import "depthwise_tile.cl" as depthwise with context %}
-{% import "projection.cl" as projection %}
+{% import "projection.cl" as projection with context %}
 {{ depthwise }}
 // A depthwise convolution, followed by a pointwise one.
 // A work-item takes LINES_EACH lines of the output, CHUNK_LINES at a time. It filters them into scratch of
@@ -19,7 +19,7 @@ KERNEL void conv_separable(PARAMETERS) {
 {{ depthwise.depthwise_tile() }}
           EACH_PIXEL if (ow + p < OUT_W) {
             FINISH_INNER(sum[p], n, od, oh, ow + p, c)
-            store_vector(sum[p], filtered + ((index - first_line) * OUT_W + ow + p) * filtered_pixel + c);
+            {{ projection.keep("sum[p]", "(index - first_line) * OUT_W + ow + p") }}
           }
         }
     }

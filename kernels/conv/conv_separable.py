@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 
 from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_depthwise
-from netconv.kernels.conv.projection import chunked_costs, describe_projection, pointwise_refusal
+from netconv.kernels.conv.projection import chunked_costs, describe_projection, fused_builder, projection_refusal
 from netconv.kernels.core.fused_convs import ConvConv
-from netconv.kernels.core.launch import Launch, LaunchBuilder
+from netconv.kernels.core.launch import Launch
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.gemm.operands import in_floats
 
 _CHUNK_PIXELS = 112  # enough to pay for reading the pointwise weights again
 
@@ -20,7 +21,7 @@ class SeparableConv(Variant[ConvConv]):
     family = "cpu"
 
     def refusal(self, problem: ConvConv, target: Target) -> str | None:
-        return DepthwiseConv().refusal(problem.first, target) or pointwise_refusal(problem.second, target)
+        return DepthwiseConv().refusal(problem.first, target) or projection_refusal(problem.second, target)
 
     def costs(self, problem: ConvConv, target: Target) -> Mapping[Tile, float]:
         """A tile is the depthwise pixels, then the pointwise rows and vectors."""
@@ -32,9 +33,9 @@ class SeparableConv(Variant[ConvConv]):
 
     def launches(self, problem: ConvConv, target: Target, tile: Tile) -> list[Launch]:
         workers, lines_each, chunk_lines = _division(problem, target)
-        builder = LaunchBuilder("conv_separable", target)
+        builder = fused_builder("conv_separable", problem.second, target)
         chunk = chunk_lines * problem.output.shape[3]
-        copies = describe_depthwise(builder, problem.first, target, tile[0])
+        copies = describe_depthwise(builder, in_floats(builder, problem.first), target, tile[0])
         builder.inner_output(problem.first.output)
         packing = describe_projection(builder, problem.second, target, tile[1:], workers, chunk)
         builder.pass_in(LINES_EACH=lines_each, CHUNK_LINES=chunk_lines)

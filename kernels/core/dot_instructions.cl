@@ -45,6 +45,13 @@ INLINE operand_vec dot_lanes(operand_vec sum, const operand_vec input, const ope
   return sum;
 }
 
+{% set per_lane = 4 if are_bytes else 2 %}
+{% set count = lanes // per_lane %}
+// Rounds quantized values, and stores them from position `at` on in a row of packed lanes.
+#define store_packed(values, row, at) { \
+  const {{ "uchar" if are_bytes else "short" }}{{ lanes }} narrow = convert_{{ "uchar" if are_bytes else "short" }}{{ lanes }}(as_int{{ lanes }}(values + 0x1.8p23f)); \
+  {{ "vstore%d(as_int%d(narrow), 0, row + (uint)(at) / %d)" % (count, count, per_lane) if count > 1 else "(row)[(uint)(at) / 4] = as_int(narrow)" }}; }
+
 #define MULTIPLY_ADD(sum, input, weights) sum = dot_lanes(sum, (operand_vec)(input), weights)
 // The zero point is not subtracted from the inputs. So padding holds ZERO, and each sum starts at -ZERO times its weights.
 #define START(column) (totals_load(totals + (column), 1, LANES) * -ZERO)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from netconv.kernels.core.problems import Conv, Elementwise, Pool, Problem, as_volume
+from netconv.kernels.core.problems import Conv, Elementwise, IntegerConv, Pool, Problem, as_volume
 from netconv.kernels.core.view import View
 
 
@@ -68,9 +68,24 @@ class ConvPool(FusedConvs):
     second: Pool
 
 
+class IntegerGatedConv(GatedConv):
+    """A gate that quantizes its result, before an IntegerConv."""
+
+
+class IntegerConvConv(ConvConv):
+    """Two IntegerConvs, of which the first quantizes its result."""
+
+
+class IntegerConvConvConv(ConvConvConv):
+    """Three such IntegerConvs."""
+
+
 _KINDS: dict[tuple[type, type], type[FusedConvs]] = {
     (Elementwise, Conv): GatedConv,
     (Conv, Conv): ConvConv,
     (Conv, ConvConv): ConvConvConv,
     (Conv, Pool): ConvPool,
+    (Elementwise, IntegerConv): IntegerGatedConv,
+    (IntegerConv, IntegerConv): IntegerConvConv,
+    (IntegerConv, IntegerConvConv): IntegerConvConvConv,
 }

@@ -115,7 +115,7 @@ class LaunchBuilder:
 
         `dot` names an instruction of dot_instructions.cl, if the kernel multiplies packed lanes.
         """
-        self._context |= {"integers": True, "dot": dot}
+        self._context |= {"integers": True, "dot": dot or self._context["dot"]}
 
     def multiply_in_half(self) -> None:
         """Makes half the type of the operands. The kernel must report a sum that overflows, with REPORT_MIXING."""

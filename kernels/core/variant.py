@@ -9,13 +9,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Generic, Self, TypeVar
 
+from netconv.kernels.core import fused_convs
 from netconv.kernels.core.launch import Launch
-from netconv.kernels.core.problems import Conv, IntegerConv, IntegerMatMul, Problem
+from netconv.kernels.core.problems import Conv, IntegerConv, IntegerMatMul, MatMul, Problem
 from netconv.kernels.core.target import Family, Target
 from netconv.kernels.core.templates import template_texts
 
 Tile = tuple[int, ...]
 ProblemT = TypeVar("ProblemT", bound=Problem)
+
+_OF_INTEGERS: Mapping[type[Problem], type[Problem]] = {
+    Conv: IntegerConv,
+    MatMul: IntegerMatMul,
+    fused_convs.GatedConv: fused_convs.IntegerGatedConv,
+    fused_convs.ConvConv: fused_convs.IntegerConvConv,
+    fused_convs.ConvConvConv: fused_convs.IntegerConvConvConv,
+}
 
 
 class Variant(ABC, Generic[ProblemT]):
@@ -44,7 +53,7 @@ class Variant(ABC, Generic[ProblemT]):
         """Returns the variant that runs the same convolution or product on quantized operands."""
         twin = copy(self)
         twin.name = f"{self.name}_int8"
-        twin.solves = IntegerConv if self.solves is Conv else IntegerMatMul
+        twin.solves = _OF_INTEGERS[self.solves]
         return twin
 
     def in_half(self) -> Self:

@@ -108,13 +108,7 @@ class PackedOperands(FloatOperands):
 
     def totals(self, builder: LaunchBuilder, w: View, panel: int) -> None:
         """Passes the sum of each channel's weights, in whole panels."""
-        groups, channels = w.shape[:2]
-        shape = groups, round_up(channels, panel)
-
-        def totals(values: Array) -> Array:
-            return np.pad(values.sum(tuple(range(2, w.rank)), INT32), ((0, 0), (0, shape[1] - channels)))
-
-        builder.tensor("totals", w.derive(("totals", panel), shape, totals, INT32), ["group"])
+        builder.tensor("totals", totals_of(w, panel), ["group"])
 
     def pack_lanes(self, w: View) -> View:
         count = self.packed_length(w.shape[-1])
@@ -139,6 +133,17 @@ class PackedOperands(FloatOperands):
         row, filling = self.filled(round_up(k, self.per_lane), self.dtype)
         builder.packed_tensor("zeros", row, "")
         return filling
+
+
+def totals_of(w: View, panel: int, factor: int = 1) -> View:
+    """Returns `factor` times the sum of each channel's weights, in whole panels. w is [group, channel, K...]."""
+    groups, channels = w.shape[:2]
+    shape = groups, round_up(channels, panel)
+
+    def totals(values: Array) -> Array:
+        return np.pad(factor * values.sum(tuple(range(2, w.rank)), INT32), ((0, 0), (0, shape[1] - channels)))
+
+    return w.derive(("totals", panel, factor), shape, totals, INT32)
 
 
 def operands_of(problem: Conv | MatMul, target: Target) -> FloatOperands:
@@ -190,4 +195,10 @@ def in_floats(builder: LaunchBuilder, problem: Conv) -> Conv:
         return problem
     builder.sum_integers()
     pass_zero(builder, problem.zero)
+    return with_float_weights(problem)
+
+
+def with_float_weights(problem: Conv) -> Conv:
+    if not isinstance(problem, IntegerConv):
+        return problem
     return replace(problem, w=problem.w.derive("float32", problem.w.shape, lambda values: values))

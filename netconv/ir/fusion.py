@@ -23,6 +23,9 @@ class _GroupMember(Protocol):
     def name(self) -> str: ...
 
     @property
+    def op(self) -> str: ...
+
+    @property
     def fusion(self) -> Fusion | None: ...
 
 
@@ -30,8 +33,9 @@ _Member = TypeVar("_Member", bound=_GroupMember)
 
 
 def head_of(group: Sequence[_Member]) -> _Member:
-    """Returns the member that the group records as its head. A layer on its own is its own head."""
-    return next((member for member in group if member.fusion and member.fusion.head == member.name), group[0])
+    """Returns the member that the group records as its head. In part of a group, it follows what is dequantized."""
+    recorded = (member for member in group if member.fusion and member.fusion.head == member.name)
+    return next(recorded, None) or next((member for member in group if member.op != "DequantizeLinear"), group[0])
 
 
 def kind_of_group(group: Sequence[_GroupMember]) -> GroupKind:

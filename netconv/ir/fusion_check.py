@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from netconv.base.limits import MOST_FUSED_OPERANDS
-from netconv.ir.fusion import GroupKind, PatternKind
+from netconv.ir.fusion import GroupKind, PatternKind, head_of, kind_of_group
+from netconv.ir.operation import Operation
 from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE, RESCALING, SUMS_INTEGERS
 from netconv.ir.ops.table import ELEMENTWISE, GROUP_HEADS
 from netconv.ir.types import FLOAT16, FLOAT32, FLOAT64, NARROW_INTEGERS, Dimensions, DType
@@ -71,6 +72,27 @@ def split_at_heads(layers: Sequence[_Layer]) -> list[list[_Layer]]:
     return units
 
 
+def split_at_quantized(group: Sequence[Operation]) -> list[list[Operation]]:
+    """Splits a group wherever a further head reads values that the group has quantized.
+
+    Each part starts with the DequantizeLinear layers whose results it is the first to read.
+    """
+    if kind_of_group(group) != "sequential":
+        return [list(group)]
+    start = group.index(head_of(group))
+    parts = [[group[start]]]
+    for layer in group[start + 1 :]:
+        last = parts[-1][-1]
+        is_link = len(parts[-1]) > 1 and last.op == DEQUANTIZE and last.outputs[:1] == layer.inputs[:1]
+        if is_link and layer.op not in EPILOGUE_OPERATORS:
+            parts.append([parts[-1].pop()])
+        parts[-1].append(layer)
+    for source in reversed(group[:start]):
+        readers = (part for part in parts if any(source.outputs[0] in layer.inputs for layer in part))
+        next(readers, parts[0]).insert(0, source)
+    return parts
+
+
 def fusion_obstacle(kind: GroupKind, members: Sequence[Member], escape: Callable[[str], str | None]) -> str | None:
     """Returns why the members, from the head on, cannot be one kernel of this kind, or None if they can.
 
@@ -113,8 +135,8 @@ def _sequential_obstacle(members: Sequence[Member]) -> str | None:
     for head, *epilogue in units:
         if obstacle := _epilogue_obstacle(head, epilogue):
             return obstacle
-    if len(members) > LARGEST_GROUP:
-        return f"a group holds at most {LARGEST_GROUP} layers"
+    if any(len(unit) > LARGEST_GROUP for unit in units):
+        return f"a group holds at most {LARGEST_GROUP} layers for each head"
     read = {tensor.name for member in members[1:] for tensor in member.inputs if tensor and not tensor.is_literal}
     if len(read - {member.result.name for member in members}) > MOST_FUSED_OPERANDS:
         return f"a group reads at most {MOST_FUSED_OPERANDS} other tensors"

@@ -7,8 +7,8 @@ as it reads it.
 
 from collections.abc import Sequence
 
-from netconv.ir.fusion import Fusion, kind_of_group
-from netconv.ir.fusion_check import dequantize_obstacle
+from netconv.ir.fusion import Fusion, head_of, kind_of_group
+from netconv.ir.fusion_check import dequantize_obstacle, split_at_heads
 from netconv.ir.graph import Model, producer
 from netconv.ir.node import Constant, Node
 from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
@@ -34,30 +34,32 @@ def _can_join(model: Model, source: Node) -> bool:
     return not dequantize_obstacle(as_member(source), is_constant=_holds_weights(source), has_blocks=has_blocks)
 
 
-def _readable_sources(model: Model, node: Node, group: Sequence[Node]) -> list[Node]:
-    """Lists the DequantizeLinear layers whose work the kernel of this head can do."""
-    writers = dict.fromkeys(producer(tensor) for member in group for tensor in member.inputs)
+def _readable_sources(model: Model, unit: Sequence[Node]) -> list[Node]:
+    """Lists the DequantizeLinear layers whose work the kernel of a head and its epilogue can do."""
+    head = unit[0]
+    writers = dict.fromkeys(producer(tensor) for member in unit for tensor in member.inputs)
     sources = [source for source in writers if source and _can_join(model, source)]
-    if node.op == "Gather":
-        return [source for source in sources if _holds_weights(source) and source is producer(node.inputs[0])]
+    first = producer(head.inputs[0])
+    if head.op == "Gather":
+        return [source for source in sources if source is first and _holds_weights(source)]
     activations = [source for source in sources if not _holds_weights(source) and is_plain_rescaling(source)]
-    multiplies = node.op in ("Gemm", "MatMul") or (node.op == "Conv" and producer(node.inputs[0]) in activations)
-    weights = [
-        source for source in sources if multiplies and _holds_weights(source) and source is producer(node.inputs[1])
-    ]
-    return activations + weights
+    reads_quantized = first is not None and first.op == DEQUANTIZE and first in (*activations, *model.group(head))
+    multiplies = head.op in ("Gemm", "MatMul") or (head.op == "Conv" and reads_quantized)
+    return activations + [s for s in sources if multiplies and _holds_weights(s) and s is producer(head.inputs[1])]
 
 
 def _match(model: Model, node: Node) -> Match:
     group = model.group(node)
-    if group[0] is not node or node.op not in _READERS or kind_of_group(group) != "sequential":
+    if node.op not in _READERS or kind_of_group(group) != "sequential":
         return None
-    if not (wanted := _readable_sources(model, node, group)):
+    head = head_of(group)
+    unit = next((unit for unit in split_at_heads(group[group.index(head) :]) if unit[0] is node), None)
+    if unit is None or not (wanted := _readable_sources(model, unit)):
         return None
     own = [source for source in wanted if not model.escape(source.outputs[0], group)]
     if not own:
         return Refusal([*wanted, node], str(model.escape(wanted[0].outputs[0], group)))
-    return Rewrite([*own, *group[1:], node], lambda: model.fuse([*own, *group], Fusion("sequential", node.name)))
+    return Rewrite([*own, *unit[1:], node], lambda: model.fuse([*own, *group], Fusion("sequential", head.name)))
 
 
 FUSE_DEQUANTIZE = Pass(

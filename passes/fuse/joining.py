@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from netconv.ir.fusion import Fusion, GroupKind, PatternKind, kind_of_group
-from netconv.ir.fusion_check import LARGEST_GROUP, Member, Operand, fusion_obstacle
+from netconv.ir.fusion_check import LARGEST_GROUP, Member, Operand, fusion_obstacle, split_at_heads
 from netconv.ir.graph import Model, producer
 from netconv.ir.node import Constant, Node, Tensor
 from netconv.ir.ops.quantization import DEQUANTIZE, RESCALING, WRITES_QUANTIZED
@@ -36,12 +36,14 @@ def join_producer(model: Model, followers: Sequence[Node], operands: Sequence[Te
 
 def follow_heads(model: Model, node: Node, *tests: Callable[[Node], bool]) -> Match:
     """Adds a further head to the group that computes its input, if that group's heads pass the tests in order."""
-    writer = producer(node.inputs[0])
+    writer, joining = producer(node.inputs[0]), [node]
+    if writer is not None and (quantizer := _quantizer_behind(model, writer)):
+        writer, joining = quantizer, [writer, node]
     group = model.group(writer) if writer is not None else []
-    heads = [*group[:1], *(member for member in group[1:] if member.op not in ELEMENTWISE)]
+    heads = [head for head, *_ in split_at_heads(group)]
     if len(heads) != len(tests) or not all(test(head) for test, head in zip(tests, heads, strict=True)):
         return None
-    return _fuse_or_refuse(model, "sequential", [*group, node])
+    return _fuse_or_refuse(model, "sequential", [*group, *joining])
 
 
 def fuse_pattern(model: Model, kind: PatternKind, members: Collection[Node], last: Node) -> Match:
@@ -95,10 +97,17 @@ def _writer_and_joining_layers(
     writer = producer(operand)
     if writer is None or writer.op != DEQUANTIZE or len(model.group(writer)) > 1:
         return writer, followers
-    quantizer = producer(writer.inputs[0])
-    if quantizer is None or quantizer.op not in WRITES_QUANTIZED or not is_plain_rescaling(writer):
+    if (quantizer := _quantizer_behind(model, writer)) is None:
         return None, followers
     return quantizer, _with_other_readers(model, quantizer, [writer, *followers]) or [writer, *followers]
+
+
+def _quantizer_behind(model: Model, node: Node) -> Node | None:
+    """Returns the layer that quantizes what the node dequantizes, if the node is free to join that layer's group."""
+    if node.op != DEQUANTIZE or len(model.group(node)) > 1 or not is_plain_rescaling(node):
+        return None
+    quantizer = producer(node.inputs[0])
+    return quantizer if quantizer and quantizer.op in WRITES_QUANTIZED else None
 
 
 def _with_other_readers(model: Model, writer: Node, followers: Sequence[Node]) -> list[Node] | None:

@@ -79,7 +79,8 @@ def make_schedule(
 ) -> Schedule:
     work = lower_segment(model, binding, selector.fusion_obstacle, half, probe, capacities, selector.target)
     layers = {id(layer): ScheduledLayer(layer) for layer in work.layers}
-    if binding.segment.is_whole:  # otherwise a layer may run in several segments, and the engine checks after a run
+    # Otherwise a layer may run in several segments, and the engine checks after a run. A probe may split groups.
+    if binding.segment.is_whole and not probe.watched:
         selector.check_overrides(work.layers)
         if idle := selector.idle_override(model, work.layers):
             raise NetconvError(idle)

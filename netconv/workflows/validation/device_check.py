@@ -44,6 +44,17 @@ def _quantized(*shape: int) -> dict[str, Array]:
     return {"w": weights, "s": np.array(2**-6, FLOAT32), "p": np.array(-5, np.int8)}
 
 
+def _requantized(name: str) -> str:
+    return f"{name}_q = QuantizeLinear({name}, step, p) {name}_d = DequantizeLinear({name}_q, step, p)"
+
+
+# What follows the first layer of fused integer convolutions.
+_FURTHER = {"step": np.array(2**-4, FLOAT32), "f": _quantized(6, 1, 3, 3)["w"], "k": _quantized(7, 6, 1, 1)["w"]}
+_FILTERS = "filters = DequantizeLinear(f, s)"
+_FILTERED = f"Conv<{_PADDED}, group=6>(e_d, filters)"
+_PROJECTED = f"{_requantized('c')} projecting = DequantizeLinear(k, s) y = Conv(c_d, projecting)"
+
+
 @dataclass(frozen=True)
 class KernelCase:
     """A small model in ONNX's text syntax, whose layer under test is named `tested`.
@@ -220,6 +231,21 @@ CASES = (
             ("1x1 convolution", (1, 12, 2, 3), "Conv", (7, 12, 1, 1)),
             ("depthwise", (1, 6, 4, 5), f"Conv<{_PADDED}, group=6>", (6, 1, 3, 3)),
             ("product", (3, 21), "MatMul", (21, 9)),
+        )
+    ),
+    *(
+        KernelCase(
+            f"integer {name}", (2, 6, 4, 5), f"{_DEQUANTIZED} {_FILTERS} {body}", _quantized(*weights) | _FURTHER, False
+        )
+        for name, weights, body in (
+            ("expansion", (6, 6, 1, 1), f"[tested] e = Conv(d, v) {_requantized('e')} y = {_FILTERED}"),
+            ("separable convolution", (6, 1, 3, 3), f"[tested] c = Conv<{_PADDED}, group=6>(d, v) {_PROJECTED}"),
+            (
+                "inverted residual",
+                (6, 6, 1, 1),
+                f"[tested] e = Conv(d, v) {_requantized('e')} c = {_FILTERED} {_PROJECTED}",
+            ),
+            ("squeeze and excite", (1,), f"g = GlobalMaxPool(x) [tested] c = Mul(d, g) {_PROJECTED}"),
         )
     ),
     KernelCase(

@@ -2,7 +2,7 @@
 
 import contextlib
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -12,6 +12,7 @@ from netconv.base.errors import NetconvError
 from netconv.formats.onnx.message import to_onnx
 from netconv.ir.fusion import head_of
 from netconv.ir.graph import Model
+from netconv.ir.operation import Operation
 from netconv.ir.ops.table import VIEWS
 from netconv.ir.records import DecisionJson
 from netconv.ir.types import Array
@@ -69,15 +70,15 @@ class LayerComparison:
     ) -> None:
         self._inspector, self._source, self._inputs, self._tolerance = inspector, source, inputs, tolerance
         self._groups = {
-            name: group
-            for group in inspector.model.all_layers()
-            for name in group[-1].outputs
-            if name in source.producers
+            name: group for group in self._compared_groups() for name in group[-1].outputs if name in source.producers
         }
         self._ours = inspector.probe(inputs, Probe(self._groups.keys()))
         self.expected = source.values(inputs, self._ours.keys())
         isolated = self._isolated(inspector)
         self._errors = {name: self._error(name, isolated) for name in self._groups if name in self.expected}
+
+    def _compared_groups(self) -> Iterable[list[Operation]]:
+        return self._inspector.model.all_layers()
 
     def _isolated(self, inspector: Inspector) -> dict[str, Array]:
         return inspector.probe(self._inputs, Probe(self.expected.keys(), self.expected))

@@ -5,7 +5,7 @@ compared with those of the same graph without rounding, and must be about as clo
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -14,10 +14,13 @@ import onnx
 
 from netconv.analysis.dependence import independent_tensors
 from netconv.base.errors import NetconvError
+from netconv.ir.fusion_check import split_at_quantized
 from netconv.ir.graph import Model
+from netconv.ir.operation import Operation
 from netconv.ir.ops.quantization import WRITES_QUANTIZED
 from netconv.ir.types import Array
 from netconv.peers.dequantized import UNROUNDED, add_unrounded, nudge
+from netconv.runtime.compiler.lowering.segment import Probe
 from netconv.runtime.inspection.inspector import Inspector
 from netconv.workflows.validation.layers import Diagnosis, LayerComparison
 from netconv.workflows.validation.lossy import lossy_passes
@@ -71,6 +74,20 @@ class QuantizedComparison(LayerComparison):
     ) -> None:
         self._shares = [0.0]
         super().__init__(inspector, source, inputs, tolerance)
+        self._fused_fault = self._first_fused_fault()
+        if fault := self._fused_fault:
+            self._errors[fault.name] = replace(self._errors[fault.name], isolated=fault)
+
+    def _compared_groups(self) -> Iterable[list[Operation]]:
+        """Fused convolutions are compared apart, since a tie that is rounded between them moves many results."""
+        return (part for group in super()._compared_groups() for part in split_at_quantized(group))
+
+    def _first_fused_fault(self) -> Comparison | None:
+        """Compares the fused convolutions with their own layers run apart. Both sum exactly, so they must agree."""
+        stored = {name for group in super()._compared_groups() for name in group[-1].outputs} & self._groups.keys()
+        fused = self._inspector.probe(self._inputs, Probe(stored)) if len(stored) < len(self._groups) else {}
+        comparisons = (compare(n, fused[n], self._ours[n], self._tolerance) for n in self._errors if n in fused)
+        return next((comparison for comparison in comparisons if not comparison.passed), None)
 
     def _compare_alone(self, name: str, ours: Array) -> Comparison:
         plain, expected = super()._compare_alone(name, ours), self.expected[name]
@@ -175,6 +192,8 @@ class QuantizedComparison(LayerComparison):
         if (suspect := next((layer for layer in self.layers if not layer.isolated.passed), None)) is None:
             return None
         opening = f"Layer {suspect.name!r} is the first to diverge: {suspect.isolated.problem}"
+        if suspect.isolated is self._fused_fault:
+            return self._kernel_diagnosis(suspect, opening, "its layers give other values when they run apart")
         if self._working_kernel(suspect):
             return self._kernel_diagnosis(suspect, opening, "another one gets it right")
         explanation = (

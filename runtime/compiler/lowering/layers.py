@@ -3,8 +3,9 @@
 The model says which layers may be fused. A group that does not hold at these shapes is split, with the reason.
 """
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -12,7 +13,7 @@ from typing import Literal
 from netconv.analysis.bound import Binding, BoundTensor, Step
 from netconv.base.errors import UnsupportedError
 from netconv.ir.fusion import PatternKind, head_of, kind_of_group
-from netconv.ir.fusion_check import split_at_heads
+from netconv.ir.fusion_check import split_at_heads, split_at_quantized
 from netconv.ir.graph import Model
 from netconv.ir.operation import Operation
 from netconv.ir.sizes.size import is_found_empty
@@ -45,6 +46,21 @@ class LayerWork:
     names: Sequence[str] = ()  # the source layers whose work this is
 
 
+@dataclass(frozen=True)
+class _Unit:
+    """A head with its epilogue, or a pattern, lowered on its own."""
+
+    layers: list[BoundLayer]
+    work: list[LayerWork]
+    deferred: Sequence[BoundLayer] = ()  # the DequantizeLinear layers before it whose work their readers do
+    apart: Sequence[LayerWork] = ()  # the work of the others
+
+    @property
+    def link(self) -> list[BoundLayer]:
+        """The deferred layer that gives the head its first input, if there is one."""
+        return [layer for layer in self.deferred if layer.operation.outputs[0] in self.layers[0].operation.inputs[:1]]
+
+
 # It gets several layers as one problem, and their source names. It returns why they should run apart, if they should.
 KernelObstacle = Callable[[Problem, Sequence[str]], str | None]
 
@@ -58,12 +74,20 @@ class LayerLowerer:
         self._needed, self._reads = _needed_steps(binding)
         self._checker = GroupChecker(self._needed, self._reads)
 
-    def lower_groups(self) -> Iterator[tuple[list[BoundLayer], list[LayerWork]]]:
-        """Yields each fused group with its work, as soon as the group is lowered."""
+    def lower_groups(self, watched: Collection[str] = ()) -> Iterator[tuple[list[BoundLayer], list[LayerWork]]]:
+        """Yields each fused group with its work, as soon as the group is lowered.
+
+        A group runs in parts if the quantized values between them are `watched`, since those must then be stored.
+        """
         for group in self._binding.groups:
             bound = [BoundLayer(own, steps, self._sources(own), self._results(own)) for own, steps in group]
-            for part in groups_in_branch(bound[0], self._sources) if bound[0].op == "If" else [bound]:
-                yield part, self._group(part)
+            for whole in groups_in_branch(bound[0], self._sources) if bound[0].op == "If" else [bound]:
+                by_name = {layer.name: layer for layer in whole}
+                operations = split_at_quantized([layer.operation for layer in whole])
+                parts = [[by_name[operation.name] for operation in part] for part in operations]
+                is_watched = any(name in watched for part in parts[:-1] for name in part[-1].results)
+                for run in [[part] for part in parts] if is_watched else [parts]:
+                    yield run[-1], self._group(run)
 
     def _sources(self, operation: Operation) -> list[str]:
         return [operation.name, *self._model.folded.get(operation.name, ())]
@@ -71,13 +95,30 @@ class LayerLowerer:
     def _results(self, operation: Operation) -> dict[str, BoundTensor]:
         return {name: self._binding.tensors[name] for name in operation.outputs if name}
 
-    def _group(self, group: list[BoundLayer]) -> list[LayerWork]:
-        start = group.index(head_of(group))
-        rest = group[start:]
-        deferred: list[BoundLayer] = []  # the DequantizeLinear layers whose work their readers do
+    def _group(self, parts: list[list[BoundLayer]]) -> list[LayerWork]:
+        """Lowers each head with its epilogue, and then joins as many of these units as one kernel takes."""
+        units = [unit for start, part in enumerate(parts) for unit in self._units(part, parts[start + 1 :])]
+        work: list[LayerWork] = []
+        obstacle = None  # that keeps the next unit from joining the one before
+        while units:
+            count, (head, *others), next_obstacle = self._longest_run(units)
+            if obstacle:
+                head = replace(head, reason=_joined([_not_fused(obstacle), head.reason]))
+            first, run = units[0].layers[0], units[:count]
+            dequantizers = _fused_into([first, *(layer for unit in run for layer in unit.deferred)])
+            work += [*(layer for unit in run for layer in unit.apart), *dequantizers, head, *others]
+            units = units[count:]
+            obstacle = next_obstacle
+        return work
+
+    def _units(self, part: list[BoundLayer], later: list[list[BoundLayer]]) -> list[_Unit]:
+        """Lowers one part of a group. The layers before its head dequantize what it and the `later` parts read."""
+        start = part.index(head_of(part))
+        rest = part[start:]
+        deferred: list[BoundLayer] = []
         apart: list[LayerWork] = []
-        for layer in group[:start]:
-            if obstacle := self._checker.dequantize_obstacle(layer, rest):
+        for layer in part[:start]:
+            if obstacle := self._checker.dequantize_obstacle(layer, [*rest, *itertools.chain(*later)]):
                 apart += self._apart([layer], obstacle)
             else:
                 deferred.append(layer)
@@ -87,44 +128,28 @@ class LayerLowerer:
                 self._layout.quantized[step.result] = quantized_input(builder, step)
             except ShapeError as error:
                 raise step.operation.error(f"{error}.") from error
-        head, *others = self._from_head(rest)
+        kind = kind_of_group(rest)
+        if len(rest) == 1 and rest[0].op == "Attention":  # binding has decomposed it into the same pattern
+            kind = "attention"
+        if kind == "sequential":
+            first, *others = (_Unit(layers, self._unit(layers)) for layers in split_at_heads(rest))
+        else:
+            first, others = _Unit(rest, self._pattern(kind, rest)), []
+        head, *members = first.work
         names = [*head.names, *(name for layer in deferred for name in layer.sources)]
         head = replace(head, problems=[*builder.problems, *head.problems], names=names) if deferred else head
-        return [*apart, *_fused_into([rest[0], *deferred]), head, *others]
+        return [_Unit(first.layers, [head, *members], deferred, apart), *others]
 
-    def _from_head(self, group: list[BoundLayer]) -> list[LayerWork]:
-        """Lowers a group without the layers that stand before its head."""
-        kind = kind_of_group(group)
-        if len(group) == 1 and group[0].op == "Attention":  # binding has decomposed it into the same pattern
-            kind = "attention"
-        return self._sequential(group) if kind == "sequential" else self._pattern(kind, group)
-
-    def _sequential(self, group: list[BoundLayer]) -> list[LayerWork]:
-        """Lowers each head with its epilogue, and then joins as many of these units as one kernel takes."""
-        units = split_at_heads(group)
-        lowered = list(map(self._unit, units))
-        work: list[LayerWork] = []
-        obstacle = None  # that keeps the next unit from joining the one before
-        while units:
-            count, (head, *others), next_obstacle = self._longest_run(units, lowered)
-            if obstacle:
-                head = replace(head, reason=_joined([_not_fused(obstacle), head.reason]))
-            work += [head, *others]
-            units, lowered = units[count:], lowered[count:]
-            obstacle = next_obstacle
-        return work
-
-    def _longest_run(
-        self, units: list[list[BoundLayer]], lowered: list[list[LayerWork]]
-    ) -> tuple[int, list[LayerWork], str | None]:
+    def _longest_run(self, units: list[_Unit]) -> tuple[int, list[LayerWork], str | None]:
         """Returns how many of the first units one kernel takes, their work, and why it takes no more."""
         obstacle = None
         for count in range(len(units), 1, -1):
-            members = [layer for unit in units[:count] for layer in unit]
-            if refusal := self._checker.obstacle("sequential", members):
+            members = [layer for unit in units[:count] for layer in unit.layers]
+            links = [[*unit.link, *unit.layers] for unit in units[1:count]]
+            if refusal := self._checker.obstacle("sequential", [*units[0].layers, *itertools.chain(*links)]):
                 obstacle = refusal
                 continue
-            heads = [work[0] for work in lowered[:count]]
+            heads = [unit.work[0] for unit in units[:count]]
             names = [name for head in heads for name in head.names]
             has_one_problem_each = all(len(head.problems) == 1 for head in heads)
             fused = FusedConvs.of(*(head.problems[0] for head in heads)) if has_one_problem_each else None
@@ -133,7 +158,7 @@ class LayerLowerer:
                 whole = replace(heads[0], reason=_joined(head.reason for head in heads), problems=[fused], names=names)
                 return count, [whole, *_fused_into(members)], obstacle
             obstacle = refusal
-        return 1, lowered[0], obstacle
+        return 1, units[0].work, obstacle
 
     def _pattern(self, kind: PatternKind, group: list[BoundLayer]) -> list[LayerWork]:
         if obstacle := self._checker.obstacle(kind, group):

@@ -41,7 +41,10 @@ class Work:
 
 @dataclass(frozen=True)
 class Probe:
-    """Copies layers' results out as they are computed. The layers themselves run exactly as they would without."""
+    """Copies layers' results out as they are computed.
+
+    The layers run exactly as they would without, unless it watches quantized values between the heads of a group.
+    """
 
     watched: Collection[str] = ()
     # Then overwrites them with these, so that no layer inherits another's error.
@@ -81,7 +84,7 @@ class _SegmentLowerer:
         inputs = {name: self._layout.allocate(self._tensors[name]) for name in self._segment.inputs}
         probes: dict[str, OutputView] = {}
         storage_reasons = {}
-        for group, work in self._lowerer.lower_groups():
+        for group, work in self._lowerer.lower_groups(probe.watched):
             self._layers += work
             for name, tensor in group[-1].results.items():
                 if not self._layout.has(tensor):
