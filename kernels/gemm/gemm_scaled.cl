@@ -1,6 +1,7 @@
 {% include "microkernel.cl" %}
 #define PER_LANE (32 / BITS)
 #define LEAD 8
+#define PARTS_LEAD 4
 
 // A weight's bits are placed in the mantissa of a LARGE float. Subtracting that float and the zero point is exact.
 #define PLACE(j) ((j) * BITS % 16)
@@ -12,6 +13,8 @@
   vec scale[TILE_VECTORS], zero[TILE_VECTORS]; \
   EACH_VECTOR { \
     const int at = block * scales_block + (part) * scales_k + v * LANES; \
+    FETCH_NEAR(scales + (at + PARTS_LEAD * scales_k)); \
+    {{ "FETCH_NEAR(zeros + (at + PARTS_LEAD * scales_k));" if has_zeros }} \
     scale[v] = scales_load(scales + at, 1, LANES); \
     zero[v] = {{ "zeros_load(zeros + at, 1, LANES)" if has_zeros else "1 << (BITS - 1)" }}; \
   }

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from ml_dtypes import iinfo
 
-from netconv.ir.types import INT32, UINT8, Array, DType, Shape
+from netconv.ir.types import FLOAT16, INT32, UINT8, Array, DType, Shape
 from netconv.kernels.core.host_packing import pack_weights
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.view import View
@@ -33,7 +33,7 @@ class NarrowWeights:
         if (zeros.distinct().values().astype(INT32) - lowest != 1 << bits - 1).any():
             shifted = zeros.derive(("unsigned", lowest), zeros.shape, lambda z: z.astype(INT32) - lowest, UINT8)
         quantized = b.rearrange(("packed lanes", width), shape, pack, undo, INT32)
-        return cls(quantized, _in_blocks(scales, width), shifted and _in_blocks(shifted, width))
+        return cls(quantized, _in_blocks(scales, width, _narrowest(scales)), shifted and _in_blocks(shifted, width))
 
 
 def panel_vectors(target: Target) -> int:
@@ -47,8 +47,16 @@ def block_width(columns: int, target: Target) -> int:
     return panel if target.family == "cpu" else round_up(columns, panel)
 
 
-def _in_blocks(matrix: View, width: int) -> View:
-    return pack_weights(matrix.permute((1, 0)).unsqueeze(0), width).at(0, 0)
+def _in_blocks(matrix: View, width: int, dtype: DType | None = None) -> View:
+    return pack_weights(matrix.permute((1, 0)).unsqueeze(0), width, dtype).at(0, 0)
+
+
+def _narrowest(scales: View) -> DType:
+    """Returns half if it holds the scales exactly. As float32, they can be a fifth of all that is read."""
+    values = scales.distinct().values()
+    with np.errstate(over="ignore"):
+        fits = all(np.array_equal(part.astype(FLOAT16), part) for part in (values[:1, :1], values))
+    return FLOAT16 if fits else scales.dtype
 
 
 def _pack_lanes(shape: Shape, bits: int, lowest: int, values: Array) -> Array:

@@ -7,6 +7,7 @@ from ml_dtypes import iinfo, int4, uint4
 
 import netconv
 from netconv.runtime.compiler.constants import ConstantPool
+from netconv.runtime.inspection.inspector import inspecting
 from tests.support.graphs import assert_close, convert, make_model, plan_facts, scheduled
 
 ROWS = 3001
@@ -15,6 +16,7 @@ FORMS = {
     "int8 by row": (np.int8, 96, 0, False),
     "int4": (int4, 224, 32, False),
     "uint4 with zeros": (uint4, 200, 32, True),
+    "scales that fit half": (int4, 224, 32, False),
     "odd width": (int4, 77, 32, True),
 }
 PRODUCTS = {
@@ -35,6 +37,8 @@ def table_model(form, product):
     shape = (ROWS, -(-width // block)) if block else (ROWS,)
     codes, zeros = (random.integers(limits.min, limits.max + 1, each).astype(dtype) for each in ((ROWS, width), shape))
     scales = np.float32(random.uniform(0.5, 2, shape))
+    narrowest = np.float16(scales) if "half" in form else scales
+    scales = np.float32(narrowest)
     options = f"axis=1, block_size={block}" if block else "axis=0"
     table = f"DequantizeLinear<{options}>(codes, scales{', zeros' if has_zeros else ''})"
     body = f"table = {table} e = Gather(table, ids) {PRODUCTS[product].format(table=table)}"
@@ -45,7 +49,7 @@ def table_model(form, product):
         return np.repeat(np.float32(values).reshape(ROWS, -1), block or width, 1)[:, :width]
 
     floats = (np.float32(codes) - spread(zeros) * has_zeros) * spread(scales)
-    return model, floats, codes.size * limits.bits // 8 + scales.nbytes + zeros.size * has_zeros
+    return model, floats, codes.size * limits.bits // 8 + narrowest.nbytes + zeros.size * has_zeros
 
 
 def feeds_for(floats, rows=1):
@@ -58,7 +62,7 @@ def feeds_for(floats, rows=1):
         ("int8 by row", "none", "cpu"),
         ("odd width", "Gather", "cpu"),
         ("int8 by row", "MatMul", "cpu"),
-        ("int4", "Gemm", "cpu"),
+        ("scales that fit half", "Gemm", "cpu"),
         ("int4", "one DequantizeLinear", "cpu"),
         ("uint4 with zeros", "MatMul", "cpu"),
         ("uint4 with zeros", "MatMul", "gpu"),
@@ -82,6 +86,18 @@ def test_a_table_is_held_once_at_its_own_width(form, product, family, device, mo
         assert_close(results["y"], expected)
     assert size <= sum(constant.array.nbytes for constant in held) < 1.1 * size
     assert not any("falls back" in layer.reason for layer in plan_facts(session, feeds).schedule.layers)
+
+
+def test_packed_tables_give_their_values_back():
+    source, floats, _ = table_model("scales that fit half", "MatMul")
+    model = convert(source)
+    session = netconv.Session(model)
+    session.run(feeds_for(floats))
+    with inspecting(session) as inspector:
+        unpacked = inspector.model.constants()
+    for name, values in model.constants().items():
+        assert unpacked[name].dtype == values.dtype
+        np.testing.assert_array_equal(np.float32(unpacked[name]), np.float32(values))
 
 
 def test_a_tied_product_of_quantized_inputs_sums_integers():
