@@ -245,7 +245,7 @@ CASES = (
                 (6, 6, 1, 1),
                 f"[tested] e = Conv(d, v) {_requantized('e')} c = {_FILTERED} {_PROJECTED}",
             ),
-            ("squeeze and excite", (1,), f"g = GlobalMaxPool(x) [tested] c = Mul(d, g) {_PROJECTED}"),
+            ("squeeze and excite", (1,), f"g = GlobalMaxPool(x) [tested] c = Mul(x, g) {_PROJECTED}"),
         )
     ),
     KernelCase(
