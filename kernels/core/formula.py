@@ -126,7 +126,10 @@ class Literal(Term):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Term):
-    """The element that lies `arguments[1]` elements past the one that the view `arguments[0]` gives."""
+    """The element that lies `arguments[1]` elements past the one that the view `arguments[0]` gives.
+
+    If the term is a float and the element is a narrow integer, it is converted.
+    """
 
 
 Expression = Term | View
@@ -247,7 +250,8 @@ class Output:
         """Whether vectors can compute the output. They hold floats, but can load and store narrow integers."""
         varying = self.varying_parts()
         terms = [part for part in varying if isinstance(part, Term)]
-        computed = [*terms, *(part for t in terms if not isinstance(t, Widened) for part in varying & {*t.arguments})]
+        read = (t.arguments[1:] if isinstance(t, Widened | Lookup) else t.arguments for t in terms)
+        computed = [*terms, *(part for arguments in read for part in varying.intersection(arguments))]
         moved = [self.view, *varying]
         if self.view.dtype.kind != "f":
             moved.append(self.expression)
