@@ -154,6 +154,7 @@ def test_the_public_names():
         "compile",
         "convert",
         "load",
+        "optimize",
         "save",
         "validate",
     ]

@@ -92,6 +92,11 @@ def _block_scales(rows: Array, importance: Array) -> Array:
         return last.reshape(len(rows), -1, BLOCK)
 
     scales = _best_scales(blocks(rows), blocks(importance), 4)
+    # With the digits of a float16, the runtime can hold them as such, and a decoder then reads a tenth less.
+    with np.errstate(over="ignore"):
+        halves = scales.astype(np.float16).astype(FLOAT32)
+    if np.allclose(halves, scales, rtol=2**-10, atol=2**-16 * np.abs(scales).max()):
+        scales = halves
     return np.moveaxis(scales.reshape(len(rows), *rows.shape[2:], -1), -1, 1)
 
 

@@ -83,7 +83,7 @@ def test_every_quantized_layer_sums_integers(seed):
     layers = scheduled(converted, {"x": x}).values()
     products = [layer for layer in layers if layer.work.type in ("Conv", "Gemm") and layer.tasks]
     assert products
-    assert all(any(task.choice.variant.name.endswith("_int8") for task in layer.tasks) for layer in products)
+    assert all(any(task.choice.candidate.variant.name.endswith("_int8") for task in layer.tasks) for layer in products)
     expected = run_onnxruntime(to_onnx(converted), {"x": x})
     for name, found in netconv.Session(converted).run(x).items():
         assert distance(found, expected[name]) < 0.01

@@ -32,7 +32,7 @@ def test_no_channel_is_worse_than_with_plain_rounding(channels, inputs, bits, ax
         np.linalg.norm(np.float64(each - rows), axis=1)
         for each in (values.T if axis else values, plainly_rounded(rows, bits))
     ]
-    assert (errors[0] <= errors[1] + 1e-6 * np.linalg.norm(np.float64(rows), axis=1)).all()
+    assert (errors[0] <= errors[1] + 1e-3 * np.linalg.norm(np.float64(rows), axis=1)).all()
 
 
 @pytest.mark.parametrize("inputs", [96, 1600])  # the second is rounded in two parts
