@@ -1,9 +1,11 @@
 """A folder of inputs, read in batches while the device computes."""
 
+import copy
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -56,18 +58,10 @@ class FolderReader:
     `model` is the model that takes the batches. It is a re-batched copy if the request changes a fixed batch.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        folder: Path,
-        request: InputRequest,
-        *,
-        with_subfolders: bool = False,
-        whole_files: bool = False,
-    ) -> None:
+    def __init__(self, model: Model, folder: Path, request: InputRequest, *, with_subfolders: bool = False) -> None:
         self.model = model
         self._request = request
-        self.is_stream = whole_files or bool(request.states)  # then each file is one run as it stands
+        self.is_stream = bool(request.states)  # then each file is one run as it stands
         self._types = {name: kind for name, kind in input_types(model).items() if name not in request.states}
         with blaming(folder):
             entries = _visible(folder)
@@ -98,6 +92,12 @@ class FolderReader:
         first = (self.model.graph.inputs[0].shape or [None])[0]
         self.fixed_size = first if isinstance(first, int) and not self.is_stream else None
         self.size = request.batch or self.fixed_size
+
+    def as_stream(self) -> Self:
+        other = copy.copy(self)
+        other.is_stream = True
+        other.fixed_size = other.size = None
+        return other
 
     def read(self, path: Path) -> Batch:
         arrays = read_file(self.model, path, self._request)

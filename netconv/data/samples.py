@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,19 +13,23 @@ from netconv.analysis.signature import checked_inputs, has_batch, input_types
 from netconv.analysis.states import named_states, starting_shapes
 from netconv.base.errors import NetconvError
 from netconv.data.array_files import write_arrays
-from netconv.data.folders import Batch, FolderReader, batch_size, joined
+from netconv.data.folders import Batch, FolderReader, joined
 from netconv.data.images import ImageOptions, is_picture
 from netconv.data.inputs import InputRequest
+from netconv.formats.files import blaming
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.runtime.compiler.compiler import Compiler
+
+# Tells whether the first axis of a file's inputs holds items that the model treats each by itself.
+MaySplit = Callable[[Batch], bool]
 
 
 @dataclass(frozen=True)
 class Samples:
     """Items of a folder, in a shuffled order that depends on nothing but the folder. Only their places are in memory.
 
-    An item is one entry of a file's batch. It is the whole file if the model has states, or inputs without a batch.
+    An item is one entry of a file's batch. It is the whole file if the first axis is no batch, or the model has states.
     """
 
     reader: FolderReader
@@ -33,19 +37,18 @@ class Samples:
     keeper: object = None  # keeps a temporary folder alive
 
     @classmethod
-    def of_folder(cls, model: Model, folder: Path, images: ImageOptions, *, whole_files: bool = False) -> Self:
+    def of_folder(cls, model: Model, folder: Path, images: ImageOptions, may_split: MaySplit) -> Self:
         request = InputRequest(images=images, states=named_states(model))
-        whole = whole_files or not all(has_batch(model, name) for name in input_types(model))
-        reader = FolderReader(model, folder, request, with_subfolders=True, whole_files=whole)
-        counts = [1 if reader.is_stream or is_picture(file) else batch_size(reader.read(file)) for file in reader.files]
+        reader = FolderReader(model, folder, request, with_subfolders=True)
+        if (counts := _item_counts(reader, may_split)) is None:
+            reader = reader.as_stream()
+            counts = [1] * len(reader.files)
         places = np.stack([np.repeat(np.arange(len(counts)), counts), np.concatenate([*map(np.arange, counts)])], 1)
         # The legacy generator's numbers are the same in every version of NumPy.
         return cls(reader, places[np.random.RandomState(0).permutation(len(places))])
 
     @classmethod
-    def of_iterable(
-        cls, model: Model, inputs: Iterable[Any], most: int | None = None, *, whole_files: bool = False
-    ) -> Self:
+    def of_iterable(cls, model: Model, inputs: Iterable[Any], may_split: MaySplit, most: int | None = None) -> Self:
         """Writes what `Session.run` would take to temporary files, so that a generator is read once."""
         if not isinstance(inputs, Iterable) or isinstance(inputs, Mapping):
             raise NetconvError(f"The inputs must be a folder or an iterable of inputs, not a {type(inputs).__name__}.")
@@ -59,7 +62,7 @@ class Samples:
             write_arrays(Path(folder.name, f"{number:09}.npz"), arrays)
         if number < 0:
             raise NetconvError("The inputs are empty. A generator can be used only once.")
-        return replace(cls.of_folder(model, Path(folder.name), ImageOptions(), whole_files=whole_files), keeper=folder)
+        return replace(cls.of_folder(model, Path(folder.name), ImageOptions(), may_split), keeper=folder)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -71,7 +74,7 @@ class Samples:
         """Yields batches of items of one shape, each with its items' places. A fixed batch is filled with repeats."""
         reader = self.reader
         if reader.is_stream:
-            yield from ((self._with_states(batch), place[None]) for batch, place in self._items())
+            yield from ((self._completed(batch, reader.files[place[0]]), place[None]) for batch, place in self._items())
             return
         for _, alike in itertools.groupby(self._items(), lambda item: [array.shape for array in item[0].values()]):
             while group := list(itertools.islice(alike, reader.fixed_size or most)):
@@ -89,12 +92,32 @@ class Samples:
                     raise NetconvError(f"{path} holds NaN. Leave it out.")
                 yield item, place
 
-    def _with_states(self, batch: Batch) -> Batch:
-        """Adds the states that a file leaves out, as a session's first run would."""
+    def _completed(self, batch: Batch, path: Path) -> Batch:
+        """Checks a whole file, and adds the states that it leaves out, as a session's first run would."""
         model = self.reader.model
-        known = {name: array.shape for name, array in batch.items()}
-        shapes = starting_shapes(model, named_states(model), known, Compiler(model).tensor_shapes)
-        types = input_types(model)
-        return checked_inputs(
-            model, batch | {name: np.zeros(shape, types[name].dtype) for name, shape in shapes.items()}
-        )
+        states, types = named_states(model), input_types(model)
+        with blaming(path):
+            batch = checked_inputs(model, batch, optional=states)
+            known = {name: array.shape for name, array in batch.items()}
+            shapes = starting_shapes(model, states, known, lambda trial: Compiler(model).tensor_shapes(trial))
+        return batch | {name: np.zeros(shape, types[name].dtype) for name, shape in shapes.items()}
+
+
+def _item_counts(reader: FolderReader, may_split: MaySplit) -> list[int] | None:
+    """Returns how many items each file holds, or None if the files must stay whole."""
+    if reader.is_stream or not all(has_batch(reader.model, name) for name in input_types(reader.model)):
+        return None
+    whole = reader.as_stream()
+    counts = []
+    is_tested = False
+    for file in reader.files:
+        batch = {} if is_picture(file) else whole.read(file)
+        sizes = {array.shape[:1] for array in batch.values()} or {(1,)}
+        if len(sizes) > 1 or sizes == {()}:
+            return None
+        counts.append(sizes.pop()[0])
+        if counts[-1] != 1 and not is_tested:
+            is_tested = True
+            if not may_split(reader.read(file)):
+                return None
+    return counts

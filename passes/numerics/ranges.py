@@ -38,18 +38,22 @@ class Extremes:
     def empty(cls, channels: int) -> Self:
         return cls(np.zeros((_FOLDS, channels)), np.zeros((_FOLDS, channels)), np.zeros(_FOLDS))
 
-    def add(self, values: Array) -> None:
-        """Counts further values, which are [items, channels, positions]."""
-        for low, high in zip(values.min(2), values.max(2), strict=True):
+    def add(self, values: Array) -> bool:
+        """Counts further values, which are [items, channels, positions], if they are finite. Returns whether so."""
+        lows, highs = values.min(2), values.max(2)
+        if not np.isfinite(lows).all() or not np.isfinite(highs).all():
+            return False
+        for low, high in zip(lows, highs, strict=True):
             fold = self.items % _FOLDS
             np.minimum(self.low[fold], low, out=self.low[fold])
             np.maximum(self.high[fold], high, out=self.high[fold])
             self.counts[fold] += values.shape[2]
             self.items += 1
+        return True
 
     @property
-    def is_finite(self) -> bool:
-        return bool(np.isfinite(self.low).all() and np.isfinite(self.high).all())
+    def are_zero(self) -> bool:
+        return not self.low.any() and not self.high.any()
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +98,6 @@ def choose_scaling(extremes: Extremes, pixels: Array, gains: Array, *, bound: fl
     channel. No value can exceed `bound`.
     """
     search = _Search(extremes, pixels, gains, bound)
-    if not search.low.any() and not search.high.any():
-        return Scaling(1.0, 0)
     low, high = search.low.min(0), search.high.max(0)
     common_zero = _best_zero(low.min(keepdims=True), high.max(keepdims=True), np.ones(1))
     choices = [_Choice(common_zero, None, margin) for margin in _MARGINS]
@@ -113,8 +115,7 @@ def choose_scaling(extremes: Extremes, pixels: Array, gains: Array, *, bound: fl
 class _Search:
     def __init__(self, extremes: Extremes, pixels: Array, gains: Array, bound: float) -> None:
         sizes = np.maximum(extremes.high, -extremes.low).max(1)
-        is_filled = extremes.counts > 0
-        used = is_filled & (sizes <= _STRAY * (np.median(sizes[is_filled]) or np.inf))
+        used = (sizes > 0) & (sizes <= _STRAY * np.median(sizes[sizes > 0]))
         self.low, self.high = extremes.low[used], extremes.high[used]
         self.gains = np.maximum(gains / (gains.max() or 1), 1e-6)
         self._count = extremes.counts[used].sum()

@@ -18,6 +18,8 @@ _LIMITS = {8: (-127, 127), 4: (-8, 7)}
 # be negative.
 _CANDIDATES = {8: (127, 130, 134, 139), 4: (-8, -7, -7.33, -7.67, -8.33, -8.67, -9, -9.5, 7, 7.4)}
 _CHUNK = 1 << 16  # weights that are searched at a time, so that they stay in cache
+_SAMPLED_ROWS = 1024
+_LOST_SHARE = 0.1  # of a column's spread, and of the columns
 _PANEL = 64  # columns whose errors are passed on together
 _DAMPING = 0.01  # of the typical input's energy, which each input gets on top of its own
 _CHANCE = 0.1  # with as many rows as inputs, this share of an input's energy counts as unrelated to the others
@@ -68,6 +70,17 @@ def round_weights(
         return Rounded(codes, form.scales, channel_axis)
     scales = np.ascontiguousarray(np.moveaxis(form.scales, 0, channel_axis))
     return Rounded(codes.astype(int4), scales, 1 - channel_axis, BLOCK)
+
+
+def suits_rows_of_bytes(table: Array) -> bool:
+    """Tells whether one scale for each row keeps what a table holds. Masks, or columns of other units, would not."""
+    rows = table[:: -(-len(table) // _SAMPLED_ROWS)].astype(np.float64)
+    steps = _nonzero(np.abs(rows).max(1, keepdims=True) / 127)
+    rounded = np.rint(rows / steps) * steps
+    vanished = np.count_nonzero(rows) - np.count_nonzero(rounded)
+    spreads = np.median(np.abs(rows - np.median(rows, 0)), 0)
+    is_blurred = (spreads > 0) & (np.median(np.abs(rounded - rows), 0) > _LOST_SHARE * spreads)
+    return bool(vanished <= 2 * _LOST_SHARE * rows.size and is_blurred.mean() <= _LOST_SHARE)
 
 
 def _nonzero(scales: Array) -> Array:

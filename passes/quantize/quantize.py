@@ -8,6 +8,7 @@ rounded, so a layer's activation and its residual stay exact, and stay in its gr
 
 import numpy as np
 
+from netconv.ir.graph import producer
 from netconv.ir.node import Node, Tensor
 from netconv.ir.patch import Patch
 from netconv.ir.types import Array
@@ -15,14 +16,15 @@ from netconv.passes.base import Match, Pass, PassContext, Refusal, Rewrite, Stag
 from netconv.passes.numerics.calibration import Calibration
 from netconv.passes.numerics.rounding import Rounded, round_weights
 from netconv.passes.quantize.quantize_weights import narrowed
-from netconv.passes.quantize.quantizers import rounded_activation
-from netconv.passes.quantize.weights import Weights, weights_of
+from netconv.passes.quantize.quantizers import is_dequantized, rounded_activation
+from netconv.passes.quantize.weights import MULTIPLYING, Weights, weights_of
 
 # Other engines store a bias as a 32-bit integer, in steps of the input's scale times the weights'.
 _LARGEST_BIAS = 2.0**30
 _MOST_TERMS = 2**31 // (255 * 128)  # whose sum fits 32 bits
 # A convolution of floats gains no speed from narrow weights, so fewer than this are not worth rounding.
 _FEW_WEIGHTS = 1 << 13
+_FLOAT_ONLY = ("ConvTranspose", "DeformConv", "Einsum", "GRU", "LSTM", "RNN")
 
 
 def integer_refusal(weights: Weights) -> str | None:
@@ -37,9 +39,11 @@ def integer_refusal(weights: Weights) -> str | None:
 
 
 def _match(context: PassContext, node: Node) -> Match:
-    if node.op == "ConvTranspose":
-        return Refusal([node], "ConvTranspose has no integer kernel")
+    if node.op in _FLOAT_ONLY:
+        return Refusal([node], f"{node.op} has no integer kernel")
     weights, calibration = weights_of(context.model, node), context.calibration
+    if weights is None and node.op in MULTIPLYING and not is_rounded(node.inputs[1]):
+        return Refusal([node], "its second operand is no float32 constant")
     if not isinstance(weights, Weights):
         return weights
     if calibration is None:
@@ -49,12 +53,18 @@ def _match(context: PassContext, node: Node) -> Match:
     if not reason and names & context.kept_in_float:
         reason = f"{KEEP_FLOAT.name} leaves its input in float"
     elif not reason and names - calibration.scalings.keys():
-        reason = "calibration has seen no finite input of it"
+        reason = "in calibration its input was always zero, empty or infinite"
     if reason is None:
         return _in_integers(context, calibration, weights)
     if weights.constant.values.size < _FEW_WEIGHTS:
         return None if node.op == "Gather" else Refusal(weights.layers, reason)
     return narrowed(context, weights, 8, f"only its weights are rounded to int8, since {reason}")
+
+
+def is_rounded(weights: Tensor) -> bool:
+    """Tells whether an earlier reader of the same weights has had them rounded."""
+    writer = producer(weights)
+    return is_dequantized(writer.inputs[0] if writer and writer.op == "Transpose" else weights)
 
 
 def _in_integers(context: PassContext, calibration: Calibration, weights: Weights) -> Match:

@@ -12,7 +12,7 @@ from netconv.ir.ops.quantization import DEQUANTIZE
 from netconv.ir.patch import Patch
 from netconv.ir.types import FLOAT32, INT8, Array
 from netconv.passes.base import Refusal
-from netconv.passes.numerics.rounding import Rounded
+from netconv.passes.numerics.rounding import Rounded, suits_rows_of_bytes
 
 MULTIPLYING = ("Conv", "Gemm", "MatMul")
 # Adds to a patch what rounds this input of a layer.
@@ -70,7 +70,7 @@ class Weights:
         patch = Patch([*self.transposes, *self.layers], reason)
         name = self.constant.name
         stored = [patch.constant(f"{name}.codes", rounded.codes), patch.constant(f"{name}.scales", rounded.scales)]
-        if round_input:  # ONNX Runtime's exact integer products need the zero points written out
+        if rounded.codes.dtype == INT8:  # ONNX Runtime's exact integer products need the zero points written out
             stored.append(patch.constant(f"{name}.zeros", np.zeros(rounded.scales.shape, INT8)))
         results: dict[str, Tensor] = {}  # one layer may read another
         for layer in self.layers:
@@ -110,6 +110,8 @@ def weights_of(model: Model, node: Node, least_size: int = 1) -> Weights | Refus
         return Refusal([node], "another layer reads its weights along other axes")
     if not np.isfinite(constant.values).all():
         return Refusal([node], "some of its weights are not finite")
+    if any(layer.op == "Gather" for layer in layers) and not suits_rows_of_bytes(constant.values):
+        return Refusal([node], "its table's largest values would leave too few digits for the others")
     return Weights(constant, _channel_axis(node, constant), layers, transposes)
 
 

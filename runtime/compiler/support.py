@@ -14,8 +14,8 @@ from netconv.base.limits import MOST_ELEMENTS
 from netconv.ir.assembly import released
 from netconv.ir.functions import has_function_body
 from netconv.ir.graph import Model
-from netconv.ir.node import Node
-from netconv.ir.operation import Operation, own_opset, split_op
+from netconv.ir.node import Constant, Node
+from netconv.ir.operation import Operation, own_opset, split_op, subgraphs_in
 from netconv.ir.ops.record import Kind
 from netconv.ir.ops.table import record_of
 from netconv.ir.schemas import schema_of
@@ -145,6 +145,8 @@ def _type_problems(node: Node, on_device: Collection[str]) -> Iterator[str]:
         kind = TensorType.of(tensor)
         if (dtype := _element_type(kind)) is None or not needs_kernel or position in structural:
             continue
+        if isinstance(tensor, Constant) and dtype.name in ("int4", "uint4") and subgraphs_in(node.attrs):
+            continue  # weights that a branch or a loop dequantizes
         if not is_held(dtype) or (dtype == FLOAT64 and node.op in LOWERINGS and not takes_type(node.op, dtype)):
             name = str(kind) if kind.container else type_name(dtype)
             if name in ("map", "optional", "sequence", "string"):

@@ -37,10 +37,10 @@ def error_of(converted, model, x):
     return max(distance(found[name], expected[name]) for name in expected)
 
 
-def run_optimized(path, x):
+def run_optimized(path, feeds):
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")  # or it saturates without VNNI
-    return onnxruntime.InferenceSession(path, options).run(None, {"x": x})
+    return onnxruntime.InferenceSession(path, options).run(None, feeds)
 
 
 def save_items(folder, items):
@@ -61,7 +61,7 @@ def test_a_random_network_stays_close_in_every_engine(seed, tmp_path):
     assert {node.op_type for node in proto.graph.node if rounded.intersection(node.input)} == {"DequantizeLinear"}
     results = [run_onnxruntime(proto, {"x": x}).values(), openvino_runner(proto, {"x": x.shape})({"x": x})]
     if not network.shares_weights:  # on which ONNX Runtime's exact mode fails
-        results.append(run_optimized(path, x))
+        results.append(run_optimized(path, {"x": x}))
     for outputs in results:
         assert max(map(distance, outputs, expected)) < 0.08
 
@@ -163,8 +163,66 @@ def test_a_dead_channel_keeps_its_bias_where_that_is_stored_as_an_integer(tmp_pa
         normal(8, 4, 5, 5),
     )
     netconv.save(quantized(model, normal(32, 4, 5, 5), opset=21), tmp_path / "q.onnx")
-    (found,) = run_optimized(tmp_path / "q.onnx", x)
+    (found,) = run_optimized(tmp_path / "q.onnx", {"x": x})
     assert distance(found, run_onnxruntime(model, {"x": x})["y"]) < 0.02
+
+
+def test_a_first_axis_that_is_time_is_not_cut_into_items():
+    body = "a = MatMul(x, w) s = CumSum(a, first) y = MatMul(s, v)"
+    model = make_model("(float[T,1,16] x) => (y)", body, w=(16, 16), v=(16, 16), first=np.array(0))
+    converted = netconv.convert(model, quantize="int8", calibration=[normal(50, 1, 16) for _ in range(16)])
+    assert len(decisions(converted, "quantize", "applied")) == 2
+    assert error_of(converted, model, normal(50, 1, 16)) < 0.03
+
+
+def test_a_graph_network_is_calibrated_on_whole_graphs():
+    model = make_model("(float[N,16] x, float[N,N] a) => (y)", "m = MatMul(a, x) y = MatMul(m, w)", w=(16, 16))
+    graphs = [{"x": normal(nodes, 16), "a": normal(nodes, nodes)} for nodes in range(3, 20)]
+    converted = netconv.convert(model, quantize="int8", calibration=graphs)
+    assert "no float32 constant" in decisions(converted, "quantize", "declined")[0].reason
+    assert distance(*(run_onnxruntime(each, graphs[9])["y"] for each in (to_onnx(converted), model))) < 0.03
+
+
+@pytest.mark.parametrize("end", ["l = Log(s) y = Add(c, l)", "y = Div(c, s)", "t = Add(s, s) l = Log(t) y = Add(c, l)"])
+def test_no_layer_that_magnifies_small_values_reads_them_rounded(end):
+    body = f"a = Conv(x, w) s = Softplus(a) c = Conv(s, v) {end}"
+    model = make_model("(float[N,8,5,5] x) => (y)", body, w=(8, 8, 1, 1), v=(8, 8, 1, 1))
+    assert error_of(quantized(model, normal(64, 8, 5, 5)), model, normal(8, 8, 5, 5)) < 0.05
+
+
+@pytest.mark.parametrize("kind", ["mask", "units", "offset", "plain"])
+def test_a_table_stays_float_if_bytes_would_lose_what_it_holds(kind):
+    table = normal(128, 128)
+    tables = {
+        "mask": np.where(np.tri(128), table, -1e9),
+        "units": table * np.resize([500, 0.1], 128),
+        "offset": table + 300 * (np.arange(128) == 5),
+        "plain": table,
+    }
+    model = make_model("(int64[N] ids) => (y)", "y = Gather(table, ids)", table=np.float32(tables[kind]))
+    converted = netconv.convert(model, quantize_weights="int8")
+    assert len(decisions(converted, "quantize-weights", "applied" if kind == "plain" else "declined")) == 1
+
+
+def test_an_infinite_item_is_left_out_and_an_input_of_zeros_stays_in_float():
+    model = make_model(
+        "(float[N,8] x, float[N,8] h) => (y)", "a = MatMul(x, w) b = MatMul(h, v) y = Add(a, b)", w=(8, 8), v=(8, 8)
+    )
+    samples = normal(32, 8)
+    samples[3, 0] = np.inf
+    converted = quantized(model, {"x": samples, "h": np.zeros_like(samples)})
+    assert [made.layers for made in decisions(converted, "quantize", "applied")] == [("a",)]
+    assert "always zero" in decisions(converted, "quantize", "declined")[0].reason
+
+
+@pytest.mark.parametrize(("width", "tolerance"), [("int4", 0.15), ("int8", 0.02)])
+def test_narrow_weights_inside_a_branch_run_in_both_engines(width, tolerance, tmp_path):
+    branches = "then_branch = a () => (p) { p = MatMul(x, w) }, else_branch = b () => (n) { n = Neg(x) }"
+    model = make_model("(float[2,64] x, bool use) => (float[2,64] y)", f"y = If(use) <{branches}>", w=(64, 64))
+    feeds = {"x": normal(2, 64), "use": np.array(True)}
+    netconv.save(converted := netconv.convert(model, quantize_weights=width), tmp_path / "q.onnx")
+    for found in (netconv.Session(converted).run(feeds)["y"], *run_optimized(tmp_path / "q.onnx", feeds)):
+        assert 0 < distance(found, run_onnxruntime(model, feeds)["y"]) < tolerance
 
 
 def decoder():
@@ -246,6 +304,7 @@ def test_blame_calibrates_once_and_finds_the_layer(tmp_path, cli, monkeypatch):
     ("options", "message"),
     [
         ({"quantize": "int8"}, "needs sample inputs"),
+        ({"enable_pass": "quantize"}, "needs sample inputs"),
         ({"calibration": "."}, "goes with --quantize or --quantize-weights"),
         ({"quantize": "int8", "calibration": "no such folder"}, "no such folder is none"),
         ({"quantize": "int8", "calibration": []}, "empty"),

@@ -13,6 +13,7 @@ from netconv.ir.graph import Model
 from netconv.ir.inference import output_type
 from netconv.ir.names import Names
 from netconv.ir.operation import Operation, Subgraph
+from netconv.ir.ops.quantization import DEQUANTIZE
 from netconv.ir.opsets.choice import required_opset
 from netconv.ir.opsets.downgrading import Downgrader
 from netconv.ir.opsets.upgrading import upgraded
@@ -58,14 +59,19 @@ def _is_large(values: Array) -> bool:
 
 
 def _with_local_constants(operations: list[Operation], model: Model, constants: Mapping[str, Array]) -> list[Operation]:
-    """Moves constants back into the subgraphs of opaque operators, whose engine may not let them read outside."""
+    """Moves constants back into the subgraphs of opaque operators, whose engine may not let them read outside.
+
+    Quantized weights move too, since ONNX Runtime looks for them beside their DequantizeLinear.
+    """
     for index, operation in enumerate(operations):
         if operation.subgraphs:
             operation = operations[index] = released(operation)
             for key, body in operation.subgraphs.items():
                 body.operations = _with_local_constants(body.operations, model, constants)
-                if schema_of(operation.op, model.opset) is None:
-                    _hold_constants(body, f"{operation.name}/{key}", constants)
+                quantized = (name for inner in body.operations if inner.op == DEQUANTIZE for name in inner.inputs)
+                held = {name: constants[name] for name in quantized if name in constants}
+                is_opaque = schema_of(operation.op, model.opset) is None
+                _hold_constants(body, f"{operation.name}/{key}", constants if is_opaque else held)
             capture(operation)
     return operations
 

@@ -21,7 +21,7 @@ class HarmMeter:
     def __init__(self, model: Model, lossy: Model, layers: Sequence[str], samples: Samples) -> None:
         last = _last_products(model)
         self._switch = LayerSwitch(model, lossy, layers, [layer.outputs[0].name for layer in last])
-        self._batches = [batch for batch, _ in samples.batches(4)]
+        self._batches = [batch for batch, _ in samples.batches()]
         self._expected = [self._switch.run(batch) for batch in self._batches]
         self._spreads = [_spread(layer, outputs) for layer, *outputs in zip(last, *self._expected, strict=True)]
 

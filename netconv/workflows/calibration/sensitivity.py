@@ -12,10 +12,11 @@ from netconv.passes.numerics.calibration import Calibration
 from netconv.passes.quantize.quantize import QUANTIZE
 from netconv.workflows.calibration.harm import HarmMeter
 
-_ITEMS = 16
+_FEWEST_ITEMS, _MOST_ITEMS = 2, 16
+_MOST_WORK = 3e12  # multiplications, if every layer needs two trials
 # A layer stays in float if it does more than the least harm, and more than this price for its share of the work.
-_LEAST_HARM = 1e-3
-_PRICE = 0.1
+_LEAST_HARM = 0.05**2
+_PRICE = 0.2
 
 
 def sensitive_layers(
@@ -27,8 +28,9 @@ def sensitive_layers(
     layers = [node.name for node in model.graph.nodes if node.name in calibration.scalings]
     if not layers:
         return {}
-    meter = HarmMeter(model, lossy, layers, samples[:_ITEMS])
     total_work = sum(work[name] for name in layers)
+    affordable = int(_MOST_WORK / (2 * len(layers) * total_work / len(samples)))
+    meter = HarmMeter(model, lossy, layers, samples[: min(max(affordable, _FEWEST_ITEMS), _MOST_ITEMS)])
     limits = {name: max(_LEAST_HARM, _PRICE * work[name] / total_work) for name in layers}
 
     reasons = {}

@@ -39,7 +39,7 @@ class InputStatistics:
 def gather_statistics(
     model: Model, found: Sequence[Weights], samples: Samples, advance: Advance
 ) -> dict[str, InputStatistics]:
-    """Returns the statistics by the layer's name. A layer whose input was ever infinite, or always empty, has none."""
+    """Returns the statistics by the layer's name. A layer that saw no finite input but zeros has none."""
     observers: dict[Hashable, _Observer] = {}
     of_layers = {}
     for weights in found:
@@ -86,7 +86,8 @@ class _Observer:
         else:
             patches = values.T if self._attrs.get("transA") else values.reshape(-1, values.shape[-1])
             by_channel = patches.T[None]
-        self._extremes.add(by_channel)
+        if not self._extremes.add(by_channel):
+            return
         items, _, positions = by_channel.shape
         item, position = divmod(_drawn(items * positions, math.ceil(count / _ROWS_FOR_A_PIXEL), random), positions)
         self._pixels.append(by_channel[item, :, position])
@@ -116,7 +117,7 @@ class _Observer:
 
     def result(self) -> InputStatistics | None:
         self._flush()
-        if not self._rows or not self._extremes.is_finite or not np.isfinite(self._moments.energy).all():
+        if self._extremes.are_zero or not np.isfinite(self._moments.energy).all():
             return None
         return InputStatistics(self._extremes, self._moments, np.concatenate(self._pixels), self._rows)
 

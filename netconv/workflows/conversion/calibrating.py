@@ -1,6 +1,7 @@
 """Finds the sample inputs that a conversion's options name."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,7 @@ def calibrator_for(
     # Imported here, since most conversions need neither ONNX Runtime nor Pillow.
     from netconv.data.images import ImageOptions
     from netconv.data.samples import Samples
+    from netconv.workflows.calibration.reference import has_separate_items
     from netconv.workflows.calibration.workflow import Calibrator
 
     images = ImageOptions.of(options.resize, options.crop, options.mean, options.std)
@@ -41,13 +43,16 @@ def calibrator_for(
     if folder != FROM_PYTHON:
         if not Path(folder).is_dir():
             raise NetconvError(f"--calibration takes a folder of .npy, .npz or image files, and {folder} is none.")
-        return Calibrator(lambda model: Samples.of_folder(model, Path(folder), images)[:size], progress)
+        return Calibrator(
+            lambda model: Samples.of_folder(model, Path(folder), images, partial(has_separate_items, model))[:size],
+            progress,
+        )
     if inputs is None:
         raise NetconvError("The model was calibrated on inputs from Python. To convert it again, use a folder of them.")
     if images != ImageOptions():
         raise NetconvError("resize, crop, mean and std apply to a folder of images, and calibration is none.")
 
     def samples_for(model: Model) -> Samples:
-        return Samples.of_iterable(model, inputs, size)[:size]
+        return Samples.of_iterable(model, inputs, partial(has_separate_items, model), size)[:size]
 
     return Calibrator(samples_for, progress)

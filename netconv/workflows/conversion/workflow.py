@@ -191,6 +191,8 @@ def apply_options(model: Model, options: ConvertOptions, calibrator: "Calibrator
     options.check_training()
     options.check_quantizing()
     choice = choose_passes(options, LayerIndex(model.source_layers.values()))
+    if QUANTIZE.name in choice.enabled and not options.quantize:
+        raise NetconvError("The pass quantize needs sample inputs. Give --quantize int8 --calibration FOLDER.")
     check_size_names(model, options.input_shape)
     if options.outputs:
         model = cut_at(model, options.outputs)

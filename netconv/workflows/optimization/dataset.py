@@ -12,10 +12,12 @@ from netconv.analysis.signature import input_types
 from netconv.analysis.states import named_states
 from netconv.base.errors import NetconvError
 from netconv.data.classes import true_classes
+from netconv.data.folders import Batch
 from netconv.data.images import ImageOptions
 from netconv.data.samples import Samples
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
+from netconv.workflows.calibration.reference import has_separate_items
 
 # Scores the outputs of one run against their target. Higher is better.
 Metric = Callable[[Mapping[str, Array], Any], Any]
@@ -40,6 +42,10 @@ class Dataset:
         cls, model: Model, inputs: Any, images: ImageOptions, seed: int, *, needs_targets: bool, has_metric: bool
     ) -> Self:
         """A metric gets whole files or entries, since only it knows how their targets divide."""
+
+        def may_split(batch: Batch) -> bool:
+            return not has_metric and has_separate_items(model, batch)
+
         targets: list[Any] = []
         folder = Path(inputs).expanduser() if isinstance(inputs, str | os.PathLike) else None
         if folder is None:
@@ -48,9 +54,9 @@ class Dataset:
             if not isinstance(inputs, Iterable) or isinstance(inputs, Mapping):
                 raise NetconvError(f"inputs must be a folder or an iterable, and not this {type(inputs).__name__}.")
             entries = _without_targets(model, inputs, targets if needs_targets else None)
-            samples = Samples.of_iterable(model, entries, whole_files=has_metric)
+            samples = Samples.of_iterable(model, entries, may_split)
         elif folder.is_dir():
-            samples = Samples.of_folder(model, folder, images, whole_files=has_metric)
+            samples = Samples.of_folder(model, folder, images, may_split)
         else:
             raise NetconvError(f"--input takes a folder of .npy, .npz or image files, and {folder} is none.")
         if len(samples) < _FEWEST_ITEMS:

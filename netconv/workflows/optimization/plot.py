@@ -33,7 +33,7 @@ def write_plot(path: Path, result: Optimization, title: str, summary: str) -> No
         is_winner, drop = candidate is result.winner, candidate.loss.drop
         usage = min(100 * candidate.loss.usage, _HIGHEST_USAGE)
         interval = drop and {"array": [drop.high - drop.mean], "arrayminus": [drop.mean - drop.low], "color": color}
-        places = [
+        places: list[dict[str, object]] = [
             {"x": [candidate.bytes / 1e6], "y": [usage]},
             {"x": [result.candidates[0].ms / candidate.speedup], "y": [usage]},
             {"x": [candidate.name], "y": [drop.mean if drop else candidate.loss.error], "error_y": interval},

@@ -44,7 +44,7 @@ def optimize_source(source: Path, base: ConvertOptions, request: OptimizeRequest
     data = Dataset.of(
         model, request.inputs, request.images, request.seed, needs_targets=needs_targets, has_metric=bool(budget.metric)
     )
-    if settings.batch > 1 and (data.search.reader.fixed_size or data.search.reader.is_stream):
+    if settings.batch > 1 and (data.search.reader.fixed_size or data.search.reader.is_stream or budget.metric):
         raise NetconvError("--batch needs a model with a dynamic batch and no state, and does not go with a metric.")
     converter = Converter(source, base, data, request.images, settings.bar)
     search = Search(model, converter, data, Judge(budget, data), settings)
