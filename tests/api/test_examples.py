@@ -29,6 +29,8 @@ def test_snippets(page, tmp_path, monkeypatch, request):
     x = np.random.default_rng(0).standard_normal((2, 3, 4, 4), np.float32)
     names = {"netconv": netconv, "h5py": h5py, "array": x, "x": x, "labels": np.arange(2), "model": small_decoder()}
     names |= {"prompt": step_feeds(3, 0) | empty_caches(), "next_token": step_feeds(1, 3)}
+    names |= {"data_loader": [(np.ones_like(x) * sign, [label] * 2) for sign in (1, -1) for label in range(4)] * 2}
+    names |= {"pairs": [(x, np.zeros((2, 4)))] * 8}
     known = len(names)
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(snippet, names)

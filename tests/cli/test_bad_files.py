@@ -218,7 +218,8 @@ def test_folding_stops_at_its_total_growth(tmp_path, cli, monkeypatch):
     monkeypatch.setattr("netconv.passes.clean.fold_constants.MOST_TOTAL_GROWTH_BYTES", 100_000)
     body = " ".join(f"k{i} = ConstantOfShape<value=float[1]{{2}}>(s) t{i + 1} = Add(t{i}, k{i})" for i in range(9))
     onnx.save(make_model("(float[1] t0) => (float[] t9)", body, s=[10_000]), tmp_path / "m.onnx")
-    folding = cli("convert", tmp_path / "m.onnx", "--json").json["passes"][0]
+    passes = cli("convert", tmp_path / "m.onnx", "--json").json["passes"]
+    (folding,) = [each for each in passes if each["name"] == "fold-constants"]
     assert (folding["applied"], folding["declined"]) == (2, 7)
     monkeypatch.setattr(limits, "MOST_LAYERS", 10)
     assert "more than 10 layers" in refused(cli, "convert", tmp_path / "m.onnx")

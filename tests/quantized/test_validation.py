@@ -114,7 +114,8 @@ def test_blame_finds_the_layer_that_must_stay_float(cli, tmp_path):
     assert blame["rewrites"] == [{"pass": "quantize-weights", "layer": "b"}]
     cli(*shlex.split(blame["command"])[1:])
     cli("validate", tmp_path / "m.json", "--tolerance", 0.05)
-    assert sum(values.dtype == np.int8 for values in netconv.load(tmp_path / "m.json").constants().values()) == 2
+    matrices = [values for values in netconv.load(tmp_path / "m.json").constants().values() if values.ndim == 2]
+    assert [values.dtype for values in matrices] == [np.int8, np.float32, np.int8]
 
 
 @pytest.mark.slow
