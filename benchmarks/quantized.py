@@ -26,11 +26,11 @@ def onnxruntime(path):
     return onnxruntime_runner(onnx.load(path), path.parent, optimize=True)
 
 
-def in_turns(engines, inputs):
+def in_turns(engines, inputs, count=ROUNDS, seconds=SECONDS):
     """The first engine's time, and its speed beside each of the others."""
     for run in engines:
         run(inputs[0])
-    rounds = [[mean_ms(run, inputs, SECONDS) for run in engines] for _ in range(ROUNDS)]
+    rounds = [[mean_ms(run, inputs, seconds) for run in engines] for _ in range(count)]
     rows = ([first, *(other / first for other in others)] for first, *others in rounds)
     return [statistics.median(column) for column in zip(*rows, strict=True)]
 

@@ -46,8 +46,10 @@ def int8_figures(name, folder):
     expected = cases.log_probabilities(source, others)
     divergences = [cases.divergence(expected, cases.log_probabilities(file, others)) for file in files]
     sizes = [file.stat().st_size for file in files]
-    engines = ours(files[0]), ours(source), ours(files[1]), onnxruntime(files[1])
-    return divergences, divergences[0] / min(divergences[1:]), sizes[0] / min(sizes[1:]), in_turns(engines, others[:8])
+    # Short rounds can show a few percent. ONNX Runtime is timed apart, since its threads spin on into the next turn.
+    speeds = in_turns([own := ours(files[0]), ours(source), ours(files[1])], others[:4], 41, 0.03)
+    speeds += in_turns([own, onnxruntime(files[1])], others[:4])[1:]
+    return divergences, divergences[0] / min(divergences[1:]), sizes[0] / min(sizes[1:]), speeds
 
 
 def int8():
@@ -135,15 +137,18 @@ def budgets():
             found = optimized(source, Path(folder), "--for", "size", "--seed", seed)
         batches = np.split(fashion.as_input(pictures[others]), 80)
         rows.append(row("fashion_mobile", "size", seed, found, source, batches, classes[others]))
-    pictures = list(cases.crops(count=4000))
+    pictures = list(cases.crops(cases.ALL_PHOTOGRAPHS, 4000, seed=0))
+    count = len(cases.ALL_PHOTOGRAPHS)
     images = [
         np.float32((np.asarray(each) / 255 - cases.MEAN) / cases.STD).transpose(2, 0, 1)[None] for each in pictures
     ]
     flags = ["--mean", ",".join(map(str, cases.MEAN)), "--std", ",".join(map(str, cases.STD))]
     for name, goal in (("mobilenet_v3", "size"), ("resnet50", "speed")):
-        classes = top_classes(source := cases.trained_path(name), images)
-        with tempfile.TemporaryDirectory() as folder:
-            fashion.write_labelled_folder(Path(folder, "data"), map(np.asarray, pictures[:2000]), classes[:2000])
-            found = optimized(source, Path(folder), "--for", goal, *flags)
-        rows.append(row(name, goal, 0, found, source, images[2000:], classes[2000:]))
+        answers = top_classes(source := cases.trained_path(name), images)
+        usual = [np.bincount(answers[first::count]).argmax() for first in range(count)]
+        for labelled, classes in (("photograph", np.resize(usual, len(answers))), ("crop", answers)):
+            with tempfile.TemporaryDirectory() as folder:
+                fashion.write_labelled_folder(Path(folder, "data"), map(np.asarray, pictures[:2000]), classes[:2000])
+                found = optimized(source, Path(folder), "--for", goal, *flags)
+            rows.append(row(f"{name}, by {labelled}", goal, 0, found, source, images[2000:], classes[2000:]))
     print_markdown(["model", "for", "seed>", "seconds>", "layers", "size>", "vs float>", "drop>"], rows)

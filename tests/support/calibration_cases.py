@@ -32,7 +32,7 @@ TRANSFORMERS = ("distilbert_sst2", "fashion_vit")
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _SEEN = (*PHOTOGRAPHS, "camera.png", "brick.png", "retina.jpg", "moon.png")
-_UNSEEN = ("coins.png", "grass.png", "hubble_deep_field.jpg", "clock_motion.png")
+ALL_PHOTOGRAPHS = (*_SEEN, "coins.png", "grass.png", "hubble_deep_field.jpg", "clock_motion.png")
 
 
 def trained_path(name):
@@ -78,7 +78,7 @@ def calibration_and_test_inputs(name):
     elif name == "distilbert_sst2":
         feeds = _reviews(2128)
     else:  # four of the test's photographs are not among the calibration's
-        pictures = [*crops(_SEEN, 128, seed=0), *crops(_SEEN + _UNSEEN, 280, seed=1)]
+        pictures = [*crops(_SEEN, 128, seed=0), *crops(ALL_PHOTOGRAPHS, 280, seed=1)]
         feeds = [
             {"x": np.float32((np.asarray(each) / 255 - MEAN) / STD).transpose(2, 0, 1)[None].copy()}
             for each in pictures
@@ -86,7 +86,7 @@ def calibration_and_test_inputs(name):
     return feeds[:128], feeds[128:]
 
 
-def crops(names=_SEEN + _UNSEEN, count=1, seed=0):
+def crops(names, count, seed):
     """Yields squares of 224 pixels, from each photograph in turn."""
     random = np.random.default_rng(seed)
     photographs = [

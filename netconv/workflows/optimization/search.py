@@ -35,6 +35,7 @@ _SHARE_FOR_HARM = 0.3  # of the time that is left then
 _WORTHWHILE = 1.03  # a candidate must be this much faster or smaller than a more accurate one
 _CLEAR_GAIN = 0.15  # of a layer's time. Less may come from where its buffers lie.
 _HARMLESS = 0.1  # of the budget. A form that takes less on all layers is not measured on each.
+_MATRIX_SHARE = 0.15  # of the weights
 _MOST_MIXTURES = 5
 _HARM_ITEMS = (2, 32)
 
@@ -92,7 +93,7 @@ class Search:
         self._set_aside.add(trial)
 
     def try_forms(self) -> None:
-        for form in _FORMS[self._settings.goal]:
+        for form in filter(self._may_help, _FORMS[self._settings.goal]):
             if self._units and not self._has_time(1 - _SHARE_FOR_FORMS):
                 return
             options = ConvertOptions.model_validate(form.options)
@@ -135,6 +136,14 @@ class Search:
 
         with self._settings.bar(title) as advance:
             return self._judge.loss(counted(self.bench.runs(session, samples), advance))
+
+    def _may_help(self, form: Form) -> bool:
+        """Narrow weights speed up only products. A convolution's are widened when the model is loaded."""
+        if self._settings.goal == "size" or form.rule is not forms.INT4_WEIGHTS.rule:
+            return True
+        sizes = [values.size for values in self._model.constants().values()]
+        matrices = [values.size for values in self._model.constants().values() if values.ndim == 2]
+        return sum(matrices) >= _MATRIX_SHARE * sum(sizes)
 
     def _try_rung(self, number: int) -> None:
         rung = self._ladder[number]
