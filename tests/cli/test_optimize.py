@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import netconv
 from netconv import NetconvError
 from netconv.formats.onnx.message import to_onnx
-from netconv.workflows.optimization import forms, judging, measuring
+from netconv.workflows.optimization import forms, judging, measuring, search
 from netconv.workflows.optimization.expected_drop import Rivals, cautious_drop
 from netconv.workflows.optimization.ladder import Move, ladder
 from tests.support.graphs import decisions, make_model, run_onnxruntime
@@ -109,6 +109,27 @@ def test_the_measured_time_decides(speedup, layers, monkeypatch):
     result = netconv.optimize(MODEL, inputs=iter([X[:100]]), max_error=0.2)
     assert (result.winner.layers, result.command) == (layers, None)
     assert len(decisions(result.model, "quantize", "applied")) == sum(layers.values())
+
+
+def test_a_relu6_and_a_separable_pair_change_only_where_they_gain_and_do_no_harm(monkeypatch):
+    """Only the first Clip is ever reached. Here a layer gains just by no longer being what it was."""
+
+    def changed(session):
+        made = session._engine.model.decisions
+        passes = ("relu6-to-relu", "merge-separable")
+        return {name for each in made if each.pass_name in passes and each.outcome == "applied" for name in each.layers}
+
+    def layer_times(bench, session, names):
+        return dict.fromkeys(names, 1.0), {name: 1 - 0.5 * (name in changed(session)) for name in names}, 4.0
+
+    monkeypatch.setattr(measuring.Bench, "speed", lambda bench, session: (1.0, 8 / (8 - len(changed(session)))))
+    monkeypatch.setattr(measuring.Bench, "layer_times", layer_times)
+    monkeypatch.setitem(search._FORMS, "speed", (forms.MERGED, forms.RELU))
+    body = "a = Clip(x, zero, six) d = Conv<group=4>(a, wd) p = Conv(d, wp) b = Clip(p, zero, six) y = Conv(b, wy)"
+    weights = {"wd": normal(4, 1, 3, 3) / 50, "wp": normal(4, 4, 1, 1), "wy": normal(4, 4, 1, 1)}
+    model = make_model("(float[N,4,5,5] x) => (y)", body, zero=0.0, six=6.0, **weights)
+    result = netconv.optimize(model, inputs=[5 * normal(24, 4, 5, 5)], max_error=1e-3)
+    assert changed(netconv.Session(result.model)) == {"d", "p", "b"}
 
 
 def test_the_device_times_each_layer():
