@@ -47,13 +47,17 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Every case runs on the first driver. Any other repeats each test's last, and the rest in the slow tests."""
+    """Every case runs on the first driver. Any other repeats each test's last, and the rest in the slow tests.
+
+    Of the tests of kernels, which take longest to build, it repeats each file's last.
+    """
     last = {}
     for item in (item for item in items if "device" in item.fixturenames and not item.get_closest_marker("slow")):
         if driver := item.callspec.params["device"].index:
-            if earlier := last.get((item.function, driver)):
+            key = item.path if item.path.parent.name in ("kernels", "quantized") else item.function, driver
+            if earlier := last.get(key):
                 earlier.add_marker(pytest.mark.slow)
-            last[item.function, driver] = item
+            last[key] = item
 
 
 def pytest_collection_finish():

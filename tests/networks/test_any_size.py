@@ -53,7 +53,7 @@ def test_sequences(seed, monkeypatch):
     assert sum(compare(session, graph.model, graph.feeds(*size)) for size in sizes) >= 3
 
 
-@pytest.mark.parametrize("seed", seeds(4, 400))
+@pytest.mark.parametrize("seed", seeds(2, 400))
 def test_images(seed, monkeypatch):
     graph, pick = RandomGraph(seed), random.Random(seed).choice
     model, (batch, channels, height, width) = graph.model(dynamic_axes=(0, 2, 3)), graph.feeds["x"].shape

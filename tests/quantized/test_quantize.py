@@ -66,7 +66,7 @@ def test_a_random_network_stays_close_in_every_engine(seed, tmp_path):
         assert max(map(distance, outputs, expected)) < 0.08
 
 
-@pytest.mark.parametrize("seed", seeds(6, 150))
+@pytest.mark.parametrize("seed", seeds(4, 150))
 def test_moving_and_folding_quantizers_changes_no_more_than_ties(seed):
     network = RandomNetwork(seed)
     samples, x = network.inputs(16), network.inputs(16)

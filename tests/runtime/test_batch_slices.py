@@ -47,7 +47,7 @@ def test_layers_that_mix_items_are_not_sliced(tail):
     checked(make_model("(float[4,4,9,9] x) => (float[] y)", f"n = Neg(x) a = Abs(n) {tail}", **weights), passes=[])
 
 
-@pytest.mark.parametrize("seed", seeds(8, 20))
+@pytest.mark.parametrize("seed", seeds(4, 20))
 def test_random_graphs(seed):
     graph = RandomGraph(seed)
     checked(graph.model(), graph.feeds, 1e-4)

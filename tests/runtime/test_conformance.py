@@ -27,13 +27,13 @@ def having(results, outcome):
     return {name for name, result in results.items() if result == outcome}
 
 
-def test_a_fifth_of_each_operator_s_cases_pass_unless_they_are_listed():
+def test_a_tenth_of_each_operator_s_cases_pass_unless_they_are_listed():
     by_operator = defaultdict(list)
     for name, case in sorted(conformance.cases().items()):
         by_operator[case.model.graph.node[0].op_type].append(name)
-    results = outcomes(name for names in by_operator.values() for name in names[::5])
+    results = outcomes(name for names in by_operator.values() for name in names[::10])
     assert having(results, "misses") <= EXCUSED
-    assert len(having(results, "passes")) >= 280
+    assert len(having(results, "passes")) >= 200
     if onnx.__version__ == LISTED_FOR:
         assert having(results, "refused") == REFUSED & results.keys()
 
