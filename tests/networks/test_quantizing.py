@@ -22,7 +22,7 @@ def test_int8_is_closer_than_onnxruntimes_and_runs_as_it_is_written(name, tmp_pa
     quantize_static(folded, theirs, samples, signed=False)
     expected = cases.log_probabilities(source, others)
     own, peer = (cases.divergence(expected, cases.log_probabilities(file, others)) for file in (ours, theirs))
-    assert own < min(0.6 * peer, 0.03)
+    assert own < min(0.4 * peer, 0.1)
     assert ours.stat().st_size < 1.15 * theirs.stat().st_size
     assert netconv.validate(ours, inputs=others[0]).passed
 
