@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +32,11 @@ Torch = Annotated[
 ]
 Weights = Annotated[Path | None, typer.Option(help="A state dict or .safetensors file for the factory's module.")]
 Onnx = Annotated[Path | None, typer.Option(help="The ONNX source. Default: the one that the model records.")]
+
+
+class PrecisionChoice(StrEnum):
+    fp32 = "fp32"
+    fp16 = "fp16"
 
 
 def parse_sizes(entries: Sequence[str] | None, option: str, example: str, least: int = 1) -> dict[str, tuple[int, ...]]:

@@ -28,11 +28,6 @@ class FormatChoice(StrEnum):
     dlprim = "dlprim"
 
 
-class PrecisionChoice(StrEnum):
-    fp32 = "fp32"
-    fp16 = "fp16"
-
-
 def convert(
     source: Annotated[
         Path | None, typer.Argument(metavar="MODEL", help="An ONNX file, a DLPrimitives .js, or a converted .json.")
@@ -72,7 +67,7 @@ def convert(
     ] = False,
     quantizing: QuantizingFlags,
     precision: Annotated[
-        PrecisionChoice | None, typer.Option(help="fp16 stores the weights as half. Changes results.")
+        common.PrecisionChoice | None, typer.Option(help="fp16 stores the weights as half. Changes results.")
     ] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of these options. Flags add to it.")] = None,
     validate: Annotated[

@@ -21,11 +21,6 @@ class GoalChoice(StrEnum):
     size = "size"
 
 
-class PrecisionChoice(StrEnum):
-    fp32 = "fp32"
-    fp16 = "fp16"
-
-
 def optimize(
     path: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a converted .json for its source.")],
     *,
@@ -56,7 +51,7 @@ def optimize(
     config: Annotated[Path | None, typer.Option(help="A TOML file of convert's options, for every candidate.")] = None,
     device: Device = None,
     precision: Annotated[
-        PrecisionChoice | None, typer.Option(help="Run the candidates as `run` does with this.")
+        common.PrecisionChoice | None, typer.Option(help="Run the candidates as `run` does with this.")
     ] = None,
     force: common.Force = False,
     as_json: common.Json = False,

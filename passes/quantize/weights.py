@@ -100,9 +100,9 @@ def weights_of(model: Model, node: Node, least_size: int = 1) -> Weights | Refus
     if node.op != "Conv" and len(constant.shape) != 2:
         return None if node.op == "Gather" else Refusal([node], "its weights are no single matrix")
     transposes = [reader for reader in constant.outputs if _is_transpose(reader)]
-    readers = [reader for tensor in (constant, *(t.outputs[0] for t in transposes)) for reader in tensor.outputs]
-    layers = sorted((reader for reader in readers if reader not in transposes), key=model.position)
     tensors = [constant, *(transpose.outputs[0] for transpose in transposes)]
+    readers = [reader for tensor in tensors for reader in tensor.outputs]
+    layers = sorted((reader for reader in readers if reader not in transposes), key=model.position)
     is_read_outside = any(model.readers(tensor) > len(tensor.outputs) for tensor in tensors)
     if is_read_outside or len(set(layers)) < len(layers) or any(_constant_of(n) is not constant for n in layers):
         return Refusal([node], "its weights are also read as something other than weights")
@@ -110,9 +110,10 @@ def weights_of(model: Model, node: Node, least_size: int = 1) -> Weights | Refus
         return Refusal([node], "another layer reads its weights along other axes")
     if not np.isfinite(constant.values).all():
         return Refusal([node], "some of its weights are not finite")
-    if any(layer.op == "Gather" for layer in layers) and not suits_rows_of_bytes(constant.values):
+    weights = Weights(constant, _channel_axis(node, constant), layers, transposes)
+    if weights.is_table and not suits_rows_of_bytes(constant.values):
         return Refusal([node], "its table's largest values would leave too few digits for the others")
-    return Weights(constant, _channel_axis(node, constant), layers, transposes)
+    return weights
 
 
 def _constant_of(node: Node) -> Constant | None:
