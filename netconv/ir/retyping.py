@@ -57,7 +57,7 @@ def as_cast_of(node: Node, source: Tensor, reason: str = "") -> Patch:
     assert result.dtype is not None
     if source.dtype == result.dtype:
         return patch.replace(result, source)
-    return patch.replace(result, patch.add("Cast", [source], cast_to(result.dtype)))
+    return patch.replace(result, patch.add("Cast", [source], node.attrs | cast_to(result.dtype)))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import netconv
 from netconv.analysis.binding import Binder
@@ -268,6 +269,15 @@ def assert_near_float32(outputs, whole, model, feeds):
         assert (outputs[name].shape, outputs[name].dtype) == (theirs[name].shape, theirs[name].dtype)
         allowed = 1e-2 * np.abs(expected).max(initial=0) + 4 * np.abs(theirs[name] - expected).max(initial=0)
         assert np.abs(outputs[name] - expected).max(initial=0) <= allowed, name
+
+
+@pytest.mark.parametrize("saturate", [0, 1])
+def test_a_cast_keeps_its_way_of_overflowing(saturate, tmp_path):
+    body = f"n = Neg(x) y = CastLike<saturate={saturate}>(n, like)"
+    model = make_model("(float16[1] x, float8e4m3fn[1] like) => (float8e4m3fn[1] y)", body, opset=21)
+    like = np.zeros(1, onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E4M3FN))
+    (found,) = ReferenceEvaluator(exported(convert(model), tmp_path)).run(None, {"x": np.float16([1e4]), "like": like})
+    np.testing.assert_equal(found.astype(np.float32), [-448 if saturate else np.nan])
 
 
 @pytest.mark.parametrize("seed", seeds(3, 100))
