@@ -1,6 +1,7 @@
 """The items of a data set, which calibration and searches take parts of and read many times."""
 
 import itertools
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -25,6 +26,19 @@ from netconv.runtime.compiler.compiler import Compiler
 MaySplit = Callable[[Batch], bool]
 
 
+def checked_source(given: Any, images: ImageOptions, option: str) -> Path | Iterable[Any]:
+    """Returns the folder or the iterable that the user gave for this option."""
+    if isinstance(given, str | os.PathLike):
+        if not (folder := Path(given).expanduser()).is_dir():
+            raise NetconvError(f"{option} takes a folder of .npy, .npz or image files, and {folder} is none.")
+        return folder
+    if not isinstance(given, Iterable) or isinstance(given, Mapping):
+        raise NetconvError(f"The inputs must be a folder or an iterable, and not this {type(given).__name__}.")
+    if images != ImageOptions():
+        raise NetconvError("resize, crop, mean and std apply to a folder of images, and the inputs are none.")
+    return given
+
+
 @dataclass(frozen=True)
 class Samples:
     """Items of a folder, in a shuffled order that depends on nothing but the folder. Only their places are in memory.
@@ -37,7 +51,21 @@ class Samples:
     keeper: object = None  # keeps a temporary folder alive
 
     @classmethod
-    def of_folder(cls, model: Model, folder: Path, images: ImageOptions, may_split: MaySplit) -> Self:
+    def of(
+        cls,
+        model: Model,
+        given: Path | Iterable[Any],
+        images: ImageOptions,
+        may_split: MaySplit,
+        most: int | None = None,
+    ) -> Self:
+        """`given` comes from `checked_source`."""
+        if isinstance(given, Path):
+            return cls._of_folder(model, given, images, may_split)[:most]
+        return cls._of_iterable(model, itertools.islice(given, most), may_split)[:most]
+
+    @classmethod
+    def _of_folder(cls, model: Model, folder: Path, images: ImageOptions, may_split: MaySplit) -> Self:
         request = InputRequest(images=images, states=named_states(model))
         reader = FolderReader(model, folder, request, with_subfolders=True)
         if (counts := _item_counts(reader, may_split)) is None:
@@ -48,13 +76,11 @@ class Samples:
         return cls(reader, places[np.random.RandomState(0).permutation(len(places))])
 
     @classmethod
-    def of_iterable(cls, model: Model, inputs: Iterable[Any], may_split: MaySplit, most: int | None = None) -> Self:
+    def _of_iterable(cls, model: Model, inputs: Iterable[Any], may_split: MaySplit) -> Self:
         """Writes what `Session.run` would take to temporary files, so that a generator is read once."""
-        if not isinstance(inputs, Iterable) or isinstance(inputs, Mapping):
-            raise NetconvError(f"The inputs must be a folder or an iterable of inputs, not a {type(inputs).__name__}.")
         folder, states = tempfile.TemporaryDirectory(prefix="netconv-"), named_states(model)
         number = -1
-        for number, given in enumerate(itertools.islice(inputs, most)):
+        for number, given in enumerate(inputs):
             try:
                 arrays = checked_inputs(model, given, optional=states)
             except NetconvError as error:
@@ -62,7 +88,7 @@ class Samples:
             write_arrays(Path(folder.name, f"{number:09}.npz"), arrays)
         if number < 0:
             raise NetconvError("The inputs are empty. A generator can be used only once.")
-        return replace(cls.of_folder(model, Path(folder.name), ImageOptions(), may_split), keeper=folder)
+        return replace(cls._of_folder(model, Path(folder.name), ImageOptions(), may_split), keeper=folder)
 
     def __len__(self) -> int:
         return len(self.places)

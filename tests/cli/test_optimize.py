@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import netconv
 from netconv import NetconvError
 from netconv.formats.onnx.message import to_onnx
+from netconv.workflows.benchmark import rounds
 from netconv.workflows.optimization import forms, judging, measuring, search
 from netconv.workflows.optimization.expected_drop import Rivals, cautious_drop
 from netconv.workflows.optimization.ladder import Move, ladder
@@ -48,7 +49,7 @@ CLASSES = scores(MODEL, X).argmax(1)
 
 @pytest.fixture(autouse=True)
 def _few_rounds(monkeypatch):
-    monkeypatch.setattr(measuring, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(rounds, "_MOST_ROUNDS", 1)
 
 
 @pytest.fixture

@@ -2,12 +2,10 @@
 
 import os
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from netconv.base.errors import NetconvError
 from netconv.base.progress import ProgressBar, no_progress_bar
-from netconv.ir.graph import Model
 from netconv.workflows.conversion.options import ConvertOptions
 
 if TYPE_CHECKING:
@@ -32,27 +30,17 @@ def calibrator_for(
     """`inputs` is the iterable, if the options have the mark for one."""
     if not (folder := options.calibration):
         return None
+    if folder == FROM_PYTHON and inputs is None:
+        raise NetconvError("The model was calibrated on inputs from Python. To convert it again, use a folder of them.")
     # Imported here, since most conversions need neither ONNX Runtime nor Pillow.
     from netconv.data.images import ImageOptions
-    from netconv.data.samples import Samples
+    from netconv.data.samples import Samples, checked_source
     from netconv.workflows.calibration.reference import has_separate_items
     from netconv.workflows.calibration.workflow import Calibrator
 
     images = ImageOptions.of(options.resize, options.crop, options.mean, options.std)
     size = options.calibration_size or DEFAULT_SIZE
-    if folder != FROM_PYTHON:
-        if not Path(folder).is_dir():
-            raise NetconvError(f"--calibration takes a folder of .npy, .npz or image files, and {folder} is none.")
-        return Calibrator(
-            lambda model: Samples.of_folder(model, Path(folder), images, partial(has_separate_items, model))[:size],
-            progress,
-        )
-    if inputs is None:
-        raise NetconvError("The model was calibrated on inputs from Python. To convert it again, use a folder of them.")
-    if images != ImageOptions():
-        raise NetconvError("resize, crop, mean and std apply to a folder of images, and calibration is none.")
-
-    def samples_for(model: Model) -> Samples:
-        return Samples.of_iterable(model, inputs, partial(has_separate_items, model), size)[:size]
-
-    return Calibrator(samples_for, progress)
+    given = checked_source(inputs if folder == FROM_PYTHON else folder, images, "--calibration")
+    return Calibrator(
+        lambda model: Samples.of(model, given, images, partial(has_separate_items, model), size), progress
+    )

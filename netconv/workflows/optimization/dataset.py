@@ -1,6 +1,5 @@
 """The user's data, with its targets, in three parts: for calibration, for the search and for the report."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from netconv.base.errors import NetconvError
 from netconv.data.classes import true_classes
 from netconv.data.folders import Batch
 from netconv.data.images import ImageOptions
-from netconv.data.samples import Samples
+from netconv.data.samples import Samples, checked_source
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.workflows.calibration.reference import has_separate_items
@@ -47,18 +46,10 @@ class Dataset:
             return not has_metric and has_separate_items(model, batch)
 
         targets: list[Any] = []
-        folder = Path(inputs).expanduser() if isinstance(inputs, str | os.PathLike) else None
-        if folder is None:
-            if images != ImageOptions():
-                raise NetconvError("resize, crop, mean and std apply to a folder of images, and the inputs are none.")
-            if not isinstance(inputs, Iterable) or isinstance(inputs, Mapping):
-                raise NetconvError(f"inputs must be a folder or an iterable, and not this {type(inputs).__name__}.")
-            entries = _without_targets(model, inputs, targets if needs_targets else None)
-            samples = Samples.of_iterable(model, entries, may_split)
-        elif folder.is_dir():
-            samples = Samples.of_folder(model, folder, images, may_split)
-        else:
-            raise NetconvError(f"--input takes a folder of .npy, .npz or image files, and {folder} is none.")
+        given = checked_source(inputs, images, "--input")
+        if not isinstance(given, Path):
+            given = _without_targets(model, given, targets if needs_targets else None)
+        samples = Samples.of(model, given, images, may_split)
         if len(samples) < _FEWEST_ITEMS:
             raise NetconvError(
                 f"There are only {len(samples)} inputs, to calibrate, search and report on. Give at least "
@@ -68,6 +59,7 @@ class Dataset:
         first = min(len(samples) // 4, _MOST_FOR_CALIBRATION)
         rest = samples[first + np.random.default_rng(seed).permutation(len(samples) - first)]
         half = min(len(rest) // 2, _MOST_FOR_SEARCH)
+        folder = given if isinstance(given, Path) else None
         return cls(samples, samples[:first], rest[:half], rest[half : half + _MOST_FOR_REPORT], folder, targets)
 
     @property

@@ -1,9 +1,7 @@
 """Runs candidates on the device beside the float model: for their time, each layer's time, and their outputs."""
 
-import itertools
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -18,13 +16,12 @@ from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.runtime.compiler.schedule import Task
 from netconv.runtime.inspection.inspector import inspecting
-from netconv.runtime.inspection.profiling import time_launches
 from netconv.runtime.session import Session
+from netconv.workflows.benchmark.rounds import launch_times, rounds
 from netconv.workflows.benchmark.timing import milliseconds_of
 from netconv.workflows.conversion.saving import SUFFIXES, Format, destination_of, write_model
 from netconv.workflows.optimization.judging import Run
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
 _SECONDS = 1.0  # after which no further round starts
 _RUNS_IN_A_ROUND = 3  # of which the first is not counted, as it brings the weights back into the cache
 _MOST_KEPT_BYTES = 256 << 20  # of the float model's outputs. Past that it runs again for each candidate.
@@ -65,7 +62,7 @@ class Bench:
         def timed(one: Session) -> float:
             return min([milliseconds_of(lambda: one.run(self._inputs)) for _ in range(_RUNS_IN_A_ROUND)][1:])
 
-        pairs = [(timed(session), timed(self.reference)) for _ in _rounds()]
+        pairs = [(timed(session), timed(self.reference)) for _ in rounds(_SECONDS)]
         ratio = 1.0 if session is self.reference else statistics.median(other / own for own, other in pairs)
         return statistics.median(own for own, _ in pairs), ratio
 
@@ -75,9 +72,8 @@ class Bench:
         """Returns the milliseconds of these layers in the float model and in the other, and the former's total."""
         with inspecting(self.reference) as before, inspecting(session) as after:
             replays = before.replay(self._inputs), after.replay(self._inputs)
-            rounds = [[[t.device_ms + t.host_ms for t in time_launches(r)] for r in replays] for _ in _rounds()]
+            times = [np.median(side, 0) for side in launch_times(*replays, _SECONDS)]
             tasks = [replay.tasks for replay in replays]
-        times = [np.median(side, 0) for side in zip(*rounds, strict=True)]
         old, new = (_shared_out(layers, *side) for side in zip(tasks, times, strict=True))
         return old, new, float(times[0].sum())
 
@@ -89,13 +85,6 @@ def _shared_out(layers: Collection[str], tasks: Sequence[Task], times: Array) ->
         for name in (names := shares.keys() & task.layer.names):
             shares[name] += milliseconds / len(names)
     return shares
-
-
-def _rounds() -> Iterator[int]:
-    started = time.monotonic()
-    return itertools.takewhile(
-        lambda count: count < _FEWEST_ROUNDS or time.monotonic() - started < _SECONDS, range(_MOST_ROUNDS)
-    )
 
 
 def file_bytes(model: Model, kind: Format) -> int:

@@ -5,7 +5,6 @@ timed, alternately with it and without it, and rewrites whose surroundings do no
 """
 
 import logging
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -22,6 +21,7 @@ from netconv.runtime.compiler.rebatching import rebatched
 from netconv.runtime.inspection import profiling
 from netconv.runtime.inspection.inspector import Inspector
 from netconv.runtime.inspection.replay import Replay
+from netconv.workflows.benchmark.rounds import launch_times
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.original import recorded_source
 from netconv.workflows.conversion.pass_choice import switch_for
@@ -29,7 +29,7 @@ from netconv.workflows.conversion.workflow import reconvert, recorded_options, r
 
 log = logging.getLogger(__name__)
 
-_FEWEST_ROUNDS, _MOST_ROUNDS, _TRIAL_SECONDS = 7, 41, 0.4
+_TRIAL_SECONDS = 0.4
 _STANDARD_ERRORS = 3
 _PLACEMENT_NOISE = 0.05  # two plans of the same work differ by about this, as their buffers lie elsewhere
 _WORTH_A_FLAG = 0.003  # of the model's time
@@ -114,16 +114,6 @@ def _disjoint_sets(marks: Sequence[Decision], surroundings: Mapping[Decision, se
         marks = later
 
 
-def _times_in_rounds(first: Replay, second: Replay) -> tuple[Array, Array]:
-    """Returns for each side the milliseconds of each launch in each round."""
-    rounds: tuple[list[list[float]], ...] = ([], [])
-    started = time.monotonic()
-    while len(rounds[0]) < (_MOST_ROUNDS if time.monotonic() - started < _TRIAL_SECONDS else _FEWEST_ROUNDS):
-        for replay, times in zip((first, second), rounds, strict=True):
-            times.append([launch.device_ms + launch.host_ms for launch in profiling.time_launches(replay)])
-    return np.array(rounds[0]), np.array(rounds[1])
-
-
 def _difference(on: Array, off: Array) -> tuple[float, float]:
     """Returns the median of what `on` saves in each round, and the bound within which that may be chance."""
     savings = off - on
@@ -133,7 +123,7 @@ def _difference(on: Array, off: Array) -> tuple[float, float]:
 
 
 def _effects(on: Replay, off: Replay, surroundings: Mapping[Decision, Collection[str]]) -> list[Effect]:
-    timed, effects = list(zip((on, off), _times_in_rounds(on, off), strict=True)), []
+    timed, effects = list(zip((on, off), launch_times(on, off, _TRIAL_SECONDS), strict=True)), []
     for rewrite, names in surroundings.items():
         with_it, without = (
             times[:, np.array([not set(task.layer.names).isdisjoint(names) for task in replay.tasks], bool)].sum(axis=1)
@@ -207,5 +197,5 @@ def _advise(inspector: Inspector, inputs: Mapping[str, Array], baseline: Replay,
         changed = _replay(inspector, reconvert(recorded_source(inspector.model), options), inputs)
     else:
         changed = _replay(inspector, regroup(inspector.model, switches), inputs, shares_weights=True)
-    gain, noise = _difference(*(times.sum(axis=1) for times in _times_in_rounds(changed, baseline)))
+    gain, noise = _difference(*(times.sum(axis=1) for times in launch_times(changed, baseline, _TRIAL_SECONDS)))
     return Advice(effects, options, changes) if gain > noise else Advice(effects, recorded, [])
