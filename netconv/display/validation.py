@@ -53,7 +53,7 @@ def _figures(result: "Validation") -> Blocks:
             "Numerical error, against the source with the same replacement:", substitution.numerical
         )
     if sensitivity := result.sensitivity:
-        yield from _comparisons("The reference with its long sums in float64, against itself:", sensitivity.outputs)
+        yield from _comparisons("The reference with other rounding, against itself:", sensitivity.outputs)
         worst = sensitivity.worst_layer
         yield Line(
             "Rounding alone moves this model's outputs that far, so its layers are compared. Fed the reference's "

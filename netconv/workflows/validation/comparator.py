@@ -36,7 +36,8 @@ _CAUSES: dict[Cause, str] = {
     "equal-scores": "Some scores are equal within the tolerance, so the reference took those in netconv's order.",
     "integer-operators-in-floats": "ONNX Runtime's integer kernels are inexact here, so it computed them in floats.",
     "float64-reference": (
-        "The rounding of the {engine} reference's own sums exceeds the tolerance, so they were made in float64."
+        "The {engine} reference's own rounding exceeds the tolerance, so it ran again layer by layer, "
+        "with its long sums in float64."
     ),
     "rounding-noise": "Some small values differ, but the {engine} reference's move as far when its input is rounded.",
 }

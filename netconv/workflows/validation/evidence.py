@@ -11,7 +11,7 @@ from netconv.base.errors import NetconvError
 from netconv.data.inputs import InputRequest, random_inputs
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
-from netconv.workflows.validation.metrics import is_float
+from netconv.workflows.validation.metrics import is_float, underflows
 from netconv.workflows.validation.scales import value_scales
 
 NO_NUMBER = "has no finite value"
@@ -19,6 +19,7 @@ EMPTY = "is empty"
 _PARTLY_NAN = "is partly NaN"
 _UNCHANGED = 1e-4
 _SATURATED = 1e-3
+_FEW_STEPS = 64  # of float16. Since one step is allowed, an error of a few percent would pass.
 
 Inputs = dict[str, Array]
 
@@ -60,6 +61,8 @@ def weakness_of(output: Array, other: Array | None = None) -> str | None:
     values = output.astype(np.float64)
     if not (finite := np.isfinite(values)).any():
         return NO_NUMBER
+    if values.any() and underflows(output, _FEW_STEPS):
+        return "is too small for float16"
     if other is None:
         is_flat = values.size > 1 and (values == values.flat[0]).all()
         return "has one value throughout" if is_flat or not values.any() else None

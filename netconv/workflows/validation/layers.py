@@ -13,9 +13,9 @@ from netconv.formats.onnx.message import to_onnx
 from netconv.ir.fusion import head_of
 from netconv.ir.graph import Model
 from netconv.ir.operation import Operation
-from netconv.ir.ops.table import VIEWS
+from netconv.ir.ops.table import ELEMENTWISE, LINEAR, VIEWS
 from netconv.ir.records import DecisionJson
-from netconv.ir.types import Array
+from netconv.ir.types import FLOAT16, Array
 from netconv.passes.fold.relu6_to_relu import substituted_layers
 from netconv.passes.registry import changes_graph
 from netconv.peers.bodies import open_bodies
@@ -25,10 +25,13 @@ from netconv.runtime.compiler.lowering.segment import Probe
 from netconv.runtime.compiler.schedule import ScheduledLayer
 from netconv.runtime.compiler.selection import candidates
 from netconv.runtime.inspection.inspector import Inspector
-from netconv.workflows.validation.metrics import Comparison, compare, is_float
+from netconv.workflows.validation.metrics import Comparison, compare, is_float, underflows
 from netconv.workflows.validation.references import SourceGraph, onnx_reference
 
 _WELL_WITHIN = 0.1
+# Float16 loses digits below 1,024 of its least steps, and the next layer's result may be much smaller than its input.
+_ENOUGH_STEPS = 16 * 1024
+_COMPUTING = LINEAR | ELEMENTWISE  # any other result may share its memory with an input, and must follow that
 
 Culprit = Literal["export", "import", "pass", "kernel", "precision", "reference"]
 
@@ -74,8 +77,13 @@ class LayerComparison:
         }
         self._ours = inspector.probe(inputs, Probe(self._groups.keys()))
         self.expected = source.values(inputs, self._ours.keys())
+        self._expected_alone = self._results_of_source(self.expected)
         isolated = self._isolated(inspector)
         self._errors = {name: self._error(name, isolated) for name in self._groups if name in self.expected}
+        for alone in self._on_larger_values():
+            layer = self._errors[alone.name]
+            worse = max(layer.isolated, alone, key=lambda each: (not each.passed, each.distance))
+            self._errors[alone.name] = replace(layer, isolated=worse)
 
     def _compared_groups(self) -> Iterable[list[Operation]]:
         return self._inspector.model.all_layers()
@@ -83,9 +91,33 @@ class LayerComparison:
     def _isolated(self, inspector: Inspector) -> dict[str, Array]:
         return inspector.probe(self._inputs, Probe(self.expected.keys(), self.expected))
 
+    def _results_of_source(self, fed: Mapping[str, Array]) -> dict[str, Array]:
+        """The reference's result for each layer that reads these values.
+
+        ONNX Runtime shows a tensor as float16, but may pass it on unrounded. So it must be fed those too.
+        """
+        halves = {name: array for name, array in fed.items() if array.dtype == FLOAT16}
+        return {**fed, **self._source.values(self._inputs, fed.keys(), fed=halves)} if halves else dict(fed)
+
+    def _on_larger_values(self) -> list[Comparison]:
+        """Compares the layers again with random values where float16 underflows, since zeros hide a reader's faults."""
+        generator = np.random.default_rng(0)
+        larger = {
+            name: generator.random(array.shape).astype(FLOAT16)
+            for name, array in self.expected.items()
+            if underflows(array, _ENOUGH_STEPS) and any(layer.op in _COMPUTING for layer in self._groups[name])
+        }
+        if not larger:
+            return []
+        fed = self._source.values(self._inputs, self.expected.keys(), fed=larger) | larger
+        ours, expected = self._inspector.probe(self._inputs, Probe(fed.keys(), fed)), self._results_of_source(fed)
+        # The reference feeds only a copy of a branch's or loop's body, so the whole cannot be compared.
+        names = [name for name in fed if name in ours and not any(layer.subgraphs for layer in self._groups[name])]
+        return [compare(name, ours[name], expected[name], self._tolerance) for name in names]
+
     def _compare_alone(self, name: str, ours: Array) -> Comparison:
         """Compares the result that a layer gives on the reference's inputs."""
-        return compare(name, ours, self.expected[name], self._tolerance)
+        return compare(name, ours, self._expected_alone[name], self._tolerance)
 
     def _error(self, name: str, isolated: Mapping[str, Array]) -> LayerError:
         """A layer's two errors. It is missing from `isolated` if the reference's values lead to another branch."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netconv.ir.types import BFLOAT16, Array, shape_text
+from netconv.ir.types import BFLOAT16, FLOAT16, Array, shape_text
 from netconv.workflows.validation.scales import channel_shares, value_scales
 
 # A channel is held to its own scale, but to no less than this share of the whole tensor's...
@@ -13,6 +13,7 @@ _CHANNEL_FLOOR = 1e-2
 # ...and never more tightly than float32 rounding in a deep network allows.
 _ROUNDING_NOISE = 1e-5
 _BFLOAT16_STEP = 2**-7
+_LEAST_FLOAT16_STEP = 2**-24
 # The largest of many rounding errors is this many times a typical one, with room to spare.
 _TIMES_THE_NOISE = 20
 _CHANNEL_ERROR = "a channel's error, on that channel's own scale,"
@@ -42,6 +43,11 @@ def is_float(array: Array) -> bool:
     return bool(array.dtype.kind == "f" or array.dtype == BFLOAT16)
 
 
+def underflows(array: Array, steps: int) -> bool:
+    """Whether the array is float16, and all its values are within so many of that type's least steps from zero."""
+    return array.dtype == FLOAT16 and array.size > 0 and bool(np.abs(array).max() <= steps * _LEAST_FLOAT16_STEP)
+
+
 def compare(name: str, ours: Array, reference: Array, tolerance: float, noise: Array | None = None) -> Comparison:
     """Compares a tensor with the reference's.
 
@@ -54,6 +60,7 @@ def compare(name: str, ours: Array, reference: Array, tolerance: float, noise: A
         return Comparison(name, is_same, "" if is_same else "its strings differ")
     unequal_integers = 0 if is_float(reference) else int(np.count_nonzero(ours != reference))
     tolerance = max(tolerance, _BFLOAT16_STEP) if reference.dtype == BFLOAT16 else tolerance
+    step = _LEAST_FLOAT16_STEP if reference.dtype == FLOAT16 else 0
     ours, reference = ours.astype(np.float64), reference.astype(np.float64)
     finite = np.isfinite(ours) & np.isfinite(reference)
     if not np.array_equal(ours[~finite], reference[~finite], equal_nan=True):
@@ -61,6 +68,8 @@ def compare(name: str, ours: Array, reference: Array, tolerance: float, noise: A
     top1 = _top1_agreement(ours, reference)
     ours, reference = np.where(finite, ours, 0), np.where(finite, reference, 0)
     error, size = np.abs(ours - reference), np.abs(reference)
+    if step:  # near zero, one step is a large share of a value
+        error = np.where(error > step, error, 0)
     largest = float(size.max(initial=0))
     if largest == 0:
         if error.any():

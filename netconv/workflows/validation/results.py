@@ -71,7 +71,7 @@ class Substitution:
 class Sensitivity:
     """Why a model is compared by its layers: rounding alone moves its outputs past the tolerance."""
 
-    outputs: list[Comparison]  # the reference with its long sums in float64, against itself without
+    outputs: list[Comparison]  # the reference with long sums in float64 and each result rounded, against itself
     worst_layer: LayerError  # fed the reference's inputs
 
 
