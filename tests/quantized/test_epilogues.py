@@ -51,3 +51,13 @@ def test_a_mean_sums_quantized_values(axis, axes, family):
     expected = ((feeds["x"].astype(float) - zeros) * scales).mean(axes)
     assert_close(netconv.Session(model, kernel_family=family).run(feeds)["y"], np.float32(expected))
     assert ("elementwise" in scheduled(model, feeds, kernel_family=family)["y"].kernel) == (axis in axes)
+
+
+def test_a_long_mean_near_the_zero_point_keeps_its_digits():
+    body = "d = DequantizeLinear(x, s, p) y = GlobalAveragePool(d)"
+    source = make_model("(uint8[1,2,side,side] x) => (y)", body, s=0.1, p=np.array(131, np.uint8))
+    session = netconv.Session(convert(source))
+    for side in (100, 200, 700):  # the kernel for the shorter ones must not serve the last
+        above = np.random.default_rng(0).random((1, 2, side, side)) < 0.01
+        expected = np.float32(0.1 * above.mean((2, 3), keepdims=True))
+        assert_close(session.run({"x": np.uint8(131 + above)})["y"], expected)

@@ -26,6 +26,8 @@ _PLAIN: dict[str, Kind] = {
     "ReduceSum": "sum",
 }
 _MEANS = ("GlobalAveragePool", "ReduceMean")
+# Floats sum this many bytes exactly. Subtracting the zero points from a rounded sum could leave only its error.
+_EXACT_BYTES = 2**24 // 256
 _SUMS = (
     "GlobalAveragePool",
     "GlobalLpPool",
@@ -109,13 +111,14 @@ def _output(builder: Builder, step: Step, x: View) -> Output:
 
 
 def _averages_quantized(builder: Builder, step: Step, quantized: QuantizedValues) -> bool:
-    """Emits a mean that sums the quantized values as they are, unless their scaling varies within it."""
+    """Emits a mean that sums the quantized values as they are, unless they are many or their scaling varies."""
     x, scaling = quantized.values, quantized.scaling
     axes = _axes(step, x.rank)
-    if scaling.bits != 8 or not (scaling.is_uniform or scaling.axis not in axes):
+    size = math.prod(x.shape[axis] for axis in axes)
+    if scaling.bits != 8 or not (scaling.is_uniform or scaling.axis not in axes) or size > _EXACT_BYTES:
         return False
     scale, zero = map(parameter, (scaling.scale, scaling.zero))
-    count = cast(argument(math.prod(x.shape[axis] for axis in axes)), FLOAT32)
+    count = cast(argument(size), FLOAT32)
     total = term("({0} - {1} * {2}) * {3}", RESULT, count, zero, scale)
     kept = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
     output = _output(builder, step, x).map(lambda view: view.reshape(kept))
