@@ -23,7 +23,7 @@ from netconv.passes.base import Match, Pass, Refusal, Rewrite, Stage
 
 _JUMPING = frozenset({
     "ArgMax", "ArgMin", "BitCast", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "IsInf", "Less",
-    "LessOrEqual", "Mod", "Range", "Round", "Sign", "TopK",
+    "LessOrEqual", "Mod", "OneHot", "Range", "Round", "Shrink", "Sign", "ThresholdedRelu", "TopK",
 })  # fmt: skip
 _UNCHANGED_KINDS = (Kind.DATA_SHAPED, Kind.RANDOM, Kind.SEQUENCE)
 
@@ -62,6 +62,8 @@ def _match_cast(widening: Retyping, node: Node) -> Match:
     if node.op == "CastLike" and result.dtype is not None:
         return as_cast_of(node, node.inputs[0], "the type is known")
     if result.dtype == FLOAT32 and (source := widening.skipped(node.inputs[0])):
+        if any(map(_jumps, readers_behind_views(result))):
+            return Refusal([node], "its reader's result depends on how the value is rounded")
         return as_cast_of(node, source, "the value is not rounded to float16 between two layers")
     cast = producer(node.inputs[0])
     if cast and is_cast(cast, FLOAT32) and cast.inputs[0].dtype == result.dtype == FLOAT16:
@@ -89,7 +91,7 @@ def _gains(widening: Retyping, node: Node) -> bool:
 
 def _refusal(widening: Retyping, node: Node) -> str | None:
     model = widening.model
-    if node.op in _JUMPING:
+    if _jumps(node):
         return "its result depends on how its input is rounded"
     if node.op == QUANTIZE and not (widening.skipped(node.inputs[0]) and node.outputs[0].dtype in (INT8, UINT8)):
         return "it rounds the quotient to float16"
@@ -99,6 +101,11 @@ def _refusal(widening: Retyping, node: Node) -> str | None:
     if node.op in VIEWS and (cast := _before_views(node)) and is_cast(cast, FLOAT16) and _is_round_trip(model, cast):
         return "it lies between a Cast to float16 and one back"
     return None
+
+
+def _jumps(node: Node) -> bool:
+    dtype = node.outputs[0].dtype
+    return node.op in _JUMPING or (node.op in CASTS and dtype is not None and dtype.kind in "biu")
 
 
 def _is_round_trip(model: Model, cast: Node) -> bool:

@@ -185,6 +185,21 @@ def test_outputs_and_layers_that_jump_see_rounded_values():
     assert len(decisions(converted, "widen-float16", "declined")) == 3
 
 
+@pytest.mark.parametrize(
+    "end",
+    [
+        "f = Cast<to=1>(m) y = Floor(f)",
+        "f = Cast<to=1>(m) t = Transpose(f) y = Cast<to=7>(t)",
+        "h = OneHot(m, depth, values) y = ArgMax<axis=1, keepdims=0>(h)",
+    ],
+)
+def test_a_jump_sees_rounded_values_behind_a_cast_too(end):
+    weights = {"tenth": np.array(0.1, np.float16), "depth": 8, "values": [0.0, 1.0]}
+    model = make_model("(float16[3] x) => (y)", f"m = Mul(x, tenth) {end}", **weights)
+    x = np.float16([10, 30, 60])  # in float32, each product is just below a whole number
+    np.testing.assert_array_equal(netconv.Session(convert(model)).run({"x": x})["y"], [1, 3, 6])
+
+
 def test_masks_of_the_lowest_half_need_no_second_run():
     body = """q = MatMul(x, w) t = Transpose<perm=[1,0]>(q) s = MatMul(q, t) masked = Add(s, mask)
         twice = Add(masked, mask) p = Softmax(twice) y = MatMul(p, q)"""
