@@ -13,7 +13,7 @@ from netconv import NetconvError
 from netconv.formats.onnx.message import to_onnx
 from netconv.peers.openvino import openvino_runner
 from netconv.workflows.calibration import workflow as calibration
-from tests.support.graphs import decisions, make_model, run_onnxruntime, scheduled
+from tests.support.graphs import decisions, make_model, random_feeds, run_onnxruntime, scheduled
 from tests.support.random_networks import RandomNetwork
 from tests.support.seeds import seeds
 
@@ -328,3 +328,13 @@ def test_a_quantized_source_and_a_float_format_are_refused(small_network, tmp_pa
         quantized(small_network("QDQ"), x)
     with pytest.raises(NetconvError, match="Leave out --quantize,"):
         netconv.save(quantized(small_network(), x), tmp_path / "m.js")
+
+
+def test_inspect_does_not_list_a_layer_as_folded_into_itself(cli, tmp_path):
+    source = make_model("(float[4,64] x) => (y)", "y = MatMul(x, w)", w=(64, 32))
+    onnx.save(source, tmp_path / "m.onnx")
+    model = netconv.convert(tmp_path / "m.onnx", quantize="int8", calibration=[random_feeds(source)])
+    netconv.save(model, tmp_path / "m.json")
+    layers = {layer["name"]: layer for layer in cli("inspect", tmp_path / "m.json", "--json").json["layers"]}
+    assert layers["y"]["fused"]
+    assert layers["y"]["folded"] == []

@@ -212,7 +212,7 @@ def _describe_layer(model: Model, group: list[Node], binding: Binding | None) ->
         shape=binding.tensors[result.name].shape if binding else result.shape,
         parameters=sum(t.values.size for node in group for t in node.inputs if isinstance(t, Constant)),
         flops=flops,
-        folded=[name for node in group for name in model.folded.get(node.name, ())],
+        folded=_folded_into(model, group),
         fused=[node.name for node in group if node is not head],
         in_place=head.name in model.placement.copied,
     )
@@ -231,3 +231,9 @@ def _calls(model: Model, node: Node, binding: Binding | None) -> list[Call]:
 def _flops(call: Call) -> int:
     count = record_of(call.op).flops
     return count(call) if count else 0
+
+
+def _folded_into(model: Model, group: list[Node]) -> list[str]:
+    """The source layers that the group has absorbed. A layer's quantizers all name that layer as their origin."""
+    origins = dict.fromkeys(name for node in group for name in model.folded.get(node.name, ()))
+    return [name for name in origins if all(name != node.name for node in group)]
