@@ -34,7 +34,7 @@ def compiled_blocks(plan: Mapping[str, Any]) -> Blocks:
     if coverage := _coverage(plan):
         yield Wrapped(coverage)
     if plan["checked_layers"]:
-        verdict = "agreed with the source" if plan["is_validated"] else "was not confirmed by the source"
+        verdict = "agreed with ONNX Runtime" if plan["is_validated"] else "was not confirmed by ONNX Runtime"
         yield Wrapped(f"`netconv-run --check` has {plan['checked_layers']:,} fingerprints. Their run {verdict}.")
 
 

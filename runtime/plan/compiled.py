@@ -53,7 +53,7 @@ class CompiledPlan:
     plan: Plan
     binaries: dict[str, PackedConstant] = field(default_factory=dict)  # by the program's source
     samples: tuple[Sample, ...] = ()  # the first has typical sizes
-    is_validated: bool = False  # the first sample's outputs agreed with the source's
+    is_validated: bool = False  # the first sample's outputs agreed with ONNX Runtime's
     origin: str = "{}"  # JSON, which the C runner does not read: the model's file, and the options
 
     def specializations(self) -> Iterator[Specialization]:

@@ -18,6 +18,8 @@ from netconv.runtime.device.programs import ProgramCache
 from netconv.runtime.inspection.inspector import inspecting
 from netconv.runtime.plan.files import read_plan
 from netconv.runtime.plan.specialization import PackedConstant
+from netconv.runtime.plan_engine import PlanEngine
+from netconv.runtime.session import Session
 from tests.support.graphs import make_model, random_feeds
 from tests.support.plans import CNN, CNN_SIZES, assert_all_agree, compiled, described, rewritten, with_sources
 from tests.support.small_decoder import small_decoder
@@ -169,8 +171,28 @@ def test_a_kernel_that_the_driver_refuses_is_replaced(tmp_path, monkeypatch, cap
 def test_a_plan_that_differs_from_its_source_says_so(tmp_path, caplog):
     model = make_model("(float[4,9] x) => (y)", "m = Mul(x, k) y = Clip(m, low, high)", k=9.0, low=0.0, high=6.0)
     assert netconv.compile(model, tmp_path / "m.plan").is_validated
-    assert not netconv.compile(netconv.convert(model, relu6_to_relu=True), tmp_path / "m.plan").is_validated
-    assert "The plan's outputs differ from the source's" in caplog.text
+    converted = netconv.convert(model)
+    converted.graph.nodes[0].inputs[1].values = np.array(8, np.float32)
+    assert not netconv.compile(converted, tmp_path / "m.plan").is_validated
+    assert "The plan's outputs differ from ONNX Runtime's" in caplog.text
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_quantized_plan_is_held_to_its_own_export(is_wrong, tmp_path, monkeypatch, caplog):
+    def run(session, *arguments, **keywords):
+        outputs = original(session, *arguments, **keywords)
+        return (
+            {name: 1.1 * array for name, array in outputs.items()}
+            if isinstance(session._engine, PlanEngine) and is_wrong
+            else outputs
+        )
+
+    original = Session.run
+    monkeypatch.setattr(Session, "run", run)
+    model = make_model("(float[4,32] x) => (y)", "m = MatMul(x, w) r = Relu(m) y = MatMul(r, v)", w=(32, 32), v=(32, 8))
+    quantized = netconv.convert(model, quantize="int8", calibration=[random_feeds(model)])
+    assert netconv.compile(quantized, tmp_path / "m.plan").is_validated != is_wrong
+    assert ("The plan's outputs differ" in caplog.text) == is_wrong
 
 
 def test_a_plan_for_another_device_is_tried_here_and_then_refused_here(tmp_path, cli):

@@ -36,22 +36,18 @@ from netconv.runtime.plan.guard_inputs import GuardInputs
 from netconv.runtime.plan.plan import Block, control_steps
 from netconv.runtime.plan.signature import MOST_AXES, Signature
 from netconv.runtime.plan.specialization import PackedConstant
-from netconv.runtime.plan_engine import PlanEngine, sample_inputs
-from netconv.runtime.session import Session
+from netconv.runtime.plan_engine import PlanEngine
 from netconv.runtime.sharing import compiler_for
+from netconv.workflows.compiling.confirming import agrees_with_reference
 from netconv.workflows.compiling.plan_models import stand_in_for
 from netconv.workflows.compiling.ranges import batch_places, given_ranges, with_batch
 from netconv.workflows.compiling.samples import planned_samples, with_fingerprints
 from netconv.workflows.compiling.signature import signature_of
 from netconv.workflows.compiling.targets import TargetDevice, target_device
-from netconv.workflows.validation.comparator import ComparisonSettings
-from netconv.workflows.validation.subject import PlanBackend
-from netconv.workflows.validation.workflow import validate
 
 log = logging.getLogger(__name__)
 
 _RUNNER_TYPES = {*STORABLE_TYPES, "bfloat16"}
-_UNVALIDATED = "`netconv-run --check` then compares with results that nothing has confirmed."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +93,9 @@ def compile_model(model: Model, request: CompileRequest) -> tuple[CompiledPlan, 
         compiled = with_fingerprints(compiled, engine, specializer, samples)
         if compiled.samples:
             request.on_stage("Validating the plan")
-            compiled = replace(compiled, is_validated=_agrees(model, compiled, engine, device.target.family))
+            compiled = replace(
+                compiled, is_validated=agrees_with_reference(model, compiled, engine, device.target.family)
+            )
     return compiled, coverage, device.target.family
 
 
@@ -238,20 +236,3 @@ def _binaries(compiled: CompiledPlan, device: Device) -> dict[str, PackedConstan
     sources = compiled.sources()
     with translate_cl_errors("reading the programs"):
         return {source: PackedConstant(np.frombuffer(device.programs.binary(source), np.uint8)) for source in sources}
-
-
-def _agrees(model: Model, compiled: CompiledPlan, engine: PlanEngine, family: Any) -> bool:
-    """Validates the first sample. A mismatch is only a notice, since some conversions are meant to change results."""
-    inputs = InputRequest(arrays=sample_inputs(compiled.signature, compiled.samples[0]))
-    options = replace(engine.options, device=engine.device.index, kernel_family=family)
-    backend = PlanBackend(Session(engine), lambda twin: Session(twin, **vars(options)))  # type: ignore[arg-type]
-    try:
-        result = validate(model, backend, inputs, ComparisonSettings(label="the plan"), needs_evidence=False)
-    except NetconvError as error:
-        log.warning(f"The plan could not be validated. {error} {_UNVALIDATED}")
-        return False
-    if not result.passed:
-        log.warning(
-            f"The plan's outputs differ from the source's. `netconv validate` shows by how much. {_UNVALIDATED}"
-        )
-    return result.passed
