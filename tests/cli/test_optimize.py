@@ -208,6 +208,16 @@ def test_a_choice_gives_each_layer_its_form_whatever_its_name():
         assert words in applied[unit]
 
 
+def test_a_mixture_rounds_nothing_but_its_chosen_layers():
+    body = "a = Conv(x, wa) b = Conv(a, wb) y = Add(a, b)"
+    model = make_model("(float[N,8,5,5] x) => (y)", body, wa=(8, 8, 1, 1), wb=(8, 8, 1, 1))
+    options = forms.options_of({("b",): forms.INT8}, {forms.INT8: [("a",), ("b",)]})
+    calibration = [normal(16, 8, 5, 5)]
+    mixture = netconv.convert(model, calibration=calibration, **options.model_dump(exclude_defaults=True))
+    assert (mixture.layers_rewritten_by("quantize"), mixture.layers_rewritten_by("share-quantized")) == (["b"], [])
+    assert netconv.convert(model, calibration=calibration, quantize="int8").layers_rewritten_by("share-quantized")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

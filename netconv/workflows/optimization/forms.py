@@ -11,6 +11,7 @@ from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
 from netconv.passes.quantize.half_weights import HALF_WEIGHTS
 from netconv.passes.quantize.quantize import QUANTIZE
 from netconv.passes.quantize.quantize_weights import QUANTIZE_WEIGHTS
+from netconv.passes.quantize.share_quantized import SHARE_QUANTIZED
 from netconv.workflows.conversion.options import ConvertOptions
 
 # The source layers that one decision changes together. That is mostly one, but weights may be shared.
@@ -56,6 +57,9 @@ def options_of(choice: Choice, units: Mapping[Form, Collection[Unit]]) -> Conver
         others = [unit for unit in units[forms[-1]] if unit not in chosen | taken]
         switches += [f"{rule.name}={names}" for names in _selectors(others)]
         taken |= chosen
+    if INT8 in choice.values():
+        # Its harm is in no layer's own. In a mixture, further integer layers gain more time for the same harm.
+        switches.append(SHARE_QUANTIZED.name)
     if INT4_WEIGHTS in choice.values():
         options["keep_int8"] = _selectors([unit for unit, form in choice.items() if form is INT8_WEIGHTS])
     return ConvertOptions.model_validate(options | {"disable_pass": switches})
