@@ -38,7 +38,7 @@ COMMANDS = {
     "convert m.onnx --quantize int8 --calibration samples -o i.json": "Wrote",
     "optimize m.onnx --input samples --max-error 0.1 --budget 5": "Wrote",
     "convert m.onnx --train": "Wrote",
-    "compile m.json": "agreed with the source",
+    "compile m.json": "agreed with ONNX Runtime",
     "validate m.plan": "PASS",
     "inspect m.json": "Conv",
     "inspect m.json --json": "Conv",
