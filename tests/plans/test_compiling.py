@@ -174,7 +174,7 @@ def test_a_plan_that_differs_from_its_source_says_so(tmp_path, caplog):
     converted = netconv.convert(model)
     converted.graph.nodes[0].inputs[1].values = np.array(8, np.float32)
     assert not netconv.compile(converted, tmp_path / "m.plan").is_validated
-    assert "The plan's outputs differ from ONNX Runtime's" in caplog.text
+    assert "The plan's outputs differ from ONNX Runtime's. In 'y', its error is above" in caplog.text
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])

@@ -1,22 +1,20 @@
 """Validates a new plan's first sample, so that its fingerprints are known to be right."""
 
 import contextlib
+import itertools
 import logging
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from netconv.base.errors import NetconvError
 from netconv.data.inputs import InputRequest
-from netconv.formats.guard import WriteGuard
 from netconv.ir.graph import Model
 from netconv.runtime.plan.compiled import CompiledPlan
 from netconv.runtime.plan_engine import PlanEngine, sample_inputs
 from netconv.runtime.session import Session
 from netconv.workflows.conversion.options import ConvertOptions
-from netconv.workflows.conversion.saving import destination_of, write_model
+from netconv.workflows.conversion.saving import written_temporarily
 from netconv.workflows.conversion.workflow import reconvert
 from netconv.workflows.validation.comparator import ComparisonSettings
 from netconv.workflows.validation.lossy import lossy_passes
@@ -40,9 +38,9 @@ def agrees_with_reference(model: Model, compiled: CompiledPlan, engine: PlanEngi
         log.warning(f"The plan could not be validated. {error} {_UNVALIDATED}")
         return False
     if not result.passed:
-        log.warning(
-            f"The plan's outputs differ from ONNX Runtime's. `netconv validate` shows by how much. {_UNVALIDATED}"
-        )
+        outputs = (output for reference in result.references for output in reference.outputs if not output.passed)
+        problems = [f"In {output.name!r}, {output.problem}." for output in itertools.islice(outputs, 1)]
+        log.warning(" ".join(["The plan's outputs differ from ONNX Runtime's.", *problems, _UNVALIDATED]))
     return result.passed
 
 
@@ -52,7 +50,5 @@ def _with_a_source_to_match(model: Model) -> Iterator[Model]:
     if not lossy_passes(model):
         yield model
         return
-    with tempfile.TemporaryDirectory(prefix="netconv-") as folder:
-        exported = Path(folder, "model.onnx")
-        write_model(model, destination_of(exported, "onnx"), WriteGuard(()))
-        yield reconvert(exported, ConvertOptions())
+    with written_temporarily(model, "onnx") as files:
+        yield reconvert(files[0], ConvertOptions())

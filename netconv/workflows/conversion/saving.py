@@ -1,7 +1,9 @@
 """Writes a model in any of the formats."""
 
+import contextlib
 import logging
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,6 +116,13 @@ def write_model(model: Model, destination: OutputFiles, guard: WriteGuard) -> li
         assert destination.h5 is not None
         pair.save(model, destination.path, destination.h5)
     return destination.files
+
+
+@contextlib.contextmanager
+def written_temporarily(model: Model, kind: Format) -> Iterator[list[Path]]:
+    """Yields the model's files in a folder that lasts for the block. The first is the one to open."""
+    with tempfile.TemporaryDirectory(prefix="netconv-") as folder:
+        yield write_model(model, destination_of(Path(folder, f"model{SUFFIXES[kind]}"), kind), WriteGuard(()))
 
 
 def _check_rounded_weights(model: Model) -> None:

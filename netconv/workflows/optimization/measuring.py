@@ -1,16 +1,13 @@
 """Runs candidates on the device beside the float model: for their time, each layer's time, and their outputs."""
 
 import statistics
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from netconv.analysis.states import named_states
 from netconv.data.array_files import as_named_arrays
 from netconv.data.samples import Samples
-from netconv.formats.guard import WriteGuard
 from netconv.formats.native.document import stored_arrays
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
@@ -19,7 +16,7 @@ from netconv.runtime.inspection.inspector import inspecting
 from netconv.runtime.session import Session
 from netconv.workflows.benchmark.rounds import launch_times, rounds
 from netconv.workflows.benchmark.timing import milliseconds_of
-from netconv.workflows.conversion.saving import SUFFIXES, Format, destination_of, write_model
+from netconv.workflows.conversion.saving import Format, written_temporarily
 from netconv.workflows.optimization.judging import Run
 
 _SECONDS = 1.0  # after which no further round starts
@@ -88,9 +85,8 @@ def _shared_out(layers: Collection[str], tasks: Sequence[Task], times: Array) ->
 
 
 def file_bytes(model: Model, kind: Format) -> int:
-    with tempfile.TemporaryDirectory(prefix="netconv-") as folder:
-        destination = destination_of(Path(folder, f"model{SUFFIXES[kind]}"), kind)
-        return sum(file.stat().st_size for file in write_model(model, destination, WriteGuard(())))
+    with written_temporarily(model, kind) as files:
+        return sum(file.stat().st_size for file in files)
 
 
 def weight_bytes(model: Model, layers: Collection[str]) -> dict[str, float]:
