@@ -4,7 +4,7 @@ A run never changes a value of the state. It appends behind it, or writes the ne
 that fails, or that is not committed, loses nothing.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ class Executor:
         self.copier = Copier(device, allows_zero_copy=plan.allows_zero_copy)
         self.state: dict[str, Value] = {}  # by input name. It is replaced as a whole, and never changed.
         self.runs = 0  # since the last reset. Random operators are seeded with this count.
+        self.on_device: Collection[str] = ()  # the outputs that runs return as a `Value`, and not as an array
         self._seed = seed
         self._constants = {name: Value.of(constant.array) for name, constant in plan.constants.items()}
         for name, constant in plan.constants.items():
@@ -51,6 +52,7 @@ class Executor:
     ) -> Attempt:
         """Runs the plan once, with that runner's launchers."""
         given = self.scope_of(inputs)
+        runner.on_device = {self.plan.main.outputs[self.plan.outputs.index(name)] for name in self.on_device}
         execution = Execution(runner, self.copier, self.random_keys(self.runs + 1), on_warning, prefetch)
         results = dict(zip(self.plan.outputs, execution.run(self.plan.main, given), strict=True))
         state = {link.input: self._next_value(link, given, results) for link in self.plan.states}
@@ -69,13 +71,13 @@ class Executor:
         self.state = {**self.state, name: self.copier.as_state(Value.of(array), name)}
 
     def scope_of(self, inputs: Mapping[str, Any]) -> dict[str, Item]:
-        """Returns all that a run starts from. An input is an array, a list of arrays, or None for an empty optional."""
+        """Returns all that a run starts from. An input is an array, a `Value`, a list of arrays, or None."""
         scope: dict[str, Item] = {**self._constants, **self.state}
         for name, given in inputs.items():
             if isinstance(given, list):
                 scope[name] = ValueSequence(map(Value.of, given))
             else:
-                scope[name] = None if given is None else Value.of(given)
+                scope[name] = given if given is None or isinstance(given, Value) else Value.of(given)
         return scope
 
     def random_keys(self, run: int) -> Callable[[Shape], Array]:
@@ -98,6 +100,9 @@ class Executor:
                 continue
             if isinstance(item, ValueSequence):
                 arrays[name] = [array_of(value) for value in item]
+            elif item is not None and name in self.on_device:
+                # It may become any model's input, and those are in C order.
+                arrays[name] = self.copier.as_state(Value.of(array_of(item)) if item.order else item, name)
             else:
                 arrays[name] = None if item is None else array_of(item)
         return arrays

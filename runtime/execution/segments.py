@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -63,6 +63,7 @@ class SegmentRunner:
         self._plan, self._copier, self._source = plan, copier, source
         self.launchers: list[list[Launcher]] = [[] for _ in plan.segments]  # the most recently used first
         self._pools: dict[str, BufferPool] = defaultdict(BufferPool)  # by tensor
+        self.on_device: Collection[str] = ()  # the tensors for the host that the caller wants on the device instead
 
     def prepare(
         self, segment: int, scope: Mapping[str, Item], random_key: Callable[[], Array], prefer: Launcher | None = None
@@ -142,7 +143,7 @@ class SegmentRunner:
             known = buffer.constant.array if buffer.constant else launcher.size_values(output.buffer)
             value.array = known.ravel()[start : start + math.prod(shape)].reshape(shape)
             return value
-        if output.destination == Destination.DEVICE:
+        if output.destination == Destination.DEVICE or (output.has_own_buffer and output.name in self.on_device):
             launcher.attach(output.buffer, self._pools[output.name].give_buffer(value, launcher.device))
             return value
         value.array = np.empty(shape, output.dtype)
