@@ -73,7 +73,7 @@ class OnDemandCompiler:
         with compiler.lock:
             self.skeleton = compiler.skeleton(pairs)
         growing = growing_axes(compiler.model, pairs)
-        self._input_sizes = [
+        self.input_sizes = [
             InputSizes(compiler.model, {name: axis for name, axis in growing.items() if name not in segment.states})
             for segment in self.skeleton.segments
         ]
@@ -140,9 +140,7 @@ class OnDemandCompiler:
 
     def _schedule(self, settings: CompileSettings, segment: int, inputs: GuardInputs) -> Schedule:
         try:
-            return self._compiler.schedule(
-                self.skeleton.segments[segment], inputs, self._input_sizes[segment], settings
-            )
+            return self._compiler.schedule(self.skeleton.segments[segment], inputs, self.input_sizes[segment], settings)
         except NetconvError as error:
             states = (link.input for link in self.skeleton.plan.states if link.input in inputs.tensors)
             has_carried_state = any(inputs.tensors[name].array is None for name in states)

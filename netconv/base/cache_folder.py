@@ -1,6 +1,7 @@
 """The user's cache folder, which several processes may share. It holds native code, so only its user may write it."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -14,11 +15,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("NETCONV_CACHE_DIR") or platformdirs.user_cache_path("netconv"))
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, *parts: bytes | memoryview) -> None:
     """No reader sees the file in part."""
     if path.is_relative_to(root := cache_folder()):
         root.mkdir(_PRIVATE, parents=True, exist_ok=True)
     path.parent.mkdir(_PRIVATE, parents=True, exist_ok=True)
     with temporary_file(path.parent) as temporary:
-        temporary.write_bytes(content)
+        with temporary.open("wb") as file:
+            file.writelines(parts)
         temporary.replace(path)
+
+
+def trim(folder: Path, most_bytes: int) -> None:
+    """Removes the files that were modified longest ago, until the rest fit. Another process may be doing the same."""
+    files = []
+    for path in folder.glob("*"):
+        with suppress(OSError):
+            files.append((path.stat(), path))
+    kept = 0
+    for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns, reverse=True):
+        kept += status.st_size
+        if kept > most_bytes:
+            with suppress(OSError):
+                path.unlink()

@@ -34,14 +34,14 @@ class InputSizes:
         self.last_trace: Trace | None = None  # kept ahead of time, to tell which other sizes end in the same error
         self._training_states = model.training_states.keys()
         self._growing_axes = growing_axes
-        self._batches: set[Hashable] = set()
+        self.batches: set[tuple[Shape, ...]] = set()  # each has the first size of each input
         self._first_shapes: dict[str, Shape] = {}
         self._changed: set[tuple[str, int]] = set()  # the inputs and axes that have had several sizes
 
     def note(self, inputs: GuardInputs) -> None:
-        if len(self._batches) <= MOST_FIXED_BATCHES:
+        if len(self.batches) <= MOST_FIXED_BATCHES:
             given = (name for name in inputs.tensors if name in self._declared and name not in self._training_states)
-            self._batches.add(tuple(inputs.tensors[name].shape[:1] for name in given))
+            self.batches.add(tuple(inputs.tensors[name].shape[:1] for name in given))
         for name, tensor in inputs.tensors.items():
             first = self._first_shapes.setdefault(name, tensor.shape)
             sizes = enumerate(zip(first, tensor.shape, strict=False))
@@ -69,7 +69,7 @@ class InputSizes:
     def _labels(self, name: str, tensor: InputTensor) -> list[Hashable]:
         """Returns None for each size that is taken as fixed."""
         if name in self._declared:
-            first_axis_varies = self._is_ahead_of_time or len(self._batches) > MOST_FIXED_BATCHES
+            first_axis_varies = self._is_ahead_of_time or len(self.batches) > MOST_FIXED_BATCHES
             return _declared_labels(self._declared[name], len(tensor.shape), first_axis_varies=first_axis_varies)
         labels: list[Hashable] = []
         for axis, label in enumerate(tensor.labels or [None] * len(tensor.shape)):

@@ -1,7 +1,7 @@
 """Turns a compiled plan into bytes and back. docs/plan-format.md describes them.
 
 runtime/c/netconv_load.c reads them too. The records' fields are written in the order of their declaration, so
-changing a record changes the format.
+changing a record changes the format. The plan cache writes its own records in the same way.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import typing
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -34,12 +34,13 @@ _ALIGNMENT = 128  # of each constant
 _TWO_WORDS, _INT64, _FLOAT64 = struct.Struct("<ii"), struct.Struct("<q"), struct.Struct("<d")
 
 Bytes = bytes | memoryview
+Record = TypeVar("Record")
 
 
-def parts_of(compiled: CompiledPlan) -> list[Bytes]:
+def parts_of(record: object) -> list[Bytes]:
     """Returns the file in pieces, which share the weights' memory."""
     writer = _Writer()
-    writer.write(compiled, CompiledPlan)
+    writer.write(record, type(record))
     body, writer.words = writer.words, [len(writer.constants)]
     contents: list[Bytes] = []
     start = 0
@@ -61,12 +62,16 @@ def parts_of(compiled: CompiledPlan) -> list[Bytes]:
     return [_PREFIX.pack(MAGIC, VERSION, digest.intdigest()), *parts]
 
 
-def to_bytes(compiled: CompiledPlan) -> bytes:
-    return b"".join(parts_of(compiled))
+def to_bytes(record: object) -> bytes:
+    return b"".join(parts_of(record))
 
 
 def from_bytes(data: bytes | mmap.mmap) -> CompiledPlan:
-    """The plan's constants lie in `data` itself, if that is aligned as a mapped file is."""
+    return record_from(data, CompiledPlan)
+
+
+def record_from(data: bytes | mmap.mmap, kind: type[Record]) -> Record:
+    """The record's constants lie in `data` itself, if that is aligned as a mapped file is."""
     word_bytes, text_bytes = _checked_lengths(data)
     end = _HEADER_BYTES + word_bytes + text_bytes
     contents = np.frombuffer(data, np.uint8)[end + -end % _PAGE :]
@@ -77,10 +82,10 @@ def from_bytes(data: bytes | mmap.mmap) -> CompiledPlan:
     try:
         words = iter(np.frombuffer(data, "<i4", word_bytes // 4, _HEADER_BYTES).tolist())
         reader = _Reader(words, data[end - text_bytes : end], contents)
-        compiled: CompiledPlan = reader.reader_of(CompiledPlan)()
+        record: Record = reader.reader_of(kind)()
     except (LookupError, OverflowError, RecursionError, StopIteration, TypeError, ValueError) as error:
         raise NetconvError("the plan's tables are damaged. Compile it again.") from error
-    return compiled
+    return record
 
 
 def _checked_lengths(data: bytes | mmap.mmap) -> tuple[int, int]:
