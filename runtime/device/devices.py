@@ -183,6 +183,10 @@ def list_devices() -> tuple[Device, ...]:
         return _list_devices().usable
 
 
+def has_loaded_drivers() -> bool:
+    return bool(_list_devices.cache_info().currsize)
+
+
 def device_refusals() -> tuple[str, ...]:
     """Says of each device that is not listed why it is not, unless another driver offers the same device."""
     with _LISTING:
