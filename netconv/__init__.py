@@ -1,6 +1,7 @@
 """Convert and optimize ONNX models, and run them on OpenCL devices.
 
-The names in `__all__` are the public API, with those of `netconv.passes` and `netconv.backend`. The rest is private.
+The names in `__all__` are the public API, with those of `netconv.passes`, `netconv.backend` and
+`netconv.onnxruntime`. The rest is private.
 """
 
 import os
@@ -55,8 +56,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "backend":
-        return import_module("netconv.backend")
+    if name in ("backend", "onnxruntime"):
+        return import_module(f"netconv.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'netconv' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

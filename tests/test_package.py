@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 # to. A module that stands beside sub-packages may import any of them, as long as that makes no cycle.
 ORDER = {
     "netconv": "base < ir < analysis < formats | passes | kernels < runtime < data | peers < workflows"
-    " < display < api < cli",
+    " < display < api | onnxruntime < cli",
     "netconv.ir": "sizes < ops < opsets",
     "netconv.analysis": "partition",
     "netconv.formats": "writing | protos < native < dlprim < onnx",
@@ -42,12 +42,12 @@ FORBIDDEN = {
     "netconv.runtime.execution": COMPILER,
     "netconv.runtime.coverage": ["netconv.runtime.device"],
 }
-# The only package that may import each of these libraries.
+# The only packages that may import each of these libraries.
 LIBRARY_USERS = {
-    "pyopencl": "netconv.runtime.device",
-    "onnxruntime": "netconv.peers",
-    "openvino": "netconv.peers",
-    "torch": "netconv.peers",
+    "pyopencl": ["netconv.runtime.device"],
+    "onnxruntime": ["netconv.peers", "netconv.onnxruntime"],
+    "openvino": ["netconv.peers"],
+    "torch": ["netconv.peers"],
 }
 
 
@@ -94,7 +94,7 @@ def test_packages_import_in_the_stated_order(graph):
 def test_forbidden_imports():
     for module, path in MODULES.items():
         forbidden = [name for package, names in FORBIDDEN.items() if is_inside(module, package) for name in names]
-        forbidden += [library for library, package in LIBRARY_USERS.items() if not is_inside(module, package)]
+        forbidden += [name for name, users in LIBRARY_USERS.items() if not any(is_inside(module, u) for u in users)]
         for imported in imports_of(path):
             assert not any(is_inside(imported, name) for name in forbidden), f"{path} imports {'.'.join(imported)}"
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+from onnxruntime.capi import onnxruntime_inference_collection as original  # which `install()` leaves as it is
 
 from netconv.base.cores import usable_cores
 from netconv.base.errors import NetconvError, gist
@@ -47,7 +48,7 @@ def _load(model: bytes, folder: Path, *, optimize: bool, settings: Mapping[str, 
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        session = original.InferenceSession(model, options, ["CPUExecutionProvider"])
     except Exception as error:  # its errors share no base class
         raise RefusedError(f"ONNX Runtime refuses the model: {gist(error)}") from error
     if any("bfloat16" in info.type for info in (*session.get_inputs(), *session.get_outputs())):

@@ -1,0 +1,94 @@
+"""One session's model on netconv: its files, its interface and its engines."""
+
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from netconv.base.errors import suggestion
+from netconv.onnxruntime.errors import InvalidArgument
+from netconv.onnxruntime.files import ModelFiles
+from netconv.onnxruntime.interface import Interface
+from netconv.onnxruntime.providers import ProviderOptions
+from netconv.onnxruntime.session_options import ModelEdits, data_folder, model_edits
+from netconv.onnxruntime.values import DeviceValue, host_array
+from netconv.runtime.cached_engine import CachedEngine
+from netconv.runtime.device.threads import device_with_threads
+from netconv.runtime.execution.values import Value
+from netconv.runtime.plan.cache import entry_name, most_bytes, read_record, write_record
+
+if TYPE_CHECKING:
+    from netconv.ir.graph import Model
+
+_MOST_ENGINES = 4
+
+
+class OpenModel:
+    """Threads take turns at it, since one run keeps the device busy."""
+
+    def __init__(self, source: str | bytes, session_options: Any, options: ProviderOptions) -> None:
+        self._options, self._edits = options.for_runtime(), model_edits(session_options)
+        self.files = ModelFiles(source, data_folder(session_options))
+        self._caches = options.cache and most_bytes() > 0
+        self.interface = self._interface()
+        self.files.add_external(self.interface.external_files)
+        self._caches = self._caches and self.files.hold_copies()
+        threads = session_options.intra_op_num_threads if options.threads is None else options.threads
+        self._device = device_with_threads(options.device, threads)
+        self._lock = threading.Lock()
+        self._engines: dict[tuple[str, ...], CachedEngine] = {}  # by the initializers that a run overrides
+        self._engine(())
+
+    def _entry_name(self, *facts: object) -> str:
+        weights = {
+            name: (a.dtype, a.shape, xxhash.xxh3_128_digest(a.tobytes())) for name, a in self._edits.weights.items()
+        }
+        return entry_name(self.files.digests, weights, self._edits._replace(weights={}), *facts)
+
+    def _interface(self) -> Interface:
+        name = self._entry_name("interface")
+        if self._caches and (cached := read_record(name, Interface)):
+            return cached
+        from netconv.onnxruntime.reading import read_interface
+
+        interface = self.files.read(partial(read_interface, edits=self._edits))
+        # Another package's pass can change while its version stays the same.
+        self._caches = self._caches and not entry_points(group="netconv.passes")
+        if self._caches:
+            write_record(name, interface)
+        return interface
+
+    def _engine(self, overridden: tuple[str, ...]) -> CachedEngine:
+        if overridden not in self._engines:
+            digest = self._entry_name(overridden) if self._caches else None
+            engine = CachedEngine(partial(_converted, self.files, self._edits, overridden), self._options, digest)
+            self._engines = dict([*self._engines.items(), (overridden, engine)][-_MOST_ENGINES:])
+        return self._engines[overridden]
+
+    def run(self, names: Sequence[str], feed: Mapping[str, Any], device_types: Mapping[str, str]) -> list[Any]:
+        """The outputs that `device_types` names stay on the device."""
+        device, interface = self._device, self.interface
+        device.refuse_if_forked()  # first, as a child may have inherited the lock while it was held
+        given = {
+            name: each.on(device) if isinstance(each, DeviceValue) else host_array(each) for name, each in feed.items()
+        }
+        inputs = interface.checked(given)
+        for name in names:
+            if name not in interface.output_names:
+                raise InvalidArgument(f"Invalid output name: {name}.{suggestion(str(name), interface.output_names)}")
+        overridden = tuple(each.name for each in interface.initializers if each.name in inputs)
+        with self._lock:
+            outputs = self._engine(overridden).run(inputs, device_types.keys())
+        return [
+            DeviceValue(output, device, device_types[name]) if isinstance(output := outputs[name], Value) else output
+            for name in names
+        ]
+
+
+def _converted(files: ModelFiles, edits: ModelEdits, overridden: Collection[str]) -> "Model":
+    from netconv.onnxruntime.reading import read_model
+
+    return files.read(partial(read_model, edits=edits, overridden=overridden))
