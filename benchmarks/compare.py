@@ -12,7 +12,19 @@ from pathlib import Path
 import numpy as np
 
 import netconv as api
-from benchmarks import concats, conversion, networks, plans, quantized, quantizing, sizes, state, training, whole_models
+from benchmarks import (
+    concats,
+    conversion,
+    libraries,
+    networks,
+    plans,
+    quantized,
+    quantizing,
+    sizes,
+    state,
+    training,
+    whole_models,
+)
 from benchmarks.networks import DEPLOYED, FIVE, beside_peers, fresh_cache
 from examples import feeds, separable
 from examples.small_cnn import netconv
@@ -73,6 +85,7 @@ SECTIONS = {
     "further_sessions": state.further_sessions,
     "appending": state.appending,
     "whole": whole_models.beside_onnxruntime,
+    "rapidocr": libraries.rapidocr,
     "quantized": quantized.networks,
     "quantized_transformers": quantized.transformers,
     "int8": quantizing.int8,
