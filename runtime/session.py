@@ -10,6 +10,7 @@ from netconv.base.arrays import Array
 from netconv.base.calls import checked_call
 from netconv.base.progress import Progress
 from netconv.runtime.device.opencl import translate_cl_errors
+from netconv.runtime.execution.batch_axes import Axes, batch_axes, checked_indices, with_extent
 from netconv.runtime.execution.launcher import Prefetch
 from netconv.runtime.options import Precision, RuntimeOptions
 from netconv.runtime.plan_engine import PlanEngine
@@ -120,6 +121,26 @@ class Session:
     def state(self) -> dict[str, Array]:
         """Returns a copy of the state, by input name. It is empty until a run has succeeded."""
         return read_state(self)
+
+    @checked_call()
+    def reorder_state(self, indices: Any, *, axis: Axes = None) -> None:
+        """Makes row `indices[i]` of each state its row `i`, on the device. Rows may be repeated and left out.
+
+        `axis` is the axis that holds the batch, for all states or by their names, with None for a state that has none.
+        The default is the axis that the model names batch, batch_size, N or B. A call that fails changes nothing.
+        """
+        engine, lock = engine_and_lock(self)
+        rows = checked_indices(indices)
+        with lock:
+            executor = engine.executor
+            state = executor.state
+            axes = batch_axes(executor.plan.states, state, rows, axis)
+            if isinstance(engine, PlanEngine):
+                shapes = {name: with_extent(state[name].shape, own, len(rows)) for name, own in axes.items()}
+                engine.compiled.signature.sizes_in(shapes)  # refuses a batch outside the plan's range
+            with translate_cl_errors("reordering the state"):
+                reordered = executor.reorderer.reordered(state, axes, rows)
+            executor.state = reordered
 
     @checked_call()
     def reset(self) -> None:

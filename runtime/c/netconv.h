@@ -15,6 +15,7 @@ extern "C" {
 #endif
 
 #define NETCONV_MAX_RANK 16
+#define NETCONV_NO_AXIS (-1)
 
 /* These are also the exit statuses of netconv-run. */
 typedef enum {
@@ -116,6 +117,12 @@ const char *netconv_notice(const netconv_session *session);
 /* Fills in `state` as a run does an output. Its `data` is valid until this is called again. */
 netconv_status netconv_read_state(netconv_session *session, const char *name, netconv_tensor *state,
                                   netconv_error *error);
+
+/* Makes row indices[i] of each state its row i, as beam search does. Rows may be repeated and left out. `axes` has
+ * netconv_input_count entries: a state's is the axis that holds its batch, or NETCONV_NO_AXIS to leave it as it is.
+ * Those of the other inputs are ignored. A call that fails leaves the state as it was. */
+netconv_status netconv_reorder_state(netconv_session *session, const int *indices, int count, const int *axes,
+                                     netconv_error *error);
 
 /* Forgets the state, and restarts the random numbers. */
 void netconv_reset(netconv_session *session);

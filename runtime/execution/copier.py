@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,16 @@ from netconv.base.limits import MOST_ELEMENTS
 from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl, raw
 from netconv.runtime.execution.values import Place, Value
+
+
+class RectCopy(NamedTuple):
+    """A pitch is the bytes from one row to the next. `region` is the bytes of a row, and the number of rows."""
+
+    target: Place
+    target_pitch: int
+    source: Place
+    source_pitch: int
+    region: Shape
 
 
 class Copier:
@@ -68,10 +78,7 @@ class Copier:
             axis = padded[0] if padded else 0
             stride = math.prod(value.shape[axis + 1 :]) * value.dtype.itemsize
             region = value.shape[axis] * stride, math.prod(value.shape[:axis])
-            try:
-                self._copy_rows((buffer, 0), new[axis] * stride, self.place(value), old[axis] * stride, region)
-            finally:
-                self._queue.finish()
+            self.copy_rects([RectCopy((buffer, 0), new[axis] * stride, self.place(value), old[axis] * stride, region)])
         return Value(value.dtype, value.shape, place=(buffer, 0), capacity=capacity)
 
     def join(self, parts: Sequence[Value], axis: int, *, as_new_axis: bool) -> Value:
@@ -106,22 +113,27 @@ class Copier:
     def _copy_parts(self, whole: Value, parts: Sequence[Value], rows: int, *, into_whole: bool) -> None:
         """Copies in either direction. Each row of the whole consists of that row of each part."""
         buffer, start = self.place(whole)
+        copies = []
+        for part in (part for part in parts if part.nbytes):
+            width, pitch = part.nbytes // rows, whole.nbytes // rows
+            if into_whole:
+                copies.append(RectCopy((buffer, start), pitch, self.place(part), width, (width, rows)))
+            else:
+                copies.append(RectCopy(self.place(part), width, (buffer, start), pitch, (width, rows)))
+            start += width
+        self.copy_rects(copies)
+
+    def copy_rects(self, copies: Sequence[RectCopy]) -> None:
         try:
-            for part in (part for part in parts if part.nbytes):
-                width, pitch = part.nbytes // rows, whole.nbytes // rows
-                if into_whole:
-                    self._copy_rows((buffer, start), pitch, self.place(part), width, (width, rows))
-                else:
-                    self._copy_rows(self.place(part), width, (buffer, start), pitch, (width, rows))
-                start += width
+            for (target, to), target_pitch, (source, start), source_pitch, region in copies:
+                origins: dict[str, Any] = {
+                    "dst_origin": (to % target_pitch, to // target_pitch),
+                    "src_origin": (start % source_pitch, start // source_pitch),
+                }
+                pitches: dict[str, Any] = {"dst_pitches": (target_pitch,), "src_pitches": (source_pitch,)}
+                cl.enqueue_copy(self._queue, target, source, region=region, **origins, **pitches)
         finally:
             self._queue.finish()
-
-    def _copy_rows(self, target: Place, target_pitch: int, source: Place, source_pitch: int, region: Shape) -> None:
-        """Enqueues a rectangular copy. `region` is the bytes of a row, and the number of rows."""
-        origins: dict[str, Any] = {"dst_origin": (target[1], 0), "src_origin": (source[1], 0)}
-        pitches: dict[str, Any] = {"dst_pitches": (target_pitch,), "src_pitches": (source_pitch,)}
-        cl.enqueue_copy(self._queue, target[0], source[0], region=region, **origins, **pitches)
 
 
 def _counted_from_start(axis: int, rank: int) -> int:

@@ -18,6 +18,7 @@ from netconv.runtime.execution.copier import Copier
 from netconv.runtime.execution.execution import Execution, Scope
 from netconv.runtime.execution.launcher import Prefetch
 from netconv.runtime.execution.range_flags import OnWarning
+from netconv.runtime.execution.reordering import Reorderer
 from netconv.runtime.execution.segments import SegmentRunner
 from netconv.runtime.execution.values import Item, Value, ValueSequence
 from netconv.runtime.plan.plan import Plan, StateLink
@@ -40,6 +41,7 @@ class Executor:
         self.state: dict[str, Value] = {}  # by input name. It is replaced as a whole, and never changed.
         self.runs = 0  # since the last reset. Random operators are seeded with this count.
         self.on_device: Collection[str] = ()  # the outputs that runs return as a `Value`, and not as an array
+        self.reorderer = Reorderer(self.copier)
         self._seed = seed
         self._constants = {name: Value.of(constant.array) for name, constant in plan.constants.items()}
         for name, constant in plan.constants.items():
@@ -63,6 +65,7 @@ class Executor:
 
     def reset(self) -> None:
         self.state, self.runs = {}, 0
+        self.reorderer = Reorderer(self.copier)  # which frees the buffers that it holds
 
     def read_state(self, name: str) -> Array:
         return self.copier.new_array(self.state[name])

@@ -43,6 +43,11 @@ class Value:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def padded_axis(self) -> int | None:
+        """The axis with spare capacity. A state that is appended to always has some, on the axis that it grows on."""
+        return next((axis for axis, extent in enumerate(self.capacity) if extent != self.shape[axis]), None)
+
     def is_laid_out_for(self, capacity: Shape) -> bool:
         """An empty capacity stands for the value's own shape."""
         return (self.capacity or self.shape) == (capacity or self.shape)

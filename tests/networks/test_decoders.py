@@ -1,13 +1,17 @@
 """Greedy decoding with published models, against ONNX Runtime."""
 
+import itertools
+
 import numpy as np
 import onnxruntime
 import pytest
 
 import netconv
+from examples.beam_search import continuations, search
 from examples.generate import answer
 from tests.support.graphs import assert_close, decisions
 from tests.support.optimum_models import exported
+from tests.support.reference_decoder import ReferenceDecoder
 
 pytestmark = pytest.mark.slow
 COUNT = 128
@@ -67,3 +71,39 @@ def test_whisper():
 
 def test_the_example_answers():
     assert "Paris" in answer(exported("smollm2"), "What is the capital of France?")
+
+
+@pytest.mark.parametrize("name", ["distilgpt2", "smollm2"])
+def test_beam_search(name):
+    path, prompt = exported(name) / "model.onnx", np.random.default_rng(0).integers(300, 5000, 40).tolist()
+    searches = (search(each, prompt, 4) for each in (netconv.Session(path, state="auto"), ReferenceDecoder(path)))
+    for actual, expected in itertools.islice(zip(*searches, strict=True), 40):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_reordering_whispers_caches():
+    """Two recordings get two beams each, and the beams later change recordings, so that every cache has to move."""
+    path, random = exported("whisper") / "decoder_model_merged.onnx", np.random.default_rng(0)
+    sessions = netconv.Session(path, state="auto"), ReferenceDecoder(path, batch=2)
+    heard = random.standard_normal((2, 100, 384), np.float32)
+    for step, indices in enumerate([[0, 0, 1, 1], [1, 1, 3, 2], [0, 1, 2, 2], [3, 0, 0, 2], [1, 0], [0]]):
+        feeds = {"input_ids": random.integers(0, 5000, (len(heard), 1)), "use_cache_branch": np.array([step > 0])}
+        assert_close(*(each.run(feeds | {"encoder_hidden_states": heard})["logits"] for each in sessions), 1e-3)
+        for session in sessions:
+            session.reorder_state(indices)
+        heard = heard[indices]
+
+
+def test_the_beam_search_example_finds_the_texts_of_transformers():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder, text = exported("distilgpt2"), "The best way to learn a language is"
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(folder),
+        AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"),
+    )
+    model.generation_config.eos_token_id = None
+    expected = model.generate(
+        **tokenizer(text, return_tensors="pt"), num_beams=4, num_return_sequences=4, max_new_tokens=24
+    )
+    assert continuations(folder, text) == tokenizer.batch_decode(expected)

@@ -151,6 +151,10 @@ class CSession:
         call("netconv_read_state", self.handle, name.encode(), byref(tensor := Tensor()))
         return tensor.array()
 
+    def reorder_state(self, indices, axes):
+        count = len(indices)
+        call("netconv_reorder_state", self.handle, (c_int * count)(*indices), count, (c_int * len(axes))(*axes))
+
     def reset(self):
         library().netconv_reset(self.handle)
 
