@@ -13,6 +13,7 @@ import numpy as np
 
 import netconv as api
 from benchmarks import (
+    beams,
     concats,
     conversion,
     libraries,
@@ -81,6 +82,7 @@ SECTIONS = {
     "transformers": lambda: beside_peers(["minilm", "vit", "whisper_encoder"]),
     "sweeps": sizes.sweeps,
     "decoding": sizes.decoding,
+    "beams": beams.beside_onnxruntime,
     "decoding_memory": sizes.decoding_memory,
     "further_sessions": state.further_sessions,
     "appending": state.appending,
