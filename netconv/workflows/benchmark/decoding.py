@@ -1,7 +1,7 @@
 """Times the steps of a model with state, such as a decoder with its cache."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from netconv.runtime.inspection.peaks import measure_peaks
 from netconv.runtime.session import Session
 from netconv.workflows.benchmark.peers import find_peers, with_peer
 from netconv.workflows.benchmark.steps import Decoded, Steps
-from netconv.workflows.benchmark.timing import Run, Timing
+from netconv.workflows.benchmark.timing import Run, Timing, warn_of_load
 from netconv.workflows.benchmark.workflow import BenchOptions, Workload, conditions
 
 _LAST_STEPS = 9
@@ -52,12 +52,15 @@ def benchmark_decoding(
         as_arrays = decode(open_session(model, {}).run)
         report["as_arrays"] = _figures(as_arrays) | {"same_tokens": as_arrays.tokens == ours.tokens}
     report["peers"] = []
+    timings = {"netconv": ours.timing}
     for peer in peers:
         theirs = with_peer(peer, inputs, decode, sizes_vary=True)
+        timings[peer.engine] = theirs.timing
         ratios = {"speedup": _speedup(ours, theirs), "speedup_as_arrays": as_arrays and _speedup(as_arrays, theirs)}
         report["peers"].append(
             {"engine": peer.engine, **_figures(theirs), "same_tokens": theirs.tokens == ours.tokens, **ratios}
         )
+    warn_of_load(workload.name, timings)
     return report | {"tokens": ours.tokens}
 
 
@@ -80,7 +83,7 @@ def _decode(steps: Steps, warmup: int, count: int, run: Run) -> Decoded:
 
 def _figures(decoded: Decoded) -> dict[str, Any]:
     rate = 1e3 * len(decoded.step_ms) / sum(decoded.step_ms)
-    return {"prompt_ms": decoded.prompt_ms, "steps_per_second": rate, **asdict(Timing.of(decoded.step_ms))}
+    return {"prompt_ms": decoded.prompt_ms, "steps_per_second": rate, **decoded.timing.figures()}
 
 
 def _speedup(ours: Decoded, theirs: Decoded) -> float:

@@ -1,13 +1,14 @@
 """The three ways of feeding a model, and where the time of each goes."""
 
-from collections.abc import Mapping
+import statistics
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from netconv.data.folders import FolderReader
 from netconv.ir.types import Array
 from netconv.runtime.inspection.inspector import inspecting_plan
 from netconv.runtime.session import Session, run_stream
-from netconv.workflows.benchmark.timing import Timing, time_calls
+from netconv.workflows.benchmark.timing import Timing, milliseconds_of, time_calls
 
 Feed = Literal["resident", "host", "files"]
 
@@ -30,12 +31,16 @@ def time_feed(
         stream = run_stream(session, reader.batches(endless=True))
         timing = time_calls(lambda: next(stream), warmup, iters)
         batches = reader.batches(endless=True)
-        parts["read"] = time_calls(lambda: next(batches), 0, iters).median_ms
+        parts["read"] = _median_ms(lambda: next(batches), iters)
     else:
         timing = time_calls(lambda: session.run(inputs), warmup, iters)
     with inspecting_plan(session) as inspector:
         replay = inspector.replay(inputs)
         calls = ("upload", lambda: replay.upload(inputs)), ("compute", replay.compute), ("download", replay.download)
         for part, call in calls:
-            parts[part] = time_calls(call, 0, min(iters, _PART_ITERS)).median_ms
+            parts[part] = _median_ms(call, min(iters, _PART_ITERS))
     return timing, parts
+
+
+def _median_ms(call: Callable[[], object], iters: int) -> float:
+    return statistics.median(milliseconds_of(call) for _ in range(iters))

@@ -17,6 +17,7 @@ from netconv.runtime.inspection import profiling
 from netconv.runtime.inspection.inspector import Inspector
 from netconv.runtime.inspection.peaks import Peaks
 from netconv.runtime.inspection.replay import Replay
+from netconv.workflows.benchmark.load import LoadMeter
 from netconv.workflows.benchmark.timing import Timing
 from netconv.workflows.conversion.summary import Fate, absorbed_layers
 from netconv.workflows.training.step import Phase, phase_of
@@ -82,12 +83,14 @@ def profile_layers(inspector: Inspector, inputs: Mapping[str, Array], iters: int
     with translate_cl_errors("profiling the model"):
         inspector.run(inputs)
         replay = inspector.replay(inputs)
+        load = LoadMeter()
         runs = [profiling.time_launches(replay) for _ in range(iters)]
+        timing = Timing.of([sum(launch.device_ms for launch in run) for run in runs], load.cpu_share())
     rows = _rows(inspector, replay, _medians(replay, runs), peaks)
     # Winograd's method alone does fewer products than are counted. Any other layer above the peak disproves it.
     if any(row.gflops > _MOST_OF_PEAK * peaks.gflops and "winograd" not in row.kernel for row in rows):
         peaks = replace(peaks, noisy=True)
-    is_noisy = peaks.noisy or Timing.of([sum(launch.device_ms for launch in run) for run in runs]).is_noisy
+    is_noisy = peaks.noisy or timing.is_noisy
     return Profile([replace(row, roof_share=0.0) for row in rows] if is_noisy else rows, peaks, is_noisy)
 
 

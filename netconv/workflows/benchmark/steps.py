@@ -13,7 +13,8 @@ import numpy as np
 from netconv.data.inputs import indexed_rows
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
-from netconv.workflows.benchmark.timing import Run
+from netconv.workflows.benchmark.load import LoadMeter
+from netconv.workflows.benchmark.timing import Run, Timing
 
 
 @dataclass
@@ -23,6 +24,11 @@ class Decoded:
     prompt_ms: float = 0.0
     step_ms: list[float] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)  # after the prompt and after each step, for each item
+    cpu_share: float = 1.0
+
+    @property
+    def timing(self) -> Timing:
+        return Timing.of(self.step_ms, self.cpu_share)
 
 
 @dataclass(frozen=True)
@@ -57,10 +63,12 @@ class Steps:
         """Runs the prompt and `count` steps, and passes any returned state back. The times include making inputs."""
         decoded = Decoded()
         inputs = dict(self.prompt)
+        load = LoadMeter()
         times = [time.perf_counter()]
         for _ in range(1 + count):
             inputs = self._next(inputs, run(inputs), decoded.tokens)
             times.append(time.perf_counter())
+        decoded.cpu_share = load.cpu_share()
         decoded.prompt_ms, *decoded.step_ms = (1e3 * np.diff(times)).tolist()
         return decoded
 

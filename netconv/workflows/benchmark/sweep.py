@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +15,20 @@ from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.runtime.compiler.rebatching import rebatched
 from netconv.runtime.session import Session
+from netconv.workflows.benchmark.load import LoadMeter
 from netconv.workflows.benchmark.peers import find_peers, with_peer
-from netconv.workflows.benchmark.timing import Run, Timing, milliseconds_of
+from netconv.workflows.benchmark.timing import Run, Timing, milliseconds_of, warn_of_load
 from netconv.workflows.benchmark.workflow import BenchOptions, Workload, conditions
 
 _SEED = 0
+
+
+class _Series(NamedTuple):
+    total_ms: float
+    timing: Timing
+
+    def figures(self) -> dict[str, float]:
+        return {"total_ms": self.total_ms, **self.timing.figures()}
 
 
 def parse_sweep(text: str) -> tuple[str, int, int]:
@@ -52,16 +60,20 @@ def benchmark_sweep(
     time_draws = partial(_time_draws, draws, options.warmup)
     ours = time_draws(session.run)
     theirs = {peer.engine: with_peer(peer, draws[0], time_draws, sizes_vary=True) for peer in peers}
+    warn_of_load(workload.name, {engine: each.timing for engine, each in {"netconv": ours, **theirs}.items()})
     return {
         **conditions(workload, session),
         "sweep": {"dimension": dimension, "least": least, "most": most},
         "warmup": options.warmup,
         "iters": options.iters,
-        **ours,
-        "peers": [{"engine": name, **t, "speedup": t["total_ms"] / ours["total_ms"]} for name, t in theirs.items()],
+        **ours.figures(),
+        "peers": [{"engine": name, **t.figures(), "speedup": t.total_ms / ours.total_ms} for name, t in theirs.items()],
     }
 
 
-def _time_draws(draws: Sequence[Mapping[str, Array]], warmup: int, run: Run) -> dict[str, float]:
-    times = [milliseconds_of(partial(run, inputs)) for inputs in draws][warmup:]
-    return {"total_ms": sum(times), **asdict(Timing.of(times))}
+def _time_draws(draws: Sequence[Mapping[str, Array]], warmup: int, run: Run) -> _Series:
+    for inputs in draws[:warmup]:
+        run(inputs)
+    load = LoadMeter()
+    times = [milliseconds_of(partial(run, inputs)) for inputs in draws[warmup:]]
+    return _Series(sum(times), Timing.of(times, load.cpu_share()))

@@ -1,7 +1,6 @@
 """Times one model at one size: first in netconv, and then in each peer."""
 
 import itertools
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -23,13 +22,11 @@ from netconv.workflows.benchmark.feeds import Feed, time_feed
 from netconv.workflows.benchmark.peers import find_peers, time_peer
 from netconv.workflows.benchmark.plan_profile import layer_rows, time_plan
 from netconv.workflows.benchmark.profile import phase_times, profile_layers
-from netconv.workflows.benchmark.timing import Timing
+from netconv.workflows.benchmark.timing import Timing, warn_of_noise
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.training_steps import StepReader, open_step, step_inputs
 from netconv.workflows.conversion.workflow import open_runnable
 from netconv.workflows.training.step import phase_of
-
-log = logging.getLogger(__name__)
 
 _PHASE_ITERS = 5
 
@@ -74,7 +71,7 @@ def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[
     batch = next((len(array) for array in inputs.values() if array.ndim), 1)
 
     def figures(timing: Timing) -> dict[str, float]:
-        return asdict(timing) | {"items_per_second": batch * 1e3 / timing.median_ms, "noisy": timing.is_noisy}
+        return timing.figures() | {"items_per_second": batch * 1e3 / timing.median_ms, "noisy": timing.is_noisy}
 
     session = open_session(model)
     with translate_cl_errors("timing the model"):
@@ -112,16 +109,14 @@ def benchmark(workload: Workload, options: BenchOptions, open_session: Callable[
             batches = reader.batches(endless=True) if reader and options.feed == "files" else itertools.repeat(inputs)
             write_trace(options.trace, inspector, batches, reads_files=options.feed == "files")
     report["peers"] = []
+    timings = [ours]
     for peer in peers:
         theirs = time_peer(peer, inputs, options.warmup, options.iters)
         report["peers"].append({"engine": peer.engine, **figures(theirs), "speedup": theirs.median_ms / ours.median_ms})
+        timings.append(theirs)
         if theirs.is_noisy:
             noisy.append(f"{peer.engine}'s times")
-    if noisy:
-        log.warning(
-            f"For {workload.name} at batch {batch}, {' and '.join(noisy)} are too noisy to trust. "
-            "Measure again when the machine is idle, or with a larger --warmup and --iters."
-        )
+    warn_of_noise(f"{workload.name} at batch {batch}", noisy, timings)
     return report | {"noisy": bool(noisy)}
 
 
