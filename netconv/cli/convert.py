@@ -8,7 +8,7 @@ import typer
 
 from netconv.base.errors import NetconvError
 from netconv.cli import common
-from netconv.cli.output import print_json, print_table, say, show
+from netconv.cli.output import print_json, show
 from netconv.cli.quantizing_flags import QuantizingFlags
 from netconv.cli.runtime_flags import Device
 from netconv.cli.training_flags import TrainingFlags
@@ -18,7 +18,6 @@ from netconv.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
     from netconv.ir.graph import Model
-    from netconv.workflows.conversion.summary import ConversionSummary
     from netconv.workflows.validation.results import Validation
 
 
@@ -81,11 +80,13 @@ def convert(
     js: Annotated[Path | None, typer.Option(help="DLPrimitives' format: the description.")] = None,
     dlp: Annotated[Path | None, typer.Option(help="DLPrimitives' format: the weights as .dlp.")] = None,
     h5: Annotated[Path | None, typer.Option("--h5", help="DLPrimitives' format: the weights as HDF5.")] = None,
+    full: Annotated[bool, typer.Option("--full", help="List every pass after the summary.")] = False,
     force: common.Force = False,
     as_json: common.Json = False,
 ) -> None:
     """Convert and optimize an ONNX model into JSON and HDF5, ONNX, or DLPrimitives' format."""
     from netconv.cli.writing import guard_outputs
+    from netconv.display.conversion import conversion_blocks
     from netconv.formats.writing.replacing import is_stream
     from netconv.workflows.conversion import workflow as conversion
     from netconv.workflows.conversion.calibrating import calibrator_for
@@ -149,8 +150,7 @@ def convert(
     summary = conversion_summary(model, keeps_groups=form == "netconv")
     report: dict[str, object] = {**summary, "files": list(map(str, files))}
     if not as_json:
-        _print_summary(summary)
-        say(f"Wrote {' and '.join(map(str, files))}.")
+        show(conversion_blocks(model, summary, files, keeps_groups=form == "netconv", in_full=full))
     passed = True
     if validate:
         result = _validate_written(model, path, form, device)
@@ -190,16 +190,3 @@ def _opset(text: str | None, form: str) -> int | Literal["source"] | None:
     if text != "source" and not text.isdecimal():
         raise NetconvError(f"--opset takes `source` or a number such as 17, not {text!r}.")
     return "source" if text == "source" else int(text)
-
-
-def _print_summary(report: "ConversionSummary") -> None:
-    say(f"Layers: {report['layers_before']} before, {report['layers_after']} after.")
-    print_table(
-        ["pass", "applied>", "declined>", "disabled>"],
-        (
-            [tally["name"], tally["applied"], tally["declined"], tally["disabled"]]
-            if tally["enabled"]
-            else [tally["name"], "off"]
-            for tally in report["passes"]
-        ),
-    )

@@ -2,21 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from netconv.base.errors import NetconvError, abridged
+from netconv.base.errors import NetconvError
 from netconv.cli import common
 from netconv.cli.input_flags import Inputs
-from netconv.cli.output import print_json, print_table, say, say_wrapped, show
+from netconv.cli.output import print_json, show
 from netconv.cli.runtime_flags import RuntimeFlags
 from netconv.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
     from netconv.ir.graph import Model
     from netconv.workflows.compiling.plan_models import PlanFile
-    from netconv.workflows.conversion.summary import LayerDescription, LayerHistory, ModelDescription
 
 
 def inspect(
@@ -31,10 +30,12 @@ def inspect(
     ] = False,
     inputs: Inputs = None,
     *,
+    full: Annotated[bool, typer.Option("--full", help="List every layer, input and output after the summary.")] = False,
     runtime: RuntimeFlags,
     as_json: common.Json = False,
 ) -> None:
-    """Show a model's layers, shapes, parameters and FLOPs, or its plan on a device."""
+    """Sum up a model's layers, parameters and FLOPs, or show its plan on a device."""
+    from netconv.display.models import history_blocks, model_blocks
     from netconv.runtime.plan.files import is_plan
     from netconv.workflows.compiling.plan_models import PlanFile
     from netconv.workflows.conversion.summary import describe, explain_layers
@@ -59,11 +60,11 @@ def inspect(
         if as_json:
             print_json(description)
         else:
-            _print_model(description)
+            show(model_blocks(path, model, description, in_full=full))
     elif as_json:
         print_json({"layers": explain_layers(model, layer)})
     else:
-        _print_layers(explain_layers(model, layer))
+        show(history_blocks(explain_layers(model, layer)))
 
 
 def _show_file(compiled: "PlanFile", *, as_json: bool) -> None:
@@ -106,56 +107,3 @@ def _show_plan(
         print_json(report)
     else:
         show(plan_blocks(report))
-
-
-def _print_model(report: "ModelDescription") -> None:
-    from netconv.ir.types import shape_text
-
-    def merged(layer: "LayerDescription") -> str:
-        listed = {"folded": layer["folded"], "fused": layer["fused"]}
-        parts = [f"{key} {', '.join(names)}" for key, names in listed.items() if names]
-        return "in place" if layer["in_place"] else "; ".join(parts)
-
-    def type_text(tensor: dict[str, Any]) -> str:
-        if "container" in tensor:
-            return str(*tensor["container"]).removesuffix("Type")
-        return f"{tensor['dtype'] or '?'}{shape_text(tensor['shape'])}"
-
-    def count(number: int | None) -> str:
-        return f"{number:,}" if number else ""
-
-    print_table(
-        ["layer", "type", "output", "parameters>", "FLOPs>", "rewrites"],
-        (
-            [
-                layer["name"],
-                layer["type"],
-                shape_text(layer["shape"]),
-                count(layer["parameters"]),
-                count(layer["flops"]),
-                merged(layer),
-            ]
-            for layer in report["layers"]
-        ),
-    )
-    for side, tensors in (("inputs", report["inputs"]), ("outputs", report["outputs"])):
-        listed = (f"{tensor['name']} {type_text(tensor)}" for tensor in tensors)
-        say_wrapped(f"{side.capitalize()}: {', '.join(listed)}")
-    flops = "FLOPs need --input-shape" if report["flops"] is None else f"{report['flops']:,} FLOPs"
-    say(f"{len(report['layers'])} layers, {report['parameters']:,} parameters, {flops}.")
-    for entry in report["unsupported"]:
-        say(f"netconv cannot run {entry['problem']}: {abridged(map(repr, entry['layers']))}")
-
-
-def _print_layers(histories: "list[LayerHistory]") -> None:
-    for layer in histories:
-        say_wrapped(
-            f"{layer['name']} ({layer['type']}): {layer['status']}"
-            + (f", {layer['reason']}" if layer["reason"] else "")
-        )
-        for decision in layer["decisions"]:
-            reason = f": {decision['reason']}" if decision["reason"] else ""
-            layers = ", ".join(decision["layers"])
-            say_wrapped(f"  {decision['pass']} {decision['outcome']} on {layers}{reason}", indent="    ")
-        if not layer["decisions"]:
-            say("  No pass matched it.")

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.cells import chop_cells
 from rich.console import Console
 
-from netconv.display.tables import table_lines, wrap_words
+from netconv.display.tables import fill_lines, table_lines, wrap_words
 
-_MAX_COLUMNS = 100
+MAX_COLUMNS = 100
 _MIN_COLUMNS = 40
 
 
@@ -20,9 +20,9 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
-def _width() -> int:
-    available = shutil.get_terminal_size().columns if sys.stdout.isatty() else _MAX_COLUMNS
-    return max(_MIN_COLUMNS, min(available, _MAX_COLUMNS))
+def _width(most: int) -> int:
+    available = shutil.get_terminal_size().columns if sys.stdout.isatty() else most
+    return max(_MIN_COLUMNS, min(available, most))
 
 
 class Line:
@@ -45,25 +45,41 @@ class Notice(Line):
 class Wrapped(Line):
     """Text that is wrapped to the terminal's width, such as the sentences around a table."""
 
-    def __init__(self, text: str, indent: str = "  ") -> None:
+    def __init__(self, text: str, indent: str = "  ", *, width: int = MAX_COLUMNS) -> None:
         super().__init__(text)
         self._indent = indent
+        self._most_columns = width
 
     def lines(self) -> Iterable[str]:
-        return [piece for line in wrap_words(self.text, _width(), self._indent) for piece in chop_cells(line, _width())]
+        width = _width(self._most_columns)
+        return [piece for line in wrap_words(self.text, width, self._indent) for piece in chop_cells(line, width)]
+
+
+class Listing(Wrapped):
+    """A title and its items. A line ends inside an item only if none can hold it."""
+
+    def __init__(self, title: str, items: Sequence[str], *, width: int = MAX_COLUMNS) -> None:
+        self._words = [plain(word) for word in (f"{title}:", *(f"{item}," for item in items[:-1]), *items[-1:])]
+        super().__init__(" ".join(self._words), width=width)
+
+    def lines(self) -> Iterable[str]:
+        width = _width(self._most_columns)
+        return [piece for line in fill_lines(self._words, width, self._indent) for piece in chop_cells(line, width)]
 
 
 class Table:
     """A table that fits the terminal's width. A column whose title ends in ">" is aligned right."""
 
-    def __init__(self, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def __init__(self, columns: Sequence[str], rows: Iterable[Sequence[object]], *, width: int = MAX_COLUMNS) -> None:
         self._columns, self._rows = columns, list(rows)
+        self._most_columns = width
 
     def _cells(self) -> list[list[str]]:
         return [["" if cell is None else plain(str(cell)).replace("\n", "\\n") for cell in row] for row in self._rows]
 
     def lines(self) -> Iterable[str]:
-        return table_lines(self._columns, self._cells(), _width(), "-" if Console().options.ascii_only else "─")
+        rule = "-" if Console().options.ascii_only else "─"
+        return table_lines(self._columns, self._cells(), _width(self._most_columns), rule)
 
     def as_markdown(self) -> Iterator[str]:
         def line(cells: Iterable[object]) -> str:

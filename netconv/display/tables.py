@@ -29,7 +29,7 @@ class _Column:
 def table_lines(titles: Sequence[str], rows: Sequence[Sequence[str]], width: int, rule: str) -> Iterator[str]:
     """Yields a table's lines. A title that ends in ">" marks a column of numbers. Text in the last column wraps."""
     columns = _fitted_columns(titles, rows, width)
-    headings = [textwrap.wrap(column.title, column.width) for column in columns]
+    headings = [textwrap.wrap(column.title.strip(), column.width) for column in columns]
     for level in range(-max(map(len, headings)), 0):
         words = [heading[level] if -level <= len(heading) else "" for heading in headings]
         yield from _row_lines(columns, words, width)
@@ -73,9 +73,12 @@ def _row_lines(columns: Sequence[_Column], cells: Sequence[str], width: int) -> 
 
 def wrap_words(text: str, width: int, indent: str = "") -> list[str]:
     """Breaks text into lines, only at spaces. Unlike textwrap, it counts a wide character as two columns."""
-    first, *words = text.split(" ")
-    lines = [first]
-    for word in words:
+    return fill_lines(text.split(" "), width, indent)
+
+
+def fill_lines(words: Sequence[str], width: int, indent: str) -> list[str]:
+    lines = [words[0]]
+    for word in words[1:]:
         if lines[-1].strip() and cell_len(f"{lines[-1]} {word}") > width:
             lines.append(indent + word if cell_len(indent + word) <= width else word)
         else:
