@@ -46,6 +46,6 @@ class LayerIndex:
         else:
             matches = [name for name in self._layers if fnmatchcase(name, selector)]
         if not matches:
-            nearest = suggestion(selector, self._layers) or " `netconv inspect` lists the layers."
+            nearest = suggestion(selector, self._layers) or " `netconv inspect --full` lists the layers."
             raise NetconvError(f"{option}: no layer matches {selector!r}.{nearest}")
         return set().union(*(self._layers[name] for name in matches))
