@@ -7,7 +7,7 @@ from typing import NamedTuple
 from netconv.analysis.modules import cut, module_tree
 from netconv.ir.fusion import head_of
 from netconv.ir.graph import Model
-from netconv.ir.operation import Operation, nested
+from netconv.ir.operation import Operation, nested, split_op
 from netconv.ir.ops.table import record_of
 
 _PREPARING = ("DequantizeLinear", "Transpose", "Cast")  # they pass a weight on to the layer that computes with it
@@ -29,7 +29,7 @@ class Part(NamedTuple):
     """A layer of the source, or one of the converted model."""
 
     name: str
-    type: str
+    type: str  # without its domain, as the source's layers record it
     totals: Totals
 
 
@@ -54,7 +54,7 @@ def converted_parts(model: Model, flops: Mapping[str, int | None], *, keeps_grou
         sizes = sum(weight.size for weight in weights), sum(weight.nbytes for weight in weights)
         # A group's FLOPs are those of its products, also where it is named after a layer before them.
         kind = next((each.op for each in (head, *members) if record_of(each.op).flops), head.op)
-        return Part(head.name, kind, Totals(0, 1, *sizes, flops.get(head.name) or 0))
+        return Part(head.name, split_op(kind)[1], Totals(0, 1, *sizes, flops.get(head.name) or 0))
 
     parts = []
     for group in model.layers() if keeps_groups else ([node] for node in model.graph.nodes):
