@@ -22,7 +22,7 @@ ORDER = {
     " < display < api | onnxruntime < cli",
     "netconv.ir": "sizes < ops < opsets",
     "netconv.analysis": "partition",
-    "netconv.formats": "writing | protos < native < dlprim < onnx",
+    "netconv.formats": "writing | protos < native < dlprim | pytorch < onnx",
     "netconv.passes": "numerics < clean | expand | fold | fuse | quantize",
     "netconv.kernels": "core < elementwise | pool < reduce | search < gemm < attention | conv",
     "netconv.runtime": "plan < device | compiler < execution | coverage < checking < inspection",
@@ -47,7 +47,7 @@ LIBRARY_USERS = {
     "pyopencl": ["netconv.runtime.device"],
     "onnxruntime": ["netconv.peers", "netconv.onnxruntime"],
     "openvino": ["netconv.peers"],
-    "torch": ["netconv.peers"],
+    "torch": ["netconv.peers", "netconv.formats.pytorch"],
 }
 
 
