@@ -42,6 +42,10 @@ class SpecializationCache:
     def __init__(self) -> None:
         self.by_segment: dict[int, list[Compiled]] = defaultdict(list)
 
+    def first_fitting(self, segment: int, inputs: GuardInputs) -> Compiled | None:
+        known = self.by_segment[segment]
+        return next((each for each in known if each.specialization.evaluate_sizes(inputs) is not None), None)
+
 
 class CompilingSource(NamedTuple):
     """The source of a segment runner's launchers, which compiles with one set of settings."""
@@ -51,6 +55,9 @@ class CompilingSource(NamedTuple):
     cache: SpecializationCache
 
     def launcher(self, segment: int, inputs: GuardInputs, recent: Sequence[Launcher]) -> tuple[Launcher, SizeValues]:
+        if self.on_demand.is_repeatable:
+            first = self.cache.first_fitting(segment, inputs)
+            recent = [each for each in recent if first and each.specialization is first.specialization]
         for launcher in recent:
             if (sizes := launcher.specialization.evaluate_sizes(inputs)) is not None:
                 break
@@ -70,6 +77,9 @@ class OnDemandCompiler:
     ) -> None:
         self._compiler, self._device, self._progress = compiler, device, progress
         self.checks_kernels = checks_kernels
+        # A training step takes the oldest specialization that fits, so its bits depend only on what was compiled.
+        self.is_repeatable = bool(compiler.model.training_states)
+        self.compilations = 0
         with compiler.lock:
             self.skeleton = compiler.skeleton(pairs)
         growing = growing_axes(compiler.model, pairs)
@@ -86,12 +96,13 @@ class OnDemandCompiler:
     ) -> Launcher:
         with self._compiler.lock:
             known = cache.by_segment[segment]
-            compiled = next((each for each in known if each.specialization.evaluate_sizes(inputs) is not None), None)
-            if compiled:
+            if compiled := cache.first_fitting(segment, inputs):
                 launcher = self._launcher(compiled.specialization, inputs, {})
             else:
+                self.compilations += 1
                 compiled, launcher = self._compile(settings, segment, inputs)
-            cache.by_segment[segment] = moved_to_front(compiled, known)
+                known = [*known, compiled]
+            cache.by_segment[segment] = known if self.is_repeatable else moved_to_front(compiled, known)
         self.schedules[launcher] = compiled.schedule
         if compiled.unchecked:
             self.unchecked[launcher] = compiled.unchecked
