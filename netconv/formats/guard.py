@@ -8,7 +8,7 @@ from pathlib import Path
 
 from netconv.base.errors import NetconvError
 from netconv.formats.files import blaming, read_json
-from netconv.formats.opening import kind_of, open_source, source_files
+from netconv.formats.opening import kind_of, source_files
 from netconv.formats.writing.authorship import is_ours, recorded_weights
 from netconv.formats.writing.replacing import is_null_device, is_stream
 
@@ -80,4 +80,4 @@ def files_of_source(path: Path) -> Iterator[Path]:
     yield path
     with suppress(NetconvError), blaming(path):
         if path.is_file():
-            yield from source_files(path, open_source(path, with_weights=False, may_invent_weights=True))
+            yield from source_files(path)

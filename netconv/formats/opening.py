@@ -1,4 +1,4 @@
-"""Opens a source, which is an ONNX file or a DLPrimitives description, as ONNX."""
+"""Opens a source, which is an ONNX file, a DLPrimitives description or a program of PyTorch's, as ONNX."""
 
 import re
 from pathlib import Path
@@ -12,8 +12,10 @@ from netconv.formats.protos.parsing import external_file, follow_links, parse_on
 from netconv.formats.protos.structure import check_extent, stored_tensors
 
 
-def kind_of(path: Path) -> Literal["onnx", "netconv", "dlprim"]:
+def kind_of(path: Path) -> Literal["onnx", "netconv", "dlprim", "pt2"]:
     """A file's format, by its suffix or else its first bytes. The two kinds of JSON are told apart by their keys."""
+    if path.suffix.lower() == ".pt2":
+        return "pt2"
     if path.suffix.lower() not in (".js", ".json"):
         if path.suffix.lower() == ".onnx" or not path.is_file():
             return "onnx"
@@ -34,6 +36,10 @@ def open_source(path: Path, *, with_weights: bool, may_invent_weights: bool = Fa
         from netconv.formats.dlprim.reading import dlprim_as_onnx
 
         return dlprim_as_onnx(path, may_invent_weights=may_invent_weights)
+    if kind == "pt2":
+        from netconv.formats.pytorch.reading import pt2_as_onnx
+
+        return pt2_as_onnx(path)
     proto = parse_onnx(path, with_weights=with_weights)
     if not proto.graph.output or not proto.opset_import:
         raise NetconvError("it holds no whole ONNX graph. Export or download it again.")
@@ -47,11 +53,15 @@ def _external_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
     return [tensor for tensor in stored_tensors(proto) if tensor.external_data]
 
 
-def source_files(path: Path, proto: onnx.ModelProto) -> list[Path]:
-    """The source's own file, and then the files that hold its weights."""
+def source_files(path: Path, proto: onnx.ModelProto | None = None) -> list[Path]:
+    """The source's own file, and then the files that hold its weights. `proto` is the source, if it is open already."""
+    if kind_of(path) == "pt2":
+        return [path.resolve()]
     if kind_of(path) == "dlprim":
         from netconv.formats.dlprim.reading import weights_files
 
         return [file.resolve() for file in (path, *weights_files(path))]
+    if proto is None:
+        proto = open_source(path, with_weights=False)
     path = path.resolve()
     return [path, *sorted({external_file(tensor, path.parent) for tensor in _external_tensors(proto)} - {path})]

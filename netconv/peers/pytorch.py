@@ -7,12 +7,14 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from netconv.base.cores import usable_cores
 from netconv.base.errors import NetconvError, gist
+from netconv.formats.pytorch.calls import CALL, call_module, output_tensors, own_copy
+from netconv.ir.graph import Model
 from netconv.ir.types import Array, Shape
 from netconv.peers.runner import Reference
 
@@ -31,6 +33,11 @@ class TorchModel:
     spec: str
     weights: Path | None = None
     live: Any = None
+    call: str | None = None  # how a module takes the inputs, if not simply in order
+
+    def called_as(self, model: Model) -> Self:
+        """A model that netconv has exported records its module's keywords and constant arguments."""
+        return replace(self, call=model.metadata.get(CALL))
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ def torch_reference(model: TorchModel) -> Reference:
 
     def run(inputs: Mapping[str, Array]) -> list[Array]:
         with running(), torch.inference_mode():
-            return list(_flatten(call(inputs)))
+            return [tensor.numpy() for tensor in output_tensors(call(inputs))]
 
     return _TorchReference(run, {}, running()(fixed_sizes))
 
@@ -111,12 +118,20 @@ def _load(torch: Any, model: TorchModel) -> tuple[_Call, _FixedSizes]:
 
         program = ExportedProgram(torch.export.load(path) if is_saved else copy.deepcopy(model.live))
         return program, program.fixed_sizes
-    return _in_order(torch, _module(torch, model))
+    module = _module(torch, model).eval()
+
+    def call(inputs: Mapping[str, Array]) -> Any:
+        # Copies, because a module may change its input in place.
+        return call_module(module, {name: torch.tensor(array) for name, array in inputs.items()}, model.call)
+
+    return call, lambda inputs: {}
 
 
 def _module(torch: Any, model: TorchModel) -> Any:
+    if isinstance(model.live, torch.nn.Module):
+        return own_copy(model.live)
     if model.live is not None:
-        return _own_copy(torch, model.live)
+        raise NetconvError(f"torch must be a torch.nn.Module, a file or a factory's name, not a {model.spec}.")
     path = Path(model.spec)
     if not path.is_file():
         if ":" not in model.spec:
@@ -131,23 +146,6 @@ def _module(torch: Any, model: TorchModel) -> Any:
             f"--torch: {path} is neither a .pt2 nor a TorchScript file. "
             "If it holds weights, give it as --weights, with --torch package.module:factory."
         ) from error
-
-
-def _own_copy(torch: Any, module: Any) -> Any:
-    """Copies the user's module, since even a forward pass in evaluation mode may change it."""
-    if not isinstance(module, torch.nn.Module):
-        raise NetconvError(
-            f"torch must be a torch.nn.Module, a file or a factory's name, not a {type(module).__name__}."
-        )
-    # deepcopy refuses computed tensors, such as those that weight_norm keeps.
-    tensors = (value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value))
-    return copy.deepcopy(module, {id(t): t.detach().clone() for t in tensors if not t.is_leaf}).cpu()
-
-
-def _in_order(torch: Any, module: Any) -> tuple[_Call, _FixedSizes]:
-    module.eval()
-    # Copies, because a module may change its input in place.
-    return lambda inputs: module(*map(torch.tensor, inputs.values())), lambda inputs: {}
 
 
 def _from_factory(torch: Any, model: TorchModel) -> Any:
@@ -166,12 +164,3 @@ def _from_factory(torch: Any, model: TorchModel) -> Any:
         state = torch.load(model.weights, map_location="cpu", weights_only=True)
         module.load_state_dict(state.get("state_dict", state))
     return module
-
-
-def _flatten(value: Any) -> Iterator[Array]:
-    """Yields the tensors in the order that the ONNX exporters number them."""
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _flatten(item)
-    elif value is not None:
-        yield value.numpy()

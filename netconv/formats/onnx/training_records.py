@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from netconv.base.errors import abridged
-from netconv.formats.training_metadata import COPIES, DETACHED, FIXED_WEIGHTS, PADDING_ROWS, PARAMETERS
+from netconv.formats.training_metadata import COPIES, DETACHED, FIXED_WEIGHTS, PADDING_ROWS, PARAMETERS, TRAINED_WEIGHTS
 from netconv.ir.operation import Operation
 from netconv.ir.types import Array
 
@@ -25,7 +25,7 @@ _MERGED = re.compile(r"Identity_\d+")  # as TorchScript's exporter names what st
 def training_records(
     proto: onnx.ModelProto, operations: Sequence[Operation], constants: Mapping[str, Array]
 ) -> dict[str, str]:
-    """The training metadata (see `training_mode.py`) of a PyTorch export, from its operations as they were read."""
+    """The training metadata (see `training_metadata.py`) of a PyTorch export, from its operations as they were read."""
     if proto.producer_name != "pytorch":
         return {}
     roles: dict[str, list[str]] = {}
@@ -38,7 +38,8 @@ def training_records(
     updated.update(roles.get("BUFFER_MUTATION", ()))
     statistics = {name for norm in norms for name in norm.inputs[3:]}
     is_training = bool(updated & statistics) or any(_drops(operation, constants) for operation in operations)
-    if norms and not is_training:
+    is_mode_known = is_training or any(entry.key == TRAINED_WEIGHTS for entry in proto.metadata_props)
+    if norms and not is_mode_known:
         log.warning(
             f"The file does not tell whether {abridged((repr(norm.name) for norm in norms), 3)} should stay in eval() "
             "mode, so each batch's own statistics are used. --freeze keeps a layer's running statistics."

@@ -20,7 +20,7 @@ from netconv.ir.types import STORABLE_TYPES, Array
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
 _LARGE = 1 << 16
-_EXPORT = "It looks like a PyTorch file: export the model with torch.onnx.export."
+_EXPORT = "It looks like a PyTorch file: export the model with torch.onnx.export, or as .pt2 with torch.export."
 _OTHER_FILES = {
     b"PK\x03\x04": _EXPORT,
     b"\x80\x02\x8a": _EXPORT,

@@ -12,6 +12,14 @@ def _graphs(attribute: onnx.AttributeProto) -> Iterable[onnx.GraphProto]:
     return [attribute.g] if attribute.type == attribute.GRAPH else attribute.graphs
 
 
+def nested_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph, and all that lie inside it."""
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        for inner in _graphs(attribute):
+            yield from nested_graphs(inner)
+
+
 def check_extent(proto: onnx.ModelProto) -> None:
     """Counts the layers that inlining would give, without making them."""
     functions = {(function.domain, function.name, function.overload): function for function in proto.functions}

@@ -28,8 +28,7 @@ def recorded_source(model: Model) -> Path:
     if not path.is_file():
         raise NetconvError(f"The source {path} has moved or is gone. Give its place with --onnx.")
     with blaming(path):
-        proto = open_source(path, with_weights=False, may_invent_weights=True)
-        if sha256_of(source_files(path, proto)) != model.source.sha256:
+        if sha256_of(source_files(path)) != model.source.sha256:
             log.warning(f"The source {path} has changed since the model was converted.")
     return path
 

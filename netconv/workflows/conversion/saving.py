@@ -27,9 +27,9 @@ Format = Literal["netconv", "onnx", "dlprim"]
 
 SUFFIXES: dict[Format, str] = {"netconv": ".json", "onnx": ".opt.onnx", "dlprim": ".js"}
 _MISLEADING: dict[Format, tuple[str, ...]] = {
-    "netconv": (".dlp", ".h5", ".js", ".onnx"),
-    "onnx": (".dlp", ".h5", ".js", ".json"),
-    "dlprim": (".dlp", ".h5", ".onnx"),
+    "netconv": (".dlp", ".h5", ".js", ".onnx", ".pt2"),
+    "onnx": (".dlp", ".h5", ".js", ".json", ".pt2"),
+    "dlprim": (".dlp", ".h5", ".onnx", ".pt2"),
 }
 
 
@@ -82,7 +82,8 @@ def format_of(path: Path) -> Format:
 
 def default_output(model: Path, suffix: str) -> Path:
     with blaming(model):
-        return model.parent / f"{model.stem}{suffix}" if kind_of(model) == "onnx" else namesake(model, suffix)
+        is_description = kind_of(model) in ("netconv", "dlprim")
+    return namesake(model, suffix) if is_description else model.parent / f"{model.stem}{suffix}"
 
 
 def destination_of(path: Path, kind: Format, dlp: Path | None = None, h5: Path | None = None) -> OutputFiles:
