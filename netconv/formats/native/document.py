@@ -7,6 +7,7 @@ from pathlib import Path
 from netconv.base.errors import NetconvError
 from netconv.formats.native.attributes import Decoder, Encoder, Json, decode_types, encode_type, filled
 from netconv.formats.native.hdf5 import dataset_name
+from netconv.formats.native.progress import TrainingProgress
 from netconv.formats.native.schema import Document, LayerEntry
 from netconv.formats.writing.companions import recorded_name
 from netconv.ir.assembly import assemble
@@ -20,8 +21,8 @@ from netconv.ir.records import Decision, Source, SourceLayer, TrainingState
 from netconv.ir.types import STORABLE_TYPES, Array, TensorType, contradict, static_shape, type_name
 
 
-def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
-    """Describes the model in the oldest format version that can hold it."""
+def to_document(model: Model, weights: Mapping[str, str], path: Path, progress: TrainingProgress | None = None) -> Json:
+    """Describes the model in the oldest format version that can hold it. With `progress`, it is a checkpoint."""
     encoder = Encoder(model.opset, model.folded)
     document: Json = {"format": "netconv", "version": 1, "opset": model.opset, "weights": weights}
     if (source := model.source) and not source.keeper:
@@ -31,7 +32,7 @@ def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
             "options": source.options,
         }
     half = {tensor.name for tensor in model.tensors() if half_values(tensor) is not None}
-    if half or any(layer.is_float16 for layer in model.source_layers.values()):
+    if half or progress or any(layer.is_float16 for layer in model.source_layers.values()):
         encoder.require_version(3)
     document |= {
         **signature_entries(model),
@@ -55,6 +56,9 @@ def to_document(model: Model, weights: Mapping[str, str], path: Path) -> Json:
             {"input": n, "output": own.output} | filled(axes=list(own.axes)) for n, own in model.training_states.items()
         ]
         document |= {"version": encoder.version, **filled(domains=model.domains, types=types, states=states)}
+    if progress:
+        moments = [_constant_entry(name, values, is_half=False) for name, values in progress.moments.items()]
+        document["training"] = vars(progress) | {"moments": moments}
     return document
 
 

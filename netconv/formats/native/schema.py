@@ -119,6 +119,17 @@ class StateEntry(Entry):
     axes: list[int] = []
 
 
+class TrainingEntry(Entry):
+    """Makes the file a checkpoint. `options` are the training step's, and `sizes` the trained model's."""
+
+    steps: Annotated[int, Field(ge=0, lt=2**63)]
+    seed: NonNegativeInt
+    options: dict[str, Any]
+    sizes: dict[str, Any] = {}
+    compiled_for: list[dict[str, list[Extent]]] = []
+    moments: list[ConstantEntry] = []
+
+
 class Document(Entry):
     """A netconv model."""
 
@@ -137,3 +148,4 @@ class Document(Entry):
     domains: dict[str, int] = {}
     states: list[StateEntry] = []
     types: list[TensorEntry] = []
+    training: TrainingEntry | None = None
