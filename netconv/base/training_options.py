@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-LossName = Literal["cross-entropy", "mse"]
-OptimizerName = Literal["sgd", "adam", "rmsprop", "none"]
+LossName = Literal["cross-entropy", "binary-cross-entropy", "binary-cross-entropy-with-logits", "mse"]
+OptimizerName = Literal["sgd", "adam", "adamw", "rmsprop", "none"]
 # A single name stands for a list of one.
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 _Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -18,9 +18,23 @@ class TrainingOptions(BaseModel):
 
     train: bool = False
     loss: LossName = "cross-entropy"
+    ignore_index: Annotated[int, Field(ge=-(2**63), lt=2**63)] = -100
+    class_axis: int | None = None
+    soft_labels: bool = False
     optimizer: OptimizerName = "sgd"
     lr: _Rate | None = None
     momentum: _Rate = 0.0
-    weight_decay: _Rate = 0.0
+    weight_decay: _Rate | None = None
     freeze: Names = []
     unfreeze: Names = []
+
+    @property
+    def axis_of_classes(self) -> int:
+        return 1 if self.class_axis is None else self.class_axis
+
+    @property
+    def decay(self) -> float:
+        """The weight decay. Only AdamW has one by default."""
+        if self.weight_decay is None:
+            return 0.01 if self.optimizer == "adamw" else 0.0
+        return self.weight_decay

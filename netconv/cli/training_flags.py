@@ -13,23 +13,38 @@ if TYPE_CHECKING:
 
 class LossChoice(StrEnum):
     cross_entropy = "cross-entropy"
+    binary_cross_entropy = "binary-cross-entropy"
+    binary_cross_entropy_with_logits = "binary-cross-entropy-with-logits"
     mse = "mse"
 
 
 class OptimizerChoice(StrEnum):
     sgd = "sgd"
     adam = "adam"
+    adamw = "adamw"
     rmsprop = "rmsprop"
     none = "none"
 
 
 def _training(
     train: Annotated[bool, typer.Option("--train", help="The training step: forward, backward and update.")] = False,
-    loss: Annotated[LossChoice | None, typer.Option(help="With --train. Default: cross-entropy.")] = None,
+    loss: Annotated[
+        LossChoice | None,
+        typer.Option(metavar="NAME", help=f"With --train: {', '.join(LossChoice)}. Default: the first."),
+    ] = None,
+    ignore_index: Annotated[
+        int | None, typer.Option(help="With --train: the label that cross-entropy leaves out. Default: -100.")
+    ] = None,
+    class_axis: Annotated[
+        int | None, typer.Option(help="With --train: the output's axis of classes, -1 for the last. Default: 1.")
+    ] = None,
+    soft_labels: Annotated[
+        bool, typer.Option("--soft-labels", help="With --train: the labels are the classes' probabilities.")
+    ] = False,
     optimizer: Annotated[OptimizerChoice | None, typer.Option(help="With --train. Default: sgd.")] = None,
     lr: Annotated[float | None, typer.Option(help="With --train: the learning rate. Default: PyTorch's.")] = None,
     momentum: Annotated[float | None, typer.Option(help="With --train, for sgd and rmsprop.")] = None,
-    weight_decay: Annotated[float | None, typer.Option(help="With --train.")] = None,
+    weight_decay: Annotated[float | None, typer.Option(help="With --train. Default: 0.01 for adamw, else 0.")] = None,
     freeze: Annotated[
         list[str] | None, typer.Option(metavar="LAYERS", help="With --train: layers whose weights stay as they are.")
     ] = None,
@@ -40,9 +55,19 @@ def _training(
 ) -> "ConvertOptions":
     from netconv.workflows.conversion.workflow import training_options
 
-    loss_name = loss.value if loss else None
-    optimizer_name = optimizer.value if optimizer else None
-    return training_options(train, loss_name, optimizer_name, lr, momentum, weight_decay, freeze, unfreeze)
+    return training_options(
+        train=train,
+        loss=loss and loss.value,
+        ignore_index=ignore_index,
+        class_axis=class_axis,
+        soft_labels=soft_labels or None,
+        optimizer=optimizer and optimizer.value,
+        lr=lr,
+        momentum=momentum,
+        weight_decay=weight_decay,
+        freeze=freeze,
+        unfreeze=unfreeze,
+    )
 
 
 TrainingFlags = Annotated["ConvertOptions", FlagGroup.of(_training)]

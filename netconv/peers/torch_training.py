@@ -8,6 +8,7 @@ import numpy as np
 
 from netconv.base.errors import NetconvError, gist
 from netconv.base.training_options import TrainingOptions
+from netconv.formats.pytorch.calls import call_module, output_tensors
 from netconv.ir.types import Array
 from netconv.peers.pytorch import TorchModel, load_module
 
@@ -22,6 +23,7 @@ class Autograd:
     def __init__(self, model: TorchModel, options: TrainingOptions) -> None:
         self._module = load_module(model)
         self._spec = model.spec
+        self._call = model.call
         self._options = options
 
     @property
@@ -80,19 +82,12 @@ class Autograd:
 
     def _loss(self, module: Any, inputs: Inputs, dtype: type, layout: Any = None) -> Any:
         import torch
-        from torch.utils._pytree import tree_leaves
 
-        *given, labels = (
-            torch.tensor(x.astype(dtype, copy=False) if x.dtype.kind == "f" else x) for x in inputs.values()
-        )
+        given = {n: torch.tensor(x.astype(dtype, copy=False) if x.dtype.kind == "f" else x) for n, x in inputs.items()}
+        _, labels = given.popitem()
+        given = {n: x.contiguous(memory_format=layout) if layout and x.ndim == 4 else x for n, x in given.items()}
         try:
-            output = tree_leaves(
-                module(*(x.contiguous(memory_format=layout) if layout and x.ndim == 4 else x for x in given))
-            )[0]
-            functional = torch.nn.functional
-            if self._options.loss == "mse":
-                return functional.mse_loss(output, labels)
-            return functional.cross_entropy(output.log() if _ends_in_softmax(output) else output, labels)
+            return _loss_of(output_tensors(call_module(module, given, self._call))[0], labels, self._options)
         except Exception as error:  # the user's code runs here
             raise NetconvError(f"--torch {self._spec} cannot train on these inputs: {gist(error)}") from error
 
@@ -116,12 +111,23 @@ def updater(
     return update
 
 
+def _loss_of(output: Any, labels: Any, options: TrainingOptions) -> Any:
+    from torch.nn import functional
+
+    if options.loss != "cross-entropy":
+        name = "mse_loss" if options.loss == "mse" else options.loss.replace("-", "_")
+        return getattr(functional, name)(output, labels)
+    scores = (output.log() if _ends_in_softmax(output) else output).movedim(options.axis_of_classes, 1)
+    labels = labels.movedim(options.axis_of_classes, 1) if options.soft_labels else labels
+    return functional.cross_entropy(scores, labels, ignore_index=options.ignore_index)
+
+
 def _optimizer(parameters: Iterable[Any], options: TrainingOptions, rate: float) -> Any:
     import torch
 
-    kind = {"adam": torch.optim.Adam, "rmsprop": torch.optim.RMSprop}.get(options.optimizer, torch.optim.SGD)
-    momentum = {"momentum": options.momentum} if options.momentum else {}
-    return kind(parameters, lr=rate, weight_decay=options.weight_decay, **momentum)
+    kinds = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "rmsprop": torch.optim.RMSprop}
+    given = options.model_dump(include={"momentum", "weight_decay"}, exclude_defaults=True)
+    return kinds.get(options.optimizer, torch.optim.SGD)(parameters, lr=rate, **given)
 
 
 def _ends_in_softmax(output: Any) -> bool:

@@ -29,7 +29,8 @@ Numbers = Annotated[list[float], BeforeValidator(lambda value: np.ravel(value).t
 _IMAGES = ("resize", "crop", "mean", "std")
 _ROUNDING = {"quantize", "quantize_weights", "keep_int8", "precision", "calibration", "calibration_size", *_IMAGES}
 _SWITCHES = ("enable_pass", "disable_pass", "disable_fusing", "keep_int8", "freeze", "unfreeze")
-_TRAINING = {"loss", "optimizer", "lr", "momentum", "weight_decay"}
+_OF_CLASSES = {"ignore_index", "class_axis", "soft_labels"}
+_TRAINING = {"loss", *_OF_CLASSES, "optimizer", "lr", "momentum", "weight_decay"}
 
 
 class ConvertOptions(TrainingOptions):
@@ -98,6 +99,8 @@ class ConvertOptions(TrainingOptions):
         merged = self.model_dump(exclude_defaults=True) | other.model_dump(exclude_defaults=True)
         # An option of training counts even at its default, since it then overrides what a file records.
         merged |= self.model_dump(include=_TRAINING, exclude_unset=True)
+        if "loss" in other.model_fields_set and other.loss != self.loss:
+            merged = {name: value for name, value in merged.items() if name not in _OF_CLASSES}
         merged |= other.model_dump(include=_TRAINING, exclude_unset=True)
         merged |= {name: getattr(self, name) + getattr(other, name) for name in _SWITCHES}
         return self.model_validate(merged | {"input_shape": self.input_shape | other.input_shape})
@@ -126,5 +129,9 @@ class ConvertOptions(TrainingOptions):
             raise NetconvError(f"{flag} does not go with --train. Quantize the trained model.")
         if self.train and self.precision == "fp16":
             raise NetconvError("--precision fp16 does not go with --train. Convert the trained model with it.")
-        if self.momentum and self.optimizer == "adam":
+        if self.momentum and self.optimizer in ("adam", "adamw"):
             raise NetconvError("--momentum goes with sgd or rmsprop. Adam has its own.")
+        if self.loss != "cross-entropy" and (idle := sorted(given.keys() & _OF_CLASSES)):
+            raise NetconvError(f"--{idle[0].replace('_', '-')} goes with --loss cross-entropy.")
+        if self.soft_labels and self.ignore_index >= 0:
+            raise NetconvError("--ignore-index names a class, and so does not go with soft labels, which are floats.")

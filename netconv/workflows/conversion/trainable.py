@@ -7,6 +7,7 @@ import numpy as np
 
 from netconv.analysis.signature import input_types
 from netconv.base.errors import NetconvError, abridged
+from netconv.base.notices import without_notices
 from netconv.formats.native.pair import load
 from netconv.formats.onnx.importing import read_source
 from netconv.ir.copying import copy_model
@@ -71,11 +72,8 @@ def _without_source(
 
 def _edited_weights(converted: Model, source: Model, options: ConvertOptions) -> dict[str, tuple[Array, Array]]:
     """Finds the weights that differ from a new conversion of the source. Each has that conversion's values first."""
-    logging.disable(logging.WARNING)  # the notices were given when the model was converted
-    try:
+    with without_notices():  # they were given when the model was converted
         again = _weights(apply_options(copy_model(source) if options.train else without_drops(source), options))
-    finally:
-        logging.disable(logging.NOTSET)
     # Another release may name folded weights differently. A missing one counts only if the source has changed.
     has_changed = len({model.source and model.source.sha256 for model in (converted, source)}) > 1
     return {

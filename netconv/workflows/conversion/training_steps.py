@@ -20,6 +20,7 @@ from netconv.runtime.compiler.support import check_support
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.trainable import open_trainable
 from netconv.workflows.conversion.workflow import apply_options, is_converted, record_options, recorded_options
+from netconv.workflows.training.labels import LabelForm, labels_of, named_sizes
 
 
 def open_step(origin: Path | Model, options: ConvertOptions, request: InputRequest) -> Model:
@@ -50,10 +51,6 @@ def step_from(source: Model, options: ConvertOptions, request: InputRequest) -> 
     return step
 
 
-def labels_of(step: Model) -> str:
-    return [*input_types(step)][-1]
-
-
 class StepReader(FolderReader):
     """Reads a folder for a training step, and draws random labels if the files have none."""
 
@@ -67,7 +64,7 @@ class StepReader(FolderReader):
         labels: dict[int, Array] = {}
         for batch in super().batches(endless=endless):
             if self._has_labels:
-                yield batch
+                yield _with_checked_labels(self._step, batch)
                 continue
             size = len(next(iter(batch.values())))
             if size not in labels:
@@ -81,9 +78,15 @@ def step_inputs(step: Model, request: InputRequest) -> dict[str, Array]:
         return next(StepReader(step, folder, request).batches())
     has_labels = isinstance(request.arrays, Mapping) and labels_of(step) in request.arrays
     if has_labels or any(_holds_labels(step, entry) for entry in request.files):
-        return gather_inputs(step, request)[1]
+        return _with_checked_labels(step, gather_inputs(step, request)[1])
     inputs = gather_inputs(_without_labels(step) if request.is_given else step, request)[1]
     return inputs | {labels_of(step): _random_labels(step, inputs, request.seed)}
+
+
+def _with_checked_labels(step: Model, batch: dict[str, Array]) -> dict[str, Array]:
+    if form := LabelForm.of(step):
+        form.checked(batch[labels_of(step)])
+    return batch
 
 
 def _holds_labels(step: Model, entry: str) -> bool:
@@ -102,15 +105,15 @@ def _without_labels(step: Model) -> Model:
 
 
 def _random_labels(step: Model, inputs: Mapping[str, Array], seed: int) -> Array:
-    *given, (name, kind) = input_types(step).items()
+    *_, (name, kind) = input_types(step).items()
     generator = np.random.default_rng(seed)
-    sizes = {dim: n for key, own in given for dim, n in zip(own.shape or (), inputs[key].shape, strict=False) if dim}
-    dims = [dim if isinstance(dim, int) else sizes.get(dim or "") for dim in kind.shape or ()]
+    sizes = named_sizes(step, inputs)
+    dims = [dim if isinstance(dim, int) else sizes.get(dim) for dim in kind.shape or ()]
     shape = static_shape((dims[0] or len(next(iter(inputs.values()))), *dims[1:]))
-    scores = [node.inputs[0] for node in step.graph.nodes if node.op == "LogSoftmax"]
-    classes = (scores[-1].shape or ())[1] if kind.dtype != np.float32 else 1
+    softmaxes = [node for node in step.graph.nodes if node.op == "LogSoftmax"]
+    classes = (softmaxes[-1].inputs[0].shape or ())[softmaxes[-1].attrs["axis"]] if kind.dtype != np.float32 else 1
     if shape is None or not isinstance(classes, int):
         raise NetconvError(f"The shape of {name!r} is not known. Give it in an --input file, or use --input-shape.")
     if kind.dtype == np.float32:
-        return generator.standard_normal(shape, np.float32)
+        return generator.random(shape, np.float32)
     return generator.integers(0, classes, shape)

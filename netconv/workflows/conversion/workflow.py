@@ -33,7 +33,7 @@ from netconv.runtime.compiler.ownership import hand_over
 from netconv.runtime.compiler.rebatching import set_input_shapes
 from netconv.runtime.compiler.support import check_support, why_it_cannot_run
 from netconv.workflows.conversion.calibrating import calibrator_for, folder_or_mark
-from netconv.workflows.conversion.in_memory import SourceLike, from_source
+from netconv.workflows.conversion.in_memory import ModuleExport, SourceLike, from_source
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import choose_passes, options_for_onnx
 
@@ -50,6 +50,8 @@ ModelLike = Model | SourceLike
 def convert(
     source: SourceLike,
     *,
+    example_inputs: Any = None,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     input_shape: Mapping[str, Sequence[int] | int] | None = None,
     batch: int | None = None,
     outputs: str | Sequence[str] = (),
@@ -73,8 +75,10 @@ def convert(
 ) -> Model:
     """Reads and optimizes a model, as `netconv convert` does, and writes no file.
 
-    - `source` is an ONNX or DLPrimitives file, a ModelProto, or what `torch.onnx.export` returns. It may also be a
-      converted file, of which only the sizes and the opset can change.
+    - `source` is an ONNX, .pt2 or DLPrimitives file, a ModelProto, a PyTorch module or ExportedProgram, or what
+      `torch.onnx.export` returns. It may also be a converted file, of which only the sizes and the opset can change.
+    - `example_inputs` are a module's arguments: a tuple, one tensor, or a dict of keywords. The batch varies where the
+      module allows that, and `dynamic_axes`, such as `{"input_ids": {1: "length"}}`, lets further sizes vary.
     - `input_shape` fixes the shapes of inputs or the sizes of named dimensions, and `batch` each input's first axis.
     - `outputs` cuts the model at these tensors or layers.
     - `passes` runs only these passes. `enable_pass` and `disable_pass` change single ones, and "PASS=LAYERS" disables
@@ -112,7 +116,8 @@ def convert(
     )
     calibrator = calibrator_for(options, calibration)
     is_for_onnx = options.opset is not None
-    return from_source(source, lambda path: convert_with(path, options, calibrator, is_for_onnx=is_for_onnx))
+    read = partial(convert_with, options=options, calibrator=calibrator, is_for_onnx=is_for_onnx)
+    return from_source(source, read, export=ModuleExport(example_inputs, dynamic_axes))
 
 
 def options_from(config: str | os.PathLike[str] | None, **given: object) -> ConvertOptions:
@@ -125,27 +130,9 @@ def options_from(config: str | os.PathLike[str] | None, **given: object) -> Conv
     return options if config is None else ConvertOptions.from_toml(Path(config)).extended_by(options)
 
 
-def training_options(
-    train: bool,
-    loss: str | None,
-    optimizer: str | None,
-    lr: float | None,
-    momentum: float | None,
-    weight_decay: float | None,
-    freeze: str | Sequence[str] | None,
-    unfreeze: str | Sequence[str] | None,
-) -> ConvertOptions:
+def training_options(*, train: bool, **given: object) -> ConvertOptions:
     """Checks the options of training. One that is None stays unset, so that a value recorded in a file still holds."""
-    given = {
-        "train": train or None,
-        "loss": loss,
-        "optimizer": optimizer,
-        "lr": lr,
-        "momentum": momentum,
-        "weight_decay": weight_decay,
-        "freeze": freeze,
-        "unfreeze": unfreeze,
-    }
+    given["train"] = train or None
     return options_from(None, **{name: value for name, value in given.items() if value is not None})
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from netconv.base.errors import abridged
-from netconv.formats.training_metadata import FIXED_WEIGHTS, PARAMETERS, recorded
+from netconv.formats.training_metadata import FIXED_WEIGHTS, PARAMETERS, TRAINED_WEIGHTS, recorded
 from netconv.ir.graph import Model
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Kind
@@ -47,6 +47,10 @@ def trained_constants(
     readers = [(operation, name) for operation in operations for name in carriers(operation) if name in stored]
     kept, wanted = (_read_by(layers, operations, constants) for layers in (frozen, unfrozen))
     kept |= _fixed_by_source(model) - wanted
+    if TRAINED_WEIGHTS in model.metadata:  # then nothing is left to guess
+        wanted = wanted.intersection(recorded(model.metadata, FIXED_WEIGHTS))
+        wanted = wanted.union(recorded(model.metadata, TRAINED_WEIGHTS)) - kept
+        return {name: reader.name for reader, name in readers if name in wanted and constants[name].dtype == FLOAT32}
     floats = [(op, n) for op, n in readers if constants[n].dtype == FLOAT32 and constants[n].ndim and n not in kept]
     parameters = set(recorded(model.metadata, PARAMETERS))
     wanted |= parameters

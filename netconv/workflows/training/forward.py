@@ -1,6 +1,6 @@
 """The layers that compute something else while they are trained, or whose gradient is not their derivative."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from netconv.ir.operation import Operation
@@ -17,8 +17,11 @@ def _in_place_of(tape: Tape, operation: Operation) -> None:
     tape.record(replace(last, name=operation.name, outputs=operation.outputs[:1]))
 
 
-def batch_norm(tape: Tape, operation: Operation) -> tuple[Rule, dict[str, TapeValue]]:
-    """Adds a BatchNorm on the batch's own statistics. Returns its rule, and the next running statistics."""
+def batch_norm(tape: Tape, operation: Operation, updated: Mapping[str, TapeValue]) -> tuple[Rule, dict[str, TapeValue]]:
+    """Adds a BatchNorm on the batch's own statistics. Returns its rule, and the next running statistics.
+
+    Those start from the `updated` ones, if the step has called the layer before.
+    """
     x, gamma, beta, *running = map(tape.tensor, operation.inputs)
     attrs = operation.attributes(tape.opset)
     mean, variance = tape.add_several(2, CHANNEL_MOMENTS, x)
@@ -30,7 +33,7 @@ def batch_norm(tape: Tape, operation: Operation) -> tuple[Rule, dict[str, TapeVa
     count = x.count() / mean.count()
     kept = float(attrs["momentum"])
     seen = mean * (1 - kept), variance * (count / (count - 1.0) * (1 - kept))  # unbiased, as in PyTorch
-    updates = {old.name: old * kept + new for old, new in zip(running, seen, strict=True)}
+    updates = {old.name: updated.get(old.name, old) * kept + new for old, new in zip(running, seen, strict=True)}
 
     def rule(layer: ForwardLayer) -> Sequence[TapeValue]:
         sums, products = tape.add_several(2, CHANNEL_SUMS, layer.dy, x, mean)

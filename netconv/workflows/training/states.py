@@ -4,7 +4,7 @@ import numpy as np
 
 from netconv.ir.types import Array
 from netconv.runtime.session import Session, read_state, training_states
-from netconv.workflows.training.objectives import GRADIENT
+from netconv.workflows.training.optimizers import GRADIENT
 from netconv.workflows.training.weights import in_source_layout
 
 

@@ -1,5 +1,6 @@
 """Makes the training step of a model: its forward layers, the loss, the gradients and the update."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -10,7 +11,8 @@ import numpy as np
 from netconv.analysis.selectors import LayerIndex
 from netconv.base.errors import NetconvError, UnsupportedError
 from netconv.base.training_options import TrainingOptions
-from netconv.formats.training_metadata import DETACHED, PADDING_ROWS, UNTRAINABLE, recorded
+from netconv.formats.pytorch.calls import CALL
+from netconv.formats.training_metadata import DETACHED, PADDING_ROWS, TRAINED_WEIGHTS, UNTRAINABLE, recorded
 from netconv.ir.assembly import assemble
 from netconv.ir.editing import cut_at
 from netconv.ir.graph import Model, producer
@@ -19,19 +21,23 @@ from netconv.ir.operation import Operation
 from netconv.ir.ops.gradients import DOMAIN
 from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
 from netconv.ir.records import SourceLayer, TrainingState
-from netconv.ir.types import FLOAT32, TensorType
+from netconv.ir.types import FLOAT32, TensorType, labelled
 from netconv.passes.base import Stage
 from netconv.passes.clean.widen_float16 import WIDEN_FLOAT16
 from netconv.passes.manager import PassChoice, run_passes
 from netconv.passes.registry import all_passes
 from netconv.workflows.training import forward
 from netconv.workflows.training.backward import BACKWARD, Backward
-from netconv.workflows.training.objectives import Optimizer, label_type, loss_of, rate_of
+from netconv.workflows.training.labels import LabelForm
+from netconv.workflows.training.losses import loss_of, probability_gradient
+from netconv.workflows.training.optimizers import Optimizer, rate_of
 from netconv.workflows.training.rebuilding import needed
 from netconv.workflows.training.rules.layer import Rule
-from netconv.workflows.training.scores import scores_of
+from netconv.workflows.training.scores import feature_axis, scores_of
 from netconv.workflows.training.tape import NoGradientError, Tape, TapeValue
 from netconv.workflows.training.weights import with_weights_as_states
+
+log = logging.getLogger(__name__)
 
 _DESCRIBED_LOSSES = {"MSELoss": "mse", "NLLLoss": "cross-entropy", "SoftmaxWithLoss": "cross-entropy"}  # DLPrimitives'
 UPDATE = " (update)"
@@ -46,7 +52,7 @@ def phase_of(layer: str) -> Phase:
 def without_described_loss(model: Model) -> tuple[Model, str | None]:
     """Cuts a DLPrimitives description before its loss, and also returns that loss. Other models stay as they are."""
     if options := recorded(model.metadata, UNTRAINABLE):
-        raise UnsupportedError(f"netconv trains on the plain mean of one loss, and so cannot follow {options[0]}.")
+        raise UnsupportedError(f"The model cannot be trained, since netconv cannot follow {options[0]}.")
     losses = [node for node in model.graph.nodes if node.op.partition(".")[2] in _DESCRIBED_LOSSES]
     if not losses:
         return model, None
@@ -71,25 +77,33 @@ def training_step(model: Model, options: TrainingOptions, choice: PassChoice) ->
     padding = {name: row for name, row in recorded(model.metadata, PADDING_ROWS).items() if name not in unpadded}
     results = recorded(model.metadata, DETACHED)
     detaching = {node.name for node in model.graph.nodes if node.op == "Identity" and node.outputs[0].name in results}
+    metadata = model.metadata
     model = with_weights_as_states(model, frozen, unfrozen)
     choice = replace(choice, enabled={*choice.enabled} - {WIDEN_FLOAT16.name})  # the weights keep the source's types
     # Folding is for the forward layers alone. It leaves the trained weights alone, since they are not constants.
     early = [rule for rule in all_passes() if rule.stage in (Stage.CLEAN, Stage.FOLD) and rule.name in choice.enabled]
     disabled = {rule.name: {*choice.disabled_layers.get(rule.name, ()), *detaching} for rule in early}
     run_passes(model, replace(choice, disabled_layers=disabled), early)
-    step = _Step(model, options, padding, detaching).model()
+    step = _Step(model, options, padding, detaching, metadata).model()
     run_passes(step, choice, [rule for rule in all_passes() if rule not in early or rule.stage == Stage.CLEAN])
     return step
 
 
 class _Step:
     def __init__(
-        self, model: Model, options: TrainingOptions, padding_rows: Mapping[str, int], detaching: Collection[str]
+        self,
+        model: Model,
+        options: TrainingOptions,
+        padding_rows: Mapping[str, int],
+        detaching: Collection[str],
+        metadata: Mapping[str, str],
     ) -> None:
         self._model = model
         self._options = options
         self._padding_rows = padding_rows
         self._detaching = detaching
+        self._is_own_export = TRAINED_WEIGHTS in metadata  # then no tensors were merged for being equal
+        self._metadata = {key: value for key, value in metadata.items() if key == CALL}
         self._quantizers = {n.outputs[0].name: Operation.of(n) for n in model.graph.nodes if n.op == QUANTIZE}
         known = {tensor.name: known_of(model, tensor) for tensor in model.tensors() if not tensor.inputs}
         self._tape = Tape(model.opset, model.names, known, model.constants())
@@ -125,8 +139,8 @@ class _Step:
         tape.begin(operation.name, self._origins[operation.name])
         self._layers.append(operation)
         if operation.op == "BatchNormalization" and states >= set(operation.inputs[3:]):
-            self._rules[operation.name], running = forward.batch_norm(tape, operation)
-            if any(self._reads[name] > 1 for name in running):
+            self._rules[operation.name], running = forward.batch_norm(tape, operation, self._updates)
+            if not self._is_own_export and any(self._reads[name] > 1 for name in running):
                 raise NoGradientError(
                     "it shares its running statistics, as a dynamo export does without optimize=False"
                 )
@@ -156,8 +170,8 @@ class _Step:
         return state
 
     def _loss(self) -> TapeValue:
-        tape = self._tape
-        kind = self._options.loss
+        tape, options = self._tape, self._options
+        kind = options.loss
         output = self._model.graph.outputs[0]
         scores = tape.tensor(output.name)
         name = tape.names.fresh("loss")
@@ -168,12 +182,33 @@ class _Step:
         start = len(tape.operations)
         self._sources[name] = SourceLayer(name, kind)
         tape.begin(name, [name])
-        scores = scores_of(tape, output) if kind == "cross-entropy" else scores
-        loss = loss_of(kind, scores, self._new_input("labels", label_type(kind, scores)))
-        tape.record(Operation(name, "Identity", [loss.name], [name]))
-        self._layers += tape.operations[start:]
-        self._origins |= {operation.name: [name] for operation in tape.operations[start:]}
+        features = feature_axis(tape, output)
+        axis = self._class_axis(scores, features) if kind == "cross-entropy" else None
+        if axis is not None:
+            scores = scores_of(tape, output, axis)
+        axis = None if options.soft_labels else axis
+        form = LabelForm(kind, name, list(labelled(scores.dims)), axis, options.ignore_index, features)
+        self._metadata |= form.as_metadata()
+        labels = self._new_input("labels", form.type)
+        tape.record(Operation(name, "Identity", [loss_of(options, scores, labels).name], [name]))
+        layers = tape.operations[start:]
+        if kind == "binary-cross-entropy":
+            layers = [replace(layers[-1], inputs=[scores.name])]
+            self._rules[name] = lambda _: [probability_gradient(scores, labels)]
+        self._layers += layers
+        self._origins |= {operation.name: [name] for operation in layers}
         return tape.tensor(name)
+
+    def _class_axis(self, scores: TapeValue, features: int | None) -> int:
+        given = self._options.axis_of_classes
+        if not 0 < abs(given) < scores.rank:
+            raise NetconvError(f"--class-axis {given}: the output is {scores.type}, and its first axis is the batch.")
+        if self._options.class_axis is None and features not in (1, None):
+            log.warning(
+                f"The loss takes the classes from axis 1 of {scores.type}, as in PyTorch, but the last layer's "
+                f"features are on axis {features}. If those are the classes, give --class-axis {features}."
+            )
+        return given % scores.rank
 
     def _update(self, gradients: Mapping[str, TapeValue], loss: str) -> None:
         """Inserts each weight's update right after its gradient, which then need not be stored for long."""
@@ -209,5 +244,6 @@ class _Step:
         step = Model(
             graph, self._sources, folded, decisions=self._model.decisions, domains=domains, training_states=states
         )
+        step.metadata = self._metadata
         infer_types(step)
         return step

@@ -81,8 +81,9 @@ def _frozen_batch_norm(layer: ForwardLayer) -> list[TapeValue]:
     deviation = (variance + layer.attrs["epsilon"]).then("Sqrt")
     others = [0, *range(2, x.rank)]
     products = (layer.dy * (x - mean.per_channel(x.rank))).sum(others, keepdims=False)
-    dx = layer.dy * (scale / deviation).per_channel(x.rank)
-    return [dx, products / deviation, layer.dy.sum(others, keepdims=False)]
+    factor, sums, dscale = scale / deviation, layer.dy.sum(others, keepdims=False), products / deviation
+    # The graph computes the mean and the variance itself if the layer keeps no running statistics.
+    return [layer.dy * factor.per_channel(x.rank), dscale, sums, -(sums * factor), dscale * factor / deviation * -0.5]
 
 
 def _running_sum(layer: ForwardLayer) -> list[TapeValue]:
