@@ -11,7 +11,7 @@ import netconv
 
 def main(name: str = "resnet18", size: int = 224) -> None:
     module, image = torchvision.models.get_model(name).eval(), torch.randn(1, 3, size, size)
-    model = netconv.convert(torch.onnx.export(module, (image,), verbose=False))
+    model = netconv.convert(module, example_inputs=(image,))
 
     validation = netconv.validate(model, torch=module, inputs=image)
     print(validation)

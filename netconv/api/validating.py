@@ -77,6 +77,9 @@ def validate(
     progress: Progress = iter,
     train: bool = False,
     loss: LossName | None = None,
+    ignore_index: int | None = None,
+    class_axis: int | None = None,
+    soft_labels: bool | None = None,
     optimizer: OptimizerName | None = None,
     lr: float | None = None,
     momentum: float | None = None,
@@ -102,7 +105,8 @@ def validate(
       sizes of `input_shape` and `batch`. `seed` decides their values, and those of random operators.
     - `resize`, `crop`, `mean` and `std` preprocess image files, in that order. Each is one number or several.
     - The keywords from `device` to `progress` are those of `Session`.
-    - `train` compares the model's training step with PyTorch's. The keywords after it are those of `Trainer`.
+    - `train` compares the model's training step with PyTorch's. The keywords after it are those of `Trainer`, and
+      `soft_labels` makes the labels the classes' probabilities.
     """
     runtime = RuntimeOptions.from_keywords(
         device=device,
@@ -120,7 +124,19 @@ def validate(
     request = ValidateRequest(
         inputs=input_request(inputs, input_shape, batch, seed, ImageOptions.of(resize, crop, mean, std)),
         runtime=runtime,
-        training=training_options(train, loss, optimizer, lr, momentum, weight_decay, freeze, unfreeze),
+        training=training_options(
+            train=train,
+            loss=loss,
+            ignore_index=ignore_index,
+            class_axis=class_axis,
+            soft_labels=soft_labels,
+            optimizer=optimizer,
+            lr=lr,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            freeze=freeze,
+            unfreeze=unfreeze,
+        ),
         torch=torch_model(torch, weights),
         onnx=optional_path(onnx),
         tolerance=None if tolerance is None else float(tolerance),
@@ -180,6 +196,7 @@ def _validate_inference(
     settings: ComparisonSettings,
     backend: Backend | None = None,
 ) -> ValidationResult:
+    settings = replace(settings, torch=settings.torch and settings.torch.called_as(model))
     folder = folder_of(request.inputs)
     if request.labels and not folder:
         raise NetconvError("--labels names the classes of a folder's subfolders. Give the folder with --input.")

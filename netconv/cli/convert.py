@@ -29,7 +29,8 @@ class FormatChoice(StrEnum):
 
 def convert(
     source: Annotated[
-        Path | None, typer.Argument(metavar="MODEL", help="An ONNX file, a DLPrimitives .js, or a converted .json.")
+        Path | None,
+        typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file, a DLPrimitives .js, or a converted .json."),
     ] = None,
     *,
     output: Annotated[

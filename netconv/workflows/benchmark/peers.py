@@ -28,7 +28,7 @@ from netconv.runtime.device.helpers import child_calling
 from netconv.workflows.benchmark.timing import Run, Timing, time_calls
 from netconv.workflows.conversion.original import recorded_source, source_for
 from netconv.workflows.conversion.workflow import recorded_options
-from netconv.workflows.training.objectives import rate_of
+from netconv.workflows.training.optimizers import rate_of
 
 ENGINES = ("onnxruntime", "openvino", "torch")
 
@@ -59,7 +59,8 @@ def find_peers(model: Model, engines: Sequence[str], source: Path | None, torch:
             source = source or recorded_source(model)
             peers.append(Peer(engine, source, outputs))
         elif torch:
-            peers.append(Peer(engine, torch, outputs, recorded_options(model) if model.training_states else None))
+            training = recorded_options(model) if model.training_states else None
+            peers.append(Peer(engine, torch.called_as(model), outputs, training))
         else:
             raise NetconvError(
                 "--vs torch needs the PyTorch model: add --torch M.pt2 or --torch package.module:factory."

@@ -11,7 +11,7 @@ from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.peers.torch_training import Autograd
 from netconv.runtime.session import Session
-from netconv.workflows.training.objectives import GRADIENT
+from netconv.workflows.training.optimizers import GRADIENT
 from netconv.workflows.training.states import gradients_of
 from netconv.workflows.training.weights import in_source_layout
 

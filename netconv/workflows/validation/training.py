@@ -68,7 +68,7 @@ def validate_training(
     step = step_from(undropped, options.model_copy(update={"optimizer": "none", "momentum": 0.0}), request)
     session = open_session(step)
     fixed = [name for name in recorded(source.metadata, FIXED_WEIGHTS) if name not in step.training_states]
-    check = GradientCheck(step, session, Autograd(settings.torch, options), spec, fixed)
+    check = GradientCheck(step, session, Autograd(settings.torch.called_as(source), options), spec, fixed)
     tried = []
     has_differed = False
     for inputs in _inputs(step, request):

@@ -11,7 +11,7 @@ from netconv.peers.torch_training import updater
 from netconv.runtime.inspection.inspector import inspecting
 from netconv.runtime.session import Session
 from netconv.workflows.conversion.options import ConvertOptions
-from netconv.workflows.training.objectives import rate_of
+from netconv.workflows.training.optimizers import rate_of
 from netconv.workflows.training.states import gradients_of, read_weights
 from netconv.workflows.training.weights import in_source_layout
 from netconv.workflows.validation.gradients import distance
