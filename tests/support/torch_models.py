@@ -108,3 +108,8 @@ def export(module, example, path, dynamic_axes=None, **options):
         warnings.simplefilter("ignore")
         torch.onnx.export(module, (example,), path, dynamo=False, input_names=["x"], dynamic_axes=axes, **options)
     return path
+
+
+def notices(caplog):
+    """netconv's messages, without the traces that PyTorch gives pytest during an export."""
+    return [record.getMessage() for record in caplog.records if record.name.startswith("netconv")]
