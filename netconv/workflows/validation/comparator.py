@@ -46,6 +46,10 @@ _OTHER_DRAWS = (
 )
 
 
+def explained(cause: Cause, engine: str = "onnx") -> Explanation:
+    return Explanation(cause, _CAUSES[cause].format(engine=engine))
+
+
 @dataclass(frozen=True)
 class ComparisonSettings:
     tolerance: float | None = None
@@ -118,10 +122,10 @@ class Comparator:
             }
             exactly = partial(self._source, onnx, exact=True)
             references.append(self._compare_with("onnx", str(onnx), self._source(onnx), exactly, retries))
-        explanations = [Explanation(kind, _CAUSES[kind].format(engine=engine)) for engine, kind in self._accepted]
+        explanations = [explained(kind, engine) for engine, kind in self._accepted]
         notices = [explanation.text for explanation in explanations]
         if onnx and self.choices.draws:
-            explanations.append(Explanation("same-draws", _CAUSES["same-draws"]))
+            explanations.append(explained("same-draws"))
         unshared = references[:-1] if self.choices.draws and onnx else references
         if random_layers(self._model) and not all(result.passed for result in unshared):
             notices.append(_OTHER_DRAWS)

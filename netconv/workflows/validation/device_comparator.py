@@ -24,7 +24,7 @@ from netconv.workflows.validation.subject import Subject, all_outputs
 _ONLY_THE_FILE_DIFFERS = "Each layer agrees with netconv's own reading of the source, so the import is at fault."
 _OTHER_LAYERS = "The plan's outputs differ from its model's, so the layers were not compared. Try netconv-run --check."
 _SENSITIVE = Explanation("sensitive-model", "Rounding alone moves the outputs past the tolerance. Each layer agrees.")
-_QUANTIZED = Explanation("quantized-rounding", "Some ties were rounded the other way. Each layer agrees otherwise.")
+OTHER_TIES = Explanation("quantized-rounding", "Some ties were rounded the other way. Each layer agrees otherwise.")
 
 
 class DeviceComparator(Comparator):
@@ -120,7 +120,7 @@ class DeviceComparator(Comparator):
         result = replace(result, rounding=rounding, diagnosis=diagnosis, first_divergent=first)
         if self._settings.strict or not all(reference.passed for reference in result.references[:-1]):
             return result
-        return _passed_because(result, _QUANTIZED) if comparison.is_within_rounding(rounding, self._ours) else result
+        return _passed_because(result, OTHER_TIES) if comparison.is_within_rounding(rounding, self._ours) else result
 
     def agrees(self, source: Path, other: Model) -> bool:
         """Whether another conversion of the source agrees with it, on the same inputs."""

@@ -20,6 +20,8 @@ Cause = Literal[
     "weak-outputs",
     "relu-near-zero",
     "pytorch-rounding",
+    "inherited-error",
+    "lossy-layers",
 ]
 # What --blame restores: outputs within the tolerance, the reference's accuracy within the noise, or --max-drop.
 Goal = Literal["agreement", "accuracy", "budget"]

@@ -39,10 +39,7 @@ def validate(
         check_support(model)
     fitted, inputs = gather_inputs(model, request)
     subject = backend if isinstance(backend, Subject) else Subject(fitted, backend, settings.tolerance, settings.label)
-    comparator = _comparator(subject, inputs, settings)
-    result = comparator.verdict("given" if request.is_given else f"random, seed {request.seed}")
-    if result.passed and needs_evidence:
-        comparator, result = _with_evidence(subject, comparator, result, request, settings)
+    comparator, result = compare_on(subject, inputs, request, settings, needs_evidence=needs_evidence)
     is_unlike_source = not result.passed and not result.references[-1].passed
     if settings.onnx and settings.blame_into and is_unlike_source and isinstance(comparator, DeviceComparator):
         if QUANTIZED_FILE in result.lossy:
@@ -50,6 +47,22 @@ def validate(
         found = blame(model, settings.onnx, settings.blame_into, partial(comparator.agrees, settings.onnx))
         result = replace(result, blame=found, blame_goal="agreement")
     return result
+
+
+def compare_on(
+    subject: Subject,
+    inputs: dict[str, Array],
+    request: InputRequest,
+    settings: ComparisonSettings,
+    *,
+    needs_evidence: bool = True,
+) -> tuple[Comparator, Validation]:
+    """Compares on the inputs that the request gave. Returns the result, and the comparator that it is about."""
+    comparator = _comparator(subject, inputs, settings)
+    result = comparator.verdict("given" if request.is_given else f"random, seed {request.seed}")
+    if result.passed and needs_evidence:
+        return _with_evidence(subject, comparator, result, request, settings)
+    return comparator, result
 
 
 def _comparator(subject: Subject, inputs: dict[str, Array], settings: ComparisonSettings) -> Comparator:
