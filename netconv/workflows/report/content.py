@@ -1,49 +1,75 @@
 """Everything that the report shows, as plain data."""
 
-import contextlib
 import logging
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from netconv.analysis.modules import layer_modules
 from netconv.base.errors import NetconvError
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
 from netconv.passes.registry import all_passes
-from netconv.runtime.compiler.support import why_it_cannot_run
-from netconv.runtime.inspection.inspector import Inspector, inspecting
+from netconv.runtime.compiler.support import check_support, why_it_cannot_run
+from netconv.runtime.inspection.inspector import inspecting
 from netconv.runtime.inspection.peaks import measure_peaks
 from netconv.runtime.session import Session
 from netconv.workflows.benchmark.plan_profile import Times, layer_rows
-from netconv.workflows.benchmark.profile import LayerFlag, LayerProfile, profile_layers
-from netconv.workflows.conversion.original import recorded_source
+from netconv.workflows.benchmark.profile import LayerFlag, LayerProfile
 from netconv.workflows.conversion.summary import Fate, planned_fates
+from netconv.workflows.report.comparison import compared, require_one_source
+from netconv.workflows.report.costs import Costs, weights_by_layer
 from netconv.workflows.report.layout import lay_out
-from netconv.workflows.validation.choices import same_draws, with_same_order
-from netconv.workflows.validation.layers import LayerComparison
-from netconv.workflows.validation.references import SourceGraph
-from netconv.workflows.validation.tolerances import output_tolerances
+from netconv.workflows.report.timing import profiles_of, timings_of
+from netconv.workflows.report.verdict import Verdict, unchecked, verdict_of
+from netconv.workflows.validation.subject import Subject
 
 log = logging.getLogger(__name__)
 
-_ITERS = 9
+_MODULES = 8
 _NOISE_NOTE = "The timings are too noisy to trust, so no share of the peak is given. Try again on an idle machine."
 
 
-def gather_content(
-    model: Model, title: str, open_session: Callable[[Model], Session], request: InputRequest, onnx: Path | None
-) -> dict[str, Any]:
+@dataclass(frozen=True)
+class ReportSettings:
+    """How to feed, run and check a model."""
+
+    open_session: Callable[[Model], Session]
+    request: InputRequest
+    onnx: Path | None
+    tolerance: float | None
+
+
+def gather_content(model: Model, title: str, settings: ReportSettings) -> dict[str, Any]:
     if problem := why_it_cannot_run(model):
         log.warning(f"The report shows no times and no errors, because {problem}")
-        rows = [_planned_row(fate) for fate in planned_fates(model)]
-        return _graph_content(model, title, rows) | {"roofs": None, "shapes": {}, "errors": [], "summary": problem}
-    model, inputs = gather_inputs(model, request)
-    with inspecting(open_session(model)) as inspector:
-        return _content(inspector, title, inputs, onnx)
+        costs = Costs(model, [_planned_row(fate) for fate in planned_fates(model)], weights_by_layer(model))
+        return _content(
+            title, costs, Verdict("fail", "The model cannot run, so it has no times and no errors.", problem)
+        )
+    model, inputs = gather_inputs(model, settings.request)
+    ((content, _, _),) = _measured([model], [title], inputs, settings)
+    return content
+
+
+def compared_content(models: Sequence[Model], titles: Sequence[str], settings: ReportSettings) -> dict[str, Any]:
+    """Returns the first model's content, which holds the second's and their comparison. Both get the same inputs."""
+    require_one_source(titles, models)
+    for model in models:
+        check_support(model)
+    first, inputs = gather_inputs(models[0], settings.request)
+    same = InputRequest(shapes={name: array.shape for name, array in inputs.items()}, arrays=inputs)
+    try:
+        second, _ = gather_inputs(models[1], same)
+    except NetconvError as error:
+        advice = "Give sizes that both take, with --input-shape."
+        raise NetconvError(f"{titles[1]} does not take the inputs of {titles[0]}. {error} {advice}") from error
+    (content, other), costs, verdicts = zip(*_measured([first, second], titles, inputs, settings), strict=True)
+    return {**content, "other": other, "comparison": compared(costs, verdicts)}
 
 
 def timed_content(model: Model, title: str, times: Times) -> dict[str, Any]:
@@ -53,14 +79,38 @@ def timed_content(model: Model, title: str, times: Times) -> dict[str, Any]:
         row = rows.setdefault(fate.name, replace(_planned_row(fate), status="OPTIMIZED_OUT"))
         if not row.type:
             rows[fate.name] = replace(_planned_row(fate), absorbed_by=row.absorbed_by)
-    shown: dict[str, Any] = {
-        "device": times.device,
-        "precision": "",
-        "shapes": times.shapes,
-        "roofs": None,
-        "errors": [],
-    }
-    return _graph_content(model, title, list(rows.values())) | shown
+    costs = Costs(model, list(rows.values()), weights_by_layer(model))
+    verdict = unchecked("These are the times of a compiled plan. `netconv validate` checks a plan's outputs.")
+    return _content(title, costs, verdict) | {"device": times.device, "shapes": times.shapes}
+
+
+def _measured(
+    models: Sequence[Model], titles: Sequence[str], inputs: dict[str, Array], settings: ReportSettings
+) -> list[tuple[dict[str, Any], Costs, Verdict]]:
+    """Times the models, and then validates them, since further inputs can make a session choose safer kernels."""
+    weights = [weights_by_layer(model) for model in models]
+    subjects = [Subject(model, settings.open_session, settings.tolerance, "the model") for model in models]
+    sessions = [subject.session for subject in subjects if subject.session]
+    with inspecting(sessions[0]) as inspector:
+        peaks = measure_peaks(inspector.device)
+    profiles, timings = profiles_of(sessions, inputs, peaks), timings_of(sessions, inputs)
+    results = []
+    for title, subject, own, profile, timing in zip(titles, subjects, weights, profiles, timings, strict=True):
+        if profile.is_noisy:
+            log.warning(_NOISE_NOTE)
+        costs, ran = Costs(subject.model, profile.layers, own), subject.ran()
+        verdict = verdict_of(subject, inputs, settings.request, settings.onnx)
+        content = _content(title, costs, verdict) | {
+            "device": ran.device,
+            "precision": ran.precision,
+            "shapes": {name: array.shape for name, array in inputs.items()},
+            "run_ms": timing.median_ms,
+            "is_noisy": timing.is_noisy or profile.is_noisy,
+            "roofs": asdict(profile.peaks),
+            "roofs_note": _NOISE_NOTE if profile.is_noisy else "Winograd and caches can beat it.",
+        }
+        results.append((content, costs, verdict))
+    return results
 
 
 def _planned_row(fate: Fate) -> LayerProfile:
@@ -69,30 +119,25 @@ def _planned_row(fate: Fate) -> LayerProfile:
     return LayerProfile(fate.name, fate.status, fate.type, fate.reason)
 
 
-def _graph_content(model: Model, title: str, rows: Sequence[LayerProfile]) -> dict[str, Any]:
-    decisions = _decisions(model)
+def _content(title: str, costs: Costs, verdict: Verdict) -> dict[str, Any]:
+    model = costs.model
+    decisions, modules = _decisions(model), layer_modules(model)
     layers = [
         asdict(row)
-        | {"decisions": decisions[row.name], "leave_alone": None}
-        | ({"leave_alone": shlex.quote(f"--disable-fusing={row.name}")} if row.name in model.source_layers else {})
-        for row in rows
+        | {"decisions": decisions[name], "module": modules.get(name, ""), "hidden": costs.hidden.get(name)}
+        | {"operator": costs.operator_of(name), "weights": costs.of([name])["bytes"]}
+        | {"leave_alone": shlex.quote(f"--disable-fusing={name}") if name in model.source_layers else None}
+        for name, row in costs.rows.items()
     ]
-    return {"title": title, "layers": layers, "graph": lay_out(model)}
-
-
-def _content(inspector: Inspector, title: str, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
-    profile = profile_layers(inspector, inputs, _ITERS, measure_peaks(inspector.device))
-    if profile.is_noisy:
-        log.warning(_NOISE_NOTE)
     return {
-        **_graph_content(inspector.model, title, profile.layers),
-        "device": str(inspector.device),
-        "precision": inspector.precision,
-        "shapes": {name: array.shape for name, array in inputs.items()},
-        "roofs": asdict(profile.peaks),
-        "roofs_note": _NOISE_NOTE if profile.is_noisy else "Winograd and caches can beat it.",
-        "tolerance": _tolerance(inspector),
-        **_errors(inspector, inputs, onnx),
+        "title": title,
+        "shapes": {},
+        "verdict": asdict(verdict),
+        "totals": costs.of(costs.rows),
+        "modules": costs.by_module(_MODULES),
+        "operators": costs.by_operator(),
+        "layers": layers,
+        "graph": lay_out(costs),
     }
 
 
@@ -104,31 +149,3 @@ def _decisions(model: Model) -> dict[str, list[dict[str, Any]]]:
             flag = shlex.join(["--disable-pass", f"{decision.pass_name}={name}"]) if has_flag else None
             by_layer[name].append({**decision.as_json(), "flag": flag})
     return by_layer
-
-
-def _tolerance(inspector: Inspector) -> float:
-    return max(output_tolerances(inspector.model, inspector.precision).values())
-
-
-def _errors(inspector: Inspector, inputs: Mapping[str, Array], onnx: Path | None) -> dict[str, Any]:
-    """The rest of the page is worth having without them."""
-    try:
-        path, tolerance = onnx or recorded_source(inspector.model), _tolerance(inspector)
-        draws = same_draws(inspector, inputs, tolerance)
-        comparison = LayerComparison(inspector, SourceGraph(path, inspector.model, draws), inputs, tolerance)
-        if comparison.first_divergent() and (ties := with_same_order(draws, inspector, inputs)).scores:
-            with contextlib.suppress(NetconvError):
-                comparison = LayerComparison(inspector, SourceGraph(path, inspector.model, ties), inputs, tolerance)
-    except NetconvError as error:
-        if onnx:
-            raise
-        log.warning(note := f"The report shows no errors by depth. {error}")
-        return {"errors": [], "errors_note": note}
-    errors = [
-        {"name": layer.name, "cumulative": layer.cumulative.max_error, "isolated": layer.isolated.max_error}
-        | {"problem": layer.isolated.problem or layer.cumulative.problem}
-        for layer in comparison.layers
-    ]
-    first = comparison.first_divergent()
-    note = f"{first.name} is the first layer to diverge." if first else "Every layer agrees."
-    return {"errors": errors, "errors_note": note}

@@ -1,62 +1,96 @@
-"""Places a model's layers with Graphviz. It gets numbers and sizes only, so no name can be taken for markup."""
+"""Places the boxes of each fold with Graphviz. It gets numbers and sizes only, so no name can be taken for markup."""
 
+import itertools
+import statistics
+from collections.abc import Mapping
 from typing import Any
 
 import pygraphviz
 
-from netconv.ir.graph import Model
+from netconv.workflows.report.costs import Costs
+from netconv.workflows.report.folding import Box, folded_graph
 
-WIDTH, LINE_HEIGHT = 200, 16  # in points, which the page takes for pixels
+# In points, which the page takes for pixels.
+_WIDTH = 216
+_INPUT_HEIGHT, _LAYER_HEIGHT, _FOLD_HEIGHT = 26, 42, 60
 _POINTS_PER_INCH = 72
 # An edge costs Graphviz a node on every rank that it crosses. The page draws longer ones as plain curves.
 _LONGEST_ROUTED = 12
 
 
-def lay_out(model: Model) -> dict[str, Any]:
-    """A node for each input and each fused group, with its centre. An edge is a path of cubic curves."""
-    nodes: list[dict[str, Any]] = [{"kind": "input", "members": [tensor.name]} for tensor in model.graph.inputs]
-    writers = {tensor.name: number for number, tensor in enumerate(model.graph.inputs)}
-    edges: dict[tuple[int, int], bool] = {}  # whether the value is written in place
-    depths = [0] * len(nodes)
-    shorter = {
-        home.concat.name: node
-        for node in model.graph.nodes
-        if (home := model.placement.homes.get(node.outputs[0].name)) and node.outputs[0] not in home.concat.inputs
-    }
-    for number, group in enumerate(model.layers(), len(nodes)):
-        copied = model.placement.copied.get(group[0].name)
-        kind = "in-place" if copied is not None else "fused" if len(group) > 1 else "single"
-        nodes.append({"kind": kind, "members": [node.name for node in group]})
-        read = [(position, t.name) for node in group for position, t in enumerate(node.inputs) if t.name in writers]
-        # Concats that share a buffer would repeat each other's edges.
-        if (prefix := shorter.get(group[0].name)) and prefix.outputs[0].name in writers:
-            read = [(0, prefix.outputs[0].name), *(edge for edge in read if edge[0] >= len(prefix.inputs))]
-        edges |= {(writers[name], number): copied is not None and position not in copied for position, name in read}
-        depths.append(1 + max((depths[writers[name]] for _, name in read), default=0))
-        writers |= {tensor.name: number for tensor in group[-1].outputs if tensor.name}
+def lay_out(costs: Costs) -> dict[str, Any]:
+    """Describes every box. A fold has a view of its children and, if some are hidden, a second one with those."""
+    root = folded_graph(costs.model, costs.hidden)
+    numbers = {box: number for number, box in enumerate(itertools.islice(root.walk(), 1, None))}
 
-    graph = pygraphviz.AGraph(directed=True, ranksep=0.25, nodesep=0.2, nslimit=4, mclimit=0.5)
-    graph.node_attr.update(shape="box", fixedsize=True, label="", width=WIDTH / _POINTS_PER_INCH)
+    def described(box: Box) -> dict[str, Any]:
+        inside = list(box.walk())
+        node = {"kind": box.kind, "label": box.label, "repeats": box.repeats, "is_hidden": box.is_hidden}
+        node["members"] = [layer.name for layer in box.layers]
+        node["operators"] = box.operators
+        node["totals"] = costs.of(layer.name for each in inside for layer in each.layers)
+        if box.children:
+            node["children"] = [numbers[child] for child in box.children]
+            has_nothing_else = all(child.is_hidden for child in box.children)
+            node["view"] = _view(box, numbers, shows_hidden=has_nothing_else)
+            if not has_nothing_else and any(each.is_hidden for each in inside):
+                node["full_view"] = _view(box, numbers, shows_hidden=True)
+        return node
+
+    return {"root": described(root), "nodes": [described(box) for box in numbers]}
+
+
+def _view(fold: Box, numbers: Mapping[Box, int], *, shows_hidden: bool) -> dict[str, Any]:
+    inside = {
+        child: [box for box in child.walk() if shows_hidden or not box.is_hidden]
+        for child in fold.children
+        if shows_hidden or not child.is_hidden
+    }
+    # Folds may read each other's results. Their order then follows most of their layers.
+    order = sorted(inside, key=lambda child: statistics.median([b.position for b in inside[child] if b.layers] or [0]))
+    places = {box: place for place, child in enumerate(order) for box in inside[child]}
+    edges = {
+        (places[writer], place): in_place
+        for box, place in places.items()
+        for writer, in_place in (box.reads if shows_hidden else box.shown_reads).items()
+        if places.get(writer, place) != place
+    }
+    heights = [
+        _INPUT_HEIGHT if box.kind == "input" else _FOLD_HEIGHT if box.children else _LAYER_HEIGHT for box in order
+    ]
+    view = _placed(heights, edges)
+    for box, node in zip(order, view["nodes"], strict=True):
+        node["number"] = numbers[box]
+    return view
+
+
+def _placed(heights: list[int], edges: Mapping[tuple[int, int], bool]) -> dict[str, Any]:
+    """Gives each node its centre, and each edge a path of cubic curves. Nodes without any edge form a column."""
+    downward = sorted({(min(edge), max(edge)) for edge in edges} or itertools.pairwise(range(len(heights))))
+    depths = [0] * len(heights)
+    for tail, head in downward:
+        depths[head] = max(depths[head], depths[tail] + 1)
+    routed = {(tail, head) for tail, head in downward if depths[head] - depths[tail] <= _LONGEST_ROUTED}
+
+    graph = pygraphviz.AGraph(directed=True, ranksep=0.28, nodesep=0.2, nslimit=4, mclimit=0.5)
+    graph.node_attr.update(shape="box", fixedsize=True, label="", width=_WIDTH / _POINTS_PER_INCH)
     graph.edge_attr.update(arrowhead="none")
-    for number, node in enumerate(nodes):
-        node |= {"width": WIDTH, "height": LINE_HEIGHT * len(node["members"]) + 10}
-        graph.add_node(number, height=node["height"] / _POINTS_PER_INCH)
-    routed = {(tail, head) for tail, head in edges if depths[head] - depths[tail] <= _LONGEST_ROUTED}
+    for number, height in enumerate(heights):
+        graph.add_node(number, height=height / _POINTS_PER_INCH)
     for tail, head in sorted(routed):
-        graph.add_edge(
-            tail, head, weight=50 if depths[head] == depths[tail] + 1 else 1
-        )  # keeps the main chain straight
+        graph.add_edge(tail, head, weight=50 if depths[head] == depths[tail] + 1 else 1)  # keeps a chain straight
     graph.layout("dot")
-    width, height = map(float, graph.graph_attr["bb"].split(",")[2:])
+    width, bottom = map(float, graph.graph_attr["bb"].split(",")[2:])
 
     def points(text: str) -> list[tuple[float, float]]:
-        return [(float(x), round(height - float(y), 1)) for x, y in (point.split(",") for point in text.split())]
+        return [(float(x), round(bottom - float(y), 1)) for x, y in (point.split(",") for point in text.split())]
 
-    for number, node in enumerate(nodes):
-        ((node["x"], node["y"]),) = points(graph.get_node(number).attr["pos"])
-    paths = [
-        {"from": edge[0], "to": edge[1], "in_place": in_place}
-        | {"points": points(graph.get_edge(*edge).attr["pos"] or "") if edge in routed else []}
-        for edge, in_place in edges.items()
-    ]
-    return {"width": width, "height": height, "line_height": LINE_HEIGHT, "nodes": nodes, "edges": paths}
+    def path(tail: int, head: int) -> list[tuple[float, float]]:
+        if tail > head:
+            return path(head, tail)[::-1]
+        return points(graph.get_edge(tail, head).attr["pos"] or "") if (tail, head) in routed else []
+
+    centres = (points(graph.get_node(number).attr["pos"])[0] for number in range(len(heights)))
+    nodes = [{"x": x, "y": y, "width": _WIDTH, "height": h} for (x, y), h in zip(centres, heights, strict=True)]
+    paths = [{"from": e[0], "to": e[1], "in_place": in_place, "points": path(*e)} for e, in_place in edges.items()]
+    return {"width": width, "height": bottom, "nodes": nodes, "edges": paths}
