@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from netconv.api.benching import bench
     from netconv.api.compiling import compile
     from netconv.api.optimizing import optimize
+    from netconv.api.reporting import report
     from netconv.api.session import Session
     from netconv.api.trainer import Trainer
     from netconv.api.validating import validate
@@ -31,6 +32,7 @@ __all__ = [
     "convert",
     "load",
     "optimize",
+    "report",
     "save",
     "validate",
 ]
@@ -48,6 +50,7 @@ _HOMES = {
     "bench": "netconv.api.benching",
     "compile": "netconv.api.compiling",
     "optimize": "netconv.api.optimizing",
+    "report": "netconv.api.reporting",
     "validate": "netconv.api.validating",
     "convert": "netconv.workflows.conversion.workflow",
     "load": "netconv.formats.native.pair",

@@ -155,6 +155,7 @@ def test_the_public_names():
         "convert",
         "load",
         "optimize",
+        "report",
         "save",
         "validate",
     ]
