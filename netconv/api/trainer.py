@@ -15,6 +15,7 @@ from netconv.base.errors import NetconvError, abridged
 from netconv.base.notices import without_notices
 from netconv.base.training_options import LossName, OptimizerName
 from netconv.formats.native.progress import TrainingProgress
+from netconv.formats.training_metadata import TRAINING_ONLY, recorded
 from netconv.ir.copying import copy_model
 from netconv.ir.graph import Model
 from netconv.ir.node import Constant
@@ -178,6 +179,11 @@ class Trainer:
 
     def model(self) -> Model:
         """Returns the inference model with the current weights. Nothing is folded, so it can be trained further."""
+        if name := recorded(self._source.metadata, TRAINING_ONLY):
+            raise NetconvError(
+                f"The code of {name} computes something else in eval() mode, and the trainer has only its training "
+                "mode. Load trainer.weights() into the module, and convert that."
+            )
         model = without_drops(self._current_source())
         if draws := [repr(node.name) for node in model.graph.nodes if record_of(node.op).kind == Kind.RANDOM]:
             log.warning(f"The trained model keeps the random draws of {abridged(draws, 3)}, which are not dropout.")

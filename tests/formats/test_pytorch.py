@@ -46,6 +46,11 @@ class Applying(nn.Module):
         return self.function(x, *others)
 
 
+class Flattening(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1) * len([1, 2])
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -111,6 +116,49 @@ def test_a_batch_that_the_code_depends_on_stays_fixed(function, size, caplog):
     assert shapes(session.inputs) == {"x": (size, 4)}
     assert f"fixed at {size}" in caplog.text
     assert_close(session.run(x)["output"], function(x).numpy())
+
+
+@pytest.mark.slow
+def test_len_does_not_fix_the_batch(caplog):
+    session = netconv.Session(netconv.convert(Flattening(), example_inputs=torch.randn(1, 2, 3)))
+    x = torch.randn(5, 2, 3)
+    assert_close(session.run(x)["output"], Flattening()(x).numpy())
+    assert not notices(caplog)
+    assert "len" not in globals()
+
+
+SIZES = {"example_inputs": torch.randn(2, 5, 7), "dynamic_axes": {"x": {1: "rows", 2: "columns"}}}
+
+
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [
+        (lambda rows, columns: rows > 100, "'rows': at a size of 101,"),
+        pytest.param(lambda rows, columns: rows == 1, "'rows': at a size of 1,", marks=pytest.mark.slow),
+        pytest.param(lambda rows, columns: columns == 37, "'columns': at a size of 37,", marks=pytest.mark.slow),
+        pytest.param(lambda rows, columns: rows % 3 == 0, "'rows': at a size of 6,", marks=pytest.mark.slow),
+        pytest.param(lambda rows, columns: rows == columns, "'rows': at a size of 7,", marks=pytest.mark.slow),
+        pytest.param(lambda rows, columns: rows * columns > 1000, "branches on", marks=pytest.mark.slow),
+    ],
+)
+def test_a_branch_on_a_size_that_varies_is_refused(condition, message):
+    with pytest.raises(netconv.NetconvError, match=message):
+        netconv.convert(Applying(lambda x: x * 2 if condition(*x.shape[1:]) else x + 1), **SIZES)
+
+
+@pytest.mark.slow
+def test_a_harmless_branch_passes_and_one_beyond_reach_gets_a_notice(caplog):
+    module = Applying(lambda x: x * 2 if x.shape[1] > 8 else x + x if x.shape[2] < 50_000 else x)
+    x = torch.randn(3, 20, 1)
+    assert_close(netconv.Session(netconv.convert(module, **SIZES)).run(x)["output"], module(x).numpy())
+    assert ["may branch where 'columns' is 50,000" in notice for notice in notices(caplog)] == [True]
+
+
+@pytest.mark.slow
+def test_a_program_s_ranges_are_named(caplog):
+    sizes = ({0: torch.export.Dim("n"), 1: torch.export.Dim("m", min=3, max=8)},)
+    netconv.convert(torch.export.export(nn.ReLU(), (torch.randn(2, 4),), dynamic_shapes=sizes))
+    assert "exported for axis 1 from 3 to 8." in caplog.text
 
 
 @pytest.mark.slow

@@ -114,6 +114,21 @@ def test_attention_drops_while_training_and_not_afterwards():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("change", [lambda x: x * 2, lambda x: x + torch.randn_like(x)], ids=["fixed", "random"])
+def test_code_that_runs_only_in_training_gives_no_wrong_model(change, tmp_path):
+    class Branching(nn.Module):
+        def forward(self, x):
+            return change(x) if self.training else x
+
+    trainer = netconv.Trainer(Wrapping(Branching()), example_inputs=torch.randn(3, 4))
+    trainer.step(torch.randn(3, 4), torch.arange(3))
+    trainer.save(tmp_path / "run.json")
+    for each in (trainer, netconv.Trainer(tmp_path / "run.json")):
+        with pytest.raises(netconv.NetconvError, match=r"Wrapping computes something else in eval\(\) mode"):
+            each.model()
+
+
+@pytest.mark.slow
 def test_a_module_in_eval_mode_is_trained_so_with_a_notice(caplog):
     module, x = Wrapping(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout())).eval(), torch.randn(4, 4)
     trainer = netconv.Trainer(module, example_inputs=x, lr=0.1)

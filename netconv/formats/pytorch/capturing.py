@@ -1,8 +1,9 @@
 """Captures a module as an exported program, with a dynamic batch where that gives the module's results."""
 
+import inspect
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from netconv.base.errors import NetconvError, abridged, suggestion
+from netconv.formats.pytorch.branches import Axes, check_branches
 from netconv.formats.pytorch.calls import CALL, leaves, own_copy
-from netconv.formats.pytorch.comparing import check_gradients, gives_same_results
+from netconv.formats.pytorch.comparing import agrees_with_module, check_gradients
 from netconv.formats.pytorch.examples import Example
 from netconv.formats.pytorch.library import quietly
 from netconv.formats.pytorch.translating import BATCH, Interface, translate
 
 log = logging.getLogger(__name__)
-
-Axes = Mapping[str, Mapping[int, str]]  # the names of the axes that vary, by input
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ def export_module(module: Any, inputs: Any, dynamic_axes: Axes, path: Path, *, f
         captured = _with_dynamic_batch(module, example, axes, for_training)
         is_fixed = captured is None
         captured = captured or _capture(module, example, axes, (), for_training)
+        untried = check_branches(captured.module, captured.program, captured.example, axes)
         call = example.as_record()
         interface = Interface(list(example.names), captured.outputs, axes, {CALL: call} if call else {})
         translated = translate(captured.program, path, interface)
@@ -51,6 +52,8 @@ def export_module(module: Any, inputs: Any, dynamic_axes: Axes, path: Path, *, f
     if is_fixed and (batched := _batched(example, axes)):
         size = len(example.tensors[batched[0]])
         log.warning(f"The code of {name} depends on the first size of {batched[0]!r}, so that is fixed at {size}.")
+    for label, size in untried.items():
+        log.warning(f"The code of {name} may branch where {label!r} is {size:,}. The model keeps the example's branch.")
     if captured.left_out and not for_training:
         log.warning(
             f"The model leaves out {abridged(map(repr, captured.left_out), 3)}, since only tensors are outputs."
@@ -92,7 +95,7 @@ def _with_dynamic_batch(module: Any, example: Example, axes: Axes, for_training:
         with suppress(Exception):  # the export at the example's own sizes then says what is wrong
             captured = _capture(module, example.with_tensors(doubled), axes, names, for_training)
             single = example.with_tensors({name: tensors[name][:1] for name in names})
-            return captured if gives_same_results(captured.module, captured.program, single) else None
+            return None if agrees_with_module(captured.module, captured.program, single) is False else captured
     return None
 
 
@@ -112,13 +115,31 @@ def _capture(module: Any, example: Example, axes: Axes, batched: Sequence[str], 
     for name, tensor in example.tensors.items():
         sizes = dict.fromkeys(axes.get(name, ()), torch.export.Dim.DYNAMIC)
         shapes[tensor] = sizes | ({0: batch} if name in batched else {})
-    with module.register_forward_hook(flatten):
+    with module.register_forward_hook(flatten), _symbolic_len(module):
         program = torch.export.export(module, *example.arguments(), dynamic_shapes=shapes, strict=False)
     program._guards_code = []  # PyTorch fails on its own code for these if `forward` takes **keywords
     if not (outputs := [name for name, value in results if torch.is_tensor(value)]):
         raise NetconvError(f"{type(module).__name__} returns no tensor.")
     left_out = [name for name, value in results if name not in outputs and value is not None]
     return _Captured(program, module, example, outputs, left_out)
+
+
+@contextmanager
+def _symbolic_len(module: Any) -> Iterator[None]:
+    """Python's `len` must return an int, so `x.view(len(x), -1)` would fix the batch. This one returns the size."""
+
+    def length(sized: Any) -> Any:
+        return sized.shape[0] if torch.is_tensor(sized) and sized.ndim else len(sized)
+
+    scopes = (getattr(inspect.unwrap(part.forward), "__globals__", {}) for part in module.modules())
+    changed = {id(scope): scope for scope in scopes if "len" not in scope}.values()
+    try:
+        for scope in changed:
+            scope["len"] = length
+        yield
+    finally:
+        for scope in changed:
+            scope.pop("len", None)
 
 
 def _depends_on_mode(part: Any) -> bool:

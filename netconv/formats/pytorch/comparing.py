@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from netconv.base.arrays import Array
 from netconv.base.errors import UnsupportedError, abridged
-from netconv.formats.pytorch.calls import output_tensors
+from netconv.formats.pytorch.calls import output_tensors, own_copy
 from netconv.formats.pytorch.examples import Example
+from netconv.formats.pytorch.library import quietly
 
 _TOLERANCE = 1e-2
 _NOISE = 1e-4  # of the largest gradient. Some are zero in theory, such as that of a bias before a BatchNorm.
@@ -33,17 +35,30 @@ def _agree(ours: Any, theirs: Any, noise: float = 0.0) -> bool:
     return not (ours - theirs).norm() > _TOLERANCE * theirs.norm() + noise
 
 
-def gives_same_results(module: Any, program: Any, example: Example) -> bool:
-    """Whether the program agrees with its module on the example. It does if the module itself refuses that."""
+def agrees_with_module(module: Any, program: Any, example: Example) -> bool | None:
+    """Whether the program gives its module's results on the example, or None if the module itself refuses that."""
+    exported = program.module(check_guards=False)
+    exported.validate_inputs = False
     with torch.no_grad():
         try:
             with _repeatable(module):
                 expected = output_tensors(example.run(module))
         except Exception:
-            return True
-        with _repeatable(exported := program.module()):
-            found = example.run(exported)
+            return None
+        try:
+            with _repeatable(exported):
+                found = example.run(exported)
+        except (RuntimeError, IndexError):
+            return False
     return len(found) == len(expected) and all(map(_agree, found, expected))
+
+
+def matches_eval_mode(module: Any, example: Example, first_output: Array) -> bool:
+    """Whether the module gives this output in `eval()` mode. It is taken to if its output is random even then."""
+    with quietly(f"{type(module).__name__} fails in eval() mode"), torch.no_grad():
+        evaluating = own_copy(module).eval()
+        expected, again = (output_tensors(example.run(evaluating))[0] for _ in range(2))
+    return not _agree(again, expected) or _agree(torch.tensor(first_output), expected)
 
 
 def check_gradients(module: Any, program: Any, example: Example) -> None:

@@ -16,10 +16,12 @@ _NAME = "program.onnx"
 
 def export_program(program: Any, path: Path) -> None:
     require_exporter()
+    from netconv.formats.pytorch.branches import warn_of_ranges
     from netconv.formats.pytorch.translating import Interface, translate
 
     with quietly("PyTorch cannot translate the program into ONNX"):
         translate(copy.deepcopy(program), path, Interface())
+    warn_of_ranges(program)
 
 
 def pt2_as_onnx(path: Path) -> onnx.ModelProto:

@@ -11,8 +11,10 @@ from netconv.formats.files import blaming
 from netconv.formats.guard import WriteGuard
 from netconv.formats.native import pair
 from netconv.formats.native.progress import TrainingProgress
+from netconv.formats.pytorch.library import is_module
 from netconv.formats.writing.spares import keeping_earlier
 from netconv.ir.graph import Model
+from netconv.workflows.conversion.eval_mode import note_training_only_code
 from netconv.workflows.conversion.in_memory import ModuleExport, SourceLike, from_source
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.saving import destination_of
@@ -43,6 +45,8 @@ def open_start(source: SourceLike, export: ModuleExport) -> TrainingStart:
         return starts[0].model
 
     from_source(source, read, export=export)
+    if is_module(source):
+        note_training_only_code(starts[0].model, source, export.example_inputs)
     return starts[0]
 
 
