@@ -41,9 +41,14 @@ def _training(
     soft_labels: Annotated[
         bool, typer.Option("--soft-labels", help="With --train: the labels are the classes' probabilities.")
     ] = False,
+    label_smoothing: Annotated[float | None, typer.Option(help="With --train, for cross-entropy. Default: 0.")] = None,
     optimizer: Annotated[OptimizerChoice | None, typer.Option(help="With --train. Default: sgd.")] = None,
     lr: Annotated[float | None, typer.Option(help="With --train: the learning rate. Default: PyTorch's.")] = None,
     momentum: Annotated[float | None, typer.Option(help="With --train, for sgd and rmsprop.")] = None,
+    betas: Annotated[
+        str | None, typer.Option(metavar="B1,B2", help="With --train, for adam and adamw. Default: 0.9,0.999.")
+    ] = None,
+    eps: Annotated[float | None, typer.Option(help="With --train, for adam, adamw and rmsprop. Default: 1e-8.")] = None,
     weight_decay: Annotated[float | None, typer.Option(help="With --train. Default: 0.01 for adamw, else 0.")] = None,
     freeze: Annotated[
         list[str] | None, typer.Option(metavar="LAYERS", help="With --train: layers whose weights stay as they are.")
@@ -61,9 +66,12 @@ def _training(
         ignore_index=ignore_index,
         class_axis=class_axis,
         soft_labels=soft_labels or None,
+        label_smoothing=label_smoothing,
         optimizer=optimizer and optimizer.value,
         lr=lr,
         momentum=momentum,
+        betas=betas and betas.split(","),
+        eps=eps,
         weight_decay=weight_decay,
         freeze=freeze,
         unfreeze=unfreeze,

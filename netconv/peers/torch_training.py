@@ -119,14 +119,16 @@ def _loss_of(output: Any, labels: Any, options: TrainingOptions) -> Any:
         return getattr(functional, name)(output, labels)
     scores = (output.log() if _ends_in_softmax(output) else output).movedim(options.axis_of_classes, 1)
     labels = labels.movedim(options.axis_of_classes, 1) if options.soft_labels else labels
-    return functional.cross_entropy(scores, labels, ignore_index=options.ignore_index)
+    return functional.cross_entropy(
+        scores, labels, ignore_index=options.ignore_index, label_smoothing=options.label_smoothing
+    )
 
 
 def _optimizer(parameters: Iterable[Any], options: TrainingOptions, rate: float) -> Any:
     import torch
 
     kinds = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "rmsprop": torch.optim.RMSprop}
-    given = options.model_dump(include={"momentum", "weight_decay"}, exclude_defaults=True)
+    given = options.model_dump(include={"momentum", "betas", "eps", "weight_decay"}, exclude_defaults=True)
     return kinds.get(options.optimizer, torch.optim.SGD)(parameters, lr=rate, **given)
 
 

@@ -1,5 +1,7 @@
 """The losses and their labels, against `torch.nn.functional`."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -34,13 +36,14 @@ def assert_follows(trainer, loss_of, labels, x=X):
 
 
 def test_adamw_takes_padded_and_soft_labels_with_the_classes_last(tmp_path):
-    trainer = trainer_of(tmp_path, optimizer="adamw", lr=0.1)
+    trainer = trainer_of(tmp_path, optimizer="adamw", lr=0.1, betas=(0.8, 0.8), eps=0.01, label_smoothing=0.2)
     w = torch.tensor(W, requires_grad=True)
-    optimizer = torch.optim.AdamW([w], 0.1)
+    optimizer = torch.optim.AdamW([w], 0.1, (0.8, 0.8), 0.01)
+    loss_of = partial(classes_last, label_smoothing=0.2)
     for labels in (PADDED, SHARES, LAST, np.full_like(LAST, -100), LAST):
-        assert_follows(trainer, classes_last, labels)
+        assert_follows(trainer, loss_of, labels)
         optimizer.zero_grad()
-        classes_last(torch.tensor(X) @ w, torch.tensor(labels)).backward()
+        loss_of(torch.tensor(X) @ w, torch.tensor(labels)).backward()
         optimizer.step()
     assert_close(trainer.weights()["w"], w.detach().numpy(), 1e-4)
     assert trainer.steps == 5
@@ -115,6 +118,22 @@ def test_a_bad_label_is_reported_as_one_and_changes_nothing(options, labels, mes
     assert np.array_equal(trainer.weights()["w"], W)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"betas": (0.9, 0.95)}, "--betas goes with adam or adamw, not sgd"),
+        ({"eps": 1e-3}, "--eps goes with"),
+        ({"optimizer": "adam", "betas": (0.9,)}, "betas: List should have at least 2"),
+        ({"optimizer": "adam", "betas": (0.9, 1)}, "betas: Input should be less than 1"),
+        ({"loss": "mse", "label_smoothing": 0.1}, "--label-smoothing goes with --loss cross-entropy"),
+        ({"lr": 1e39}, "lr: Input should be less"),
+    ],
+)
+def test_an_option_that_cannot_act_is_refused(options, message, tmp_path):
+    with pytest.raises(netconv.NetconvError, match=message):
+        trainer_of(tmp_path, **options)
+
+
 def linear():
     torch.manual_seed(0)
     return torch.nn.Linear(4, 5)
@@ -124,7 +143,8 @@ def linear():
     "flags",
     [
         "--optimizer adamw --lr 0.1 --weight-decay 5 --class-axis -1 --ignore-index 1",
-        pytest.param("--class-axis -1 --soft-labels", marks=pytest.mark.slow),
+        pytest.param("--class-axis -1 --soft-labels --label-smoothing 0.3", marks=pytest.mark.slow),
+        pytest.param("--class-axis -1 --optimizer adam --betas 0.5,0.6 --eps 0.1", marks=pytest.mark.slow),
         pytest.param("--loss binary-cross-entropy-with-logits --optimizer adamw", marks=pytest.mark.slow),
     ],
 )

@@ -29,8 +29,9 @@ Numbers = Annotated[list[float], BeforeValidator(lambda value: np.ravel(value).t
 _IMAGES = ("resize", "crop", "mean", "std")
 _ROUNDING = {"quantize", "quantize_weights", "keep_int8", "precision", "calibration", "calibration_size", *_IMAGES}
 _SWITCHES = ("enable_pass", "disable_pass", "disable_fusing", "keep_int8", "freeze", "unfreeze")
-_OF_CLASSES = {"ignore_index", "class_axis", "soft_labels"}
-_TRAINING = {"loss", *_OF_CLASSES, "optimizer", "lr", "momentum", "weight_decay"}
+_OF_CLASSES = {"ignore_index", "class_axis", "soft_labels", "label_smoothing"}
+_OPTIMIZERS_WITH = {"momentum": ("sgd", "rmsprop"), "betas": ("adam", "adamw"), "eps": ("adam", "adamw", "rmsprop")}
+_TRAINING = {"loss", *_OF_CLASSES, "optimizer", "lr", *_OPTIMIZERS_WITH, "weight_decay"}
 
 
 class ConvertOptions(TrainingOptions):
@@ -83,7 +84,7 @@ class ConvertOptions(TrainingOptions):
         values = self.model_dump(exclude_defaults=True)
         if self.input_shape:
             values["input_shape"] = [f"{name}={','.join(map(str, shape))}" for name, shape in self.input_shape.items()]
-        for name in values.keys() & _IMAGES:
+        for name in values.keys() & {*_IMAGES, "betas"}:
             values[name] = ",".join(repr(number).removesuffix(".0") for number in values[name])
         if self.passes == []:
             values["passes"] = ["none"]
@@ -101,9 +102,15 @@ class ConvertOptions(TrainingOptions):
         merged |= self.model_dump(include=_TRAINING, exclude_unset=True)
         if "loss" in other.model_fields_set and other.loss != self.loss:
             merged = {name: value for name, value in merged.items() if name not in _OF_CLASSES}
+        if "optimizer" in other.model_fields_set and other.optimizer != self.optimizer:
+            merged = {name: value for name, value in merged.items() if other._optimizer_takes(name)}
         merged |= other.model_dump(include=_TRAINING, exclude_unset=True)
         merged |= {name: getattr(self, name) + getattr(other, name) for name in _SWITCHES}
         return self.model_validate(merged | {"input_shape": self.input_shape | other.input_shape})
+
+    def _optimizer_takes(self, option: str) -> bool:
+        """The optimizer "none" takes any, since it stands in for another while only gradients are wanted."""
+        return option not in _OPTIMIZERS_WITH or self.optimizer in (*_OPTIMIZERS_WITH[option], "none")
 
     def without_rounding(self) -> Self:
         return type(self)(**self.model_dump(exclude_unset=True, exclude=_ROUNDING))
@@ -129,8 +136,9 @@ class ConvertOptions(TrainingOptions):
             raise NetconvError(f"{flag} does not go with --train. Quantize the trained model.")
         if self.train and self.precision == "fp16":
             raise NetconvError("--precision fp16 does not go with --train. Convert the trained model with it.")
-        if self.momentum and self.optimizer in ("adam", "adamw"):
-            raise NetconvError("--momentum goes with sgd or rmsprop. Adam has its own.")
+        for name in given:
+            if not self._optimizer_takes(name):
+                raise NetconvError(f"--{name} goes with {' or '.join(_OPTIMIZERS_WITH[name])}, not {self.optimizer}.")
         if self.loss != "cross-entropy" and (idle := sorted(given.keys() & _OF_CLASSES)):
             raise NetconvError(f"--{idle[0].replace('_', '-')} goes with --loss cross-entropy.")
         if self.soft_labels and self.ignore_index >= 0:

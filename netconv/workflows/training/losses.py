@@ -7,7 +7,9 @@ from netconv.base.training_options import TrainingOptions
 from netconv.ir.types import FLOAT32
 from netconv.workflows.training.tape import TapeValue
 
-_LEAST_LOGARITHM, _LEAST_VARIANCE = -100.0, 1e-12  # of binary cross-entropy
+# These keep binary cross-entropy and its gradient finite.
+_LEAST_LOGARITHM = -100.0
+_LEAST_VARIANCE = 1e-12
 
 
 def loss_of(options: TrainingOptions, output: TapeValue, labels: TapeValue) -> TapeValue:
@@ -16,10 +18,9 @@ def loss_of(options: TrainingOptions, output: TapeValue, labels: TapeValue) -> T
         difference = output - labels
         return _mean(difference.shaped_like(output) * difference.shaped_like(labels))
     if options.loss == "cross-entropy" and not options.soft_labels:
-        return _of_classes(output, labels, options.axis_of_classes % output.rank, options.ignore_index)
+        return _of_classes(output, labels, options)
     if options.loss == "cross-entropy":
-        axis = options.axis_of_classes % output.rank
-        terms = output.then("LogSoftmax", axis=axis) * labels * -output.extent(axis).then("Squeeze").as_float()
+        terms = _soft_terms(output, labels, options)
     elif options.loss == "binary-cross-entropy":
         terms = -(labels * _logarithm(output) + (1.0 - labels) * _logarithm(1.0 - output)) + _range_check(output)
     else:
@@ -36,13 +37,28 @@ def _mean(terms: TapeValue) -> TapeValue:
     return terms.then("ReduceMean", keepdims=0)
 
 
-def _of_classes(scores: TapeValue, labels: TapeValue, axis: int, ignored: int) -> TapeValue:
+def _of_classes(scores: TapeValue, labels: TapeValue, options: TrainingOptions) -> TapeValue:
+    axis = options.axis_of_classes % scores.rank
     labels = labels.then("Unsqueeze", [axis])
-    is_ignored = labels.then("Equal", ignored)
-    labels = labels.then("Less", 0).then("Where", scores.extent(axis), labels)  # out of range, and not from the end
-    picked = scores.then("LogSoftmax", axis=axis).then("GatherElements", is_ignored.then("Where", 0, labels), axis=axis)
-    terms = is_ignored.then("Where", 0.0, picked).shaped_like(scores.then("Slice", [0], [1], [axis]))
-    return -terms.then("ReduceSum", keepdims=0) / is_ignored.then("Not").as_float().then("ReduceSum", keepdims=0)
+    is_ignored = labels.then("Equal", options.ignore_index)
+    # A negative label must fail the gather, which would count it from the end.
+    labels = labels.then("Less", 0).then("Where", scores.extent(axis), labels)
+    logarithms = scores.then("LogSoftmax", axis=axis)
+    picked = logarithms.then("GatherElements", is_ignored.then("Where", 0, labels), axis=axis)
+    picked = picked.shaped_like(scores.then("Slice", [0], [1], [axis]))
+    if smoothing := options.label_smoothing:
+        picked = picked * (1 - smoothing) + logarithms.then("ReduceMean", [axis]) * smoothing
+    total = is_ignored.then("Where", 0.0, picked).then("ReduceSum", keepdims=0)
+    return -total / is_ignored.then("Not").as_float().then("ReduceSum", keepdims=0)
+
+
+def _soft_terms(scores: TapeValue, labels: TapeValue, options: TrainingOptions) -> TapeValue:
+    """The terms are scaled by the number of classes, so that their mean is a sum along that axis."""
+    axis = options.axis_of_classes % scores.rank
+    weights = labels * scores.extent(axis).then("Squeeze").as_float()
+    if smoothing := options.label_smoothing:
+        weights = weights * (1 - smoothing) + smoothing
+    return -(scores.then("LogSoftmax", axis=axis) * weights)
 
 
 def _logarithm(probabilities: TapeValue) -> TapeValue:

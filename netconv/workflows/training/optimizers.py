@@ -8,7 +8,7 @@ from netconv.workflows.training.tape import TapeValue
 GRADIENT = " (gradient)"  # ends the name of the state in which the optimizer "none" leaves a weight's gradient
 _USUAL_RATES = {"sgd": 1e-3, "adam": 1e-3, "adamw": 1e-3, "rmsprop": 1e-2, "none": 0.0}
 _ADAMS = ("adam", "adamw")
-_BETAS, _ALPHA, _EPSILON = (0.9, 0.999), 0.99, 1e-8
+_ALPHA = 0.99  # the share of its average that RMSprop keeps
 
 # Makes a state of zeros, from its name and a tensor of its shape, and returns the state's value.
 NewState = Callable[[str, TapeValue], TapeValue]
@@ -26,7 +26,7 @@ class Optimizer:
         self.updates: dict[str, TapeValue] = {}  # the next value of each of its states
         if options.optimizer in _ADAMS:
             # Each is 1 - beta ** steps, which is the running average of ones.
-            first, second = (self._average(f"correction {beta}", rate, 1.0, beta) for beta in _BETAS)
+            first, second = (self._average(f"correction {beta}", rate, 1.0, beta) for beta in options.betas)
             self._rate = rate / first
             self._root = second.then("Sqrt")
         self._shrinking = 1.0 - rate * options.decay if options.optimizer == "adamw" else None
@@ -47,12 +47,11 @@ class Optimizer:
             return
         step = gradient + weight * options.decay if options.decay and not self._shrinking else gradient
         if options.optimizer in _ADAMS:
-            squares = self._average(f"{name} (squares)", weight, step * step, _BETAS[1])
-            step = self._average(f"{name} (average)", weight, step, _BETAS[0]) / (
-                squares.then("Sqrt") / self._root + _EPSILON
-            )
+            squares = self._average(f"{name} (squares)", weight, step * step, options.betas[1])
+            average = self._average(f"{name} (average)", weight, step, options.betas[0])
+            step = average / (squares.then("Sqrt") / self._root + options.eps)
         elif options.optimizer == "rmsprop":
-            step = step / (self._average(f"{name} (squares)", weight, step * step, _ALPHA).then("Sqrt") + _EPSILON)
+            step = step / (self._average(f"{name} (squares)", weight, step * step, _ALPHA).then("Sqrt") + options.eps)
         if options.momentum:
             step = self._keep(f"{name} (momentum)", weight, lambda old: step + old * options.momentum)
         self.updates[name] = (weight * self._shrinking if self._shrinking else weight) - step * self._rate
