@@ -81,8 +81,8 @@ class Trainer:
         betas: Sequence[float] | None = None,
         eps: float | None = None,
         weight_decay: float | None = None,
-        freeze: str | Sequence[str] = (),
-        unfreeze: str | Sequence[str] = (),
+        freeze: str | Sequence[str] | None = None,
+        unfreeze: str | Sequence[str] | None = None,
         batch: int | None = None,
         disable_pass: str | Sequence[str] = (),
         disable_fusing: str | Sequence[str] = (),
@@ -105,18 +105,19 @@ class Trainer:
             weight_decay=weight_decay,
             freeze=freeze,
             unfreeze=unfreeze,
-        ).extended_by(options_from(None, batch=batch, disable_pass=disable_pass, disable_fusing=disable_fusing))
+        )
+        switches = options_from(None, batch=batch, disable_pass=disable_pass, disable_fusing=disable_fusing)
         start = open_start(source, ModuleExport(example_inputs, dynamic_axes, for_training=True))
         self._sizes = start.sizes
         self._source, own_loss = without_described_loss(start.model)
-        self._options = start.options.extended_by(given)
+        self._options = start.options_with(given).extended_by(switches)
         if own_loss:
             self._options = self._options.model_copy(update={"loss": own_loss})
         self._keywords: dict[str, Any] = {
             "device": device,
             "kernel_family": kernel_family,
             "check_kernels": check_kernels,
-            "seed": (start.progress.seed if start.progress else 0) if seed is None else seed,
+            "seed": (start.progress.seed if start.progress else 0) if seed is None else int(seed),
         }
         idle = [repr(node.name) for node in self._source.graph.nodes if node.op == "Dropout" and not node.inputs[2:]]
         if idle:
@@ -204,14 +205,14 @@ class Trainer:
 
         A save that fails leaves an earlier checkpoint whole. `force` is as in `netconv.save`.
         """
-        moments = self._current.model.training_states.keys() - {*self._weights, RATE}
+        moments = {*self._current.held} - {*self._weights, RATE}
         progress = TrainingProgress(
             steps=self.steps,
-            seed=int(self._keywords["seed"]),
+            seed=self._keywords["seed"],
             options=self._options.model_copy(update={"lr": self.lr}).model_dump(exclude_defaults=True),
             sizes=self._sizes,
             compiled_for=self._compiled_for,
-            moments={name: read_weights(self._session, name) for name in sorted(moments) if self.steps},
+            moments={name: read_weights(self._session, name) for name in sorted(moments)},
         )
         save_checkpoint(self._current_source(), progress, Path(path), force=force)
 

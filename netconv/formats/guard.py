@@ -9,7 +9,7 @@ from pathlib import Path
 from netconv.base.errors import NetconvError
 from netconv.formats.files import blaming, read_json
 from netconv.formats.opening import kind_of, source_files
-from netconv.formats.writing.authorship import is_ours, recorded_weights
+from netconv.formats.writing.authorship import holds_checkpoint, is_ours, recorded_weights
 from netconv.formats.writing.replacing import is_null_device, is_stream
 
 
@@ -27,8 +27,11 @@ class WriteGuard:
         """The name under which this file is read, which differs for a link of either kind."""
         return next((read for read in self._read_files if path.samefile(read)), None) if path.is_file() else None
 
-    def check(self, named: Sequence[Path] = (), derived: Sequence[Path] = ()) -> None:
-        """Refuses outputs that must not be written. The user chose the `named` ones, and netconv the `derived`."""
+    def check(self, named: Sequence[Path] = (), derived: Sequence[Path] = (), *, is_checkpoint: bool = False) -> None:
+        """Refuses outputs that must not be written. The user chose the `named` ones, and netconv the `derived`.
+
+        A checkpoint cannot be made again, so only another one replaces it without `force`.
+        """
         outputs = [path for path in (*named, *derived) if not is_null_device(path)]
         if len({os.path.realpath(path) for path in outputs}) < len(outputs):
             raise NetconvError(f"The outputs {', '.join(map(str, outputs))} need different names.")
@@ -41,6 +44,11 @@ class WriteGuard:
                         "Choose another name for the output."
                     )
                 _require_writable(path)
+                if not self._force and not is_checkpoint and holds_checkpoint(path):
+                    raise NetconvError(
+                        f"{path} is a checkpoint of a training. "
+                        "Choose another name for the output, or replace it with --force."
+                    )
         for path in derived:
             with blaming(path):
                 if path in outputs and path.exists() and not self._force and not is_ours(path, outputs):

@@ -109,6 +109,40 @@ def test_given_options_replace_the_checkpoint_s(source, tmp_path, caplog):
     assert "all moments start from zero" in caplog.text
 
 
+def test_a_training_goes_on_with_another_optimizer_and_its_frozen_layers(source, tmp_path, caplog):
+    trainer, path = netconv.Trainer(source, momentum=0.9, freeze="c", seed=np.int64(1)), tmp_path / "run.json"
+    train(trainer, 2)
+    trainer.save(path)
+    assert "w" not in netconv.Trainer(path, unfreeze="c").weights()
+    assert "--unfreeze changes nothing" in caplog.text
+    thawed = netconv.Trainer(path, optimizer="adamw", freeze=[])
+    thawed.save(path)  # before it has any moments
+    resumed = netconv.Trainer(path)
+    assert train(resumed, 4) == train(thawed, 4)
+    assert bits(resumed) == bits(thawed)
+    assert "w" in resumed.weights()
+
+
+def test_sizes_that_no_host_holds_do_not_stop_a_resume(source, tmp_path):
+    netconv.Trainer(source).save(path := tmp_path / "run.json")
+    document = json.loads(path.read_text())
+    document["training"]["compiled_for"] = [{"x": [2**31 - 1] * 4, "labels": [1]}]
+    path.write_text(json.dumps(document))
+    assert netconv.Trainer(path).steps == 0
+
+
+def test_converting_the_trained_model_keeps_the_checkpoint_of_its_name(source, tmp_path, cli):
+    trainer = netconv.Trainer(source)
+    trainer.save(path := tmp_path / "run.json")
+    netconv.save(trainer.model(), tmp_path / "run.onnx")
+    assert "is a checkpoint" in cli("convert", tmp_path / "run.onnx", status=2).err
+    with pytest.raises(netconv.NetconvError, match="is a checkpoint"):
+        netconv.save(trainer.model(), path)
+    assert bits(netconv.Trainer(path)) == bits(trainer)
+    cli("convert", tmp_path / "run.onnx", "--force")
+    netconv.load(path)
+
+
 def test_a_checkpoint_is_no_model_and_replaces_none(source, tmp_path, cli):
     cli("convert", source)
     trainer = netconv.Trainer(converted := source.with_suffix(".json"))

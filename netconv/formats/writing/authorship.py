@@ -17,9 +17,10 @@ DIGEST_LENGTH = 16  # in the name of an ONNX data file
 
 _START_BYTES = 4096
 _MOST_DESCRIPTION_BYTES = 256 << 20
+_JSON_START = rb'\{\s*"format": "netconv",\s*"version": \d+,\s*"opset"'
 # How our files start. One that was cut short, or has lost its other half, still does.
 _STARTS = (
-    rb'\{\s*"format": "netconv",\s*"version": \d+,\s*"opset"',
+    _JSON_START,
     rb"netconv plan",
     rb"\x89HDF.*" + HDF5_MARK,
     rb'DLPW.{4}\{"producer":"netconv"',
@@ -35,7 +36,7 @@ def is_ours(path: Path, descriptions: Iterable[Path] = ()) -> bool:
     """
     if not path.is_file():
         return False
-    if _starts_as_ours(path) or is_onnx_data(path) or recorded_weights(path):
+    if _starts_as(path, _STARTS) or is_onnx_data(path) or recorded_weights(path):
         return True
     beside = (file for file in path.parent.iterdir() if file.suffix.lower() in (".js", ".json"))
     digests = {
@@ -47,10 +48,16 @@ def is_ours(path: Path, descriptions: Iterable[Path] = ()) -> bool:
     return bool(digests) and sha256_of([path]) in digests
 
 
-def _starts_as_ours(path: Path) -> bool:
+def _starts_as(path: Path, patterns: Iterable[bytes]) -> bool:
     with path.open("rb") as file:
         start = file.read(_START_BYTES)
-    return any(re.match(pattern, start, re.DOTALL) for pattern in _STARTS)
+    return any(re.match(pattern, start, re.DOTALL) for pattern in patterns)
+
+
+def holds_checkpoint(path: Path) -> bool:
+    with suppress(OSError, ValueError, NetconvError):  # a file that cannot be read is of no use as one
+        return path.is_file() and _starts_as(path, [_JSON_START]) and "training" in read_json(path)
+    return False
 
 
 def is_onnx_data(path: Path) -> bool:

@@ -36,6 +36,11 @@ class TrainingStart:
     sizes: Mapping[str, Any]  # the options that fix the sizes of the trained model
     progress: TrainingProgress | None = None
 
+    def options_with(self, given: ConvertOptions) -> ConvertOptions:
+        """The given layers to freeze replace a checkpoint's, so that a training can go on with more weights."""
+        layers = given.model_dump(include={"freeze", "unfreeze"}, exclude_unset=True) if self.progress else {}
+        return self.options.extended_by(given).model_copy(update=layers)
+
 
 def open_start(source: SourceLike, export: ModuleExport) -> TrainingStart:
     starts = []
@@ -69,7 +74,8 @@ def restore(step: RunningStep, start: TrainingStart, options: ConvertOptions) ->
         return
     step.count = progress.steps
     wanted = step.model.training_states.keys() - step.held
-    if wanted and (options.optimizer != start.options.optimizer or not progress.moments.keys() >= wanted):
+    is_same_optimizer = (options.optimizer, options.betas) == (start.options.optimizer, start.options.betas)
+    if wanted and not (is_same_optimizer and wanted <= progress.moments.keys()):
         log.warning("The optimizer or the trained weights are not the checkpoint's, so all moments start from zero.")
         return
     for name in sorted(wanted):
@@ -81,6 +87,6 @@ def save_checkpoint(model: Model, progress: TrainingProgress, path: Path, *, for
         raise NetconvError(f"{path} cannot be a checkpoint. Give a file name that ends in .json.")
     destination = destination_of(path, "netconv")
     assert destination.h5 is not None
-    WriteGuard(model.read_from, force=force).check(named=[path], derived=[destination.h5])
+    WriteGuard(model.read_from, force=force).check(named=[path], derived=[destination.h5], is_checkpoint=True)
     with blaming(path), keeping_earlier(path, destination.h5):
         pair.save(model, path, destination.h5, progress)

@@ -23,9 +23,9 @@ class RunningStep:
     """A step and its session. All of its states start as zeros."""
 
     def __init__(self, step: Model, keywords: Mapping[str, Any], compiled_for: list[Shapes]) -> None:
-        """`compiled_for` has the shapes that this training has compiled for so far, and gets any further ones.
+        """`compiled_for` lists the input shapes for which this training has compiled kernels, and `run` appends to it.
 
-        They have chosen the kernels, which decide how every later step rounds. So they are run again first, on zeros.
+        Those kernels decide how later steps round. So a new session first runs each of the shapes on zeros.
         """
         form = LabelForm.of(step)
         assert form is not None
@@ -37,7 +37,8 @@ class RunningStep:
         types = input_types(step)
         for shapes in compiled_for:
             if {n: len(shape) for n, shape in shapes.items()} == {n: len(t.shape or ()) for n, t in types.items()}:
-                with suppress(NetconvError):  # it has compiled all the same, or fails as it did then
+                # A run that fails has still compiled. Sizes that the host cannot hold will not be met again.
+                with suppress(NetconvError, MemoryError, ValueError):
                     self.session.run({name: np.zeros(shape, types[name].dtype) for name, shape in shapes.items()})
         self.session.reset()
 

@@ -73,6 +73,8 @@ def training_step(model: Model, options: TrainingOptions, choice: PassChoice) ->
     index = LayerIndex(model.source_layers.values())
     frozen = {name for given in options.freeze for name in index.select(given, "--freeze")}
     unfrozen = {name for given in options.unfreeze for name in index.select(given, "--unfreeze")}
+    if unfrozen and unfrozen <= frozen:
+        log.warning("--unfreeze changes nothing, since --freeze selects the same layers. Give --freeze without them.")
     unpadded = {node.inputs[0].name for node in model.graph.nodes if node.name in unfrozen and node.inputs}
     padding = {name: row for name, row in recorded(model.metadata, PADDING_ROWS).items() if name not in unpadded}
     results = recorded(model.metadata, DETACHED)
