@@ -17,6 +17,7 @@ from netconv.base.training_options import LossName, OptimizerName
 from netconv.formats.native.progress import TrainingProgress
 from netconv.formats.training_metadata import TRAINING_ONLY, recorded
 from netconv.ir.copying import copy_model
+from netconv.ir.editing import cut_at
 from netconv.ir.graph import Model
 from netconv.ir.node import Constant
 from netconv.ir.ops.record import Kind
@@ -32,7 +33,7 @@ from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import choose_passes
 from netconv.workflows.conversion.workflow import apply_options, options_from, training_options
 from netconv.workflows.training.drops import without_drops
-from netconv.workflows.training.labels import label_array, labels_of, named_sizes
+from netconv.workflows.training.labels import label_array, labels_of
 from netconv.workflows.training.rebuilding import rebuilt
 from netconv.workflows.training.running import RunningStep
 from netconv.workflows.training.states import gradients_of, read_weights
@@ -229,7 +230,10 @@ class Trainer:
                 options = options.model_copy(update={"optimizer": "none", "momentum": 0.0})
             with without_notices():  # the first step has given them
                 model = model or apply_options(copy_model(self._source), options)
-            self._steps[kind] = RunningStep(model, self._keywords, [] if is_for_gradients else self._compiled_for)
+            source = cut_at(copy_model(self._source), options.outputs) if options.outputs else self._source
+            self._steps[kind] = RunningStep(
+                model, source, self._keywords, [] if is_for_gradients else self._compiled_for
+            )
         return self._steps[kind]
 
     def _named(self, inputs: Any) -> dict[str, Any]:
@@ -245,10 +249,11 @@ class Trainer:
         """The options of the step that takes these labels. Once a step has succeeded, the classes keep their axis."""
         if self._options.loss != "cross-entropy":
             return self._options
-        form = self._current.form
-        axis = self._options.class_axis or form.class_axis_for(labels, named_sizes(self._current.model, inputs)) or 1
-        is_soft = labels.dtype.kind == "f" and labels.ndim == len(form.output)
-        return self._options.model_copy(update={"class_axis": axis, "soft_labels": is_soft})
+        axis, rank = self._options.class_axis, len(self._current.form.output)
+        if axis is None and rank > 2:
+            axis = self._current.form_for(inputs).class_axis_for(labels)
+        is_soft = labels.dtype.kind == "f" and labels.ndim == rank
+        return self._options.model_copy(update={"class_axis": axis or 1, "soft_labels": is_soft})
 
     @staticmethod
     def _with_axis(options: ConvertOptions) -> ConvertOptions:

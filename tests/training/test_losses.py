@@ -91,13 +91,24 @@ def test_an_axis_in_doubt_is_not_guessed_in_silence(tmp_path, caplog):
     assert "axis 1 is taken" in caplog.text
 
 
+def test_a_length_that_the_model_computes_tells_the_axis_too(tmp_path):
+    trainer = trainer_of(tmp_path, "c = Concat<axis=1>(x, x) y = MatMul(c, w)")
+    assert_follows(trainer, lambda y, labels: functional.cross_entropy(y.repeat(1, 2, 1), labels), FIRST)
+
+
 @pytest.mark.parametrize(
     ("options", "labels", "message"),
     [
         ({}, np.where(LAST == 3, 5, LAST), r"label 5 at \[1, 2\] is out of range. The classes go from 0 to 4"),
         ({"ignore_index": 0}, PADDED, r"label -100 at \[0, 2\] .* and 0 is ignored"),
         ({}, LAST.astype(np.uint64) - 1, r"label 18446744073709551615 at \[0, 1\]"),
-        ({"class_axis": 1}, FIRST + 3, "label 5 is out of range"),
+        ({"class_axis": 1}, FIRST + 3, r"label \d at \[0, 0\] is out of range. The classes go from 0 to 2"),
+        ({"class_axis": 1, "ignore_index": 255}, np.where(FIRST == 0, 255, 3), "label 3 at"),
+        (
+            {"ignore_index": 255},
+            np.tile(np.where(LAST == 0, 255, LAST), (2, 1)),
+            r"labels are int64\[4, 3\].*\[2, 3, 5\]",
+        ),
         ({}, LAST.astype(np.float32), r"labels are float32\[2, 3\].*takes integers"),
         ({}, LAST[:1], r"labels are int64\[1, 3\]"),
         ({}, LAST[:, :2], r"labels are int64\[2, 2\]"),

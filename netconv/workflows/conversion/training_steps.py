@@ -20,7 +20,7 @@ from netconv.runtime.compiler.support import check_support
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.trainable import open_trainable
 from netconv.workflows.conversion.workflow import apply_options, is_converted, record_options, recorded_options
-from netconv.workflows.training.labels import LabelForm, labels_of, named_sizes
+from netconv.workflows.training.labels import LabelForm, labels_of
 
 
 def open_step(origin: Path | Model, options: ConvertOptions, request: InputRequest) -> Model:
@@ -105,10 +105,10 @@ def _without_labels(step: Model) -> Model:
 
 
 def _random_labels(step: Model, inputs: Mapping[str, Array], seed: int) -> Array:
-    *_, (name, kind) = input_types(step).items()
+    *given, (name, kind) = input_types(step).items()
     generator = np.random.default_rng(seed)
-    sizes = named_sizes(step, inputs)
-    dims = [dim if isinstance(dim, int) else sizes.get(dim) for dim in kind.shape or ()]
+    sizes = {dim: n for key, own in given for dim, n in zip(own.shape or (), inputs[key].shape, strict=False) if dim}
+    dims = [dim if isinstance(dim, int) else sizes.get(dim or "") for dim in kind.shape or ()]
     shape = static_shape((dims[0] or len(next(iter(inputs.values()))), *dims[1:]))
     softmaxes = [node for node in step.graph.nodes if node.op == "LogSoftmax"]
     classes = (softmaxes[-1].inputs[0].shape or ())[softmaxes[-1].attrs["axis"]] if kind.dtype != np.float32 else 1

@@ -3,17 +3,21 @@
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from netconv.analysis.signature import fits, input_types
+from netconv.analysis.binding import Binder
+from netconv.analysis.signature import concrete_shapes, fits, input_types
 from netconv.base.errors import DeviceError, NetconvError, UnsupportedError
 from netconv.base.given_inputs import without_tensors
 from netconv.base.training_options import LossName
 from netconv.ir.graph import Model
 from netconv.ir.types import FLOAT32, INT64, Array, Dimension, TensorType, shape_text
+from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.runtime.compiler.rebatching import rebatched
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +27,14 @@ _CHOOSE = "Give class_axis=-1 if the classes are last, or class_axis=1."
 
 @dataclass(frozen=True)
 class LabelForm:
+    """What a step records about its loss, so that labels can be checked before they reach the device."""
+
     loss: LossName
-    layer: str  # the name of the loss, with which those of its layers start
+    layer: str  # the prefix of the names of the loss's layers
     output: list[Dimension]  # the shape of the model's output
-    class_axis: int | None  # if the labels are the numbers of classes. Otherwise they have the output's shape.
+    class_axis: int | None  # None unless the labels are class numbers. All other labels have the output's shape.
     ignore_index: int
-    feature_axis: int | None  # the output's axis along which the last linear layer's features lie, if that is known
+    feature_axis: int | None  # the output's axis that holds the last linear layer's features, if it is known
 
     @classmethod
     def of(cls, step: Model) -> Self | None:
@@ -49,23 +55,26 @@ class LabelForm:
 
     @property
     def classes(self) -> int | None:
-        """Their number, if the labels are classes and the model fixes it."""
+        """The number of classes, if the labels are class numbers and the output's shape tells it."""
         count = None if self.class_axis is None else self.output[self.class_axis]
         return count if isinstance(count, int) else None
 
     def _without(self, axis: int) -> tuple[Dimension, ...]:
         return (*self.output[:axis], *self.output[axis + 1 :])
 
-    def class_axis_for(self, labels: Array, sizes: Mapping[Dimension, int]) -> int | None:
-        """Tells from the labels' shape whether the classes are on axis 1 or last. None if it fits neither.
+    def for_inputs(self, source: Model, inputs: Mapping[str, Any]) -> Self:
+        """Fills in the output's sizes. They stay open if the data decides them, or if the inputs are wrong."""
+        with suppress(NetconvError):
+            shapes = concrete_shapes(source, {name: tuple(getattr(x, "shape", ())) for name, x in inputs.items()})
+            binding = Binder(rebatched(source, shapes), LOWERINGS).bind(shapes)
+            return replace(self, output=list(binding.tensors[source.graph.outputs[0].name].shape))
+        return self
 
-        `sizes` has the inputs' named dimensions. They only break a tie, since exporters reuse names.
-        """
+    def class_axis_for(self, labels: Array) -> int | None:
+        """Tells from the labels' shape whether the classes are on axis 1 or last. None if it fits neither."""
         last = len(self.output) - 1
         is_soft = labels.dtype.kind == "f"
-        shapes = {axis: self.output if is_soft else self._without(axis) for axis in (1, last)}
-        axes = [axis for axis, shape in shapes.items() if fits(labels.shape, shape)]
-        axes = [axis for axis in axes if fits(labels.shape, [sizes.get(dim, dim) for dim in shapes[axis]])] or axes
+        axes = [axis for axis in {1, last} if fits(labels.shape, self.output if is_soft else self._without(axis))]
         if len(axes) < 2:
             return min(axes, default=None)
         doubt = f"The labels' shape does not tell which axis of the output {shape_text(self.output)} has the classes"
@@ -95,20 +104,21 @@ class LabelForm:
             raise NetconvError(f"The label {labels[tuple(place)]!s} at {place} is out of range. {rule}.")
         return labels.astype(kind.dtype, copy=False)
 
-    def explained(self, error: NetconvError, labels: Array) -> NetconvError | None:
-        """Restates an error in the layers of the loss, which check what depends on the sizes and values of a run."""
-        if not str(error).startswith(f"Layer '{self.layer}/") or isinstance(error, DeviceError | UnsupportedError):
-            return None
+    def is_error_of_loss(self, error: NetconvError) -> bool:
+        """Whether a layer of the loss has refused the sizes or the values of a run."""
+        return str(error).startswith(f"Layer '{self.layer}/") and not isinstance(error, DeviceError | UnsupportedError)
+
+    def explain(self, error: NetconvError, labels: Array) -> NoReturn:
+        """Raises an error of the loss again, in terms of the labels and the output."""
+        self.checked(labels)
         if "out of range" not in str(error):
-            return self._misfit(labels)
+            raise self._misfit(labels)
         if self.loss == "binary-cross-entropy":
-            return NetconvError(
+            raise NetconvError(
                 "binary-cross-entropy takes probabilities, and the model gives values that are not from 0 to 1. "
                 "For logits, use binary-cross-entropy-with-logits."
             )
-        if labels.max() < (self.classes or 0):  # the gather has met labels that are larger than the output
-            return self._misfit(labels)
-        return NetconvError(f"The label {labels.max()} is out of range for the output {shape_text(self.output)}.")
+        raise NetconvError(f"A label is out of range for the output {shape_text(self.output)}, or there are too many.")
 
     def _misfit(self, labels: Array) -> NetconvError:
         output = shape_text(self.output)
@@ -122,13 +132,6 @@ class LabelForm:
 
 def labels_of(step: Model) -> str:
     return [*input_types(step)][-1]
-
-
-def named_sizes(step: Model, inputs: Mapping[str, Any]) -> dict[Dimension, int]:
-    """The sizes that these inputs give to the model's named dimensions."""
-    *given, _ = input_types(step).items()
-    pairs = (zip(kind.shape or (), getattr(inputs.get(name), "shape", ()), strict=False) for name, kind in given)
-    return {dim: size for each in pairs for dim, size in each if isinstance(dim, str)}
 
 
 def label_array(given: Any) -> Array:

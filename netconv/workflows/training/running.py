@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from netconv.analysis.signature import input_types
+from netconv.analysis.signature import fits, input_types
 from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model
 from netconv.ir.types import Array, TensorType
@@ -22,7 +22,7 @@ Shapes = Mapping[str, Sequence[int]]  # by input
 class RunningStep:
     """A step and its session. All of its states start as zeros."""
 
-    def __init__(self, step: Model, keywords: Mapping[str, Any], compiled_for: list[Shapes]) -> None:
+    def __init__(self, step: Model, source: Model, keywords: Mapping[str, Any], compiled_for: list[Shapes]) -> None:
         """`compiled_for` lists the input shapes for which this training has compiled kernels, and `run` appends to it.
 
         Those kernels decide how later steps round. So a new session first runs each of the shapes on zeros.
@@ -30,6 +30,7 @@ class RunningStep:
         form = LabelForm.of(step)
         assert form is not None
         self.form = form
+        self._source = source
         step.training_states = {name: replace(state, initial=None) for name, state in step.training_states.items()}
         self.model = step
         self.session = Session(hand_over(step), **keywords)
@@ -77,16 +78,20 @@ class RunningStep:
             write_state(self.session, name, read_state(other.session, [name])[name])
         self.count = other.count
 
+    def form_for(self, inputs: Mapping[str, Any]) -> LabelForm:
+        return self.form.for_inputs(self._source, inputs)
+
     def run(self, inputs: Mapping[str, Any], labels: Array) -> float:
         """Returns the loss."""
-        feeds = {**inputs, labels_of(self.model): self.form.checked(labels)}
+        form = self.form if fits(labels.shape, self.form.type.shape) else self.form_for(inputs)  # for a clearer error
+        feeds = {**inputs, labels_of(self.model): form.checked(labels)}
         compiler = self._engine.on_demand
         before = compiler.compilations
         try:
             (loss,) = self.session.run(feeds).values()
         except NetconvError as error:
-            if explained := self.form.explained(error, labels):
-                raise explained from error
+            if self.form.is_error_of_loss(error):
+                self.form_for(inputs).explain(error, labels)
             raise
         finally:
             if compiler.compilations > before:
