@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -70,6 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # Importing and converting make many objects and little garbage. Collecting would slow them.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a layer's name
+            sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("netconv").handlers = [_Notices()]
     try:
         with redirect_stdout(sys.stdout):  # restores it, since a command that writes a file to stdout prints to stderr

@@ -47,6 +47,8 @@ def inspect(
         raise NetconvError("--input and the runtime's flags go with --plan.")
     compiled = PlanFile(path) if is_plan(path) else None
     if compiled and not plan and layer is None:
+        if full:
+            raise NetconvError(f"--full lists a model's layers, and {path} is a plan. Give --plan for those of a plan.")
         _show_file(compiled, as_json=as_json)
         return
     if compiled:

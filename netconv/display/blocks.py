@@ -6,10 +6,10 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
-from rich.cells import chop_cells
+from rich.cells import cell_len, chop_cells
 from rich.console import Console
 
-from netconv.display.tables import fill_lines, table_lines, wrap_words
+from netconv.display.tables import fill_lines, named_table_lines, table_lines, wrap_words
 
 MAX_COLUMNS = 100
 _MIN_COLUMNS = 40
@@ -20,7 +20,7 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
-def _width(most: int) -> int:
+def usable_width(most: int) -> int:
     available = shutil.get_terminal_size().columns if sys.stdout.isatty() else most
     return max(_MIN_COLUMNS, min(available, most))
 
@@ -51,7 +51,7 @@ class Wrapped(Line):
         self._most_columns = width
 
     def lines(self) -> Iterable[str]:
-        width = _width(self._most_columns)
+        width = usable_width(self._most_columns)
         return [piece for line in wrap_words(self.text, width, self._indent) for piece in chop_cells(line, width)]
 
 
@@ -63,12 +63,16 @@ class Listing(Wrapped):
         super().__init__(" ".join(self._words), width=width)
 
     def lines(self) -> Iterable[str]:
-        width = _width(self._most_columns)
-        return [piece for line in fill_lines(self._words, width, self._indent) for piece in chop_cells(line, width)]
+        width = usable_width(self._most_columns)
+        room = width - len(self._indent)
+        words = [word for item in self._words for word in (item.split(" ") if cell_len(item) > room else [item])]
+        return [piece for line in fill_lines(words, width, self._indent) for piece in chop_cells(line, width)]
 
 
 class Table:
     """A table that fits the terminal's width. A column whose title ends in ">" is aligned right."""
+
+    _laid_out = staticmethod(table_lines)
 
     def __init__(self, columns: Sequence[str], rows: Iterable[Sequence[object]], *, width: int = MAX_COLUMNS) -> None:
         self._columns, self._rows = columns, list(rows)
@@ -79,7 +83,7 @@ class Table:
 
     def lines(self) -> Iterable[str]:
         rule = "-" if Console().options.ascii_only else "─"
-        return table_lines(self._columns, self._cells(), _width(self._most_columns), rule)
+        return self._laid_out(self._columns, self._cells(), usable_width(self._most_columns), rule)
 
     def as_markdown(self) -> Iterator[str]:
         def line(cells: Iterable[object]) -> str:
@@ -101,6 +105,12 @@ class Table:
 
         titles = row("th", (title.removesuffix(">") for title in self._columns))
         return f"<table>{titles}{''.join(row('td', cells) for cells in self._cells())}</table>"
+
+
+class NamedTable(Table):
+    """A table whose first column holds names. If they leave the others no room, each gets a line of its own."""
+
+    _laid_out = staticmethod(named_table_lines)
 
 
 Block = Line | Table

@@ -1,48 +1,65 @@
 """What `inspect` prints for a model."""
 
+import re
+import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from rich import filesize
 
 from netconv.base.errors import abridged
-from netconv.display.blocks import MAX_COLUMNS, Block, Blocks, Line, Listing, Table, Wrapped
+from netconv.display.blocks import MAX_COLUMNS, Block, Blocks, Line, Listing, NamedTable, Table, Wrapped
 from netconv.display.screen import COLUMNS, Figures, breakdown_tables, height, lines_left, listing, sentence, shortened
+from netconv.formats.native.attributes import Json
 from netconv.ir.graph import Model
-from netconv.ir.types import shape_text
+from netconv.ir.operation import split_op
+from netconv.ir.types import Dimensions, shape_text
 from netconv.workflows.conversion.summary import LayerDescription, LayerHistory, ModelDescription
 from netconv.workflows.conversion.totals import Part, Totals, by_layer, by_module, by_operator, converted_parts
 
 _LONGEST_NAME = 30
+_LONGEST_SIZE_NAME = 15  # in the table of layers
 
 
 def model_blocks(path: Path, model: Model, description: ModelDescription, *, in_full: bool) -> Blocks:
     """A summary that fits a screen. It lists the layers themselves if they fit too."""
     parts = converted_parts(model, {layer["name"]: layer["flops"] for layer in description["layers"]})
-    states = {*model.training_states, *(state.output for state in model.training_states.values())}
     head: list[Block] = [listing(shortened(path.name, _LONGEST_NAME), _totals(model, description, parts))]
-    for title, tensors in (("Inputs", description["inputs"]), ("Outputs", description["outputs"])):
-        head.append(listing(title, [_tensor_text(each) for each in tensors if each["name"] not in states], 2))
-    if problems := [entry["problem"] for entry in description["unsupported"]]:
+    head += _signature(model, description)
+    if problems := [shortened(entry["problem"], COLUMNS) for entry in description["unsupported"]]:
         head.append(listing("netconv cannot run", problems, 2))
     foot = sentence("--full lists all layers, and --layer NAME tells what happened to one.")
-    lines, layers = lines_left(*head, foot), _layer_table(description["layers"], COLUMNS)
+    lines = lines_left(*head, foot)
+    layers = _layer_table(model, description["layers"], MAX_COLUMNS if in_full else COLUMNS)
     yield from head
     if not in_full and len(parts) == len(description["layers"]) and len(parts) < lines and height([layers]) < lines:
         yield from (Line(), layers)
     else:
         yield from _breakdown(model, parts, lines, has_flops=bool(description["flops"]))
-    yield from _full_lists(description) if in_full else (foot,)
+    yield from _full_lists(layers, description) if in_full else (foot,)
 
 
 def size_on_disk(files: Iterable[Path]) -> str:
-    """It is empty unless all are ordinary files."""
+    """Returns the files' total size as text, which is empty if one is no ordinary file, such as a pipe."""
     distinct = set(files)
     if not distinct or not all(file.is_file() for file in distinct):
         return ""
     return filesize.decimal(sum(file.stat().st_size for file in distinct))
+
+
+def _signature(model: Model, description: ModelDescription) -> Blocks:
+    """Lists the first inputs and outputs, and any names for --input-shape that those inputs do not show."""
+    states = {*model.training_states, *(state.output for state in model.training_states.values())}
+    inputs, outputs = (
+        listing(title, [_tensor_text(each, _LONGEST_NAME) for each in tensors if each["name"] not in states], 2)
+        for title, tensors in (("Inputs", description["inputs"]), ("Outputs", description["outputs"]))
+    )
+    yield from (inputs, outputs)
+    sizes = {dim: None for each in description["inputs"] for dim in each.get("shape") or () if isinstance(dim, str)}
+    if not all(re.search(rf"[\[ ]{re.escape(name)}[\],]", inputs.text) for name in sizes):
+        yield listing("Named sizes", [shortened(name, COLUMNS) for name in sizes], 2)
 
 
 def _totals(model: Model, description: ModelDescription, parts: Sequence[Part]) -> list[str]:
@@ -85,36 +102,47 @@ def _rounded(count: int) -> str:
     return str(count or "")
 
 
-def _full_lists(description: ModelDescription) -> Blocks:
-    yield Line()
-    yield _layer_table(description["layers"])
+def _full_lists(layers: Table, description: ModelDescription) -> Blocks:
+    yield from (Line(), layers, Line())
     for title, tensors in (("Inputs", description["inputs"]), ("Outputs", description["outputs"])):
         yield Listing(title, [*map(_tensor_text, tensors)])
     for entry in description["unsupported"]:
         yield Line(f"netconv cannot run {entry['problem']}: {abridged(map(repr, entry['layers']))}")
 
 
-def _layer_table(layers: Sequence[LayerDescription], width: int = MAX_COLUMNS) -> Table:
+def _layer_table(model: Model, layers: Sequence[LayerDescription], width: int) -> Table:
+    operators = {name: layer.type for name, layer in model.source_layers.items()}
+    operators |= {node.name: split_op(node.op)[1] for node in model.graph.nodes}
+
+    def counted(names: Sequence[str]) -> str:
+        counts = Counter(operators.get(name, name) for name in names)
+        return ", ".join(f"{op}({count})" if count > 1 else op for op, count in counts.items())
+
     def rewrites(layer: LayerDescription) -> str:
         listed = {"folded": layer["folded"], "fused": layer["fused"]}
-        parts = [f"{key} {', '.join(names)}" for key, names in listed.items() if names]
+        parts = [f"{key} {counted(names)}" for key, names in listed.items() if names]
         return "in place" if layer["in_place"] else "; ".join(parts)
 
     rows = (
         [
-            *(layer["name"], layer["type"], shape_text(layer["shape"])),
+            *(layer["name"], layer["type"], _shape_text(layer["shape"], _LONGEST_SIZE_NAME)),
             *(f"{count:,}" if count else "" for count in (layer["parameters"], layer["flops"])),
             rewrites(layer),
         ]
         for layer in layers
     )
-    return Table(["layer", "type", "output", "parameters>", "FLOPs>", "rewrites"], rows, width=width)
+    return NamedTable(["layer", "type", "output", "parameters>", "FLOPs>", "rewrites"], rows, width=width)
 
 
-def _tensor_text(tensor: dict[str, Any]) -> str:
+def _tensor_text(tensor: Json, longest_name: int = sys.maxsize) -> str:
+    name = shortened(tensor["name"], longest_name)
     if "container" in tensor:
-        return f"{tensor['name']} {str(*tensor['container']).removesuffix('Type')}"
-    return f"{tensor['name']} {tensor['dtype'] or '?'}{shape_text(tensor['shape'])}"
+        return f"{name} {str(*tensor['container']).removesuffix('Type')}"
+    return f"{name} {tensor['dtype'] or '?'}{_shape_text(tensor['shape'], longest_name)}"
+
+
+def _shape_text(shape: Dimensions | None, longest_name: int) -> str:
+    return shape_text(shape and tuple(shortened(dim, longest_name) if isinstance(dim, str) else dim for dim in shape))
 
 
 def history_blocks(histories: Iterable[LayerHistory]) -> Blocks:

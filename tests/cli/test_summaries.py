@@ -1,6 +1,9 @@
 """The summaries that `convert` and `inspect` lead with."""
 
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -74,6 +77,45 @@ def test_inspect_sums_up_by_module_and_lists_the_layers_on_request(source, cli):
     full = cli("inspect", source, "--full").out
     assert all(layer["name"] in full for layer in cli("inspect", source, "--json").json["layers"])
     assert cli("inspect", source, "--full", "--json").out == cli("inspect", source, "--json").out
+
+
+def test_convert_lists_the_operators_that_are_left_before_those_that_are_gone():
+    body = " ".join(f"v{i + 1} = Identity(v{i})" for i in range(9)) + " m = MatMul(v9, w) y = Softmax(m)"
+    model = netconv.convert(make_model("(float[1,4] v0) => (y)", body, w=(4, 4)))
+    rows = by_operator([*source_parts(model), *converted_parts(model, {})], 3)
+    assert [label for label, _ in rows] == ["MatMul", "Softmax", "Identity"]
+
+
+def test_each_layer_of_the_full_list_has_the_same_lines(tmp_path, cli):
+    onnx.save(network(["/a/", f"/{'long/' * 15}", "/b/"]), tmp_path / "m.onnx")
+    lines = cli("inspect", tmp_path / "m.onnx", "--full").out.split("\n\n")[-2].splitlines()[3:]
+    assert lines[::2] == ["/a/MatMul_0", f"/{'long/' * 15}MatMul_2", "/b/MatMul_4"]
+    assert [re.split("  +", line) for line in {*lines[1::2]}] == [
+        ["", "MatMul", "[1, 64]", "4,096", "8,192", "fused Relu"]
+    ]
+
+
+def test_inspect_keeps_types_whole_and_shows_the_name_of_every_size(tmp_path, cli):
+    sizes = "a_dimension_with_a_long_name_0, a_dimension_with_a_long_name_1, a_dimension_with_a_long_name_2"
+    others = ", ".join(f"float[{size}] other_input_{i}" for i, size in enumerate(["n"] * 9 + ["past_length"]))
+    onnx.save(make_model(f"(float[{sizes}] x, {others}) => (y)", "y = Neg(x)"), tmp_path / "m.onnx")
+    assert_fits_a_screen(out := cli("inspect", tmp_path / "m.onnx").out)
+    assert f"x float32[{sizes}]" in " ".join(out.split())
+    assert "past_length" in out
+
+
+def test_a_narrow_terminal_gets_one_line_for_each_row(tmp_path, cli, monkeypatch):
+    onnx.save(network([f"/{'long_' * 9}{name}/" for name in "ab" * 15]), tmp_path / "m.onnx")
+    monkeypatch.setattr("netconv.display.blocks.shutil.get_terminal_size", lambda: os.terminal_size((56, 24)))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    rows = rows_of(cli("inspect", tmp_path / "m.onnx").out)
+    assert [cells[-1] for label, cells in rows.items() if "long_" in label] == ["50.0%", "50.0%"]
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(tmp_path):
+    onnx.save(network(["/層/", "/b/"]), tmp_path / "m.onnx")
+    command = [sys.executable, "-m", "netconv", "convert", tmp_path / "m.onnx"]
+    assert rb"\u5c64" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
 
 
 def test_a_model_without_modules_shows_its_largest_layers(tmp_path, cli):

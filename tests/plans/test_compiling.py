@@ -221,6 +221,7 @@ def test_run_bench_and_inspect_take_a_plan(cnn_plan, tmp_path, cli):
     assert "conv_" in cli("bench", cnn_plan, "--per-layer", "--iters", 2).out
     assert cli("bench", cnn_plan, "--sweep", "H=4:20", "--iters", 3, "--json").json["total_ms"] > 0
     assert "x float32[1, 3, 4:20, 8]" in cli("inspect", cnn_plan).out
+    assert "Give --plan" in cli("inspect", cnn_plan, "--full", status=2).err
     (segment,) = cli("inspect", cnn_plan, "--plan", "--json").json["segments"]
     assert [each["outputs"] for each in segment["specializations"]] == [{"y": [1, 5]}]
     assert "fuse-activation applied" in cli("inspect", cnn_plan, "--layer", "r").out

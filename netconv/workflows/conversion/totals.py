@@ -91,9 +91,9 @@ def _added(rows: Iterable[Row]) -> dict[str, Totals]:
 
 
 def _costliest(by_label: Mapping[str, Totals], rows: int, kind: str) -> list[Row]:
-    """The last row adds up whatever does not fit."""
-    whole = Totals.of(by_label.values())
-    ranked = sorted(by_label.items(), key=lambda row: -_cost(row[1], whole))
+    """The last row adds up whatever does not fit. What the conversion has removed comes after all that is left."""
+    whole = Totals.of(by_label.values())._replace(source_layers=0)
+    ranked = sorted(by_label.items(), key=lambda row: (-_cost(row[1], whole), -row[1].source_layers))
     if len(ranked) <= rows:
         return ranked
     rest = [totals for _, totals in ranked[rows - 1 :]]
@@ -101,5 +101,5 @@ def _costliest(by_label: Mapping[str, Totals], rows: int, kind: str) -> list[Row
 
 
 def _cost(own: Totals, whole: Totals) -> float:
-    """The sum of its shares, so that many small layers get a row as well as a few large ones."""
+    """Adds a row's shares of each total, so that many small layers can rank as high as a few large ones."""
     return sum(amount / total for amount, total in zip(own, whole, strict=True) if total)
