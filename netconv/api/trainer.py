@@ -58,6 +58,7 @@ class Trainer:
       `example_inputs`, and may have `dynamic_axes`, as in `convert`. A copy of it is trained, in the mode that it has.
     - `loss` takes the model's first output. "cross-entropy" leaves out the labels that equal `ignore_index`, by default
       -100. Its classes are on `class_axis`, by default axis 1 or the last, as the labels' shape tells.
+    - `label_smoothing` and the keywords from `lr` to `weight_decay` are PyTorch's.
     - `freeze` selects layers whose weights stay as they are, and `unfreeze` layers that would otherwise count as fixed.
     - The keywords from `batch` on are those of `convert` and `Session`.
 

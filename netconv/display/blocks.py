@@ -72,7 +72,7 @@ class Listing(Wrapped):
 class Table:
     """A table that fits the terminal's width. A column whose title ends in ">" is aligned right."""
 
-    _laid_out = staticmethod(table_lines)
+    _layout = staticmethod(table_lines)
 
     def __init__(self, columns: Sequence[str], rows: Iterable[Sequence[object]], *, width: int = MAX_COLUMNS) -> None:
         self._columns, self._rows = columns, list(rows)
@@ -83,7 +83,7 @@ class Table:
 
     def lines(self) -> Iterable[str]:
         rule = "-" if Console().options.ascii_only else "─"
-        return self._laid_out(self._columns, self._cells(), usable_width(self._most_columns), rule)
+        return self._layout(self._columns, self._cells(), usable_width(self._most_columns), rule)
 
     def as_markdown(self) -> Iterator[str]:
         def line(cells: Iterable[object]) -> str:
@@ -110,7 +110,7 @@ class Table:
 class NamedTable(Table):
     """A table whose first column holds names. If they leave the others no room, each gets a line of its own."""
 
-    _laid_out = staticmethod(named_table_lines)
+    _layout = staticmethod(named_table_lines)
 
 
 Block = Line | Table

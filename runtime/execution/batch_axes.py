@@ -11,7 +11,7 @@ from netconv.base.errors import NetconvError, suggestion
 from netconv.runtime.execution.values import Value
 from netconv.runtime.plan.plan import StateLink
 
-# It must match whole, since a name such as "batch_size x num_heads" counts something else.
+# The whole name must match, since an axis such as "batch_size x num_heads" is no batch.
 _BATCH_NAME = re.compile(r"batch([_ ]?(size|dim))?|bs|b|n", re.IGNORECASE)
 
 Axes = int | Mapping[str, int | None] | None

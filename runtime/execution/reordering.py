@@ -43,7 +43,8 @@ class Reorderer:
 
     def reordered(self, state: Mapping[str, Value], axes: Mapping[str, int], indices: Array) -> dict[str, Value]:
         """Returns the state with those rows along each of the axes. The given values stay whole."""
-        earlier, self._histories = self._histories, {}  # what is known of a spare is wrong once it is partly written
+        earlier = self._histories
+        self._histories = {}  # if this call fails, a spare buffer may be half written and must not be trusted
         in_use = {self._copier.place(value)[0] for value in state.values()}
         histories: dict[str, _History] = {}
         copies: list[RectCopy] = []
@@ -77,13 +78,13 @@ class Reorderer:
 
 
 def _continues(value: Value, axis: int, last: _Rows) -> bool:
-    """Whether runs have at most appended to the rows of the last result."""
+    """Whether the value is the last reordering's result, or that result with further positions appended."""
     is_appended = value.appended_by is not None and value.place == last.value.place
     return axis == last.batch_axis and (value is last.value or is_appended)
 
 
 def _rows_of(value: Value, axis: int, last: _Rows | None) -> _Rows:
-    """Each row is the origin of what has been computed since the last reordering."""
+    """Extends the last reordering's origins. A position that has been computed since then originates in its row."""
     growing = value.padded_axis
     origins = np.empty((value.shape[axis], 1 if growing is None else value.shape[growing]), np.int32)
     origins[:] = np.arange(len(origins))[:, None]

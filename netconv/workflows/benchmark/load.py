@@ -1,8 +1,8 @@
 """Finds how much of the processor time that this process wanted it has got.
 
-A steady load slows all runs alike, so their times do not show it. Nor does processor time that falls short of the wall
-time of all cores: a GPU's host sleeps, and a small model keeps one core busy. So only the time in which a thread was
-ready and had no core counts as lost.
+A steady load slows all runs alike, so their spread does not show it. Low processor time proves no load either, since a
+GPU's host sleeps and a small model keeps only one core busy. So time counts as lost only while a thread was ready to
+run and had no core.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ class LoadMeter:
         self._start = _read_counters()
 
     def cpu_share(self) -> float:
-        """It is 1 on an idle machine. Other processes lower it, and so does a container's quota once it is reached."""
+        """Returns 1 on an idle machine, and less if other processes or a container's quota have taken time."""
         start, end = self._start, _read_counters()
         share = _share_between(start, end)
         if end.wall - start.wall < _LEAST_SECONDS or not end.waits:
@@ -56,7 +56,7 @@ def _share_between(start: _Counters, end: _Counters) -> float:
 
 
 def _share_of_a_busy_thread() -> float:
-    """Serves after a very short measurement, and on a system that does not count waiting."""
+    """Measures the load by spinning, for runs that were too short and systems that do not count waiting."""
     started, cpu_started = time.perf_counter(), time.thread_time()
     while (seconds := time.perf_counter() - started) < _LEAST_SECONDS:
         pass
@@ -80,7 +80,7 @@ def _idle_seconds() -> float:
 
 
 def _throttles() -> int:
-    """Counts them in the process's control groups and their parents, since a container may show only one of those."""
+    """Counts how often a quota has stopped the process. A container may show only a parent of its control group."""
     folders = set()
     for line in _text(_PROC / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -91,7 +91,7 @@ def _throttles() -> int:
 
 
 def _text(path: Path) -> str:
-    """It is empty if the system lacks the file, or the thread has ended."""
+    """Returns a file's text, which is empty if the system lacks the file or its thread has ended."""
     with contextlib.suppress(OSError):
         return path.read_text(errors="replace")
     return ""

@@ -69,7 +69,7 @@ def warn_of_noise(subject: str, noisy: Sequence[str], timings: Iterable[Timing])
 
 
 def warn_of_load(subject: str, timings: Mapping[str, Timing]) -> None:
-    """For a series of runs, by engine. Its sizes vary, so its scatter says nothing."""
+    """Warns only of a steady load, for runs whose sizes vary and whose spread therefore says nothing."""
     starved = [f"{engine}'s times" for engine, timing in timings.items() if timing.is_starved]
     warn_of_noise(subject, starved, timings.values())
 

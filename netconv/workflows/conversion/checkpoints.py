@@ -60,10 +60,10 @@ def _start_in(path: Path) -> TrainingStart:
     if converted and progress:
         with blaming(path):
             options, sizes = map(ConvertOptions.model_validate, (progress.options, progress.sizes))
-        # Its files are not protected as a source's are, since the next checkpoint is to replace them.
+        # `read_from` would protect these files, which the next checkpoint must be able to replace.
         return TrainingStart(replace(converted, read_from=()), options, sizes.model_dump(include=_SIZES), progress)
     model, options = open_trainable(converted or path)
-    # A trained model is no longer what its source gives.
+    # Training changes the weights, so the source no longer describes this model.
     model = replace(model, source=None, read_from=(*(converted.read_from if converted else ()), *model.read_from))
     return TrainingStart(model, for_any_batch(model, options), options.model_dump(include=_SIZES))
 

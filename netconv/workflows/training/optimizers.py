@@ -29,6 +29,7 @@ class Optimizer:
             first, second = (self._average(f"correction {beta}", rate, 1.0, beta) for beta in options.betas)
             self._rate = rate / first
             self._root = second.then("Sqrt")
+        # AdamW decays a weight by this factor. The others add the decay to the gradient.
         self._shrinking = 1.0 - rate * options.decay if options.optimizer == "adamw" else None
 
     def _keep(self, name: str, like: TapeValue, update: Callable[[TapeValue], TapeValue]) -> TapeValue:
