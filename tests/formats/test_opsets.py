@@ -92,3 +92,22 @@ def test_what_an_old_opset_would_change_is_refused(inputs, body, opset, reason, 
     weights = {"scales": np.float32([1, 1, 0.6, 0.6]), "pads": [1, 1], "tenth": np.array(0.1)}
     with pytest.raises(netconv.NetconvError, match=reason):
         export(make_model(f"({inputs}) => (float[] y)", body, 22, **weights), opset)
+
+
+@pytest.mark.parametrize(
+    ("body", "opset"),
+    [
+        ("y = Squeeze<axes = [2]>(x)", 11),
+        ("y = Softmax<axis = 1>(x)", 11),
+        ("y = Clip<min = 0.5>(x)", 6),
+        ("y = Transpose<perm = [0, 2, 1]>(x)", 21),
+        ("y = LeakyRelu<alpha = 0.5>(x)", 21),
+    ],
+)
+def test_an_attribute_of_a_wrong_type_is_an_error(body, opset):
+    source = make_model("(float[1, 2, 1] x) => (float[] y)", body, opset=opset)
+    (attribute,) = source.graph.node[0].attribute
+    for kind in set(attribute.AttributeType.values()) - {attribute.type}:
+        attribute.type = kind
+        with pytest.raises(netconv.NetconvError, match=f"Layer 'y'.*{attribute.name!r} must have the type"):
+            netconv.convert(source)

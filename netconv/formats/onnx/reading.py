@@ -80,6 +80,7 @@ class GraphReader:
             op = op_name(node.domain, node.op_type)
             operation = Operation(node.name and node.name + scope.suffix, op, inputs, outputs or [""])
             for name, (attribute, home) in arguments.items():
+                _check_type(node, name, attribute, schema_of(op, scope.opset))
                 operation.attrs |= self._values(op, name, attribute, replace(home, depth=scope.depth))
             if operation.op == "Constant" and len(operation.attrs) == len(outputs) == 1:
                 self.constants[outputs[0]] = constant_of(operation.attrs)
@@ -160,6 +161,19 @@ class GraphReader:
             self.source_layers[operation.name] = SourceLayer(
                 operation.name, node.op_type or operation.op, tensors, module_paths(node, weights)
             )
+
+
+def _check_type(
+    node: onnx.NodeProto, name: str, attribute: onnx.AttributeProto, schema: onnx.defs.OpSchema | None
+) -> None:
+    """An attribute of another type than its schema's would be read from a field that is empty."""
+    declared: Any = schema.attributes.get(name) if schema else None
+    if declared and attribute.type != int(declared.type):
+        layer = node.name or next(iter(node.output), "")
+        raise NetconvError(
+            f"Layer {layer!r} ({node.op_type}): its attribute {name!r} must have the type {declared.type.name}, "
+            f"and has {attribute.AttributeType.Name(attribute.type)}. Export the model again."
+        )
 
 
 def _defined(graph: onnx.GraphProto) -> list[str]:
