@@ -82,7 +82,7 @@ def record_from(data: bytes | mmap.mmap, kind: type[Record]) -> Record:
     try:
         words = iter(np.frombuffer(data, "<i4", word_bytes // 4, _HEADER_BYTES).tolist())
         reader = _Reader(words, data[end - text_bytes : end], contents)
-        record: Record = reader.reader_of(kind)()
+        record = reader.read_last(kind)
     except (LookupError, OverflowError, RecursionError, StopIteration, TypeError, ValueError) as error:
         raise NetconvError("the plan's tables are damaged. Compile it again.") from error
     return record
@@ -169,6 +169,11 @@ class _Reader:
         decoded = (texts[start : end - 1].decode(errors="surrogatepass") for start, end in itertools.pairwise(starts))
         self._texts = dict(enumerate(decoded))  # unlike a list, this refuses a negative index
         self._constants = {number: self._constant(contents) for number in range(self._word())}
+
+    def read_last(self, kind: type[Record]) -> Record:
+        record: Record = self.reader_of(kind)()
+        self._readers.clear()  # they refer to this object, and that cycle would keep the file mapped
+        return record
 
     def _integers(self) -> tuple[int, ...]:
         return tuple(itertools.islice(self._words, self._word()))
