@@ -26,15 +26,22 @@ def write_whole(path: Path, *parts: bytes | memoryview) -> None:
         temporary.replace(path)
 
 
+def mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
+
+
 def trim(folder: Path, most_bytes: int) -> None:
-    """Removes the files that were modified longest ago, until the rest fit. Another process may be doing the same."""
+    """Removes the files that were written or used longest ago, until the rest fit. Other processes may do the same."""
     files = []
-    for path in folder.glob("*"):
-        with suppress(OSError):
-            files.append((path.stat(), path))
-    kept = 0
-    for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns, reverse=True):
-        kept += status.st_size
-        if kept > most_bytes:
+    with os.scandir(folder) as entries:
+        for entry in entries:
             with suppress(OSError):
-                path.unlink()
+                status = entry.stat()
+                files.append((status.st_mtime_ns, status.st_size, entry.path))
+    total = 0
+    for _, size, path in sorted(files, reverse=True):
+        total += size
+        if total > most_bytes:
+            with suppress(OSError):
+                os.unlink(path)

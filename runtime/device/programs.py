@@ -9,12 +9,14 @@ import weakref
 from collections import OrderedDict
 from pathlib import Path
 
-from netconv.base.cache_folder import cache_folder, write_whole
+from netconv.base.cache_folder import cache_folder, mark_used, trim, write_whole
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.device.versions import language_for
 
 _DIGEST_BYTES = 32
 MOST_PROGRAMS = 512  # a driver may hold megabytes for each
+_MOST_BYTES_ON_DISK = 2 << 30
+_BUILDS_PER_TRIM = 256  # trimming looks at every file, so it does not follow every build
 
 
 def offers_exact_division(device: cl.Device) -> bool:
@@ -40,6 +42,7 @@ class ProgramCache:
         self._programs: OrderedDict[str, tuple[cl.Program, list[cl.Kernel]]] = OrderedDict()
         self._lock = threading.RLock()
         self.loaded = 0  # built or restored so far
+        self._builds = 0
 
     def __contains__(self, source: str) -> bool:
         return source in self._programs
@@ -94,6 +97,7 @@ class ProgramCache:
             stored = path.read_bytes()
             binary = stored[_DIGEST_BYTES:]
             if hashlib.sha256(binary).digest() == stored[:_DIGEST_BYTES]:
+                mark_used(path)
                 return self._built(source, cl.Program(self._context, [self._device], [binary]))
         return None
 
@@ -103,6 +107,9 @@ class ProgramCache:
         with contextlib.suppress(OSError, cl.Error):
             binary = _binary_of(program)
             write_whole(path, hashlib.sha256(binary).digest() + binary)
+            if not self._builds % _BUILDS_PER_TRIM:
+                trim(path.parent, _MOST_BYTES_ON_DISK)
+            self._builds += 1
         return program
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import xxhash
 
 from netconv import base
-from netconv.base.cache_folder import cache_folder, trim, write_whole
+from netconv.base.cache_folder import cache_folder, mark_used, trim, write_whole
 from netconv.base.errors import NetconvError
 from netconv.runtime.plan.serialization import Bytes, Record, parts_of, record_from
 
@@ -59,14 +59,13 @@ _SOURCE, _PACKAGES = _source_digest(), _installed_packages()
 
 
 def entry_name(*facts: object) -> str:
-    """The facts' `repr` must say all about them. The name holds only for this netconv and these packages."""
+    """Digests the facts' `repr`, which must tell them apart, with the versions of netconv and all other packages."""
     return xxhash.xxh3_128_hexdigest(ascii((sys.version, _SOURCE, _PACKAGES, facts)).encode())
 
 
 def map_entry(name: str) -> mmap.mmap | None:
     path = plans_folder() / name
-    with suppress(OSError):
-        os.utime(path)
+    mark_used(path)
     with suppress(OSError, ValueError), path.open("rb") as file:  # an empty file cannot be mapped
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     return None
@@ -81,11 +80,10 @@ def read_record(name: str, kind: type[Record]) -> Record | None:
 
 
 def write_record(name: str, record: object) -> None:
-    if _source_digest() != _SOURCE:  # an upgrade has come under the running process
+    if _source_digest() != _SOURCE:  # netconv has been upgraded while this process runs
         return
-    with suppress(
-        OverflowError, TypeError, struct.error
-    ):  # the format holds neither huge numbers nor tensors of strings
+    # The format holds neither huge numbers nor tensors of strings.
+    with suppress(OverflowError, TypeError, struct.error):
         write_entry(name, parts_of(record))
 
 
