@@ -29,17 +29,18 @@ if TYPE_CHECKING:
     from netconv.ir.graph import Model
     from netconv.runtime.engine import Engine
 
-_MOST_WRITES = 16  # by one session, since each writes all the weights
+_MOST_UPDATES = 16  # of the cached plan by one session, since each may write all the weights
 
 
 class CachedPlan(NamedTuple):
     plan: Plan
-    # By segment, the batches that it was compiled for. So the third gets a general specialization, as in one session.
+    # By segment, the batch sizes that it was compiled for. A later session goes on counting from these, so that the
+    # third size gets a specialization for all batches, as it does within one session.
     batches: tuple[tuple[tuple[Shape, ...], ...], ...]
 
 
 class _HazardError(Exception):
-    """Only the compiler can avoid what a kernel has warned of."""
+    """A kernel has met an overflow or an outlier, and the cached plan has no specializations that avoid those."""
 
 
 class _StoredEngine(StandalonePlan):
@@ -57,7 +58,7 @@ class CachedEngine:
         self.device.refuse_if_forked()
         self._name = model_digest and _plan_name(model_digest, options, self.device)
         self._offered: WeakSet[Specialization] = WeakSet()
-        self._writes = 0
+        self._updates = 0
         self._engine: _StoredEngine | Engine
         cached = read_record(self._name, CachedPlan) if self._name else None
         self._batches = cached.batches if cached else ()
@@ -85,28 +86,35 @@ class CachedEngine:
             self._engine = engine
         engine.executor.on_device = on_device
         outputs = engine.run(inputs)
-        if self._name and self._writes < _MOST_WRITES:
-            self._store(self._name, engine)
+        # Specializations that were chosen for one input's values would slow every later process.
+        is_usual = not (engine.widened or engine.is_outlier_safe)
+        if self._name and is_usual and self._updates < _MOST_UPDATES:
+            added = self._new_specializations(engine)
+            if added or not self._updates:  # the first update may add none, as a plan need not have a segment
+                self._update(self._name, engine, added)
         return outputs
 
-    def _store(self, name: str, engine: "Engine") -> None:
-        """Adds the last run's specializations, unless they were chosen for its values or await their check."""
-        if engine.widened or engine.is_outlier_safe or engine.last_run is None:
-            return
-        checked = (each.specialization for each in engine.last_run.launchers if each not in engine.on_demand.unchecked)
-        added = {each for each in checked if each not in self._offered}
-        if self._writes and not added:  # the first write may add none, as a plan need not have a segment
-            return
+    def _new_specializations(self, engine: "Engine") -> set[Specialization]:
+        """Those of the last run that have not been offered to the cache, and do not await their first-run check."""
+        return {
+            launcher.specialization
+            for launcher in (engine.last_run.launchers if engine.last_run else ())
+            if launcher.specialization not in self._offered and launcher not in engine.on_demand.unchecked
+        }
+
+    def _update(self, name: str, engine: "Engine", added: set[Specialization]) -> None:
         self._offered.update(added)
-        self._writes += 1
+        self._updates += 1
         plan = engine.plan()
         segments = (
             segment._replace(specializations=tuple(each for each in segment.specializations if each in added))
             for segment in plan.segments
         )
         plan = replace(plan, segments=tuple(segments))
-        if cached := read_record(name, CachedPlan):  # anew, since another process may have added to it
+        if cached := read_record(name, CachedPlan):  # read again, since another process may have added to it
             plan = merged(cached.plan, plan, MOST_SPECIALIZATIONS)
+            if plan is cached.plan:
+                return
         write_record(name, CachedPlan(plan, tuple(tuple(sizes.batches) for sizes in engine.on_demand.input_sizes)))
 
 

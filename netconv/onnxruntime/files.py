@@ -23,6 +23,7 @@ from netconv.runtime.plan.cache import map_entry, most_bytes, write_entry
 Result = TypeVar("Result")
 
 _MODEL = ""  # the model's own file, among the locations of its external data
+_MOST_COPIES = 32  # each holds a file descriptor, and a model may have a file for each weight
 
 
 class ModelFiles:
@@ -35,7 +36,8 @@ class ModelFiles:
         if isinstance(source, bytes):
             self._title = "The model"
             self._folders = [Path(data_folder).resolve()]
-            self._copies[_MODEL], self.digests[_MODEL] = source, xxhash.xxh3_128_hexdigest(source)
+            self._copies[_MODEL], self._sizes[_MODEL] = source, len(source)
+            self.digests[_MODEL] = xxhash.xxh3_128_hexdigest(source)
             return
         self._title, path = source, Path(source).absolute()
         # In a cache such as Hugging Face's, the model and its data are links to files in another folder.
@@ -43,6 +45,10 @@ class ModelFiles:
         if not path.is_file():
             raise NoSuchFile(f"{source}: there is no such file.")
         self._add(_MODEL, path)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self._sizes.values())
 
     def add_external(self, locations: Iterable[str]) -> None:
         for location in locations:
@@ -66,7 +72,9 @@ class ModelFiles:
 
     def hold_copies(self) -> bool:
         """Opens the cache's copies, after writing those that it lacks. Returns whether it has one of each file."""
-        if 2 * sum(self._sizes.values()) > most_bytes():  # the copies and the plan would push each other out
+        if 2 * self.total_bytes > most_bytes():  # the copies and the plan would push each other out
+            return False
+        if len(self._paths) > _MOST_COPIES:
             return False
         for location, path in self._paths.items():
             name = f"{self.digests[location]}.copy"

@@ -12,15 +12,19 @@ from netconv.runtime.plan.specialization import PackedConstant, Specialization
 
 
 def merged(old: Plan, new: Plan, most: int) -> Plan:
-    """Each segment keeps its `most` latest specializations. The old come first, so their sizes keep their results."""
+    """Returns `old` itself if `new` adds nothing to it.
+
+    Each segment keeps its `most` latest specializations. The old ones come first, so their sizes keep their results.
+    """
     if _skeleton(old) != _skeleton(new):
         return new
-    segments = []
+    segments, has_grown = [], False
     for before, now in zip(old.segments, new.segments, strict=True):
         known = {each.size_program for each in before.specializations}
-        added = (each for each in now.specializations if each.size_program not in known)
+        added = [each for each in now.specializations if each.size_program not in known]
+        has_grown |= bool(added)
         segments.append(now._replace(specializations=(*before.specializations, *added)[-most:]))
-    return _sharing_constants(replace(new, segments=tuple(segments)))
+    return _sharing_constants(replace(new, segments=tuple(segments))) if has_grown else old
 
 
 def _skeleton(plan: Plan) -> bytes:

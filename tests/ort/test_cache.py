@@ -1,5 +1,6 @@
 """The cache of plans saves the conversion, and never changes an answer."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -37,6 +38,35 @@ def test_a_second_session_converts_only_for_new_sizes(conversions, plans):
         assert_runs_alike(opened(model), model, rows(batch, 128))
         assert len(conversions) == expected_conversions
     assert folder_bytes(plans) < 3 * model.ByteSize()  # its copy, and one set of packed weights
+
+
+def test_a_plan_is_written_only_when_it_grows(plans):
+    def files():
+        return {(path.name, path.stat().st_ino) for path in plans.iterdir()}
+
+    first, second = opened(affine()), opened(affine())  # as the workers of a service start side by side
+    first.run(None, rows(2))
+    before = files()
+    second.run(None, rows(2))
+    assert files() == before
+    second.run(None, rows(3))
+    assert files() != before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts open files in /proc")
+def test_sessions_hold_few_open_files(tmp_path):
+    weights = {f"w{number}": (4,) for number in range(40)}
+    model = make_model("(float[N, 4] x) => (float[N, 4] y)", f"y = Sum(x, {', '.join(weights)})", **weights)
+    options = {"save_as_external_data": True, "all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(model, path := tmp_path / "m.onnx", **options)
+    opened(affine()).run(None, rows(2))
+    gc.collect()
+    before = len(os.listdir("/proc/self/fd"))
+    opened(affine()).run(None, rows(2))
+    assert len(os.listdir("/proc/self/fd")) <= before
+    session = opened(path)
+    assert len(os.listdir("/proc/self/fd")) <= before
+    assert_runs_alike(session, onnx.load(path), rows(2))
 
 
 def test_segments_of_several_sessions_work_together(conversions):
