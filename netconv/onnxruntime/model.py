@@ -16,6 +16,7 @@ from netconv.onnxruntime.providers import ProviderOptions
 from netconv.onnxruntime.session_options import ModelEdits, data_folder, model_edits
 from netconv.onnxruntime.values import DeviceValue, host_array
 from netconv.runtime.cached_engine import CachedEngine
+from netconv.runtime.device.devices import Device
 from netconv.runtime.device.threads import device_with_threads
 from netconv.runtime.execution.values import Value
 from netconv.runtime.plan.cache import entry_name, most_bytes, read_record, write_record
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from netconv.ir.graph import Model
 
 _MOST_ENGINES = 4
+_SMALL_MODEL_BYTES = 4 << 20
 
 
 class OpenModel:
@@ -36,11 +38,17 @@ class OpenModel:
         self.interface = self._interface()
         self.files.add_external(self.interface.external_files)
         self._caches = self._caches and self.files.hold_copies()
-        threads = session_options.intra_op_num_threads if options.threads is None else options.threads
-        self._device = device_with_threads(options.device, threads)
+        self._device = self._find_device(options, session_options.intra_op_num_threads)
         self._lock = threading.Lock()
         self._engines: dict[tuple[str, ...], CachedEngine] = {}  # by the initializers that a run overrides
         self._engine(())
+
+    def _find_device(self, options: ProviderOptions, session_threads: int) -> Device:
+        if options.threads is not None:
+            return device_with_threads(options.device, options.threads, may_set_limit=True)
+        # Libraries give a small model one thread because more would gain nothing, and not to limit the process.
+        is_hint = session_threads == 1 and self.files.total_bytes < _SMALL_MODEL_BYTES
+        return device_with_threads(options.device, session_threads, may_set_limit=not is_hint)
 
     def _entry_name(self, *facts: object) -> str:
         weights = {

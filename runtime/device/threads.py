@@ -1,6 +1,7 @@
 """Limits the threads of the CPU drivers. They take one limit for the whole process, and only while they load.
 
-A sub-device would give each session a limit of its own, but neither PoCL nor Intel's runtime keeps to its size.
+Sub-devices would give each session a limit of its own. But Intel's runtime exceeds the size of the one that has the
+first core, and ties the others to their cores, so that several processes would compete for the same ones.
 """
 
 import logging
@@ -18,12 +19,12 @@ _LOCK = threading.Lock()
 _limit = 0  # that the drivers were loaded with
 
 
-def device_with_threads(wanted: int | str | None, threads: int) -> Device:
-    """Finds the device. 0 threads stands for all. A notice says if a CPU's driver already has another number."""
+def device_with_threads(wanted: int | str | None, threads: int, *, may_set_limit: bool) -> Device:
+    """Finds the device. 0 threads stands for all. A notice says if a CPU's driver has another number."""
     global _limit
     threads = threads if 0 < threads < usable_cores() else 0
     with _LOCK:
-        if threads and not has_loaded_drivers():
+        if threads and may_set_limit and not has_loaded_drivers():
             _limit = threads
             _load_with(wanted, threads)
         device = find_device(wanted)

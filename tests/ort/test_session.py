@@ -12,6 +12,7 @@ import pytest
 
 import netconv
 import netconv.onnxruntime as ort
+from netconv.runtime.device import threads
 from tests.support.graphs import make_model, norm_weights
 from tests.support.ort_sessions import NETCONV, affine, assert_outputs, assert_runs_alike, opened, reference, rows
 
@@ -205,6 +206,21 @@ def test_threads_share_a_session():
     with ThreadPoolExecutor(6) as pool:
         for feed, outputs in zip(feeds, pool.map(lambda feed: session.run(None, feed), feeds), strict=True):
             assert_outputs(outputs, expected.run(None, feed))
+
+
+@pytest.mark.parametrize(
+    ("size", "asked", "option", "limits"), [(4, 1, None, []), (4, 2, None, [2]), (4, 0, 1, [1]), (1024, 1, None, [1])]
+)
+def test_one_thread_for_a_small_model_does_not_limit_the_process(size, asked, option, limits, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(threads, "_limit", 0)
+    monkeypatch.setattr(threads, "usable_cores", lambda: 8)
+    monkeypatch.setattr(threads, "has_loaded_drivers", lambda: False)
+    monkeypatch.setattr(threads, "_load_with", lambda device, count: loaded.append(count))
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = asked
+    opened(affine(size=size), options, threads=option)
+    assert loaded == limits
 
 
 COUNTS_BUSY_THREADS = """
