@@ -23,6 +23,7 @@ __all__ = [
     "get_available_providers",
     "install",
 ]
+__all__ += [name for name in vars(onnxruntime) if not name.startswith("_") and name not in __all__]
 
 
 def __getattr__(name: str) -> Any:

@@ -34,7 +34,7 @@ class ModelMetadata:
     domain: str
     description: str
     graph_description: str
-    version: int | float  # a whole number. The cache gives this type 64 bits.
+    version: int | float  # always whole, but the cache stores a plain `int` in 32 bits
     custom_metadata_map: dict[str, str]
 
 
@@ -66,17 +66,27 @@ class Interface:
             inputs[name] = _checked(declared, declared.type, given)
         return inputs
 
+    def redefined(self, inputs: Mapping[str, Any]) -> tuple[str, ...]:
+        """The inputs for which the model must be converted again: initializers, and scalars that are given axes."""
+        scalars = [each.name for each in self.inputs if each.dims == ()]
+        with_axes = [name for name in scalars if inputs[name] is not None and inputs[name].shape]
+        return (*with_axes, *[each.name for each in self.initializers if each.name in inputs])
 
-def _checked(declared: NodeArg, type_string: str, given: Any) -> Any:
+
+def _checked_container(declared: NodeArg, type_string: str, given: Any) -> Any:
     container, _, inner = type_string[:-1].partition("(")
     if container == "optional":
         return None if given is None else _checked(declared, inner, given)
-    if container == "seq":
-        if not isinstance(given, list | tuple):
-            raise InvalidArgument(f"The input {declared.name!r} is a {type_string}, so give it a list of arrays.")
-        return [_checked(NodeArg(declared.name, inner, None), inner, item) for item in given]
-    if (dtype := DTYPES.get(type_string)) is None:
+    if container != "seq":
         raise UnsupportedError(f"netconv cannot take the input {declared.name!r}, which is a {type_string}.")
+    if not isinstance(given, list | tuple):
+        raise InvalidArgument(f"The input {declared.name!r} is a {type_string}, so give it a list of arrays.")
+    return [_checked(NodeArg(declared.name, inner, None), inner, item) for item in given]
+
+
+def _checked(declared: NodeArg, type_string: str, given: Any) -> Any:
+    if (dtype := DTYPES.get(type_string)) is None:
+        return _checked_container(declared, type_string, given)
     try:
         if not isinstance(given, Value):
             given = np.asarray(given, dtype if isinstance(given, list | tuple) else None, order="C")
@@ -87,14 +97,15 @@ def _checked(declared: NodeArg, type_string: str, given: Any) -> Any:
         raise InvalidArgument(
             f"Unexpected input data type. Actual: ({actual}) , expected: ({type_string}), for {declared.name!r}."
         )
-    if (dims := declared.dims) is not None:
+    if dims := declared.dims:  # ONNX Runtime takes any shape for a scalar
         if len(dims) != len(given.shape):
             raise InvalidArgument(
                 f"Invalid rank for input: {declared.name} Got: {len(given.shape)} Expected: {len(dims)}."
             )
-        # Some exporters write 0 for a size that varies.
-        if any(isinstance(dim, int) and dim not in (0, size) for dim, size in zip(dims, given.shape, strict=True)):
-            raise InvalidArgument(
-                f"Got invalid dimensions for input: {declared.name} Got: {list(given.shape)} Expected: {list(dims)}."
-            )
+        for dim, size in zip(dims, given.shape, strict=True):
+            if isinstance(dim, int) and dim not in (0, size):  # some exporters write 0 for a size that varies
+                raise InvalidArgument(
+                    f"Got invalid dimensions for input: {declared.name} Got: {list(given.shape)} "
+                    f"Expected: {list(dims)}."
+                )
     return given

@@ -29,7 +29,7 @@ _SMALL_MODEL_BYTES = 4 << 20
 
 
 class OpenModel:
-    """Threads take turns at it, since one run keeps the device busy."""
+    """Threads take turns to run it, since one run keeps the device busy."""
 
     def __init__(self, source: str | bytes, session_options: Any, options: ProviderOptions) -> None:
         self._options, self._edits = options.for_runtime(), model_edits(session_options)
@@ -40,7 +40,7 @@ class OpenModel:
         self._caches = self._caches and self.files.hold_copies()
         self._device = self._find_device(options, session_options.intra_op_num_threads)
         self._lock = threading.Lock()
-        self._engines: dict[tuple[str, ...], CachedEngine] = {}  # by the initializers that a run overrides
+        self._engines: dict[tuple[str, ...], CachedEngine] = {}  # by `Interface.redefined`
         self._engine(())
 
     def _find_device(self, options: ProviderOptions, session_threads: int) -> Device:
@@ -69,12 +69,12 @@ class OpenModel:
             write_record(name, interface)
         return interface
 
-    def _engine(self, overridden: tuple[str, ...]) -> CachedEngine:
-        if overridden not in self._engines:
-            digest = self._entry_name(overridden) if self._caches else None
-            engine = CachedEngine(partial(_converted, self.files, self._edits, overridden), self._options, digest)
-            self._engines = dict([*self._engines.items(), (overridden, engine)][-_MOST_ENGINES:])
-        return self._engines[overridden]
+    def _engine(self, redefined: tuple[str, ...]) -> CachedEngine:
+        if redefined not in self._engines:
+            digest = self._entry_name(redefined) if self._caches else None
+            engine = CachedEngine(partial(_converted, self.files, self._edits, redefined), self._options, digest)
+            self._engines = dict([*self._engines.items(), (redefined, engine)][-_MOST_ENGINES:])
+        return self._engines[redefined]
 
     def run(self, names: Sequence[str], feed: Mapping[str, Any], device_types: Mapping[str, str]) -> list[Any]:
         """The outputs that `device_types` names stay on the device."""
@@ -87,16 +87,15 @@ class OpenModel:
         for name in names:
             if name not in interface.output_names:
                 raise InvalidArgument(f"Invalid output name: {name}.{suggestion(str(name), interface.output_names)}")
-        overridden = tuple(each.name for each in interface.initializers if each.name in inputs)
         with self._lock:
-            outputs = self._engine(overridden).run(inputs, device_types.keys())
-        return [
-            DeviceValue(output, device, device_types[name]) if isinstance(output := outputs[name], Value) else output
-            for name in names
-        ]
+            outputs = self._engine(interface.redefined(inputs)).run(inputs, device_types.keys())
+        for name, device_type in device_types.items():
+            if isinstance(outputs[name], Value):  # a sequence stays on the host
+                outputs[name] = DeviceValue(outputs[name], device, device_type)
+        return [outputs[name] for name in names]
 
 
-def _converted(files: ModelFiles, edits: ModelEdits, overridden: Collection[str]) -> "Model":
+def _converted(files: ModelFiles, edits: ModelEdits, redefined: Collection[str]) -> "Model":
     from netconv.onnxruntime.reading import read_model
 
-    return files.read(partial(read_model, edits=edits, overridden=overridden))
+    return files.read(partial(read_model, edits=edits, redefined=redefined))

@@ -42,8 +42,9 @@ class ProviderOptions:
     def updated(self, given: Mapping[str, Any]) -> Self:
         """Takes each value as it is or as text, which is how ONNX Runtime passes them on."""
         types = {field.name: field.type for field in fields(self)}
-        for name in given.keys() - types.keys():
-            raise InvalidOption(f"{NETCONV} has no option {name!r}.{suggestion(str(name), types)}")
+        for name in given:
+            if name not in types:
+                raise InvalidOption(f"{NETCONV} has no option {name!r}.{suggestion(str(name), types)}")
         changes = {name: _parsed(name, value, types[name]) for name, value in given.items() if value is not None}
         options = replace(self, **changes)
         options.for_runtime()  # which checks them
@@ -82,11 +83,11 @@ def split_providers(
     providers: Providers | None, provider_options: Sequence[Mapping[str, Any]] | None
 ) -> tuple[ProviderOptions, list[tuple[str, dict[str, Any]]]]:
     """Returns netconv's options, and the other providers with theirs, which only a fallback uses."""
-    listed = list(providers or ())
-    if provider_options is not None and providers is not None:
+    listed: Providers = [providers] if isinstance(providers, str) else list(providers or ())
+    if listed and provider_options:
         if len(listed) != len(provider_options) or not all(isinstance(name, str) for name in listed):
             raise InvalidOption("With provider_options, providers must be a list of as many names.")
-        listed = [(str(name), options) for name, options in zip(listed, provider_options, strict=True)]
+        listed = [(str(name), options or {}) for name, options in zip(listed, provider_options, strict=True)]
     by_name: dict[str, dict[str, Any]] = {}
     for entry in listed:
         match entry:

@@ -9,8 +9,7 @@ from netconv.base.errors import NetconvError, UnsupportedError, abridged
 from netconv.formats.onnx.importing import from_proto
 from netconv.formats.onnx.reading import GraphReader
 from netconv.formats.onnx.training_mode import to_inference_form
-from netconv.formats.opening import open_source
-from netconv.formats.protos.parsing import parse_onnx
+from netconv.formats.protos.parsing import follow_links, parse_onnx
 from netconv.formats.protos.structure import check_extent, stored_tensors
 from netconv.ir.graph import Model
 from netconv.ir.schemas import FIRST_IR_WITH_DEFAULTS
@@ -22,13 +21,24 @@ from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.workflow import apply_options
 
 
-def read_interface(path: Path, edits: ModelEdits) -> Interface:
+def _parsed(path: Path, edits: ModelEdits) -> onnx.ModelProto:
+    """Takes the file for ONNX whatever its suffix is, as ONNX Runtime does."""
+    with path.open("rb") as file:
+        if file.read(8)[4:] == b"ORTM":
+            raise UnsupportedError("it has ONNX Runtime's own format. Give the ONNX file that it was made from.")
     try:
         proto = parse_onnx(path, with_weights=False)
     except NetconvError as error:
         raise InvalidProtobuf(str(error)) from error
+    if not proto.graph.output or not proto.opset_import:
+        raise NetconvError("it holds no whole ONNX graph. Export or download it again.")
     check_extent(proto)
     _edit(proto, edits)
+    return proto
+
+
+def read_interface(path: Path, edits: ModelEdits) -> Interface:
+    proto = _parsed(path, edits)
     graph = proto.graph
     weights = _weight_names(graph)
     inputs = tuple(_node_arg(info) for info in graph.input if info.name not in weights)
@@ -47,13 +57,20 @@ def read_interface(path: Path, edits: ModelEdits) -> Interface:
     return Interface(inputs, _outputs(proto), tuple(map(_node_arg, overridable)), metadata, external_files)
 
 
-def read_model(path: Path, edits: ModelEdits, overridden: Collection[str]) -> Model:
-    """Converts the model with the default passes. The `overridden` initializers become inputs."""
-    proto = open_source(path, with_weights=False)
-    _edit(proto, edits)
+def read_model(path: Path, edits: ModelEdits, redefined: Collection[str]) -> Model:
+    """Converts the model with the default passes.
+
+    Of the `redefined` names, initializers become inputs, and scalars take any shape.
+    """
+    proto = _parsed(path, edits)
+    if path.is_symlink():
+        follow_links(stored_tensors(proto), path)
     graph, folder = proto.graph, path.resolve().parent
-    _remove(graph.initializer, overridden)
+    _remove(graph.initializer, redefined)
     _remove(graph.input, _weight_names(graph))
+    for info in graph.input:
+        if info.name in redefined and _dims(info.type) == []:
+            _tensor_type(info.type).ClearField("shape")
     _refuse_training_mode(proto, folder)
     model = from_proto(proto, folder)
     del proto, graph  # they may hold a copy of the weights
@@ -127,10 +144,13 @@ def _node_arg(info: onnx.ValueInfoProto, names: Collection[str] | None = None) -
     return NodeArg(info.name, _type_string(info.type), None if dims is None else tuple(map(size, dims)))
 
 
+def _tensor_type(kind: onnx.TypeProto) -> onnx.TypeProto.Tensor:
+    return (kind.optional_type.elem_type if kind.HasField("optional_type") else kind).tensor_type
+
+
 def _dims(kind: onnx.TypeProto) -> list[onnx.TensorShapeProto.Dimension] | None:
-    if kind.HasField("optional_type"):
-        return _dims(kind.optional_type.elem_type)
-    return list(kind.tensor_type.shape.dim) if kind.tensor_type.HasField("shape") else None
+    tensor = _tensor_type(kind)
+    return list(tensor.shape.dim) if tensor.HasField("shape") else None
 
 
 def _type_string(kind: onnx.TypeProto) -> str:

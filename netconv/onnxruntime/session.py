@@ -27,6 +27,14 @@ _FALLING_BACK = threading.Lock()
 class _NoNativeSession:
     """Stands where ONNX Runtime's methods look for its C++ session."""
 
+    get_profiling_start_time_ns = 0
+
+    def get_tuning_results(self) -> list[Any]:
+        return []
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """They are hints to ONNX Runtime's providers."""
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"netconv runs this session, and has nothing in the place of ONNX Runtime's {name}.")
 
@@ -34,7 +42,7 @@ class _NoNativeSession:
 class InferenceSession(original.InferenceSession):
     """Runs an ONNX model on an OpenCL device, whichever providers are named. Any number of threads may call it."""
 
-    # A subclass of ONNX Runtime's session may get this class as its base, so the names here must be unlike its own.
+    # `install` makes this class the base of other libraries' subclasses, so its names must not collide with theirs.
     _netconv: OpenModel | None = None  # None while ONNX Runtime runs the model
 
     def __init__(
@@ -65,7 +73,7 @@ class InferenceSession(original.InferenceSession):
                 raise translated(error) from None
             self.__fall_back(error, source)
             return
-        if session_options.optimized_model_filepath:  # only ONNX Runtime knows what that file is to hold
+        if session_options.optimized_model_filepath:  # ONNX Runtime writes that file as it opens the model
             original.InferenceSession(source, session_options, [CPU])
         if session_options.enable_profiling:
             log.warning("netconv writes no profile for SessionOptions.enable_profiling. Use `netconv bench --profile`.")
@@ -74,7 +82,12 @@ class InferenceSession(original.InferenceSession):
         self._overridable_initializers, self._model_meta = list(interface.initializers), interface.metadata
         self._providers = [NETCONV, CPU]
         self._provider_options = {NETCONV: options.as_text(), CPU: {}}
-        self._sess, self._profiling_start_time_ns = _NoNativeSession(), 0
+        host = onnxruntime.OrtMemoryInfo(
+            "Cpu", onnxruntime.OrtAllocatorType.ORT_DEVICE_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+        )
+        self._input_meminfos, self._output_meminfos = [host] * len(interface.inputs), [host] * len(interface.outputs)
+        self._input_epdevices = [None] * len(interface.inputs)
+        self._sess = _NoNativeSession()
         self._netconv = model
 
     def __fall_back(self, error: NetconvError, source: str | bytes | os.PathLike[str]) -> None:
@@ -87,11 +100,12 @@ class InferenceSession(original.InferenceSession):
     def __run(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], device_types: Mapping[str, str], run_options: Any
     ) -> list[Any]:
+        names = list(names or [each.name for each in self._outputs_meta])  # an iterator can be read only once
         if model := self._netconv:
             try:
                 if run_options is not None:
                     check_run_options(run_options)
-                return model.run(names or list(model.interface.output_names), feed, device_types)
+                return model.run(names, feed, device_types)
             except NetconvError as error:
                 # Some layers show only at real sizes that they cannot run.
                 if not (self.__may_fall_back and isinstance(error, UnsupportedError | DeviceError)):
@@ -109,7 +123,7 @@ class InferenceSession(original.InferenceSession):
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         types = {each.name: each.type for each in self._outputs_meta}
-        names = output_names or list(types)
+        names = list(output_names or types)
         outputs = self.__run(names, input_dict_ort_values, {}, run_options)
         return [as_ort_value(output, types[name]) for name, output in zip(names, outputs, strict=True)]
 
@@ -126,7 +140,7 @@ class InferenceSession(original.InferenceSession):
         def run() -> None:
             try:
                 outputs, problem = self.__run(output_names, feed, {}, run_options), ""
-            except Exception as error:  # the callback is the only one who can be told
+            except Exception as error:  # only the callback can report it
                 outputs, problem = [], str(error)
             callback(outputs, user_data, problem)
 

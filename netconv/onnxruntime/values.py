@@ -46,6 +46,9 @@ class OrtValue(original.OrtValue):
             return super().ortvalue_from_shape_and_type(shape, element_type, device_type, *others, **keywords)
         return DeviceValue(Value.of(np.zeros(shape, dtype_of(element_type))), None, device_type)
 
+    def update_inplace(self, data: Any) -> None:
+        super().update_inplace(data.numpy() if isinstance(data, DeviceValue) else data)
+
 
 class DeviceValue(OrtValue):
     """A tensor on an OpenCL device. One that was made from an array goes there when a session first takes it."""

@@ -113,3 +113,9 @@ def test_wrong_bindings_are_errors():
         with pytest.raises(RuntimeError, match=r"float32\[2, 4\] does not fit"):
             session.run_with_iobinding(binding)
         assert not target.numpy().any()
+
+
+def test_a_value_on_the_host_is_updated_from_one_on_the_device():
+    value = ort.OrtValue.ortvalue_from_shape_and_type([2, 4], np.float32)
+    value.update_inplace(ort.OrtValue.ortvalue_from_numpy(rows(2)["x"], "opencl"))
+    assert_outputs(value.numpy(), rows(2)["x"])

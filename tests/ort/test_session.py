@@ -16,6 +16,7 @@ from netconv.runtime.device import threads
 from tests.support.graphs import make_model, norm_weights
 from tests.support.ort_sessions import NETCONV, affine, assert_outputs, assert_runs_alike, opened, reference, rows
 
+CPU = "CPUExecutionProvider"
 SEQUENCES = make_model(
     "(seq(float[?]) items, optional(float[2]) extra) => (seq(float[?]) longer, bool has)",
     "longer = SequenceInsert(items, last)\nhas = OptionalHasElement(extra)",
@@ -59,7 +60,7 @@ def test_the_forms_of_a_model_and_of_a_call(tmp_path):
     model, feed = affine(), rows(2)
     onnx.save(model, path := tmp_path / "m.onnx")
     for source in (path, str(path), path.read_bytes()):
-        session = ort.InferenceSession(source, providers=["CPUExecutionProvider"])
+        session = ort.InferenceSession(source, providers=[CPU])
         assert session.get_providers()[0] == NETCONV
         for names in (None, [], ["z"], ["z", "y"]):
             assert_runs_alike(session, model, feed, names)
@@ -74,6 +75,49 @@ def test_the_forms_of_a_model_and_of_a_call(tmp_path):
     outputs, *rest = answers.get(timeout=60)
     assert rest == ["mine", ""]
     assert_outputs(outputs, reference(model).run(["y"], feed))
+
+
+def test_output_names_may_come_from_an_iterator():
+    assert_outputs(opened(affine()).run(iter("zy"), rows(2)), reference(affine()).run(["z", "y"], rows(2)))
+
+
+def test_a_scalar_input_takes_any_shape():
+    model = make_model("(float[N, 4] x, float s) => (float[N, 4] y, float t)", "y = Mul(x, s)\nt = Neg(s)")
+    for _ in ("converted", "cached"):
+        session = opened(model)
+        for shape in [(), (1,), (2, 1), ()]:
+            assert_runs_alike(session, model, rows(2) | {"s": np.full(shape, 3, np.float32)})
+
+
+@pytest.mark.parametrize("name", ["m", "m.json", "m.pt2"])
+def test_a_file_is_onnx_whatever_its_suffix(name, tmp_path):
+    (path := tmp_path / name).write_bytes(affine().SerializeToString())
+    assert_runs_alike(opened(path), affine(), rows(2))
+
+
+def test_onnx_runtimes_own_format_needs_the_fallback(tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = path = str(tmp_path / "m.ort")
+    reference(affine(), options)
+    with pytest.raises(netconv.NetconvError, match=r"(?s)own format.*fallback=True"):
+        opened(path)
+    assert_runs_alike(opened(path, fallback=True), affine(), rows(2))
+
+
+@pytest.mark.parametrize(("providers", "options"), [(CPU, None), ([CPU], []), ([CPU], [None]), ([], [{}])])
+def test_loose_forms_of_providers_are_taken(providers, options, caplog):
+    assert ort.InferenceSession(affine().SerializeToString(), None, providers, options).get_providers()[0] == NETCONV
+    assert not caplog.messages
+
+
+def test_the_rarer_questions_get_answers():
+    def answers(session):
+        lists = session.get_input_memory_infos(), session.get_output_memory_infos(), session.get_input_epdevices()
+        hint = session.set_ep_dynamic_options({"ep.dynamic.workload_type": "Efficient"})
+        return *map(len, lists), hint, session.get_tuning_results(), session.get_profiling_start_time_ns()
+
+    assert answers(opened(affine())) == answers(reference(affine()))
+    assert {"SessionOptions", "InferenceSession"} <= set(ort.__all__)
 
 
 def test_sequences_and_optionals():
