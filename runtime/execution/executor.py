@@ -78,9 +78,9 @@ class Executor:
         scope: dict[str, Item] = {**self._constants, **self.state}
         for name, given in inputs.items():
             if isinstance(given, list):
-                scope[name] = ValueSequence(map(Value.of, given))
+                scope[name] = ValueSequence(map(Value.from_caller, given))
             else:
-                scope[name] = given if given is None or isinstance(given, Value) else Value.of(given)
+                scope[name] = given if given is None or isinstance(given, Value) else Value.from_caller(given)
         return scope
 
     def random_keys(self, run: int) -> Callable[[Shape], Array]:

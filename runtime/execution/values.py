@@ -39,6 +39,11 @@ class Value:
     def of(cls, array: Array) -> "Value":
         return cls(array.dtype, array.shape, array)
 
+    @classmethod
+    def from_caller(cls, array: Array) -> "Value":
+        """Kernels take true for 1, while NumPy takes any other byte than 0, such as the 255 of Pillow's masks."""
+        return cls.of(array.view("u1").astype(bool) if array.dtype.kind == "b" else array)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize

@@ -85,3 +85,9 @@ def test_the_program_cache_restores_and_survives_damage(device, tmp_path, monkey
     assert build() == (file, first)
     file.write_bytes(file.read_bytes()[:100])
     assert build() != (file, first)
+
+
+def test_any_byte_but_zero_is_true():
+    """Pillow's masks hold 255."""
+    session = netconv.Session(make_model("(bool[4] x) => (float[4] y)", "y = Cast<to = 1>(x)"))
+    assert session.run(np.uint8([0, 1, 2, 255]).view(bool))["y"].tolist() == [0, 1, 1, 1]
