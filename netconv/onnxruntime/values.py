@@ -35,7 +35,7 @@ class OrtValue(original.OrtValue):
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Any:
         if not is_host(device_type):
-            return DeviceValue(Value.of(np.array(numpy_obj, dtype_of(numpy_obj.dtype), order="C")), None, device_type)
+            return DeviceValue(_copy_of(numpy_obj), None, device_type)
         return super().ortvalue_from_numpy(numpy_obj)
 
     @classmethod
@@ -54,7 +54,7 @@ class DeviceValue(OrtValue):
     """A tensor on an OpenCL device. One that was made from an array goes there when a session first takes it."""
 
     def __init__(self, value: Value, device: Device | None, device_type: str) -> None:
-        self.contents = value, device  # it is replaced as a whole, since a `Value` never changes
+        self.contents = value, device  # replaced as a pair, so that another thread never sees half a change
         self._device_type = device_type.lower()
         self._handle = next(_NEXT_HANDLE)
         _HANDLES[self._handle] = self
@@ -75,10 +75,7 @@ class DeviceValue(OrtValue):
             return Copier(device, allows_zero_copy=False).new_array(value)
 
     def update_inplace(self, data: Any) -> None:
-        if isinstance(data, DeviceValue):
-            contents = data.contents
-        else:
-            contents = Value.of(np.array(host_array(data), order="C")), None
+        contents = data.contents if isinstance(data, DeviceValue) else (_copy_of(host_array(data)), None)
         check_fits(contents[0], self.contents[0], "update_inplace")
         self.contents = contents
 
@@ -146,6 +143,10 @@ class ContainerValue(OrtValue):
         return self.has_value()
 
 
+def _copy_of(array: Array) -> Value:
+    return Value.from_caller(np.array(array, dtype_of(array.dtype), order="C"))
+
+
 def as_ort_value(output: Any, type_string: str) -> Any:
     if isinstance(output, original.OrtValue):
         return output
@@ -191,5 +192,7 @@ def value_at(handle: int, dtype: DType, shape: Sequence[int]) -> DeviceValue:
 
 def check_fits(given: Array | Value, target: Array | Value, subject: str) -> None:
     if (given.dtype, given.shape) != (target.dtype, target.shape):
-        kinds = (f"{each.dtype}{list(each.shape)}" for each in (given, target))
-        raise BindingError("{}: {} does not fit a value that is {}.".format(subject, *kinds))
+        raise BindingError(
+            f"{subject}: {given.dtype}{list(given.shape)} does not fit a value that is "
+            f"{target.dtype}{list(target.shape)}."
+        )

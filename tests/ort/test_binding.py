@@ -119,3 +119,9 @@ def test_a_value_on_the_host_is_updated_from_one_on_the_device():
     value = ort.OrtValue.ortvalue_from_shape_and_type([2, 4], np.float32)
     value.update_inplace(ort.OrtValue.ortvalue_from_numpy(rows(2)["x"], "opencl"))
     assert_outputs(value.numpy(), rows(2)["x"])
+
+
+def test_any_byte_but_zero_is_true_on_the_device():
+    session = opened(make_model("(bool[3] x) => (float[3] y)", "y = Cast<to = 1>(x)"))
+    mask = ort.OrtValue.ortvalue_from_numpy(np.uint8([0, 1, 255]).view(bool), "opencl")
+    assert session.run(None, {"x": mask})[0].tolist() == [0, 1, 1]
