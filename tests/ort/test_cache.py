@@ -243,3 +243,16 @@ def test_processes_share_the_folder_and_a_later_one_loads_no_compiler(tmp_path):
             mean, has_onnx = process.communicate()[0].split()
             assert float(mean) == pytest.approx(expected)
     assert has_onnx == "False"
+
+
+def test_the_external_data_of_a_sparse_weight_counts(tmp_path):
+    model = make_model("(float[N, 4] x) => (float[N, 4] y)", "y = Add(x, b)", b=(4,))
+    values = model.graph.initializer.pop()
+    onnx.external_data_helper.set_external_data(values, "data")
+    values.ClearField("raw_data")
+    indices = onnx.numpy_helper.from_array(np.arange(4))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [4]))
+    (path := tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    for bias in (1, 2):
+        np.full(4, bias, np.float32).tofile(tmp_path / "data")
+        assert_outputs(opened(path).run(None, rows(2)), [rows(2)["x"] + bias])

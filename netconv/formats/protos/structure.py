@@ -44,13 +44,22 @@ def check_extent(proto: onnx.ModelProto) -> None:
 def stored_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """The weights, and the tensors in attributes, subgraphs and functions."""
 
-    def inside(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-        for attribute in (attribute for node in nodes for attribute in node.attribute):
+    def in_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+        yield from graph.initializer
+        for sparse in graph.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+        yield from in_attributes(attribute for node in graph.node for attribute in node.attribute)
+
+    def in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+        for attribute in attributes:
             if attribute.type == attribute.TENSOR:
                 yield attribute.t
+            elif attribute.type == attribute.SPARSE_TENSOR:
+                yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
             for graph in _graphs(attribute):
-                yield from (*graph.initializer, *inside(graph.node))
+                yield from in_graph(graph)
 
-    yield from proto.graph.initializer
-    for holder in (proto.graph, *proto.functions):
-        yield from inside(holder.node)
+    yield from in_graph(proto.graph)
+    for function in proto.functions:
+        yield from in_attributes(function.attribute_proto)
+        yield from in_attributes(attribute for node in function.node for attribute in node.attribute)
