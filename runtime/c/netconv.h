@@ -64,7 +64,7 @@ typedef struct {
     int rank;
     int64_t shape[NETCONV_MAX_RANK];
     const void *data;
-    void *buffer; /* a cl_mem, or NULL */
+    void *buffer; /* a cl_mem, or NULL. Booleans in it must be 0 or 1. */
 } netconv_tensor;
 
 /* One layer's time, under the name that it has in the model. */

@@ -99,22 +99,27 @@ static void check_sums(Session *session, const char *advice) {
 
 static void push_given(Session *session, const Input *input, const netconv_tensor *tensor, Shape shape) {
     const char *name = TEXT_OF(session, input->name);
+    const void *data = tensor->data;
     size_t size = nc_bytes(session, input->type, &shape);
     Value value = {input->type, shape, shape, {0, {0}}, NONE, NULL, 0};
     if (tensor->buffer) {
         value.block = nc_borrow_buffer(session, tensor->buffer);
         if (value.block->size < size)
             nc_fail(session, NETCONV_BAD_INPUT, "The buffer of '%s' is too small for its shape.", name);
-    } else if (size && !tensor->data) {
+    } else if (size && !data) {
         nc_fail(session, NETCONV_BAD_INPUT, "The input '%s' has neither data nor a buffer.", name);
+    } else if (input->type == NETCONV_BOOL) { /* kernels take true for 1, while a mask may hold 255 */
+        unsigned char *truths = nc_scratch(session, size);
+        for (size_t at = 0; at < size; at++) truths[at] = ((const unsigned char *)data)[at] != 0;
+        data = truths;
     } else if (size >= LEAST_BORROWED_BYTES && session->shares_memory && session->plan.allows_zero_copy
-               && (uintptr_t)tensor->data % netconv_type_size(input->type) == 0) {
-        value.block = nc_borrow_memory(session, tensor->data, size, &value.offset);
+               && (uintptr_t)data % netconv_type_size(input->type) == 0) {
+        value.block = nc_borrow_memory(session, data, size, &value.offset);
     }
     if (value.block)
         nc_push(session, value);
     else
-        nc_push_new(session, input->type, shape, tensor->data);
+        nc_push_new(session, input->type, shape, data);
 }
 
 static void push_first_state(Session *session, const Input *input, const char *advice) {

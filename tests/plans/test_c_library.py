@@ -76,6 +76,12 @@ def test_large_inputs_stay_the_callers_and_an_output_may_be_the_next_input(tmp_p
     assert_same_bits(session.run_tensors([outputs[0]])[0].array(), 2 * first)
 
 
+def test_any_byte_but_zero_is_true(tmp_path):
+    session = CSession(compiled(make_model("(bool[4] x) => (float[4] y)", "y = Cast<to = 1>(x)"), tmp_path))
+    mask = np.uint8([0, 1, 2, 255]).view(bool)
+    assert session.run_tensors([Tensor.of("x", mask)])[0].array().tolist() == [0, 1, 1, 1]
+
+
 @pytest.mark.parametrize("given", ["context", "queue"])
 def test_the_callers_context_and_buffers(given, cnn_plan):
     context = cl.Context([find_device().handle])
