@@ -1,4 +1,4 @@
-"""Makes a reference choose as netconv did, wherever ONNX leaves a choice: in random draws, and among equal scores."""
+"""Makes a reference choose as netconv did, wherever ONNX leaves a choice: in random draws, and between close scores."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from netconv.peers.onnx_edits import subgraphs
 
 # The operators that rank values, each with the positions of the inputs that decide the order.
 RANKINGS = {"ArgMax": (0,), "ArgMin": (0,), "TopK": (0,), "NonMaxSuppression": (0, 1)}
+THRESHOLDS = dict.fromkeys(("Greater", "GreaterOrEqual", "Less", "LessOrEqual"), (0, 1))  # the same, for comparisons
 SAMPLERS = ("Bernoulli", "Multinomial")  # their input gives the probabilities
 _DISTRIBUTION = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0, "shape": [], "sample_size": 1}  # the defaults
 _ITERATION_RADIX = 1_000_003  # combines the iteration numbers of nested loops into one number
@@ -45,7 +46,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Choices:
-    """The draws and rankings that netconv made, by the name of each layer's first output.
+    """The draws that netconv made and the scores that it ranked or compared, by the name of each layer's first output.
 
     A choice is imposed only where the scores or probabilities behind it lie within `tolerance` of the reference's
     own. A ranking still returns the reference's values, so netconv's numbers do not reach an output through it.
@@ -66,7 +67,7 @@ class Choices:
 
 
 class _Editor:
-    """Rewrites the random and ranking nodes of an ONNX graph, so that they follow the choices."""
+    """Rewrites the random, ranking and comparing nodes of an ONNX graph, so that they follow the choices."""
 
     def __init__(self, choices: Choices, opset: int) -> None:
         self._choices = choices
@@ -85,6 +86,8 @@ class _Editor:
                 self._add("Identity", self._draw(node, draws, counters), into=layer)
             elif layer in self._choices.scores and node.op_type in RANKINGS:
                 self._rank(node, self._choices.scores[layer], counters)
+            elif layer in self._choices.scores and node.op_type in THRESHOLDS:
+                self._compare(node, self._choices.scores[layer], counters)
             else:
                 self._nodes.append(node)
         del graph.node[:]
@@ -164,6 +167,18 @@ class _Editor:
             "Mod", self._add("Add", drawn, self._reduce("ReduceMax", self._add("Cast", is_off, to=to), 1)), classes
         )
 
+    def _nearby_scores(self, theirs: str, ours: Scores, best: str, counters: Sequence[str]) -> str:
+        """Adds netconv's scores where they are within the tolerance of the reference's, and those elsewhere."""
+        values, dtype = self._in_this_iteration(ours.values, counters), _type_of(ours.values)
+        scale = self._add("Min", self._add("Abs", best), np.array(ours.scale, dtype))
+        return self._add("Where", self._is_near(theirs, values, dtype, scale), values, theirs)
+
+    def _compare(self, node: onnx.NodeProto, scores: Mapping[int, Scores], counters: Sequence[str]) -> None:
+        for position, given in scores.items():
+            largest = self._add("ReduceMax", self._add("Abs", node.input[position]), keepdims=0)
+            node.input[position] = self._nearby_scores(node.input[position], given, largest, counters)
+        self._nodes.append(node)
+
     def _rank(self, node: onnx.NodeProto, scores: Mapping[int, Scores], counters: Sequence[str]) -> None:
         options = {attribute.name: attribute.i for attribute in node.attribute}
         best = "ReduceMin" if node.op_type == "ArgMin" or not options.get("largest", 1) else "ReduceMax"
@@ -171,12 +186,9 @@ class _Editor:
         values = node.output[0]
         axis = options.get("axis", -1 if node.op_type == "TopK" else 0)
         for position, given in scores.items():
-            theirs, ours = node.input[position], self._in_this_iteration(given.values, counters)
+            theirs = node.input[position]
             along = 1 + position if node.op_type == "NonMaxSuppression" else axis
-            dtype = _type_of(given.values)
-            scale = self._add("Min", self._add("Abs", self._reduce(best, theirs, along)), np.array(given.scale, dtype))
-            is_near = self._is_near(theirs, ours, dtype, scale)
-            node.input[position] = self._add("Where", is_near, ours, theirs)
+            node.input[position] = self._nearby_scores(theirs, given, self._reduce(best, theirs, along), counters)
         self._nodes.append(node)
         if node.op_type == "TopK" and values:
             node.output[:] = self._name(), node.output[1] or self._name()
