@@ -22,6 +22,7 @@ from netconv.base.errors import NetconvError, UnsupportedError, suggestion
 from netconv.ir.graph import Model
 from netconv.ir.types import Shape
 from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.runtime.compiler.rebatching import rebatched
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,10 @@ class Guesses(NamedTuple):
     chosen: Guess  # the first that the model accepts
     unknown: Mapping[str, str]  # the dimensions that were not given, each with an input that has it
 
+    @property
+    def guessed_inputs(self) -> list[str]:
+        return [name for name, dims in self.first.dims.items() if not self.unknown.keys().isdisjoint(dims)]
+
 
 def guess_sizes(
     model: Model, given: Mapping[str, Shape], batch: int | None, swept: tuple[str, int] | None = None
@@ -68,7 +73,11 @@ def guess_sizes(
     `swept` is a dimension and its size. That dimension stays variable, even if a given shape covers it.
     """
     guesses = fitting_guess(model, given, batch, swept)
-    _give_notice(*guesses, by_dimension=swept is not None)
+    _give_notice(guesses, by_dimension=swept is not None)
+    if guesses.unknown:
+        shapes = guesses.chosen.shapes()
+        if refusal := _refusal(rebatched(model, shapes), shapes):
+            raise input_error(model, f"{refusal} The input sizes were guessed. Give the right ones with --input-shape.")
     return guesses.chosen
 
 
@@ -141,16 +150,21 @@ def _longer_signals(model: Model, guess: Guess) -> Iterator[Guess]:
 
 def binds(model: Model, guess: Guess) -> bool:
     """Returns whether the model accepts these sizes, as far as shapes alone can show."""
+    return _refusal(model, guess.shapes()) is None
+
+
+def _refusal(model: Model, shapes: Mapping[str, Shape]) -> NetconvError | None:
     try:
         with contextlib.suppress(ValueNeededError, UnsupportedError):
-            Binder(model, LOWERINGS).bind(guess.shapes())
-    except NetconvError:
-        return False
-    return True
+            Binder(model, LOWERINGS).bind(shapes)
+    except NetconvError as error:
+        return error
+    return None
 
 
-def _give_notice(first: Guess, chosen: Guess, unknown: Mapping[str, str], *, by_dimension: bool) -> None:
-    names = [name for name, dims in first.dims.items() if not unknown.keys().isdisjoint(dims)]
+def _give_notice(guesses: Guesses, *, by_dimension: bool) -> None:
+    first, chosen, unknown = guesses
+    names = guesses.guessed_inputs
     shapes = chosen.shapes()
     if by_dimension or len(names) > _FEW_INPUTS:
         labels = [label for label in unknown if not (by_dimension and label in chosen.sums)]

@@ -120,6 +120,14 @@ def test_a_wrong_input(run, flags, message):
     assert message in run("float[N,3]", *flags, status=2).err
 
 
+@pytest.mark.parametrize("command", ["run", "report", "validate"])
+def test_a_guessed_size_that_the_model_refuses_names_the_way_out(command, tmp_path, cli):
+    model = make_model("(float[1,3,H,W] x) => (y)", "y = Reshape(x, shape)", shape=[1, 3, 5, 5])
+    onnx.save(model, tmp_path / "m.onnx")
+    assert "guessed. Give the right ones with --input-shape" in cli(command, tmp_path / "m.onnx", status=2).err
+    assert "guessed" not in cli(command, tmp_path / "m.onnx", "--input-shape", "x=1,3,6,6", status=2).err
+
+
 def test_random_inputs_suit_their_use(caplog):
     signature = "(int64[N,L] ids, int64[N,L] mask) => (float[] y, int64[] z)"
     model = convert(
