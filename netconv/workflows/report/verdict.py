@@ -16,7 +16,7 @@ from netconv.workflows.validation.layer_verdict import LayerVerdict, differing, 
 from netconv.workflows.validation.layers import LayerError
 from netconv.workflows.validation.lossy import on_purpose
 from netconv.workflows.validation.metrics import Comparison
-from netconv.workflows.validation.results import Explanation, Validation
+from netconv.workflows.validation.results import CLOSE_SCORES, Explanation, Validation
 from netconv.workflows.validation.subject import Subject
 from netconv.workflows.validation.workflow import compare_on
 
@@ -129,14 +129,14 @@ def _notes(result: Validation, layers: LayerVerdict) -> Iterator[str]:
     """Yields the evidence behind the explanations, and whatever else the comparison rests on."""
     if result.passed and result.lossy and not layers.has("lossy-layers"):
         yield on_purpose(result.lossy)
-    if layers.has("equal-scores"):
-        yield "Rounding can swap two scores that are nearly equal. The errors shown are those without such swaps."
+    if layers.has(*CLOSE_SCORES):
+        yield "Rounding can tip a decision between close scores. The errors shown are those without that effect."
     if sensitivity := result.sensitivity:
         own = _error_text(max(each.distance for each in sensitivity.outputs))
         worst = _error_text(max(layer.isolated.channel_error or 0 for layer in layers.layers))
         yield (
             "The model amplifies tiny errors, as a ranking of close scores does. The reference's own outputs move by "
-            f"{own} if it sums in float64. Fed the reference's inputs, no layer is off by more than {worst}."
+            f"{own} if it rounds otherwise. Fed the reference's inputs, no layer is off by more than {worst}."
         )
     if rounding := result.rounding:
         yield (

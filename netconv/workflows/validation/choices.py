@@ -1,17 +1,19 @@
-"""Reads the random values that the runtime drew, and the scores that it ranked."""
+"""Reads the random values that the runtime drew, and the scores that it ranked or compared."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from netconv.analysis.dependence import independent_tensors
 from netconv.ir.graph import Model
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Kind
 from netconv.ir.ops.table import record_of
 from netconv.ir.types import Array, Shape
-from netconv.peers.choices import RANKINGS, SAMPLERS, ByIteration, Choices, Draws, Scores
+from netconv.peers.choices import RANKINGS, SAMPLERS, THRESHOLDS, ByIteration, Choices, Draws, Scores
 from netconv.runtime.compiler.lowering.segment import Probe
 from netconv.runtime.inspection.inspector import Inspector
+from netconv.workflows.validation.results import Cause
 from netconv.workflows.validation.scales import ordinary_scale
 
 
@@ -33,21 +35,30 @@ def same_draws(inspector: Inspector, inputs: Mapping[str, Array], tolerance: flo
     return Choices(tolerance, draws)
 
 
-def with_same_order(choices: Choices, inspector: Inspector, inputs: Mapping[str, Array]) -> Choices:
-    """Adds the scores that the engine ranked, so that a reference can break ties in the same order."""
-    layers = [layer for group in inspector.model.all_layers() for layer in group if layer.op in RANKINGS]
-    seen = _by_iteration(inspector, inputs, [layer.inputs[p] for layer in layers for p in RANKINGS[layer.op]])
-    ranked = {
-        name: Scores(values, max(map(ordinary_scale, values.values())))
-        for name, values in seen.items()
-        if next(iter(values.values())).dtype.kind == "f"
-    }
-    scores = {
-        name: own
-        for layer in layers
-        if (own := {p: ranked[layer.inputs[p]] for p in RANKINGS[layer.op] if layer.inputs[p] in ranked})
-        for name in _names(inspector.model, layer)
-    }
+def with_same_scores(choices: Choices, inspector: Inspector, inputs: Mapping[str, Array], cause: Cause) -> Choices:
+    """Adds the scores that the engine decided by, so that a reference can decide close cases alike.
+
+    Those are the scores of rankings and, for the cause "near-threshold", of comparisons too. None are added if the
+    model has no layer of that cause. A threshold that does not depend on the data always stays the reference's.
+    """
+    model = inspector.model
+    needed = THRESHOLDS if cause == "near-threshold" else RANKINGS
+    positions, independent = RANKINGS | needed, independent_tensors(model)
+    operands = [
+        (layer, position, layer.inputs[position])
+        for group in model.all_layers()
+        for layer in group
+        for position in positions.get(layer.op, ())
+        if layer.op in RANKINGS or layer.inputs[position] not in independent
+    ]
+    if not any(layer.op in needed for layer, _, _ in operands):
+        return choices
+    seen = _by_iteration(inspector, inputs, [tensor for _, _, tensor in operands])
+    scores: dict[str, dict[int, Scores]] = {}
+    for layer, position, tensor in operands:
+        if (values := seen.get(tensor)) and next(iter(values.values())).dtype.kind == "f":
+            for name in _names(model, layer):
+                scores.setdefault(name, {})[position] = Scores(values, max(map(ordinary_scale, values.values())))
     return replace(choices, scores=scores)
 
 

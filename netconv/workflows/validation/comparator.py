@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,16 +24,30 @@ from netconv.workflows.validation.lossy import advice, lossy_causes
 from netconv.workflows.validation.metrics import Comparison, compare
 from netconv.workflows.validation.quantized import needs_quantized_comparison
 from netconv.workflows.validation.references import onnx_reference, source_reference
-from netconv.workflows.validation.results import Cause, Explanation, ReferenceResult, Substitution, Validation
+from netconv.workflows.validation.results import (
+    CLOSE_SCORES,
+    Cause,
+    Explanation,
+    ReferenceResult,
+    Substitution,
+    Validation,
+)
 from netconv.workflows.validation.subject import Subject
 
 log = logging.getLogger(__name__)
 
 _AS_FAR = 10  # a factor within which two distances count as alike
 _JITTER = 1e-3  # of the tolerance: the size of a few rounding errors
+# A reference that rounding moves gets many runs, since only some of them tip a given decision.
+_FEW_RUNS = 5
+_MANY_RUNS = 24
 _CAUSES: dict[Cause, str] = {
     "same-draws": "The ONNX reference took netconv's random draws in place of its own.",
     "equal-scores": "Some scores are equal within the tolerance, so the reference took those in netconv's order.",
+    "near-threshold": (
+        "Some scores are within the tolerance of a threshold or of each other, so the reference decided those by "
+        "netconv's values. Fed the reference's inputs, each layer agrees."
+    ),
     "integer-operators-in-floats": "ONNX Runtime's integer kernels are inexact here, so it computed them in floats.",
     "float64-reference": (
         "The {engine} reference's own rounding exceeds the tolerance, so it ran again layer by layer, "
@@ -103,8 +117,8 @@ class Comparator:
     def _source(self, path: Path, **changes: bool) -> Reference:
         return source_reference(path, self._subject.names, self.choices, **changes)
 
-    def _in_our_order(self, path: Path) -> list[Array] | None:
-        """The source's outputs if it orders equal scores as netconv does, provided that they then agree."""
+    def _by_our_scores(self, path: Path, cause: Cause) -> list[Array] | None:
+        """The source's outputs if it decides close scores as netconv does, provided that they then agree."""
         return None
 
     def verdict(self, description: str) -> Validation:
@@ -118,7 +132,7 @@ class Comparator:
         if onnx:
             retries: dict[Cause, Callable[[], list[Array] | None]] = {
                 "integer-operators-in-floats": lambda: self._outputs(self._source(onnx, in_floats=True), self.inputs),
-                "equal-scores": partial(self._in_our_order, onnx),
+                **{cause: partial(self._by_our_scores, onnx, cause) for cause in CLOSE_SCORES},
             }
             exactly = partial(self._source, onnx, exact=True)
             references.append(self._compare_with("onnx", str(onnx), self._source(onnx), exactly, retries))
@@ -195,7 +209,7 @@ class Comparator:
         if is_far or random_layers(self._model) or self._is_quantized:
             return None
         with contextlib.suppress(NetconvError), np.errstate(invalid="ignore"):
-            moved = self._outputs(self._references[engine], jittered(self.inputs, _JITTER * self._subject.tolerance, 0))
+            moved = self._on_jittered_inputs(engine, 0)
             noise = [
                 np.abs(a.astype(np.float64) - b.astype(np.float64)) if a.shape == b.shape else None
                 for a, b in zip(moved, expected, strict=True)
@@ -207,16 +221,36 @@ class Comparator:
         return None
 
     def own_error(self) -> list[Comparison] | None:
-        """The ONNX reference's own rounding error, measured in float64, if it is about as large as netconv's error."""
-        if "onnx" not in self._exact:
+        """How far rounding alone moves the ONNX reference's outputs, if that accounts for the mismatch.
+
+        It must move one of the failing outputs past the tolerance, and each of them about as far as netconv is off.
+        """
+        expected = self._expected["onnx"]
+        ours = self._compare(list(self._ours.values()), expected)
+        if self._settings.strict or all(each.passed for each in ours):
             return None
-        ours, theirs = (self._compare(x, self._expected["onnx"]) for x in ([*self._ours.values()], self._exact["onnx"]))
-        failing = [(our.mean_error, their) for our, their in zip(ours, theirs, strict=True) if not our.passed]
-        is_alike = all(
-            error is not None and not their.passed and error <= _AS_FAR * (their.mean_error or 0)
-            for error, their in failing
-        )
-        return theirs if failing and is_alike else None
+        is_sensitive = False
+        for count, outputs in enumerate(self._with_other_rounding(), 1):
+            theirs = self._compare(outputs, expected)
+            failing = [(their, our) for their, our in zip(theirs, ours, strict=True) if not our.passed]
+            if any(not their.passed for their, _ in failing):
+                is_sensitive = True
+                if all(_is_as_far(their, our) for their, our in failing):
+                    return theirs
+            if count == _FEW_RUNS and not is_sensitive:
+                break
+        return None
+
+    def _with_other_rounding(self) -> Iterator[list[Array]]:
+        """Yields the ONNX reference's outputs with its long sums in float64, and then on inputs rounded otherwise."""
+        if "onnx" in self._exact:
+            yield self._exact["onnx"]
+        if not random_layers(self._model):
+            with contextlib.suppress(NetconvError):
+                yield from (self._on_jittered_inputs("onnx", seed) for seed in range(_MANY_RUNS))
+
+    def _on_jittered_inputs(self, engine: str, seed: int) -> list[Array]:
+        return self._outputs(self._references[engine], jittered(self.inputs, _JITTER * self._subject.tolerance, seed))
 
     @property
     def expected(self) -> list[Array]:
@@ -248,3 +282,10 @@ class Comparator:
         substituted = self._outputs(onnx_reference(proto, onnx), self.inputs)
         numerical = self._compare(list(self._ours.values()), substituted)
         return Substitution(layers, self._compare(substituted, original), numerical)
+
+
+def _is_as_far(theirs: Comparison, ours: Comparison) -> bool:
+    """A mismatch without a figure, such as another number of detections, must be the same on both sides."""
+    if ours.mean_error is None:
+        return ours.problem == theirs.problem
+    return ours.mean_error <= _AS_FAR * (theirs.mean_error or 0)

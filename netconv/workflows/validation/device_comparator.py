@@ -1,6 +1,7 @@
 """Compares a run on netconv's own runtime, whose random draws, scores and layers can be read back."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,14 +12,14 @@ from netconv.peers.choices import Choices
 from netconv.runtime.compiler.rebatching import rebatched
 from netconv.runtime.inspection.inspector import Inspector, inspecting
 from netconv.runtime.session import Session
-from netconv.workflows.validation.choices import same_draws, with_same_order
+from netconv.workflows.validation.choices import same_draws, with_same_scores
 from netconv.workflows.validation.comparator import Comparator, ComparisonSettings
 from netconv.workflows.validation.export import diagnose_export
 from netconv.workflows.validation.layers import Diagnosis, LayerComparison, clippings
 from netconv.workflows.validation.metrics import Comparison
 from netconv.workflows.validation.quantized import QuantizedComparison, needs_quantized_comparison
 from netconv.workflows.validation.references import SourceGraph, source_reference
-from netconv.workflows.validation.results import Explanation, Sensitivity, Validation
+from netconv.workflows.validation.results import CLOSE_SCORES, Cause, Explanation, Sensitivity, Validation
 from netconv.workflows.validation.subject import Subject, all_outputs
 
 _ONLY_THE_FILE_DIFFERS = "Each layer agrees with netconv's own reading of the source, so the import is at fault."
@@ -54,21 +55,31 @@ class DeviceComparator(Comparator):
             return self._explain(result, settings.onnx, own_error)
         return result
 
-    def _in_our_order(self, path: Path) -> list[Array] | None:
-        choices, expected = self._with_same_ties(self._session, path)
-        if expected is None or not self._agree(list(self._ours.values()), expected):
+    def _by_our_scores(self, path: Path, cause: Cause) -> list[Array] | None:
+        if not (found := self._agreeing_choices(self._session, self._ours, path, cause)):
             return None
-        self.choices = choices
+        self.choices, expected = found
         return expected
 
-    def _with_same_ties(self, session: Session, path: Path) -> tuple[Choices, list[Array] | None]:
-        """The session's choices, and the outputs of a reference that breaks ties in the same order."""
-        with inspecting(session) as inspector:
-            choices = with_same_order(self.choices, inspector, self.inputs)
-        with contextlib.suppress(NetconvError):  # the two sides rank different numbers of scores
-            if choices.scores:
-                return choices, self._outputs(source_reference(path, self._subject.names, choices), self.inputs)
-        return choices, None
+    def _agreeing_choices(
+        self, session: Session, outputs: Mapping[str, Array], path: Path, cause: Cause
+    ) -> tuple[Choices, list[Array]] | None:
+        """The session's choices and the outputs of a reference that follows them, if those agree with the session's."""
+        # The reference fails if the two sides have different numbers of scores.
+        with inspecting(session) as inspector, contextlib.suppress(NetconvError):
+            choices = with_same_scores(replace(self.choices, scores={}), inspector, self.inputs, cause)
+            if not choices.scores:
+                return None
+            expected = self._outputs(source_reference(path, self._subject.names, choices), self.inputs)
+            if not self._agree(list(outputs.values()), expected):
+                return None
+            if cause == "near-threshold":  # a crossed threshold may be all that the outputs show of a wrong layer
+                source = SourceGraph(path, inspector.model, choices)
+                layers = LayerComparison(inspector, source, self.inputs, self._subject.tolerance)
+                if not layers.worst_layer_if_all_agree():
+                    return None
+            return choices, expected
+        return None
 
     def _source_graph(self, path: Path, model: Model) -> SourceGraph:
         return SourceGraph(path, model, self.choices, exact=("onnx", "float64-reference") in self._accepted)
@@ -95,7 +106,7 @@ class DeviceComparator(Comparator):
         diagnosis = None
         with inspecting(self._session) as inspector:
             comparison = LayerComparison(inspector, source, self.inputs, self._subject.tolerance)
-            if own_error and (worst := comparison.worst_layer_if_all_agree()):
+            if own_error and comparison.leads_to(self._ours) and (worst := comparison.worst_layer_if_all_agree()):
                 result = _passed_because(replace(result, sensitivity=Sensitivity(own_error, worst)), _SENSITIVE)
             elif not result.references[-1].passed:
                 diagnosis = comparison.diagnose() or Diagnosis("import", None, _ONLY_THE_FILE_DIFFERS)
@@ -136,8 +147,7 @@ class DeviceComparator(Comparator):
             with inspecting(session) as inspector:
                 comparison = self._quantized(inspector, source)
                 return comparison.is_within_rounding(comparison.rounding(named), named)
-        _, expected = self._with_same_ties(session, source)
-        return expected is not None and self._agree(outputs, expected)
+        return any(self._agreeing_choices(session, named, source, cause) for cause in CLOSE_SCORES)
 
 
 def _passed_because(result: Validation, explanation: Explanation) -> Validation:

@@ -8,14 +8,14 @@ from pathlib import Path
 from netconv.base.errors import NetconvError
 from netconv.ir.types import Array
 from netconv.runtime.inspection.inspector import Inspector
-from netconv.workflows.validation.choices import same_draws, with_same_order
+from netconv.workflows.validation.choices import same_draws, with_same_scores
 from netconv.workflows.validation.comparator import explained
 from netconv.workflows.validation.device_comparator import OTHER_TIES
 from netconv.workflows.validation.layers import LayerComparison, LayerError
 from netconv.workflows.validation.lossy import on_purpose
 from netconv.workflows.validation.quantized import needs_quantized_comparison
 from netconv.workflows.validation.references import SourceGraph
-from netconv.workflows.validation.results import Cause, Explanation, Validation
+from netconv.workflows.validation.results import CLOSE_SCORES, Cause, Explanation, Validation
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,15 @@ def judge_layers(result: Validation, inspector: Inspector, source: Path, inputs:
     elif differing(verdict.layers) or any(layer.isolated.distance > result.tolerance for layer in verdict.layers):
         verdict = verdict.adding(OTHER_TIES)
     wrong = [layer for layer in verdict.layers if not layer.isolated.passed]
-    if verdict.has("rounding-noise"):  # that excuses small values alone
+    if verdict.has("rounding-noise"):  # that excuses only the errors of small values
         errors = ((layer, layer.isolated.max_error) for layer in wrong)
         wrong = [layer for layer, error in errors if error is None or error > result.tolerance]
     if wrong:
         return replace(verdict, unexplained=wrong)
-    heirs = [layer for layer in differing(verdict.layers) if layer.isolated.passed]
-    if heirs and not verdict.has("sensitive-model", "quantized-rounding"):
+    inheriting = [layer for layer in differing(verdict.layers) if layer.isolated.passed]
+    if inheriting and not verdict.has("sensitive-model", "quantized-rounding"):
         text = (
-            f"In a normal run, the small errors of earlier layers grow past the tolerance in {_some_of(heirs)}. "
+            f"In a normal run, the small errors of earlier layers grow past the tolerance in {_some_of(inheriting)}. "
             "Fed the reference's inputs, each of them agrees, and the outputs are within the tolerance."
         )
         return verdict.adding(Explanation("inherited-error", text))
@@ -73,13 +73,13 @@ def _some_of(layers: Sequence[LayerError]) -> str:
 def _with_closer_reference(
     verdict: LayerVerdict, inspector: Inspector, source: Path, inputs: Mapping[str, Array], tolerance: float
 ) -> LayerVerdict:
-    """Tries the harmless causes that the outputs did not need, and keeps each with which fewer layers differ."""
+    """Tries the harmless causes that the outputs did not need. Keeps each one that makes fewer layers differ."""
 
     def retried(before: LayerVerdict, cause: Cause) -> LayerVerdict:
         trial = before.adding(explained(cause))
         choices = same_draws(inspector, inputs, tolerance)
-        if trial.has("equal-scores"):
-            choices = with_same_order(choices, inspector, inputs)
+        if close := next(filter(trial.has, CLOSE_SCORES), None):
+            choices = with_same_scores(choices, inspector, inputs, close)
             if not choices.scores:
                 return before
         with contextlib.suppress(NetconvError):
@@ -89,7 +89,7 @@ def _with_closer_reference(
                 return replace(trial, layers=layers)
         return before
 
-    if differing(verdict.layers) and not verdict.has("equal-scores"):
+    if differing(verdict.layers) and not verdict.has(*CLOSE_SCORES):
         verdict = retried(verdict, "equal-scores")
     if not all(layer.isolated.passed for layer in verdict.layers) and not verdict.has("float64-reference"):
         verdict = retried(verdict, "float64-reference")

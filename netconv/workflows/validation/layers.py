@@ -33,7 +33,7 @@ _WELL_WITHIN = 0.1
 _ENOUGH_STEPS = 16 * 1024
 _COMPUTING = LINEAR | ELEMENTWISE  # any other result may share its memory with an input, and must follow that
 
-Culprit = Literal["export", "import", "pass", "kernel", "precision", "reference"]
+Culprit = Literal["export", "import", "pass", "kernel", "precision", "reference", "rounding"]
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class LayerComparison:
         so_far = compare(name, ours, self.expected[name], self._tolerance)
         alone = self._compare_alone(name, isolated.get(name, ours))
         if self._source.choices.scores and so_far.passed and not alone.passed:
-            # On the reference's scores, a ranking can break a tie differently from the order that both sides used.
+            # On the reference's scores, a ranking or a comparison can decide a close case unlike both sides did.
             alone = so_far
         return LayerError(head.name, head.op, self._members(name), so_far, alone)
 
@@ -146,6 +146,11 @@ class LayerComparison:
     def agrees(self) -> bool:
         """Whether every layer was compared and, fed the reference's inputs, passed."""
         return self._ours.keys() == self._errors.keys() and all(layer.isolated.passed for layer in self.layers)
+
+    def leads_to(self, outputs: Mapping[str, Array]) -> bool:
+        """Whether these outputs of a normal run are what the compared layers gave. If not, the layers excuse none."""
+        names = outputs.keys() & self._ours.keys()
+        return all(compare(name, outputs[name], self._ours[name], self._tolerance).passed for name in names)
 
     def first_unexercised(self) -> str | None:
         """The first layer with weights whose result is empty on these inputs."""
@@ -177,13 +182,16 @@ class LayerComparison:
 
         ONNX Runtime runs the optimized graph too. If it differs as netconv does, the kernels are not at fault.
         """
-        if (suspect := self.first_divergent()) is None:
+        if (first := self.first_divergent()) is None:
             return None
+        suspect, tensor = first, first.isolated.name
         opening = f"Layer {suspect.name!r} is the first to diverge"
-        if suspect.isolated.passed:
-            suspect = max(self.layers[: self.layers.index(suspect) + 1], key=lambda layer: layer.isolated.distance)
-            opening = f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest"
-        tensor = suspect.isolated.name
+        if first.isolated.passed:
+            suspect = max(self.layers[: self.layers.index(first) + 1], key=lambda layer: layer.isolated.distance)
+            opening = (
+                f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest "
+                f"({suspect.isolated.distance:.1e})"
+            )
         model = self._inspector.model
         if self._inspector.uses_half and (diagnosis := self._precision_diagnosis(suspect, opening)):
             return diagnosis
@@ -193,6 +201,12 @@ class LayerComparison:
         select_outputs(proto.graph, [tensor])
         (optimized,) = onnx_reference(proto, self._source.path, exact=self._source.exact).run(self._inputs)
         error = compare(tensor, optimized, self.expected[tensor], self._tolerance)
+        if error.passed and first.isolated.passed:
+            explanation = (
+                f"{opening}. The model amplifies small errors, or decides by close scores, which shows first in "
+                f"{first.name!r}. Give real data, on which it may be less sensitive to rounding."
+            )
+            return Diagnosis("rounding", suspect.name, explanation)
         if error.passed and error.distance < (suspect.isolated.distance or np.inf) / 2:
             return self._kernel_diagnosis(suspect, opening, "ONNX Runtime gets the optimized graph right")
         if not self._inspector.uses_half and not compare(tensor, self._ours[tensor], optimized, self._tolerance).passed:
@@ -201,7 +215,7 @@ class LayerComparison:
                 "other too, and both from netconv's. The values may be too sensitive to rounding: give real data."
             )
             return Diagnosis("reference", suspect.name, explanation)
-        behind = self._source.layers_behind(tensor, self._errors.keys())
+        behind = self._source.layers_behind(suspect.isolated.name, self._errors.keys())
         rewrites = [
             decision
             for decision in model.decisions

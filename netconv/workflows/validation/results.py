@@ -11,6 +11,7 @@ from netconv.workflows.validation.quantized import Rounding
 Cause = Literal[
     "same-draws",
     "equal-scores",
+    "near-threshold",
     "float64-reference",
     "integer-operators-in-floats",
     "rounding-noise",
@@ -23,6 +24,7 @@ Cause = Literal[
     "inherited-error",
     "lossy-layers",
 ]
+CLOSE_SCORES: tuple[Cause, ...] = ("equal-scores", "near-threshold")  # in the order in which they are tried
 # What --blame restores: outputs within the tolerance, the reference's accuracy within the noise, or --max-drop.
 Goal = Literal["agreement", "accuracy", "budget"]
 
@@ -73,7 +75,7 @@ class Substitution:
 class Sensitivity:
     """Why a model is compared by its layers: rounding alone moves its outputs past the tolerance."""
 
-    outputs: list[Comparison]  # the reference with long sums in float64 and each result rounded, against itself
+    outputs: list[Comparison]  # the reference with other rounding, against itself
     worst_layer: LayerError  # fed the reference's inputs
 
 
