@@ -1,4 +1,4 @@
-"""Groups layers by the modules that the source's names tell of, such as `layer1.0.conv1`."""
+"""Groups layers by the modules that the source names, such as `layer1.0.conv1`."""
 
 import itertools
 import re

@@ -28,7 +28,7 @@ def require_one_source(titles: Sequence[str], models: Sequence[Model]) -> None:
 
 
 def compared(sides: Sequence[Costs], verdicts: Sequence[Verdict]) -> dict[str, Any]:
-    """Each figure is a pair, with the first conversion's and the second's."""
+    """Returns what the comparison shows. Each figure is a pair: the first conversion's, and the second's."""
     errors = [_own_errors(verdict) for verdict in verdicts]
     outcomes = [_outcomes(side.model) for side in sides]
 
@@ -41,11 +41,17 @@ def compared(sides: Sequence[Costs], verdicts: Sequence[Verdict]) -> dict[str, A
     parts = _common_parts(sides)
     layers: dict[str, dict[str, Any]] = {}
     for head, names in parts.items():
-        pair, decisions = figures(names), _differences(names, outcomes)
+        decisions = _differences(names, outcomes)
         kernels = [" + ".join(_kernels(side, names)) for side in sides]
         if decisions or any(kernels):
             sources = [name for name in names if name in sides[0].model.source_layers and name != head]
-            layers[head] = {"name": head, "with": sources, "figures": pair, "kernels": kernels, "decisions": decisions}
+            layers[head] = {
+                "name": head,
+                "with": sources,
+                "figures": figures(names),
+                "kernels": kernels,
+                "decisions": decisions,
+            }
     times = {head: sum(each["ms"] for each in layer["figures"]) for head, layer in layers.items()}
     modules = [
         {"label": each.label, "layers": each.layers, "figures": figures([n for h in each.layers for n in parts[h]])}
@@ -73,7 +79,7 @@ def _common_parts(sides: Sequence[Costs]) -> dict[str, list[str]]:
     def rank(name: str) -> tuple[bool, float]:
         return name in sources, sum(side.rows[name].device_ms for side in sides if name in side.rows)
 
-    return {max(names, key=rank): names for names in {id(names): names for names in parts.values()}.values()}
+    return {max(names, key=rank): names for name, names in parts.items() if name == names[0]}
 
 
 def _own_errors(verdict: Verdict) -> dict[str, float]:

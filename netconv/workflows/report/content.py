@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from netconv.analysis.modules import layer_modules
 from netconv.base.errors import NetconvError
+from netconv.data.guessing import fitting_guess
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.ir.graph import Model
 from netconv.ir.types import Array
@@ -44,16 +45,21 @@ class ReportSettings:
     tolerance: float | None
 
 
+class _Measured(NamedTuple):
+    content: dict[str, Any]
+    costs: Costs
+    verdict: Verdict
+
+
 def gather_content(model: Model, title: str, settings: ReportSettings) -> dict[str, Any]:
     if problem := why_it_cannot_run(model):
         log.warning(f"The report shows no times and no errors, because {problem}")
         costs = Costs(model, [_planned_row(fate) for fate in planned_fates(model)], weights_by_layer(model))
-        return _content(
-            title, costs, Verdict("fail", "The model cannot run, so it has no times and no errors.", problem)
-        )
-    model, inputs = gather_inputs(model, settings.request)
-    ((content, _, _),) = _measured([model], [title], inputs, settings)
-    return content
+        headline = "The model cannot run, so it has no times and no errors."
+        return _content(title, costs, Verdict("fail", headline, problem))
+    fitted, inputs = gather_inputs(model, settings.request)
+    (measured,) = _measured([fitted], [title], inputs, settings)
+    return {**measured.content, "guessed": _guessed_inputs(model, settings.request)}
 
 
 def compared_content(models: Sequence[Model], titles: Sequence[str], settings: ReportSettings) -> dict[str, Any]:
@@ -68,12 +74,17 @@ def compared_content(models: Sequence[Model], titles: Sequence[str], settings: R
     except NetconvError as error:
         advice = "Give sizes that both take, with --input-shape."
         raise NetconvError(f"{titles[1]} does not take the inputs of {titles[0]}. {error} {advice}") from error
-    (content, other), costs, verdicts = zip(*_measured([first, second], titles, inputs, settings), strict=True)
-    return {**content, "other": other, "comparison": compared(costs, verdicts)}
+    a, b = _measured([first, second], titles, inputs, settings)
+    return {
+        **a.content,
+        "guessed": _guessed_inputs(models[0], settings.request),
+        "other": b.content,
+        "comparison": compared([a.costs, b.costs], [a.verdict, b.verdict]),
+    }
 
 
 def timed_content(model: Model, title: str, times: Times) -> dict[str, Any]:
-    """Shows a plan's times on its model's graph. The plan's own layers are all that is shown if the model is gone."""
+    """Shows a plan's times on its model's graph. If the model is gone, it shows only the plan's own layers."""
     rows = {row.name: row for row in layer_rows(times.layers)}
     for fate in planned_fates(model):
         row = rows.setdefault(fate.name, replace(_planned_row(fate), status="OPTIMIZED_OUT"))
@@ -84,21 +95,28 @@ def timed_content(model: Model, title: str, times: Times) -> dict[str, Any]:
     return _content(title, costs, verdict) | {"device": times.device, "shapes": times.shapes}
 
 
+def _guessed_inputs(model: Model, request: InputRequest) -> list[str]:
+    """The inputs with a size that neither the model nor the user has given."""
+    return [] if request.is_given else fitting_guess(model, request.shapes, request.batch).guessed_inputs
+
+
 def _measured(
     models: Sequence[Model], titles: Sequence[str], inputs: dict[str, Array], settings: ReportSettings
-) -> list[tuple[dict[str, Any], Costs, Verdict]]:
+) -> list[_Measured]:
     """Times the models, and then validates them, since further inputs can make a session choose safer kernels."""
-    weights = [weights_by_layer(model) for model in models]
+    all_weights = [weights_by_layer(model) for model in models]
     subjects = [Subject(model, settings.open_session, settings.tolerance, "the model") for model in models]
     sessions = [subject.session for subject in subjects if subject.session]
     with inspecting(sessions[0]) as inspector:
         peaks = measure_peaks(inspector.device)
-    profiles, timings = profiles_of(sessions, inputs, peaks), timings_of(sessions, inputs)
+    profiles = profiles_of(sessions, inputs, peaks)
+    timings = timings_of(sessions, inputs)
     results = []
-    for title, subject, own, profile, timing in zip(titles, subjects, weights, profiles, timings, strict=True):
+    for title, subject, weights, profile, timing in zip(titles, subjects, all_weights, profiles, timings, strict=True):
         if profile.is_noisy:
             log.warning(_NOISE_NOTE)
-        costs, ran = Costs(subject.model, profile.layers, own), subject.ran()
+        costs = Costs(subject.model, profile.layers, weights)
+        ran = subject.ran()
         verdict = verdict_of(subject, inputs, settings.request, settings.onnx)
         content = _content(title, costs, verdict) | {
             "device": ran.device,
@@ -107,9 +125,11 @@ def _measured(
             "run_ms": timing.median_ms,
             "is_noisy": timing.is_noisy or profile.is_noisy,
             "roofs": asdict(profile.peaks),
-            "roofs_note": _NOISE_NOTE if profile.is_noisy else "Winograd and caches can beat it.",
+            "roofs_note": _NOISE_NOTE
+            if profile.is_noisy
+            else "The line is the measured peak. Winograd's method and caches can beat it.",
         }
-        results.append((content, costs, verdict))
+        results.append(_Measured(content, costs, verdict))
     return results
 
 
@@ -121,12 +141,18 @@ def _planned_row(fate: Fate) -> LayerProfile:
 
 def _content(title: str, costs: Costs, verdict: Verdict) -> dict[str, Any]:
     model = costs.model
-    decisions, modules = _decisions(model), layer_modules(model)
+    decisions = _decisions(model)
+    modules = layer_modules(model)
     layers = [
-        asdict(row)
-        | {"decisions": decisions[name], "module": modules.get(name, ""), "hidden": costs.hidden.get(name)}
-        | {"operator": costs.operator_of(name), "weights": costs.of([name])["bytes"]}
-        | {"leave_alone": shlex.quote(f"--disable-fusing={name}") if name in model.source_layers else None}
+        {
+            **asdict(row),
+            "decisions": decisions[name],
+            "module": modules.get(name, ""),
+            "hidden": costs.hidden.get(name),
+            "operator": costs.operator_of(name),
+            "weights": costs.of([name])["bytes"],
+            "leave_alone": shlex.quote(f"--disable-fusing={name}") if name in model.source_layers else None,
+        }
         for name, row in costs.rows.items()
     ]
     return {
@@ -142,7 +168,8 @@ def _content(title: str, costs: Costs, verdict: Verdict) -> dict[str, Any]:
 
 
 def _decisions(model: Model) -> dict[str, list[dict[str, Any]]]:
-    switchable, by_layer = {known_pass.name for known_pass in all_passes()}, defaultdict(list)
+    switchable = {known_pass.name for known_pass in all_passes()}
+    by_layer = defaultdict(list)
     for decision in model.decisions:
         has_flag = decision.outcome == "applied" and decision.pass_name in switchable
         for name in decision.layers:

@@ -21,7 +21,10 @@ Weights = dict[str, dict[str, int]]  # for each layer, the bytes of each constan
 
 
 def weights_by_layer(model: Model) -> Weights:
-    """Call it before a session packs the weights. A layer also reads those that reach it dequantized or reshaped."""
+    """Finds the weights that each layer reads, directly or after they are dequantized or reshaped.
+
+    Call it before a session opens, since that packs the weights.
+    """
     carried = {t.name: {t.name: _stored_bytes(t)} for t in model.tensors() if isinstance(t, Constant)}
     weights: Weights = {}
     for layer in (released(layer) for group in model.all_layers() for layer in group):
@@ -69,7 +72,7 @@ class Costs:
         return [{"label": each.label, "name": each.name, "ms": self.of(each.layers)["ms"]} for each in modules]
 
     def by_operator(self) -> list[dict[str, Any]]:
-        """A fused group counts for its head."""
+        """Adds up the time by operator. A fused group counts as its head's operator."""
         names = defaultdict(list)
         for row in self.rows.values():
             if row.rank:
@@ -92,8 +95,9 @@ def _hidden(model: Model, rows: Sequence[LayerProfile]) -> dict[str, Hidden]:
     """Finds the views, the arithmetic on shapes and constants, and the layers that are gone. None takes any time."""
     independent = independent_tensors(model)
     timed = {row.name for row in rows if row.rank or row.status == "UNSUPPORTED"}
-    evaluated = {row.name for row in rows if row.status == "FOLDED"}  # by the host, if they are still in the model
-    present, idle = set(), set()
+    evaluated = {row.name for row in rows if row.status == "FOLDED"}  # on the host, when shapes are bound
+    present = set()  # the layers that the model still has, or has folded into those
+    idle = set()
     for group in model.all_layers():
         names = {name for layer in group for name in (layer.name, *model.folded.get(layer.name, ()))}
         last = group[-1]

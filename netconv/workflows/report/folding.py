@@ -13,15 +13,15 @@ from netconv.ir.operation import Operation
 from netconv.ir.ops.table import VIEWS
 from netconv.workflows.report.costs import pattern_of
 
-_MOST_LOOSE = 6  # layers that are drawn beside modules
-_MOST_UNFOLDED = 16  # layers among which parallel ones stay apart
+_MOST_LOOSE = 6  # if more layers stand beside modules, they get a fold of their own
+_MOST_UNFOLDED = 16  # parallel layers are folded only in a view with more layers than this
 _FEWEST_PARALLEL = 6
 _MOST_INPUTS = 3
 
 
 @dataclass(eq=False)
 class Box:
-    """An input, a layer with those that are fused into it, or a fold. A branch or a loop is both of the last."""
+    """An input, a fused group of layers, or a fold that holds other boxes. An If or a loop is a layer and a fold."""
 
     kind: Literal["input", "single", "fused", "in-place", "module", "repeated"]
     label: str
@@ -36,7 +36,7 @@ class Box:
 
     @property
     def operators(self) -> str:
-        """Says what its own layers compute. Those before the head only dequantize."""
+        """Says what the box's own layers compute. It leaves out those before the head, which only dequantize."""
         if not self.layers:
             return ""
         from_head = self.layers[self.layers.index(head_of(self.layers)) :]
@@ -60,18 +60,21 @@ def folded_graph(model: Model, hidden: Collection[str]) -> Box:
 
 def _connected_boxes(model: Model, inputs: Sequence[Box], hidden: Collection[str]) -> dict[str, Box]:
     """Makes a box for each group, under the name of its head."""
-    writers, boxes = {box.label: box for box in inputs}, {}
+    writers = {box.label: box for box in inputs}
+    boxes = {}
     views = set()
+    # For each Concat that extends another in the same buffer: that shorter Concat.
     shorter = {
         home.concat.name: node
         for node in model.graph.nodes
         if (home := model.placement.homes.get(node.outputs[0].name)) and node.outputs[0] not in home.concat.inputs
     }
     for number, group in enumerate(model.all_layers(), 1):
-        name, copied = head_of(group).name, model.placement.copied.get(group[0].name)
+        name = head_of(group).name
+        copied = model.placement.copied.get(group[0].name)  # the inputs that an in-place Concat still copies
         box = Box("in-place" if copied is not None else "fused" if len(group) > 1 else "single", name, group)
         read = [(position, each) for layer in group for position, each in enumerate(layer.inputs) if each in writers]
-        # Concats that share a buffer would repeat each other's edges.
+        # One edge from the shorter Concat replaces the edges that both have.
         if (prefix := shorter.get(group[0].name)) and prefix.outputs[0].name in writers:
             read = [(0, prefix.outputs[0].name), *(edge for edge in read if edge[0] >= len(prefix.inputs))]
         box.reads = {writers[each]: copied is not None and position not in copied for position, each in read}

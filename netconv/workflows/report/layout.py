@@ -19,7 +19,7 @@ _LONGEST_ROUTED = 12
 
 
 def lay_out(costs: Costs) -> dict[str, Any]:
-    """Describes every box. A fold has a view of its children and, if some are hidden, a second one with those."""
+    """Describes every box. A fold has a view of its children, and a second view that includes hidden ones."""
     root = folded_graph(costs.model, costs.hidden)
     numbers = {box: number for number, box in enumerate(itertools.islice(root.walk(), 1, None))}
 
@@ -46,7 +46,7 @@ def _view(fold: Box, numbers: Mapping[Box, int], *, shows_hidden: bool) -> dict[
         for child in fold.children
         if shows_hidden or not child.is_hidden
     }
-    # Folds may read each other's results. Their order then follows most of their layers.
+    # Two folds may each read the other's results, so they are ordered by the median position of their layers.
     order = sorted(inside, key=lambda child: statistics.median([b.position for b in inside[child] if b.layers] or [0]))
     places = {box: place for place, child in enumerate(order) for box in inside[child]}
     edges = {

@@ -1,4 +1,4 @@
-// Fills the page. A comparison holds three, which the address chooses between.
+// Fills the page. A comparison has three views, and the address's fragment chooses one.
 const tab = content.other && (["#a", "#b"].includes(location.hash) ? location.hash : "#comparison");
 if (tab) {
   document.querySelector(`header a[href="${tab}"]`).setAttribute("aria-current", "page");
@@ -19,5 +19,7 @@ if (tab === "#comparison") {
   drawGraph();
   plotErrors();
   plotTimes();
-  select((timed.find((layer) => layer.rank === 1) ?? report.layers.find((layer) => layer.flags.length) ?? report.layers[0])?.name, { reveal: false });
+  const slowest = timed.find((layer) => layer.rank === 1);
+  const flagged = report.layers.find((layer) => layer.flags.length);
+  select((slowest ?? flagged ?? report.layers[0])?.name, { reveal: false });
 }

@@ -1,5 +1,5 @@
 // The data, and the pieces that all parts of the page use.
-// Names are the user's text. They reach the page as text nodes only, and Plotly with its markup escaped.
+// Names are the user's text. The page gets them only as text nodes, and Plotly gets them with markup escaped.
 const byId = (id) => document.getElementById(id);
 const content = JSON.parse(byId("content").textContent);
 const report = (location.hash === "#b" && content.other) || content;
@@ -39,8 +39,8 @@ function onActivate(element, action) {
   return element;
 }
 
-// A column has a `title`, a `cell` for an item, a `width` unless it takes what is left, and a `key` if it sorts.
-// Returns the table, and each item's row.
+// Returns a table, and each item's row. A column has a `title`, and a function `cell` that gives an item's content.
+// Without a `width`, it takes the space that is left. With a function `key`, a click on its title sorts by that.
 function tableOf(columns, items, action) {
   const kind = (column) => ({ class: column.isNumber ? "number" : "" });
   const rows = new Map(items.map((item) => [item, make("tr", {}, columns.map((column) => make("td", kind(column), column.cell(item))))]));

@@ -2,6 +2,7 @@
 const COLORS = { line: "#3567d6", time: "#e8710a", fail: "#b42318", accepted: "#b7791f", faint: "#667085" };
 const EXACT = 1e-9;  // where an error of 0 is drawn, since a log scale has no place for it
 const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const colors = (items) => items.map((layer) => (layer.flags.length ? COLORS.fail : COLORS.time));
 const depth = (_, position) => position + 1;
 
 function series(items, x, y) {
@@ -46,12 +47,13 @@ function plotErrors() {
 
 function plotTimes() {
   if (!timed.length) return byId("plots").remove();
-  if (!report.roofs) byId("roofline").closest("section").remove();
-  const colors = (items) => items.map((layer) => (layer.flags.length ? COLORS.fail : COLORS.time));
+  if (!report.roofs) byId("roofline").closest("section").remove();  // first, so that the other plot takes its width
   plot("time", [{ type: "bar", ...series(timed, depth, (layer) => layer.device_ms), marker: { color: colors(timed), line: { width: 0 } } }],
     { title: "executed layer" }, { title: "ms" });
+  if (report.roofs) plotRoofline();
+}
 
-  if (!report.roofs) return;
+function plotRoofline() {
   byId("roofs-note").append(report.roofs_note);
   const computing = timed.filter((layer) => layer.gflops), { gflops, gigabytes_per_second: bandwidth } = report.roofs;
   const dots = series(computing, (layer) => layer.flops / layer.bytes, (layer) => layer.gflops), ridge = gflops / bandwidth;

@@ -3,11 +3,16 @@ const SUMMARY_ROWS = 8;
 const BADGES = { pass: "PASS", explained: "PASS", "by-layer": "PASS by layer", fail: "FAIL", unchecked: "NOT CHECKED" };
 
 function showHeader(title) {
-  const shapes = Object.entries(report.shapes).map(([name, shape]) => `${name} ${shape.join("×")}`);
-  const listed = shapes.length > 3 ? [...shapes.slice(0, 2), `${shapes.length - 2} more inputs`] : shapes;
+  const withShape = (name) => `${name} ${report.shapes[name].join("×")}`;
+  const abridged = (texts) => (texts.length > 3 ? [...texts.slice(0, 2), `${texts.length - 2} more inputs`] : texts);
+  const shapes = Object.keys(report.shapes).map(withShape);
   byId("title").append(clipped(title));
-  byId("conditions").append(clipped(joined(report.device, report.precision, ...listed)));
+  byId("conditions").append(clipped(joined(report.device, report.precision, ...abridged(shapes))));
   byId("conditions").firstChild.title = joined(report.device, report.precision, ...shapes);
+  if (!content.guessed?.length) return;
+  byId("guess").hidden = false;
+  byId("guess").append(make("strong", {}, "The input size was guessed: "), abridged(content.guessed.map(withShape)).join(", "),
+    ". The times and the verdict hold for that size. Give yours with --input-shape or --input.");
 }
 
 function verdictOf({ verdict }, label) {

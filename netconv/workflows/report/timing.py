@@ -29,7 +29,7 @@ def profiles_of(sessions: Sequence[Session], inputs: Mapping[str, Array], peaks:
 
 
 def _median(profiles: Sequence[Profile]) -> Profile:
-    """Takes each layer's median row from the profiles that are not noisy, if most are so."""
+    """Takes each layer's median row from the quiet profiles. If most are noisy, it uses all, and says so."""
     quiet = [profile for profile in profiles if not profile.is_noisy]
     is_noisy = 2 * len(quiet) < len(profiles)
     by_layer = zip(*(profile.layers for profile in (profiles if is_noisy else quiet)), strict=True)
@@ -43,7 +43,7 @@ def timings_of(sessions: Sequence[Session], inputs: Mapping[str, Array]) -> list
     """Times whole runs, from host arrays to host arrays."""
 
     def second_run(session: Session) -> float:
-        """The first run brings the weights back into the processor's cache."""
+        """Runs twice and times the second run, since the first brings the weights back into the CPU's cache."""
         with inspecting(session) as inspector:
             is_training = bool(inspector.model.training_states)
         for _ in range(2):
