@@ -79,6 +79,17 @@ def test_a_planted_fault_is_not_taken_for_rounding(build, fault, validated):
     assert result.diagnosis.stage in ("import", "reference")
 
 
+def test_a_wrong_layer_is_named_although_its_error_fades_on_the_way(validated):
+    def fading(seed, k=1e-4):
+        x = np.random.default_rng(seed).standard_normal((2, 8), np.float32)
+        body = "a = Mul(x, k)  m = Softmax(a)  t = Transpose(m)  z = Sub(t, mean)"
+        return make_model("(float[2,8] x) => (z)", body, k=k, mean=1 / 8), x
+
+    result = validated(fading, k=2e-4)
+    assert [layer.cumulative.passed for layer in result.layers][:2] == [False, True]
+    assert result.diagnosis.explanation.startswith("Layer 'a' is the first to diverge")
+
+
 def test_agreeing_layers_do_not_excuse_outputs_that_are_not_theirs(validated, monkeypatch):
     right = Subject.outputs
     monkeypatch.setattr(Subject, "outputs", lambda *given: {name: x + 0.002 for name, x in right(*given).items()})

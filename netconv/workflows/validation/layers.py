@@ -2,7 +2,7 @@
 
 import contextlib
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -167,15 +167,19 @@ class LayerComparison:
         )
 
     def first_divergent(self) -> LayerError | None:
-        """Of the layers whose error reaches an output, the first that is wrong alone, or else the first at all."""
+        """The first layer that is wrong alone behind the outputs that differ, or else the first whose error shows.
+
+        An error that stays beyond the tolerance up to an output comes before one that fades on the way.
+        """
         agreeing = {name for name, layer in self._errors.items() if layer.cumulative.passed}
-        outputs = {tensor.name for tensor in self._inspector.model.graph.outputs} - agreeing
-        behind = {
-            layer for name in outputs & self._errors.keys() for layer in self._source.layers_behind(name, agreeing)
-        }
-        reaching = [layer for name, layer in self._errors.items() if self._source.producers[name] in behind]
-        wrong = (layer for layer in reaching or self.layers if not layer.isolated.passed)
-        return next(wrong, reaching[0] if reaching else None)
+        outputs = ({tensor.name for tensor in self._inspector.model.graph.outputs} & self._errors.keys()) - agreeing
+        reaching = self._layers_behind(outputs, agreeing)
+        suspects = [*reaching, *self._layers_behind(outputs)] or self.layers
+        return next((layer for layer in suspects if not layer.isolated.passed), reaching[0] if reaching else None)
+
+    def _layers_behind(self, tensors: Iterable[str], boundary: Collection[str] = ()) -> list[LayerError]:
+        behind = {layer for name in tensors for layer in self._source.layers_behind(name, boundary)}
+        return [layer for name, layer in self._errors.items() if self._source.producers[name] in behind]
 
     def diagnose(self) -> Diagnosis | None:
         """Finds what is at fault for the first layer that diverges.
@@ -184,10 +188,11 @@ class LayerComparison:
         """
         if (first := self.first_divergent()) is None:
             return None
-        suspect, tensor = first, first.isolated.name
+        suspect = first
+        tensor = first.isolated.name
         opening = f"Layer {suspect.name!r} is the first to diverge"
         if first.isolated.passed:
-            suspect = max(self.layers[: self.layers.index(first) + 1], key=lambda layer: layer.isolated.distance)
+            suspect = max(self._layers_behind([tensor]), key=lambda layer: layer.isolated.distance)
             opening = (
                 f"No layer is wrong alone, but their errors add up. {suspect.name!r} has the largest "
                 f"({suspect.isolated.distance:.1e})"
