@@ -51,7 +51,7 @@ function showComparison() {
     for (const [part, row] of rows) row.hidden = Boolean(label) && ![part.name, ...part.with].some((each) => wanted.has(each));
     byId("both-filter").replaceChildren(...(label
       ? [`Only ${label}. `, onActivate(make("span", { class: "link" }, "Show all"), () => restrict())]
-      : ["Layers that share a kernel in either conversion have one row. An error is a layer's own, where the source has its result."]));
+      : ["Layers that share a kernel in either conversion have one row. Each error is measured on the reference's inputs."]));
   };
   restrict();
 

@@ -1,5 +1,6 @@
 // The table of all layers, and the details of the selected one.
 const layerRows = new Map();
+const flagText = (flag) => `${flag.kind}: ${flag.reason}`;
 
 function showLayers() {
   const positions = new Map(report.layers.map((layer, position) => [layer, position]));
@@ -16,6 +17,7 @@ function showLayers() {
   const [table, rows] = tableOf(columns, slowestFirst, (layer) => select(layer.name));
   for (const [layer, row] of rows) {
     row.className = layer.flags.length ? "flag" : layer.rank ? "" : "absorbed";
+    row.title = layer.flags.map(flagText).join("\n");
     layerRows.set(layer, row);
   }
   byId("table").append(table);
@@ -69,11 +71,11 @@ function* describe(layer) {
     yield make("p", {}, layer.kernel + items);
   }
   if (layer.weights) yield make("p", {}, `It reads ${scaled(layer.weights, "B")} of weights.`);
-  for (const flag of layer.flags) yield make("p", { class: "flag" }, `${flag.kind}: ${flag.reason}`);
+  for (const flag of layer.flags) yield make("p", { class: "flag" }, flagText(flag));
   const errors = report.verdict.layers.find((each) => each.name === (layer.absorbed_by ?? layer.name));
   if (errors) {
     const { isolated, cumulative } = errors, problem = isolated.problem || cumulative.problem;
-    const figures = `Error: ${errorText(isolated.error) || "n/a"} alone, ${errorText(cumulative.error) || "n/a"} so far`;
+    const figures = `Relative error: ${errorText(isolated.error) || "n/a"} alone, ${errorText(cumulative.error) || "n/a"} so far`;
     yield make("p", { class: errors.is_unexplained ? "flag" : "" }, problem ? `${figures}: ${problem}.` : `${figures}.`);
   }
   const fused = nodeOfLayer.get(layer.name)?.members.filter((name) => name !== layer.name) ?? [];

@@ -19,7 +19,8 @@ if (tab === "#comparison") {
   drawGraph();
   plotErrors();
   plotTimes();
+  const wrong = report.verdict.layers.find((layer) => layer.is_unexplained && layer.isolated.problem);
   const slowest = timed.find((layer) => layer.rank === 1);
   const flagged = report.layers.find((layer) => layer.flags.length);
-  select((slowest ?? flagged ?? report.layers[0])?.name, { reveal: false });
+  select((wrong ?? slowest ?? flagged ?? report.layers[0])?.name, { reveal: false });
 }

@@ -16,8 +16,11 @@ function showHeader(title) {
 }
 
 function verdictOf({ verdict }, label) {
+  const place = label ? "in this model's own report" : "beside the curve";
+  const isExplained = ["explained", "by-layer"].includes(verdict.status);
+  const detail = isExplained ? `${verdict.detail} What was accepted is explained ${place}.` : verdict.detail;
   const words = make("div", {}, label && make("p", { class: "label" }, clipped(label)),
-    make("p", { class: "headline" }, verdict.headline), make("p", { class: "detail", title: verdict.detail }, verdict.detail));
+    make("p", { class: "headline" }, verdict.headline), make("p", { class: "detail", title: detail }, detail));
   return make("section", { class: `verdict ${verdict.status}` }, make("strong", {}, BADGES[verdict.status]), words);
 }
 

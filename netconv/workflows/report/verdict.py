@@ -84,7 +84,7 @@ def _worded(result: Validation, layers: LayerVerdict, reference: str) -> Verdict
         detail = f"Layer {first.name!r} differs on the reference's inputs: {first.isolated.problem}.{others} {figures}"
     else:
         status, headline = _success(result, layers, reference)
-        detail = figures if status == "pass" else f"{figures} What was accepted is explained beside the curve."
+        detail = figures
     return Verdict(
         status,
         headline,
