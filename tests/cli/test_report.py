@@ -15,6 +15,7 @@ from tests.support.shipped_models import shipped_path
 
 HOSTILE = "</script><b>[/x]"
 SCREEN = {"width": 1366, "height": 768}
+NO_PLOTS = "const Plotly = { newPlot: (id) => (document.getElementById(id).on = () => {}) };"
 
 
 @pytest.fixture(scope="module")
@@ -28,15 +29,21 @@ def browser():
 
 
 @pytest.fixture
-def opened(browser, tmp_path, cli):
-    """Opens a model's report offline, and afterwards requires that it had no error and fetched nothing."""
+def opened(browser, tmp_path, cli, request, monkeypatch):
+    """Opens a model's report offline, and afterwards requires that it had no error and fetched nothing.
+
+    Plotly takes most of a page's time, so a quick test gets it only if it asks for the plots.
+    """
     page, troubles = browser.new_context(offline=True, viewport=SCREEN).new_page(), []
     page.on("pageerror", troubles.append)
     page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-    page.on("request", lambda request: "m.html" in request.url or troubles.append(request.url))
+    page.on("request", lambda fetch: "m.html" in fetch.url or troubles.append(fetch.url))
 
-    def open_report(*arguments):
-        cli("report", *arguments, "-o", tmp_path / "m.html")
+    def open_report(*arguments, plots=False):
+        with monkeypatch.context() as patch:
+            if not plots and not request.node.get_closest_marker("slow"):
+                patch.setattr("netconv.workflows.report.page.get_plotlyjs", lambda: NO_PLOTS)
+            cli("report", *arguments, "-o", tmp_path / "m.html")
         page.goto((tmp_path / "m.html").as_uri())
         return page
 
@@ -46,10 +53,11 @@ def opened(browser, tmp_path, cli):
 
 
 @pytest.fixture(autouse=True)
-def known_peaks(request, monkeypatch):
-    """Measuring them takes longer than the rest of a small report."""
+def brief_measurements(request, monkeypatch):
+    """Measuring the peaks and the runs takes longer than the rest of a small report."""
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setattr("netconv.workflows.report.content.measure_peaks", lambda _: Peaks(100, 10))
+        monkeypatch.setattr("netconv.workflows.report.timing._SECONDS", 0)
 
 
 def content_of(page):
@@ -101,13 +109,17 @@ def test_a_hostile_name_stays_text_and_its_flag_works(opened, tmp_path, cli):
     model = make_model("(float[1,8,6,6] x) => (float[1,16,6,6] y)", body, w=(8, 8, 1, 1), **norm_weights(8))
     model.graph.node[0].name = HOSTILE
     onnx.save(model, tmp_path / "<i>.onnx")
-    page = opened(tmp_path / "<i>.onnx")
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.ones((8, 8, 1, 1), np.float32), "w"))
+    onnx.save(model, tmp_path / "other.onnx")
+    page = opened(tmp_path / "<i>.onnx", "--onnx", tmp_path / "other.onnx", plots=True)
+    assert HOSTILE in page.locator(".verdict.fail").inner_text()
     assert page.locator("h1").inner_text() == "<i>.onnx"
     assert page.locator(".node.fused").count() == page.locator(".node.in-place").count() == 1
     assert page.locator(".edge.in-place").count() == 2
     for plot, marks in (("time", 3), ("roofline", 2)):
         assert page.locator(f"#{plot} .cartesianlayer .point").count() == marks
     assert page.locator("#errors .cartesianlayer .point").count()
+    assert "differs alone" in page.locator("#errors").text_content()
 
     page.locator("#time").scroll_into_view_if_needed()
     bar = page.locator("#time .point").first.bounding_box()
@@ -126,34 +138,39 @@ def test_a_hostile_name_stays_text_and_its_flag_works(opened, tmp_path, cli):
         assert "disabled" in [decision["outcome"] for decision in layer["decisions"]]
 
 
-def test_a_thousand_layers_and_no_source(opened, tmp_path, cli):
+@pytest.mark.parametrize("count", [18, pytest.param(400, marks=pytest.mark.slow)])
+def test_a_deep_model_with_long_names_a_guessed_size_and_no_source(count, opened, tmp_path, cli):
     body = " ".join(
-        f"m{i} = MatMul(t{i}, w) s{i} = Softmax(m{i}) t{i + 1} = Add(s{i}, t{i // 9 * 9})" for i in range(400)
+        f"m{i} = MatMul(t{i}, w) s{i} = Softmax(m{i}) t{i + 1} = Add(s{i}, t{i // 9 * 9})" for i in range(count)
     )
-    onnx.save(make_model("(float[2,8] t0) => (float[2,8] t400)", body, w=(8, 8)), tmp_path / "m.onnx")
-    cli("convert", tmp_path / "m.onnx")
+    model = make_model(f"(float[n,length,8] t0) => (t{count})", body, w=(8, 8))
+    for node in model.graph.node:
+        node.name = f"/{HOSTILE.replace('/', '')}{'W' * 300}/{node.name}"
+    onnx.save(model, tmp_path / "m.onnx")
+    converted = tmp_path / f"{'long' * 50}.json"
+    cli("convert", tmp_path / "m.onnx", "-o", converted)
     (tmp_path / "m.onnx").unlink()
-    page = opened(tmp_path / "m.json")
-    assert page.locator("#count").inner_text() == "1,200 of 1,200"
+    page = opened(converted)
+    assert_opens_on_what_matters(page, content_of(tmp_path / "m.html"))
+    assert page.evaluate("document.documentElement.scrollWidth") <= SCREEN["width"]
+    assert page.locator("b").count() == 0
+    assert_on_first_screen(page.locator("#guess"))
+    assert re.search(r"size was guessed: t0 1.64.8", page.locator("#guess").inner_text())
+    assert page.locator("#count").inner_text() == f"{3 * count:,} of {3 * count:,}"
     assert page.locator(".verdict strong").inner_text() == "NOT CHECKED"
     assert "has moved or is gone" in page.locator(".verdict").inner_text()
-    page.fill("#search", "s399")
+    page.fill("#search", f"s{count - 1}")
     page.locator("#table tbody tr:visible").click()
     box = page.locator(".node.selected").bounding_box()
     assert 0 < box["y"] < SCREEN["height"]
     assert box["width"] >= 150
-
-
-def test_long_names_leave_the_first_screen_whole(opened, tmp_path):
-    page = opened(blocks(tmp_path / f"{'long' * 50}.onnx", prefix=f"/{HOSTILE.replace('/', '')}{'W' * 300}"))
-    assert_opens_on_what_matters(page, content_of(tmp_path / "m.html"))
-    assert page.locator(".verdict strong").inner_text() == "PASS"
-    assert page.evaluate("document.documentElement.scrollWidth") <= SCREEN["width"]
-    assert page.locator("b").count() == 0
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 400")
 
 
 def test_the_graph_folds_and_hides_shape_arithmetic(opened, tmp_path):
     page = opened(blocks(tmp_path / "m.onnx"), "--input-shape", "t0=2,2,128")
+    assert page.locator("#guess").is_hidden()
     labels = page.locator(".node .name")
     assert labels.all_inner_texts() == ["t0", "net.h.0-2", "y"]
     assert "197 kB" in page.locator(".node.repeated").inner_text()  # three matrices
@@ -224,7 +241,7 @@ def test_a_wrong_layer_fails_although_the_outputs_agree(opened, tmp_path):
     page = opened(tmp_path / "m.json", "--onnx", tmp_path / "theirs.onnx")
     assert page.locator(".verdict strong").inner_text() == "FAIL"
     assert "Layer 'a' differs" in page.locator(".verdict").inner_text()
-    assert "differs alone" in page.locator("#errors").text_content()
+    assert page.locator("#details h2").inner_text() == "a"
 
 
 def test_an_error_that_grows_and_fades_is_explained_beside_the_curve(opened, tmp_path):
@@ -232,6 +249,7 @@ def test_an_error_that_grows_and_fades_is_explained_beside_the_curve(opened, tmp
     assert found[:2] == ("explained", ["inherited-error"])
     page = opened(tmp_path / "m.json", "--onnx", tmp_path / "theirs.onnx")
     assert "Some layers differ" in page.locator(".verdict").inner_text()
+    assert "explained beside the curve" in page.locator(".verdict").inner_text()
     assert "the layer 'b' (Sub)" in page.locator("#explanations .accepted").inner_text()
     assert_on_first_screen(page.locator("#errors, #explanations .accepted"))
 
