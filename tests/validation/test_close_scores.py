@@ -79,6 +79,18 @@ def test_a_planted_fault_is_not_taken_for_rounding(build, fault, validated):
     assert result.diagnosis.stage in ("import", "reference")
 
 
+def test_rounding_does_not_excuse_nan(validated):
+    def root(seed):
+        model, x = detector(seed=seed)
+        threshold = onnx.numpy_helper.to_array(next(t for t in model.graph.initializer if t.name == "threshold"))
+        body = "t = Tanh(x)  s = MatMul(t, w)  u = Transpose(s)  d = Sub(u, threshold)  y = Sqrt(d)"
+        return make_model("(float[60,300] x) => (y)", body, w=np.ones((300, 1), np.float32), threshold=threshold), x
+
+    result = validated(root)
+    assert not result.passed
+    assert "NaN" in result.references[0].outputs[0].problem
+
+
 def test_a_wrong_layer_is_named_although_its_error_fades_on_the_way(validated):
     def fading(seed, k=1e-4):
         x = np.random.default_rng(seed).standard_normal((2, 8), np.float32)

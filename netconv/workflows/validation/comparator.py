@@ -21,7 +21,7 @@ from netconv.workflows.conversion.original import recorded_source, source_for
 from netconv.workflows.validation.choices import random_layers
 from netconv.workflows.validation.evidence import jittered
 from netconv.workflows.validation.lossy import advice, lossy_causes
-from netconv.workflows.validation.metrics import Comparison, compare
+from netconv.workflows.validation.metrics import NOT_FINITE, Comparison, compare
 from netconv.workflows.validation.quantized import needs_quantized_comparison
 from netconv.workflows.validation.references import onnx_reference, source_reference
 from netconv.workflows.validation.results import (
@@ -285,7 +285,7 @@ class Comparator:
 
 
 def _is_as_far(theirs: Comparison, ours: Comparison) -> bool:
-    """A mismatch without a figure, such as another number of detections, must be the same on both sides."""
+    """A mismatch without a figure, such as another shape, must be the same on both sides. NaN is never excused."""
     if ours.mean_error is None:
-        return ours.problem == theirs.problem
+        return ours.problem == theirs.problem and ours.problem != NOT_FINITE
     return ours.mean_error <= _AS_FAR * (theirs.mean_error or 0)

@@ -16,6 +16,7 @@ _BFLOAT16_STEP = 2**-7
 _LEAST_FLOAT16_STEP = 2**-24
 # The largest of many rounding errors is this many times a typical one, with room to spare.
 _TIMES_THE_NOISE = 20
+NOT_FINITE = "it differs from the reference in where it has NaN or infinity"
 _CHANNEL_ERROR = "a channel's error, on that channel's own scale,"
 
 
@@ -64,7 +65,7 @@ def compare(name: str, ours: Array, reference: Array, tolerance: float, noise: A
     ours, reference = ours.astype(np.float64), reference.astype(np.float64)
     finite = np.isfinite(ours) & np.isfinite(reference)
     if not np.array_equal(ours[~finite], reference[~finite], equal_nan=True):
-        return Comparison(name, False, "it differs from the reference in where it has NaN or infinity")
+        return Comparison(name, False, NOT_FINITE)
     top1 = _top1_agreement(ours, reference)
     ours, reference = np.where(finite, ours, 0), np.where(finite, reference, 0)
     error, size = np.abs(ours - reference), np.abs(reference)
