@@ -14,7 +14,8 @@ from tests.support.graphs import make_model
 from tests.support.small_decoder import empty_caches, small_decoder, step_feeds
 
 PAGES = [page for page in sorted((Path(__file__).parents[2] / "docs").glob("*.md")) if "```python" in page.read_text()]
-PAGES = [page for page in PAGES if page.name != "tutorial.md"]  # it downloads a model, so test_tutorial.py runs it
+# The first downloads a model, and the second changes the process. test_tutorial.py and test_install.py run them.
+PAGES = [page for page in PAGES if page.name not in ("tutorial.md", "onnxruntime.md")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

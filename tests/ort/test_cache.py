@@ -54,6 +54,7 @@ def test_a_plan_is_written_only_when_it_grows(plans):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts open files in /proc")
+@pytest.mark.measures_memory
 def test_sessions_hold_few_open_files(tmp_path):
     weights = {f"w{number}": (4,) for number in range(40)}
     model = make_model("(float[N, 4] x) => (float[N, 4] y)", f"y = Sum(x, {', '.join(weights)})", **weights)

@@ -1,8 +1,11 @@
 """`install()`. It changes modules for good, so a fixture puts back all that it touches."""
 
+import re
 import sys
 import types
+from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -12,6 +15,7 @@ import netconv.onnxruntime as ort
 from netconv.onnxruntime import installing, providers
 from netconv.onnxruntime.model import OpenModel
 from netconv.runtime.execution.executor import Executor
+from tests.support.graphs import make_model
 from tests.support.ort_sessions import NETCONV, affine, assert_outputs, reference, rows
 
 LIBRARY = """
@@ -64,14 +68,34 @@ def test_install_reaches_a_library_that_is_imported_already(library):
     assert later[0].get_provider_options()[NETCONV]["seed"] == "3"
 
 
+def test_the_manual_s_snippets(library, tmp_path, monkeypatch):
+    """The one with RapidOCR is among the slow tests of libraries."""
+    monkeypatch.chdir(tmp_path)
+    onnx.save(make_model("(float[N, 4] data) => (y)", "y = Relu(data)"), "m.onnx")
+    step = "present = Concat<axis = 0>(past, x) y = ReduceSum(present)"
+    onnx.save(make_model("(float[1, 4] x, float[T, 4] past) => (y, present)", step), "decoder.onnx")
+    x = rows(3)["x"]
+    names = {"x": x, "first_past": x[:1], "tokens": [x[1:2], x[2:]]}
+    page = (Path(__file__).parents[2] / "docs" / "onnxruntime.md").read_text()
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        if "RapidOCR" not in snippet:
+            exec(snippet, names)
+    assert_outputs([names["scores"], names["past"].numpy()], [np.maximum(x, 0), x])
+
+
 def test_the_references_stay_onnx_runtimes(library, tmp_path, monkeypatch):
     """With every result of netconv's doubled, a reference that ran on netconv would agree."""
     onnx.save(affine(size=64), path := tmp_path / "m.onnx")
     ort.install()
     assert netconv.validate(path).passed
-    as_arrays = Executor.as_arrays
+    attempt = Executor.attempt
+
+    def doubling(*arguments):
+        result = attempt(*arguments)
+        return result._replace(outputs={name: 2 * array for name, array in result.outputs.items()})
+
     with monkeypatch.context() as patch:
-        patch.setattr(Executor, "as_arrays", lambda *given: {n: 2 * array for n, array in as_arrays(*given).items()})
+        patch.setattr(Executor, "attempt", doubling)
         # validate's reference has a process of its own, which install() does not reach. This brings it here.
         patch.setattr("netconv.peers.onnx_runtime.in_child_process", lambda load: load())
         (doubled,) = onnxruntime.InferenceSession(path).run(["y"], rows(2, 64))

@@ -15,8 +15,10 @@ import pytest
 from netconv.runtime.coverage.control import CONTROLS
 from netconv.runtime.execution.executor import Executor
 from netconv.runtime.execution.range_flags import ignore_warning
+from netconv.runtime.execution.reordering import Reorderer
 from netconv.runtime.execution.segments import SegmentRunner
 from netconv.runtime.execution.standalone import StandalonePlan
+from netconv.runtime.execution.values import Value
 from netconv.runtime.inspection.replay import Replay
 from netconv.runtime.plan.compiled import CompiledPlan, PlanDevice
 from netconv.runtime.plan.guard_inputs import RANDOM_KEY
@@ -129,6 +131,7 @@ class Check:
         self._runs, self._seen, self._in_c = [], weakref.WeakSet(), in_c
         self._totals = Counter()
         attempt, prepare, replay = Executor.attempt, SegmentRunner.prepare, Replay.__init__
+        reordered = Reorderer.reordered
 
         def noting_prepare(runner, segment, *arguments):
             run = prepare(runner, segment, *arguments)
@@ -148,11 +151,20 @@ class Check:
                 executor, runner, executor.runs - 1, inputs, made.download, {}
             )  # it has the last run's random draws
 
+        def forgetting_reordered(reorderer, *arguments):
+            """A reordering writes into the buffers of earlier states, so the runs on those cannot be repeated."""
+            if self._runs:
+                self._runs = [run for run in self._runs if run.executor.reorderer is not reorderer]
+            return reordered(reorderer, *arguments)
+
         SegmentRunner.prepare, Executor.attempt, Replay.__init__ = noting_prepare, noting_attempt, noting_replay
+        Reorderer.reordered = forgetting_reordered
 
     def _note(self, executor, runner, runs, inputs, outputs, next_state):
         taken = vars(runner).pop("taken")
         if self._runs is None or all(specialization in self._seen for specialization in taken):
+            return
+        if executor.on_device or any(isinstance(each, Value) for each in inputs.values()):  # a plan's runs take arrays
             return
         self._seen.update(taken)
         segments = [
