@@ -5,19 +5,20 @@ two buffers. Beams share most of their past, so the other buffer holds most of e
 copied.
 """
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from netconv.base.arrays import Array
+from netconv.base.arrays import Array, Shape
 from netconv.base.errors import NetconvError
 from netconv.base.limits import MOST_ELEMENTS
 from netconv.runtime.execution.batch_axes import with_extent
 from netconv.runtime.execution.copier import Copier, RectCopy
-from netconv.runtime.execution.values import BufferPool, Place, Value
+from netconv.runtime.execution.values import BufferPool, Value
 
 
 class _Rows(NamedTuple):
@@ -64,7 +65,7 @@ class Reorderer:
             else:
                 self._give_buffer(name, new.value)
                 starts = [0] * len(indices)
-            copies += _row_copies(new, old, indices.tolist(), starts)
+            copies += _row_copies(new, old, tuple(indices.tolist()), tuple(starts))
             histories[name] = _History(new, old if _is_same_cache(old, new) else None)
         self._copier.copy_rects(copies)
         self._histories = histories
@@ -116,44 +117,53 @@ def _first_differences(held: Array, wanted: Array) -> list[int]:
     return starts
 
 
-def _row_copies(new: _Rows, old: _Rows, sources: Sequence[int], starts: Sequence[int]) -> Iterator[RectCopy]:
-    """Yields the copies that fill each row of `new` with its source in `old`, from its starting position on."""
-    batch, growing = new.batch_axis, new.value.padded_axis
-    # A rectangle leaves gaps along one axis, the later of the two. Any axes before the earlier take further copies.
-    earlier, later = sorted((batch, growing or 0))
-    extents = list(with_extent(new.value.shape, batch, 1))
-    target, given = _Layout.of(new, earlier, later), _Layout.of(old, earlier, later)
-    for row, (source, start) in enumerate(zip(sources, starts, strict=True)):
-        if growing is not None:
-            extents[growing] = new.value.shape[growing] - start
-        region = math.prod(extents[later:]) * new.value.dtype.itemsize, math.prod(extents[earlier:later])
-        for block in range(math.prod(extents[:earlier]) if all(region) else 0):
-            to, at = target.place(block, row, start), given.place(block, source, start)
-            yield RectCopy(to, target.pitch, at, given.pitch, region)
-
-
 class _Layout(NamedTuple):
-    """Where a value starts, and its strides in bytes."""
+    """How a value lies in its buffer. The caches of a decoder's layers have the same, and so share their copies."""
 
-    start: Place
-    pitch: int
-    block_stride: int
-    row_stride: int
-    position_stride: int
+    itemsize: int
+    shape: Shape
+    capacity: Shape
+    batch_axis: int
+    growing_axis: int | None
 
     @classmethod
-    def of(cls, rows: _Rows, earlier: int, later: int) -> "_Layout":
+    def of(cls, rows: _Rows) -> "_Layout":
         value = rows.value
-        assert value.place is not None
+        return cls(value.dtype.itemsize, value.shape, value.capacity or value.shape, rows.batch_axis, value.padded_axis)
 
-        def bytes_from(axis: int) -> int:
-            return math.prod((value.capacity or value.shape)[axis:]) * value.dtype.itemsize
+    def bytes_from(self, axis: int) -> int:
+        return math.prod(self.capacity[axis:]) * self.itemsize
 
-        position_stride = 0 if value.padded_axis is None else bytes_from(value.padded_axis + 1)
-        return cls(
-            value.place, bytes_from(later), bytes_from(earlier), bytes_from(rows.batch_axis + 1), position_stride
-        )
+    def offset(self, block_axis: int, block: int, row: int, position: int) -> int:
+        along = 0 if self.growing_axis is None else position * self.bytes_from(self.growing_axis + 1)
+        return block * self.bytes_from(block_axis) + row * self.bytes_from(self.batch_axis + 1) + along
 
-    def place(self, block: int, row: int, position: int) -> Place:
-        buffer, offset = self.start
-        return buffer, offset + block * self.block_stride + row * self.row_stride + position * self.position_stride
+
+def _row_copies(new: _Rows, old: _Rows, sources: tuple[int, ...], starts: tuple[int, ...]) -> list[RectCopy]:
+    """Returns the copies that fill each row of `new` with its source in `old`, from its starting position on."""
+    assert new.value.place is not None
+    assert old.value.place is not None
+    (target, target_start), (source, source_start) = new.value.place, old.value.place
+    return [
+        RectCopy((target, target_start + to), target_pitch, (source, source_start + at), source_pitch, region)
+        for to, target_pitch, at, source_pitch, region in _rectangles(_Layout.of(new), _Layout.of(old), sources, starts)
+    ]
+
+
+@functools.lru_cache(4)
+def _rectangles(
+    new: _Layout, old: _Layout, sources: tuple[int, ...], starts: tuple[int, ...]
+) -> list[tuple[int, int, int, int, tuple[int, int]]]:
+    """Each has the fields of a `RectCopy`, with offsets from the start of the values."""
+    # A rectangle leaves gaps along one axis, the later of the two. Any axes before the earlier take further copies.
+    earlier, later = sorted((new.batch_axis, new.growing_axis or 0))
+    extents = list(with_extent(new.shape, new.batch_axis, 1))
+    rectangles = []
+    for row, (source, start) in enumerate(zip(sources, starts, strict=True)):
+        if new.growing_axis is not None:
+            extents[new.growing_axis] = new.shape[new.growing_axis] - start
+        region = math.prod(extents[later:]) * new.itemsize, math.prod(extents[earlier:later])
+        for block in range(math.prod(extents[:earlier]) if all(region) else 0):
+            to, at = new.offset(earlier, block, row, start), old.offset(earlier, block, source, start)
+            rectangles.append((to, new.bytes_from(later), at, old.bytes_from(later), region))
+    return rectangles
