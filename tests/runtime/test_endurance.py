@@ -1,8 +1,6 @@
 """Shared and broken caches, models that do not fit, and long use."""
 
-import gc
 import os
-import resource
 import subprocess
 import sys
 
@@ -15,6 +13,7 @@ from netconv.base.errors import DeviceError
 from netconv.runtime.device.devices import Device, find_device
 from netconv.runtime.device.programs import ProgramCache
 from tests.support.graphs import assert_agrees, convert, make_model, random_feeds
+from tests.support.leaks import assert_nothing_piles_up
 
 MODEL = make_model("(float[N,8] x) => (float[N,8] y)", "a = MatMul(x, w) y = Softmax(a)", w=(8, 8))
 
@@ -56,20 +55,30 @@ def test_a_model_too_large_for_the_device_is_refused_before_allocating(monkeypat
         session.run({"x": np.ones(1, np.float32)})
 
 
-def test_nothing_piles_up_over_10_000_runs(device):
-    session = netconv.Session(convert(MODEL), device=device.index, precision="fp16")
+def many_runs(device):
+    session = netconv.Session(convert(MODEL), device=device, precision="fp16")
     batches = [random_feeds(MODEL, N=size) for size in range(1, 13)]
-
-    def footprint(runs):
+    for runs in (1200, 10_200):
         for number in range(runs):
-            session.run(batches[number // 50 % len(batches)])  # more sizes than a session keeps plans
-        gc.collect()
-        with open("/proc/self/statm") as file:
-            return len(gc.get_objects()), int(file.read().split()[1]) * resource.getpagesize()
+            session.run(batches[number // 50 % len(batches)])
+        yield
 
-    before, after = footprint(1200), footprint(10_200)
-    assert after[0] - before[0] < 100
-    assert after[1] - before[1] < 8 << 20
+
+def test_nothing_piles_up_over_10_000_runs(device):
+    assert_nothing_piles_up(many_runs, device.index)
+
+
+def leaking_runs(kind):
+    kept = []
+    yield
+    kept += (np.ones(128) if kind == "bytes" else [] for _ in range(10_200))
+    yield
+
+
+@pytest.mark.parametrize("kind", ["bytes", "objects"])
+def test_a_planted_leak_is_found(kind):
+    with pytest.raises(AssertionError, match=f"{kind} have piled up"):
+        assert_nothing_piles_up(leaking_runs, kind)
 
 
 def test_a_session_outlives_the_eviction_of_its_programs(device, monkeypatch):

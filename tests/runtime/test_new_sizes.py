@@ -1,8 +1,5 @@
 """What a size that was never seen costs."""
 
-import gc
-import resource
-
 import numpy as np
 import pytest
 
@@ -10,6 +7,7 @@ import netconv
 from netconv.analysis.binding import Binder
 from netconv.runtime.device.devices import Device
 from tests.support.graphs import assert_agrees, convert, make_model, random_feeds
+from tests.support.leaks import assert_nothing_piles_up
 from tests.support.small_decoder import PAIRS, empty_caches, small_decoder, step_feeds
 
 DECODER = small_decoder()
@@ -85,17 +83,14 @@ def test_earlier_results_stay_as_they_were():
     np.testing.assert_array_equal(feeds["x"], given)
 
 
-def test_2000_shapes_leave_memory_flat():
+def many_shapes():
     session = netconv.Session(convert(IMAGES))
     shapes = np.random.default_rng(0).permutation([(1, 3, h, w) for h in range(16, 64) for w in range(16, 64)]).tolist()
-
-    def footprint(shapes):
-        for shape in shapes:
+    for part in (shapes[:300], shapes[300:]):
+        for shape in part:
             session.run({"x": np.ones(shape, np.float32)})
-        gc.collect()
-        with open("/proc/self/statm") as file:
-            return len(gc.get_objects()), int(file.read().split()[1]) * resource.getpagesize()
+        yield
 
-    before, after = footprint(shapes[:300]), footprint(shapes[300:])
-    assert after[0] - before[0] < 100
-    assert after[1] - before[1] < 8 << 20
+
+def test_2000_shapes_leave_memory_flat():
+    assert_nothing_piles_up(many_shapes)
