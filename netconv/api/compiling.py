@@ -9,12 +9,11 @@ from netconv.analysis.states import state_pairs
 from netconv.api.requests import CHECKED_LATER, File, Numbers, input_request, optional_path
 from netconv.api.results import CompileResult
 from netconv.base.calls import checked_call
-from netconv.base.errors import NetconvError
 from netconv.base.progress import Progress
 from netconv.data.images import ImageOptions
 from netconv.formats.files import blaming
-from netconv.formats.guard import WriteGuard, model_files
-from netconv.formats.writing.replacing import is_stream, replacing
+from netconv.formats.guard import WriteGuard, model_files, require_suffix
+from netconv.formats.writing.replacing import replacing
 from netconv.kernels.core.target import Family
 from netconv.runtime.compiler.precision import precision_of
 from netconv.runtime.compiler.support import check_support
@@ -92,8 +91,7 @@ def compile(
 
 def run_compilation(given: ModelLike, path: Path, request: CompileRequest) -> CompileResult:
     """Does the work of the function and of the command."""
-    if path.suffix.lower() != ".plan" and not is_stream(path):
-        raise NetconvError(f"A plan's name must end in .plan, so that it cannot overwrite a model. {path} does not.")
+    require_suffix(path, "compile", ".plan")
     check_support(model := opened(given))
     runtime = replace(request.runtime, state=state_pairs(model, request.runtime.state))
     runtime = replace(runtime, precision=precision_of(model, runtime.precision))

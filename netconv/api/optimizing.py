@@ -13,11 +13,11 @@ from netconv.base.progress import no_progress_bar
 from netconv.data.images import ImageOptions
 from netconv.display.blocks import Blocks, Printable
 from netconv.display.optimization import candidate_line, optimization_blocks
+from netconv.formats.guard import require_suffix
 from netconv.formats.native.pair import load
-from netconv.formats.writing.replacing import is_stream
 from netconv.ir.graph import Model
 from netconv.runtime.options import Precision, RuntimeOptions
-from netconv.workflows.conversion.in_memory import from_source
+from netconv.workflows.conversion.in_memory import source_file
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.original import recorded_source
 from netconv.workflows.conversion.workflow import ModelLike, file_of, is_converted, options_from, recorded_options
@@ -41,8 +41,7 @@ class OptimizeResult(Printable, Optimization):
     def plot(self, path: File) -> None:
         from netconv.workflows.optimization.plot import write_plot  # plotly loads slowly
 
-        if Path(path).suffix.lower() not in (".html", ".htm") and not is_stream(Path(path)):
-            raise NetconvError(f"The plot's name must end in .html, and {path} does not.")
+        require_suffix(Path(path), "plot", ".html", ".htm")
         write_plot(Path(path), self, f"Candidates for {self.goal}", self._repr_html_())
 
 
@@ -116,11 +115,7 @@ def run_optimization(model: ModelLike, options: ConvertOptions, request: Optimiz
         if found.model.source:
             found.model.source = replace(found.model.source, keeper=model.source.keeper)
         return OptimizeResult(**vars(found))
-    results = []
-
-    def winner_of(path: Path) -> Model:
-        results.append(optimize_source(path, options, request, is_file=file is not None))
-        return results[0].model
-
-    from_source(model, winner_of, argument="model")
-    return OptimizeResult(**vars(results[0]))
+    with source_file(model, argument="model") as source:
+        found = optimize_source(source.path, options, request, is_file=file is not None)
+    source.kept_by(found.model)
+    return OptimizeResult(**vars(found))

@@ -13,8 +13,7 @@ from netconv.base.errors import NetconvError
 from netconv.base.progress import Progress
 from netconv.data.images import ImageOptions
 from netconv.data.inputs import InputRequest, gather_inputs
-from netconv.formats.guard import WriteGuard, model_files
-from netconv.formats.writing.replacing import is_stream
+from netconv.formats.guard import WriteGuard, model_files, require_suffix
 from netconv.ir.assembly import assemble
 from netconv.ir.graph import Model
 from netconv.kernels.core.target import Family
@@ -102,8 +101,7 @@ def report(
         times=optional_path(times),
     )
     page = Path(path)
-    if page.suffix.lower() not in (".html", ".htm") and not is_stream(page):
-        raise NetconvError(f"A report's name must end in .html, so that it cannot overwrite a model. {page} does not.")
+    require_suffix(page, "report", ".html", ".htm")
     models = [model] if compare is None else [model, compare]
     files = filter(None, [*map(file_of, models), request.onnx])
     WriteGuard(read for file in files for read in model_files(file)).check([page])

@@ -188,10 +188,10 @@ class Trainer:
 
     def model(self) -> Model:
         """Returns the inference model with the current weights. Nothing is folded, so it can be trained further."""
-        if name := recorded(self._source.metadata, TRAINING_ONLY):
+        if reason := recorded(self._source.metadata, TRAINING_ONLY):
             raise NetconvError(
-                f"The code of {name} computes something else in eval() mode, and the trainer has only its training "
-                "mode. Load trainer.weights() into the module, and convert that."
+                f"{reason} The trainer has only its training mode. "
+                "Load trainer.weights() into the module, and convert that."
             )
         model = without_drops(self._current_source())
         if draws := [repr(node.name) for node in model.graph.nodes if record_of(node.op).kind == Kind.RANDOM]:

@@ -59,7 +59,8 @@ def optimize(
     """Find the fastest or smallest conversion that loses no more than you accept, layer by layer, on the device."""
     from netconv.api.optimizing import run_optimization
     from netconv.api.session import session_opener
-    from netconv.cli.writing import guard_outputs, require_suffix
+    from netconv.cli.writing import guard_outputs
+    from netconv.formats.guard import require_suffix
     from netconv.formats.writing.replacing import is_stream
     from netconv.workflows.conversion.saving import default_output, destination_of, format_of, write_model
     from netconv.workflows.conversion.workflow import options_from

@@ -36,7 +36,8 @@ def report(
 ) -> None:
     """Write one HTML page with a verdict, the slowest layers, the graph and each layer's error. It works offline."""
     from netconv.api.reporting import ReportRequest, write_report
-    from netconv.cli.writing import guard_outputs, require_suffix
+    from netconv.cli.writing import guard_outputs
+    from netconv.formats.guard import require_suffix
     from netconv.workflows.conversion.saving import default_output
 
     models = [path, other] if other else [path]

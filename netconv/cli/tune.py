@@ -30,8 +30,9 @@ def tune(
 ) -> None:
     """Measure what each rewrite gains, and search for the fastest kernels. Later runs at these shapes use those."""
     from netconv.api.session import session_opener
-    from netconv.cli.writing import guard_outputs, require_suffix
+    from netconv.cli.writing import guard_outputs
     from netconv.data.inputs import InputRequest, gather_inputs
+    from netconv.formats.guard import require_suffix
     from netconv.runtime.inspection.inspector import inspecting
     from netconv.workflows.conversion.workflow import open_runnable
     from netconv.workflows.tuning import workflow

@@ -8,7 +8,7 @@ from pathlib import Path
 from netconv.base.errors import NetconvError
 from netconv.formats.files import blaming
 from netconv.formats.guard import WriteGuard, model_files
-from netconv.formats.writing.replacing import descriptor_of, is_stream
+from netconv.formats.writing.replacing import descriptor_of
 
 _STDOUT = 1
 
@@ -67,12 +67,6 @@ def _torch_files(spec: str) -> Iterator[Path]:
     for folder in (".", *sys.path):
         module = os.path.join(folder, *home.split("."))
         yield from (Path(f"{module}.py"), Path(module, "__init__.py"))
-
-
-def require_suffix(path: Path, option: str, *suffixes: str) -> None:
-    """Refuses any other suffix, so that a mistyped name cannot overwrite a model."""
-    if path.suffix.lower() not in suffixes and not is_stream(path):
-        raise NetconvError(f"{option} takes a file whose name ends in {suffixes[0]}, not {path}.")
 
 
 def refuse_model_suffix(path: Path | None, option: str) -> None:

@@ -58,6 +58,12 @@ class WriteGuard:
                     )
 
 
+def require_suffix(path: Path, taker: str, *suffixes: str) -> None:
+    """Refuses any other suffix, so that a mistyped name cannot overwrite a model. `taker` is a flag or a function."""
+    if path.suffix.lower() not in suffixes and not is_stream(path):
+        raise NetconvError(f"{taker} takes a file whose name ends in {suffixes[0]}, not {path}.")
+
+
 def _require_writable(path: Path) -> None:
     """Checks early that an output can be written, so that no long run fails at its end."""
     if path.is_dir():

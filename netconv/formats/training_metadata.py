@@ -12,7 +12,7 @@ COPIES = "netconv.copies"  # the results of Identity layers that stand for separ
 DETACHED = "netconv.detached"  # the results of Identity layers that pass no gradient back
 PADDING_ROWS = "netconv.padding_rows"  # by the names of embedding tables
 UNTRAINABLE = "netconv.untrainable"  # what the source does in training, and netconv cannot follow
-TRAINING_ONLY = "netconv.training_only"  # the module's class, if its code computes something else in eval() mode
+TRAINING_ONLY = "netconv.training_only"  # why the model cannot stand for its module in eval() mode
 TRAINING_METADATA = (
     FIXED_WEIGHTS,
     PARAMETERS,

@@ -313,7 +313,7 @@ def test_what_cannot_be_compared_is_one_error(tmp_path, cli):
     assert "takes no plan and no times" in cli("report", first, first, "--times", second, status=2).err
     cli("convert", first, "-o", tmp_path / "two.json")
     assert "would overwrite" in cli("report", first, tmp_path / "two.json", "-o", tmp_path / "two.h5", status=2).err
-    with pytest.raises(netconv.NetconvError, match=r"must end in \.html"):
+    with pytest.raises(netconv.NetconvError, match=r"name ends in \.html"):
         netconv.report(first, second)
     assert not list(tmp_path.glob("*.html"))
 

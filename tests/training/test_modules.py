@@ -128,6 +128,44 @@ def test_code_that_runs_only_in_training_gives_no_wrong_model(change, tmp_path):
             each.model()
 
 
+class TwoOutputs(nn.Module):
+    def __init__(self, second):
+        super().__init__()
+        self.layer, self.second = nn.Linear(4, 4), second
+
+    def forward(self, x):
+        return (y := self.layer(x.float())), self.second(y, self.training)
+
+
+def only_in_training(y, training):
+    assert training, "no mode for inference"
+    return y.relu()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "refused by ONNX Runtime"])
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (lambda y, training: y.relu(), None),
+        (lambda y, training: y.relu() if training else None, None),
+        (lambda y, training: y.relu() if training else y.tanh(), "TwoOutputs computes something else"),
+        (only_in_training, "TwoOutputs cannot be compared .* no mode for inference"),
+    ],
+    ids=["the same", "an auxiliary head", "a later output differs", "fails in eval mode"],
+)
+def test_the_trained_model_is_given_only_if_it_was_checked(second, message, dtype):
+    module, x = TwoOutputs(second), torch.randn(3, 4, dtype=dtype)
+    trainer = netconv.Trainer(module, example_inputs=x, lr=0.0)
+    trainer.step(x, torch.arange(3))
+    if message:
+        with pytest.raises(netconv.NetconvError, match=message):
+            trainer.model()
+    else:
+        first, *_ = netconv.Session(trainer.model()).run(x).values()
+        assert_close(first, module.eval()(x)[0].detach().numpy())
+
+
 @pytest.mark.slow
 def test_a_module_in_eval_mode_is_trained_so_with_a_notice(caplog):
     module, x = Wrapping(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout())).eval(), torch.randn(4, 4)

@@ -31,8 +31,11 @@ class _Captured:
     left_out: list[str]  # the results that are no tensors
 
 
-def export_module(module: Any, inputs: Any, dynamic_axes: Axes, path: Path, *, for_training: bool) -> None:
-    """Writes a module as ONNX: in `eval()` mode or, for training, with each of its parts in the mode that it has."""
+def export_module(module: Any, inputs: Any, dynamic_axes: Axes, path: Path, *, for_training: bool) -> Example:
+    """Writes a module as ONNX: in `eval()` mode or, for training, with each of its parts in the mode that it has.
+
+    Returns the example that was exported, in which a batch of 1 may have become 2.
+    """
     name = type(module).__name__
     if isinstance(module, torch.jit.ScriptModule):
         raise NetconvError("PyTorch cannot export a TorchScript module. Give the module that it was made from.")
@@ -63,6 +66,7 @@ def export_module(module: Any, inputs: Any, dynamic_axes: Axes, path: Path, *, f
             f"{name} is in eval() mode, so it is trained without dropout, and its running statistics stay as they are. "
             "Call train() on it first if you want those."
         )
+    return captured.example
 
 
 def _checked_axes(given: Axes, example: Example) -> Axes:

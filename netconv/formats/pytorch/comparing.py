@@ -1,6 +1,6 @@
 """Compares an exported program with its module, in PyTorch, to find what the export has lost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,12 +53,17 @@ def agrees_with_module(module: Any, program: Any, example: Example) -> bool | No
     return len(found) == len(expected) and all(map(_agree, found, expected))
 
 
-def matches_eval_mode(module: Any, example: Example, first_output: Array) -> bool:
-    """Whether the module gives this output in `eval()` mode. It is taken to if its output is random even then."""
-    with quietly(f"{type(module).__name__} fails in eval() mode"), torch.no_grad():
+def matches_eval_mode(module: Any, example: Example, outputs: Sequence[Array]) -> bool:
+    """Whether the module gives these outputs in `eval()` mode, apart from those that are random even then."""
+    with quietly("It fails in that mode"), torch.no_grad():
         evaluating = own_copy(module).eval()
-        expected, again = (output_tensors(example.run(evaluating))[0] for _ in range(2))
-    return not _agree(again, expected) or _agree(torch.tensor(first_output), expected)
+        expected, again = (output_tensors(example.run(evaluating)) for _ in range(2))
+    # Auxiliary heads have outputs in training only, after the main one.
+    count = len(outputs) if len(outputs) == len(expected) else 1
+    return all(
+        not _agree(repeated, theirs) or _agree(torch.tensor(ours.astype(float)), theirs)
+        for ours, theirs, repeated in zip(outputs[:count], expected, again, strict=False)
+    )
 
 
 def check_gradients(module: Any, program: Any, example: Example) -> None:

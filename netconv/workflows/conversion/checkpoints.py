@@ -11,11 +11,10 @@ from netconv.formats.files import blaming
 from netconv.formats.guard import WriteGuard
 from netconv.formats.native import pair
 from netconv.formats.native.progress import TrainingProgress
-from netconv.formats.pytorch.library import is_module
 from netconv.formats.writing.spares import keeping_earlier
 from netconv.ir.graph import Model
 from netconv.workflows.conversion.eval_mode import note_training_only_code
-from netconv.workflows.conversion.in_memory import ModuleExport, SourceLike, from_source
+from netconv.workflows.conversion.in_memory import ModuleExport, SourceLike, source_file
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.saving import destination_of
 from netconv.workflows.conversion.trainable import for_any_batch, open_trainable
@@ -43,16 +42,11 @@ class TrainingStart:
 
 
 def open_start(source: SourceLike, export: ModuleExport) -> TrainingStart:
-    starts = []
-
-    def read(path: Path) -> Model:
-        starts.append(_start_in(path))
-        return starts[0].model
-
-    from_source(source, read, export=export)
-    if is_module(source):
-        note_training_only_code(starts[0].model, source, export.example_inputs)
-    return starts[0]
+    with source_file(source, export=export) as file:
+        start = _start_in(file.path)
+    if file.example:
+        note_training_only_code(start.model, source, file.example)
+    return start
 
 
 def _start_in(path: Path) -> TrainingStart:

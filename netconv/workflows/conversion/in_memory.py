@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -36,10 +37,24 @@ class ModuleExport:
     for_training: bool = False
 
 
-def from_source(
-    source: SourceLike, read: Callable[[Path], Model], argument: str = "source", export: ModuleExport | None = None
-) -> Model:
-    """Calls `read` with the source's path. A temporary file lasts as long as the model and its copies.
+@dataclass(frozen=True)
+class SourceFile:
+    path: Path
+    folder: tempfile.TemporaryDirectory[str] | None = None  # if the file is temporary
+    example: Any = None  # the Example with which a module was exported
+
+    def kept_by(self, model: Model) -> Model:
+        """Makes a temporary file last as long as the model that was read from it, and that model's copies."""
+        if self.folder and model.source:
+            model.source = replace(model.source, keeper=self.folder)
+        return model
+
+
+@contextmanager
+def source_file(
+    source: SourceLike, argument: str = "source", export: ModuleExport | None = None
+) -> Iterator[SourceFile]:
+    """Gives the source as a file. An error in the block names a source in memory by its type, and not by that file.
 
     This is where a public function's source is checked, and `argument` is its name there.
     """
@@ -47,12 +62,14 @@ def from_source(
     if not is_module(source) and (export.example_inputs is not None or export.dynamic_axes):
         raise NetconvError("example_inputs and dynamic_axes go with a PyTorch module. Any other source has its own.")
     if isinstance(source, str | os.PathLike):
-        return read(Path(source))
+        yield SourceFile(Path(source))
+        return
     source = getattr(source, "model_proto", source)  # what torch.onnx.export returns
     folder = tempfile.TemporaryDirectory(prefix="netconv-")
     path = Path(folder.name, NAME).resolve()
+    example = None
     if is_module(source):
-        _write_module(source, export, path)
+        example = _write_module(source, export, path)
     elif is_program(source):
         export_program(source, path)
     elif isinstance(source, onnx.ModelProto):
@@ -61,15 +78,12 @@ def from_source(
         expected = "text or a path or a ModelProto or a PyTorch module"
         raise NetconvError(f"{argument} must be {expected}, and not this {type(source).__name__}.")
     try:
-        model = read(path)
+        yield SourceFile(path, folder, example)
     except NetconvError as error:
         raise type(error)(str(error).replace(str(path), f"The {type(source).__name__}")) from error
-    if model.source:
-        model.source = replace(model.source, keeper=folder)
-    return model
 
 
-def _write_module(module: Any, export: ModuleExport, path: Path) -> None:
+def _write_module(module: Any, export: ModuleExport, path: Path) -> Any:
     if export.example_inputs is None:
         raise NetconvError(
             "A PyTorch module must be exported first, which takes example inputs. "
@@ -78,7 +92,8 @@ def _write_module(module: Any, export: ModuleExport, path: Path) -> None:
     require_exporter()
     from netconv.formats.pytorch.capturing import export_module
 
-    export_module(module, export.example_inputs, export.dynamic_axes or {}, path, for_training=export.for_training)
+    axes = export.dynamic_axes or {}
+    return export_module(module, export.example_inputs, axes, path, for_training=export.for_training)
 
 
 def _write_proto(proto: onnx.ModelProto, path: Path) -> None:

@@ -33,7 +33,7 @@ from netconv.runtime.compiler.ownership import hand_over
 from netconv.runtime.compiler.rebatching import set_input_shapes
 from netconv.runtime.compiler.support import check_support, why_it_cannot_run
 from netconv.workflows.conversion.calibrating import calibrator_for, folder_or_mark
-from netconv.workflows.conversion.in_memory import ModuleExport, SourceLike, from_source
+from netconv.workflows.conversion.in_memory import ModuleExport, SourceLike, source_file
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.pass_choice import choose_passes, options_for_onnx
 
@@ -116,8 +116,8 @@ def convert(
     )
     calibrator = calibrator_for(options, calibration)
     is_for_onnx = options.opset is not None
-    read = partial(convert_with, options=options, calibrator=calibrator, is_for_onnx=is_for_onnx)
-    return from_source(source, read, export=ModuleExport(example_inputs, dynamic_axes))
+    with source_file(source, export=ModuleExport(example_inputs, dynamic_axes)) as file:
+        return file.kept_by(convert_with(file.path, options=options, calibrator=calibrator, is_for_onnx=is_for_onnx))
 
 
 def options_from(config: str | os.PathLike[str] | None, **given: object) -> ConvertOptions:
@@ -273,7 +273,10 @@ def open_model(path: Path, *, may_invent_weights: bool = False) -> Model:
 
 
 def opened(model: ModelLike) -> Model:
-    return model if isinstance(model, Model) else from_source(model, open_model, argument="model")
+    if isinstance(model, Model):
+        return model
+    with source_file(model, argument="model") as file:
+        return file.kept_by(open_model(file.path))
 
 
 def file_of(model: ModelLike) -> Path | None:
