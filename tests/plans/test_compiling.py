@@ -131,7 +131,7 @@ FOURIER = make_model("(float[1,T,1] x) => (y)", "y = DFT(x)")
         (NEGATE, "--input-shape x=1,2", "gives 'x' 2 axes"),
         (NEGATE, "--input-shape x=2,2,2 --batch 3", "two ranges"),
         (NEGATE, "--input-shape x=1,1:99999,1:99999", "more than 2,147,483,647 elements"),
-        (NEGATE, "--input-shape x=1,2,2 -o m.json", "must end in .plan"),
+        (NEGATE, "--input-shape x=1,2,2 -o m.json", "name ends in .plan"),
         (NEGATE, "--input-shape x=1,2,2 --kernel y=conv_direct", "cannot run 'conv_direct'"),
         (NEGATE, "--input-shape x=1,2,2 --target m.onnx", "m.onnx"),
         (SCALED, "--batch 1:4", "is fixed at 1"),
