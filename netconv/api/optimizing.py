@@ -1,7 +1,6 @@
 """`netconv.optimize`."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from netconv.formats.guard import require_suffix
 from netconv.formats.native.pair import load
 from netconv.ir.graph import Model
 from netconv.runtime.options import Precision, RuntimeOptions
-from netconv.workflows.conversion.in_memory import source_file
+from netconv.workflows.conversion.in_memory import SourceFile, source_file
 from netconv.workflows.conversion.options import ConvertOptions
 from netconv.workflows.conversion.original import recorded_source
 from netconv.workflows.conversion.workflow import ModelLike, file_of, is_converted, options_from, recorded_options
@@ -111,11 +110,12 @@ def run_optimization(model: ModelLike, options: ConvertOptions, request: Optimiz
             raise NetconvError("The converted model's source has moved or is gone. Give the ONNX file instead.")
         exact = recorded_options(model).without_rounding().model_copy(update={"relu6_to_relu": False})
         options = exact.extended_by(options)
-        found = optimize_source(recorded_source(model), options, request, is_file=not model.source.keeper)
-        if found.model.source:
-            found.model.source = replace(found.model.source, keeper=model.source.keeper)
-        return OptimizeResult(**vars(found))
+        return _optimized(SourceFile(recorded_source(model), model.source.keeper), options, request)
     with source_file(model, argument="model") as source:
-        found = optimize_source(source.path, options, request, is_file=file is not None)
+        return _optimized(source, options, request)
+
+
+def _optimized(source: SourceFile, options: ConvertOptions, request: OptimizeRequest) -> OptimizeResult:
+    found = optimize_source(source.path, options, request, is_file=not source.keeper)
     source.kept_by(found.model)
     return OptimizeResult(**vars(found))

@@ -60,7 +60,7 @@ def many_runs(device):
     batches = [random_feeds(MODEL, N=size) for size in range(1, 13)]
     for runs in (1200, 10_200):
         for number in range(runs):
-            session.run(batches[number // 50 % len(batches)])
+            session.run(batches[number // 50 % len(batches)])  # more sizes than a session keeps plans
         yield
 
 

@@ -40,13 +40,13 @@ class ModuleExport:
 @dataclass(frozen=True)
 class SourceFile:
     path: Path
-    folder: tempfile.TemporaryDirectory[str] | None = None  # if the file is temporary
+    keeper: object = None  # keeps a temporary file alive
     example: Any = None  # the Example with which a module was exported
 
     def kept_by(self, model: Model) -> Model:
         """Makes a temporary file last as long as the model that was read from it, and that model's copies."""
-        if self.folder and model.source:
-            model.source = replace(model.source, keeper=self.folder)
+        if self.keeper and model.source:
+            model.source = replace(model.source, keeper=self.keeper)
         return model
 
 
