@@ -95,8 +95,13 @@ def _make(name, path):
         export_yolo(path, nms=False)
     elif name in ("unet", "detector"):
         export(calibrated({"unet": UNet, "detector": Detector}[name](), example), example, path, _ANY_SIZE)
+    elif name not in torchvision.models.list_models():
+        import timm
+
+        export(calibrated(timm.create_model(name, exportable=True), example), example, path)
     else:
         options = {"inception_v3": {"init_weights": False}, "deeplabv3_mobilenet_v3_large": {"weights_backbone": None}}
+        options["googlenet"] = {"init_weights": False, "aux_logits": False}
         module = calibrated(torchvision.models.get_model(name, **options.get(name, {})), example)
         export(module, example, path, _ANY_SIZE if name.startswith("deeplab") else None)
 
