@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.gpu_job import job_steps
 from benchmarks.gpu_kit import KIT, default_networks
-from benchmarks.gpu_workers import run_side_by_side
+from benchmarks.workers import run_side_by_side
 from netconv.base.cores import usable_cores
 from netconv.cli.output import print_markdown
 

@@ -15,7 +15,7 @@ import onnx
 import netconv
 from benchmarks.gpu_kit import KIT
 from benchmarks.gpu_peers import PEERS, WARM_UP_RUNS, peer_steps
-from benchmarks.gpu_workers import Worker
+from benchmarks.workers import Worker
 from examples.vovnet import build_vovnet
 from netconv.data.inputs import InputRequest, gather_inputs
 from netconv.peers.onnx_runtime import onnxruntime_runner

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from benchmarks import gpu, gpu_job, gpu_kit, gpu_peers
-from benchmarks.gpu_workers import run_side_by_side
+from benchmarks.workers import run_side_by_side
 from tests.support import public_models
 
 ROOT = Path(__file__).parents[1]

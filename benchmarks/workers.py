@@ -1,16 +1,14 @@
 """Child processes that work in steps, and a schedule in which they prepare side by side and are timed one at a time."""
 
 import contextlib
-import importlib
-import json
 import os
+import pickle
 import select
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-
-from netconv.runtime.device.helpers import child_calling
 
 KEPT_LINES = 20
 
@@ -19,23 +17,38 @@ class Worker:
     """Runs a generator in a process of its own. A step ends at a `yield`, and the process is idle until the next."""
 
     def __init__(self, generator, *arguments):
+        from netconv.runtime.device.helpers import child_calling  # here, so that a peer's process loads no OpenCL
+
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115, it lives as long as the process
-        call = child_calling(serve, generator.__module__, generator.__name__, json.dumps(arguments))
-        self._process = subprocess.Popen(
-            **call, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, bufsize=0
-        )
+        with tempfile.TemporaryFile() as task:
+            pickle.dump((generator, arguments), task)
+            task.seek(0)
+            # With a process group of its own, a stopped worker is ended by the system if this process is killed.
+            self._process = subprocess.Popen(
+                **child_calling(serve, task.fileno()),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                pass_fds=[task.fileno()],
+                process_group=0,
+            )
 
     def start_step(self):
+        self._process.send_signal(signal.SIGCONT)
         with contextlib.suppress(BrokenPipeError):  # `answer` reports it
-            self._process.stdin.write(b"\n")
+            os.write(self._process.stdin.fileno(), b"\n")
+
+    def stop(self):
+        """Stops all its threads until the next step. Those of an idle engine would spin, and slow the others."""
+        self._process.send_signal(signal.SIGSTOP)
 
     def answer(self, seconds=None):
         """Returns the dictionary that the step yields, or one with the key "failed"."""
         if not select.select([self._process.stdout], [], [], seconds)[0]:
             self._process.kill()  # or it would work on while others are timed
             return {"failed": "it ran out of time", "messages": self.messages()}
-        if line := self._process.stdout.readline():
-            return json.loads(line)
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            return pickle.load(self._process.stdout)
         return {"failed": f"it ended with status {self._process.wait()}", "messages": self.messages()}
 
     def step(self, seconds=None):
@@ -51,12 +64,15 @@ class Worker:
             self._process.kill()
 
 
-def serve(module, name, arguments):
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+def serve(descriptor):
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints stays out of the answers
-    steps = getattr(importlib.import_module(module), name)(*json.loads(arguments))
+    with open(int(descriptor), "rb") as task:
+        generator, arguments = pickle.load(task)
+    steps = generator(*arguments)
     for _ in sys.stdin:
-        print(json.dumps(next(steps)), file=answers, flush=True)
+        pickle.dump(next(steps), answers)
+        answers.flush()
 
 
 def run_side_by_side(generator, jobs, seconds):
