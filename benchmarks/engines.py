@@ -11,7 +11,9 @@ Each engine imports its library itself, so that no process holds the threads or 
 
 import contextlib
 import copy
+import itertools
 import re
+import resource
 import statistics
 import time
 from collections.abc import Mapping
@@ -23,8 +25,8 @@ import numpy as np
 from benchmarks.workers import Worker
 from netconv.base.cores import usable_cores
 
-ROUNDS = 7
-SECONDS = 0.25  # the least that an engine is timed for in a round
+ROUNDS = 9
+SECONDS = 0.15  # the least that an engine is timed for in a round
 WARM_UP_SHARE = 0.3  # of that time, before it. The other engines have emptied the caches.
 PATIENCE = 600  # seconds, for loading or for a round
 
@@ -50,7 +52,10 @@ def speed(ours, *peers):
 
 
 def measure(engines, inputs, rounds=None, seconds=None):
-    """Returns a `Measurement` for each engine. Only one process runs at a time, and the others are stopped."""
+    """Returns a `Measurement` for each engine. Only one process runs at a time, and the others are stopped.
+
+    With `seconds=0`, a round is one pass through the inputs with no warming up, which suits calls of a second.
+    """
     with contextlib.ExitStack() as cleanup:
         workers, outputs = [], []
         for engine in engines:
@@ -62,6 +67,12 @@ def measure(engines, inputs, rounds=None, seconds=None):
         Measurement([answer["ms"] for answer in own], first, own[-1]["peak_mib"])
         for first, *own in zip(outputs, *answers, strict=True)
     ]
+
+
+def fill_cache(engine, inputs):
+    """Runs the engine once, so that building its kernels does not count toward a later process's peak memory."""
+    with contextlib.closing(Worker(_steps, engine, inputs[:1], 0)) as worker:
+        _turn(worker, engine)
 
 
 def _turn(worker, engine):
@@ -81,29 +92,28 @@ def _steps(engine, inputs, seconds):
     for each in inputs[1:]:  # a new size may build kernels
         run(each)
     yield {"outputs": outputs}
+    ring = itertools.cycle(inputs)
     while True:
-        yield {"ms": _round_ms(run, inputs, seconds), "peak_mib": _peak_mib()}
+        yield {"ms": _round_ms(run, ring, len(inputs), seconds), "peak_mib": _peak_mib()}
 
 
-def _round_ms(run, inputs, seconds):
-    """The median over whole passes through the inputs, of a pass's mean. Inputs may differ in what they cost."""
+def _round_ms(run, ring, count, seconds):
+    """The median over whole passes through the ring, of a pass's mean. Inputs may differ in what they cost."""
     warm_at = time.perf_counter() + WARM_UP_SHARE * seconds
-    if seconds:
-        run(inputs[-1])
     while time.perf_counter() < warm_at:
-        for each in inputs:
-            run(each)
+        run(next(ring))
     marks = [time.perf_counter()]
     while len(marks) < 2 or marks[-1] - marks[0] < seconds:
-        for each in inputs:
+        for each in itertools.islice(ring, count):
             run(each)
         marks.append(time.perf_counter())
-    return 1e3 * float(np.median(np.diff(marks))) / len(inputs)
+    return 1e3 * float(np.median(np.diff(marks))) / count
 
 
 def _peak_mib():
-    """Linux's own figure. That of `getrusage` would start at the parent's."""
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    """Of this process or its largest child. For this one, the figure of `getrusage` would start at its parent's."""
+    own = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) / 1024
 
 
 def netconv_engine(path, first, **options):
@@ -113,13 +123,19 @@ def netconv_engine(path, first, **options):
     return netconv.Session(path, **options).run
 
 
-def onnxruntime_session(path, threads=None):
+def onnxruntime_options(threads=None):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return options
+
+
+def onnxruntime_session(path, threads=None):
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(path, onnxruntime_options(threads), ["CPUExecutionProvider"])
 
 
 def onnxruntime_engine(path, first, threads=None):

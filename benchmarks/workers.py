@@ -41,6 +41,8 @@ class Worker:
     def stop(self):
         """Stops all its threads until the next step. Those of an idle engine would spin, and slow the others."""
         self._process.send_signal(signal.SIGSTOP)
+        if self._process.returncode is None:  # the signal takes a moment to reach every thread
+            os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def answer(self, seconds=None):
         """Returns the dictionary that the step yields, or one with the key "failed"."""
