@@ -5,9 +5,9 @@ import onnxruntime
 
 
 class ReferenceDecoder:
-    def __init__(self, path, batch=1):
+    def __init__(self, path, batch=1, options=None):
         self._batch = batch
-        self._session = onnxruntime.InferenceSession(path)
+        self._session = onnxruntime.InferenceSession(path, options)
         self._names = [output.name.replace("present", "past_key_values") for output in self._session.get_outputs()]
         self.reset()
 

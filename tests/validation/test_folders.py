@@ -13,7 +13,6 @@ from PIL import Image
 from torchvision import transforms
 
 import netconv
-from benchmarks.conversion import MEASURE
 from netconv.data.images import ImageOptions, read_images
 from netconv.ir.types import FLOAT32, TensorType
 from tests.support.detectors import PHOTOGRAPHS
@@ -22,6 +21,10 @@ from tests.support.public_models import from_wheel
 from tests.support.torch_models import export
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Prints a command's peak MiB. A child's peak starts at its parent's, so a small process stands between.
+MEASURE = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)"""
 
 
 def as_torchvision(path, resize, crop):
