@@ -39,7 +39,7 @@ lint: $(VENV)/.with-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror runtime/c/*.c examples/c/*.c benchmarks/*.c tests/plans/*.c
+	$(BIN)/clang-format --dry-run --Werror runtime/c/*.c examples/c/*.c tests/plans/*.c
 
 operators: driver $(VENV)/.with-tests
 	$(BIN)/python -m tests.support.conformance
@@ -48,6 +48,8 @@ api-docs: $(VENV)/.with-tests
 	$(BIN)/python -m tests.support.api_reference
 
 benchmarks: driver datasets $(VENV)/.with-tests
+	@$(NETCONV) devices --json | grep -q 'Portable Computing Language' || { $(APT_INSTALL) pocl-opencl-icd; }
+	@command -v $(CC) >/dev/null || { $(APT_INSTALL) gcc libc6-dev; }
 	$(BIN)/python -m benchmarks.compare
 
 # What benchmarks/gpu_kit.py installs on a machine without a network. The two older releases keep it under 60 MB.

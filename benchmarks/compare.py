@@ -1,124 +1,112 @@
-"""Measures every figure of docs/benchmarks.md, and rewrites its tables. Name sections to redo only those.
+"""Measures every figure of docs/benchmarks.md, and rewrites its tables. Name sections to redo only those."""
 
-python -m benchmarks.compare [SECTION...]
-"""
-
+import argparse
 import contextlib
 import io
-import re
+import os
 import sys
+import tempfile
+import time
+import traceback
 from pathlib import Path
+from unittest import mock
 
-import numpy as np
-
-import netconv as api
-from benchmarks import (
-    beams,
-    concats,
-    conversion,
-    libraries,
-    networks,
-    plans,
-    quantized,
-    quantizing,
-    sizes,
-    state,
-    training,
-    whole_models,
-)
-from benchmarks.networks import DEPLOYED, FIVE, beside_peers, fresh_cache
-from examples import feeds, separable
-from examples.small_cnn import netconv
-from netconv.analysis.binding import Binder
-from netconv.cli.output import print_markdown
-from netconv.runtime.compiler.lowering.table import LOWERINGS
-from netconv.runtime.device.devices import find_device
-from tests.support.public_models import model_path
+from benchmarks import decoders, libraries, networks, quantized, quantizing, starts, training, whole_models
+from benchmarks.machine import describe_machine
+from benchmarks.page import Page
+from benchmarks.tables import print_summary
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-
-
-def bench(name, *flags):
-    return netconv("bench", model_path(name), *flags)
-
-
-def peak_bytes(name, batch):
-    """The most that is alive at once, of the tensors between layers, when each layer takes the whole batch."""
-    model = api.convert(model_path(name))
-    tensors = Binder(model, LOWERINGS).bind({"x": (batch, 3, 224, 224)}).tensors
-    layers, lifetimes = model.layers(), {"x": [0, 0]}
-    for moment, group in enumerate(layers):
-        for tensor in (operand for node in group for operand in node.inputs if operand.name in lifetimes):
-            lifetimes[tensor.name][1] = moment
-        lifetimes[group[-1].outputs[0].name] = [moment, moment]
-    alive = np.zeros(len(layers), np.int64)
-    for tensor, (first, last) in lifetimes.items():
-        alive[first : last + 1] += tensors[tensor].size * tensors[tensor].dtype.itemsize
-    return int(alive.max())
-
-
-def scaling():
-    rows = []
-    for name in FIVE:
-        # Alternately, and the quicker of two, because the figures are close.
-        rounds = [
-            {size: bench(name, "--batch", size, "--warmup", 1, "--iters", 96 // size + 2) for size in (8, 64)}
-            for _ in "ab"
-        ]
-        small, large = (min(each[size]["median_ms"] for each in rounds) / size for size in (8, 64))
-        reports = {1: bench(name, "--iters", 1), 8: rounds[0][8]}
-        memory = [f"{report['activation_bytes'] / peak_bytes(name, size):.2f}" for size, report in reports.items()]
-        rows.append([name, f"{small:.2f}", f"{large:.2f}", f"{large / small:.2f}", *memory])
-    columns = ["model", "ms per image at 8>", "at 64>", "ratio>", "memory over peak at 1>", "at 8>"]
-    print_markdown(columns, rows)
-
-
+# Each prints one table. They run in this order, which has the headline's first.
 SECTIONS = {
-    "intel": lambda: beside_peers(FIVE, [1, 8], "intel"),
-    "pocl": lambda: beside_peers(FIVE, [1, 8], "pocl"),
-    "tuned": networks.tuned,
-    "deployed": lambda: beside_peers(DEPLOYED),
-    "others": lambda: beside_peers(["vovnet", "unet", "ocr_detection"]),
-    "transformers": lambda: beside_peers(["minilm", "vit", "whisper_encoder"]),
-    "sweeps": sizes.sweeps,
-    "decoding": sizes.decoding,
-    "beams": beams.beside_onnxruntime,
-    "decoding_memory": sizes.decoding_memory,
-    "further_sessions": state.further_sessions,
-    "appending": state.appending,
-    "whole": whole_models.beside_onnxruntime,
+    "five": networks.five,
+    "held_out": networks.held_out,
+    "fitted": networks.fitted,
+    "others": networks.others,
+    "sizes": networks.changing_sizes,
+    "decoders": decoders.decoders,
+    "whole": whole_models.whole_models,
     "rapidocr": libraries.rapidocr,
-    "quantized": quantized.networks,
-    "quantized_transformers": quantized.transformers,
+    "quantized": quantized.quantized,
+    "training": training.steps,
+    "starts": starts.first_results,
+    "pocl": networks.on_pocl,
     "int8": quantizing.int8,
     "int4": quantizing.int4,
-    "budgets": quantizing.budgets,
-    "training8": lambda: training.steps(8, 3),
-    "training16": lambda: training.steps(16, 1),
-    "training_memory": training.memory,
-    "separable": separable.main,
-    "feeds": feeds.main,
-    "start": networks.first_result,
-    "plan_starts": plans.starts,
-    "plan_runs": plans.runs,
-    "plan_sizes": plans.new_sizes,
-    "scaling": scaling,
-    "ovc": conversion.beside_ovc,
-    "large": conversion.large_models,
-    "concats": concats.growth_table,
 }
+SUMMARIZED = {"five": "five classifiers", "held_out": "small, held out", "fitted": "small, fitted", "others": "others"}
 
 
-def main():
-    find_device()  # before OpenVINO, which would keep Intel's runtime from loading
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"One of {', '.join(SECTIONS)}.")
+    names = parser.parse_args(arguments).sections
+    if unknown := [name for name in names if name not in SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}. The sections are {', '.join(SECTIONS)}.")
+    page = Page(PAGE)
+    if problems := page.problems(["machine", "summary", *SECTIONS]):
+        sys.exit("\n".join([f"{PAGE} does not match the sections in {__file__}.", *problems]))
+    may_write = claim(page, is_whole_run=not names)
+    failed = []
     with fresh_cache():
-        for section in sys.argv[1:] or SECTIONS:
-            with contextlib.redirect_stdout(io.StringIO()) as printed:
-                SECTIONS[section]()
-            table = printed.getvalue().strip() + "\n"
-            print(f"{section}\n{table}", flush=True)
-            marker = f"<!-- {section} -->\n"
-            PAGE.write_text(re.sub(rf"{marker}(\|.*\n)*", lambda _, new=marker + table: new, PAGE.read_text()))
+        for name in names or SECTIONS:
+            if not (table := run_section(name)):
+                failed.append(name)
+            elif may_write:
+                page.write(name, table)
+                summarize(page)
+    if failed:
+        sys.exit(f"Some tables were not rewritten. To try them again, run: {parser.prog} {' '.join(failed)}")
+
+
+def claim(page, is_whole_run):
+    """Returns whether this run may write its tables. The page never holds figures of two machines."""
+    machine, recorded = describe_machine(), page.blocks()["machine"]
+    print(machine, flush=True)
+    if machine == recorded:
+        return True
+    if recorded and not is_whole_run:
+        print(f"{PAGE} is from another machine or other versions, so only a run of all sections rewrites it.\n")
+        return False
+    page.clear()
+    page.write("machine", machine)
+    return True
+
+
+@contextlib.contextmanager
+def fresh_cache():
+    """netconv's and PoCL's, so that no earlier tuning counts."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, NETCONV_CACHE_DIR=f"{folder}/netconv", POCL_CACHE_DIR=f"{folder}/pocl"),
+    ):
+        yield
+
+
+def run_section(name):
+    """Returns its table, which is empty if it fails."""
+    started = time.monotonic()
+    try:
+        table = table_of(SECTIONS[name])
+    except Exception:
+        traceback.print_exc()
+        table = ""
+    print(f"{name}, in {time.monotonic() - started:.0f} s:\n{table or 'FAILED'}\n", flush=True)
+    return table
+
+
+def summarize(page):
+    """The summary is read from the page's own tables, so that it agrees with them after any run."""
+    blocks = page.blocks()
+    tables = {title: blocks[name] for name, title in SUMMARIZED.items()}
+    page.write("summary", table_of(print_summary, tables) if all(tables.values()) else "")
+
+
+def table_of(function, *arguments):
+    """The table that it prints, without whatever a library prints beside it."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        function(*arguments)
+    return "\n".join(line for line in printed.getvalue().splitlines() if line.startswith("|"))
 
 
 if __name__ == "__main__":

@@ -1,46 +1,26 @@
 """RapidOCR as it is published, on ONNX Runtime and after `netconv.onnxruntime.install()`."""
 
-import statistics
-import subprocess
+import sysconfig
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
-from netconv.cli.output import print_markdown
-from tests.support.libraries import command, environment, result_of
+from benchmarks.engines import measure, speed
+from benchmarks.programs import rapidocr_reader, whole_process
+from benchmarks.tables import print_speeds, times
+from tests.support.libraries import LIBRARIES, command
 
 ENGINES = ("netconv", "onnxruntime")
-WARM_ROUNDS, START_ROUNDS = 3, 7
-
-
-def warm_seconds(engine, folder):
-    """For one picture, once the process has read all four."""
-    return result_of("rapidocr", engine, "time", folder)["seconds"]
-
-
-def start_seconds(engine, folder):
-    """From starting the process to its end, after one picture."""
-    arguments = command("rapidocr", engine, "first", folder)
-    started = time.perf_counter()
-    subprocess.run(arguments, env=environment(), check=True)
-    return time.perf_counter() - started
-
-
-def row(title, measure, count, folder):
-    rounds = [[measure(engine, folder) for engine in ENGINES] for _ in range(count)]
-    medians = (statistics.median(column) for column in zip(*rounds, strict=True))
-    return [title, *(f"{each:.2f}" for each in medians), f"{statistics.median(a / b for a, b in rounds):.2f}"]
+ROUNDS = 5
 
 
 def rapidocr():
-    with tempfile.TemporaryDirectory() as name:
-        warm_seconds("netconv", folder := Path(name))  # the first process, which fills the cache
-        rows = [
-            row("a picture, once warm", warm_seconds, WARM_ROUNDS, folder),
-            row("a second process, to its first answer", start_seconds, START_ROUNDS, folder),
-        ]
-    print_markdown(["RapidOCR", "netconv s>", "onnxruntime s>", "netconv's time over onnxruntime's>"], rows)
-
-
-if __name__ == "__main__":
-    rapidocr()
+    with tempfile.TemporaryDirectory() as folder:
+        commands = [command("rapidocr", engine, "first", Path(folder)) for engine in ENGINES]
+        packages = sysconfig.get_path("purelib", vars={"base": Path(commands[0][0]).parents[1]})
+        pictures = sorted(map(str, Path(folder).glob("*.png")))
+        warm = measure([partial(rapidocr_reader, packages, engine) for engine in ENGINES], pictures, ROUNDS)
+        starts = measure([partial(whole_process, each) for each in commands], [()], seconds=0)
+    results = {"a picture, once warm": warm, "a second process, to its first answer": starts}
+    rows = [[title, *times(*both), speed(*both)] for title, both in results.items()]
+    print_speeds([LIBRARIES["rapidocr"][1].replace("==", " "), "netconv ms>", "onnxruntime ms>"], rows, footer=False)

@@ -6,7 +6,6 @@ Each function opens its library, and returns a function of one input with the in
 import gc
 import pickle
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -105,7 +104,7 @@ def ddddocr(*pictures):
 
 
 def main(program, engine, task, output, *arguments):
-    """The task is "first" for one answer, "time" for the seconds of a warm one, or "all"."""
+    """The task is "first" for one answer, or "all"."""
     import onnxruntime
 
     session_class = onnxruntime.InferenceSession
@@ -118,14 +117,8 @@ def main(program, engine, task, output, *arguments):
         answer(inputs[0])
         return
     found = {"answers": [answer(each) for each in inputs]}
-    if task == "time":
-        started = time.perf_counter()
-        for each in inputs:
-            answer(each)
-        found["seconds"] = (time.perf_counter() - started) / len(inputs)
-    else:
-        with ThreadPoolExecutor(min(4, len(inputs))) as pool:
-            found["in_threads"] = list(pool.map(answer, inputs)) if len(inputs) > 1 else found["answers"]
+    with ThreadPoolExecutor(min(4, len(inputs))) as pool:
+        found["in_threads"] = list(pool.map(answer, inputs)) if len(inputs) > 1 else found["answers"]
     sessions = [each for each in gc.get_objects() if issubclass(type(each), session_class)]
     found["providers"] = {each.get_providers()[0] for each in sessions}
     found["has_compiled"] = "netconv.runtime.engine" in sys.modules
