@@ -23,7 +23,6 @@ class Row:
 # Division by zero, and of the lowest integer by -1, traps on CPU devices and would end the process.
 _MINUS_ONE = "({1} < 0 && {1} == -1)"
 _REMAINDER = f"{{1}} == 0 || {_MINUS_ONE} ? 0 : {{0}} % {{1}}"
-_SIGMOID = "REAL(1.0) / (REAL(1.0) + activation_exp(-{0}))"
 _SOFTPLUS = "(fmax({0}, REAL(0.0)) + log1p(exp(-fabs({0}))))"
 
 # A key with a slash is a form of the operator that one of its attributes selects.
@@ -55,9 +54,7 @@ EXPRESSIONS = {
     "Expm1": Row("expm1({0})"),
     "Floor": Row("floor({0})"),
     "Gelu/none": Row("{0} * normal_cdf({0})"),
-    "Gelu/tanh": Row(
-        "{0} / (REAL(1.0) + activation_exp(-REAL(1.5957691216057308) * ({0} + REAL(0.044715) * {0} * {0} * {0})))"
-    ),
+    "Gelu/tanh": Row("{0} * sigmoid(REAL(1.5957691216057308) * ({0} + REAL(0.044715) * {0} * {0} * {0}))"),
     "Greater": Row("{0} > {1}"),
     "GreaterOrEqual": Row("{0} >= {1}"),
     "HardSigmoid": Row("UNIT_CLAMP({1} * {0} + {2})", ("alpha", "beta")),
@@ -85,7 +82,7 @@ EXPRESSIONS = {
     "Round": Row("rint({0})"),
     "Selu": Row("{2} * ({0} > REAL(0.0) ? {0} : {1} * expm1({0}))", ("alpha", "gamma")),
     "Shrink": Row("{0} < -{1} ? {0} + {2} : {0} > {1} ? {0} - {2} : REAL(0.0)", ("lambd", "bias")),
-    "Sigmoid": Row(_SIGMOID, opcode=Opcode.SIGMOID),
+    "Sigmoid": Row("sigmoid({0})"),
     "Sign": Row("{0} != {0} ? {0} : sign({0})", integer_code="({0} > 0) - ({0} < 0)"),
     "Sin": Row("SINE({0})"),
     "Sinh": Row("sinh({0})"),
@@ -94,7 +91,7 @@ EXPRESSIONS = {
     "Sqrt": Row("ROOT({0})"),
     "Sub": Row("{0} - {1}"),
     "Sum": Row("{0} + {1}", opcode=Opcode.ADD),
-    "Swish": Row("{0} / (REAL(1.0) + activation_exp(-{1} * {0}))", ("alpha",)),
+    "Swish": Row("{0} * sigmoid({1} * {0})", ("alpha",)),
     "Tan": Row("TANGENT({0})"),
     "Tanh": Row("tanh({0})"),
     "ThresholdedRelu": Row("{0} > {1} ? {0} : REAL(0.0)", ("alpha",)),
@@ -104,9 +101,8 @@ EXPRESSIONS = {
 
 # The gradient of an operator's input. {0} is that of its output, and {1} its input or its output,
 # as `netconv/workflows/training/rules/elementwise.py` lists them.
-_SIGMOID_OF = "(REAL(1.0) / (REAL(1.0) + activation_exp(-({}))))".format
-_GELU_GATE = _SIGMOID_OF("REAL(1.5957691216057308) * ({1} + REAL(0.044715) * {1} * {1} * {1})")
-_SWISH_GATE = _SIGMOID_OF("{2} * {1}")
+_GELU_GATE = "sigmoid(REAL(1.5957691216057308) * ({1} + REAL(0.044715) * {1} * {1} * {1}))"
+_SWISH_GATE = "sigmoid({2} * {1})"
 _MISH_GATE = f"tanh{_SOFTPLUS.format('{1}')}"
 _GRADIENTS = {
     "Abs": Row("{0} * sign({1})"),
@@ -126,11 +122,11 @@ _GRADIENTS = {
         "{1} <= -REAL(3.0) ? REAL(0.0) : {1} < REAL(3.0) ? {0} * ({1} * (REAL(1.0) / REAL(3.0)) + REAL(0.5)) : {0}"
     ),
     "LeakyRelu": Row("{1} > REAL(0.0) ? {0} : {0} * {2}", ("alpha",)),
-    "Mish": Row(f"{{0}} * ({_MISH_GATE} + {{1}} * {_SIGMOID_OF('{1}')} * (REAL(1.0) - {_MISH_GATE} * {_MISH_GATE}))"),
+    "Mish": Row(f"{{0}} * ({_MISH_GATE} + {{1}} * sigmoid({{1}}) * (REAL(1.0) - {_MISH_GATE} * {_MISH_GATE}))"),
     "Relu": Row("{1} <= REAL(0.0) ? REAL(0.0) : {0}"),
     "Selu": Row("{0} * {3} * ({1} > REAL(0.0) ? REAL(1.0) : {2} * exp({1}))", ("alpha", "gamma")),
     "Sigmoid": Row("{0} * {1} * (REAL(1.0) - {1})"),
-    "Softplus": Row(f"{{0}} * {_SIGMOID_OF('{1}')}"),
+    "Softplus": Row("{0} * sigmoid({1})"),
     "Softsign": Row("{0} / ((REAL(1.0) + fabs({1})) * (REAL(1.0) + fabs({1})))"),
     "Swish": Row(f"{{0}} * {_SWISH_GATE} * (REAL(1.0) + {{2}} * {{1}} * (REAL(1.0) - {_SWISH_GATE}))", ("alpha",)),
     "Tanh": Row("{0} * (REAL(1.0) - {1} * {1})"),

@@ -47,8 +47,6 @@ class Opcode(Enum):
     ADD = auto()
     MULTIPLY = auto()
     MULTIPLY_ADD = auto()
-    SIGMOID = auto()
-    COARSE_SIGMOID = auto()
     RELU = auto()
     AT_LEAST = auto()  # of a value and its bound, as is the next
     AT_MOST = auto()

@@ -64,6 +64,16 @@ INLINE __attribute__((overloadable)) float{{ size }} activation_exp(float{{ size
   return (low + square * (middle + square * high)) * as_float{{ size }}(as_uint{{ size }}(biased) << 23);
 }
 
+// exp(-x) is 2^n exp(r), and exp(r) is about above / below. That quotient shares the sigmoid's own division.
+INLINE __attribute__((overloadable)) float{{ size }} sigmoid(float{{ size }} x) {
+  const float rounder = 0x1.8p23f + 127.0f;
+  x = x < -88.0f ? -88.0f : x;
+  x = x > 87.0f ? 87.0f : x;
+  const float{{ size }} biased = x * -M_LOG2E_F + rounder, r = (rounder - biased) * M_LN2_F - x;
+  const float{{ size }} even = r * r + 12.0301363f, above = r * 6.01503049f + even, below = r * -6.01503049f + even;
+  return below / (above * as_float{{ size }}(as_uint{{ size }}(biased) << 23) + below);
+}
+
 // Abramowitz and Stegun, 26.2.17.
 INLINE __attribute__((overloadable)) float{{ size }} normal_cdf(const float{{ size }} x) {
   const float{{ size }} t = 1.0f / (1.0f + 0.2316419f * fabs(x));
@@ -76,24 +86,10 @@ INLINE __attribute__((overloadable)) float{{ size }} normal_cdf(const float{{ si
   {% endfor %}
 {% else %}
 #define activation_exp exp
+#define sigmoid(x) (REAL(1.0) / (REAL(1.0) + exp(-(x))))
 #define normal_cdf(x) (REAL(0.5) + REAL(0.5) * erf((x) * REAL(0.7071067811865476)))
 {% endif %}
 
-{% if Opcode.COARSE_SIGMOID in opcodes and cpu_compiler %}
-  {% for size in ([""] if lanes == 1 else ["", lanes]) %}
-// 1 + exp(-x) to within 4e-6, in half the operations of activation_exp, for a sigmoid that is quantized next.
-INLINE __attribute__((overloadable)) float{{ size }} coarse_divisor(float{{ size }} x) {
-  const float rounder = 0x1.8p23f + 127.0f;
-  x = x < -88.0f ? -88.0f : x;
-  x = x > 87.0f ? 87.0f : x;
-  const float{{ size }} biased = x * -M_LOG2E_F + rounder, r = x * -M_LOG2E_F + (rounder - biased);
-  const float{{ size }} series = 0.999999261f + r * (0.693121814f + r * (0.240247448f + r * (0.0559178632f + r * 0.00957010206f)));
-  return series * as_float{{ size }}(as_uint{{ size }}(biased) << 23) + 1.0f;
-}
-  {% endfor %}
-{% elif Opcode.COARSE_SIGMOID in opcodes %}
-#define coarse_divisor(x) (REAL(1.0) + exp(-(x)))
-{% endif %}
 {% if Opcode.RANDOM_BITS in opcodes %}
 // Threefry-2x32 with 20 rounds (Salmon and others, 2011): 64 random bits for each key and counter.
 INLINE ulong random_bits(const uint key0, const uint key1, uint low, uint high) {

@@ -1,22 +1,19 @@
 """Quantizes a value that a kernel has just computed, in as few operations as possible.
 
 A layer with a small K spends most of its time in its epilogue. So the quantizer's scale, zero point and limits absorb
-the constant factors and the bounds that come before them, and a sigmoid is no more exact than the steps can show.
+the constant factors and the bounds that come before them.
 """
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from netconv.ir.types import FLOAT32, Array
-from netconv.kernels.core.formula import Expression, Literal, Opcode, Term, literal, multiply_add, term, times
+from netconv.kernels.core.formula import Expression, Literal, Opcode, Term, literal, multiply_add, times
 from netconv.kernels.core.view import View
 from netconv.runtime.compiler.lowering.quantized import Scaling, parameter, rounded_within
 
 _ABSORBED = (Opcode.MULTIPLY, Opcode.AT_LEAST, Opcode.AT_MOST)
-_COARSE_ERROR = 1e-6  # the most by which `coarse_divisor` changes a sigmoid or a SiLU
-_NEGLIGIBLE_STEPS = 0.005
 
 
 @dataclass(frozen=True)
@@ -61,26 +58,13 @@ def quantized_by_reciprocal(x: Expression, scaling: Scaling) -> Expression | Non
     ratio = _Ratio(x, 1 / scale, lowest - zero, highest - zero)
     while shorter := ratio.absorbing():
         ratio = shorter
-    value, factor = _with_coarse_sigmoid(ratio), _parameter(ratio.factor)
+    value, factor = ratio.value, _parameter(ratio.factor)
     # Adding an odd zero point first turns a tie the other way. Only an exact reciprocal keeps ties in any case.
     if ((zero % 2 == 1) & (np.abs(np.frexp(scale)[0]) == 0.5)).any():
         return scaling.rounded(times(value, factor), most=_parameter(ratio.most))
     shifted = multiply_add(value, factor, _parameter(zero)) if zero.any() else times(value, factor)
     most = ratio.most + zero
     return rounded_within(shifted, literal(lowest), literal(highest) if (most == highest).all() else _parameter(most))
-
-
-def _with_coarse_sigmoid(ratio: _Ratio) -> Expression:
-    """Returns the value, with a cheaper sigmoid if it is a sigmoid or a SiLU, and its steps are large enough."""
-    value = ratio.value
-    if not isinstance(value, Term) or np.abs(ratio.factor).max() * _COARSE_ERROR > _NEGLIGIBLE_STEPS:
-        return value
-    if value.opcode is Opcode.SIGMOID:
-        return term("REAL(1.0) / coarse_divisor({0})", *value.arguments, opcode=Opcode.COARSE_SIGMOID)
-    for x, gate in itertools.permutations(value.arguments) if value.opcode is Opcode.MULTIPLY else ():
-        if isinstance(gate, Term) and gate.opcode is Opcode.SIGMOID and gate.arguments[0] is x:
-            return term("{0} / coarse_divisor({0})", x, opcode=Opcode.COARSE_SIGMOID)
-    return value
 
 
 def _constant(part: Expression) -> Array | None:
