@@ -10,10 +10,8 @@ KERNEL void conv_depthwise(PARAMETERS) {
 
   for (int index = first_line; index < end_line; index++) {
     const int oh = index % OUT_H, od = index / OUT_H % OUT_D, n = index / OUT_H / OUT_D;
-    for (int ow = first_pixel; ow < end_pixel; ow += TILE_PIXELS)
-      for (int c = first_channel; c < end_channel; c += LANES) {
-{{ depthwise.depthwise_tile() }}
-        EACH_PIXEL if (ow + p < OUT_W) STORE(sum[p], n, od, oh, ow + p, c)
-      }
+{% call depthwise.filter_line("first_channel", "end_channel", "first_pixel", "end_pixel") %}
+    STORE_LANES(lane_count, sum[p], n, od, oh, ow + p, c)
+{% endcall %}
   }
 }

@@ -3,11 +3,16 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
+from netconv.ir.sizes.size import varies
+from netconv.ir.types import Array
 from netconv.kernels.core.launch import Launch, LaunchBuilder
-from netconv.kernels.core.problems import Conv
+from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.sliding import describe_window, launch_by_lines, packing_refusal
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
+from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import with_unit_stride
 from netconv.kernels.gemm.operands import in_floats, inexact_refusal
 from netconv.kernels.gemm.weight_packing import packed
@@ -23,8 +28,9 @@ class DepthwiseConv(Variant[Conv]):
     solves = Conv
 
     def refusal(self, problem: Conv, target: Target) -> str | None:
-        if not problem.groups == problem.w.shape[0] == problem.x.shape[-1]:
-            return "it takes one filter for each channel"
+        group = problem.w.shape[-1]
+        if problem.w.shape[0] != problem.x.shape[-1] or (group > 1 and not _takes_turns(problem, target)):
+            return "it takes one filter for each channel, or on a CPU float groups that divide a vector"
         window = problem.window
         if max(_TILE_PIXELS) * window.strides[-1] + (window.size[-1] - 1) * window.dilations[-1] > _WIDEST_SPAN:
             return "its window is too wide"
@@ -34,15 +40,31 @@ class DepthwiseConv(Variant[Conv]):
         if target.family == "gpu":
             tiles = (2,) if target.sizes_vary else _GPU_TILE_PIXELS
             return {(pixels,): _gpu_cycles(problem, target, pixels) for pixels in tiles}
-        steps = problem.pixels * ceil_div(problem.groups, target.lanes) * math.prod(problem.window.size)
+        steps = problem.pixels * ceil_div(problem.w.shape[0], target.lanes) * math.prod(problem.w.shape[1:])
         width = math.prod(_TILE_PIXELS) if target.sizes_vary else problem.output.shape[3]
-        return {(pixels,): steps * ceil_div(width, pixels) * (pixels + 2) / width / 2 for pixels in _TILE_PIXELS}
+        tiles = _TILE_PIXELS if target.sizes_vary or target.registers < 32 else (14, *_TILE_PIXELS)
+        return {(pixels,): steps * ceil_div(width, pixels) * (pixels + 2) / width / 2 for pixels in tiles}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
-        builder = LaunchBuilder("conv_depthwise", target)
+        builder = LaunchBuilder("conv_depthwise", target, defines_channels=target.family == "cpu")
         copies = describe_depthwise(builder, in_floats(builder, problem), target, tile[0])
         builder.output(problem.output)
-        return [*copies, launch_by_lines(builder, target, problem, tile[0])]
+        return [*copies, launch_by_lines(builder, target, problem, tile[0], **tile_forms(problem, target, tile[0]))]
+
+
+def _takes_turns(problem: Conv, target: Target) -> bool:
+    """Whether groups of several channels can take the turns of depthwise_tile.cl."""
+    is_float = problem.w.is_constant and not isinstance(problem, IntegerConv)
+    return is_float and problem.groups > 1 and target.family == "cpu" and target.lanes % problem.w.shape[-1] == 0
+
+
+def tile_forms(problem: Conv, target: Target, pixels: int) -> dict[str, int]:
+    """Returns the context of depthwise_tile.cl: which lines the program must be able to filter, and in what groups."""
+    width = problem.output.shape[3]
+    pads_vary = varies(problem.window.pads_before[-1]) or varies(problem.window.pads_after[-1])
+    has_long_lines = target.family == "cpu" and not pads_vary and (varies(width) or width >= pixels)
+    has_short_lines = not has_long_lines or varies(width)
+    return {"has_long_lines": has_long_lines, "has_short_lines": has_short_lines, "turns": problem.w.shape[-1]}
 
 
 def _gpu_cycles(problem: Conv, target: Target, pixels: int) -> float:
@@ -66,14 +88,30 @@ def describe_filters(builder: LaunchBuilder, problem: Conv, target: Target, pixe
     """Passes the packed filters and the window. Returns the launches that pack them, if any."""
     if target.family == "cpu":  # a work-item reads all taps of a vector in order
         panel = target.lanes
-        builder.define(FILTER_CHANNEL=math.prod(problem.window.size), FILTER_TAP=panel)
+        builder.define(FILTER_CHANNEL=math.prod(problem.w.shape[1:]), FILTER_TAP=panel)
     else:  # neighbouring work-items read one tap of neighbouring vectors
         panel = round_up(problem.groups, target.lanes)
         builder.define(FILTER_CHANNEL=1)
         builder.pass_in(FILTER_TAP=panel)
-    filters, packing = packed(problem.w.unsqueeze(0), panel, target)
+    filters, packing = packed(_by_turns(problem.w).unsqueeze(0), panel, target)
     builder.tensor("filters", filters, "")
-    builder.width(problem.groups, is_static=True, prefix="INNER_")
+    builder.width(problem.w.shape[0], is_static=True, prefix="INNER_")
     describe_window(builder, problem)
     builder.define(TILE_PIXELS=pixels)
+    if tile_forms(problem, target, pixels)["has_long_lines"]:
+        builder.define(EDGE_BEFORE=problem.window.pads_before[-1], EDGE_AFTER=problem.window.pads_after[-1])
     return packing
+
+
+def _by_turns(w: View) -> View:
+    """Returns [output, taps..., input of its group] as [input, turn, taps...]."""
+    channels, *taps, group = w.shape
+    if group == 1:
+        return w
+
+    def arrange(values: Array) -> Array:
+        inputs, turns = np.ogrid[:channels, :group]
+        outputs = inputs - inputs % group + (inputs - 1 - turns) % group  # where the sum ends after the further turns
+        return np.moveaxis(values, -1, 1)[outputs, inputs % group]
+
+    return w.derive("by turns", (channels, group, *taps), arrange, w.dtype)

@@ -59,8 +59,7 @@ KERNEL void conv_direct(PARAMETERS) {
       EACH_ROW EACH_VECTOR if (r + v) total += sum[r][v];
       if (!all(fabs(total) < INFINITY)) REPORT_MIXING;
 #endif
-      EACH_VECTOR if (channel + v * LANES < WIDTH)  // storing the last pixel again is cheaper than a test of each
-        EACH_ROW STORE(sum[r][v], n[r], od[r], oh[r], ow[r], group, channel + v * LANES)
+      EACH_SUM(WIDTH, TAIL, channel, STORE_LANES(lane_count, sum[r][v], n[r], od[r], oh[r], ow[r], group, column))
     }
   }
 }

@@ -3,8 +3,11 @@
 {% import "projection.cl" as projection with context %}
 {{ depthwise }}
 #define REACH ((TAPS_H - 1) * DILATION_H + 1)
+// The line `top` lies in the ring's slot `top_slot`.
+#define SLOT(ih) (top_slot + (ih) - top - (top_slot + (ih) - top >= RING_LINES ? RING_LINES : 0))
+#define RING_LINE(ih) (ring + SLOT(ih) * (IN_W * PANEL))
 {% if dot %}
-// The ring holds quantized values as floats, rounded and less their zero point. So zeros pad them too.
+// The ring holds quantized values as floats, rounded and less their zero point.
 #define IN_RING(value) ((value) + 0x1.8p23f - (0x1.8p23f + RING_ZERO))
 {% else %}
 #define IN_RING(value) (value)
@@ -12,8 +15,8 @@
 
 // A pointwise convolution that expands the channels, a depthwise one, and perhaps a pointwise projection.
 // A work-item takes LINES_EACH lines of the output, CHUNK_LINES at a time, and PANELS_EACH panels of the expanded
-// channels. For each panel it expands the input lines that the chunk adds into a ring, which has zeros at both ends of
-// each line, and filters them from there. So the expanded tensor never leaves the cache.
+// channels. For each panel it expands the input lines that the chunk adds into a ring, and filters them from there. So
+// the expanded tensor never leaves the cache.
 KERNEL void conv_expanded(PARAMETERS) {
   APPLY_OFFSETS
   const int start_line = get_global_id(0) * LINES_EACH, end_line = min(start_line + LINES_EACH, BATCH * OUT_H);
@@ -23,72 +26,54 @@ KERNEL void conv_expanded(PARAMETERS) {
 {% if projects %}
   filtered += get_global_id(0) * filtered_worker;
 {% endif %}
-  const int line_floats = PITCH * PANEL, ring_floats = RING_LINES * line_floats;
-  for (__global float* line = rings; line < rings + RINGS * ring_floats; line += line_floats) {
-    for (int i = 0; i < PAD_W * PANEL; i += LANES) store_vector((vec)(0.0f), line + i);
-    for (int i = (PAD_W + IN_W) * PANEL; i < line_floats; i += LANES) store_vector((vec)(0.0f), line + i);
-  }
 
-  for (int first_line = start_line, lines; first_line < end_line; first_line += lines) {
+  for (int first_line = start_line, lines, top_slot; first_line < end_line; first_line += lines) {
     const int n = first_line / OUT_H, first_oh = first_line % OUT_H, top = first_oh * STRIDE_H - PAD_H;
+    const bool is_fresh = first_line == start_line || first_oh == 0;
+    top_slot = is_fresh ? 0 : (top_slot + lines * STRIDE_H) % RING_LINES;
     lines = min(CHUNK_LINES, min(end_line - first_line, OUT_H - first_oh));
-    const int kept = first_line == start_line || first_oh == 0 ? 0 : max(REACH - STRIDE_H, 0);
-    const int first_ih = max(top + kept, 0), end_ih = min(top + (lines - 1) * STRIDE_H + REACH, IN_H);
-    const int first_input = (n * IN_H + first_ih) * IN_W, end_input = (n * IN_H + end_ih) * IN_W;
-    const int first_slot = first_ih % RING_LINES, top_slot = (top + PAD_H * RING_LINES) % RING_LINES;
+    const int first_ih = max(top + (is_fresh ? 0 : max(REACH - STRIDE_H, 0)), 0);
+    const int end_ih = min(top + (lines - 1) * STRIDE_H + REACH, IN_H);
 
     for (int panel = first_panel; panel < end_panel; panel++) {
-      __global float* ring = rings + (RINGS > 1 ? panel - first_panel : 0) * ring_floats;
+      __global float* ring = rings + (RINGS > 1 ? panel - first_panel : 0) * (RING_LINES * IN_W * PANEL);
       __global const w_type* ahead = w + min(panel + 1, PANELS - 1) * INPUTS * PANEL;
-      __global float* to = ring + (first_slot * line_floats + PAD_W * PANEL);
-      for (int pixel = first_input, tile = 0, left = IN_W; pixel < end_input; pixel += TILE_ROWS, tile++) {
-        operand_vec sum[TILE_ROWS][TILE_VECTORS];
-        __global const operand* rows[TILE_ROWS];
-        EACH_ROW {
-          rows[r] = x + min(pixel + r, end_input - 1) * x_pixel;
-          EACH_VECTOR sum[r][v] = START(panel * PANEL + v * LANES);
-        }
-        __global const w_type* weights = w + panel * INPUTS * PANEL;
-        const long pace = PACE(end_input - first_input);
-        ACCUMULATE(sum, rows, weights, PANEL, INPUTS, ahead, pace)
-        vec expanded[TILE_ROWS][TILE_VECTORS];
-        EACH_VECTOR EACH_ROW {
-          expanded[r][v] = convert_vec(sum[r][v]);
-          FINISH_EXPANDED(expanded[r][v], min(pixel + r, end_input - 1), panel * PANEL + v * LANES)
-        }
-        EACH_ROW if (pixel + r < end_input) {
-          EACH_VECTOR store_vector(IN_RING(expanded[r][v]), to + v * LANES);
-          to += PANEL;
-          if (--left == 0) {
-            left = IN_W, to += line_floats - IN_W * PANEL;
-            if (to >= ring + ring_floats) to -= ring_floats;
+      const long pace = PACE((end_ih - first_ih) * IN_W);
+      // The new lines are one run of pixels, or two where they pass the ring's end.
+      for (int ih = first_ih, run_lines; ih < end_ih; ih += run_lines) {
+        run_lines = min(end_ih - ih, RING_LINES - SLOT(ih));
+        const int first_input = (n * IN_H + ih) * IN_W, inputs = run_lines * IN_W;
+        __global float* run = RING_LINE(ih);
+        for (int next = 0; next < inputs; next += TILE_ROWS) {
+          const int pixel = FIRST_ROW(FULL_EXPANDING, next, inputs);
+#define ROW ROW_IN_TILE(FULL_EXPANDING, pixel, inputs)
+          operand_vec sum[TILE_ROWS][TILE_VECTORS];
+          __global const operand* rows[TILE_ROWS];
+          EACH_ROW {
+            rows[r] = x + (first_input + pixel) * x_pixel + ROW * x_pixel;
+            EACH_VECTOR sum[r][v] = START(panel * PANEL + v * LANES);
           }
+          __global const w_type* weights = w + panel * INPUTS * PANEL;
+          ACCUMULATE(sum, rows, weights, PANEL, INPUTS, ahead, pace)
+          EACH_SUM(EXPANDED_WIDTH, EXPANDED_TAIL, panel * PANEL, {
+            vec expanded = convert_vec(sum[r][v]);
+            FINISH_EXPANDED_LANES(lane_count, expanded, first_input + pixel + ROW, column)
+            store_vector(IN_RING(expanded), run + pixel * PANEL + (ROW * PANEL + v * LANES));
+          })
         }
       }
 
-      for (int index = 0; index < lines; index++)
-        for (int c = panel * PANEL; c < min((panel + 1) * PANEL, INNER_WIDTH); c += LANES)
-          for (int ow = 0; ow < OUT_W; ow += TILE_PIXELS) {
-            const int oh = first_oh + index;
-            vec sum[TILE_PIXELS];
-            EACH_PIXEL sum[p] = 0.0f;
-            #pragma nounroll
-            for (int kh = 0; kh < TAPS_H; kh++) {
-              const int below = index * STRIDE_H + kh * DILATION_H;
-              if ((uint)(top + below) >= IN_H) continue;
-              const int slot = top_slot + below - (top_slot + below >= RING_LINES ? RING_LINES : 0);
-              __global const float* line = ring + (slot * line_floats + (ow * STRIDE_W - panel) * PANEL + c);
-{{ depthwise.line_of_taps("kh", "const vec input = load_vector(line + i * PANEL);") }}
-            }
-            EACH_PIXEL if (ow + p < OUT_W) {
-{% if projects %}
-              FINISH_INNER(sum[p], n, 0, oh, ow + p, c)
-              {{ projection.keep("sum[p]", "index * OUT_W + ow + p") }}
-{% else %}
-              STORE(sum[p], n, 0, oh, ow + p, c)
-{% endif %}
-            }
-          }
+      const int od = 0, end_channel = min((panel + 1) * PANEL, INNER_WIDTH);
+      for (int oh = first_oh; oh < first_oh + lines; oh++) {
+{% call depthwise.filter_line("panel * PANEL", "end_channel", from_ring=true) %}
+  {% if projects %}
+        FINISH_INNER_LANES(lane_count, sum[p], n, od, oh, ow + p, c)
+        {{ projection.keep("sum[p]", "(oh - first_oh) * OUT_W + ow + p") }}
+  {% else %}
+        STORE_LANES(lane_count, sum[p], n, od, oh, ow + p, c)
+  {% endif %}
+{% endcall %}
+      }
     }
 {% if projects %}
 

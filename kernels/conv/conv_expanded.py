@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from netconv.ir.sizes.size import is_less, minimum, select
-from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_filters
+from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_filters, tile_forms
 from netconv.kernels.conv.projection import (
     as_rows,
     chunked_costs,
@@ -27,6 +27,7 @@ from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import with_unit_stride
+from netconv.kernels.gemm.cpu_tiling import fills_tile
 from netconv.kernels.gemm.operands import operands_of, with_float_weights
 from netconv.kernels.gemm.weight_packing import packed
 
@@ -140,29 +141,30 @@ def _launches(expansion: Conv, depthwise: Conv, projection: Conv | None, target:
     division = _division(depthwise, target, panel, projects=projection is not None)
     workers = ceil_div(batch * height, division.lines_each), ceil_div(ceil_div(channels, panel), division.panels_each)
     ring_lines = window.span(1, division.chunk_lines)
-    pitch = window.span(2, round_up(width, pixels)) + window.strides[2]
+    in_width = depthwise.x.shape[3]
     operands = operands_of(expansion, target)
     builder = operands.builder("conv_expanded")
+    builder.defines_channels = True
     x, before = (expansion.x, []) if as_rows(expansion.x, expansion) else with_unit_stride(expansion.x, target)
     before += operands.inputs(builder, "x", rows_of(x, expansion), ["pixel"])
     w, packing = packed(operands.weights(builder, expansion.w.unsqueeze(0), panel), panel, target)
     if isinstance(depthwise, IntegerConv):
         builder.pass_in(RING_ZERO=int(depthwise.zero.values()))
     builder.tensor("w", w, "")
-    rings = View.empty((*workers, division.rings, ring_lines, pitch, panel))
+    rings = View.empty((*workers, division.rings, ring_lines * in_width * panel))
     builder.tensor("rings", rings, ["lines", "panels"], written=True)
     builder.inner_output(expansion.output.map(lambda view: rows_of(view, expansion)), "EXPANDED")
     builder.width(channels, is_static=True, prefix="EXPANDED_")
     before += packing + describe_filters(builder, with_float_weights(depthwise), target, pixels)
     if projection:
         builder.inner_output(depthwise.output)
-        before += describe_projection(builder, projection, target, tile[3:], workers[0], division.chunk_lines * width)
+        chunk = division.chunk_lines * width
+        before += describe_projection(builder, projection, target, tile[3:], workers[0], chunk, width)
     else:
         builder.output(depthwise.output)
         builder.width(channels, is_static=True)
     builder.define(TILE_ROWS=rows, TILE_VECTORS=vectors)
-    builder.pass_in(INPUTS=w.shape[2], PANELS=w.shape[1], PANELS_EACH=division.panels_each, RINGS=division.rings)
-    builder.pass_in(
-        LINES_EACH=division.lines_each, CHUNK_LINES=division.chunk_lines, RING_LINES=ring_lines, PITCH=pitch
-    )
-    return [*before, builder.launch(*workers, projects=projection is not None)]
+    builder.define(PANELS=w.shape[1], FULL_EXPANDING=fills_tile(in_width, rows))
+    builder.pass_in(INPUTS=w.shape[2], PANELS_EACH=division.panels_each, RINGS=division.rings, RING_LINES=ring_lines)
+    builder.pass_in(LINES_EACH=division.lines_each, CHUNK_LINES=division.chunk_lines)
+    return [*before, builder.launch(*workers, projects=projection is not None, **tile_forms(depthwise, target, pixels))]

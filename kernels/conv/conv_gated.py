@@ -39,7 +39,7 @@ class GatedPointwiseConv(Variant[GatedConv]):
         workers, pixels_each, chunk = _division(problem.second.pixels, target)
         builder.inner_output(problem.first.output.map(lambda view: view.reshape(shape)))
         builder.width(shape[-1], is_static=True, prefix="INNER_")
-        packing = describe_projection(builder, problem.second, target, tile, workers, chunk)
+        packing = describe_projection(builder, problem.second, target, tile, workers, chunk, least_chunk=1)
         builder.pass_in(PIXELS=problem.second.pixels, IMAGE_PIXELS=shape[1], PIXELS_EACH=pixels_each, CHUNK=chunk)
         return [*packing, builder.launch(workers)]
 

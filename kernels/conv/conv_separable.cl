@@ -14,14 +14,10 @@ KERNEL void conv_separable(PARAMETERS) {
     const int lines = min(CHUNK_LINES, end_line - first_line), pixels = lines * OUT_W;
     for (int index = first_line; index < first_line + lines; index++) {
       const int oh = index % OUT_H, od = index / OUT_H % OUT_D, n = index / OUT_H / OUT_D;
-      for (int ow = 0; ow < OUT_W; ow += TILE_PIXELS)
-        for (int c = 0; c < INNER_WIDTH; c += LANES) {
-{{ depthwise.depthwise_tile() }}
-          EACH_PIXEL if (ow + p < OUT_W) {
-            FINISH_INNER(sum[p], n, od, oh, ow + p, c)
-            {{ projection.keep("sum[p]", "(index - first_line) * OUT_W + ow + p") }}
-          }
-        }
+{% call depthwise.filter_line(0, "INNER_WIDTH") %}
+      FINISH_INNER_LANES(lane_count, sum[p], n, od, oh, ow + p, c)
+      {{ projection.keep("sum[p]", "(index - first_line) * OUT_W + ow + p") }}
+{% endcall %}
     }
 
 {{ projection.project("first_line * OUT_W") }}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_depthwise
+from netconv.kernels.conv.conv_depthwise import DepthwiseConv, describe_depthwise, tile_forms
 from netconv.kernels.conv.projection import chunked_costs, describe_projection, fused_builder, projection_refusal
 from netconv.kernels.core.fused_convs import ConvConv
 from netconv.kernels.core.launch import Launch
@@ -34,12 +34,12 @@ class SeparableConv(Variant[ConvConv]):
     def launches(self, problem: ConvConv, target: Target, tile: Tile) -> list[Launch]:
         workers, lines_each, chunk_lines = _division(problem, target)
         builder = fused_builder("conv_separable", problem.second, target)
-        chunk = chunk_lines * problem.output.shape[3]
+        width = problem.output.shape[3]
         copies = describe_depthwise(builder, in_floats(builder, problem.first), target, tile[0])
         builder.inner_output(problem.first.output)
-        packing = describe_projection(builder, problem.second, target, tile[1:], workers, chunk)
+        packing = describe_projection(builder, problem.second, target, tile[1:], workers, chunk_lines * width, width)
         builder.pass_in(LINES_EACH=lines_each, CHUNK_LINES=chunk_lines)
-        return [*copies, *packing, builder.launch(workers)]
+        return [*copies, *packing, builder.launch(workers, **tile_forms(problem.first, target, tile[0]))]
 
 
 def _division(problem: ConvConv, target: Target) -> tuple[int, int, int]:

@@ -18,18 +18,19 @@ store_vector({{ value }}, filtered + (({{ pixel }}) * filtered_pixel + c));
 #define w_load projecting_load
     for (int block = 0; block < BLOCKS; block++) {
       __global const projecting_type* ahead = projecting + min(block + 1, BLOCKS - 1) * PROJECTING_K * PANEL;
-      for (int pixel = 0, tile = 0; pixel < pixels; pixel += TILE_ROWS, tile++) {
+      for (int next = 0; next < pixels; next += TILE_ROWS) {
+        const int pixel = FIRST_ROW(FULL_PROJECTING, next, pixels);
         operand_vec sum[TILE_ROWS][TILE_VECTORS];
         __global const operand* rows[TILE_ROWS];
         EACH_ROW {
-          rows[r] = filtered + min(pixel + r, pixels - 1) * filtered_pixel;
+          rows[r] = filtered + pixel * filtered_pixel + ROW_IN_TILE(FULL_PROJECTING, pixel, pixels) * filtered_pixel;
           EACH_VECTOR sum[r][v] = {{ "starts_load(starts + (block * PANEL + v * LANES), 1, LANES)" if dot else "0.0f" }};
         }
         __global const projecting_type* weights = projecting + block * PROJECTING_K * PANEL;
         const long pace = PACE(pixels);
         ACCUMULATE(sum, rows, weights, PANEL, PROJECTING_K, ahead, pace)
-        EACH_VECTOR if (block * PANEL + v * LANES < WIDTH)  // storing the last row again is cheaper than a test of each
-          EACH_ROW STORE(sum[r][v], {{ first_pixel }} + min(pixel + r, pixels - 1), block * PANEL + v * LANES)
+        EACH_SUM(WIDTH, TAIL, block * PANEL,
+                 STORE_LANES(lane_count, sum[r][v], {{ first_pixel }} + pixel + ROW_IN_TILE(FULL_PROJECTING, pixel, pixels), column))
       }
     }
 {% endmacro %}

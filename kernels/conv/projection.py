@@ -7,7 +7,7 @@ from netconv.kernels.core.problems import Conv, IntegerConv
 from netconv.kernels.core.target import Target, round_up
 from netconv.kernels.core.variant import Tile
 from netconv.kernels.core.view import View
-from netconv.kernels.gemm.cpu_tiling import tile_costs, with_weight_traffic
+from netconv.kernels.gemm.cpu_tiling import fills_tile, tile_costs, with_weight_traffic
 from netconv.kernels.gemm.operands import PackedOperands, operands_of, totals_of
 from netconv.kernels.gemm.weight_packing import packed
 
@@ -47,16 +47,16 @@ def inner_refusal(conv: Conv) -> str | None:
 
 def fused_builder(template: str, pointwise: Conv, target: Target) -> LaunchBuilder:
     """Returns the builder of a kernel whose products have the operands of this convolution."""
-    builder = LaunchBuilder(template, target)
+    builder = LaunchBuilder(template, target, defines_channels=True)
     if isinstance(operands := operands_of(pointwise, target), PackedOperands):
         builder.sum_integers(operands.dot)
     return builder
 
 
 def describe_projection(
-    builder: LaunchBuilder, conv: Conv, target: Target, tile: Tile, workers: int, chunk: int
+    builder: LaunchBuilder, conv: Conv, target: Target, tile: Tile, workers: int, chunk: int, least_chunk: int
 ) -> list[Launch]:
-    """Passes what projection.cl needs. Returns the launches that must come first."""
+    """Passes what projection.cl needs. A chunk has at least `least_chunk` pixels. Returns the first launches."""
     operands, panel = operands_of(conv, target), tile[1] * target.lanes
     w = conv.w.unsqueeze(0)
     if isinstance(operands, PackedOperands):
@@ -70,5 +70,6 @@ def describe_projection(
     builder.output(conv.output.map(lambda view: rows_of(view, conv)))
     builder.width(conv.w.shape[0], is_static=True)
     builder.define(PROJECTING_ROWS=tile[0], PROJECTING_VECTORS=tile[1])
-    builder.pass_in(BLOCKS=w.shape[1], PROJECTING_K=w.shape[2])
+    builder.define(BLOCKS=w.shape[1], FULL_PROJECTING=fills_tile(least_chunk, tile[0]))
+    builder.pass_in(PROJECTING_K=w.shape[2])  # given a constant, the compiler moves the last step out of the loop
     return packing

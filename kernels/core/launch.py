@@ -97,8 +97,21 @@ class _Epilogue(NamedTuple):
 class LaunchBuilder:
     """Collects a template's constants, arguments and epilogues, and makes the launch."""
 
-    def __init__(self, template: str, target: Target, lanes: int | None = None, *, moves_bits: bool = False) -> None:
-        """A kernel that `moves_bits` computes nothing on float64, and so takes it as a 64-bit integer."""
+    def __init__(
+        self,
+        template: str,
+        target: Target,
+        lanes: int | None = None,
+        *,
+        moves_bits: bool = False,
+        defines_channels: bool = False,
+    ) -> None:
+        """A kernel that `moves_bits` computes nothing on float64, and so takes it as a 64-bit integer.
+
+        One that `defines_channels` has its widths and the strides between pixels in its source. That saves the
+        arithmetic of addresses, but takes a program for each number of channels.
+        """
+        self.defines_channels = defines_channels
         self._moves_bits = moves_bits
         self._template = template
         self.target = target
@@ -161,6 +174,7 @@ class LaunchBuilder:
         for position, label in enumerate(labels):
             stride = view.strides[position]
             is_static = found_equal(stride, 0) or (found_equal(stride, 1) and position == view.rank - 1)
+            is_static |= self.defines_channels and position == view.rank - 2 and not varies(stride)
             self.define_if(is_static, **{f"{name}_{label}": stride})
 
     def packed_tensor(self, name: str, view: View, axes: Iterable[object]) -> None:
@@ -189,7 +203,7 @@ class LaunchBuilder:
 
     def width(self, extent: int, *, is_static: bool, prefix: str = "") -> None:
         """Sets the extent of the axis that vectors run along."""
-        self.pass_in(**{f"{prefix}WIDTH": extent})
+        self.define_if(is_static and self.defines_channels, **{f"{prefix}WIDTH": extent})
         self.define_if(is_static or self.lanes == 1, **{f"{prefix}TAIL": extent % self.lanes})
 
     def output(self, output: Output, *, vectors: bool = True) -> None:

@@ -106,7 +106,19 @@ typedef vec operand_vec;
   {% set vector, scalar = ("ivec", "int") if access.dtype == "int32" else ("vec", "real") %}
   {% macro get(index) %}{{ "vload_half(0, p + %s)" % index if is_half else "(%s)p[%s]" % (scalar, index) }}{% endmacro %}
   {% macro put(value, index) %}{{ "vstore_half(%s, 0, p + %s)" % (value, index) if is_half else "p[%s] = %s" % (index, "as_int(%s)" % value if is_narrow else value) }}{% endmacro %}
-// Lanes past `count` are never touched in memory, and read as zero.
+  {% set piece = "int" if access.dtype == "int32" else "float" %}
+  {% set pieces = (1, 2, 4, 8)[: lanes.bit_length() - 1] if on_cpu else () %}
+  {% macro get_piece(size) %}
+    {% set at = "(count & %d)" % (lanes - 2 * size) %}
+{{ get(at) if size == 1 else "vload_half%d(0, p + %s)" % (size, at) if is_half else "convert_%s%d(vload%d(0, p + %s))" % (piece, size, size, at) }}
+  {%- endmacro %}
+  {% macro put_piece(value, size) %}
+    {% set at = "(count & %d)" % (lanes - 2 * size) %}
+    {% set stored = "convert_%s%d(as_int%d(%s))" % (type, size, size, value) if is_narrow else value %}
+{{ put(value, at) if size == 1 else "vstore%s%d(%s, 0, p + %s)" % ("_half" if is_half else "", size, stored, at) }}
+  {%- endmacro %}
+// Lanes past `count` are never touched in memory, and read as zero. A CPU moves the last vector of a row in pieces,
+// one for each bit of the count.
 INLINE {{ vector }} load_{{ access.name }}(__global const {{ type }}* p, const int stride, const int count) {
   if (stride == 0) return ({{ vector }})({{ get(0) }});
   {% if is_half %}
@@ -115,6 +127,16 @@ INLINE {{ vector }} load_{{ access.name }}(__global const {{ type }}* p, const i
   if (stride == 1 && count == LANES) return convert_vec(convert_ivec(load_vector(p)));
   {% else %}
   if (stride == 1 && count == LANES) return {{ "*(__global const vec*)p" if is_aligned else "load_vector(p)" }};
+  {% endif %}
+  {% if pieces %}
+  if (stride == 1) {
+    const {{ piece }} last1 = 0;
+    {% for size in pieces %}
+      {% set whole, half = "%s%d" % (piece, 2 * size), "%s%s" % (piece, size if size > 1 else "") %}
+    const {{ whole }} last{{ 2 * size }} = count & {{ size }} ? ({{ whole }})({{ get_piece(size) }}, last{{ size }}) : ({{ whole }})(last{{ size }}, ({{ half }})(0));
+    {% endfor %}
+    return last{{ lanes }};
+  }
   {% endif %}
   {% if on_cpu %}
   {{ scalar }} lane[LANES];
@@ -138,6 +160,16 @@ INLINE void store_{{ access.name }}({{ vector }} value, __global {{ type }}* p, 
   {% else %}
     {{ "*(__global vec*)p = value" if is_aligned else "store_vector(value, p)" }};
   {% endif %}
+  {% if pieces %}
+  } else if (stride == 1) {
+    const {{ vector }} last{{ lanes }} = value;
+    {% for size in pieces | reverse %}
+    if (count & {{ size }}) {{ put_piece("last%d.lo" % (2 * size), size) }};
+      {% if size > 1 %}
+    const {{ piece }}{{ size }} last{{ size }} = count & {{ size }} ? last{{ 2 * size }}.hi : last{{ 2 * size }}.lo;
+      {% endif %}
+    {% endfor %}
+  {% endif %}
   } else {
   {% if on_cpu %}
     {{ scalar }} lane[LANES];
@@ -159,6 +191,10 @@ INLINE void store_{{ access.name }}({{ vector }} value, __global {{ type }}* p, 
 #define LOAD(tensor, p, stride, at) LOAD_OF(tensor, p, stride, at, WIDTH, TAIL)
 #define STORE_AT(tensor, value, p, at) \
   (TAIL == 0 || (at) + LANES <= WIDTH ? tensor##_store(value, (p) + (at), 1, LANES) : tensor##_store(value, (p) + (at), 1, TAIL))
+// Runs the statement with `lane_count` as the number of lanes that the vector at `at` has, unless it has none.
+#define WITH_LANE_COUNT(width, tail, at, statement) { \
+  if (tail == 0 ? (at) < width : (at) + LANES <= width) { const int lane_count = LANES; statement } \
+  else if (tail != 0 && (at) < width) { const int lane_count = tail; statement } }
 
 {% if store and store.is_watched %}
 // Records in `range` whether a finite value rounds to a half's infinity. For a sample of the stores, it also
@@ -186,10 +222,8 @@ INLINE void store_{{ access.name }}({{ vector }} value, __global {{ type }}* p, 
   {% endfor %}
 {% endmacro %}
 {% macro whole_or_tail(name, epilogue, prefix) -%}
-#define {{ name }}(computed{{ indices(epilogue) }}) { \
-  if ({{ prefix }}TAIL == 0 ? (i{{ epilogue.rank - 1 }}) < {{ prefix }}WIDTH : (i{{ epilogue.rank - 1 }}) + LANES <= {{ prefix }}WIDTH) \
-    {{ name }}_LANES(LANES, computed{{ indices(epilogue) }}) \
-  else if ({{ prefix }}TAIL != 0 && (i{{ epilogue.rank - 1 }}) < {{ prefix }}WIDTH) {{ name }}_LANES({{ prefix }}TAIL, computed{{ indices(epilogue) }}) }
+#define {{ name }}(computed{{ indices(epilogue) }}) \
+  WITH_LANE_COUNT({{ prefix }}WIDTH, {{ prefix }}TAIL, i{{ epilogue.rank - 1 }}, {{ name }}_LANES(lane_count, computed{{ indices(epilogue) }}))
 {% endmacro %}
 {% if store %}
 // STORE applies the fused elementwise layers to a result, and stores it.

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from netconv.ir.sizes.size import is_less, maximum, minimum, select
+from netconv.ir.sizes.size import is_less, maximum, minimum, select, varies
 from netconv.ir.types import Array
 from netconv.kernels.core.launch import LaunchBuilder
 from netconv.kernels.core.problems import Conv, IntegerConv
@@ -42,6 +42,11 @@ def tile_costs(
                 tiles = ceil_div(shaping_rows, height) * ceil_div(columns, vectors * target.lanes)
                 costs[height, vectors] = repeats * tiles * (k * step + height * vectors) * rows / shaping_rows
     return costs
+
+
+def fills_tile(count: int, tile_extent: int) -> bool:
+    """Whether there are enough rows or pixels for a whole tile at every size that the program may run at."""
+    return not varies(count) and count >= tile_extent
 
 
 def with_weight_traffic(cycles: float, weights: int) -> float:

@@ -40,8 +40,7 @@ KERNEL void gemm_tiled(PARAMETERS) {
       } else
 {% endif %}
       ACCUMULATE(sum, rows, weights, w_k, K, ahead, pace)
-      EACH_VECTOR if (block * PANEL + v * LANES < WIDTH)  // storing the last row again is cheaper than a test of each
-        EACH_ROW STORE(sum[r][v], outer, inner, min(row + r, ROWS - 1), block * PANEL + v * LANES)
+      EACH_SUM(WIDTH, TAIL, block * PANEL, STORE_LANES(lane_count, sum[r][v], outer, inner, min(row + r, ROWS - 1), column))
     }
   }
 }

@@ -24,6 +24,19 @@
     STEP(sum, rows[r][k], weights) \
   }
 
+// Runs the statement for each sum of a tile whose first column is `first`, with `column` and `lane_count` set. It tests
+// the width once for all rows, so that the compiler can share their constants and overlap their work.
+#define EACH_SUM(width, tail, first, statement) \
+  EACH_VECTOR { \
+    const int column = (first) + v * LANES; \
+    WITH_LANE_COUNT(width, tail, column, EACH_ROW statement) \
+  }
+
+// The last tile of `count` rows moves back so that it is full, if there are known to be enough. Otherwise its rows past
+// the end repeat the last. Computing and storing a row twice is cheaper than a test of each.
+#define FIRST_ROW(has_enough, next, count) (has_enough ? min(next, (count) - TILE_ROWS) : (next))
+#define ROW_IN_TILE(has_enough, first, count) (has_enough ? r : min(r, (count) - 1 - (first)))
+
 // SUM_EACH takes LANES vectors, and leaves the sum of vector i in lane i of the first. It adds neighbouring lanes.
 #define EVENS(a, b) (vec)((a).even, (b).even)
 #define ODDS(a, b) (vec)((a).odd, (b).odd)
