@@ -15,7 +15,7 @@ import numpy as np
 from netconv.analysis.bound import Binding
 from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model, detach, optional_input, values_of
-from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.node import Constant, Node, Tensor, turn_into_constant
 from netconv.ir.operation import Operation
 from netconv.ir.ops.einsum import labels_of
 from netconv.ir.ops.record import Batch, Kind, Known, NotKnownError
@@ -81,7 +81,7 @@ class BatchTracker:
         values = self._at_new_size(node)
         detach(node)
         for tensor in outputs:
-            tensor.to_constant(np.asarray(self._binding.tensors[tensor.name].value))
+            turn_into_constant(tensor, np.asarray(self._binding.tensors[tensor.name].value))
             self._new_values[tensor.name] = values.get(tensor.name)
 
     def _at_new_size(self, node: Node) -> dict[str, Array]:

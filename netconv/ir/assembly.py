@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from netconv.base.errors import NetconvError, abridged, suggestion
-from netconv.ir.node import Constant, Graph, Node, Tensor, Variable
+from netconv.ir.node import Constant, Graph, Node, Stored, Tensor, Variable, make_constant
 from netconv.ir.operation import Operation, Subgraph
-from netconv.ir.types import Array, TensorType, labelled
+from netconv.ir.types import TensorType, labelled
 
 
 def execution_order(operands: Sequence[tuple[str, Sequence[str], Sequence[str]]]) -> list[int]:
@@ -42,11 +42,11 @@ def assemble(
     opset: int,
     inputs: Mapping[str, TensorType],
     outputs: Mapping[str, TensorType | None],
-    constants: Mapping[str, Array | Constant],
+    constants: Mapping[str, Stored | Constant],
     operations: Sequence[Operation],
 ) -> Graph:
     tensors: dict[str, Tensor] = {
-        name: given if isinstance(given, Constant) else Constant(name, given) for name, given in constants.items()
+        name: given if isinstance(given, Constant) else make_constant(name, given) for name, given in constants.items()
     }
 
     def define(name: str, kind: TensorType | None, owner: str) -> Tensor:

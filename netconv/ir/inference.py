@@ -17,7 +17,19 @@ from netconv.ir.ops.record import Call, Kind, Known, NotKnownError
 from netconv.ir.ops.shapes import common_size
 from netconv.ir.ops.table import record_of
 from netconv.ir.rules import Inputs, element_types, output_types
-from netconv.ir.types import SMALL_TENSOR, UNKNOWN, Array, TensorType, is_symbol, labelled, static_shape, symbol
+from netconv.ir.types import (
+    BOOL,
+    INT32,
+    INT64,
+    SMALL_TENSOR,
+    UNKNOWN,
+    Array,
+    TensorType,
+    is_symbol,
+    labelled,
+    static_shape,
+    symbol,
+)
 
 _MOST_SIZES = 64  # in one tensor of shape arithmetic
 NOTHING_KNOWN = Known(UNKNOWN)
@@ -33,7 +45,7 @@ def infer_types(model: Model) -> None:
 
 def infer_node(model: Model, node: Node) -> None:
     """Sets the types of a node's outputs. It reuses the last result while the node and its inputs stay the same."""
-    inputs = [_without_weights(model, tensor) if tensor.name else None for tensor in node.inputs]
+    inputs = [known_without_weights(model, tensor) if tensor.name else None for tensor in node.inputs]
     described = [known and (known.type, id(known.value), id(known.sizes)) for known in inputs]
     question = node.op, fingerprint(node.attrs), described, [tensor.name for tensor in node.outputs]
     if node.inferred is None or node.inferred[0] != question:
@@ -46,9 +58,10 @@ def infer_node(model: Model, node: Node) -> None:
             set_known(model, tensor, known)
 
 
-def _without_weights(model: Model, tensor: Tensor) -> Known:
+def known_without_weights(model: Model, tensor: Tensor) -> Known:
     """Returns what is known of a tensor, without large weights, which no shape depends on and no node should hold."""
-    is_weights = isinstance(tensor, Constant) and tensor.dtype.kind == "f" and math.prod(tensor.shape) > SMALL_TENSOR
+    is_large = isinstance(tensor, Constant) and math.prod(tensor.shape) > SMALL_TENSOR
+    is_weights = is_large and tensor.dtype not in (BOOL, INT32, INT64)
     return Known(TensorType.of(tensor)) if is_weights else known_of(model, tensor)
 
 

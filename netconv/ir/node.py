@@ -1,5 +1,6 @@
 """The nodes and tensors that passes see. They are onnx-graphsurgeon's, which declares no types for them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
         inputs: list["Node"]  # the node that writes it, if one does
         outputs: list["Node"]  # its readers, once for each time that they read it
 
-        def to_constant(self, values: Array) -> "Constant": ...
-
     class Variable(Tensor):
         def __init__(self, name: str, dtype: DType | None = None, shape: Dimensions | None = None) -> None: ...
 
@@ -47,13 +46,23 @@ class Packed:
     dtype: DType
     unpack: Callable[[], Array]
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the unpacked array."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Stored = Array | Packed  # what a constant holds
+
+
+def unpacked(stored: Stored) -> Array:
+    return stored.unpack() if isinstance(stored, Packed) else stored
+
 
 class _PackedConstant(gs.Constant):  # type: ignore[misc]
     """A constant that unpacks its values at each use. graphsurgeon's own lazy values would stay in memory."""
 
-    values = property(
-        lambda self: held.unpack() if isinstance(held := self._values, Packed) else held, gs.Constant.values.fset
-    )
+    values = property(lambda self: unpacked(self._values), gs.Constant.values.fset)
 
 
 def keep_packed(constant: Any, unpack: Callable[[], Array]) -> None:
@@ -61,30 +70,42 @@ def keep_packed(constant: Any, unpack: Callable[[], Array]) -> None:
     set_stored_values(constant, Packed(constant.shape, constant.dtype, unpack))
 
 
-def stored_values(constant: Any) -> object:
+def stored_values(constant: Any) -> Stored:
     """Returns the constant's array or its packed form, without unpacking it."""
-    return constant._values
+    return cast("Stored", constant._values)
 
 
-def set_stored_values(constant: Any, stored: object) -> None:
+def set_stored_values(constant: Any, stored: Stored) -> None:
     """Gives the constant an array or a packed form, such as `stored_values` returns."""
     if isinstance(stored, Packed):
         constant.__class__ = _PackedConstant
     constant.values = stored
 
 
+def make_constant(name: str, stored: Stored) -> Constant:
+    constant = Constant(name, np.empty(0))
+    set_stored_values(constant, stored)
+    return constant
+
+
+def turn_into_constant(tensor: Any, stored: Stored) -> None:
+    """Makes a computed tensor a constant, which keeps its name and its readers."""
+    set_stored_values(tensor.to_constant(stored), stored)
+
+
 def constant_like(other: Constant) -> Constant:
     """Makes a constant with the same name and stored values, for another graph."""
-    constant = Constant(other.name, np.empty(0))
-    set_stored_values(constant, stored_values(other))
-    return constant
+    return make_constant(other.name, stored_values(other))
 
 
 def lazy_constant(name: str, shape: Shape, dtype: DType, compute: Callable[[], Array]) -> Constant:
     """Makes a constant that takes memory only while its values are in use."""
-    constant: Any = _PackedConstant(name, np.empty(0, dtype))
-    constant.values = Packed(shape, dtype, compute)
-    return cast("Constant", constant)
+    return make_constant(name, Packed(shape, dtype, compute))
+
+
+def break_cycles(constant: Any) -> None:
+    """Lets a constant that has left the graph be freed at once, and not when the garbage collector next runs."""
+    constant.inputs.parent_obj = constant.outputs.parent_obj = None
 
 
 class Node(gs.Node):  # type: ignore[misc]

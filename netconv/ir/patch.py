@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netconv.ir.builder import NodeBuilder
-from netconv.ir.node import Constant, Node, Tensor, Variable
+from netconv.ir.node import Node, Stored, Tensor, Variable, make_constant
 from netconv.ir.operation import Operation
-from netconv.ir.types import Array
 
 UNNAMED = "\0"  # the name of a new tensor, until the patch is applied
 
@@ -24,6 +23,7 @@ class PatchBuilder(NodeBuilder[Tensor]):
     def __init__(self) -> None:
         super().__init__()
         self._tensors: dict[str, Tensor] = {}
+        self.stored: dict[str, Stored] = {}  # in place of `constants`, since these may be packed
 
     def tensor(self, name: str) -> Tensor:
         if not name:
@@ -45,9 +45,9 @@ class PatchBuilder(NodeBuilder[Tensor]):
     def output_name(self, node: str, position: int) -> str:
         return self.name_of(Variable(UNNAMED))
 
-    def add_constant(self, name: str, values: Array) -> Tensor:
-        constant = Constant(name, values)
-        self.constants[self.name_of(constant)] = values
+    def add_constant(self, name: str, values: Stored) -> Tensor:
+        constant = make_constant(name, values)
+        self.stored[self.name_of(constant)] = values
         return constant
 
     def inputs_of(self, operation: Operation) -> list[Tensor]:

@@ -4,12 +4,22 @@ from dataclasses import replace
 
 from netconv.base.errors import NetconvError
 from netconv.ir.graph import Model, detach, producer, redirect_readers
-from netconv.ir.inference import infer_operation, known_of, set_known
-from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.inference import infer_operation, known_of, known_without_weights, set_known
+from netconv.ir.node import (
+    Constant,
+    Node,
+    Stored,
+    Tensor,
+    break_cycles,
+    make_constant,
+    set_stored_values,
+    stored_values,
+    turn_into_constant,
+)
 from netconv.ir.operation import Operation
 from netconv.ir.ops.record import Known
 from netconv.ir.patch import UNNAMED, Patch, removed_layers
-from netconv.ir.types import Array, contradict
+from netconv.ir.types import contradict
 
 
 class Application:
@@ -34,7 +44,7 @@ class Application:
                 raise NetconvError(f"it would turn {old.name!r} from {before} into {after}.")
 
     def _known_of(self, tensor: Tensor) -> Known:
-        return self._known.get(id(tensor)) or known_of(self._model, tensor)
+        return self._known.get(id(tensor)) or known_without_weights(self._model, tensor)
 
     def _infer(self, added: Operation) -> None:
         model = self._model
@@ -58,7 +68,8 @@ class Application:
             from netconv.ir.opsets.downgrading import obstacle_in_opset  # few conversions need it
 
             opsets = model.opset, model.target_opset, model.source_opset or model.opset
-            self.obstacle = self.obstacle or obstacle_in_opset(operation, inputs, *opsets)
+            in_full = [known_of(model, t) if isinstance(t, Constant) else k for t, k in zip(read, inputs, strict=True)]
+            self.obstacle = self.obstacle or obstacle_in_opset(operation, in_full, *opsets)
 
     def _is_new(self, added: Operation) -> bool:
         """Tells a new node from a layer that only moves out of a branch, and so is as expressible as it was."""
@@ -68,20 +79,24 @@ class Application:
         """Edits the model. With `folds`, the removed layers count as folded into the one that takes their place."""
         model = self._model
         reused = self._reused_nodes()
-        read = {id(t): (t, t.values) for layer in self._removed for t in layer.inputs if isinstance(t, Constant)}
+        inputs = (tensor for layer in self._removed for tensor in layer.inputs)
+        read = {id(t): (t, stored_values(t)) for t in inputs if isinstance(t, Constant)}
         for layer in self._removed:
             detach(layer)
         forwarded = self._take_over_tensors()
-        for key, values in self._builder.constants.items():
+        for key, values in self._builder.stored.items():
             self._place_constant(key, values)
         nodes = [self._node(added, reused.get(position)) for position, added in enumerate(self._builder.operations)]
         nodes += filter(None, (self._forward(old, new) for old, new in forwarded))
         if folds and reused:
             model.absorb(next(iter(reused.values())), [layer for layer in self._removed if not layer.outputs])
         model.settle(nodes, max(self._patch.layers, key=model.position))
-        freed = (values for tensor, values in read.values() if tensor.values is not values or not model.readers(tensor))
-        model.grown_bytes += sum(values.nbytes for values in self._builder.constants.values())
+        freed = (values for t, values in read.values() if stored_values(t) is not values or not model.readers(t))
+        model.grown_bytes += sum(values.nbytes for values in self._builder.stored.values())
         model.grown_bytes -= sum(values.nbytes for values in freed)
+        for constant, _ in read.values():
+            if not model.readers(constant):
+                break_cycles(constant)
 
     def _reused_nodes(self) -> dict[int, Node]:
         """Finds the removed layer whose place each new node takes, by the new node's position.
@@ -103,24 +118,24 @@ class Application:
 
         It returns the replacements for which that is not possible.
         """
-        new_tensors = {*self._known, *(id(self._builder.tensor(key)) for key in self._builder.constants)}
+        new_tensors = {*self._known, *(id(self._builder.tensor(key)) for key in self._builder.stored)}
         forwarded = []
         for old, new in self._patch.replacements:
             if id(new) not in new_tensors or self._placed.setdefault(id(new), old) is not old:
                 forwarded.append((old, new))
         return forwarded
 
-    def _place_constant(self, key: str, values: Array) -> None:
+    def _place_constant(self, key: str, values: Stored) -> None:
         new = self._builder.tensor(key)
         old = self._patch.superseded.get(key)
         is_read = any(tensor is old for added in self._builder.operations for tensor in self._builder.inputs_of(added))
         if id(new) in self._placed:
-            self._placed[id(new)] = self._placed[id(new)].to_constant(values)
+            turn_into_constant(self._placed[id(new)], values)
         elif isinstance(old, Constant) and not is_read and self._model.readers(old) == 0:
-            old.values = values
+            set_stored_values(old, values)
             self._placed[id(new)] = old
         else:
-            self._placed[id(new)] = self._model.new_constant(new.name, values)
+            self._placed[id(new)] = make_constant(self._model.names.fresh(new.name), values)
 
     def _node(self, added: Operation, reused: Node | None) -> Node:
         node = reused or self._new_node(added.op, added.name)

@@ -11,13 +11,13 @@ from netconv.ir.functions import has_function_body
 from netconv.ir.graph import Model
 from netconv.ir.half import half_values
 from netconv.ir.inference import known_of
-from netconv.ir.node import Constant, Node, Tensor
+from netconv.ir.node import Constant, Node, Tensor, stored_values
 from netconv.ir.operation import Operation
-from netconv.ir.ops.record import Kind, Known
+from netconv.ir.ops.record import Kind
 from netconv.ir.ops.table import OPERATORS, record_of
 from netconv.ir.patch import Patch
 from netconv.ir.retyping import is_cast
-from netconv.ir.rules import Inputs, evaluate, output_types
+from netconv.ir.rules import evaluate, output_types
 from netconv.ir.schemas import schema_of
 from netconv.ir.types import FLOAT16, FLOAT32, SMALL_TENSOR, STORABLE_TYPES, Array, static_shape
 from netconv.passes.base import Match, Pass, Refusal, Stage
@@ -34,7 +34,7 @@ def _match(model: Model, node: Node) -> Match:
     result = known_of(model, node.outputs[0])
     if result.value is not None and not all(isinstance(tensor, Constant) for tensor in node.inputs if tensor.name):
         return _replaced(node, {node.outputs[0].name: result.value})
-    if (inputs := _constant_inputs(model, node)) is None:
+    if not _has_constant_inputs(node):
         return None
     if record_of(node.op).kind == Kind.RANDOM:
         return Refusal([node], "it is random")
@@ -45,7 +45,7 @@ def _match(model: Model, node: Node) -> Match:
     if not _folds(node.op, model.opset):
         return None
     try:
-        return _evaluated(model, node, inputs)
+        return _evaluated(model, node)
     except NetconvError as error:  # the layer may lie in a branch that is never taken
         return Refusal([node], str(error))
 
@@ -54,9 +54,10 @@ def _is_half_weights(tensor: Tensor) -> bool:
     return isinstance(tensor, Constant) and tensor.dtype == FLOAT16 and math.prod(tensor.shape) > SMALL_TENSOR
 
 
-def _evaluated(model: Model, node: Node, inputs: Inputs) -> Match:
+def _evaluated(model: Model, node: Node) -> Match:
     operation = Operation.of(node)
-    growth = -sum(t.values.nbytes for t in node.inputs if isinstance(t, Constant) and model.readers(t) == 1)
+    inputs = [known_of(model, tensor) if tensor.name else None for tensor in node.inputs]
+    growth = -sum(stored_values(t).nbytes for t in node.inputs if isinstance(t, Constant) and model.readers(t) == 1)
     for tensor, kind in zip(node.outputs, output_types(operation, model.opset, inputs), strict=True):
         if tensor.name and (kind.dtype is None or kind.dtype.name not in STORABLE_TYPES):
             return Refusal([node], f"its result is {kind}, which netconv does not compute")
@@ -74,12 +75,12 @@ def _folds(op: str, opset: int) -> bool:
     return record_of(op).evaluate is not None or not (op in OPERATORS or has_function_body(op, opset))
 
 
-def _constant_inputs(model: Model, node: Node) -> list[Known | None] | None:
+def _has_constant_inputs(node: Node) -> bool:
     for position, tensor in enumerate(node.inputs):
         gives_its_type = node.op == "CastLike" and position == 1 and tensor.dtype is not None
         if tensor.name and not isinstance(tensor, Constant) and not gives_its_type:
-            return None
-    return [known_of(model, tensor) if tensor.name else None for tensor in node.inputs]
+            return False
+    return True
 
 
 def _replaced(node: Node, values: Mapping[str, Array]) -> Patch:

@@ -1,15 +1,16 @@
 """ONNX Runtime's quantized operators, as float ones between DequantizeLinear and QuantizeLinear."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from ml_dtypes import int4, uint4
 
 from netconv.ir.graph import constant_value
-from netconv.ir.node import Tensor
+from netconv.ir.node import Packed, Tensor
 from netconv.ir.ops.quantization import DEQUANTIZE, QUANTIZE
-from netconv.ir.types import FLOAT32, UINT8, Array
+from netconv.ir.types import FLOAT32, UINT8, Array, DType, Shape
 from netconv.passes.expand.contrib_layer import ContribLayer, Expansion, require
 
 _WINDOW = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
@@ -112,23 +113,42 @@ def _constant(tensor: Tensor) -> Array:
     return np.asarray(values)
 
 
-def _unpacked(packed: Array, bits: int, count: int) -> Array:
-    """Unpacks the first `count` values along the last axis. Each byte holds several, from the lowest bits up."""
+def _bit_fields(packed: Array, bits: int, count: int, axis: int, *, signed: bool = False) -> Packed:
+    """Gives the first `count` unsigned values along an axis, which stay in their bytes until they are used.
+
+    Each byte holds several, from the lowest bits up. `signed` subtracts the middle value from them.
+    """
     require(packed.dtype == UINT8 and bits in (2, 4, 8), f"it has {bits} bits in {packed.dtype}")
-    parts = np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
-    return parts.reshape(*packed.shape[:-1], -1)[..., :count]
+    shape = list(packed.shape)
+    require(count * bits <= 8 * shape[axis], "its weights are fewer than its options say")
+    shape[axis] = count
+    dtype = np.dtype((int4 if signed else uint4) if bits < 8 else (np.int8 if signed else np.uint8))
+    middle = 1 << bits - 1 if signed else 0
+    return Packed(tuple(shape), dtype, partial(_unpacked, packed, bits, axis, middle, tuple(shape), dtype))
 
 
-def _blocked(layer: ContribLayer, quantized: Array, scales: Array, zeros: Array | None, bits: int, axis: int) -> Tensor:
-    """Adds a DequantizeLinear of unsigned weights in blocks, whose zero point is by default the middle value."""
-    if zeros is None:
-        signed = int4 if bits < 8 else np.int8
-        values = [(quantized - np.uint8(1 << bits - 1)).view(np.int8).astype(signed), scales]
-    else:
-        unsigned = uint4 if bits < 8 else np.uint8
-        values = [quantized.astype(unsigned), scales, zeros.astype(unsigned)]
-    names = (f"{layer.node.name}.{name}" for name in ("codes", "scales", "zeros"))
-    constants = [layer.add_constant(name, np.ascontiguousarray(v)) for name, v in zip(names, values, strict=False)]
+def _unpacked(packed: Array, bits: int, axis: int, middle: int, shape: Shape, dtype: DType) -> Array:
+    values = np.empty(shape, UINT8)
+    source, target = (np.moveaxis(each, axis, 0) for each in (np.ascontiguousarray(packed), values))
+    for position, shift in enumerate(range(0, 8, bits)):
+        part = target[position :: 8 // bits]
+        np.right_shift(source[: len(part)], shift, part)
+    values &= (1 << bits) - 1
+    values -= middle
+    if bits < 8:
+        values &= 15  # as int4 holds a negative number
+    values.flags.writeable = False  # a change would be lost
+    return values.view(dtype)
+
+
+def _blocked(layer: ContribLayer, quantized: Packed, scales: Array, zeros: Array | None, axis: int) -> Tensor:
+    """Adds a DequantizeLinear of weights in blocks. Without zero points, they must be signed."""
+    constants = [
+        layer.add_constant(f"{layer.node.name}.codes", quantized),
+        layer.add_constant(f"{layer.node.name}.scales", np.ascontiguousarray(scales)),
+    ]
+    if zeros is not None:
+        constants.append(layer.add_constant(f"{layer.node.name}.zeros", zeros.astype(quantized.dtype, order="C")))
     return layer.add_alone(DEQUANTIZE, *constants, axis=axis, block_size=layer.option("block_size", 128))
 
 
@@ -137,15 +157,16 @@ def _narrow_product(layer: ContribLayer) -> Sequence[Tensor]:
     depth, columns, bits = layer.option("K"), layer.option("N"), layer.option("bits", 4)
     blocks = -(-depth // layer.option("block_size"))
     layer.option("accuracy_level", 0)  # it only allows an engine to round the other factor
-    quantized = _unpacked(_constant(layer.input(1)).reshape(columns, -1), bits, depth)
+    given_zeros = layer.optional(3)
+    quantized = _bit_fields(_constant(layer.input(1)).reshape(columns, -1).T, bits, depth, 0, signed=not given_zeros)
     scales = _constant(layer.input(2)).reshape(columns, blocks)
     zeros = None
-    if given := layer.optional(3):
-        zeros = _constant(given).reshape(columns, -1)
-        zeros = _unpacked(zeros, bits, blocks) if zeros.dtype == UINT8 else zeros
+    if given_zeros:
+        zeros = _constant(given_zeros).reshape(columns, -1)
+        zeros = _bit_fields(zeros, bits, blocks, 1).unpack().view(UINT8) if zeros.dtype == UINT8 else zeros
         require(np.isin(zeros, range(1 << bits)).all(), "its zero points are not whole numbers")
     scales = scales.astype(layer.computed_type(layer.input(2)))
-    weights = _blocked(layer, quantized.T, scales.T, None if zeros is None else zeros.T, bits, 0)
+    weights = _blocked(layer, quantized, scales.T, None if zeros is None else zeros.T, 0)
     return [layer.rounded(layer.plus(layer.add("MatMul", layer.input(0), weights), layer.optional(5)))]
 
 
@@ -154,11 +175,9 @@ def _narrow_table(layer: ContribLayer) -> Sequence[Tensor]:
     axis, bits, block = layer.option("quantize_axis", 1), layer.option("bits", 4), layer.option("block_size", 128)
     if data.dtype == UINT8:
         values = _constant(data)
-        per_byte = 8 // bits
-        points = _unpacked(_constant(zeros), bits, _constant(scales).shape[-1]) if zeros else None
-        table = _blocked(
-            layer, _unpacked(values, bits, values.shape[-1] * per_byte), _constant(scales), points, bits, axis
-        )
+        quantized = _bit_fields(values, bits, values.shape[-1] * (8 // bits), -1, signed=not zeros)
+        points = _bit_fields(_constant(zeros), bits, _constant(scales).shape[-1], -1).unpack() if zeros else None
+        table = _blocked(layer, quantized, _constant(scales), points, axis)
     else:
         table = layer.add_alone(DEQUANTIZE, data, scales, zeros, axis=axis, block_size=block)
     return [layer.add("Gather", table, layer.input(1), axis=layer.option("gather_axis", 0))]

@@ -18,6 +18,7 @@ from netconv.formats.files import blaming, refuse_pointer
 from netconv.formats.native.hdf5 import read_weights
 from netconv.formats.native.schema import ConstantEntry
 from netconv.formats.writing.authorship import PRODUCER
+from netconv.ir.node import unpacked
 from netconv.ir.types import FLOAT32, Array, Shape
 
 _START, _MAGIC = struct.Struct(">4sI"), b"DLPW"
@@ -55,7 +56,7 @@ def read_parameters(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Array]
         if magic != _MAGIC:
             refuse_pointer(path)
             entries = [ConstantEntry(name=n, dtype="float32", shape=list(s), dataset=n) for n, s in shapes.items()]
-            return read_weights(path, entries)
+            return {name: unpacked(stored) for name, stored in read_weights(path, entries).items()}
         data_bytes = path.stat().st_size - _START.size - length
         if data_bytes < 0:
             raise NetconvError("it is cut short. Convert or download it again.")

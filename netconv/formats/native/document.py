@@ -15,10 +15,10 @@ from netconv.ir.fusion import Fusion
 from netconv.ir.graph import Model
 from netconv.ir.half import half_values, store_as_half
 from netconv.ir.inference import infer_types, output_type
-from netconv.ir.node import Constant, Node
+from netconv.ir.node import Constant, Node, Stored, make_constant, stored_values, unpacked
 from netconv.ir.operation import Operation
 from netconv.ir.records import Decision, Source, SourceLayer, TrainingState
-from netconv.ir.types import STORABLE_TYPES, Array, TensorType, contradict, static_shape, type_name
+from netconv.ir.types import STORABLE_TYPES, TensorType, contradict, static_shape, type_name
 
 
 def to_document(model: Model, weights: Mapping[str, str], path: Path, progress: TrainingProgress | None = None) -> Json:
@@ -62,14 +62,14 @@ def to_document(model: Model, weights: Mapping[str, str], path: Path, progress: 
     return document
 
 
-def stored_arrays(model: Model) -> dict[str, Array]:
+def stored_arrays(model: Model) -> dict[str, Stored]:
     """Returns the constants as they are stored, and the first value of each state that does not start as zeros."""
     constants = (tensor for tensor in model.tensors() if isinstance(tensor, Constant))
-    arrays = {t.name: t.values if (half := half_values(t)) is None else half for t in constants}
+    arrays = {t.name: stored_values(t) if (half := half_values(t)) is None else half for t in constants}
     return arrays | {name: own.initial for name, own in model.training_states.items() if own.initial is not None}
 
 
-def _constant_entry(name: str, stored: Array, is_half: bool) -> Json:
+def _constant_entry(name: str, stored: Stored, is_half: bool) -> Json:
     entry = {"name": name, "dtype": type_name(stored.dtype), "shape": list(stored.shape), "dataset": dataset_name(name)}
     return entry | {"dtype": "float32", "stored_as": "float16"} if is_half else entry
 
@@ -89,19 +89,20 @@ def _layer_entry(model: Model, group: list[Node], encoder: Encoder) -> Json:
     return entry
 
 
-def from_document(document: Document, constants: Mapping[str, Array], folder: Path) -> Model:
+def from_document(document: Document, constants: Mapping[str, Stored], folder: Path) -> Model:
     decoder = Decoder(document.version, document.opset, document.domains)
     outputs = decode_types(document.outputs)
     groups = [decoder.group(layer) for layer in document.layers]
     operations = [member for group in groups for member in group]
     if untyped := [entry.name for entry in document.inputs if not entry.dtype and not entry.container]:
         raise NetconvError(f'The input {untyped[0]!r} needs a "dtype".')
-    states = {e.input: TrainingState(e.output, constants.get(e.input), tuple(e.axes)) for e in document.states}
-    weights = {name: Constant(name, values) for name, values in constants.items() if name not in states}
+    initial = {e.input: unpacked(constants[e.input]) for e in document.states if e.input in constants}
+    states = {e.input: TrainingState(e.output, initial.get(e.input), tuple(e.axes)) for e in document.states}
+    weights = {name: make_constant(name, values) for name, values in constants.items() if name not in states}
     for entry in (entry for entry in document.constants if entry.stored_as):
         if entry.dtype != "float32" or entry.name in states:
             raise NetconvError(f'The constant {entry.name!r}: only float32 weights can have "stored_as".')
-        store_as_half(weights[entry.name], constants[entry.name])
+        store_as_half(weights[entry.name], unpacked(constants[entry.name]))
     graph = assemble(document.opset, inputs := decode_types(document.inputs), outputs, weights, operations)
     for name, own in states.items():
         is_fixed = name in inputs and static_shape(inputs[name].shape) is not None and own.output in (name, *outputs)

@@ -12,13 +12,15 @@ import h5py
 import numpy as np
 
 from netconv.base.errors import NetconvError
+from netconv.base.heap import LARGE_BYTES, empty_weights
 from netconv.base.limits import check_generated
 from netconv.formats.native.schema import ConstantEntry
 from netconv.formats.writing.authorship import HDF5_MARK
+from netconv.ir.nibbles import NIBBLE_TYPES, kept_paired, paired, paired_size
+from netconv.ir.node import Stored, unpacked
 from netconv.ir.types import Array, DType, type_named
 
 _LARGE = 1 << 16
-_TWO_IN_A_BYTE = ("int4", "uint4")  # as a vector, the first of a pair in the low bits
 
 
 def dataset_name(tensor: str) -> str:
@@ -35,13 +37,12 @@ def _stored_type(dtype: DType) -> DType:
 
 def _as_stored(values: Array) -> Array:
     stored = _stored_type(values.dtype)
-    if values.dtype.name in _TWO_IN_A_BYTE:
-        halves = np.append(values.view(stored) & 15, np.zeros(values.size % 2, stored))
-        return np.asarray(halves[::2] | halves[1::2] << 4)
+    if values.dtype in NIBBLE_TYPES:
+        return paired(values)
     return values.astype(stored) if stored.kind == "O" else values.view(stored)
 
 
-def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[[str], str] = dataset_name) -> str:
+def write_weights(path: Path, constants: Mapping[str, Stored], dataset: Callable[[str], str] = dataset_name) -> str:
     """Writes the constants, and returns the file's SHA-256.
 
     HDF5 only allocates the large datasets. One core then writes their values while another hashes them.
@@ -53,8 +54,8 @@ def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[
         places = {}
         with h5py.File(stream, "w") as file:
             file.attrs["producer"] = np.bytes_(HDF5_MARK)  # first, so that it lies at the file's start
-            for name, values in constants.items():
-                values = _as_stored(values)
+            for name, stored in constants.items():
+                values = _as_stored(unpacked(stored))
                 if values.nbytes < _LARGE or values.dtype.kind == "O":
                     file.create_dataset(dataset(name), data=values, track_times=False)
                     continue
@@ -71,7 +72,7 @@ def write_weights(path: Path, constants: Mapping[str, Array], dataset: Callable[
     return digest.hexdigest()
 
 
-def read_weights(path: Path, entries: Sequence[ConstantEntry]) -> dict[str, Array]:
+def read_weights(path: Path, entries: Sequence[ConstantEntry]) -> dict[str, Stored]:
     declared = sum(math.prod(entry.shape) * type_named(entry.stored_as or entry.dtype).itemsize for entry in entries)
     check_generated(declared, "its weights", 2 * path.stat().st_size)
     try:
@@ -92,7 +93,7 @@ def refuse_locked(path: Path) -> None:
             raise NetconvError(f"{path} is locked by another program. Close it there, and try again.") from error
 
 
-def _read(file: h5py.File, entry: ConstantEntry) -> Array:
+def _read(file: h5py.File, entry: ConstantEntry) -> Stored:
     dataset = file
     for name in filter(None, entry.dataset.split("/")):  # a link could lead to any file
         is_here = isinstance(dataset, h5py.Group) and isinstance(dataset.get(name, getlink=True), h5py.HardLink)
@@ -103,14 +104,18 @@ def _read(file: h5py.File, entry: ConstantEntry) -> Array:
             "Links and external storage are not followed."
         )
     dtype = type_named(entry.stored_as or entry.dtype)
-    size = math.prod(entry.shape)
-    is_paired = dtype.name in _TWO_IN_A_BYTE
-    if dataset.dtype != _stored_type(dtype) or list(dataset.shape) != ([(size + 1) // 2] if is_paired else entry.shape):
+    shape = tuple(entry.shape)
+    is_paired = dtype in NIBBLE_TYPES
+    if dataset.dtype != _stored_type(dtype) or dataset.shape != ((paired_size(shape),) if is_paired else shape):
         raise NetconvError(
             f"the constant {entry.name!r} is {dataset.dtype}{list(dataset.shape)} here, "
             f"and {entry.stored_as or entry.dtype}{entry.shape} in the JSON."
         )
     if is_paired:
-        pairs = dataset[()]
-        return np.stack([pairs & 15, pairs >> 4], -1).ravel()[:size].view(dtype).reshape(entry.shape)
-    return np.asarray(dataset.asstr()[()], dtype) if dtype.kind == "O" else np.asarray(dataset[()]).view(dtype)
+        return kept_paired(dataset[()], shape, dtype)
+    if dtype.kind == "O":
+        return np.asarray(dataset.asstr()[()], dtype)
+    if dataset.nbytes < LARGE_BYTES:  # indexing has less overhead
+        return np.asarray(dataset[()]).view(dtype)
+    dataset.read_direct(values := empty_weights(shape, dataset.dtype))
+    return values.view(dtype)

@@ -19,6 +19,7 @@ from netconv.formats.writing.companions import recorded_file, recorded_name
 from netconv.formats.writing.replacing import replacing
 from netconv.formats.writing.spares import spare_name
 from netconv.ir.graph import Model
+from netconv.ir.node import unpacked
 
 
 def save(model: Model, path: Path, weights: Path, progress: TrainingProgress | None = None) -> None:
@@ -78,7 +79,7 @@ def read(path: Path) -> tuple[Model, TrainingProgress | None]:
             constants = read_weights(weights, document.constants)
             progress = None
             if entry := document.training:
-                moments = read_weights(weights, entry.moments)
+                moments = {name: unpacked(stored) for name, stored in read_weights(weights, entry.moments).items()}
                 progress = TrainingProgress(
                     entry.steps, entry.seed, entry.options, entry.sizes, entry.compiled_for, moments
                 )

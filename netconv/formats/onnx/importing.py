@@ -62,9 +62,9 @@ def from_proto(proto: onnx.ModelProto, folder: Path, *, mode: Mode = "inference"
     if opset > onnx.defs.onnx_opset_version():
         raise UnsupportedError(f"its opset {opset} is newer than the installed onnx package. Upgrade onnx.")
     constants = reader.constants
-    inputs = {info.name: _input_type(info) for info in proto.graph.input if info.name not in constants}
+    inputs = {info.name: _input_type(info) for info in proto.graph.input if not reader.is_weight(info.name)}
     outputs = {info.name: TensorType.from_proto(info.type) for info in proto.graph.output}
-    defaults = [repr(info.name) for info in proto.graph.input if info.name in constants]
+    defaults = [repr(info.name) for info in proto.graph.input if reader.is_weight(info.name)]
     if defaults and proto.ir_version >= FIRST_IR_WITH_DEFAULTS:
         log.warning(
             f"Inputs that have an initializer become weights, and can no longer be fed: {abridged(defaults, 3)}. "
@@ -77,14 +77,16 @@ def from_proto(proto: onnx.ModelProto, folder: Path, *, mode: Mode = "inference"
             f"The model was exported in training mode ({abridged(trained, 3)}). It is converted for inference: "
             "running statistics and no dropout. Such an export also moves the running statistics."
         )
-    upgrader = Upgrader(opset, reader.opsets, constants, Names([*inputs, *constants], reader.operations))
-    operations = upgrader.upgrade(reader.operations, {name: known_input(name, kind) for name, kind in inputs.items()})
+    types = inputs | {name: TensorType.of(weights) for name, weights in reader.packed.items()}
+    upgrader = Upgrader(opset, reader.opsets, constants, Names([*types, *constants], reader.operations))
+    operations = upgrader.upgrade(reader.operations, {name: known_input(name, kind) for name, kind in types.items()})
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     if mode == "inference":
         metadata = {key: value for key, value in metadata.items() if key not in TRAINING_METADATA}
     else:
         metadata = records | metadata
-    model = Model(assemble(opset, inputs, outputs, constants, operations), metadata=metadata, declared=dict(outputs))
+    graph = assemble(opset, inputs, outputs, {**constants, **reader.packed}, operations)
+    model = Model(graph, metadata=metadata, declared=dict(outputs))
     model.source_opset = default_opset(proto)
     versions = {entry.domain: entry.version for holder in (*proto.functions, proto) for entry in holder.opset_import}
     for operation in model.operations():

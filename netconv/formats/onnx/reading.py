@@ -14,9 +14,10 @@ import onnx
 from netconv.base.errors import NetconvError, gist
 from netconv.base.limits import check_generated, check_layers, check_nesting
 from netconv.formats.onnx.module_paths import module_paths
-from netconv.formats.protos.parsing import read_tensor
+from netconv.formats.protos.parsing import read_stored, read_tensor
 from netconv.ir.assembly import capture, execution_order
 from netconv.ir.names import Names
+from netconv.ir.node import Packed
 from netconv.ir.operation import Operation, Subgraph, listed_subgraph, nested, op_name, split_op
 from netconv.ir.ops.generators import constant_of
 from netconv.ir.protos import attributes_of
@@ -45,6 +46,7 @@ class GraphReader:
 
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
         self.constants: dict[str, Array] = {}
+        self.packed: dict[str, Packed] = {}  # 4-bit weights, which are not among `constants`
         self.source_layers: dict[str, SourceLayer] = {}
         self.opsets: dict[str, int] = {}  # by layer, as a function may have another than its model
         self.declared: dict[str, TensorType] = {}  # the types that the file gives for computed tensors
@@ -61,9 +63,16 @@ class GraphReader:
         self._name_layers(operations)
         self.operations = _arranged(operations)
 
+    def is_weight(self, name: str) -> bool:
+        return name in self.constants or name in self.packed
+
     def _take_tables(self, graph: onnx.GraphProto, scope: _Scope) -> None:
         self.declared |= {scope.name_of(info.name): TensorType.from_proto(info.type) for info in graph.value_info}
-        self.constants |= {scope.name_of(t.name): read_tensor(t, self._folder) for t in graph.initializer}
+        for tensor in graph.initializer:
+            if isinstance(stored := read_stored(tensor, self._folder), Packed):
+                self.packed[scope.name_of(tensor.name)] = stored
+            else:
+                self.constants[scope.name_of(tensor.name)] = stored
         self.constants |= {scope.name_of(t.values.name): self._dense(t) for t in graph.sparse_initializer}
 
     def _nodes(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> list[Operation]:
@@ -126,7 +135,7 @@ class GraphReader:
         scope = replace(outer, names=ChainMap(own, outer.names), depth=outer.depth + 1)
         self._take_tables(graph, scope)
         declared = {scope.name_of(i.name): TensorType.from_proto(i.type) for i in (*graph.input, *graph.output)}
-        parameters = [own[info.name] for info in graph.input if own[info.name] not in self.constants]
+        parameters = [own[info.name] for info in graph.input if not self.is_weight(own[info.name])]
         outputs = [scope.name_of(info.name) for info in graph.output]
         return Subgraph(self._nodes(graph.node, scope), outputs, parameters, declared=declared)
 

@@ -14,8 +14,11 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from netconv.base.errors import NetconvError, gist
+from netconv.base.heap import empty_weights
 from netconv.formats.files import refuse_pointer
-from netconv.ir.types import STORABLE_TYPES, Array
+from netconv.ir.nibbles import NIBBLE_TYPES, kept_paired, paired_size
+from netconv.ir.node import Stored, unpacked
+from netconv.ir.types import STORABLE_TYPES, UINT8, Array
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
@@ -126,7 +129,7 @@ def _plain_type(tensor: onnx.TensorProto) -> np.dtype | None:
     if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
         return None
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    return dtype if dtype.name in STORABLE_TYPES else None
+    return dtype if dtype.name in STORABLE_TYPES or dtype in NIBBLE_TYPES else None
 
 
 def follow_links(tensors: Iterable[onnx.TensorProto], link: Path) -> None:
@@ -155,12 +158,18 @@ def external_file(tensor: onnx.TensorProto, folder: Path) -> Path:
 
 def read_tensor(tensor: onnx.TensorProto, folder: Path) -> Array:
     """Reads a tensor's values. `folder` holds the external data, and must be a resolved path."""
+    return unpacked(read_stored(tensor, folder))
+
+
+def read_stored(tensor: onnx.TensorProto, folder: Path) -> Stored:
+    """Reads a tensor as `read_tensor` does, but leaves external 4-bit values two in a byte."""
     try:
         dtype = _plain_type(tensor)
         if dtype is None or not onnx.external_data_helper.uses_external_data(tensor):
             return onnx.numpy_helper.to_array(tensor, str(folder))
         file = external_file(tensor, folder)
-        size = math.prod(tensor.dims) * dtype.itemsize
+        shape = tuple(tensor.dims)
+        size = paired_size(shape) if dtype in NIBBLE_TYPES else math.prod(shape) * dtype.itemsize
         place = {entry.key: entry.value for entry in tensor.external_data}
         offset = int(place.get("offset", 0))
         if (
@@ -170,6 +179,16 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path) -> Array:
         ):
             refuse_pointer(file)
             raise ValueError(f"{file.name} does not hold its {size:,} bytes")
-        return np.fromfile(file, dtype, math.prod(tensor.dims), offset=offset).reshape(tuple(tensor.dims))
+        content = _read_bytes(file, offset, size)
+        return kept_paired(content, shape, dtype) if dtype in NIBBLE_TYPES else content.view(dtype).reshape(shape)
     except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         raise NetconvError(f"the weight {tensor.name!r} is damaged. Export the model again. ({gist(error)})") from error
+
+
+def _read_bytes(file: Path, offset: int, size: int) -> Array:
+    content = empty_weights((size,), UINT8)
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        if stream.readinto(content.data) < size:
+            raise ValueError(f"{file.name} was cut short while it was read")
+    return content
