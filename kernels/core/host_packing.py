@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from netconv.base.heap import empty_weights
 from netconv.ir.types import Array, DType, Shape
 from netconv.kernels.core.target import ceil_div
 from netconv.kernels.core.view import View
@@ -19,7 +20,8 @@ def pack_weights(weights: View, panel: int, dtype: DType | None = None) -> View:
     k = weights.size // (groups * channels)
 
     def pack(values: Array) -> Array:
-        packed = np.zeros((groups, blocks, *values.shape[2:], panel), values.dtype)
+        packed = empty_weights((groups, blocks, *values.shape[2:], panel), values.dtype)
+        packed[:, -1] = 0  # the channels may not fill it
         for block in range(blocks):
             part = values[:, block * panel : (block + 1) * panel]
             packed[:, block, ..., : part.shape[1]] = np.moveaxis(part, 1, -1)

@@ -6,10 +6,13 @@ from functools import partial
 import numpy as np
 from ml_dtypes import iinfo
 
+from netconv.base.heap import empty_weights
 from netconv.ir.types import FLOAT16, INT32, UINT8, Array, DType, Shape
 from netconv.kernels.core.host_packing import pack_weights
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.view import View
+
+_WEIGHTS_AT_ONCE = 1 << 20  # so that packing a large matrix needs little memory besides
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,18 @@ def _narrowest(scales: View) -> DType:
 
 def _pack_lanes(shape: Shape, bits: int, lowest: int, values: Array) -> Array:
     blocks, packed_k, width = shape
-    unsigned = np.zeros((packed_k * 32 // bits, blocks * width), UINT8)
-    unsigned[: len(values), : values.shape[1]] = (values.view(UINT8) ^ -lowest) & (1 << bits) - 1
-    as_bytes = unsigned[::2] | unsigned[1::2] << 4 if bits == 4 else unsigned
-    return np.ascontiguousarray(as_bytes.reshape(packed_k, 4, blocks, width).transpose(2, 0, 3, 1)).view(INT32)
+    packed = empty_weights((blocks, packed_k, width, 4), UINT8)
+    per_lane = 32 // bits
+    step = ceil_div(_WEIGHTS_AT_ONCE, per_lane * blocks * width)
+    for start in range(0, packed_k, step):
+        lanes = packed[:, start : start + step]
+        rows = values[start * per_lane : (start + step) * per_lane]
+        unsigned = np.zeros((lanes.shape[1] * per_lane, blocks * width), UINT8)
+        unsigned[: len(rows), : rows.shape[1]] = (rows.view(UINT8) ^ -lowest) & (1 << bits) - 1
+        as_bytes = unsigned[::2] | unsigned[1::2] << 4 if bits == 4 else unsigned
+        for byte in range(4):
+            lanes[..., byte] = as_bytes[byte::4].reshape(-1, blocks, width).swapaxes(0, 1)
+    return packed.view(INT32)
 
 
 def _unpack_lanes(k: int, columns: int, bits: int, lowest: int, dtype: DType, shape: Shape, packed: Array) -> Array:
