@@ -15,10 +15,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("NETCONV_CACHE_DIR") or platformdirs.user_cache_path("netconv"))
 
 
+def made_cache_folder() -> Path:
+    (root := cache_folder()).mkdir(_PRIVATE, parents=True, exist_ok=True)
+    return root
+
+
 def write_whole(path: Path, *parts: bytes | memoryview) -> None:
     """No reader sees the file in part."""
-    if path.is_relative_to(root := cache_folder()):
-        root.mkdir(_PRIVATE, parents=True, exist_ok=True)
+    if path.is_relative_to(cache_folder()):
+        made_cache_folder()
     path.parent.mkdir(_PRIVATE, parents=True, exist_ok=True)
     with temporary_file(path.parent) as temporary:
         with temporary.open("wb") as file:
