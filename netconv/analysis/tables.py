@@ -52,9 +52,22 @@ def tied_transposes(model: Model) -> set[str]:
     tables = embedding_tables(model)
     if not tables:
         return set()
+    readers = _readers(model)
+    transposed = (op.outputs[0] for op in model.operations() if op.op == "Transpose" and op.inputs[0] in tables)
+    return {name for name in transposed if readers[name] <= _PRODUCTS}
+
+
+def untied_tables(model: Model) -> set[str]:
+    """The tables that nothing but a Gather reads, so that a run needs only some of their rows."""
+    tables = embedding_tables(model)
+    readers = _readers(model) if tables else {}
+    return {name for name in tables if readers[name] <= {"Gather", "If", "Loop"}}  # which list what their bodies read
+
+
+def _readers(model: Model) -> dict[str, set[str]]:
+    """The operators that read each tensor."""
     readers = defaultdict(set)
     for operation in model.operations():
         for name in operation.inputs:
             readers[name].add(operation.op)
-    transposed = (op.outputs[0] for op in model.operations() if op.op == "Transpose" and op.inputs[0] in tables)
-    return {name for name in transposed if readers[name] <= _PRODUCTS}
+    return readers
