@@ -12,6 +12,7 @@ from netconv.ir.copying import copy_model
 from netconv.ir.graph import Model
 from netconv.ir.node import Constant, stored_values
 from netconv.runtime.compiler.compiler import Compiler
+from netconv.runtime.compiler.mapped_tables import map_tables
 from netconv.runtime.compiler.ownership import is_handed_over
 from netconv.runtime.compiler.support import check_support
 from netconv.runtime.on_demand import SpecializationCache
@@ -40,6 +41,7 @@ def compiler_for(model: Model) -> Compiler:
                 return compiler
         check_support(model)
         compiler = Compiler(model) if is_handed_over(model) else Compiler(copy_model(model), copied_from=model)
+        map_tables(compiler.model)
         _ENTRIES[model] = _Entry(weakref.ref(compiler), parts, checksum)
         return compiler
 

@@ -20,6 +20,7 @@ from netconv.runtime.compiler.constants import ConstantPool
 from netconv.runtime.compiler.input_sizes import InputSizes
 from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe
 from netconv.runtime.compiler.lowering.table import LOWERINGS
+from netconv.runtime.compiler.ownership import is_handed_over
 from netconv.runtime.compiler.schedule import Schedule, make_schedule
 from netconv.runtime.compiler.selection import KernelSelector
 from netconv.runtime.compiler.skeleton import PlanSkeleton, make_skeleton
@@ -48,7 +49,7 @@ class Compiler:
     def __init__(self, model: Model, constants: ConstantPool | None = None, copied_from: Model | None = None) -> None:
         self.model = model
         self._original = None if copied_from is None else weakref.ref(copied_from)
-        self.constants = constants or ConstantPool()
+        self.constants = constants or ConstantPool(owns_arrays=is_handed_over(model))
         self.lock = threading.RLock()
         self._partitioned = partition_model(model, LOWERINGS)
         self._binder = Binder(model, LOWERINGS)
