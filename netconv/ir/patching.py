@@ -131,11 +131,15 @@ class Application:
         is_read = any(tensor is old for added in self._builder.operations for tensor in self._builder.inputs_of(added))
         if id(new) in self._placed:
             turn_into_constant(self._placed[id(new)], values)
-        elif isinstance(old, Constant) and not is_read and self._model.readers(old) == 0:
+        elif isinstance(old, Constant) and not is_read and self._is_free(old):
             set_stored_values(old, values)
             self._placed[id(new)] = old
         else:
             self._placed[id(new)] = make_constant(self._model.names.fresh(new.name), values)
+
+    def _is_free(self, old: Constant) -> bool:
+        """Tells whether no layer reads the constant, and no other new one has taken its place."""
+        return self._model.readers(old) == 0 and all(placed is not old for placed in self._placed.values())
 
     def _node(self, added: Operation, reused: Node | None) -> Node:
         node = reused or self._new_node(added.op, added.name)
