@@ -7,6 +7,7 @@ import numpy as np
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.view import View
+from netconv.kernels.elementwise.elementwise import ElementwiseKernel
 from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.schedule import Schedule, Task
 from netconv.runtime.compiler.selection import Choice, candidates
@@ -55,7 +56,7 @@ class Bench:
             best.setdefault((candidate.variant.name, len(candidate.launches(problem, target))), candidate)
         for candidate in best.values():
             launches = candidate.launches(problem, target)
-            assert {launch.name for launch in launches} <= {*candidate.variant.templates, "elementwise", "transpose"}
+            assert {launch.name for launch in launches} <= {*candidate.variant.templates, *ElementwiseKernel.templates}
             self.check_launches(device, launches, problem.output.view, expected, tolerance)
         reach.note(reach.VARIANT, *(name for name, _ in best))
         return {name for name, _ in best}

@@ -20,6 +20,7 @@ class Builder:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self.target = layout.target
+        self.rearrangements = layout.rearrangements
         self.problems: list[Problem] = []
         self.reason = ""  # why quantized operands are multiplied as floats, if they are
         # In a fused group: the head's output, then the tensor really stored and how it follows from that.

@@ -202,6 +202,8 @@ class LayerLowerer:
 
     def _idle(self, layer: BoundLayer) -> LayerWork:
         """Says why a layer launches no kernel."""
+        if any(tensor in self._layout.rearrangements.postponed for tensor in layer.results.values()):
+            return LayerWork(layer.name, layer.op, "OPTIMIZED_OUT", "a later Reshape does its copying")
         if not self._needed.isdisjoint(layer.steps):
             is_in_place = layer.name in self._model.placement.copied
             why = "its inputs are written in place" if is_in_place else "it moves no data"
