@@ -10,13 +10,14 @@ from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View, merge_axes
+from netconv.kernels.elementwise.interleave import interleaving
 
 _SHORT_ROW = 8
 
 
 class ElementwiseKernel(Variant[Elementwise]):
     name = "elementwise"
-    templates = ("elementwise", "transpose")
+    templates = ("elementwise", "interleave", "transpose")
     solves = Elementwise
     takes_float64 = True
 
@@ -28,7 +29,7 @@ def elementwise(output: Output, target: Target) -> Launch:
     """Makes the launch that evaluates an output's expression."""
     order = output.view.order
     output = output.with_views(merge_axes([view.permute(order) for view in output.views]))
-    if target.family == "cpu" and (launch := _transposition(output, target)):
+    if target.family == "cpu" and (launch := _transposition(output, target) or interleaving(output, target)):
         return launch
     if (
         target.family == "cpu"

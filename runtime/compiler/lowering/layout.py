@@ -15,8 +15,7 @@ from netconv.kernels.core.view import View
 from netconv.kernels.gemm.operands import input_type
 from netconv.runtime.compiler.lowering.quantized import QuantizedValues
 from netconv.runtime.compiler.lowering.quantized_storage import unsigned_storable_tensors
-
-_IMAGE_OPERATORS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool", "QLinearConv")
+from netconv.runtime.compiler.lowering.rearranging import IMAGE_OPERATORS, Rearrangements
 
 
 def channels_last(rank: int) -> Shape:
@@ -49,6 +48,7 @@ class Layout:
         self._half = half
         self._unsigned = unsigned_storable_tensors(binding)
         self.quantized: dict[BoundTensor, QuantizedValues] = {}  # of floats that their readers dequantize themselves
+        self.rearrangements = Rearrangements(binding, model.placement)
         self._tables = binding.tables
         self._homes = model.placement.homes
         self._tensors = binding.tensors
@@ -59,7 +59,7 @@ class Layout:
         self._starts: dict[str, list[int]] = {}  # of each Concat's inputs
         # Whichever producer comes first, a buffer that a convolution writes into is laid out for it.
         self._image_buffers = model.placement.enclosing(
-            group[-1].outputs[0] for group in binding.segment.groups if any(o.op in _IMAGE_OPERATORS for o in group)
+            group[-1].outputs[0] for group in binding.segment.groups if any(o.op in IMAGE_OPERATORS for o in group)
         )
 
     def view(self, tensor: BoundTensor) -> View:

@@ -1,5 +1,6 @@
 """Operators that arrange copies of their inputs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from netconv.ir.sizes.size import maximum, minimum, size_hint, varies
 from netconv.ir.types import INT32
 from netconv.kernels.core.formula import Expression, argument, literal, lookup, term
 from netconv.kernels.core.view import ShapeError, View
+from netconv.kernels.elementwise.interleave import INTERLEAVED_TYPES, MOST_INTERLEAVED, stacked
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
 from netconv.runtime.compiler.lowering.operators.indexing import (
     along,
@@ -17,6 +19,7 @@ from netconv.runtime.compiler.lowering.operators.indexing import (
     positions,
     total_offset,
 )
+from netconv.runtime.compiler.lowering.rearranging import Elements
 
 # For each mode of Pad: which of {1} elements stands at the position {0}. Only the border pays for a division.
 _REPEATED = {
@@ -29,14 +32,27 @@ _REPEATED = {
 def _concat(builder: Builder, step: Step) -> None:
     """Copies whatever is not already in its place, so no in-place mark can make the result wrong."""
     parts = [builder.view(tensor) for tensor in step.inputs]
+    axis = step.attrs["axis"] % parts[0].rank
+    if _is_interleaved_later(builder, step, parts, axis):
+        builder.rearrangements.postponed[step.result] = Elements(stacked(parts, axis))
+        return
     whole = builder.output(step.result, max(parts, key=lambda part: size_hint(part.size)).order).view
-    axis = step.attrs["axis"]
     start = 0
     for part in parts:
         place = whole.slice(axis, start, part.shape[axis])
         if not part.same_elements(place):
             builder.copy(part, place)
         start += part.shape[axis]
+
+
+def _is_interleaved_later(builder: Builder, step: Step, parts: Sequence[View], axis: int) -> bool:
+    """Tells whether the Concat would copy, only for a shuffle to copy again. That can read the parts where they lie."""
+    first = parts[0]
+    if len(parts) > MOST_INTERLEAVED or all(part.storage is first.storage for part in parts):
+        return False
+    if not builder.rearrangements.shuffles(step, (*first.shape[:axis], len(parts), *first.shape[axis:])):
+        return False
+    return first.dtype in INTERLEAVED_TYPES and all((p.shape, p.dtype) == (first.shape, first.dtype) for p in parts)
 
 
 def _pad(builder: Builder, step: Step) -> None:

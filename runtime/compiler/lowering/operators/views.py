@@ -5,12 +5,33 @@ import numpy as np
 from netconv.analysis.bound import Step
 from netconv.base.errors import UnsupportedError
 from netconv.ir.sizes.size import clamped
+from netconv.ir.types import Shape
 from netconv.kernels.core.formula import literal
+from netconv.kernels.core.view import View
 from netconv.runtime.compiler.lowering.builder import Builder, Lowering
+from netconv.runtime.compiler.lowering.layout import channels_last
+from netconv.runtime.compiler.lowering.rearranging import Elements
 
 
 def _reshape(builder: Builder, step: Step) -> None:
-    builder.define(step.result, builder.reshape(builder.view(step.inputs[0]), step.result.shape))
+    plans, result = builder.rearrangements, step.result
+    elements = plans.postponed.get(step.data_inputs()[0]) or Elements(builder.view(step.inputs[0]))
+    view = elements.value
+    if isinstance(view, View) and (view.is_constant or view.try_reshape(result.shape) is not None):
+        builder.define(result, builder.reshape(view, result.shape))
+    elif result in plans.next_step:
+        plans.postponed[result] = elements
+    else:
+        builder.define(result, _copied(builder, elements, result.shape, as_image=result in plans.read_as_images))
+
+
+def _copied(builder: Builder, elements: Elements, shape: Shape, *, as_image: bool = False) -> View:
+    order = None
+    if as_image and (split := elements.split_for(shape)):
+        elements, order = split[0], channels_last(len(shape))
+    copy = View.empty(shape, elements.value.dtype, order)
+    builder.copy(elements.value, copy.reshape(elements.shape))
+    return copy
 
 
 def _dropout(builder: Builder, step: Step) -> None:
@@ -22,8 +43,15 @@ def _dropout(builder: Builder, step: Step) -> None:
 
 
 def _transpose(builder: Builder, step: Step) -> None:
-    x = builder.view(step.inputs[0])
-    builder.define(step.result, x.permute(step.attrs.get("perm") or range(x.rank)[::-1]))
+    (x,) = step.data_inputs()
+    axes = step.attrs.get("perm") or range(len(x.shape))[::-1]
+    postponed = builder.rearrangements.postponed
+    if x not in postponed:
+        builder.define(step.result, builder.view(x).permute(axes))
+    elif elements := postponed[x].transposed(x.shape, axes):
+        postponed[step.result] = elements
+    else:
+        builder.define(step.result, _copied(builder, postponed[x], x.shape).permute(axes))
 
 
 def _expand(builder: Builder, step: Step) -> None:
