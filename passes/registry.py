@@ -18,7 +18,9 @@ from netconv.passes.fold.deconv_to_conv import DECONV_TO_CONV
 from netconv.passes.fold.fold_bn import FOLD_BN
 from netconv.passes.fold.fold_pad import FOLD_PAD
 from netconv.passes.fold.keep_quantized import KEEP_QUANTIZED
+from netconv.passes.fold.merge_branches import MERGE_BRANCHES
 from netconv.passes.fold.merge_separable import MERGE_SEPARABLE
+from netconv.passes.fold.move_before_concat import MOVE_BEFORE_CONCAT
 from netconv.passes.fold.recognize import RECOGNIZE
 from netconv.passes.fold.relu6_to_relu import RELU6_TO_RELU
 from netconv.passes.fold.split_dequantize import SPLIT_DEQUANTIZE
@@ -56,9 +58,11 @@ _OWN = (
     RECOGNIZE,
     DECONV_TO_CONV,
     FOLD_BN,
+    MERGE_BRANCHES,
     TIE_WEIGHTS,
     MERGE_SEPARABLE,
     RELU6_TO_RELU,
+    MOVE_BEFORE_CONCAT,
     KEEP_FLOAT,
     QUANTIZE,
     QUANTIZE_WEIGHTS,

@@ -2,70 +2,94 @@
 
     scale * (W x + b) + shift = (scale * W) x + (scale * b + shift)
 
-BatchNormalization has scale = gamma / sqrt(variance + epsilon) and shift = beta - scale * mean.
-Mul, Div, Add and Sub by a per-channel constant are the same thing. Scale and shift are worked out in float64.
+After a Concat of convolutions, each of them takes its own channels' part.
 """
+
+import itertools
 
 import numpy as np
 
 from netconv.ir.graph import Model, constant_value, optional_input, producer, values_of
-from netconv.ir.node import Constant, Node
+from netconv.ir.node import Constant, Node, Tensor
 from netconv.ir.ops.table import LINEAR
 from netconv.ir.patch import Patch
 from netconv.ir.types import FLOAT32, Array, Shape
 from netconv.passes.base import Match, Pass, Refusal, Stage
+from netconv.passes.fold.affine import AFFINE, NORM, data_position, has_constant_parameters, scale_and_shift
 from netconv.passes.fold.rounding import swamps
 
 _SMALLEST_GAIN = 1e-30
 
 
 def _match(model: Model, node: Node) -> Match:
-    is_norm = node.op == "BatchNormalization"
-    if not is_norm and node.op not in ("Add", "Div", "Mul", "Sub"):
+    if node.op not in AFFINE:
         return None
-    position = 1 if not is_norm and isinstance(node.inputs[0], Constant) else 0
-    linear = producer(node.inputs[position])
-    if linear is None or linear.op not in LINEAR:
-        return Refusal([node], "no convolution or matrix product comes just before it") if is_norm else None
-    layers = [linear, node]
-
-    def refuse(reason: str) -> Match:
+    source = producer(node.inputs[data_position(node)])
+    linears = _linear_layers(source) if source else []
+    if source is None or not linears:
+        return Refusal([node], "no convolution or matrix product comes just before it") if node.op == NORM else None
+    layers = list(dict.fromkeys([*linears, source, node]))
+    affines = _affines(node, linears)
+    if isinstance(affines, str):
         # Most arithmetic after a convolution is not a candidate at all, and not worth a line in the log.
-        return Refusal(layers, reason) if is_norm else None
-
-    parameters = linear.inputs[1:] + [tensor for index, tensor in enumerate(node.inputs) if index != position]
-    if not all(isinstance(tensor, Constant) for tensor in parameters if tensor.name) or any(
-        t.name for t in node.outputs[1:]
-    ):
-        return refuse("the weights or statistics are not constants")
-    if linear.inputs[1].dtype != FLOAT32:
-        return refuse(f"rounding the new weights to {linear.inputs[1].dtype} would change the result")
-    if (layout := _output_layout(linear)) is None:
-        return refuse("the channel axis is not known")
-    with np.errstate(all="ignore"):
-        affine = _norm_affine(node, *layout) if is_norm else _arithmetic_affine(node, position, *layout)
-        if affine is None:
-            return refuse("it does not act on the output channels alone")
-        scale, shift = affine
-        weights, bias = _scaled_weights(linear, scale), _new_bias(linear, scale, shift)
-    if linear.op == "MatMul" and bias.any() and layout[0] != 2:
-        return refuse("only a product of two matrices can take a bias")
-    if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
-        return Refusal(layers, "the folded weights would not be finite")
-    if problem := _precision_loss(linear, scale, shift):
-        return Refusal(layers, problem)
+        return Refusal(layers, affines) if node.op == NORM else None
     patch = Patch(layers)
-    x, old_weights = linear.inputs[:2]
+    results = []
+    for linear, (scale, shift) in zip(linears, affines, strict=True):
+        with np.errstate(all="ignore"):
+            weights, bias = _scaled_weights(linear, scale), _new_bias(linear, scale, shift)
+        if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
+            return Refusal(layers, "the folded weights would not be finite")
+        if problem := _precision_loss(linear, scale, shift):
+            return Refusal(layers, problem)
+        results.append(_add_folded(patch, linear, weights if (scale != 1).any() else None, bias))
+    if source.op == "Concat":
+        return patch.replace(node.outputs[0], patch.add("Concat", results, source.attrs, name=source.name))
+    return patch.replace(node.outputs[0], results[0])
+
+
+def _linear_layers(source: Node) -> list[Node]:
+    """Returns the layer itself if it is linear, or else the distinct convolutions whose channels it concatenates."""
+    if source.op != "Concat":
+        return [source] if source.op in LINEAR else []
+    writers = {writer: None for tensor in source.inputs for writer in tensor.inputs}
+    if len(writers) < len(source.inputs) or any(writer.op not in ("Conv", "ConvTranspose") for writer in writers):
+        return []
+    rank = len(source.outputs[0].shape or ())
+    return list(writers) if rank and source.attrs["axis"] % rank == 1 else []
+
+
+def _affines(node: Node, linears: list[Node]) -> list[tuple[Array, Array]] | str:
+    """Returns the scale and shift that the node applies to each linear layer's result, or why there are none."""
+    parameters = [tensor for linear in linears for tensor in linear.inputs[1:] if tensor.name]
+    if not all(isinstance(tensor, Constant) for tensor in parameters) or not has_constant_parameters(node):
+        return "the weights or statistics are not constants"
+    if (dtype := linears[0].inputs[1].dtype) != FLOAT32:
+        return f"rounding the new weights to {dtype} would change the result"
+    layouts = [layout for linear in linears if (layout := _output_layout(linear))]
+    if len(layouts) < len(linears):
+        return "the channel axis is not known"
+    rank, axis, _ = layouts[0]
+    *starts, channels = itertools.accumulate(count for _, _, count in layouts)
+    if (affine := scale_and_shift(node, rank, axis, channels)) is None:
+        return "it does not act on the output channels alone"
+    scale, shift = affine
+    if linears[0].op == "MatMul" and shift.any() and rank != 2:
+        return "only a product of two matrices can take a bias"
+    return list(zip(np.split(scale, starts), np.split(shift, starts), strict=True))
+
+
+def _add_folded(patch: Patch, linear: Node, weights: Array | None, bias: Array) -> Tensor:
+    """Adds the layer with a new bias, and with new weights if there are any."""
+    inputs = list(linear.inputs[:2])
+    if weights is not None:
+        inputs[1] = patch.constant(f"{linear.name}.weight", weights, instead_of=inputs[1])
     old_bias = optional_input(linear, 2)
-    inputs = [
-        x,
-        patch.constant(f"{linear.name}.weight", weights, instead_of=old_weights) if (scale != 1).any() else old_weights,
-    ]
     if old_bias is not None or bias.any():
         inputs.append(patch.constant(f"{linear.name}.bias", bias, instead_of=old_bias))
     op = "Gemm" if linear.op == "MatMul" and len(inputs) > 2 else linear.op
     attrs = {name: value for name, value in linear.attrs.items() if name != "beta"}
-    return patch.replace(node.outputs[0], patch.add(op, inputs, attrs, name=linear.name))
+    return patch.add(op, inputs, attrs, name=linear.name)
 
 
 def _precision_loss(linear: Node, scale: Array, shift: Array) -> str | None:
@@ -100,28 +124,6 @@ def _output_layout(linear: Node) -> tuple[int, int, int] | None:
     if output is None or len(shape) != 2:
         return None
     return len(output), len(output) - 1, shape[0 if linear.attrs.get("transB") else 1]
-
-
-def _norm_affine(norm: Node, rank: int, axis: int, channels: int) -> tuple[Array, Array] | None:
-    if axis != 1 or norm.attrs.get("training_mode") or any(t.shape != (channels,) for t in norm.inputs[1:]):
-        return None
-    gamma, beta, mean, variance = (values_of(tensor).astype(np.float64) for tensor in norm.inputs[1:])
-    scale = gamma / np.sqrt(variance + norm.attrs.get("epsilon", 1e-5))
-    return scale, beta - scale * mean
-
-
-def _arithmetic_affine(node: Node, position: int, rank: int, axis: int, channels: int) -> tuple[Array, Array] | None:
-    constant = values_of(node.inputs[1 - position])
-    shape = (1,) * (rank - constant.ndim) + constant.shape
-    if len(shape) > rank or shape[axis] != constant.size or constant.size not in (1, channels):
-        return None
-    values = np.broadcast_to(constant.ravel(), channels).astype(np.float64)
-    ones, zeros = np.ones(channels), np.zeros(channels)
-    if node.op == "Sub":
-        return (ones, -values) if position == 0 else (-ones, values)
-    if node.op == "Div":
-        return (1 / values, zeros) if position == 0 else None
-    return (ones, values) if node.op == "Add" else (values, zeros)
 
 
 def _by_channel(linear: Node, weights: Array) -> tuple[Array, Shape]:

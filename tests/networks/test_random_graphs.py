@@ -17,6 +17,13 @@ def test_agrees_with_onnxruntime_with_passes_on_and_off(seed):
     checked(model, graph.feeds, 1e-4, passes=[])
 
 
+@pytest.mark.parametrize("block", ["branches", "mixed_conv", "shuffle"])
+@pytest.mark.parametrize("seed", seeds(1, 100))
+def test_blocks_that_are_rewritten_agree_with_onnxruntime(seed, block):
+    graph = RandomGraph(seed, favored=block)
+    checked(graph.model(), graph.feeds, 1e-4, **graph.options())
+
+
 @pytest.mark.parametrize("seed", seeds(len(GPUS), 400))
 def test_the_gpu_family_agrees_with_onnxruntime(seed, monkeypatch):
     pose_as(list(GPUS)[seed % len(GPUS)], find_device(), monkeypatch)

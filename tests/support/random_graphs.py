@@ -1,6 +1,7 @@
 """Seeded random networks, with branches, odd sizes and awkward options."""
 
 import contextlib
+import functools
 import random
 
 import numpy as np
@@ -12,7 +13,8 @@ from tests.support.graphs import run_onnxruntime
 class RandomGraph:
     """Grows a layer at a time. ONNX Runtime says whether a layer is valid, and gives its value."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, favored=None):
+        """`favored` names a further kind of block, which half of the steps add."""
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.pick = self.random.choice
         shape = [self.pick(sizes) for sizes in ([1, 2, 3], [1, 3, 5, 16, 20], [4, 7, 9], [5, 8, 11])]
@@ -31,6 +33,7 @@ class RandomGraph:
             self.dense,
             self.along_axis,
         ]
+        steps += [getattr(self, favored)] * len(steps) if favored else []
         for _ in range(self.random.randint(3, 9)):
             before = len(self.nodes), dict(self.values)
             try:
@@ -151,6 +154,48 @@ class RandomGraph:
         y = self.pick([self.activation, self.binary])(y)
         options = {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": int(self.chance(0.3))}
         self.pick([self.activation, self.binary])(self.add(self.pick(["MaxPool", "AveragePool"]), y, **options))
+
+    def branches(self, x):
+        """A sum of linear branches, which often cannot be merged."""
+        channels, strides = self.values[x].shape[1], self.pick([[1, 1], [1, 1], [2, 2]])
+
+        def conv():
+            groups, size = self.pick([1, channels]), self.pick([[3, 3], [3, 3], [1, 1], [1, 3], [5, 5]])
+            gap = 2 if self.chance(0.2) else 1
+            pads = [taps // 2 * gap for taps in size] * 2
+            if self.chance(0.15):  # the same shape, around another centre
+                pads[1], pads[3] = 0, 2 * pads[3]
+            filters = self.normal(channels, channels // groups, *size) / np.sqrt(np.prod(size) * channels / groups)
+            y = self.add("Conv", x, filters, group=groups, pads=pads, strides=strides, dilations=[gap] * 2)
+            return self.batch_norm(y) if self.chance(0.5) else y
+
+        kinds = [conv, conv]
+        if strides == [1, 1]:
+            kinds += [lambda: x, lambda: self.batch_norm(x), lambda: self.add("Mul", self.normal(channels, 1, 1), x)]
+        terms = [conv(), *(self.pick(kinds)() for _ in range(self.pick([1, 2, 3])))]
+        self.random.shuffle(terms)
+        if self.chance(0.3):
+            return self.add("Sum", *terms)
+        return functools.reduce(lambda a, b: self.add(self.pick(["Add", "Add", "Sub"]), a, b), terms)
+
+    def mixed_conv(self, x):
+        channels, parts = self.values[x].shape[1], []
+        for size in self.random.choices([1, 3], k=self.pick([2, 3])):
+            filters = self.normal(self.pick([1, 4, 17]), channels, size, size) / np.sqrt(channels) / size
+            parts.append(self.add("Conv", x, filters, pads=[size // 2] * 4))
+        y = self.add("Concat", *parts, axis=1)
+        residual = self.add("Conv", x, self.normal(self.values[y].shape[1], channels, 1, 1) / np.sqrt(channels))
+        for follower in (self.batch_norm, self.binary, lambda y: self.add("Add", residual, y), self.activation):
+            y = follower(y) if self.chance(0.6) else y
+
+    def shuffle(self, x):
+        _, channels, height, width = self.values[x].shape
+        parts = [x, *(self.activation(x) for _ in range(self.pick([1, 1, 2])))]
+        split = self.add("Reshape", self.add("Concat", *parts, axis=1), [0, len(parts), channels, height, width])
+        moved = self.add("Transpose", split, perm=self.pick([[0, 2, 1, 3, 4], self.random.sample(range(5), 5)]))
+        y = self.add("Reshape", moved, [-1, len(parts) * channels, height, width])
+        del self.values[split], self.values[moved]  # the other steps take images
+        self.pick([self.conv, self.activation])(y)
 
     def deconv(self, x):
         channels, size = self.values[x].shape[1], self.pair(1, 2, 3, 4)
