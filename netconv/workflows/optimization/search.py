@@ -12,6 +12,7 @@ from netconv.base.progress import ProgressBar
 from netconv.data.samples import Samples
 from netconv.ir.graph import Model
 from netconv.ir.types import FLOAT32
+from netconv.passes.fold.merge_branches import MERGE_BRANCHES
 from netconv.runtime.session import Session
 from netconv.workflows.calibration.harm import HarmMeter
 from netconv.workflows.conversion.options import ConvertOptions
@@ -214,11 +215,14 @@ class Search:
         if not form.rule.is_lossy:
             return dict.fromkeys(units, 0.0)
         lossy = self._converter.layer_by_layer(ConvertOptions.model_validate(form.options))
+        exact = self._model
+        if form.is_calibrated and exact.layers_rewritten_by(MERGE_BRANCHES.name):  # quantizing leaves them apart
+            exact = self._converter.convert(ConvertOptions(disable_pass=[MERGE_BRANCHES.name]))
         written = {tensor.name for node in lossy.graph.nodes for tensor in node.outputs if tensor.dtype == FLOAT32}
-        nodes = [node for node in self._model.graph.nodes if len(node.outputs) == 1 and node.outputs[0].name in written]
-        layers = {unit: [node.name for node in nodes if self._model.source_layer(node) in unit] for unit in units}
+        nodes = [node for node in exact.graph.nodes if len(node.outputs) == 1 and node.outputs[0].name in written]
+        layers = {unit: [node.name for node in nodes if exact.source_layer(node) in unit] for unit in units}
         everything = list(dict.fromkeys(name for names in layers.values() for name in names))
-        meter = HarmMeter(self._model, lossy, everything, samples)
+        meter = HarmMeter(exact, lossy, everything, samples)
         if self._usages[form] <= _HARMLESS:
             return dict.fromkeys(units, meter.harm_of(everything) / len(units))
         harms = {}
