@@ -5,6 +5,8 @@ import pytest
 import netconv
 from netconv.formats.onnx.message import to_onnx
 from netconv.passes.fold import merge_branches
+from netconv.workflows.calibration.harm import HarmMeter
+from netconv.workflows.optimization import forms, search
 from tests.support.graphs import (
     assert_close,
     checked,
@@ -142,3 +144,14 @@ def test_validation_finds_and_blames_a_wrong_merge(tmp_path, cli, monkeypatch):
     report = cli("validate", tmp_path / "m.json", "--per-layer", "--blame", "--json", status=1).json
     assert (report["diagnosis"]["stage"], report["diagnosis"]["layer"]) == ("pass", "a")
     assert report["blame"]["rewrites"] == [{"pass": "merge-branches", "layer": "y"}]
+
+
+def test_optimize_measures_the_harm_of_each_branch(monkeypatch):
+    measured = []
+    harm_of = HarmMeter.harm_of
+    monkeypatch.setattr(HarmMeter, "harm_of", lambda meter, layers: measured.append(layers) or harm_of(meter, layers))
+    monkeypatch.setitem(search._FORMS, "size", (forms.INT4_WEIGHTS,))
+    body = "a = Conv<pads=[1,1,1,1]>(x, wide) b = Conv(x, point) y = Add(b, a)"
+    source = make_model("(float[N,128,3,3] x) => (y)", body, wide=(128, 128, 3, 3), point=(128, 128, 1, 1))
+    netconv.optimize(source, inputs=[random_feeds(source, N=24)["x"]], max_error=1e-3, goal="size")
+    assert measured == [["a"], ["b"]]

@@ -97,3 +97,18 @@ def test_random_runs_move_each_element_to_its_place(seed):
     source = make_model(f"(float{shape} x) => (float[] y)", " ".join(lines), **targets)
     x = np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
     assert_agrees(netconv.Session(convert(source, passes=[])), source, {"x": x}, 0)
+
+
+def test_quantized_values_are_interleaved_as_they_are_stored():
+    body = """
+        q = QuantizeLinear(x, scale, zero) n = Neg(x) b = QuantizeLinear(n, scale, zero) a = Identity(q)
+        c = Concat<axis=2>(a, b) r = Reshape(c, split) t = Transpose<perm=[0,1,3,2]>(r) s = Reshape(t, joined)
+        d = DequantizeLinear(s, scale, zero) w = DequantizeLinear(weights, scale, zero) y = MatMul(d, w)
+    """
+    weights = np.random.default_rng(0).integers(-100, 100, (40, 16), np.int8)
+    constants = {"scale": 0.0625, "zero": np.zeros((), np.int8), "split": [0, 0, 2, 20], "joined": [0, 0, 40]}
+    source = make_model("(float[N,5,20] x) => (float[] y)", body, weights=weights, **constants)
+    converted, feeds = convert(source, disable_pass=["simplify"]), random_feeds(source)
+    found = launches(converted, feeds, kernel_family="cpu")
+    assert (found["s"], "c" in found) == (["interleave"], False)
+    assert_agrees(netconv.Session(converted, kernel_family="cpu"), source, feeds)

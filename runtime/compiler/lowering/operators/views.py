@@ -14,18 +14,21 @@ from netconv.runtime.compiler.lowering.rearranging import Elements
 
 
 def _reshape(builder: Builder, step: Step) -> None:
-    plans, result = builder.rearrangements, step.result
-    elements = plans.postponed.get(step.data_inputs()[0]) or Elements(builder.view(step.inputs[0]))
+    result = step.result
+    rearrangements = builder.rearrangements
+    elements = rearrangements.postponed.get(step.data_inputs()[0]) or Elements(builder.view(step.inputs[0]))
     view = elements.value
     if isinstance(view, View) and (view.is_constant or view.try_reshape(result.shape) is not None):
         builder.define(result, builder.reshape(view, result.shape))
-    elif result in plans.next_step:
-        plans.postponed[result] = elements
+    elif result in rearrangements.next_step:
+        rearrangements.postponed[result] = elements
     else:
-        builder.define(result, _copied(builder, elements, result.shape, as_image=result in plans.read_as_images))
+        as_image = result in rearrangements.read_as_images
+        builder.define(result, _copied(builder, elements, result.shape, as_image=as_image))
 
 
 def _copied(builder: Builder, elements: Elements, shape: Shape, *, as_image: bool = False) -> View:
+    """Copies the elements to a new tensor. An image becomes channels-last, if one copy can do that."""
     order = None
     if as_image and (split := elements.split_for(shape)):
         elements, order = split[0], channels_last(len(shape))
