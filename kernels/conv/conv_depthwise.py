@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -38,8 +39,8 @@ class DepthwiseConv(Variant[Conv]):
 
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
         if target.family == "gpu":
-            tiles = (2,) if target.sizes_vary else _GPU_TILE_PIXELS
-            return {(pixels,): _gpu_cycles(problem, target, pixels) for pixels in tiles}
+            gpu_tiles = (2,) if target.sizes_vary else _GPU_TILE_PIXELS
+            return {(pixels,): _gpu_cycles(problem, target, pixels) for pixels in gpu_tiles}
         steps = problem.pixels * ceil_div(problem.w.shape[0], target.lanes) * math.prod(problem.w.shape[1:])
         width = math.prod(_TILE_PIXELS) if target.sizes_vary else problem.output.shape[3]
         tiles = _TILE_PIXELS if target.sizes_vary or target.registers < 32 else (14, *_TILE_PIXELS)
@@ -58,7 +59,7 @@ def _takes_turns(problem: Conv, target: Target) -> bool:
     return is_float and problem.groups > 1 and target.family == "cpu" and target.lanes % problem.w.shape[-1] == 0
 
 
-def tile_forms(problem: Conv, target: Target, pixels: int) -> dict[str, int]:
+def tile_forms(problem: Conv, target: Target, pixels: int) -> dict[str, Any]:
     """Returns the context of depthwise_tile.cl: which lines the program must be able to filter, and in what groups."""
     width = problem.output.shape[3]
     pads_vary = varies(problem.window.pads_before[-1]) or varies(problem.window.pads_after[-1])
@@ -112,6 +113,6 @@ def _by_turns(w: View) -> View:
     def arrange(values: Array) -> Array:
         inputs, turns = np.ogrid[:channels, :group]
         outputs = inputs - inputs % group + (inputs - 1 - turns) % group  # where the sum ends after the further turns
-        return np.moveaxis(values, -1, 1)[outputs, inputs % group]
+        return np.asarray(np.moveaxis(values, -1, 1)[outputs, inputs % group])
 
     return w.derive("by turns", (channels, group, *taps), arrange, w.dtype)

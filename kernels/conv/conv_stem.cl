@@ -24,8 +24,10 @@ KERNEL void conv_stem(PARAMETERS) {
     for (int row = top + kept; row < top + REACH; row++)
       for (int c = 0; c < INPUTS; c++) {
         __global operand* padded = RING_LINE(row, c);
-        for (int i = 0; i < PITCH; i += LANES) store_vector((operand_vec)(PADDING), padded + i);
-        if ((uint)(row - PAD_H) >= IN_H) continue;
+        const bool is_inside = (uint)(row - PAD_H) < IN_H;
+        if (!is_inside || line == first_line)  // the first line fills the whole ring, and its ends stay padded
+          for (int i = 0; i < PITCH; i += LANES) store_vector((operand_vec)(PADDING), padded + i);
+        if (!is_inside) continue;
         const int start = n * x_n + c * x_c + (row - PAD_H) * x_h - PAD_W * x_w, end = min(PAD_W + IN_W, PITCH);
         int i = max(PAD_W, 0);
         for (; i + LANES <= end; i += LANES) {
@@ -38,7 +40,8 @@ KERNEL void conv_stem(PARAMETERS) {
     __global const operand* lines[TAPS_H];
     for (int kh = 0; kh < TAPS_H; kh++) lines[kh] = RING_LINE(top + kh * DILATION_H, 0);
     for (int channel = 0; channel < WIDTH; channel += PANEL)
-      for (int ow = 0; ow < OUT_W; ow += TILE_ROWS) {
+      for (int next = 0; next < OUT_W; next += TILE_ROWS) {
+        const int ow = FIRST_ROW(FULL_TILES, next, OUT_W);
         operand_vec sum[TILE_ROWS][TILE_VECTORS];
         EACH_ROW EACH_VECTOR sum[r][v] = START(channel + v * LANES);
         __global const w_type* weights = w + channel * (INPUTS * TAPS_H * TAPS_W);
@@ -47,12 +50,12 @@ KERNEL void conv_stem(PARAMETERS) {
           #pragma nounroll
           for (int kh = 0; kh < TAPS_H; kh++) {
             __global const operand* pixels = lines[kh] + (c * PITCH + ow * STRIDE_W);
-            #pragma nounroll
+            #pragma unroll
             for (int kw = 0; kw < TAPS_W; kw++, pixels += DILATION_W, weights += PANEL)
               STEP(sum, pixels[r * STRIDE_W], weights)
           }
-        EACH_ROW if (ow + r < OUT_W)
-          EACH_VECTOR STORE(sum[r][v], n, 0, oh, ow + r, channel + v * LANES)
+        EACH_SUM(WIDTH, TAIL, channel,
+                 if (FULL_TILES || ow + r < OUT_W) STORE_LANES(lane_count, sum[r][v], n, 0, oh, ow + r, column))
       }
   }
 }

@@ -13,7 +13,7 @@ from netconv.kernels.core.sliding import describe_window, is_planar, packing_ref
 from netconv.kernels.core.target import Target, ceil_div, round_up
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
-from netconv.kernels.gemm.cpu_tiling import tile_costs
+from netconv.kernels.gemm.cpu_tiling import fills_tile, tile_costs
 from netconv.kernels.gemm.operands import FloatOperands, PackedOperands, in_floats, inexact_refusal, operands_of
 from netconv.kernels.gemm.weight_packing import packed
 
@@ -44,11 +44,12 @@ class StemConv(Variant[Conv]):
         lines = batch * height
         reach = window.span(1, 1)
         pitch = round_up(window.span(2, round_up(width, tile[0])), target.lanes)
-        lines_each = target.share(lines, width * channels)
+        lines_each = ceil_div(lines, target.workers(lines))
         workers = ceil_div(lines, lines_each)
         operands = _operands(problem, target)
         panel = tile[1] * target.lanes
         builder = operands.builder("conv_stem")
+        builder.defines_channels = True
         w = operands.weights(
             builder,
             (problem if isinstance(operands, PackedOperands) else in_floats(builder, problem)).w.unsqueeze(0),
@@ -65,6 +66,7 @@ class StemConv(Variant[Conv]):
         builder.width(channels, is_static=True)
         describe_window(builder, problem)
         builder.define(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], INPUTS=ring.shape[2], CHANNELS=x.shape[-1])
+        builder.define(FULL_TILES=fills_tile(width, tile[0]))
         builder.pass_in(LINES_EACH=lines_each, PITCH=pitch)
         return [*packing, builder.launch(workers)]
 

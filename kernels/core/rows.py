@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+from netconv.ir.sizes.size import varies
 from netconv.kernels.core.formula import Output
 from netconv.kernels.core.launch import Launch, LaunchBuilder
 from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.view import View, merge_axes
+
+_SHORT_ROW_VECTORS = 16
 
 
 def describe_rows(builder: LaunchBuilder, x: View, output: Output) -> tuple[int, range]:
@@ -15,10 +18,15 @@ def describe_rows(builder: LaunchBuilder, x: View, output: Output) -> tuple[int,
     *outer, width = x.shape
     builder.tensor("x", x, [*range(len(outer)), "column"])
     builder.output(output.with_views(views))
-    builder.width(width, is_static=False)
+    builder.width(width, is_static=has_static_tail(width, builder))
     builder.pass_each("EXTENT_", range(len(outer)), outer)
     builder.pass_in(ROWS=math.prod(outer))
     return math.prod(outer), range(len(outer))
+
+
+def has_static_tail(width: int, builder: LaunchBuilder) -> bool:
+    """Whether rows are so short that their last vector matters, and their length is the same in every run."""
+    return builder.target.family == "cpu" and not varies(width) and width < _SHORT_ROW_VECTORS * builder.lanes
 
 
 def launch_by_rows(builder: LaunchBuilder, target: Target, x: View, output: Output, **context: Any) -> Launch:

@@ -5,6 +5,7 @@
         vec pooled = {{ "-INFINITY" if kind.startswith("max") else "REAL(0.0)" }};
         int position = -1;
         vec tap = -REAL(1.0);
+        vec squares = REAL(0.0);  // NaN if any value is, which is cheaper than a test of each
         for (int kd = {{ taps("D") }}; kd++)
           for (int kh = {{ taps("H") }}; kh++)
             for (int kw = {{ taps("W") }}; kw++) {
@@ -12,7 +13,8 @@
               const int pixel = n * x_n + id * x_d + ih * x_h + iw * x_w;
               const vec value = {{ "READ(x, pixel + c * x_c)" if lanes == 1 else "LOAD(x, x + pixel, x_c, c)" }};
   {% if kind == "max" %}
-              pooled = value > pooled || value != value ? value : pooled;
+              pooled = value > pooled ? value : pooled;
+              squares += value * value;
   {% elif kind == "max_tap" %}
               tap = value > pooled || value != value || tap < REAL(0.0) ? (vec)((kd * TAPS_H + kh) * TAPS_W + kw) : tap;
               pooled = value > pooled || value != value ? value : pooled;
@@ -23,6 +25,9 @@
               pooled += value;
   {% endif %}
             }
+  {% if kind == "max" %}
+        pooled = squares != squares ? squares : pooled;
+  {% endif %}
         STORE({{ "position" if kind == "max_position" else "tap" if kind == "max_tap" else "pooled * " ~ scale }}, n, od, oh, ow, c)
       }
 {% endmacro %}

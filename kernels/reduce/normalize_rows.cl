@@ -13,10 +13,11 @@
 #define OVER_ROW(name, vector, COMBINE) \
   real name; \
   { \
-    real lane[LANES]; \
-    store_vector(vector, lane); \
-    name = lane[0]; \
-    EACH(i, LANES - 1) name = COMBINE(lane[i + 1], name); \
+    const vec last{{ lanes }} = vector; \
+{% for size in (8, 4, 2, 1) if size < lanes %}
+    const float{{ size if size > 1 }} last{{ size }} = COMBINE(last{{ 2 * size }}.hi, last{{ 2 * size }}.lo); \
+{% endfor %}
+    name = last1; \
   } \
   OVER_ITEMS(name, COMBINE)
 
