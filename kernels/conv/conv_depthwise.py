@@ -19,6 +19,7 @@ from netconv.kernels.gemm.operands import in_floats, inexact_refusal
 from netconv.kernels.gemm.weight_packing import packed
 
 _TILE_PIXELS = (7, 4)
+_FURTHER_TILE_PIXELS = (14, 10, 8, 5)  # for widths that do not vary
 _GPU_TILE_PIXELS = (4, 2, 1)
 _WIDEST_SPAN = 96  # the inputs that a tile reads in one line are unrolled
 
@@ -41,10 +42,9 @@ class DepthwiseConv(Variant[Conv]):
         if target.family == "gpu":
             gpu_tiles = (2,) if target.sizes_vary else _GPU_TILE_PIXELS
             return {(pixels,): _gpu_cycles(problem, target, pixels) for pixels in gpu_tiles}
-        steps = problem.pixels * ceil_div(problem.w.shape[0], target.lanes) * math.prod(problem.w.shape[1:])
-        width = math.prod(_TILE_PIXELS) if target.sizes_vary else problem.output.shape[3]
-        tiles = _TILE_PIXELS if target.sizes_vary or target.registers < 32 else (14, *_TILE_PIXELS)
-        return {(pixels,): steps * ceil_div(width, pixels) * (pixels + 2) / width / 2 for pixels in tiles}
+        further = () if target.sizes_vary else _FURTHER_TILE_PIXELS
+        fitting = [pixels for pixels in further if pixels + problem.window.size[-1] < target.registers]
+        return {(pixels,): _cpu_cycles(problem, target, pixels) for pixels in (*_TILE_PIXELS, *fitting)}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         builder = LaunchBuilder("conv_depthwise", target, defines_channels=target.family == "cpu")
@@ -66,6 +66,16 @@ def tile_forms(problem: Conv, target: Target, pixels: int) -> dict[str, Any]:
     has_long_lines = target.family == "cpu" and not pads_vary and (varies(width) or width >= pixels)
     has_short_lines = not has_long_lines or varies(width)
     return {"has_long_lines": has_long_lines, "has_short_lines": has_short_lines, "turns": problem.w.shape[-1]}
+
+
+def _cpu_cycles(problem: Conv, target: Target, pixels: int) -> float:
+    each = target.cpu_costs
+    channels, *tap_lines, taps, turns = problem.w.shape
+    loads = problem.window.span(2, pixels) + taps
+    line = max(pixels * taps / 2, loads / 2, 4 * taps) + loads * each.filter_load + each.filter_line
+    tile = turns * math.prod(tap_lines) * line + pixels * (each.filter_store + (turns - 1) * each.filter_turn)
+    width = math.prod(_TILE_PIXELS) if target.sizes_vary else problem.output.shape[3]
+    return problem.pixels / width * ceil_div(width, pixels) * ceil_div(channels, target.lanes) * tile
 
 
 def _gpu_cycles(problem: Conv, target: Target, pixels: int) -> float:

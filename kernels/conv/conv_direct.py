@@ -12,8 +12,6 @@ from netconv.kernels.gemm.cpu_tiling import divide_tiles, fill_lanes, packing_cy
 from netconv.kernels.gemm.operands import operands_of
 from netconv.kernels.gemm.weight_packing import packed
 
-# Finding a tap's pixels takes about as long as this many steps of the inner loop.
-_TAP_OVERHEAD = 2
 _UNROLLED_K = 8
 
 
@@ -29,10 +27,11 @@ class DirectConv(Variant[Conv]):
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
         problem = fill_lanes(problem, target)
         operands = operands_of(problem, target)
-        k = math.prod(problem.window.size) * (operands.steps(problem.w.shape[-1]) + _TAP_OVERHEAD)
-        costs = tile_costs(problem.pixels, k, problem.w.shape[0] // problem.groups, target, problem.groups)
+        taps = math.prod(problem.window.size)
+        k = taps * operands.steps(problem.w.shape[-1])
+        costs = tile_costs(problem.pixels, k, problem.w.shape[0] // problem.groups, target, problem.groups, taps=taps)
         return {
-            tile: with_weight_traffic(cycles, operands.packed_length(problem.w.size))
+            tile: with_weight_traffic(cycles, operands.packed_length(problem.w.size), target)
             + packing_cycles(problem.w, problem.w.size)
             for tile, cycles in costs.items()
         }

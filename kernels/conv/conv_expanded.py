@@ -76,7 +76,7 @@ class InvertedResidual(Variant[ConvConvConv]):
         firsts = _costs(problem.first, depthwise, target, projects=True)
         seconds = chunked_costs(projection, target, division.chunk_lines * depthwise.output.shape[3])
         first, second = (min(costs, key=costs.__getitem__) for costs in (firsts, seconds))
-        idle = _idle(depthwise, division, target)
+        idle = _idle(depthwise, target, target.lanes, projects=True)
         tiles = [*((tile, second) for tile in firsts), *((first, tile) for tile in seconds)]
         return {(*one, *other): firsts[one] + idle * seconds[other] for one, other in tiles}
 
@@ -103,14 +103,15 @@ def _costs(expansion: Conv, depthwise: Conv, target: Target, *, projects: bool) 
     # Where a work-item starts inside an image, it expands some of its neighbour's lines again.
     shared = max(depthwise.window.span(1, 1) - stride, 0) / 2 if division.lines_each % height else 0
     repeats = 1 + shared / (division.lines_each * stride)
-    idle = _idle(depthwise, division, target)
     products = chunked_costs(expansion, target, division.chunk_lines * stride * depthwise.x.shape[3])
-    return {(*tile, pixels): idle * (repeats * cycles + filtering) for tile, cycles in products.items()}
+    idle = {vectors: _idle(depthwise, target, vectors * target.lanes, projects=projects) for _, vectors in products}
+    return {(*tile, pixels): idle[tile[1]] * (repeats * cycles + filtering) for tile, cycles in products.items()}
 
 
-def _idle(depthwise: Conv, division: _Division, target: Target) -> float:
+def _idle(depthwise: Conv, target: Target, panel: int, *, projects: bool) -> float:
     """Returns the factor by which unequal shares of the cores lengthen the kernel's time."""
-    lines, panels = math.prod(depthwise.output.shape[:3]), ceil_div(depthwise.groups, target.lanes)
+    division = _division(depthwise, target, panel, projects=projects)
+    lines, panels = math.prod(depthwise.output.shape[:3]), ceil_div(depthwise.output.shape[-1], panel)
     workers = ceil_div(lines, division.lines_each) * ceil_div(panels, division.panels_each)
     return round_up(workers, target.cores) * division.lines_each * division.panels_each / (lines * panels)
 
@@ -128,7 +129,7 @@ def _divide(batch: int, height: int, width: int, panels: int, target: Target, pr
     by_lines = lines_each, chunk_lines, panels, select(is_less(chunk_lines, minimum(lines_each, height)), panels, 1)
     if projects:
         return by_lines
-    parts = target.workers(panels)
+    parts = target.cores
     by_panels = ceil_div(batch * height, ceil_div(target.cores, panels)), height, ceil_div(panels, parts), 1
     return tuple(select(is_large, *choices) for choices in zip(by_lines, by_panels, strict=True))
 

@@ -30,7 +30,7 @@ class GatedPointwiseConv(Variant[GatedConv]):
         conv = problem.second
         workers, _, chunk = _division(conv.pixels, target)
         idle = target.cores / min(workers, target.cores)
-        gating = conv.x.size / target.lanes
+        gating = conv.pixels * ceil_div(conv.x.shape[-1], target.lanes) * target.cpu_costs.gating
         return {tile: idle * (gating + cycles) for tile, cycles in chunked_costs(conv, target, chunk).items()}
 
     def launches(self, problem: GatedConv, target: Target, tile: Tile) -> list[Launch]:

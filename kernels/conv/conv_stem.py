@@ -19,6 +19,7 @@ from netconv.kernels.gemm.weight_packing import packed
 
 _MOST_INPUTS = 4
 _MOST_PIXELS = 14
+_SPARE_REGISTERS = 1
 
 
 class StemConv(Variant[Conv]):
@@ -35,7 +36,11 @@ class StemConv(Variant[Conv]):
     def costs(self, problem: Conv, target: Target) -> Mapping[Tile, float]:
         batch, _, height, width, channels = problem.output.shape
         steps = math.prod(problem.window.size) * _operands(problem, target).steps(problem.x.shape[-1])
-        return tile_costs(width, steps, channels, target, batch * height, _MOST_PIXELS)
+        costs = tile_costs(width, steps, channels, target, batch * height, _MOST_PIXELS)
+        copying = problem.x.size * target.cpu_costs.stem_input
+        # The taps of a line share their inputs, which takes some registers more.
+        spare = {tile: target.registers - (tile[0] + 1) * tile[1] for tile in costs}
+        return {tile: copying + cycles for tile, cycles in costs.items() if spare[tile] >= _SPARE_REGISTERS}
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         batch, _, height, width, channels = problem.output.shape

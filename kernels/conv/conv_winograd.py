@@ -22,7 +22,7 @@ from netconv.kernels.gemm.cpu_tiling import fill_lanes, packing_cycles, tile_cos
 from netconv.kernels.gemm.operands import FloatOperands, PackedOperands, shorts
 from netconv.kernels.gemm.weight_packing import packed, winograd_weights
 
-_TRANSFORM_CYCLES = {4: 4, 5: 4, 6: 4, 7: 5.5}  # by a patch's side, for each vector that a transform reads
+_TRANSFORM_COST = {4: 1, 5: 1, 6: 1, 7: 1.4}  # by a patch's side, relative to the others
 _CACHED_WEIGHT_BYTES = 640 * 1024
 _CACHE_LINE = 16  # floats
 
@@ -52,14 +52,15 @@ class WinogradConv(Variant[Conv]):
         operands = _operands(problem, target)
         for patches in Patches.choices(problem, target):
             vectors_moved = ceil_div(inputs, target.lanes) + ceil_div(channels, target.lanes)
-            transforms = _TRANSFORM_CYCLES[patches.side] * patches.count * patches.positions * vectors_moved
+            transforms = patches.count * patches.positions * vectors_moved * _TRANSFORM_COST[patches.side]
+            transforms *= target.cpu_costs.transform
             transforms += packing_cycles(problem.w, problem.w.size + patches.weight_count)
             steps = operands.steps(problem.w.shape[-1])
             stored = operands.packed_length(patches.weight_count)
             products = tile_costs(patches.count, steps, columns, target, patches.positions * problem.groups)
             for (rows, vectors), cycles in products.items():
                 if problem.groups == 1 or columns % (vectors * target.lanes) == 0:
-                    costs[patches.outputs, rows, vectors] = transforms + with_weight_traffic(cycles, stored)
+                    costs[patches.outputs, rows, vectors] = transforms + with_weight_traffic(cycles, stored, target)
         return costs
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:

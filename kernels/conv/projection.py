@@ -35,7 +35,7 @@ def chunked_costs(conv: Conv, target: Target, chunk: int) -> dict[Tile, float]:
     operands, (columns, *_, k) = operands_of(conv, target), conv.w.shape
     costs = tile_costs(chunk, operands.steps(k), columns, target)
     weights = operands.packed_length(k) * columns
-    return {tile: with_weight_traffic(cycles * conv.pixels / chunk, weights) for tile, cycles in costs.items()}
+    return {tile: with_weight_traffic(cycles * conv.pixels / chunk, weights, target) for tile, cycles in costs.items()}
 
 
 def inner_refusal(conv: Conv) -> str | None:

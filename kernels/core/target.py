@@ -9,6 +9,7 @@ from typing import Literal
 from netconv.base.device_description import DeviceDescription
 from netconv.ir.sizes.size import for_speed, is_less, maximum, minimum, select, size_hint
 from netconv.ir.types import Shape
+from netconv.kernels.core.cpu_costs import CpuCosts
 
 Family = Literal["cpu", "gpu"]
 
@@ -48,6 +49,7 @@ class Target:
     cores: int
     sizes_vary: bool = False  # then tiles must not depend on the image size, or each size would build programs
     cpu_compiler: bool = False  # the driver compiles with Clang for a CPU, so kernels may use Clang's extensions
+    cpu_costs: CpuCosts = field(default=CpuCosts(), repr=False)
     # The rest is for the GPU family.
     simd_width: int = 1
     largest_group: int = 1

@@ -19,7 +19,7 @@ from netconv.kernels.core.view import View
 
 # Each row keeps a pointer in a scalar register, and x86 has few.
 _MOST_ROWS = 8
-_MOST_VECTORS = 4
+_MOST_VECTORS = 5
 NOMINAL_ROWS = 840  # divisible by every tile height
 _CACHED_WEIGHT_BYTES = 256 * 1024
 _FETCHING_TILES = 4  # fewer leave no time to prefetch the next weights, so a work-item then takes one block
@@ -27,20 +27,26 @@ _MEMORY_BYTES_PER_CYCLE = 4.5  # for each core
 
 
 def tile_costs(
-    rows: int, k: int, columns: int, target: Target, repeats: int = 1, most_rows: int = _MOST_ROWS
+    rows: int, k: int, columns: int, target: Target, repeats: int = 1, most_rows: int = _MOST_ROWS, taps: int = 0
 ) -> dict[Tile, float]:
-    """Estimates the cycles of `repeats` products of [rows, k] by [k, columns], for each tile that fits."""
+    """Estimates the cycles of `repeats` products of [rows, k] by [k, columns], for each tile that fits.
+
+    A kernel that finds its rows anew for each of several `taps` pays for that too.
+    """
     shaping_rows = NOMINAL_ROWS if target.sizes_vary and rows > 1 else rows
+    each = target.cpu_costs
     costs: dict[Tile, float] = {}
     for vectors in range(1, _MOST_VECTORS + 1):
         for height in range(1, most_rows + 1):
             if (height + 1) * vectors + 1 <= target.registers:
                 # Two multiply-adds or two loads a cycle, each multiply-add taking four. Loads are never quite free.
-                step = max(height * vectors / 2, (height + vectors) / 2, 4) + (height + 2 * vectors) / 8
+                step = max(height * vectors / 2, (height + vectors) / 2, 4)
+                step += height * each.row_load + vectors * each.weight_load + each.step
                 if (height + 1) * vectors + 1 == target.registers:
                     step *= 1.03  # a tile that fills every register spills as it stores
+                tile = k * step + height * (each.row + taps * each.tap_row + vectors * each.sum_store) + each.tile
                 tiles = ceil_div(shaping_rows, height) * ceil_div(columns, vectors * target.lanes)
-                costs[height, vectors] = repeats * tiles * (k * step + height * vectors) * rows / shaping_rows
+                costs[height, vectors] = repeats * tiles * tile * rows / shaping_rows
     return costs
 
 
@@ -49,10 +55,10 @@ def fills_tile(count: int, tile_extent: int) -> bool:
     return not varies(count) and count >= tile_extent
 
 
-def with_weight_traffic(cycles: float, weights: int) -> float:
+def with_weight_traffic(cycles: float, weights: int, target: Target) -> float:
     """Adds the time to fetch the weights from memory, which happens in every run and partly overlaps computing."""
-    fetching = 4 * weights / _MEMORY_BYTES_PER_CYCLE
-    return max(cycles, fetching) + min(cycles, fetching) / 2
+    fetching = weights * target.cpu_costs.weight
+    return max(cycles, fetching) + min(cycles, fetching) * target.cpu_costs.unhidden
 
 
 def packing_cycles(weights: View, stored: int) -> float:

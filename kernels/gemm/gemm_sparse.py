@@ -41,7 +41,7 @@ class SparseGemm(Variant[MatMul]):
         k, columns = problem.b.shape[-2:]
         each = {panel: ceil_div(ceil_div(columns, panel), target.cores) * (panel + _OVERREAD) for panel in _PANELS}
         read = {panel: round(k * problem.density) * target.cores * width for panel, width in each.items()}
-        return {(panel,): with_weight_traffic(count / target.lanes, count) for panel, count in read.items()}
+        return {(panel,): with_weight_traffic(count / target.lanes, count, target) for panel, count in read.items()}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         (panel,) = tile

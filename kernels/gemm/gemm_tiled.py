@@ -39,9 +39,8 @@ class TiledGemm(Variant[MatMul]):
             nominal = tile_costs(NOMINAL_ROWS, operands.steps(k), columns, target)
             _, vectors = min(nominal, key=nominal.__getitem__)
             costs = {tile: cycles for tile, cycles in costs.items() if tile[1] == vectors}
-        return {
-            tile: with_weight_traffic(cycles, operands.packed_length(k) * columns) for tile, cycles in costs.items()
-        }
+        weights = operands.packed_length(k) * columns
+        return {tile: with_weight_traffic(cycles, weights, target) for tile, cycles in costs.items()}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         outer, inner, rows, columns = problem.output.shape

@@ -20,9 +20,6 @@ from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.tuning_cache import TunedConfig, problem_key
 from netconv.runtime.plan.failures import KernelError, KernelFailure
 
-# What one kernel saves over two: storing and loading each element between them, and a launch.
-_TRAFFIC_CYCLES = 0.4
-_LAUNCH_CYCLES = 20_000
 _MUCH_SLOWER = 1.25
 _COST_RANGE = 16
 
@@ -235,8 +232,10 @@ class KernelSelector:
         return None
 
     def _saving(self, fused: FusedConvs) -> float:
+        """What one kernel saves over several: their launches, and storing and loading the tensors between them."""
+        costs, cores = self.target.cpu_costs, self.target.cores
         between = (size_hint(part.output.view.size) for part in fused.parts[:-1])
-        return sum(_TRAFFIC_CYCLES * size + _LAUNCH_CYCLES * self.target.cores for size in between)
+        return sum(costs.of_tensor(size, cores) + costs.launch * cores for size in between)
 
     def _cost_apart(self, parts: Sequence[Problem]) -> float:
         """Estimates the cost of the parts as two kernels, split at the best place."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from netconv.ir.types import Array
-from netconv.runtime.device.clock import Stopwatch
+from netconv.runtime.device.clock import Stopwatch, seconds_per_tick
+from netconv.runtime.device.devices import Device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.execution.launcher import Prefetch, enqueue_and_wait
 from netconv.runtime.execution.segments import SegmentRun
@@ -38,7 +39,7 @@ def time_launches(replay: Replay) -> list[LaunchTime]:
         stopwatch = Stopwatch(launcher.device)
         numbers = []
 
-        def enqueue(_: list[cl.Event]) -> None:
+        def enqueue() -> None:
             started = time.perf_counter()
             for number, event in launcher.enqueue_launches(launcher.profiling_queue):
                 host_ms[first + number] += (time.perf_counter() - started) * 1e3
@@ -46,12 +47,24 @@ def time_launches(replay: Replay) -> list[LaunchTime]:
                 stopwatch.note(event)
                 started = time.perf_counter()
 
-        enqueue_and_wait(launcher.profiling_queue, enqueue)
+        enqueue_and_wait(queue := launcher.profiling_queue, lambda _: _before_any_runs(enqueue, queue, launcher.device))
         for number, (start, end) in zip(numbers, stopwatch.spans(), strict=True):
             device_ms[number] += (end - start) * 1e3
 
     replay.for_each_segment(time_segment)
     return list(map(LaunchTime, device_ms, host_ms))
+
+
+def _before_any_runs(enqueue: Callable[[], None], queue: cl.CommandQueue, device: Device) -> None:
+    """Holds a CPU's queue back meanwhile, since enqueuing would take a core from the first layers."""
+    if not device.description.is_cpu or seconds_per_tick(device) is None:
+        return enqueue()
+    gate = cl.UserEvent(device.context)
+    try:
+        cl.enqueue_marker(queue, wait_for=[gate])
+        return enqueue()
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
 
 
 def timeline(replay: Replay, inputs: Mapping[str, Array], prefetch: Callable[[], object]) -> list[Span]:
