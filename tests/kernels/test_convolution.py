@@ -158,6 +158,46 @@ def test_an_inverted_residual_as_one(filtering, image, cores, projects, device):
     assert names == {"conv_inverted" if projects else "conv_expanded"}
 
 
+@pytest.mark.parametrize(("group", "channels", "lanes"), [(2, 22, 16), (8, 40, 16), (4, 12, 8)])
+def test_narrow_groups_take_turns_in_the_depthwise_kernel(group, channels, lanes, device):
+    case = Case("conv_depthwise", channels, channels, (1, 5, 17), strides=(1, 1, 2), groups=channels // group)
+    bench, problem, expected = build(case)
+    target = replace(target_of(device, "cpu"), lanes=lanes)
+    best = next(each for each in candidates(problem, target) if each.is_named(case.fast))
+    bench.check_launches(device, best.launches(problem, target), problem.output.view, expected)
+
+
+def random_block(random):
+    """Up to three layers around a depthwise one, as the arguments of `build`."""
+
+    def axes(low, high, depth):
+        return depth, *map(int, random.integers(low, high + 1, 2))
+
+    wide, image = int(random.integers(2, 100)), (1, int(random.integers(9, 40)), int(random.integers(9, 33)))
+    window = {"size": axes(1, 5, 1), "strides": axes(1, 3, 1), "dilations": axes(1, 2, 1)}
+    window |= {"before": axes(0, 3, 0), "after": axes(0, 3, 0)}
+    pointwise = replace(CASES["pointwise"], image=image, batch=int(random.integers(1, 4)))
+    layers = [
+        replace(pointwise, inputs=int(random.integers(1, 30)), outputs=wide),
+        Case("conv_depthwise", wide, wide, image, groups=wide, batch=pointwise.batch, **window),
+        replace(pointwise, inputs=wide, outputs=int(random.integers(1, 90))),
+    ]
+    return layers[random.integers(2) : random.integers(2, 4)]
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 120))])
+def test_random_depthwise_blocks_with_random_tiles(seed, device):
+    random, chain = np.random.default_rng(seed), []
+    for case in random_block(random):
+        chain.append(build(case, after=chain[-1] if chain else None))
+    bench, last, expected = chain[-1]
+    problem = FusedConvs.of(*(conv for _, conv, _ in chain)) if len(chain) > 1 else last
+    target = replace(target_of(device, "cpu"), cores=int(random.integers(1, 7)), lanes=int(random.choice([4, 8, 16])))
+    usable = [each for each in candidates(problem, target) if each.variant.name not in ("conv_plain", "conv_direct")]
+    chosen = usable[random.integers(len(usable))]
+    bench.check_launches(device, chosen.launches(problem, target), problem.output.view, expected)
+
+
 def test_computed_weights_are_packed_on_the_device(device):
     bench, problem, expected = build(CASES["grouped"])
     problem = replace(problem, w=bench.input(problem.w.values()))

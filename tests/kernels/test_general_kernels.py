@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import netconv
 from netconv.ir.windows import Window
 from netconv.kernels.core.formula import RESULT, Output, lookup, term
 from netconv.kernels.core.problems import Attention, Elementwise, MatMul, Normalize, Pool, Reduce, Scan, Scatter, TopK
@@ -9,6 +10,7 @@ from netconv.kernels.core.view import View
 from netconv.runtime.compiler.selection import candidates
 from netconv.runtime.targets import target_of
 from tests.support.gpus import LARGE_GPU
+from tests.support.graphs import convert, make_model
 from tests.support.kernels import Bench
 
 families = pytest.mark.parametrize("family", ["cpu", "gpu"])
@@ -89,6 +91,33 @@ def test_elementwise_with_broadcasting(shape, other_shape, order, family, device
     x, other = bench.normal(*shape), bench.normal(*other_shape)
     output = Output(bench.output(shape, order)).of(term("{0} - 2.0f * {1}", bench.input(x), bench.input(other)))
     assert bench.check(device, Elementwise(output), x - 2 * other, target_of(device, family))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_rows_with_every_length_of_last_vector(dtype, device):
+    for width in range(17, 33):
+        bench = Bench(dtype)
+        x = bench.normal(3, width)
+        problem = Elementwise(Output(bench.output(x.shape)).of(term("-{0}", bench.input(x))))
+        bench.check(device, problem, -x, target_of(device, "cpu"))
+
+
+def test_a_sigmoid_keeps_its_digits_everywhere(device):
+    x = np.float32([*np.linspace(-86, 30, 200_001), np.inf, 3e38, -90, -3e38, -np.inf, np.nan])
+    model = convert(make_model("(float[N] x) => (float[N] y)", "y = Sigmoid(x)"))
+    y = netconv.Session(model, device=device.index).run({"x": x})["y"]
+    np.testing.assert_allclose(y[:-6], torch.tensor(x[:-6]).double().sigmoid(), rtol=1e-6)
+    np.testing.assert_allclose(y[-6:], [1, 1, 0, 0, 0, np.nan], rtol=0, atol=1e-38)
+
+
+def test_a_max_pool_passes_on_nan_and_infinity_alone(device):
+    bench = Bench()
+    x = bench.normal(1, 1, 4, 6, 19) * np.float32(1e30)  # whose squares overflow
+    x[0, 0, 0, :4, 0] = np.nan, 1, np.inf, -np.inf
+    x[0, 0, 2:, :2, 18], x[0, 0, 3, 5, 18] = -np.inf, np.nan
+    expected = x.reshape(1, 1, 2, 2, 3, 2, 19).max(axis=(3, 5))
+    window = Window((2, 2), (2, 2), (1, 1), (0, 0), (0, 0)).with_rank(3)
+    assert bench.check(device, Pool(Output(bench.output(expected.shape)), bench.input(x), window, "max"), expected)
 
 
 @families

@@ -112,3 +112,13 @@ def test_a_partial_last_window_splits_the_group():
 def test_a_disabled_pool_runs_alone():
     source = model(f"{DENSE} y = MaxPool{POOL.format('')}")
     assert operators(checked(source, disable_pass=["fuse-pool=y"])) == ["Conv+Relu", "MaxPool"]
+
+
+@pytest.mark.parametrize("padding", ["pads=[2,1,0,2]", pytest.param('auto_pad="SAME_UPPER"', marks=pytest.mark.slow)])
+def test_one_inverted_residual_filters_lines_shorter_and_longer_than_its_tile(padding):
+    body = f"e = Conv(x, wide) d = Conv<group=24, strides=[2,2], {padding}>(e, depth) y = Conv(d, narrow)"
+    weights = {"wide": (24, 8, 1, 1), "depth": (24, 1, 3, 3), "narrow": (10, 24, 1, 1)}
+    source = make_model("(float[1,8,H,W] x) => (float[] y)", body, **weights)
+    session = netconv.Session(netconv.convert(source), kernel_family="cpu", kernels={"e": "conv_inverted"})
+    for width in (19, 3, 12, 13, 14, 15, 30):
+        assert_agrees(session, source, random_feeds(source, H=width + 2, W=width))
