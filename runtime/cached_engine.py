@@ -126,6 +126,7 @@ def _plan_name(model_digest: str, options: RuntimeOptions, device: Device) -> st
         model_digest,
         replace(options, device=None, seed=0, progress=iter),
         os.environ.get("NETCONV_CHECK_KERNELS"),
+        os.environ.get("NETCONV_MERGE_LAUNCHES"),
         tuning if options.use_tuning else (),
         device.identity,
         device.description,

@@ -19,6 +19,7 @@ from netconv.ir.node import Tensor
 from netconv.ir.types import labelled, static_shape
 from netconv.runtime.checking.checker import is_checked_on
 from netconv.runtime.compiler.compiler import Compiler, CompileSettings
+from netconv.runtime.compiler.dispatch import merges_by_default
 from netconv.runtime.compiler.precision import half_tensors, precision_of
 from netconv.runtime.compiler.selection import KernelSelector
 from netconv.runtime.compiler.tuning_cache import read_tuned
@@ -75,9 +76,8 @@ def first_settings(model: Model, selector: KernelSelector, options: RuntimeOptio
         raise NetconvError("A training step runs in float32 only. Leave out --precision.")
     sizes_vary = any(tensor.shape is None or static_shape(tensor.shape[1:]) is None for tensor in model.graph.inputs)
     selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
-    return CompileSettings(
-        selector, half_tensors(model, options.keep_fp32) if options.precision == "fp16" else frozenset()
-    )
+    half = half_tensors(model, options.keep_fp32) if options.precision == "fp16" else frozenset()
+    return CompileSettings(selector, half, merges_launches=options.merge_launches and merges_by_default())
 
 
 class _Runners(NamedTuple):
@@ -141,7 +141,7 @@ class Engine:
         """A shared runner takes the specializations that other sessions have compiled with equal settings."""
         if is_shared:
             key = self.compiler, self.device, tuple(self.pairs.items()), settings.half, settings.selector.identity
-            specializations = shared_cache((*key, self.on_demand.checks_kernels))
+            specializations = shared_cache((*key, settings.merges_launches, self.on_demand.checks_kernels))
         else:
             specializations = SpecializationCache()
         source = CompilingSource(self.on_demand, settings, specializations)

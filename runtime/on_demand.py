@@ -116,7 +116,10 @@ class OnDemandCompiler:
             schedule = self._schedule(settings, segment, inputs)
             if not device.has_float64:
                 check_float64(schedule, device)
-            sources = (launch.source for task in schedule.tasks for launch in task.launches)
+            launches = [each.launch for each in schedule.dispatch.merged]
+            if self.checks_kernels or not launches:
+                launches += [launch for task in schedule.tasks for launch in task.launches]
+            sources = (launch.source for launch in launches)
             # That packs the weights, which takes long enough to be worth doing while the programs are built.
             make_specialization = partial(compiler.specialization, schedule, settings.selector.target)
             build_errors, specialization = build_programs(

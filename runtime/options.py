@@ -61,6 +61,9 @@ class RuntimeOptions:
     check_kernels: Annotated[
         bool, Flag("--no-kernel-check", "Do not compare new programs on a GPU with the plain kernels.")
     ] = True
+    merge_launches: Annotated[
+        bool, Flag("--no-merge-launches", "On a CPU, start each kernel by itself, and on the driver's threads.")
+    ] = True
     seed: int = 0  # of random operators. The commands' --seed sets it, as it does that of random inputs.
     progress: Progress = iter
 

@@ -39,6 +39,7 @@ class Session:
     - `state` maps inputs to the outputs that give their next values, which then stay on the device.
     - `use_tuning=False` ignores the kernels that `netconv tune` has stored.
     - `check_kernels=False` trusts a GPU's driver. Otherwise each new program is first compared with the plain kernels.
+    - `merge_launches=False` makes a CPU start each kernel by itself. Otherwise small layers share a launch.
     - `seed` decides what random operators draw.
     - `progress` wraps the list of programs to build, as `tqdm` would.
 
@@ -60,6 +61,7 @@ class Session:
         state: Mapping[str, str] | Literal["auto"] | None = None,
         use_tuning: bool = True,
         check_kernels: bool = True,
+        merge_launches: bool = True,
         seed: int = 0,
         progress: Progress = iter,
     ) -> None:
@@ -73,6 +75,7 @@ class Session:
             state=state,
             use_tuning=use_tuning,
             check_kernels=check_kernels,
+            merge_launches=merge_launches,
             seed=seed,
             progress=progress,
         )

@@ -37,6 +37,7 @@ class ProviderOptions:
     keep_fp32: str | None = None
     use_tuning: bool = True
     check_kernels: bool = True
+    merge_launches: bool = True
     seed: int = 0
 
     def updated(self, given: Mapping[str, Any]) -> Self:

@@ -318,6 +318,17 @@ static int shares_memory(Session *session) {
     return is_shared;
 }
 
+static Handle new_synchronous_queue(Session *session) {
+    const Device *device = &session->device;
+    size_t size = 0;
+    device->cl.GetDeviceInfo(device->handle, CL_DEVICE_EXTENSIONS, 0, NULL, &size);
+    char *extensions = memset(nc_scratch(session, size + 1), 0, size + 1);
+    device->cl.GetDeviceInfo(device->handle, CL_DEVICE_EXTENSIONS, size, extensions, NULL);
+    if (!strstr(extensions, "cl_intel_exec_by_local_thread")) return NULL;
+    return device->cl.CreateCommandQueue(session->context, device->handle, CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL,
+                                         NULL);
+}
+
 void nc_open_device(Session *session, const netconv_options *options) {
     Device *device = &session->device;
     Code code = 0;
@@ -334,6 +345,8 @@ void nc_open_device(Session *session, const netconv_options *options) {
     session->largest_buffer = largest < INT_MAX ? (size_t)largest : INT_MAX; /* offsets are 32-bit */
     session->host_alignment = (size_t)nc_device_number(device, CL_DEVICE_MEM_BASE_ADDR_ALIGN) / 8;
     session->shares_memory = shares_memory(session);
+    session->cores = (int)nc_device_number(device, CL_DEVICE_MAX_COMPUTE_UNITS);
+    if (session->shares_memory && !options->queue) session->synchronous_queue = new_synchronous_queue(session);
 }
 
 /* OpenCL 1.2 reports this of kernels only. */

@@ -77,35 +77,71 @@ static double distance_from(Session *session, const Fingerprint *expected) {
     return sqrt(squares);
 }
 
-static void compare_layer(Session *session, Specialization *s, int launch) {
-    const Fingerprint *expected = session->next_fingerprint;
-    if (expected == session->last_fingerprint || expected->specialization != s || expected->launch != launch) return;
-    nc_check_code(session, session->device.cl.Finish(session->queue), "running the plan");
-    double distance = distance_from(session, session->next_fingerprint++);
+static void compare(Session *session, const Fingerprint *expected, const Launch *blamed) {
+    double distance = distance_from(session, expected);
     char problem[300];
     snprintf(
         problem, sizeof problem, "gives a wrong result on this driver, at %.3g times the tolerance%s",
         distance / expected->tolerance,
         session->plan.is_validated ? "" : " (or did where the plan was compiled, since it was not validated there)");
-    if (distance > expected->tolerance) nc_blame_kernel(session, NETCONV_MISMATCH, s, launch, problem);
+    if (distance > expected->tolerance)
+        nc_blame_kernel(session, NETCONV_MISMATCH, expected->specialization, blamed, problem);
+}
+
+static void compare_layer(Session *session, Specialization *s, int launch) {
+    const Fingerprint *expected = session->next_fingerprint;
+    if (expected == session->last_fingerprint || expected->specialization != s || expected->launch != launch) return;
+    nc_check_code(session, session->device.cl.Finish(session->queue), "running the plan");
+    compare(session, session->next_fingerprint++, &s->launches.at[launch]);
+}
+
+/* Whether the fingerprint is of one of the segment's outputs, as that is after the last launch. */
+static int is_final(const Fingerprint *fingerprint) {
+    const Specialization *s = fingerprint->specialization;
+    for (int later = fingerprint->launch + 1; later < s->launches.count; later++)
+        EACH(Argument, argument, s->launches.at[later].arguments)
+            if (argument->buffer == fingerprint->buffer) return 0;
+    EACH(SegmentOutput, output, s->outputs)
+        if (output->buffer == fingerprint->buffer) return 1;
+    return 0;
+}
+
+static void compare_outputs(Session *session, Specialization *s, int launch) {
+    (void)launch;
+    while (session->next_fingerprint != session->last_fingerprint && session->next_fingerprint->specialization == s) {
+        const Fingerprint *expected = session->next_fingerprint++;
+        if (nc_usual_launches(session, s) == &s->merged && is_final(expected)) compare(session, expected, s->merged.at);
+    }
 }
 
 netconv_status netconv_check(Session *session, int *compared, netconv_error *error) {
     CATCH_FAILURES(session, error);
-    int count = 0;
+    int count = 0, merges = 0;
     EACH(Segment, segment, session->plan.segments)
-        EACH(Specialization, s, segment->specializations) nc_make_kernels(session, s);
+        EACH(Specialization, s, segment->specializations) {
+            nc_make_kernels(session, s, &s->launches);
+            nc_make_kernels(session, s, nc_usual_launches(session, s));
+            merges |= nc_usual_launches(session, s) == &s->merged;
+        }
     require_samples(session);
-    session->observer = compare_layer;
     EACH(Sample, sample, session->plan.samples) {
+        session->observer = compare_layer;
         session->next_fingerprint = sample->fingerprints.at;
         session->last_fingerprint = sample->fingerprints.at + sample->fingerprints.count;
         nc_run_sample(session, sample);
-        if (session->next_fingerprint != session->last_fingerprint)
-            nc_blame_kernel(session, NETCONV_MISMATCH, session->next_fingerprint->specialization,
-                            session->next_fingerprint->launch,
+        const Fingerprint *missed = session->next_fingerprint;
+        if (missed != session->last_fingerprint)
+            nc_blame_kernel(session, NETCONV_MISMATCH, missed->specialization,
+                            &missed->specialization->launches.at[missed->launch],
                             "did not run, so a count or a condition before it differs on this driver");
         count += sample->fingerprints.count;
+        if (!merges) continue;
+        /* Merged launches are programs of their own, of which only the outputs can be seen. */
+        session->observer = compare_outputs;
+        session->observes_merged = 1;
+        session->next_fingerprint = sample->fingerprints.at;
+        nc_run_sample(session, sample);
+        session->observes_merged = 0;
     }
     session->observer = NULL;
     if (compared) *compared = count;

@@ -80,7 +80,8 @@ typedef struct {
     double merit;
 } Device;
 
-/* For checks and profiles. It is called after each launch, and with NONE before the first of a segment. */
+/* For checks and profiles. It is called after each launch, and with NONE before the first of a segment. The launches
+ * are then separate, unless `observes_merged` is set. With that it is called only after the last, with their count. */
 typedef void Observer(Session *session, Specialization *specialization, int launch);
 
 struct netconv_session {
@@ -97,9 +98,11 @@ struct netconv_session {
 
     Device device;
     Handle context, queue;
+    /* It runs each command in the caller's thread. Where it exists, `queue` is idle between segments. */
+    Handle synchronous_queue;
     Handle *programs; /* by the name of the source */
     char *cache_folder;
-    int shares_memory;
+    int shares_memory, cores;
     size_t host_alignment, largest_buffer;
 
     Block *blocks, *spares;
@@ -116,6 +119,7 @@ struct netconv_session {
     char notice[1024];
 
     Observer *observer;
+    int observes_merged;
     Handle profiling_queue, event;
     int profiled_run, profiled_runs;
     netconv_tensor *sample_inputs;
@@ -162,9 +166,9 @@ uint64_t nc_device_number(const Device *device, uint32_t what);
 void nc_describe(Session *session, char *text, size_t capacity);
 
 /* netconv_programs.c */
-void nc_make_kernels(Session *session, Specialization *specialization);
+void nc_make_kernels(Session *session, const Specialization *specialization, Launches *launches);
 NO_RETURN void nc_blame_kernel(Session *session, netconv_status status, const Specialization *specialization,
-                               int launch, const char *problem);
+                               const Launch *launch, const char *problem);
 
 /* netconv_memory.c */
 Block *nc_new_block(Session *session, size_t size);
@@ -194,6 +198,7 @@ int nc_evaluate_sizes(Session *session, Specialization *specialization);
 int nc_size(Session *session, const Specialization *specialization, SizeRef reference);
 void nc_place_buffers(Session *session, Specialization *specialization);
 void nc_forget_layouts(Session *session);
+Launches *nc_usual_launches(const Session *session, Specialization *specialization);
 void nc_run_segment(Session *session, const Segment *segment);
 void nc_run_steps(Session *session, const Steps *steps, int argument_count);
 uint64_t nc_mix(uint64_t mixed, uint64_t number);

@@ -4,7 +4,7 @@
 #include "netconv_internal.h"
 
 #define MAGIC "netconv plan"
-#define VERSION 1
+#define VERSION 2
 #define DIGESTED_FROM 24
 #define HEADER_BYTES 48
 #define MOST_NESTING 40
@@ -14,7 +14,7 @@ typedef struct {
     Plan *plan;
     const unsigned char *at, *end;  /* the words that are left */
     Specialization *specialization; /* the one that is being read */
-    int nesting, segments_needed;
+    int nesting, segments_needed, version;
 } Reader;
 
 /* Reads a list's length, and then runs the statement that follows for each of its new items. */
@@ -215,9 +215,9 @@ static void read_sizes(Reader *r, const Segment *segment) {
     }
 }
 
-static void read_launches(Reader *r) {
+static void read_launches(Reader *r, Launches *launches) {
     Specialization *s = r->specialization;
-    READ_EACH(r, Launch, launch, s->launches) {
+    READ_EACH(r, Launch, launch, *launches) {
         launch->source = name(r);
         launch->function = name(r);
         READ_EACH(r, Argument, argument, launch->arguments) {
@@ -233,6 +233,10 @@ static void read_launches(Reader *r) {
         launch->output_size = size_ref(r);
         launch->task = within(r, 0, s->tasks.count);
     }
+}
+
+static void read_loops(Reader *r) {
+    Specialization *s = r->specialization;
     int earliest = 0;
     READ_EACH(r, LaunchLoop, loop, s->loops) {
         loop->start = within(r, earliest, s->launches.count + 1);
@@ -275,6 +279,14 @@ static void read_segment_ports(Reader *r) {
     }
 }
 
+static void read_dispatch(Reader *r) {
+    Specialization *s = r->specialization;
+    read_launches(r, &s->merged);
+    s->most_cores = extent(r);
+    if ((s->may_be_brief = !flag(r))) s->is_brief = size_ref(r);
+    name(r); /* the reason */
+}
+
 static void read_specialization(Reader *r, const Segment *segment, Specialization *s) {
     r->specialization = s;
     read_sizes(r, segment);
@@ -302,9 +314,11 @@ static void read_specialization(Reader *r, const Segment *segment, Specializatio
         task->failure = name(r);
         task->remedy = name(r);
     }
-    read_launches(r);
+    read_launches(r, &s->launches);
+    read_loops(r);
     read_segment_ports(r);
     s->has_fallback = flag(r);
+    if (r->version >= 2) read_dispatch(r);
 }
 
 static void read_steps(Reader *r, Steps *steps);
@@ -434,7 +448,7 @@ static void check_header(Session *session, const unsigned char *bytes, size_t si
 void nc_load(Session *session, const unsigned char *bytes, size_t size) {
     check_header(session, bytes, size);
     Plan *plan = &session->plan;
-    Reader reader = {session, plan, bytes + HEADER_BYTES, NULL, NULL, 0, 0}, *r = &reader;
+    Reader reader = {session, plan, bytes + HEADER_BYTES, NULL, NULL, 0, 0, (int)nc_little_endian(bytes + 12, 4)}, *r = &reader;
     uint64_t word_bytes = nc_little_endian(bytes + 32, 8), text_bytes = nc_little_endian(bytes + 40, 8);
     require(r, word_bytes <= INT_MAX && text_bytes <= INT_MAX);
     uint64_t contents = ROUND_UP(HEADER_BYTES + word_bytes + text_bytes, PAGE);

@@ -69,6 +69,7 @@ typedef struct {
     int task;
     void *kernel;
 } Launch;
+typedef struct { int count; Launch *at; int are_ready; } Launches;
 
 typedef struct { int buffer; SizeRef elements; } Advance;
 typedef struct { int start, stop; SizeRef iterations; LIST(Advance) advances; } LaunchLoop;
@@ -95,13 +96,17 @@ typedef struct {
     LIST(Buffer) buffers;
     LIST(Layer) layers;
     LIST(Task) tasks;
-    LIST(Launch) launches;
+    Launches launches;
     LIST(LaunchLoop) loops;
     LIST(SegmentInput) inputs;
     LIST(SegmentOutput) outputs;
     int has_fallback;
+    Launches merged; /* they do the work of all the others, with their loops */
+    int most_cores;  /* unless it is 0: a device with more cores is faster without them */
+    int may_be_brief;
+    SizeRef is_brief;
     /* Made when it first runs. */
-    int is_ready, is_laid_out, are_tables_written, are_flags_clear;
+    int is_laid_out, are_tables_written, are_flags_clear;
     struct Block *tables, *flags; /* the buffers that hold sizes; one integer for each launch */
     unsigned char *written_tables;
 } Specialization;

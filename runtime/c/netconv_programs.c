@@ -7,9 +7,13 @@
 /* A source with this line is built with the device's newest version of OpenCL C. */
 #define NEEDS_NEWEST "#define NEEDS_NEWEST_OPENCL_C"
 
-void nc_blame_kernel(Session *session, netconv_status status, const Specialization *s, int launch,
+void nc_blame_kernel(Session *session, netconv_status status, const Specialization *s, const Launch *launch,
                      const char *problem) {
-    const Task *task = &s->tasks.at[s->launches.at[launch].task];
+    const Task *task = &s->tasks.at[launch->task];
+    EACH(Launch, merged, s->merged)
+        if (merged == launch)
+            nc_fail(session, status, "The merged launch from layer '%s' on %s. Compile with --no-merge-launches.",
+                    TEXT_OF(session, s->layers.at[task->layer].name), problem);
     nc_fail(session, status, "Layer '%s': %s %s. %s", TEXT_OF(session, s->layers.at[task->layer].name),
             TEXT_OF(session, task->kernel), problem, TEXT_OF(session, task->remedy));
 }
@@ -85,7 +89,8 @@ static void store(Session *session, Handle program, const char *path) {
     if (fclose(file) || !is_whole || rename(temporary, path)) remove(temporary);
 }
 
-static NO_RETURN void blame_build(Session *session, const Specialization *s, int launch, Handle program, Code code) {
+static NO_RETURN void blame_build(Session *session, const Specialization *s, const Launch *launch, Handle program,
+                                  Code code) {
     const Device *device = &session->device;
     char problem[400] = "failed to build: ";
     size_t size = 0;
@@ -102,9 +107,8 @@ static NO_RETURN void blame_build(Session *session, const Specialization *s, int
     nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, launch, problem);
 }
 
-static void make_kernel(Session *session, Specialization *s, int number) {
+static void make_kernel(Session *session, const Specialization *s, Launch *launch) {
     const OpenCL *cl = &session->device.cl;
-    Launch *launch = &s->launches.at[number];
     Handle *program = &session->programs[launch->source];
     char path[4096] = "", problem[100];
     Code code = 0;
@@ -118,17 +122,16 @@ static void make_kernel(Session *session, Specialization *s, int number) {
         const char *source = TEXT_OF(session, launch->source);
         Handle made = cl->CreateProgramWithSource(session->context, 1, &source, NULL, &code);
         nc_check_code(session, code, "building a program");
-        if ((code = build(session, launch->source, made))) blame_build(session, s, number, made, code);
+        if ((code = build(session, launch->source, made))) blame_build(session, s, launch, made, code);
         *program = made;
     }
     launch->kernel = cl->CreateKernel(*program, TEXT_OF(session, launch->function), &code);
     snprintf(problem, sizeof problem, "could not be made: the driver gives the error %d", (int)code);
-    if (code) nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, number, problem);
+    if (code) nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, launch, problem);
     if (must_build && *path) store(session, *program, path); /* some drivers compile only once a kernel is made */
 }
 
-static void check_group_size(Session *session, const Specialization *s, int number) {
-    const Launch *launch = &s->launches.at[number];
+static void check_group_size(Session *session, const Specialization *s, const Launch *launch) {
     char problem[100];
     size_t most = 1;
     double items = 1;
@@ -138,13 +141,14 @@ static void check_group_size(Session *session, const Specialization *s, int numb
                                               sizeof most, &most, NULL);
     snprintf(problem, sizeof problem, "takes at most %.0f work-items in a group here, and needs %.0f", (double)most,
              items);
-    if (items > (double)most) nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, number, problem);
+    if (items > (double)most) nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, launch, problem);
 }
 
-void nc_make_kernels(Session *session, Specialization *s) {
-    for (int number = 0; number < s->launches.count && !s->is_ready; number++) {
-        if (!s->launches.at[number].kernel) make_kernel(session, s, number);
-        check_group_size(session, s, number);
+void nc_make_kernels(Session *session, const Specialization *s, Launches *launches) {
+    if (launches->are_ready) return;
+    EACH(Launch, launch, *launches) {
+        if (!launch->kernel) make_kernel(session, s, launch);
+        check_group_size(session, s, launch);
     }
-    s->is_ready = 1;
+    launches->are_ready = 1;
 }

@@ -98,8 +98,13 @@ static void set_arguments(Session *session, const Specialization *s, Launch *lau
     }
 }
 
-static void enqueue(Session *session, Specialization *s, int number, const LaunchLoop *loop, int iteration) {
-    Launch *launch = &s->launches.at[number];
+static Handle queue_for(Session *session, const Specialization *s) {
+    if (session->profiled_runs) return session->profiling_queue;
+    int is_brief = s->may_be_brief && s->sizes[s->is_brief].whole;
+    return is_brief && session->synchronous_queue ? session->synchronous_queue : session->queue;
+}
+
+static void enqueue(Session *session, Specialization *s, Launch *launch, const LaunchLoop *loop, int iteration) {
     size_t global[3], local[3];
     if (launch->output_size >= 0 && !s->sizes[launch->output_size].whole) return; /* it is empty at these sizes */
     for (int axis = 0; axis < launch->extents.count; axis++) {
@@ -109,7 +114,7 @@ static void enqueue(Session *session, Specialization *s, int number, const Launc
         global[axis] = ROUND_UP((size_t)extent, local[axis]);
     }
     set_arguments(session, s, launch, loop, iteration);
-    Handle queue = session->profiled_runs ? session->profiling_queue : session->queue;
+    Handle queue = queue_for(session, s);
     Code code =
         session->device.cl.EnqueueNDRangeKernel(queue, launch->kernel, (uint32_t)launch->extents.count, NULL, global,
                                                 local, 0, NULL, session->profiled_runs ? &session->event : NULL);
@@ -118,20 +123,22 @@ static void enqueue(Session *session, Specialization *s, int number, const Launc
     if (code) {
         char problem[80];
         snprintf(problem, sizeof problem, "failed to launch: the driver gives the error %d", (int)code);
-        nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, number, problem);
+        nc_blame_kernel(session, NETCONV_DEVICE_FAULT, s, launch, problem);
     }
-    if (session->observer) session->observer(session, s, number);
+    if (session->observer && !session->observes_merged) session->observer(session, s, (int)(launch - s->launches.at));
 }
 
-static void enqueue_all(Session *session, Specialization *s) {
+static void enqueue_separate(Session *session, Specialization *s) {
+    Launch *launches = s->launches.at;
     int number = 0;
     EACH(LaunchLoop, loop, s->loops) {
-        for (; number < loop->start; number++) enqueue(session, s, number, NULL, 0);
+        for (; number < loop->start; number++) enqueue(session, s, &launches[number], NULL, 0);
         for (int iteration = 0; iteration < nc_size(session, s, loop->iterations); iteration++)
-            for (int inner = loop->start; inner < loop->stop; inner++) enqueue(session, s, inner, loop, iteration);
+            for (int inner = loop->start; inner < loop->stop; inner++)
+                enqueue(session, s, &launches[inner], loop, iteration);
         number = loop->stop;
     }
-    for (; number < s->launches.count; number++) enqueue(session, s, number, NULL, 0);
+    for (; number < s->launches.count; number++) enqueue(session, s, &launches[number], NULL, 0);
 }
 
 /* The hazards come first, since a value that has overflowed may be what put an index out of range. */
@@ -167,11 +174,17 @@ static void report_flags(Session *session, Specialization *s) {
     }
 }
 
+Launches *nc_usual_launches(const Session *session, Specialization *s) {
+    return s->merged.count && (!s->most_cores || session->cores <= s->most_cores) ? &s->merged : &s->launches;
+}
+
 /* Finds the inputs on the stack by their names, and leaves the outputs there under theirs. */
 void nc_run_segment(Session *session, const Segment *segment) {
     Specialization *s = choose(session, segment);
     int base = session->stack.count;
-    nc_make_kernels(session, s);
+    int observes_each = session->observer && !session->observes_merged;
+    Launches *launches = observes_each ? &s->launches : nc_usual_launches(session, s);
+    nc_make_kernels(session, s, launches);
     nc_place_buffers(session, s);
     EACH(SegmentInput, input, s->inputs) attach_input(session, s, input);
     int first_output = session->stack.count;
@@ -181,9 +194,14 @@ void nc_run_segment(Session *session, const Segment *segment) {
         nc_write(session, s->flags, 0, memset(nc_scratch(session, size), 0, size), size);
     }
     s->are_flags_clear = 0;
-    if (session->observer) session->observer(session, s, NONE);
-    enqueue_all(session, s);
-    nc_check_code(session, session->device.cl.Finish(session->queue), "running the plan");
+    if (observes_each) session->observer(session, s, NONE);
+    if (launches == &s->merged)
+        EACH(Launch, launch, s->merged) enqueue(session, s, launch, NULL, 0);
+    else
+        enqueue_separate(session, s);
+    if (queue_for(session, s) != session->synchronous_queue)
+        nc_check_code(session, session->device.cl.Finish(session->queue), "running the plan");
+    if (session->observes_merged) session->observer(session, s, s->launches.count);
     if (s->flags) report_flags(session, s);
     for (int at = 0; at < s->outputs.count; at++)
         collect(session, s, &s->outputs.at[at], &session->stack.at[first_output + at].value);

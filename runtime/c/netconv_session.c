@@ -8,16 +8,17 @@
 
 /* Waits first, since kernels may still be using the blocks, and the caller's memory. */
 void nc_end_run(Session *session) {
-    if (session->queue) session->device.cl.Finish(session->queue);
+    if (session->queue && !session->synchronous_queue) session->device.cl.Finish(session->queue);
     nc_keep_top(session, 0, 0);
     nc_free_spare_blocks(session, session->attempts - 2); /* a state alternates between two blocks */
 }
 
 netconv_status nc_recover(Session *session) {
+    if (session->synchronous_queue) session->device.cl.Finish(session->queue); /* a segment may have been cut short */
     nc_end_run(session);
     if (session->is_out_of_memory) nc_forget_layouts(session);
     session->observer = NULL;
-    session->ignores_flags = session->profiled_runs = 0;
+    session->ignores_flags = session->profiled_runs = session->observes_merged = 0;
     return session->status;
 }
 
@@ -129,20 +130,27 @@ netconv_status netconv_describe(const netconv_options *options, char *text, size
     return status;
 }
 
+static void release_kernels(const OpenCL *cl, const Launches *launches) {
+    EACH(Launch, launch, *launches)
+        if (launch->kernel) cl->ReleaseKernel(launch->kernel);
+}
+
 void netconv_close(Session *session) {
     if (!session) return;
     const OpenCL *cl = &session->device.cl;
     if (session->programs) { /* and so the plan is whole */
         EACH(Segment, segment, session->plan.segments)
-            EACH(Specialization, s, segment->specializations)
-                EACH(Launch, launch, s->launches)
-                    if (launch->kernel) cl->ReleaseKernel(launch->kernel);
+            EACH(Specialization, s, segment->specializations) {
+                release_kernels(cl, &s->launches);
+                release_kernels(cl, &s->merged);
+            }
         for (Name source = 0; source < session->plan.texts.count; source++)
             if (session->programs[source]) cl->ReleaseProgram(session->programs[source]);
     }
     for (Block *block = session->blocks; block; block = block->next) block->references = 0;
     nc_free_spare_blocks(session, INT64_MAX);
     if (session->profiling_queue) cl->ReleaseCommandQueue(session->profiling_queue);
+    if (session->synchronous_queue) cl->ReleaseCommandQueue(session->synchronous_queue);
     if (session->queue) cl->ReleaseCommandQueue(session->queue);
     if (session->context) cl->ReleaseContext(session->context);
     nc_unmap_file(session);
@@ -245,7 +253,8 @@ static netconv_status try_run(Session *session, const netconv_tensor *inputs, in
         if (!plan->outputs.at[number].is_state)
             hand_over(session, TEXT_OF(session, plan->outputs.at[number].name),
                       session->stack.at[first_output + number].value, &outputs[position++]);
-    nc_check_code(session, session->device.cl.Finish(session->queue), "running the plan");
+    if (!session->synchronous_queue)
+        nc_check_code(session, session->device.cl.Finish(session->queue), "running the plan");
     for (int number = 0; number < plan->inputs.count; number++)
         if (plan->inputs.at[number].is_state)
             nc_assign(session, &session->state[number], session->stack.at[kept++].value);

@@ -17,6 +17,7 @@ from netconv.ir.sizes.trace import Trace, traced
 from netconv.ir.types import Shape
 from netconv.kernels.core.target import Target
 from netconv.runtime.compiler.constants import ConstantPool
+from netconv.runtime.compiler.dispatch import choose_dispatch
 from netconv.runtime.compiler.input_sizes import InputSizes
 from netconv.runtime.compiler.lowering.segment import NO_PROBE, Probe
 from netconv.runtime.compiler.lowering.table import LOWERINGS
@@ -38,6 +39,7 @@ class CompileSettings:
     selector: KernelSelector
     half: frozenset[str] = frozenset()  # the tensors that are stored in half precision
     probe: Probe = NO_PROBE
+    merges_launches: bool = False  # where that is estimated to be faster
 
 
 class Compiler:
@@ -69,6 +71,9 @@ class Compiler:
             tensors, capacities = sizes.traced(inputs, trace)
             binding = self._binder.bind_segment(segment, tensors, partial(sizes.traced_value, inputs, trace))
             schedule = make_schedule(self.model, binding, settings.selector, settings.half, settings.probe, capacities)
+            if settings.merges_launches:
+                dispatch = choose_dispatch(schedule.tasks, settings.selector.target, is_whole_model=segment.is_whole)
+                schedule = replace(schedule, dispatch=dispatch)
             trace.close()
             return replace(schedule, trace=trace)
 

@@ -14,6 +14,7 @@ from netconv.kernels.core.launch import Launch
 from netconv.kernels.core.problems import Problem
 from netconv.kernels.core.view import Storage, View
 from netconv.runtime.compiler.batch_slices import in_batch_slices
+from netconv.runtime.compiler.dispatch import Dispatch
 from netconv.runtime.compiler.lowering.layers import LayerWork
 from netconv.runtime.compiler.lowering.segment import NO_PROBE, OutputView, Probe, lower_segment
 from netconv.runtime.compiler.selection import Choice, KernelSelector
@@ -62,6 +63,7 @@ class Schedule:
     appended: Collection[str] = ()
     storage_reasons: Mapping[Storage, str] = field(default_factory=dict)
     trace: Trace | None = None  # of the sizes that vary. Without one, each size counts with its present value.
+    dispatch: Dispatch = field(default_factory=Dispatch)
 
     @classmethod
     def of_tasks(cls, tasks: Sequence[Task], inputs: Mapping[str, View], outputs: Mapping[str, View]) -> Self:

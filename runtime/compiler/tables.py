@@ -18,6 +18,7 @@ from netconv.runtime.plan.specialization import (
     Destination,
     KernelArgument,
     PackedConstant,
+    PlannedDispatch,
     PlannedLaunch,
     PlannedLayer,
     PlannedLoop,
@@ -47,10 +48,13 @@ class _Tabulator:
     def specialization(self, pack: Pack) -> Specialization:
         schedule = self._schedule
         inputs = tuple(self._input(name, view) for name, view in schedule.inputs.items())
-        ordered = [(index, task, launch) for index, task in enumerate(schedule.tasks) for launch in task.launches]
-        launches = tuple(self._launch(number, *each) for number, each in enumerate(ordered))
+        ordered = [
+            (launch, index, task.output_size) for index, task in enumerate(schedule.tasks) for launch in task.launches
+        ]
+        launches = tuple(self._launch(*each, number) for number, each in enumerate(ordered))
         outputs = tuple(self._output(name, result) for name, result in schedule.outputs)
         loops = self._loops()
+        dispatch = self._dispatch()
         buffers = self._buffer_table(pack)
         works = [*(layer.work for layer in schedule.layers), *(task.layer for task in schedule.tasks)]
         layers = {id(work): work for work in works}
@@ -65,6 +69,7 @@ class _Tabulator:
             loops=loops,
             layers=tuple(PlannedLayer(w.name, w.type, w.status, w.reason, tuple(w.names)) for w in layers.values()),
             tasks=tuple(self._task(task, positions[id(task.layer)]) for task in schedule.tasks),
+            dispatch=dispatch,
         )
 
     def _reference(self, size: Any) -> SizeRef:
@@ -84,7 +89,7 @@ class _Tabulator:
         capacity = self._references(self._schedule.capacities.get(name, ()))
         return SegmentInput(name, self._buffer(view.storage), capacity, name in self._schedule.appended)
 
-    def _launch(self, number: int, task_index: int, task: Task, launch: Launch) -> PlannedLaunch:
+    def _launch(self, launch: Launch, task_index: int, output_size: int = 1, number: int = 0) -> PlannedLaunch:
         arguments = []
         for argument in launch.arguments:
             if isinstance(argument, View):
@@ -92,8 +97,13 @@ class _Tabulator:
                 arguments.append(KernelArgument(self._reference(offset), self._buffer(argument.storage)))
             else:
                 arguments.append(KernelArgument(self._reference(argument)))
-        extents, size = self._references(launch.extents), self._reference(task.output_size)
+        extents, size = self._references(launch.extents), self._reference(output_size)
         return PlannedLaunch(launch.source, launch.name, tuple(arguments), extents, launch.local_size, size, task_index)
+
+    def _dispatch(self) -> PlannedDispatch:
+        merged, most_cores, is_brief, reason = self._schedule.dispatch
+        launches = tuple(self._launch(*each) for each in merged)
+        return PlannedDispatch(launches, most_cores, self._reference(is_brief) if size_hint(is_brief) else None, reason)
 
     def _output(self, name: str, result: OutputView) -> SegmentOutput:
         view = result.view

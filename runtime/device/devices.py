@@ -9,7 +9,7 @@ import threading
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from types import SimpleNamespace
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,7 @@ Made = TypeVar("Made")
 
 _LISTING = threading.Lock()
 _CPU_GROUP_MULTIPLE = 32
+_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL: Any = 1 << 31  # pyopencl has no name for it
 _PROBE = "__kernel void probe(__global float* y) { y[get_global_id(0)] = 0.0f; }"
 
 
@@ -118,9 +119,16 @@ class Device:
     def has_float64(self) -> bool:
         return "cl_khr_fp64" in self.handle.extensions.split()
 
-    def allocate(self, size: int, contents: Array | None = None) -> cl.Buffer:
+    def synchronous_queue(self) -> cl.CommandQueue | None:
+        """Returns a queue that runs each command in the caller's thread before it returns, if the driver has one."""
+        if "cl_intel_exec_by_local_thread" not in self.handle.extensions.split():
+            return None
+        return cl.CommandQueue(self.context, properties=_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL)
+
+    def allocate(self, size: int, contents: Array | None = None, *, on_host: bool = False) -> cl.Buffer:
+        """A buffer that is `on_host` has its bytes as `hostbuf`. That needs `shares_memory`."""
         flags = cl.mem_flags.READ_WRITE
-        if self.kind == "cpu" and size >= HUGE_PAGE:
+        if on_host or (self.kind == "cpu" and size >= HUGE_PAGE):
             memory = host_memory(size)
             if contents is not None:
                 memory.view(contents.dtype).reshape(contents.shape)[...] = contents

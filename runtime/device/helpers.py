@@ -16,7 +16,7 @@ from netconv.runtime.device.opencl import cl
 if TYPE_CHECKING:
     from netconv.runtime.device.devices import Device
 
-_SOURCES_EACH = 10  # a helper takes as long to start as a few take to build
+_KERNELS_EACH = 10  # a helper takes as long to start as a few take to build
 _MOST_HELPERS = 7
 _PATIENCE = 120  # seconds
 
@@ -37,7 +37,8 @@ def built_side_by_side(device: "Device", sources: Sequence[str]) -> Iterator[Ite
     Helpers only fill the cache. So if one fails, its programs are built here, with whatever error they have.
     """
     missing = sorted((source for source in sources if not device.programs.is_stored(source)), key=len, reverse=True)
-    count = min(usable_cores() - 1, len(missing) // _SOURCES_EACH, _MOST_HELPERS)
+    kernels = sum(max(source.count("#define KERNEL "), 1) for source in missing)  # a merged program has several
+    count = min(usable_cores() - 1, kernels // _KERNELS_EACH, len(missing) - 1, _MOST_HELPERS)
     helpers: list[subprocess.Popen[bytes]] = []
 
     def in_order() -> Iterator[str]:

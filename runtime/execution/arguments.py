@@ -8,7 +8,7 @@ from typing import NamedTuple
 from netconv.base.arrays import Shape
 from netconv.runtime.device.opencl import cl, set_bytes
 from netconv.runtime.execution.values import Place
-from netconv.runtime.plan.specialization import PlannedLoop, SizeRef, SizeValues, Specialization, is_register
+from netconv.runtime.plan.specialization import Buffer, PlannedLaunch, PlannedLoop, SizeRef, SizeValues, is_register
 
 _pack = struct.Struct("i").pack
 
@@ -26,13 +26,16 @@ class _Pointer(NamedTuple):
 class Arguments:
     def __init__(
         self,
-        specialization: Specialization,
+        launches: Sequence[PlannedLaunch],
+        loops: Sequence[PlannedLoop],
+        buffers: Sequence[Buffer],
         kernels: Sequence[cl.Kernel],
         places: Mapping[int, Place],
         sizes: SizeValues,
     ) -> None:
         """`places` is kept, and must be up to date whenever a method is called."""
-        self._specialization, self._kernels, self._places, self._sizes = specialization, kernels, places, sizes
+        self.planned, self.loops, self._buffers = launches, loops, buffers
+        self._kernels, self._places, self._sizes = kernels, places, sizes
         self._pointers: dict[int, list[_Pointer]] = defaultdict(list)  # by buffer
         # What varies with the sizes: integer arguments by their register, and the launches of each grid and output.
         self._integers: dict[SizeRef, list[tuple[cl.Kernel, int]]] = defaultdict(list)
@@ -42,7 +45,7 @@ class Arguments:
         self._idle: set[int] = set()  # the launches whose output is empty at present
         # What clEnqueueNDRangeKernel takes for each launch.
         self.launches: list[tuple[cl.Kernel, Shape, Shape]] = []
-        for number, (kernel, launch) in enumerate(zip(kernels, specialization.launches, strict=True)):
+        for number, (kernel, launch) in enumerate(zip(kernels, launches, strict=True)):
             self._note_arguments(number)
             if any(map(is_register, launch.extents)):
                 self._grids[launch.extents, launch.local_size].append(number)
@@ -53,9 +56,9 @@ class Arguments:
 
     def _note_arguments(self, launch: int) -> None:
         kernel, position = self._kernels[launch], 0
-        for value, buffer in self._specialization.launches[launch].arguments:
+        for value, buffer in self.planned[launch].arguments:
             if buffer is not None:
-                itemsize = self._specialization.buffers[buffer].dtype.itemsize
+                itemsize = self._buffers[buffer].dtype.itemsize
                 self._pointers[buffer].append(_Pointer(launch, position, buffer, value, itemsize))
                 position += 1
             elif is_register(value):
@@ -99,7 +102,7 @@ class Arguments:
     def in_order(self) -> Iterator[int]:
         """Yields the numbers of a run's launches. Each must be enqueued before the next is asked for."""
         start = 0
-        for loop in self._specialization.loops:
+        for loop in self.loops:
             yield from self._busy(range(start, loop.start))
             yield from self._iterations(loop)
             start = loop.stop

@@ -59,7 +59,8 @@ class StoredSpecializations:
         )
 
     def _new_launcher(self, specialization: Specialization, sizes: SizeValues) -> Launcher:
-        sources = dict.fromkeys(launch.source for launch in specialization.launches)
+        merged = specialization.dispatch.merged_for(self._device.description.compute_units)
+        sources = dict.fromkeys(launch.source for launch in merged or specialization.launches)
         for source in sources:
             if binary := self._binaries.get(source):
                 self._device.programs.adopt(source, binary.array.tobytes())

@@ -10,6 +10,7 @@ from netconv.runtime.plan.plan import Block, ControlStep, Plan, SegmentPlan, con
 from netconv.runtime.plan.specialization import (
     BufferKind,
     Destination,
+    PlannedLaunch,
     PlannedLayer,
     PlannedTask,
     SizeValues,
@@ -82,9 +83,17 @@ def _describe_specialization(specialization: Specialization, sizes: SizeValues) 
         "outputs": {_shown(output.name): [sizes[size] for size in output.shape] for output in outputs},
         "sizes_vary": any(is_register(buffer.size) for buffer in specialization.buffers),
         "launches": len(specialization.launches),
+        "merged_launches": [_merged_row(specialization, launch, sizes) for launch in specialization.dispatch.merged],
+        "merge_reason": specialization.dispatch.reason,
+        "is_brief": specialization.dispatch.is_brief_at(sizes),
         "layers": list(_describe_layers(specialization)),
         "buffers": _describe_buffers(specialization, sizes),
     }
+
+
+def _merged_row(specialization: Specialization, launch: PlannedLaunch, sizes: SizeValues) -> dict[str, Any]:
+    layer = specialization.layers[specialization.tasks[launch.task].layer]
+    return {"first_layer": layer.name, "workers": sizes[launch.extents[0]]}
 
 
 def _describe_layers(specialization: Specialization) -> Iterator[dict[str, Any]]:

@@ -156,12 +156,16 @@ class Inspector(PlanInspector):
         """Returns an untuned inspector of another conversion. The two may share weights that have equal names."""
         compiler = Compiler(model, self._engine.compiler.constants if shares_weights else None)
         selector = KernelSelector(self.selector.target, failures=self.selector.failures)
-        return Inspector(Engine(compiler, self.device, first_settings(model, selector, self.options), self.options))
+        options = replace(self.options, merge_launches=False)  # as in `_sibling`
+        return Inspector(Engine(compiler, self.device, first_settings(model, selector, options), options))
 
     def _sibling(self, settings: CompileSettings, options: RuntimeOptions) -> Engine:
-        """Makes an engine of the same model that goes on from this one's last run."""
+        """Makes an engine of the same model that goes on from this one's last run.
+
+        It merges no launches, since each trial would then build all the programs again.
+        """
         engine = self._engine
-        other = Engine(engine.compiler, self.device, settings, options)
+        other = Engine(engine.compiler, self.device, replace(settings, merges_launches=False), options)
         other.executor.state, other.executor.runs = engine.executor.state, engine.executor.runs
         other.is_outlier_safe = engine.is_outlier_safe
         return other

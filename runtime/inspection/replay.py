@@ -95,6 +95,7 @@ class Replay:
         """Runs again, and leaves the launching to `action`. That is told where the segment starts in `tasks`."""
         starts, count = {}, 0
         for launcher in self._first.launchers:
+            launcher.prepare_separate_launches()
             starts[launcher] = count
             count += len(launcher.specialization.launches)
         self._execute(lambda run: action(run, starts[run.launcher]))

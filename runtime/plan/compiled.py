@@ -61,4 +61,4 @@ class CompiledPlan:
 
     def sources(self) -> list[str]:
         """The source of each program, once."""
-        return list(dict.fromkeys(launch.source for each in self.specializations() for launch in each.launches))
+        return list(dict.fromkeys(launch.source for each in self.specializations() for launch in each.all_launches))

@@ -1,7 +1,7 @@
 """A segment, compiled for one class of input sizes: its size program, and its tables of buffers and launches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -65,6 +65,22 @@ class PlannedLoop(NamedTuple):
     stop: int
     iterations: SizeRef
     advances: dict[int, SizeRef]  # by buffer: how many elements its offsets move in each iteration
+
+
+class PlannedDispatch(NamedTuple):
+    """How a CPU starts the launches. Profiles and checks always take them one by one."""
+
+    # Launches that together do the work of all the others, with their loops. Each has the first task that it does.
+    merged: tuple[PlannedLaunch, ...] = ()
+    most_cores: int = 0  # unless it is 0: a device with more cores is faster without them
+    is_brief: SizeRef | None = None  # where it is not 0, the work is over before another core could help
+    reason: str = ""  # why the launches are merged, or are not
+
+    def merged_for(self, cores: int) -> tuple[PlannedLaunch, ...]:
+        return () if 0 < self.most_cores < cores else self.merged
+
+    def is_brief_at(self, sizes: SizeValues) -> bool:
+        return self.is_brief is not None and bool(sizes[self.is_brief])
 
 
 class PlannedLayer(NamedTuple):
@@ -137,6 +153,7 @@ class Specialization:
     outputs: tuple[SegmentOutput, ...]
     # In a compiled plan: if one of its kernels meets a hazard, the run is repeated without such specializations.
     has_fallback: bool = False
+    dispatch: PlannedDispatch = field(default_factory=PlannedDispatch)
 
     def evaluate_sizes(self, guard_inputs: Mapping[str, Sequence[Any]]) -> SizeValues | None:
         """Returns the value of every SizeRef for these inputs, or None if a guard says that it cannot run them."""
@@ -146,6 +163,10 @@ class Specialization:
     @cached_property
     def _reversed_literals(self) -> SizeValues:
         return list(reversed(self.literals))
+
+    @property
+    def all_launches(self) -> tuple[PlannedLaunch, ...]:
+        return self.launches + self.dispatch.merged
 
     def layer_of(self, launch: int) -> PlannedLayer:
         return self.layers[self.tasks[self.launches[launch].task].layer]

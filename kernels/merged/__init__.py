@@ -1,0 +1,1 @@
+"""One launch that does the work of several, for CPUs."""

@@ -1,0 +1,100 @@
+// Several launches as one. Each of their kernels is a function here, which takes the ids of a work-item.
+// The sources were written to stand alone, so each has its names to itself.
+#define get_global_id(axis) global_id_##axis
+{% for function in functions %}
+  {% for name in function.declared %}
+#define {{ name }} {{ name }}_of_{{ function.name }}
+  {% endfor %}
+{{ function.source }}
+  {% for name in function.declared + function.macros %}
+#undef {{ name }}
+  {% endfor %}
+{% endfor %}
+#undef get_global_id
+
+// A driver that goes through SPIR-V may lack Clang's builtins.
+#if defined(__x86_64__) || defined(__i386__) || defined(__aarch64__) || defined(__arm__) || defined(__INTEL_LLVM_COMPILER)
+#define FENCE __atomic_thread_fence(__ATOMIC_ACQ_REL)
+#else
+#define FENCE mem_fence(CLK_GLOBAL_MEM_FENCE)
+#endif
+#define REPEAT(type, i, count) _Pragma("nounroll") for (type i = 0; i < (count); i++)
+
+{% if workers > 1 %}
+#if defined(__x86_64__) || defined(__INTEL_LLVM_COMPILER)
+void spin_pause(void) __asm__("llvm.x86.sse2.pause");
+#else
+#define spin_pause()
+#endif
+
+// The workers go through the steps together. Each takes its own share of a step's items first, so that a core meets
+// the same data in each run, and then helps with the others' shares. A worker waits only for items that another has
+// begun. So it does no harm if the driver starts one late, or runs them one after another.
+#define WORKERS {{ workers }}
+#define COUNTER(number) (counters + (number) * {{ counter_stride }})
+#define NEXT_OF_SHARE(share) COUNTER(share)  // items are numbered through all steps, so this never has to go back
+#define FINISHED_ITEMS COUNTER(WORKERS)
+#define FINISHED_WORKERS COUNTER(WORKERS + 1)
+
+typedef struct { uint number, first_item, emptied_shares, taken_items; } Worker;
+
+// Returns an item of the present step, or -1 once all of them are finished.
+static __attribute__((noinline)) int next_item(Worker* worker, volatile __global uint* counters, const ulong items) {
+  for (; worker->emptied_shares < WORKERS; worker->emptied_shares++) {
+    const uint share = (worker->number + worker->emptied_shares) % WORKERS;
+    const uint start = worker->first_item + (share * items + WORKERS - 1) / WORKERS;
+    const uint end = worker->first_item + ((share + 1) * items + WORKERS - 1) / WORKERS;
+    for (uint seen, item; start < end && (item = max(seen = *NEXT_OF_SHARE(share), start)) < end;)
+      if (atomic_cmpxchg(NEXT_OF_SHARE(share), seen, item + 1) == seen) {
+        worker->taken_items++;
+        return item - worker->first_item;
+      }
+  }
+  FENCE;
+  if (worker->taken_items) atomic_add(FINISHED_ITEMS, worker->taken_items);
+  worker->first_item += items;
+  worker->emptied_shares = worker->taken_items = 0;
+  while (*FINISHED_ITEMS < worker->first_item) spin_pause();
+  FENCE;
+  return -1;
+}
+#define SHARED(items) _Pragma("nounroll") for (int item; (item = next_item(&worker, counters, items)) >= 0;)
+{% endif %}
+
+{% macro calls_of(block) %}
+  {% if block.iterations %}
+  REPEAT(int, iteration, {{ block.iterations }}) {
+  {% endif %}
+  {% for function, (x, y, z), arguments, condition in block.calls %}
+    {% if condition %}
+  if ({{ condition }})
+    {% endif %}
+    {% if block.is_shared %}
+  SHARED({{ x }} * {{ y }} * {{ z }}) {{ function }}(item % {{ x }}, item / {{ x }} % {{ y }}, item / {{ x }} / {{ y }}, {{ arguments }});
+    {% else %}
+  REPEAT(int, z, {{ z }}) REPEAT(int, y, {{ y }}) REPEAT(int, x, {{ x }}) {{ function }}(x, y, z, {{ arguments }});
+  FENCE;  // the next may use the same memory as another type
+    {% endif %}
+  {% endfor %}
+  {% if block.iterations %}
+  }
+  {% endif %}
+{% endmacro %}
+__kernel __attribute__((vec_type_hint(float16))) void merged({{ parameters | join(", ") }}) {
+  __global const int* integers = (__global const int*){{ integers }} + {{ integers }}_offset;
+{% if workers > 1 %}
+  volatile __global uint* counters = (volatile __global uint*){{ counters }} + {{ counters }}_offset;
+  Worker worker = {get_global_id(0), 0, 0, 0};
+{% endif %}
+{% for is_one_item, blocks in steps %}
+  {{ "SHARED(1) " if is_one_item }}{
+  {% for block in blocks %}
+{{ calls_of(block) }}
+  {%- endfor %}
+  }
+{% endfor %}
+{% if workers > 1 %}
+  // The last worker leaves the counters ready for the next launch.
+  if (atomic_inc(FINISHED_WORKERS) == WORKERS - 1) REPEAT(int, number, WORKERS + 2) *COUNTER(number) = 0;
+{% endif %}
+}
