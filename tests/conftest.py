@@ -37,6 +37,9 @@ def pytest_configure(config):
     # On a GPU, the first-run check would repair the faults that tests plant, and add to the builds and launches that
     # they count, but only while the cache is cold. Its own tests turn it on.
     os.environ.setdefault("NETCONV_CHECK_KERNELS", "0")
+    # Tests share most kernels' programs, but few merged ones, and building those would take too long. Their own tests
+    # turn them on, and NETCONV_MERGE_LAUNCHES=1 does so for all.
+    os.environ.setdefault("NETCONV_MERGE_LAUNCHES", "0")
 
 
 def pytest_generate_tests(metafunc):

@@ -24,7 +24,7 @@ ORDER = {
     "netconv.analysis": "partition",
     "netconv.formats": "writing | protos < native < dlprim | pytorch < onnx",
     "netconv.passes": "numerics < clean | expand | fold | fuse | quantize",
-    "netconv.kernels": "core < elementwise | pool < reduce | search < gemm < attention | conv",
+    "netconv.kernels": "core < elementwise | merged | pool < reduce | search < gemm < attention | conv",
     "netconv.runtime": "plan < device | compiler < execution | coverage < checking < inspection",
     "netconv.runtime.compiler": "lowering",
     "netconv.runtime.compiler.lowering": "operators < patterns",

@@ -67,6 +67,7 @@ def bench(
     state: Mapping[str, str] | Literal["auto"] | None = None,
     use_tuning: bool = True,
     check_kernels: bool = True,
+    merge_launches: bool = True,
     progress: Progress = iter,
     train: bool = False,
     loss: LossName | None = None,
@@ -106,6 +107,7 @@ def bench(
         state=state,
         use_tuning=use_tuning,
         check_kernels=check_kernels,
+        merge_launches=merge_launches,
         seed=seed,
         progress=progress,
     )

@@ -50,6 +50,7 @@ def compile(
     state: Mapping[str, str] | Literal["auto"] | None = None,
     use_tuning: bool = True,
     check_kernels: bool = True,
+    merge_launches: bool = True,
     progress: Progress = iter,
 ) -> CompileResult:
     """Writes a model's kernels, packed weights and plan to one file, as `netconv compile` does.
@@ -74,6 +75,7 @@ def compile(
         state=state,
         use_tuning=use_tuning,
         check_kernels=check_kernels,
+        merge_launches=merge_launches,
         progress=progress,
     )
     request = CompileRequest(

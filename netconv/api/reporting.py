@@ -70,6 +70,7 @@ def report(
     state: Mapping[str, str] | Literal["auto"] | None = None,
     use_tuning: bool = True,
     check_kernels: bool = True,
+    merge_launches: bool = True,
     progress: Progress = iter,
 ) -> None:
     """Writes one HTML page with a model's verdict, times, graph and errors, as `netconv report` does.
@@ -90,6 +91,7 @@ def report(
         state=state,
         use_tuning=use_tuning,
         check_kernels=check_kernels,
+        merge_launches=merge_launches,
         seed=seed,
         progress=progress,
     )

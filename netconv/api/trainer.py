@@ -91,6 +91,7 @@ class Trainer:
         device: int | str | None = None,
         kernel_family: Family | None = None,
         check_kernels: bool = True,
+        merge_launches: bool = True,
         seed: int | None = None,
     ) -> None:
         given = training_options(
@@ -119,6 +120,7 @@ class Trainer:
             "device": device,
             "kernel_family": kernel_family,
             "check_kernels": check_kernels,
+            "merge_launches": merge_launches,
             "seed": (start.progress.seed if start.progress else 0) if seed is None else int(seed),
         }
         idle = [repr(node.name) for node in self._source.graph.nodes if node.op == "Dropout" and not node.inputs[2:]]

@@ -74,6 +74,7 @@ def validate(
     state: Mapping[str, str] | Literal["auto"] | None = None,
     use_tuning: bool = True,
     check_kernels: bool = True,
+    merge_launches: bool = True,
     progress: Progress = iter,
     train: bool = False,
     loss: LossName | None = None,
@@ -121,6 +122,7 @@ def validate(
         state=state,
         use_tuning=use_tuning,
         check_kernels=check_kernels,
+        merge_launches=merge_launches,
         seed=seed,
         progress=progress,
     )

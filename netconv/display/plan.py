@@ -64,3 +64,15 @@ def _specialization_blocks(specialization: Mapping[str, Any]) -> Blocks:
     )
     idle = sum(layer["status"] in ("FOLDED", "OPTIMIZED_OUT") for layer in specialization["layers"])
     yield Wrapped(f"Launches: {specialization['launches']}. Layers that need none: {idle}.")
+    yield from _dispatch_blocks(specialization)
+
+
+def _dispatch_blocks(specialization: Mapping[str, Any]) -> Blocks:
+    reason = specialization["merge_reason"]
+    if merged := specialization["merged_launches"]:
+        yield Wrapped(f"They are merged into {len(merged)}, since {reason}. --no-merge-launches keeps them apart.")
+        yield Table(["merged launch from", "cores>"], ([each["first_layer"], each["workers"]] for each in merged))
+    elif reason:
+        yield Wrapped(f"They are not merged, since {reason}.")
+    if specialization["is_brief"]:
+        yield Wrapped("The work is too brief for a second core, so the caller's thread does it if the driver allows.")

@@ -123,8 +123,8 @@ def test_commands_and_functions_build_the_same_request(monkeypatch, cli):
     keywords = {"device": "cpu", "kernel_family": "gpu", "kernels": {"a": "b"}, "local_sizes": {"a": [8, 1]}}
     keywords |= {"precision": "fp16", "keep_fp32": "a", "state": "auto", "use_tuning": False, "inputs": "a.png"}
     keywords |= {"batch": 2, "resize": 8, "crop": (4, 4), "mean": 0.5, "train": True, "lr": 0.1}
-    flags += " --no-kernel-check"
-    keywords["check_kernels"] = False
+    flags += " --no-kernel-check --no-merge-launches"
+    keywords["check_kernels"] = keywords["merge_launches"] = False
     for name in ("validate", "bench"):
         for given_flags, given_keywords in ((flags, keywords), ("", {})):
             cli(name, "m.onnx", *given_flags.split(), status=2)

@@ -238,9 +238,8 @@ def test_a_decoders_plan_is_timed_and_validated(decoder_plan, cli):
 def test_validate_judges_the_plan_itself(cnn_plan, tmp_path):
     assert netconv.validate(cnn_plan, per_layer=True).layers
     plan = read_plan(cnn_plan)
-    weights = [
-        b.constant for s in plan.specializations() for b in s.buffers if b.constant and b.constant.array.size > 39
-    ]
+    constants = (b.constant for s in plan.specializations() for b in s.buffers if b.constant and b.dtype.kind == "f")
+    weights = [constant for constant in constants if constant.array.size > 39]
     for constant in set(weights):
         object.__setattr__(constant, "array", PackedConstant(constant.array * np.float32(1.05)).array)
     result = netconv.validate(rewritten(cnn_plan, cnn_plan.with_name("wrong.plan"), lambda _: plan), per_layer=True)

@@ -19,7 +19,7 @@ from tests.support.graphs import assert_agrees, convert, make_model, random_feed
 def built_here(tmp_path, monkeypatch):
     monkeypatch.setenv("NETCONV_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(helpers, "usable_cores", lambda: 2)
-    monkeypatch.setattr(helpers, "_SOURCES_EACH", 1)
+    monkeypatch.setattr(helpers, "_KERNELS_EACH", 1)
     built, build = [], ProgramCache._build
     monkeypatch.setattr(ProgramCache, "_build", lambda self, *rest: built.append(rest) or build(self, *rest))
     return built
@@ -28,7 +28,9 @@ def built_here(tmp_path, monkeypatch):
 def run_three_new_programs(number):
     body = "y = Add(x, a) z = Mul(x, a) w = Div(x, a)"
     model = make_model("(float[4] x) => (float[4] y, float[4] z, float[4] w)", body, a=number)
-    assert_agrees(netconv.Session(convert(model), device=find_device().index), model, random_feeds(model))
+    assert_agrees(
+        netconv.Session(convert(model), device=find_device().index, merge_launches=False), model, random_feeds(model)
+    )
 
 
 def test_what_a_helper_takes_is_not_built_again(built_here, monkeypatch):

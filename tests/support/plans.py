@@ -8,6 +8,7 @@ import onnx
 import netconv
 from netconv.runtime.plan.files import read_plan
 from netconv.runtime.plan.serialization import to_bytes
+from netconv.runtime.plan.specialization import PlannedDispatch
 from tests.support.c_runner import CSession
 from tests.support.gpus import GPUS
 from tests.support.graphs import assert_close, make_model, run_onnxruntime
@@ -52,14 +53,14 @@ def assert_all_agree(path, model, runs, device=None, tolerance=1e-4):
 
 
 def with_sources(plan, change):
-    """Returns the plan with `change(source, layer's name)` for each launch, and with the binaries that still hold."""
+    """Returns the plan with `change(source, layer's name)` for each launch, and with no merged ones."""
 
     def changed(specialization):
         launches = (
             launch._replace(source=change(launch.source, specialization.layer_of(number).name))
             for number, launch in enumerate(specialization.launches)
         )
-        return replace(specialization, launches=tuple(launches))
+        return replace(specialization, launches=tuple(launches), dispatch=PlannedDispatch())
 
     segments = (s._replace(specializations=tuple(map(changed, s.specializations))) for s in plan.plan.segments)
     return replace(plan, plan=replace(plan.plan, segments=tuple(segments)))

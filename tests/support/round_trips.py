@@ -53,7 +53,8 @@ def assert_same_bits(actual, expected):
 
 def around(plan, device, inputs):
     """Makes a compiled plan of a session's own, for exactly these inputs."""
-    sources = (launch.source for segment in plan.segments for s in segment.specializations for launch in s.launches)
+    specializations = (each for segment in plan.segments for each in segment.specializations)
+    sources = (launch.source for each in specializations for launch in each.dispatch.merged or each.launches)
     binaries = {source: PackedConstant(np.frombuffer(device.programs.binary(source), np.uint8)) for source in sources}
     signature = Signature(
         (),

@@ -220,7 +220,7 @@ def _check_schedules(model: Model, specializer: Specializer, device: TargetDevic
 
 
 def _refused_kernels(specializer: Specializer, device: Device, options: RuntimeOptions) -> list[KernelFailure]:
-    sources = (launch.source for each in specializer.schedules for launch in each.launches)
+    sources = (launch.source for each in specializer.schedules for launch in each.all_launches)
     refused: list[KernelFailure] = []
     with translate_cl_errors("building the programs"):
         build_errors, _ = build_programs(sources, device, options.progress, while_building=lambda: None)
@@ -229,6 +229,9 @@ def _refused_kernels(specializer: Specializer, device: Device, options: RuntimeO
                 make_kernels(specialization, device, build_errors, owner=set())  # which goes at once, and frees them
             except KernelError as error:
                 refused += error.failures
+    merged = (launch.source for each in specializer.schedules for launch in each.dispatch.merged)
+    if not refused and (problem := next(filter(None, map(build_errors.get, merged)), None)):
+        raise DeviceError(f"A merged launch {problem.rstrip('.')}. Compile with --no-merge-launches.")
     return refused
 
 

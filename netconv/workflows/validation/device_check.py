@@ -303,6 +303,7 @@ def _run(
         kernels=kernels,
         precision=result.precision,
         check_kernels=False,  # which would refuse a wrong kernel before its error is measured
+        merge_launches=False,  # so that a fault is that of one kernel
     )
     try:
         (output,) = session.run(inputs).values()
