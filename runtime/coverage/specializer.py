@@ -78,7 +78,8 @@ class Specializer:
             if self.is_sampled:
                 gap = f"Either the model refuses this input, or it is too rare to have been tried. {_IF_RARE}"
             segments.append(planned._replace(specializations=tuple(found.specializations), gap=gap))
-        return replace(self.skeleton.plan, segments=tuple(segments))
+        allows_zero_copy = self.usual_settings.selector.target.family == "cpu"
+        return replace(self.skeleton.plan, segments=tuple(segments), allows_zero_copy=allows_zero_copy)
 
     def usable(self, segment: int, *, is_safe: bool) -> list[Specialization]:
         return [each for each in self.segments[segment].specializations if not (is_safe and each.has_fallback)]
