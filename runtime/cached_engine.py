@@ -74,6 +74,10 @@ class CachedEngine:
             sizes.batches.update(batches)
         return engine
 
+    def repeat(self, inputs: Any) -> dict[str, Any] | None:
+        """Runs if the inputs are like those of the last runs, and so need no check. All outputs go to the host."""
+        return self._engine.executor.repeat(inputs)
+
     def run(self, inputs: Mapping[str, Any], on_device: Collection[str] = ()) -> dict[str, Any]:
         """The inputs must have the model's types, and be in C order. The outputs named by `on_device` stay there."""
         engine = self._engine

@@ -197,10 +197,13 @@ class Engine:
             runner.detach_inputs()
 
     def _attempt(self, inputs: Mapping[str, Any], prefetch: Prefetch) -> dict[str, Any]:
-        attempt = self.executor.attempt(self.runner, self.with_first_state(inputs), self._on_warning, prefetch)
+        inputs = self.with_first_state(inputs)
+        attempt = self.executor.attempt(self.runner, inputs, self._on_warning, prefetch)
         if self.last_run is None and not any(segment.is_whole for segment in self.on_demand.skeleton.segments):
             self._check_overrides(attempt.execution)
         self.last_run = attempt.execution
+        if not self.is_outlier_safe and not prefetch:
+            self.executor.note_usual_run(self.runner, inputs)
         self.executor.commit(attempt)
         return attempt.outputs
 

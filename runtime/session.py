@@ -165,7 +165,13 @@ def _run(session: Session, inputs: Mapping[str, Array], prefetch: Prefetch = Non
         executor = engine.executor
         before = executor.state, executor.runs
         try:
-            return engine.run(engine.checked(inputs), prefetch)
+            if prefetch:
+                return engine.run(engine.checked(inputs), prefetch)
+            if (outputs := executor.repeat(inputs)) is None:
+                arrays = engine.checked(inputs)
+                if (outputs := executor.repeat(arrays)) is None:  # tensors or a tuple, which are arrays by name now
+                    return engine.run(arrays)
+            return outputs
         except BaseException:  # Ctrl-C may come after the state has advanced, and the caller then gets no outputs
             executor.state, executor.runs = before
             raise

@@ -41,7 +41,7 @@ class OpenModel:
         self._device = self._find_device(options, session_options.intra_op_num_threads)
         self._lock = threading.Lock()
         self._engines: dict[tuple[str, ...], CachedEngine] = {}  # by `Interface.redefined`
-        self._engine(())
+        self._last_engine = self._engine(())
 
     def _find_device(self, options: ProviderOptions, session_threads: int) -> Device:
         if options.threads is not None:
@@ -80,6 +80,8 @@ class OpenModel:
         """The outputs that `device_types` names stay on the device."""
         device, interface = self._device, self.interface
         device.refuse_if_forked()  # first, as a child may have inherited the lock while it was held
+        if not device_types and (outputs := self._repeated(names, feed)) is not None:
+            return [outputs[name] for name in names]
         given = {
             name: each.on(device) if isinstance(each, DeviceValue) else host_array(each) for name, each in feed.items()
         }
@@ -88,11 +90,19 @@ class OpenModel:
             if name not in interface.output_names:
                 raise InvalidArgument(f"Invalid output name: {name}.{suggestion(str(name), interface.output_names)}")
         with self._lock:
-            outputs = self._engine(interface.redefined(inputs)).run(inputs, device_types.keys())
+            engine = self._last_engine = self._engine(interface.redefined(inputs))
+            if device_types or (outputs := engine.repeat(inputs)) is None:
+                outputs = engine.run(inputs, device_types.keys())
         for name, device_type in device_types.items():
             if isinstance(outputs[name], Value):  # a sequence stays on the host
                 outputs[name] = DeviceValue(outputs[name], device, device_type)
         return [outputs[name] for name in names]
+
+    def _repeated(self, names: Sequence[str], feed: Mapping[str, Any]) -> dict[str, Any] | None:
+        if type(feed) is not dict or not self.interface.output_names.keys() >= set(names):
+            return None
+        with self._lock:
+            return self._last_engine.repeat(feed)
 
 
 def _converted(files: ModelFiles, edits: ModelEdits, redefined: Collection[str]) -> "Model":

@@ -93,7 +93,7 @@ class Allocation:
         whole, largest = _device_memory(self._device)
         if sum(self._needs) + self._held_by_others() > whole or max(self._needs, default=0) > largest:
             raise self.does_not_fit()
-        arenas = [self._device.allocate(size) for size in arena_sizes]
+        arenas = [self._device.allocate(size, on_host=self._device.shares_memory) for size in arena_sizes]
         self.places |= {index: (arenas[at.arena], at.offset) for index, at in zip(reserved, addresses, strict=True)}
         self._reserved = reserved
         self._arena_bytes = sum(arena_sizes)

@@ -18,10 +18,14 @@ from netconv.runtime.execution.copier import Copier
 from netconv.runtime.execution.execution import Execution, Scope
 from netconv.runtime.execution.launcher import Prefetch
 from netconv.runtime.execution.range_flags import OnWarning
+from netconv.runtime.execution.recording import Recording, can_record
 from netconv.runtime.execution.reordering import Reorderer
 from netconv.runtime.execution.segments import SegmentRunner
 from netconv.runtime.execution.values import Item, Value, ValueSequence
 from netconv.runtime.plan.plan import Plan, StateLink
+from netconv.runtime.plan.specialization import SizeValues
+
+_RUNS_BEFORE_RECORDING = 3  # in a row with the same sizes, since recording takes as long as a run
 
 
 class Attempt(NamedTuple):
@@ -48,11 +52,16 @@ class Executor:
             if constant.array.dtype.kind != "O":  # strings stay on the host
                 self._constants[name].place = constant_place(constant, device)
         self._state_outputs = {link.output for link in plan.states}
+        self._may_record = self.copier.is_zero_copy and plan.main.steps == (0,)
+        self._recording: Recording | None = None
+        self._last_sizes: SizeValues | None = None
+        self._equal_runs = 0
 
     def attempt(
         self, runner: SegmentRunner, inputs: Mapping[str, Any], on_warning: OnWarning, prefetch: Prefetch = None
     ) -> Attempt:
         """Runs the plan once, with that runner's launchers."""
+        self._drop_recording()
         given = self.scope_of(inputs)
         runner.on_device = {self.plan.main.outputs[self.plan.outputs.index(name)] for name in self.on_device}
         execution = Execution(runner, self.copier, self.random_keys(self.runs + 1), on_warning, prefetch)
@@ -62,6 +71,28 @@ class Executor:
 
     def commit(self, attempt: Attempt) -> None:
         self.state, self.runs = attempt.state, self.runs + 1
+
+    def note_usual_run(self, runner: SegmentRunner, inputs: Mapping[str, Any]) -> None:
+        """Records the attempt that has just ended, if several in a row were alike. It must not be committed yet."""
+        if not self._may_record or self.on_device:
+            return
+        launcher = runner.launchers[0][0]
+        self._equal_runs = self._equal_runs + 1 if launcher.sizes is self._last_sizes else 1
+        self._last_sizes = launcher.sizes
+        if self._equal_runs == _RUNS_BEFORE_RECORDING and can_record(self.plan, launcher, inputs, self.state):
+            self._recording = Recording(self.plan, runner, self.copier, inputs, self.state)
+
+    def repeat(self, inputs: Any) -> dict[str, Array] | None:
+        """Runs and commits, if these inputs are like those of the recorded run. They then need no other check."""
+        if self._recording is None or (result := self._recording.run(inputs, self.state)) is None:
+            return None
+        outputs, self.state = result
+        self.runs += 1
+        return outputs
+
+    def _drop_recording(self) -> None:
+        if self._recording:
+            self._recording, self._last_sizes = None, None
 
     def reset(self) -> None:
         self.state, self.runs = {}, 0
@@ -76,6 +107,9 @@ class Executor:
     def scope_of(self, inputs: Mapping[str, Any]) -> dict[str, Item]:
         """Returns all that a run starts from. An input is an array, a `Value`, a list of arrays, or None."""
         scope: dict[str, Item] = {**self._constants, **self.state}
+        for name, value in self.state.items():
+            if value.place is None:  # a recording has left it on the host
+                scope[name] = self.copier.as_state(value, name)
         for name, given in inputs.items():
             if isinstance(given, list):
                 scope[name] = ValueSequence(map(Value.from_caller, given))

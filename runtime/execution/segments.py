@@ -64,10 +64,12 @@ class SegmentRunner:
         self.launchers: list[list[Launcher]] = [[] for _ in plan.segments]  # the most recently used first
         self._pools: dict[str, BufferPool] = defaultdict(BufferPool)  # by tensor
         self.on_device: Collection[str] = ()  # the tensors for the host that the caller wants on the device instead
+        self.preparations = 0  # so far. Each may change the launchers' sizes and buffers.
 
     def prepare(
         self, segment: int, scope: Mapping[str, Item], random_key: Callable[[], Array], prefer: Launcher | None = None
     ) -> SegmentRun:
+        self.preparations += 1
         inputs = {name: _tensor(name, scope[name]) for name in self._plan.segments[segment].inputs}
         copier = self._copier
         guard_inputs = GuardInputs(

@@ -125,6 +125,8 @@ class StandalonePlan:
     def _attempt(self, inputs: Mapping[str, Any], prefetch: Prefetch) -> dict[str, Any]:
         attempt = self.executor.attempt(self.runner, inputs, self._on_warning, prefetch)
         self.last_run = attempt.execution
+        if not self._is_safe and not prefetch:
+            self.executor.note_usual_run(self.runner, inputs)
         self.executor.commit(attempt)
         return attempt.outputs
 
