@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-from benchmarks import decoders, libraries, networks, quantized, quantizing, starts, training, whole_models
+from benchmarks import decoders, libraries, networks, quantized, quantizing, starts, tiny, training, whole_models
 from benchmarks.machine import describe_machine
 from benchmarks.page import Page
 from benchmarks.tables import print_summary
@@ -23,6 +23,7 @@ SECTIONS = {
     "held_out": networks.held_out,
     "fitted": networks.fitted,
     "others": networks.others,
+    "tiny": tiny.tiny_models,
     "sizes": networks.changing_sizes,
     "decoders": decoders.decoders,
     "whole": whole_models.whole_models,
