@@ -6,8 +6,9 @@ import os
 import platform
 import sys
 import threading
+import time
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -27,6 +28,7 @@ Made = TypeVar("Made")
 
 _LISTING = threading.Lock()
 _CPU_GROUP_MULTIPLE = 32
+_SECONDS_TO_IDLE = 0.005
 _QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL: Any = 1 << 31  # pyopencl has no name for it
 _PROBE = "__kernel void probe(__global float* y) { y[get_global_id(0)] = 0.0f; }"
 
@@ -167,6 +169,9 @@ class Device:
                 f"{self} ends a work-item's loops after 65,535 iterations, so a very large layer can be wrong. "
                 "Run `netconv validate` at your largest sizes, or use Mesa 25.0 or later, or PoCL."
             )
+        if self._is_intel_cpu and hasattr(os, "register_at_fork"):
+            # Its threads take locks as they go idle after a run, and a child would wait forever for one that is held.
+            os.register_at_fork(before=partial(time.sleep, _SECONDS_TO_IDLE))
         with translate_cl_errors(f"opening {self}"):
             return self._first_of("context", cl.Context([self.handle]))
 
