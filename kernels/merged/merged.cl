@@ -24,22 +24,26 @@
 #if defined(__x86_64__) || defined(__INTEL_LLVM_COMPILER)
 void spin_pause(void) __asm__("llvm.x86.sse2.pause");
 #else
-#define spin_pause()
+#define spin_pause() REPEAT(int, i, 32) (void)*FINISHED_ITEMS
 #endif
 
 // The workers go through the steps together. Each takes its own share of a step's items first, so that a core meets
 // the same data in each run, and then helps with the others' shares. A worker waits only for items that another has
 // begun. So it does no harm if the driver starts one late, or runs them one after another.
+//
+// A worker that waits too long gives up, since it may be keeping the one that it waits for from a core. Whoever
+// finishes a step's last item does not wait, so one worker always goes on.
 #define WORKERS {{ workers }}
 #define COUNTER(number) (counters + (number) * {{ counter_stride }})
 #define NEXT_OF_SHARE(share) COUNTER(share)  // items are numbered through all steps, so this never has to go back
 #define FINISHED_ITEMS COUNTER(WORKERS)
 #define FINISHED_WORKERS COUNTER(WORKERS + 1)
 
-typedef struct { uint number, first_item, emptied_shares, taken_items; } Worker;
+typedef struct { uint number, first_item, emptied_shares, taken_items, most_pauses; } Worker;
 
-// Returns an item of the present step, or -1 once all of them are finished.
+// Returns an item of the present step, or -1 once all of them are finished or the worker has given up.
 static __attribute__((noinline)) int next_item(Worker* worker, volatile __global uint* counters, const ulong items) {
+  if (!worker->most_pauses) return -1;
   for (; worker->emptied_shares < WORKERS; worker->emptied_shares++) {
     const uint share = (worker->number + worker->emptied_shares) % WORKERS;
     const uint start = worker->first_item + (share * items + WORKERS - 1) / WORKERS;
@@ -54,7 +58,13 @@ static __attribute__((noinline)) int next_item(Worker* worker, volatile __global
   if (worker->taken_items) atomic_add(FINISHED_ITEMS, worker->taken_items);
   worker->first_item += items;
   worker->emptied_shares = worker->taken_items = 0;
-  while (*FINISHED_ITEMS < worker->first_item) spin_pause();
+  for (uint pauses = 0; *FINISHED_ITEMS < worker->first_item; pauses++) {
+    if (pauses == worker->most_pauses) {
+      worker->most_pauses = 0;
+      break;
+    }
+    spin_pause();
+  }
   FENCE;
   return -1;
 }
@@ -84,7 +94,7 @@ __kernel __attribute__((vec_type_hint(float16))) void merged({{ parameters | joi
   __global const int* integers = (__global const int*){{ integers }} + {{ integers }}_offset;
 {% if workers > 1 %}
   volatile __global uint* counters = (volatile __global uint*){{ counters }} + {{ counters }}_offset;
-  Worker worker = {get_global_id(0), 0, 0, 0};
+  Worker worker = {get_global_id(0), 0, 0, 0, {{ most_pauses }}};
 {% endif %}
 {% for is_one_item, blocks in steps %}
   {{ "SHARED(1) " if is_one_item }}{

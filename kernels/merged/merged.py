@@ -18,6 +18,7 @@ from netconv.kernels.core.view import Storage, View
 
 _MOST_PARAMETER_BYTES = 1024  # that every driver takes
 _BUFFER_BYTES, _INTEGER_BYTES = 12, 4
+_PAUSES_PER_MICROSECOND = 50
 _COUNTER_STRIDE = 32  # integers, so that no two counters share a cache line or its prefetched neighbour
 
 _TYPE_NAME = re.compile(r"^ *typedef\b.*?(\w+)(?: __attribute__.*)?;", re.MULTILINE)
@@ -58,13 +59,15 @@ def new_counters(workers: int) -> Storage:
     return Storage(INT32, size, elements=[0] * size)
 
 
-def merged_launch(blocks: Sequence[Block], workers: int, counters: Storage) -> Launch:
+def merged_launch(blocks: Sequence[Block], workers: int, counters: Storage, patience: float) -> Launch:
+    """A worker gives up after waiting for about `patience` microseconds."""
     if not any(block.is_shared for block in blocks):
         workers = 1
     kernels = dict.fromkeys((call.launch.source, call.launch.name) for block in blocks for call in block.calls)
     functions = {source: _as_function(source, name, number) for number, (source, name) in enumerate(kernels)}
     parameters = _Parameters()
     written = [parameters.written(block, functions) for block in blocks]
+    most_pauses = parameters.integer(int(min(max(patience * _PAUSES_PER_MICROSECOND, 1), 2**31 - 1)))
     steps = itertools.groupby(written, lambda block: workers > 1 and not block.is_shared)
     source = _template().render(
         functions=functions.values(),
@@ -72,6 +75,7 @@ def merged_launch(blocks: Sequence[Block], workers: int, counters: Storage) -> L
         workers=workers,
         counters=parameters.buffer(counters) if workers > 1 else None,
         integers=parameters.buffer(View.constant(np.array(parameters.integers, INT32)).storage),
+        most_pauses=most_pauses,
         counter_stride=_COUNTER_STRIDE,
         parameters=parameters.declarations,
     )
@@ -145,7 +149,7 @@ class _Parameters:
             self.size += _BUFFER_BYTES
         return self._names[storage]
 
-    def _integer(self, value: int | Size) -> str:
+    def integer(self, value: int | Size) -> str:
         if not isinstance(value, Size):
             self.integers.append(value)
             return f"integers[{len(self.integers) - 1}]"
@@ -158,21 +162,21 @@ class _Parameters:
 
     def _argument(self, argument: View | int, call: Call, loop: Loop | None) -> str:
         if not isinstance(argument, View):
-            return self._integer(argument)
+            return self.integer(argument)
         buffer = self.buffer(argument.storage)
-        offset = self._integer(call.number if argument is RANGE_FLAGS else argument.offset)
+        offset = self.integer(call.number if argument is RANGE_FLAGS else argument.offset)
         if loop and argument.storage in loop.advances:
-            offset += f" + iteration * {self._integer(loop.advances[argument.storage])}"
+            offset += f" + iteration * {self.integer(loop.advances[argument.storage])}"
         return f"{buffer}, {buffer}_offset + {offset}"
 
     def written(self, block: Block, functions: dict[str, _Function]) -> _WrittenBlock:
         calls = [
             _WrittenCall(
                 functions[call.launch.source].name if functions else "",
-                [*map(self._integer, call.launch.extents), "1", "1"][:3],
+                [*map(self.integer, call.launch.extents), "1", "1"][:3],
                 ", ".join(self._argument(each, call, block.loop) for each in call.launch.arguments),
-                self._integer(call.output_size) if varies(call.output_size) else "",
+                self.integer(call.output_size) if varies(call.output_size) else "",
             )
             for call in block.calls
         ]
-        return _WrittenBlock(calls, self._integer(block.loop.iterations) if block.loop else "", block.is_shared)
+        return _WrittenBlock(calls, self.integer(block.loop.iterations) if block.loop else "", block.is_shared)

@@ -112,10 +112,11 @@ def choose_dispatch(tasks: Sequence["Task"], target: Target, *, is_whole_model: 
     if workers > 1 and not needs_one_core:
         timed = [each._replace(block=each.block._replace(is_shared=_is_shared(each, workers))) for each in timed]
     counters = new_counters(workers)
-    merged = [
-        MergedLaunch(merged_launch([each.block for each in group], workers, counters), group[0].first_task)
-        for group in _groups(timed)
-    ]
+    merged = []
+    for group in _groups(timed):
+        patience = math.inf if varying else _LONGEST_ALONE + max(time for each in group for time in each.times)
+        launch = merged_launch([each.block for each in group], workers, counters, patience)
+        merged.append(MergedLaunch(launch, group[0].first_task))
     could_use_more = workers == target.cores and not needs_one_core and alone > _LONGEST_BRIEF
     reason = "starting each would take a large share of its time"
     return Dispatch(merged, target.cores if could_use_more else 0, is_brief, reason)

@@ -133,6 +133,16 @@ def test_workers_that_share_each_layer_give_the_bits_of_separate_launches(seed, 
     assert min(workers(together)) > 1
 
 
+def test_workers_that_give_up_leave_no_work_undone(on_all_cores, monkeypatch):
+    monkeypatch.setattr(merged, "_PAUSES_PER_MICROSECOND", 0)
+    network = RandomNetwork(0)
+    together, apart = (netconv.Session(convert(network.model), merge_launches=each) for each in (True, False))
+    for _ in range(200):
+        x = network.inputs(2)
+        assert_same_bits(together.run(x), apart.run(x))
+    assert min(workers(together)) > 1
+
+
 def test_workers_share_the_steps_of_a_loop(on_all_cores):
     session = netconv.Session(LSTM)
     for steps in (30, 2, 300):
