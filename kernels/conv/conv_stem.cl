@@ -50,7 +50,7 @@ KERNEL void conv_stem(PARAMETERS) {
           #pragma nounroll
           for (int kh = 0; kh < TAPS_H; kh++) {
             __global const operand* pixels = lines[kh] + (c * PITCH + ow * STRIDE_W);
-            #pragma unroll
+            #pragma {{ "unroll" if unrolls_taps else "nounroll" }}
             for (int kw = 0; kw < TAPS_W; kw++, pixels += DILATION_W, weights += PANEL)
               STEP(sum, pixels[r * STRIDE_W], weights)
           }

@@ -20,6 +20,7 @@ from netconv.kernels.gemm.weight_packing import packed
 _MOST_INPUTS = 4
 _MOST_PIXELS = 14
 _SPARE_REGISTERS = 1
+_UNROLLED_TAPS = 7  # of a line, which then share the inputs that they load
 
 
 class StemConv(Variant[Conv]):
@@ -73,7 +74,7 @@ class StemConv(Variant[Conv]):
         builder.define(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], INPUTS=ring.shape[2], CHANNELS=x.shape[-1])
         builder.define(FULL_TILES=fills_tile(width, tile[0]))
         builder.pass_in(LINES_EACH=lines_each, PITCH=pitch)
-        return [*packing, builder.launch(workers)]
+        return [*packing, builder.launch(workers, unrolls_taps=window.size[-1] <= _UNROLLED_TAPS)]
 
 
 def _operands(problem: Conv, target: Target) -> FloatOperands:
