@@ -10,6 +10,7 @@ import dataclasses
 import random
 import sys
 from collections import defaultdict
+from operator import ne
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from netconv.cli.output import print_markdown
 from netconv.kernels.core.cpu_costs import CpuCosts
 from netconv.kernels.core.fused_convs import FusedConvs
 from netconv.kernels.core.problems import Conv, Problem
-from netconv.runtime.compiler.selection import Candidate
+from netconv.runtime.compiler.selection import Candidate, KernelSelector
 from netconv.runtime.compiler.tuning_cache import TunedConfig, problem_key
 from netconv.runtime.inspection.inspector import inspecting
 from netconv.workflows.benchmark.profile import task_times
@@ -110,8 +111,13 @@ def estimates(layer, target):
     problem, costs = layer[0].problem, target.cpu_costs
     by_variant = {variant: variant.costs(problem, target) for variant in {each.kernel.variant for each in layer}}
     moved = (view.size for view in problem.stored_views() if not view.is_constant and 0 not in view.strides[-2:])
-    common = costs.launch * target.cores + sum(costs.of_tensor(size, target.cores) / 2 for size in moved)
-    return np.array([by_variant[each.kernel.variant][each.kernel.tile] + common for each in layer])
+    common = costs.launch * target.cores + costs.element * sum(moved) / 2
+    return np.array([estimate(by_variant[each.kernel.variant], each.kernel.tile) + common for each in layer])
+
+
+def estimate(costs, tile):
+    """A fused kernel offers only tiles that differ from its best in one part. The nearest stands for any other."""
+    return costs.get(tile) or costs[min(costs, key=lambda other: (sum(map(ne, other, tile)), costs[other]))]
 
 
 def fit(layers, target):
@@ -128,27 +134,47 @@ def fit(layers, target):
     return CpuCosts(*(float(f"{value:.2g}") for value in present * np.exp(found.x)))
 
 
-def loss(layers, target):
+def tile_loss(layers, target):
     """The time of the kernels that the estimates choose among the measured ones, over that of the fastest."""
     chosen = sum(layer[np.argmin(estimates(layer, target))].share for layer in layers)
     return chosen / sum(min(each.share for each in layer) for layer in layers)
 
 
-def report(layers, target):
-    fitted = dataclasses.replace(target, cpu_costs=fit(layers, target))
-    before, after = (dataclasses.asdict(each.cpu_costs) for each in (target, fitted))
+def fusion_loss(networks, target):
+    """The time of the groups as the estimates would run them, whole or split, over that of the faster way."""
+    chosen = fastest = 0
+    for layers in networks:
+        shares = {problem_key(layer[0].problem, target): min(each.share for each in layer) for layer in layers}
+
+        def share(parts, shares=shares):
+            return shares.get(problem_key(FusedConvs.of(*parts) if parts[1:] else parts[0], target), np.inf)
+
+        for group in (layer[0].problem for layer in layers if isinstance(layer[0].problem, FusedConvs)):
+            whole = share(group.parts)
+            split = min(share(group.parts[:cut]) + share(group.parts[cut:]) for cut in range(1, len(group.parts)))
+            if np.isfinite(split):
+                chosen += split if KernelSelector(target).fusion_obstacle(group, []) else whole
+                fastest += min(whole, split)
+    return chosen / fastest if fastest else 1
+
+
+def report(networks, target):
+    layers = [layer for network in networks for layer in network]
+    targets = target, dataclasses.replace(target, cpu_costs=fit(layers, target))
+    before, after = (dataclasses.asdict(each.cpu_costs) for each in targets)
     rows = [[name, f"{before[name]:g}", f"{after[name]:g}"] for name in before]
-    rows.append(["time over the fastest kernels'", *(f"{loss(layers, each):.3f}" for each in (target, fitted))])
+    rows.append(["time over the fastest kernels'", *(f"{tile_loss(layers, each):.3f}" for each in targets)])
+    rows.append(["time over the fastest fusions'", *(f"{fusion_loss(networks, each):.3f}" for each in targets)])
     print(f"{sum(map(len, layers))} kernels on {len(layers)} layers")
     print_markdown(["constant", "present>", "fitted>"], rows)
 
 
 def main():
-    layers = []
+    networks = []
     for name in sys.argv[1:] or NETWORKS:
         replays, target = build(name)
-        layers += measure(replays, target)
-    report(layers, target)
+        networks.append(measure(replays, target))
+    report(networks, target)
 
 
 if __name__ == "__main__":

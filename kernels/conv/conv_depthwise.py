@@ -21,6 +21,7 @@ from netconv.kernels.gemm.weight_packing import packed
 _TILE_PIXELS = (7, 4)
 _FURTHER_TILE_PIXELS = (14, 10, 8, 5)  # for widths that do not vary
 _GPU_TILE_PIXELS = (4, 2, 1)
+_STREAMS = 16
 _WIDEST_SPAN = 96  # the inputs that a tile reads in one line are unrolled
 
 
@@ -73,6 +74,7 @@ def _cpu_cycles(problem: Conv, target: Target, pixels: int) -> float:
     channels, *tap_lines, taps, turns = problem.w.shape
     loads = problem.window.span(2, pixels) + taps
     line = max(pixels * taps / 2, loads / 2, 4 * taps) + loads * each.filter_load + each.filter_line
+    line += max(problem.window.span(2, pixels) - _STREAMS, 0) * each.long_filter_load
     tile = turns * math.prod(tap_lines) * line + pixels * (each.filter_store + (turns - 1) * each.filter_turn)
     width = math.prod(_TILE_PIXELS) if target.sizes_vary else problem.output.shape[3]
     return problem.pixels / width * ceil_div(width, pixels) * ceil_div(channels, target.lanes) * tile

@@ -19,8 +19,7 @@ from netconv.kernels.gemm.weight_packing import packed
 
 _MOST_INPUTS = 4
 _MOST_PIXELS = 14
-_SPARE_REGISTERS = 1
-_UNROLLED_TAPS = 7  # of a line, which then share the inputs that they load
+_UNROLLED_TAPS, _UNROLLED_COST = 7, 0.88
 
 
 class StemConv(Variant[Conv]):
@@ -39,9 +38,10 @@ class StemConv(Variant[Conv]):
         steps = math.prod(problem.window.size) * _operands(problem, target).steps(problem.x.shape[-1])
         costs = tile_costs(width, steps, channels, target, batch * height, _MOST_PIXELS)
         copying = problem.x.size * target.cpu_costs.stem_input
-        # The taps of a line share their inputs, which takes some registers more.
-        spare = {tile: target.registers - (tile[0] + 1) * tile[1] for tile in costs}
-        return {tile: copying + cycles for tile, cycles in costs.items() if spare[tile] >= _SPARE_REGISTERS}
+        return {
+            tile: copying + cycles * (_UNROLLED_COST if _unrolls_taps(problem, target, tile) else 1)
+            for tile, cycles in costs.items()
+        }
 
     def launches(self, problem: Conv, target: Target, tile: Tile) -> list[Launch]:
         batch, _, height, width, channels = problem.output.shape
@@ -74,7 +74,14 @@ class StemConv(Variant[Conv]):
         builder.define(TILE_ROWS=tile[0], TILE_VECTORS=tile[1], INPUTS=ring.shape[2], CHANNELS=x.shape[-1])
         builder.define(FULL_TILES=fills_tile(width, tile[0]))
         builder.pass_in(LINES_EACH=lines_each, PITCH=pitch)
-        return [*packing, builder.launch(workers, unrolls_taps=window.size[-1] <= _UNROLLED_TAPS)]
+        return [*packing, builder.launch(workers, unrolls_taps=_unrolls_taps(problem, target, tile))]
+
+
+def _unrolls_taps(problem: Conv, target: Target, tile: Tile) -> bool:
+    """Unrolled, the taps of a line share their inputs. Each takes a register, unless only one vector uses it."""
+    rows, vectors = tile
+    inputs = 0 if vectors == 1 and target.registers > 16 else problem.window.span(2, rows)
+    return problem.window.size[-1] <= _UNROLLED_TAPS and (rows + 2) * vectors + inputs < target.registers
 
 
 def _operands(problem: Conv, target: Target) -> FloatOperands:

@@ -5,38 +5,34 @@
 
 from dataclasses import dataclass
 
-_CACHED_ELEMENTS = 64 * 1024  # of one tensor, in the cache of one core
-
 
 @dataclass(frozen=True)
 class CpuCosts:
     # A step of a register tile, besides its multiply-adds.
-    row_load: float = 0.125
-    weight_load: float = 0.25
-    step: float = 0.1
+    row_load: float = 0.08
+    weight_load: float = 0.31
+    step: float = 0.09
     # A whole register tile.
-    tile: float = 10
-    row: float = 1
-    sum_store: float = 1
+    tile: float = 3
+    row: float = 1.1
+    sum_store: float = 0.94
+    crowded_store: float = 2.3  # where the sums leave the epilogue few registers
+    # The first tile waits for its weights, and the longer the wider they are, since a step prefetches one line.
+    first_load: float = 0.68
     # Finding a tap's pixel in `conv_direct`, and copying an input in `conv_stem`.
-    tap_row: float = 3
+    tap_row: float = 8.7
     stem_input: float = 0.1
     # The depthwise tile.
-    filter_load: float = 0.2
-    filter_line: float = 4
+    filter_load: float = 0.42
+    long_filter_load: float = 0.41  # each beyond the 16 streams that a core follows well
+    filter_line: float = 3.3
     filter_store: float = 1
-    filter_turn: float = 0.5  # moving one sum on, in a group of several channels
+    filter_turn: float = 0.46  # moving one sum on, in a group of several channels
     gating: float = 1  # a vector in `conv_gated`
-    transform: float = 4  # a vector that Winograd's transforms read
+    transform: float = 8.3  # a vector that Winograd's transforms read
     # A weight comes from memory in each run. That time and the time of computing overlap, but for this share.
-    weight: float = 0.89
+    weight: float = 0.67
     unhidden: float = 0.5
-    # Storing an element and loading it again in the next launch, if the tensor fits the cores' own caches and if not.
-    near_element: float = 0.2
-    far_element: float = 0.4
-    launch: float = 10_000  # on each core
-
-    def of_tensor(self, elements: int, cores: int) -> float:
-        """Estimates storing a tensor and loading it again."""
-        near = min(elements, cores * _CACHED_ELEMENTS)
-        return near * self.near_element + (elements - near) * self.far_element
+    # What a fused kernel saves: storing an element and loading it again, and a launch on each core.
+    element: float = 0.38
+    launch: float = 14_000

@@ -34,20 +34,27 @@ def tile_costs(
     A kernel that finds its rows anew for each of several `taps` pays for that too.
     """
     shaping_rows = NOMINAL_ROWS if target.sizes_vary and rows > 1 else rows
-    each = target.cpu_costs
     costs: dict[Tile, float] = {}
     for vectors in range(1, _MOST_VECTORS + 1):
         for height in range(1, most_rows + 1):
             if (height + 1) * vectors + 1 <= target.registers:
-                # Two multiply-adds or two loads a cycle, each multiply-add taking four. Loads are never quite free.
-                step = max(height * vectors / 2, (height + vectors) / 2, 4)
-                step += height * each.row_load + vectors * each.weight_load + each.step
-                if (height + 1) * vectors + 1 == target.registers:
-                    step *= 1.03  # a tile that fills every register spills as it stores
-                tile = k * step + height * (each.row + taps * each.tap_row + vectors * each.sum_store) + each.tile
-                tiles = ceil_div(shaping_rows, height) * ceil_div(columns, vectors * target.lanes)
-                costs[height, vectors] = repeats * tiles * tile * rows / shaping_rows
+                tile = _tile_cycles(height, vectors, k, taps, target)
+                block = ceil_div(shaping_rows, height) * tile * rows / shaping_rows
+                block += k * vectors**2 * target.cpu_costs.first_load
+                costs[height, vectors] = repeats * ceil_div(columns, vectors * target.lanes) * block
     return costs
+
+
+def _tile_cycles(height: int, vectors: int, k: int, taps: int, target: Target) -> float:
+    each = target.cpu_costs
+    # Two multiply-adds or two loads a cycle, each multiply-add taking four. Loads are never quite free.
+    step = max(height * vectors / 2, (height + vectors) / 2, 4)
+    step += height * each.row_load + vectors * each.weight_load + each.step
+    spare_registers = target.registers - (height + 1) * vectors - 1
+    if spare_registers == 0:
+        step *= 1.03  # a tile that fills every register spills as it stores
+    storing = each.crowded_store if spare_registers < target.registers // 4 else each.sum_store
+    return k * step + height * (each.row + taps * each.tap_row + vectors * storing) + each.tile
 
 
 def fills_tile(count: int, tile_extent: int) -> bool:

@@ -235,7 +235,7 @@ class KernelSelector:
         """What one kernel saves over several: their launches, and storing and loading the tensors between them."""
         costs, cores = self.target.cpu_costs, self.target.cores
         between = (size_hint(part.output.view.size) for part in fused.parts[:-1])
-        return sum(costs.of_tensor(size, cores) + costs.launch * cores for size in between)
+        return sum(costs.element * size + costs.launch * cores for size in between)
 
     def _cost_apart(self, parts: Sequence[Problem]) -> float:
         """Estimates the cost of the parts as two kernels, split at the best place."""
