@@ -162,13 +162,12 @@ class _PassManager:
 def _apply(model: Model, match: Patch | Rewrite, *, folds: bool) -> str | None:
     """Applies a match, or else returns why it cannot be applied."""
     gone: Sequence[Tensor]
-    inside: Sequence[Node]
     if isinstance(match, Patch):
         gone = vanishing(match)
-        inside = removed_layers(match)
+        inside = set(removed_layers(match))
     else:
         gone = match.vanishing
-        inside = match.layers
+        inside = set(match.layers)
     if escape := next(filter(None, (model.escape(tensor, inside) for tensor in gone)), None):
         return escape
     if isinstance(match, Rewrite):

@@ -109,12 +109,11 @@ class Model:
             count += 1
         return count
 
-    def escape(self, tensor: Tensor, inside: Sequence[Node]) -> str | None:
+    def escape(self, tensor: Tensor, inside: Collection[Node]) -> str | None:
         """Says how the value is read outside the given nodes, or returns None if it is not."""
         if self.is_output(tensor):
             return f"{tensor.name!r} is an output of the model"
-        names = {node.name for node in inside}
-        reader = next((node for node in tensor.outputs if node.name not in names), None)
+        reader = next((node for node in tensor.outputs if node not in inside), None)
         return None if reader is None else f"{tensor.name!r} is also read by {reader.name!r}"
 
     def group(self, node: Node) -> list[Node]:

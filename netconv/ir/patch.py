@@ -110,7 +110,8 @@ class Patch:
 
 
 def removed_layers(patch: Patch) -> list[Node]:
-    return [layer for layer in patch.layers if layer not in patch.keeps]
+    kept = set(patch.keeps)
+    return [layer for layer in patch.layers if layer not in kept]
 
 
 def vanishing(patch: Patch) -> list[Tensor]:

@@ -8,7 +8,6 @@ from netconv.ir.inference import infer_operation, known_of, known_without_weight
 from netconv.ir.node import (
     Constant,
     Node,
-    Stored,
     Tensor,
     break_cycles,
     make_constant,
@@ -29,7 +28,8 @@ class Application:
         self._model = model
         self._patch = patch
         self._builder = patch.builder
-        self._removed = removed_layers(patch)
+        self._removed = dict.fromkeys(removed_layers(patch))  # an ordered set
+        self._removed_names = {layer.name for layer in self._removed}
         self._origins = [name for layer in self._removed for name in model.source_names(layer)]
         self._known: dict[int, Known] = {}  # by the id of each new node's output
         self._placed: dict[int, Tensor] = {}  # by the id of each new tensor: the one that stands for it in the graph
@@ -73,7 +73,7 @@ class Application:
 
     def _is_new(self, added: Operation) -> bool:
         """Tells a new node from a layer that only moves out of a branch, and so is as expressible as it was."""
-        return not added.name or any(layer.name == added.name for layer in self._removed)
+        return not added.name or added.name in self._removed_names
 
     def apply(self, *, folds: bool) -> None:
         """Edits the model. With `folds`, the removed layers count as folded into the one that takes their place."""
@@ -84,8 +84,7 @@ class Application:
         for layer in self._removed:
             detach(layer)
         forwarded = self._take_over_tensors()
-        for key, values in self._builder.stored.items():
-            self._place_constant(key, values)
+        self._place_constants()
         nodes = [self._node(added, reused.get(position)) for position, added in enumerate(self._builder.operations)]
         nodes += filter(None, (self._forward(old, new) for old, new in forwarded))
         if folds and reused:
@@ -125,21 +124,21 @@ class Application:
                 forwarded.append((old, new))
         return forwarded
 
-    def _place_constant(self, key: str, values: Stored) -> None:
-        new = self._builder.tensor(key)
-        old = self._patch.superseded.get(key)
-        is_read = any(tensor is old for added in self._builder.operations for tensor in self._builder.inputs_of(added))
-        if id(new) in self._placed:
-            turn_into_constant(self._placed[id(new)], values)
-        elif isinstance(old, Constant) and not is_read and self._is_free(old):
-            set_stored_values(old, values)
-            self._placed[id(new)] = old
-        else:
-            self._placed[id(new)] = make_constant(self._model.names.fresh(new.name), values)
-
-    def _is_free(self, old: Constant) -> bool:
-        """Tells whether no layer reads the constant, and no other new one has taken its place."""
-        return self._model.readers(old) == 0 and all(placed is not old for placed in self._placed.values())
+    def _place_constants(self) -> None:
+        """Puts the new constants into the graph. One takes an old one's place if nothing else needs that."""
+        builder = self._builder
+        needed = {id(tensor) for added in builder.operations for tensor in builder.inputs_of(added)}
+        for key, values in builder.stored.items():
+            new = builder.tensor(key)
+            old = self._patch.superseded.get(key)
+            if id(new) in self._placed:
+                turn_into_constant(self._placed[id(new)], values)
+            elif isinstance(old, Constant) and id(old) not in needed and self._model.readers(old) == 0:
+                set_stored_values(old, values)
+                self._placed[id(new)] = old
+                needed.add(id(old))
+            else:
+                self._placed[id(new)] = make_constant(self._model.names.fresh(new.name), values)
 
     def _node(self, added: Operation, reused: Node | None) -> Node:
         node = reused or self._new_node(added.op, added.name)

@@ -6,6 +6,7 @@ A scale is a depthwise filter of one tap. One of the filters must have every tap
 the merged Conv does no more work than that one did, and each output depends on the same inputs as before.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from netconv.ir.patch import Patch
 from netconv.ir.types import FLOAT32, Array
 from netconv.ir.windows import Window
 from netconv.passes.base import Match, Pass, PassContext, Refusal, Stage, WithContext
-from netconv.passes.convolutions import is_depthwise, is_plain
+from netconv.passes.convolutions import filter_shape, is_depthwise, is_plain
 from netconv.passes.fold.affine import AFFINE, data_position, has_constant_parameters, scale_and_shift
 from netconv.passes.fold.rounding import swamps
 
@@ -61,12 +62,23 @@ class _Branch:
 def _match(context: PassContext, node: Node) -> Match:
     if node.op not in ("Add", "Sub", "Sum") or len({tensor.name for tensor in node.inputs}) < len(node.inputs):
         return None
-    for conv in (writer for tensor in node.inputs if (writer := producer(tensor)) and _is_mergeable(writer)):
-        branches = {tensor.name: own for tensor in node.inputs if (own := _branch(tensor, conv))}
+    convs = [writer for tensor in node.inputs if (writer := producer(tensor)) and _is_mergeable(writer)]
+    operands = _operands_by_source(node) if convs else {}
+    for conv in convs:
+        branches = {tensor.name: own for tensor in operands[conv.inputs[0].name] if (own := _branch(tensor, conv))}
         # Next to a dense Conv's work, adding its input as a fused residual costs nothing.
         if len(branches) > 1 and (is_depthwise(conv) or sum(own.layer is not None for own in branches.values()) > 1):
             return _merged(context, node, conv.inputs[0], branches)
     return None
+
+
+def _operands_by_source(node: Node) -> dict[str, list[Tensor]]:
+    """Lists each operand under its own name and those of its writer's inputs, so that a wide Sum is searched once."""
+    operands = defaultdict(list)
+    for operand in node.inputs:
+        for source in (operand, *(tensor for writer in operand.inputs for tensor in writer.inputs[:2])):
+            operands[source.name].append(operand)
+    return operands
 
 
 def _is_mergeable(node: Node) -> bool:
@@ -85,7 +97,7 @@ def _branch(operand: Tensor, conv: Node) -> _Branch | None:
         window = Window.from_attributes(layer.attrs, size, image=size)  # the image plays no part
         bias = np.zeros(len(weights)) if bias is None else bias
         return _Branch(layer, weights, bias, layer.attrs.get("group", 1), window)
-    _, per_group, *taps = values_of(conv.inputs[1]).shape
+    _, per_group, *taps = filter_shape(conv)
     channels, one_tap = per_group * conv.attrs.get("group", 1), [1] * len(taps)
     affine: tuple[Array, Array] | None = None
     if operand is x:
@@ -103,12 +115,11 @@ def _merged(context: PassContext, node: Node, x: Tensor, branches: dict[str, _Br
     """`branches` has those operands of the sum that are merged, by name."""
     layers = [*(branch.layer for branch in branches.values() if branch.layer), node]
     convs = [(own.layer, own) for own in branches.values() if own.layer and own.layer.op == "Conv"]
-    hosts = [(conv, own) for conv, own in convs if all(map(own.covers, branches.values()))]
-    if not hosts:
+    conv, host = max(convs, key=lambda pair: pair[1].weights.size)  # only the largest can cover the others
+    if not all(map(host.covers, branches.values())):
         return Refusal(layers, "no Conv has the shape of the other branches, and all the taps and channels they read")
     if context.options.quantize or context.options.quantize_weights:
         return Refusal(layers, "the merged weights would lose more when they are rounded to integers")
-    conv, host = hosts[0]
     terms = list(branches.values())
     if node.op == "Sub":
         terms[1] = replace(terms[1], weights=-terms[1].weights, bias=-terms[1].bias)

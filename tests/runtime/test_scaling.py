@@ -8,7 +8,7 @@ import pytest
 import netconv
 from netconv.runtime.plan.memory import LiveRange, plan_memory
 from tests.support.concat_models import SHAPES, chain, fan
-from tests.support.graphs import checked, convert, random_feeds
+from tests.support.graphs import checked, convert, make_model, random_feeds
 
 NOT_IN_PLACE = {"disable_pass": ["concat-in-place"]}
 
@@ -47,6 +47,26 @@ def test_values(shape, options):
 def test_converting_takes_linear_work(shape):
     convert(SHAPES[shape](4))
     assert_linear(lambda nodes: lines_run(lambda: convert(SHAPES[shape](nodes))), 60)
+
+
+@pytest.mark.parametrize(
+    ("tail", "rule"),
+    [
+        ("c = Concat<axis=1>({}) y = Mul(c, scale)", "fold-bn"),
+        ("c = Concat<axis=1>({}) y = Add(c, residual)", "move-before-concat"),
+        ("y = Sum({})", "merge-branches"),
+    ],
+)
+def test_rewriting_many_convolutions_at_once_takes_linear_work(tail, rule):
+    def work(count):
+        body = " ".join(f"a{n} = Conv(x, w{n})" for n in range(count))
+        body += " " + tail.format(", ".join(f"a{n}" for n in range(count)))
+        weights = {f"w{n}": (2, 2, 1, 1) for n in range(count)}
+        source = make_model(f"(float[1,2,4,4] x, float[1,{2 * count},4,4] residual) => (y)", body, scale=2.0, **weights)
+        assert netconv.convert(source).layers_rewritten_by(rule)
+        return lines_run(lambda: netconv.convert(source))
+
+    assert_linear(work, 25)
 
 
 @pytest.mark.parametrize(
