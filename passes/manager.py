@@ -82,7 +82,9 @@ class _PassManager:
     def fold(self, context: PassContext, passes: Sequence[Pass]) -> None:
         model = context.model
         applied_before = len(self._applied)
-        self.walk(context, passes, model.graph.nodes)
+        nodes = list(model.graph.nodes)
+        self.walk(context, passes, nodes)
+        self._forget_refusals(passes, [node for node in nodes if not node.outputs])
         if passes:
             self._in_bodies(context, lambda body: self.fold(body, passes))
         if len(self._applied) > applied_before:
@@ -113,6 +115,12 @@ class _PassManager:
                     problem = f"The pass {rule.name} failed on layer {node.name!r}: {reason}"
                     raise NetconvError(f"{problem} Leave it out with --disable-pass {rule.name}.") from error
         model.tidy()
+
+    def _forget_refusals(self, passes: Sequence[Pass], removed: Iterable[Node]) -> None:
+        """That one pass has declined a layer no longer matters once another has removed it."""
+        for key in ((rule.name, node.name) for node in removed for rule in passes):
+            if key in self._not_applied and self._not_applied[key].outcome == "declined":
+                del self._not_applied[key]
 
     def _in_bodies(self, context: PassContext, run: Callable[[PassContext], None]) -> None:
         model = context.model

@@ -57,6 +57,11 @@ def test_a_repvgg_block_becomes_one_conv():
     assert sorted(converted.folded["a"]) == ["b", "n", "s", "y"]
 
 
+def test_only_a_norm_that_stays_is_reported_as_declined():
+    assert not decisions(convert(model(REPVGG)), "fold-bn", "declined")
+    assert decisions(convert(model(REPVGG), disable_pass=["merge-branches"]), "fold-bn", "declined")
+
+
 @pytest.mark.parametrize(
     "body",
     [
