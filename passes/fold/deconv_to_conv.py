@@ -25,8 +25,8 @@ def _match(model: Model, node: Node) -> Match:
     pads = np.concatenate([reach, reach + node.attrs.get("output_padding", 0)]) - node.attrs.get("pads", 0)
     if (pads < 0).any():
         return Refusal([node], "it crops more than a Conv can")
-    swapped = weights.reshape(node.attrs.get("group", 1), -1, *weights.shape[1:]).swapaxes(1, 2)
-    mirrored = np.flip(swapped.reshape(-1, *swapped.shape[2:]), tuple(range(2, weights.ndim)))
+    swapped = np.concatenate([group.swapaxes(0, 1) for group in np.split(weights, node.attrs.get("group", 1))])
+    mirrored = np.flip(swapped, tuple(range(2, weights.ndim)))
     kept = {name: node.attrs[name] for name in ("dilations", "group", "kernel_shape") if name in node.attrs}
     patch = Patch([node])
     filters = patch.constant(f"{node.name}.weight", np.ascontiguousarray(mirrored), instead_of=node.inputs[1])

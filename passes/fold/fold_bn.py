@@ -6,6 +6,7 @@ After a Concat of convolutions, each of them takes its own channels' part.
 """
 
 import itertools
+import math
 
 import numpy as np
 
@@ -130,9 +131,10 @@ def _by_channel(linear: Node, weights: Array) -> tuple[Array, Shape]:
     """Returns the weights regrouped, and the shape in which a vector over the output channels lines up with them."""
     if linear.op == "ConvTranspose":  # [group, input channels, output channels, taps]
         groups = linear.attrs.get("group", 1)
-        return weights.reshape(groups, weights.shape[0] // groups, weights.shape[1], -1), (groups, 1, -1, 1)
+        inputs, outputs, *taps = weights.shape
+        return weights.reshape(groups, inputs // groups, outputs, math.prod(taps)), (groups, 1, -1, 1)
     if linear.op == "Conv" or linear.attrs.get("transB"):
-        return weights.reshape(len(weights), -1), (-1, 1)
+        return weights.reshape(len(weights), math.prod(weights.shape[1:])), (-1, 1)
     return weights, (1, -1)
 
 

@@ -3,9 +3,11 @@
 import onnx
 import pytest
 
+import netconv
 from netconv.formats.onnx.message import to_onnx
 from netconv.passes.fold import fold_bn
 from tests.support.graphs import (
+    assert_agrees,
     assert_close,
     checked,
     convert,
@@ -68,6 +70,15 @@ def test_what_moves(body, expected):
     converted, feeds = convert(source), random_feeds(source)
     assert sorted(operators(converted)) == sorted(expected)
     assert_close(run_onnxruntime(to_onnx(converted), feeds)["y"], run_onnxruntime(source, feeds)["y"])
+
+
+@pytest.mark.parametrize(("op", "shape"), [("Conv", (0, 6, 1, 1)), ("ConvTranspose", (6, 0, 1, 1))])
+def test_a_convolution_without_channels_takes_an_empty_part(op, shape):
+    body = f"{CONVS} e = {op}(x, empty) c = Concat<axis=1>(a, e, b) {NORM} y = Relu(n)"
+    converted = convert(make_model("(float[N,6,5,5] x) => (float[] y)", body, empty=shape, **WEIGHTS))
+    assert converted.layers_rewritten_by("fold-bn")
+    without = model(f"{JOINED} {NORM} y = Relu(n)")
+    assert_agrees(netconv.Session(converted), without, random_feeds(without))
 
 
 def test_nothing_moves_where_an_input_of_the_concat_is_read_again():
