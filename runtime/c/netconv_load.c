@@ -4,7 +4,7 @@
 #include "netconv_internal.h"
 
 #define MAGIC "netconv plan"
-#define VERSION 2
+#define VERSION 1
 #define DIGESTED_FROM 24
 #define HEADER_BYTES 48
 #define MOST_NESTING 40
@@ -14,7 +14,7 @@ typedef struct {
     Plan *plan;
     const unsigned char *at, *end;  /* the words that are left */
     Specialization *specialization; /* the one that is being read */
-    int nesting, segments_needed, version;
+    int nesting, segments_needed;
 } Reader;
 
 /* Reads a list's length, and then runs the statement that follows for each of its new items. */
@@ -318,7 +318,7 @@ static void read_specialization(Reader *r, const Segment *segment, Specializatio
     read_loops(r);
     read_segment_ports(r);
     s->has_fallback = flag(r);
-    if (r->version >= 2) read_dispatch(r);
+    read_dispatch(r);
 }
 
 static void read_steps(Reader *r, Steps *steps);
@@ -448,7 +448,7 @@ static void check_header(Session *session, const unsigned char *bytes, size_t si
 void nc_load(Session *session, const unsigned char *bytes, size_t size) {
     check_header(session, bytes, size);
     Plan *plan = &session->plan;
-    Reader reader = {session, plan, bytes + HEADER_BYTES, NULL, NULL, 0, 0, (int)nc_little_endian(bytes + 12, 4)}, *r = &reader;
+    Reader reader = {session, plan, bytes + HEADER_BYTES, NULL, NULL, 0, 0}, *r = &reader;
     uint64_t word_bytes = nc_little_endian(bytes + 32, 8), text_bytes = nc_little_endian(bytes + 40, 8);
     require(r, word_bytes <= INT_MAX && text_bytes <= INT_MAX);
     uint64_t contents = ROUND_UP(HEADER_BYTES + word_bytes + text_bytes, PAGE);

@@ -22,11 +22,10 @@ import xxhash
 from netconv.base.arrays import Array, host_memory
 from netconv.base.errors import NetconvError
 from netconv.runtime.plan.compiled import CompiledPlan
-from netconv.runtime.plan.specialization import PackedConstant, Specialization
+from netconv.runtime.plan.specialization import PackedConstant
 
 MAGIC = b"netconv plan"
-VERSION = 2
-_ADDED_IN_VERSION = {(Specialization, "dispatch"): 2}  # an older file has the default for such a field
+VERSION = 1
 # The magic, the version and the digest of all that follows. Then the lengths of the file, the words and the texts.
 _PREFIX, _LENGTHS = struct.Struct("<12sIQ"), struct.Struct("<QQQ")
 _HEADER_BYTES = _PREFIX.size + _LENGTHS.size
@@ -73,7 +72,7 @@ def from_bytes(data: bytes | mmap.mmap) -> CompiledPlan:
 
 def record_from(data: bytes | mmap.mmap, kind: type[Record]) -> Record:
     """The record's constants lie in `data` itself, if that is aligned as a mapped file is."""
-    version, word_bytes, text_bytes = _checked_header(data)
+    word_bytes, text_bytes = _checked_lengths(data)
     end = _HEADER_BYTES + word_bytes + text_bytes
     contents = np.frombuffer(data, np.uint8)[end + -end % _PAGE :]
     if contents.ctypes.data % _ALIGNMENT:
@@ -82,14 +81,14 @@ def record_from(data: bytes | mmap.mmap, kind: type[Record]) -> Record:
         contents = aligned
     try:
         words = iter(np.frombuffer(data, "<i4", word_bytes // 4, _HEADER_BYTES).tolist())
-        reader = _Reader(words, data[end - text_bytes : end], contents, version)
+        reader = _Reader(words, data[end - text_bytes : end], contents)
         record = reader.read_last(kind)
     except (LookupError, OverflowError, RecursionError, StopIteration, TypeError, ValueError) as error:
         raise NetconvError("the plan's tables are damaged. Compile it again.") from error
     return record
 
 
-def _checked_header(data: bytes | mmap.mmap) -> tuple[int, int, int]:
+def _checked_lengths(data: bytes | mmap.mmap) -> tuple[int, int]:
     if not len(data) or not MAGIC.startswith(data[: len(MAGIC)]):
         raise NetconvError("it is not a netconv plan. `netconv compile` makes one.")
     if len(data) < _HEADER_BYTES:
@@ -102,7 +101,7 @@ def _checked_header(data: bytes | mmap.mmap) -> tuple[int, int, int]:
         raise NetconvError(f"the plan is cut short: it has {len(data)} of its {file_bytes} bytes. Copy it again.")
     if not version or xxhash.xxh64_intdigest(memoryview(data)[_PREFIX.size :]) != digest:
         raise NetconvError("the plan is damaged, since it does not match its digest. Copy or compile it again.")
-    return version, word_bytes, text_bytes
+    return word_bytes, text_bytes
 
 
 @cache
@@ -163,8 +162,7 @@ class _Writer:
 class _Reader:
     """Makes a function for each type that reads one value of it, since looking at the type each time would be slow."""
 
-    def __init__(self, words: Iterator[int], texts: bytes, contents: Array, version: int) -> None:
-        self._version = version
+    def __init__(self, words: Iterator[int], texts: bytes, contents: Array) -> None:
         self._words, self._word = words, words.__next__
         self._readers: dict[Any, Callable[[], Any]] = {}
         starts = itertools.accumulate((length + 1 for length in self._integers()), initial=0)
@@ -215,11 +213,7 @@ class _Reader:
             item = self.reader_of(members[0])
             return lambda: tuple([item() for _ in range(word())])
         if _is_record(kind):
-            fields = [
-                self.reader_of(field_type)
-                for name, field_type in _field_types(kind).items()
-                if _ADDED_IN_VERSION.get((kind, name), 1) <= self._version
-            ]
+            fields = list(map(self.reader_of, _field_types(kind).values()))
             return lambda: kind(*[read() for read in fields])
         readers = dict(enumerate(map(self.reader_of, members)))
         if origin is tuple:

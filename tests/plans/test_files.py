@@ -4,7 +4,6 @@ import random
 import shutil
 import struct
 import subprocess
-from ctypes import c_size_t
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from netconv.runtime.device.devices import find_device
 from netconv.runtime.plan.files import read_plan
 from netconv.runtime.plan.serialization import from_bytes, to_bytes
 from netconv.runtime.plan.specialization import PackedConstant
-from tests.support.c_runner import LIBRARY_SOURCES, SANITIZERS, CError, CSession, build, call, netconv_run
+from tests.support.c_runner import LIBRARY_SOURCES, SANITIZERS, CError, CSession, build, netconv_run
 from tests.support.graphs import assert_close
 from tests.support.plans import rewritten, with_sources
 from tests.support.round_trips import assert_same_bits
@@ -44,7 +43,7 @@ def with_digest(data):
         (lambda data: flipped(data, 200), "does not match its digest"),
         (lambda data: flipped(data, len(data) - 300), "does not match its digest"),
         (lambda data: data + b"\n", "does not match its digest"),
-        (lambda data: data[:12] + b"\3" + data[13:], "format version 3"),
+        (lambda data: data[:12] + b"\2" + data[13:], "format version 2"),
         (lambda data: with_digest(data[:48] + b"\xff\xff\xff\x7f" + data[52:]), "tables are damaged"),
     ],
 )
@@ -76,9 +75,7 @@ def test_the_first_format_is_still_read(tmp_path):
     here = find_device().description.kind
     released = read_plan(RELEASED / "model.plan")
     data = (RELEASED / "model.plan").read_bytes()
-    call("netconv_verify", data, c_size_t(len(data)))
-    rewritten_digest = xxhash.xxh64_hexdigest(to_bytes(released))
-    assert rewritten_digest == "47ea5ec8cdf57912", "the format has changed, and needs a new version"
+    assert to_bytes(released) == data, "the format has changed, and needs a new version"
     path = rewritten(
         RELEASED / "model.plan", tmp_path / "m.plan", lambda p: replace(p, device=p.device._replace(kind=here))
     )
