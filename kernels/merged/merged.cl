@@ -13,10 +13,10 @@
 #undef get_global_id
 
 // A driver that goes through SPIR-V may lack Clang's builtins.
-#if defined(__x86_64__) || defined(__i386__) || defined(__aarch64__) || defined(__arm__) || defined(__INTEL_LLVM_COMPILER)
-#define FENCE __atomic_thread_fence(__ATOMIC_ACQ_REL)
-#else
+#if (defined(__SPIR__) || defined(__SPIRV__)) && !defined(__INTEL_LLVM_COMPILER)
 #define FENCE mem_fence(CLK_GLOBAL_MEM_FENCE)
+#else
+#define FENCE __atomic_thread_fence(__ATOMIC_ACQ_REL)
 #endif
 #define REPEAT(type, i, count) _Pragma("nounroll") for (type i = 0; i < (count); i++)
 
@@ -34,16 +34,24 @@ void spin_pause(void) __asm__("llvm.x86.sse2.pause");
 // A worker that waits too long gives up, since it may be keeping the one that it waits for from a core. Whoever
 // finishes a step's last item does not wait, so one worker always goes on.
 #define WORKERS {{ workers }}
+#define MOST_ITEMS {{ most_items }}u  // that the counters can number
 #define COUNTER(number) (counters + (number) * {{ counter_stride }})
 #define NEXT_OF_SHARE(share) COUNTER(share)  // items are numbered through all steps, so this never has to go back
 #define FINISHED_ITEMS COUNTER(WORKERS)
 #define FINISHED_WORKERS COUNTER(WORKERS + 1)
 
-typedef struct { uint number, first_item, emptied_shares, taken_items, most_pauses; } Worker;
+typedef struct { uint number, first_item, emptied_shares, taken_items, finished_last_step, most_pauses; } Worker;
 
 // Returns an item of the present step, or -1 once all of them are finished or the worker has given up.
 static __attribute__((noinline)) int next_item(Worker* worker, volatile __global uint* counters, const ulong items) {
   if (!worker->most_pauses) return -1;
+  if (worker->first_item + items >= MOST_ITEMS) {  // from here on, one worker does everything
+    worker->first_item = MOST_ITEMS;
+    if (worker->finished_last_step && worker->taken_items < items) return worker->taken_items++;
+    worker->taken_items = 0;
+    FENCE;
+    return -1;
+  }
   for (; worker->emptied_shares < WORKERS; worker->emptied_shares++) {
     const uint share = (worker->number + worker->emptied_shares) % WORKERS;
     const uint start = worker->first_item + (share * items + WORKERS - 1) / WORKERS;
@@ -55,8 +63,10 @@ static __attribute__((noinline)) int next_item(Worker* worker, volatile __global
       }
   }
   FENCE;
-  if (worker->taken_items) atomic_add(FINISHED_ITEMS, worker->taken_items);
   worker->first_item += items;
+  if (items)
+    worker->finished_last_step =
+        worker->taken_items && atomic_add(FINISHED_ITEMS, worker->taken_items) + worker->taken_items == worker->first_item;
   worker->emptied_shares = worker->taken_items = 0;
   for (uint pauses = 0; *FINISHED_ITEMS < worker->first_item; pauses++) {
     if (pauses == worker->most_pauses) {
@@ -94,7 +104,7 @@ __kernel __attribute__((vec_type_hint(float16))) void merged({{ parameters | joi
   __global const int* integers = (__global const int*){{ integers }} + {{ integers }}_offset;
 {% if workers > 1 %}
   volatile __global uint* counters = (volatile __global uint*){{ counters }} + {{ counters }}_offset;
-  Worker worker = {get_global_id(0), 0, 0, 0, {{ most_pauses }}};
+  Worker worker = {.number = get_global_id(0), .finished_last_step = !get_global_id(0), .most_pauses = {{ most_pauses }}};
 {% endif %}
 {% for is_one_item, blocks in steps %}
   {{ "SHARED(1) " if is_one_item }}{

@@ -19,6 +19,7 @@ from netconv.kernels.core.view import Storage, View
 _MOST_PARAMETER_BYTES = 1024  # that every driver takes
 _BUFFER_BYTES, _INTEGER_BYTES = 12, 4
 _PAUSES_PER_MICROSECOND = 50
+_MOST_ITEMS = 2**32 - 1
 _COUNTER_STRIDE = 32  # integers, so that no two counters share a cache line or its prefetched neighbour
 
 _TYPE_NAME = re.compile(r"^ *typedef\b.*?(\w+)(?: __attribute__.*)?;", re.MULTILINE)
@@ -43,7 +44,8 @@ class Block(NamedTuple):
 
 
 def can_be_called(launch: Launch) -> bool:
-    return max(launch.local_size) == 1 and _is_plain(launch.source, launch.name)
+    """Such a kernel cannot tell its work-group, so its local size does not matter."""
+    return _is_plain(launch.source, launch.name)
 
 
 def fits_one_launch(blocks: Sequence[Block]) -> bool:
@@ -76,6 +78,7 @@ def merged_launch(blocks: Sequence[Block], workers: int, counters: Storage, pati
         counters=parameters.buffer(counters) if workers > 1 else None,
         integers=parameters.buffer(View.constant(np.array(parameters.integers, INT32)).storage),
         most_pauses=most_pauses,
+        most_items=_MOST_ITEMS,
         counter_stride=_COUNTER_STRIDE,
         parameters=parameters.declarations,
     )

@@ -100,6 +100,8 @@ def choose_dispatch(tasks: Sequence["Task"], target: Target, *, is_whole_model: 
 
     if obstacle := next((launch.name for launch in launches if not can_be_called(launch)), None):
         return Dispatch(is_brief=is_brief, reason=f"{obstacle} needs a launch of its own")
+    if any(task.choice.is_forced and task.choice.local_size for task in tasks):  # a tuned one gains less than merging
+        return Dispatch(is_brief=is_brief, reason="--local-size holds only for a separate launch")
     if len(launches) == 1 and not timed[0].block.loop:
         return Dispatch(is_brief=is_brief)
     if varying and not (is_whole_model and alone <= _LONGEST_VARYING and len(launches) <= _MOST_VARYING_LAUNCHES):
@@ -137,7 +139,8 @@ def _time(problem: Problem, target: Target) -> float:
     output = problem.output
     terms = size_hint(output.view.size) * len(list(walk(output.expression)))
     computing = size_hint(problem.flops) / (_FLOPS_PER_LANE * target.lanes)
-    computing += terms / (_TERMS_PER_LANE * (target.lanes if output.suits_vectors else 1))
+    lanes = target.lanes if output.shape and output.suits_vectors else 1
+    computing += terms / (_TERMS_PER_LANE * lanes)
     return _CALL + max(computing, size_hint(problem.bytes_moved) / _BYTES)
 
 

@@ -34,7 +34,7 @@ class Arguments:
         sizes: SizeValues,
     ) -> None:
         """`places` is kept, and must be up to date whenever a method is called."""
-        self.planned, self.loops, self._buffers = launches, loops, buffers
+        self._planned, self.loops, self._buffers = launches, loops, buffers
         self._kernels, self._places, self._sizes = kernels, places, sizes
         self._pointers: dict[int, list[_Pointer]] = defaultdict(list)  # by buffer
         # What varies with the sizes: integer arguments by their register, and the launches of each grid and output.
@@ -56,7 +56,7 @@ class Arguments:
 
     def _note_arguments(self, launch: int) -> None:
         kernel, position = self._kernels[launch], 0
-        for value, buffer in self.planned[launch].arguments:
+        for value, buffer in self._planned[launch].arguments:
             if buffer is not None:
                 itemsize = self._buffers[buffer].dtype.itemsize
                 self._pointers[buffer].append(_Pointer(launch, position, buffer, value, itemsize))
