@@ -49,6 +49,8 @@ def open_engine(compiler: Compiler, options: RuntimeOptions) -> "Engine":
     options = resolved_options(compiler.model, options)
     device = find_device(options.device)
     device.refuse_if_forked()
+    if device.acts_as_gpu:  # even with the CPU family, since a driver that ends long loops would end a merged launch
+        options = replace(options, merge_launches=False)
     tuned = read_tuned(device.identity) if options.use_tuning else {}
     selector = KernelSelector(target_of(device, options.kernel_family), options.kernels, options.local_sizes, tuned)
     return Engine(compiler, device, first_settings(compiler.model, selector, options), options)
@@ -136,6 +138,11 @@ class Engine:
         """From now on the session compiles specializations of its own, with these settings."""
         self.last_run = None
         self._runners = self._new_runners(settings, is_shared=False)
+
+    def stop_merging(self) -> None:
+        settings = self._runners.settings
+        if settings.merges_launches:
+            self._drop_launchers(replace(settings, merges_launches=False))
 
     def new_segment_runner(self, settings: CompileSettings, *, is_shared: bool = False) -> SegmentRunner:
         """A shared runner takes the specializations that other sessions have compiled with equal settings."""

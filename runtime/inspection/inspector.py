@@ -93,6 +93,16 @@ class Inspector(PlanInspector):
         """The first layer whose values were too large for half precision, in any run so far."""
         return self._engine.first_overflow
 
+    @property
+    def has_merged(self) -> bool:
+        """Whether the last run had merged launches, which probes and trials never have."""
+        last = self._engine.last_run
+        return last is not None and any(each.specialization.dispatch.merged for each in last.launchers)
+
+    def stop_merging(self) -> None:
+        """For a session that runs too seldom to repay a program of its own, which takes seconds to build."""
+        self._engine.stop_merging()
+
     def start_training_states(self) -> None:
         """Gives the states of a training step their initial values, as its first run would."""
         self._engine.start_training_states()

@@ -29,6 +29,7 @@ def tune(
     config: Path | None = None,
 ) -> dict[str, Any]:
     started, advice = time.monotonic(), None
+    inspector.stop_merging()  # only single layers are timed
 
     def used() -> float:
         return (time.monotonic() - started) / budget

@@ -20,11 +20,17 @@ from netconv.workflows.validation.metrics import Comparison
 from netconv.workflows.validation.quantized import QuantizedComparison, needs_quantized_comparison
 from netconv.workflows.validation.references import SourceGraph, source_reference
 from netconv.workflows.validation.results import CLOSE_SCORES, Cause, Explanation, Sensitivity, Validation
-from netconv.workflows.validation.subject import Subject, all_outputs
+from netconv.workflows.validation.subject import Subject, all_outputs, open_unmerged
 
 _ONLY_THE_FILE_DIFFERS = "Each layer agrees with netconv's own reading of the source, so the import is at fault."
 _OTHER_LAYERS = "The plan's outputs differ from its model's, so the layers were not compared. Try netconv-run --check."
 _SENSITIVE = Explanation("sensitive-model", "Rounding alone moves the outputs past the tolerance. Each layer agrees.")
+MERGED_LAUNCH = Diagnosis(
+    "kernel",
+    None,
+    "A merged launch is at fault: the outputs agree when each kernel starts by itself. Use --no-merge-launches.",
+    "merged",
+)
 OTHER_TIES = Explanation("quantized-rounding", "Some ties were rounded the other way. Each layer agrees otherwise.")
 
 
@@ -38,10 +44,19 @@ class DeviceComparator(Comparator):
         self._has_own_layers = subject.has_own_layers
         with inspecting(self._session) as inspector:
             self._first_overflow = inspector.first_overflow
+            self._has_merged = inspector.has_merged
             self.choices = same_draws(inspector, inputs, subject.tolerance)
 
     def verdict(self, description: str) -> Validation:
-        result = super().verdict(description)
+        result = self._with_layers(super().verdict(description))
+        # The layers are compared with separate launches, and so show nothing of a fault in a merged one.
+        may_be_merging = self._has_merged and self._settings.examines_mismatches and not self._lossy
+        differs = self._settings.onnx and not result.passed and not result.references[-1].passed
+        if may_be_merging and differs and self._agrees_closely(self._tried(self._model)[1]):
+            return replace(result, diagnosis=MERGED_LAUNCH, first_divergent=None)
+        return result
+
+    def _with_layers(self, result: Validation) -> Validation:
         settings = self._settings
         if not settings.onnx or not settings.examines_mismatches:
             return result
@@ -133,13 +148,19 @@ class DeviceComparator(Comparator):
             return result
         return _passed_because(result, OTHER_TIES) if comparison.is_within_rounding(rounding, self._ours) else result
 
+    def _tried(self, model: Model) -> tuple[Session, dict[str, Array]]:
+        session = open_unmerged(self._open_session, model)
+        return session, all_outputs(session, self.inputs)
+
+    def _agrees_closely(self, outputs: Mapping[str, Array]) -> bool:
+        references = (known["onnx"] for known in (self._expected, self._exact) if "onnx" in known)
+        return any(self._agree(list(outputs.values()), expected) for expected in references)
+
     def agrees(self, source: Path, other: Model) -> bool:
         """Whether another conversion of the source agrees with it, on the same inputs."""
         other = rebatched(other, {name: array.shape for name, array in self.inputs.items()})
-        session = self._open_session(other)
-        named = all_outputs(session, self.inputs)
-        outputs = list(named.values())
-        if any(self._agree(outputs, known["onnx"]) for known in (self._expected, self._exact) if "onnx" in known):
+        session, named = self._tried(other)
+        if self._agrees_closely(named):
             return True
         if self._settings.strict:
             return False

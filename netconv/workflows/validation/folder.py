@@ -11,6 +11,7 @@ from netconv.data.inputs import InputRequest
 from netconv.ir.graph import Model
 from netconv.runtime.compiler.support import check_support
 from netconv.workflows.validation.comparator import ComparisonSettings
+from netconv.workflows.validation.device_comparator import MERGED_LAUNCH
 from netconv.workflows.validation.folder_blame import FolderBlame
 from netconv.workflows.validation.folder_comparator import Counts, FolderComparator
 from netconv.workflows.validation.lossy import advice
@@ -49,7 +50,7 @@ def validate_folder(
     result = _summed_up(worst, counts, folder.reader, settings)
     if settings.max_drop is not None:
         result = _within_budget(result, counts, subject, settings.max_drop)
-    if not settings.blame_into or result.missing_evidence:
+    if not settings.blame_into or result.missing_evidence or result.diagnosis == MERGED_LAUNCH:
         return result
     return FolderBlame(model, backend, folder, counts).added_to(result, settings.blame_into)
 

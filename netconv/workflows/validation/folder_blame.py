@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from netconv.workflows.validation.folder_comparator import Counts, FolderCompara
 from netconv.workflows.validation.lossy import NOTHING_TO_SWITCH, QUANTIZED_FILE
 from netconv.workflows.validation.results import AccuracyDrop, Goal, Validation
 from netconv.workflows.validation.scores import accuracy_drop, paired_drop
-from netconv.workflows.validation.subject import Backend, Subject
+from netconv.workflows.validation.subject import Backend, Subject, open_unmerged
 
 _SAMPLE = 200  # files on which the divergence is measured. It is steady on far fewer than the accuracy needs.
 _RUINOUS = 100.0  # in nats. It stands for NaN, and limits what one item adds to a divergence.
@@ -29,7 +29,7 @@ _NOT_LOWER = "--blame ran no trial: the accuracy is not lower."
 class FolderBlame:
     def __init__(self, model: Model, backend: Backend, folder: FolderComparator, counts: Counts) -> None:
         self._model = model
-        self._backend = backend
+        self._backend = partial(open_unmerged, backend) if callable(backend) else backend
         self._folder = folder
         self._counts = counts
         self._settings = folder.plain_settings

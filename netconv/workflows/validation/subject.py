@@ -36,11 +36,19 @@ class PlanBackend:
     open_session: Callable[[Model], Session]
 
     def __call__(self, model: Model) -> Session:
-        return self.open_session(model)
+        return open_unmerged(self.open_session, model)
 
 
 # What runs the model: a function that opens a session on netconv's runtime, or ONNX Runtime.
 Backend = Callable[[Model], Session] | Export
+
+
+def open_unmerged(open_session: Callable[[Model], Session], model: Model) -> Session:
+    """Opens a session with separate launches, whose programs the trials of one model share."""
+    session = open_session(model)
+    with inspecting(session) as inspector:
+        inspector.stop_merging()
+    return session
 
 
 class Subject:

@@ -12,7 +12,7 @@ from netconv.runtime.compiler.support import check_support
 from netconv.workflows.conversion.original import recorded_source
 from netconv.workflows.validation.blame import blame
 from netconv.workflows.validation.comparator import Comparator, ComparisonSettings
-from netconv.workflows.validation.device_comparator import DeviceComparator
+from netconv.workflows.validation.device_comparator import MERGED_LAUNCH, DeviceComparator
 from netconv.workflows.validation.evidence import gather_evidence
 from netconv.workflows.validation.layers import LayerComparison
 from netconv.workflows.validation.lossy import NOTHING_TO_SWITCH, QUANTIZED_FILE
@@ -40,7 +40,7 @@ def validate(
     fitted, inputs = gather_inputs(model, request)
     subject = backend if isinstance(backend, Subject) else Subject(fitted, backend, settings.tolerance, settings.label)
     comparator, result = compare_on(subject, inputs, request, settings, needs_evidence=needs_evidence)
-    is_unlike_source = not result.passed and not result.references[-1].passed
+    is_unlike_source = not result.passed and not result.references[-1].passed and result.diagnosis != MERGED_LAUNCH
     if settings.onnx and settings.blame_into and is_unlike_source and isinstance(comparator, DeviceComparator):
         if QUANTIZED_FILE in result.lossy:
             return replace(result, blame_note=NOTHING_TO_SWITCH)
@@ -87,7 +87,8 @@ def _with_evidence(
         explanations = [*result.explanations, *further.explanations]
         tried = [*result.inputs, description]
         if not further.passed:
-            layers = None if settings.strict else _layers(subject, other, settings)
+            may_explain = not settings.strict and further.diagnosis != MERGED_LAUNCH
+            layers = _layers(subject, other, settings) if may_explain else None
             if not layers or not layers.worst_layer_if_all_agree():
                 return other, replace(further, inputs=tried)
             explanations.append(Explanation("extreme-input", _EXTREME_INPUT.format(description)))
