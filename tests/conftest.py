@@ -16,6 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+MERGES_AS_GIVEN = os.environ.get("NETCONV_MERGE_LAUNCHES")
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -37,9 +39,21 @@ def pytest_configure(config):
     # On a GPU, the first-run check would repair the faults that tests plant, and add to the builds and launches that
     # they count, but only while the cache is cold. Its own tests turn it on.
     os.environ.setdefault("NETCONV_CHECK_KERNELS", "0")
-    # Tests share most kernels' programs, but few merged ones, and building those would take too long. Their own tests
-    # turn them on, and NETCONV_MERGE_LAUNCHES=1 does so for all.
-    os.environ.setdefault("NETCONV_MERGE_LAUNCHES", "0")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Tests share most kernels' programs, but few merged ones. So most tests start kernels one by one.
+
+    Those of plans and the slow ones of networks merge, as users do. The mark `merges` overrules that for a test, and
+    NETCONV_MERGE_LAUNCHES for all that have no mark.
+    """
+    if mark := item.get_closest_marker("merges"):
+        merges = "0" if mark.args == (False,) else "1"
+    else:
+        folders = ("plans", "networks") if item.get_closest_marker("slow") else ("plans",)
+        merges = MERGES_AS_GIVEN or ("1" if item.path.parent.name in folders else "0")
+    os.environ["NETCONV_MERGE_LAUNCHES"] = merges
 
 
 def pytest_generate_tests(metafunc):

@@ -70,6 +70,7 @@ def test_light_models(path, tmp_path, cli, record_property):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["minilm", "ocr_recognition"])
+@pytest.mark.merges(False)
 def test_unseen_sizes_build_few_programs(name, record_property):
     def feeds(size):
         if name == "minilm":

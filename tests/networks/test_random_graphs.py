@@ -9,6 +9,7 @@ from tests.support.random_graphs import RandomGraph
 from tests.support.seeds import seeds
 
 
+@pytest.mark.merges
 @pytest.mark.parametrize("seed", seeds(3, 2000))
 def test_agrees_with_onnxruntime_with_passes_on_and_off(seed):
     graph = RandomGraph(seed)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -13,13 +14,17 @@ import pytest
 import netconv
 from netconv.kernels.core import launch
 from netconv.kernels.merged import merged
+from netconv.runtime import engine
 from netconv.runtime.compiler import dispatch
+from netconv.runtime.compiler.tuning_cache import problem_key
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.device.programs import ProgramCache
 from netconv.runtime.inspection.inspector import inspecting, inspecting_plan
 from netconv.runtime.inspection.profiling import time_launches
 from netconv.runtime.plan.files import read_plan
+from netconv.runtime.targets import target_of
+from netconv.workflows.tuning.search import _tuned_config
 from tests.support.c_runner import CError, CSession
 from tests.support.graphs import assert_agrees, assert_close, convert, make_model, random_feeds, run_onnxruntime
 from tests.support.plans import assert_all_agree, compiled, rewritten
@@ -27,6 +32,8 @@ from tests.support.random_networks import RandomNetwork
 from tests.support.round_trips import assert_same_bits
 from tests.support.seeds import seeds
 from tests.support.tiny_models import NAMES, tiny_model
+
+pytestmark = pytest.mark.merges
 
 MLP = make_model("(float[1,24] x) => (y)", "a = MatMul(x, v) t = Tanh(a) y = MatMul(t, w)", v=(24, 200), w=(200, 9))
 LSTM = make_model(
@@ -38,8 +45,7 @@ LSTM = make_model(
 
 
 @pytest.fixture(autouse=True)
-def _as_users_have_it(monkeypatch, cpu_device):
-    monkeypatch.delenv("NETCONV_MERGE_LAUNCHES", raising=False)
+def _on_a_cpu(cpu_device):
     if find_device() is not cpu_device:
         pytest.skip("the default device is a GPU")
 
@@ -143,6 +149,78 @@ def test_workers_that_give_up_leave_no_work_undone(on_all_cores, monkeypatch):
     assert min(workers(together)) > 1
 
 
+@pytest.mark.parametrize(
+    ("cores", "most_items"),
+    [(3, 500), (8, None), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((1, None), (64, None), (64, 3)))],
+)
+def test_any_number_of_workers_and_more_items_than_the_counters_hold(cores, most_items, on_all_cores, monkeypatch):
+    monkeypatch.setattr(engine, "target_of", lambda *given: replace(target_of(*given), cores=cores))
+    if most_items:
+        monkeypatch.setattr(merged, "_MOST_ITEMS", most_items)
+    session = netconv.Session(convert(LSTM))
+    for steps in (30, 2, 300):
+        expected = run_onnxruntime(LSTM, feeds := random_feeds(LSTM, T=steps))
+        for _ in range(20):
+            assert_close(session.run(feeds)["y"], expected["y"], 1e-4)
+    assert max(workers(session)) == cores
+
+
+def test_scalars_and_empty_outputs():
+    body = "total = ReduceSum<keepdims=0>(x) y = Mul(total, scale) n = Neg(scale) z = Neg(none)"
+    model = make_model("(float[3,4] x, float scale, float[0,2] none) => (y, n, z)", body)
+    session = netconv.Session(model)
+    for seed in range(6):
+        assert_agrees(session, model, random_feeds(model, seed) | {"none": np.ones((0, 2), np.float32)})
+    assert workers(session) == [1]
+
+
+def test_training_takes_the_steps_of_separate_launches():
+    x, labels = random_feeds(MLP)["x"], np.array([3])
+    together, apart = (netconv.Trainer(MLP, loss="cross-entropy", merge_launches=each) for each in (True, False))
+    losses = np.float32([(together.step(x, labels), apart.step(x, labels)) for _ in range(8)])
+    assert_close(*losses.T)
+    assert losses[-1, 0] < losses[0, 0]
+    assert workers(together._current.session)
+
+
+def test_only_a_forced_local_size_keeps_launches_apart():
+    session, feeds = netconv.Session(MLP, local_sizes={"y": (2,)}), random_feeds(MLP)
+    assert_agrees(session, MLP, feeds)
+    assert "--local-size" in described(session)["merge_reason"]
+    with inspecting(session) as inspector:
+        task, target = inspector.last_schedule().tasks[-1], inspector.selector.target
+    tuned = {problem_key(task.problem, target): _tuned_config(task.choice)}
+    with mock.patch.object(engine, "read_tuned", return_value=tuned):
+        assert_agrees(session := netconv.Session(convert(MLP)), MLP, feeds)
+    with inspecting(session) as inspector:
+        assert inspector.last_schedule().tasks[-1].launches[0].local_size[0] == 2
+    assert workers(session)
+
+
+def test_validation_judges_the_merged_launch_and_names_it(monkeypatch, tmp_path):
+    def spoiled_launch(*given):
+        launch = merged.merged_launch(*given)
+        return replace(launch, source=launch.source.replace("tanh(", "1.01f * tanh("))
+
+    onnx.save(MLP, path := tmp_path / "m.onnx")
+    monkeypatch.setattr(dispatch, "merged_launch", spoiled_launch)
+    for options in ({}, {"per_layer": True}, {"blame": True}):
+        result = netconv.validate(path, **options)
+        assert (result.passed, result.blame) == (False, None)
+        assert "--no-merge-launches" in result.diagnosis.explanation
+    assert netconv.validate(path, merge_launches=False).passed
+
+
+def test_trials_build_no_merged_program(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(dispatch, "merged_launch", merging := mock.Mock(wraps=merged.merged_launch))
+    monkeypatch.setattr("netconv.workflows.tuning.workflow.save_tuned", lambda *_: tmp_path)
+    onnx.save(MLP, path := tmp_path / "m.onnx")
+    cli("tune", path, "--budget=0.1", "--no-rewrites")
+    assert merging.call_count == 0
+    assert netconv.validate(path, tolerance=1e-12, strict=True, blame=True).blame.trials
+    assert merging.call_count == 1
+
+
 def test_workers_share_the_steps_of_a_loop(on_all_cores):
     session = netconv.Session(LSTM)
     for steps in (30, 2, 300):
@@ -195,7 +273,6 @@ def test_a_kernel_that_would_change_its_meaning_is_not_called(text):
     plain = launch.Launch("k", "KERNEL void k(PARAMETERS) { get_global_id(0); }", (), (1,), (1,))
     assert merged.can_be_called(plain)
     assert not merged.can_be_called(replace(plain, source=plain.source + text))
-    assert not merged.can_be_called(replace(plain, local_size=(2,)))
 
 
 def test_a_merged_kernel_that_fails_to_build_gives_way(monkeypatch, caplog, tmp_path):

@@ -14,6 +14,8 @@ from tests.runtime.test_interrupts import interrupt_at_each_call
 from tests.support.graphs import assert_agrees, assert_close, make_model, random_feeds, run_onnxruntime
 from tests.support.plans import compiled
 
+pytestmark = pytest.mark.merges
+
 DOUBLING = make_model("(float[N,4] x) => (y)", "y = Add(x, x)")
 SUMMING = make_model("(float[N,4] x, float[N,4] total) => (y, next)", "next = Add(total, x) y = Neg(next)")
 ONES = np.ones((2, 4), np.float32)
@@ -22,7 +24,6 @@ ONES = np.ones((2, 4), np.float32)
 @pytest.fixture
 def ordinary(monkeypatch, cpu_device):
     """Gets an entry for each run that no recording makes."""
-    monkeypatch.delenv("NETCONV_MERGE_LAUNCHES", raising=False)
     runs, attempt = [], Executor.attempt
     monkeypatch.setattr(Executor, "attempt", lambda *given: runs.append(1) or attempt(*given))
     return runs
