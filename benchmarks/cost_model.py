@@ -1,6 +1,6 @@
 """Fits the constants of kernels/core/cpu_costs.py to this machine, and tells how much their choices lose.
 
-python -m benchmarks.cost_model [NETWORK...]
+python -m benchmarks.cost_model [NETWORK[:BATCH]...]
 
 Each network runs fused and unfused, with the estimated best kernels and with others. Layers are timed inside their
 network, so that they find the caches as they usually do. The held-out networks take no part.
@@ -28,7 +28,7 @@ from netconv.workflows.benchmark.profile import task_times
 from tests.support.public_models import model_path
 from tests.support.small_networks import FITTED
 
-NETWORKS = (*FITTED, "mobilenet_v2", "resnet18", "resnet50")
+NETWORKS = (*FITTED, "mobilenet_v2", "resnet18", "resnet50", "vgg16", "alexnet:8", "resnet18:8", "googlenet:8")
 # The passes to disable, and the number of draws of other kernels. Every group that is left runs as one kernel.
 FORMS = (
     ((), 3),
@@ -72,8 +72,9 @@ def trials(inspector, inputs, draws, tried, generator):
         yield inspector.with_tuned(tuned).replay(inputs)
 
 
-def build(name):
-    inputs = {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
+def build(network):
+    name, _, batch = network.partition(":")
+    inputs = {"x": np.random.default_rng(0).standard_normal((int(batch or 1), 3, 224, 224), np.float32)}
     tried, generator, replays = set(), random.Random(0), []
     for disabled, draws in FORMS:
         session = netconv.Session(netconv.convert(model_path(name), disable_pass=disabled), use_tuning=False)

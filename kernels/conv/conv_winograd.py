@@ -57,7 +57,8 @@ class WinogradConv(Variant[Conv]):
             transforms += packing_cycles(problem.w, problem.w.size + patches.weight_count)
             steps = operands.steps(problem.w.shape[-1])
             stored = operands.packed_length(patches.weight_count)
-            products = tile_costs(patches.count, steps, columns, target, patches.positions * problem.groups)
+            repeats = patches.positions * problem.groups
+            products = tile_costs(patches.count, steps, columns, target, repeats, has_epilogue=False)
             for (rows, vectors), cycles in products.items():
                 if problem.groups == 1 or columns % (vectors * target.lanes) == 0:
                     costs[patches.outputs, rows, vectors] = transforms + with_weight_traffic(cycles, stored, target)

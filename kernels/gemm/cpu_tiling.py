@@ -27,7 +27,15 @@ _MEMORY_BYTES_PER_CYCLE = 4.5  # for each core
 
 
 def tile_costs(
-    rows: int, k: int, columns: int, target: Target, repeats: int = 1, most_rows: int = _MOST_ROWS, taps: int = 0
+    rows: int,
+    k: int,
+    columns: int,
+    target: Target,
+    repeats: int = 1,
+    most_rows: int = _MOST_ROWS,
+    *,
+    taps: int = 0,
+    has_epilogue: bool = True,
 ) -> dict[Tile, float]:
     """Estimates the cycles of `repeats` products of [rows, k] by [k, columns], for each tile that fits.
 
@@ -38,14 +46,15 @@ def tile_costs(
     for vectors in range(1, _MOST_VECTORS + 1):
         for height in range(1, most_rows + 1):
             if (height + 1) * vectors + 1 <= target.registers:
-                tile = _tile_cycles(height, vectors, k, taps, target)
+                tile = _tile_cycles(height, vectors, k, taps, has_epilogue, target)
                 block = ceil_div(shaping_rows, height) * tile * rows / shaping_rows
-                block += k * vectors**2 * target.cpu_costs.first_load
+                if shaping_rows > _MOST_ROWS:  # fewer rows use each weight once, and wide panels then stream best
+                    block += k * vectors**2 * target.cpu_costs.first_load
                 costs[height, vectors] = repeats * ceil_div(columns, vectors * target.lanes) * block
     return costs
 
 
-def _tile_cycles(height: int, vectors: int, k: int, taps: int, target: Target) -> float:
+def _tile_cycles(height: int, vectors: int, k: int, taps: int, has_epilogue: bool, target: Target) -> float:
     each = target.cpu_costs
     # Two multiply-adds or two loads a cycle, each multiply-add taking four. Loads are never quite free.
     step = max(height * vectors / 2, (height + vectors) / 2, 4)
@@ -53,7 +62,7 @@ def _tile_cycles(height: int, vectors: int, k: int, taps: int, target: Target) -
     spare_registers = target.registers - (height + 1) * vectors - 1
     if spare_registers == 0:
         step *= 1.03  # a tile that fills every register spills as it stores
-    storing = each.crowded_store if spare_registers < target.registers // 4 else each.sum_store
+    storing = each.crowded_store if has_epilogue and spare_registers < target.registers // 4 else each.sum_store
     return k * step + height * (each.row + taps * each.tap_row + vectors * storing) + each.tile
 
 
