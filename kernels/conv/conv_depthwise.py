@@ -61,12 +61,18 @@ def _takes_turns(problem: Conv, target: Target) -> bool:
 
 
 def tile_forms(problem: Conv, target: Target, pixels: int) -> dict[str, Any]:
-    """Returns the context of depthwise_tile.cl: which lines the program must be able to filter, and in what groups."""
+    """Returns the context of depthwise_tile.cl: which forms of the tile the program needs, and its turns."""
     width = problem.output.shape[3]
-    pads_vary = varies(problem.window.pads_before[-1]) or varies(problem.window.pads_after[-1])
-    has_long_lines = target.family == "cpu" and not pads_vary and (varies(width) or width >= pixels)
-    has_short_lines = not has_long_lines or varies(width)
-    return {"has_long_lines": has_long_lines, "has_short_lines": has_short_lines, "turns": problem.w.shape[-1]}
+    line_varies = any(map(varies, (width, *_edges(problem))))
+    has_whole_tiles = target.family == "cpu" and (line_varies or width >= pixels)
+    has_checked_tiles = line_varies or not has_whole_tiles
+    return {"has_whole_tiles": has_whole_tiles, "has_checked_tiles": has_checked_tiles, "turns": problem.w.shape[-1]}
+
+
+def _edges(problem: Conv) -> tuple[int, int]:
+    """Returns how far the windows reach beyond each end of a line. Only the output's width tells that for its end."""
+    before = problem.window.pads_before[-1]
+    return before, problem.window.span(2, problem.output.shape[3]) - before - problem.x.shape[3]
 
 
 def _cpu_cycles(problem: Conv, target: Target, pixels: int) -> float:
@@ -111,8 +117,9 @@ def describe_filters(builder: LaunchBuilder, problem: Conv, target: Target, pixe
     builder.width(problem.w.shape[0], is_static=True, prefix="INNER_")
     describe_window(builder, problem)
     builder.define(TILE_PIXELS=pixels)
-    if tile_forms(problem, target, pixels)["has_long_lines"]:
-        builder.define(EDGE_BEFORE=problem.window.pads_before[-1], EDGE_AFTER=problem.window.pads_after[-1])
+    if target.family == "cpu":
+        usual = problem.window.span(2, 1) // 2  # the kernel checks all inputs of a line whose edges are longer
+        builder.define_each("EDGE_", ("BEFORE", "AFTER"), (usual if varies(edge) else edge for edge in _edges(problem)))
     return packing
 
 

@@ -1,6 +1,9 @@
 // The depthwise filter that several kernels share. A work-item sums TILE_PIXELS pixels of one vector of channels.
 #define EACH_PIXEL EACH(p, TILE_PIXELS)
 #define TILE_SPAN ((TILE_PIXELS - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1)
+// A whole tile checks only its first EDGE_BEFORE and its last EDGE_AFTER inputs for the padding.
+#define TAKES_WHOLE_TILES (OUT_W >= TILE_PIXELS && PAD_W <= EDGE_BEFORE && \
+                           (OUT_W - TILE_PIXELS) * STRIDE_W + TILE_SPAN - PAD_W - IN_W <= EDGE_AFTER)
 {% if turns > 1 %}
 // A group of several channels takes a turn for each. In a turn, each lane filters its own input channel for one of the
 // group's outputs. Between turns the sums move on by one lane within their group, and so each meets every input.
@@ -9,7 +12,7 @@
 {% endif %}
 
 {# Sets sum[TILE_PIXELS] for the pixels from (n, od, oh, ow) and the vector of channels at c. `count` is its number of lanes,
-   if the tile lies whole within the line. Only its ends can then reach the padding. The input is `x`, or else `ring`. #}
+   if the tile is whole, and otherwise every load is checked. The input is `x`, or else `ring`. #}
 {% macro filter_tile(count, from_ring) %}
         vec sum[TILE_PIXELS];
         EACH_PIXEL sum[p] = 0.0f;
@@ -56,8 +59,8 @@
    the pixel ow + p and the `lane_count` channels from c on. In a line that is long enough, the last tile moves back so
    that it is whole. #}
 {% macro filter_line(first_channel, end_channel, first_pixel=0, end_pixel="OUT_W", from_ring=false) %}
-  {% if has_long_lines %}
-    for (int next = {{ first_pixel }}; {{ "OUT_W >= TILE_PIXELS && " if has_short_lines }}next < {{ end_pixel }}; next += TILE_PIXELS) {
+  {% if has_whole_tiles %}
+    for (int next = {{ first_pixel }}; {{ "TAKES_WHOLE_TILES && " if has_checked_tiles }}next < {{ end_pixel }}; next += TILE_PIXELS) {
       const int ow = min(next, OUT_W - TILE_PIXELS);
       int c = {{ first_channel }};
     {% for opening, count in (("for (; c + LANES <= %s; c += LANES)", "LANES"), ("if (INNER_TAIL != 0 && c < %s)", "INNER_TAIL")) %}
@@ -69,8 +72,8 @@
     {% endfor %}
     }
   {% endif %}
-  {% if has_short_lines %}
-    for (int ow = {{ first_pixel }}; {{ "OUT_W < TILE_PIXELS && " if has_long_lines }}ow < {{ end_pixel }}; ow += TILE_PIXELS)
+  {% if has_checked_tiles %}
+    for (int ow = {{ first_pixel }}; {{ "!TAKES_WHOLE_TILES && " if has_whole_tiles }}ow < {{ end_pixel }}; ow += TILE_PIXELS)
       for (int c = {{ first_channel }}; c < {{ end_channel }}; c += LANES) {
 {{ filter_tile(none, from_ring) }}
         EACH_PIXEL if (ow + p < OUT_W) WITH_LANE_COUNT(INNER_WIDTH, INNER_TAIL, c, {{ caller() | trim }})

@@ -14,11 +14,11 @@ NATIVE = ("__x86_64__", "__i386__", "__aarch64__", "__arm__", "__INTEL_LLVM_COMP
 def test_only_guarded_templates_use_builtins_or_assembly():
     """Dot products are tried in a child process first, and PTX is compiled only for NVIDIA.
 
-    The next test covers the prefetch.
+    The next test covers the prefetch. A merged launch has the same guard for its pause.
     """
     files = [*KERNELS.rglob("*.cl"), *KERNELS.rglob("*.py")]
     using = {file.name for file in files if re.search(r"__builtin_|\b_*asm_*\s*(volatile\s*)?\(", file.read_text())}
-    assert using == {"dot_instructions.cl", "prefetch.cl", "product_tensor.cl"}
+    assert using == {"dot_instructions.cl", "merged.cl", "prefetch.cl", "product_tensor.cl"}
 
 
 @pytest.mark.parametrize("is_native", [False, True])

@@ -9,7 +9,7 @@ from tests.support.graphs import assert_close, decisions, operators
 from tests.support.torch_models import calibrated, export, small_network
 
 EXAMPLE = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-CORE = ["Conv+Clip", "Conv+Add+Relu", "Concat"]
+CORE = ["Conv+Clip", "Conv+Relu", "Concat"]  # the residual is merged into the depthwise filter
 
 
 def assert_matches(path, module, **options):

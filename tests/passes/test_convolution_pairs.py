@@ -122,3 +122,12 @@ def test_one_inverted_residual_filters_lines_shorter_and_longer_than_its_tile(pa
     session = netconv.Session(netconv.convert(source), kernel_family="cpu", kernels={"e": "conv_inverted"})
     for width in (19, 3, 12, 13, 14, 15, 30):
         assert_agrees(session, source, random_feeds(source, H=width + 2, W=width))
+
+
+@pytest.mark.parametrize("width", ["W", 16])
+def test_depthwise_windows_that_reach_further_than_any_padding_says(width):
+    """A phase of a transposed convolution has only the output's width to tell how far it reads."""
+    body = "y = ConvTranspose<group=3, strides=[1,2], pads=[0,0,0,1], output_padding=[0,1]>(x, w)"
+    source = make_model(f"(float[1,3,2,{width}] x) => (float[] y)", body, w=(3, 1, 1, 7))
+    session = netconv.Session(netconv.convert(source), kernel_family="cpu", kernels={"y": "conv_depthwise"})
+    assert_agrees(session, source, random_feeds(source, W=16))
