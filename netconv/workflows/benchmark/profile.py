@@ -11,6 +11,7 @@ from netconv.ir.ops.table import VIEWS
 from netconv.ir.types import Array, Shape
 from netconv.kernels.core.problems import Elementwise
 from netconv.kernels.core.target import Target
+from netconv.kernels.elementwise.elementwise import ElementwiseKernel
 from netconv.runtime.compiler.schedule import ScheduledLayer
 from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.inspection import profiling
@@ -154,7 +155,7 @@ def _flags(layer: ScheduledLayer, target: Target) -> list[LayerFlag]:
                 flags.append(
                     LayerFlag("narrow work-group", f"{items} work-items fill no SIMD unit of {target.simd_width}")
                 )
-            if launch.name in ("elementwise", "transpose") and not isinstance(task.problem, Elementwise):
+            if launch.name in ElementwiseKernel.templates and not isinstance(task.problem, Elementwise):
                 flags.append(
                     LayerFlag("layout copy", "an operand is copied into the layout or type that the kernel reads")
                 )
