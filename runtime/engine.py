@@ -49,7 +49,8 @@ def open_engine(compiler: Compiler, options: RuntimeOptions) -> "Engine":
     options = resolved_options(compiler.model, options)
     device = find_device(options.device)
     device.refuse_if_forked()
-    if device.acts_as_gpu:  # even with the CPU family, since a driver that ends long loops would end a merged launch
+    # A GPU's driver may end long loops, and so a merged launch, even with the CPU family.
+    if device.acts_as_gpu or not device.shares_memory:
         options = replace(options, merge_launches=False)
     tuned = read_tuned(device.identity) if options.use_tuning else {}
     selector = KernelSelector(target_of(device, options.kernel_family), options.kernels, options.local_sizes, tuned)

@@ -29,6 +29,7 @@ class Storage:
     origin: Constant | None = None  # the model's weights, if these contents hold all of them
     is_counter: bool = False  # it takes no memory, as each element is its own position. Only an expression reads it.
     restore: Callable[[Array], Array] | None = None  # from the contents to those, unless they are the same
+    addressed: Sequence["Storage"] | None = None  # the storages whose addresses in the host's memory it holds
 
     @property
     def is_table(self) -> bool:

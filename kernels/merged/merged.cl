@@ -102,6 +102,10 @@ static __attribute__((noinline)) int next_item(Worker* worker, volatile __global
 {% endmacro %}
 __kernel __attribute__((vec_type_hint(float16))) void merged({{ parameters | join(", ") }}) {
   __global const int* integers = (__global const int*){{ integers }} + {{ integers }}_offset;
+{% if addresses %}
+  __global const ulong* addresses = (__global const ulong*){{ addresses }} + {{ addresses }}_offset;
+#define BUFFER(number) (__global void*)(size_t)addresses[number]
+{% endif %}
 {% if workers > 1 %}
   volatile __global uint* counters = (volatile __global uint*){{ counters }} + {{ counters }}_offset;
   Worker worker = {.number = get_global_id(0), .finished_last_step = !get_global_id(0), .most_pauses = {{ most_pauses }}};

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from netconv.kernels.core.view import Storage, View
 
 _MOST_PARAMETER_BYTES = 1024  # that every driver takes
 _BUFFER_BYTES, _INTEGER_BYTES = 12, 4
+_OWN_BUFFERS = 3  # the counters, and the tables of addresses and of integers
 _PAUSES_PER_MICROSECOND = 50
 _MOST_ITEMS = 2**32 - 1
 _COUNTER_STRIDE = 32  # integers, so that no two counters share a cache line or its prefetched neighbour
@@ -48,11 +49,14 @@ def can_be_called(launch: Launch) -> bool:
     return _is_plain(launch.source, launch.name)
 
 
-def fits_one_launch(blocks: Sequence[Block]) -> bool:
-    parameters = _Parameters()
-    for block in blocks:
+def count_fitting(blocks: Sequence[Block], external: Collection[Storage]) -> int:
+    """Returns how many of the first blocks have few enough arguments for one launch."""
+    parameters = _Parameters(external)
+    for count, block in enumerate(blocks):
         parameters.written(block, {})
-    return parameters.size + 2 * _BUFFER_BYTES <= _MOST_PARAMETER_BYTES
+        if parameters.size + _OWN_BUFFERS * _BUFFER_BYTES > _MOST_PARAMETER_BYTES:
+            return count
+    return len(blocks)
 
 
 def new_counters(workers: int) -> Storage:
@@ -61,21 +65,25 @@ def new_counters(workers: int) -> Storage:
     return Storage(INT32, size, elements=[0] * size)
 
 
-def merged_launch(blocks: Sequence[Block], workers: int, counters: Storage, patience: float) -> Launch:
+def merged_launch(
+    blocks: Sequence[Block], external: Collection[Storage], workers: int, counters: Storage, patience: float
+) -> Launch:
     """A worker gives up after waiting for about `patience` microseconds."""
     if not any(block.is_shared for block in blocks):
         workers = 1
     kernels = dict.fromkeys((call.launch.source, call.launch.name) for block in blocks for call in block.calls)
     functions = {source: _as_function(source, name, number) for number, (source, name) in enumerate(kernels)}
-    parameters = _Parameters()
+    parameters = _Parameters(external)
     written = [parameters.written(block, functions) for block in blocks]
     most_pauses = parameters.integer(int(min(max(patience * _PAUSES_PER_MICROSECOND, 1), 2**31 - 1)))
+    addresses = Storage(np.dtype(np.uint64), len(parameters.addressed), addressed=list(parameters.addressed))
     steps = itertools.groupby(written, lambda block: workers > 1 and not block.is_shared)
     source = _template().render(
         functions=functions.values(),
         steps=[(is_one_item, list(own)) for is_one_item, own in steps],
         workers=workers,
         counters=parameters.buffer(counters) if workers > 1 else None,
+        addresses=parameters.buffer(addresses) if addresses.size else None,
         integers=parameters.buffer(View.constant(np.array(parameters.integers, INT32)).storage),
         most_pauses=most_pauses,
         most_items=_MOST_ITEMS,
@@ -132,12 +140,16 @@ class _WrittenBlock(NamedTuple):
 
 
 class _Parameters:
-    """The merged kernel takes each buffer once, each size that varies, and a table of all other integers.
+    """The merged kernel takes the `external` buffers and the sizes that vary, and finds all else in two tables.
 
-    As literals those would make each shape a new program, and Intel's compiler gets some loops of known length wrong.
+    A driver spends time on each buffer in each launch, so one table has the addresses of those that stay in place.
+    The other has the integers. As literals those would make each shape a new program, and Intel's compiler gets some
+    loops of known length wrong.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, external: Collection[Storage]) -> None:
+        self._external = external
+        self.addressed: dict[Storage, int] = {}
         self._names: dict[Hashable, str] = {}
         self.declarations: list[str] = []
         self.arguments: list[View | int] = []
@@ -166,11 +178,14 @@ class _Parameters:
     def _argument(self, argument: View | int, call: Call, loop: Loop | None) -> str:
         if not isinstance(argument, View):
             return self.integer(argument)
-        buffer = self.buffer(argument.storage)
+        storage = argument.storage
         offset = self.integer(call.number if argument is RANGE_FLAGS else argument.offset)
-        if loop and argument.storage in loop.advances:
-            offset += f" + iteration * {self.integer(loop.advances[argument.storage])}"
-        return f"{buffer}, {buffer}_offset + {offset}"
+        if loop and storage in loop.advances:
+            offset += f" + iteration * {self.integer(loop.advances[storage])}"
+        if storage in self._external or argument is RANGE_FLAGS:
+            buffer = self.buffer(storage)
+            return f"{buffer}, {buffer}_offset + {offset}"
+        return f"BUFFER({self.addressed.setdefault(storage, len(self.addressed))}), {offset}"
 
     def written(self, block: Block, functions: dict[str, _Function]) -> _WrittenBlock:
         calls = [

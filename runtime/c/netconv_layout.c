@@ -81,11 +81,21 @@ static Block *arena_of_at_least(Session *session, const Specialization *s, int n
     return *arena;
 }
 
-/* The buffers that hold sizes share one block, which is written only when they have changed. */
+static int is_table(const Buffer *buffer) { return buffer->kind == BUFFER_SIZES || buffer->kind == BUFFER_ADDRESSES; }
+
+static Number table_entry(Session *session, const Specialization *s, const Buffer *table, SizeRef element) {
+    if (table->kind == BUFFER_SIZES || !session->shares_memory) return s->sizes[element];
+    int number = nc_size(session, s, element);
+    if (number < 0 || number >= s->buffers.count || !s->buffers.at[number].block) nc_damaged(session);
+    const Buffer *buffer = &s->buffers.at[number];
+    return nc_whole((int64_t)((uintptr_t)buffer->block->host + buffer->offset));
+}
+
+/* The buffers that hold sizes or addresses share one block, which is written only when they have changed. */
 static void write_tables(Session *session, Specialization *s) {
     size_t size = 0;
     EACH(Buffer, buffer, s->buffers)
-        if (buffer->kind == BUFFER_SIZES) {
+        if (is_table(buffer)) {
             buffer->offset = size;
             size += ROUND_UP((size_t)buffer->elements.count * netconv_type_size(buffer->type) + 1, ALIGNMENT);
         }
@@ -93,12 +103,11 @@ static void write_tables(Session *session, Specialization *s) {
     unsigned char *tables = memset(nc_scratch(session, size), 0, size);
     if (!s->tables) (s->tables = nc_new_block(session, size))->references++;
     EACH(Buffer, buffer, s->buffers)
-        if (buffer->kind == BUFFER_SIZES) {
-            buffer->block = s->tables;
-            for (int at = 0; at < buffer->elements.count; at++)
-                nc_store_number(buffer->type, s->sizes[buffer->elements.at[at]],
-                                tables + buffer->offset + (size_t)at * netconv_type_size(buffer->type));
-        }
+        if (is_table(buffer)) buffer->block = s->tables;
+    EACH(Buffer, buffer, s->buffers)
+        for (int at = 0; is_table(buffer) && at < buffer->elements.count; at++)
+            nc_store_number(buffer->type, table_entry(session, s, buffer, buffer->elements.at[at]),
+                            tables + buffer->offset + (size_t)at * netconv_type_size(buffer->type));
     if (!s->written_tables) s->written_tables = NEW(session, unsigned char, size);
     if (s->are_tables_written && !memcmp(s->written_tables, tables, size)) return;
     s->are_tables_written = 0;

@@ -299,6 +299,7 @@ static void read_specialization(Reader *r, const Segment *segment, Specializatio
         each->constant = optional(r, r->plan->constants.count);
         each->elements = ints(r, size_ref);
         require(r, (each->kind == BUFFER_CONSTANT) == (each->constant != NONE));
+        require(r, each->kind != BUFFER_ADDRESSES || each->type == NETCONV_UINT64);
     }
     READ_EACH(r, Layer, layer, s->layers) {
         layer->name = name(r);

@@ -38,7 +38,7 @@ typedef struct { int opcode, a, b, c; } Instruction;
 enum { KEY_SHAPE, KEY_ELEMENTS, KEY_CAPACITY, KEY_RANDOM };
 typedef struct { int kind; Name input; } Key; /* what a size program asks about an input */
 
-enum { BUFFER_TEMPORARY, BUFFER_CONSTANT, BUFFER_SIZES, BUFFER_EXTERNAL, BUFFER_FLAGS, BUFFER_KINDS };
+enum { BUFFER_TEMPORARY, BUFFER_CONSTANT, BUFFER_SIZES, BUFFER_EXTERNAL, BUFFER_FLAGS, BUFFER_ADDRESSES, BUFFER_KINDS };
 typedef struct {
     int kind;
     netconv_type type;

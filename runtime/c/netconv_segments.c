@@ -174,8 +174,10 @@ static void report_flags(Session *session, Specialization *s) {
     }
 }
 
+/* Merged launches find their buffers by the host's addresses. */
 Launches *nc_usual_launches(const Session *session, Specialization *s) {
-    return s->merged.count && (!s->most_cores || session->cores <= s->most_cores) ? &s->merged : &s->launches;
+    int has_more_cores = s->most_cores && session->cores > s->most_cores;
+    return s->merged.count && !has_more_cores && session->shares_memory ? &s->merged : &s->launches;
 }
 
 /* Finds the inputs on the stack by their names, and leaves the outputs there under theirs. */

@@ -72,7 +72,7 @@ class Compiler:
             binding = self._binder.bind_segment(segment, tensors, partial(sizes.traced_value, inputs, trace))
             schedule = make_schedule(self.model, binding, settings.selector, settings.half, settings.probe, capacities)
             if settings.merges_launches:
-                dispatch = choose_dispatch(schedule.tasks, settings.selector.target, is_whole_model=segment.is_whole)
+                dispatch = choose_dispatch(schedule, settings.selector.target, is_whole_model=segment.is_whole)
                 schedule = replace(schedule, dispatch=dispatch)
             trace.close()
             return replace(schedule, trace=trace)

@@ -6,7 +6,7 @@ Starting a launch takes a driver as long as a small layer takes to compute, and 
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from netconv.base.errors import NetconvError
@@ -15,11 +15,11 @@ from netconv.kernels.core.formula import walk
 from netconv.kernels.core.launch import Launch
 from netconv.kernels.core.problems import Problem
 from netconv.kernels.core.target import Target
-from netconv.kernels.core.view import View
-from netconv.kernels.merged.merged import Block, Call, can_be_called, fits_one_launch, merged_launch, new_counters
+from netconv.kernels.core.view import Storage, View
+from netconv.kernels.merged.merged import Block, Call, can_be_called, count_fitting, merged_launch, new_counters
 
 if TYPE_CHECKING:
-    from netconv.runtime.compiler.schedule import Task
+    from netconv.runtime.compiler.schedule import Schedule, Task
 
 # A rough core, in microseconds. They are fitted to Intel's runtime on two cores of a Zen 5.
 _FLOPS_PER_LANE, _TERMS_PER_LANE, _BYTES = 8_000, 3_000, 80_000  # in a microsecond. Terms are those of epilogues.
@@ -33,6 +33,7 @@ _LONGEST_ALONE = 100  # for which the other workers of a launch may spin
 _LEAST_SAVING = 0.02
 # Sizes that vary lead to several specializations. Those share most programs, but no merged one.
 _LONGEST_VARYING, _MOST_VARYING_LAUNCHES = 1000, 100
+_MOST_BLOCKS = 256  # in one launch, which bounds the size of its program
 _MOST_GROWTH = 2  # of the buffers, up to which a segment stays brief
 
 
@@ -80,8 +81,9 @@ def merges_by_default() -> bool:
     return wanted != "0"
 
 
-def choose_dispatch(tasks: Sequence["Task"], target: Target, *, is_whole_model: bool) -> Dispatch:
+def choose_dispatch(schedule: "Schedule", target: Target, *, is_whole_model: bool) -> Dispatch:
     """It records no guard, so it must be right at any size, and not much slower than separate launches."""
+    tasks, external = schedule.tasks, schedule.external_storages
     if target.family != "cpu" or not target.cpu_compiler or not any(task.launches for task in tasks):
         return Dispatch()
     timed = without_guards(lambda: list(_timed_blocks(tasks, target)))
@@ -108,16 +110,16 @@ def choose_dispatch(tasks: Sequence["Task"], target: Target, *, is_whole_model: 
         return Dispatch(is_brief=is_brief, reason="sizes vary, and separate programs serve more of them")
     if together > (1 - _LEAST_SAVING) * separate:
         return Dispatch(is_brief=is_brief, reason="they take much longer than starting them does")
-    if not all(fits_one_launch([each.block]) for each in timed):
+    if not all(count_fitting([each.block], external) for each in timed):
         return Dispatch(is_brief=is_brief, reason="a layer has too many arguments")
 
     if workers > 1 and not needs_one_core:
         timed = [each._replace(block=each.block._replace(is_shared=_is_shared(each, workers))) for each in timed]
     counters = new_counters(workers)
     merged = []
-    for group in _groups(timed):
+    for group in _groups(timed, external):
         patience = math.inf if varying else _LONGEST_ALONE + max(time for each in group for time in each.times)
-        launch = merged_launch([each.block for each in group], workers, counters, patience)
+        launch = merged_launch([each.block for each in group], external, workers, counters, patience)
         merged.append(MergedLaunch(launch, group[0].first_task))
     could_use_more = workers == target.cores and not needs_one_core and alone > _LONGEST_BRIEF
     reason = "starting each would take a large share of its time"
@@ -164,20 +166,17 @@ def _is_shared(timed: _Timed, workers: int) -> bool:
     return any(map(varies, sizes)) or timed.shared(workers) < timed.alone
 
 
-def _groups(timed: Sequence[_Timed]) -> Iterator[list[_Timed]]:
+def _groups(timed: Sequence[_Timed], external: Collection[Storage]) -> Iterator[Sequence[_Timed]]:
     """Divides the blocks among as few launches as the driver's limit allows, in which no worker waits for long."""
 
     def is_long_alone(each: _Timed) -> bool:
         may_grow = each.block.loop is not None and varies(each.block.loop.iterations)
         return not each.block.is_shared and (may_grow or each.alone > _LONGEST_ALONE)
 
-    group: list[_Timed] = []
-    for each in timed:
-        longer = [*group, each]
-        blocks = [member.block for member in longer]
-        would_wait = any(map(is_long_alone, longer)) and any(block.is_shared for block in blocks)
-        if would_wait or not fits_one_launch(blocks):
-            yield group
-            longer = [each]
-        group = longer
-    yield group
+    while timed:
+        ahead = timed[:_MOST_BLOCKS]
+        first_long = next((at for at, each in enumerate(ahead) if is_long_alone(each)), len(ahead))
+        first_shared = next((at for at, each in enumerate(ahead) if each.block.is_shared), len(ahead))
+        count = count_fitting([each.block for each in ahead[: max(first_long, first_shared)]], external)
+        yield timed[:count]
+        timed = timed[count:]

@@ -65,6 +65,12 @@ class Schedule:
     trace: Trace | None = None  # of the sizes that vary. Without one, each size counts with its present value.
     dispatch: Dispatch = field(default_factory=Dispatch)
 
+    @property
+    def external_storages(self) -> set[Storage]:
+        """Those of the inputs and outputs, which get their memory anew in each run."""
+        outputs = (result.view for _, result in self.outputs if result.has_own_storage)
+        return {view.storage for view in (*self.inputs.values(), *outputs)}
+
     @classmethod
     def of_tasks(cls, tasks: Sequence[Task], inputs: Mapping[str, View], outputs: Mapping[str, View]) -> Self:
         """Makes a schedule of tasks that come from no model. Each input must fill its storage."""

@@ -143,8 +143,7 @@ class _Tabulator:
 
     def _buffer_table(self, pack: Pack) -> tuple[Buffer, ...]:
         schedule = self._schedule
-        external = {view.storage for view in schedule.inputs.values()}
-        external |= {result.view.storage for _, result in schedule.outputs if result.has_own_storage}
+        external = schedule.external_storages
         kinds = {storage: _kind(storage, is_external=storage in external) for storage in self._buffers}
         constants = pack([storage for storage, kind in kinds.items() if kind == BufferKind.CONSTANT])
         lifetimes, end = _lifetimes(schedule)
@@ -153,6 +152,8 @@ class _Tabulator:
             # Sizes are written only when they change, so nothing else may use their memory.
             first, last = lifetimes[storage] if kind == BufferKind.TEMPORARY else (0, end)
             elements = self._references(storage.elements or ()) if kind == BufferKind.SIZES else ()
+            if storage.addressed:
+                elements = self._references([self._buffers[each] for each in storage.addressed])
             size = self._reference(storage.size)
             buffers.append(Buffer(kind, storage.dtype, size, first, last, constants.get(storage), elements))
         return tuple(buffers)
@@ -185,6 +186,8 @@ def _kind(storage: Storage, *, is_external: bool) -> BufferKind:
         return BufferKind.RANGE_FLAGS
     if is_external:
         return BufferKind.EXTERNAL
+    if storage.addressed:
+        return BufferKind.ADDRESSES
     if storage.elements is not None:
         return BufferKind.SIZES
     return BufferKind.TEMPORARY if storage.contents is None else BufferKind.CONSTANT

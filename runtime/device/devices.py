@@ -131,9 +131,9 @@ class Device:
         """A buffer that is `on_host` has its bytes as `hostbuf`. That needs `shares_memory`."""
         flags = cl.mem_flags.READ_WRITE
         if on_host or (self.kind == "cpu" and size >= HUGE_PAGE):
-            memory = host_memory(size)
+            memory = host_memory(max(size, 1))
             if contents is not None:
-                memory.view(contents.dtype).reshape(contents.shape)[...] = contents
+                memory[:size].view(contents.dtype).reshape(contents.shape)[...] = contents
             return cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
         if contents is None or not size:
             return cl.Buffer(self.context, flags, max(size, 1))  # no buffer may be empty

@@ -4,6 +4,9 @@ import threading
 from collections.abc import Collection, Mapping
 from weakref import WeakKeyDictionary, WeakSet
 
+import numpy as np
+
+from netconv.base.arrays import Array
 from netconv.base.errors import DeviceError, OutOfMemoryError
 from netconv.runtime.device.devices import Device
 from netconv.runtime.execution.values import Place
@@ -13,6 +16,7 @@ from netconv.runtime.plan.specialization import BufferKind, PackedConstant, Size
 _ALIGNMENT = 128
 _LARGEST_ARENA = 2**31 - 1  # offsets are 32-bit
 _LEAST_BYTES = 1 << 14  # for a size that varies
+_IN_ARENAS = BufferKind.TEMPORARY, BufferKind.SIZES, BufferKind.ADDRESSES
 
 _IN_USE: "WeakSet[Allocation]" = WeakSet()
 _UPLOADED: WeakKeyDictionary[PackedConstant, dict[Device, Place]] = WeakKeyDictionary()
@@ -28,7 +32,7 @@ def constant_place(constant: PackedConstant, device: Device) -> Place:
             if device.shares_memory and array.size and array.ctypes.data % device.alignment == 0:
                 places[device] = device.zero_copy(array)
             else:
-                places[device] = device.allocate(array.nbytes, array), 0
+                places[device] = device.allocate(array.nbytes, array, on_host=device.shares_memory), 0
         return places[device]
 
 
@@ -46,7 +50,7 @@ class Allocation:
         self._external = [index for index, kind in kinds.items() if kind == BufferKind.EXTERNAL]
         constants = {index: constant for index in kinds if (constant := specialization.buffers[index].constant)}
         self._constants = set(constants.values())
-        in_arenas = [index for index, kind in kinds.items() if kind in (BufferKind.TEMPORARY, BufferKind.SIZES)]
+        in_arenas = [index for index, kind in kinds.items() if kind in _IN_ARENAS]
         least = {index: _LEAST_BYTES if self._varies(index) else 1 for index in in_arenas}
         self._lay_out({index: max(self._bytes(index), least[index]) for index in in_arenas})
         self.places |= {index: constant_place(constant, device) for index, constant in constants.items()}
@@ -75,6 +79,18 @@ class Allocation:
         except DeviceError:
             self._lay_out({index: max(self._bytes(index), 1) for index in old})
         return old.keys()
+
+    def write_addresses(self) -> None:
+        """Fills the tables of addresses, after the buffers have moved. The device must share the host's memory."""
+        for index, buffer in enumerate(self._buffers):
+            if buffer.kind == BufferKind.ADDRESSES:
+                listed = (self._host_bytes(self._sizes[element]) for element in buffer.elements)
+                table = np.array([each.ctypes.data for each in listed], buffer.dtype)
+                self._host_bytes(index)[: table.nbytes] = table.view(np.uint8)
+
+    def _host_bytes(self, index: int) -> Array:
+        memory, start = self.places[index]
+        return np.asarray(memory.hostbuf)[start:]
 
     def _lay_out(self, reserved: Mapping[int, int]) -> None:
         buffers = [self._buffers[index] for index in reserved]

@@ -71,7 +71,7 @@ class Launcher:
             self.prepare_separate_launches(build_errors)
 
     def _merged_arguments(self, build_errors: Mapping[str, str]) -> Arguments | None:
-        merged = self.specialization.dispatch.merged_for(self.device.description.compute_units)
+        merged = merged_launches(self.specialization, self.device)
         if problem := next(filter(None, (build_errors.get(launch.source) for launch in merged)), None):
             _notice_unmerged(problem)
         if problem or not merged:
@@ -109,6 +109,8 @@ class Launcher:
         for arguments in self._arguments:
             arguments.resize(sizes)
             arguments.point_to(moved if was_ready else self.memory.places)
+        if self._merged and (moved or not was_ready):
+            self.memory.write_addresses()
         if self._size_buffers:
             writes = [Copy(index, self.memory.places[index], self.size_values(index)) for index in self._size_buffers]
             enqueue_and_wait(queue := self.queue, lambda events: self.enqueue_writes(queue, writes, events))
@@ -233,6 +235,13 @@ class Launcher:
     @cached_property
     def profiling_queue(self) -> cl.CommandQueue:
         return clock.profiling_queue(self.device)
+
+
+def merged_launches(specialization: Specialization, device: Device) -> tuple[PlannedLaunch, ...]:
+    """Returns them if the device should take them. They find their buffers by the host's addresses."""
+    dispatch = specialization.dispatch
+    has_more_cores = 0 < dispatch.most_cores < device.description.compute_units
+    return dispatch.merged if dispatch.merged and not has_more_cores and device.shares_memory else ()
 
 
 def _notice_unmerged(problem: str) -> None:

@@ -13,7 +13,7 @@ from netconv.runtime.device.opencl import translate_cl_errors
 from netconv.runtime.execution.building import build_programs
 from netconv.runtime.execution.execution import Execution
 from netconv.runtime.execution.executor import Executor
-from netconv.runtime.execution.launcher import Launcher, Prefetch
+from netconv.runtime.execution.launcher import Launcher, Prefetch, merged_launches
 from netconv.runtime.execution.range_flags import Hazard, NumericWarning, RunAgain, outlier_notice
 from netconv.runtime.execution.segments import SegmentRunner
 from netconv.runtime.plan.failures import KernelError
@@ -59,7 +59,7 @@ class StoredSpecializations:
         )
 
     def _new_launcher(self, specialization: Specialization, sizes: SizeValues) -> Launcher:
-        merged = specialization.dispatch.merged_for(self._device.description.compute_units)
+        merged = merged_launches(specialization, self._device)
         sources = dict.fromkeys(launch.source for launch in merged or specialization.launches)
         for source in sources:
             if binary := self._binaries.get(source):

@@ -28,6 +28,7 @@ class BufferKind(IntEnum):
     SIZES = 2  # holds sizes, and so is written anew when the sizes change
     EXTERNAL = 3  # holds an input or an output, and is attached before each run
     RANGE_FLAGS = 4  # one integer for each launch
+    ADDRESSES = 5  # of other buffers in the host's memory, as 64-bit numbers. Merged launches take these.
 
 
 class Buffer(NamedTuple):
@@ -38,7 +39,7 @@ class Buffer(NamedTuple):
     first_use: int = 0
     last_use: int = 0
     constant: PackedConstant | None = None
-    elements: tuple[SizeRef, ...] = ()  # of a SIZES buffer
+    elements: tuple[SizeRef, ...] = ()  # of a SIZES buffer, or the numbers of the buffers whose ADDRESSES it holds
 
 
 class KernelArgument(NamedTuple):
@@ -75,9 +76,6 @@ class PlannedDispatch(NamedTuple):
     most_cores: int = 0  # unless it is 0: a device with more cores is faster without them
     is_brief: SizeRef | None = None  # where it is not 0, the work is over before another core could help
     reason: str = ""  # why the launches are merged, or are not
-
-    def merged_for(self, cores: int) -> tuple[PlannedLaunch, ...]:
-        return () if 0 < self.most_cores < cores else self.merged
 
     def is_brief_at(self, sizes: SizeValues) -> bool:
         return self.is_brief is not None and bool(sizes[self.is_brief])

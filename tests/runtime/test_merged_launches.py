@@ -20,6 +20,7 @@ from netconv.runtime.compiler.tuning_cache import problem_key
 from netconv.runtime.device.devices import find_device
 from netconv.runtime.device.opencl import cl
 from netconv.runtime.device.programs import ProgramCache
+from netconv.runtime.execution.allocation import Allocation
 from netconv.runtime.inspection.inspector import inspecting, inspecting_plan
 from netconv.runtime.inspection.profiling import time_launches
 from netconv.runtime.plan.files import read_plan
@@ -241,12 +242,50 @@ def test_more_workers_than_threads_finish(tmp_path, on_all_cores):
     assert_close(np.float32(json.loads(printed)), run_onnxruntime(MLP, feeds)["y"])
 
 
-def test_arguments_beyond_a_drivers_limit_make_several_launches():
-    body = " ".join(f"x{n + 1} = MatMul(x{n}, w{n})" for n in range(60))
-    rotations = np.linalg.qr(np.random.default_rng(0).standard_normal((60, 8, 8))).Q.astype(np.float32)
-    model = make_model("(float[1,8] x0) => (x60)", body, **{f"w{n}": each for n, each in enumerate(rotations)})
+def chain(length, outputs):
+    body = " ".join(f"x{n + 1} = MatMul(x{n}, w{n})" for n in range(length))
+    rotations = np.linalg.qr(np.random.default_rng(0).standard_normal((length, 8, 8))).Q.astype(np.float32)
+    signature = f"(float[1,8] x0) => ({', '.join(f'x{n}' for n in outputs)})"
+    return make_model(signature, body, **{f"w{n}": each for n, each in enumerate(rotations)})
+
+
+def test_weights_take_no_arguments_and_only_the_programs_size_divides_them(monkeypatch):
+    monkeypatch.setattr(dispatch, "_MOST_BLOCKS", 100)
+    model = chain(110, [110])
     assert_agrees(session := netconv.Session(model), model, random_feeds(model), 1e-4)
     assert len(workers(session)) == 2
+    with inspecting(session) as inspector:
+        launches = inspector.plan().segments[0].specializations[0].dispatch.merged
+    assert max(len(each.arguments) for each in launches) < 6
+
+
+def test_arguments_beyond_a_drivers_limit_make_several_launches():
+    model = chain(90, range(1, 91))
+    assert_agrees(session := netconv.Session(model), model, random_feeds(model), 1e-4)
+    assert len(workers(session)) == 2
+
+
+def test_a_merged_launch_finds_buffers_that_have_moved(tmp_path, monkeypatch):
+    model = make_model("(float[T,64] x) => (y)", "a = MatMul(x, w) s = Softmax(a) y = MatMul(s, w)", w=(64, 64))
+    feeds = [random_feeds(model, T=rows) for rows in (40, 900, 50, 3000)]
+    session, _ = assert_all_agree(compiled(model, tmp_path, input_shape={"T": (40, 3000)}), model, feeds)
+    assert workers(session)
+    writing = mock.create_autospec(Allocation.write_addresses, side_effect=Allocation.write_addresses)
+    monkeypatch.setattr(Allocation, "write_addresses", writing)
+    session = netconv.Session(model)
+    for each in feeds:
+        assert_agrees(session, model, each, 1e-4)
+    tables = [call.args[0] for call in writing.call_args_list]
+    assert len(tables) > len(set(tables))
+
+
+def test_a_device_with_memory_of_its_own_takes_the_separate_launches(tmp_path, monkeypatch, launched):
+    path = compiled(MLP, tmp_path, check=False)
+    monkeypatch.setitem(vars(find_device()), "shares_memory", False)
+    for source in (path, convert(MLP)):
+        launched.clear()
+        assert_agrees(netconv.Session(source), MLP, random_feeds(MLP))
+        assert len(launched) == 2
 
 
 def test_a_flag_names_its_own_layer():
