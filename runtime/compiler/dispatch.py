@@ -30,7 +30,7 @@ _WAIT_PER_WORKER = 0.25  # after each step of a merged launch
 
 _LONGEST_BRIEF = 200  # Python's other threads wait meanwhile
 _LONGEST_ALONE = 100  # for which the other workers of a launch may spin
-_LEAST_SAVING = 0.02
+_LEAST_SAVING = 0.005  # as estimated. Launches of long layers measure several times the cost that it assumes.
 # Sizes that vary lead to several specializations. Those share most programs, but no merged one.
 _LONGEST_VARYING, _MOST_VARYING_LAUNCHES = 1000, 100
 _MOST_BLOCKS = 256  # in one launch, which bounds the size of its program
