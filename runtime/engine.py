@@ -15,7 +15,7 @@ from netconv.analysis.signature import checked_inputs, input_types
 from netconv.analysis.states import starting_shapes, state_pairs
 from netconv.base.errors import NetconvError, OutOfMemoryError
 from netconv.ir.graph import Model
-from netconv.ir.node import Tensor
+from netconv.ir.node import Constant, Tensor, stored_values
 from netconv.ir.types import labelled, static_shape
 from netconv.runtime.checking.checker import is_checked_on
 from netconv.runtime.compiler.compiler import Compiler, CompileSettings
@@ -41,6 +41,8 @@ from netconv.runtime.targets import target_of
 
 log = logging.getLogger(__name__)
 
+
+_MOST_CACHED_BYTES = 12 << 20  # of weights. OpenCL does not tell the size of a CPU's last cache.
 
 Choice = TypeVar("Choice")
 
@@ -78,7 +80,9 @@ def first_settings(model: Model, selector: KernelSelector, options: RuntimeOptio
     if model.training_states and options.precision == "fp16":
         raise NetconvError("A training step runs in float32 only. Leave out --precision.")
     sizes_vary = any(tensor.shape is None or static_shape(tensor.shape[1:]) is None for tensor in model.graph.inputs)
-    selector = replace(selector, target=replace(selector.target, sizes_vary=sizes_vary))
+    weight_bytes = sum(stored_values(tensor).nbytes for tensor in model.tensors() if isinstance(tensor, Constant))
+    target = replace(selector.target, sizes_vary=sizes_vary, has_cached_weights=weight_bytes <= _MOST_CACHED_BYTES)
+    selector = replace(selector, target=target)
     half = half_tensors(model, options.keep_fp32) if options.precision == "fp16" else frozenset()
     return CompileSettings(selector, half, merges_launches=options.merge_launches and merges_by_default())
 

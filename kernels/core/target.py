@@ -50,6 +50,7 @@ class Target:
     sizes_vary: bool = False  # then tiles must not depend on the image size, or each size would build programs
     cpu_compiler: bool = False  # the driver compiles with Clang for a CPU, so kernels may use Clang's extensions
     cpu_costs: CpuCosts = field(default=CpuCosts(), repr=False)
+    has_cached_weights: bool = field(default=False, repr=False)  # so few that they stay in a CPU's cache between runs
     # The rest is for the GPU family.
     simd_width: int = 1
     largest_group: int = 1

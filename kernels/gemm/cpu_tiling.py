@@ -77,6 +77,14 @@ def with_weight_traffic(cycles: float, weights: int, target: Target) -> float:
     return max(cycles, fetching) + min(cycles, fetching) * target.cpu_costs.unhidden
 
 
+def one_row_weights(tile: Tile, k: int, columns: int, target: Target) -> int:
+    """Counts the weights of a one-row product as if each core read as many as the one with the most blocks."""
+    if 4 * k * columns <= _CACHED_WEIGHT_BYTES:  # one core may do it all
+        return k * columns
+    round_of_blocks = target.cores * tile[1] * target.lanes
+    return k * ceil_div(columns, round_of_blocks) * round_of_blocks
+
+
 def packing_cycles(weights: View, stored: int) -> float:
     """Estimates the cycles of packing `stored` values in each run, which only weights that change need."""
     return 0 if weights.is_constant else 4 * stored / _MEMORY_BYTES_PER_CYCLE

@@ -24,7 +24,7 @@ KERNEL void gemm_tiled(PARAMETERS) {
       }
       __global const w_type* weights = w + block * w_block;
       const long pace = w_k == PANEL ? PACE(end_row - first_row) : 0;
-{% if has_weights %}
+{% if waits_for_memory %}
       if (ROWS <= TILE_ROWS) {
         // Each weight is used once, so memory is the limit. A core gets more bandwidth from several streams.
         const long part = K / STREAMS;

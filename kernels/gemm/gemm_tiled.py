@@ -11,7 +11,7 @@ from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import elementwise
-from netconv.kernels.gemm.cpu_tiling import NOMINAL_ROWS, divide_tiles, tile_costs, with_weight_traffic
+from netconv.kernels.gemm.cpu_tiling import NOMINAL_ROWS, divide_tiles, one_row_weights, tile_costs, with_weight_traffic
 from netconv.kernels.gemm.operands import operands_of
 from netconv.kernels.gemm.weight_packing import packed
 
@@ -39,8 +39,11 @@ class TiledGemm(Variant[MatMul]):
             nominal = tile_costs(NOMINAL_ROWS, operands.steps(k), columns, target)
             _, vectors = min(nominal, key=nominal.__getitem__)
             costs = {tile: cycles for tile, cycles in costs.items() if tile[1] == vectors}
-        weights = operands.packed_length(k) * columns
-        return {tile: with_weight_traffic(cycles, weights, target) for tile, cycles in costs.items()}
+        length = operands.packed_length(k)
+        weights = dict.fromkeys(costs, length * columns)
+        if problem.has_weights and not target.sizes_vary and outer * inner * rows == 1:
+            weights = {tile: one_row_weights(tile, length, columns, target) for tile in costs}
+        return {tile: with_weight_traffic(cycles, weights[tile], target) for tile, cycles in costs.items()}
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         outer, inner, rows, columns = problem.output.shape
@@ -66,7 +69,8 @@ class TiledGemm(Variant[MatMul]):
         builder.width(columns, is_static=problem.has_weights or not (target.sizes_vary or varies(columns)))
         builder.pass_in(K=k, INNER=inner, BATCHES=outer * inner)
         sizes = divide_tiles(builder, target, tile, rows, k, blocks, outer * inner)
-        return [*launches, builder.launch(*sizes, outer * inner, has_weights=problem.has_weights)]
+        waits_for_memory = problem.has_weights and not target.has_cached_weights
+        return [*launches, builder.launch(*sizes, outer * inner, waits_for_memory=waits_for_memory)]
 
 
 def _is_worth_packing(problem: MatMul) -> bool:
