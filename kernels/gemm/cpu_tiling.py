@@ -77,12 +77,16 @@ def with_weight_traffic(cycles: float, weights: int, target: Target) -> float:
     return max(cycles, fetching) + min(cycles, fetching) * target.cpu_costs.unhidden
 
 
-def one_row_weights(tile: Tile, k: int, columns: int, target: Target) -> int:
-    """Counts the weights of a one-row product as if each core read as many as the one with the most blocks."""
+def favouring_even_shares(costs: dict[Tile, float], k: int, columns: int, target: Target) -> dict[Tile, float]:
+    """Ranks a one-row product's tiles by the core with the most blocks.
+
+    The lowest cost stays as it is, since other kernels' estimates leave this out.
+    """
     if 4 * k * columns <= _CACHED_WEIGHT_BYTES:  # one core may do it all
-        return k * columns
-    round_of_blocks = target.cores * tile[1] * target.lanes
-    return k * ceil_div(columns, round_of_blocks) * round_of_blocks
+        return costs
+    widest_share = {tile: ceil_div(columns, target.cores * tile[1] * target.lanes) * tile[1] for tile in costs}
+    scale = min(costs.values()) / min(cycles * widest_share[tile] for tile, cycles in costs.items())
+    return {tile: cycles * widest_share[tile] * scale for tile, cycles in costs.items()}
 
 
 def packing_cycles(weights: View, stored: int) -> float:

@@ -11,7 +11,13 @@ from netconv.kernels.core.target import Target, ceil_div
 from netconv.kernels.core.variant import Tile, Variant
 from netconv.kernels.core.view import View
 from netconv.kernels.elementwise.elementwise import elementwise
-from netconv.kernels.gemm.cpu_tiling import NOMINAL_ROWS, divide_tiles, one_row_weights, tile_costs, with_weight_traffic
+from netconv.kernels.gemm.cpu_tiling import (
+    NOMINAL_ROWS,
+    divide_tiles,
+    favouring_even_shares,
+    tile_costs,
+    with_weight_traffic,
+)
 from netconv.kernels.gemm.operands import operands_of
 from netconv.kernels.gemm.weight_packing import packed
 
@@ -40,10 +46,10 @@ class TiledGemm(Variant[MatMul]):
             _, vectors = min(nominal, key=nominal.__getitem__)
             costs = {tile: cycles for tile, cycles in costs.items() if tile[1] == vectors}
         length = operands.packed_length(k)
-        weights = dict.fromkeys(costs, length * columns)
+        costs = {tile: with_weight_traffic(cycles, length * columns, target) for tile, cycles in costs.items()}
         if problem.has_weights and not target.sizes_vary and outer * inner * rows == 1:
-            weights = {tile: one_row_weights(tile, length, columns, target) for tile in costs}
-        return {tile: with_weight_traffic(cycles, weights[tile], target) for tile, cycles in costs.items()}
+            return favouring_even_shares(costs, length, columns, target)
+        return costs
 
     def launches(self, problem: MatMul, target: Target, tile: Tile) -> list[Launch]:
         outer, inner, rows, columns = problem.output.shape

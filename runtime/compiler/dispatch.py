@@ -122,7 +122,7 @@ def choose_dispatch(schedule: "Schedule", target: Target, *, is_whole_model: boo
         launch = merged_launch([each.block for each in group], external, workers, counters, patience)
         merged.append(MergedLaunch(launch, group[0].first_task))
     could_use_more = workers == target.cores and not needs_one_core and alone > _LONGEST_BRIEF
-    reason = "starting each would take a large share of its time"
+    reason = "starting each by itself would take longer"
     return Dispatch(merged, target.cores if could_use_more else 0, is_brief, reason)
 
 

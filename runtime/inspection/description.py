@@ -139,6 +139,7 @@ _BUFFER_KINDS = {
     BufferKind.TEMPORARY: ("temporaries", "they share memory wherever their lifetimes do not overlap"),
     BufferKind.EXTERNAL: ("inputs and outputs", "attached before each run"),
     BufferKind.SIZES: ("sizes", "written when the sizes change"),
+    BufferKind.ADDRESSES: ("addresses", "merged launches find the other buffers through them"),
 }
 
 

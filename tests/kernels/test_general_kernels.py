@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -39,6 +41,16 @@ def test_matrix_product(a_shape, b_shape, b_is, device):
         "gemm_registers",
         "gemm_plain",
     }
+
+
+@pytest.mark.parametrize("cores", [2, 4, 8])
+def test_one_row_is_divided_evenly_among_the_cores(cores, cpu_device):
+    bench, target = Bench(), replace(target_of(cpu_device, "cpu"), cores=cores)
+    a, b = bench.input(bench.normal(1, 784)), View.constant(bench.normal(784, 512))
+    (problem,) = MatMul.batched(Output(bench.output((1, 512))), a, b)
+    best = candidates(problem, target)[0]
+    assert best.variant.name == "gemm_tiled"
+    assert 512 % (cores * best.tile[1] * target.lanes) == 0
 
 
 @pytest.mark.parametrize(("k", "columns"), [(131, 1100), (5, 3)])
