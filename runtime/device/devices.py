@@ -52,6 +52,11 @@ class Device:
         return "cpu" if self.handle.type & cl.device_type.CPU else "gpu"
 
     @property
+    def _is_real_cpu(self) -> bool:
+        """A simulator claims to be both a CPU and a GPU."""
+        return self.kind == "cpu" and not self.handle.type & cl.device_type.GPU
+
+    @property
     def acts_as_gpu(self) -> bool:
         """Whether it gets the GPU family, whose loops are short, and the first-run check by default."""
         return self.kind == "gpu" or ends_long_loops(self.handle)
@@ -107,7 +112,7 @@ class Device:
             local_bytes=handle.local_mem_size,
             local_memory_is_dedicated=handle.local_mem_type == cl.device_local_mem_type.LOCAL,
             largest_buffer=handle.max_mem_alloc_size,
-            is_cpu=self.kind == "cpu" and not handle.type & cl.device_type.GPU,  # a simulator claims to be both
+            is_cpu=self._is_real_cpu,
             divides_exactly=self.kind == "cpu" or offers_exact_division(handle),
             has_half_arithmetic="cl_khr_fp16" in extensions,
             has_tensor_cores="cl_nv_device_attribute_query" in extensions and handle.compute_capability_major_nv >= 8,
@@ -154,7 +159,7 @@ class Device:
     @cached_property
     def shares_memory(self) -> bool:
         """Whether the device computes in the host's own memory. A driver may keep a copy, so this tries it."""
-        if not self.description.is_cpu or mmap.PAGESIZE % self.alignment:
+        if not self._is_real_cpu or mmap.PAGESIZE % self.alignment:
             return False
         array, marks = np.zeros(mmap.PAGESIZE, np.uint8)[1:], np.ones(8, np.uint8)
         with translate_cl_errors(f"opening {self}"):
