@@ -83,7 +83,7 @@ def merges_by_default() -> bool:
 
 def choose_dispatch(schedule: "Schedule", target: Target, *, is_whole_model: bool) -> Dispatch:
     """It records no guard, so it must be right at any size, and not much slower than separate launches."""
-    tasks, external = schedule.tasks, schedule.external_storages
+    tasks = schedule.tasks
     if target.family != "cpu" or not target.cpu_compiler or not any(task.launches for task in tasks):
         return Dispatch()
     timed = without_guards(lambda: list(_timed_blocks(tasks, target)))
@@ -110,6 +110,7 @@ def choose_dispatch(schedule: "Schedule", target: Target, *, is_whole_model: boo
         return Dispatch(is_brief=is_brief, reason="sizes vary, and separate programs serve more of them")
     if together > (1 - _LEAST_SAVING) * separate:
         return Dispatch(is_brief=is_brief, reason="they take much longer than starting them does")
+    external = schedule.external_storages
     if not all(count_fitting([each.block], external) for each in timed):
         return Dispatch(is_brief=is_brief, reason="a layer has too many arguments")
 

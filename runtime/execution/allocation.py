@@ -84,11 +84,12 @@ class Allocation:
         """Fills the tables of addresses, after the buffers have moved. The device must share the host's memory."""
         for index, buffer in enumerate(self._buffers):
             if buffer.kind == BufferKind.ADDRESSES:
-                listed = (self._host_bytes(self._sizes[element]) for element in buffer.elements)
+                listed = (self.host_bytes(self._sizes[element]) for element in buffer.elements)
                 table = np.array([each.ctypes.data for each in listed], buffer.dtype)
-                self._host_bytes(index)[: table.nbytes] = table.view(np.uint8)
+                self.host_bytes(index)[: table.nbytes] = table.view(np.uint8)
 
-    def _host_bytes(self, index: int) -> Array:
+    def host_bytes(self, index: int) -> Array:
+        """The shared memory from a buffer's start onwards."""
         memory, start = self.places[index]
         return np.asarray(memory.hostbuf)[start:]
 

@@ -137,9 +137,8 @@ def _results(run: SegmentRun, copier: Copier) -> dict[str, Array]:
             results[output.name] = np.empty(value.shape, value.dtype)
             launcher.attach(output.buffer, copier.place(Value.of(results[output.name])))
         elif any(read.array is value.array for read in run.reads):  # a part of some other buffer
-            memory, start = launcher.memory.places[output.buffer]
-            start += launcher.sizes[output.offset] * value.dtype.itemsize
-            results[output.name] = ndarray(value.shape, value.dtype, np.asarray(memory.hostbuf), start)
+            start = launcher.sizes[output.offset] * value.dtype.itemsize
+            results[output.name] = ndarray(value.shape, value.dtype, launcher.memory.host_bytes(output.buffer), start)
         else:  # an input, or a constant
             results[output.name] = copier.array(value)
     return results
