@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import netconv
-from benchmarks.decoders import NEW_TOKENS, ROUNDS, prompts, tokens_per_second
+from benchmarks.decoders import NEW_TOKENS, ROUNDS, prompts
 from benchmarks.engines import measure, netconv_engine, onnxruntime_engine, speed
 from benchmarks.programs import netconv_decoder
 from benchmarks.tables import with_progress
@@ -68,8 +68,9 @@ def int4():
             files[label] = Path(folder, f"{len(files)}.onnx")
             netconv.save(netconv.convert(source, quantize_weights="int4", calibration=given, opset=21), files[label])
         engines = [partial(netconv_decoder, file, NEW_TOKENS) for file in files.values()]
-        rows = []
-        for (label, file), decoded in zip(files.items(), measure(engines, prompts(8), ROUNDS, seconds=0), strict=True):
+        rows, measured = [], measure(engines, prompts(8), ROUNDS, seconds=0)
+        for (label, file), decoded in zip(files.items(), measured, strict=True):
             divergence = cases.divergence(expected, cases.log_probabilities(file, others))
-            rows.append([label, f"{file.stat().st_size / 2**20:.0f}", f"{divergence:.3f}", tokens_per_second(decoded)])
-    print_markdown(["quantizer", "MiB>", "KL>", "tokens/s in netconv>"], rows)
+            size = file.stat().st_size / 2**20
+            rows.append([label, f"{size:.0f}", f"{divergence:.3f}", f"{speed(decoded, measured[0]):.0%}"])
+    print_markdown(["quantizer", "MiB>", "KL>", "speed>"], rows)
